@@ -1,5 +1,3 @@
-#include "tools/report/op_times.h"
-
 #include <errno.h>
 #include <jansson.h>
 #include <math.h>
@@ -7,8 +5,8 @@
 #include <string.h>
 
 #include "engine/parallel/p2p.h"
-#include "tools/report/bar_chart.h"
-#include "tools/report/numbers.h"
+#include "tools/report/charts.h"
+#include "tools/report/page.h"
 
 enum { MAX_ROWS = 16 };
 

@@ -1,13 +1,142 @@
 #include "tools/report/page.h"
 
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/build.h"
 #include "base/sha.h"
 #include "base/text.h"
+#include "base/utf8.h"
 #include "config/shipped.h"
 #include "io/storage/report_file.h"
+
+void html_open(Html *page) {
+    *page = (Html){0};
+    page->stream = open_memstream(&page->text, &page->size);
+    REQUIRE(page->stream);
+}
+
+char *html_close(Html *page) {
+    REQUIRE(fclose(page->stream) == 0);
+    return page->text;
+}
+
+static bool is_shown(uint32_t c) {
+    const bool control = (c < ' ' && c != '\n' && c != '\t') || (c >= 0x7F && c < 0xA0),
+               directional = (c >= 0x202A && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069);
+    return !control && !directional;
+}
+
+static void write_text(FILE *stream, const char *text) {
+    for (const char *end = text + strlen(text); text < end;) {
+        uint32_t c;
+        const size_t size = utf8_read(text, (size_t)(end - text), &c);
+        if (!size || !is_shown(c))
+            fputs("\uFFFD", stream);
+        else if (size == 1 && strchr("&<>\"'", *text))
+            fprintf(stream, "&#%d;", *text);
+        else
+            fwrite(text, 1, size, stream);
+        text += size ? size : 1;
+    }
+}
+
+// `format` is at a '%'. Returns what follows its conversion.
+static const char *convert(FILE *stream, const char *format, va_list *arguments) {
+    char one[12] = "";
+    const size_t length = 2 + strspn(format + 1, "+.0123456789lz");
+    REQUIRE(length < sizeof one);
+    memcpy(one, format, length);
+    if (strcmp(one, "%%") == 0) {
+        fputc('%', stream);
+    } else if (strcmp(one, "%s") == 0) {
+        write_text(stream, va_arg(*arguments, const char *));
+    } else if (strcmp(one, "%d") == 0) {
+        fprintf(stream, "%d", va_arg(*arguments, int));
+    } else if (strcmp(one, "%lld") == 0) {
+        fprintf(stream, "%lld", va_arg(*arguments, long long));
+    } else if (strcmp(one, "%zu") == 0) {
+        fprintf(stream, "%zu", va_arg(*arguments, size_t));
+    } else {
+        REQUIRE(one[length - 1] == 'f' || one[length - 1] == 'g');
+        fprintf(stream, one, va_arg(*arguments, double));
+    }
+    return format + length;
+}
+
+void html(Html *page, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    while (*format) {
+        format += fwrite(format, 1, strcspn(format, "%"), page->stream);
+        if (*format)
+            format = convert(page->stream, format, &arguments);
+    }
+    va_end(arguments);
+}
+
+void html_verbatim(Html *page, const char *text) {
+    fputs(text, page->stream);
+}
+
+static const ShortText DASH = {"–"};
+
+static ShortText joined(const char *first, const char *second) {
+    ShortText out;
+    snprintf(out.text, sizeof out.text, "%.30s%.8s", first, second);
+    return out;
+}
+
+ShortText shorten_number(const char *printed) {
+    ShortText out = {""};
+    char *next = out.text;
+    for (const char *c = printed; *c && next < out.text + sizeof out.text - 4; c++) {
+        const bool pads_exponent = *c == '0' && c - printed >= 2 && c[-2] == 'e';
+        if (*c == '-')
+            next = stpcpy(next, "−");
+        else if (*c != '+' && !pads_exponent)
+            *next++ = *c;
+    }
+    return out;
+}
+
+ShortText format_digits(double value, int digits) {
+    if (!isfinite(value))
+        return DASH;
+    const double size = fabs(value);
+    char printed[32];
+    if (size == 0)
+        return (ShortText){"0"};
+    if (size >= pow(10, digits - 1) - 0.5 && size < 1e12)
+        return shorten_number(format_grouped(llround(value)).text);
+    snprintf(printed, sizeof printed, "%#.*g", digits, value);
+    return shorten_number(printed);
+}
+
+ShortText format_signed(double value, int digits) {
+    return joined(value > 0 ? "+" : "", format_digits(value, digits).text);
+}
+
+ShortText format_percent(double share) {
+    if (share > 0 && share < 1e-5)
+        return (ShortText){"<0.001%"};
+    return isfinite(share) ? joined(format_digits(100 * share, share < 0.01 ? 2 : 3).text, "%")
+                           : DASH;
+}
+
+ShortText format_seconds(double seconds) {
+    if (!isfinite(seconds))
+        return DASH;
+    if (seconds >= 600)
+        return format_duration(seconds);
+    if (seconds >= 1 || seconds == 0)
+        return joined(format_digits(seconds, 3).text, " s");
+    return seconds >= 1e-3 ? joined(format_digits(1e3 * seconds, 3).text, " ms")
+                           : joined(format_digits(1e6 * seconds, 3).text, " µs");
+}
 
 static const char *asset(const char *name) {
     const ShippedFile *file = shipped_find(SHIPPED_ASSETS, name);

@@ -1,8 +1,36 @@
 // What every report has: its head, heading, sections, tiles, legends and captions.
 #pragma once
 
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/text.h"
 #include "base/util.h"
-#include "tools/report/html.h"
+
+// It must not move once opened.
+typedef struct {
+    FILE *stream;
+    char *text;
+    size_t size;
+} Html;
+
+void html_open(Html *page);
+char *html_close(Html *page); // the caller frees the text
+
+// As printf, with %s, %d, %lld, %zu and %f or %g with a fixed precision. A byte that is not UTF-8
+// and a character that is invisible or turns the text around each become U+FFFD.
+void html(Html *page, const char *format, ...) PRINTF_LIKE(2);
+
+// For the style sheet and the script, which are built in.
+void html_verbatim(Html *page, const char *text);
+
+ShortText format_digits(double value, int digits); // significant ones: 2.500, 12,345 or 3.0e−6
+ShortText format_signed(double value, int digits);
+ShortText format_percent(double share);
+ShortText format_seconds(double seconds); // 12.3 ms
+
+// As short as will do: 3e−6 for 3.000e-06, with a true minus sign.
+ShortText shorten_number(const char *printed);
 
 enum { COLORS = 8 };
 

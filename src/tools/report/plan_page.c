@@ -5,11 +5,10 @@
 #include "config/differences.h"
 #include "config/variables.h"
 #include "tools/plan/forecast.h"
-#include "tools/report/bar_chart.h"
-#include "tools/report/memory_chart.h"
-#include "tools/report/numbers.h"
-#include "tools/report/recipe_view.h"
+#include "tools/report/charts.h"
+#include "tools/report/page.h"
 #include "tools/report/report.h"
+#include "tools/report/sections.h"
 
 enum { MEMORY, TIME, TRAFFIC, RECIPE, SECTION_COUNT };
 

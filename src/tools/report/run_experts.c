@@ -1,8 +1,135 @@
 // The section of expert loads.
+#include <math.h>
 #include <stdlib.h>
 
-#include "tools/report/heat_map.h"
-#include "tools/report/run_sections.h"
+#include "base/text.h"
+#include "tools/report/charts.h"
+#include "tools/report/page.h"
+#include "tools/report/sections.h"
+
+typedef struct {
+    const char *title, *unit;
+    int64_t layers, experts;
+    const double *ratios;         // [layers, experts]
+    const ShortText *layer_names; // [layers]
+} HeatMap;
+
+void heat_map_draw(Html *page, const HeatMap *map);
+
+// The scale is fixed, so that maps can be compared, and is even in the ratio's logarithm.
+static const struct {
+    double below;
+    const char *label; // of that bound
+} SHADES[] = {{1e-300, ""}, {0.25, "¼"},     {0.5, "½"}, {0.75, "¾"}, {0.9, "0.9"},
+              {1.1, "1.1"}, {4.0 / 3, "1⅓"}, {2, "2"},   {4, "4"},    {INFINITY, ""}};
+
+enum {
+    SHADE_COUNT = COUNT_OF(SHADES),
+    BALANCED_SHADE = 5, // the background's
+    LABEL_PIXELS = 17,
+    MAX_GRID_CELLS = 64, // rows or columns that get lines between them
+};
+
+static int shade_of(double ratio) {
+    int shade = 0;
+    while (shade < SHADE_COUNT - 1 && ratio >= SHADES[shade].below)
+        shade++;
+    return shade;
+}
+
+// One path, of a stroke along each stretch of cells.
+static void draw_shade(Html *page, const HeatMap *map, int shade) {
+    html(page, "<path class=h%d d=\"", shade);
+    for (int64_t layer = 0; layer < map->layers; layer++) {
+        const double *row = map->ratios + layer * map->experts;
+        int64_t pen = 0;
+        for (int64_t e = 0; e < map->experts; e++) {
+            const int64_t start = e;
+            while (e < map->experts && shade_of(row[e]) == shade)
+                e++;
+            if (e == start)
+                continue;
+            if (pen)
+                html(page, "m%lld 0", (long long)(start - pen));
+            else
+                html(page, "M%lld %lld.5", (long long)start, (long long)layer);
+            html(page, "h%lld", (long long)(e - start));
+            pen = e;
+        }
+    }
+    html(page, "\"/>\n");
+}
+
+static void draw_cells(Html *page, const HeatMap *map) {
+    const long long experts = map->experts, layers = map->layers;
+    html(page,
+         "<svg class=cells viewBox=\"0 0 %lld %lld\" preserveAspectRatio=none>"
+         "<rect class=h%d width=%lld height=%lld />\n",
+         experts, layers, BALANCED_SHADE, experts, layers);
+    for (int shade = 0; shade < SHADE_COUNT; shade++) {
+        if (shade != BALANCED_SHADE)
+            draw_shade(page, map, shade);
+    }
+    html(page, "<path class=gaps d=\"");
+    for (long long i = 1; layers <= MAX_GRID_CELLS / 2 && i < layers; i++)
+        html(page, "M0 %lldh%lld", i, experts);
+    for (long long i = 1; experts <= MAX_GRID_CELLS && i < experts; i++)
+        html(page, "M%lld 0v%lld", i, layers);
+    html(page, "\"/></svg>\n");
+}
+
+static void draw_labels(Html *page, const HeatMap *map, int64_t height) {
+    const int64_t stride = ceil_div(LABEL_PIXELS * map->layers, height);
+    html(page, "<g class=y>");
+    for (int64_t i = 0; i < map->layers; i += stride)
+        html(page, "<text x=-7 y=%.4g%% dy=4>%s</text>",
+             100 * ((double)i + 0.5) / (double)map->layers, map->layer_names[i].text);
+    html(page, "</g>\n<g class=x>");
+    const ChartAxis x = axis_integer(0, map->experts - 1);
+    const bool names_all = map->experts <= 16;
+    for (int i = 0; i < (names_all ? map->experts : x.count); i++) {
+        const double expert = names_all ? i : x.ticks[i];
+        html(page, "<text x=%.4g%% y=100%% dy=16>%.0f</text>",
+             100 * (expert + 0.5) / (double)map->experts, expert);
+    }
+    html(page,
+         "<text class=name x=50%% y=100%% dy=32>expert</text></g>\n"
+         "<text class=\"name side\" transform=\"rotate(-90)\" x=%lld y=-42>layer</text>",
+         (long long)-height / 2);
+}
+
+static void draw_scale(Html *page) {
+    enum { CELL = 28 };
+    html(page,
+         "<ul class=legend><li><svg class=key width=12 height=12><rect class=h0 width=12 height=12 "
+         "rx=2 /></svg>no tokens</li><li><svg class=\"scale x\" width=%d height=28>",
+         CELL * (SHADE_COUNT - 1));
+    for (int i = 1; i < SHADE_COUNT; i++)
+        html(page, "<rect class=h%d x=%d y=2 width=%d height=12 /><text x=%d y=27>%s</text>", i,
+             CELL * (i - 1), CELL, CELL * i, SHADES[i].label);
+    html(page, "</svg>× an even load</li></ul>\n");
+}
+
+void heat_map_draw(Html *page, const HeatMap *map) {
+    const int64_t height = map->layers * max_i64(2, min_i64(30, 480 / map->layers));
+    html(page, "<figure class=\"heat%s\">", map->experts > MAX_GRID_CELLS ? " wide" : "");
+    page_caption(page, map->title, map->unit);
+    html(page,
+         "<div class=scroll><div class=frame><svg class=plot width=100%% height=%lld role=img "
+         "aria-label=\"%s\" data-layers=\"",
+         (long long)height, map->title);
+    for (int64_t i = 0; i < map->layers; i++)
+        html(page, "%s%s", i ? "," : "", map->layer_names[i].text);
+    html(page, "\" data-percents=\"");
+    for (int64_t i = 0; i < map->layers * map->experts; i++)
+        html(page, "%s%.0f", i ? "," : "", 100 * map->ratios[i]);
+    html(page, "\">\n");
+    draw_cells(page, map);
+    draw_labels(page, map, height);
+    html(page, "</svg></div></div>\n");
+    draw_scale(page);
+    html(page, "</figure>\n");
+}
 
 enum { MAX_EXPERTS_SIDE_BY_SIDE = 64 };
 

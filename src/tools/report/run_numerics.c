@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/report/numbers.h"
-#include "tools/report/run_sections.h"
+#include "tools/report/page.h"
+#include "tools/report/sections.h"
 
 enum { MAX_MATRIX_KINDS = 32, NO_LAYER = -1 };
 

@@ -1,9 +1,197 @@
 #include <stdlib.h>
+#include <strings.h>
 
-#include "tools/report/numbers.h"
-#include "tools/report/recipe_view.h"
+#include "tools/plan/local.h"
+#include "tools/report/charts.h"
+#include "tools/report/page.h"
 #include "tools/report/report.h"
-#include "tools/report/run_sections.h"
+#include "tools/report/sections.h"
+
+enum { MIN_STEPS_TO_ZOOM = 100 };
+
+static void add_metric(LineChart *chart, const Runs *runs, Metric metric) {
+    for (int i = 0; i < runs->count; i++)
+        line_chart_add(chart, (ChartLine){run_label(runs, i), &runs->items[i].curves[metric], i,
+                                          .dots = metric == METRIC_VAL_LOSS});
+}
+
+static void draw_metric(Html *page, const Runs *runs, Metric metric, const char *title,
+                        const char *unit, AxisRange range) {
+    LineChart chart = step_chart(runs, title, unit, range);
+    add_metric(&chart, runs, metric);
+    line_chart_draw(page, &chart);
+}
+
+static void draw_lm_loss(Html *page, const Runs *runs, bool second_half) {
+    const Curve *curves = runs->items[0].curves;
+    LineChart chart = step_chart(runs, second_half ? "LM loss, second half" : "LM loss",
+                                 "nats a token", RANGE_FITTED);
+    chart.tall = true;
+    if (second_half)
+        chart.first_x = (chart.first_x + chart.last_x) / 2;
+    if (runs->count > 1) {
+        add_metric(&chart, runs, METRIC_LM_LOSS);
+    } else {
+        line_chart_add(&chart, (ChartLine){"training", &curves[METRIC_LM_LOSS], 0});
+        line_chart_add(&chart,
+                       (ChartLine){"validation", &curves[METRIC_VAL_LOSS], 1, .dots = true});
+    }
+    line_chart_draw(page, &chart);
+}
+
+static void draw_difference(Html *page, const Runs *runs) {
+    char *title = string_format("Difference from %s", runs->items[0].name);
+    LineChart chart = step_chart(runs, title, "LM loss at the same step", RANGE_WITH_REFERENCE);
+    chart.tall = true;
+    chart.reference_name = "";
+    add_metric(&chart, runs, METRIC_LOSS_DIFFERENCE);
+    line_chart_draw(page, &chart);
+    free(title);
+}
+
+static void explain_curves(Html *page, const Runs *runs) {
+    int64_t width = 0;
+    bool validated = false, same_tokens = true;
+    const TrainSettings *first = &runs->items[0].recipe.train;
+    for (const ReportedRun *run = runs->items; run < runs->items + runs->count; run++) {
+        const TrainSettings *own = &run->recipe.train;
+        width = max_i64(width, run->curves[METRIC_LM_LOSS].width);
+        validated |= run->curves[METRIC_VAL_LOSS].used > 0;
+        same_tokens &= own->global_batch * own->seq_len == first->global_batch * first->seq_len;
+    }
+    if (!same_tokens)
+        html(page, "<p class=warning>These runs' steps hold different numbers of tokens.</p>\n");
+    if (width > 1)
+        html(page,
+             "<p class=note>A point of a line is the mean of up to %s steps. The band around it "
+             "reaches their least and greatest, so a spike of one step shows.</p>\n",
+             format_grouped(width).text);
+    if (!validated)
+        html(page, "<p class=note>There is no validation loss. It needs real data, and follows "
+                   "<code>data.validation</code>, <code>eval.sequences</code> and "
+                   "<code>eval.every</code>.</p>\n");
+}
+
+void draw_losses(Html *page, const Runs *runs) {
+    html(page, "<div class=\"row broad\">\n");
+    draw_lm_loss(page, runs, false);
+    const bool zooms = runs->last_step - runs->first_step + 1 >= MIN_STEPS_TO_ZOOM;
+    if (runs->count > 1)
+        draw_difference(page, runs);
+    else if (zooms)
+        draw_lm_loss(page, runs, true);
+    html(page, "</div><div class=row>\n");
+    if (runs->count > 1)
+        draw_metric(page, runs, METRIC_VAL_LOSS, "Validation loss", NULL, RANGE_FITTED);
+    draw_metric(page, runs, METRIC_MTP_LOSS, "MTP loss", NULL, RANGE_FITTED);
+    draw_metric(page, runs, METRIC_INDEXER_LOSS, "Indexer loss", NULL, RANGE_FITTED);
+    draw_metric(page, runs, METRIC_BALANCE_LOSS, "Balance loss", NULL, RANGE_FITTED);
+    draw_metric(page, runs, METRIC_GRAD_NORM, "Gradient norm", "before clipping", RANGE_FROM_ZERO);
+    draw_metric(page, runs, METRIC_LR, "Learning rate", NULL, RANGE_FROM_ZERO);
+    html(page, "</div>\n");
+    explain_curves(page, runs);
+}
+
+void draw_throughput(Html *page, const Runs *runs) {
+    html(page, "<div class=row>\n");
+    draw_metric(page, runs, METRIC_TOKENS_PER_S, "Tokens/s", "whole job", RANGE_FROM_ZERO);
+    draw_metric(page, runs, METRIC_STEP_TIME, "Step time", "seconds", RANGE_FROM_ZERO);
+    draw_metric(page, runs, METRIC_TFLOPS, "Model TFLOP/s", "a device", RANGE_FROM_ZERO);
+    html(page,
+         "</div>\n<p class=note>Validation and saving are not counted. Model FLOPs are by "
+         "Megatron-Bridge's count, with nothing for recomputation; where attention is sparse, "
+         "only its selected keys count.</p>\n");
+}
+
+static double field(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+// Of that pipeline stage, or of all for -1. NULL if there is none.
+static const json_t *peak_rank(const ReportedRun *run, int64_t stage) {
+    const json_t *peak_rank = NULL;
+    for (size_t i = 0; i < json_array_size(run->ranks); i++) {
+        const json_t *rank = json_array_get(run->ranks, i);
+        if ((stage < 0 || field(rank, "stage") == (double)stage) &&
+            field(rank, "peak_bytes") > field(peak_rank, "peak_bytes"))
+            peak_rank = rank;
+    }
+    return peak_rank;
+}
+
+static double capacity_of(const Hardware *hardware, const ReportedRun *run) {
+    const int64_t ranks_per_device =
+        hardware->kind == HARDWARE_CPU ? (int64_t)json_array_size(run->ranks) : 1;
+    return hardware->memory_gib * 0x1p30 / (double)max_i64(ranks_per_device, 1);
+}
+
+// A recipe may name hardware that it did not run on, such as GPUs for a trial on a CPU.
+static double capacity_in_recipe(const ReportedRun *run) {
+    const char *name = run->recipe.cluster.hardware;
+    Hardware hardware = {0};
+    const bool suits = name && strcasecmp(name, LOCAL_HARDWARE) != 0 &&
+                       hardware_read(&hardware, name, NULL, &(Error){0}) &&
+                       (hardware.kind == HARDWARE_CPU) == (run->recipe.train.device == DEVICE_CPU);
+    const double capacity = suits ? capacity_of(&hardware, run) : 0;
+    hardware_free(&hardware);
+    return capacity;
+}
+
+static MemoryRow row_of(const json_t *rank, double peak_bytes) {
+    const json_t *kinds = json_object_get(rank, "memory");
+    MemoryRow row = {.capacity = field(rank, "capacity_bytes")};
+    for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
+        row.bytes[kind] = field(kinds, memory_kind_name(kind));
+    row.bytes[USE_STAGING] = field(rank, "staging_bytes");
+    row.bytes[USE_OTHER] = kinds ? 0 : peak_bytes;
+    return row;
+}
+
+// A row for each stage. Returns how many.
+static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
+    const ReportedRun *run = &runs->items[index];
+    // A job that is going on may have another layout than the one that last wrote ranks.json.
+    const bool by_rank = field(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
+    const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
+    const double planned = hardware ? 0 : capacity_in_recipe(run);
+    for (int64_t stage = 0; stage < stages; stage++) {
+        const json_t *rank = by_rank ? peak_rank(run, stage) : NULL;
+        MemoryRow *row = &rows[stage];
+        *row = row_of(rank, by_rank ? field(rank, "peak_bytes") : run->peak_bytes);
+        if (run->recipe.train.device != DEVICE_CPU) // a GPU's copy is in the host's memory
+            row->bytes[USE_STAGING] = 0;
+        if (hardware || row->capacity <= 0)
+            row->capacity = hardware ? capacity_of(hardware, run) : planned;
+        row->label = stages > 1 ? string_format("%s%sstage %lld", run_label(runs, index),
+                                                runs->count > 1 ? ", " : "", (long long)stage)
+                                : string_copy(run->name);
+    }
+    return (size_t)stages;
+}
+
+void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware) {
+    size_t stages = 0, count = 0;
+    for (int i = 0; i < runs->count; i++)
+        stages += (size_t)runs->items[i].recipe.parallel.pp;
+    MemoryRow *rows = allocate(stages, sizeof *rows);
+    for (int i = 0; i < runs->count; i++)
+        count += add_rows(rows + count, runs, i, hardware);
+    bool is_capacity_missing = false;
+    for (size_t i = 0; i < count; i++)
+        is_capacity_missing |= rows[i].capacity <= 0;
+    memory_chart_draw(page, rows, count, "all tensors");
+    free(rows);
+    html(page, "<p class=note>Measured, on the fullest device of each stage. Code, stacks and "
+               "libraries take some more.");
+    if (hardware)
+        html(page, " The capacity is that of %s.", hardware->name);
+    html(page, "</p>\n");
+    if (is_capacity_missing)
+        page_missing_data(page, "",
+                          "A job records its capacity and the kinds of memory when it ends. For a "
+                          "capacity without that, add",
+                          "--hardware NAME");
+}
 
 enum { LOSS, THROUGHPUT, EXPERTS, NUMERICS, OPS, MEMORY, RECIPE, SECTION_COUNT };
 

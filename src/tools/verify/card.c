@@ -9,12 +9,10 @@
 
 #include "base/file.h"
 #include "base/yaml_text.h"
-#include "tools/verify/claims.h"
 #include "tools/verify/compose.h"
-#include "tools/verify/files.h"
+#include "tools/verify/evidence.h"
 #include "tools/verify/items.h"
 #include "tools/verify/portable.h"
-#include "tools/verify/view.h"
 #include "tools/verify/yaml_value.h"
 
 static void place(Card *card, const char *path) {

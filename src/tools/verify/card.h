@@ -40,3 +40,6 @@ bool card_save(Card *card, Error *error);
 
 // Stores the evidence and saves. What is unsound is refused, and the earlier evidence stays.
 bool card_put(Card *card, json_t *evidence, Error *error);
+
+// Each way in which it does not. A valid card has none.
+StringList card_problems(const Card *card);

@@ -5,10 +5,10 @@
 #include <string.h>
 #include <strings.h>
 
-#include "tools/verify/changes.h"
 #include "tools/verify/compose.h"
 #include "tools/verify/inputs.h"
-#include "tools/verify/results.h"
+#include "tools/verify/items.h"
+#include "tools/verify/portable.h"
 
 static const char *const TOLERANCE_NAMES[] = {"speed", "memory", "loss"};
 static const Tolerance DEFAULT_TOLERANCE = {{0.05, 0.01, 0.01}};

@@ -1,7 +1,10 @@
 // Computes card.yaml from the recipe, the evidence and the author's words.
 #pragma once
 
+#include <jansson.h>
+
 #include "tools/verify/card.h"
+#include "tools/verify/values.h"
 
 #define CARD_FORMAT "moxie-card"
 
@@ -15,3 +18,12 @@ bool stored_recipe_parse(Recipe *recipe, const char *text, const char *place, Er
 static inline bool has_status(const json_t *entry, const char *status) {
     return starts_with(text_in(entry, "status"), status);
 }
+
+// Of a composed card: its title, its summary and claims.convergence.
+bool claims_check(const json_t *card, Error *error);
+
+// Of a composed card. The caller frees it.
+char *card_view(const json_t *card);
+
+// An item's main figures or its reason, as a line of plain text. The caller frees it.
+char *item_outline(const json_t *entry);

@@ -1,6 +1,9 @@
 // Text and recipes with nothing in them that belongs to one machine.
 #pragma once
 
+#include <jansson.h>
+#include <stdbool.h>
+
 #include "config/recipe.h"
 
 bool has_absolute_path(const char *text);
@@ -16,3 +19,12 @@ char *portable_card_recipe(const Recipe *recipe);
 
 // A run's, with each path as `names` has it, or else cut to its last component.
 char *portable_run_recipe(const Recipe *recipe, const json_t *names);
+
+typedef struct {
+    const char *ignored; // keys, or sections with their dot; with spaces between
+    bool counts_open;    // whether to count a value that `base` leaves open, as null
+} ChangeRule;
+
+// A new array of "KEY is VALUE, not VALUE". Paths, logging and saving never count, nor does a
+// setting that only one of them has, unless it is a variable.
+json_t *recipe_changes(const char *base, const char *changed, ChangeRule rule);

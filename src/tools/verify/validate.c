@@ -1,12 +1,9 @@
-#include "tools/verify/validate.h"
-
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/verify/claims.h"
+#include "tools/verify/card.h"
 #include "tools/verify/compose.h"
-#include "tools/verify/files.h"
-#include "tools/verify/view.h"
+#include "tools/verify/evidence.h"
 
 static void compare(StringList *problems, const char *path, const json_t *stated,
                     const json_t *computed);

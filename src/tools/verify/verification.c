@@ -5,7 +5,7 @@
 
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
-#include "tools/verify/runs.h"
+#include "tools/verify/record.h"
 
 static void put_message(json_t *evidence, const char *key, const Error *error) {
     char *message = portable_message(error->message);

@@ -1,5 +1,3 @@
-#include "tools/verify/view.h"
-
 #include <ctype.h>
 #include <math.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
 
 #include "support/process.h"
 #include "tools/plan/forecast.h"
-#include "tools/report/axis.h"
+#include "tools/report/charts.h"
 #include "tools/report/report.h"
 
 #define SMALL_RUN "train tiny " SMALL_MODEL "data.mock=true train.global_batch=2 train.threads=1 "

@@ -1,4 +1,4 @@
-#include "tools/verify/training.h"
+#include "tools/verify/checks.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "tools/plan/plan.h"
-#include "tools/verify/runs.h"
+#include "tools/verify/record.h"
 
 enum { HELD_OUT_SEQUENCES = 2 };
 
