@@ -1,4 +1,4 @@
-# `moxie verify check` computes all of this again, but for title, summary and claims.convergence.
+# Only title, summary and claims.convergence may be edited. The rest is computed.
 format: moxie-card
 version: 2
 title: glm-5.2-laptop
@@ -52,7 +52,7 @@ items:
   round_trip:
     status: verified
     criteria:
-      the export has the tensors that came in, in name, type, shape and every bit: true
+      the exported tensors equal the imported tensors in name, dtype, shape and every bit: true
     figures:
       tensors_in: 406
       tensors_out: 406
@@ -89,13 +89,13 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - the weights are those of 20 steps of pre-training
+    - the weights come from 20 steps of pre-training
   forward_match:
     status: verified
     criteria:
-      each sequence has the reference's next token: true
-      the logits' cosine is at least 0.99: true
-      their relative error is at most 0.001: true
+      every sequence predicts the same next token as the reference: true
+      the cosine similarity of the logits is at least 0.99: true
+      the relative error of the logits is at most 0.001: true
     figures:
       reference: e99614371195e4b7
       precision: fp32
@@ -133,12 +133,12 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - the weights are the initial ones, from train.seed
+    - the weights are randomly initialized from train.seed
   inference:
     status: verified
     criteria:
       two processes decode the same tokens: true
-      a whole forward pass, with the same random draws, chooses each of them: true
+      a full forward pass without the KV cache samples the same tokens: true
     figures:
       prompt_tokens: 160
       new_tokens: 32
@@ -177,8 +177,8 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - the weights are those of 20 steps of pre-training
-    - it decodes in FP32
+    - the weights come from 20 steps of pre-training
+    - decoding runs in FP32
   pretrain:
     status: verified
     criteria:
@@ -227,15 +227,15 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - generated text
+    - the training data is generated text
   resume:
     status: verified
     criteria:
       all 20 steps ran: true
       the LM and MTP losses and the gradient norm are finite at every step: true
       no step was skipped: true
-      a new process went on from step 10, and repeated no step: true
-      it has an uninterrupted run's losses and gradient norms, bit for bit: true
+      a new process resumed after step 10, and repeated no step: true
+      the resumed run and an uninterrupted run have the same losses and gradient norms, bit for bit: true
     figures:
       steps: 20
       first_lm_loss: 8.41893
@@ -278,7 +278,7 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - generated text
+    - the training data is generated text
   sft:
     status: verified
     criteria:
@@ -329,13 +329,13 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - the weights are those of 20 steps of pre-training
+    - the weights come from 20 steps of pre-training
     - train.steps is 10, not 20
-    - generated chats
+    - the training data is generated chats
   long_context:
     status: verified
     criteria:
-      its sequences have 2048 tokens: true
+      the sequences have 2048 tokens: true
       all 5 steps ran: true
       the LM and MTP losses and the gradient norm are finite at every step: true
       no step was skipped: true
@@ -384,11 +384,11 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - the weights are those of 20 steps of pre-training
+    - the weights come from 20 steps of pre-training
     - train.steps is 5, not 20
     - train.seq_len is 2048, not 512
     - train.global_batch is 1, not 4
-    - generated text
+    - the training data is generated text
   lora:
     status: verified
     criteria:
@@ -396,8 +396,8 @@ items:
       the LM loss and the gradient norm are finite at every step: true
       no step was skipped: true
       the held-out loss fell by at least 0.1%: true
-      with new adapters, step 1 has the base model's loss within 1%: true
-      without the adapters, the export has the tensors that came in, in name, type, shape and every bit: true
+      with newly initialized adapters, the loss at step 1 is within 1% of the base model's: true
+      the tensors exported without the adapters equal the imported tensors in name, dtype, shape and every bit: true
     figures:
       rank: 8
       steps: 10
@@ -444,20 +444,20 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - the weights are those of 20 steps of pre-training
+    - the weights come from 20 steps of pre-training
     - train.steps is 10, not 20
     - loss.mtp is 0, not 0.1
     - loss.indexer is 0, not 0.001
-    - generated chats
+    - the training data is generated chats
   performance_bf16:
     status: verified
     criteria:
-      it is the card's recipe, untuned, in BF16: true
+      the runs use the card's recipe, untuned, in bf16: true
       all 20 steps ran: true
       the LM and MTP losses and the gradient norm are finite at every step: true
       no step was skipped: true
       no run is a copy of another: true
-      the runs have the same losses and gradient norms, bit for bit: true
+      all the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: bf16
       step_time_s: 0.654988
@@ -467,7 +467,7 @@ items:
       spread: 0.00452081
       tokens_per_step: 2048
       flops_per_token: 92002500
-      flops_convention: 'Megatron-Bridge''s for DSA: attention absorbed, over the selected keys, and the indexer; nothing for recomputation, the router or a padded vocabulary'
+      flops_convention: 'Megatron-Bridge''s count for DSA: absorbed MLA over the selected keys, plus the indexer. Recomputation, the router and vocabulary padding are not counted.'
       steps: 20
       first_lm_loss: 8.39032
       last_lm_loss: 8.3913
@@ -519,16 +519,16 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - only the first 20 steps
+    - only the first 20 steps were run
   performance_mxfp8:
     status: verified
     criteria:
-      it is the card's recipe, untuned, in MXFP8: true
+      the runs use the card's recipe, untuned, in mxfp8: true
       all 20 steps ran: true
       the LM and MTP losses and the gradient norm are finite at every step: true
       no step was skipped: true
       no run is a copy of another: true
-      the runs have the same losses and gradient norms, bit for bit: true
+      all the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: mxfp8
       step_time_s: 0.687259
@@ -538,7 +538,7 @@ items:
       spread: 0.0100102
       tokens_per_step: 2048
       flops_per_token: 92002500
-      flops_convention: 'Megatron-Bridge''s for DSA: attention absorbed, over the selected keys, and the indexer; nothing for recomputation, the router or a padded vocabulary'
+      flops_convention: 'Megatron-Bridge''s count for DSA: absorbed MLA over the selected keys, plus the indexer. Recomputation, the router and vocabulary padding are not counted.'
       steps: 20
       first_lm_loss: 8.387
       last_lm_loss: 8.39148
@@ -590,5 +590,5 @@ items:
     - model.index_topk is 128, not 2048
     - model.n_routed_experts is 16, not 256
     - model.moe_intermediate_size is 128, not 2048
-    - only the first 20 steps
+    - only the first 20 steps were run
 tuning: {}

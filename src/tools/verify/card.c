@@ -9,13 +9,10 @@
 
 #include "base/file.h"
 #include "base/yaml_text.h"
-#include "tools/verify/compose.h"
-#include "tools/verify/evidence.h"
-#include "tools/verify/items.h"
 #include "tools/verify/portable.h"
 #include "tools/verify/yaml_value.h"
 
-static void place(Card *card, const char *path) {
+static void card_init(Card *card, const char *path) {
     const bool is_file = strcmp(last_component(path), "card.yaml") == 0 && path_is_file(path);
     *card = (Card){.folder = is_file ? path_beside(path, ".") : string_copy(path),
                    .evidence = json_object(),
@@ -24,8 +21,8 @@ static void place(Card *card, const char *path) {
     card->evidence_folder = string_format("%s/evidence", card->folder);
 }
 
-// The folder itself is locked, so that no file is left to be committed. A file system without locks
-// is no reason to stop.
+// The lock is taken on the folder, so that no lock file ends up in version control. On a file
+// system without locks, the card is written without one.
 static bool take_lock(Card *card, Error *error) {
     card->lock = open(card->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     return card->lock < 0 || flock(card->lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK ||
@@ -76,8 +73,8 @@ static bool read_all_evidence(Card *card, Error *error) {
         const char *name = names.items[i];
         if (strcmp(name, "setup.json") == 0)
             continue;
-        ok = (item_for(name) ||
-              fail_input(error, "%s/%s is no item's evidence", card->evidence_folder, name)) &&
+        ok = (item_for(name) || fail_input(error, "%s/%s is not the evidence of any item",
+                                           card->evidence_folder, name)) &&
              json_object_set_new(card->evidence, name,
                                  evidence_read(card->evidence_folder, name, error)) == 0;
     }
@@ -95,7 +92,7 @@ static bool read_card(Card *card, Error *error) {
 }
 
 bool card_open(Card *card, const char *path, Error *error) {
-    place(card, path);
+    card_init(card, path);
     return read_card(card, error);
 }
 
@@ -109,7 +106,7 @@ bool card_refresh(Card *card, Error *error) {
 }
 
 bool card_open_to_change(Card *card, const char *path, Error *error) {
-    place(card, path);
+    card_init(card, path);
     if (!take_lock(card, error) || !read_card(card, error))
         return false;
     card->version = CARD_VERSION;
@@ -118,7 +115,7 @@ bool card_open_to_change(Card *card, const char *path, Error *error) {
 
 bool card_create(Card *card, const char *folder, const Recipe *recipe, json_t *setup,
                  const char *title, Error *error) {
-    place(card, folder);
+    card_init(card, folder);
     card->setup = setup;
     card->recipe_text = portable_card_recipe(recipe);
     card->stated = json_pack("{s:s, s:{s:b}}", "summary", "", "claims", "convergence", false);
@@ -154,18 +151,16 @@ void card_close(Card *card) {
     *card = (Card){0};
 }
 
-int64_t card_setup(const Card *card, const char *key) {
-    return json_integer_value(json_object_get(card->setup, key));
-}
-
 bool card_save(Card *card, Error *error) {
     json_t *composed = card_compose(card, error);
     if (!composed)
         return false;
-    char *yaml = json_to_yaml(composed), *view = card_view(composed),
-         *text = string_format("# `moxie verify check` computes all of this again, but for title, "
-                               "summary and claims.convergence.\n%s",
-                               yaml);
+    char
+        *yaml = json_to_yaml(composed),
+        *view = card_view(composed),
+        *text = string_format(
+            "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
+            yaml);
     const bool ok = card_file_write(card->folder, "card.yaml", text, error) &&
                     card_file_write(card->folder, "card.md", view, error);
     json_decref(card->stated);
@@ -181,7 +176,7 @@ bool card_put(Card *card, json_t *evidence, Error *error) {
     json_t *entry = item_compose(card, name, evidence, error);
     const bool ok = entry && evidence_write(card->evidence_folder, evidence, error);
     json_decref(entry);
-    // As it will be read, so that the card follows from the files alone.
+    // The evidence is read back, so that the card depends only on what the files hold.
     return ok &&
            json_object_set_new(card->evidence, name,
                                evidence_read(card->evidence_folder, name, error)) == 0 &&

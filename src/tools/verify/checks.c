@@ -25,15 +25,13 @@ void settings_override(Draft *settings, const WorkFolder *work, const char *word
     draft_free(&wanted);
 }
 
-Draft settings_begin(const WorkFolder *work, const char *weights) {
-    Draft settings = {0};
+void settings_add_model(Draft *settings, const WorkFolder *work, const char *weights) {
     weights = weights ? weights : work_input(work, IN_WEIGHTS);
     if (weights)
-        draft_set(&settings, "model.weights=%s", weights);
+        draft_set(settings, "model.weights=%s", weights);
     if (work_input(work, IN_TOKENIZER))
-        draft_set(&settings, "data.tokenizer=%s", work_input(work, IN_TOKENIZER));
-    settings_override(&settings, work, "indexer.dense_steps=0 indexer.warmup_steps=0");
-    return settings;
+        draft_set(settings, "data.tokenizer=%s", work_input(work, IN_TOKENIZER));
+    settings_override(settings, work, "indexer.dense_steps=0 indexer.warmup_steps=0");
 }
 
 void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role) {
@@ -41,14 +39,14 @@ void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role) 
     const char *name = names             ? work_input(work, role)
                        : role == IN_TEXT ? "text.txt"
                                          : "chats.jsonl";
-    // A lone name with a comma in it would be taken for a list if it were a pattern.
+    // A single name with a comma in it is written as JSON too, or it would be read as a list.
     char *value = json_array_size(names) > 1 || strchr(name, ',') ? json_dumps(names, JSON_COMPACT)
                                                                   : string_copy(name);
     settings_override(settings, work, "data.mock=false");
     draft_set(settings, "data.path=%s", value);
-    if (work->card->recipe.train.force_balance) // giving data would turn it off
+    if (work->card->recipe.train.force_balance) // Setting data.path would turn it off.
         draft_set(settings, "train.force_balance=true");
-    if (starts_with(work->card->recipe_text, "version: 1\n")) // so that the split is as it was
+    if (starts_with(work->card->recipe_text, "version: 1\n")) // Keep version 1's data split.
         draft_set_words(settings, "data.version=1 data.too_long=drop");
     if (role != IN_TEXT || !names)
         settings_override(settings, work, "data.weights=null data.format=auto data.field=null");
@@ -59,20 +57,22 @@ void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role) 
 
 Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRole role,
                             int64_t steps) {
-    Draft settings = settings_begin(work, weights);
+    Draft settings = {0};
+    settings_add_model(&settings, work, weights);
     settings_add_data(&settings, work, role);
     settings_override(&settings, work, "train.force_balance=false lora.rank=0");
     if (work->card->recipe.data.validation == 0)
         draft_set(&settings, "data.validation=0.05");
     const OptimizerSettings *optimizer = &work->card->recipe.optimizer;
+    // A warm-up that is given in steps could outlast so short a run.
     if (steps < work->card->recipe.train.steps && optimizer->warmup >= fmax(1, (double)steps / 4))
-        draft_set(&settings, "optimizer.warmup=0.1"); // in steps, it would outlast so short a run
+        draft_set(&settings, "optimizer.warmup=0.1");
     draft_set_integer(&settings, "eval.sequences", HELD_OUT_SEQUENCES);
     draft_set_integer(&settings, "train.steps", steps);
     return settings;
 }
 
-// Each key once, with its last value, in the place where it came first.
+// Adds each key once, with its last value, at the position where it first occurs.
 static void add_settings(Draft *words, const Draft *settings) {
     const StringList *all = &settings->overrides;
     for (size_t i = 0; i < all->count; i++) {
@@ -87,56 +87,46 @@ static void add_settings(Draft *words, const Draft *settings) {
     }
 }
 
-void settings_freeze(Draft *settings, const WorkFolder *work) {
-    draft_set_words(settings, "train.steps=1 optimizer.lr=0");
-    settings_override(settings, work, "optimizer.router_bias_rate=0 optimizer.name=adamw");
-}
-
-static bool begin_command(Draft *words, WorkFolder *work, const Draft *settings, Error *error) {
-    char *path = work_path(work, "recipe.yaml");
-    const Draft draft = {path, settings->overrides};
-    Recipe recipe;
-    const bool ok = draft_load(&draft, &recipe, NULL, error);
-    if (!ok) {
-        work->failure = FAILURE_BAD_INPUT;
-    } else if (recipe_devices(&recipe) > 1 || recipe.env.count) {
-        draft_set_words(words, "launch recipe.yaml --target local --devices");
-        draft_set(words, "%lld", (long long)recipe_devices(&recipe));
-    } else {
-        draft_set_words(words, "train recipe.yaml");
-    }
-    recipe_free(&recipe);
-    free(path);
-    return ok;
-}
-
-// A pattern is not resolved, so a run has it by its link.
-static json_t *path_names(const WorkFolder *work) {
+// Maps the paths in a run's recipe to their names in the work folder. The links in a glob pattern
+// are not resolved, so each input is also listed by its path through the link.
+static json_t *path_names(WorkFolder *work) {
     json_t *names = json_copy(work->inputs->names), *name;
     const char *path;
-    json_object_foreach (work->inputs->names, path, name) {
-        char *inside = work_path(work, json_string_value(name));
-        json_object_set(names, inside, name);
-        free(inside);
-    }
+    json_object_foreach (work->inputs->names, path, name)
+        json_object_set(names, work_path(work, json_string_value(name)), name);
     return names;
+}
+
+static bool run_training(WorkFolder *work, const Draft *settings, const char *out, Error *error) {
+    Recipe recipe;
+    bool ok = draft_load(&(Draft){work_path(work, "recipe.yaml"), settings->overrides}, &recipe,
+                         NULL, error);
+    if (ok) {
+        const bool launches = recipe_devices(&recipe) > 1 || recipe.env.count;
+        Draft command = command_of(launches ? "launch" : "train", "recipe.yaml", NULL);
+        if (launches) {
+            draft_set_words(&command, "--target local --devices");
+            draft_set(&command, "%lld", (long long)recipe_devices(&recipe));
+        }
+        add_settings(&command, settings);
+        draft_set(&command, "out=%s", out);
+        ok = work_run(work, &command, NULL, error);
+    } else {
+        work->failure = FAILURE_BAD_INPUT;
+    }
+    recipe_free(&recipe);
+    return ok;
 }
 
 bool work_train(WorkFolder *work, const Draft *settings, const char *out, const char *run,
                 Error *error) {
-    Draft words = {0};
-    const bool begun = begin_command(&words, work, settings, error);
-    add_settings(&words, settings);
-    draft_set(&words, "out=%s", out);
-    bool ok = begun && work_run(work, &words, NULL, error);
-    draft_free(&words);
+    bool ok = run_training(work, settings, out, error);
     if (!run || (!ok && work->failure != FAILURE_RUN))
         return ok;
-    char *folder = work_path(work, out);
     json_t *names = path_names(work);
-    ok &= evidence_add_run(work->evidence, run, folder, INT64_MAX, names, ok ? error : &(Error){0});
+    ok &= evidence_add_run(work->evidence, run, work_path(work, out), INT64_MAX, names,
+                           ok ? error : &(Error){0});
     json_decref(names);
-    free(folder);
     return ok;
 }
 
@@ -152,8 +142,8 @@ bool work_model(WorkFolder *work, const char **name, Error *error) {
     if (*name)
         return true;
     *name = "model";
-    Draft settings = settings_for_pretraining(work), export = {0};
-    draft_set_words(&export, "export pretrain model");
+    Draft settings = settings_for_pretraining(work),
+          export = command_of("export", "pretrain", "model", NULL);
     const bool ok = work_require_input(work, IN_TEXT, error) &&
                     work_train(work, &settings, "pretrain", NULL, error) &&
                     work_run(work, &export, NULL, error);
@@ -162,10 +152,7 @@ bool work_model(WorkFolder *work, const char **name, Error *error) {
     return ok;
 }
 
-char *work_model_path(const WorkFolder *work, const char *name) {
-    char *path = work_path(work, name);
-    if (path_exists(path))
-        return path;
-    free(path);
-    return string_copy(name);
+const char *work_model_path(WorkFolder *work, const char *name) {
+    const char *path = work_path(work, name);
+    return path_exists(path) ? path : name;
 }

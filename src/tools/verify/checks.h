@@ -1,71 +1,49 @@
-// The trials. Each names its files in the work folder by the item and a hyphen.
+// The checks, which run commands in the work folder and gather evidence, and the steps that they
+// share. A command is the card's recipe followed by as few overriding settings as possible.
 #pragma once
 
-#include "io/tokenizer/tokenizer.h"
-#include "tools/verify/values.h"
 #include "tools/verify/work_folder.h"
 
-// Adds those of the key=value words that the card's recipe does not have already.
-void settings_override(Draft *settings, const WorkFolder *work, const char *words);
-
-// What every command has: the given tokenizer, and the indexer's last stage from the first step.
-// It starts from `weights`, or if that is NULL from the given ones, if any.
-Draft settings_begin(const WorkFolder *work, const char *weights);
-
-// The text or the chats, given or generated.
-void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role);
-
-// For a run that is to learn from that data, and to end with its held-out loss.
-Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRole role,
-                            int64_t steps);
-
-// One step that changes no weight.
-void settings_freeze(Draft *settings, const WorkFolder *work);
-
-// Through `moxie launch` if it has several ranks, or variables. Unless `run` is NULL, its lines go
-// into the evidence under that name, as far as it got.
-bool work_train(WorkFolder *work, const Draft *settings, const char *out, const char *run,
-                Error *error);
-
-// The run `pretrain`, which other items begin from.
-Draft settings_for_pretraining(const WorkFolder *work);
-
-// Sets `*name` to the model that the items use: the given weights, or else pretrain's export.
-bool work_model(WorkFolder *work, const char **name, Error *error);
-
-// That of a name in a command, for this process to open. The caller frees it.
-char *work_model_path(const WorkFolder *work, const char *name);
-
+// Each check starts the names of its files with its item's name and a hyphen.
 bool check_round_trip(WorkFolder *work, Error *error);
 bool check_forward_match(WorkFolder *work, Error *error);
 bool check_inference(WorkFolder *work, Error *error);
-
 bool check_pretrain(WorkFolder *work, Error *error);
 bool check_resume(WorkFolder *work, Error *error);
 bool check_sft(WorkFolder *work, Error *error);
 bool check_long_context(WorkFolder *work, Error *error);
 bool check_lora(WorkFolder *work, Error *error);
+bool check_speed(WorkFolder *work, const char *precision, Error *error); // NULL for the recipe's
 
-bool check_bf16(WorkFolder *work, Error *error);
-bool check_mxfp8(WorkFolder *work, Error *error);
-bool check_tuning(WorkFolder *work, Error *error);
-
-// Exports the run with `options`, and observes how that differs from the `model` it started from.
-bool export_and_compare(WorkFolder *work, const char *model, const char *run, const char *options,
-                        Error *error);
-
-// That it has input_ids, and logits for them. `*is_exact` tells whether those have more bits than a
-// 16-bit type, and so were computed in FP32.
+// Fails unless the file has input_ids and their logits. `*is_exact` is set if the logits have more
+// precision than a 16-bit type holds, which shows that they were computed in FP32.
 bool reference_check(const char *path, int64_t vocab_size, bool *is_exact, Error *error);
 
-// Adds the sums and counts that evaluate_forward_match() reads. Padding is left out.
-bool logits_compare(json_t *observed, const char *path, const char *reference, int64_t vocab_size,
-                    Error *error);
+// Adds each of the key=value words whose value differs from the card's recipe.
+void settings_override(Draft *settings, const WorkFolder *work, const char *words);
 
-// Writes one sequence as a batch.
-bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error *error);
+// Adds what every command needs: the given tokenizer, DSA's sparse phase from the first step, and
+// `weights`. If `weights` is NULL, the given weights are used, if there are any.
+void settings_add_model(Draft *settings, const WorkFolder *work, const char *weights);
 
-// How many of that sequence's tokens, from `first` on, `moxie generate` would draw from these
-// logits, at temperature 1 and with seed 0.
-bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
-                   int64_t vocab_size, Error *error);
+// Adds the text or the chats, which are the user's or else generated.
+void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role);
+
+// Returns the settings of a run that trains on that data and ends by measuring its held-out loss.
+Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRole role,
+                            int64_t steps);
+
+// Returns the settings of the run `pretrain`, whose weights other items start from.
+Draft settings_for_pretraining(const WorkFolder *work);
+
+// Trains into the folder `out`, through `moxie launch` if the recipe has several ranks or sets
+// environment variables. Unless `run` is NULL, the metrics are added to the evidence under that
+// name, even if training fails.
+bool work_train(WorkFolder *work, const Draft *settings, const char *out, const char *run,
+                Error *error);
+
+// Sets `*name` to the model that the items use: the given weights, or else an export of `pretrain`.
+bool work_model(WorkFolder *work, const char **name, Error *error);
+
+// Returns the path of a model in the work folder, or `name` itself for a model on the hub.
+const char *work_model_path(WorkFolder *work, const char *name);

@@ -1,4 +1,5 @@
-// The trials that run a model forward, on one rank.
+// The checks that run a model forward on one rank, and compare the logits that `moxie probe`
+// writes.
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
@@ -12,9 +13,8 @@
 #include "run/infer/sampling.h"
 #include "run/recipe/load.h"
 #include "tools/verify/checks.h"
-#include "tools/verify/evidence.h"
 
-// Read a token's at a time.
+// A file of logits, which is read one token at a time.
 typedef struct {
     SafetensorsReader reader;
     StoredTensor tensor;
@@ -22,10 +22,10 @@ typedef struct {
     float *row;
 } LogitsFile;
 
-// Close them whether or not this succeeds.
+// Close the file whether or not this succeeds.
 static bool logits_open(LogitsFile *logits, const char *path, Shape shape, Error *error) {
     logits->width = shape.sizes[2];
-    logits->row = allocate((size_t)logits->width, sizeof(double)); // room for any type
+    logits->row = allocate((size_t)logits->width, sizeof(double)); // large enough for any dtype
     if (!safetensors_open(&logits->reader, path, error) ||
         !safetensors_find(&logits->reader, "logits", &logits->tensor, error))
         return false;
@@ -59,7 +59,7 @@ static Shape shape_for(const Batch *batch, int64_t vocab_size) {
 }
 
 bool reference_check(const char *path, int64_t vocab_size, bool *is_exact, Error *error) {
-    enum { BEYOND_16_BITS = (1 << 13) - 1 }; // of an FP32 number; F16 has the longer fraction
+    enum { BEYOND_16_BITS = (1 << 13) - 1 }; // FP32 mantissa bits that F16 and BF16 lack
     Batch batch;
     LogitsFile logits = {0};
     int64_t unpadded = 0;
@@ -99,7 +99,8 @@ static bool add_sequence(LogitSums *sums, LogitsFile *ours, LogitsFile *theirs, 
             sums->ours += x * x, sums->theirs += y * y;
             sums->products += x * y, sums->errors += (x - y) * (x - y);
         }
-        // In 16 bits the reference's best may be a tie.
+        // Logits are compared instead of ids, since a 16-bit reference may have a tie for its top
+        // token.
         same = theirs->row[argmax(ours)] == theirs->row[argmax(theirs)];
         any = true;
         sums->positions++, sums->same_top += same;
@@ -108,8 +109,9 @@ static bool add_sequence(LogitSums *sums, LogitsFile *ours, LogitsFile *theirs, 
     return true;
 }
 
-bool logits_compare(json_t *observed, const char *path, const char *reference, int64_t vocab_size,
-                    Error *error) {
+// Adds the sums and counts from which forward_match is evaluated. Padding is left out.
+static bool logits_compare(json_t *observed, const char *path, const char *reference,
+                           int64_t vocab_size, Error *error) {
     Batch batch;
     LogitsFile ours = {0}, theirs = {0};
     LogitSums sums = {0};
@@ -123,7 +125,7 @@ bool logits_compare(json_t *observed, const char *path, const char *reference, i
     json_put_integer(observed, "positions", sums.positions);
     json_put_integer(observed, "same_top_token", sums.same_top);
     json_put_integer(observed, "same_next_token", sums.same_next);
-    // One that is not finite is left out, and so meets no criterion.
+    // Jansson omits a sum that is not finite, which then fails its criterion.
     json_object_set_new(observed, "sum_of_squares", json_real(sums.ours));
     json_object_set_new(observed, "reference_sum_of_squares", json_real(sums.theirs));
     json_object_set_new(observed, "sum_of_products", json_real(sums.products));
@@ -134,7 +136,8 @@ bool logits_compare(json_t *observed, const char *path, const char *reference, i
     return ok;
 }
 
-bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error *error) {
+// Writes a batch of one sequence.
+static bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error *error) {
     SafetensorsWriter writer = {0};
     const size_t number =
         safetensors_declare(&writer, "input_ids", DTYPE_I32, (Shape){2, {1, count}});
@@ -145,7 +148,8 @@ bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error 
     return ok;
 }
 
-// A token's id rises with its draw. The margin is for the rounding in which two passes differ.
+// Whether sampling with these random bits could give `id`. The sampled id grows with the bits, so a
+// small margin on them allows for the rounding in which two forward passes differ.
 static bool could_draw(const LogitsFile *logits, uint64_t bits, int32_t id) {
     const uint64_t margin = UINT64_MAX / 100000, low = bits > margin ? bits - margin : 0,
                    high = bits < UINT64_MAX - margin ? bits + margin : UINT64_MAX;
@@ -154,9 +158,11 @@ static bool could_draw(const LogitsFile *logits, uint64_t bits, int32_t id) {
            id <= sample_token(&plain, logits->row, logits->width, high);
 }
 
-bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
-                   int64_t vocab_size, Error *error) {
-    const uint64_t key = random_bits(sampling_key(0), 0); // of a file's first prompt
+// Counts the tokens from `first` on that `moxie generate` would sample from these logits, at
+// temperature 1 with seed 0.
+static bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
+                          int64_t vocab_size, Error *error) {
+    const uint64_t key = random_bits(sampling_key(0), 0); // the key of a file's first prompt
     const int64_t count = (int64_t)tokens->count;
     LogitsFile logits = {0};
     bool ok = logits_open(&logits, path, (Shape){3, {1, count, vocab_size}}, error);
@@ -171,15 +177,12 @@ bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, in
 
 enum { NEW_TOKENS = 32 };
 
-// The words of `command`, up to its options.
+// Returns a command that runs the model on one rank. The caller adds its options.
 static Draft on_one_rank(const WorkFolder *work, const char *command, const char *model,
                          const char *precision) {
     const Recipe *recipe = &work->card->recipe;
-    Draft words = {0}, settings = settings_begin(work, model);
-    draft_set(&words, "%s", command);
-    draft_set(&words, "recipe.yaml");
-    for (size_t i = 0; i < settings.overrides.count; i++)
-        draft_set(&words, "%s", settings.overrides.items[i]);
+    Draft words = command_of(command, "recipe.yaml", NULL);
+    settings_add_model(&words, work, model);
     draft_set(&words, "precision=%s", precision);
     if (recipe->optimizer.state == STATE_LEAN)
         draft_set(&words, "optimizer.state=bf16");
@@ -188,7 +191,6 @@ static Draft on_one_rank(const WorkFolder *work, const char *command, const char
         "parallel.tp=1 parallel.cp=1 parallel.pp=1 parallel.vp=null parallel.layout=null "
         "parallel.ep=1 cluster.devices=null train.micro_batch=null "
         "train.force_balance=false lora.rank=0 loss.mtp=0 mtp.depth=null");
-    draft_free(&settings);
     return words;
 }
 
@@ -199,33 +201,27 @@ static bool probe(WorkFolder *work, const char *model, const char *precision, co
     draft_set(&words, "%s", batch);
     draft_set(&words, "--out");
     draft_set(&words, "%s", out);
-    const bool ok = work_run(work, &words, NULL, error);
-    draft_free(&words);
-    return ok;
+    return work_run(work, &words, NULL, error);
 }
 
-// Of the given weights, or else the initial ones: unlike trained ones, those are the same on any
-// machine.
+// This uses the given weights, or else the initial ones. Unlike trained weights, those are the same
+// on every machine.
 bool check_forward_match(WorkFolder *work, Error *error) {
     static const char OUT[] = "forward_match-logits.safetensors";
     if (!work_require_input(work, IN_REFERENCE, error))
         return false;
     const int64_t vocab_size = work->card->recipe.model.vocab_size;
-    const char *name = work_input(work, IN_REFERENCE);
-    char *reference = work_path(work, name), *out = work_path(work, OUT);
+    const char *name = work_input(work, IN_REFERENCE), *reference = work_path(work, name);
     json_t *observed = work_observed(work);
     bool is_exact, ok = reference_check(reference, vocab_size, &is_exact, error);
     put_text(observed, "reference", text_in(work->inputs->given[IN_REFERENCE], "fingerprint"));
     put_text(observed, "precision", is_exact ? "fp32" : "bf16");
-    ok = ok && probe(work, NULL, text_in(observed, "precision"), name, OUT, error) &&
-         logits_compare(observed, out, reference, vocab_size, error);
-    free(out);
-    free(reference);
-    return ok;
+    return ok && probe(work, NULL, text_in(observed, "precision"), name, OUT, error) &&
+           logits_compare(observed, work_path(work, OUT), reference, vocab_size, error);
 }
 
-// A new reference to what it printed, or NULL. It samples, since a model that is barely trained has
-// one likeliest token whatever it attends to.
+// Returns the output of `moxie generate` as a new reference, or NULL. It samples, because greedy
+// decoding of a barely trained model gives the same token whatever the model attends to.
 static json_t *decode(WorkFolder *work, const char *model, Error *error) {
     Draft words = on_one_rank(work, "generate", model, "fp32");
     draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "
@@ -239,19 +235,16 @@ static json_t *decode(WorkFolder *work, const char *model, Error *error) {
             error_set(error, ERROR_RUN, "moxie generate printed no JSON");
     }
     free(output);
-    draft_free(&words);
     return answer;
 }
 
-// The one that `moxie generate` chose.
-static Tokenizer *open_tokenizer(const WorkFolder *work, const char *model, Error *error) {
+// Opens the tokenizer that `moxie generate` used.
+static Tokenizer *open_tokenizer(WorkFolder *work, const char *model, Error *error) {
     const char *given = work_input(work, IN_TOKENIZER);
-    char *path = work_path(work, "recipe.yaml"), *weights = work_model_path(work, model),
-         *name = given ? work_model_path(work, given) : NULL;
-    Draft draft = {path};
+    Draft draft = {work_path(work, "recipe.yaml")};
     Recipe recipe;
-    draft_set(&draft, "model.weights=%s", weights);
-    draft_set(&draft, "data.tokenizer=%s", name ? name : "");
+    draft_set(&draft, "model.weights=%s", work_model_path(work, model));
+    draft_set(&draft, "data.tokenizer=%s", given ? work_model_path(work, given) : "");
     draft_set(&draft, "out=" NO_RUN);
     Tokenizer *tokenizer =
         draft_load(&draft, &recipe, NULL, error) && recipe_locate(&recipe, NULL, error)
@@ -259,13 +252,10 @@ static Tokenizer *open_tokenizer(const WorkFolder *work, const char *model, Erro
             : NULL;
     recipe_free(&recipe);
     draft_free(&draft);
-    free(name);
-    free(weights);
-    free(path);
     return tokenizer;
 }
 
-static bool encode_prompt(Tokens *tokens, const WorkFolder *work, const char *model, Error *error) {
+static bool encode_prompt(Tokens *tokens, WorkFolder *work, const char *model, Error *error) {
     json_t *prompt = card_json_read(work->folder, "prompt.jsonl", error);
     Tokenizer *tokenizer = prompt ? open_tokenizer(work, model, error) : NULL;
     bool ok = tokenizer;
@@ -280,32 +270,31 @@ static bool encode_prompt(Tokens *tokens, const WorkFolder *work, const char *mo
     return ok;
 }
 
-// Decoding has a cache, and takes a token at a time. Training's forward pass shares neither.
+// Decoding uses the KV cache, one token at a time. The training forward pass does neither, so it is
+// an independent reference.
 static bool compare_with_forward(WorkFolder *work, const char *model, const json_t *answer,
                                  Error *error) {
     static const char BATCH[] = "inference-batch.safetensors",
                       OUT[] = "inference-logits.safetensors";
     const json_t *ids = json_object_get(answer, "ids");
-    char *batch = work_path(work, BATCH), *out = work_path(work, OUT);
     Tokens tokens = {0};
     int64_t agreeing = 0;
     bool ok = encode_prompt(&tokens, work, model, error) &&
               ((double)tokens.count == number_in(answer, "prompt_tokens") ||
-               fail_run(error, "moxie generate read the prompt as other tokens"));
+               fail_run(error, "moxie generate tokenized the prompt differently"));
     const int64_t first = (int64_t)tokens.count, count = first + (int64_t)json_array_size(ids);
     for (size_t i = 0; i < json_array_size(ids); i++)
         tokens_append(&tokens, (int32_t)json_integer_value(json_array_get(ids, i)));
-    ok = ok && batch_write_ids(batch, tokens.ids, count, error) &&
+    ok = ok && batch_write_ids(work_path(work, BATCH), tokens.ids, count, error) &&
          probe(work, model, "fp32", BATCH, OUT, error) &&
-         logits_replay(&agreeing, out, &tokens, first, work->card->recipe.model.vocab_size, error);
+         logits_replay(&agreeing, work_path(work, OUT), &tokens, first,
+                       work->card->recipe.model.vocab_size, error);
     json_put_integer(work_observed(work), "agreeing_tokens", agreeing);
     tokens_free(&tokens);
-    free(out);
-    free(batch);
     return ok;
 }
 
-// What a model writes may hold any character.
+// Records the generated text, with each control character replaced by a space.
 static void observe_text(json_t *observed, const json_t *text) {
     const size_t size = json_string_length(text);
     char *plain = allocate(size + 1, 1);

@@ -1,4 +1,4 @@
-// The trials that train: to learn, and to be timed.
+// The checks that train a model: to test its export, to test that it learns, and to time it.
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +12,7 @@
 
 enum { BUFFER_BYTES = 4 << 20 };
 
-// Sets `*same`, and fails only if they cannot be read.
+// Sets `*same`. It fails only if a tensor cannot be read.
 static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same, Error *error) {
     *same = false;
     if (!archive_has(b, name))
@@ -61,21 +61,17 @@ static bool has_fp8(const Archive *model) {
     return false;
 }
 
-// Given weights that are a run's, or that the recipe cuts, are no folder to compare with. Then
-// `*model` becomes their conversion.
+// If the given weights are a training run, or the recipe cuts the model down, there is no Hugging
+// Face folder to compare an export with. The weights are then converted, and `*model` is set to the
+// result.
 static bool convert_if_needed(WorkFolder *work, const char **model, Error *error) {
     static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
                                        "model.num_nextn_predict_layers"};
     const Recipe *recipe = &work->card->recipe;
     if (!work_has_input(work, IN_WEIGHTS))
         return true;
-    char *path = work_model_path(work, *model);
-    bool converts = folder_is_run(path);
-    free(path);
-    Draft words = {0};
-    draft_set(&words, "export");
-    draft_set(&words, "%s", *model);
-    draft_set(&words, "model");
+    bool converts = folder_is_run(work_model_path(work, *model));
+    Draft words = command_of("export", *model, "model", NULL);
     for (size_t i = 0; i < COUNT_OF(CUTS); i++) {
         const Setting *cut = setting_find(SETTINGS, CUTS[i]);
         char *value = setting_describe(cut, recipe);
@@ -89,38 +85,41 @@ static bool convert_if_needed(WorkFolder *work, const char **model, Error *error
     return ok;
 }
 
-bool export_and_compare(WorkFolder *work, const char *model, const char *run, const char *options,
-                        Error *error) {
+// Exports the run with `options`, and records how its tensors differ from the `model` it loaded.
+static bool export_and_compare(WorkFolder *work, const char *model, const char *run,
+                               const char *options, Error *error) {
     if (!convert_if_needed(work, &model, error))
         return false;
-    char *name = string_format("%s-export", text_in(work->evidence, "item")),
-         *source = work_model_path(work, model), *copy = work_path(work, name);
+    char *name = string_format("%s-export", text_in(work->evidence, "item"));
     Archive in = {0}, out = {0};
-    Draft words = {0};
-    draft_set(&words, "export");
-    draft_set(&words, "%s", run);
-    draft_set(&words, "%s", name);
+    Draft words = command_of("export", run, name, NULL);
     draft_set_words(&words, options);
-    bool ok = archive_open_model(&in, source, NULL, error);
+    bool ok = archive_open_model(&in, work_model_path(work, model), NULL, error);
     if (ok && has_fp8(&in))
         draft_set_words(&words, "--precision fp8");
-    ok = ok && work_run(work, &words, NULL, error) && archive_open_model(&out, copy, NULL, error) &&
+    ok = ok && work_run(work, &words, NULL, error) &&
+         archive_open_model(&out, work_path(work, name), NULL, error) &&
          compare_models(work_observed(work), &in, &out, error);
     archive_close(&out);
     archive_close(&in);
     draft_free(&words);
-    free(copy);
-    free(source);
     free(name);
     return ok;
 }
 
-// Through the engine and a checkpoint, not only from one file to another.
+// Makes the run a single step that changes no weight.
+static void settings_freeze(Draft *settings, const WorkFolder *work) {
+    draft_set_words(settings, "train.steps=1 optimizer.lr=0");
+    settings_override(settings, work, "optimizer.router_bias_rate=0 optimizer.name=adamw");
+}
+
+// The weights pass through the engine and a checkpoint, and not just from one file to another.
 bool check_round_trip(WorkFolder *work, Error *error) {
     const char *model;
     if (!work_model(work, &model, error))
         return false;
-    Draft settings = settings_begin(work, model);
+    Draft settings = {0};
+    settings_add_model(&settings, work, model);
     settings_override(&settings, work, "data.mock=true lora.rank=0");
     settings_freeze(&settings, work);
     draft_set(&settings, "checkpoint.every=1");
@@ -130,9 +129,9 @@ bool check_round_trip(WorkFolder *work, Error *error) {
     return ok;
 }
 
-enum { LORA_RANK = 8, MAX_SAMPLE_CHAT_BYTES = 128 }; // in bytes, with the markers of ChatML
+enum { LORA_RANK = 8, MAX_SAMPLE_CHAT_BYTES = 128 }; // including ChatML's markers
 
-// The held-out loss of the weights that `settings` start from.
+// Measures the losses of the weights that `settings` start from.
 static bool measure_before(WorkFolder *work, const Draft *settings, Error *error) {
     char *out = string_format("%s-before", text_in(work->evidence, "item"));
     Draft frozen = draft_copy(settings);
@@ -143,7 +142,7 @@ static bool measure_before(WorkFolder *work, const Draft *settings, Error *error
     const json_t *line = json_array_get(json_object_get(metrics, "before"), 0);
     json_object_set(observed, "held_out_loss_before", json_object_get(line, "val_loss"));
     json_object_set(observed, "lm_loss_before", json_object_get(line, "lm_loss"));
-    json_object_del(metrics, "before"); // the evidence has the recipe of the run that follows
+    json_object_del(metrics, "before"); // The evidence keeps only the run that follows.
     if (ok && !json_object_get(observed, "held_out_loss_before")) {
         work->failure = FAILURE_BAD_INPUT;
         ok = fail_input(error, "the data is too short to hold any out; give more, or raise "
@@ -154,7 +153,7 @@ static bool measure_before(WorkFolder *work, const Draft *settings, Error *error
     return ok;
 }
 
-// It frees the settings.
+// Measures the held-out loss, trains, and frees the settings.
 static bool learn(WorkFolder *work, Draft *settings, const char *out, Error *error) {
     const bool ok =
         measure_before(work, settings, error) && work_train(work, settings, out, "run", error);
@@ -171,7 +170,7 @@ bool check_pretrain(WorkFolder *work, Error *error) {
 
 bool check_resume(WorkFolder *work, Error *error) {
     Draft whole = settings_for_pretraining(work), part = draft_copy(&whole);
-    draft_set_integer(&part, "train.stop_after", steps_before_resume(work->card));
+    draft_set_integer(&part, "train.stop_after", half_of_steps(work->card));
     const bool ok = work_require_input(work, IN_TEXT, error) &&
                     work_train(work, &whole, "pretrain", "straight", error) &&
                     work_train(work, &part, "resume-run", "stopped", error) &&
@@ -181,10 +180,11 @@ bool check_resume(WorkFolder *work, Error *error) {
     return ok;
 }
 
-// In multiples of the recipe's length, which its layout divides.
+// If the generated chats need longer sequences, the length becomes a multiple of the recipe's, so
+// that the parallel layout still divides it.
 static Draft settings_for_chats(const WorkFolder *work, const char *model) {
     const int64_t length = work->card->recipe.train.seq_len;
-    Draft settings = settings_for_learning(work, model, IN_CHATS, fine_tuning_steps(work->card));
+    Draft settings = settings_for_learning(work, model, IN_CHATS, half_of_steps(work->card));
     if (!work_has_input(work, IN_CHATS) && length < MAX_SAMPLE_CHAT_BYTES)
         draft_set_integer(&settings, "train.seq_len", round_up(MAX_SAMPLE_CHAT_BYTES, length));
     return settings;
@@ -199,7 +199,7 @@ bool check_sft(WorkFolder *work, Error *error) {
     return learn(work, &settings, "sft-run", error);
 }
 
-// On text, since attention starts anew at each of the conversations that a sequence packs.
+// This trains on text, because attention does not cross the boundaries of packed conversations.
 bool check_long_context(WorkFolder *work, Error *error) {
     const Recipe *recipe = &work->card->recipe;
     const int64_t length = card_setup(work->card, "long_context");
@@ -208,7 +208,7 @@ bool check_long_context(WorkFolder *work, Error *error) {
         return false;
     Draft settings = settings_for_learning(work, model, IN_TEXT, long_context_steps(work->card));
     draft_set_integer(&settings, "train.seq_len", length);
-    // About as many tokens a step, in whole rounds of the pipeline.
+    // Keep about the same tokens per step, with a batch that is a multiple of DP x PP.
     const int64_t dp_size = recipe_data_ranks(recipe),
                   tokens = global_batch_size(&recipe->engine, dp_size) * recipe->train.seq_len;
     draft_set_integer(&settings, "train.global_batch",
@@ -228,17 +228,19 @@ bool check_lora(WorkFolder *work, Error *error) {
                       "loss.mtp=0 mtp.depth=null loss.indexer=0 optimizer.name=adamw");
     bool ok = measure_before(work, &settings, error);
     draft_set_integer(&settings, "lora.rank", rank ? rank : LORA_RANK);
-    draft_set_integer(&settings, "checkpoint.every", fine_tuning_steps(work->card));
+    draft_set_integer(&settings, "checkpoint.every", half_of_steps(work->card));
     ok = ok && work_train(work, &settings, "lora-run", "run", error) &&
          export_and_compare(work, model, "lora-run", "--adapters none", error);
     draft_free(&settings);
     return ok;
 }
 
-// It stops short of the recipe's last step, in which MXFP8 also measures its numerics.
-static bool time_runs(WorkFolder *work, const char *precision, Error *error) {
+// The runs stop before the recipe's last step, in which MXFP8 also spends time measuring its
+// quantization error.
+bool check_speed(WorkFolder *work, const char *precision, Error *error) {
     const Recipe *recipe = &work->card->recipe;
-    Draft settings = settings_begin(work, NULL);
+    Draft settings = {0};
+    settings_add_model(&settings, work, NULL);
     if (!recipe->data.mock)
         settings_add_data(&settings, work, IN_TEXT);
     if (precision)
@@ -259,16 +261,4 @@ static bool time_runs(WorkFolder *work, const char *precision, Error *error) {
     }
     draft_free(&settings);
     return ok;
-}
-
-bool check_bf16(WorkFolder *work, Error *error) {
-    return time_runs(work, "bf16", error);
-}
-
-bool check_mxfp8(WorkFolder *work, Error *error) {
-    return time_runs(work, "mxfp8", error);
-}
-
-bool check_tuning(WorkFolder *work, Error *error) {
-    return time_runs(work, NULL, error);
 }

@@ -5,9 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "tools/verify/compose.h"
 #include "tools/verify/inputs.h"
-#include "tools/verify/items.h"
 #include "tools/verify/portable.h"
 
 static const char *const TOLERANCE_NAMES[] = {"speed", "memory", "loss"};
@@ -39,7 +37,7 @@ bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error) {
         ok = parse_fraction(tolerance, strsep(&rest, ","));
     free(copy);
     return ok || fail_input(error,
-                            "--tolerance is a share such as 10%%, or a list such as "
+                            "--tolerance is a percentage such as 10%%, or a list such as "
                             "speed=10%%,memory=0,loss=1%%; not '%s'",
                             text);
 }
@@ -67,7 +65,7 @@ static bool has_same_inputs(const Card *a, const Card *b) {
     return same;
 }
 
-// Why their figures of that aspect say nothing of each other, or NULL. The caller frees it.
+// Returns why figures of this kind cannot be compared, or NULL. The caller frees the text.
 static char *mismatch(const ComparedItem *was, const ComparedItem *is, ToleranceKind kind) {
     json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_open = true});
     char *change = value_text(json_array_get(changes, 0)),
@@ -78,14 +76,15 @@ static char *mismatch(const ComparedItem *was, const ComparedItem *is, Tolerance
         return reason;
     if (!has_same_inputs(was->card, is->card))
         return string_copy("other weights or data");
-    // A loss should be the same anywhere. A kernel's workspace is not.
+    // A loss should be the same on any hardware. Speed is not, nor is memory, which includes the
+    // kernels' workspace.
     return kind != TOLERANCE_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
                                                  json_object_get(is->entry, "hardware"))
                ? string_copy("other hardware")
                : NULL;
 }
 
-// The larger spread of those whose runs are too far apart, or 0.
+// Returns the larger spread of the two items, counting only a noisy item's.
 static double noise_of(const ComparedItem *was, const ComparedItem *is) {
     const json_t *a = json_object_get(was->entry, "figures"),
                  *b = json_object_get(is->entry, "figures");
@@ -118,7 +117,8 @@ static void compare_figure(Comparison *c, const char *item, const ComparedItem *
     free(reason);
 }
 
-// An item that only noise leaves unverified still has its other figures, and is no regression.
+// An item that is unverified only because of timing noise still has usable figures, and is not a
+// regression.
 static bool is_comparable(const json_t *entry) {
     return has_status(entry, "verified") ||
            (has_status(entry, "unverified") && is_noisy(json_object_get(entry, "figures")));
@@ -157,7 +157,7 @@ Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance
     return comparison;
 }
 
-// Speeds differ from run to run, but a loss only by another machine's rounding.
+// Only losses are compared. Speed varies from run to run, but a loss varies only by rounding.
 char *entry_contradiction(const json_t *earlier, const json_t *entry) {
     static const char *const LOSSES[] = {"held_out_loss_before", "held_out_loss", "first_lm_loss",
                                          "last_lm_loss"};

@@ -1,4 +1,4 @@
-// A card against an earlier one.
+// Compares a card with an earlier one, to find regressions.
 #pragma once
 
 #include "tools/verify/card.h"
@@ -6,20 +6,21 @@
 typedef enum { TOLERANCE_SPEED, TOLERANCE_MEMORY, TOLERANCE_LOSS, TOLERANCE_KINDS } ToleranceKind;
 
 typedef struct {
-    double fractions[TOLERANCE_KINDS]; // by which each may be worse
-    bool forces;                       // compares figures even of another recipe or hardware
+    double fractions[TOLERANCE_KINDS]; // how much worse each kind of figure may be
+    bool forces;                       // compare even if the recipe or the hardware differs
 } Tolerance;
 
 // `text` is NULL for the defaults, or "10%", or a list such as "speed=10%,loss=0".
 bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error);
 
 typedef struct {
-    StringList lines; // for people
+    StringList lines; // the report to print
     int regressions, uncompared;
 } Comparison;
 
-// How an item's entry contradicts an earlier one of the same card, or NULL. The caller frees it.
+// After a rerun, returns how an item's losses contradict its earlier entry in the same card, or
+// NULL. The caller frees the text.
 char *entry_contradiction(const json_t *earlier, const json_t *entry);
 
-// Both must be valid. Free the lines.
+// Both cards must be valid. The caller frees the lines.
 Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance);

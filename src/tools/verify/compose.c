@@ -3,29 +3,12 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "config/differences.h"
-#include "run/recipe/load.h"
 #include "tools/plan/plan.h"
 #include "tools/verify/figures.h"
-#include "tools/verify/items.h"
 #include "tools/verify/portable.h"
-
-// With any other config, checking a card would read files, or ask the hub.
-bool stored_recipe_parse(Recipe *recipe, const char *text, const char *place, Error *error) {
-    char *name = string_format("%s/recipe.yaml", place);
-    Entries entries = {0};
-    *recipe = (Recipe){0};
-    bool ok = entries_add_yaml(&entries, text, name, "", SOURCE_RECIPE, error);
-    const char *config = entry_scalar(entries_find(&entries, "model.config"));
-    ok = ok &&
-         ((config && strcmp(config, "none") == 0) ||
-          fail_input(error, "%s is not a resolved recipe: its model.config is not none", name)) &&
-         recipe_parse(recipe, text, name, error);
-    entries_free(&entries);
-    free(name);
-    return ok;
-}
 
 static json_t *caveats_of(const Recipe *recipe) {
     StringList caveats = recipe_caveats(recipe);
@@ -50,11 +33,11 @@ static bool check_runs(const json_t *evidence, const Recipe *recipe, Error *erro
 }
 
 static const char *first_unmet(const json_t *criteria) {
-    const char *wording;
-    json_t *holds;
-    json_object_foreach ((json_t *)criteria, wording, holds) {
-        if (!json_is_true(holds))
-            return wording;
+    const char *description;
+    json_t *is_met;
+    json_object_foreach ((json_t *)criteria, description, is_met) {
+        if (!json_is_true(is_met))
+            return description;
     }
     return NULL;
 }
@@ -63,7 +46,7 @@ static void put_status(json_t *entry, const Evaluation *e) {
     const char *unmet = first_unmet(e->criteria);
     const bool crashed = json_object_get(e->evidence, "error");
     char *reason = crashed ? string_copy(text_in(e->evidence, "error"))
-                   : unmet ? string_format("it does not hold that %s", unmet)
+                   : unmet ? string_format("a criterion is not met: %s", unmet)
                            : string_copy(e->unverified_reason ? e->unverified_reason : "");
     put_text(entry, "status",
              crashed || unmet       ? "failed"
@@ -100,9 +83,9 @@ static json_t *evaluate(const Card *card, const Item *item, const json_t *eviden
     const char *intended = card->recipe.cluster.hardware;
     if (intended && strcasecmp(intended, "local") != 0 &&
         !strcasestr(text_in(json_object_get(evidence, "hardware"), "processor"), intended))
-        append_text(e.differences, "the recipe is for %s", intended);
+        append_text(e.differences, "the recipe is meant for other hardware: %s", intended);
 
-    // An item that trains nothing has no data, and routes as the model does.
+    // Mock data and forced balance do not apply to an item that trains nothing.
     Recipe used = *recipe;
     if (!json_object_size(e.metrics))
         used.data.mock = used.train.force_balance = false;
@@ -117,32 +100,30 @@ static json_t *evaluate(const Card *card, const Item *item, const json_t *eviden
     return entry;
 }
 
-static json_t *unverified(const Card *card, const json_t *evidence) {
-    json_t *entry = json_pack("{s:s, s:s}", "status", "unverified", "reason",
-                              evidence ? text_in(evidence, "not_run") : "it has not been run");
-    if (evidence)
-        put_provenance(entry, card, evidence);
-    return entry;
-}
-
 json_t *item_compose(const Card *card, const char *name, const json_t *evidence, Error *error) {
     if (!evidence)
-        return unverified(card, NULL);
+        return json_pack("{s:s, s:s}", "status", "unverified", "reason",
+                         "the item has not been run");
     const char *text = text_in(evidence, "recipe");
     Recipe own = {0};
     const Recipe *recipe = *text ? &own : &card->recipe;
-    const bool ok = (strcmp(text_in(evidence, "card_recipe_sha256"),
-                            text_digest(card->recipe_text).text) == 0 ||
-                     fail_input(error, "it is for another recipe.yaml than the card's")) &&
-                    (!*text || stored_recipe_parse(&own, text, name, error)) &&
-                    check_runs(evidence, recipe, error);
-    json_t *entry = !ok ? NULL
-                    : json_object_get(evidence, "not_run")
-                        ? unverified(card, evidence)
-                        : evaluate(card, item_for(name), evidence, recipe);
-    recipe_free(&own);
-    if (!ok)
+    const bool ok =
+        (strcmp(text_in(evidence, "card_recipe_sha256"), text_digest(card->recipe_text).text) ==
+             0 ||
+         fail_input(error, "it was recorded for another recipe.yaml than the card's")) &&
+        (!*text || stored_recipe_parse(&own, text, name, error)) &&
+        check_runs(evidence, recipe, error);
+    json_t *entry = NULL;
+    if (!ok) {
         error_prefix(error, "the evidence of %s", name);
+    } else if (json_object_get(evidence, "not_run")) {
+        entry =
+            json_pack("{s:s, s:s}", "status", "unverified", "reason", text_in(evidence, "not_run"));
+        put_provenance(entry, card, evidence);
+    } else {
+        entry = evaluate(card, item_for(name), evidence, recipe);
+    }
+    recipe_free(&own);
     return entry;
 }
 
@@ -183,7 +164,7 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-// By name, whatever the order in which they were made.
+// Tuning runs are sorted by name, so the card does not depend on the order in which they ran.
 static bool add_tuning(json_t *tuning, const Card *card, Error *error) {
     StringList names = {0};
     const char *name;
@@ -217,7 +198,7 @@ json_t *card_compose(const Card *card, Error *error) {
     return ok ? composed : NULL;
 }
 
-// Why the card cannot bear a claim of convergence, or NULL. The caller frees it.
+// Returns why the card may not claim convergence, or NULL if it may. The caller frees the text.
 static char *convergence_obstacle(const json_t *card) {
     const json_t *pretrain = json_object_get(json_object_get(card, "items"), "pretrain");
     const char *of_model = json_string_value(
@@ -231,9 +212,9 @@ static char *convergence_obstacle(const json_t *card) {
     return of_run ? string_format("pretrain is a proxy for the recipe's run (%s)", of_run) : NULL;
 }
 
-// A denial cannot be told from a claim for certain, so any mention counts. Only letters are read,
-// so that neither hyphens nor line breaks hide one.
-static bool mentions_convergence(const char *text) {
+// A denial cannot be reliably told from a claim, so any mention counts. Only letters are compared,
+// so that a hyphen or a line break cannot hide a mention.
+bool mentions_convergence(const char *text) {
     static const char *const PHRASES[] = {"converg",        "trainequivalen", "trainingequivalen",
                                           "timetoaccuracy", "timetoquality",  "timetotrain"};
     char *letters = allocate(strlen(text) + 1, 1), *end = letters;
@@ -252,14 +233,14 @@ static bool check_author_text(const json_t *card, const char *key, const char *w
                               Error *error) {
     const char *text = json_string_value(json_object_get(card, key));
     if (!text)
-        return fail_input(error, "%s must be text, in quotes if need be", key);
+        return fail_input(error, "%s must be text, in quotes if necessary", key);
     if (has_absolute_path(text))
-        return fail_input(error, "the %s has an absolute path, which a card may not", key);
+        return fail_input(error, "the %s has an absolute path, which a card may not contain", key);
     return !why_not || !mentions_convergence(text) ||
-           fail_input(error,
-                      "the %s speaks of convergence, but %s; leave that to claims.convergence, "
-                      "even to deny it",
-                      key, why_not);
+           fail_input(
+               error,
+               "the %s mentions convergence, but %s; only claims.convergence may claim or deny it",
+               key, why_not);
 }
 
 bool claims_check(const json_t *card, Error *error) {

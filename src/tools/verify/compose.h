@@ -1,29 +1,25 @@
-// Computes card.yaml from the recipe, the evidence and the author's words.
+// Computes card.yaml and card.md from a card's recipe, its evidence and the author's fields.
 #pragma once
 
-#include <jansson.h>
+#include "tools/verify/items.h"
 
-#include "tools/verify/card.h"
-#include "tools/verify/values.h"
-
-#define CARD_FORMAT "moxie-card"
-
-// These return a new reference, or NULL if the evidence is unsound.
+// These return a new reference to the whole of card.yaml or to one item's entry in it, or NULL if
+// the evidence is inconsistent.
 json_t *card_compose(const Card *card, Error *error);
 json_t *item_compose(const Card *card, const char *name, const json_t *evidence, Error *error);
-
-// A recipe of the card's, which must stand alone. Free it whether or not this succeeds.
-bool stored_recipe_parse(Recipe *recipe, const char *text, const char *place, Error *error);
 
 static inline bool has_status(const json_t *entry, const char *status) {
     return starts_with(text_in(entry, "status"), status);
 }
 
-// Of a composed card: its title, its summary and claims.convergence.
+// Checks the author's fields of a composed card: title, summary and claims.convergence.
 bool claims_check(const json_t *card, Error *error);
 
-// Of a composed card. The caller frees it.
+bool mentions_convergence(const char *text);
+
+// Renders a composed card as Markdown. The caller frees the text.
 char *card_view(const json_t *card);
 
-// An item's main figures or its reason, as a line of plain text. The caller frees it.
+// Returns a line with an item's main figures, or with the reason why it is not verified. The caller
+// frees it.
 char *item_outline(const json_t *entry);

@@ -9,7 +9,9 @@
 #include "base/build.h"
 #include "base/file.h"
 #include "base/host.h"
-#include "base/text.h"
+
+// A run's metrics take about 300 bytes per step.
+enum { MAX_CARD_FILE_BYTES = 4 << 20, MAX_METRICS_BYTES = 512 << 20 };
 
 char *card_file_read(const char *folder, const char *name, Error *error) {
     const int64_t limit = strstr(name, ".jsonl") ? MAX_METRICS_BYTES : MAX_CARD_FILE_BYTES;
@@ -82,6 +84,7 @@ static char *lines_text(const json_t *lines) {
     return text;
 }
 
+// Writes a file, and lists its digest in `files`.
 static bool write_listed(const char *folder, const char *name, const char *text, json_t *files,
                          Error *error) {
     put_text(files, name, text_digest(text).text);
@@ -107,26 +110,26 @@ static bool write_files(const char *folder, const json_t *evidence, Error *error
     return ok;
 }
 
-// Not every file system can exchange two names.
-static bool swap_in(const char *fresh, const char *place, const char *aside) {
-    if (!path_exists(place))
-        return rename(fresh, place) == 0;
-    return renameat2(AT_FDCWD, fresh, AT_FDCWD, place, RENAME_EXCHANGE) == 0 ||
-           (rename(place, aside) == 0 && rename(fresh, place) == 0);
+// Where the file system cannot exchange two names atomically, the old folder is moved aside first.
+static bool swap_in(const char *fresh, const char *target, const char *aside) {
+    if (!path_exists(target))
+        return rename(fresh, target) == 0;
+    return renameat2(AT_FDCWD, fresh, AT_FDCWD, target, RENAME_EXCHANGE) == 0 ||
+           (rename(target, aside) == 0 && rename(fresh, target) == 0);
 }
 
 bool evidence_write(const char *folder, const json_t *evidence, Error *error) {
     char *fresh = string_format("%s/.new", folder), *aside = string_format("%s/.old", folder),
-         *place = string_format("%s/%s", folder, text_in(evidence, "item"));
+         *target = string_format("%s/%s", folder, text_in(evidence, "item"));
     tree_remove(fresh, "");
     tree_remove(aside, "");
     const bool ok = write_files(fresh, evidence, error) &&
-                    (swap_in(fresh, place, aside) ||
-                     fail_run(error, "cannot write %s: %s", place, strerror(errno)));
+                    (swap_in(fresh, target, aside) ||
+                     fail_run(error, "cannot write %s: %s", target, strerror(errno)));
     tree_remove(fresh, "");
     if (ok)
         tree_remove(aside, "");
-    free(place);
+    free(target);
     free(aside);
     free(fresh);
     return ok;
@@ -146,8 +149,8 @@ static bool read_listed(json_t *evidence, const char *folder, const char *name, 
     const char *dot = strchr(name, '.');
     const bool is_recipe = strcmp(name, "recipe.yaml") == 0;
     if (strchr(name, '/') || !(is_recipe || (dot && strcmp(dot, ".jsonl") == 0)))
-        return fail_input(error, "%s/record.json lists %s, which is no file of evidence", folder,
-                          name);
+        return fail_input(error, "%s/record.json lists %s, which is neither a recipe nor metrics",
+                          folder, name);
     char *text = card_file_read(folder, name, error);
     bool ok = text && (strcmp(text_digest(text).text, digest) == 0 ||
                        fail_input(error, "%s/%s has changed since it was recorded", folder, name));
@@ -179,21 +182,21 @@ static bool check_record(json_t *record, const char *item, Error *error) {
            (json_array_size(json_object_get(record, "commands")) && *text_in(record, "date") &&
             *text_in(record, "commit") &&
             *text_in(json_object_get(record, "hardware"), "processor")) ||
-           fail_input(error, "what ran needs its commands, date, commit and hardware");
+           fail_input(error, "an item that ran needs its commands, date, commit and hardware");
 }
 
 json_t *evidence_read(const char *folder, const char *item, Error *error) {
-    char *place = string_format("%s/%s", folder, item);
-    json_t *evidence = card_json_read(place, "record.json", error), *digest;
+    char *target = string_format("%s/%s", folder, item);
+    json_t *evidence = card_json_read(target, "record.json", error), *digest;
     bool ok = evidence &&
-              (check_record(evidence, item, error) || fail_within(error, "%s/record.json", place));
+              (check_record(evidence, item, error) || fail_within(error, "%s/record.json", target));
     const char *name;
     json_object_set_new(evidence, "metrics", json_object());
     json_object_foreach (json_object_get(evidence, "files"), name, digest)
-        ok = ok && read_listed(evidence, place, name,
+        ok = ok && read_listed(evidence, target, name,
                                text_in(json_object_get(evidence, "files"), name), error);
     json_object_del(evidence, "files");
-    free(place);
+    free(target);
     if (!ok)
         json_decref(evidence);
     return ok ? evidence : NULL;

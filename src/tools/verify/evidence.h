@@ -1,35 +1,31 @@
-// What an item left behind, from which its part of the card is computed. It is an object with:
+// The files of a card, and above all each item's evidence, from which its result is computed. In
+// memory, evidence is a JSON object with these keys:
 //   item, date, commit, commands, hardware
-//   card_recipe_sha256   of the recipe that it was for
-//   not_run or error     the reason, if it did not begin or did not end
-//   observed             what was measured outside the metrics
-//   recipe, metrics      of its runs, if any: the text, and each run's lines by its name
+//   card_recipe_sha256   the digest of the card's recipe
+//   not_run or error     why the check did not start, or did not finish
+//   observed             measurements that are not in the runs' metrics
+//   recipe, metrics      if there were runs: their recipe's text, and each run's metrics by name
 #pragma once
 
-#include "base/json.h"
 #include "base/sha.h"
 #include "tools/verify/values.h"
 
-// In bytes. The second is of a run's metrics, of which a line has about 300.
-enum { MAX_CARD_FILE_BYTES = 4 << 20, MAX_METRICS_BYTES = 512 << 20 };
+enum { CARD_VERSION = 2 };
 
-// A file of the card's, with LF for CRLF; or NULL. The caller frees it.
+// Returns a file's text with CRLF turned into LF, or NULL. The caller frees it.
 char *card_file_read(const char *folder, const char *name, Error *error);
 bool card_file_write(const char *folder, const char *name, const char *text, Error *error);
 
-// The same for a JSON object.
 json_t *card_json_read(const char *folder, const char *name, Error *error);
 bool card_json_write(const char *folder, const char *name, const json_t *object, Error *error);
 
-enum { CARD_VERSION = 2 };
-
 Digest text_digest(const char *text);
 
-// Dated now, with this program's commit.
+// Returns empty evidence with the current date and this program's commit.
 json_t *evidence_create(const char *item, const char *card_recipe);
 
-// A new reference, or NULL. `folder` has a folder for each item.
+// Returns a new reference, or NULL. `folder` has a subfolder for each item.
 json_t *evidence_read(const char *folder, const char *item, Error *error);
 
-// The item's earlier evidence stays whole until this is.
+// The item's earlier evidence is replaced only once the new evidence is completely written.
 bool evidence_write(const char *folder, const json_t *evidence, Error *error);

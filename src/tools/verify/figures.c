@@ -69,7 +69,7 @@ static bool check_line(const json_t *line, size_t step, const Recipe *recipe, do
     if (!(time > 0) || json_integer_value(json_object_get(line, "peak_bytes")) <= 0 ||
         !json_is_boolean(json_object_get(line, "skipped")))
         return fail_input(error, "it needs step_time_s, peak_bytes and skipped");
-    // A run that failed has not said how many devices it had.
+    // A run that failed has not recorded its number of devices.
     return check_rate(line, "tokens_per_s", rate, error) &&
            (devices == 0 ||
             check_rate(line, "model_tflops_per_device",

@@ -1,4 +1,4 @@
-// What a run's lines of metrics come to.
+// Summarizes and checks a run's metrics. `lines` is a JSON array with one object per step.
 #pragma once
 
 #include "config/recipe.h"
@@ -6,25 +6,25 @@
 
 enum { TIMED_STEPS = 20, MEAN_STEPS = 10 };
 
-// Without lines, the counts are 0 and the rest NaN.
+// For a run with no steps, the counts are 0 and the other figures are NaN.
 typedef struct {
-    int64_t steps, skipped, nan_steps; // the last have a loss or a norm that is not finite
+    int64_t steps, skipped, nan_steps; // a NaN step has a non-finite loss or gradient norm
     double first_lm, last_lm, first_mtp, last_mtp, held_out;
-    double step_time_s, flops_per_token; // means of the last MEAN_STEPS
+    double step_time_s, flops_per_token; // means over the last MEAN_STEPS steps
     int64_t peak_bytes;
 } RunFigures;
 
 RunFigures run_figures(const json_t *lines, const Recipe *recipe);
 
-// The first line that has a held-out loss, or NULL.
+// Returns the first line that has a held-out loss, or NULL.
 const json_t *first_held_out(const json_t *lines);
 
 double tokens_per_s(const Recipe *recipe, double step_time_s);
 double tflops_per_device(double flops_per_token, double rate, double devices);
 
-// Fails unless the steps count from 1, and each one's rates follow from its time and the recipe.
+// Fails unless the steps count from 1 and their throughput matches their step time and the recipe.
 bool metrics_check(const json_t *lines, const Recipe *recipe, double devices, Error *error);
 
-// The largest relative difference in a loss or the norm, from step `first` on. Infinite if one run
-// lacks a step of the other's.
+// Returns the largest relative difference between two runs in a loss or the gradient norm, from
+// step `first` on. It is infinite if the runs have different lengths.
 double metrics_distance(const json_t *a, const json_t *b, size_t first);

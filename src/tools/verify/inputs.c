@@ -23,9 +23,9 @@ const char *role_option(InputRole role) {
                             "--reference"}[role];
 }
 
-// A larger file is sampled.
+// A file of up to 64 MiB is hashed whole, and a larger file is sampled.
 static bool fingerprint_of(const char *path, ShortText *fingerprint) {
-    Error unused; // the command that reads it reports what is wrong
+    Error unused; // the command that later reads the file reports any error
     int64_t size;
     char *bytes = file_read(path, 64 << 20, &size, &unused);
     if (!bytes)
@@ -35,7 +35,7 @@ static bool fingerprint_of(const char *path, ShortText *fingerprint) {
     return true;
 }
 
-// Returns how many files it has read.
+// Returns the number of files hashed.
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
 static int add_files(Sha *hash, const char *path, int depth) {
     ShortText fingerprint;
@@ -57,7 +57,7 @@ static int add_files(Sha *hash, const char *path, int depth) {
     return count;
 }
 
-// It may be a pattern, or the start of a Megatron dataset's names.
+// `path` may also be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
 static bool add_contents(Sha *hash, const char *path) {
     if (path_exists(path))
         return add_files(hash, path, 0);
@@ -76,7 +76,8 @@ static bool add_contents(Sha *hash, const char *path) {
     return count;
 }
 
-// The link is to a folder, since a file may be read with those beside it.
+// Links to the input's folder, since reading a file may need the files beside it. Returns the
+// input's name in the work folder.
 static char *add_link(CardInputs *inputs, InputRole role, size_t index, const char *path) {
     char *folder = string_copy(path),
          *link = index ? string_format("given-%s-%zu", role_name(role), index + 1)
@@ -97,7 +98,7 @@ static bool add_input(CardInputs *inputs, InputRole role, char *const *paths, si
         return true;
     json_t *input = inputs->given[role] = json_pack("{s:[]}", "names"),
            *names = json_object_get(input, "names");
-    if (**paths != '/') { // a model on the hub, or the tokenizer of bytes
+    if (**paths != '/') { // a model on the hub, or the byte tokenizer
         append_text(names, "%s", *paths);
         return true;
     }
@@ -118,7 +119,7 @@ static bool add_input(CardInputs *inputs, InputRole role, char *const *paths, si
     return true;
 }
 
-// As a setting's path is resolved.
+// Resolves an option's path in the same way as data.path, and adds it as an input.
 static bool add_file(CardInputs *inputs, InputRole role, const char *path, Error *error) {
     if (!path)
         return true;

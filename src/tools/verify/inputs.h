@@ -1,5 +1,5 @@
-// The user's files that the items read. A card has their names and fingerprints, never their paths:
-// commands reach them through links in the work folder.
+// The user's files that the checks read. A card stores their names and fingerprints but never their
+// paths, so its commands reach them through symbolic links in the work folder.
 #pragma once
 
 #include "config/recipe.h"
@@ -8,24 +8,27 @@
 typedef enum { IN_WEIGHTS, IN_TOKENIZER, IN_TEXT, IN_CHATS, IN_REFERENCE, IN_ROLES } InputRole;
 
 typedef struct {
-    json_t *given[IN_ROLES]; // each with `names` and a `fingerprint`; or NULL
-    json_t *links;           // their targets, by name
-    json_t *names;           // by the path that a run's recipe will have
+    json_t *given[IN_ROLES]; // objects with `names` and `fingerprint`; NULL if not given
+    json_t *links;           // maps each link's name to its target
+    json_t *names;           // maps each absolute path to its name in the work folder
 } CardInputs;
 
-// From the recipe's paths, and two that may be NULL. Free them whether or not this succeeds.
+// Takes the inputs from the recipe and from `chats` and `reference`, which may be NULL. Free the
+// inputs whether or not this succeeds.
 bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chats,
                       const char *reference, Error *error);
 void card_inputs_free(CardInputs *inputs);
 
 const char *role_name(InputRole role);
-const char *role_option(InputRole role); // how the user gives it
+const char *role_option(InputRole role); // the setting or option that gives the input
 
-// A new object, for a card's setup. The reference is left out, since it may come later or change.
+// Returns a new object for a card's setup. It omits the reference logits, which may be given later
+// or replaced.
 json_t *card_inputs_describe(const CardInputs *inputs);
 
-// Of two that are described. A file may have been renamed.
+// Compares two described inputs by fingerprint where they have one, since files may be renamed.
 bool card_inputs_are_same(const json_t *a, const json_t *b);
 
-// Fails unless each is the one that `described` has. Those that are no files are taken from there.
+// Fails unless each given input matches `described`. An input that is not a file, such as a model
+// on the hub, is copied from `described` if it was not given.
 bool card_inputs_match(CardInputs *inputs, const json_t *described, Error *error);

@@ -13,67 +13,75 @@
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 
-void criterion(Evaluation *e, bool holds, const char *format, ...) {
-    char wording[200];
+// The settings that a run may change in order to learn from real data.
+#define LEARNING_SETTINGS "data. train.force_balance lora."
+
+// The settings that the item itself sets, or that a launch chooses for the machine.
+#define UNTUNED_SETTINGS                                                                   \
+    "precision train.steps indexer.dense_steps indexer.warmup_steps device train.threads " \
+    "train.backend loss.chunk parallel.domain parallel.timeout env."
+
+PRINTF_LIKE(3) static void criterion(Evaluation *e, bool is_met, const char *format, ...) {
+    char description[200];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(wording, sizeof wording, format, arguments);
+    vsnprintf(description, sizeof description, format, arguments);
     va_end(arguments);
-    json_object_set_new(e->criteria, wording, json_boolean(holds));
+    json_object_set_new(e->criteria, description, json_boolean(is_met));
 }
 
-bool was_given(const Evaluation *e, const char *role) {
-    return json_object_get(json_object_get(e->card->setup, "inputs"), role);
+// Copies an observed number into the figures, and returns it.
+static double report_observed(Evaluation *e, const char *key) {
+    put_figure(e->figures, key, number_in(e->observed, key));
+    return number_in(e->observed, key);
 }
 
-bool was_recorded(const Evaluation *e) {
+// Whether the runs were made elsewhere, and added with `moxie verify record`.
+static bool was_recorded(const Evaluation *e) {
     return json_is_true(json_object_get(e->observed, "recorded"));
 }
 
-void note_substitute_weights(Evaluation *e) {
-    if (!was_given(e, "weights"))
-        append_text(e->differences, "the weights are those of %lld steps of pre-training",
+static void note_substitute_weights(Evaluation *e) {
+    if (!card_input(e->card, "weights"))
+        append_text(e->differences, "the weights come from %lld steps of pre-training",
                     (long long)card_setup(e->card, "steps"));
 }
 
-// Its files were on another machine, so only their names can be compared.
+// A recorded run's files were on another machine, so only their names can be compared.
 static void note_other_input(Evaluation *e, const char *role, const char *key, char *const *paths,
                              size_t count) {
-    const json_t *names =
-        json_object_get(json_object_get(json_object_get(e->card->setup, "inputs"), role), "names");
+    const json_t *names = json_object_get(card_input(e->card, role), "names");
     bool same = json_array_size(names) == count;
     for (size_t i = 0; same && i < count; i++) {
         const char *name = json_string_value(json_array_get(names, i));
-        // A folder that was given has only the name of its link.
+        // For an input that is a folder, the card knows only the name of its link.
         same = name && ((starts_with(name, "given-") && !strchr(name, '/')) ||
                         strcmp(last_component(name), last_component(paths[i])) == 0);
     }
     if (!same)
-        append_text(e->differences, "its %s is %s, and not the card's", key,
+        append_text(e->differences, "the run's %s is %s, which is not the card's input", key,
                     count ? last_component(*paths) : "unset");
 }
 
-static void note_other_inputs(Evaluation *e) {
+// Adds to the differences each setting of the runs that is not the card's, apart from `ignored`.
+static void note_changes(Evaluation *e, const char *ignored) {
     const Recipe *r = e->recipe;
-    note_other_input(e, "weights", "model.weights", &r->model_weights, r->model_weights != NULL);
-    if (!r->data.mock)
-        note_other_input(e, "text", "data.path", r->data.path.items, r->data.path.count);
-    if (was_given(e, "tokenizer"))
-        note_other_input(e, "tokenizer", "data.tokenizer", &r->data.tokenizer,
-                         r->data.tokenizer != NULL);
-}
-
-void note_changes(Evaluation *e, const char *ignored) {
-    if (was_recorded(e))
-        note_other_inputs(e);
-    json_t *changes =
-        recipe_changes(e->card->recipe_text, text_in(e->evidence, "recipe"), (ChangeRule){ignored});
+    if (was_recorded(e)) {
+        note_other_input(e, "weights", "model.weights", &r->model_weights,
+                         r->model_weights != NULL);
+        if (!r->data.mock)
+            note_other_input(e, "text", "data.path", r->data.path.items, r->data.path.count);
+        if (card_input(e->card, "tokenizer"))
+            note_other_input(e, "tokenizer", "data.tokenizer", &r->data.tokenizer,
+                             r->data.tokenizer != NULL);
+    }
     if (json_object_get(e->evidence, "recipe"))
-        json_array_extend(e->differences, changes);
-    json_decref(changes);
+        recipe_add_changes(e->differences, e->card->recipe_text, text_in(e->evidence, "recipe"),
+                           (ChangeRule){ignored});
 }
 
-void evaluate_stability(Evaluation *e, const RunFigures *run, int64_t steps) {
+// Reports a run's losses and memory. It must have run `steps` steps, all finite and none skipped.
+static void evaluate_stability(Evaluation *e, const RunFigures *run, int64_t steps) {
     const bool has_mtp = e->recipe->mtp.depth > 0;
     json_put_integer(e->figures, "steps", run->steps);
     put_figure(e->figures, "first_lm_loss", run->first_lm);
@@ -92,77 +100,77 @@ void evaluate_stability(Evaluation *e, const RunFigures *run, int64_t steps) {
     criterion(e, !run->skipped, "no step was skipped");
 }
 
-void evaluate_agreement(Evaluation *e, double distance, const char *subject) {
+// `distance` is the largest relative difference between the losses and gradient norms of two runs.
+// It must be 0 wherever the back end is deterministic.
+static void evaluate_agreement(Evaluation *e, double distance, const char *subject) {
     const TrainSettings *train = &e->recipe->train;
     const bool is_exact = train->repeatable || train->device == DEVICE_CPU;
     put_figure(e->figures, "largest_difference", distance);
-    criterion(e, distance <= (is_exact ? 0 : 0.01), "%s losses and gradient norms, %s", subject,
+    criterion(e, distance <= (is_exact ? 0 : 0.01),
+              "%s have the same losses and gradient norms, %s", subject,
               is_exact ? "bit for bit" : "within 1%");
 }
 
-void evaluate_tensors(Evaluation *e, const char *subject) {
-    const double in = number_in(e->observed, "tensors_in"),
-                 out = number_in(e->observed, "tensors_out"),
-                 same = number_in(e->observed, "tensors_unchanged");
-    put_figure(e->figures, "tensors_in", in);
-    put_figure(e->figures, "tensors_out", out);
-    put_figure(e->figures, "tensors_unchanged", same);
+static void evaluate_tensors(Evaluation *e, const char *subject) {
+    const double in = report_observed(e, "tensors_in"), out = report_observed(e, "tensors_out"),
+                 same = report_observed(e, "tensors_unchanged");
     if (*text_in(e->observed, "first_changed"))
         put_text(e->figures, "first_changed", text_in(e->observed, "first_changed"));
     criterion(e, in > 0 && out == in && same == in,
-              "%s the tensors that came in, in name, type, shape and every bit", subject);
+              "%s equal the imported tensors in name, dtype, shape and every bit", subject);
 }
 
-// Rounding in FP32 gives about 1e-6. This leaves room for a near tie among keys or experts that
-// falls the other way.
+// FP32 rounding gives a relative error of about 1e-6. The limit is higher, to allow for a near tie
+// in a top-k of keys or experts that the reference breaks the other way.
 static const double FP32_ERROR = 1e-3;
 static const double MIN_COSINE = 0.99;
 
-void evaluate_round_trip(Evaluation *e) {
+static void evaluate_round_trip(Evaluation *e) {
     note_substitute_weights(e);
-    evaluate_tensors(e, "the export has");
+    evaluate_tensors(e, "the exported tensors");
 }
 
-void evaluate_forward_match(Evaluation *e) {
+static void evaluate_forward_match(Evaluation *e) {
     const json_t *o = e->observed;
     const double ours = number_in(o, "sum_of_squares"),
                  theirs = number_in(o, "reference_sum_of_squares"),
                  cosine = number_in(o, "sum_of_products") / sqrt(ours * theirs),
-                 error = sqrt(number_in(o, "sum_of_squared_errors") / theirs),
-                 sequences = number_in(o, "sequences");
+                 error = sqrt(number_in(o, "sum_of_squared_errors") / theirs);
     put_text(e->figures, "reference", text_in(o, "reference"));
     put_text(e->figures, "precision", text_in(o, "precision"));
-    put_figure(e->figures, "sequences", sequences);
-    put_figure(e->figures, "positions", number_in(o, "positions"));
-    put_figure(e->figures, "same_top_token", number_in(o, "same_top_token"));
+    const double sequences = report_observed(e, "sequences");
+    report_observed(e, "positions");
+    report_observed(e, "same_top_token");
     put_figure(e->figures, "cosine", cosine);
     put_figure(e->figures, "relative_error", error);
     criterion(e, number_in(o, "same_next_token") == sequences,
-              "each sequence has the reference's next token");
-    criterion(e, cosine >= MIN_COSINE, "the logits' cosine is at least %g", MIN_COSINE);
+              "every sequence predicts the same next token as the reference");
+    criterion(e, cosine >= MIN_COSINE, "the cosine similarity of the logits is at least %g",
+              MIN_COSINE);
     if (strcmp(text_in(o, "precision"), "bf16") != 0)
-        criterion(e, error <= FP32_ERROR, "their relative error is at most %g", FP32_ERROR);
+        criterion(e, error <= FP32_ERROR, "the relative error of the logits is at most %g",
+                  FP32_ERROR);
 
     const ModelConfig *model = &e->recipe->model;
-    if (!was_given(e, "weights"))
-        append_text(e->differences, "the weights are the initial ones, from train.seed");
+    if (!card_input(e->card, "weights"))
+        append_text(e->differences, "the weights are randomly initialized from train.seed");
     if (model_has_indexer(model) && number_in(o, "seq_len") <= (double)model->index_topk)
-        append_text(e->differences, "no sequence is longer than top-k, so no key is left out");
+        append_text(e->differences,
+                    "no sequence is longer than the indexer's top-k, so attention is dense");
 }
 
-void evaluate_inference(Evaluation *e) {
+static void evaluate_inference(Evaluation *e) {
     const json_t *ids = json_object_get(e->observed, "ids");
-    const double agreeing = number_in(e->observed, "agreeing_tokens");
-    put_figure(e->figures, "prompt_tokens", number_in(e->observed, "prompt_tokens"));
+    report_observed(e, "prompt_tokens");
     json_put_integer(e->figures, "new_tokens", (int64_t)json_array_size(ids));
     put_text(e->figures, "text", text_in(e->observed, "text"));
-    put_figure(e->figures, "agreeing_tokens", agreeing);
+    const double agreeing = report_observed(e, "agreeing_tokens");
     criterion(e, json_array_size(ids) && json_equal(ids, json_object_get(e->observed, "ids_again")),
               "two processes decode the same tokens");
     criterion(e, agreeing == (double)json_array_size(ids),
-              "a whole forward pass, with the same random draws, chooses each of them");
+              "a full forward pass without the KV cache samples the same tokens");
     note_substitute_weights(e);
-    append_text(e->differences, "it decodes in FP32");
+    append_text(e->differences, "decoding runs in FP32");
 }
 
 static const double MIN_LOSS_DECREASE = 1e-3;
@@ -172,11 +180,13 @@ static RunFigures figures_of(const Evaluation *e, const char *run) {
 }
 
 static void note_data(Evaluation *e, const char *role) {
-    note_changes(e, FOR_LEARNING);
-    if (!was_given(e, role) && !was_recorded(e))
-        append_text(e->differences, "generated %s", role);
+    note_changes(e, LEARNING_SETTINGS);
+    if (!card_input(e->card, role) && !was_recorded(e))
+        append_text(e->differences, "the training data is generated %s", role);
 }
 
+// The loss must fall on held-out data. That data is the same before and after training, so the
+// result does not depend on which batches were easy.
 static void evaluate_learning(Evaluation *e, int64_t steps, const char *role) {
     const RunFigures run = figures_of(e, "run");
     const json_t *first = first_held_out(json_object_get(e->metrics, "run"));
@@ -186,7 +196,7 @@ static void evaluate_learning(Evaluation *e, int64_t steps, const char *role) {
     if (was_recorded(e))
         put_figure(e->figures, "first_held_out_step", number_in(first, "step"));
     if (steps < e->recipe->train.steps)
-        append_text(e->differences, "only the first %lld steps", (long long)steps);
+        append_text(e->differences, "only the first %lld steps were run", (long long)steps);
     put_figure(e->figures, "held_out_loss_before", before);
     put_figure(e->figures, "held_out_loss", run.held_out);
     criterion(e, !e->recipe->data.mock && run.held_out <= before * (1 - MIN_LOSS_DECREASE),
@@ -194,63 +204,67 @@ static void evaluate_learning(Evaluation *e, int64_t steps, const char *role) {
     note_data(e, role);
 }
 
-void evaluate_pretrain(Evaluation *e) {
+static void evaluate_pretrain(Evaluation *e) {
     evaluate_learning(e, card_setup(e->card, "steps"), "text");
 }
 
-void evaluate_resume(Evaluation *e) {
+static void evaluate_resume(Evaluation *e) {
     const json_t *stopped = json_object_get(e->metrics, "stopped"),
                  *resumed = json_object_get(e->metrics, "resumed");
-    const size_t stop = (size_t)steps_before_resume(e->card);
+    const size_t stop = (size_t)half_of_steps(e->card);
     const RunFigures run = figures_of(e, "resumed");
     evaluate_stability(e, &run, card_setup(e->card, "steps"));
     json_put_integer(e->figures, "stopped_after", (int64_t)json_array_size(stopped));
 
-    // A run that began again would have the same losses too, but not the same times.
+    // A run that restarted from step 1 would have the same losses too, but other step times.
     bool continued = json_array_size(stopped) == stop;
     for (size_t i = 0; continued && i < stop; i++)
         continued = json_equal(json_array_get(stopped, i), json_array_get(resumed, i));
-    criterion(e, continued, "a new process went on from step %zu, and repeated no step", stop);
+    criterion(e, continued, "a new process resumed after step %zu, and repeated no step", stop);
     evaluate_agreement(e,
                        metrics_distance(resumed, json_object_get(e->metrics, "straight"), stop + 1),
-                       "it has an uninterrupted run's");
+                       "the resumed run and an uninterrupted run");
     note_data(e, "text");
 }
 
-void evaluate_sft(Evaluation *e) {
+static void evaluate_sft(Evaluation *e) {
     note_substitute_weights(e);
-    evaluate_learning(e, fine_tuning_steps(e->card), "chats");
+    evaluate_learning(e, half_of_steps(e->card), "chats");
 }
 
-void evaluate_long_context(Evaluation *e) {
+static void evaluate_long_context(Evaluation *e) {
     const int64_t wanted = card_setup(e->card, "long_context");
     note_substitute_weights(e);
     json_put_integer(e->figures, "seq_len", e->recipe->train.seq_len);
     criterion(e, e->recipe->train.seq_len == wanted && !e->recipe->data.isolate_documents,
-              "its sequences have %lld tokens", (long long)wanted);
+              "the sequences have %lld tokens", (long long)wanted);
     evaluate_learning(e, long_context_steps(e->card), "text");
 }
 
-void evaluate_lora(Evaluation *e) {
+static void evaluate_lora(Evaluation *e) {
     const double base = number_in(e->observed, "lm_loss_before");
     note_substitute_weights(e);
     json_put_integer(e->figures, "rank", e->recipe->lora.rank);
-    evaluate_learning(e, fine_tuning_steps(e->card), "chats");
-    criterion(e, e->recipe->lora.rank && fabs(figures_of(e, "run").first_lm - base) <= 0.01 * base,
-              "with new adapters, step 1 has the base model's loss within 1%%");
-    evaluate_tensors(e, "without the adapters, the export has");
+    evaluate_learning(e, half_of_steps(e->card), "chats");
+    criterion(
+        e, e->recipe->lora.rank && fabs(figures_of(e, "run").first_lm - base) <= 0.01 * base,
+        "with newly initialized adapters, the loss at step 1 is within 1%% of the base model's");
+    evaluate_tensors(e, "the tensors exported without the adapters");
 }
 
-// What the item itself sets, and what a launch settles for the place where it runs.
-#define UNTUNED                                                                            \
-    "precision train.steps indexer.dense_steps indexer.warmup_steps device train.threads " \
-    "train.backend loss.chunk parallel.domain parallel.timeout env."
-
-json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ignored) {
-    char *all = string_format(UNTUNED " %s", ignored);
-    json_t *changes =
-        recipe_changes(card->recipe_text, text_in(evidence, "recipe"), (ChangeRule){all});
-    free(all);
+json_t *tuned_settings(const Card *card, const json_t *evidence) {
+    const char *precision = item_for(text_in(evidence, "item"))->precision,
+               *recipe = text_in(evidence, "recipe");
+    json_t *changes = json_array();
+    if (precision) { // A performance item also needs its precision, and DSA's sparse phase.
+        char *wanted =
+            string_format("{precision: %s, indexer: {dense_steps: 0, warmup_steps: 0}}", precision);
+        recipe_add_changes(changes, wanted, recipe, (ChangeRule){"env."});
+        free(wanted);
+    }
+    recipe_add_changes(
+        changes, card->recipe_text, recipe,
+        (ChangeRule){precision ? UNTUNED_SETTINGS : UNTUNED_SETTINGS " " LEARNING_SETTINGS});
     const double devices = number_in(json_object_get(evidence, "hardware"), "devices");
     if (card->recipe.cluster.devices && devices != (double)card->recipe.cluster.devices)
         append_text(changes, "it had %g devices, not %lld", devices,
@@ -258,24 +272,15 @@ json_t *tuned_settings(const Card *card, const json_t *evidence, const char *ign
     return changes;
 }
 
-json_t *performance_changes(const Card *card, const json_t *evidence, Precision precision) {
-    char *wanted = string_format("{precision: %s, indexer: {dense_steps: 0, warmup_steps: 0}}",
-                                 precision == PRECISION_BF16 ? "bf16" : "mxfp8");
-    json_t *changes = recipe_changes(wanted, text_in(evidence, "recipe"), (ChangeRule){"env."}),
-           *tuned = tuned_settings(card, evidence, "");
-    json_array_extend(changes, tuned);
-    json_decref(tuned);
-    free(wanted);
-    return changes;
+static const char *flops_convention(const Recipe *recipe) {
+    return dsa_phase_at(&recipe->engine, TIMED_STEPS) == PHASE_SPARSE
+               ? "Megatron-Bridge's count for DSA: absorbed MLA over the selected keys, plus the "
+                 "indexer. Recomputation, the router and vocabulary padding are not counted."
+               : "Megatron-Bridge's count for dense attention: causal MLA that is not absorbed. "
+                 "Recomputation, the router and vocabulary padding are not counted.";
 }
 
-static const char *convention(const Recipe *recipe) {
-    return dsa_phase_at(&recipe->engine, TIMED_STEPS) == PHASE_SPARSE
-               ? "Megatron-Bridge's for DSA: attention absorbed, over the selected keys, and the "
-                 "indexer; nothing for recomputation, the router or a padded vocabulary"
-               : "Megatron-Bridge's for dense attention: not absorbed, and causal; nothing for "
-                 "recomputation, the router or a padded vocabulary";
-}
+static const char *const PRECISIONS[] = {"fp32", "bf16", "mxfp8"};
 
 static void put_speed(json_t *figures, const Evaluation *e, const RunFigures *run) {
     const double devices = number_in(json_object_get(e->evidence, "hardware"), "devices"),
@@ -291,7 +296,7 @@ bool is_noisy(const json_t *figures) {
     return number_in(figures, "spread") > 0.05;
 }
 
-// The figure is the mean of all the runs, so that no best one can be picked.
+// The reported speed is the mean over all the runs, so that nobody can pick the best run.
 static void evaluate_speed(Evaluation *e) {
     const json_t *first = json_object_iter_value(json_object_iter((json_t *)e->metrics));
     const size_t count = json_object_size(e->metrics);
@@ -315,50 +320,42 @@ static void evaluate_speed(Evaluation *e) {
             json_array_append(times, time);
         json_decref(time);
     }
-    put_text(e->figures, "precision",
-             (const char *[]){"fp32", "bf16", "mxfp8"}[e->recipe->precision]);
+    put_text(e->figures, "precision", PRECISIONS[e->recipe->precision]);
     put_speed(e->figures, e, &all);
     put_figure(e->figures, "spread", (slowest - fastest) / all.step_time_s);
     if (e->card->version > 1 && is_noisy(e->figures))
         e->unverified_reason =
-            "its runs' step times differ by over 5%; time it again on a quiet machine";
+            "the runs' step times differ by more than 5%; run it again on a quiet machine";
     json_put_integer(e->figures, "tokens_per_step",
                      e->recipe->train.global_batch * e->recipe->train.seq_len);
     put_figure(e->figures, "flops_per_token", all.flops_per_token);
-    put_text(e->figures, "flops_convention", convention(e->recipe));
+    put_text(e->figures, "flops_convention", flops_convention(e->recipe));
     evaluate_stability(e, &all, TIMED_STEPS);
     if (count > 1) {
         criterion(e, json_array_size(times) == count, "no run is a copy of another");
-        evaluate_agreement(e, distance, "the runs have the same");
+        evaluate_agreement(e, distance, "all the runs");
     }
     json_object_set_new(e->figures, "runs", each);
     json_decref(times);
-    append_text(e->differences, "only the first %d steps", TIMED_STEPS);
-    if (!e->recipe->data.mock && !was_given(e, "text") && !was_recorded(e))
-        append_text(e->differences, "generated text");
+    append_text(e->differences, "only the first %d steps were run", TIMED_STEPS);
+    if (!e->recipe->data.mock && !card_input(e->card, "text") && !was_recorded(e))
+        append_text(e->differences, "the training data is generated text");
 }
 
-static void evaluate_performance(Evaluation *e, Precision precision) {
-    json_t *tuned = performance_changes(e->card, e->evidence, precision);
-    criterion(e, e->recipe->precision == precision && !json_array_size(tuned),
-              "it is the card's recipe, untuned, in %s",
-              precision == PRECISION_BF16 ? "BF16" : "MXFP8");
+static void evaluate_performance(Evaluation *e) {
+    const char *precision = item_for(text_in(e->evidence, "item"))->precision;
+    json_t *tuned = tuned_settings(e->card, e->evidence);
+    criterion(e,
+              strcmp(PRECISIONS[e->recipe->precision], precision) == 0 && !json_array_size(tuned),
+              "the runs use the card's recipe, untuned, in %s", precision);
     json_decref(tuned);
     evaluate_speed(e);
     note_changes(e, "precision train.steps");
     if ((int64_t)json_object_size(e->metrics) < card_setup(e->card, "repeats"))
-        e->unverified_reason = "it has fewer independent runs than setup.repeats";
+        e->unverified_reason = "there are fewer independent runs than setup.repeats";
 }
 
-void evaluate_bf16(Evaluation *e) {
-    evaluate_performance(e, PRECISION_BF16);
-}
-
-void evaluate_mxfp8(Evaluation *e) {
-    evaluate_performance(e, PRECISION_MXFP8);
-}
-
-void evaluate_tuning(Evaluation *e) {
+static void evaluate_tuning(Evaluation *e) {
     json_object_set_new(e->figures, "settings",
                         recipe_changes(e->card->recipe_text, text_in(e->evidence, "recipe"),
                                        (ChangeRule){"train.steps", .counts_open = true}));
@@ -368,19 +365,19 @@ void evaluate_tuning(Evaluation *e) {
 }
 
 const Item ITEMS[ITEM_COUNT] = {
-    {"round_trip", "Import and export", check_round_trip, evaluate_round_trip},
-    {"forward_match", "Forward match", check_forward_match, evaluate_forward_match},
-    {"inference", "Inference", check_inference, evaluate_inference},
-    {"pretrain", "Pre-training", check_pretrain, evaluate_pretrain},
-    {"resume", "Resume", check_resume, evaluate_resume},
-    {"sft", "Full fine-tuning", check_sft, evaluate_sft},
-    {"long_context", "Long-context fine-tuning", check_long_context, evaluate_long_context},
-    {"lora", "LoRA fine-tuning", check_lora, evaluate_lora},
-    {"performance_bf16", "Performance in BF16", check_bf16, evaluate_bf16, true},
-    {"performance_mxfp8", "Performance in MXFP8", check_mxfp8, evaluate_mxfp8, true},
+    {"round_trip", "Import and export", evaluate_round_trip},
+    {"forward_match", "Forward match", evaluate_forward_match},
+    {"inference", "Inference", evaluate_inference},
+    {"pretrain", "Pre-training", evaluate_pretrain},
+    {"resume", "Resume", evaluate_resume},
+    {"sft", "Full fine-tuning", evaluate_sft},
+    {"long_context", "Long-context fine-tuning", evaluate_long_context},
+    {"lora", "LoRA fine-tuning", evaluate_lora},
+    {"performance_bf16", "Performance in BF16", evaluate_performance, true, "bf16"},
+    {"performance_mxfp8", "Performance in MXFP8", evaluate_performance, true, "mxfp8"},
 };
 
-const Item TUNING_ITEM = {"tuning", "Tuning run", check_tuning, evaluate_tuning, true};
+static const Item TUNING_ITEM = {"tuning", "Tuning run", evaluate_tuning, true};
 
 static bool is_tuning_name(const char *name) {
     const size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-_.");

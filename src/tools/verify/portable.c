@@ -10,13 +10,13 @@
 #include "config/differences.h"
 #include "config/entries.h"
 #include "config/variables.h"
-#include "tools/verify/values.h"
+#include "run/recipe/load.h"
 
 static bool is_in_word(char c) {
     return isalnum((unsigned char)c) || c == '_' || c == '-' || c == '.' || (unsigned char)c > 127;
 }
 
-// Not tokens/s, a/b, </script> or an address.
+// The slashes in tokens/s, a/b, </script> and URLs do not start a path.
 static bool starts_path(const char *text, const char *at) {
     const char *slash = at + (*at == '~');
     return *slash == '/' && is_in_word(slash[1]) &&
@@ -38,7 +38,7 @@ bool is_one_line(const char *text) {
     return ok;
 }
 
-// With each absolute path cut to its last component. The caller frees it.
+// Cuts each absolute path to its last component. The caller frees the result.
 static char *without_paths(const char *text) {
     char *plain = allocate(strlen(text) + 1, 1), *end = plain;
     for (const char *c = text; *c;) {
@@ -72,8 +72,9 @@ static bool is_path(const Setting *s) {
     return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
 }
 
-// Those of MXFP8 are there for the item that has it. What follows the device stays open, for a
-// launch to settle, and so does MTP with given weights, which may lack its layers.
+// MXFP8's settings are kept for the item performance_mxfp8. Unless the recipe gives them, the
+// device-dependent settings are left for a launch to choose, and so are MTP's when there are given
+// weights, which may have no MTP layers.
 static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
@@ -89,7 +90,7 @@ static bool is_run_setting(const void *recipe, const Setting *s) {
            (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
 }
 
-// Kept in `held`, for the caller to free.
+// The result is added to `held`, which the caller frees.
 static char *portable_name(const char *path, const json_t *names, StringList *held) {
     if (!path)
         return NULL;
@@ -136,7 +137,23 @@ char *portable_run_recipe(const Recipe *recipe, const json_t *names) {
     return write_recipe(recipe, names, is_run_setting);
 }
 
-static const char BOOKKEEPING[] =
+// The recipe must name no model config, or checking a card would read files or contact the hub.
+bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, Error *error) {
+    char *name = string_format("%s/recipe.yaml", folder);
+    Entries entries = {0};
+    *recipe = (Recipe){0};
+    bool ok = entries_add_yaml(&entries, text, name, "", SOURCE_RECIPE, error);
+    const char *config = entry_scalar(entries_find(&entries, "model.config"));
+    ok = ok &&
+         ((config && strcmp(config, "none") == 0) ||
+          fail_input(error, "%s is not a resolved recipe: its model.config is not none", name)) &&
+         recipe_parse(recipe, text, name, error);
+    entries_free(&entries);
+    free(name);
+    return ok;
+}
+
+static const char NEVER_COMPARED[] =
     "version superseded storage checkpoint. log. eval. lease. data.path "
     "data.tokenizer model.weights proxy. cluster.hardware";
 
@@ -157,11 +174,11 @@ static char *entry_text(const Entry *entry) {
 static void add_change(json_t *changes, const char *key, const Entry *before, const Entry *after,
                        ChangeRule rule) {
     const bool is_variable = starts_with(key, "env.");
-    if (is_listed(BOOKKEEPING, key) || is_listed(rule.ignored, key) ||
+    if (is_listed(NEVER_COMPARED, key) || is_listed(rule.ignored, key) ||
         !(is_variable || (before && after)))
         return;
     char *was = entry_text(before), *is = entry_text(after);
-    // An earlier release's card may have a private variable, which no run records any longer.
+    // A version 1 card may hold a private environment variable, which runs no longer record.
     char *variable = string_format("%s=%s", key + (is_variable ? strlen("env.") : 0), was);
     const bool is_unrecorded = is_variable && !after && !variable_is_shareable(variable);
     free(variable);
@@ -171,9 +188,8 @@ static void add_change(json_t *changes, const char *key, const Entry *before, co
     free(was);
 }
 
-json_t *recipe_changes(const char *base, const char *changed, ChangeRule rule) {
+void recipe_add_changes(json_t *changes, const char *base, const char *changed, ChangeRule rule) {
     Entries before = {0}, after = {0};
-    json_t *changes = json_array();
     Error error;
     if (!entries_add_yaml(&before, base, "a recipe", "", SOURCE_RECIPE, &error) ||
         !entries_add_yaml(&after, changed, "a recipe", "", SOURCE_RECIPE, &error))
@@ -188,5 +204,10 @@ json_t *recipe_changes(const char *base, const char *changed, ChangeRule rule) {
     }
     entries_free(&after);
     entries_free(&before);
+}
+
+json_t *recipe_changes(const char *base, const char *changed, ChangeRule rule) {
+    json_t *changes = json_array();
+    recipe_add_changes(changes, base, changed, rule);
     return changes;
 }

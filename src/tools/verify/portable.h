@@ -1,30 +1,36 @@
-// Text and recipes with nothing in them that belongs to one machine.
+// The recipes and messages that a card stores, which must hold no path or name of one machine.
 #pragma once
 
-#include <jansson.h>
-#include <stdbool.h>
-
 #include "config/recipe.h"
+#include "tools/verify/values.h"
 
 bool has_absolute_path(const char *text);
 
-// Whether it is UTF-8 with no control characters.
+// Whether the text is UTF-8 with no control characters.
 bool is_one_line(const char *text);
 
-// On one line, with each absolute path cut to its last component, and without this host's name.
+// Returns the text on one line, with each absolute path cut to its last component and the host's
+// name replaced. The caller frees it, as it does the two recipes below.
 char *portable_message(const char *text);
 
-// The card's own: every setting, but for `out` and the inputs, which each command names.
+// The card's recipe has every setting except `out` and the inputs, which each command names.
 char *portable_card_recipe(const Recipe *recipe);
 
-// A run's, with each path as `names` has it, or else cut to its last component.
+// In a run's recipe, each path is replaced by its entry in `names`, or else by its last component.
 char *portable_run_recipe(const Recipe *recipe, const json_t *names);
 
+// Parses a recipe that a card stores. Free the recipe whether or not this succeeds.
+bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, Error *error);
+
 typedef struct {
-    const char *ignored; // keys, or sections with their dot; with spaces between
-    bool counts_open;    // whether to count a value that `base` leaves open, as null
+    const char *ignored; // keys, and sections that end in a dot, separated by spaces
+    bool counts_open;    // whether setting a value that is null in `base` counts as a change
 } ChangeRule;
 
-// A new array of "KEY is VALUE, not VALUE". Paths, logging and saving never count, nor does a
-// setting that only one of them has, unless it is a variable.
+// Appends "KEY is VALUE, not VALUE" for each setting in which two stored recipes differ. Their
+// texts are compared, so a later release's defaults and new settings have no effect. Paths, logging
+// and checkpointing never count, nor does a key that only one recipe has, unless it is under env.
+void recipe_add_changes(json_t *changes, const char *base, const char *changed, ChangeRule rule);
+
+// Returns the same changes as a new array.
 json_t *recipe_changes(const char *base, const char *changed, ChangeRule rule);

@@ -7,8 +7,7 @@
 #include "run/log/history.h"
 #include "run/recipe/load.h"
 #include "run/train/rank_report.h"
-#include "tools/verify/evidence.h"
-#include "tools/verify/items.h"
+#include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 
 static json_t *describe(const char *processor, const char *kernels, size_t devices, size_t hosts,
@@ -22,17 +21,17 @@ static json_t *describe(const char *processor, const char *kernels, size_t devic
     return hardware;
 }
 
-json_t *hardware_here(const TrainSettings *train, Error *error) {
+json_t *hardware_here(const TrainSettings *train) {
     Backend backend;
-    if (!backend_choose(&backend, train, 1, error))
-        return NULL;
+    if (!backend_choose(&backend, train, 1, &(Error){0}))
+        return json_pack("{s:s}", "processor", "unknown");
     char *processor = processor_name(train->device);
     json_t *hardware = describe(processor, backend.name, 1, 1, backend.threads);
     free(processor);
     return hardware;
 }
 
-// What the ranks have under `key`, each value once.
+// Returns the distinct values that the ranks have under `key`.
 static json_t *distinct(const json_t *ranks, const char *key) {
     json_t *values = json_array();
     for (size_t i = 0; i < json_array_size(ranks); i++) {
@@ -59,23 +58,14 @@ static json_t *hardware_of(const json_t *ranks) {
 }
 
 static bool add_rank_report(json_t *evidence, const char *folder, Error *error) {
-    json_t *rank_report = rank_report_read(folder, error);
-    const json_t *ranks = json_object_get(rank_report, "ranks");
-    const bool ok =
-        (rank_report || fail_within(error, "a run says where it ran once it has ended")) &&
-        ((*text_in(rank_report, "commit") && *text_in(rank_report, "date") &&
-          *text_in(json_array_get(ranks, 0), "processor")) ||
-         fail_input(error,
-                    "%s/ranks.json is an earlier release's: it lacks the commit, the date "
-                    "or the processor",
-                    folder));
-    if (ok) {
-        put_text(evidence, "commit", text_in(rank_report, "commit"));
-        put_text(evidence, "date", text_in(rank_report, "date"));
-        json_object_set_new(evidence, "hardware", hardware_of(ranks));
-    }
-    json_decref(rank_report);
-    return ok;
+    json_t *report = rank_report_read(folder, error);
+    if (!report)
+        return fail_within(error, "a run records its hardware only when it ends");
+    put_text(evidence, "commit", text_in(report, "commit"));
+    put_text(evidence, "date", text_in(report, "date"));
+    json_object_set_new(evidence, "hardware", hardware_of(json_object_get(report, "ranks")));
+    json_decref(report);
+    return true;
 }
 
 static bool add_recipe(json_t *evidence, const char *folder, const json_t *names, Error *error) {
@@ -131,6 +121,7 @@ bool evidence_add_run(json_t *evidence, const char *name, const char *folder, in
     return ok && add_rank_report(evidence, folder, error);
 }
 
+// Fails if there are any `changes`, and releases them.
 static bool refuse_changes(json_t *changes, const char *subject, const char *advice, Error *error) {
     char *list = value_text(changes);
     const bool ok =
@@ -146,19 +137,20 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
         json_equal(json_object_get(first, "commit"), json_object_get(evidence, "commit"));
     return refuse_changes(recipe_changes(text_in(first, "recipe"), text_in(evidence, "recipe"),
                                          (ChangeRule){.counts_open = true}),
-                          "it is no repeat of the first run", "record it apart", error) &&
+                          "its settings differ from the first run's", "record it separately",
+                          error) &&
            (same_origin ||
             fail_input(error,
                        "it ran on other hardware, or at another commit, than the first run"));
 }
 
-// A run's recipe and ranks.json are those of its latest job.
+// A run's recipe.yaml and ranks.json describe only its latest job, so it must have had just one.
 static bool check_one_job(const char *folder, Error *error) {
     json_t *rank_report = rank_report_read(folder, error);
     const double first = number_in(rank_report, "first_step");
     json_decref(rank_report);
     return first == 1 || fail_input(error, "it was resumed, so its first steps may have had other "
-                                           "settings or hardware; time a run that goes unbroken");
+                                           "settings or hardware; time an uninterrupted run");
 }
 
 static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
@@ -181,21 +173,15 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     return ok || fail_within(error, "cannot record %s", folder);
 }
 
-static bool check_untuned(const Card *card, const json_t *evidence, Error *error) {
-    const bool is_bf16 = strstr(text_in(evidence, "item"), "bf16");
-    json_t *changes =
-        performance_changes(card, evidence, is_bf16 ? PRECISION_BF16 : PRECISION_MXFP8);
-    return refuse_changes(changes, "these runs are not of the card's recipe",
-                          "record them with --as-tuning", error);
-}
-
 static bool add_timed_runs(json_t *evidence, const Card *card, const StringList *folders,
                            Error *error) {
     for (size_t i = 0; i < folders->count; i++) {
         if (!add_timed_run(evidence, folders->items[i], error))
             return false;
     }
-    return starts_with(text_in(evidence, "item"), TUNING) || check_untuned(card, evidence, error);
+    return starts_with(text_in(evidence, "item"), TUNING) ||
+           refuse_changes(tuned_settings(card, evidence), "these runs do not use the card's recipe",
+                          "record them with --as-tuning", error);
 }
 
 static bool add_pretraining(json_t *evidence, const Card *card, const StringList *folders,
@@ -212,11 +198,11 @@ static bool add_pretraining(json_t *evidence, const Card *card, const StringList
                           "%s needs a held-out loss at step %lld, the card's --steps, and at an "
                           "earlier one; see eval.every",
                           folders->items[0], (long long)steps);
-    return refuse_changes(tuned_settings(card, evidence, FOR_LEARNING),
-                          "this run is not of the card's recipe", "make a card of its own", error);
+    return refuse_changes(tuned_settings(card, evidence), "this run does not use the card's recipe",
+                          "make a card of its own", error);
 }
 
-// The command is the one that runs its recipe again: a run does not keep the one that began it.
+// A run does not store the command that started it, so the evidence gets one that would repeat it.
 bool verify_record(Card *card, const char *name, const StringList *folders, Error *error) {
     const bool is_timed = item_for(name)->is_timed;
     json_t *evidence = evidence_create(name, card->recipe_text);

@@ -1,17 +1,17 @@
-// Gives a card evidence from runs that were made elsewhere, such as on a cluster.
+// Turns the folders of training runs into evidence, whether they ran here or on a cluster.
 #pragma once
 
-#include "config/recipe.h"
 #include "tools/verify/card.h"
-#include "tools/verify/values.h"
 
-// What Recipe.train runs on, as one rank of this machine. A new reference, or NULL.
-json_t *hardware_here(const TrainSettings *train, Error *error);
+// Describes the hardware that one rank on this machine would use, as a new reference.
+json_t *hardware_here(const TrainSettings *train);
 
-// Adds its lines as `name`, up to `last_step`. It replaces the evidence's recipe, with paths as
-// for portable_run_recipe(); and once the run has ended, its hardware, commit and date.
+// Adds a run's metrics up to `last_step` under `name`. The run's recipe replaces the evidence's,
+// with `path_names` as for portable_run_recipe(). If the run has ended, so do its hardware, commit
+// and date.
 bool evidence_add_run(json_t *evidence, const char *name, const char *folder, int64_t last_step,
                       const json_t *path_names, Error *error);
 
-// `name` is pretrain, a timed item's or a tuning run's. It takes as many steps as that has.
+// Gives the card evidence from runs made elsewhere. `name` is pretrain, a performance item or a
+// tuning run. Steps beyond those that the item needs are ignored.
 bool verify_record(Card *card, const char *name, const StringList *folders, Error *error);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 #include "tools/verify/record.h"
@@ -13,16 +14,7 @@ static void put_message(json_t *evidence, const char *key, const Error *error) {
     free(message);
 }
 
-// Where no run has said where it ran.
-static void complete_hardware(json_t *evidence, const Card *card) {
-    if (json_object_size(json_object_get(evidence, "hardware")))
-        return;
-    json_t *hardware = hardware_here(&card->recipe.train, &(Error){0});
-    json_object_set_new(evidence, "hardware",
-                        hardware ? hardware : json_pack("{s:s}", "processor", "unknown"));
-}
-
-// What could not run here says nothing against what has run elsewhere.
+// A check that cannot run here does not replace evidence from a machine where it did run.
 static bool record_not_run(Card *card, json_t *evidence, const Error *reason, Error *error) {
     const json_t *earlier = json_object_get(card->evidence, text_in(evidence, "item"));
     if (earlier && !json_object_get(earlier, "not_run"))
@@ -38,7 +30,8 @@ static TrialResult record_outcome(Card *card, WorkFolder *work, bool ended, Erro
     json_t *evidence = work->evidence;
     if (!ended && work->failure == FAILURE_STOPPED)
         return TRIAL_ABORTED;
-    complete_hardware(evidence, card);
+    if (!json_object_size(json_object_get(evidence, "hardware"))) // No run has recorded it.
+        json_object_set_new(evidence, "hardware", hardware_here(&card->recipe.train));
     if (ended ||
         (work->failure == FAILURE_RUN && json_array_size(json_object_get(evidence, "commands")))) {
         if (!ended)
@@ -53,16 +46,23 @@ static TrialResult record_outcome(Card *card, WorkFolder *work, bool ended, Erro
                : TRIAL_REFUSED;
 }
 
+static bool run_check(WorkFolder *work, const Item *item, Error *error) {
+    // These are in the order of ITEMS, where the timed items come last.
+    static bool (*const CHECKS[])(WorkFolder *, Error *) = {
+        check_round_trip, check_forward_match, check_inference,    check_pretrain,
+        check_resume,     check_sft,           check_long_context, check_lora};
+    return item->is_timed ? check_speed(work, item->precision, error)
+                          : CHECKS[item - ITEMS](work, error);
+}
+
 TrialResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error) {
     work->evidence = evidence_create(name, card->recipe_text);
     work->failure = FAILURE_RUN;
     const bool ended = work_require_input(work, IN_WEIGHTS, error) &&
                        work_require_input(work, IN_TOKENIZER, error) &&
-                       item_for(name)->check(work, error);
+                       run_check(work, item_for(name), error);
     const TrialResult result = record_outcome(card, work, ended, error);
-    char *prefix = string_format("%s-", name);
-    work_remove_files(work, prefix);
-    free(prefix);
+    work_remove_files(work, name);
     json_decref(work->evidence);
     work->evidence = NULL;
     return result;

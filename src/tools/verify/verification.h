@@ -1,17 +1,17 @@
-// Gives a card its evidence from a trial here.
+// Runs an item's check on this machine, and stores the evidence in the card.
 #pragma once
 
 #include "tools/verify/work_folder.h"
 
 typedef enum {
-    TRIAL_RECORDED, // whatever its status
-    TRIAL_NOT_RUN,  // it could not run here, and the card says so unless it had better evidence
-    TRIAL_REFUSED,  // the same, for bad input
-    TRIAL_ABORTED,  // the card is as it was, and nothing more should be tried
+    TRIAL_RECORDED, // the check ran, and was verified or not
+    TRIAL_NOT_RUN,  // it cannot run here; the card says so, unless it has earlier evidence
+    TRIAL_REFUSED,  // as above, but because of bad input
+    TRIAL_ABORTED,  // the card is unchanged, and no further check should run
 } TrialResult;
 
-// `name` is an item's or a tuning run's. All but the first result set `error`.
+// `name` is an item or a tuning run. Every result but the first sets `error`.
 TrialResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error);
 
-// Whether the settings can be a tuning run's.
+// Fails unless a tuning run may use these settings.
 bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);

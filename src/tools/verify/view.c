@@ -1,3 +1,4 @@
+// Renders a composed card as Markdown. validate.c relies on the layout, but not on the criterion.
 #include <ctype.h>
 #include <math.h>
 #include <stdio.h>
@@ -6,25 +7,24 @@
 #include <strings.h>
 
 #include "tools/verify/compose.h"
-#include "tools/verify/items.h"
 
 static bool is_alnum(char c) {
     return isalnum((unsigned char)c);
 }
 
-// Whether this character could begin a list or a rule, at the start of a line.
+// Whether this character could begin a Markdown list or horizontal rule at the start of a line.
 static bool opens_block(const char *text, const char *c) {
     return c == text ? *c == '-' || *c == '+' || *c == '='
                      : (*c == '.' || *c == ')') && text + strspn(text, "0123456789") == c &&
                            !is_alnum(c[1]);
 }
 
-// Whether GitHub's Markdown would make a link of the address that this character is in.
+// Whether this character is part of a URL that GitHub's Markdown would turn into a link.
 static bool opens_link(const char *text, const char *c) {
     return starts_with(c, "://") || (c - text >= 3 && strncasecmp(c - 3, "www.", 4) == 0);
 }
 
-// As text on one line, whatever it holds.
+// Prints the text on one line, with everything that Markdown or HTML would interpret escaped.
 static void print_text(FILE *out, const char *text) {
     while (*text == ' ' || iscntrl((unsigned char)*text)) {
         if (!*text++)
@@ -56,7 +56,7 @@ static void print_row(FILE *out, const char *label, const json_t *value) {
     fputs(" |\n", out);
 }
 
-// Those of a mapping's values that are not mappings themselves.
+// Prints a row for each value of the mapping that is not itself a mapping.
 static void print_rows(FILE *out, const json_t *mapping) {
     const char *key;
     json_t *value;
@@ -78,16 +78,17 @@ char *item_outline(const json_t *entry) {
                              number_in(f, "held_out_loss_before"), number_in(f, "held_out_loss"),
                              number_in(f, "steps"));
     if (json_object_get(f, "stopped_after"))
-        return string_format("after step %g, the losses differ by %.2g",
-                             number_in(f, "stopped_after"), number_in(f, "largest_difference"));
+        return string_format(
+            "resumed after step %g; the losses differ from an uninterrupted run's by %.2g",
+            number_in(f, "stopped_after"), number_in(f, "largest_difference"));
     if (json_object_get(f, "cosine"))
-        return string_format("cosine %g, relative error %.2g, over %g positions",
+        return string_format("cosine similarity %g, relative error %.2g, over %g positions",
                              number_in(f, "cosine"), number_in(f, "relative_error"),
                              number_in(f, "positions"));
     if (json_object_get(f, "new_tokens"))
-        return string_format("%g tokens, as a whole forward pass chooses them",
+        return string_format("%g decoded tokens match a full forward pass",
                              number_in(f, "new_tokens"));
-    return string_format("%g tensors keep every bit", number_in(f, "tensors_unchanged"));
+    return string_format("%g tensors are bit-identical", number_in(f, "tensors_unchanged"));
 }
 
 static void print_claims(FILE *out, const json_t *card) {
@@ -100,9 +101,10 @@ static void print_claims(FILE *out, const json_t *card) {
         fputs("\n\n", out);
     }
     if (json_is_false(json_object_get(claims, "train_equivalent")))
-        fputs("**This is a proxy**, and not train-equivalent. ", out);
+        fputs("**This is a proxy**: it differs from real training of the model, as listed below. ",
+              out);
     fputs(json_is_true(json_object_get(claims, "convergence"))
-              ? "Its author claims convergence, from the recipe's whole pre-training.\n"
+              ? "The author claims convergence, based on the recipe's full pre-training run.\n"
               : "The card makes no claim of convergence.\n",
           out);
     fputs("\n| Item | Status | Result |\n|---|---|---|\n", out);
@@ -126,8 +128,9 @@ static void print_speeds(FILE *out, const json_t *entries, const char *heading) 
             continue;
         if (heading)
             fprintf(out,
-                    "\n%s\n\n| Run | Status | Step, s | Tokens/s | Model TFLOP/s per device | Runs "
-                    "| Spread | Peak, MiB |\n|---|---|--:|--:|--:|--:|--:|--:|\n",
+                    "\n%s\n\n| Run | Status | Step time (s) | Tokens/s | Model TFLOP/s per device "
+                    "| Runs "
+                    "| Spread | Peak memory (MiB) |\n|---|---|--:|--:|--:|--:|--:|--:|\n",
                     heading);
         heading = NULL;
         fputs("| ", out);
@@ -140,7 +143,7 @@ static void print_speeds(FILE *out, const json_t *entries, const char *heading) 
     }
 }
 
-// Those that `known` lacks.
+// Prints the differences in `list` that are not in `known`.
 static void print_differences(FILE *out, const json_t *list, const json_t *known,
                               const char *heading) {
     for (size_t i = 0; i < json_array_size(list); i++) {
@@ -161,14 +164,19 @@ static void print_model(FILE *out, const json_t *card) {
     json_object_del(model, "differences");
     fputs("\n## Model\n\n| | |\n|---|---|\n", out);
     print_rows(out, model);
+    if (number_in(card, "version") > 1) {
+        const json_t *claims = json_object_get(card, "claims");
+        print_row(out, "train_equivalent", json_object_get(claims, "train_equivalent"));
+        print_row(out, "convergence", json_object_get(claims, "convergence"));
+    }
     json_object_foreach (json_object_get(json_object_get(card, "setup"), "inputs"), role, input)
         print_row(out, role, json_object_get(input, "names"));
     json_decref(model);
     print_differences(out, json_object_get(json_object_get(card, "model"), "differences"), NULL,
-                      "How [its recipe](recipe.yaml) differs from real training:");
+                      "How [the recipe](recipe.yaml) differs from real training:");
 }
 
-// An indented block has no fence that a command could close.
+// The block is indented rather than fenced, since a command could contain a closing fence.
 static void print_commands(FILE *out, const json_t *commands) {
     if (json_array_size(commands))
         fputs("\nCommands:\n\n", out);
@@ -183,7 +191,7 @@ static void print_commands(FILE *out, const json_t *commands) {
 }
 
 static void print_item(FILE *out, const char *title, const json_t *entry, const json_t *card) {
-    static const char *const ORIGIN[] = {"date", "commit", "recipe_sha256", "evidence"};
+    static const char *const PROVENANCE[] = {"date", "commit", "recipe_sha256", "evidence"};
     fputs("\n### ", out);
     print_text(out, title);
     fprintf(out, "\n\n**%s**%s", text_in(entry, "status"), *text_in(entry, "reason") ? ": " : "");
@@ -191,22 +199,22 @@ static void print_item(FILE *out, const char *title, const json_t *entry, const 
     fputc('\n', out);
     if (!json_object_get(entry, "evidence"))
         return;
-    const char *wording, *gap = "\n";
-    json_t *holds;
-    json_object_foreach (json_object_get(entry, "criteria"), wording, holds) {
-        fprintf(out, "%s- [%c] ", gap, json_is_true(holds) ? 'x' : ' ');
-        print_text(out, wording);
+    const char *criterion, *gap = "\n";
+    json_t *is_met;
+    json_object_foreach (json_object_get(entry, "criteria"), criterion, is_met) {
+        fprintf(out, "%s- [%c] ", gap, json_is_true(is_met) ? 'x' : ' ');
+        print_text(out, criterion);
         fputc('\n', out);
         gap = "";
     }
     fputs("\n| | |\n|---|---|\n", out);
     print_rows(out, json_object_get(entry, "figures"));
     print_rows(out, json_object_get(entry, "hardware"));
-    for (size_t i = 0; i < COUNT_OF(ORIGIN); i++)
-        print_row(out, ORIGIN[i], json_object_get(entry, ORIGIN[i]));
+    for (size_t i = 0; i < COUNT_OF(PROVENANCE); i++)
+        print_row(out, PROVENANCE[i], json_object_get(entry, PROVENANCE[i]));
     print_differences(out, json_object_get(entry, "differences"),
                       json_object_get(json_object_get(card, "model"), "differences"),
-                      "Its further differences from real training:");
+                      "This item also differs from real training in these ways:");
     print_commands(out, json_object_get(entry, "commands"));
 }
 
@@ -218,14 +226,14 @@ char *card_view(const json_t *card) {
     REQUIRE(out);
     fputs("<!-- A view of card.yaml, written by moxie verify. -->\n", out);
     print_claims(out, card);
-    print_speeds(
-        out, items,
-        "## Performance\n\nMeans of steps 11 to 20, over independent runs. Each item below "
-        "names its FLOPs convention.");
-    print_speeds(out, tuning, "Tuning runs have other settings, and are not the card's figures:");
+    print_speeds(out, items,
+                 "## Performance\n\nEach figure is the mean of steps 11 to 20 over independent "
+                 "runs. Each item below says how its FLOPs are counted.");
+    print_speeds(out, tuning,
+                 "Tuning runs use other settings, and do not count as the card's results:");
     print_model(out, card);
-    fputs("\n## Items\n\n`moxie verify prepare CARD FOLDER` makes a folder to type their commands "
-          "in.\n",
+    fputs("\n## Items\n\n`moxie verify prepare CARD FOLDER` makes a folder in which the commands "
+          "below can be run.\n",
           out);
     for (const Item *item = ITEMS; item < ITEMS + ITEM_COUNT; item++)
         print_item(out, item->title, json_object_get(items, item->name), card);

@@ -1,6 +1,7 @@
 #include "tools/verify/work_folder.h"
 
 #include <errno.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,10 +9,10 @@
 
 #include "base/file.h"
 #include "base/random.h"
-#include "base/util.h"
-#include "tools/verify/evidence.h"
 #include "tools/verify/portable.h"
 
+// A card that is given no data trains on sentences and chats generated from these words. The data
+// is part of the card format, since losses on other data could not be compared.
 static const struct {
     const char *name, *place, *food;
 } ANIMALS[] = {
@@ -51,28 +52,20 @@ static char *generate(void (*print)(FILE *, uint64_t), int64_t min_count, int64_
     return text;
 }
 
-static char *sample_text(int64_t bytes) {
-    return generate(print_sentence, 1, bytes);
-}
-
-static char *sample_chats(int64_t count) {
-    return generate(print_chat, count, 0);
-}
-
 enum {
-    // With any tokenizer, a twentieth of the text then holds a few of the longest sequences.
+    // With any tokenizer, the held-out 5% of the text then fills a few long-context sequences.
     TEXT_BYTES_PER_TOKEN = 400,
     MIN_CHATS = 400,
     MAX_PROMPT_BYTES = 4096,
 };
 
-char *work_path(const WorkFolder *work, const char *name) {
-    return string_format("%s/%s", work->folder, name);
+const char *work_path(WorkFolder *work, const char *name) {
+    string_list_take(&work->paths, string_format("%s/%s", work->folder, name));
+    return work->paths.items[work->paths.count - 1];
 }
 
 bool work_has_input(const WorkFolder *work, InputRole role) {
-    return role == IN_REFERENCE ||
-           json_object_get(json_object_get(work->card->setup, "inputs"), role_name(role));
+    return role == IN_REFERENCE || card_input(work->card, role_name(role));
 }
 
 bool work_require_input(WorkFolder *work, InputRole role, Error *error) {
@@ -107,17 +100,15 @@ static bool make_folder(WorkFolder *work, const char *folder, Error *error) {
     return ok;
 }
 
-static bool make_links(const WorkFolder *work, Error *error) {
+static bool make_links(WorkFolder *work, Error *error) {
     const char *name;
     json_t *target;
-    bool ok = true;
     json_object_foreach (work->inputs->links, name, target) {
-        char *path = work_path(work, name);
-        ok = ok && (symlink(json_string_value(target), path) == 0 ||
-                    fail_run(error, "cannot make the link %s: %s", path, strerror(errno)));
-        free(path);
+        const char *path = work_path(work, name);
+        if (symlink(json_string_value(target), path) != 0)
+            return fail_run(error, "cannot make the link %s: %s", path, strerror(errno));
     }
-    return ok;
+    return true;
 }
 
 static bool write_and_free(const WorkFolder *work, const char *name, char *text, Error *error) {
@@ -126,11 +117,11 @@ static bool write_and_free(const WorkFolder *work, const char *name, char *text,
     return ok;
 }
 
-// Longer than top-k, so that decoding leaves keys out.
+// The prompt is longer than the indexer's top-k, so that decoding exercises sparse attention.
 static char *prompt_line(const ModelConfig *model) {
     const int64_t bytes =
         min_i64(MAX_PROMPT_BYTES, 32 + (model_has_indexer(model) ? model->index_topk : 0));
-    char *text = sample_text(bytes);
+    char *text = generate(print_sentence, 1, bytes);
     json_t *prompt = json_pack("{s:s#}", "text", text, (int)bytes);
     char *json = json_dumps(prompt, 0), *line = string_format("%s\n", json);
     free(json);
@@ -150,11 +141,13 @@ bool bench_open(WorkFolder *work, const Card *card, const CardInputs *inputs, co
            write_and_free(work, "prompt.jsonl", prompt_line(&recipe->model), error) &&
            (work_has_input(work, IN_TEXT) ||
             write_and_free(work, "text.txt",
-                           sample_text(TEXT_BYTES_PER_TOKEN * card_setup(card, "long_context")),
+                           generate(print_sentence, 1,
+                                    TEXT_BYTES_PER_TOKEN * card_setup(card, "long_context")),
                            error)) &&
            (work_has_input(work, IN_CHATS) ||
             write_and_free(work, "chats.jsonl",
-                           sample_chats(max_i64(MIN_CHATS, 2 * recipe->train.seq_len)), error));
+                           generate(print_chat, max_i64(MIN_CHATS, 2 * recipe->train.seq_len), 0),
+                           error));
 }
 
 void bench_close(WorkFolder *work) {
@@ -163,21 +156,23 @@ void bench_close(WorkFolder *work) {
     if (work->outcomes)
         signals_release(&work->signals);
     json_decref(work->outcomes);
+    string_list_free(&work->paths);
     free(work->folder);
     *work = (WorkFolder){0};
 }
 
-void work_remove_files(const WorkFolder *work, const char *prefix) {
+void work_remove_files(const WorkFolder *work, const char *item) {
     StringList names = {0};
     const bool listed = !work->is_kept && folder_list(work->folder, &names, &(Error){0});
     for (size_t i = 0; listed && i < names.count; i++) {
-        if (starts_with(names.items[i], prefix))
+        if (starts_with(names.items[i], item) && names.items[i][strlen(item)] == '-')
             tree_remove(work->folder, names.items[i]);
     }
     string_list_free(&names);
 }
 
-// What follows the first "moxie: ", with its indented lines. The caller frees it.
+// Returns the text after the first "moxie: " in a command's standard error, with its indented
+// continuation lines. The caller frees it.
 static char *error_message(const Finished *finished) {
     const char *log = finished->notes, *start = strstr(log, "moxie: ");
     if (!start)
@@ -192,7 +187,7 @@ static char *error_message(const Finished *finished) {
     return string_format("%.*s", (int)min_i64((int64_t)length, 1000), start);
 }
 
-// The status of bad input covers these too.
+// These failures have the same exit status as bad input, so they are recognized by their messages.
 static bool is_unsupported_here(const char *message) {
     static const char *const PHRASES[] = {
         "is too large for this", "the job does not fit", "was built without ",
@@ -235,22 +230,30 @@ static bool run_uncached(WorkFolder *work, const StringList *words, const char *
     return ok;
 }
 
-bool work_run(WorkFolder *work, const Draft *words, char **output, Error *error) {
-    Draft whole = {0};
-    draft_set(&whole, "moxie");
-    for (size_t i = 0; i < words->overrides.count; i++)
-        draft_set(&whole, "%s", words->overrides.items[i]);
-    char *command = shell_command(&whole.overrides);
-    json_t *commands = json_object_get(work->evidence, "commands"), *line = json_string(command);
+Draft command_of(const char *word, ...) {
+    Draft command = {0};
+    draft_set(&command, "moxie");
+    va_list arguments;
+    va_start(arguments, word);
+    for (; word; word = va_arg(arguments, const char *))
+        draft_set(&command, "%s", word);
+    va_end(arguments);
+    return command;
+}
+
+bool work_run(WorkFolder *work, Draft *command, char **output, Error *error) {
+    const StringList *words = &command->overrides;
+    char *text = shell_command(words);
+    json_t *commands = json_object_get(work->evidence, "commands"), *line = json_string(text);
     REQUIRE(line);
     if (output || !array_has(commands, line))
         json_array_append(commands, line);
-    const bool ok = ((!output && json_object_get(work->outcomes, command)) ||
-                     run_uncached(work, &whole.overrides, command, output, error)) &&
-                    check_outcome(work, words->overrides.items[0],
-                                  json_object_get(work->outcomes, command), error);
+    const bool ok =
+        ((!output && json_object_get(work->outcomes, text)) ||
+         run_uncached(work, words, text, output, error)) &&
+        check_outcome(work, words->items[1], json_object_get(work->outcomes, text), error);
     json_decref(line);
-    free(command);
-    draft_free(&whole);
+    free(text);
+    draft_free(command);
     return ok;
 }

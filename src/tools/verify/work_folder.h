@@ -1,55 +1,60 @@
-// The work folder, and the commands that a trial runs in it. All their paths are relative to it.
+// The folder in which the checks run their commands. Every path in a command is relative to it.
 #pragma once
 
 #include "run/recipe/draft.h"
+#include "tools/verify/card.h"
 #include "tools/verify/child.h"
 #include "tools/verify/inputs.h"
-#include "tools/verify/items.h"
 
-// Why a trial did not reach its end.
+// Why a check did not finish.
 typedef enum {
-    FAILURE_RUN,           // a command ran and failed, or what it left was wrong
-    FAILURE_UNSUPPORTED,   // it cannot run on this machine
-    FAILURE_MISSING_INPUT, // the card has one that was not given this time
-    FAILURE_BAD_INPUT,     // bad input
-    FAILURE_STOPPED,       // by a signal, or since no command could be started
+    FAILURE_RUN,           // a command failed, or its output was wrong
+    FAILURE_UNSUPPORTED,   // the check cannot run on this machine
+    FAILURE_MISSING_INPUT, // the card was made with an input that was not given this time
+    FAILURE_BAD_INPUT,
+    FAILURE_STOPPED, // a signal arrived, or a command could not be started
 } CheckFailure;
 
-struct WorkFolder {
+typedef struct {
     const Card *card;
     const CardInputs *inputs;
     const StringList *tuning; // the settings of a tuning run
     char *folder;
     bool is_kept;
     Signals signals;
-    json_t *outcomes; // each command's status and last words, so that what items share runs once
-
-    json_t *evidence; // of the trial that is under way
+    StringList paths; // owns the results of work_path()
+    json_t *outcomes; // each command's status and message, so that a shared command runs only once
+    json_t *evidence; // of the check that is running
     CheckFailure failure;
-};
+} WorkFolder;
 
-// In `folder`, which must be new or empty and is kept; or if that is NULL, in a temporary one.
-// Close it whether or not this succeeds.
+// `folder` must be new or empty, and is kept afterwards. If it is NULL, a temporary folder is used.
+// Close the work folder whether or not this succeeds.
 bool bench_open(WorkFolder *work, const Card *card, const CardInputs *inputs, const char *folder,
                 Error *error);
 void bench_close(WorkFolder *work);
 
-// Removes what has a name that begins so, unless the folder is kept.
-void work_remove_files(const WorkFolder *work, const char *prefix);
+// Removes the files whose names start with the item's name and a hyphen, unless the folder is kept.
+void work_remove_files(const WorkFolder *work, const char *item);
 
-// The absolute path of a name in the folder. The caller frees it.
-char *work_path(const WorkFolder *work, const char *name);
+// Returns the absolute path of a name in the folder. It stays valid until the folder is closed.
+const char *work_path(WorkFolder *work, const char *name);
 
-bool work_has_input(const WorkFolder *work,
-                    InputRole role); // by the card, whether or not it was given now
+// Whether the card was made with this input, even if it was not given this time.
+bool work_has_input(const WorkFolder *work, InputRole role);
+
+// Fails if the card was made with this input and it was not given this time.
 bool work_require_input(WorkFolder *work, InputRole role, Error *error);
 
-// The first name of an input that was given, or NULL.
+// Returns the first name of a given input, or NULL.
 const char *work_input(const WorkFolder *work, InputRole role);
 
-// `moxie`, then the words. Adds the command to the evidence. If `output` is NULL and the command
-// has run before, that outcome stands.
-bool work_run(WorkFolder *work, const Draft *words, char **output, Error *error);
+// Starts a command line: `moxie` and then these words, which end with NULL.
+Draft command_of(const char *word, ...) __attribute__((sentinel));
+
+// Runs a command, adds it to the evidence, and frees it. If `output` is NULL and the same command
+// has already run, its earlier outcome is reused.
+bool work_run(WorkFolder *work, Draft *command, char **output, Error *error);
 
 static inline json_t *work_observed(const WorkFolder *work) {
     return json_object_get(work->evidence, "observed");

@@ -1,4 +1,4 @@
-// `moxie verify check` and `compare`, on edited copies of a card of format 1.
+// `moxie verify check` and `compare`, on edited copies of a card of version 1.
 #include "support/process.h"
 #include "tools/verify/evidence.h"
 
@@ -14,7 +14,7 @@ static void copy_card(void) {
     shell("cp -r " ORIGINAL " card");
 }
 
-// The first `old` after `place`.
+// Replaces the first `old` that follows `place`.
 static void edit(const char *path, const char *place, const char *old, const char *new) {
     const char *text = read_file(path, NULL);
     assert_contains(text, place);
@@ -73,8 +73,9 @@ static void a_noisy_figure_is_unverified_once_the_card_is_written_again(void **s
     copy_card();
     run_moxie(0, "verify refresh card");
     assert_contains(run_moxie(0, "verify check card"), "9 verified, 0 failed, 1 unverified");
-    assert_contains(read_file("card/card.md", NULL),
-                    "| Performance in MXFP8 | unverified | its runs' step times differ by over 5%");
+    assert_contains(
+        read_file("card/card.md", NULL),
+        "| Performance in MXFP8 | unverified | the runs' step times differ by more than 5%");
     assert_contains(read_file("card/card.yaml", NULL), "\nversion: 2\n");
 
     // A change within the noise is neither a gain nor a regression.
@@ -124,10 +125,79 @@ static void an_edited_figure_is_invalid(void **state) {
     }
     copy_card();
     edit("card/card.md", "## Performance", "| 2 |", "| 9 |");
-    assert_invalid("card.md is not the view");
+    assert_invalid("card.md has '| performance");
     copy_card();
     edit("card/card.yaml", "\n  performance_bf16:", "    - mock data\n", "");
     assert_invalid("items.performance_bf16.differences");
+}
+
+typedef struct {
+    const char *file, *place, *old, *new;
+} CardEdit;
+
+static void apply(CardEdit e) {
+    edit(text_of("card/card.%s", e.file), e.place, e.old, e.new);
+}
+
+static void reworded_prose_is_valid(void **state) {
+    static const CardEdit EDITS[] = {
+        {"yaml", "\n  pretrain:", "no step was skipped", "the optimizer ran at every step"},
+        {"yaml", "\n  pretrain:", "fell by at least 0.1%", "went down by 0.1% or more"},
+        {"yaml", "\n  pretrain:", "generated text", "synthetic sentences"},
+        {"yaml", "flops_convention", "Megatron-Bridge", "NVIDIA"},
+        {"md", "", "| Item | Status | Result |", "| Check | Outcome | Details |"},
+        {"md", "", "| Pre-training | verified | held-out",
+         "| From scratch | verified | validation"},
+        {"md", "", "## Items\n", "## The checks\n\nEach has its own section.\n"},
+        {"md", "### Pre-training", "no step was skipped", "the optimizer always ran"},
+        {"md", "flops_convention", "Megatron-Bridge", "NVIDIA"},
+    };
+    for (int version = 1; version <= 2; version++) {
+        copy_card();
+        if (version == 2) {
+            run_moxie(0, "verify refresh card");
+            apply((CardEdit){"yaml", "reason:", "step times differ", "timings are apart"});
+        }
+        for (size_t i = 0; i < COUNT_OF(EDITS); i++)
+            apply(EDITS[i]);
+        assert_contains(run_moxie(0, "verify check card"), "card: valid");
+    }
+}
+
+static void a_changed_claim_is_invalid_even_within_prose(void **state) {
+    static const CardEdit EDITS[] = {
+        {"yaml", "\n  performance_mxfp8:", "status: unverified", "status: verified"},
+        {"yaml", "\n  pretrain:", "at least 0.1%", "at least 10%"},
+        {"yaml", "\n  pretrain:", "skipped: true", "skipped: false"},
+        {"yaml", "\n  pretrain:", "      no step was skipped: true\n", ""},
+        {"yaml", "reason:", "5%", "1%"},
+        {"yaml", "\nmodel:", "mock data", "real data"},
+        {"yaml", "\ntuning:", "- train.recompute is full", "- train.recompute is none"},
+        {"yaml", "\n  pretrain:", "moxie train", "moxie plan"},
+        {"md", "", "MXFP8 | unverified", "MXFP8 | verified"},
+        {"md", "", "| Inference | verified", "| Inference | not verified"},
+        {"md", "", "**unverified**", "**verified**"},
+        {"md", "", "held-out loss from ", "held-out loss from 1"},
+        {"md", "", "**This is a proxy**", "**This is the real model**"},
+        {"md", "", "| convergence | false", "| convergence | true"},
+        {"md", "", "A small model.", "A large model."},
+        {"md", "", "# small", "# large"},
+        {"md", "", "## Items\n", "## Items\n\nIt reaches 900 tokens/s.\n"},
+        {"md", "", "## Items\n", "## Items\n\nIt converges.\n"},
+        {"md", "", "## Items\n", "## Items\n<!--\n"},
+        {"md", "### Pre-training", "[x]", "[ ]"},
+        {"md", "### Pre-training", "at least 0.1%", "at least 10%"},
+        {"md", "### Pre-training", "| processor | ", "| processor | fast "},
+        {"md", "### Pre-training", "- the training data is generated text\n", ""},
+        {"md", "### Pre-training", "moxie train", "moxie plan"},
+        {"md", "## Tuning runs", "- train.recompute is full", "- train.recompute is none"},
+    };
+    for (size_t i = 0; i < COUNT_OF(EDITS); i++) {
+        copy_card();
+        run_moxie(0, "verify refresh card");
+        apply(EDITS[i]);
+        assert_invalid(strcmp(EDITS[i].file, "md") == 0 ? "card.md has" : "but the evidence gives");
+    }
 }
 
 static void edited_evidence_is_invalid(void **state) {
@@ -150,8 +220,8 @@ static void edited_evidence_is_invalid(void **state) {
 static void a_proxy_cannot_claim_convergence(void **state) {
     static const char *const EDITS[][3] = {
         {"convergence: false", "convergence: true", "claims convergence, but this is a proxy"},
-        {"A small model.", "It has Con-verged.", "the summary speaks of convergence"},
-        {"title: small", "title: time to train", "the title speaks of convergence"},
+        {"A small model.", "It has Con-verged.", "the summary mentions convergence"},
+        {"title: small", "title: time to train", "the title mentions convergence"},
     };
     for (size_t i = 0; i < COUNT_OF(EDITS); i++) {
         copy_card();
@@ -188,7 +258,8 @@ static void a_tuning_run_cannot_pass_for_the_cards_figure(void **state) {
          "performance_bf16");
     run_moxie(0, "verify refresh card");
     assert_contains(run_moxie(0, "verify check card"), "8 verified, 1 failed");
-    assert_contains(read_file("card/card.md", NULL), "- [ ] it is the card's recipe, untuned");
+    assert_contains(read_file("card/card.md", NULL),
+                    "- [ ] the runs use the card's recipe, untuned");
 }
 
 static void a_regression_fails_the_comparison(void **state) {
@@ -213,7 +284,7 @@ static void a_regression_fails_the_comparison(void **state) {
     assert_contains(output, "REGRESSION   performance_mxfp8 peak_bytes");
     assert_contains(output, "REGRESSION   sft               last_lm_loss");
     assert_contains(output, "2 regressions");
-    assert_contains(compare(2, "--tolerance 10"), "a share such as 10%");
+    assert_contains(compare(2, "--tolerance 10"), "a percentage such as 10%");
 }
 
 static void the_authors_words_stay_text(void **state) {
@@ -252,6 +323,8 @@ int main(void) {
         TEST(a_stored_card_runs_again),
         TEST(a_rerun_shows_forged_evidence),
         TEST(an_edited_figure_is_invalid),
+        TEST(reworded_prose_is_valid),
+        TEST(a_changed_claim_is_invalid_even_within_prose),
         TEST(edited_evidence_is_invalid),
         TEST(a_proxy_cannot_claim_convergence),
         TEST(a_verified_item_needs_its_evidence),

@@ -1,4 +1,4 @@
-// `moxie verify` as it makes cards: every item can be verified, and can fail.
+// Making cards with `moxie verify`: every item can be verified, and can fail.
 #include <signal.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -17,11 +17,11 @@ static void assert_item(const char *output, const char *item, const char *status
     assert_contains(output, text_of("%-17s  %s", item, status));
 }
 
-// Steps of a millisecond may well be too noisy to verify, but nothing else may be amiss.
+// Steps of a millisecond may be too noisy to verify, but the item may have no other problem.
 static bool assert_timed(const char *output, const char *item) {
     const bool verified = strstr(output, text_of("%-17s  verified", item));
     if (!verified)
-        assert_item(output, item, "unverified  its runs' step times differ");
+        assert_item(output, item, "unverified  the runs' step times differ");
     return verified;
 }
 
@@ -29,11 +29,11 @@ static void assert_card(const char *counts) {
     assert_contains(run_moxie(0, "verify check card"), text_of("valid; %s", counts));
 }
 
-static void assert_nothing_of_this_machine(void) {
+static void assert_no_local_path_or_host(void) {
     const Outcome found = finish(start_command(
         text_of("grep -rF -e %s -e " ROOT " card", (char *)keep(path_absolute(".")))));
     CHECK(found.status == 1, "%s", found.output);
-    if (strlen(host_name().text) > 8) // a short name may be a word of the card's
+    if (strlen(host_name().text) > 8) // A short host name could also be a word in the card.
         assert_int_equal(
             finish(start_command(text_of("grep -rFw %s card", host_name().text))).status, 1);
 }
@@ -58,7 +58,7 @@ static void every_item_is_verified_and_a_stop_loses_none(void **state) {
     assert_card(text_of("%d verified, 0 failed, %d unverified", 7 + timed, 3 - timed));
     assert_string_equal(read_file("card/evidence/round_trip/record.json", NULL), record);
     assert_false(path_exists("work/round_trip-run"));
-    assert_nothing_of_this_machine();
+    assert_no_local_path_or_host();
 
     double seconds = 0;
     for (int run = 1; run <= 2; run++) {
@@ -75,7 +75,7 @@ static void every_item_is_verified_and_a_stop_loses_none(void **state) {
 
 static void a_run_that_does_not_learn_fails(void **state) {
     assert_item(run_moxie(1, VERIFY "optimizer.lr=0 optimizer.router_bias_rate=0 --only pretrain"),
-                "pretrain", "failed      it does not hold that the held-out loss fell");
+                "pretrain", "failed      a criterion is not met: the held-out loss fell");
     assert_card("0 verified, 1 failed");
 }
 
@@ -84,7 +84,7 @@ static void a_run_that_diverges_fails(void **state) {
                 "performance_bf16", "failed");
     assert_card("0 verified, 1 failed");
     assert_null(strstr(read_file("card/card.yaml", NULL), "nan_steps: 0"));
-    assert_nothing_of_this_machine();
+    assert_no_local_path_or_host();
 }
 
 static void what_cannot_run_here_is_unverified(void **state) {
@@ -95,7 +95,7 @@ static void what_cannot_run_here_is_unverified(void **state) {
     assert_contains(read_file("card/card.md", NULL), "too large");
 }
 
-// From the fixture's tensors, which transformers computed.
+// Writes a reference file from the fixture's logits, which transformers computed.
 static void write_reference(const char *path, float scale) {
     static const char *const NAMES[] = {"input_ids", "logits"}, *const FILES[] = {
                                                                     FIXTURES
@@ -130,7 +130,7 @@ static void given_weights_match_transformers_and_nothing_else(void **state) {
     write_reference("scaled", 1.01f); // which has the same cosine and next tokens
     run_moxie(0, "verify " GLM "--out card --only round_trip,forward_match --reference right");
     assert_card("2 verified, 0 failed");
-    assert_nothing_of_this_machine();
+    assert_no_local_path_or_host();
     assert_int_equal(finish(start_command("cp -r card earlier")).status, 0);
 
     assert_contains(run_moxie(2, "verify rerun card forward_match --reference scaled"),
@@ -208,8 +208,9 @@ static void runs_made_elsewhere_are_recorded(void **state) {
                     text_of("from %.4f to %.4f", losses.values[1], losses.values[3]));
     assert_card(text_of("%d verified, 0 failed", 1 + timed));
     assert_contains(read_file("card/card.md", NULL), "only the first 4 steps");
-    assert_contains(read_file("card/card.md", NULL), "data.path is text.txt, and not the card's");
-    assert_nothing_of_this_machine();
+    assert_contains(read_file("card/card.md", NULL),
+                    "data.path is text.txt, which is not the card's");
+    assert_no_local_path_or_host();
 
     run_moxie(0, "train card/recipe.yaml train.stop_after=21 out=a");
     assert_contains(run_moxie(2, "verify record card performance_bf16 a b"), "it was resumed");
@@ -222,7 +223,7 @@ static void a_cards_recipe_launches_as_the_recipe_itself_does(void **state) {
     run_moxie(0, "verify deepseek-v3-gb300 --only none --out card");
     const char *script = run_moxie(0, "launch card/recipe.yaml --target slurm --dry-run");
     assert_contains(script, "device: cuda\n");
-    assert_lacks(script, "chunk:"); // so the nodes take a GPU's default
+    assert_lacks(script, "chunk:"); // The nodes then use the default for a GPU.
 }
 
 static void a_fine_tuning_recipe_is_verified_on_its_own_conversations(void **state) {
@@ -250,7 +251,7 @@ static void bad_input_writes_nothing(void **state) {
     assert_contains(run_moxie(2, VERIFY "--repeats 1"), "--repeats must be");
     assert_contains(run_moxie(2, VERIFY "--chats absent.jsonl"), "absent.jsonl");
     assert_contains(run_moxie(2, VERIFY "--reference notes.txt"), "notes.txt");
-    assert_contains(run_moxie(2, VERIFY "--summary It\tconverges."), "speaks of convergence");
+    assert_contains(run_moxie(2, VERIFY "--summary It\tconverges."), "mentions convergence");
     assert_contains(run_moxie(2, VERIFY "env.PLUGINS=/opt/site"), "a path of this machine");
     assert_contains(run_moxie(2, VERIFY "data.validation_path=notes.txt"), "hold out a share");
     assert_false(path_exists("card"));

@@ -1,0 +1,43 @@
+// A verification card in memory. card.h reads and writes one, and items.h evaluates its evidence.
+#pragma once
+
+#include "config/recipe.h"
+#include "tools/verify/evidence.h"
+
+#define CARD_FORMAT "moxie-card"
+#define TUNING "tuning-" // the prefix of a tuning run's name in the evidence
+
+// The limits of the values in a card's setup.
+enum { MIN_STEPS = 4, MAX_STEPS = 1000000, MAX_CONTEXT = 1 << 24 };
+enum { MIN_REPEATS = 2, MAX_REPEATS = 20 };
+
+// A zeroed Card is closed.
+typedef struct {
+    char *folder, *evidence_folder;
+    char *recipe_text; // the text of recipe.yaml, which every command of the card starts from
+    Recipe recipe;
+    json_t *setup;    // steps, repeats, long_context and inputs
+    json_t *evidence; // each item's and tuning run's evidence, by name
+    json_t *stated;   // the contents of card.yaml
+    int version;      // selects the evaluation rules; opening the card to change it upgrades this
+    int lock;
+    bool is_foreign; // opening failed because this is no card, or is a newer release's card
+} Card;
+
+static inline int64_t card_setup(const Card *card, const char *key) {
+    return json_integer_value(json_object_get(card->setup, key));
+}
+
+// Returns the name and fingerprint of the user's input with that role, or NULL if none was given.
+static inline json_t *card_input(const Card *card, const char *role) {
+    return json_object_get(json_object_get(card->setup, "inputs"), role);
+}
+
+// The length of a fine-tuning run, and the step at which the resume check stops its run.
+static inline int64_t half_of_steps(const Card *card) {
+    return card_setup(card, "steps") / 2;
+}
+
+static inline int64_t long_context_steps(const Card *card) {
+    return max_i64(2, card_setup(card, "steps") / 4);
+}
