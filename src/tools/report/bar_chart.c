@@ -1,8 +1,9 @@
+// Bar charts, and their two main uses: device memory and time per op.
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "tools/report/charts.h"
-#include "tools/report/page.h"
 
 void bar_chart_begin(const BarChart *chart) {
     html(chart->page, "<figure>");
@@ -19,7 +20,7 @@ void bar_chart_add(const BarChart *chart, Bar bar) {
     html(page, "<div class=\"%s\"><span>%s</span><svg width=100%% height=14 aria-hidden=true>",
          bar.label ? "" : "more", bar.label ? bar.label : "");
     if (bar.limit > 0)
-        html(page, "<rect class=room width=%.3f%% height=14 />", percent(chart, bar.limit));
+        html(page, "<rect class=capacity width=%.3f%% height=14 />", percent(chart, bar.limit));
     double start = 0;
     for (int i = 0; i < (chart->names ? chart->parts : 1); i++) {
         if (!(bar.values[i] > 0))
@@ -56,9 +57,10 @@ void bar_chart_end(const BarChart *chart) {
     html(page, "</ul></figure>\n");
 }
 
-_Static_assert((int)MEMORY_USES <= (int)COLORS, "each use needs a colour");
+_Static_assert((int)MEMORY_USES <= (int)COLORS, "each use needs a color");
 
-// Beyond this ratio of capacity to need, the parts would be too thin to see.
+// If the capacity exceeds the memory used by more than this factor, it is not drawn, since the
+// parts would be too thin to see.
 enum { MAX_CAPACITY_RATIO = 8 };
 
 static double total(const MemoryRow *row) {
@@ -70,12 +72,12 @@ static double total(const MemoryRow *row) {
 
 static void draw_table(Html *page, const MemoryRow *rows, size_t count, const char *const *names) {
     html(page,
-         "<details><summary>In figures</summary><div class=scroll><table><thead><tr><th></th>");
+         "<details><summary>As a table</summary><div class=scroll><table><thead><tr><th></th>");
     for (int use = 0; use < MEMORY_USES; use++) {
         if (names[use])
             html(page, "<th>%s</th>", names[use]);
     }
-    html(page, "<th>in all</th></tr></thead><tbody>\n");
+    html(page, "<th>total</th></tr></thead><tbody>\n");
     for (const MemoryRow *row = rows; row < rows + count; row++) {
         html(page, "<tr><th>%s</th>", row->label);
         for (int use = 0; use < MEMORY_USES; use++) {
@@ -90,7 +92,7 @@ static void draw_table(Html *page, const MemoryRow *rows, size_t count, const ch
 
 void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *other) {
     const char *names[MEMORY_USES] = {0};
-    double peak_rank = 0, capacity = 0;
+    double peak = 0, capacity = 0;
     for (const MemoryRow *row = rows; row < rows + count; row++) {
         for (int use = 0; use < MEMORY_USES; use++) {
             if (row->bytes[use] > 0)
@@ -98,16 +100,16 @@ void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *ot
                              : use == USE_STAGING ? "staging"
                                                   : memory_kind_name((MemoryKind)use);
         }
-        peak_rank = fmax(peak_rank, total(row));
+        peak = fmax(peak, total(row));
         capacity = fmax(capacity, row->capacity);
     }
-    const bool shows_capacity = capacity > 0 && capacity <= MAX_CAPACITY_RATIO * peak_rank;
+    const bool shows_capacity = capacity > 0 && capacity <= MAX_CAPACITY_RATIO * peak;
     const BarChart chart = {page,
-                            "Memory of a device",
+                            "Memory per device",
                             shows_capacity || capacity == 0
-                                ? "at its peak"
-                                : "at its peak; the capacity is far beyond the scale",
-                            shows_capacity ? fmax(peak_rank, capacity) : peak_rank,
+                                ? "peak"
+                                : "peak; the capacity is too large to show at this scale",
+                            shows_capacity ? fmax(peak, capacity) : peak,
                             names,
                             MEMORY_USES,
                             format_bytes,
@@ -126,4 +128,78 @@ void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *ot
     draw_table(page, rows, count, names);
     for (size_t i = 0; i < count; i++)
         free(rows[i].label);
+}
+
+enum { MAX_ROWS = 16 };
+
+static int index_of(const OpTimes *times, const char *name) {
+    int i = 0;
+    while (i < times->count && strncmp(times->ops[i].name.text, name, sizeof(ShortText) - 1) != 0)
+        i++;
+    return i;
+}
+
+void op_times_add(OpTimes *times, const char *name, OpTime time) {
+    const int i = index_of(times, name);
+    if (i == MAX_OP_NAMES || !(time.seconds > 0))
+        return;
+    OpTime *sum = &times->ops[i];
+    if (i == times->count)
+        snprintf(times->ops[times->count++].name.text, sizeof(ShortText), "%s", name);
+    sum->seconds += time.seconds;
+    sum->roofline_seconds += time.roofline_seconds;
+}
+
+static int slowest_first(const void *a, const void *b) {
+    const double first = ((const OpTime *)a)->seconds, second = ((const OpTime *)b)->seconds;
+    return (first < second) - (first > second);
+}
+
+// Returns the time of the op in that row of `order`. Row `rows` is the rest of the step.
+static OpTime time_of(const OpTimes *times, const OpTimes *order, int row, int rows) {
+    if (row < rows) {
+        const int i = index_of(times, order->ops[row].name.text);
+        return i < times->count ? times->ops[i] : (OpTime){0};
+    }
+    double rest = times->seconds;
+    for (int i = 0; i < times->count; i++)
+        rest -= index_of(order, times->ops[i].name.text) < rows ? times->ops[i].seconds : 0;
+    return (OpTime){.seconds = fmax(0, rest)};
+}
+
+static void draw_bar(const BarChart *chart, const char *label, int style, OpTime time,
+                     double step_seconds) {
+    char detail[128], roofline[64] = "";
+    if (time.roofline_seconds > 0)
+        snprintf(roofline, sizeof roofline, "%.0f%% of roofline",
+                 100 * time.roofline_seconds / time.seconds);
+    snprintf(detail, sizeof detail, "%.1f%%", 100 * time.seconds / step_seconds);
+    bar_chart_add(chart, (Bar){label, &time.seconds, style,
+                               .figure = time.seconds > 0 ? format_seconds(time.seconds).text : "–",
+                               .detail = time.seconds > 0 ? detail : "", .remark = roofline});
+}
+
+void op_times_draw(Html *page, const char *title, const char *unit, const OpTimes *const *all,
+                   int count) {
+    OpTimes order = {0};
+    for (int run = 0; run < count; run++) {
+        for (int i = 0; i < all[run]->count; i++)
+            op_times_add(&order, all[run]->ops[i].name.text, all[run]->ops[i]);
+    }
+    qsort(order.ops, (size_t)order.count, sizeof *order.ops, slowest_first);
+    const int rows = (int)min_i64(order.count, MAX_ROWS);
+    BarChart chart = {page, title, unit};
+    for (int i = 0; i < (rows + 1) * count; i++)
+        chart.full = fmax(chart.full, time_of(all[i % count], &order, i / count, rows).seconds);
+    bar_chart_begin(&chart);
+    for (int row = 0; row <= rows; row++) {
+        const char *label = row < rows ? order.ops[row].name.text : "everything else";
+        for (int run = 0; run < count; run++) {
+            if (!all[run]->count)
+                continue;
+            draw_bar(&chart, label, run, time_of(all[run], &order, row, rows), all[run]->seconds);
+            label = NULL;
+        }
+    }
+    bar_chart_end(&chart);
 }

@@ -1,7 +1,7 @@
-// The range of an axis, and round values to label it with.
+// The charts of a report, as inline SVG. Labels are positioned by percentages and only the lines
+// are stretched, so a chart fits any width without a script.
 #pragma once
 
-#include "base/text.h"
 #include "engine/backend/arena.h"
 #include "tools/report/curve.h"
 #include "tools/report/page.h"
@@ -16,16 +16,14 @@ typedef struct {
     ShortText labels[MAX_TICKS];
 } ChartAxis;
 
-// Covers the values, which are finite, from one tick to another.
+// These widen a finite range to round ticks. A logarithmic axis needs positive values.
 ChartAxis axis_linear(double min, double max);
-
-// The values must be above 0.
 ChartAxis axis_logarithmic(double min, double max);
 
-// For steps, layers and experts: just that range, with ticks at whole numbers.
+// Covers exactly this range of steps, layers or experts, with ticks at integers.
 ChartAxis axis_integer(int64_t first, int64_t last);
 
-// From 0 at the axis's least to 1 at its most.
+// Returns 0 at the axis's minimum and 1 at its maximum.
 double axis_position(const ChartAxis *axis, double value);
 
 typedef struct {
@@ -36,9 +34,9 @@ typedef struct {
 } ChartLine;
 
 typedef enum {
-    RANGE_FITTED, // logarithmic if the values span too much to read otherwise
+    RANGE_FITTED, // logarithmic if the values span too wide a range for a linear axis
     RANGE_FROM_ZERO,
-    RANGE_WITH_REFERENCE, // linear, with the rule in view
+    RANGE_WITH_REFERENCE, // linear, and wide enough to show the reference line
 } AxisRange;
 
 typedef struct {
@@ -47,42 +45,42 @@ typedef struct {
     int64_t first_x, last_x;
     AxisRange range;
     bool tall;
-    const char *reference_name; // optional: a dashed line at `rule`
+    const char *reference_name; // if set, a dashed line is drawn at `reference`
     double reference;
     ChartLine lines[COLORS];
     int count;
 } LineChart;
 
-// Leaves out a line that has nothing to show. Values that were not finite get a mark.
+// An empty curve is not added, and a chart without lines is not drawn. A value that is not finite
+// is marked with a cross.
 void line_chart_add(LineChart *chart, ChartLine line);
-
-// Nothing if it has no lines.
 void line_chart_draw(Html *page, const LineChart *chart);
 
+// Horizontal bars, which may be stacked from several parts.
 typedef struct {
     Html *page;
     const char *title, *unit;
-    double full;                 // the value of the whole width
-    const char *const *names;    // of the parts, for the legend; NULL for plain bars
-    int parts;                   // one that no bar has may lack a name
-    ShortText (*format)(double); // for a part's read-out
-    const char *limit_name;      // optional: what the bars' limits are
+    double full;              // the value that fills the whole width
+    const char *const *names; // NULL for plain bars; a part that no bar has needs no name
+    int parts;
+    ShortText (*format)(double); // formats a part's tooltip
+    const char *limit_name;      // the legend's name for the bars' limits, or NULL
 } BarChart;
 
 typedef struct {
-    const char *label; // NULL if the bar belongs with the one before
+    const char *label; // NULL to group the bar with the previous one
     const double *values;
     int style;    // of the first part
     double limit; // 0 for none
-    const char *figure, *detail;
-    const char *remark; // optional, like the detail; a narrow page leaves it out
+    const char *figure;
+    const char *detail, *remark; // both may be NULL; a narrow page hides the remark
 } Bar;
 
 void bar_chart_begin(const BarChart *chart);
 void bar_chart_add(const BarChart *chart, Bar bar);
 void bar_chart_end(const BarChart *chart);
 
-// After the arena's kinds.
+// The parts of a memory bar are the arena's MemoryKinds and then these two.
 enum { USE_STAGING = MEMORY_KINDS, USE_OTHER, MEMORY_USES };
 
 typedef struct {
@@ -91,7 +89,7 @@ typedef struct {
     double capacity; // 0 if unknown
 } MemoryRow;
 
-// `other` says what USE_OTHER is. It frees the labels.
+// Draws each device's memory against its capacity, and frees the labels. `other` names USE_OTHER.
 void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *other);
 
 enum { MAX_OP_NAMES = 96 };
@@ -99,10 +97,10 @@ enum { MAX_OP_NAMES = 96 };
 typedef struct {
     ShortText name;
     double seconds;
-    double roofline_seconds; // that the roofline allows; 0 if unknown
+    double roofline_seconds; // 0 if unknown
 } OpTime;
 
-// All zeros has no times.
+// The time that one step spends in each op, from a run's trace or a plan's forecast.
 typedef struct {
     OpTime ops[MAX_OP_NAMES];
     int count;
@@ -110,12 +108,10 @@ typedef struct {
     int64_t step;
 } OpTimes;
 
-// Adds to the row of that name.
+// Adds `time` to the op with that name.
 void op_times_add(OpTimes *times, const char *name, OpTime time);
 
-// From a trace.json, an event at a time.
-bool op_times_read(OpTimes *times, const char *path, Error *error);
-
-// A bar for each of the `count` that has times, in the colour of its index. The slowest come first.
+// Draws the slowest ops first. Each op has one bar for each of the `count` profiles that is not
+// empty, colored by the profile's index.
 void op_times_draw(Html *page, const char *title, const char *unit, const OpTimes *const *all,
                    int count);

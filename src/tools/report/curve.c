@@ -4,7 +4,7 @@
 
 #include "base/util.h"
 
-// Beyond these sizes, sums and the ranges of axes would not be finite.
+// Values are clamped to these magnitudes, so that sums and axis ranges stay finite.
 static const double MAX_MAGNITUDE = 1e100, MIN_MAGNITUDE = 1e-100;
 
 static int64_t entries(const Bin *bin) {
@@ -52,20 +52,12 @@ void curve_add(Curve *curve, int64_t x, double value) {
     merge(&curve->whole, one);
 }
 
-static double recent_mean(const Curve *curve, bool is_harmonic) {
+double curve_recent_mean(const Curve *curve, bool is_harmonic) {
     const int64_t count = min_i64(entries(&curve->whole), RECENT_VALUES);
     double sum = 0;
     for (int64_t i = 0; i < count; i++)
         sum += is_harmonic ? 1 / curve->recent[i] : curve->recent[i];
     return !count ? NAN : is_harmonic ? (double)count / sum : sum / (double)count;
-}
-
-double curve_recent_mean(const Curve *curve) {
-    return recent_mean(curve, false);
-}
-
-double curve_recent_rate(const Curve *curve) {
-    return recent_mean(curve, true);
 }
 
 double curve_last(const Curve *curve) {

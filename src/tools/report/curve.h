@@ -1,5 +1,5 @@
-// A series of any length in fixed memory. Neighbouring values share a bin, which keeps their mean
-// and their extremes, so that no spike is lost.
+// A series of any length, downsampled into fixed memory. Neighboring values share a bin, which
+// keeps their mean, minimum and maximum, so no spike is lost.
 #pragma once
 
 #include <stdbool.h>
@@ -8,20 +8,20 @@
 enum { CURVE_BINS = 400, RECENT_VALUES = 10 };
 
 typedef struct {
-    int64_t first, last; // the x that it has seen
-    int64_t count, gaps; // of finite values, and of the others
+    int64_t first, last; // the range of x
+    int64_t count, gaps; // how many values were finite, and how many were not
     double sum, min, max;
 } Bin;
 
-// All zeros is an empty curve.
+// A zeroed Curve is empty.
 typedef struct {
     int64_t origin, width; // bin i starts at x = origin + i * width; the width doubles as needed
     int used;
     Bin bins[CURVE_BINS], whole;
-    double recent[RECENT_VALUES]; // a ring
+    double recent[RECENT_VALUES]; // a ring buffer
 } Curve;
 
-// `x` must be above those before it. A value that is not finite is a gap.
+// `x` must increase from call to call. A value that is not finite is a gap.
 void curve_add(Curve *curve, int64_t x, double value);
 
 static inline double bin_mean(const Bin *bin) {
@@ -32,9 +32,8 @@ static inline double bin_middle(const Bin *bin) {
     return ((double)bin->first + (double)bin->last) / 2;
 }
 
-// Of the last RECENT_VALUES; NaN if any of those is a gap. The second is for a rate of steps that
-// each do the same work, and so agrees with the mean of their times.
-double curve_recent_mean(const Curve *curve);
-double curve_recent_rate(const Curve *curve);
+// Returns the mean of the last RECENT_VALUES, or NaN if any is a gap. Use the harmonic mean for a
+// throughput, so that it agrees with the mean step time.
+double curve_recent_mean(const Curve *curve, bool is_harmonic);
 
 double curve_last(const Curve *curve);

@@ -1,16 +1,16 @@
+// Line charts against steps or layers, and the ticks and labels of their axes.
 #include <math.h>
-#include <stdio.h>
 
 #include "tools/report/charts.h"
-#include "tools/report/page.h"
 
-// The least of 1, 2, 5, 10, 20 and so on, at any power of ten, that is not below `gap`.
+// Rounds `gap` up to 1, 2 or 5 times a power of ten.
 static double round_gap(double gap) {
     const double power = pow(10, floor(log10(gap))), ratio = gap / power * (1 - 1e-9);
     return power * (ratio <= 1 ? 1 : ratio <= 2 ? 2 : ratio <= 5 ? 5 : 10);
 }
 
-// The labels of an axis share the unit that suits its `largest`, and tell ticks `gap` apart.
+// All labels of an axis use the unit that suits its `largest` value, and enough digits to
+// distinguish ticks that are `gap` apart.
 static ShortText label(double value, double largest, double gap) {
     static const char *const PREFIXES[] = {"", "k", "M", "G"};
     const int power = (int)floor(log10(largest) + 1e-9), last = (int)floor(log10(gap) + 1e-9);
@@ -61,7 +61,7 @@ ChartAxis axis_logarithmic(double min, double max) {
     for (int i = 0; axis.max < max || axis.count < 2; i++) {
         const int power = first + i / parts * stride;
         const double unit = pow(10, power), tick = unit * (double[]){1, 2, 5}[i % parts];
-        if (tick <= min || i == 0) // the ticks before it are not needed
+        if (tick <= min || i == 0) // Drop the ticks below this one.
             axis.min = tick, axis.count = 0;
         add_tick(&axis, tick, tick, unit);
         axis.max = tick;
@@ -82,10 +82,10 @@ double axis_position(const ChartAxis *axis, double value) {
 }
 
 enum {
-    WIDTH = 2000, // of the stretched drawing, whose coordinates are whole numbers
+    WIDTH = 2000, // the SVG viewBox, in which coordinates are integers
     HEIGHT = 1000,
-    MAX_DOTS = 40,        // on a line; more would hide it
-    LOGARITHMIC_SPAN = 20 // the ratio of the extremes
+    MAX_DOTS = 40,        // more dots than this would hide the line
+    LOGARITHMIC_SPAN = 20 // the max/min ratio above which an axis is logarithmic
 };
 
 typedef struct {
@@ -107,7 +107,7 @@ static bool is_in_view(const LineChart *chart, const Bin *bin) {
 // The bins of a curve that are in view and have values.
 typedef struct {
     const Bin *bins[CURVE_BINS];
-    bool starts[CURVE_BINS + 1]; // a piece of the line, since a gap is before it
+    bool starts[CURVE_BINS + 1]; // whether a point follows a gap, and so starts a segment
     int count;
 } Points;
 
@@ -138,7 +138,7 @@ static ChartAxis value_axis(const LineChart *chart) {
         return axis_linear(0, 1);
     if (chart->range == RANGE_WITH_REFERENCE)
         return axis_linear(fmin(min, chart->reference), fmax(max, chart->reference));
-    // From zero, only a spike that would flatten all else calls for logarithms.
+    // An axis from zero becomes logarithmic only if a spike would flatten the other values.
     const double limit = chart->range == RANGE_FITTED ? LOGARITHMIC_SPAN * min : 8 * highest_mean;
     if (min > 0 && max > limit)
         return axis_logarithmic(min, max);
@@ -180,16 +180,16 @@ typedef struct {
     long long x, y;
 } PathPoint;
 
-// In steps from the point before, which take fewer digits.
-static void add_path_point(const Plot *plot, PathPoint *pen, const Bin *bin, double value,
+// Points are written relative to the previous point, which takes fewer digits.
+static void add_path_point(const Plot *plot, PathPoint *previous, const Bin *bin, double value,
                            bool starts) {
     const PathPoint to = {llround(x_percent(plot, bin_middle(bin)) * WIDTH / 100),
                           llround(y_percent(plot, value) * HEIGHT / 100)};
     if (starts)
         html(plot->page, "M%lld %lldl0 0", to.x, to.y);
     else
-        html(plot->page, " %lld %lld", to.x - pen->x, to.y - pen->y);
-    *pen = to;
+        html(plot->page, " %lld %lld", to.x - previous->x, to.y - previous->y);
+    *previous = to;
 }
 
 static bool has_band(const Points *points) {
@@ -207,23 +207,24 @@ static void open_layer(const Plot *plot, const ChartLine *line, const char *kind
          line->style, line->style, WIDTH, HEIGHT, kind);
 }
 
-// Along the greatest values of each piece, and back along the least.
+// Outlines each segment's min-max band: forward along the maxima, and back along the minima.
 static void draw_band(const Plot *plot, const ChartLine *line) {
     const Points p = points_of(plot->chart, line->curve);
     if (!has_band(&p))
         return;
-    PathPoint pen = {0};
+    PathPoint previous = {0};
     open_layer(plot, line, "band");
     for (int i = 0, start = 0; i < p.count; i++) {
         start = p.starts[i] ? i : start;
-        add_path_point(plot, &pen, p.bins[i], p.bins[i]->max, p.starts[i]);
+        add_path_point(plot, &previous, p.bins[i], p.bins[i]->max, p.starts[i]);
         for (int back = i; p.starts[i + 1] && back >= start; back--)
-            add_path_point(plot, &pen, p.bins[back], p.bins[back]->min, false);
+            add_path_point(plot, &previous, p.bins[back], p.bins[back]->min, false);
     }
     html(plot->page, "\"/></svg>\n");
 }
 
-// For the script's read-outs: each point's x and value, or first x, last x, mean, least and most.
+// Writes the tooltips' data. A point is its x and value, or for a bin of several values, its first
+// x, last x, mean, minimum and maximum.
 static void write_values(Html *page, const Points *points) {
     for (int i = 0; i < points->count; i++) {
         const Bin *bin = points->bins[i];
@@ -239,10 +240,10 @@ static void write_values(Html *page, const Points *points) {
 static void draw_line(const Plot *plot, const ChartLine *line) {
     Html *page = plot->page;
     const Points p = points_of(plot->chart, line->curve);
-    PathPoint pen = {0};
+    PathPoint previous = {0};
     open_layer(plot, line, "line");
     for (int i = 0; i < p.count; i++)
-        add_path_point(plot, &pen, p.bins[i], bin_mean(p.bins[i]), p.starts[i]);
+        add_path_point(plot, &previous, p.bins[i], bin_mean(p.bins[i]), p.starts[i]);
     html(page, "\"/></svg>\n<g class=s%d data-line=%d data-name=\"%s\" data-values=\"", line->style,
          line->style, line->name);
     write_values(page, &p);
@@ -275,7 +276,7 @@ static void draw_legend(const Plot *plot) {
     }
     if (shows_reference(plot) && *chart->reference_name)
         html(page,
-             "<li><svg class=key width=22 height=12><line class=rule x2=22 y1=6 y2=6 "
+             "<li><svg class=key width=22 height=12><line class=reference x2=22 y1=6 y2=6 "
              "/></svg>%s</li>",
              chart->reference_name);
     if (gaps)
@@ -300,7 +301,7 @@ void line_chart_draw(Html *page, const LineChart *chart) {
     for (int i = 0; i < chart->count; i++)
         draw_band(&plot, &chart->lines[i]);
     if (shows_reference(&plot))
-        html(page, "<line class=rule x2=100%% y1=%.4g%% y2=%.4g%% />",
+        html(page, "<line class=reference x2=100%% y1=%.4g%% y2=%.4g%% />",
              y_percent(&plot, chart->reference), y_percent(&plot, chart->reference));
     for (int i = 0; i < chart->count; i++)
         draw_line(&plot, &chart->lines[i]);

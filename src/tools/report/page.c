@@ -8,21 +8,9 @@
 
 #include "base/build.h"
 #include "base/sha.h"
-#include "base/text.h"
 #include "base/utf8.h"
 #include "config/shipped.h"
 #include "io/storage/report_file.h"
-
-void html_open(Html *page) {
-    *page = (Html){0};
-    page->stream = open_memstream(&page->text, &page->size);
-    REQUIRE(page->stream);
-}
-
-char *html_close(Html *page) {
-    REQUIRE(fclose(page->stream) == 0);
-    return page->text;
-}
 
 static bool is_shown(uint32_t c) {
     const bool control = (c < ' ' && c != '\n' && c != '\t') || (c >= 0x7F && c < 0xA0),
@@ -44,7 +32,7 @@ static void write_text(FILE *stream, const char *text) {
     }
 }
 
-// `format` is at a '%'. Returns what follows its conversion.
+// Writes the conversion at the '%' that `format` points to, and returns the rest of the format.
 static const char *convert(FILE *stream, const char *format, va_list *arguments) {
     char one[12] = "";
     const size_t length = 2 + strspn(format + 1, "+.0123456789lz");
@@ -76,10 +64,6 @@ void html(Html *page, const char *format, ...) {
             format = convert(page->stream, format, &arguments);
     }
     va_end(arguments);
-}
-
-void html_verbatim(Html *page, const char *text) {
-    fputs(text, page->stream);
 }
 
 static const ShortText DASH = {"–"};
@@ -148,7 +132,7 @@ typedef struct {
     char text[45];
 } PolicyHash;
 
-// SHA-256 in Base64, by which a Content-Security-Policy admits an inline script or style sheet.
+// A Content-Security-Policy allows an inline script or style sheet by its SHA-256 in Base64.
 static PolicyHash policy_hash(const char *text) {
     static const char DIGITS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     Sha hash = sha256_begin();
@@ -168,7 +152,9 @@ static PolicyHash policy_hash(const char *text) {
 
 void page_begin(Html *page, const char *kind, const char *title, const Section *sections,
                 size_t count) {
-    html_open(page);
+    *page = (Html){0};
+    page->stream = open_memstream(&page->text, &page->size);
+    REQUIRE(page->stream);
     html(page,
          "<!DOCTYPE html>\n<html lang=en>\n<head>\n<meta charset=utf-8>\n" REPORT_GENERATOR "1\">\n"
          "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; base-uri 'none'; "
@@ -176,7 +162,7 @@ void page_begin(Html *page, const char *kind, const char *title, const Section *
          "<meta name=viewport content=\"width=device-width, initial-scale=1\">\n"
          "<title>%s · Moxie</title>\n<style>",
          policy_hash(asset("report.css")).text, policy_hash(asset("report.js")).text, title);
-    html_verbatim(page, asset("report.css"));
+    fputs(asset("report.css"), page->stream);
     html(page, "</style>\n</head>\n<body>\n<header><p>Moxie · %s</p><h1>%s</h1>\n<nav>", kind,
          title);
     for (size_t i = 0; i < count; i++)
@@ -187,9 +173,10 @@ void page_begin(Html *page, const char *kind, const char *title, const Section *
 char *page_end(Html *page) {
     html(page, "</section>\n</main>\n<footer>Written by Moxie %s, commit %s.</footer>\n<script>",
          build_version(), build_commit());
-    html_verbatim(page, asset("report.js"));
+    fputs(asset("report.js"), page->stream);
     html(page, "</script>\n</body>\n</html>\n");
-    return html_close(page);
+    REQUIRE(fclose(page->stream) == 0);
+    return page->text;
 }
 
 void page_section(Html *page, Section section) {
@@ -198,15 +185,6 @@ void page_section(Html *page, Section section) {
 
 void page_tile(Html *page, const char *name, const char *value, const char *detail) {
     html(page, "<div><dt>%s</dt><dd>%s</dd><dd class=detail>%s</dd></div>\n", name, value, detail);
-}
-
-void page_caveats(Html *page, const char *name, const StringList *caveats) {
-    if (!caveats->count)
-        return;
-    char *list = string_list_join(caveats, "; ");
-    html(page, "<p class=warning><b>%s%s train-equivalent:</b> %s.</p>\n", name,
-         *name ? " is not" : "Not", list);
-    free(list);
 }
 
 void page_missing_data(Html *page, const char *name, const char *reason, const char *setting) {

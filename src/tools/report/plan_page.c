@@ -1,12 +1,10 @@
+// The page about a plan: whether it fits, and its forecast memory, time and communication.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "config/differences.h"
 #include "config/variables.h"
 #include "tools/plan/forecast.h"
-#include "tools/report/charts.h"
-#include "tools/report/page.h"
 #include "tools/report/report.h"
 #include "tools/report/sections.h"
 
@@ -14,7 +12,7 @@ enum { MEMORY, TIME, TRAFFIC, RECIPE, SECTION_COUNT };
 
 static const Section SECTIONS[SECTION_COUNT] = {{"memory", "Memory"},
                                                 {"ops", "Forecast time"},
-                                                {"traffic", "Traffic"},
+                                                {"traffic", "Communication"},
                                                 {"settings", "Settings"}};
 
 static void draw_tiles(Html *page, const Plan *plan) {
@@ -25,15 +23,15 @@ static void draw_tiles(Html *page, const Plan *plan) {
                        : string_format("%s %s", format_bytes(fabs((double)spare)).text,
                                        plan->fits ? "to spare" : "short"),
          *capacity =
-             string_format("of %s a device", format_bytes((double)plan->capacity_bytes).text);
+             string_format("of %s per device", format_bytes((double)plan->capacity_bytes).text);
     html(page, "<dl class=tiles>\n");
     page_tile(page, "Devices", format_grouped(plan->devices).text, plan->hardware->name);
     page_tile(page, "Fits", plan->fits ? "yes" : "no", margin);
     page_tile(page, "Peak memory", format_bytes((double)plan_peak_bytes(plan)).text, capacity);
     page_tile(page, "Step time", format_seconds(f->step_seconds).text, "forecast");
-    page_tile(page, "Tokens/s a device", format_digits(f->tokens_per_s_per_device, 3).text,
+    page_tile(page, "Tokens/s per device", format_digits(f->tokens_per_s_per_device, 3).text,
               "forecast");
-    page_tile(page, "TFLOP/s a device", format_digits(f->tflops_per_device, 3).text, "forecast");
+    page_tile(page, "TFLOP/s per device", format_digits(f->tflops_per_device, 3).text, "forecast");
     html(page, "</dl>\n");
     free(capacity);
     free(margin);
@@ -45,21 +43,21 @@ static void draw_summary(Html *page, const Plan *plan, const Suggestions *sugges
     draw_recipe_facts(page, &plan->recipe);
     if (plan->layout.pipeline.size > 1) {
         char *chunks = chunks_describe(&plan->layout.chunks, &plan->recipe.engine);
-        html(page, "<dt>Chunks</dt><dd><code>%s</code></dd>\n", chunks);
+        html(page, "<dt>Pipeline chunks</dt><dd><code>%s</code></dd>\n", chunks);
         free(chunks);
     }
     html(page, "<dt>Forecast</dt><dd>%s</dd></dl>\n", forecast_basis(plan->hardware));
     if (!plan->fits) {
-        html(page, "<div class=failure><b>It does not fit.</b> <code>moxie plan --search</code> "
-                   "varies the layout, and <code>moxie proxy</code> cuts the model.");
+        html(page,
+             "<div class=failure><b>It does not fit.</b> <code>moxie plan --search</code> "
+             "tries other parallel layouts, and <code>moxie proxy</code> scales the model down.");
         for (int i = 0; i < suggestions->count; i++)
-            html(page, "<br>It would with <code>%s</code>, in %s.", suggestions->items[i].settings,
+            html(page, "<br>It would fit with <code>%s</code>, at a peak of %s.",
+                 suggestions->items[i].settings,
                  format_bytes((double)suggestions->items[i].peak_bytes).text);
         html(page, "</div>\n");
     }
-    StringList caveats = recipe_caveats(&plan->recipe);
-    page_caveats(page, "", &caveats);
-    string_list_free(&caveats);
+    draw_caveats(page, "", &plan->recipe);
 }
 
 static void draw_memory(Html *page, const Plan *plan) {
@@ -76,8 +74,9 @@ static void draw_memory(Html *page, const Plan *plan) {
     }
     memory_chart_draw(page, rows, stages, "runtime");
     free(rows);
-    html(page, "<p class=note>The runtime's part is an allowance. The rest is counted by a dry "
-               "pass of the real step, on the fullest device of each stage.</p>\n");
+    html(page, "<p class=note>The runtime's memory is an estimate. The rest is counted by a dry "
+               "run of the real training step, on the device with the highest peak in each "
+               "pipeline stage.</p>\n");
 }
 
 static void draw_time(Html *page, const Plan *plan) {
@@ -85,22 +84,24 @@ static void draw_time(Html *page, const Plan *plan) {
     OpTimes times = {.seconds = f->step_seconds};
     for (Op op = 0; op < OP_COUNT; op++)
         op_times_add(&times, op_name(op), (OpTime){.seconds = forecast_op_seconds(plan, op)});
-    op_times_add(&times, "waiting for traffic", (OpTime){.seconds = f->traffic_seconds});
+    op_times_add(&times, "exposed communication", (OpTime){.seconds = f->traffic_seconds});
     op_times_add(&times, "pipeline bubble", (OpTime){.seconds = f->bubble * f->step_seconds});
-    op_times_draw(page, "Time per op", "forecast for a mean stage, and its share of the step",
+    op_times_draw(page, "Time per op",
+                  "forecast for an average pipeline stage, and share of the step",
                   (const OpTimes *[]){&times}, 1);
 }
 
 static void draw_traffic(Html *page, const Plan *plan) {
     if (plan->devices == 1) {
-        page_missing_data(page, "", "A lone device sends nothing. Plan for more with",
+        page_missing_data(page, "",
+                          "A single device does not communicate. Plan for more devices with",
                           "--devices N");
         return;
     }
-    double max[PAYLOAD_COUNT][LINK_COUNT] = {0}, totals[PAYLOAD_COUNT] = {0};
+    double bytes[PAYLOAD_COUNT][LINK_COUNT] = {0}, totals[PAYLOAD_COUNT] = {0};
     BarChart chart = {page,
-                      "What a device sends",
-                      "in a step, on the stage that sends most",
+                      "Bytes sent per device",
+                      "per step, on the pipeline stage that sends the most",
                       .names = (const char *[]){"scale-up links", "scale-out links"},
                       .parts = LINK_COUNT,
                       .format = format_bytes};
@@ -109,7 +110,7 @@ static void draw_traffic(Html *page, const Plan *plan) {
             const Traffic t = plan->stages[stage].sent[kind];
             if (t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT] <= totals[kind])
                 continue;
-            memcpy(max[kind], t.bytes, sizeof t.bytes);
+            memcpy(bytes[kind], t.bytes, sizeof t.bytes);
             totals[kind] = t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT];
         }
         chart.full = fmax(chart.full, totals[kind]);
@@ -117,11 +118,14 @@ static void draw_traffic(Html *page, const Plan *plan) {
     bar_chart_begin(&chart);
     for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
         if (totals[kind] > 0)
-            bar_chart_add(&chart, (Bar){payload_name(kind), max[kind],
+            bar_chart_add(&chart, (Bar){payload_name(kind), bytes[kind],
                                         .figure = format_bytes(totals[kind]).text});
     }
     bar_chart_end(&chart);
-    html(page, "<p class=note>Scale-up links join domains of %d devices.</p>\n", plan->domain);
+    html(page,
+         "<p class=note>Scale-up links, such as NVLink, connect groups of %d devices. Scale-out "
+         "links connect the groups.</p>\n",
+         plan->domain);
 }
 
 char *report_plan(const char *name, const StringList *overrides, const Plan *plan,

@@ -1,10 +1,10 @@
-// Self-contained HTML pages. The caller frees each one's text.
+// Writes a report of runs or of a plan as one self-contained HTML page, which the caller frees.
 #pragma once
 
 #include "tools/plan/suggestions.h"
 #include "tools/report/runs.h"
 
-// `hardware` is optional, and gives the capacity of the runs' devices.
+// `hardware` may be NULL. It gives the memory capacity of the runs' devices.
 char *report_runs(const Runs *runs, const Hardware *hardware);
 
 // `overrides` are the settings that were added to the recipe of that name.

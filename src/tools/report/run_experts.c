@@ -1,33 +1,28 @@
-// The section of expert loads.
+// The section on expert load: heat maps by layer and expert, and the imbalance over time.
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/text.h"
-#include "tools/report/charts.h"
-#include "tools/report/page.h"
 #include "tools/report/sections.h"
 
 typedef struct {
     const char *title, *unit;
     int64_t layers, experts;
-    const double *ratios;         // [layers, experts]
+    const double *ratios;         // [layers, experts]; load over the layer's mean load
     const ShortText *layer_names; // [layers]
 } HeatMap;
 
-void heat_map_draw(Html *page, const HeatMap *map);
-
-// The scale is fixed, so that maps can be compared, and is even in the ratio's logarithm.
+// The color scale is fixed, so that maps can be compared, and is roughly logarithmic.
 static const struct {
     double below;
-    const char *label; // of that bound
+    const char *label; // the upper bound as the legend shows it
 } SHADES[] = {{1e-300, ""}, {0.25, "¼"},     {0.5, "½"}, {0.75, "¾"}, {0.9, "0.9"},
               {1.1, "1.1"}, {4.0 / 3, "1⅓"}, {2, "2"},   {4, "4"},    {INFINITY, ""}};
 
 enum {
     SHADE_COUNT = COUNT_OF(SHADES),
-    BALANCED_SHADE = 5, // the background's
+    BALANCED_SHADE = 5, // drawn as the background
     LABEL_PIXELS = 17,
-    MAX_GRID_CELLS = 64, // rows or columns that get lines between them
+    MAX_GRID_CELLS = 64, // a map with more columns than this has no grid lines
 };
 
 static int shade_of(double ratio) {
@@ -37,24 +32,24 @@ static int shade_of(double ratio) {
     return shade;
 }
 
-// One path, of a stroke along each stretch of cells.
+// Draws all the cells of one shade as a single path, with a stroke for each run of adjacent cells.
 static void draw_shade(Html *page, const HeatMap *map, int shade) {
     html(page, "<path class=h%d d=\"", shade);
     for (int64_t layer = 0; layer < map->layers; layer++) {
         const double *row = map->ratios + layer * map->experts;
-        int64_t pen = 0;
+        int64_t previous_end = 0;
         for (int64_t e = 0; e < map->experts; e++) {
             const int64_t start = e;
             while (e < map->experts && shade_of(row[e]) == shade)
                 e++;
             if (e == start)
                 continue;
-            if (pen)
-                html(page, "m%lld 0", (long long)(start - pen));
+            if (previous_end)
+                html(page, "m%lld 0", (long long)(start - previous_end));
             else
                 html(page, "M%lld %lld.5", (long long)start, (long long)layer);
             html(page, "h%lld", (long long)(e - start));
-            pen = e;
+            previous_end = e;
         }
     }
     html(page, "\"/>\n");
@@ -107,10 +102,10 @@ static void draw_scale(Html *page) {
     for (int i = 1; i < SHADE_COUNT; i++)
         html(page, "<rect class=h%d x=%d y=2 width=%d height=12 /><text x=%d y=27>%s</text>", i,
              CELL * (i - 1), CELL, CELL * i, SHADES[i].label);
-    html(page, "</svg>× an even load</li></ul>\n");
+    html(page, "</svg>× the mean load</li></ul>\n");
 }
 
-void heat_map_draw(Html *page, const HeatMap *map) {
+static void heat_map_draw(Html *page, const HeatMap *map) {
     const int64_t height = map->layers * max_i64(2, min_i64(30, 480 / map->layers));
     html(page, "<figure class=\"heat%s\">", map->experts > MAX_GRID_CELLS ? " wide" : "");
     page_caption(page, map->title, map->unit);
@@ -178,22 +173,22 @@ static void draw_maps(Html *page, const Runs *runs) {
         if (!loads->used)
             continue;
         if (runs->count == 1 && loads->used > 2 && loads->experts <= MAX_EXPERTS_SIDE_BY_SIDE)
-            draw_period(page, run, "At first", &loads->periods[0]);
+            draw_period(page, run, "Start of the run", &loads->periods[0]);
         LoadPeriod recent = loads_recent(loads);
-        draw_period(page, run, runs->count > 1 ? run->name : "Lately", &recent);
+        draw_period(page, run, runs->count > 1 ? run->name : "Recent steps", &recent);
         free(recent.tokens);
     }
     html(page, "</div>\n");
 }
 
 static void draw_balance(Html *page, const Runs *runs) {
-    LineChart imbalance_chart = step_chart(runs, "Busiest expert",
-                                           runs->count > 1 ? "× an even load, in the worst layer"
-                                                           : "× an even load",
+    LineChart imbalance_chart = step_chart(runs, "Maximum expert load",
+                                           runs->count > 1 ? "× the mean load, in the worst layer"
+                                                           : "× the mean load",
                                            RANGE_WITH_REFERENCE),
               idle = step_chart(runs, "Idle experts", "% with no token in a step", RANGE_FROM_ZERO);
     imbalance_chart.reference = 1;
-    imbalance_chart.reference_name = "even";
+    imbalance_chart.reference_name = "balanced";
     for (int i = 0; i < runs->count; i++) {
         const ExpertLoads *loads = &runs->items[i].loads;
         line_chart_add(
@@ -219,8 +214,9 @@ void draw_expert_loads(Html *page, const Runs *runs) {
         if (!recipe_has_experts(&run->recipe))
             page_missing_data(page, run_label(runs, i), "The model has no experts.", NULL);
         else
-            page_missing_data(page, run_label(runs, i),
-                              "No expert loads have been recorded. Every step records them with",
-                              "log.expert_load_every=1");
+            page_missing_data(
+                page, run_label(runs, i),
+                "No expert loads have been recorded. To record them at every step, set",
+                "log.expert_load_every=1");
     }
 }

@@ -1,17 +1,16 @@
-// The section of MXFP8's numerics.
+// The section on MXFP8 numerics: underflow and quantization error by step, layer and matrix.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/report/page.h"
 #include "tools/report/sections.h"
 
 enum { MAX_MATRIX_KINDS = 32, NO_LAYER = -1 };
 
-static const char *const TITLES[MEASURES] = {"Underflow", "Error"};
+static const char *const TITLES[MEASURES] = {"Underflow", "Relative error"};
 
 typedef struct {
-    const char *kind; // the name within its layer
+    const char *kind; // the matrix's name within its layer
     int64_t layer;
 } MatrixName;
 
@@ -29,11 +28,12 @@ static void draw_by_step(Html *page, const Runs *runs, const QuantizationLog *lo
                          QuantizationMeasure measure) {
     LineChart chart = step_chart(runs, TITLES[measure], "% in the worst matrix", RANGE_FROM_ZERO);
     for (int i = 0; i < OPERANDS; i++)
-        line_chart_add(&chart, (ChartLine){OPERAND_NAMES[i], &log->worst[measure][i], i, true});
+        line_chart_add(&chart,
+                       (ChartLine){QUANTIZED_OPERANDS[i], &log->worst[measure][i], i, true});
     line_chart_draw(page, &chart);
 }
 
-// Returns the last layer that has a matrix.
+// Fills the curve with each layer's worst matrix, and returns the last layer that has a matrix.
 static int64_t find_by_layer(Curve *curve, json_t *report, QuantizationMeasure measure,
                              int operand) {
     double worst[MAX_LAYERS + MAX_MTP_DEPTH];
@@ -60,7 +60,7 @@ static void draw_by_layer(Html *page, const QuantizationLog *log, QuantizationMe
     LineChart chart = {title, unit, "layer", .range = RANGE_FROM_ZERO};
     for (int i = 0; i < OPERANDS; i++) {
         chart.last_x = find_by_layer(&curves[i], log->latest, measure, i);
-        line_chart_add(&chart, (ChartLine){OPERAND_NAMES[i], &curves[i], i, true});
+        line_chart_add(&chart, (ChartLine){QUANTIZED_OPERANDS[i], &curves[i], i, true});
     }
     line_chart_draw(page, &chart);
     free(unit);
@@ -97,11 +97,11 @@ static void draw_kinds(Html *page, const QuantizationLog *log) {
     MatrixKind kinds[MAX_MATRIX_KINDS];
     const int count = find_kinds(kinds, log->latest);
     html(page,
-         "<details><summary>Each kind of matrix in its worst layer, at step %s</summary>"
+         "<details><summary>The worst layer for each kind of matrix, at step %s</summary>"
          "<div class=scroll><table><thead><tr><th>Matrix</th>",
          format_grouped(log->latest_step).text);
     for (int i = 0; i < MEASURES * OPERANDS; i++)
-        html(page, "<th>%s<br>%s</th>", TITLES[i / OPERANDS], OPERAND_NAMES[i % OPERANDS]);
+        html(page, "<th>%s<br>%s</th>", TITLES[i / OPERANDS], QUANTIZED_OPERANDS[i % OPERANDS]);
     html(page, "</tr></thead><tbody>\n");
     for (int k = 0; k < count; k++) {
         html(page, "<tr><th>%s</th>", kinds[k].name);
@@ -134,18 +134,19 @@ void draw_numerics(Html *page, const Runs *runs) {
         draw_kinds(page, log);
     }
     if (any)
-        html(page, "<p class=note>Underflow is the share of non-zero values that round to zero. "
-                   "Error is the norm of what rounding changed, over the tensor's norm.</p>\n");
+        html(page, "<p class=note>Underflow is the fraction of nonzero values that are quantized "
+                   "to zero. Relative error is the norm of the quantization error divided by the "
+                   "norm of the tensor.</p>\n");
     for (int i = 0; i < runs->count; i++) {
         const ReportedRun *run = &runs->items[i];
         any_in_mxfp8 |= run->recipe.precision == PRECISION_MXFP8;
         if (run->recipe.precision == PRECISION_MXFP8 && !run->quantization.latest)
-            page_missing_data(
-                page, run_label(runs, i),
-                "No numerics have been recorded. They come at the last step, and as often "
-                "as is set by",
-                "mxfp8.report_every");
+            page_missing_data(page, run_label(runs, i),
+                              "No numerics have been recorded. They are recorded at the last step, "
+                              "and at the interval set by",
+                              "mxfp8.report_every");
     }
     if (!any && !any_in_mxfp8)
-        page_missing_data(page, "", "Nothing was rounded to MXFP8. That takes", "precision=mxfp8");
+        page_missing_data(page, "", "Nothing was quantized to MXFP8. To train in it, set",
+                          "precision=mxfp8");
 }

@@ -1,9 +1,8 @@
+// The page about runs, with its sections on loss, throughput, time per op and memory.
 #include <stdlib.h>
 #include <strings.h>
 
 #include "tools/plan/local.h"
-#include "tools/report/charts.h"
-#include "tools/report/page.h"
 #include "tools/report/report.h"
 #include "tools/report/sections.h"
 
@@ -25,7 +24,7 @@ static void draw_metric(Html *page, const Runs *runs, Metric metric, const char 
 static void draw_lm_loss(Html *page, const Runs *runs, bool second_half) {
     const Curve *curves = runs->items[0].curves;
     LineChart chart = step_chart(runs, second_half ? "LM loss, second half" : "LM loss",
-                                 "nats a token", RANGE_FITTED);
+                                 "nats per token", RANGE_FITTED);
     chart.tall = true;
     if (second_half)
         chart.first_x = (chart.first_x + chart.last_x) / 2;
@@ -60,19 +59,20 @@ static void explain_curves(Html *page, const Runs *runs) {
         same_tokens &= own->global_batch * own->seq_len == first->global_batch * first->seq_len;
     }
     if (!same_tokens)
-        html(page, "<p class=warning>These runs' steps hold different numbers of tokens.</p>\n");
+        html(page, "<p class=warning>These runs have different numbers of tokens per step.</p>\n");
     if (width > 1)
         html(page,
-             "<p class=note>A point of a line is the mean of up to %s steps. The band around it "
-             "reaches their least and greatest, so a spike of one step shows.</p>\n",
+             "<p class=note>Each point is the mean of up to %s steps. The band around it spans "
+             "their minimum and maximum, so even a one-step spike is visible.</p>\n",
              format_grouped(width).text);
     if (!validated)
-        html(page, "<p class=note>There is no validation loss. It needs real data, and follows "
-                   "<code>data.validation</code>, <code>eval.sequences</code> and "
-                   "<code>eval.every</code>.</p>\n");
+        html(page,
+             "<p class=note>There is no validation loss. It needs real data, and is controlled by "
+             "<code>data.validation</code>, <code>eval.sequences</code> and "
+             "<code>eval.every</code>.</p>\n");
 }
 
-void draw_losses(Html *page, const Runs *runs) {
+static void draw_losses(Html *page, const Runs *runs) {
     html(page, "<div class=\"row broad\">\n");
     draw_lm_loss(page, runs, false);
     const bool zooms = runs->last_step - runs->first_step + 1 >= MIN_STEPS_TO_ZOOM;
@@ -92,31 +92,31 @@ void draw_losses(Html *page, const Runs *runs) {
     explain_curves(page, runs);
 }
 
-void draw_throughput(Html *page, const Runs *runs) {
+static void draw_throughput(Html *page, const Runs *runs) {
     html(page, "<div class=row>\n");
     draw_metric(page, runs, METRIC_TOKENS_PER_S, "Tokens/s", "whole job", RANGE_FROM_ZERO);
     draw_metric(page, runs, METRIC_STEP_TIME, "Step time", "seconds", RANGE_FROM_ZERO);
-    draw_metric(page, runs, METRIC_TFLOPS, "Model TFLOP/s", "a device", RANGE_FROM_ZERO);
-    html(page,
-         "</div>\n<p class=note>Validation and saving are not counted. Model FLOPs are by "
-         "Megatron-Bridge's count, with nothing for recomputation; where attention is sparse, "
-         "only its selected keys count.</p>\n");
+    draw_metric(page, runs, METRIC_TFLOPS, "Model TFLOP/s", "per device", RANGE_FROM_ZERO);
+    html(page, "</div>\n<p class=note>Step times exclude validation and checkpointing. Model FLOPs "
+               "follow Megatron-Bridge's formula: activation recomputation is not counted, and "
+               "sparse attention counts only the selected keys.</p>\n");
 }
 
 static double field(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
 }
 
-// Of that pipeline stage, or of all for -1. NULL if there is none.
+// Returns the rank with the highest peak memory in a pipeline stage, or in any stage if `stage` is
+// -1. Returns NULL if there is none.
 static const json_t *peak_rank(const ReportedRun *run, int64_t stage) {
-    const json_t *peak_rank = NULL;
+    const json_t *peak = NULL;
     for (size_t i = 0; i < json_array_size(run->ranks); i++) {
         const json_t *rank = json_array_get(run->ranks, i);
         if ((stage < 0 || field(rank, "stage") == (double)stage) &&
-            field(rank, "peak_bytes") > field(peak_rank, "peak_bytes"))
-            peak_rank = rank;
+            field(rank, "peak_bytes") > field(peak, "peak_bytes"))
+            peak = rank;
     }
-    return peak_rank;
+    return peak;
 }
 
 static double capacity_of(const Hardware *hardware, const ReportedRun *run) {
@@ -125,7 +125,8 @@ static double capacity_of(const Hardware *hardware, const ReportedRun *run) {
     return hardware->memory_gib * 0x1p30 / (double)max_i64(ranks_per_device, 1);
 }
 
-// A recipe may name hardware that it did not run on, such as GPUs for a trial on a CPU.
+// Returns 0 if the run did not use the hardware that its recipe names, as when a recipe for GPUs is
+// tried on a CPU.
 static double capacity_in_recipe(const ReportedRun *run) {
     const char *name = run->recipe.cluster.hardware;
     Hardware hardware = {0};
@@ -147,10 +148,10 @@ static MemoryRow row_of(const json_t *rank, double peak_bytes) {
     return row;
 }
 
-// A row for each stage. Returns how many.
+// Adds a row for each pipeline stage, and returns their number.
 static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
     const ReportedRun *run = &runs->items[index];
-    // A job that is going on may have another layout than the one that last wrote ranks.json.
+    // A running job may have another parallel layout than the job that last wrote ranks.json.
     const bool by_rank = field(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
     const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
     const double planned = hardware ? 0 : capacity_in_recipe(run);
@@ -158,7 +159,7 @@ static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardw
         const json_t *rank = by_rank ? peak_rank(run, stage) : NULL;
         MemoryRow *row = &rows[stage];
         *row = row_of(rank, by_rank ? field(rank, "peak_bytes") : run->peak_bytes);
-        if (run->recipe.train.device != DEVICE_CPU) // a GPU's copy is in the host's memory
+        if (run->recipe.train.device != DEVICE_CPU) // A GPU's checkpoint is staged in host memory.
             row->bytes[USE_STAGING] = 0;
         if (hardware || row->capacity <= 0)
             row->capacity = hardware ? capacity_of(hardware, run) : planned;
@@ -169,7 +170,7 @@ static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardw
     return (size_t)stages;
 }
 
-void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware) {
+static void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware) {
     size_t stages = 0, count = 0;
     for (int i = 0; i < runs->count; i++)
         stages += (size_t)runs->items[i].recipe.parallel.pp;
@@ -181,15 +182,15 @@ void draw_run_memory(Html *page, const Runs *runs, const Hardware *hardware) {
         is_capacity_missing |= rows[i].capacity <= 0;
     memory_chart_draw(page, rows, count, "all tensors");
     free(rows);
-    html(page, "<p class=note>Measured, on the fullest device of each stage. Code, stacks and "
-               "libraries take some more.");
+    html(page, "<p class=note>Measured on the device with the highest peak in each pipeline stage. "
+               "Code, stacks and libraries are not included.");
     if (hardware)
         html(page, " The capacity is that of %s.", hardware->name);
     html(page, "</p>\n");
     if (is_capacity_missing)
         page_missing_data(page, "",
-                          "A job records its capacity and the kinds of memory when it ends. For a "
-                          "capacity without that, add",
+                          "A job records its memory capacity and breakdown when it ends. To show a "
+                          "capacity before then, add",
                           "--hardware NAME");
 }
 
@@ -225,7 +226,7 @@ static void draw_op_times(Html *page, const Runs *runs) {
     for (int i = 0; i < runs->count; i++) {
         if (!all[i]->count && (any || i == 0))
             page_missing_data(page, any ? run_label(runs, i) : "",
-                              "There is no profile. A job writes one as it ends, with",
+                              "There is no profile. A job writes one when it ends, if it has",
                               "train.profile=true");
     }
 }

@@ -1,12 +1,13 @@
 #include "tools/report/runs.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
-#include "base/util.h"
 #include "config/stored_run.h"
+#include "engine/parallel/p2p.h"
 #include "run/log/history.h"
 #include "run/recipe/load.h"
 #include "run/train/rank_report.h"
@@ -30,6 +31,7 @@ static void merge(const ExpertLoads *loads, LoadPeriod *period, const LoadPeriod
         period->tokens[i] += later->tokens[i];
 }
 
+// Returns the period that a step belongs to. When all are full, pairs of periods are merged.
 static LoadPeriod *period_for(ExpertLoads *loads, int64_t step) {
     if (loads->used && loads->periods[loads->used - 1].records < loads->period_records)
         return &loads->periods[loads->used - 1];
@@ -46,7 +48,8 @@ static LoadPeriod *period_for(ExpertLoads *loads, int64_t step) {
     return &loads->periods[loads->used++];
 }
 
-void loads_add(ExpertLoads *loads, int64_t step, const json_t *table) {
+// Adds a step's expert_load table, which is ignored unless it has the same shape as the first.
+static void loads_add(ExpertLoads *loads, int64_t step, const json_t *table) {
     if (!loads->used) {
         loads->layers = (int64_t)json_array_size(table);
         loads->experts = (int64_t)json_array_size(json_array_get(table, 0));
@@ -92,21 +95,16 @@ LoadPeriod loads_recent(const ExpertLoads *loads) {
     return sum;
 }
 
-void loads_free(ExpertLoads *loads) {
-    for (int i = 0; i < loads->used; i++)
-        free(loads->periods[i].tokens);
-    loads->used = 0;
-}
-
-const char *const OPERAND_NAMES[OPERANDS] = {"input", "weight", "gradient"};
+const char *const QUANTIZED_OPERANDS[OPERANDS] = {"input", "weight", "gradient"};
 
 double quantization_percent(const json_t *matrix, QuantizationMeasure measure, int operand) {
-    const json_t *share = json_object_get(json_object_get(matrix, OPERAND_NAMES[operand]),
+    const json_t *share = json_object_get(json_object_get(matrix, QUANTIZED_OPERANDS[operand]),
                                           measure == MEASURE_ERROR ? "error" : "underflow");
     return json_is_null(share) ? INFINITY : 100 * json_number_value(share);
 }
 
-void quantization_log_add(QuantizationLog *log, int64_t step, json_t *report) {
+// `report` is the mxfp8 field of a step's metrics, or NULL.
+static void quantization_log_add(QuantizationLog *log, int64_t step, json_t *report) {
     if (!json_object_size(report))
         return;
     for (QuantizationMeasure measure = 0; measure < MEASURES; measure++) {
@@ -124,23 +122,19 @@ void quantization_log_add(QuantizationLog *log, int64_t step, json_t *report) {
     log->latest_step = step;
 }
 
-void rounding_log_free(QuantizationLog *log) {
-    json_decref(log->latest);
-    log->latest = NULL;
-}
-
 static const char *const METRIC_KEYS[METRIC_LOSS_DIFFERENCE] = {
     "lm_loss",   "val_loss", "mtp_loss",    "indexer_loss", "balance_loss",
     "grad_norm", "lr",       "step_time_s", "tokens_per_s", "model_tflops_per_device"};
 
-static const int64_t MAX_STEPS = (int64_t)1 << 50; // an axis must tell one from the next
+static const int64_t MAX_STEPS = (int64_t)1 << 50; // keeps steps distinct as doubles on an axis
 
 typedef struct {
     int64_t step;
     double loss;
 } StepLoss;
 
-// The first run's losses, which are all that grows with a run's length, and only in a comparison.
+// The first run's losses, kept only to compare other runs with. Nothing else in a report grows with
+// the length of a run.
 typedef struct {
     StepLoss *items;
     size_t count;
@@ -148,9 +142,9 @@ typedef struct {
 
 typedef struct {
     ReportedRun *run;
-    Baseline *baseline; // NULL for a lone run
+    Baseline *baseline; // NULL if there is only one run
     bool is_baseline;
-    size_t next; // in the baseline
+    size_t next; // the next index to look at in the baseline
 } MetricsReader;
 
 static double number_or_nan(const json_t *value) {
@@ -210,16 +204,53 @@ static bool read_recipe(ReportedRun *run, Error *error) {
     return ok;
 }
 
-// A job writes these as it ends. The page is of use without them.
+static void add_event(OpTimes *times, json_t *event) {
+    const char *name, *category;
+    OpTime time = {0};
+    if (json_unpack(event, "{s:s, s:s, s:F, s?{s?F}}", "name", &name, "cat", &category, "dur",
+                    &time.seconds, "args", "roofline_us", &time.roofline_seconds) != 0)
+        return;
+    time.seconds /= 1e6;
+    time.roofline_seconds /= 1e6;
+    if (strcmp(category, "op") == 0) {
+        op_times_add(times, name, time);
+    } else if (strcmp(name, WAIT_SPAN) == 0) {
+        op_times_add(times, "waiting for ranks", time);
+    } else if (starts_with(name, "step ")) {
+        times->seconds = time.seconds;
+        times->step = strtoll(name + strlen("step "), NULL, 10);
+    }
+}
+
+// A trace may be far too large to parse whole, so it is read by lines, each of which is one event.
+static bool op_times_read(OpTimes *times, const char *path, Error *error) {
+    FILE *stream = fopen(path, "re");
+    if (!stream)
+        return fail_input(error, "cannot read %s: %s", path, strerror(errno));
+    char *line = NULL;
+    for (size_t capacity = 0; getline(&line, &capacity, stream) > 0;) {
+        json_t *event = json_loads(line, JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL, NULL);
+        add_event(times, event);
+        json_decref(event);
+    }
+    free(line);
+    fclose(stream);
+    if (times->count && times->seconds > 0)
+        return true;
+    times->count = 0;
+    return fail_input(error, "%s is not a complete Moxie trace", path);
+}
+
+// A job writes trace.json and ranks.json when it ends. The report is still useful without them.
 static void read_extras(ReportedRun *run, const Notes *notes) {
     char *trace = string_format("%s/trace.json", run->folder),
          *path = string_format("%s/ranks.json", run->folder);
     Error error;
     if (path_exists(trace) && !op_times_read(&run->op_times, trace, &error))
-        note(notes, "%s; the report goes without it", error.message);
+        note(notes, "%s; the report leaves it out", error.message);
     json_t *rank_report = NULL;
     if (path_exists(path) && !(rank_report = rank_report_read(run->folder, &error)))
-        note(notes, "%s; the report goes without it", error.message);
+        note(notes, "%s; the report leaves it out", error.message);
     if (json_array_size(json_object_get(rank_report, "ranks")))
         run->ranks = json_incref(json_object_get(rank_report, "ranks"));
     json_decref(rank_report);
@@ -227,7 +258,7 @@ static void read_extras(ReportedRun *run, const Notes *notes) {
     free(trace);
 }
 
-// Each folder's path, without the folders above that all share.
+// Names each run by its path, without the parent folders that all the runs share.
 static void name_runs(Runs *runs) {
     const char *first = runs->items[0].folder;
     size_t shared = 0;
@@ -256,7 +287,7 @@ static bool check_folder(const Runs *runs, const char *folder, const char *typed
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error) {
     *runs = (Runs){0};
     if (folders->count > MAX_RUNS)
-        return fail_input(error, "a page can tell %d runs apart, not %zu", MAX_RUNS,
+        return fail_input(error, "a report can compare at most %d runs, not %zu", MAX_RUNS,
                           folders->count);
     runs->items = allocate(folders->count, sizeof *runs->items);
     bool ok = true;
@@ -285,8 +316,9 @@ void runs_free(Runs *runs) {
     for (ReportedRun *run = runs->items; run && run < runs->items + runs->count; run++) {
         free(run->folder);
         recipe_free(&run->recipe);
-        loads_free(&run->loads);
-        rounding_log_free(&run->quantization);
+        for (int i = 0; i < run->loads.used; i++)
+            free(run->loads.periods[i].tokens);
+        json_decref(run->quantization.latest);
         json_decref(run->ranks);
     }
     free(runs->items);

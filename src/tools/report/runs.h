@@ -1,4 +1,4 @@
-// What a report shows of some runs, gathered in one pass over each one's metrics.
+// The data that a report shows about runs, gathered in one pass over each run's metrics.
 #pragma once
 
 #include <jansson.h>
@@ -6,58 +6,48 @@
 #include "engine/model/params.h"
 #include "tools/plan/hardware.h"
 #include "tools/report/charts.h"
-#include "tools/report/curve.h"
 
-enum { LOAD_PERIODS = 16 };
+enum { MAX_RUNS = COLORS, LOAD_PERIODS = 16 };
 
+// The tokens that were routed to each expert over a range of steps.
 typedef struct {
     int64_t first_step, last_step, records;
     double *tokens; // [layers, experts]
 } LoadPeriod;
 
-// All zeros has seen nothing.
+// A run's expert loads, in memory that does not grow with its length. A layer's imbalance is its
+// maximum expert load divided by its mean load.
 typedef struct {
     int64_t layers, experts;
-    Curve worst, mean; // over the layers, of the busiest expert's load over an even one
-    Curve idle;        // per cent of the experts that got no token
+    Curve worst, mean; // the highest and the mean imbalance of the layers
+    Curve idle;        // the percentage of experts that received no token
     LoadPeriod periods[LOAD_PERIODS];
     int used;
-    int64_t period_records; // doubles when the periods run out
+    int64_t period_records; // the records in a full period; doubles when the periods run out
 } ExpertLoads;
 
-// `table` is a line's expert_load. It is passed over unless it has the shape of the first.
-void loads_add(ExpertLoads *loads, int64_t step, const json_t *table);
-
-// The last two periods together: between 6% and a quarter of a long run. There must be some. The
-// caller frees the tokens.
+// Returns the sum of the last two periods, which cover 6% to 25% of a long run. There must be at
+// least one period. The caller frees the tokens.
 LoadPeriod loads_recent(const ExpertLoads *loads);
-
-void loads_free(ExpertLoads *loads);
 
 typedef enum { MEASURE_UNDERFLOW, MEASURE_ERROR, MEASURES } QuantizationMeasure;
 
-extern const char *const OPERAND_NAMES[OPERANDS];
+extern const char *const QUANTIZED_OPERANDS[OPERANDS];
 
-// All zeros has seen nothing.
+// What a run's numerics reports say about quantization to MXFP8.
 typedef struct {
-    Curve worst[MEASURES][OPERANDS]; // per cent, over the matrices
-    json_t *latest;                  // {MATRIX: {OPERAND: {MEASURE: share}}}
+    Curve worst[MEASURES][OPERANDS]; // the highest percentage of any matrix
+    json_t *latest;                  // {MATRIX: {OPERAND: {MEASURE: fraction}}}
     int64_t latest_step;
 } QuantizationLog;
 
-// `report` is a line's mxfp8, or NULL.
-void quantization_log_add(QuantizationLog *log, int64_t step, json_t *report);
-void rounding_log_free(QuantizationLog *log);
-
-// Of one matrix in a report. It is infinite if the report says that it was not finite.
+// Returns one matrix's measure from a numerics report, or infinity if it was not finite.
 double quantization_percent(const json_t *matrix, QuantizationMeasure measure, int operand);
-
-enum { MAX_RUNS = COLORS };
 
 typedef enum {
     METRIC_LM_LOSS,
     METRIC_VAL_LOSS,
-    METRIC_MTP_LOSS, // these three are 0 while off, and such steps are left out
+    METRIC_MTP_LOSS, // this and the next two are 0 while disabled, and those steps are left out
     METRIC_INDEXER_LOSS,
     METRIC_BALANCE_LOSS,
     METRIC_GRAD_NORM,
@@ -65,28 +55,28 @@ typedef enum {
     METRIC_STEP_TIME,
     METRIC_TOKENS_PER_S,
     METRIC_TFLOPS,
-    METRIC_LOSS_DIFFERENCE, // lm_loss less the first run's, at the steps that both have
+    METRIC_LOSS_DIFFERENCE, // lm_loss minus the first run's, at the steps that both runs have
     METRIC_COUNT
 } Metric;
 
 typedef struct {
-    char *folder;     // absolute
-    const char *name; // the end of that, with enough to tell it from the others
+    char *folder;     // an absolute path
+    const char *name; // enough of the end of that path to distinguish it from the other runs
     Recipe recipe;
-    int64_t first_step, last_step; // 0 if there are none yet
+    int64_t first_step, last_step; // 0 if the run has no steps yet
     int64_t skipped, first_skipped;
     double tokens, peak_bytes; // at the last step
     Curve curves[METRIC_COUNT];
     ExpertLoads loads;
     QuantizationLog quantization;
     OpTimes op_times;
-    json_t *ranks; // those of ranks.json, or NULL
+    json_t *ranks; // the array in ranks.json, or NULL
 } ReportedRun;
 
 typedef struct {
     ReportedRun *items;
     int count;
-    int64_t first_step, last_step; // of any
+    int64_t first_step, last_step; // over all the runs
 } Runs;
 
 bool folder_is_reportable(const char *folder);
@@ -95,7 +85,7 @@ bool folder_is_reportable(const char *folder);
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error);
 void runs_free(Runs *runs);
 
-// For legends: empty if there is no other run to tell it from.
+// Returns a run's name for a legend, which is empty if the report has only one run.
 static inline const char *run_label(const Runs *runs, int index) {
     return runs->count > 1 ? runs->items[index].name : "";
 }

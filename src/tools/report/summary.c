@@ -1,11 +1,9 @@
-#include <math.h>
+// The summary at the top of a page: the recipe, the runs' latest figures, and warnings.
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
 #include "config/differences.h"
 #include "tools/plan/plan.h"
-#include "tools/report/page.h"
 #include "tools/report/sections.h"
 
 static void draw_value(Html *page, const Recipe *recipe, const char *key) {
@@ -23,7 +21,7 @@ static void draw_model(Html *page, const Recipe *r) {
          format_count((double)counts.parameters).text, format_count((double)counts.active).text,
          (long long)m->num_hidden_layers, format_grouped(m->hidden_size).text);
     if (recipe_has_experts(r))
-        html(page, "; %lld of %lld experts a token", (long long)m->num_experts_per_tok,
+        html(page, "; %lld of %lld experts per token", (long long)m->num_experts_per_tok,
              (long long)m->n_routed_experts);
     if (r->lora.rank)
         html(page, "; LoRA of rank %lld", (long long)r->lora.rank);
@@ -37,56 +35,67 @@ void draw_recipe_facts(Html *page, const Recipe *r) {
     draw_value(page, r, "precision");
     html(page, " with ");
     draw_value(page, r, "optimizer.name");
-    html(page, "; %s × %s tokens a step, in micro-batches of %lld; recomputation: ",
+    html(page, "; %s × %s tokens per step, in micro-batches of %lld; activation recomputation: ",
          format_grouped(r->train.global_batch).text, format_grouped(r->train.seq_len).text,
          (long long)r->train.micro_batch);
     draw_value(page, r, "train.recompute");
     html(page, "</dd>\n");
     if (p->tp > 1 || p->cp > 1 || p->pp > 1 || p->ep > 1)
-        html(page,
-             "<dt>Layout</dt><dd>pipeline %lld, expert %lld, tensor %lld, context %lld</dd>\n",
+        html(page, "<dt>Parallelism</dt><dd>PP %lld, EP %lld, TP %lld, CP %lld</dd>\n",
              (long long)p->pp, (long long)p->ep, (long long)p->tp, (long long)p->cp);
 }
 
-// Returns whether it differs, and draws it only then, and if there is a page.
-static bool draw_difference(Html *page, const Setting *s, const Recipe *const *recipes, int count) {
+static bool setting_differs(const Setting *s, const Runs *runs) {
     if (s->flags & INPUT_ONLY || s->kind == SETTING_FIXED || strcmp(s->key, "out") == 0)
         return false;
-    StringList values = {0};
+    char *first = setting_describe(s, &runs->items[0].recipe);
     bool differs = false;
-    for (int i = 0; i < count; i++) {
-        string_list_take(&values, setting_describe(s, recipes[i]));
-        differs |= strcmp(values.items[i], values.items[0]) != 0;
+    for (int i = 1; i < runs->count; i++) {
+        char *value = setting_describe(s, &runs->items[i].recipe);
+        differs |= strcmp(value, first) != 0;
+        free(value);
     }
-    if (differs && page) {
-        html(page, "<tr><th><code>%s</code></th>", s->key);
-        for (int i = 0; i < count; i++)
-            html(page, "<td>%s</td>", values.items[i]);
-        html(page, "</tr>\n");
-    }
-    string_list_free(&values);
+    free(first);
     return differs;
 }
 
-void draw_recipe_differences(Html *page, const Recipe *const *recipes, const char *const *names,
-                             int count) {
+static void draw_recipe_differences(Html *page, const Runs *runs) {
     const Setting *s = SETTINGS;
-    while (s->key && !draw_difference(NULL, s, recipes, count))
+    while (s->key && !setting_differs(s, runs))
         s++;
     if (!s->key) {
         html(page, "<p>The runs have the same settings.</p>\n");
         return;
     }
     html(page, "<div class=scroll><table class=words><thead><tr><th>Settings that differ</th>");
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < runs->count; i++) {
         html(page, "<th>");
         page_legend_key(page, i, KEY_BLOCK);
-        html(page, "%s</th>", names[i]);
+        html(page, "%s</th>", runs->items[i].name);
     }
     html(page, "</tr></thead><tbody>\n");
-    for (; s->key; s++)
-        draw_difference(page, s, recipes, count);
+    for (; s->key; s++) {
+        if (!setting_differs(s, runs))
+            continue;
+        html(page, "<tr><th><code>%s</code></th>", s->key);
+        for (int i = 0; i < runs->count; i++) {
+            html(page, "<td>");
+            draw_value(page, &runs->items[i].recipe, s->key);
+            html(page, "</td>");
+        }
+        html(page, "</tr>\n");
+    }
     html(page, "</tbody></table></div>\n");
+}
+
+void draw_caveats(Html *page, const char *name, const Recipe *recipe) {
+    StringList caveats = recipe_caveats(recipe);
+    char *list = string_list_join(&caveats, "; ");
+    if (caveats.count)
+        html(page, "<p class=warning><b>%s%s train-equivalent:</b> %s.</p>\n", name,
+             *name ? " is not" : "Not", list);
+    free(list);
+    string_list_free(&caveats);
 }
 
 void draw_whole_recipe(Html *page, const char *name, const Recipe *recipe) {
@@ -117,7 +126,7 @@ typedef struct {
 
 static SummaryFigure recent_mean(const char *name, const Curve *curve, ShortText value) {
     SummaryFigure f = {name, value, .absent = !curve->used};
-    snprintf(f.detail, sizeof f.detail, "mean of the last %lld",
+    snprintf(f.detail, sizeof f.detail, "mean of the last %lld steps",
              (long long)min_i64(RECENT_VALUES, curve->whole.count + curve->whole.gaps));
     return f;
 }
@@ -135,10 +144,10 @@ static SummaryFigure figure_of(const ReportedRun *run, FigureKind kind) {
                  format_grouped(run->recipe.train.steps).text, format_count(run->tokens).text);
         return f;
     case FIGURE_LOSS:
-        return recent_mean("LM loss", loss, format_digits(curve_recent_mean(loss), 5));
+        return recent_mean("LM loss", loss, format_digits(curve_recent_mean(loss, false), 5));
     case FIGURE_DIFFERENCE:
         return recent_mean("Difference", difference,
-                           format_signed(curve_recent_mean(difference), 2));
+                           format_signed(curve_recent_mean(difference, false), 2));
     case FIGURE_VALIDATION:
         f = (SummaryFigure){"Validation loss", format_digits(curve_last(held_out), 5),
                             .absent = !held_out->used};
@@ -146,14 +155,15 @@ static SummaryFigure figure_of(const ReportedRun *run, FigureKind kind) {
                  format_grouped(held_out->whole.last).text);
         return f;
     case FIGURE_TOKENS_PER_S:
-        return recent_mean("Tokens/s", speed, format_digits(curve_recent_rate(speed), 3));
+        return recent_mean("Tokens/s", speed, format_digits(curve_recent_mean(speed, true), 3));
     case FIGURE_STEP_TIME:
-        return recent_mean("Step time", time, format_seconds(curve_recent_mean(time)));
+        return recent_mean("Step time", time, format_seconds(curve_recent_mean(time, false)));
     case FIGURE_TFLOPS:
-        return recent_mean("TFLOP/s a device", tflops, format_digits(curve_recent_rate(tflops), 3));
+        return recent_mean("TFLOP/s per device", tflops,
+                           format_digits(curve_recent_mean(tflops, true), 3));
     default:
-        return (SummaryFigure){"Peak memory", format_bytes(run->peak_bytes), "fullest device",
-                               run->peak_bytes <= 0};
+        return (SummaryFigure){"Peak memory", format_bytes(run->peak_bytes),
+                               "highest of any device", run->peak_bytes <= 0};
     }
 }
 
@@ -191,12 +201,8 @@ static void draw_comparison(Html *page, const Runs *runs) {
             html(page, "<th>%s</th>", figure_of(runs->items, kind).name);
     }
     html(page, "<th>Hardware</th></tr></thead><tbody>\n");
-    const Recipe *recipes[MAX_RUNS];
-    const char *names[MAX_RUNS];
     for (int i = 0; i < runs->count; i++) {
         const ReportedRun *run = &runs->items[i];
-        recipes[i] = &run->recipe;
-        names[i] = run->name;
         html(page, "<tr><th>");
         page_legend_key(page, i, KEY_BLOCK);
         html(page, "%s</th>", run->name);
@@ -212,25 +218,23 @@ static void draw_comparison(Html *page, const Runs *runs) {
     }
     html(page,
          "</tbody></table></div>\n<p class=note>LM loss and speeds are means of each run's last "
-         "%d steps. The difference is in LM loss from %s, over the last %d steps that both "
-         "have.</p>\n",
-         RECENT_VALUES, names[0], RECENT_VALUES);
-    draw_recipe_differences(page, recipes, names, runs->count);
+         "%d steps. The difference is a run's LM loss minus that of %s, over the last %d steps "
+         "that both have.</p>\n",
+         RECENT_VALUES, runs->items[0].name, RECENT_VALUES);
+    draw_recipe_differences(page, runs);
 }
 
 static void draw_warnings(Html *page, const ReportedRun *run, const char *label) {
-    StringList caveats = recipe_caveats(&run->recipe);
-    page_caveats(page, label, &caveats);
-    string_list_free(&caveats);
+    draw_caveats(page, label, &run->recipe);
     if (run->skipped)
         html(page,
-             "<p class=failure><b>%s%s%s step%s skipped</b> for a loss or gradient that was not "
+             "<p class=failure><b>%s%s%s step%s skipped</b> because a loss or gradient was not "
              "finite, first at step %s.</p>\n",
              label, *label ? ": " : "", format_grouped(run->skipped).text,
              run->skipped > 1 ? "s were" : " was", format_grouped(run->first_skipped).text);
     if (run->last_step < run->recipe.train.steps)
         html(page,
-             "<p class=absent>%s is at step %s of %s: it is still going, or was stopped.</p>\n",
+             "<p class=absent>%s is at step %s of %s: it is still running, or was stopped.</p>\n",
              *label ? label : "The run", format_grouped(run->last_step).text,
              format_grouped(run->recipe.train.steps).text);
 }

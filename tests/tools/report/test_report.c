@@ -20,7 +20,7 @@ static int occurrences(const char *text, const char *part) {
     return count;
 }
 
-// From the first `start` up to the next `end`.
+// Returns the text between the first `start` and the next `end`.
 static const char *between(const char *text, const char *start, const char *end) {
     assert_contains(text, start);
     text = strstr(text, start) + strlen(start);
@@ -36,7 +36,7 @@ static const char *values(const char *page, const char *title) {
     return between(figure(page, title), "data-values=\"", "\"");
 }
 
-// A run of two layers and MTP, with four experts. `metrics` may be NULL.
+// Writes the folder of a run with two layers, MTP and four experts. `metrics` may be NULL.
 static void write_run(const char *folder, const char *metrics) {
     assert_ok(folder_create(folder, &error));
     write_text(text_of("%s/recipe.yaml", folder), read_file(FIXTURES "/run_v2/recipe.yaml", NULL));
@@ -61,7 +61,7 @@ static void a_resumed_run_has_every_section_with_its_own_figures(void **state) {
     assert_int_equal(occurrences(values(page, "Underflow"), " "), 2);
     assert_contains(page, "<th>self_attn.o_proj</th>");
     assert_contains(figure(page, "One profiled step"), "<span>matmul</span>");
-    const char *memory = figure(page, "Memory of a device");
+    const char *memory = figure(page, "Memory per device");
     assert_contains(memory, "<title>activations: ");
     assert_contains(memory, "% of ");
 
@@ -84,7 +84,7 @@ static void runs_of_earlier_releases_say_what_would_record_the_rest(void **state
         assert_contains(page, "<code>train.profile=true</code>");
         assert_contains(page, "<code>precision=mxfp8</code>");
         assert_contains(page, "<code>--hardware NAME</code>");
-        // The steps' loads sum to 34, 36, 26, 32 and 34, 22, 30, 42, where 32 is even.
+        // The steps' loads sum to 34, 36, 26, 32 and 34, 22, 30, 42, where the mean is 32.
         assert_contains(page,
                         "data-layers=\"1,MTP\" data-percents=\"106,112,81,100,106,69,94,131\"");
     }
@@ -159,24 +159,24 @@ static void a_trace_is_summed_by_op_and_a_broken_one_is_left_out(void **state) {
     const char *bars = figure(page_of("run"), "One profiled step");
     assert_contains(between(bars, "<span>", "</div>"), "6.00 ms</b><i>60.0%</i><small>50% of");
     assert_contains(between(bars, "waiting for ranks", "</div>"), "5.0%");
-    assert_contains(between(bars, "all else", "</div>"), "2.50 ms");
+    assert_contains(between(bars, "everything else", "</div>"), "2.50 ms");
     write_text("run/trace.json", "{\"traceEvents\":[\n{\"dur\":1000,\"na");
     write_text("run/ranks.json", "[");
-    assert_int_equal(occurrences(run_moxie(0, "report run"), "the report goes without it"), 2);
+    assert_int_equal(occurrences(run_moxie(0, "report run"), "the report leaves it out"), 2);
 }
 
 static void a_plan_shows_its_stages_and_what_would_fit(void **state) {
     const char *page = page_of("tiny parallel.pp=2 --hardware h100 --devices 4");
-    const char *memory = figure(page, "Memory of a device");
+    const char *memory = figure(page, "Memory per device");
     assert_int_equal(occurrences(memory, "<span>stage "), 2);
     assert_contains(figure(page, "Time per op"), "pipeline bubble");
-    assert_contains(figure(page, "What a device sends"), "gradients");
+    assert_contains(figure(page, "Bytes sent per device"), "gradients");
     assert_contains(page, "no measurement of Moxie");
     assert_null(strstr(page, "does not fit"));
     page = page_of("tiny train.seq_len=65536 train.global_batch=64 train.micro_batch=64 "
                    "--hardware h100");
-    assert_contains(page, "It would with <code>");
-    assert_contains(figure(page, "Memory of a device"), "class=limit");
+    assert_contains(page, "It would fit with <code>");
+    assert_contains(figure(page, "Memory per device"), "class=limit");
 }
 
 static void the_ops_of_a_forecast_add_up_to_its_compute(void **state) {
@@ -232,7 +232,7 @@ static void bad_requests_are_refused_and_replace_nothing(void **state) {
         {"runs/typo", "runs/typo is not a run's folder"},
         {"run/metrics.jsonl", "give the run's folder"},
         {"run ./run", "given twice"},
-        {"run run run run run run run run run", "8 runs apart, not 9"},
+        {"run run run run run run run run run", "at most 8 runs, not 9"},
         {"run train.steps=3", "only a plan takes settings"},
         {"run --devices 3", "only a plan takes settings"},
         {"run --hardware h1000", "h1000"},

@@ -1,5 +1,5 @@
-// Read-outs under the pointer. The page is whole without them. They are built from text nodes, so
-// that names stay text.
+// Tooltips for the charts. The page is complete without this script. Tooltips are built from text
+// nodes, so a name is never parsed as HTML.
 "use strict";
 
 const readout = document.body.appendChild(document.createElement("div"));
@@ -15,7 +15,7 @@ function figure(value) {
   return isTiny ? value.toExponential(3) : value.toLocaleString("en", { maximumSignificantDigits: 6 });
 }
 
-// `describe` takes the pointer's place in the plot, from 0 to 1 each way, and gives the rows to show.
+// `describe` takes the pointer's x and y in the plot, from 0 to 1, and returns the tooltip's rows.
 function follow(plot, describe, leave = () => {}) {
   const show = (event) => {
     const frame = plot.parentNode.getBoundingClientRect(), style = getComputedStyle(plot.parentNode);
@@ -26,7 +26,7 @@ function follow(plot, describe, leave = () => {}) {
     readout.hidden = !readout.firstChild;
     readout.style.left = "0";
     const { width, height } = readout.getBoundingClientRect();
-    const beside = (at, size, room) => `${Math.max(4, at + 16 + size < room ? at + 16 : at - 16 - size)}px`;
+    const beside = (at, size, limit) => `${Math.max(4, at + 16 + size < limit ? at + 16 : at - 16 - size)}px`;
     readout.style.left = beside(event.clientX, width, document.documentElement.clientWidth);
     readout.style.top = beside(event.clientY, height, innerHeight);
   };
@@ -40,8 +40,8 @@ function follow(plot, describe, leave = () => {}) {
 
 function readPoint(text) {
   const numbers = text.split(" ").map(Number);
-  const [first, last, mean, least, most] = numbers.length > 2 ? numbers : [numbers[0], ...numbers];
-  return { first, last, mean, least, most, x: (first + last) / 2 };
+  const [first, last, mean, min, max] = numbers.length > 2 ? numbers : [numbers[0], ...numbers];
+  return { first, last, mean, min, max, x: (first + last) / 2 };
 }
 
 function nearest(points, x) {
@@ -65,7 +65,7 @@ function followLines(plot) {
     plot.append(cursor);
     return [element("b", where(best)), ...points.map((point, i) => {
       const row = element("div", ""), remarks = [];
-      if (point.least < point.most) remarks.push(`${figure(point.least)} to ${figure(point.most)}`);
+      if (point.min < point.max) remarks.push(`${figure(point.min)} to ${figure(point.max)}`);
       if (where(point) !== where(best)) remarks.push(`at ${where(point)}`);
       row.append(element("span", "● ", groups[i].classList[0]), `${groups[i].dataset.name} `,
         element("b", figure(point.mean)), element("small", ` ${remarks.join(", ")}`));
@@ -80,7 +80,7 @@ function followCells(plot) {
   follow(plot, (across, down) => {
     const row = Math.floor(down * layers.length), expert = Math.floor(across * experts);
     return [element("b", `layer ${layers[row]}, expert ${expert}`),
-      element("div", `${(percents[row * experts + expert] / 100).toFixed(2)} × an even load`)];
+      element("div", `${(percents[row * experts + expert] / 100).toFixed(2)} × the mean load`)];
   });
 }
 
