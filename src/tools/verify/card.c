@@ -68,6 +68,7 @@ static bool read_setup(Card *card, Error *error) {
 
 static bool read_all_evidence(Card *card, Error *error) {
     StringList names;
+    json_object_clear(card->evidence);
     bool ok = folder_list(card->evidence_folder, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
         const char *name = names.items[i];
@@ -172,13 +173,9 @@ bool card_save(Card *card, Error *error) {
 }
 
 bool card_put(Card *card, json_t *evidence, Error *error) {
-    const char *name = text_in(evidence, "item");
-    json_t *entry = item_compose(card, name, evidence, error);
+    json_t *entry = item_compose(card, text_in(evidence, "item"), evidence, error);
     const bool ok = entry && evidence_write(card->evidence_folder, evidence, error);
     json_decref(entry);
     // The evidence is read back, so that the card depends only on what the files hold.
-    return ok &&
-           json_object_set_new(card->evidence, name,
-                               evidence_read(card->evidence_folder, name, error)) == 0 &&
-           card_save(card, error);
+    return ok && read_all_evidence(card, error) && card_save(card, error);
 }

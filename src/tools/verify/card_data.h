@@ -17,7 +17,7 @@ typedef struct {
     char *recipe_text; // the text of recipe.yaml, which every command of the card starts from
     Recipe recipe;
     json_t *setup;    // steps, repeats, long_context and inputs
-    json_t *evidence; // each item's and tuning run's evidence, by name
+    json_t *evidence; // each item's and tuning run's evidence by name, in sorted order
     json_t *stated;   // the contents of card.yaml
     int version;      // selects the evaluation rules; opening the card to change it upgrades this
     int lock;

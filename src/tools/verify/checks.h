@@ -1,10 +1,24 @@
-// The checks, which run commands in the work folder and gather evidence, and the steps that they
-// share. A command is the card's recipe followed by as few overriding settings as possible.
+// Runs an item's check on this machine, and stores the evidence in the card. A check runs commands
+// in the work folder, each with the card's recipe and as few overriding settings as possible.
 #pragma once
 
 #include "tools/verify/work_folder.h"
 
-// Each check starts the names of its files with its item's name and a hyphen.
+typedef enum {
+    TRIAL_RECORDED, // the check ran, and was verified or not
+    TRIAL_NOT_RUN,  // it cannot run here; the card says so, unless it has earlier evidence
+    TRIAL_REFUSED,  // as above, but because of bad input
+    TRIAL_ABORTED,  // the card is unchanged, and no further check should run
+} TrialResult;
+
+// `name` is an item or a tuning run. Every result but the first sets `error`.
+TrialResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error);
+
+// Fails unless a tuning run may use these settings.
+bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);
+
+// The rest of this header is for the checks themselves. Each check starts the names of its files
+// with its item's name and a hyphen.
 bool check_round_trip(WorkFolder *work, Error *error);
 bool check_forward_match(WorkFolder *work, Error *error);
 bool check_inference(WorkFolder *work, Error *error);

@@ -42,7 +42,7 @@ static const char *first_unmet(const json_t *criteria) {
     return NULL;
 }
 
-static void put_status(json_t *entry, const Evaluation *e) {
+static void put_status(json_t *entry, const ItemEvaluation *e) {
     const char *unmet = first_unmet(e->criteria);
     const bool crashed = json_object_get(e->evidence, "error");
     char *reason = crashed ? string_copy(text_in(e->evidence, "error"))
@@ -70,14 +70,14 @@ static void put_provenance(json_t *entry, const Card *card, const json_t *eviden
 
 static json_t *evaluate(const Card *card, const Item *item, const json_t *evidence,
                         const Recipe *recipe) {
-    Evaluation e = {.card = card,
-                    .evidence = evidence,
-                    .observed = json_object_get(evidence, "observed"),
-                    .metrics = json_object_get(evidence, "metrics"),
-                    .recipe = recipe,
-                    .criteria = json_object(),
-                    .figures = json_object(),
-                    .differences = json_array()};
+    ItemEvaluation e = {.card = card,
+                        .evidence = evidence,
+                        .observed = json_object_get(evidence, "observed"),
+                        .metrics = json_object_get(evidence, "metrics"),
+                        .recipe = recipe,
+                        .criteria = json_object(),
+                        .figures = json_object(),
+                        .differences = json_array()};
     if (!json_object_get(evidence, "error") || json_object_size(e.metrics))
         item->evaluate(&e);
     const char *intended = card->recipe.cluster.hardware;
@@ -153,41 +153,21 @@ static json_t *gather_claims(const Card *card, const json_t *model, const json_t
     return claims;
 }
 
-static bool add_entry(json_t *entries, const Card *card, const char *name, const char *key,
-                      Error *error) {
-    return json_object_set_new(
-               entries, key,
-               item_compose(card, name, json_object_get(card->evidence, name), error)) == 0;
-}
-
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
-// Tuning runs are sorted by name, so the card does not depend on the order in which they ran.
-static bool add_tuning(json_t *tuning, const Card *card, Error *error) {
-    StringList names = {0};
-    const char *name;
-    json_t *evidence;
-    json_object_foreach (card->evidence, name, evidence) {
-        if (starts_with(name, TUNING))
-            string_list_take(&names, string_copy(name));
-    }
-    if (names.count)
-        qsort(names.items, names.count, sizeof *names.items, compare_names);
-    bool ok = true;
-    for (size_t i = 0; ok && i < names.count; i++)
-        ok = add_entry(tuning, card, names.items[i], names.items[i] + strlen(TUNING), error);
-    string_list_free(&names);
-    return ok;
-}
-
 json_t *card_compose(const Card *card, Error *error) {
     json_t *items = json_object(), *tuning = json_object(), *model = describe_model(card);
     bool ok = true;
     for (const Item *item = ITEMS; ok && item < ITEMS + ITEM_COUNT; item++)
-        ok = add_entry(items, card, item->name, item->name, error);
-    ok = ok && add_tuning(tuning, card, error);
+        ok = json_object_set_new(items, item->name,
+                                 item_compose(card, item->name,
+                                              json_object_get(card->evidence, item->name),
+                                              error)) == 0;
+    const char *name;
+    json_t *evidence;
+    json_object_foreach (card->evidence, name, evidence) {
+        if (ok && starts_with(name, TUNING))
+            ok = json_object_set_new(tuning, name + strlen(TUNING),
+                                     item_compose(card, name, evidence, error)) == 0;
+    }
     json_t *composed = json_pack(
         "{s:s, s:i, s:O?, s:O?, s:o, s:o, s:O, s:o, s:o}", "format", CARD_FORMAT, "version",
         card->version, "title", json_object_get(card->stated, "title"), "summary",

@@ -9,7 +9,6 @@
 
 #include "base/file.h"
 #include "base/nearest.h"
-#include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 
@@ -21,7 +20,7 @@
     "precision train.steps indexer.dense_steps indexer.warmup_steps device train.threads " \
     "train.backend loss.chunk parallel.domain parallel.timeout env."
 
-PRINTF_LIKE(3) static void criterion(Evaluation *e, bool is_met, const char *format, ...) {
+PRINTF_LIKE(3) static void criterion(ItemEvaluation *e, bool is_met, const char *format, ...) {
     char description[200];
     va_list arguments;
     va_start(arguments, format);
@@ -31,25 +30,25 @@ PRINTF_LIKE(3) static void criterion(Evaluation *e, bool is_met, const char *for
 }
 
 // Copies an observed number into the figures, and returns it.
-static double report_observed(Evaluation *e, const char *key) {
+static double report_observed(ItemEvaluation *e, const char *key) {
     put_figure(e->figures, key, number_in(e->observed, key));
     return number_in(e->observed, key);
 }
 
 // Whether the runs were made elsewhere, and added with `moxie verify record`.
-static bool was_recorded(const Evaluation *e) {
+static bool was_recorded(const ItemEvaluation *e) {
     return json_is_true(json_object_get(e->observed, "recorded"));
 }
 
-static void note_substitute_weights(Evaluation *e) {
+static void note_substitute_weights(ItemEvaluation *e) {
     if (!card_input(e->card, "weights"))
         append_text(e->differences, "the weights come from %lld steps of pre-training",
                     (long long)card_setup(e->card, "steps"));
 }
 
 // A recorded run's files were on another machine, so only their names can be compared.
-static void note_other_input(Evaluation *e, const char *role, const char *key, char *const *paths,
-                             size_t count) {
+static void note_other_input(ItemEvaluation *e, const char *role, const char *key,
+                             char *const *paths, size_t count) {
     const json_t *names = json_object_get(card_input(e->card, role), "names");
     bool same = json_array_size(names) == count;
     for (size_t i = 0; same && i < count; i++) {
@@ -64,7 +63,7 @@ static void note_other_input(Evaluation *e, const char *role, const char *key, c
 }
 
 // Adds to the differences each setting of the runs that is not the card's, apart from `ignored`.
-static void note_changes(Evaluation *e, const char *ignored) {
+static void note_changes(ItemEvaluation *e, const char *ignored) {
     const Recipe *r = e->recipe;
     if (was_recorded(e)) {
         note_other_input(e, "weights", "model.weights", &r->model_weights,
@@ -81,7 +80,7 @@ static void note_changes(Evaluation *e, const char *ignored) {
 }
 
 // Reports a run's losses and memory. It must have run `steps` steps, all finite and none skipped.
-static void evaluate_stability(Evaluation *e, const RunFigures *run, int64_t steps) {
+static void evaluate_stability(ItemEvaluation *e, const RunFigures *run, int64_t steps) {
     const bool has_mtp = e->recipe->mtp.depth > 0;
     json_put_integer(e->figures, "steps", run->steps);
     put_figure(e->figures, "first_lm_loss", run->first_lm);
@@ -102,7 +101,7 @@ static void evaluate_stability(Evaluation *e, const RunFigures *run, int64_t ste
 
 // `distance` is the largest relative difference between the losses and gradient norms of two runs.
 // It must be 0 wherever the back end is deterministic.
-static void evaluate_agreement(Evaluation *e, double distance, const char *subject) {
+static void evaluate_agreement(ItemEvaluation *e, double distance, const char *subject) {
     const TrainSettings *train = &e->recipe->train;
     const bool is_exact = train->repeatable || train->device == DEVICE_CPU;
     put_figure(e->figures, "largest_difference", distance);
@@ -111,7 +110,7 @@ static void evaluate_agreement(Evaluation *e, double distance, const char *subje
               is_exact ? "bit for bit" : "within 1%");
 }
 
-static void evaluate_tensors(Evaluation *e, const char *subject) {
+static void evaluate_tensors(ItemEvaluation *e, const char *subject) {
     const double in = report_observed(e, "tensors_in"), out = report_observed(e, "tensors_out"),
                  same = report_observed(e, "tensors_unchanged");
     if (*text_in(e->observed, "first_changed"))
@@ -125,12 +124,12 @@ static void evaluate_tensors(Evaluation *e, const char *subject) {
 static const double FP32_ERROR = 1e-3;
 static const double MIN_COSINE = 0.99;
 
-static void evaluate_round_trip(Evaluation *e) {
+static void evaluate_round_trip(ItemEvaluation *e) {
     note_substitute_weights(e);
     evaluate_tensors(e, "the exported tensors");
 }
 
-static void evaluate_forward_match(Evaluation *e) {
+static void evaluate_forward_match(ItemEvaluation *e) {
     const json_t *o = e->observed;
     const double ours = number_in(o, "sum_of_squares"),
                  theirs = number_in(o, "reference_sum_of_squares"),
@@ -159,7 +158,7 @@ static void evaluate_forward_match(Evaluation *e) {
                     "no sequence is longer than the indexer's top-k, so attention is dense");
 }
 
-static void evaluate_inference(Evaluation *e) {
+static void evaluate_inference(ItemEvaluation *e) {
     const json_t *ids = json_object_get(e->observed, "ids");
     report_observed(e, "prompt_tokens");
     json_put_integer(e->figures, "new_tokens", (int64_t)json_array_size(ids));
@@ -175,11 +174,11 @@ static void evaluate_inference(Evaluation *e) {
 
 static const double MIN_LOSS_DECREASE = 1e-3;
 
-static RunFigures figures_of(const Evaluation *e, const char *run) {
+static RunFigures figures_of(const ItemEvaluation *e, const char *run) {
     return run_figures(json_object_get(e->metrics, run), e->recipe);
 }
 
-static void note_data(Evaluation *e, const char *role) {
+static void note_data(ItemEvaluation *e, const char *role) {
     note_changes(e, LEARNING_SETTINGS);
     if (!card_input(e->card, role) && !was_recorded(e))
         append_text(e->differences, "the training data is generated %s", role);
@@ -187,7 +186,7 @@ static void note_data(Evaluation *e, const char *role) {
 
 // The loss must fall on held-out data. That data is the same before and after training, so the
 // result does not depend on which batches were easy.
-static void evaluate_learning(Evaluation *e, int64_t steps, const char *role) {
+static void evaluate_learning(ItemEvaluation *e, int64_t steps, const char *role) {
     const RunFigures run = figures_of(e, "run");
     const json_t *first = first_held_out(json_object_get(e->metrics, "run"));
     const double before = was_recorded(e) ? number_in(first, "val_loss")
@@ -204,11 +203,11 @@ static void evaluate_learning(Evaluation *e, int64_t steps, const char *role) {
     note_data(e, role);
 }
 
-static void evaluate_pretrain(Evaluation *e) {
+static void evaluate_pretrain(ItemEvaluation *e) {
     evaluate_learning(e, card_setup(e->card, "steps"), "text");
 }
 
-static void evaluate_resume(Evaluation *e) {
+static void evaluate_resume(ItemEvaluation *e) {
     const json_t *stopped = json_object_get(e->metrics, "stopped"),
                  *resumed = json_object_get(e->metrics, "resumed");
     const size_t stop = (size_t)half_of_steps(e->card);
@@ -227,12 +226,12 @@ static void evaluate_resume(Evaluation *e) {
     note_data(e, "text");
 }
 
-static void evaluate_sft(Evaluation *e) {
+static void evaluate_sft(ItemEvaluation *e) {
     note_substitute_weights(e);
     evaluate_learning(e, half_of_steps(e->card), "chats");
 }
 
-static void evaluate_long_context(Evaluation *e) {
+static void evaluate_long_context(ItemEvaluation *e) {
     const int64_t wanted = card_setup(e->card, "long_context");
     note_substitute_weights(e);
     json_put_integer(e->figures, "seq_len", e->recipe->train.seq_len);
@@ -241,7 +240,7 @@ static void evaluate_long_context(Evaluation *e) {
     evaluate_learning(e, long_context_steps(e->card), "text");
 }
 
-static void evaluate_lora(Evaluation *e) {
+static void evaluate_lora(ItemEvaluation *e) {
     const double base = number_in(e->observed, "lm_loss_before");
     note_substitute_weights(e);
     json_put_integer(e->figures, "rank", e->recipe->lora.rank);
@@ -282,7 +281,7 @@ static const char *flops_convention(const Recipe *recipe) {
 
 static const char *const PRECISIONS[] = {"fp32", "bf16", "mxfp8"};
 
-static void put_speed(json_t *figures, const Evaluation *e, const RunFigures *run) {
+static void put_speed(json_t *figures, const ItemEvaluation *e, const RunFigures *run) {
     const double devices = number_in(json_object_get(e->evidence, "hardware"), "devices"),
                  rate = tokens_per_s(e->recipe, run->step_time_s);
     put_figure(figures, "step_time_s", run->step_time_s);
@@ -297,7 +296,7 @@ bool is_noisy(const json_t *figures) {
 }
 
 // The reported speed is the mean over all the runs, so that nobody can pick the best run.
-static void evaluate_speed(Evaluation *e) {
+static void evaluate_speed(ItemEvaluation *e) {
     const json_t *first = json_object_iter_value(json_object_iter((json_t *)e->metrics));
     const size_t count = json_object_size(e->metrics);
     RunFigures all = run_figures(first, e->recipe);
@@ -342,7 +341,7 @@ static void evaluate_speed(Evaluation *e) {
         append_text(e->differences, "the training data is generated text");
 }
 
-static void evaluate_performance(Evaluation *e) {
+static void evaluate_performance(ItemEvaluation *e) {
     const char *precision = item_for(text_in(e->evidence, "item"))->precision;
     json_t *tuned = tuned_settings(e->card, e->evidence);
     criterion(e,
@@ -355,7 +354,7 @@ static void evaluate_performance(Evaluation *e) {
         e->unverified_reason = "there are fewer independent runs than setup.repeats";
 }
 
-static void evaluate_tuning(Evaluation *e) {
+static void evaluate_tuning(ItemEvaluation *e) {
     json_object_set_new(e->figures, "settings",
                         recipe_changes(e->card->recipe_text, text_in(e->evidence, "recipe"),
                                        (ChangeRule){"train.steps", .counts_open = true}));

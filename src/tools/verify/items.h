@@ -13,11 +13,11 @@ typedef struct {
     json_t *criteria;     // maps the description of each criterion to whether it is met
     json_t *figures, *differences;
     const char *unverified_reason; // set if the item is unverified even when it meets the criteria
-} Evaluation;
+} ItemEvaluation;
 
 typedef struct {
     const char *name, *title;
-    void (*evaluate)(Evaluation *evaluation);
+    void (*evaluate)(ItemEvaluation *evaluation);
     bool is_timed;
     const char *precision; // set only for the performance items
 } Item;

@@ -1,7 +1,6 @@
 #include "tools/verify/record.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "engine/backend/choose.h"
 #include "run/log/history.h"

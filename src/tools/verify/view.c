@@ -1,4 +1,4 @@
-// Renders a composed card as Markdown. validate.c relies on the layout, but not on the criterion.
+// Renders a composed card as Markdown. validate.c relies on the layout, but not on the wording.
 #include <ctype.h>
 #include <math.h>
 #include <stdio.h>

@@ -9,7 +9,6 @@
 
 #include "base/file.h"
 #include "base/random.h"
-#include "tools/verify/portable.h"
 
 // A card that is given no data trains on sentences and chats generated from these words. The data
 // is part of the card format, since losses on other data could not be compared.
