@@ -1,60 +1,173 @@
 #include "tools/report/runs.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
 #include "config/stored_run.h"
+#include "engine/parallel/p2p.h"
 #include "run/log/history.h"
 #include "run/recipe/load.h"
 #include "run/train/rank_report.h"
+
+static bool has_shape(const json_t *table, int64_t layers, int64_t experts) {
+    bool ok = layers > 0 && experts > 0 && (int64_t)json_array_size(table) == layers;
+    for (int64_t i = 0; ok && i < layers; i++)
+        ok = (int64_t)json_array_size(json_array_get(table, (size_t)i)) == experts;
+    return ok;
+}
+
+static LoadPeriod empty_period(const ExpertLoads *loads, int64_t step) {
+    return (LoadPeriod){step, step, 0,
+                        allocate((size_t)(loads->layers * loads->experts), sizeof(double))};
+}
+
+static void merge(const ExpertLoads *loads, LoadPeriod *period, const LoadPeriod *later) {
+    period->last_step = later->last_step;
+    period->records += later->records;
+    for (int64_t i = 0; i < loads->layers * loads->experts; i++)
+        period->tokens[i] += later->tokens[i];
+}
+
+// Returns the period that a step belongs to. When all are full, pairs of periods are merged.
+static LoadPeriod *period_for(ExpertLoads *loads, int64_t step) {
+    if (loads->used && loads->periods[loads->used - 1].records < loads->period_records)
+        return &loads->periods[loads->used - 1];
+    if (loads->used == LOAD_PERIODS) {
+        for (int i = 0; i < LOAD_PERIODS; i += 2) {
+            merge(loads, &loads->periods[i], &loads->periods[i + 1]);
+            free(loads->periods[i + 1].tokens);
+            loads->periods[i / 2] = loads->periods[i];
+        }
+        loads->used /= 2;
+        loads->period_records *= 2;
+    }
+    loads->periods[loads->used] = empty_period(loads, step);
+    return &loads->periods[loads->used++];
+}
+
+// Adds a step's expert_load table, which is ignored unless it has the same shape as the first.
+static void loads_add(ExpertLoads *loads, int64_t step, const json_t *table) {
+    if (!loads->used) {
+        loads->layers = (int64_t)json_array_size(table);
+        loads->experts = (int64_t)json_array_size(json_array_get(table, 0));
+        loads->period_records = 1;
+    }
+    if (!has_shape(table, loads->layers, loads->experts))
+        return;
+    LoadPeriod *period = period_for(loads, step);
+    period->last_step = step;
+    period->records++;
+    double worst = NAN, sum = 0, busy_layers = 0, idle = 0;
+    for (int64_t layer = 0; layer < loads->layers; layer++) {
+        const json_t *row = json_array_get(table, (size_t)layer);
+        double all = 0, max = 0;
+        for (int64_t e = 0; e < loads->experts; e++) {
+            const double tokens =
+                fmax(0, (double)json_integer_value(json_array_get(row, (size_t)e)));
+            period->tokens[layer * loads->experts + e] += tokens;
+            all += tokens;
+            max = fmax(max, tokens);
+            idle += tokens == 0;
+        }
+        if (all > 0) {
+            const double imbalance = max * (double)loads->experts / all;
+            worst = fmax(worst, imbalance);
+            sum += imbalance;
+            busy_layers++;
+        }
+    }
+    if (busy_layers > 0) {
+        curve_add(&loads->worst, step, worst);
+        curve_add(&loads->mean, step, sum / busy_layers);
+    }
+    curve_add(&loads->idle, step, 100 * idle / (double)(loads->layers * loads->experts));
+}
+
+LoadPeriod loads_recent(const ExpertLoads *loads) {
+    REQUIRE(loads->used);
+    const int first = loads->used > 1 ? loads->used - 2 : 0;
+    LoadPeriod sum = empty_period(loads, loads->periods[first].first_step);
+    for (int i = first; i < loads->used; i++)
+        merge(loads, &sum, &loads->periods[i]);
+    return sum;
+}
+
+const char *const QUANTIZED_OPERANDS[OPERANDS] = {"input", "weight", "gradient"};
+
+double quantization_percent(const json_t *matrix, QuantizationMeasure measure, int operand) {
+    const json_t *share = json_object_get(json_object_get(matrix, QUANTIZED_OPERANDS[operand]),
+                                          measure == MEASURE_ERROR ? "error" : "underflow");
+    return json_is_null(share) ? INFINITY : 100 * json_number_value(share);
+}
+
+// `report` is the mxfp8 field of a step's metrics, or NULL.
+static void quantization_log_add(QuantizationLog *log, int64_t step, json_t *report) {
+    if (!json_object_size(report))
+        return;
+    for (QuantizationMeasure measure = 0; measure < MEASURES; measure++) {
+        for (int operand = 0; operand < OPERANDS; operand++) {
+            double worst = 0;
+            const char *name;
+            json_t *matrix;
+            json_object_foreach (report, name, matrix)
+                worst = fmax(worst, quantization_percent(matrix, measure, operand));
+            curve_add(&log->worst[measure][operand], step, worst);
+        }
+    }
+    json_decref(log->latest);
+    log->latest = json_incref(report);
+    log->latest_step = step;
+}
 
 static const char *const METRIC_KEYS[METRIC_LOSS_DIFFERENCE] = {
     "lm_loss",   "val_loss", "mtp_loss",    "indexer_loss", "balance_loss",
     "grad_norm", "lr",       "step_time_s", "tokens_per_s", "model_tflops_per_device"};
 
-static const int64_t MAX_STEPS = (int64_t)1 << 50; // an axis must tell one from the next
+static const int64_t MAX_STEPS = (int64_t)1 << 50; // keeps steps distinct as doubles on an axis
 
 typedef struct {
     int64_t step;
     double loss;
 } StepLoss;
 
-// The first run's losses, which are all that grows with a run's length, and only in a comparison.
+// The first run's losses, kept only to compare other runs with. Nothing else in a report grows with
+// the length of a run.
 typedef struct {
     StepLoss *items;
     size_t count;
 } Baseline;
 
 typedef struct {
-    Run *run;
-    Baseline *baseline; // NULL for a lone run
+    ReportedRun *run;
+    Baseline *baseline; // NULL if there is only one run
     bool is_baseline;
-    size_t next; // in the baseline
-} Reading;
+    size_t next; // the next index to look at in the baseline
+} MetricsReader;
 
 static double number_or_nan(const json_t *value) {
     return json_is_number(value) ? json_number_value(value) : NAN;
 }
 
-static void compare_loss(Reading *reading, StepLoss own) {
-    Baseline *base = reading->baseline;
-    if (reading->is_baseline) {
+static void compare_loss(MetricsReader *reader, StepLoss own) {
+    Baseline *base = reader->baseline;
+    if (reader->is_baseline) {
         base->items = grow(base->items, base->count, sizeof *base->items);
         base->items[base->count++] = own;
         return;
     }
-    while (reading->next < base->count && base->items[reading->next].step < own.step)
-        reading->next++;
-    if (reading->next < base->count && base->items[reading->next].step == own.step)
-        curve_add(&reading->run->curves[METRIC_LOSS_DIFFERENCE], own.step,
-                  own.loss - base->items[reading->next].loss);
+    while (reader->next < base->count && base->items[reader->next].step < own.step)
+        reader->next++;
+    if (reader->next < base->count && base->items[reader->next].step == own.step)
+        curve_add(&reader->run->curves[METRIC_LOSS_DIFFERENCE], own.step,
+                  own.loss - base->items[reader->next].loss);
 }
 
 static bool take_step(void *context, json_t *line, Error *error) {
-    Reading *reading = context;
-    Run *run = reading->run;
+    MetricsReader *reader = context;
+    ReportedRun *run = reader->run;
     const int64_t step = json_integer_value(json_object_get(line, "step"));
     if (step <= run->last_step || step > MAX_STEPS)
         return fail_input(error, "%s: step %lld cannot follow step %lld in the metrics",
@@ -72,13 +185,13 @@ static bool take_step(void *context, json_t *line, Error *error) {
     run->tokens = json_number_value(json_object_get(line, "tokens"));
     run->peak_bytes = json_number_value(json_object_get(line, "peak_bytes"));
     loads_add(&run->loads, step, json_object_get(line, "expert_load"));
-    rounding_log_add(&run->rounding, step, json_object_get(line, "mxfp8"));
-    if (reading->baseline)
-        compare_loss(reading, (StepLoss){step, number_or_nan(json_object_get(line, "lm_loss"))});
+    quantization_log_add(&run->quantization, step, json_object_get(line, "mxfp8"));
+    if (reader->baseline)
+        compare_loss(reader, (StepLoss){step, number_or_nan(json_object_get(line, "lm_loss"))});
     return true;
 }
 
-static bool read_recipe(Run *run, Error *error) {
+static bool read_recipe(ReportedRun *run, Error *error) {
     Entries entries = {0};
     char *path = string_format("%s/recipe.yaml", run->folder),
          *text = stored_run_read(&entries, run->folder, SOURCE_RECIPE, error)
@@ -91,16 +204,53 @@ static bool read_recipe(Run *run, Error *error) {
     return ok;
 }
 
-// A job writes these as it ends. The page is of use without them.
-static void read_extras(Run *run, const Notes *notes) {
+static void add_event(OpTimes *times, json_t *event) {
+    const char *name, *category;
+    OpTime time = {0};
+    if (json_unpack(event, "{s:s, s:s, s:F, s?{s?F}}", "name", &name, "cat", &category, "dur",
+                    &time.seconds, "args", "roofline_us", &time.roofline_seconds) != 0)
+        return;
+    time.seconds /= 1e6;
+    time.roofline_seconds /= 1e6;
+    if (strcmp(category, "op") == 0) {
+        op_times_add(times, name, time);
+    } else if (strcmp(name, WAIT_SPAN) == 0) {
+        op_times_add(times, "waiting for ranks", time);
+    } else if (starts_with(name, "step ")) {
+        times->seconds = time.seconds;
+        times->step = strtoll(name + strlen("step "), NULL, 10);
+    }
+}
+
+// A trace may be far too large to parse whole, so it is read by lines, each of which is one event.
+static bool op_times_read(OpTimes *times, const char *path, Error *error) {
+    FILE *stream = fopen(path, "re");
+    if (!stream)
+        return fail_input(error, "cannot read %s: %s", path, strerror(errno));
+    char *line = NULL;
+    for (size_t capacity = 0; getline(&line, &capacity, stream) > 0;) {
+        json_t *event = json_loads(line, JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL, NULL);
+        add_event(times, event);
+        json_decref(event);
+    }
+    free(line);
+    fclose(stream);
+    if (times->count && times->seconds > 0)
+        return true;
+    times->count = 0;
+    return fail_input(error, "%s is not a complete Moxie trace", path);
+}
+
+// A job writes trace.json and ranks.json when it ends. The report is still useful without them.
+static void read_extras(ReportedRun *run, const Notes *notes) {
     char *trace = string_format("%s/trace.json", run->folder),
          *path = string_format("%s/ranks.json", run->folder);
     Error error;
     if (path_exists(trace) && !op_times_read(&run->op_times, trace, &error))
-        note(notes, "%s; the report goes without it", error.message);
+        note(notes, "%s; the report leaves it out", error.message);
     json_t *rank_report = NULL;
     if (path_exists(path) && !(rank_report = rank_report_read(run->folder, &error)))
-        note(notes, "%s; the report goes without it", error.message);
+        note(notes, "%s; the report leaves it out", error.message);
     if (json_array_size(json_object_get(rank_report, "ranks")))
         run->ranks = json_incref(json_object_get(rank_report, "ranks"));
     json_decref(rank_report);
@@ -108,7 +258,7 @@ static void read_extras(Run *run, const Notes *notes) {
     free(trace);
 }
 
-// Each folder's path, without the folders above that all share.
+// Names each run by its path, without the parent folders that all the runs share.
 static void name_runs(Runs *runs) {
     const char *first = runs->items[0].folder;
     size_t shared = 0;
@@ -137,19 +287,19 @@ static bool check_folder(const Runs *runs, const char *folder, const char *typed
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error) {
     *runs = (Runs){0};
     if (folders->count > MAX_RUNS)
-        return fail_input(error, "a page can tell %d runs apart, not %zu", MAX_RUNS,
+        return fail_input(error, "a report can compare at most %d runs, not %zu", MAX_RUNS,
                           folders->count);
     runs->items = allocate(folders->count, sizeof *runs->items);
     bool ok = true;
     for (size_t i = 0; ok && i < folders->count; i++) {
-        Run *run = &runs->items[runs->count++];
+        ReportedRun *run = &runs->items[runs->count++];
         run->folder = path_absolute(folders->items[i]);
         ok = check_folder(runs, run->folder, folders->items[i], error) && read_recipe(run, error);
     }
     Baseline baseline = {0};
-    for (Run *run = runs->items; ok && run < runs->items + runs->count; run++) {
-        Reading reading = {run, runs->count > 1 ? &baseline : NULL, run == runs->items};
-        ok = !history_exists(run->folder) || history_read(run->folder, take_step, &reading, error);
+    for (ReportedRun *run = runs->items; ok && run < runs->items + runs->count; run++) {
+        MetricsReader reader = {run, runs->count > 1 ? &baseline : NULL, run == runs->items};
+        ok = !history_exists(run->folder) || history_read(run->folder, take_step, &reader, error);
         if (ok)
             read_extras(run, notes);
         if (run->first_step && (!runs->first_step || run->first_step < runs->first_step))
@@ -163,11 +313,12 @@ bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error 
 }
 
 void runs_free(Runs *runs) {
-    for (Run *run = runs->items; run && run < runs->items + runs->count; run++) {
+    for (ReportedRun *run = runs->items; run && run < runs->items + runs->count; run++) {
         free(run->folder);
         recipe_free(&run->recipe);
-        loads_free(&run->loads);
-        rounding_log_free(&run->rounding);
+        for (int i = 0; i < run->loads.used; i++)
+            free(run->loads.periods[i].tokens);
+        json_decref(run->quantization.latest);
         json_decref(run->ranks);
     }
     free(runs->items);

@@ -1,17 +1,53 @@
-// What a report shows of some runs, gathered in one pass over each one's metrics.
+// The data that a report shows about runs, gathered in one pass over each run's metrics.
 #pragma once
 
-#include "tools/plan/hardware.h"
-#include "tools/report/loads.h"
-#include "tools/report/op_times.h"
-#include "tools/report/rounding_log.h"
+#include <jansson.h>
 
-enum { MAX_RUNS = COLOURS };
+#include "engine/model/params.h"
+#include "tools/plan/hardware.h"
+#include "tools/report/charts.h"
+
+enum { MAX_RUNS = COLORS, LOAD_PERIODS = 16 };
+
+// The tokens that were routed to each expert over a range of steps.
+typedef struct {
+    int64_t first_step, last_step, records;
+    double *tokens; // [layers, experts]
+} LoadPeriod;
+
+// A run's expert loads, in memory that does not grow with its length. A layer's imbalance is its
+// maximum expert load divided by its mean load.
+typedef struct {
+    int64_t layers, experts;
+    Curve worst, mean; // the highest and the mean imbalance of the layers
+    Curve idle;        // the percentage of experts that received no token
+    LoadPeriod periods[LOAD_PERIODS];
+    int used;
+    int64_t period_records; // the records in a full period; doubles when the periods run out
+} ExpertLoads;
+
+// Returns the sum of the last two periods, which cover 6% to 25% of a long run. There must be at
+// least one period. The caller frees the tokens.
+LoadPeriod loads_recent(const ExpertLoads *loads);
+
+typedef enum { MEASURE_UNDERFLOW, MEASURE_ERROR, MEASURES } QuantizationMeasure;
+
+extern const char *const QUANTIZED_OPERANDS[OPERANDS];
+
+// What a run's numerics reports say about quantization to MXFP8.
+typedef struct {
+    Curve worst[MEASURES][OPERANDS]; // the highest percentage of any matrix
+    json_t *latest;                  // {MATRIX: {OPERAND: {MEASURE: fraction}}}
+    int64_t latest_step;
+} QuantizationLog;
+
+// Returns one matrix's measure from a numerics report, or infinity if it was not finite.
+double quantization_percent(const json_t *matrix, QuantizationMeasure measure, int operand);
 
 typedef enum {
     METRIC_LM_LOSS,
     METRIC_VAL_LOSS,
-    METRIC_MTP_LOSS, // these three are 0 while off, and such steps are left out
+    METRIC_MTP_LOSS, // this and the next two are 0 while disabled, and those steps are left out
     METRIC_INDEXER_LOSS,
     METRIC_BALANCE_LOSS,
     METRIC_GRAD_NORM,
@@ -19,28 +55,28 @@ typedef enum {
     METRIC_STEP_TIME,
     METRIC_TOKENS_PER_S,
     METRIC_TFLOPS,
-    METRIC_LOSS_DIFFERENCE, // lm_loss less the first run's, at the steps that both have
+    METRIC_LOSS_DIFFERENCE, // lm_loss minus the first run's, at the steps that both runs have
     METRIC_COUNT
 } Metric;
 
 typedef struct {
-    char *folder;     // absolute
-    const char *name; // the end of that, with enough to tell it from the others
+    char *folder;     // an absolute path
+    const char *name; // enough of the end of that path to distinguish it from the other runs
     Recipe recipe;
-    int64_t first_step, last_step; // 0 if there are none yet
+    int64_t first_step, last_step; // 0 if the run has no steps yet
     int64_t skipped, first_skipped;
     double tokens, peak_bytes; // at the last step
     Curve curves[METRIC_COUNT];
-    Loads loads;
-    RoundingLog rounding;
+    ExpertLoads loads;
+    QuantizationLog quantization;
     OpTimes op_times;
-    json_t *ranks; // those of ranks.json, or NULL
-} Run;
+    json_t *ranks; // the array in ranks.json, or NULL
+} ReportedRun;
 
 typedef struct {
-    Run *items;
+    ReportedRun *items;
     int count;
-    int64_t first_step, last_step; // of any
+    int64_t first_step, last_step; // over all the runs
 } Runs;
 
 bool folder_is_reportable(const char *folder);
@@ -49,7 +85,7 @@ bool folder_is_reportable(const char *folder);
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error);
 void runs_free(Runs *runs);
 
-// For legends: empty if there is no other run to tell it from.
+// Returns a run's name for a legend, which is empty if the report has only one run.
 static inline const char *run_label(const Runs *runs, int index) {
     return runs->count > 1 ? runs->items[index].name : "";
 }

@@ -1,151 +1,264 @@
-// The trials that train: to learn, and to be timed.
+// The checks that train a model: to test its export, to test that it learns, and to time it.
 #include <stdlib.h>
+#include <string.h>
 
+#include "config/differences.h"
+#include "config/stored_run.h"
+#include "run/checkpoint/archive.h"
+#include "run/hf/weight.h"
 #include "tools/plan/plan.h"
 #include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
-#include "tools/verify/training.h"
 
-enum { LORA_RANK = 8, LONGEST_SAMPLE_CHAT = 128 }; // in bytes, with the markers of ChatML
+enum { BUFFER_BYTES = 4 << 20 };
 
-// The held-out loss of the weights that `settings` start from.
-static bool measure_before(WorkFolder *bench, const Draft *settings, Error *error) {
-    char *out = string_format("%s-before", text_in(bench->evidence, "item"));
-    Draft still = draft_copy(settings);
-    settings_stand_still(&still, bench);
-    draft_set(&still, "checkpoint.every=0");
-    bool ok = bench_train(bench, &still, out, "before", error);
-    json_t *metrics = json_object_get(bench->evidence, "metrics"),
-           *observed = bench_observed(bench);
+// Sets `*same`. It fails only if a tensor cannot be read.
+static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same, Error *error) {
+    *same = false;
+    if (!archive_has(b, name))
+        return true;
+    Archived *x = archive_find(a, name, error), *y = x ? archive_find(b, name, error) : NULL;
+    if (!y)
+        return false;
+    *same = x->dtype == y->dtype && shape_equal(x->shape, y->shape);
+    const Box whole = box_of_shape(x->shape);
+    const int64_t row_bytes = whole.cols.count * dtype_size(x->dtype),
+                  rows = max_i64(1, BUFFER_BYTES / max_i64(row_bytes, 1));
+    const size_t capacity = (size_t)(min_i64(rows, whole.rows.count) * row_bytes) + 1;
+    char *ours = allocate(capacity, 1), *theirs = allocate(capacity, 1);
+    bool ok = true;
+    for (int64_t row = 0; ok && *same && row_bytes && row < whole.rows.count; row += rows) {
+        const Box box = {{row, min_i64(rows, whole.rows.count - row)}, whole.cols};
+        ok = archive_read(a, x, box, ours, error) && archive_read(b, y, box, theirs, error);
+        *same = memcmp(ours, theirs, (size_t)(box.rows.count * row_bytes)) == 0;
+    }
+    free(theirs);
+    free(ours);
+    return ok;
+}
+
+static bool compare_models(json_t *observed, Archive *in, Archive *out, Error *error) {
+    int64_t unchanged = 0;
+    for (size_t i = 0; i < in->tensor_count; i++) {
+        bool same;
+        if (!compare_tensor(in, out, in->tensors[i].name, &same, error))
+            return false;
+        unchanged += same;
+        if (!same && !json_object_get(observed, "first_changed"))
+            put_text(observed, "first_changed", in->tensors[i].name);
+    }
+    json_put_integer(observed, "tensors_in", (int64_t)in->tensor_count);
+    json_put_integer(observed, "tensors_out", (int64_t)out->tensor_count);
+    json_put_integer(observed, "tensors_unchanged", unchanged);
+    return true;
+}
+
+static bool has_fp8(const Archive *model) {
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        if (strstr(model->tensors[i].name, SCALES_SUFFIX))
+            return true;
+    }
+    return false;
+}
+
+// If the given weights are a training run, or the recipe cuts the model down, there is no Hugging
+// Face folder to compare an export with. The weights are then converted, and `*model` is set to the
+// result.
+static bool convert_if_needed(WorkFolder *work, const char **model, Error *error) {
+    static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
+                                       "model.num_nextn_predict_layers"};
+    const Recipe *recipe = &work->card->recipe;
+    if (!work_has_input(work, IN_WEIGHTS))
+        return true;
+    bool converts = folder_is_run(work_model_path(work, *model));
+    Draft words = command_of("export", *model, "model", NULL);
+    for (size_t i = 0; i < COUNT_OF(CUTS); i++) {
+        const Setting *cut = setting_find(SETTINGS, CUTS[i]);
+        char *value = setting_describe(cut, recipe);
+        if (differences_mention(&recipe->proxy.differences, cut))
+            draft_set(&words, "%s=%s", cut->key, value), converts = true;
+        free(value);
+    }
+    *model = converts ? "model" : *model;
+    const bool ok = !converts || work_run(work, &words, NULL, error);
+    draft_free(&words);
+    return ok;
+}
+
+// Exports the run with `options`, and records how its tensors differ from the `model` it loaded.
+static bool export_and_compare(WorkFolder *work, const char *model, const char *run,
+                               const char *options, Error *error) {
+    if (!convert_if_needed(work, &model, error))
+        return false;
+    char *name = string_format("%s-export", text_in(work->evidence, "item"));
+    Archive in = {0}, out = {0};
+    Draft words = command_of("export", run, name, NULL);
+    draft_set_words(&words, options);
+    bool ok = archive_open_model(&in, work_model_path(work, model), NULL, error);
+    if (ok && has_fp8(&in))
+        draft_set_words(&words, "--precision fp8");
+    ok = ok && work_run(work, &words, NULL, error) &&
+         archive_open_model(&out, work_path(work, name), NULL, error) &&
+         compare_models(work_observed(work), &in, &out, error);
+    archive_close(&out);
+    archive_close(&in);
+    draft_free(&words);
+    free(name);
+    return ok;
+}
+
+// Makes the run a single step that changes no weight.
+static void settings_freeze(Draft *settings, const WorkFolder *work) {
+    draft_set_words(settings, "train.steps=1 optimizer.lr=0");
+    settings_override(settings, work, "optimizer.router_bias_rate=0 optimizer.name=adamw");
+}
+
+// The weights pass through the engine and a checkpoint, and not just from one file to another.
+bool check_round_trip(WorkFolder *work, Error *error) {
+    const char *model;
+    if (!work_model(work, &model, error))
+        return false;
+    Draft settings = {0};
+    settings_add_model(&settings, work, model);
+    settings_override(&settings, work, "data.mock=true lora.rank=0");
+    settings_freeze(&settings, work);
+    draft_set(&settings, "checkpoint.every=1");
+    const bool ok = work_train(work, &settings, "round_trip-run", NULL, error) &&
+                    export_and_compare(work, model, "round_trip-run", "", error);
+    draft_free(&settings);
+    return ok;
+}
+
+enum { LORA_RANK = 8, MAX_SAMPLE_CHAT_BYTES = 128 }; // including ChatML's markers
+
+// Measures the losses of the weights that `settings` start from.
+static bool measure_before(WorkFolder *work, const Draft *settings, Error *error) {
+    char *out = string_format("%s-before", text_in(work->evidence, "item"));
+    Draft frozen = draft_copy(settings);
+    settings_freeze(&frozen, work);
+    draft_set(&frozen, "checkpoint.every=0");
+    bool ok = work_train(work, &frozen, out, "before", error);
+    json_t *metrics = json_object_get(work->evidence, "metrics"), *observed = work_observed(work);
     const json_t *line = json_array_get(json_object_get(metrics, "before"), 0);
     json_object_set(observed, "held_out_loss_before", json_object_get(line, "val_loss"));
     json_object_set(observed, "lm_loss_before", json_object_get(line, "lm_loss"));
-    json_object_del(metrics, "before"); // the evidence has the recipe of the run that follows
+    json_object_del(metrics, "before"); // The evidence keeps only the run that follows.
     if (ok && !json_object_get(observed, "held_out_loss_before")) {
-        bench->setback = SETBACK_REFUSED;
+        work->failure = FAILURE_BAD_INPUT;
         ok = fail_input(error, "the data is too short to hold any out; give more, or raise "
                                "data.validation");
     }
-    draft_free(&still);
+    draft_free(&frozen);
     free(out);
     return ok;
 }
 
-// It frees the settings.
-static bool learn(WorkFolder *bench, Draft *settings, const char *out, Error *error) {
+// Measures the held-out loss, trains, and frees the settings.
+static bool learn(WorkFolder *work, Draft *settings, const char *out, Error *error) {
     const bool ok =
-        measure_before(bench, settings, error) && bench_train(bench, settings, out, "run", error);
+        measure_before(work, settings, error) && work_train(work, settings, out, "run", error);
     draft_free(settings);
     return ok;
 }
 
-bool try_pretrain(WorkFolder *bench, Error *error) {
-    if (!bench_needs(bench, IN_TEXT, error))
+bool check_pretrain(WorkFolder *work, Error *error) {
+    if (!work_require_input(work, IN_TEXT, error))
         return false;
-    Draft settings = settings_to_pretrain(bench);
-    return learn(bench, &settings, "pretrain", error);
+    Draft settings = settings_for_pretraining(work);
+    return learn(work, &settings, "pretrain", error);
 }
 
-bool try_resume(WorkFolder *bench, Error *error) {
-    Draft whole = settings_to_pretrain(bench), part = draft_copy(&whole);
-    draft_set_integer(&part, "train.stop_after", steps_to_stop(bench->card));
-    const bool ok = bench_needs(bench, IN_TEXT, error) &&
-                    bench_train(bench, &whole, "pretrain", "straight", error) &&
-                    bench_train(bench, &part, "resume-run", "stopped", error) &&
-                    bench_train(bench, &whole, "resume-run", "resumed", error);
+bool check_resume(WorkFolder *work, Error *error) {
+    Draft whole = settings_for_pretraining(work), part = draft_copy(&whole);
+    draft_set_integer(&part, "train.stop_after", half_of_steps(work->card));
+    const bool ok = work_require_input(work, IN_TEXT, error) &&
+                    work_train(work, &whole, "pretrain", "straight", error) &&
+                    work_train(work, &part, "resume-run", "stopped", error) &&
+                    work_train(work, &whole, "resume-run", "resumed", error);
     draft_free(&part);
     draft_free(&whole);
     return ok;
 }
 
-// In multiples of the recipe's length, which its layout divides.
-static Draft settings_for_chats(const WorkFolder *bench, const char *model) {
-    const int64_t length = bench->card->recipe.train.seq_len;
-    Draft settings = settings_to_learn(bench, model, IN_CHATS, steps_of_tuning(bench->card));
-    if (!bench_has(bench, IN_CHATS) && length < LONGEST_SAMPLE_CHAT)
-        draft_set_integer(&settings, "train.seq_len", round_up(LONGEST_SAMPLE_CHAT, length));
+// If the generated chats need longer sequences, the length becomes a multiple of the recipe's, so
+// that the parallel layout still divides it.
+static Draft settings_for_chats(const WorkFolder *work, const char *model) {
+    const int64_t length = work->card->recipe.train.seq_len;
+    Draft settings = settings_for_learning(work, model, IN_CHATS, half_of_steps(work->card));
+    if (!work_has_input(work, IN_CHATS) && length < MAX_SAMPLE_CHAT_BYTES)
+        draft_set_integer(&settings, "train.seq_len", round_up(MAX_SAMPLE_CHAT_BYTES, length));
     return settings;
 }
 
-bool try_sft(WorkFolder *bench, Error *error) {
+bool check_sft(WorkFolder *work, Error *error) {
     const char *model;
-    if (!bench_needs(bench, IN_CHATS, error) || !bench_model(bench, &model, error))
+    if (!work_require_input(work, IN_CHATS, error) || !work_model(work, &model, error))
         return false;
-    Draft settings = settings_for_chats(bench, model);
+    Draft settings = settings_for_chats(work, model);
     draft_set(&settings, "checkpoint.every=0");
-    return learn(bench, &settings, "sft-run", error);
+    return learn(work, &settings, "sft-run", error);
 }
 
-// On text, since attention starts anew at each of the conversations that a sequence packs.
-bool try_long_context(WorkFolder *bench, Error *error) {
-    const Recipe *recipe = &bench->card->recipe;
-    const int64_t length = card_setup(bench->card, "long_context");
+// This trains on text, because attention does not cross the boundaries of packed conversations.
+bool check_long_context(WorkFolder *work, Error *error) {
+    const Recipe *recipe = &work->card->recipe;
+    const int64_t length = card_setup(work->card, "long_context");
     const char *model;
-    if (!bench_needs(bench, IN_TEXT, error) || !bench_model(bench, &model, error))
+    if (!work_require_input(work, IN_TEXT, error) || !work_model(work, &model, error))
         return false;
-    Draft settings = settings_to_learn(bench, model, IN_TEXT, steps_of_long_context(bench->card));
+    Draft settings = settings_for_learning(work, model, IN_TEXT, long_context_steps(work->card));
     draft_set_integer(&settings, "train.seq_len", length);
-    // About as many tokens a step, in whole rounds of the pipeline.
-    const int64_t data_ranks = recipe_data_ranks(recipe),
-                  tokens = global_batch_size(&recipe->engine, data_ranks) * recipe->train.seq_len;
+    // Keep about the same tokens per step, with a batch that is a multiple of DP x PP.
+    const int64_t dp_size = recipe_data_ranks(recipe),
+                  tokens = global_batch_size(&recipe->engine, dp_size) * recipe->train.seq_len;
     draft_set_integer(&settings, "train.global_batch",
-                      round_up(ceil_div(tokens, length), data_ranks * recipe->parallel.pp));
+                      round_up(ceil_div(tokens, length), dp_size * recipe->parallel.pp));
     draft_set_words(&settings, "train.micro_batch=1 checkpoint.every=0");
-    settings_want(&settings, bench, "data.isolate_documents=false");
-    return learn(bench, &settings, "long_context-run", error);
+    settings_override(&settings, work, "data.isolate_documents=false");
+    return learn(work, &settings, "long_context-run", error);
 }
 
-bool try_lora(WorkFolder *bench, Error *error) {
-    const int64_t rank = bench->card->recipe.lora.rank;
+bool check_lora(WorkFolder *work, Error *error) {
+    const int64_t rank = work->card->recipe.lora.rank;
     const char *model;
-    if (!bench_needs(bench, IN_CHATS, error) || !bench_model(bench, &model, error))
+    if (!work_require_input(work, IN_CHATS, error) || !work_model(work, &model, error))
         return false;
-    Draft settings = settings_for_chats(bench, model);
-    settings_want(&settings, bench,
-                  "loss.mtp=0 mtp.depth=null loss.indexer=0 optimizer.name=adamw");
-    bool ok = measure_before(bench, &settings, error);
+    Draft settings = settings_for_chats(work, model);
+    settings_override(&settings, work,
+                      "loss.mtp=0 mtp.depth=null loss.indexer=0 optimizer.name=adamw");
+    bool ok = measure_before(work, &settings, error);
     draft_set_integer(&settings, "lora.rank", rank ? rank : LORA_RANK);
-    draft_set_integer(&settings, "checkpoint.every", steps_of_tuning(bench->card));
-    ok = ok && bench_train(bench, &settings, "lora-run", "run", error) &&
-         try_export(bench, model, "lora-run", "--adapters none", error);
+    draft_set_integer(&settings, "checkpoint.every", half_of_steps(work->card));
+    ok = ok && work_train(work, &settings, "lora-run", "run", error) &&
+         export_and_compare(work, model, "lora-run", "--adapters none", error);
     draft_free(&settings);
     return ok;
 }
 
-// It stops short of the recipe's last step, in which MXFP8 also measures its numerics.
-static bool time_runs(WorkFolder *bench, const char *precision, Error *error) {
-    const Recipe *recipe = &bench->card->recipe;
-    Draft settings = settings_begin(bench, NULL);
+// The runs stop before the recipe's last step, in which MXFP8 also spends time measuring its
+// quantization error.
+bool check_speed(WorkFolder *work, const char *precision, Error *error) {
+    const Recipe *recipe = &work->card->recipe;
+    Draft settings = {0};
+    settings_add_model(&settings, work, NULL);
     if (!recipe->data.mock)
-        settings_add_data(&settings, bench, IN_TEXT);
+        settings_add_data(&settings, work, IN_TEXT);
     if (precision)
         draft_set(&settings, "precision=%s", precision);
     if (recipe->train.steps <= TIMED_STEPS)
         draft_set_integer(&settings, "train.steps", TIMED_STEPS + 1);
-    settings_want(&settings, bench, "checkpoint.every=0");
-    for (size_t i = 0; bench->tuning && i < bench->tuning->count; i++)
-        draft_set(&settings, "%s", bench->tuning->items[i]);
+    settings_override(&settings, work, "checkpoint.every=0");
+    for (size_t i = 0; work->tuning && i < work->tuning->count; i++)
+        draft_set(&settings, "%s", work->tuning->items[i]);
     draft_set_integer(&settings, "train.stop_after", TIMED_STEPS);
-    bool ok = recipe->data.mock || bench_needs(bench, IN_TEXT, error);
-    for (long long i = 1; ok && i <= card_setup(bench->card, "repeats"); i++) {
+    bool ok = recipe->data.mock || work_require_input(work, IN_TEXT, error);
+    for (long long i = 1; ok && i <= card_setup(work->card, "repeats"); i++) {
         char *run = string_format("run-%lld", i),
-             *out = string_format("%s-%lld", text_in(bench->evidence, "item"), i);
-        ok = bench_train(bench, &settings, out, run, error);
+             *out = string_format("%s-%lld", text_in(work->evidence, "item"), i);
+        ok = work_train(work, &settings, out, run, error);
         free(out);
         free(run);
     }
     draft_free(&settings);
     return ok;
-}
-
-bool try_bf16(WorkFolder *bench, Error *error) {
-    return time_runs(bench, "bf16", error);
-}
-
-bool try_mxfp8(WorkFolder *bench, Error *error) {
-    return time_runs(bench, "mxfp8", error);
-}
-
-bool try_tuning(WorkFolder *bench, Error *error) {
-    return time_runs(bench, NULL, error);
 }

@@ -9,7 +9,46 @@
 #include "base/build.h"
 #include "base/file.h"
 #include "base/host.h"
-#include "tools/verify/files.h"
+
+// A run's metrics take about 300 bytes per step.
+enum { MAX_CARD_FILE_BYTES = 4 << 20, MAX_METRICS_BYTES = 512 << 20 };
+
+char *card_file_read(const char *folder, const char *name, Error *error) {
+    const int64_t limit = strstr(name, ".jsonl") ? MAX_METRICS_BYTES : MAX_CARD_FILE_BYTES;
+    char *path = string_format("%s/%s", folder, name), *text = text_read(path, limit, error);
+    free(path);
+    if (!text)
+        return NULL;
+    char *end = text;
+    for (const char *c = text; *c; c++) {
+        if (c[0] != '\r' || c[1] != '\n')
+            *end++ = *c;
+    }
+    *end = '\0';
+    return text;
+}
+
+bool card_file_write(const char *folder, const char *name, const char *text, Error *error) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool ok = file_replace(path, text, error);
+    free(path);
+    return ok;
+}
+
+json_t *card_json_read(const char *folder, const char *name, Error *error) {
+    char *path = string_format("%s/%s", folder, name);
+    json_t *object = json_object_read(path, MAX_CARD_FILE_BYTES, error);
+    free(path);
+    return object;
+}
+
+bool card_json_write(const char *folder, const char *name, const json_t *object, Error *error) {
+    char *json = json_dumps(object, JSON_INDENT(1)), *text = string_format("%s\n", json);
+    const bool ok = card_file_write(folder, name, text, error);
+    free(text);
+    free(json);
+    return ok;
+}
 
 Digest text_digest(const char *text) {
     Sha hash = sha256_begin();
@@ -34,10 +73,10 @@ static char *lines_text(const json_t *lines) {
         json_t *value;
         fputc('{', stream);
         json_object_foreach (json_array_get(lines, i), key, value) {
-            char *spelt = value_text(value);
-            fprintf(stream, "%s\"%s\": %s", separator, key, spelt);
+            char *text_of_value = value_text(value);
+            fprintf(stream, "%s\"%s\": %s", separator, key, text_of_value);
             separator = ", ";
-            free(spelt);
+            free(text_of_value);
         }
         fputs("}\n", stream);
     }
@@ -45,6 +84,7 @@ static char *lines_text(const json_t *lines) {
     return text;
 }
 
+// Writes a file, and lists its digest in `files`.
 static bool write_listed(const char *folder, const char *name, const char *text, json_t *files,
                          Error *error) {
     put_text(files, name, text_digest(text).text);
@@ -70,26 +110,26 @@ static bool write_files(const char *folder, const json_t *evidence, Error *error
     return ok;
 }
 
-// Not every file system can exchange two names.
-static bool swap_in(const char *fresh, const char *place, const char *aside) {
-    if (!path_exists(place))
-        return rename(fresh, place) == 0;
-    return renameat2(AT_FDCWD, fresh, AT_FDCWD, place, RENAME_EXCHANGE) == 0 ||
-           (rename(place, aside) == 0 && rename(fresh, place) == 0);
+// Where the file system cannot exchange two names atomically, the old folder is moved aside first.
+static bool swap_in(const char *fresh, const char *target, const char *aside) {
+    if (!path_exists(target))
+        return rename(fresh, target) == 0;
+    return renameat2(AT_FDCWD, fresh, AT_FDCWD, target, RENAME_EXCHANGE) == 0 ||
+           (rename(target, aside) == 0 && rename(fresh, target) == 0);
 }
 
 bool evidence_write(const char *folder, const json_t *evidence, Error *error) {
     char *fresh = string_format("%s/.new", folder), *aside = string_format("%s/.old", folder),
-         *place = string_format("%s/%s", folder, text_in(evidence, "item"));
+         *target = string_format("%s/%s", folder, text_in(evidence, "item"));
     tree_remove(fresh, "");
     tree_remove(aside, "");
     const bool ok = write_files(fresh, evidence, error) &&
-                    (swap_in(fresh, place, aside) ||
-                     fail_run(error, "cannot write %s: %s", place, strerror(errno)));
+                    (swap_in(fresh, target, aside) ||
+                     fail_run(error, "cannot write %s: %s", target, strerror(errno)));
     tree_remove(fresh, "");
     if (ok)
         tree_remove(aside, "");
-    free(place);
+    free(target);
     free(aside);
     free(fresh);
     return ok;
@@ -98,7 +138,7 @@ bool evidence_write(const char *folder, const json_t *evidence, Error *error) {
 static bool parse_lines(json_t *lines, char *text, const char *name, Error *error) {
     for (char *line; (line = strsep(&text, "\n"));) {
         if (*line && json_array_append_new(
-                         lines, json_object_parse(line, name, LARGEST_CARD_FILE, error)) != 0)
+                         lines, json_object_parse(line, name, MAX_CARD_FILE_BYTES, error)) != 0)
             return false;
     }
     return true;
@@ -109,8 +149,8 @@ static bool read_listed(json_t *evidence, const char *folder, const char *name, 
     const char *dot = strchr(name, '.');
     const bool is_recipe = strcmp(name, "recipe.yaml") == 0;
     if (strchr(name, '/') || !(is_recipe || (dot && strcmp(dot, ".jsonl") == 0)))
-        return fail_input(error, "%s/record.json lists %s, which is no file of evidence", folder,
-                          name);
+        return fail_input(error, "%s/record.json lists %s, which is neither a recipe nor metrics",
+                          folder, name);
     char *text = card_file_read(folder, name, error);
     bool ok = text && (strcmp(text_digest(text).text, digest) == 0 ||
                        fail_input(error, "%s/%s has changed since it was recorded", folder, name));
@@ -142,21 +182,21 @@ static bool check_record(json_t *record, const char *item, Error *error) {
            (json_array_size(json_object_get(record, "commands")) && *text_in(record, "date") &&
             *text_in(record, "commit") &&
             *text_in(json_object_get(record, "hardware"), "processor")) ||
-           fail_input(error, "what ran needs its commands, date, commit and hardware");
+           fail_input(error, "an item that ran needs its commands, date, commit and hardware");
 }
 
 json_t *evidence_read(const char *folder, const char *item, Error *error) {
-    char *place = string_format("%s/%s", folder, item);
-    json_t *evidence = card_json_read(place, "record.json", error), *digest;
+    char *target = string_format("%s/%s", folder, item);
+    json_t *evidence = card_json_read(target, "record.json", error), *digest;
     bool ok = evidence &&
-              (check_record(evidence, item, error) || fail_within(error, "%s/record.json", place));
+              (check_record(evidence, item, error) || fail_within(error, "%s/record.json", target));
     const char *name;
     json_object_set_new(evidence, "metrics", json_object());
     json_object_foreach (json_object_get(evidence, "files"), name, digest)
-        ok = ok && read_listed(evidence, place, name,
+        ok = ok && read_listed(evidence, target, name,
                                text_in(json_object_get(evidence, "files"), name), error);
     json_object_del(evidence, "files");
-    free(place);
+    free(target);
     if (!ok)
         json_decref(evidence);
     return ok ? evidence : NULL;

@@ -1,57 +1,43 @@
-// The items of a card. Each has a trial, which runs commands and leaves evidence, and a judge,
-// which makes a verdict of that evidence alone.
+// The items of a card, and the criteria by which each item's evidence is evaluated.
+//
+// The criteria, figures and limits are part of the card format, and changing them needs a new
+// version. The sentences may be reworded, as long as they keep the facts that validate.c compares.
 #pragma once
 
-#include "tools/verify/card.h"
-
-enum {
-    MIN_STEPS = 4,
-    MAX_STEPS = 1000000,
-    MIN_REPEATS = 2,
-    MAX_REPEATS = 20,
-    MAX_CONTEXT = 1 << 24
-};
-
-typedef struct WorkFolder WorkFolder;
+#include "tools/verify/card_data.h"
 
 typedef struct {
     const Card *card;
     const json_t *evidence, *observed, *metrics;
-    const Recipe *recipe; // the runs', or else the card's
-    json_t *criteria;     // whether each holds, by its wording
+    const Recipe *recipe; // the recipe of the item's runs, or the card's if it has no runs
+    json_t *criteria;     // maps the description of each criterion to whether it is met
     json_t *figures, *differences;
-    const char *lacks; // why it would be unverified although the criteria hold
-} Judgement;
+    const char *unverified_reason; // set if the item is unverified even when it meets the criteria
+} ItemEvaluation;
 
 typedef struct {
     const char *name, *title;
-    bool (*trial)(WorkFolder *bench, Error *error);
-    void (*judge)(Judgement *verdict);
+    void (*evaluate)(ItemEvaluation *evaluation);
     bool is_timed;
+    const char *precision; // set only for the performance items
 } Item;
 
 enum { ITEM_COUNT = 10 };
 
-extern const Item ITEMS[ITEM_COUNT], TUNING_ITEM;
+extern const Item ITEMS[ITEM_COUNT];
 
-// Of a name in the evidence, or NULL.
+// Returns the item for a name in the evidence, which may be a tuning run's; or NULL.
 const Item *item_for(const char *name);
 
-// One of ITEMS as a user typed it, or NULL.
+// Returns the member of ITEMS that a user named, or NULL.
 const Item *item_find(const char *name, Error *error);
 
-// TUNING and then the name, or NULL. The caller frees it.
+// Returns `name` with the prefix TUNING, or NULL if the name is invalid. The caller frees it.
 char *tuning_name(const char *name, Error *error);
 
-// The steps of each kind of run, from the setup's.
-static inline int64_t steps_to_stop(const Card *card) {
-    return card_setup(card, "steps") / 2;
-}
+// Whether the step times of a timed item's runs differ too much for their mean to be trusted.
+bool is_noisy(const json_t *figures);
 
-static inline int64_t steps_of_tuning(const Card *card) {
-    return card_setup(card, "steps") / 2;
-}
-
-static inline int64_t steps_of_long_context(const Card *card) {
-    return max_i64(2, card_setup(card, "steps") / 4);
-}
+// Returns a new array of the ways in which an item's runs depart from the card's recipe, and so
+// could count only as a tuning run. The item is pretrain or a performance item.
+json_t *tuned_settings(const Card *card, const json_t *evidence);

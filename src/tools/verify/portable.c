@@ -8,12 +8,15 @@
 #include "base/host.h"
 #include "base/text.h"
 #include "config/differences.h"
+#include "config/entries.h"
+#include "config/variables.h"
+#include "run/recipe/load.h"
 
 static bool is_in_word(char c) {
     return isalnum((unsigned char)c) || c == '_' || c == '-' || c == '.' || (unsigned char)c > 127;
 }
 
-// Not tokens/s, a/b, </script> or an address.
+// The slashes in tokens/s, a/b, </script> and URLs do not start a path.
 static bool starts_path(const char *text, const char *at) {
     const char *slash = at + (*at == '~');
     return *slash == '/' && is_in_word(slash[1]) &&
@@ -35,7 +38,7 @@ bool is_one_line(const char *text) {
     return ok;
 }
 
-// With each absolute path cut to its last component. The caller frees it.
+// Cuts each absolute path to its last component. The caller frees the result.
 static char *without_paths(const char *text) {
     char *plain = allocate(strlen(text) + 1, 1), *end = plain;
     for (const char *c = text; *c;) {
@@ -69,9 +72,10 @@ static bool is_path(const Setting *s) {
     return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
 }
 
-// Those of MXFP8 are there for the item that has it. What follows the device stays open, for a
-// launch to settle, and so does MTP with given weights, which may lack its layers.
-static bool is_the_cards(const void *recipe, const Setting *s) {
+// MXFP8's settings are kept for the item performance_mxfp8. Unless the recipe gives them, the
+// device-dependent settings are left for a launch to choose, and so are MTP's when there are given
+// weights, which may have no MTP layers.
+static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
         (is_mtp && ((const Recipe *)recipe)->model_weights))
@@ -81,12 +85,12 @@ static bool is_the_cards(const void *recipe, const Setting *s) {
             (s->flags & WITH_TEXT && recipe_gives(recipe, s->key)));
 }
 
-static bool is_a_runs(const void *recipe, const Setting *s) {
+static bool is_run_setting(const void *recipe, const Setting *s) {
     return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
            (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
 }
 
-// Kept in `held`, for the caller to free.
+// The result is added to `held`, which the caller frees.
 static char *portable_name(const char *path, const json_t *names, StringList *held) {
     if (!path)
         return NULL;
@@ -111,7 +115,7 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
     for (size_t i = 0; i < recipe->proxy.differences.count; i++)
         string_list_take(&copy.proxy.differences,
                          without_paths(recipe->proxy.differences.items[i]));
-    if (includes == is_the_cards)
+    if (includes == is_card_setting)
         differences_add_losses_off(&copy.proxy.differences, recipe);
     for (size_t i = 0; i < recipe->env.count; i++) {
         if (!has_absolute_path(recipe->env.items[i]))
@@ -126,9 +130,84 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
 }
 
 char *portable_card_recipe(const Recipe *recipe) {
-    return write_recipe(recipe, NULL, is_the_cards);
+    return write_recipe(recipe, NULL, is_card_setting);
 }
 
 char *portable_run_recipe(const Recipe *recipe, const json_t *names) {
-    return write_recipe(recipe, names, is_a_runs);
+    return write_recipe(recipe, names, is_run_setting);
+}
+
+// The recipe must name no model config, or checking a card would read files or contact the hub.
+bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, Error *error) {
+    char *name = string_format("%s/recipe.yaml", folder);
+    Entries entries = {0};
+    *recipe = (Recipe){0};
+    bool ok = entries_add_yaml(&entries, text, name, "", SOURCE_RECIPE, error);
+    const char *config = entry_scalar(entries_find(&entries, "model.config"));
+    ok = ok &&
+         ((config && strcmp(config, "none") == 0) ||
+          fail_input(error, "%s is not a resolved recipe: its model.config is not none", name)) &&
+         recipe_parse(recipe, text, name, error);
+    entries_free(&entries);
+    free(name);
+    return ok;
+}
+
+static const char NEVER_COMPARED[] =
+    "version superseded storage checkpoint. log. eval. lease. data.path "
+    "data.tokenizer model.weights proxy. cluster.hardware";
+
+static bool is_listed(const char *list, const char *key) {
+    while (list && *(list += strspn(list, " "))) {
+        const size_t length = strcspn(list, " ");
+        if (strncmp(list, key, length) == 0 && (list[length - 1] == '.' || !key[length]))
+            return true;
+        list += length;
+    }
+    return false;
+}
+
+static char *entry_text(const Entry *entry) {
+    return entry && entry->values.count ? string_list_join(&entry->values, ", ") : string_copy("");
+}
+
+static void add_change(json_t *changes, const char *key, const Entry *before, const Entry *after,
+                       ChangeRule rule) {
+    const bool is_variable = starts_with(key, "env.");
+    if (is_listed(NEVER_COMPARED, key) || is_listed(rule.ignored, key) ||
+        !(is_variable || (before && after)))
+        return;
+    char *was = entry_text(before), *is = entry_text(after);
+    // A version 1 card may hold a private environment variable, which runs no longer record.
+    char *variable = string_format("%s=%s", key + (is_variable ? strlen("env.") : 0), was);
+    const bool is_unrecorded = is_variable && !after && !variable_is_shareable(variable);
+    free(variable);
+    if (!is_unrecorded && strcmp(was, is) != 0 && (*was || rule.counts_open || is_variable))
+        append_text(changes, "%s is %s%s%s", key, *is ? is : "null", *was ? ", not " : "", was);
+    free(is);
+    free(was);
+}
+
+void recipe_add_changes(json_t *changes, const char *base, const char *changed, ChangeRule rule) {
+    Entries before = {0}, after = {0};
+    Error error;
+    if (!entries_add_yaml(&before, base, "a recipe", "", SOURCE_RECIPE, &error) ||
+        !entries_add_yaml(&after, changed, "a recipe", "", SOURCE_RECIPE, &error))
+        append_text(changes, "%s", error.message);
+    for (size_t i = 0; i < after.count; i++) {
+        const Entry *entry = &after.items[i];
+        add_change(changes, entry->key, entries_find(&before, entry->key), entry, rule);
+    }
+    for (size_t i = 0; i < before.count; i++) {
+        if (!entries_find(&after, before.items[i].key))
+            add_change(changes, before.items[i].key, &before.items[i], NULL, rule);
+    }
+    entries_free(&after);
+    entries_free(&before);
+}
+
+json_t *recipe_changes(const char *base, const char *changed, ChangeRule rule) {
+    json_t *changes = json_array();
+    recipe_add_changes(changes, base, changed, rule);
+    return changes;
 }

@@ -1,13 +1,126 @@
 #include "tools/verify/record.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "engine/backend/choose.h"
+#include "run/log/history.h"
+#include "run/recipe/load.h"
 #include "run/train/rank_report.h"
-#include "tools/verify/changes.h"
-#include "tools/verify/results.h"
-#include "tools/verify/runs.h"
+#include "tools/verify/figures.h"
+#include "tools/verify/portable.h"
 
+static json_t *describe(const char *processor, const char *kernels, size_t devices, size_t hosts,
+                        json_int_t threads) {
+    json_t *hardware = json_object();
+    put_text(hardware, "processor", processor);
+    put_text(hardware, "kernels", kernels);
+    json_put_integer(hardware, "devices", (int64_t)devices);
+    json_put_integer(hardware, "hosts", (int64_t)hosts);
+    json_put_integer(hardware, "threads_per_device", threads);
+    return hardware;
+}
+
+json_t *hardware_here(const TrainSettings *train) {
+    Backend backend;
+    if (!backend_choose(&backend, train, 1, &(Error){0}))
+        return json_pack("{s:s}", "processor", "unknown");
+    char *processor = processor_name(train->device);
+    json_t *hardware = describe(processor, backend.name, 1, 1, backend.threads);
+    free(processor);
+    return hardware;
+}
+
+// Returns the distinct values that the ranks have under `key`.
+static json_t *distinct(const json_t *ranks, const char *key) {
+    json_t *values = json_array();
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        json_t *value = json_object_get(json_array_get(ranks, i), key);
+        if (value && !array_has(values, value))
+            json_array_append(values, value);
+    }
+    return values;
+}
+
+static json_t *hardware_of(const json_t *ranks) {
+    json_t *processors = distinct(ranks, "processor"), *kernels = distinct(ranks, "kernels"),
+           *hosts = distinct(ranks, "host");
+    char *processor = value_text(processors), *kernel = value_text(kernels);
+    json_t *hardware =
+        describe(processor, kernel, json_array_size(ranks), json_array_size(hosts),
+                 json_integer_value(json_object_get(json_array_get(ranks, 0), "threads")));
+    free(kernel);
+    free(processor);
+    json_decref(hosts);
+    json_decref(kernels);
+    json_decref(processors);
+    return hardware;
+}
+
+static bool add_rank_report(json_t *evidence, const char *folder, Error *error) {
+    json_t *report = rank_report_read(folder, error);
+    if (!report)
+        return fail_within(error, "a run records its hardware only when it ends");
+    put_text(evidence, "commit", text_in(report, "commit"));
+    put_text(evidence, "date", text_in(report, "date"));
+    json_object_set_new(evidence, "hardware", hardware_of(json_object_get(report, "ranks")));
+    json_decref(report);
+    return true;
+}
+
+static bool add_recipe(json_t *evidence, const char *folder, const json_t *names, Error *error) {
+    char *text = card_file_read(folder, "recipe.yaml", error);
+    Recipe recipe = {0};
+    const bool ok = text &&
+                    (starts_with(text, RUN_RECIPE_HEADING) ||
+                     fail_input(error, "%s is not a run's folder", folder)) &&
+                    recipe_parse(&recipe, text, folder, error);
+    if (ok) {
+        char *portable = portable_run_recipe(&recipe, names);
+        put_text(evidence, "recipe", portable);
+        free(portable);
+    }
+    recipe_free(&recipe);
+    free(text);
+    return ok;
+}
+
+typedef struct {
+    json_t *lines;
+    int64_t last_step;
+} MetricsExcerpt;
+
+static bool keep_line(void *context, json_t *line, Error *error) {
+    static const char *const KEPT[] = {"step",        "loss",         "lm_loss",
+                                       "mtp_loss",    "val_loss",     "grad_norm",
+                                       "step_time_s", "tokens_per_s", "model_tflops_per_device",
+                                       "peak_bytes",  "skipped"};
+    const MetricsExcerpt *excerpt = context;
+    if (number_in(line, "step") > (double)excerpt->last_step)
+        return true;
+    json_t *kept = json_object();
+    for (size_t i = 0; i < COUNT_OF(KEPT); i++) {
+        json_t *value = json_object_get(line, KEPT[i]);
+        if (json_is_number(value) || json_is_boolean(value) || json_is_null(value))
+            json_object_set(kept, KEPT[i], value);
+    }
+    json_array_append_new(excerpt->lines, kept);
+    return true;
+}
+
+bool evidence_add_run(json_t *evidence, const char *name, const char *folder, int64_t last_step,
+                      const json_t *path_names, Error *error) {
+    MetricsExcerpt excerpt = {json_array(), last_step};
+    const bool ok =
+        history_read(folder, keep_line, &excerpt, error) &&
+        (json_array_size(excerpt.lines) || fail_input(error, "%s has no steps", folder)) &&
+        add_recipe(evidence, folder, path_names, error);
+    if (ok)
+        json_object_set(json_object_get(evidence, "metrics"), name, excerpt.lines);
+    json_decref(excerpt.lines);
+    return ok && add_rank_report(evidence, folder, error);
+}
+
+// Fails if there are any `changes`, and releases them.
 static bool refuse_changes(json_t *changes, const char *subject, const char *advice, Error *error) {
     char *list = value_text(changes);
     const bool ok =
@@ -18,24 +131,25 @@ static bool refuse_changes(json_t *changes, const char *subject, const char *adv
 }
 
 static bool check_repeat(const json_t *first, const json_t *evidence, Error *error) {
-    const bool same_place =
+    const bool same_origin =
         json_equal(json_object_get(first, "hardware"), json_object_get(evidence, "hardware")) &&
         json_equal(json_object_get(first, "commit"), json_object_get(evidence, "commit"));
     return refuse_changes(recipe_changes(text_in(first, "recipe"), text_in(evidence, "recipe"),
                                          (ChangeRule){.counts_open = true}),
-                          "it is no repeat of the first run", "record it apart", error) &&
-           (same_place ||
+                          "its settings differ from the first run's", "record it separately",
+                          error) &&
+           (same_origin ||
             fail_input(error,
                        "it ran on other hardware, or at another commit, than the first run"));
 }
 
-// A run's recipe and ranks.json are those of its latest job.
+// A run's recipe.yaml and ranks.json describe only its latest job, so it must have had just one.
 static bool check_one_job(const char *folder, Error *error) {
     json_t *rank_report = rank_report_read(folder, error);
     const double first = number_in(rank_report, "first_step");
     json_decref(rank_report);
     return first == 1 || fail_input(error, "it was resumed, so its first steps may have had other "
-                                           "settings or hardware; time a run that goes unbroken");
+                                           "settings or hardware; time an uninterrupted run");
 }
 
 static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
@@ -58,20 +172,15 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     return ok || fail_within(error, "cannot record %s", folder);
 }
 
-static bool check_canonical(const Card *card, const json_t *evidence, Error *error) {
-    const bool is_bf16 = strstr(text_in(evidence, "item"), "bf16");
-    json_t *changes = canonical_changes(card, evidence, is_bf16 ? PRECISION_BF16 : PRECISION_MXFP8);
-    return refuse_changes(changes, "these runs are not of the card's recipe",
-                          "record them with --as-tuning", error);
-}
-
 static bool add_timed_runs(json_t *evidence, const Card *card, const StringList *folders,
                            Error *error) {
     for (size_t i = 0; i < folders->count; i++) {
         if (!add_timed_run(evidence, folders->items[i], error))
             return false;
     }
-    return starts_with(text_in(evidence, "item"), TUNING) || check_canonical(card, evidence, error);
+    return starts_with(text_in(evidence, "item"), TUNING) ||
+           refuse_changes(tuned_settings(card, evidence), "these runs do not use the card's recipe",
+                          "record them with --as-tuning", error);
 }
 
 static bool add_pretraining(json_t *evidence, const Card *card, const StringList *folders,
@@ -88,11 +197,11 @@ static bool add_pretraining(json_t *evidence, const Card *card, const StringList
                           "%s needs a held-out loss at step %lld, the card's --steps, and at an "
                           "earlier one; see eval.every",
                           folders->items[0], (long long)steps);
-    return refuse_changes(tuned_settings(card, evidence, FOR_LEARNING),
-                          "this run is not of the card's recipe", "make a card of its own", error);
+    return refuse_changes(tuned_settings(card, evidence), "this run does not use the card's recipe",
+                          "make a card of its own", error);
 }
 
-// The command is the one that runs its recipe again: a run does not keep the one that began it.
+// A run does not store the command that started it, so the evidence gets one that would repeat it.
 bool verify_record(Card *card, const char *name, const StringList *folders, Error *error) {
     const bool is_timed = item_for(name)->is_timed;
     json_t *evidence = evidence_create(name, card->recipe_text);
