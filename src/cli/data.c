@@ -1,3 +1,4 @@
+// `moxie data`: prepares a dataset, and shows its statistics and samples.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -5,29 +6,30 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/data_text.h"
-#include "cli/outputs.h"
 #include "io/data/prepare.h"
 #include "io/data/summary.h"
 #include "run/recipe/load.h"
 
-enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON, OPTIONS };
+enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON };
 
 typedef struct {
-    int64_t count, first, most_tokens; // the first is from 1
-    bool of_sequences;
-} Sampling;
+    int64_t count;
+    int64_t first;      // counted from 1
+    int64_t max_tokens; // to show of each document
+    bool of_sequences;  // rather than of documents
+} SampleRange;
 
 static const int64_t MAX_SHOWN = (int64_t)1 << 60;
 
-static bool read_sampling(Sampling *sampling, const Option *options, Error *error) {
-    *sampling = (Sampling){1, 1, 256, options[SEQUENCES].value};
-    if (options[TOKENS].value && sampling->of_sequences)
+static bool read_sample_range(SampleRange *samples, const Option *options, Error *error) {
+    *samples = (SampleRange){1, 1, 256, options[SEQUENCES].value};
+    if (options[TOKENS].value && samples->of_sequences)
         return fail_input(error, "--tokens shortens documents, so it cannot go with --sequences");
-    return option_integer(&options[SHOW], 0, MAX_SHOWN, &sampling->count, error) &&
-           option_integer(&options[FIRST], 1, MAX_SHOWN, &sampling->first, error) &&
-           option_integer(&options[TOKENS], 1, MAX_SHOWN, &sampling->most_tokens, error);
+    return option_integer(&options[SHOW], 0, MAX_SHOWN, &samples->count, error) &&
+           option_integer(&options[FIRST], 1, MAX_SHOWN, &samples->first, error) &&
+           option_integer(&options[TOKENS], 1, MAX_SHOWN, &samples->max_tokens, error);
 }
 
 static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error) {
@@ -45,7 +47,7 @@ static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error)
     return loaded && dataset_check_named(recipe, error) && recipe_locate(recipe, notes, error);
 }
 
-// From then on data.path is the dataset that it wrote.
+// Writes the dataset to `out`, and points data.path at the result.
 static bool prepare(Console *console, Recipe *recipe, const char *out, Error *error) {
     DataSettings *data = &recipe->data;
     if (data->weights.count > 1)
@@ -76,7 +78,7 @@ static bool prepare(Console *console, Recipe *recipe, const char *out, Error *er
 
 // Samples are printed as they are made, since there may be very many.
 static void print_report(const Dataset *dataset, const Recipe *recipe, const char *problem,
-                         Sampling sampling, bool as_json) {
+                         SampleRange samples, bool as_json) {
     json_t *summary = dataset_summary(dataset, recipe, problem);
     if (as_json) {
         putchar('{');
@@ -86,12 +88,11 @@ static void print_report(const Dataset *dataset, const Recipe *recipe, const cha
         print_data_summary(summary);
     }
     json_decref(summary);
-    const int64_t first = sampling.first - 1, wanted = first + sampling.count,
-                  end =
-                      sampling.of_sequences ? wanted : min_i64(wanted, dataset_documents(dataset));
+    const int64_t first = samples.first - 1, wanted = first + samples.count,
+                  end = samples.of_sequences ? wanted : min_i64(wanted, dataset_documents(dataset));
     for (int64_t i = first; i < end && !ferror(stdout); i++) {
-        json_t *sample = sampling.of_sequences ? sequence_sample(dataset, i, recipe->train.seq_len)
-                                               : document_sample(dataset, i, sampling.most_tokens);
+        json_t *sample = samples.of_sequences ? sequence_sample(dataset, i, recipe->train.seq_len)
+                                              : document_sample(dataset, i, samples.max_tokens);
         if (as_json) {
             fputs(i > first ? ",\n" : "\n", stdout);
             json_dumpf(sample, stdout, 0);
@@ -104,65 +105,61 @@ static void print_report(const Dataset *dataset, const Recipe *recipe, const cha
         puts("]}");
 }
 
-// Data that these settings could not train on is still worth a look.
-static bool inspect(Dataset *dataset, Recipe *recipe, Sampling sampling, bool as_json,
+// Data is shown even if the settings could not train on it, such as when it is too short to split.
+static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool as_json,
                     const Notes *notes, Error *error) {
     if (!dataset_open_documents(dataset, recipe, notes, error))
         return false;
     const long long documents = dataset_documents(dataset);
-    if (!sampling.of_sequences && sampling.first > documents)
+    if (!samples.of_sequences && samples.first > documents)
         return fail_input(error, "--first is %lld, but the last document is number %lld",
-                          (long long)sampling.first, documents);
+                          (long long)samples.first, documents);
     const bool is_split = dataset_split(dataset, recipe, notes, error);
-    if (!is_split && sampling.of_sequences)
+    if (!is_split && samples.of_sequences)
         return false;
     if (is_split)
         recipe_resolve_epochs(recipe, dataset_epoch(dataset), recipe_data_ranks(recipe));
     else
         note(notes, "training would need other settings: %s", error->message);
-    print_report(dataset, recipe, is_split ? NULL : error->message, sampling, as_json);
-    return output_flush(error);
+    print_report(dataset, recipe, is_split ? NULL : error->message, samples, as_json);
+    return true;
 }
 
-static int run_data(Console *console, int count, char **arguments) {
-    Option options[OPTIONS] = {[OUT] = {"--out", OPTION_VALUE},
-                               [SHOW] = {"--show", OPTION_VALUE},
-                               [FIRST] = {"--first", OPTION_VALUE},
-                               [TOKENS] = {"--tokens", OPTION_VALUE},
-                               [SEQUENCES] = {"--sequences", OPTION_FLAG},
-                               [JSON] = {"--json", OPTION_FLAG}};
-    const Notes *notes = &console->notes;
-    Draft draft;
+static bool run_data(Invocation *call, Error *error) {
+    const Option *options = call->options;
+    const char *out = options[OUT].value;
     Recipe recipe = {0};
     Dataset dataset = {0};
-    Sampling sampling;
-    Error error;
-    bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
-              read_sampling(&sampling, options, &error) && load(&recipe, &draft, notes, &error);
-    if (ok && recipe_pins(&recipe, "out") && !options[OUT].value)
+    SampleRange samples;
+    bool ok = read_sample_range(&samples, options, error) &&
+              load(&recipe, &call->draft, call->notes, error);
+    if (ok && recipe_pins(&recipe, "out") && !out)
         note(
-            notes,
+            call->notes,
             "`out` is a run's folder, and nothing is written there; --out PREFIX writes a dataset");
-    ok = ok && (!options[OUT].value || prepare(console, &recipe, options[OUT].value, &error)) &&
-         inspect(&dataset, &recipe, sampling, options[JSON].value, notes, &error);
+    ok = ok && (!out || prepare(call->console, &recipe, out, error)) &&
+         inspect(&dataset, &recipe, samples, options[JSON].value, call->notes, error);
     dataset_close(&dataset);
     recipe_free(&recipe);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command DATA_COMMAND = {
     .name = "data",
+    .usage = "[RECIPE] [key=value ...]",
+    .summary = "Tokenize a dataset, and show its statistics and samples",
+    .details = "It tokenizes data.path on all cores into the cache that `moxie train` uses. Then "
+               "it prints the counts of documents and tokens, and samples with their loss mask.",
+    .flags = TAKES_RECIPE,
+    .options = {[OUT] = {"--out", "PREFIX",
+                         "write Megatron's PREFIX.bin and PREFIX.idx, not the cache"},
+                [SHOW] = {"--show", "N", "the number of samples to show (default: 1)"},
+                [FIRST] = {"--first", "N", "the first sample to show, counted from 1"},
+                [TOKENS] = {"--tokens", "N",
+                            "show at most N tokens of each document (default: 256); conversations "
+                            "are always shown in full"},
+                [SEQUENCES] = {"--sequences", NULL,
+                               "show training sequences in the run's order, not documents"},
+                [JSON] = {"--json", NULL, "print one JSON object, with token ids and loss masks"}},
     .run = run_data,
-    .usage = "[RECIPE] [key=value ...] [--out PREFIX] [--show N] [--sequences] [--json]",
-    .summary = "Prepare data on all cores, and show what it holds",
-    .details =
-        "\nIt reads data.path as `moxie train` would, into the cache that training then uses, and\n"
-        "prints its counts, and samples with their loss mask.\n\n"
-        "  --out PREFIX  write Megatron's PREFIX.bin and PREFIX.idx instead of the cache\n"
-        "  --show N      the number of samples (default: 1)\n"
-        "  --first N     the first of them, from 1\n"
-        "  --tokens N    the most to show of a document (default: 256); conversations are whole\n"
-        "  --sequences   show training sequences, in the run's order, instead of documents\n"
-        "  --json        print one JSON object, with the samples' ids and masks\n",
 };

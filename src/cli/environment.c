@@ -8,11 +8,10 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "config/variables.h"
-#include "run/recipe/load.h"
-#include "tools/launch/command.h"
 #include "tools/launch/node/spawn.h"
 
-// A batch job's recipe lacks its private variables, which come with the job's environment.
+// A batch job's recipe leaves out its private variables. They arrive in the job's environment
+// instead, with CARRIED_PREFIX before their names.
 static void add_carried_variables(StringList *variables) {
     for (char **entry = environ; *entry; entry++) {
         if (!starts_with(*entry, CARRIED_PREFIX) || !strchr(*entry, '='))
@@ -41,31 +40,27 @@ bool set_recipe_env(const Draft *draft) {
     return changed;
 }
 
-static bool start_anew(const Command *command, int count, char **arguments, Error *error) {
-    // The C library would take some variables out again, and this would never end.
-    if (getauxval(AT_SECURE))
-        return fail_run(error, "this program has privileges of its own");
-    char *program = own_program();
-    StringList words = command_for(program, command->name, &(Draft){0}),
-               environment = environment_inherit(NULL);
+// Returns only on failure.
+static void restart(int count, char **words, Error *error) {
+    // In secure-execution mode libc removes some variables again, so the restarts would never end.
+    if (getauxval(AT_SECURE)) {
+        error_set(error, ERROR_RUN, "this program runs with elevated privileges");
+        return;
+    }
+    StringList command = {0}, environment = environment_inherit(NULL);
+    string_list_take(&command, own_program());
     for (int i = 0; i < count; i++)
-        string_list_take(&words, string_copy(arguments[i]));
-    become(&words, &environment, error);
+        string_list_take(&command, string_copy(words[i]));
+    become(&command, &environment, error);
     string_list_free(&environment);
-    string_list_free(&words);
-    free(program);
-    return false;
+    string_list_free(&command);
 }
 
-void start_with_recipe_env(Console *console, const Command *command, Option *options,
-                           size_t option_count, int count, char **arguments) {
-    Draft draft;
+void restart_with_recipe_env(const Draft *draft, int count, char **words, const Notes *notes) {
+    if (!set_recipe_env(draft))
+        return;
     Error error;
-    const bool parsed = arguments_parse(&draft, options, option_count, count, arguments, &error);
-    draft.resumes = command == &TRAIN_COMMAND;
-    if (parsed && set_recipe_env(&draft) && !start_anew(command, count, arguments, &error))
-        note(&console->notes,
-             "the OMP_, GOMP_, LD_ and MALLOC_ variables of `env` are not in force: %s",
-             error.message);
-    draft_free(&draft);
+    restart(count, words, &error);
+    note(notes, "the OMP_, GOMP_, LD_ and MALLOC_ variables of `env` are not in force: %s",
+         error.message);
 }

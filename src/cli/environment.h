@@ -1,12 +1,11 @@
-// Putting a recipe's `env` into force, before the recipe itself is loaded.
+// Applies a recipe's `env` section to this process's environment, before the recipe is loaded.
 #pragma once
 
-#include "cli/commands.h"
+#include "run/recipe/draft.h"
 
-// Returns whether any variable has changed. Loading the recipe reports what is wrong with it.
+// Returns whether any variable changed. It ignores errors, which loading the recipe reports later.
 bool set_recipe_env(const Draft *draft);
 
-// OpenMP and the dynamic linker have read their variables before main(), so if any changes, this
-// starts the command anew in this process. Call it first. It parses into `options`.
-void start_with_recipe_env(Console *console, const Command *command, Option *options,
-                           size_t option_count, int count, char **arguments);
+// OpenMP and the dynamic linker read their variables before main(). So if the recipe changes any
+// variable, this executes the program again with `words`, the arguments after the program's name.
+void restart_with_recipe_env(const Draft *draft, int count, char **words, const Notes *notes);

@@ -1,13 +1,13 @@
+// `moxie eval`: measures a trained model's loss and perplexity.
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "base/text.h"
-#include "cli/commands.h"
-#include "cli/outputs.h"
-#include "cli/ranks.h"
+#include "cli/command.h"
 #include "run/infer/evaluation.h"
 #include "run/infer/trained.h"
+
+enum { JSON };
 
 static void print_result(const Evaluation *result, const Recipe *recipe, bool held_out,
                          bool as_json) {
@@ -28,39 +28,31 @@ static void print_result(const Evaluation *result, const Recipe *recipe, bool he
     json_decref(object);
 }
 
-static int evaluate_as_rank(Console *console, Job *job, int count, char **arguments) {
-    Option as_json = {"--json", OPTION_FLAG};
-    Draft draft;
+static bool run_eval(Invocation *call, Error *error) {
     Recipe recipe = {0};
     Evaluation result;
-    Error error;
     bool held_out = false;
-    const bool read = arguments_parse(&draft, &as_json, 1, count, arguments, &error) &&
-                      trained_recipe_load(&recipe, &draft, &held_out, &console->notes, &error);
-    bool ok = comm_all_ok(&job->comm, read, &error) &&
-              evaluate(&result, &recipe, held_out, job, &console->notes, &error) &&
-              (isfinite(result.loss) ||
-               fail_run(&error, "the loss of %s is not finite", recipe.model_weights));
-    if (ok && job_leads(job)) {
-        console_line(console, "model   %s", recipe.model_weights);
-        print_result(&result, &recipe, held_out, as_json.value);
-        ok = output_flush(&error);
+    const bool loaded = trained_recipe_load(&recipe, &call->draft, &held_out, call->notes, error);
+    const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
+                    evaluate(&result, &recipe, held_out, call->job, call->notes, error) &&
+                    (isfinite(result.loss) ||
+                     fail_run(error, "the loss of %s is not finite", recipe.model_weights));
+    if (ok && job_leads(call->job)) {
+        console_line(call->console, "model   %s", recipe.model_weights);
+        print_result(&result, &recipe, held_out, call->options[JSON].value);
     }
     recipe_free(&recipe);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
-}
-
-static int run_eval(Console *console, int count, char **arguments) {
-    return run_as_rank(evaluate_as_rank, console, count, arguments);
+    return ok;
 }
 
 const Command EVAL_COMMAND = {
     .name = "eval",
-    .run = run_eval,
-    .usage = "[RUN | MODEL | RECIPE] [key=value ...] [--json]",
+    .usage = "[RUN | MODEL | RECIPE] [key=value ...]",
     .summary = "Measure a trained model's loss and perplexity",
-    .details = "\nIt reads all of data.path, or without that, what the run held out. Of "
-               "conversations only the\n"
-               "replies count. Under mpirun or srun it runs as that many ranks.\n",
+    .details = "It evaluates all of data.path, or the run's validation split if data.path is not "
+               "given. In conversations only the replies count toward the loss. Under mpirun or "
+               "srun, each process is one rank.",
+    .flags = TAKES_RECIPE | RUNS_AS_RANKS,
+    .options = {[JSON] = {"--json", NULL, "print the result as JSON"}},
+    .run = run_eval,
 };

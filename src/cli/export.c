@@ -1,3 +1,4 @@
+// `moxie export`: writes a Hugging Face model folder or a PEFT adapter.
 #include "run/hf/export.h"
 
 #include <stdlib.h>
@@ -6,62 +7,22 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "cli/commands.h"
-#include "cli/ranks.h"
+#include "cli/command.h"
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
 
-enum { PRECISION, ADAPTERS, STEP, SHARD_SIZE, OVERWRITE, OPTION_COUNT };
+enum { PRECISION, ADAPTERS, STEP, SHARD_SIZE, OVERWRITE };
 
-typedef struct {
-    Option options[OPTION_COUNT];
-    const char *source, *destination;
-    Draft draft;
-} Arguments;
-
-static bool takes_next(const Arguments *a, const char *argument) {
-    for (const Option *option = a->options; option < a->options + OPTION_COUNT; option++) {
-        if (option->kind != OPTION_FLAG && strcmp(option->name, argument) == 0)
-            return true;
-    }
-    return false;
-}
-
-// A folder's name may have = in it, as runs/lr=3 does.
-static bool is_setting(const char *argument) {
-    return argument[strcspn(argument, "=/")] == '=' && !path_exists(argument);
-}
-
-// Takes out the two folders, and reads the rest as other commands do.
-static bool split_arguments(Arguments *a, int count, char **arguments, Error *error) {
-    char **rest = allocate((size_t)count, sizeof *rest);
-    int kept = 0;
-    bool ok = true;
-    for (int i = 0; ok && i < count; i++) {
-        const char *argument = arguments[i];
-        if (*argument == '-' || is_setting(argument) || (i && takes_next(a, arguments[i - 1])))
-            rest[kept++] = arguments[i];
-        else if (a->destination)
-            ok = fail_input(error, "expected SOURCE and DEST, but there is also '%s'", argument);
-        else
-            *(a->source ? &a->destination : &a->source) = argument;
-    }
-    ok = ok && arguments_parse(&a->draft, a->options, OPTION_COUNT, kept, rest, error) &&
-         ((a->destination && *a->source && *a->destination) ||
-          fail_input(error,
-                     "export needs a SOURCE and a DEST, as in: moxie export runs/book model"));
-    free(rest);
-    return ok;
-}
-
-// `precision=` stands for the option. It does not go to the recipe, where it means another thing.
-static bool load_recipe(Recipe *recipe, Arguments *a, const Notes *notes, Error *error) {
+// Here `precision=` is another spelling of --precision. It is kept out of the recipe, where that
+// key means the training precision.
+static bool load_recipe(Recipe *recipe, Invocation *call, Error *error) {
+    const char *name = call->operands.items[0];
     Draft draft = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < a->draft.overrides.count; i++) {
-        const char *setting = a->draft.overrides.items[i];
+    for (size_t i = 0; ok && i < call->draft.overrides.count; i++) {
+        const char *setting = call->draft.overrides.items[i];
         if (starts_with_any_case(setting, "precision="))
-            a->options[PRECISION].value = strchr(setting, '=') + 1;
+            call->options[PRECISION].value = strchr(setting, '=') + 1;
         else if ((starts_with_any_case(setting, "model.") &&
                   !starts_with_any_case(setting, "model.weights=")) ||
                  starts_with_any_case(setting, "data.tokenizer=") ||
@@ -73,15 +34,15 @@ static bool load_recipe(Recipe *recipe, Arguments *a, const Notes *notes, Error 
                             "config, data.tokenizer and data.chat",
                             setting);
     }
-    char *source = hub_is_name(a->source) ? string_copy(a->source) : path_absolute(a->source);
+    char *source = hub_is_name(name) ? string_copy(name) : path_absolute(name);
     ok = ok &&
          (path_is_folder(source) || hub_is_name(source) ||
           fail_input(error, "%s is not a run's folder, a model's, or a model's name on the hub",
-                     a->source));
+                     name));
     draft_set(&draft, "model.weights=%s", source);
     draft_set(&draft, "out=" NO_RUN);
-    draft_set(&draft, "loss.mtp=0"); // or there would be a note that those layers are not trained
-    ok = ok && draft_load(&draft, recipe, notes, error);
+    draft_set(&draft, "loss.mtp=0"); // avoids a note that the MTP layers are not trained
+    ok = ok && draft_load(&draft, recipe, call->notes, error);
     free(source);
     draft_free(&draft);
     return ok;
@@ -129,51 +90,46 @@ static void report(Console *console, const ExportRequest *request, const ExportR
     free(step);
 }
 
-static int export(Console *console, Job *job, int count, char **arguments) {
-    Arguments a = {.options = {[PRECISION] = {"--precision", OPTION_VALUE},
-                               [ADAPTERS] = {"--adapters", OPTION_VALUE},
-                               [STEP] = {"--step", OPTION_VALUE},
-                               [SHARD_SIZE] = {"--shard-size", OPTION_VALUE},
-                               [OVERWRITE] = {"--overwrite", OPTION_FLAG}}};
+static bool run_export(Invocation *call, Error *error) {
     Recipe recipe = {0};
-    ExportRequest request = {&recipe};
+    char *folder = path_absolute(call->operands.items[1]);
+    ExportRequest request = {&recipe, .folder = folder};
     ExportResult result;
-    Error error;
-    const bool read = split_arguments(&a, count, arguments, &error) &&
-                      load_recipe(&recipe, &a, &console->notes, &error) &&
-                      read_options(&request, a.options, &error);
-    char *folder = read ? path_absolute(a.destination) : NULL;
-    request.folder = folder;
-    const bool ok = comm_all_ok(&job->comm, read, &error) &&
-                    export_write(&request, &job->comm, &result, &console->notes, &error);
+    const bool loaded =
+        load_recipe(&recipe, call, error) && read_options(&request, call->options, error);
+    const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
+                    export_write(&request, &call->job->comm, &result, call->notes, error);
     if (ok)
-        report(console, &request, &result);
+        report(call->console, &request, &result);
     free(folder);
     recipe_free(&recipe);
-    draft_free(&a.draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
-}
-
-static int run_export(Console *console, int count, char **arguments) {
-    return run_as_rank(export, console, count, arguments);
+    return ok;
 }
 
 const Command EXPORT_COMMAND = {
     .name = "export",
-    .run = run_export,
-    .usage = "SOURCE DEST [options] [model.KEY=VALUE ...]",
+    .usage = "SOURCE DEST [model.KEY=VALUE ...]",
     .summary = "Write a Hugging Face model folder from a run, or convert a model",
     .details =
-        "\nSOURCE is a run's folder, a model's folder, or a model's name on the hub.\n\n"
-        "  --precision auto|bf16|fp8|fp32  auto keeps the types that the weights came in, but\n"
-        "                                  gives BF16 for FP8 that a run started from\n"
-        "  --adapters merged|peft|none     a LoRA run's: merged in, alone, or left out\n"
-        "  --step N                        a checkpoint other than the newest\n"
-        "  --shard-size SIZE               the most in one file (default: 5GB)\n"
-        "  --overwrite                     replace an earlier export in DEST\n\n"
-        "model.num_hidden_layers and model.n_routed_experts take the first of each.\n"
-        "data.tokenizer and data.chat replace the source's. Under mpirun the ranks divide the\n"
-        "shards. For example:\n\n"
+        "SOURCE is a run folder, a model folder, or the name of a model on the Hugging Face Hub. A "
+        "lower model.num_hidden_layers or model.n_routed_experts keeps only the first layers or "
+        "experts. data.tokenizer and data.chat replace the source's tokenizer and chat format. "
+        "Under mpirun the ranks write the shards in parallel. For example:\n\n"
         "  moxie export runs/book book-model\n"
-        "  moxie export zai-org/GLM-5.1 small model.num_hidden_layers=6 --precision fp8\n",
+        "  moxie export zai-org/GLM-5.1 small model.num_hidden_layers=6 --precision fp8",
+    .flags = TAKES_SETTINGS | RUNS_AS_RANKS,
+    .min_operands = 2,
+    .max_operands = 2,
+    .operand_hint = "export needs a SOURCE and a DEST, as in: moxie export runs/book model",
+    .options = {[PRECISION] = {"--precision", "auto|bf16|fp8|fp32",
+                               "the dtype to write; auto keeps the source's dtypes, but a run that "
+                               "started from FP8 weights gets BF16"},
+                [ADAPTERS] = {"--adapters", "merged|peft|none",
+                              "for a LoRA run: merge the adapters into the weights, write them "
+                              "alone in PEFT's format, or leave them out"},
+                [STEP] = {"--step", "N", "export the checkpoint of step N (default: the newest)"},
+                [SHARD_SIZE] = {"--shard-size", "SIZE",
+                                "the maximum size of a safetensors file (default: 5GB)"},
+                [OVERWRITE] = {"--overwrite", NULL, "replace an earlier export in DEST"}},
+    .run = run_export,
 };

@@ -1,3 +1,4 @@
+// `moxie generate`: samples text from a trained model.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +7,7 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/outputs.h"
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "run/infer/defaults.h"
@@ -28,15 +29,13 @@ enum {
     SEED,
     STOP,
     JSON,
-    NO_MODEL_DEFAULTS,
-    OPTIONS
+    NO_MODEL_DEFAULTS
 };
 
-// It leaves `*value` alone if the option is not given.
-static bool read_real(const Option *option, double most, double *value, Error *error) {
-    return !option->value ||
-           (text_to_real(option->value, value) && *value >= 0 && *value <= most) ||
-           fail_input(error, "%s must be a number from 0 to %g, not '%s'", option->name, most,
+// Leaves `*value` unchanged if the option was not given.
+static bool read_real(const Option *option, double max, double *value, Error *error) {
+    return !option->value || (text_to_real(option->value, value) && *value >= 0 && *value <= max) ||
+           fail_input(error, "%s must be a number from 0 to %g, not '%s'", option->name, max,
                       option->value);
 }
 
@@ -44,7 +43,7 @@ static bool is_chat(const Option *o) {
     return o[CHAT].value || o[SYSTEM].value || o[THINK].value;
 }
 
-// The options go before the defaults.
+// Options take precedence over the model's defaults.
 static bool read_request(Request *request, const Defaults *defaults, const Option *o,
                          const Notes *notes, Error *error) {
     const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;
@@ -87,7 +86,7 @@ static bool read_prompts(Prompts *prompts, const Option *o, Error *error) {
     return prompts_add_text(prompts, o[PROMPT].value ? o[PROMPT].value : "", error);
 }
 
-// What a model writes must not drive the terminal.
+// On a terminal, control characters are replaced, so that a model cannot emit escape sequences.
 static void show(void *is_terminal, const char *text, size_t size) {
     for (size_t i = 0; i < size; i++) {
         const bool controls = (unsigned char)text[i] < ' ' && text[i] != '\n' && text[i] != '\t';
@@ -111,7 +110,7 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Request r
                          const Option *o, Error *error) {
     const bool as_json = o[JSON].value || o[INPUT].value;
     const uint64_t key = request.key;
-    const StringList *models_stops = request.stops;
+    const StringList *model_stops = request.stops;
     bool ok = true, is_terminal = isatty(STDOUT_FILENO);
     request.show = as_json ? NULL : show;
     request.context = &is_terminal;
@@ -121,8 +120,8 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Request r
         for (const char *const *stop = prompt->is_chat ? chat_stops(prompts->chat) : NULL;
              stop && *stop; stop++)
             string_list_take(&stops, string_copy(*stop));
-        for (size_t s = 0; s < models_stops->count; s++)
-            string_list_take(&stops, string_copy(models_stops->items[s]));
+        for (size_t s = 0; s < model_stops->count; s++)
+            string_list_take(&stops, string_copy(model_stops->items[s]));
         if (o[STOP].value)
             string_list_take(&stops, string_copy(o[STOP].value));
         request.prompt = &prompt->tokens;
@@ -167,54 +166,42 @@ static bool generate(Recipe *recipe, const Option *options, const Notes *notes, 
     return ok;
 }
 
-static int run_generate(Console *console, int count, char **arguments) {
-    Option options[OPTIONS] = {{"--prompt", OPTION_TEXT},
-                               {"--input", OPTION_VALUE},
-                               {"--chat", OPTION_FLAG},
-                               {"--system", OPTION_TEXT},
-                               {"--think", OPTION_FLAG},
-                               {"--max-tokens", OPTION_VALUE},
-                               {"--temperature", OPTION_VALUE},
-                               {"--top-k", OPTION_VALUE},
-                               {"--top-p", OPTION_VALUE},
-                               {"--seed", OPTION_VALUE},
-                               {"--stop", OPTION_VALUE},
-                               {"--json", OPTION_FLAG},
-                               {"--no-model-defaults", OPTION_FLAG}};
-    const Notes *notes = &console->notes;
-    Draft draft;
+static bool run_generate(Invocation *call, Error *error) {
     Recipe recipe = {0};
-    Error error;
-    const bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
-                    check_options(options, &error) &&
-                    trained_recipe_load(&recipe, &draft, NULL, notes, &error) &&
-                    recipe_locate_for_prompts(&recipe, notes, &error) &&
-                    generate(&recipe, options, notes, &error);
+    const bool ok = check_options(call->options, error) &&
+                    trained_recipe_load(&recipe, &call->draft, NULL, call->notes, error) &&
+                    recipe_locate_for_prompts(&recipe, call->notes, error) &&
+                    generate(&recipe, call->options, call->notes, error);
     recipe_free(&recipe);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command GENERATE_COMMAND = {
     .name = "generate",
-    .run = run_generate,
-    .usage = "[RUN | MODEL | RECIPE] [key=value ...] [--prompt TEXT | --input FILE] [option ...]",
+    .usage = "[RUN | MODEL | RECIPE] [key=value ...]",
     .summary = "Continue a text, or answer a prompt, with a trained model",
-    .details =
-        "\n"
-        "  --prompt TEXT     what to continue; only the new text is printed\n"
-        "  --chat            the prompt is a user's turn, in the format data.chat\n"
-        "  --system TEXT     the same, after this system message\n"
-        "  --think           the same, and the model reasons before it answers\n"
-        "  --input FILE      JSON Lines of text, prompt or messages; the output is as for --json\n"
-        "  --max-tokens N    the most new tokens (256)\n"
-        "  --stop TEXT       also stop at this\n"
-        "  --temperature T   0 is greedy (0, or 1 with any of the next three)\n"
-        "  --top-k K         sample from the K likeliest tokens\n"
-        "  --top-p P         and from the fewest of those that have this much probability\n"
-        "  --seed N          the same seed gives the same text (0)\n"
-        "  --json            print a line with text, ids, stopped and prompt_tokens\n"
-        "  --no-model-defaults\n"
-        "                    take only the stop tokens from the model's generation_config.json,\n"
-        "                    whose settings otherwise replace the defaults above\n",
+    .details = "It prints only the new text. The model's generation_config.json, if it has one, "
+               "replaces the defaults below.",
+    .flags = TAKES_RECIPE,
+    .options =
+        {[PROMPT] = {"--prompt", "TEXT", "the text to continue", .flags = OPTION_MAY_BE_EMPTY},
+         [INPUT] =
+             {"--input", "FILE",
+              "read prompts from JSON Lines that have text, prompt or messages; implies --json"},
+         [CHAT] = {"--chat", NULL, "send the prompt as a user turn, in the format data.chat"},
+         [SYSTEM] = {"--system", "TEXT", "the system message; implies --chat",
+                     .flags = OPTION_MAY_BE_EMPTY},
+         [THINK] = {"--think", NULL, "let the model reason before it answers; implies --chat"},
+         [MAX_TOKENS] = {"--max-tokens", "N", "the maximum number of new tokens (default: 256)"},
+         [TEMPERATURE] = {"--temperature", "T",
+                          "0 is greedy (default: 0, or 1 with --top-k, --top-p or --seed)"},
+         [TOP_K] = {"--top-k", "K", "sample from the K most likely tokens"},
+         [TOP_P] = {"--top-p", "P",
+                    "nucleus sampling: keep the fewest tokens whose probabilities add up to P"},
+         [SEED] = {"--seed", "N", "the random seed for sampling (default: 0)"},
+         [STOP] = {"--stop", "TEXT", "also stop at this text"},
+         [JSON] = {"--json", NULL, "print a JSON line with text, ids, stopped and prompt_tokens"},
+         [NO_MODEL_DEFAULTS] = {"--no-model-defaults", NULL,
+                                "take only the stop tokens from generation_config.json"}},
+    .run = run_generate,
 };

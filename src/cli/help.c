@@ -1,56 +1,68 @@
+#include "cli/help.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/nearest.h"
-#include "base/text.h"
-#include "cli/manual.h"
+#include "base/build.h"
 #include "config/shipped.h"
 
-const Command *const COMMANDS[] = {
-    &TRAIN_COMMAND,
-    &PROBE_COMMAND,
-    &EVAL_COMMAND,
-    &GENERATE_COMMAND,
-    &METRICS_COMMAND,
-    &REPORT_COMMAND,
-    &EXPORT_COMMAND,
-    &DATA_COMMAND,
-    &TOKENIZE_COMMAND,
-    &PLAN_COMMAND,
-    &PROXY_COMMAND,
-    &LAUNCH_COMMAND,
-    &VERIFY_COMMAND,
-    &NODE_COMMAND,
-    &RECIPES_COMMAND,
-    &HARDWARE_COMMAND,
-    &MACHINE_COMMAND,
-    &HELP_COMMAND,
-    NULL,
-};
+enum { MARKDOWN, MAN };
+enum { HELP_WIDTH = 80, OPTION_HELP_COLUMN = 22 };
 
-const char RECIPE_HELP[] =
-    "RECIPE is a YAML file or a shipped recipe. Each key=value overrides it, and the last one\n"
-    "wins. `moxie help settings` lists the keys. For example:\n\n"
+static const char RECIPE_HELP[] =
+    "RECIPE is a YAML file or the name of a built-in recipe. Each key=value overrides one of its "
+    "settings, and the last one wins. `moxie help settings` lists the keys. For example:\n\n"
     "  moxie train tiny data.path=book.txt out=runs/book\n"
     "  mpirun -n 4 moxie train tiny data.path=book.txt parallel.pp=2 parallel.ep=2\n"
     "  moxie plan deepseek-v3-gb300\n"
-    "  moxie proxy glm-5.2 --parameters 100M --out small.yaml\n";
-const char STATUS_HELP[] = "0 done, 2 bad input, 128 + N stopped by signal N, 1 any other failure.";
+    "  moxie proxy glm-5.2 --parameters 100M --out small.yaml";
+static const char STATUS_HELP[] =
+    "0 for success, 2 for bad input, 128 + N if stopped by signal N, and 1 for any other failure.";
 
-const Command *command_find(const char *name, Error *error) {
-    Nearest nearest = {.typed = name};
-    for (const Command *const *command = COMMANDS; *command; command++) {
-        if (strcmp((*command)->name, name) == 0)
-            return *command;
-        nearest_offer(&nearest, (*command)->name);
+// Prints `text` from column `indent`, where the cursor must already be, and breaks it at spaces.
+// A line that starts with a space is an example, and is never broken.
+static void print_wrapped(const char *text, int indent) {
+    const size_t width = (size_t)(HELP_WIDTH - indent);
+    for (;;) {
+        size_t length = strcspn(text, "\n");
+        const char *space = length > width && *text != ' ' ? memrchr(text, ' ', width + 1) : NULL;
+        length = space ? (size_t)(space - text) : length;
+        printf("%.*s\n", (int)length, text);
+        if (!text[length])
+            return;
+        text += length + 1;
+        printf("%*s", indent, "");
     }
-    if (nearest.best)
-        error_set(error, ERROR_INPUT, "unknown command '%s'; did you mean %s?", name, nearest.best);
+}
+
+// Prints a term and frees it. Its description goes beside it, or below it if the term is too long.
+static void print_entry(char *term, const char *description, int column) {
+    const int used = printf("  %s", term);
+    if (used + 2 > column)
+        printf("\n%*s", column, "");
     else
-        error_set(error, ERROR_INPUT, "unknown command '%s'; `moxie --help` lists the commands",
-                  name);
-    return NULL;
+        printf("%*s", column - used, "");
+    print_wrapped(description, column);
+    free(term);
+}
+
+void print_command_help(const Command *command) {
+    char *usage = command_usage(command);
+    printf("usage: %s\n\n%s.\n", usage, command->summary);
+    free(usage);
+    if (command->details) {
+        putchar('\n');
+        print_wrapped(command->details, 0);
+    }
+    if (command->options->name)
+        puts("\nOptions:");
+    for (const Option *option = command->options; option->name; option++)
+        print_entry(option_syntax(option), option->help, OPTION_HELP_COLUMN);
+    if (command->subcommands)
+        puts("\nSubcommands, each with its own --help:");
+    for (const Command *const *sub = command->subcommands; sub && *sub; sub++)
+        print_entry(command_usage(*sub), (*sub)->summary, 6);
 }
 
 static void print_names(const char *title, const ShippedFile *files) {
@@ -60,99 +72,160 @@ static void print_names(const char *title, const ShippedFile *files) {
     putchar('\n');
 }
 
-void print_help(const Command *command) {
-    if (command) {
-        printf("usage: moxie %s %s\n\n%s.\n%s", command->name, command->usage, command->summary,
-               command->details);
-        return;
-    }
+void print_overview(void) {
     puts("Moxie trains models of the GLM-5 and DeepSeek-V3 family.\n\n"
          "usage: moxie COMMAND [RECIPE] [key=value ...]\n"
+         "       moxie COMMAND --help\n"
          "       moxie --help | --version\n");
-    for (const Command *const *each = COMMANDS; *each; each++)
-        printf("  %-10s%s\n", (*each)->name, (*each)->summary);
-    printf("\n%s\n", RECIPE_HELP);
-    print_names("Shipped recipes", SHIPPED_RECIPES);
-    print_names("Hardware", SHIPPED_HARDWARE);
+    for (const Command *const *command = COMMANDS; *command; command++)
+        print_entry(string_copy((*command)->name), (*command)->summary, 12);
+    putchar('\n');
+    print_wrapped(RECIPE_HELP, 0);
+    print_names("\nBuilt-in recipes", SHIPPED_RECIPES);
+    print_names("Hardware profiles", SHIPPED_HARDWARE);
     print_names("Presets for model.config", SHIPPED_PRESETS);
-    printf("\nExit status: %s\n", STATUS_HELP);
+    puts("\nExit status:");
+    print_wrapped(STATUS_HELP, 0);
 }
 
-static char *setting_default(const Setting *s) {
+// A setting as help shows it.
+typedef struct {
+    char *default_value;
+    char *heading; // KEY = DEFAULT
+    char *meaning; // the description, followed by the choices
+} SettingText;
+
+static SettingText setting_text(const Setting *s) {
     const char *fallback = s->fallback ? s->fallback : "";
-    return string_format("%.*s%s", (int)strcspn(fallback, "|"), fallback,
-                         s->kind == SETTING_FIXED ? " only" : "");
-}
-
-char *setting_heading(const Setting *s) {
-    char *fallback = setting_default(s),
-         *heading = string_format("%s%s%s", s->key, *fallback ? " = " : "", fallback);
-    free(fallback);
-    return heading;
-}
-
-char *setting_meaning(const Setting *s) {
+    char *value = string_format("%.*s%s", (int)strcspn(fallback, "|"), fallback,
+                                s->kind == SETTING_FIXED ? " only" : "");
     char *meaning =
         s->choices ? string_format("%s (%s)", s->help, s->choices) : string_copy(s->help);
     for (char *bar; (bar = strchr(meaning + strlen(s->help), '|'));)
         *bar = '/';
-    return meaning;
+    return (SettingText){value, string_format("%s%s%s", s->key, *value ? " = " : "", value),
+                         meaning};
 }
 
-void print_setting(const Setting *s, bool markdown) {
-    char *start = markdown ? setting_default(s) : setting_heading(s), *meaning = setting_meaning(s);
-    if (markdown)
-        printf("| `%s` | %s | %s | %s |\n", s->key, start, meaning,
-               s->flags & MAY_CHANGE ? "yes" : "");
-    else
-        printf("%s\n    %s\n", start, meaning);
-    free(meaning);
-    free(start);
+static void setting_text_free(SettingText *text) {
+    free(text->default_value);
+    free(text->heading);
+    free(text->meaning);
+}
+
+void print_setting(const Setting *s) {
+    SettingText text = setting_text(s);
+    printf("%s\n    %s\n", text.heading, text.meaning);
+    setting_text_free(&text);
+}
+
+static void print_setting_as_markdown(const Setting *s) {
+    SettingText text = setting_text(s);
+    printf("| `%s` | %s | %s | %s |\n", s->key, text.default_value, text.meaning,
+           s->flags & MAY_CHANGE ? "yes" : "");
+    setting_text_free(&text);
 }
 
 static void print_settings(bool markdown) {
     if (markdown)
         puts("| Key | Default | Meaning | May change on resume |\n|---|---|---|---|");
     for (const Setting *s = SETTINGS; s->key; s++)
-        print_setting(s, markdown);
+        (markdown ? print_setting_as_markdown : print_setting)(s);
     printf("\nOther keys of a config.json are carried along. A recipe may have these too:");
     for (const char *const *key = INERT_MODEL_KEYS; *key; key++)
         printf(" `%s`%c", *key, key[1] ? ',' : '.');
     putchar('\n');
 }
 
-static int run_help(Console *console, int count, char **arguments) {
-    Error error;
-    if (count && strcmp(arguments[0], "--complete") == 0) {
-        print_completions(count - 1, arguments + 1);
-        return EXIT_SUCCESS;
+// Prints the roff `requests` as they are, and then `text`, escaped. In roff a backslash starts an
+// escape, a . or ' at the start of a line starts a request, and a plain - is a hyphen.
+static void print_roff(const char *requests, const char *text) {
+    puts(requests);
+    for (const char *c = text; *c; c++) {
+        const bool starts_line = c == text || c[-1] == '\n';
+        if (starts_line && *c == ' ') // examples come last, and are not filled
+            puts(".nf");
+        if (starts_line && (*c == '.' || *c == '\''))
+            fputs("\\&", stdout);
+        if (*c == '\\' || *c == '-')
+            fputs(*c == '-' ? "\\-" : "\\e", stdout);
+        else
+            putchar(*c);
+        if (*c == '/') // a long list of choices may be broken here
+            fputs("\\:", stdout);
     }
-    if (count == 1 && strcmp(arguments[0], "--man") == 0) {
+    puts(strstr(text, "\n ") ? "\n.fi" : "");
+}
+
+static void print_man_section(const Command *command) {
+    char *usage = command_usage(command);
+    print_roff(".SS", command->name);
+    print_roff(".B", usage);
+    print_roff(".PP", command->summary);
+    free(usage);
+    if (command->details)
+        print_roff(".PP", command->details);
+    for (const Option *option = command->options; option->name; option++) {
+        char *syntax = option_syntax(option);
+        print_roff(".TP\n.B", syntax);
+        print_roff(".br", option->help);
+        free(syntax);
+    }
+}
+
+static void print_man_page(void) {
+    printf(".TH MOXIE 1 \"\" \"Moxie %s\"\n.nh\n.ad l\n", build_version());
+    print_roff(".SH NAME", "moxie - train models of the GLM-5 and DeepSeek-V3 family");
+    print_roff(".SH SYNOPSIS\n.B moxie", "COMMAND [RECIPE] [key=value ...]");
+    print_roff(".SH DESCRIPTION", RECIPE_HELP);
+    puts(".SH COMMANDS");
+    for (const Command *const *command = COMMANDS; *command; command++) {
+        print_man_section(*command);
+        for (const Command *const *sub = (*command)->subcommands; sub && *sub; sub++)
+            print_man_section(*sub);
+    }
+    puts(".SH SETTINGS");
+    for (const Setting *s = SETTINGS; s->key; s++) {
+        SettingText text = setting_text(s);
+        print_roff(".TP\n.B", text.heading);
+        print_roff(".br", text.meaning);
+        setting_text_free(&text);
+    }
+    print_roff(".SH EXIT STATUS", STATUS_HELP);
+    puts(".SH FILES\nUnder the prefix that Moxie is installed in:\n"
+         ".TP\n.I share/doc/moxie/README.md\nThe first page of the manual.\n"
+         ".TP\n.I share/moxie/\nCopies of the built\\-in recipes, presets and hardware profiles.");
+}
+
+static bool run_help(Invocation *call, Error *error) {
+    const char *topic = call->operands.count ? call->operands.items[0] : NULL;
+    const bool lists_settings = topic && strcmp(topic, "settings") == 0;
+    if (call->options[MARKDOWN].value && !lists_settings)
+        return fail_input(error, "--markdown goes only with `moxie help settings`");
+    if (call->options[MAN].value && topic)
+        return fail_input(error, "--man prints the whole man page, so it takes no topic");
+    const Command *command = NULL;
+    if (topic && !lists_settings && !(command = command_find(topic, error)))
+        return false;
+    if (command)
+        print_command_help(command);
+    else if (lists_settings)
+        print_settings(call->options[MARKDOWN].value);
+    else if (call->options[MAN].value)
         print_man_page();
-        return EXIT_SUCCESS;
-    }
-    const bool settings = count > 0 && strcmp(arguments[0], "settings") == 0;
-    const bool markdown = settings && count > 1 && strcmp(arguments[1], "--markdown") == 0;
-    if (count > 1 + markdown) {
-        error_set(&error, ERROR_INPUT, "usage: moxie help %s", HELP_COMMAND.usage);
-        return console_fail(console, &error);
-    }
-    if (settings) {
-        print_settings(markdown);
-        return EXIT_SUCCESS;
-    }
-    const Command *command = count ? command_find(arguments[0], &error) : NULL;
-    if (count && !command)
-        return console_fail(console, &error);
-    print_help(command);
-    return EXIT_SUCCESS;
+    else
+        print_overview();
+    return true;
 }
 
 const Command HELP_COMMAND = {
     .name = "help",
-    .run = run_help,
-    .usage = "[COMMAND | settings [--markdown] | --man | --complete WORD ...]",
+    .usage = "[COMMAND | settings]",
     .summary = "Describe a command, or list every setting",
-    .details =
-        "\n--man prints the man page, and --complete what a shell may offer for the last word.\n",
+    .details = "The completion scripts for shells run `moxie help --complete WORD ...`, which "
+               "prints the completions of the last word.",
+    .max_operands = 1,
+    .options = {[MARKDOWN] = {"--markdown", NULL, "print the settings as a Markdown table"},
+                [MAN] = {"--man", NULL, "print the man page"}},
+    .run = run_help,
 };

@@ -1,29 +1,29 @@
+// `moxie launch`: plans a run, and starts it on this machine, Slurm or GKE.
 #include "tools/launch/launch.h"
-#include "io/data/dataset.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/outputs.h"
 #include "config/differences.h"
 #include "engine/comm/mpi/transport.h"
+#include "io/data/dataset.h"
 
-enum { TARGET, HARDWARE, DEVICES, IMAGE, NAME, DRY_RUN, OUT, OPTION_COUNT };
+enum { TARGET, HARDWARE, DEVICES, IMAGE, NAME, DRY_RUN, OUT };
 
 static void print_job(Console *console, const Launch *launch) {
     const Plan *plan = &launch->plan;
     console_line(console, "job     %d x %s on %d node%s", plan->devices, launch->hardware.name,
                  launch->nodes, launch->nodes == 1 ? "" : "s");
-    console_line(console, "memory  %s of %s on the fullest",
+    console_line(console, "memory  %s of %s on the peak rank",
                  format_bytes((double)plan_peak_bytes(plan)).text,
                  format_bytes((double)plan->capacity_bytes).text);
     if (launch->recipe->launch.target != TARGET_LOCAL)
         console_line(console, "folder  %s", launch->recipe->out);
-    const bool has_forecast =
-        launch->node_gpus || launch->nodes == 1;          // a CPU's knows of no network
-    if (has_forecast && launch->recipe->train.epochs > 0) // only the data can tell the steps
+    // The forecast for CPUs does not model the network between nodes.
+    const bool has_forecast = launch->node_gpus || launch->nodes == 1;
+    if (has_forecast && launch->recipe->train.epochs > 0) // the step count depends on the data
         console_line(console, "time    %.3g s for each step (a forecast), for %g epochs",
                      plan->forecast.step_seconds, launch->recipe->train.epochs);
     else if (has_forecast)
@@ -50,7 +50,7 @@ static bool submit(const Launcher *launcher, const Launch *launch, const char *t
     return true;
 }
 
-static bool serve(Console *console, const Option *options, Launch *launch, Error *error) {
+static bool write_or_submit(Console *console, const Option *options, Launch *launch, Error *error) {
     static const Launcher *const LAUNCHERS[] = {[TARGET_LOCAL] = &LOCAL_LAUNCHER,
                                                 [TARGET_SLURM] = &SLURM_LAUNCHER,
                                                 [TARGET_GKE] = &GKE_LAUNCHER};
@@ -72,44 +72,34 @@ static bool serve(Console *console, const Option *options, Launch *launch, Error
     return ok;
 }
 
-static int run_launch(Console *console, int count, char **arguments) {
-    Option options[] = {[TARGET] = {"--target", OPTION_VALUE, "launch.target"},
-                        [HARDWARE] = {"--hardware", OPTION_VALUE, "cluster.hardware"},
-                        [DEVICES] = {"--devices", OPTION_VALUE, "cluster.devices"},
-                        [IMAGE] = {"--image", OPTION_VALUE, "launch.image"},
-                        [NAME] = {"--name", OPTION_VALUE, "launch.name"},
-                        [DRY_RUN] = {"--dry-run", OPTION_FLAG},
-                        [OUT] = {"--out", OPTION_VALUE}};
-    Draft draft;
+static bool run_launch(Invocation *call, Error *error) {
+    const Option *options = call->options;
+    if (options[DRY_RUN].value && options[OUT].value)
+        return fail_input(error, "give --dry-run to print it or --out to write it, not both");
     Launch launch = {0};
-    Error error;
-    const bool ok =
-        arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
-        (!options[DRY_RUN].value || !options[OUT].value ||
-         fail_input(&error, "give --dry-run to print it or --out to write it, not both")) &&
-        output_check(options[OUT].value, OUTPUT_JOB, &error) &&
-        launch_open(&launch, &draft, &console->notes, &error) &&
-        serve(console, options, &launch, &error) && output_flush(&error);
+    const bool ok = output_check(options[OUT].value, OUTPUT_JOB, error) &&
+                    launch_open(&launch, &call->draft, call->notes, error) &&
+                    write_or_submit(call->console, options, &launch, error);
     launch_free(&launch);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command LAUNCH_COMMAND = {
     .name = "launch",
-    .run = run_launch,
-    .usage = "[RECIPE] [key=value ...] [--target local|slurm|gke] [OPTION ...]",
+    .usage = "[RECIPE] [key=value ...]",
     .summary = "Plan a run, and start it on this machine, Slurm or GKE",
-    .details =
-        "\n"
-        "  --target WHERE    (default: the recipe's launch.target, or local)\n"
-        "  --hardware NAME   the cluster's GPUs, from `moxie hardware` (default: "
-        "cluster.hardware)\n"
-        "  --devices N       (default: cluster.devices, or the fewest that the layout needs)\n"
-        "  --image IMAGE     the container image\n"
-        "  --name NAME       the job's name\n"
-        "  --dry-run         print the manifest or script, and start nothing\n"
-        "  --out FILE        write it to that file, and start nothing\n"
-        "\nA job that does not fit is refused. The keys under launch, slurm, gke and env say the\n"
-        "rest; `moxie help settings` lists them.\n",
+    .details = "It refuses a job that does not fit in memory. The settings under launch, slurm, "
+               "gke and env configure the job further; `moxie help settings` lists them.",
+    .flags = TAKES_RECIPE,
+    .options = {[TARGET] = {"--target", "local|slurm|gke",
+                            "where to run (default: launch.target, or local)", "launch.target"},
+                [HARDWARE] =
+                    HARDWARE_OPTION("the cluster's hardware profile (default: cluster.hardware)"),
+                [DEVICES] = DEVICES_OPTION(PLANNED_DEVICES_HELP),
+                [IMAGE] = {"--image", "IMAGE", "the container image", "launch.image"},
+                [NAME] = {"--name", "NAME", "the name of the job", "launch.name"},
+                [DRY_RUN] = {"--dry-run", NULL, "print the manifest or script, and start nothing"},
+                [OUT] = {"--out", "FILE",
+                         "write the manifest or script to FILE, and start nothing"}},
+    .run = run_launch,
 };

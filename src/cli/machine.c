@@ -1,3 +1,5 @@
+// `moxie machine`: measures this machine's peak FLOP/s and memory bandwidth, and calibrates its
+// hardware profile.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -5,29 +7,26 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/outputs.h"
 #include "engine/backend/choose.h"
 #include "engine/step/engine.h"
 #include "tools/plan/calibrate.h"
 #include "tools/plan/local.h"
 
-enum { JSON, SAVE, OUT, OPTION_COUNT };
+enum { JSON, SAVE, OUT };
 
-static bool check_arguments(const Draft *draft, const Option *options, Error *error) {
-    const char *stranger = draft->name;
+static const char ACCEPTED[] =
+    "machine takes only train.threads, train.backend, device and its options";
+
+static bool check_settings(const Draft *draft, const Option *options, Error *error) {
     for (size_t i = 0; i < draft->overrides.count; i++) {
-        const char *argument = draft->overrides.items[i];
-        if (!starts_with_any_case(argument, "train.threads=") &&
-            !starts_with_any_case(argument, "train.backend=") &&
-            !starts_with_any_case(argument, "device="))
-            stranger = argument;
+        const char *setting = draft->overrides.items[i];
+        if (!starts_with_any_case(setting, "train.threads=") &&
+            !starts_with_any_case(setting, "train.backend=") &&
+            !starts_with_any_case(setting, "device="))
+            return fail_input(error, "%s, not '%s'", ACCEPTED, setting);
     }
-    if (stranger)
-        return fail_input(
-            error,
-            "machine takes only train.threads, train.backend, device and its options, not '%s'",
-            stranger);
     return !options[SAVE].value || !draft->overrides.count ||
            fail_input(
                error,
@@ -47,27 +46,26 @@ static void print_roofline(const Backend *backend, Roofline r, bool json) {
                r.bytes / 1e9);
 }
 
-// `*path` stays NULL unless the profile is to be saved as this machine's.
-static bool find_home(const Option *save, char **path, Error *error) {
-    char *folder = save->value ? hardware_folder() : NULL;
-    const bool ok =
-        !save->value ||
-        (folder ? folder_create(folder, error)
-                : fail_input(error, "--save needs HOME or XDG_CONFIG_HOME; or use --out FILE"));
-    if (ok && folder)
-        *path = string_format("%s/" LOCAL_HARDWARE ".yaml", folder);
+// Finds where --save keeps this machine's profile, and creates that folder. The caller frees
+// `*path`.
+static bool find_saved_path(char **path, Error *error) {
+    char *folder = hardware_folder();
+    if (!folder)
+        return fail_input(error, "--save needs HOME or XDG_CONFIG_HOME; or use --out FILE");
+    *path = string_format("%s/" LOCAL_HARDWARE ".yaml", folder);
+    const bool ok = folder_create(folder, error);
     free(folder);
     return ok;
 }
 
 static bool write_profile(Console *console, const Backend *backend, Roofline roofline,
-                          const char *home, const char *out, Error *error) {
+                          const char *saved, const char *out, Error *error) {
     console_line(
         console,
         "timing the ops, which takes half a minute on two fast cores; keep the machine idle");
     Hardware hardware = local_hardware(backend, roofline);
     bool ok = calibrate(&hardware, backend, &FULL_CALIBRATION, &console->notes, error);
-    const char *paths[] = {home, out};
+    const char *paths[] = {saved, out};
     for (size_t i = 0; ok && i < COUNT_OF(paths); i++) {
         ok = !paths[i] || output_profile(paths[i], &hardware, error);
         if (ok && paths[i])
@@ -79,12 +77,13 @@ static bool write_profile(Console *console, const Backend *backend, Roofline roo
 
 static bool measure(Console *console, const Backend *backend, const Option *options, Error *error) {
     const char *out = options[OUT].value;
-    char *home = NULL;
+    char *saved = NULL;
     if (!backend->measure)
         return fail_input(error, "train.backend=%s has no peak to measure", backend->name);
-    if (!output_check(out, OUTPUT_PROFILE, error) || !find_home(&options[SAVE], &home, error) ||
-        !output_check(home, OUTPUT_PROFILE, error)) {
-        free(home);
+    if (!output_check(out, OUTPUT_PROFILE, error) ||
+        (options[SAVE].value && !find_saved_path(&saved, error)) ||
+        !output_check(saved, OUTPUT_PROFILE, error)) {
+        free(saved);
         return false;
     }
     const Roofline roofline = backend->measure(backend, EFFORT_FULL);
@@ -94,8 +93,8 @@ static bool measure(Console *console, const Backend *backend, const Option *opti
     const bool ok =
         (roofline.bytes > 0 ||
          fail_run(error, "the system refused the memory to measure the bandwidth in")) &&
-        ((!home && !out) || write_profile(console, backend, roofline, home, out, error));
-    free(home);
+        ((!saved && !out) || write_profile(console, backend, roofline, saved, out, error));
+    free(saved);
     return ok;
 }
 
@@ -109,32 +108,34 @@ static bool check_device(const Recipe *recipe, const Option *options, const Note
            fail_input(error, "--out is for CPUs; a GPU's profile is written by hand, or shipped");
 }
 
-static int run_machine(Console *console, int count, char **arguments) {
-    Option options[OPTION_COUNT] = {
-        {"--json", OPTION_FLAG}, {"--save", OPTION_FLAG}, {"--out", OPTION_VALUE}};
-    Draft draft;
+static bool run_machine(Invocation *call, Error *error) {
     Recipe recipe = {0};
     Backend backend;
-    Error error;
-    const bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error) &&
-                    check_arguments(&draft, options, &error) &&
-                    draft_load(&draft, &recipe, &console->notes, &error) &&
-                    check_device(&recipe, options, &console->notes, &error) &&
-                    backend_choose(&backend, &recipe.train, 1, &error) &&
-                    measure(console, &backend, options, &error);
+    const bool ok = check_settings(&call->draft, call->options, error) &&
+                    draft_load(&call->draft, &recipe, call->notes, error) &&
+                    check_device(&recipe, call->options, call->notes, error) &&
+                    backend_choose(&backend, &recipe.train, 1, error) &&
+                    measure(call->console, &backend, call->options, error);
     recipe_free(&recipe);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command MACHINE_COMMAND = {
     .name = "machine",
+    .usage = "[device=cuda] [train.threads=N] [train.backend=NAME]",
+    .summary = "Measure this machine's peak FLOP/s and memory bandwidth",
+    .details =
+        "A CPU's peak comes from running the kernels' matrix instruction in a loop that touches no "
+        "memory. Without BF16 instructions, BF16 matmuls run at the FP32 peak. A GPU's peak comes "
+        "from its fastest square GEMM. Bandwidth counts both reads and writes.",
+    .flags = TAKES_SETTINGS,
+    .operand_hint = ACCEPTED,
+    .options =
+        {[JSON] = {"--json", NULL, "print the measurements as JSON"},
+         [SAVE] = {"--save", NULL,
+                   "also time every op, and save the result as the hardware profile `local`, which "
+                   "`moxie plan` then uses"},
+         [OUT] = {"--out", "FILE",
+                  "like --save, but write the profile to FILE, for `moxie plan --hardware FILE`"}},
     .run = run_machine,
-    .usage = "[device=cuda] [train.threads=N] [train.backend=NAME] [--json] [--save] [--out FILE]",
-    .summary = "Measure this machine, and with --save make it known to plan",
-    .details = "\nThe peak is the kernels' matrix instruction in a loop that touches no memory. "
-               "Without BF16\ninstructions, BF16 products run at the FP32 peak. Bandwidth counts "
-               "reads and writes. A GPU's\npeak is its best square product.\n\n"
-               "  --save      also time every op, and keep that as the hardware profile `local`\n"
-               "  --out FILE  the same, written to a file for `moxie plan --hardware FILE`\n",
 };

@@ -1,3 +1,4 @@
+// The entry point: finds the command, parses its arguments, runs it and reports any failure.
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
@@ -7,11 +8,14 @@
 
 #include "base/build.h"
 #include "base/json.h"
-#include "cli/commands.h"
+#include "cli/environment.h"
+#include "cli/help.h"
+#include "cli/outputs.h"
+#include "cli/ranks.h"
 
 static bool has_finished;
 
-// Any thread may get here, and perhaps several. Only the first speaks.
+// Several threads may run out of memory at once. Only the first prints the message.
 static void stop_for_memory(void) {
     static const char MESSAGE[] =
         "moxie: memory ran out; give the process more (see `ulimit -v` and the job's limits), or "
@@ -37,37 +41,74 @@ static bool asks_for_help(int count, char **arguments) {
     return false;
 }
 
-static int run(int count, char **arguments) {
+static int run_and_report(Invocation *call, bool is_ready, Error *error) {
+    if (is_ready && call->command->run(call, error) && output_flush(error))
+        return call->status;
+    if (call->command->on_failure)
+        call->command->on_failure(error);
+    return console_fail(call->console, error);
+}
+
+// The ranks join even if the command line is bad, so that only rank 0 reports the error. It does so
+// before leaving the job, because mpirun kills all ranks as soon as one exits with a failure.
+static int run_as_rank(Invocation *call, bool parsed, Error *error) {
+    RankSession session;
+    Error join_error;
+    if (!rank_session_open(&session, call->console, &join_error))
+        return console_fail(call->console, &join_error);
+    call->job = &session.job;
+    const int status = run_and_report(call, comm_all_ok(&session.job.comm, parsed, error), error);
+    call->job = NULL;
+    rank_session_close(&session, call->console);
+    return status;
+}
+
+// `words` are the arguments after the program's name.
+static int run(int count, char **words) {
     Console console;
     console_open(&console);
     signal(SIGXFSZ, SIG_IGN); // a file size limit should fail the write, not end the process
 
-    if (count < 2 || asks_for_help(1, arguments + 1)) {
-        print_help(NULL);
-        return count < 2 ? EXIT_BAD_INPUT : EXIT_SUCCESS;
+    if (count < 1 || asks_for_help(1, words)) {
+        print_overview();
+        return count < 1 ? EXIT_BAD_INPUT : EXIT_SUCCESS;
     }
-    if (strcmp(arguments[1], "--version") == 0) {
+    if (strcmp(words[0], "--version") == 0) {
         printf("moxie %s\n", build_version());
         return EXIT_SUCCESS;
     }
     Error error;
-    const Command *command = command_find(arguments[1], &error);
+    const Command *command = command_find(words[0], &error);
     if (!command)
         return console_fail(&console, &error);
-    const bool completes =
-        command == &HELP_COMMAND && count > 2 && strcmp(arguments[2], "--complete") == 0;
-    if (!completes && asks_for_help(count - 2, arguments + 2)) {
-        print_help(command);
+    // What follows --complete is another, unfinished command line, so it is not parsed.
+    if (command == &HELP_COMMAND && count > 1 && strcmp(words[1], "--complete") == 0) {
+        print_completions(count - 2, words + 2);
         return EXIT_SUCCESS;
     }
-    return command->run(&console, count - 2, arguments + 2);
+    const Command *sub = count > 1 ? subcommand_find(command, words[1]) : NULL;
+    const int first = sub ? 2 : 1;
+    command = sub ? sub : command;
+    if (asks_for_help(count - first, words + first)) {
+        print_command_help(command);
+        return EXIT_SUCCESS;
+    }
+    Invocation call;
+    const bool parsed =
+        invocation_parse(&call, command, &console, count - first, words + first, &error);
+    if (parsed && command->flags & APPLIES_ENV)
+        restart_with_recipe_env(&call.draft, count, words, &console.notes);
+    const int status = command->flags & RUNS_AS_RANKS ? run_as_rank(&call, parsed, &error)
+                                                      : run_and_report(&call, parsed, &error);
+    invocation_free(&call);
+    return status;
 }
 
 int main(int count, char **arguments) {
     set_memory_handler(stop_for_memory);
     json_check_allocations();
     atexit(explain_early_exit);
-    const int status = run(count, arguments);
+    const int status = run(count - 1, arguments + 1);
     has_finished = true;
     return status;
 }

@@ -1,8 +1,8 @@
+// `moxie plan`: predicts a run's memory, communication and speed.
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/outputs.h"
 #include "cli/plan_sweep.h"
 #include "cli/plan_text.h"
@@ -10,22 +10,23 @@
 #include "tools/plan/local.h"
 #include "tools/plan/plan_json.h"
 
-enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT, OPTION_COUNT };
+enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT };
 
 typedef struct {
-    Option options[OPTION_COUNT];
+    const Option *options;
     const Notes *notes;
-    Draft draft;
+    Draft *draft;
     Recipe recipe;
     Hardware hardware;
-} Request;
+} PlanRequest;
 
-// `extra` is optional JSON, which goes under `name`. --out gets only a recipe that fits.
-static bool answer(const Request *request, const Draft *draft, const Plan *plan, const char *name,
-                   json_t *extra, Error *error) {
+// Prints the plan, and writes its recipe to --out if it fits. `extra` is optional JSON that is
+// added under the key `name`; this takes the reference.
+static bool report_plan_result(const PlanRequest *request, const Draft *draft, const Plan *plan,
+                               const char *name, json_t *extra, Error *error) {
     const char *out = request->options[OUT].value;
     Suggestions suggestions =
-        plan->fits ? (Suggestions){0} : suggestions_find(&request->draft, draft, plan);
+        plan->fits ? (Suggestions){0} : suggestions_find(request->draft, draft, plan);
     if (request->options[JSON].value) {
         json_t *object = plan_json(plan, &suggestions);
         if (extra)
@@ -42,12 +43,12 @@ static bool answer(const Request *request, const Draft *draft, const Plan *plan,
     return !out || !plan->fits || output_recipe(out, "plan", "", plan, error);
 }
 
-static bool plan_and_answer(const Request *request, const Draft *draft, const char *name,
+static bool plan_and_report(const PlanRequest *request, const Draft *draft, const char *name,
                             json_t *extra, Error *error) {
     Plan plan;
     const bool ok =
         plan_create(&plan, draft, &request->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
-        answer(request, draft, &plan, name, json_incref(extra), error);
+        report_plan_result(request, draft, &plan, name, json_incref(extra), error);
     json_decref(extra);
     plan_free(&plan);
     return ok;
@@ -67,7 +68,8 @@ static const Setting *find_growing_setting(const char *key, Error *error) {
     return NULL;
 }
 
-// From the value that the recipe has, or would have, which is one that divides.
+// The search starts from the recipe's own value (or its default), which is known to meet the
+// divisibility rules.
 static Bounds bounds_of(const Setting *s, Recipe recipe) {
     recipe.train.global_batch = global_batch_size(&recipe.engine, recipe_data_ranks(&recipe));
     return (Bounds){(int64_t)s->least, (int64_t)fmin(s->most, 0x1p40),
@@ -84,11 +86,11 @@ static void print_largest(const char *key, Largest found) {
                     (long long)found.value);
 }
 
-static bool run_largest(const Request *request, Error *error) {
+static bool run_largest(const PlanRequest *request, Error *error) {
     const Setting *s = find_growing_setting(request->options[LARGEST].value, error);
     if (!s)
         return false;
-    Draft draft = draft_copy(&request->draft);
+    Draft draft = draft_copy(request->draft);
     balance_chunks_to_vary(&draft, s->key, request->notes);
     const Largest found = largest_value(&draft, s->key, bounds_of(s, request->recipe),
                                         memory_judge(&request->hardware));
@@ -96,7 +98,7 @@ static bool run_largest(const Request *request, Error *error) {
         draft_set_integer(&draft, s->key, found.value);
     if (!request->options[JSON].value)
         print_largest(s->key, found);
-    const bool ok = plan_and_answer(
+    const bool ok = plan_and_report(
         request, &draft, "largest",
         json_pack("{s:s, s:o, s:b}", "key", s->key, "value",
                   found.value == NONE_FITS ? json_null() : json_integer(found.value),
@@ -106,9 +108,9 @@ static bool run_largest(const Request *request, Error *error) {
     return ok;
 }
 
-static bool run_search(const Request *request, Error *error) {
+static bool run_search(const PlanRequest *request, Error *error) {
     Search search;
-    bool ok = search_layouts(&search, &request->draft, &request->recipe, &request->hardware,
+    bool ok = search_layouts(&search, request->draft, &request->recipe, &request->hardware,
                              USUAL_SEARCH_BUDGET, error);
     if (ok) {
         json_t *plans = json_array();
@@ -116,66 +118,60 @@ static bool run_search(const Request *request, Error *error) {
             json_array_append_new(plans, plan_json(&search.finalists[i].plan, NULL));
         if (!request->options[JSON].value)
             print_search(&search);
-        ok = answer(request, &search.finalists[0].draft, &search.finalists[0].plan, "search",
-                    json_pack("{s:i, s:o}", "planned", search.tried, "plans", plans), error);
+        ok = report_plan_result(
+            request, &search.finalists[0].draft, &search.finalists[0].plan, "search",
+            json_pack("{s:i, s:o}", "planned", search.tried, "plans", plans), error);
     }
     search_free(&search);
     return ok;
 }
 
-static bool serve(Request *r, Error *error) {
+static bool run_mode(PlanRequest *r, Error *error) {
     const Option *o = r->options;
-    r->draft.resumes = draft_names_out(&r->draft);
+    r->draft->resumes = draft_names_out(r->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
     if (o[SWEEP].value)
         return o[OUT].value
                    ? fail_input(error, "--out takes one recipe, so it cannot go with --sweep")
-                   : run_sweep(&r->draft, o[SWEEP].value, o[JSON].value, r->notes, error);
+                   : run_sweep(r->draft, o[SWEEP].value, o[JSON].value, r->notes, error);
     if (!output_check(o[OUT].value, OUTPUT_RECIPE, error) ||
-        !draft_load(&r->draft, &r->recipe, r->notes, error) ||
+        !draft_load(r->draft, &r->recipe, r->notes, error) ||
         !hardware_for(&r->hardware, &r->recipe, r->notes, error))
         return false;
     recipe_note_open_seq_len(&r->recipe, r->notes);
     return o[LARGEST].value  ? run_largest(r, error)
            : o[SEARCH].value ? run_search(r, error)
-                             : plan_and_answer(r, &r->draft, NULL, NULL, error);
+                             : plan_and_report(r, r->draft, NULL, NULL, error);
 }
 
-static int run_plan(Console *console, int count, char **arguments) {
-    Request request = {.options = {[HARDWARE] = {"--hardware", OPTION_VALUE, "cluster.hardware"},
-                                   [DEVICES] = {"--devices", OPTION_VALUE, "cluster.devices"},
-                                   [JSON] = {"--json", OPTION_FLAG},
-                                   [SWEEP] = {"--sweep", OPTION_VALUE},
-                                   [LARGEST] = {"--largest", OPTION_VALUE},
-                                   [SEARCH] = {"--search", OPTION_FLAG},
-                                   [OUT] = {"--out", OPTION_VALUE}},
-                       .notes = &console->notes};
-    Error error;
-    const bool ok =
-        arguments_parse(&request.draft, request.options, OPTION_COUNT, count, arguments, &error) &&
-        serve(&request, &error) && output_flush(&error);
+static bool run_plan(Invocation *call, Error *error) {
+    PlanRequest request = {call->options, call->notes, &call->draft};
+    const bool ok = run_mode(&request, error);
     hardware_free(&request.hardware);
     recipe_free(&request.recipe);
-    draft_free(&request.draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command PLAN_COMMAND = {
     .name = "plan",
+    .usage = "[RECIPE] [key=value ...]",
+    .summary = "Predict a run's memory, communication and speed, without running it",
+    .details = "If the plan does not fit in memory, it suggests settings that would, and still "
+               "exits with status 0.",
+    .flags = TAKES_RECIPE,
+    .options = {[HARDWARE] = HARDWARE_OPTION("a profile from `moxie hardware`, or a profile's file "
+                                             "(default: cluster.hardware, or this machine)"),
+                [DEVICES] = DEVICES_OPTION(PLANNED_DEVICES_HELP),
+                [JSON] = {"--json", NULL, "print JSON instead of tables"},
+                [SWEEP] = {"--sweep", "KEY=LIST",
+                           "print a row for each value of KEY; LIST is like 4..17, 0..64+8, "
+                           "1024..65536x2 or none,full"},
+                [LARGEST] = {"--largest", "KEY",
+                             "find the largest value of KEY that fits in memory"},
+                [SEARCH] = {"--search", NULL,
+                            "find the fastest parallel layout, activation checkpointing and "
+                            "micro-batch size that fit; settings on the command line stay fixed"},
+                [OUT] = {"--out", "FILE", "write the planned recipe to FILE"}},
     .run = run_plan,
-    .usage = "[RECIPE] [key=value ...] [--hardware NAME] [--devices N] [OPTION ...]",
-    .summary = "Give a run's size, memory, traffic and forecast speed, without running it",
-    .details =
-        "\n"
-        "  --hardware NAME   a profile from `moxie hardware`, or its file (default: the recipe's\n"
-        "                    cluster.hardware, or this machine)\n"
-        "  --devices N       (default: cluster.devices, or the fewest that the layout needs)\n"
-        "  --json            print JSON, not tables\n"
-        "  --sweep KEY=LIST  a row for each value: 4..17, 0..64+8, 1024..65536x2, or none,full\n"
-        "  --largest KEY     plan the largest value of that key that fits\n"
-        "  --search          plan the fastest layout, recomputation and micro-batch that fit;\n"
-        "                    what the command line gives stays as it is\n"
-        "  --out FILE        write what was planned as a recipe\n"
-        "\nA plan that does not fit says what would, and exits with 0.\n",
 };

@@ -1,21 +1,22 @@
+// `moxie proxy`: scales a model down to a budget of parameters or memory.
 #include "tools/plan/proxy.h"
 
 #include <stdlib.h>
 #include <strings.h>
 
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/outputs.h"
 #include "tools/plan/local.h"
 
-enum { PARAMETERS, MEMORY, HARDWARE, DEVICES, OUT, OPTION_COUNT };
+enum { PARAMETERS, MEMORY, HARDWARE, DEVICES, OUT };
 
-// What is free now may not be later.
-static const double LOCAL_SHARE = 0.8;
+// A proxy for this machine leaves some headroom, because memory that is free now may not be later.
+static const double LOCAL_MEMORY_FRACTION = 0.8;
 
-// The proxy's cluster is not the original's, so the command line's cluster.* go to another draft.
-// Its device goes to both.
-static Draft take_cluster(Draft *draft) {
+// The cluster.* settings on the command line describe the proxy's cluster, not the original
+// model's, so this moves them to a separate draft. `device` goes into both drafts.
+static Draft split_off_cluster(Draft *draft) {
     Draft cluster = {0}, rest = {draft->name};
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *setting = draft->overrides.items[i];
@@ -28,10 +29,10 @@ static Draft take_cluster(Draft *draft) {
     return cluster;
 }
 
-static bool read_amount(const Option *option, bool (*read)(const char *, int64_t *), int64_t least,
+static bool read_amount(const Option *option, bool (*read)(const char *, int64_t *), int64_t min,
                         const char *example, int64_t *amount, Error *error) {
     *amount = 0;
-    return !option->value || (read(option->value, amount) && *amount >= least) ||
+    return !option->value || (read(option->value, amount) && *amount >= min) ||
            fail_input(error, "%s needs an amount such as %s, not '%s'", option->name, example,
                       option->value);
 }
@@ -54,7 +55,7 @@ static bool read_budget(Budget *budget, Hardware *hardware, const Recipe *target
     if (bytes)
         hardware->memory_gib = (double)bytes / 0x1p30;
     else if (hardware->is_local)
-        hardware->memory_gib *= LOCAL_SHARE;
+        hardware->memory_gib *= LOCAL_MEMORY_FRACTION;
     return true;
 }
 
@@ -81,46 +82,40 @@ static bool report(Console *console, const Plan *plan, const char *out, Error *e
     return ok;
 }
 
-static int run_proxy(Console *console, int count, char **arguments) {
-    Option options[OPTION_COUNT] = {[PARAMETERS] = {"--parameters", OPTION_VALUE},
-                                    [MEMORY] = {"--memory", OPTION_VALUE},
-                                    [HARDWARE] = {"--hardware", OPTION_VALUE, "cluster.hardware"},
-                                    [DEVICES] = {"--devices", OPTION_VALUE, "cluster.devices"},
-                                    [OUT] = {"--out", OPTION_VALUE}};
-    Draft draft;
+static bool run_proxy(Invocation *call, Error *error) {
+    const char *out = call->options[OUT].value;
+    Draft cluster = split_off_cluster(&call->draft);
     Recipe original = {0}, target = {0};
     Hardware hardware = {0};
     Budget budget;
     Plan plan = {0};
-    Error error;
-    bool ok = arguments_parse(&draft, options, OPTION_COUNT, count, arguments, &error);
-    Draft cluster = take_cluster(&draft);
-    ok = ok && output_check(options[OUT].value, OUTPUT_RECIPE, &error) &&
-         draft_load(&draft, &original, &console->notes, &error) &&
-         draft_load(&cluster, &target, NULL, &error) &&
-         read_budget(&budget, &hardware, &target, options, &console->notes, &error) &&
-         proxy_find(&plan, &draft, &budget, &error) &&
-         report(console, &plan, options[OUT].value, &error);
+    const bool ok = output_check(out, OUTPUT_RECIPE, error) &&
+                    draft_load(&call->draft, &original, call->notes, error) &&
+                    draft_load(&cluster, &target, NULL, error) &&
+                    read_budget(&budget, &hardware, &target, call->options, call->notes, error) &&
+                    proxy_find(&plan, &call->draft, &budget, error) &&
+                    report(call->console, &plan, out, error);
     plan_free(&plan);
     hardware_free(&hardware);
     recipe_free(&target);
     recipe_free(&original);
     draft_free(&cluster);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command PROXY_COMMAND = {
     .name = "proxy",
+    .usage = "[RECIPE] [key=value ...]",
+    .summary = "Scale a model down to a budget, and print the smaller recipe",
+    .details = "With no budget, the proxy is sized to fit this machine. Settings on the command "
+               "line are never scaled down.",
+    .flags = TAKES_RECIPE,
+    .options =
+        {[PARAMETERS] = {"--parameters", "N", "the maximum parameter count, such as 50B or 100M"},
+         [MEMORY] = {"--memory", "SIZE",
+                     "the memory budget of each GPU, or of all CPU ranks together, such as 8GiB"},
+         [HARDWARE] = HARDWARE_OPTION("the proxy must fit the devices of this hardware profile"),
+         [DEVICES] = DEVICES_OPTION("the number of devices that run the proxy (default: 1)"),
+         [OUT] = {"--out", "FILE", "write the recipe to FILE"}},
     .run = run_proxy,
-    .usage = "[RECIPE] [key=value ...] [OPTION ...]",
-    .summary = "Shrink a model to a budget, and print the recipe",
-    .details =
-        "\n"
-        "  --parameters N   at most so many, such as 50B or 100M\n"
-        "  --hardware NAME  it must fit this profile's devices\n"
-        "  --devices N      how many the proxy runs on (default: 1)\n"
-        "  --memory SIZE    it must fit this much on each, or on a CPU in all, such as 8GiB\n"
-        "  --out FILE       write the recipe there\n"
-        "\nWith no budget it fits this machine. What the command line gives is not cut.\n",
 };

@@ -1,4 +1,4 @@
-// The commands that list and show what is shipped: recipes, and hardware profiles.
+// `moxie recipes` and `moxie hardware`: list and show recipes and hardware profiles.
 #include "config/shipped.h"
 
 #include <stdio.h>
@@ -6,8 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "cli/manual.h"
-#include "cli/outputs.h"
+#include "cli/help.h"
 #include "tools/plan/local.h"
 
 // Each file's first line is a comment that says what it is.
@@ -36,33 +35,30 @@ static bool show_resolved(const Draft *draft, const Notes *notes, Error *error) 
     return ok;
 }
 
-static int run_recipes(Console *console, int count, char **arguments) {
-    Option resolved = {"--resolved", OPTION_FLAG};
-    Draft draft;
-    Error error;
-    bool ok = arguments_parse(&draft, &resolved, 1, count, arguments, &error);
-    if (ok && (resolved.value || draft.overrides.count ||
-               (draft.name && !shipped_find(SHIPPED_RECIPES, draft.name))))
-        ok = show_resolved(&draft, &console->notes, &error);
-    else if (ok && draft.name)
-        ok = show(SHIPPED_RECIPES, "shipped recipe", draft.name, &error);
-    else if (ok)
-        list(SHIPPED_RECIPES);
-    draft_free(&draft);
-    return ok && output_flush(&error) ? EXIT_SUCCESS : console_fail(console, &error);
+static bool run_recipes(Invocation *call, Error *error) {
+    const Draft *draft = &call->draft;
+    const bool asks_resolved = call->options[0].value;
+    if (asks_resolved || draft->overrides.count ||
+        (draft->name && !shipped_find(SHIPPED_RECIPES, draft->name)))
+        return show_resolved(draft, call->notes, error);
+    if (draft->name)
+        return show(SHIPPED_RECIPES, "shipped recipe", draft->name, error);
+    list(SHIPPED_RECIPES);
+    return true;
 }
 
 const Command RECIPES_COMMAND = {
     .name = "recipes",
+    .usage = "[RECIPE] [key=value ...]",
+    .summary = "List the built-in recipes, or show one",
+    .flags = TAKES_RECIPE,
+    .options = {{"--resolved", NULL,
+                 "show every setting, including defaults and inherited values; implied by a file "
+                 "of your own or by key=value"}},
     .run = run_recipes,
-    .usage = "[RECIPE] [key=value ...] [--resolved]",
-    .summary = "List the shipped recipes, or show one",
-    .details = "\nWith --resolved, with settings, or for a file of your own, it shows every "
-               "setting, with\n"
-               "those of the recipes that it extends.\n",
 };
 
-static void list_own_profiles(void) {
+static void list_user_profiles(void) {
     char *folder = hardware_folder();
     StringList names = {0};
     if (folder && folder_list(folder, &names, &(Error){0})) {
@@ -94,28 +90,28 @@ static bool show_profile(const char *name, Error *error) {
     return ok;
 }
 
-static int run_hardware(Console *console, int count, char **arguments) {
-    Error error;
-    bool ok = true;
-    if (count > 1 || (count && arguments[0][0] == '-' && strcmp(arguments[0], "--keys") != 0)) {
-        ok = fail_input(&error, "usage: moxie hardware %s", HARDWARE_COMMAND.usage);
-    } else if (!count) {
-        list(SHIPPED_HARDWARE);
-        list_own_profiles();
-    } else if (arguments[0][0] == '-') {
+static bool run_hardware(Invocation *call, Error *error) {
+    const bool lists_keys = call->options[0].value;
+    if (call->operands.count)
+        return lists_keys ? fail_input(error, "give a profile's name or --keys, not both")
+                          : show_profile(call->operands.items[0], error);
+    if (lists_keys) {
         for (const Setting *s = HARDWARE_SETTINGS; s->key; s++)
-            print_setting(s, false);
+            print_setting(s);
     } else {
-        ok = show_profile(arguments[0], &error);
+        list(SHIPPED_HARDWARE);
+        list_user_profiles();
     }
-    return ok && output_flush(&error) ? EXIT_SUCCESS : console_fail(console, &error);
+    return true;
 }
 
 const Command HARDWARE_COMMAND = {
     .name = "hardware",
+    .usage = "[NAME]",
+    .summary = "List the hardware profiles, or show one",
+    .details = "To add a profile, write a YAML file, which may begin with `extends: NAME`. Pass "
+               "its path to --hardware, or save it as ~/.config/moxie/hardware/NAME.yaml.",
+    .max_operands = 1,
+    .options = {{"--keys", NULL, "list the keys that a profile can have"}},
     .run = run_hardware,
-    .usage = "[NAME | --keys]",
-    .summary = "List the hardware profiles, show one, or list their keys",
-    .details = "\nYour own is a YAML file: give its path to --hardware, or keep it as\n"
-               "~/.config/moxie/hardware/NAME.yaml. It may begin with `extends: NAME`.\n",
 };

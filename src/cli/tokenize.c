@@ -1,25 +1,27 @@
+// `moxie tokenize`: encodes standard input as token ids, or decodes ids back to text.
 #include <errno.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/commands.h"
-#include "cli/outputs.h"
+#include "cli/command.h"
 #include "io/tokenizer/tokenizer.h"
 
-// The caller frees `*text` in any case.
+enum { TOKENIZER, DECODE };
+
+// The caller frees `*text` whether or not this succeeds.
 static bool read_input(char **text, size_t *size, Error *error) {
-    for (size_t room = 1 << 16;; room *= 2) {
-        *text = reallocate(*text, room, 1);
-        *size += fread(*text + *size, 1, room - *size, stdin);
-        if (*size < room)
+    for (size_t capacity = 1 << 16;; capacity *= 2) {
+        *text = reallocate(*text, capacity, 1);
+        *size += fread(*text + *size, 1, capacity - *size, stdin);
+        if (*size < capacity)
             break;
     }
     return !ferror(stdin) || fail_input(error, "cannot read it: %s", strerror(errno));
 }
 
-// With printf, this would take longer than the encoding.
+// The digits are formatted by hand, because printf would take longer than the tokenizing.
 static void print_ids(const Tokens *tokens) {
     char block[1 << 16], *end = stpcpy(block, "[");
     for (size_t i = 0; i < tokens->count; i++) {
@@ -50,7 +52,7 @@ static bool encode(const Tokenizer *tokenizer, const char *text, size_t size, Er
     return ok;
 }
 
-// Of size 0 unless `id` is a token's.
+// Sets `*size` to 0 if `id` is not a valid token id.
 static const char *text_of_id(const Tokenizer *tokenizer, const json_t *id, size_t *size) {
     const json_int_t value = json_is_integer(id) ? json_integer_value(id) : NO_TOKEN;
     return tokenizer_text(tokenizer, value >= 0 && value <= INT32_MAX ? (int32_t)value : NO_TOKEN,
@@ -58,8 +60,8 @@ static const char *text_of_id(const Tokenizer *tokenizer, const json_t *id, size
 }
 
 static bool decode(const Tokenizer *tokenizer, const char *text, size_t size, Error *error) {
-    const size_t mark = size >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    json_t *ids = json_loadb(text + mark, size - mark, 0, NULL);
+    const size_t bom = size >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    json_t *ids = json_loadb(text + bom, size - bom, 0, NULL);
     bool ok =
         json_is_array(ids) || fail_input(error, "expected a JSON array of ids, such as [1, 2]");
     for (size_t i = 0; ok && i < json_array_size(ids); i++) {
@@ -76,37 +78,28 @@ static bool decode(const Tokenizer *tokenizer, const char *text, size_t size, Er
     return ok;
 }
 
-static bool convert(const Tokenizer *tokenizer, bool decodes, Error *error) {
+static bool run_tokenize(Invocation *call, Error *error) {
+    Tokenizer *tokenizer = tokenizer_open(call->options[TOKENIZER].value, call->notes, error);
+    if (!tokenizer)
+        return false;
     char *text = NULL;
     size_t size = 0;
     const bool ok = read_input(&text, &size, error) &&
-                    (decodes ? decode : encode)(tokenizer, text, size, error);
+                    (call->options[DECODE].value ? decode : encode)(tokenizer, text, size, error);
     free(text);
-    return ok ? output_flush(error) : fail_within(error, "standard input");
-}
-
-static int run_tokenize(Console *console, int count, char **arguments) {
-    Option options[] = {{.name = "--tokenizer"}, {.name = "--decode", .kind = OPTION_FLAG}};
-    Draft draft;
-    Error error;
-    bool ok = arguments_parse(&draft, options, COUNT_OF(options), count, arguments, &error);
-    if (ok && (draft.name || draft.overrides.count))
-        ok = fail_input(&error,
-                        "unexpected '%s': tokenize reads standard input, and has no settings",
-                        draft.name ? draft.name : draft.overrides.items[0]);
-    draft_free(&draft);
-    Tokenizer *tokenizer = ok ? tokenizer_open(options[0].value, &console->notes, &error) : NULL;
-    ok = tokenizer && convert(tokenizer, options[1].value, &error);
     tokenizer_close(tokenizer);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok || fail_within(error, "standard input");
 }
 
 const Command TOKENIZE_COMMAND = {
     .name = "tokenize",
-    .run = run_tokenize,
-    .usage = "--tokenizer FILE [--decode]",
     .summary = "Print the token ids of standard input, as a JSON array",
-    .details = "\nFILE is a tokenizer.json, Kimi's tiktoken.model, a folder that has one, a run's\n"
-               "folder, a model on the hub, or `bytes`. The text is taken byte for byte, and gets\n"
-               "no BOS or EOS. --decode reads such an array, and prints the text.\n",
+    .details = "The text is encoded byte for byte as it is, and no BOS or EOS token is added.",
+    .operand_hint = "tokenize reads standard input, and has no settings",
+    .options = {[TOKENIZER] = {"--tokenizer", "FILE",
+                               "a tokenizer.json, Kimi's tiktoken.model, a folder with either, a "
+                               "run folder, a model on the Hugging Face Hub, or `bytes`",
+                               .flags = OPTION_REQUIRED | OPTION_MAY_REPEAT},
+                [DECODE] = {"--decode", NULL, "read a JSON array of ids, and print the text"}},
+    .run = run_tokenize,
 };

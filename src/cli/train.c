@@ -1,3 +1,4 @@
+// `moxie train`: the training loop, with its progress output and its handling of signals.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,29 +7,29 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
-#include "cli/commands.h"
-#include "cli/environment.h"
-#include "cli/ranks.h"
+#include "cli/command.h"
 #include "engine/backend/cuda/cuda.h"
 #include "run/train/trainer.h"
 #include "tools/launch/command.h"
 
-// The one mutable global: a signal handler can be given nothing else.
+// This is a global because a signal handler can reach nothing else.
 static volatile sig_atomic_t stop_signal;
 
 static void request_stop(int number) {
-    stop_signal = number == SIGUSR1 ? SIGTERM : number; // as schedulers and mpirun pass it on
+    // Schedulers and mpirun pass on a request to stop as SIGUSR1. It counts as SIGTERM.
+    stop_signal = number == SIGUSR1 ? SIGTERM : number;
 }
 
-// The text is mapped, so this is what reading past its new end raises.
-static void report_lost_text(int number) {
+// Data files are memory-mapped, so reading a file that has been truncated raises SIGBUS.
+static void report_truncated_data(int number) {
     static const char MESSAGE[] =
         "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n";
     (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
     _exit(EXIT_FAILURE);
 }
 
-// Repeats are harmless: launchers often send a signal both to a process and to its group.
+// A repeated signal has no further effect, because launchers often signal both a process and its
+// group.
 static void catch_signals(void) {
     const struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
@@ -37,9 +38,9 @@ static void catch_signals(void) {
     struct sigaction before; // under nohup, a terminal that goes away is no reason to stop
     if (sigaction(SIGHUP, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
         sigaction(SIGHUP, &action, NULL);
-    signal(SIGBUS, report_lost_text);
-    signal(SIGPIPE,
-           SIG_IGN); // Ctrl-C also ends the `tee` that reads our log, and we must still save
+    signal(SIGBUS, report_truncated_data);
+    // Ctrl-C also ends a `tee` that reads the output, and the checkpoint must still be saved.
+    signal(SIGPIPE, SIG_IGN);
 }
 
 static void print_ranks(Console *console, const Engine *engine) {
@@ -64,7 +65,7 @@ static void print_device(Console *console, const Trainer *trainer) {
             ? cuda_gpu_name()
             : string_format("%d thread%s", backend->threads, backend->threads == 1 ? "" : "s");
     console_line(console, "device  %s kernels on %s, %s of memory%s", backend->name, place,
-                 format_bytes(bytes).text, comm->size > 1 ? " on the fullest rank" : "");
+                 format_bytes(bytes).text, comm->size > 1 ? " on the peak rank" : "");
     free(place);
     if (staging > 0)
         console_line(console, "saves   in the background, with %s more",
@@ -130,18 +131,20 @@ static void print_run(Console *console, const Trainer *trainer) {
                      (long long)trainer->progress.step);
     const ScheduleStart schedule = trainer->progress.schedule;
     if (schedule.step)
-        console_line(console, "the run's length has changed, so its rate goes on from %.2e",
+        console_line(console,
+                     "the run's length has changed, so the learning rate continues from %.2e",
                      schedule.share * recipe->optimizer.lr);
 }
 
 typedef struct {
     double start, last_drawn;
-} Pace;
+} ProgressClock;
 
-static void report(Console *console, const Trainer *trainer, const StepMetrics *m, Pace *pace) {
+static void print_progress(Console *console, const Trainer *trainer, const StepMetrics *m,
+                           ProgressClock *clock) {
     const double now = monotonic_seconds();
     const int64_t last_step = recipe_last_step(trainer->recipe);
-    const double left = (now - pace->start) / (double)(m->step - trainer->first_step + 1) *
+    const double left = (now - clock->start) / (double)(m->step - trainer->first_step + 1) *
                         (double)(last_step - m->step);
     const int64_t epoch = dataset_epoch(&trainer->dataset);
     char line[256], epochs[40] = "";
@@ -157,16 +160,16 @@ static void report(Console *console, const Trainer *trainer, const StepMetrics *
     const bool at_an_end = m->step == trainer->first_step || m->step == last_step;
     if (at_an_end || (!console->is_terminal && m->step % trainer->recipe->log.every == 0)) {
         console_line(console, "%s", line);
-    } else if (console->is_terminal && now - pace->last_drawn >= 0.1) {
+    } else if (console->is_terminal && now - clock->last_drawn >= 0.1) {
         console_status(console, line);
-        pace->last_drawn = now;
+        clock->last_drawn = now;
     }
     if (m->validated)
         console_line(console, "step %lld/%lld  validation loss %.4f", (long long)m->step,
                      (long long)trainer->recipe->train.steps, m->val_loss);
 }
 
-// The table is rank 0's. Every rank that can see the run's folder writes a trace.
+// Rank 0 prints its table of op times. Every rank that can see the run's folder writes a trace.
 static bool report_profile(Console *console, const Trainer *trainer, Error *error) {
     if (!trainer->profile.steps)
         return true;
@@ -187,9 +190,8 @@ static bool report_profile(Console *console, const Trainer *trainer, Error *erro
     return ok;
 }
 
-static int train(Console *console, Trainer *trainer) {
-    Error error;
-    Pace pace = {.start = monotonic_seconds()};
+static bool train(Console *console, Trainer *trainer, int *status, Error *error) {
+    ProgressClock clock = {.start = monotonic_seconds()};
     const int64_t last_step = recipe_last_step(trainer->recipe);
     int stop = 0; // a signal to any rank stops them all, after the same step
     catch_signals();
@@ -197,12 +199,12 @@ static int train(Console *console, Trainer *trainer) {
     while (!(stop = (int)comm_all_reduce_max(&trainer->job->comm, stop_signal)) &&
            trainer->progress.step < last_step) {
         StepMetrics metrics;
-        if (!trainer_step(trainer, &metrics, &error))
-            return console_fail(console, &error);
-        report(console, trainer, &metrics, &pace);
+        if (!trainer_step(trainer, &metrics, error))
+            return false;
+        print_progress(console, trainer, &metrics, &clock);
     }
-    if (!trainer_finish(trainer, &error) || !report_profile(console, trainer, &error))
-        return console_fail(console, &error);
+    if (!trainer_finish(trainer, error) || !report_profile(console, trainer, error))
+        return false;
 
     const long long step = trainer->progress.step;
     const char *saved = step && trainer->saver.saved_step == step ? "saved" : "not saved";
@@ -212,52 +214,46 @@ static int train(Console *console, Trainer *trainer) {
         console_line(console, "stopped after step %lld (%s)", step, saved);
     else
         console_line(console, "finished step %lld in %s (%s)", step,
-                     format_duration(monotonic_seconds() - pace.start).text, saved);
+                     format_duration(monotonic_seconds() - clock.start).text, saved);
     const BestCheckpoint best = trainer->saver.best;
     if (best.step && best.step != step && step >= trainer->recipe->train.steps)
         console_line(console,
                      "the best validation loss was %.4f, at step %lld; `moxie export --step %lld` "
                      "takes that checkpoint",
                      best.loss, (long long)best.step, (long long)best.step);
-    return step < last_step ? 128 + stop : EXIT_SUCCESS;
+    *status = step < last_step ? 128 + stop : EXIT_SUCCESS;
+    return true;
 }
 
-static int open_and_train(Console *console, Job *job, int count, char **arguments) {
+static bool run_train(Invocation *call, Error *error) {
     Recipe recipe = {0};
     Trainer trainer = {0};
-    Error error;
-    Draft draft;
-    bool read = arguments_parse(&draft, NULL, 0, count, arguments, &error);
-    draft.resumes = true;
-    draft.ranks = job->comm.size;
-    read = read && draft_load(&draft, &recipe, &console->notes, &error);
-    draft_free(&draft);
-    if (read)
-        note_idle_keys(&recipe, "train", &console->notes);
-    const bool ready = comm_all_ok(&job->comm, read, &error) &&
-                       trainer_open(&trainer, &recipe, job, &console->notes, &error);
-    const int status = ready ? train(console, &trainer) : console_fail(console, &error);
+    call->draft.ranks = call->job->comm.size;
+    const bool loaded = draft_load(&call->draft, &recipe, call->notes, error);
+    if (loaded)
+        note_idle_keys(&recipe, "train", call->notes);
+    const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
+                    trainer_open(&trainer, &recipe, call->job, call->notes, error) &&
+                    train(call->console, &trainer, &call->status, error);
+    // Closing the trainer may wait for a background save, so the error is reported first.
+    if (!ok)
+        call->status = console_fail(call->console, error);
     trainer_close(&trainer);
     recipe_free(&recipe);
-    return status;
-}
-
-static int run_train(Console *console, int count, char **arguments) {
-    start_with_recipe_env(console, &TRAIN_COMMAND, NULL, 0, count, arguments);
-    return run_as_rank(open_and_train, console, count, arguments);
+    return true;
 }
 
 const Command TRAIN_COMMAND = {
     .name = "train",
-    .run = run_train,
     .usage = "[RECIPE] [key=value ...]",
-    .summary = "Train a model, or resume its run",
-    .details =
-        "\nThe folder `out` gets metrics.jsonl, the resolved recipe.yaml and the "
-        "checkpoints. The same\n"
-        "command again resumes from the newest checkpoint, and what it leaves out keeps the run's\n"
-        "value. SIGINT, SIGTERM and SIGHUP finish the step, save and stop.\n"
-        "Under mpirun or srun it runs as that many ranks, laid out by the "
-        "parallel.* keys.\n"
-        "`moxie help settings` lists the keys.\n",
+    .summary = "Train a model, or resume a run",
+    .details = "It writes metrics.jsonl, the resolved recipe.yaml and the checkpoints to the "
+               "folder `out`. Running the same command again resumes from the newest checkpoint; a "
+               "setting that you leave out keeps the value that the run has. On SIGINT, SIGTERM or "
+               "SIGHUP it finishes the step, saves a checkpoint and stops.\n\n"
+               "Under mpirun or srun each process is one rank, and the parallel.* settings choose "
+               "the tensor, context, pipeline and expert parallelism. `moxie help settings` lists "
+               "all settings.",
+    .flags = TAKES_RECIPE | RESUMES_RUN | APPLIES_ENV | RUNS_AS_RANKS,
+    .run = run_train,
 };

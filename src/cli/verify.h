@@ -1,32 +1,12 @@
-// The parts of `moxie verify`. Each gets the arguments after its word, and returns the exit status.
+// What the two source files of `moxie verify` share. verify_run.c has the commands that run a
+// card's items, and verify.c has those that only read or rewrite a card.
 #pragma once
 
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "tools/verify/card.h"
 
-int verify_make(Console *console, int count, char **arguments);
-int verify_rerun(Console *console, int count, char **arguments);
-int verify_tune(Console *console, int count, char **arguments);
-int verify_prepare(Console *console, int count, char **arguments);
+extern const Command VERIFY_CHECK_COMMAND, VERIFY_COMPARE_COMMAND, VERIFY_RECORD_COMMAND,
+    VERIFY_REFRESH_COMMAND;
 
-// Takes out the arguments that are neither options nor settings, and reads the rest as other
-// commands do. There must be from `least` to `most` of them. Free both lists in any case.
-typedef struct {
-    StringList words;
-    Draft settings;
-} VerifyArguments;
-
-typedef struct {
-    const char *usage;
-    size_t least, most;
-    bool takes_settings;
-    Option *options;
-    size_t option_count;
-} VerifySyntax;
-
-bool verify_arguments_read(VerifyArguments *a, VerifySyntax syntax, int count, char **arguments,
-                           Error *error);
-void verify_arguments_free(VerifyArguments *a);
-
-// A line with the status of an item or a tuning run. Returns whether it has failed.
+// Prints a line with the status of an item or a tuning run. Returns whether it has failed.
 bool verify_print_item(Console *console, const Card *card, const char *name);

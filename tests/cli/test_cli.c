@@ -172,6 +172,54 @@ static void help_and_the_manual_list_every_setting(void **state) {
         "docs/settings.md is out of date: run `make format`");
 }
 
+// `words` are the command line so far, and the last is being typed.
+static const char *completions(const char *words) {
+    return run_moxie(0, "help --complete %s", words);
+}
+
+static void help_the_man_page_and_completion_show_the_same_options(void **state) {
+    const char *man_page = run_moxie(0, "help --man");
+    const StringList commands = split_words(
+        "train probe eval generate metrics report export data tokenize plan proxy launch verify "
+        "node recipes hardware machine help verify\tcompare verify\trecord verify\trerun");
+    for (size_t i = 0; i < commands.count; i++) {
+        const char *command = commands.items[i], *help = run_moxie(0, "%s --help", command);
+        assert_contains(help, text_of("usage: moxie %s ", command));
+        assert_contains(man_page, text_of(".SS\n%s\n", command));
+        char *options = keep(string_copy(completions(text_of("%s --", command))));
+        for (const char *option; strcmp(option = strsep(&options, "\n"), "--help") != 0;) {
+            assert_contains(help, text_of("\n  %s", option));
+            assert_contains(man_page,
+                            text_of(".B\n\\-\\-%.*s", (int)strcspn(option + 2, "-"), option + 2));
+        }
+    }
+    assert_string_equal(completions("pl"), "plan\n");
+    assert_string_equal(completions("plan --se"), "--search\n");
+    assert_string_equal(completions("verify re"), "rerun\nrecord\nrefresh\n");
+    assert_string_equal(completions("launch --target s"), "slurm\n");
+    assert_string_equal(completions("export a b --precision f"), "fp8\nfp32\n");
+    assert_string_equal(completions("train tiny data.mock=t"), "data.mock=true\n");
+}
+
+static void every_command_refuses_a_bad_command_line_alike(void **state) {
+    static const char *const CASES[][2] = {
+        {"plan --out a --out b", "--out is given twice"},
+        {"plan --out=", "--out needs a value"},
+        {"metrics", "needs one run folder"},
+        {"metrics a b", "unexpected argument 'b'"},
+        {"hardware --key", "did you mean --keys?"},
+        {"verify compare a", "usage: moxie verify compare EARLIER CARD [--tolerance SHARE]"},
+        {"verify refresh a --force", "unknown option --force"},
+        {"help plan --markdown", "moxie help settings"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_contains(run_moxie(2, "%s", CASES[i][0]), CASES[i][1]);
+
+    assert_ok(folder_create("lr=3", &error)); // a path, although it looks like a setting
+    write_text("lr=3/my.yaml", "train: {steps: 123}\n");
+    assert_contains(run_moxie(0, "recipes train.seed=77 lr=3/my.yaml"), "steps: 123");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(training_learns_and_records_each_step),
@@ -182,6 +230,8 @@ int main(void) {
         TEST(weights_must_match_the_config),
         TEST(probe_checks_its_batch),
         TEST(help_and_the_manual_list_every_setting),
+        TEST(help_the_man_page_and_completion_show_the_same_options),
+        TEST(every_command_refuses_a_bad_command_line_alike),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,200 @@
+#include "cli/command.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/nearest.h"
+#include "base/text.h"
+
+const Command *const COMMANDS[] = {&TRAIN_COMMAND,
+                                   &PROBE_COMMAND,
+                                   &EVAL_COMMAND,
+                                   &GENERATE_COMMAND,
+                                   &METRICS_COMMAND,
+                                   &REPORT_COMMAND,
+                                   &EXPORT_COMMAND,
+                                   &DATA_COMMAND,
+                                   &TOKENIZE_COMMAND,
+                                   &PLAN_COMMAND,
+                                   &PROXY_COMMAND,
+                                   &LAUNCH_COMMAND,
+                                   &VERIFY_COMMAND,
+                                   &NODE_COMMAND,
+                                   &RECIPES_COMMAND,
+                                   &HARDWARE_COMMAND,
+                                   &MACHINE_COMMAND,
+                                   &HELP_COMMAND,
+                                   NULL};
+
+const Command *command_find(const char *name, Error *error) {
+    Nearest nearest = {.typed = name};
+    for (const Command *const *command = COMMANDS; *command; command++) {
+        if (strcmp((*command)->name, name) == 0)
+            return *command;
+        nearest_offer(&nearest, (*command)->name);
+    }
+    if (nearest.best)
+        error_set(error, ERROR_INPUT, "unknown command '%s'; did you mean %s?", name, nearest.best);
+    else
+        error_set(error, ERROR_INPUT, "unknown command '%s'; `moxie --help` lists the commands",
+                  name);
+    return NULL;
+}
+
+const Command *subcommand_find(const Command *parent, const char *word) {
+    for (const Command *const *sub = parent->subcommands; sub && *sub; sub++) {
+        if (strcmp((*sub)->name + strlen(parent->name) + 1, word) == 0)
+            return *sub;
+    }
+    return NULL;
+}
+
+char *option_syntax(const Option *option) {
+    return option->metavar ? string_format("%s %s", option->name, option->metavar)
+                           : string_copy(option->name);
+}
+
+char *command_usage(const Command *command) {
+    enum { MAX_LISTED = 2 }; // a command with more options shows only the required ones here
+    const bool lists_all = !command->options[MAX_LISTED].name;
+    StringList parts = {0};
+    string_list_take(&parts, string_format("moxie %s", command->name));
+    if (command->usage)
+        string_list_take(&parts, string_copy(command->usage));
+    for (const Option *option = command->options; option->name; option++) {
+        const bool is_required = option->flags & OPTION_REQUIRED;
+        char *syntax = option_syntax(option);
+        if (is_required || lists_all)
+            string_list_take(&parts, string_format(is_required ? "%s" : "[%s]", syntax));
+        free(syntax);
+    }
+    if (!lists_all)
+        string_list_take(&parts, string_copy("[OPTION ...]"));
+    char *usage = string_list_join(&parts, " ");
+    string_list_free(&parts);
+    return usage;
+}
+
+static bool takes_settings(const Command *command) {
+    return command->flags & (TAKES_SETTINGS | TAKES_RECIPE);
+}
+
+static bool fail_unknown_option(const Command *command, const char *name, Error *error) {
+    Nearest nearest = {.typed = name + strspn(name, "-")};
+    for (const Option *option = command->options; option->name; option++)
+        nearest_offer(&nearest, option->name + strlen("--"));
+    if (nearest.best)
+        return fail_input(error, "unknown option %s; did you mean --%s?", name, nearest.best);
+    if (!takes_settings(command))
+        return fail_input(error, "unknown option %s; see `moxie %s --help`", name, command->name);
+    for (const Setting *s = SETTINGS; s->key; s++)
+        nearest_offer(&nearest, s->key);
+    if (nearest.best)
+        return fail_input(error, "unknown option %s; did you mean %s=VALUE?", name, nearest.best);
+    return fail_input(error, "unknown option %s; settings are written key=value", name);
+}
+
+static bool set_value(Invocation *call, Option *option, const char *value, Error *error) {
+    if (!value || (!*value && !(option->flags & OPTION_MAY_BE_EMPTY)))
+        return fail_input(error, "%s needs a value", option->name);
+    if (option->value && !option->key && !(option->flags & OPTION_MAY_REPEAT))
+        return fail_input(error, "%s is given twice", option->name);
+    option->value = value;
+    if (option->key)
+        draft_set(&call->draft, "%s=%s", option->key, value);
+    return true;
+}
+
+// Reads the option at `*index`. If its value is the next argument, this advances `*index` to that.
+static bool read_option(Invocation *call, int count, char **arguments, int *index, Error *error) {
+    const char *argument = arguments[*index], *equals = strchr(argument, '=');
+    char *name = string_format("%.*s", (int)strcspn(argument, "="), argument);
+    Option *option = call->options;
+    while (option->name && strcmp(option->name, name) != 0)
+        option++;
+    const bool is_known = option->name || fail_unknown_option(call->command, name, error);
+    free(name);
+    if (!is_known)
+        return false;
+    if (!option->metavar) {
+        option->value = argument;
+        return !equals || fail_input(error, "%s takes no value", option->name);
+    }
+    const char *value = equals ? equals + 1 : ++*index < count ? arguments[*index] : NULL;
+    return set_value(call, option, value, error);
+}
+
+static bool accepts_operand(const Invocation *call) {
+    const Command *command = call->command;
+    return call->operands.count < (command->flags & TAKES_RECIPE ? 1 : command->max_operands);
+}
+
+// A path may contain `=` too, as in runs/lr=3. While the command accepts another operand, such a
+// word is a path if it has a slash before the `=`, or if the file exists.
+static bool is_setting(const Invocation *call, const char *word) {
+    if (!takes_settings(call->command) || !strchr(word, '='))
+        return false;
+    return !accepts_operand(call) || (word[strcspn(word, "=/")] == '=' && !path_exists(word));
+}
+
+// `surplus` is an operand that the command does not accept, or NULL if an operand is missing.
+static bool fail_operands(const Invocation *call, const char *surplus, Error *error) {
+    const Command *command = call->command;
+    if (command->flags & TAKES_RECIPE)
+        return fail_input(
+            error, "expected one recipe and then key=value settings, but got both '%s' and '%s'",
+            call->draft.name, surplus);
+    char *usage = command_usage(command);
+    error_set(error, ERROR_INPUT, command->operand_hint ? "%s" : "usage: %s",
+              command->operand_hint ? command->operand_hint : usage);
+    free(usage);
+    return surplus && fail_within(error, "unexpected argument '%s'", surplus);
+}
+
+static bool read_word(Invocation *call, const char *word, Error *error) {
+    const bool takes_recipe = call->command->flags & TAKES_RECIPE;
+    if (is_setting(call, word)) {
+        draft_set(&call->draft, "%s", word);
+        return true;
+    }
+    if (!accepts_operand(call) || (!*word && !takes_recipe))
+        return fail_operands(call, word, error);
+    string_list_take(&call->operands, string_copy(word));
+    if (takes_recipe)
+        call->draft.name = word;
+    return true;
+}
+
+bool invocation_parse(Invocation *call, const Command *command, Console *console, int count,
+                      char **arguments, Error *error) {
+    *call = (Invocation){command, .draft.resumes = command->flags & RESUMES_RUN, .console = console,
+                         .notes = &console->notes};
+    memcpy(call->options, command->options, sizeof call->options);
+    for (int i = 0; i < count; i++) {
+        if (!(*arguments[i] == '-' ? read_option(call, count, arguments, &i, error)
+                                   : read_word(call, arguments[i], error)))
+            return false;
+    }
+    for (const Option *option = call->options; option->name; option++) {
+        if (option->flags & OPTION_REQUIRED && !option->value)
+            return fail_input(error, "%s %s is required; see `moxie %s --help`", option->name,
+                              option->metavar, command->name);
+    }
+    return call->operands.count >= command->min_operands || fail_operands(call, NULL, error);
+}
+
+void invocation_free(Invocation *call) {
+    string_list_free(&call->operands);
+    draft_free(&call->draft);
+}
+
+bool option_integer(const Option *option, int64_t min, int64_t max, int64_t *value, Error *error) {
+    if (!option->value || (text_to_integer(option->value, value) && *value >= min && *value <= max))
+        return true;
+    if (max > INT32_MAX) // so high a limit is not worth mentioning
+        return fail_input(error, "%s needs a whole number from %lld, not '%s'", option->name,
+                          (long long)min, option->value);
+    return fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,
+                      (long long)min, (long long)max, option->value);
+}

@@ -1,0 +1,91 @@
+// The commands of the `moxie` program, and the parser that reads the command line of each. A
+// command describes its syntax in a Command, from which its help, its section of the man page and
+// its shell completions are generated too.
+#pragma once
+
+#include "cli/console.h"
+#include "engine/comm/job.h"
+#include "run/recipe/draft.h"
+
+enum { MAX_OPTIONS = 16 };
+
+enum { OPTION_REQUIRED = 1, OPTION_MAY_BE_EMPTY = 2, OPTION_MAY_REPEAT = 4 };
+
+// An option is typed as `--name VALUE` or `--name=VALUE`, or as `--name` if it is a flag.
+typedef struct {
+    const char *name;
+    const char *metavar; // what help calls the value; NULL for a flag
+    const char *help;
+    const char *key; // the setting that the option is short for, or NULL
+    unsigned flags;
+    const char *value; // set by the parser; NULL if the option was not given
+} Option;
+
+// The two options that describe a cluster, which several commands share.
+#define HARDWARE_OPTION(help) \
+    { "--hardware", "NAME", help, "cluster.hardware" }
+#define DEVICES_OPTION(help) \
+    { "--devices", "N", help, "cluster.devices" }
+#define PLANNED_DEVICES_HELP \
+    "the number of devices (default: cluster.devices, or the fewest that the layout needs)"
+
+enum {
+    TAKES_SETTINGS = 1, // accepts key=value arguments
+    TAKES_RECIPE = 2,   // accepts key=value arguments and one optional operand, a recipe
+    APPLIES_ENV = 4,    // puts the recipe's `env` into the environment before it starts
+    RESUMES_RUN = 8,    // continues the run in `out`, if there is one
+    RUNS_AS_RANKS = 16, // joins a multi-rank job, if a launcher or the environment names one
+};
+
+typedef struct Command Command;
+
+// One parsed command line.
+typedef struct {
+    const Command *command;
+    Option options[MAX_OPTIONS]; // the command's options, with their values
+    StringList operands;         // the arguments that are neither options nor settings
+    Draft draft;                 // the recipe and the key=value settings
+    Console *console;
+    const Notes *notes;
+    Job *job;   // NULL without RUNS_AS_RANKS
+    int status; // the exit status if `run` returns true; 0 unless `run` sets it
+} Invocation;
+
+struct Command {
+    const char *name;    // a subcommand's name includes its parent's, as in "verify check"
+    const char *usage;   // the operands and settings; help appends the options
+    const char *summary; // one line
+    const char *details; // optional paragraphs, which help wraps
+    unsigned flags;
+    size_t min_operands, max_operands; // not used with TAKES_RECIPE
+    const char *operand_hint;          // shown for wrong operands; the default is the usage line
+    Option options[MAX_OPTIONS];       // ends with a NULL name
+    const Command *const *subcommands; // optional; ends with NULL
+    bool (*run)(Invocation *call, Error *error);
+    void (*on_failure)(const Error *error); // optional; also called for a bad command line
+};
+
+extern const Command TRAIN_COMMAND, PROBE_COMMAND, PLAN_COMMAND, PROXY_COMMAND, RECIPES_COMMAND,
+    HARDWARE_COMMAND, MACHINE_COMMAND, TOKENIZE_COMMAND, DATA_COMMAND, EXPORT_COMMAND, EVAL_COMMAND,
+    GENERATE_COMMAND, METRICS_COMMAND, REPORT_COMMAND, LAUNCH_COMMAND, VERIFY_COMMAND, NODE_COMMAND,
+    HELP_COMMAND;
+extern const Command *const COMMANDS[]; // ends with NULL
+
+// Both return NULL if there is no such command.
+const Command *command_find(const char *name, Error *error);
+const Command *subcommand_find(const Command *parent, const char *word);
+
+// Returns "moxie NAME ...", with the command's operands and options. The caller frees it.
+char *command_usage(const Command *command);
+
+// Parses the arguments that follow the command's name. Operands, settings and options may come in
+// any order. Free the invocation whether or not this succeeds.
+bool invocation_parse(Invocation *call, const Command *command, Console *console, int count,
+                      char **arguments, Error *error);
+void invocation_free(Invocation *call);
+
+// Leaves `*value` unchanged if the option was not given.
+bool option_integer(const Option *option, int64_t min, int64_t max, int64_t *value, Error *error);
+
+// Returns the option as it is typed, such as "--out FILE". The caller frees it.
+char *option_syntax(const Option *option);

@@ -1,0 +1,14 @@
+// Help text, the man page and shell completions, generated from the tables of commands and
+// settings.
+#pragma once
+
+#include "cli/command.h"
+
+void print_overview(void);
+void print_command_help(const Command *command);
+
+// Prints a setting's key, default and description.
+void print_setting(const Setting *setting);
+
+// `words` are those after the program's name, and the last is the one being typed.
+void print_completions(int count, char **words);
