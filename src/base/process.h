@@ -1,30 +1,65 @@
-// Other programs: running them, and writing down how to.
+// Child processes: starting them, collecting their output, and quoting commands for a shell.
 #pragma once
 
 #include <signal.h>
+#include <sys/types.h>
 
 #include "base/util.h"
 
 enum { EXIT_BAD_INPUT = 2, EXIT_STOPPED = 128 + SIGTERM }; // beside EXIT_SUCCESS and EXIT_FAILURE
 
-// The absolute path of this program. The caller frees it.
+// Returns the absolute path of the running program. The caller frees it.
 char *own_program(void);
 
-// One word for a POSIX shell, whatever the text holds. The caller frees it.
+// These quote a word, or a whole command, for a POSIX shell. The caller frees the result.
 char *shell_word(const char *text);
-
-// The same for each, with spaces between.
 char *shell_command(const StringList *words);
 
+// An environment is a list of NAME=VALUE entries. This copies the process's own environment,
+// except for the entries that `excludes` returns true for.
+StringList environment_inherit(bool (*excludes)(const char *entry));
+
+// Adds an entry, or replaces the one that has the same name.
+void environment_set(StringList *environment, const char *format, ...) PRINTF_LIKE(2);
+
+// From signals_hold() until signals_release(), SIGINT, SIGTERM and SIGHUP are blocked and polled,
+// so that they cannot interrupt a write.
 typedef struct {
-    int status;           // as a shell gives it: 128 + N if signal N ended it
-    char *output, *notes; // its standard output and error
+    sigset_t stops, former_mask;
+    int caught; // the first stop signal that arrived, or 0
+} Signals;
+
+void signals_hold(Signals *signals);
+int signals_caught(Signals *signals);
+void signals_release(Signals *signals);
+
+// How to run a program. Only `command` is required. No shell is involved.
+typedef struct {
+    const StringList *command;
+    const char *program;           // by default the command's first word, looked up in PATH
+    const StringList *environment; // by default this process's
+    const char *folder;            // the working folder
+    int parent_death_signal;       // the child gets this signal if the calling thread ends
+
+    // These apply only to process_run().
+    const char *input; // standard input, which never reaches a disk; by default it is inherited
+    const char *log;   // a file to which the command and its standard error are appended
+    Signals *signals;  // the first stop signal sends the child SIGTERM, and later ones SIGKILL
+} ProcessSpec;
+
+typedef struct {
+    int status;            // as a shell reports it: 128 + N if signal N ended the process
+    char *output, *errors; // its standard output and standard error
 } Finished;
 
-// Runs a program from PATH, with no shell, and waits. `words` ends with NULL. `input`, which may be
-// NULL, reaches no disk. Fails only if it cannot be started. Free `finished` in any case.
-bool process_run(const char *const *words, const char *input, Finished *finished, Error *error);
+// Runs the program and waits for it. This fails only if the program cannot be started. Free
+// `finished` whether or not this succeeds.
+bool process_run(const ProcessSpec *spec, Finished *finished, Error *error);
 void finished_free(Finished *finished);
 
-// From what waitpid() gives.
-int shell_status(int wait_status);
+// Starts the program in a process group of its own, with no input and no blocked signals.
+// `*output` is a non-blocking pipe with its standard output and error. Returns 0 on failure.
+pid_t process_start_detached(const ProcessSpec *spec, int *output, Error *error);
+
+// Replaces this process with the command. It returns only on failure.
+void process_exec(const StringList *command, Error *error);

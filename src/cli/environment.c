@@ -8,7 +8,6 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "config/variables.h"
-#include "tools/launch/node/spawn.h"
 
 // A batch job's recipe leaves out its private variables. They arrive in the job's environment
 // instead, with CARRIED_PREFIX before their names.
@@ -47,12 +46,11 @@ static void restart(int count, char **words, Error *error) {
         error_set(error, ERROR_RUN, "this program runs with elevated privileges");
         return;
     }
-    StringList command = {0}, environment = environment_inherit(NULL);
+    StringList command = {0};
     string_list_take(&command, own_program());
     for (int i = 0; i < count; i++)
         string_list_take(&command, string_copy(words[i]));
-    become(&command, &environment, error);
-    string_list_free(&environment);
+    process_exec(&command, error);
     string_list_free(&command);
 }
 

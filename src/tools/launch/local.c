@@ -7,7 +7,6 @@
 #include "config/variables.h"
 #include "tools/launch/command.h"
 #include "tools/launch/launch.h"
-#include "tools/launch/node/spawn.h"
 
 // The recipe goes as it was asked for, so that `moxie train` with the same words resumes the run.
 static StringList local_command(const Launch *launch) {
@@ -84,9 +83,8 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
 }
 
 static char *run_here(const Launch *launch, const char *text, const Notes *notes, Error *error) {
-    StringList words = local_command(launch), environment = environment_inherit(NULL);
-    become(&words, &environment, error);
-    string_list_free(&environment);
+    StringList words = local_command(launch);
+    process_exec(&words, error);
     string_list_free(&words);
     return NULL;
 }

@@ -138,7 +138,8 @@ static void a_shell_reads_each_word_back(void **state) {
     for (size_t i = 0; i < COUNT_OF(AWKWARD); i++) {
         const char *script = text_of("printf '[%%s]' %s", (char *)keep(shell_word(AWKWARD[i])));
         Finished finished;
-        assert_ok(process_run((const char *[]){"bash", NULL}, script, &finished, &error));
+        const StringList bash = split_words("bash");
+        assert_ok(process_run(&(ProcessSpec){&bash, .input = script}, &finished, &error));
         assert_string_equal(finished.output, text_of("[%s]", AWKWARD[i]));
         finished_free(&finished);
     }

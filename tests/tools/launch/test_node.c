@@ -92,6 +92,16 @@ static void the_first_real_failure_is_the_status(void **state) {
                    "rank 1 was killed by signal 9");
 }
 
+static void a_missing_program_is_bad_input(void **state) {
+    Child child = {(char[]){"mpirun"}, true, split_words("./absent")};
+    Outcome outcome = {.output = ""};
+    write_text("why", "nothing");
+    outcome.status = supervise(&(Supervision){&child, 1, NULL, SIGTERM, SIGKILL, 60, 60, NULL,
+                                              "why", &(Notes){remember, &outcome.output}});
+    assert_outcome(outcome, 2, "moxie: cannot run ./absent");
+    assert_contains(read_file("why", NULL), "cannot run ./absent");
+}
+
 static void the_others_are_told_to_stop_and_then_killed(void **state) {
     const Outcome told = run_pair(7.5, AWAIT("a") "exit 1", "touch a; exec sleep 600");
     assert_outcome(told, 1, "rank 0 exited with status 1");
@@ -279,6 +289,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(each_rank_is_told_its_place_and_inherits_the_rest),
         TEST(the_first_real_failure_is_the_status),
+        TEST(a_missing_program_is_bad_input),
         TEST(the_others_are_told_to_stop_and_then_killed),
         TEST(a_signal_lets_the_ranks_save),
         TEST(a_hang_up_is_ignored_under_nohup),

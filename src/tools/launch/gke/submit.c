@@ -21,26 +21,25 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
     va_start(arguments, format);
     char *line = string_vformat(format, arguments);
     va_end(arguments);
-    const char **words = allocate(strlen(line) + 4, sizeof *words), **word = words;
-    *word++ = "kubectl";
-    for (char *rest = line; rest;)
-        *word++ = strsep(&rest, " ");
-    if (job->settings->name_space) {
-        *word++ = "--namespace";
-        *word = job->settings->name_space;
-    }
+    const char *name_space = job->settings->name_space;
+    char *whole = string_format("kubectl %s%s%s", line, name_space ? " --namespace " : "",
+                                name_space ? name_space : "");
+    StringList words = {0};
+    for (char *rest = whole; rest;)
+        string_list_take(&words, string_copy(strsep(&rest, " ")));
     Finished done;
-    bool ok = process_run(words, input, &done, error) ||
+    bool ok = process_run(&(ProcessSpec){&words, .input = input ? input : ""}, &done, error) ||
               fail_within(error, "the job is not submitted (--out writes its manifest)");
     if (ok && done.status) {
-        const size_t length = strlen(done.notes);
-        ok = fail_run(error, "kubectl %s failed: %.*s", words[1],
-                      (int)(length - (length && done.notes[length - 1] == '\n')), done.notes);
+        const size_t length = strlen(done.errors);
+        ok = fail_run(error, "kubectl %s failed: %.*s", words.items[1],
+                      (int)(length - (length && done.errors[length - 1] == '\n')), done.errors);
     }
     if (output)
         *output = string_copy(done.output);
     finished_free(&done);
-    free(words);
+    string_list_free(&words);
+    free(whole);
     free(line);
     return ok;
 }

@@ -16,7 +16,6 @@
 #include "engine/comm/bootstrap/sockets.h"
 #include "tools/launch/command.h"
 #include "tools/launch/node/numa.h"
-#include "tools/launch/node/spawn.h"
 #include "tools/launch/node/supervisor.h"
 
 static const double LINGER_SECONDS = 30;

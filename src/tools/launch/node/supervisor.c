@@ -1,6 +1,5 @@
 #include "tools/launch/node/supervisor.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <math.h>
 #include <stdarg.h>
@@ -15,7 +14,6 @@
 #include "base/text.h"
 #include "engine/comm/bootstrap/sockets.h"
 #include "tools/launch/node/lines.h"
-#include "tools/launch/node/spawn.h"
 
 // A process that waits for a hung mount or GPU does not feel even SIGKILL.
 static const double TEND_SECONDS = 0.05, DYING_SECONDS = 10;
@@ -215,11 +213,16 @@ static void start_all(Supervisor *s) {
         *r = (Running){s, child, .reader = {-1, &s->secrets}};
         if (s->culprit)
             continue;
-        r->id = spawn(&child->command, &child->environment, s->plan->end_signal, &r->reader.fd);
+        const ProcessSpec spec = {&child->command, .environment = &child->environment,
+                                  .parent_death_signal = s->plan->end_signal};
+        Error error;
+        r->id = process_start_detached(&spec, &r->reader.fd, &error);
         s->alive += r->id > 0;
-        if (r->id <= 0) {
-            say(s, "moxie: cannot start a process: %s", strerror(errno));
-            blame(s, r, EXIT_FAILURE, "could not be started");
+        if (!r->id) {
+            r->complaint = string_format("moxie: %s", error.message);
+            say(s, "%s", r->complaint);
+            blame(s, r, error.kind == ERROR_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE,
+                  "could not be started");
         }
     }
 }

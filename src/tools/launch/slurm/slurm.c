@@ -163,7 +163,7 @@ static char *without_last_break(char *text) {
 
 // With --parsable it prints ID or ID;CLUSTER, though a site's wrapper may print lines before that.
 static bool read_job_id(Finished *sbatch, long long *id, const Notes *notes, Error *error) {
-    const char *said = without_last_break(sbatch->notes),
+    const char *said = without_last_break(sbatch->errors),
                *printed = without_last_break(sbatch->output);
     if (sbatch->status)
         return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, said,
@@ -198,9 +198,8 @@ static bool run_sbatch(const Launch *launch, const char *script, const Output *o
     string_list_take(&words, string_copy("--parsable"));
     if (output->option)
         string_list_take(&words, string_copy(output->option));
-    bool ok = request_options(&words, launch, NULL, error);
-    string_list_take(&words, NULL);
-    ok = ok && process_run((const char *const *)words.items, script, sbatch, error);
+    const bool ok = request_options(&words, launch, NULL, error) &&
+                    process_run(&(ProcessSpec){&words, .input = script}, sbatch, error);
     string_list_free(&words);
     return ok;
 }
