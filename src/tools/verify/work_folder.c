@@ -129,7 +129,7 @@ void bench_tidy(const WorkFolder *bench, const char *prefix) {
 
 // What follows the first "moxie: ", with its indented lines. The caller frees it.
 static char *last_words(const Finished *finished) {
-    const char *log = finished->notes, *start = strstr(log, "moxie: ");
+    const char *log = finished->errors, *start = strstr(log, "moxie: ");
     if (!start)
         start = strstr(log, "moxie, rank");
     if (!start)
@@ -166,9 +166,17 @@ static bool take_outcome(WorkFolder *bench, const char *name, const json_t *outc
 
 static bool run_anew(WorkFolder *bench, const StringList *words, const char *command, char **output,
                      Error *error) {
+    char *program = own_program(), *log = string_format("%s/commands.log", bench->folder);
+    const ProcessSpec spec = {words,
+                              program,
+                              .folder = bench->folder,
+                              .parent_death_signal = SIGTERM,
+                              .log = log,
+                              .signals = &bench->signals};
     Finished finished = {0};
-    const bool ran = !signals_caught(&bench->signals) &&
-                     child_run(words, bench->folder, &bench->signals, &finished, error);
+    const bool ran = !signals_caught(&bench->signals) && process_run(&spec, &finished, error);
+    free(log);
+    free(program);
     const bool ok = signals_caught(&bench->signals) ? fail_run(error, "stopped") : ran;
     if (ok) {
         json_t *outcome = json_pack("{s:i}", "status", finished.status);

@@ -1,8 +1,8 @@
 // The work folder, and the commands that a trial runs in it. All their paths are relative to it.
 #pragma once
 
+#include "base/process.h"
 #include "run/recipe/draft.h"
-#include "tools/verify/child.h"
 #include "tools/verify/inputs.h"
 #include "tools/verify/items.h"
 
