@@ -46,7 +46,9 @@ static bool output_copy(Output *output, SegmentReader reader, Error *error) {
 
 static bool output_open(Output *output, const Segments *segments, const char *path, Error *error) {
     *output = (Output){segments->lease};
-    return lease_check(output->lease, error) && atomic_file_open(&output->file, path, error);
+    return lease_check(output->lease, error) &&
+           (segments->path_of ? atomic_file_open_in_place : atomic_file_open)(&output->file, path,
+                                                                              error);
 }
 
 // Commits it if all is well so far. A writer that stalls after the check cannot rename a segment
@@ -62,8 +64,9 @@ static bool output_close(Output *output, bool ok, Error *error) {
 // TensorBoard reads any file with "tfevents" in its name, so the unfinished one has none of it.
 static bool begin_segment(Output *output, const Segments *segments, const Segment *segment,
                           Error *error) {
-    char *name =
-        string_format("%s/" UNFINISHED "%lld", segments->folder, (long long)segment->serial);
+    char *name = segments->path_of ? segment_path(segments, segment)
+                                   : string_format("%s/" UNFINISHED "%lld", segments->folder,
+                                                   (long long)segment->serial);
     const bool ok = output_open(output, segments, name, error);
     free(name);
     free(output->file.path);

@@ -22,6 +22,8 @@ static const char *after_number(const char *text, const char *before, int64_t *n
 }
 
 char *segment_path(const Segments *segments, const Segment *segment) {
+    if (segments->path_of)
+        return segments->path_of(segments, segment);
     const LogFormat *format = segments->format;
     return string_format("%s/%sv%d.%010lld.steps-%012lld-%012lld%s", segments->folder,
                          format->prefix, VERSION, (long long)segment->serial,
