@@ -14,20 +14,20 @@ typedef struct {
     Notes notes;
     int warnings;
     const char *warning;
-} Rig;
+} LogFixture;
 
 static void remember(void *context, const char *message) {
-    Rig *rig = context;
-    rig->warnings++;
-    rig->warning = text_of("%s", message);
+    LogFixture *fixture = context;
+    fixture->warnings++;
+    fixture->warning = text_of("%s", message);
 }
 
-static Rig *open_log(const Recipe *recipe, int64_t segment_bytes) {
-    Rig *rig = keep(allocate(1, sizeof *rig));
-    rig->notes = (Notes){remember, rig};
-    node_log_open(&rig->log, (LogSettings){recipe, "logs", "pod", 0.01, 600, segment_bytes, 3},
-                  &rig->notes);
-    return rig;
+static LogFixture *open_log(const Recipe *recipe, int64_t segment_bytes) {
+    LogFixture *fixture = keep(allocate(1, sizeof *fixture));
+    fixture->notes = (Notes){remember, fixture};
+    node_log_open(&fixture->log, (LogSettings){recipe, "logs", "pod", 0.01, 600, segment_bytes, 3},
+                  &fixture->notes);
+    return fixture;
 }
 
 // The files, in the order of their names.
@@ -45,37 +45,37 @@ static const char *logged(size_t *files) {
     return text;
 }
 
-#define TEND_UNTIL(rig, condition)                                                \
+#define POLL_UNTIL(fixture, condition)                                            \
     for (const double start = monotonic_seconds(); !(condition); usleep(10000)) { \
         CHECK(monotonic_seconds() - start < 60, "never: %s", #condition);         \
-        node_log_tend(&(rig)->log);                                               \
+        node_log_poll(&(fixture)->log);                                           \
     }
 
-static void add_and_await(Rig *rig, const char *line) {
-    node_log_add(&rig->log, line);
-    TEND_UNTIL(rig, strstr(logged(&(size_t){0}), line))
+static void add_and_await(LogFixture *fixture, const char *line) {
+    node_log_add(&fixture->log, line);
+    POLL_UNTIL(fixture, strstr(logged(&(size_t){0}), line))
 }
 
 static void lines_are_live_and_each_attempt_has_its_own_file(void **state) {
     size_t files;
     for (int attempt = 0; attempt < 2; attempt++) {
-        Rig *rig = open_log(&DISK, 10);
-        add_and_await(rig, text_of("live %d", attempt));
-        node_log_add(&rig->log, text_of("last %d", attempt));
-        node_log_close(&rig->log);
+        LogFixture *fixture = open_log(&DISK, 10);
+        add_and_await(fixture, text_of("live %d", attempt));
+        node_log_add(&fixture->log, text_of("last %d", attempt));
+        node_log_close(&fixture->log);
         assert_contains(logged(&files), text_of("Z last %d\n", attempt));
-        assert_int_equal(rig->warnings, 0);
+        assert_int_equal(fixture->warnings, 0);
     }
     assert_contains(logged(&files), "Z live 0\n");
     assert_int_equal(files, 2);
 }
 
 static void a_growing_segment_replaces_its_file_and_never_changes_it(void **state) {
-    Rig *rig = open_log(&BUCKET, 1000);
-    add_and_await(rig, "one");
-    assert_int_equal(link(text_of("%s.000001.1.log", rig->log.stem), "first"), 0);
-    node_log_add(&rig->log, "two");
-    node_log_close(&rig->log);
+    LogFixture *fixture = open_log(&BUCKET, 1000);
+    add_and_await(fixture, "one");
+    assert_int_equal(link(text_of("%s.000001.1.log", fixture->log.stem), "first"), 0);
+    node_log_add(&fixture->log, "two");
+    node_log_close(&fixture->log);
     size_t files;
     assert_contains(logged(&files), "Z one\n");
     assert_contains(logged(&files), "Z two\n");
@@ -85,10 +85,10 @@ static void a_growing_segment_replaces_its_file_and_never_changes_it(void **stat
 }
 
 static void a_long_run_keeps_its_first_and_latest_segments(void **state) {
-    Rig *rig = open_log(&BUCKET, 250); // ten of these lines
+    LogFixture *fixture = open_log(&BUCKET, 250); // ten of these lines
     for (int i = 100; i < 305; i++)
-        node_log_add(&rig->log, text_of("n%d", i));
-    node_log_close(&rig->log);
+        node_log_add(&fixture->log, text_of("n%d", i));
+    node_log_close(&fixture->log);
     size_t files;
     const char *text = logged(&files);
     assert_int_equal(files, 7);
@@ -101,38 +101,38 @@ static void a_long_run_keeps_its_first_and_latest_segments(void **state) {
 
 static void a_log_that_cannot_be_written_warns_once_and_catches_up(void **state) {
     write_text("logs", "in the way");
-    Rig *rig = open_log(&DISK, 10);
-    node_log_add(&rig->log, "early");
-    TEND_UNTIL(rig, rig->warnings)
-    assert_contains(rig->warning, "cannot create the folder logs");
+    LogFixture *fixture = open_log(&DISK, 10);
+    node_log_add(&fixture->log, "early");
+    POLL_UNTIL(fixture, fixture->warnings)
+    assert_contains(fixture->warning, "cannot create the folder logs");
     unlink("logs");
-    add_and_await(rig, "late");
-    node_log_close(&rig->log);
+    add_and_await(fixture, "late");
+    node_log_close(&fixture->log);
     assert_contains(logged(&(size_t){0}), "Z early\n");
-    assert_int_equal(rig->warnings, 1);
+    assert_int_equal(fixture->warnings, 1);
 }
 
 static void a_writer_that_hangs_holds_nothing_up(void **state) {
-    Rig *rig = open_log(&DISK, 10);
-    kill(rig->log.writer, SIGSTOP);
+    LogFixture *fixture = open_log(&DISK, 10);
+    kill(fixture->log.writer, SIGSTOP);
     const char *line = text_of("%10000s", "filler");
     for (int i = 0; i < 300; i++)
-        node_log_add(&rig->log, line);
-    assert_true(rig->log.lost_lines > 0);
-    rig->log.settings.patience = 0.05;
-    TEND_UNTIL(rig, rig->warnings)
-    assert_contains(rig->warning, "logs has not taken a write");
-    kill(rig->log.writer, SIGCONT);
-    rig->log.settings.patience = 600;
-    node_log_close(&rig->log);
+        node_log_add(&fixture->log, line);
+    assert_true(fixture->log.lost_lines > 0);
+    fixture->log.settings.hang_seconds = 0.05;
+    POLL_UNTIL(fixture, fixture->warnings)
+    assert_contains(fixture->warning, "logs has not taken a write");
+    kill(fixture->log.writer, SIGCONT);
+    fixture->log.settings.hang_seconds = 600;
+    node_log_close(&fixture->log);
     assert_contains(logged(&(size_t){0}), "this log could not keep up, and lacks");
-    assert_int_equal(rig->warnings, 1);
+    assert_int_equal(fixture->warnings, 1);
 
-    rig = open_log(&DISK, 10);
-    kill(rig->log.writer, SIGSTOP);
-    rig->log.settings.patience = 0.05;
-    node_log_close(&rig->log);
-    assert_int_equal(rig->warnings, 1);
+    fixture = open_log(&DISK, 10);
+    kill(fixture->log.writer, SIGSTOP);
+    fixture->log.settings.hang_seconds = 0.05;
+    node_log_close(&fixture->log);
+    assert_int_equal(fixture->warnings, 1);
 }
 
 int main(void) {

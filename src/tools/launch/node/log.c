@@ -1,6 +1,8 @@
 #include "tools/launch/node/log.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <math.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,24 +11,187 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/backoff.h"
 #include "base/entropy.h"
+#include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "engine/comm/bootstrap/sockets.h"
+#include "io/storage/segment_writer.h"
 
-enum { BACKLOG_BYTES = 1 << 20 };
+enum { BACKLOG_BYTES = 1 << 20, WRITER_BUFFER_BYTES = 256 << 10 };
+static const double HEARTBEAT_SECONDS = 1, DISK_WRITE_SECONDS = 0.1, MAX_RETRY_SECONDS = 60;
+
+// The state of the writer process.
+typedef struct {
+    const LogSettings *settings;
+    const char *stem;
+    int socket;
+    char *text;            // the lines that are not yet in a finished file
+    int64_t size, written; // the bytes of `text`, and how many of them the growing segment has
+    int64_t file_size;     // of the single file on a disk
+    bool on_bucket;
+    Segments segments; // on a bucket. Segment number N is stored as the only record of "step" N.
+    int64_t number;    // of the growing segment, from 1
+} NodeLogWriter;
+
+static void consume(NodeLogWriter *w, int64_t bytes) {
+    memmove(w->text, w->text + bytes, (size_t)(w->size -= bytes));
+    w->written = 0;
+}
+
+// Counts up to the end of the last whole line, or of the line that fills a segment.
+static int64_t bytes_to_write(const NodeLogWriter *w) {
+    const int64_t limit = w->on_bucket ? w->settings->segment_bytes : w->size;
+    const char *end =
+        limit < w->size ? memchr(w->text + limit, '\n', (size_t)(w->size - limit)) : NULL;
+    end = end ? end : memrchr(w->text, '\n', (size_t)w->size);
+    return end ? end + 1 - w->text : 0;
+}
+
+static bool has_unwritten_lines(const NodeLogWriter *w) {
+    return bytes_to_write(w) > w->written;
+}
+
+// The file is closed after each write, because only then does NFS show the lines to other hosts.
+static bool append_to_file(NodeLogWriter *w, int64_t size, Error *error) {
+    char *path = string_format("%s.log", w->stem);
+    const int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    bool ok = fd >= 0 && file_write_at(fd, path, w->file_size, w->text, size, error);
+    if (fd < 0 || close(fd) != 0)
+        ok = fail_run(error, "cannot write %s: %s", path, strerror(errno));
+    free(path);
+    if (ok) {
+        w->file_size += size;
+        consume(w, size);
+    }
+    return ok;
+}
+
+// An object on a bucket cannot be appended to, so each version of a growing segment has a new name.
+static char *log_segment_path(const Segments *segments, const Segment *segment) {
+    const char *stem = segments->format->prefix;
+    const long long number = segment->first, version = segment->serial;
+    return segment->last == OPEN_END ? string_format("%s.%06lld.%lld.log", stem, number, version)
+                                     : string_format("%s.%06lld.log", stem, number);
+}
+
+// Each version of a segment replaces the one before, which is removed once the new one is stored.
+static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
+    Segments *segments = &w->segments;
+    const bool is_full = size > w->settings->segment_bytes;
+    const Segment next = {segments->next_serial, w->number, is_full ? w->number : OPEN_END};
+    if (!segments_add(segments, &(Bytes){w->text, (size_t)size}, next.first, next.last, error)) {
+        char *path = segment_path(segments, &next);
+        unlink(path); // a part of the file may have been written
+        free(path);
+        return false;
+    }
+    w->written = size;
+    if (is_full) {
+        const int64_t kept = w->settings->kept_segments, expired = w->number++ - kept;
+        for (size_t i = 0; expired > kept && i < segments->count; i++) {
+            if (segments->items[i].first == expired)
+                segments->items[i].replaced_from = expired; // so that the sweep removes it
+        }
+        consume(w, size);
+        segments->next_serial = 1;
+    }
+    segments_sweep(segments, 0);
+    return true;
+}
+
+// A heartbeat is one line. It is empty, or says why the log cannot be written.
+static void send_heartbeat(const NodeLogWriter *w, const char *problem) {
+    char *line = string_format("%s\n", problem);
+    send_at_once(w->socket, line, strlen(line));
+    free(line);
+}
+
+static bool flush(NodeLogWriter *w) {
+    Error error;
+    bool ok = path_is_folder(w->settings->folder) || folder_create(w->settings->folder, &error);
+    while (ok && has_unwritten_lines(w)) {
+        ok = (w->on_bucket ? store_segment : append_to_file)(w, bytes_to_write(w), &error);
+        send_heartbeat(w, "");
+    }
+    if (!ok)
+        send_heartbeat(w, error.message);
+    return ok;
+}
+
+// Returns false once the supervisor has closed the socket.
+static bool receive(NodeLogWriter *w) {
+    if (w->size == WRITER_BUFFER_BYTES)
+        return true;
+    const ssize_t count =
+        recv(w->socket, w->text + w->size, (size_t)(WRITER_BUFFER_BYTES - w->size), 0);
+    w->size += max_i64(count, 0);
+    return count > 0 || (count < 0 && errno == EAGAIN);
+}
+
+static void write_until_closed(NodeLogWriter *w) {
+    const double interval = w->on_bucket ? w->settings->upload_seconds : DISK_WRITE_SECONDS;
+    const Backoff initial = {interval, MAX_RETRY_SECONDS};
+    Backoff backoff = initial;
+    bool open = true, failing = false;
+    for (double write_due = 0, heartbeat_due = 0; open;) {
+        // While the buffer is full the writer receives nothing, and the supervisor's backlog grows.
+        struct pollfd socket = {w->socket,
+                                w->size < WRITER_BUFFER_BYTES ? POLLIN | POLLRDHUP : POLLRDHUP};
+        poll_until(&socket, 1, fmin(heartbeat_due, has_unwritten_lines(w) ? write_due : INFINITY));
+        const bool closing = socket.revents & (POLLRDHUP | POLLHUP);
+        open = receive(w);
+        const bool is_urgent = closing || !open || (w->size == WRITER_BUFFER_BYTES && !failing);
+        if (has_unwritten_lines(w) && (is_urgent || monotonic_seconds() >= write_due)) {
+            failing = !flush(w);
+            open &= !(failing && closing);
+            backoff = failing ? backoff : initial;
+            write_due = monotonic_seconds() + (failing ? backoff_next(&backoff) : interval);
+        }
+        if (monotonic_seconds() >= heartbeat_due) {
+            send_heartbeat(w, "");
+            heartbeat_due = monotonic_seconds() + HEARTBEAT_SECONDS;
+        }
+    }
+}
+
+// The writer closes the standard streams, so that whoever reads the supervisor's output does not
+// wait for it. It blocks all signals, so that it can finish the log after the supervisor is killed.
+static _Noreturn void run_writer(const LogSettings *settings, const char *stem, int socket) {
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        if (fd != socket)
+            close(fd);
+    }
+    const LogFormat format = {.prefix = stem};
+    NodeLogWriter writer = {settings,
+                            stem,
+                            socket,
+                            allocate(WRITER_BUFFER_BYTES, 1),
+                            .on_bucket = recipe_on_bucket(settings->recipe, settings->folder),
+                            .segments = {&format, string_copy(settings->folder), .next_serial = 1,
+                                         .path_of = log_segment_path},
+                            .number = 1};
+    write_until_closed(&writer);
+    _exit(EXIT_SUCCESS);
+}
+
+// The rest of this file runs in the supervisor.
 
 LogSettings log_settings(const Recipe *recipe, const char *folder, const char *name) {
     return (LogSettings){recipe,
                          folder,
                          name,
                          .upload_seconds = 5,
-                         .patience = 20,
+                         .hang_seconds = 20,
                          .segment_bytes = 64 << 10,
                          .kept_segments = 500};
 }
 
-static ShortText time_as(const char *format) {
+static ShortText format_utc_now(const char *format) {
     ShortText now = {0};
     struct tm parts;
     strftime(now.text, sizeof now.text, format, gmtime_r(&(time_t){time(NULL)}, &parts));
@@ -40,54 +205,42 @@ static void warn(NodeLog *log, const char *problem) {
     note(log->notes, "going on without this node's log for now: %s", problem);
 }
 
-static void hang_up(NodeLog *log) {
+static void disconnect(NodeLog *log) {
     close(log->socket);
     log->socket = -1;
 }
 
-// It must not hold the supervisor's output open, and it outlives a killed one to write the rest.
-static void become_writer(const NodeLog *log, int socket) {
-    sigset_t all;
-    sigfillset(&all);
-    sigprocmask(SIG_BLOCK, &all, NULL);
-    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
-        if (fd != socket)
-            close(fd);
-    }
-    log_writer_run(&log->settings, log->stem, socket);
-    _exit(EXIT_SUCCESS);
-}
-
-// The name is new without a look at the folder, which may hang, or show an old listing.
+// The time and a random id make the name unique without listing the folder, which may hang or be
+// stale.
 void node_log_open(NodeLog *log, LogSettings settings, const Notes *notes) {
-    unsigned short luck = 0;
-    entropy_fill(&luck, sizeof luck);
+    unsigned short id = 0;
+    entropy_fill(&id, sizeof id);
     *log = (NodeLog){settings, notes,
                      string_format("%s/%s.%s-%04x", settings.folder, settings.name,
-                                   time_as("%Y%m%dT%H%M%SZ").text, luck),
-                     .heard = monotonic_seconds(), .backlog = allocate(BACKLOG_BYTES, 1)};
+                                   format_utc_now("%Y%m%dT%H%M%SZ").text, id),
+                     .last_heartbeat = monotonic_seconds(), .backlog = allocate(BACKLOG_BYTES, 1)};
     int pair[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair) == 0);
     log->socket = pair[0];
     log->writer = fork();
     if (log->writer == 0) {
         close(pair[0]);
-        become_writer(log, pair[1]);
+        run_writer(&log->settings, log->stem, pair[1]);
     }
     if (log->writer < 0) {
-        hang_up(log);
-        warn(log, "there is no room for a process to write it");
+        disconnect(log);
+        warn(log, "cannot start a process to write it");
     }
     close(pair[1]);
 }
 
 static bool queue(NodeLog *log, const char *line) {
-    char *text = string_format("%s %s\n", time_as("%Y-%m-%dT%H:%M:%SZ").text, line);
+    char *text = string_format("%s %s\n", format_utc_now("%Y-%m-%dT%H:%M:%SZ").text, line);
     const size_t size = strlen(text);
-    const bool fits = log->waiting + size <= BACKLOG_BYTES;
+    const bool fits = log->backlog_size + size <= BACKLOG_BYTES;
     if (fits) {
-        memcpy(log->backlog + log->waiting, text, size);
-        log->waiting += size;
+        memcpy(log->backlog + log->backlog_size, text, size);
+        log->backlog_size += size;
     }
     free(text);
     return fits;
@@ -95,10 +248,10 @@ static bool queue(NodeLog *log, const char *line) {
 
 static void send_backlog(NodeLog *log) {
     const ssize_t sent =
-        log->waiting ? send(log->socket, log->backlog, log->waiting, MSG_NOSIGNAL) : 0;
+        log->backlog_size ? send(log->socket, log->backlog, log->backlog_size, MSG_NOSIGNAL) : 0;
     if (sent > 0)
-        memmove(log->backlog, log->backlog + sent, log->waiting -= (size_t)sent);
-    if (!log->lost_lines || log->waiting > BACKLOG_BYTES / 2)
+        memmove(log->backlog, log->backlog + sent, log->backlog_size -= (size_t)sent);
+    if (!log->lost_lines || log->backlog_size > BACKLOG_BYTES / 2)
         return;
     char *gap = string_format("note: this log could not keep up, and lacks %lld lines here",
                               (long long)log->lost_lines);
@@ -114,15 +267,15 @@ void node_log_add(NodeLog *log, const char *line) {
     log->lost_lines += log->lost_lines || !queue(log, line);
 }
 
-// Returns whether the writer lives.
-static bool hear_writer(NodeLog *log) {
-    char news[2 * sizeof(Error)];
+// Returns whether the writer is still running.
+static bool receive_heartbeats(NodeLog *log) {
+    char lines[2 * sizeof(Error)];
     ssize_t count;
-    while ((count = recv(log->socket, news, sizeof news - 1, 0)) > 0) {
-        news[count] = '\0';
-        char *problem = news + strspn(news, "\n");
+    while ((count = recv(log->socket, lines, sizeof lines - 1, 0)) > 0) {
+        lines[count] = '\0';
+        char *problem = lines + strspn(lines, "\n");
         problem[strcspn(problem, "\n")] = '\0';
-        log->heard = monotonic_seconds();
+        log->last_heartbeat = monotonic_seconds();
         if (*problem)
             warn(log, problem);
     }
@@ -131,34 +284,34 @@ static bool hear_writer(NodeLog *log) {
 
 static void warn_of_hang(NodeLog *log) {
     char *problem = string_format("%s has not taken a write for %g s", log->settings.folder,
-                                  log->settings.patience);
+                                  log->settings.hang_seconds);
     warn(log, problem);
     free(problem);
 }
 
-void node_log_tend(NodeLog *log) {
+void node_log_poll(NodeLog *log) {
     if (log->socket < 0)
         return;
     send_backlog(log);
-    if (!hear_writer(log)) {
-        hang_up(log);
+    if (!receive_heartbeats(log)) {
+        disconnect(log);
         warn(log, "the process that wrote it has ended");
-    } else if (monotonic_seconds() - log->heard > log->settings.patience) {
+    } else if (monotonic_seconds() - log->last_heartbeat > log->settings.hang_seconds) {
         warn_of_hang(log);
     }
 }
 
-// Returns whether the writer has ended.
-static bool see_writer_out(NodeLog *log) {
-    hear_writer(log);
-    const double deadline = log->heard + log->settings.patience;
-    while (hear_writer(log)) {
+// Sends the rest of the backlog. Returns whether the writer ended in time.
+static bool wait_for_writer(NodeLog *log) {
+    receive_heartbeats(log);
+    const double deadline = log->last_heartbeat + log->settings.hang_seconds;
+    while (receive_heartbeats(log)) {
         if (monotonic_seconds() > deadline)
             return false;
         send_backlog(log);
-        if (!log->waiting)
+        if (!log->backlog_size)
             shutdown(log->socket, SHUT_WR);
-        poll_until(&(struct pollfd){log->socket, log->waiting ? POLLIN | POLLOUT : POLLIN}, 1,
+        poll_until(&(struct pollfd){log->socket, log->backlog_size ? POLLIN | POLLOUT : POLLIN}, 1,
                    deadline);
     }
     return true;
@@ -166,13 +319,13 @@ static bool see_writer_out(NodeLog *log) {
 
 void node_log_close(NodeLog *log) {
     if (log->socket >= 0) {
-        if (see_writer_out(log)) {
+        if (wait_for_writer(log)) {
             waitpid(log->writer, NULL, 0);
         } else {
-            kill(log->writer, SIGKILL); // which it may never feel
+            kill(log->writer, SIGKILL); // which has no effect until its mount responds
             warn_of_hang(log);
         }
-        hang_up(log);
+        disconnect(log);
     }
     free(log->backlog);
     free(log->stem);

@@ -1,5 +1,6 @@
-// A node's own log, for one attempt. A process of its own does the writing: a thread that waits for
-// a hung mount could not be ended, and would keep the supervisor from exiting.
+// The log of one node, for one attempt of a job. A separate writer process does all file access,
+// because a thread that is stuck on a hung mount cannot be killed, and would keep the supervisor
+// from exiting.
 #pragma once
 
 #include <sys/types.h>
@@ -7,12 +8,13 @@
 #include "config/recipe.h"
 
 typedef struct {
-    const Recipe *recipe; // says whether the folder is a bucket's, where the log goes in segments
+    const Recipe *recipe; // tells whether the folder is on a bucket, where the log is segmented
     const char *folder, *name;
-    double upload_seconds; // the least time between writes to a bucket
-    double patience;       // seconds for which a write may take before it counts as hung
-    int64_t segment_bytes; // at which the next one begins
-    int64_t kept_segments; // so many of the first stay, and so many of the latest
+    double upload_seconds; // the minimum time between two writes to a bucket
+    double hang_seconds;   // a write that takes longer than this counts as hung
+    int64_t segment_bytes; // the size at which a segment is full
+    int64_t
+        kept_segments; // this many of the first full segments are kept, and as many of the latest
 } LogSettings;
 
 LogSettings log_settings(const Recipe *recipe, const char *folder, const char *name);
@@ -20,24 +22,21 @@ LogSettings log_settings(const Recipe *recipe, const char *folder, const char *n
 typedef struct {
     LogSettings settings;
     const Notes *notes;
-    char *stem; // FOLDER/NAME.ATTEMPT
+    char *stem; // FOLDER/NAME.ATTEMPT, with which the path of each file begins
     pid_t writer;
-    int socket; // lines go out, and the writer's news comes in; -1 once it has ended
-    double heard;
+    int socket; // carries lines to the writer and heartbeats back; -1 once the writer has ended
+    double last_heartbeat;
     bool warned;
-    char *backlog;
-    size_t waiting;
+    char *backlog; // lines that have not yet been sent to the writer
+    size_t backlog_size;
     int64_t lost_lines;
 } NodeLog;
 
-// None of these waits for the file system or fails: trouble is one note. The caller must have no
-// other thread.
+// These never wait for the file system and never fail. The first problem is reported as a note.
+// The calling process must have only one thread.
 void node_log_open(NodeLog *log, LogSettings settings, const Notes *notes);
 void node_log_add(NodeLog *log, const char *line);
-void node_log_tend(NodeLog *log); // call it several times a second
+void node_log_poll(NodeLog *log); // call this several times a second
 
-// Waits for the last write, but no longer than the settings' patience.
+// Waits for the last write, but no longer than `hang_seconds`.
 void node_log_close(NodeLog *log);
-
-// The writer's whole life. About once a second it sends a line: empty, or why it cannot write.
-void log_writer_run(const LogSettings *settings, const char *stem, int socket);

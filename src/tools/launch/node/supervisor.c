@@ -194,7 +194,7 @@ static void attend(Supervisor *s, int signals) {
         }
         take_signals(s, signals);
         reap(s);
-        node_log_tend(&s->log);
+        node_log_poll(&s->log);
         if (!s->dismissed && monotonic_seconds() > s->dismissal) {
             s->dismissed = true;
             signal_all(s, s->plan->stop_signal);
