@@ -14,11 +14,6 @@ json_t *gke_key_secret(const GkeJob *job, const char *key);
 json_t *gke_pod_template(const GkeJob *job);
 
 json_t *gke_labels(const GkeJob *job);
-json_t *gke_affinity(const GkeJob *job);
-json_t *gke_tolerations(const GkeJob *job);
-
-// Adds to a pod's annotations what Kueue reads.
-void gke_ask_for_placement(const GkeJob *job, json_t *annotations);
 
 // As json_pack(), for formats and strings that are known to be good.
 json_t *gke_pack(const char *format, ...);
