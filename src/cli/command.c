@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/nearest.h"
 #include "base/text.h"
+#include "cli/outputs.h"
 
 const Command *const COMMANDS[] = {&TRAIN_COMMAND,
                                    &PROBE_COMMAND,
@@ -56,12 +57,13 @@ char *option_syntax(const Option *option) {
 }
 
 char *command_usage(const Command *command) {
+    static const char RECIPE_USAGE[] = "[RECIPE] [key=value ...]";
     enum { MAX_LISTED = 2 }; // a command with more options shows only the required ones here
     const bool lists_all = !command->options[MAX_LISTED].name;
     StringList parts = {0};
     string_list_take(&parts, string_format("moxie %s", command->name));
-    if (command->usage)
-        string_list_take(&parts, string_copy(command->usage));
+    if (command->usage || command->flags & TAKES_RECIPE)
+        string_list_take(&parts, string_copy(command->usage ? command->usage : RECIPE_USAGE));
     for (const Option *option = command->options; option->name; option++) {
         const bool is_required = option->flags & OPTION_REQUIRED;
         char *syntax = option_syntax(option);
@@ -127,7 +129,7 @@ static bool read_option(Invocation *call, int count, char **arguments, int *inde
 
 static bool accepts_operand(const Invocation *call) {
     const Command *command = call->command;
-    return call->operands.count < (command->flags & TAKES_RECIPE ? 1 : command->max_operands);
+    return call->operands.count < (command->flags & TAKES_RECIPE ? 1 : command->operands.max);
 }
 
 // A path may contain `=` too, as in runs/lr=3. While the command accepts another operand, such a
@@ -181,11 +183,21 @@ bool invocation_parse(Invocation *call, const Command *command, Console *console
             return fail_input(error, "%s %s is required; see `moxie %s --help`", option->name,
                               option->metavar, command->name);
     }
-    return call->operands.count >= command->min_operands || fail_operands(call, NULL, error);
+    return call->operands.count >= command->operands.min || fail_operands(call, NULL, error);
+}
+
+int invocation_run(Invocation *call, bool parsed, Error *error) {
+    if (parsed && call->command->run(call, error) && output_flush(error))
+        return call->status;
+    if (call->command->on_failure)
+        call->command->on_failure(error);
+    return console_fail(call->console, error);
 }
 
 void invocation_free(Invocation *call) {
     string_list_free(&call->operands);
+    hardware_free(&call->hardware);
+    recipe_free(&call->recipe);
     draft_free(&call->draft);
 }
 

@@ -6,6 +6,7 @@
 #include "cli/console.h"
 #include "engine/comm/job.h"
 #include "run/recipe/draft.h"
+#include "tools/plan/hardware.h"
 
 enum { MAX_OPTIONS = 16 };
 
@@ -21,14 +22,6 @@ typedef struct {
     const char *value; // set by the parser; NULL if the option was not given
 } Option;
 
-// The two options that describe a cluster, which several commands share.
-#define HARDWARE_OPTION(help) \
-    { "--hardware", "NAME", help, "cluster.hardware" }
-#define DEVICES_OPTION(help) \
-    { "--devices", "N", help, "cluster.devices" }
-#define PLANNED_DEVICES_HELP \
-    "the number of devices (default: cluster.devices, or the fewest that the layout needs)"
-
 enum {
     TAKES_SETTINGS = 1, // accepts key=value arguments
     TAKES_RECIPE = 2,   // accepts key=value arguments and one optional operand, a recipe
@@ -36,6 +29,10 @@ enum {
     RESUMES_RUN = 8,    // continues the run in `out`, if there is one
     RUNS_AS_RANKS = 16, // joins a multi-rank job, if a launcher or the environment names one
 };
+
+typedef struct {
+    size_t min, max;
+} OperandCount;
 
 typedef struct Command Command;
 
@@ -45,6 +42,8 @@ typedef struct {
     Option options[MAX_OPTIONS]; // the command's options, with their values
     StringList operands;         // the arguments that are neither options nor settings
     Draft draft;                 // the recipe and the key=value settings
+    Recipe recipe;               // for the command to load; freed with the invocation
+    Hardware hardware;           // likewise
     Console *console;
     const Notes *notes;
     Job *job;   // NULL without RUNS_AS_RANKS
@@ -53,14 +52,16 @@ typedef struct {
 
 struct Command {
     const char *name;    // a subcommand's name includes its parent's, as in "verify check"
-    const char *usage;   // the operands and settings; help appends the options
+    const char *usage;   // the operands and settings, if not just [RECIPE] [key=value ...]
     const char *summary; // one line
     const char *details; // optional paragraphs, which help wraps
     unsigned flags;
-    size_t min_operands, max_operands; // not used with TAKES_RECIPE
+    OperandCount operands;             // not used with TAKES_RECIPE
     const char *operand_hint;          // shown for wrong operands; the default is the usage line
     Option options[MAX_OPTIONS];       // ends with a NULL name
     const Command *const *subcommands; // optional; ends with NULL
+    // Returns false to have the error printed. It may instead report a failure itself and set
+    // `status`.
     bool (*run)(Invocation *call, Error *error);
     void (*on_failure)(const Error *error); // optional; also called for a bad command line
 };
@@ -83,6 +84,9 @@ char *command_usage(const Command *command);
 bool invocation_parse(Invocation *call, const Command *command, Console *console, int count,
                       char **arguments, Error *error);
 void invocation_free(Invocation *call);
+
+// Runs the command if `parsed` is true, prints any error, and returns the exit status.
+int invocation_run(Invocation *call, bool parsed, Error *error);
 
 // Leaves `*value` unchanged if the option was not given.
 bool option_integer(const Option *option, int64_t min, int64_t max, int64_t *value, Error *error);

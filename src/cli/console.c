@@ -9,7 +9,7 @@
 
 static const char CLEAR_LINE[] = "\r\x1B[K";
 
-static void write_note(void *console, const char *message) {
+void console_note(void *console, const char *message) {
     console_line(console, "note: %s", message);
 }
 
@@ -17,19 +17,19 @@ void console_open(Console *console) {
     const char *terminal = getenv("TERM");
     *console = (Console){
         .is_terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
-        .notes = {write_note, console},
+        .notes = {console_note, console},
     };
 }
 
-// A name from a file must not drive the terminal.
-static void write_line(FILE *stream, const char *before, const char *format, va_list arguments) {
+// Control characters are replaced, so that a name from a file cannot emit escape sequences.
+static void write_line(FILE *stream, const char *prefix, const char *format, va_list arguments) {
     char line[4096];
     vsnprintf(line, sizeof line, format, arguments);
     for (char *c = line; *c; c++) {
         if ((unsigned char)*c < ' ' && *c != '\n')
             *c = '?';
     }
-    fprintf(stream, "%s%s\n", before, line);
+    fprintf(stream, "%s%s\n", prefix, line);
 }
 
 void result_line(const char *format, ...) {

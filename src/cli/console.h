@@ -1,19 +1,22 @@
-// Standard error: notes, failures, and on a terminal a status line that is redrawn in place.
+// Terminal output. Notes, errors and progress go to standard error, and results to standard output.
 #pragma once
 
 #include "base/process.h"
 
 typedef struct {
     bool is_terminal, is_silent, status_shown;
-    Notes notes;
+    Notes notes; // prints the notes of library code
 } Console;
 
 void console_open(Console *console);
 void console_line(Console *console, const char *format, ...) PRINTF_LIKE(2);
-void console_status(Console *console, const char *text);
+void console_note(void *console, const char *message);
 
-// On standard output.
-void result_line(const char *format, ...) PRINTF_LIKE(1);
+// Draws a status line, which the next line or status replaces. Use it only on a terminal.
+void console_status(Console *console, const char *text);
 
 // Prints the error, and returns the exit status for it.
 int console_fail(Console *console, const Error *error);
+
+// Prints a line to standard output.
+void result_line(const char *format, ...) PRINTF_LIKE(1);

@@ -229,25 +229,23 @@ static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool 
 static bool run_data(Invocation *call, Error *error) {
     const Option *options = call->options;
     const char *out = options[OUT].value;
-    Recipe recipe = {0};
+    Recipe *recipe = &call->recipe;
     Dataset dataset = {0};
     SampleRange samples;
     bool ok = read_sample_range(&samples, options, error) &&
-              load(&recipe, &call->draft, call->notes, error);
-    if (ok && recipe_pins(&recipe, "out") && !out)
+              load(recipe, &call->draft, call->notes, error);
+    if (ok && recipe_pins(recipe, "out") && !out)
         note(
             call->notes,
             "`out` is a run's folder, and nothing is written there; --out PREFIX writes a dataset");
-    ok = ok && (!out || prepare(call->console, &recipe, out, error)) &&
-         inspect(&dataset, &recipe, samples, options[JSON].value, call->notes, error);
+    ok = ok && (!out || prepare(call->console, recipe, out, error)) &&
+         inspect(&dataset, recipe, samples, options[JSON].value, call->notes, error);
     dataset_close(&dataset);
-    recipe_free(&recipe);
     return ok;
 }
 
 const Command DATA_COMMAND = {
     .name = "data",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Tokenize a dataset, and show its statistics and samples",
     .details = "It tokenizes data.path on all cores into the cache that `moxie train` uses. Then "
                "it prints the counts of documents and tokens, and samples with their loss mask.",

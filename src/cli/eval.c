@@ -29,19 +29,18 @@ static void print_result(const Evaluation *result, const Recipe *recipe, bool he
 }
 
 static bool run_eval(Invocation *call, Error *error) {
-    Recipe recipe = {0};
+    Recipe *recipe = &call->recipe;
     Evaluation result;
     bool held_out = false;
-    const bool loaded = trained_recipe_load(&recipe, &call->draft, &held_out, call->notes, error);
+    const bool loaded = trained_recipe_load(recipe, &call->draft, &held_out, call->notes, error);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
-                    evaluate(&result, &recipe, held_out, call->job, call->notes, error) &&
+                    evaluate(&result, recipe, held_out, call->job, call->notes, error) &&
                     (isfinite(result.loss) ||
-                     fail_run(error, "the loss of %s is not finite", recipe.model_weights));
+                     fail_run(error, "the loss of %s is not finite", recipe->model_weights));
     if (ok && job_leads(call->job)) {
-        console_line(call->console, "model   %s", recipe.model_weights);
-        print_result(&result, &recipe, held_out, call->options[JSON].value);
+        console_line(call->console, "model   %s", recipe->model_weights);
+        print_result(&result, recipe, held_out, call->options[JSON].value);
     }
-    recipe_free(&recipe);
     return ok;
 }
 

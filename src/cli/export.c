@@ -91,18 +91,17 @@ static void report(Console *console, const ExportRequest *request, const ExportR
 }
 
 static bool run_export(Invocation *call, Error *error) {
-    Recipe recipe = {0};
+    Recipe *recipe = &call->recipe;
     char *folder = path_absolute(call->operands.items[1]);
-    ExportRequest request = {&recipe, .folder = folder};
+    ExportRequest request = {recipe, .folder = folder};
     ExportResult result;
     const bool loaded =
-        load_recipe(&recipe, call, error) && read_options(&request, call->options, error);
+        load_recipe(recipe, call, error) && read_options(&request, call->options, error);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
                     export_write(&request, &call->job->comm, &result, call->notes, error);
     if (ok)
         report(call->console, &request, &result);
     free(folder);
-    recipe_free(&recipe);
     return ok;
 }
 
@@ -118,8 +117,7 @@ const Command EXPORT_COMMAND = {
         "  moxie export runs/book book-model\n"
         "  moxie export zai-org/GLM-5.1 small model.num_hidden_layers=6 --precision fp8",
     .flags = TAKES_SETTINGS | RUNS_AS_RANKS,
-    .min_operands = 2,
-    .max_operands = 2,
+    .operands = {2, 2},
     .operand_hint = "export needs a SOURCE and a DEST, as in: moxie export runs/book model",
     .options = {[PRECISION] = {"--precision", "auto|bf16|fp8|fp32",
                                "the dtype to write; auto keeps the source's dtypes, but a run that "

@@ -167,13 +167,11 @@ static bool generate(Recipe *recipe, const Option *options, const Notes *notes, 
 }
 
 static bool run_generate(Invocation *call, Error *error) {
-    Recipe recipe = {0};
-    const bool ok = check_options(call->options, error) &&
-                    trained_recipe_load(&recipe, &call->draft, NULL, call->notes, error) &&
-                    recipe_locate_for_prompts(&recipe, call->notes, error) &&
-                    generate(&recipe, call->options, call->notes, error);
-    recipe_free(&recipe);
-    return ok;
+    Recipe *recipe = &call->recipe;
+    return check_options(call->options, error) &&
+           trained_recipe_load(recipe, &call->draft, NULL, call->notes, error) &&
+           recipe_locate_for_prompts(recipe, call->notes, error) &&
+           generate(recipe, call->options, call->notes, error);
 }
 
 const Command GENERATE_COMMAND = {

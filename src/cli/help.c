@@ -224,7 +224,7 @@ const Command HELP_COMMAND = {
     .summary = "Describe a command, or list every setting",
     .details = "The completion scripts for shells run `moxie help --complete WORD ...`, which "
                "prints the completions of the last word.",
-    .max_operands = 1,
+    .operands = {0, 1},
     .options = {[MARKDOWN] = {"--markdown", NULL, "print the settings as a Markdown table"},
                 [MAN] = {"--man", NULL, "print the man page"}},
     .run = run_help,

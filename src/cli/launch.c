@@ -86,16 +86,19 @@ static bool run_launch(Invocation *call, Error *error) {
 
 const Command LAUNCH_COMMAND = {
     .name = "launch",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Plan a run, and start it on this machine, Slurm or GKE",
     .details = "It refuses a job that does not fit in memory. The settings under launch, slurm, "
                "gke and env configure the job further; `moxie help settings` lists them.",
     .flags = TAKES_RECIPE,
     .options = {[TARGET] = {"--target", "local|slurm|gke",
                             "where to run (default: launch.target, or local)", "launch.target"},
-                [HARDWARE] =
-                    HARDWARE_OPTION("the cluster's hardware profile (default: cluster.hardware)"),
-                [DEVICES] = DEVICES_OPTION(PLANNED_DEVICES_HELP),
+                [HARDWARE] = {"--hardware", "NAME",
+                              "the cluster's hardware profile (default: cluster.hardware)",
+                              "cluster.hardware"},
+                [DEVICES] = {"--devices", "N",
+                             "the number of devices (default: cluster.devices, or the fewest that "
+                             "the layout needs)",
+                             "cluster.devices"},
                 [IMAGE] = {"--image", "IMAGE", "the container image", "launch.image"},
                 [NAME] = {"--name", "NAME", "the name of the job", "launch.name"},
                 [DRY_RUN] = {"--dry-run", NULL, "print the manifest or script, and start nothing"},

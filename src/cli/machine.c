@@ -109,15 +109,13 @@ static bool check_device(const Recipe *recipe, const Option *options, const Note
 }
 
 static bool run_machine(Invocation *call, Error *error) {
-    Recipe recipe = {0};
+    Recipe *recipe = &call->recipe;
     Backend backend;
-    const bool ok = check_settings(&call->draft, call->options, error) &&
-                    draft_load(&call->draft, &recipe, call->notes, error) &&
-                    check_device(&recipe, call->options, call->notes, error) &&
-                    backend_choose(&backend, &recipe.train, 1, error) &&
-                    measure(call->console, &backend, call->options, error);
-    recipe_free(&recipe);
-    return ok;
+    return check_settings(&call->draft, call->options, error) &&
+           draft_load(&call->draft, recipe, call->notes, error) &&
+           check_device(recipe, call->options, call->notes, error) &&
+           backend_choose(&backend, &recipe->train, 1, error) &&
+           measure(call->console, &backend, call->options, error);
 }
 
 const Command MACHINE_COMMAND = {

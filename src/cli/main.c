@@ -10,7 +10,6 @@
 #include "base/json.h"
 #include "cli/environment.h"
 #include "cli/help.h"
-#include "cli/outputs.h"
 #include "cli/ranks.h"
 
 static bool has_finished;
@@ -39,28 +38,6 @@ static bool asks_for_help(int count, char **arguments) {
             return true;
     }
     return false;
-}
-
-static int run_and_report(Invocation *call, bool is_ready, Error *error) {
-    if (is_ready && call->command->run(call, error) && output_flush(error))
-        return call->status;
-    if (call->command->on_failure)
-        call->command->on_failure(error);
-    return console_fail(call->console, error);
-}
-
-// The ranks join even if the command line is bad, so that only rank 0 reports the error. It does so
-// before leaving the job, because mpirun kills all ranks as soon as one exits with a failure.
-static int run_as_rank(Invocation *call, bool parsed, Error *error) {
-    RankSession session;
-    Error join_error;
-    if (!rank_session_open(&session, call->console, &join_error))
-        return console_fail(call->console, &join_error);
-    call->job = &session.job;
-    const int status = run_and_report(call, comm_all_ok(&session.job.comm, parsed, error), error);
-    call->job = NULL;
-    rank_session_close(&session, call->console);
-    return status;
 }
 
 // `words` are the arguments after the program's name.
@@ -99,7 +76,7 @@ static int run(int count, char **words) {
     if (parsed && command->flags & APPLIES_ENV)
         restart_with_recipe_env(&call.draft, count, words, &console.notes);
     const int status = command->flags & RUNS_AS_RANKS ? run_as_rank(&call, parsed, &error)
-                                                      : run_and_report(&call, parsed, &error);
+                                                      : invocation_run(&call, parsed, &error);
     invocation_free(&call);
     return status;
 }

@@ -23,8 +23,7 @@ const Command METRICS_COMMAND = {
     .details =
         "It prints the lines of metrics.jsonl, each step once and in order. The run may still be "
         "in progress, even on a bucket, where that file appears only when the job ends.",
-    .min_operands = 1,
-    .max_operands = 1,
+    .operands = {1, 1},
     .operand_hint = "metrics needs one run folder, as in: moxie metrics runs/book",
     .run = run_metrics,
 };

@@ -75,8 +75,8 @@ static bool run_node(Invocation *call, Error *error) {
     // This is longer than rank 0 takes to drop a peer whose host has vanished, so that the peer's
     // replacement can still join.
     setenv(RETRY_VARIABLE, "45", false);
-    Recipe recipe = {0};
-    Node node = {&recipe, .nodes = 1, .mpirun = mpi_launcher(), .last_words = termination_log()};
+    Recipe *recipe = &call->recipe;
+    Node node = {recipe, .nodes = 1, .mpirun = mpi_launcher(), .last_words = termination_log()};
     bool ok = read_options(&node, call->options, error);
     if (ok) {
         char *program = own_program();
@@ -84,21 +84,19 @@ static bool run_node(Invocation *call, Error *error) {
         free(program);
         // The ranks inherit these variables, and those for the hub affect loading the recipe.
         set_recipe_env(&call->draft);
-        ok = draft_load(&call->draft, &recipe, &(Notes){drop_note}, error);
+        ok = draft_load(&call->draft, recipe, &(Notes){drop_note}, error);
     }
     if (ok)
-        note_idle_keys(&recipe, "node", call->notes);
+        note_idle_keys(recipe, "node", call->notes);
     // The signals stay blocked until exit, so that a late one cannot change the exit status.
     sigprocmask(SIG_BLOCK, &signals, NULL);
     ok = ok && node_run(&node, &(Notes){print_line}, &call->status, error);
     string_list_free(&node.train);
-    recipe_free(&recipe);
     return ok;
 }
 
 const Command NODE_COMMAND = {
     .name = "node",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Start and supervise the ranks of one node, as launched jobs do",
     .details = "It exits with the status of its ranks. On SIGTERM, SIGINT, SIGHUP or SIGUSR1 the "
                "ranks finish the step and save a checkpoint, and the status is 143. A job of "

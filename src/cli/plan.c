@@ -16,22 +16,14 @@
 
 enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT };
 
-typedef struct {
-    const Option *options;
-    const Notes *notes;
-    Draft *draft;
-    Recipe recipe;
-    Hardware hardware;
-} PlanRequest;
-
 // Prints the plan, and writes its recipe to --out if it fits. `extra` is optional JSON that is
 // added under the key `name`; this takes the reference.
-static bool report_plan_result(const PlanRequest *request, const Draft *draft, const Plan *plan,
+static bool report_plan_result(const Invocation *call, const Draft *draft, const Plan *plan,
                                const char *name, json_t *extra, Error *error) {
-    const char *out = request->options[OUT].value;
+    const char *out = call->options[OUT].value;
     Suggestions suggestions =
-        plan->fits ? (Suggestions){0} : suggestions_find(request->draft, draft, plan);
-    if (request->options[JSON].value) {
+        plan->fits ? (Suggestions){0} : suggestions_find(&call->draft, draft, plan);
+    if (call->options[JSON].value) {
         json_t *object = plan_json(plan, &suggestions);
         if (extra)
             json_object_set(object, name, extra);
@@ -43,16 +35,16 @@ static bool report_plan_result(const PlanRequest *request, const Draft *draft, c
     suggestions_free(&suggestions);
     fflush(stdout);
     if (out && !plan->fits)
-        note(request->notes, "%s is not written, since the plan does not fit", out);
+        note(call->notes, "%s is not written, since the plan does not fit", out);
     return !out || !plan->fits || output_recipe(out, "plan", "", plan, error);
 }
 
-static bool plan_and_report(const PlanRequest *request, const Draft *draft, const char *name,
+static bool plan_and_report(const Invocation *call, const Draft *draft, const char *name,
                             json_t *extra, Error *error) {
     Plan plan;
     const bool ok =
-        plan_create(&plan, draft, &request->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
-        report_plan_result(request, draft, &plan, name, json_incref(extra), error);
+        plan_create(&plan, draft, &call->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
+        report_plan_result(call, draft, &plan, name, json_incref(extra), error);
     json_decref(extra);
     plan_free(&plan);
     return ok;
@@ -81,10 +73,11 @@ typedef struct {
     int width;
     json_t *rows;     // NULL for a table
     StringList bases; // of the forecasts, each once
-} Table;
+} SweepTable;
 
 // Unless the key changes the hardware, one reading of this machine serves every row.
-static bool plan_value(Table *t, const char *value, const Notes *notes, Plan *plan, Error *error) {
+static bool plan_value(SweepTable *t, const char *value, const Notes *notes, Plan *plan,
+                       Error *error) {
     const char *key = t->sweep.key;
     Draft draft = draft_copy(t->draft);
     Recipe recipe;
@@ -102,7 +95,7 @@ static bool plan_value(Table *t, const char *value, const Notes *notes, Plan *pl
 }
 
 // The error is the first value's.
-static bool has_a_plan(Table *t, Error *error) {
+static bool has_a_plan(SweepTable *t, Error *error) {
     bool ok = false;
     for (size_t i = 0; !ok && i < t->sweep.values.count; i++) {
         Plan plan;
@@ -113,18 +106,15 @@ static bool has_a_plan(Table *t, Error *error) {
     return ok;
 }
 
-static void remember_basis(Table *t) {
+static void remember_basis(SweepTable *t) {
     char *basis = string_format("for %s, %s", t->hardware.name, forecast_basis(&t->hardware));
-    for (size_t i = 0; i < t->bases.count; i++) {
-        if (strcmp(t->bases.items[i], basis) == 0) {
-            free(basis);
-            return;
-        }
-    }
-    string_list_take(&t->bases, basis);
+    if (string_list_has(&t->bases, basis))
+        free(basis);
+    else
+        string_list_take(&t->bases, basis);
 }
 
-static void add_row(Table *t, const char *value) {
+static void add_row(SweepTable *t, const char *value) {
     Plan plan;
     Error error;
     int64_t integer;
@@ -144,7 +134,7 @@ static void add_row(Table *t, const char *value) {
     plan_free(&plan);
 }
 
-static void fill_table(Table *t, bool json) {
+static void fill_table(SweepTable *t, bool json) {
     const StringList *values = &t->sweep.values;
     t->width = (int)strlen(t->sweep.key);
     for (size_t i = 0; i < values->count; i++)
@@ -163,7 +153,7 @@ static void fill_table(Table *t, bool json) {
 
 // `text` is KEY=LIST. This fails only if no value can be planned.
 static bool run_sweep(Draft *draft, const char *text, bool json, const Notes *notes, Error *error) {
-    Table table = {draft, .notes = notes};
+    SweepTable table = {draft, .notes = notes};
     bool ok = sweep_parse(&table.sweep, text, error) || fail_within(error, "--sweep");
     if (ok)
         balance_chunks_to_vary(draft, table.sweep.key, notes);
@@ -208,20 +198,20 @@ static void print_largest(const char *key, Largest found) {
                     (long long)found.value);
 }
 
-static bool run_largest(const PlanRequest *request, Error *error) {
-    const Setting *s = find_growing_setting(request->options[LARGEST].value, error);
+static bool run_largest(const Invocation *call, Error *error) {
+    const Setting *s = find_growing_setting(call->options[LARGEST].value, error);
     if (!s)
         return false;
-    Draft draft = draft_copy(request->draft);
-    balance_chunks_to_vary(&draft, s->key, request->notes);
-    const Largest found = largest_value(&draft, s->key, bounds_of(s, request->recipe),
-                                        memory_judge(&request->hardware));
+    Draft draft = draft_copy(&call->draft);
+    balance_chunks_to_vary(&draft, s->key, call->notes);
+    const Largest found =
+        largest_value(&draft, s->key, bounds_of(s, call->recipe), memory_judge(&call->hardware));
     if (found.value != NONE_FITS)
         draft_set_integer(&draft, s->key, found.value);
-    if (!request->options[JSON].value)
+    if (!call->options[JSON].value)
         print_largest(s->key, found);
     const bool ok = plan_and_report(
-        request, &draft, "largest",
+        call, &draft, "largest",
         json_pack("{s:s, s:o, s:b}", "key", s->key, "value",
                   found.value == NONE_FITS ? json_null() : json_integer(found.value),
                   "limited_by_memory", found.overflows),
@@ -230,61 +220,57 @@ static bool run_largest(const PlanRequest *request, Error *error) {
     return ok;
 }
 
-static bool run_search(const PlanRequest *request, Error *error) {
+static bool run_search(const Invocation *call, Error *error) {
     Search search;
-    bool ok = search_layouts(&search, request->draft, &request->recipe, &request->hardware,
+    bool ok = search_layouts(&search, &call->draft, &call->recipe, &call->hardware,
                              USUAL_SEARCH_BUDGET, error);
     if (ok) {
         json_t *plans = json_array();
         for (int i = 0; i < search.count; i++)
             json_array_append_new(plans, plan_json(&search.finalists[i].plan, NULL));
-        if (!request->options[JSON].value)
+        if (!call->options[JSON].value)
             print_search(&search);
         ok = report_plan_result(
-            request, &search.finalists[0].draft, &search.finalists[0].plan, "search",
+            call, &search.finalists[0].draft, &search.finalists[0].plan, "search",
             json_pack("{s:i, s:o}", "planned", search.tried, "plans", plans), error);
     }
     search_free(&search);
     return ok;
 }
 
-static bool run_mode(PlanRequest *r, Error *error) {
-    const Option *o = r->options;
-    r->draft->resumes = draft_names_out(r->draft);
+static bool run_plan(Invocation *call, Error *error) {
+    const Option *o = call->options;
+    call->draft.resumes = draft_names_out(&call->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
     if (o[SWEEP].value)
         return o[OUT].value
                    ? fail_input(error, "--out takes one recipe, so it cannot go with --sweep")
-                   : run_sweep(r->draft, o[SWEEP].value, o[JSON].value, r->notes, error);
+                   : run_sweep(&call->draft, o[SWEEP].value, o[JSON].value, call->notes, error);
     if (!output_check(o[OUT].value, OUTPUT_RECIPE, error) ||
-        !draft_load(r->draft, &r->recipe, r->notes, error) ||
-        !hardware_for(&r->hardware, &r->recipe, r->notes, error))
+        !draft_load(&call->draft, &call->recipe, call->notes, error) ||
+        !hardware_for(&call->hardware, &call->recipe, call->notes, error))
         return false;
-    recipe_note_open_seq_len(&r->recipe, r->notes);
-    return o[LARGEST].value  ? run_largest(r, error)
-           : o[SEARCH].value ? run_search(r, error)
-                             : plan_and_report(r, r->draft, NULL, NULL, error);
-}
-
-static bool run_plan(Invocation *call, Error *error) {
-    PlanRequest request = {call->options, call->notes, &call->draft};
-    const bool ok = run_mode(&request, error);
-    hardware_free(&request.hardware);
-    recipe_free(&request.recipe);
-    return ok;
+    recipe_note_open_seq_len(&call->recipe, call->notes);
+    return o[LARGEST].value  ? run_largest(call, error)
+           : o[SEARCH].value ? run_search(call, error)
+                             : plan_and_report(call, &call->draft, NULL, NULL, error);
 }
 
 const Command PLAN_COMMAND = {
     .name = "plan",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Predict a run's memory, communication and speed, without running it",
     .details = "If the plan does not fit in memory, it suggests settings that would, and still "
                "exits with status 0.",
     .flags = TAKES_RECIPE,
-    .options = {[HARDWARE] = HARDWARE_OPTION("a profile from `moxie hardware`, or a profile's file "
-                                             "(default: cluster.hardware, or this machine)"),
-                [DEVICES] = DEVICES_OPTION(PLANNED_DEVICES_HELP),
+    .options = {[HARDWARE] = {"--hardware", "NAME",
+                              "a profile from `moxie hardware`, or a profile's file "
+                              "(default: cluster.hardware, or this machine)",
+                              "cluster.hardware"},
+                [DEVICES] = {"--devices", "N",
+                             "the number of devices (default: cluster.devices, or the fewest that "
+                             "the layout needs)",
+                             "cluster.devices"},
                 [JSON] = {"--json", NULL, "print JSON instead of tables"},
                 [SWEEP] = {"--sweep", "KEY=LIST",
                            "print a row for each value of KEY; LIST is like 4..17, 0..64+8, "

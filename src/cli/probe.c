@@ -9,21 +9,19 @@ enum { BATCH, OUT };
 
 static bool run_probe(Invocation *call, Error *error) {
     const char *batch = call->options[BATCH].value, *out = call->options[OUT].value;
-    Recipe recipe;
+    Recipe *recipe = &call->recipe;
     double loss;
-    const bool loaded = draft_load(&call->draft, &recipe, call->notes, error) &&
+    const bool loaded = draft_load(&call->draft, recipe, call->notes, error) &&
                         (!job_leads(call->job) || output_check(out, OUTPUT_PROBE, error));
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
-                    probe_run(&recipe, call->job, batch, out, &loss, call->notes, error);
+                    probe_run(recipe, call->job, batch, out, &loss, call->notes, error);
     if (ok)
         console_line(call->console, "loss %.6f; logits and gradients are in %s", loss, out);
-    recipe_free(&recipe);
     return ok;
 }
 
 const Command PROBE_COMMAND = {
     .name = "probe",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Write one batch's logits, loss and gradients, with no optimizer step",
     .details = "Under mpirun or srun the batch is sharded as in training, and the output still has "
                "whole tensors. --out replaces only the output of an earlier probe.",

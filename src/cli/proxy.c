@@ -85,27 +85,23 @@ static bool report(Console *console, const Plan *plan, const char *out, Error *e
 static bool run_proxy(Invocation *call, Error *error) {
     const char *out = call->options[OUT].value;
     Draft cluster = split_off_cluster(&call->draft);
-    Recipe original = {0}, target = {0};
-    Hardware hardware = {0};
+    Recipe target = {0};
     Budget budget;
     Plan plan = {0};
-    const bool ok = output_check(out, OUTPUT_RECIPE, error) &&
-                    draft_load(&call->draft, &original, call->notes, error) &&
-                    draft_load(&cluster, &target, NULL, error) &&
-                    read_budget(&budget, &hardware, &target, call->options, call->notes, error) &&
-                    proxy_find(&plan, &call->draft, &budget, error) &&
-                    report(call->console, &plan, out, error);
+    const bool ok =
+        output_check(out, OUTPUT_RECIPE, error) &&
+        draft_load(&call->draft, &call->recipe, call->notes, error) &&
+        draft_load(&cluster, &target, NULL, error) &&
+        read_budget(&budget, &call->hardware, &target, call->options, call->notes, error) &&
+        proxy_find(&plan, &call->draft, &budget, error) && report(call->console, &plan, out, error);
     plan_free(&plan);
-    hardware_free(&hardware);
     recipe_free(&target);
-    recipe_free(&original);
     draft_free(&cluster);
     return ok;
 }
 
 const Command PROXY_COMMAND = {
     .name = "proxy",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Scale a model down to a budget, and print the smaller recipe",
     .details = "With no budget, the proxy is sized to fit this machine. Settings on the command "
                "line are never scaled down.",
@@ -114,8 +110,11 @@ const Command PROXY_COMMAND = {
         {[PARAMETERS] = {"--parameters", "N", "the maximum parameter count, such as 50B or 100M"},
          [MEMORY] = {"--memory", "SIZE",
                      "the memory budget of each GPU, or of all CPU ranks together, such as 8GiB"},
-         [HARDWARE] = HARDWARE_OPTION("the proxy must fit the devices of this hardware profile"),
-         [DEVICES] = DEVICES_OPTION("the number of devices that run the proxy (default: 1)"),
+         [HARDWARE] = {"--hardware", "NAME",
+                       "the proxy must fit the devices of this hardware profile",
+                       "cluster.hardware"},
+         [DEVICES] = {"--devices", "N", "the number of devices that run the proxy (default: 1)",
+                      "cluster.devices"},
          [OUT] = {"--out", "FILE", "write the recipe to FILE"}},
     .run = run_proxy,
 };

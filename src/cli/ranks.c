@@ -8,6 +8,7 @@
 
 #include "engine/backend/cuda/cuda.h"
 #include "engine/comm/bootstrap/launcher_env.h"
+#include "engine/comm/bootstrap/watchdog.h"
 #include "engine/comm/mpi/transport.h"
 #include "engine/comm/nccl/transport.h"
 #include "tools/launch/node/numa.h"
@@ -90,28 +91,9 @@ static Transport *join(const Notes *notes, Error *error) {
 // Long work that runs no op, such as tokenizing, prints notes as it goes. They count as progress,
 // so that the watchdog does not take the work for a stall.
 static void note_progress(void *context, const char *message) {
-    const RankSession *session = context;
-    session->transport->health.on_progress++;
-    session->console_notes.write(session->console_notes.context, message);
-}
-
-bool rank_session_open(RankSession *session, Console *console, Error *error) {
-    Transport *transport = NULL;
-    if ((rendezvous_wanted() || launched_ranks() > 1) &&
-        !(transport = join(&console->notes, error)))
-        return false;
-    // If there is no GPU, the command itself reports that later.
-    if (!transport && binds_to_numa_node() && cuda_select(0, error))
-        bind_to_gpu(&console->notes);
-    *session = (RankSession){job_open(transport), transport, .console_notes = console->notes};
-    console->is_silent = !job_leads(&session->job);
-    if (transport) {
-        session->watchdog =
-            watchdog_start(&session->job, (Alarm){report_fault, exit_now}, &console->notes);
-        alarm(0);
-        console->notes = (Notes){note_progress, session, &transport->health.on_progress};
-    }
-    return true;
+    Console *console = context;
+    note_alive(&console->notes);
+    console_note(console, message);
 }
 
 static void leave(Transport *transport, Watchdog *watchdog) {
@@ -129,9 +111,32 @@ static void leave(Transport *transport, Watchdog *watchdog) {
         mpi_free(transport);
 }
 
-void rank_session_close(RankSession *session, Console *console) {
-    console->notes = session->console_notes;
-    if (session->transport)
-        leave(session->transport, session->watchdog);
-    job_close(&session->job);
+// The ranks join even if the command line is bad, so that only rank 0 reports the error. It does so
+// before leaving the job, because mpirun kills all ranks as soon as one exits with a failure.
+int run_as_rank(Invocation *call, bool parsed, Error *error) {
+    Console *console = call->console;
+    Error join_error;
+    Transport *transport = NULL;
+    if ((rendezvous_wanted() || launched_ranks() > 1) &&
+        !(transport = join(call->notes, &join_error)))
+        return console_fail(console, &join_error);
+    // If there is no GPU, the command itself reports that later.
+    if (!transport && binds_to_numa_node() && cuda_select(0, &join_error))
+        bind_to_gpu(call->notes);
+    Job job = job_open(transport);
+    call->job = &job;
+    console->is_silent = !job_leads(&job);
+    Watchdog *watchdog =
+        transport ? watchdog_start(&job, (Alarm){report_fault, exit_now}, call->notes) : NULL;
+    if (transport) {
+        alarm(0);
+        console->notes = (Notes){note_progress, console, &transport->health.on_progress};
+    }
+    const int status = invocation_run(call, comm_all_ok(&job.comm, parsed, error), error);
+    console->notes = (Notes){console_note, console};
+    if (transport)
+        leave(transport, watchdog);
+    call->job = NULL;
+    job_close(&job);
+    return status;
 }

@@ -24,15 +24,13 @@ static bool show(const ShippedFile *files, const char *kind, const char *name, E
     return file;
 }
 
-static bool show_resolved(const Draft *draft, const Notes *notes, Error *error) {
-    Recipe recipe;
-    const bool ok = draft_load(draft, &recipe, notes, error);
-    char *text = ok ? recipe_to_yaml(&recipe) : NULL;
-    if (ok)
-        fputs(text, stdout);
+static bool show_resolved(Invocation *call, Error *error) {
+    if (!draft_load(&call->draft, &call->recipe, call->notes, error))
+        return false;
+    char *text = recipe_to_yaml(&call->recipe);
+    fputs(text, stdout);
     free(text);
-    recipe_free(&recipe);
-    return ok;
+    return true;
 }
 
 static bool run_recipes(Invocation *call, Error *error) {
@@ -40,7 +38,7 @@ static bool run_recipes(Invocation *call, Error *error) {
     const bool asks_resolved = call->options[0].value;
     if (asks_resolved || draft->overrides.count ||
         (draft->name && !shipped_find(SHIPPED_RECIPES, draft->name)))
-        return show_resolved(draft, call->notes, error);
+        return show_resolved(call, error);
     if (draft->name)
         return show(SHIPPED_RECIPES, "shipped recipe", draft->name, error);
     list(SHIPPED_RECIPES);
@@ -49,7 +47,6 @@ static bool run_recipes(Invocation *call, Error *error) {
 
 const Command RECIPES_COMMAND = {
     .name = "recipes",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "List the built-in recipes, or show one",
     .flags = TAKES_RECIPE,
     .options = {{"--resolved", NULL,
@@ -111,7 +108,7 @@ const Command HARDWARE_COMMAND = {
     .summary = "List the hardware profiles, or show one",
     .details = "To add a profile, write a YAML file, which may begin with `extends: NAME`. Pass "
                "its path to --hardware, or save it as ~/.config/moxie/hardware/NAME.yaml.",
-    .max_operands = 1,
+    .operands = {0, 1},
     .options = {{"--keys", NULL, "list the keys that a profile can have"}},
     .run = run_hardware,
 };

@@ -226,26 +226,24 @@ static bool train(Console *console, Trainer *trainer, int *status, Error *error)
 }
 
 static bool run_train(Invocation *call, Error *error) {
-    Recipe recipe = {0};
+    Recipe *recipe = &call->recipe;
     Trainer trainer = {0};
     call->draft.ranks = call->job->comm.size;
-    const bool loaded = draft_load(&call->draft, &recipe, call->notes, error);
+    const bool loaded = draft_load(&call->draft, recipe, call->notes, error);
     if (loaded)
-        note_idle_keys(&recipe, "train", call->notes);
+        note_idle_keys(recipe, "train", call->notes);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
-                    trainer_open(&trainer, &recipe, call->job, call->notes, error) &&
+                    trainer_open(&trainer, recipe, call->job, call->notes, error) &&
                     train(call->console, &trainer, &call->status, error);
     // Closing the trainer may wait for a background save, so the error is reported first.
     if (!ok)
         call->status = console_fail(call->console, error);
     trainer_close(&trainer);
-    recipe_free(&recipe);
     return true;
 }
 
 const Command TRAIN_COMMAND = {
     .name = "train",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Train a model, or resume a run",
     .details = "It writes metrics.jsonl, the resolved recipe.yaml and the checkpoints to the "
                "folder `out`. Running the same command again resumes from the newest checkpoint; a "

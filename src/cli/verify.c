@@ -63,8 +63,7 @@ const Command VERIFY_CHECK_COMMAND = {
     .name = "verify check",
     .usage = "CARD ...",
     .summary = "Recompute each card from its evidence; exit with 1 if one is invalid",
-    .min_operands = 1,
-    .max_operands = SIZE_MAX,
+    .operands = {1, SIZE_MAX},
     .run = run_check,
 };
 
@@ -112,8 +111,7 @@ const Command VERIFY_COMPARE_COMMAND = {
     .name = "verify compare",
     .usage = "EARLIER CARD",
     .summary = "Compare a card with an earlier one; exit with 1 on a regression",
-    .min_operands = 2,
-    .max_operands = 2,
+    .operands = {2, 2},
     .options =
         {[TOLERANCE] = {"--tolerance", "SHARE",
                         "the regression to allow, such as 10% or speed=5%,memory=1%,loss=1%"},
@@ -156,8 +154,7 @@ const Command VERIFY_RECORD_COMMAND = {
     .name = "verify record",
     .usage = "CARD ITEM RUN ...",
     .summary = "Record pretrain or a performance item from runs made elsewhere",
-    .min_operands = 3,
-    .max_operands = 2 + MAX_REPEATS,
+    .operands = {3, 2 + MAX_REPEATS},
     .options = {{"--as-tuning", NULL, "record the runs as a tuning run that is named ITEM"}},
     .run = run_record,
 };
@@ -174,7 +171,6 @@ const Command VERIFY_REFRESH_COMMAND = {
     .name = "verify refresh",
     .usage = "CARD",
     .summary = "Write a card again, after you have edited its summary",
-    .min_operands = 1,
-    .max_operands = 1,
+    .operands = {1, 1},
     .run = run_refresh,
 };

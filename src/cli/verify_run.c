@@ -17,22 +17,21 @@
 // The subcommands have only the first two or three of these options.
 enum { CHATS, REFERENCE, WORK, OUT, ONLY, STEPS, LONG_CONTEXT, REPEATS, TITLE, SUMMARY };
 
-#define CHATS_OPTION \
-    { "--chats", "FILE", "the conversations to fine-tune on (default: synthetic ones)" }
-#define REFERENCE_OPTION \
-    { "--reference", "FILE", "safetensors with input_ids and logits, for forward_match" }
+#define INPUT_OPTIONS                                                                             \
+    [CHATS] = {"--chats", "FILE", "the conversations to fine-tune on (default: synthetic ones)"}, \
+    [REFERENCE] = {"--reference", "FILE",                                                         \
+                   "safetensors with input_ids and logits, for forward_match"}
 #define WORK_OPTION \
-    { "--work", "FOLDER", "work in FOLDER, and keep it (default: a temporary folder)" }
+    [WORK] = {"--work", "FOLDER", "work in FOLDER, and keep it (default: a temporary folder)"}
 
 typedef struct {
-    Console *console;
-    Option *options;
+    Invocation *call;
+    Error *error;
     Card card;
     CardInputs inputs;
     StringList names;  // of the items to run, in order
     bool are_named;    // the user named the items, so it is an error if one cannot run
     StringList tuning; // a tuning run's settings
-    Error error;
 } VerifyRun;
 
 // Prints an item's result. This takes the reference to `earlier`, the item's previous entry, which
@@ -40,11 +39,11 @@ typedef struct {
 static int report_item(VerifyRun *v, const char *name, json_t *earlier) {
     const json_t *entry = json_object_get(json_object_get(v->card.stated, "items"), name);
     char *contradiction = entry_contradiction(earlier, entry);
-    const bool failed = verify_print_item(v->console, &v->card, name) || contradiction;
+    const bool failed = verify_print_item(v->call->console, &v->card, name) || contradiction;
     if (contradiction)
-        console_line(v->console, "%-17s  %-10s  %s", name, "DIFFERS", contradiction);
+        console_line(v->call->console, "%-17s  %-10s  %s", name, "DIFFERS", contradiction);
     if (strstr(text_in(entry, "reason"), "held-out loss"))
-        note(&v->console->notes, "at a low optimizer.lr, a card needs more --steps to show that");
+        note(v->call->notes, "at a low optimizer.lr, a card needs more --steps to show that");
     free(contradiction);
     json_decref(earlier);
     return failed ? EXIT_FAILURE : EXIT_SUCCESS;
@@ -56,26 +55,26 @@ static int run_one(VerifyRun *v, WorkFolder *work, const char *name, bool *conti
     const bool had_run = evidence && !json_object_get(evidence, "not_run"),
                was_recorded = json_object_get(json_object_get(evidence, "observed"), "recorded");
     if (was_recorded && !v->are_named) {
-        console_line(v->console, "%-17s  %-10s  it ran elsewhere; name it to replace that", name,
-                     "kept");
+        console_line(v->call->console, "%-17s  %-10s  it ran elsewhere; name it to replace that",
+                     name, "kept");
         return EXIT_SUCCESS;
     }
     char *status_line = string_format("%-17s  running", name);
-    if (v->console->is_terminal)
-        console_status(v->console, status_line);
+    if (v->call->console->is_terminal)
+        console_status(v->call->console, status_line);
     free(status_line);
     json_t *earlier =
         was_recorded ? NULL
                      : json_incref(json_object_get(json_object_get(v->card.stated, "items"), name));
-    const TrialResult result = verify_item(&v->card, work, name, &v->error);
+    const TrialResult result = verify_item(&v->card, work, name, v->error);
     *continues = result != TRIAL_ABORTED;
     if (result == TRIAL_RECORDED)
         return report_item(v, name, earlier);
     json_decref(earlier);
     if (result == TRIAL_ABORTED)
-        return signals_caught(&work->signals) ? 0 : console_fail(v->console, &v->error);
-    console_line(v->console, "%-17s  %-10s  %s", name, had_run ? "kept" : "unverified",
-                 v->error.message);
+        return signals_caught(&work->signals) ? 0 : console_fail(v->call->console, v->error);
+    console_line(v->call->console, "%-17s  %-10s  %s", name, had_run ? "kept" : "unverified",
+                 v->error->message);
     return result == TRIAL_REFUSED || (had_run && v->are_named) ? EXIT_BAD_INPUT : EXIT_SUCCESS;
 }
 
@@ -86,28 +85,29 @@ static int run_all(VerifyRun *v, WorkFolder *work) {
     for (size_t i = 0; continues && i < v->names.count; i++)
         status = (int)max_i64(status, run_one(v, work, v->names.items[i], &continues));
     const int stop = signals_caught(&work->signals);
-    console_line(v->console, "%sthe card is %s/card.md",
+    console_line(v->call->console, "%sthe card is %s/card.md",
                  stop ? "stopped; with the items that had ended, " : "", v->card.folder);
     return stop ? 128 + stop : status;
 }
 
-// Runs the chosen items unless `ok` is false, frees `v`, and returns the exit status. `save` makes
+// Runs the chosen items unless `ok` is false, and frees `v`. `save` makes
 // the first change to the card, after every check has passed. If it is NULL, this only prepares the
 // work folder.
-static int run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) {
+static bool run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) {
     WorkFolder work = {0};
     ok = ok &&
          (launched_ranks() <= 1 ||
-          fail_input(&v->error, "verify starts its own ranks; run it without mpirun or srun")) &&
-         bench_open(&work, &v->card, &v->inputs, v->options[WORK].value, &v->error) &&
-         (!save || save(&v->card, &v->error));
-    const int status = !ok ? console_fail(v->console, &v->error) : save ? run_all(v, &work) : 0;
+          fail_input(v->error, "verify starts its own ranks; run it without mpirun or srun")) &&
+         bench_open(&work, &v->card, &v->inputs, v->call->options[WORK].value, v->error) &&
+         (!save || save(&v->card, v->error));
+    if (ok && save)
+        v->call->status = run_all(v, &work);
     bench_close(&work);
     string_list_free(&v->tuning);
     string_list_free(&v->names);
     card_inputs_free(&v->inputs);
     card_close(&v->card);
-    return status;
+    return ok;
 }
 
 // Selects the named items, each once and in the card's order. With no names it selects all items.
@@ -119,7 +119,7 @@ static bool choose_items(VerifyRun *v, char *const *typed, size_t count) {
         for (const char *name; ok && (name = strsep(&rest, ", "));) {
             if (!*name || strcasecmp(name, "none") == 0)
                 continue;
-            const Item *item = item_find(name, &v->error);
+            const Item *item = item_find(name, v->error);
             ok = item;
             if (item)
                 chosen[item - ITEMS] = true;
@@ -137,18 +137,18 @@ static bool choose_items(VerifyRun *v, char *const *typed, size_t count) {
 }
 
 static bool find_inputs(VerifyRun *v, const Recipe *recipe, int64_t vocab_size) {
-    const char *given = v->options[REFERENCE].value;
+    const char *given = v->call->options[REFERENCE].value;
     char *reference = given ? path_absolute(given) : NULL;
     bool is_exact;
     const bool ok =
-        card_inputs_find(&v->inputs, recipe, v->options[CHATS].value, given, &v->error) &&
-        (!given || reference_check(reference, vocab_size, &is_exact, &v->error));
+        card_inputs_find(&v->inputs, recipe, v->call->options[CHATS].value, given, v->error) &&
+        (!given || reference_check(reference, vocab_size, &is_exact, v->error));
     free(reference);
     return ok;
 }
 
 static bool match_inputs(VerifyRun *v) {
-    return card_inputs_match(&v->inputs, json_object_get(v->card.setup, "inputs"), &v->error);
+    return card_inputs_match(&v->inputs, json_object_get(v->card.setup, "inputs"), v->error);
 }
 
 // Leaves the setup's value unchanged if the option was not given.
@@ -162,23 +162,23 @@ static bool put_option(json_t *setup, const char *key, const Option *option, int
 }
 
 static bool put_options(VerifyRun *v, json_t *setup, int64_t seq_len) {
-    const Option *o = v->options;
-    return put_option(setup, "steps", &o[STEPS], MIN_STEPS, MAX_STEPS, &v->error) &&
-           put_option(setup, "repeats", &o[REPEATS], MIN_REPEATS, MAX_REPEATS, &v->error) &&
-           put_option(setup, "long_context", &o[LONG_CONTEXT], seq_len + 1, MAX_CONTEXT, &v->error);
+    const Option *o = v->call->options;
+    return put_option(setup, "steps", &o[STEPS], MIN_STEPS, MAX_STEPS, v->error) &&
+           put_option(setup, "repeats", &o[REPEATS], MIN_REPEATS, MAX_REPEATS, v->error) &&
+           put_option(setup, "long_context", &o[LONG_CONTEXT], seq_len + 1, MAX_CONTEXT, v->error);
 }
 
 static bool check_recipe(VerifyRun *v, const Recipe *recipe) {
     if (recipe_pins(recipe, "out"))
-        return fail_input(&v->error, "`out` is a run's folder; name the card's with --out");
+        return fail_input(v->error, "`out` is a run's folder; name the card's with --out");
     if (recipe->data.validation_path.count)
-        return fail_input(&v->error, "a card's items hold out a share of data.path; set "
-                                     "data.validation_path=null");
+        return fail_input(v->error, "a card's items hold out a share of data.path; set "
+                                    "data.validation_path=null");
     for (size_t i = 0; i < recipe->env.count; i++) {
         const char *variable = recipe->env.items[i];
         if (variable_is_private(variable) || has_absolute_path(variable))
             return fail_input(
-                &v->error,
+                v->error,
                 "env.%.*s may be a secret or has a path of this machine, so a card cannot hold it; "
                 "export it in your shell, and set it to null",
                 (int)strcspn(variable, "="), variable);
@@ -188,20 +188,20 @@ static bool check_recipe(VerifyRun *v, const Recipe *recipe) {
                                      starts_with(s->key, "checkpoint.") ||
                                      starts_with(s->key, "eval.");
         if (recipe_pins(recipe, s->key) && is_set_by_items)
-            note(&v->console->notes, "the items set %s for themselves; see --steps", s->key);
+            note(v->call->notes, "the items set %s for themselves; see --steps", s->key);
         else if (recipe_pins(recipe, s->key) && s->flags & INPUT_ONLY &&
                  !starts_with(s->key, "model."))
-            note(&v->console->notes, "%s has no effect on a card", s->key);
+            note(v->call->notes, "%s has no effect on a card", s->key);
     }
     return true;
 }
 
 static bool put_title_and_summary(VerifyRun *v) {
-    if (v->options[TITLE].value)
-        put_text(v->card.stated, "title", v->options[TITLE].value);
-    if (v->options[SUMMARY].value)
-        put_text(v->card.stated, "summary", v->options[SUMMARY].value);
-    return card_refresh(&v->card, &v->error);
+    if (v->call->options[TITLE].value)
+        put_text(v->card.stated, "title", v->call->options[TITLE].value);
+    if (v->call->options[SUMMARY].value)
+        put_text(v->card.stated, "summary", v->call->options[SUMMARY].value);
+    return card_refresh(&v->card, v->error);
 }
 
 static bool begin_card(VerifyRun *v, const Recipe *recipe, const char *name) {
@@ -210,8 +210,8 @@ static bool begin_card(VerifyRun *v, const Recipe *recipe, const char *name) {
                               "long_context", (json_int_t)min_i64(4 * length, MAX_CONTEXT),
                               "inputs", card_inputs_describe(&v->inputs));
     name = name ? name : recipe->model_config ? recipe->model_config : recipe->model_weights;
-    return card_create(&v->card, v->options[OUT].value, recipe, setup,
-                       name ? last_component(name) : "glm-5.2-tiny", &v->error) &&
+    return card_create(&v->card, v->call->options[OUT].value, recipe, setup,
+                       name ? last_component(name) : "glm-5.2-tiny", v->error) &&
            put_options(v, setup, length) && put_title_and_summary(v);
 }
 
@@ -221,7 +221,7 @@ static void skip_verified(VerifyRun *v) {
     for (size_t i = 0; i < v->names.count; i++) {
         json_t *name = json_string(v->names.items[i]);
         if (array_has(verified, name))
-            verify_print_item(v->console, &v->card, v->names.items[i]);
+            verify_print_item(v->call->console, &v->card, v->names.items[i]);
         else
             string_list_take(&left, string_copy(v->names.items[i]));
         json_decref(name);
@@ -232,7 +232,7 @@ static void skip_verified(VerifyRun *v) {
 
 static bool continue_card(VerifyRun *v, const Recipe *recipe) {
     Card *card = &v->card;
-    if (!card_open_to_change(card, v->options[OUT].value, &v->error))
+    if (!card_open_to_change(card, v->call->options[OUT].value, v->error))
         return false;
     char *text = portable_card_recipe(recipe);
     json_t *setup = json_copy(card->setup),
@@ -241,12 +241,12 @@ static bool continue_card(VerifyRun *v, const Recipe *recipe) {
     if (!json_equal(setup, card->setup))
         append_text(changes, "--steps, --repeats or --long-context differs");
     char *list = value_text(changes);
-    ok = ok &&
-         (!json_array_size(changes) ||
-          fail_input(&v->error,
-                     "%s holds the card of another recipe (%.1200s); choose another --out",
-                     card->folder, list)) &&
-         match_inputs(v) && put_title_and_summary(v);
+    ok =
+        ok &&
+        (!json_array_size(changes) ||
+         fail_input(v->error, "%s holds the card of another recipe (%.1200s); choose another --out",
+                    card->folder, list)) &&
+        match_inputs(v) && put_title_and_summary(v);
     if (ok && !v->are_named)
         skip_verified(v);
     free(list);
@@ -257,17 +257,15 @@ static bool continue_card(VerifyRun *v, const Recipe *recipe) {
 }
 
 static bool run_verify(Invocation *call, Error *error) {
-    VerifyRun v = {call->console, call->options};
-    Recipe recipe = {0};
-    char *only = (char *)v.options[ONLY].value;
+    VerifyRun v = {call, error};
+    Recipe *recipe = &call->recipe;
+    char *only = (char *)call->options[ONLY].value;
     bool ok = choose_items(&v, &only, only != NULL) &&
-              draft_load(&call->draft, &recipe, call->notes, &v.error) &&
-              check_recipe(&v, &recipe) && find_inputs(&v, &recipe, recipe.model.vocab_size);
-    const bool exists = ok && folder_has(v.options[OUT].value, "card.yaml");
-    ok = ok && (exists ? continue_card(&v, &recipe) : begin_card(&v, &recipe, call->draft.name));
-    recipe_free(&recipe);
-    call->status = run_and_close(&v, ok, exists ? card_save : card_write_new);
-    return true;
+              draft_load(&call->draft, recipe, call->notes, error) && check_recipe(&v, recipe) &&
+              find_inputs(&v, recipe, recipe->model.vocab_size);
+    const bool exists = ok && folder_has(call->options[OUT].value, "card.yaml");
+    ok = ok && (exists ? continue_card(&v, recipe) : begin_card(&v, recipe, call->draft.name));
+    return run_and_close(&v, ok, exists ? card_save : card_write_new);
 }
 
 // Path settings say where the card's inputs are now. Other settings are allowed only for a tuning
@@ -282,14 +280,14 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
         const Setting *s = setting_find(SETTINGS, key);
         if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS) &&
             strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
-            ok = entries_add_argument(&entries, text, &v->error) &&
-                 setting_assign(s, &places, &entries.items[entries.count - 1], &v->error);
+            ok = entries_add_argument(&entries, text, v->error) &&
+                 setting_assign(s, &places, &entries.items[entries.count - 1], v->error);
         else if (tunes && !argument_is_shareable(text))
-            ok = fail_input(&v->error, "%s may be a secret, so a card cannot hold it", key);
+            ok = fail_input(v->error, "%s may be a secret, so a card cannot hold it", key);
         else if (tunes)
             string_list_take(&v->tuning, string_copy(text));
         else
-            ok = fail_input(&v->error,
+            ok = fail_input(v->error,
                             "%s would change the card's recipe; make a new card, or try "
                             "it with `moxie verify tune`",
                             key);
@@ -302,13 +300,12 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
 }
 
 static bool run_rerun(Invocation *call, Error *error) {
-    VerifyRun v = {call->console, call->options};
+    VerifyRun v = {call, error};
     const StringList *operands = &call->operands;
     const bool ok = choose_items(&v, operands->items + 1, operands->count - 1) &&
-                    card_open_to_change(&v.card, operands->items[0], &v.error) &&
+                    card_open_to_change(&v.card, operands->items[0], error) &&
                     read_settings(&v, &call->draft, false);
-    call->status = run_and_close(&v, ok, card_save);
-    return true;
+    return run_and_close(&v, ok, card_save);
 }
 
 static const Command RERUN_COMMAND = {
@@ -316,23 +313,21 @@ static const Command RERUN_COMMAND = {
     .usage = "CARD [ITEM ...] [key=PATH ...]",
     .summary = "Run the named items again, or all of them",
     .flags = TAKES_SETTINGS,
-    .min_operands = 1,
-    .max_operands = SIZE_MAX,
-    .options = {CHATS_OPTION, REFERENCE_OPTION, WORK_OPTION},
+    .operands = {1, SIZE_MAX},
+    .options = {INPUT_OPTIONS, WORK_OPTION},
     .run = run_rerun,
 };
 
 static bool run_tune(Invocation *call, Error *error) {
-    VerifyRun v = {call->console, call->options, .are_named = true};
+    VerifyRun v = {call, error, .are_named = true};
     char *name = tuning_name(call->operands.items[1], error);
     if (!name)
         return false;
     string_list_take(&v.names, name);
-    const bool ok = card_open_to_change(&v.card, call->operands.items[0], &v.error) &&
+    const bool ok = card_open_to_change(&v.card, call->operands.items[0], error) &&
                     read_settings(&v, &call->draft, true) &&
-                    tuning_check(&v.card, &v.tuning, call->notes, &v.error);
-    call->status = run_and_close(&v, ok, card_save);
-    return true;
+                    tuning_check(&v.card, &v.tuning, call->notes, error);
+    return run_and_close(&v, ok, card_save);
 }
 
 static const Command TUNE_COMMAND = {
@@ -340,19 +335,17 @@ static const Command TUNE_COMMAND = {
     .usage = "CARD NAME key=value ...",
     .summary = "Time other settings, and record them apart from the card's own figures",
     .flags = TAKES_SETTINGS,
-    .min_operands = 2,
-    .max_operands = 2,
-    .options = {CHATS_OPTION, REFERENCE_OPTION, WORK_OPTION},
+    .operands = {2, 2},
+    .options = {INPUT_OPTIONS, WORK_OPTION},
     .run = run_tune,
 };
 
 static bool run_prepare(Invocation *call, Error *error) {
-    VerifyRun v = {call->console, call->options};
-    v.options[WORK].value = call->operands.items[1];
-    const bool ok = card_open(&v.card, call->operands.items[0], &v.error) &&
+    VerifyRun v = {call, error};
+    call->options[WORK].value = call->operands.items[1];
+    const bool ok = card_open(&v.card, call->operands.items[0], error) &&
                     read_settings(&v, &call->draft, false);
-    call->status = run_and_close(&v, ok, NULL);
-    return true;
+    return run_and_close(&v, ok, NULL);
 }
 
 static const Command PREPARE_COMMAND = {
@@ -360,9 +353,8 @@ static const Command PREPARE_COMMAND = {
     .usage = "CARD FOLDER [key=PATH ...]",
     .summary = "Create a folder in which you can run the card's commands by hand",
     .flags = TAKES_SETTINGS,
-    .min_operands = 2,
-    .max_operands = 2,
-    .options = {CHATS_OPTION, REFERENCE_OPTION},
+    .operands = {2, 2},
+    .options = {INPUT_OPTIONS},
     .run = run_prepare,
 };
 
@@ -372,17 +364,14 @@ static const Command *const SUBCOMMANDS[] = {
 
 const Command VERIFY_COMMAND = {
     .name = "verify",
-    .usage = "[RECIPE] [key=value ...]",
     .summary = "Run a model's checks and write its verification card",
     .details = "A card is a folder that records checks, which are called items. Running the same "
                "command again runs the items that are not yet verified. The items train on "
                "data.path, or on synthetic text if that is not set.",
     .flags = TAKES_RECIPE,
     .options =
-        {[CHATS] = CHATS_OPTION,
-         [REFERENCE] = REFERENCE_OPTION,
-         [WORK] = WORK_OPTION,
-         [OUT] = {"--out", "CARD", "the folder of the card", .flags = OPTION_REQUIRED},
+        {INPUT_OPTIONS,
+         WORK_OPTION, [OUT] = {"--out", "CARD", "the folder of the card", .flags = OPTION_REQUIRED},
          [ONLY] = {"--only", "ITEM,...",
                    "run only these: round_trip, forward_match, inference, pretrain, resume, sft, "
                    "long_context, lora, performance_bf16, performance_mxfp8; or none"},
