@@ -137,15 +137,10 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
     return ok;
 }
 
-// For a command that the user is to type. The caller frees it.
-static char *namespace_flag(const GkeJob *job) {
-    const char *name_space = job->settings->name_space;
-    return name_space ? string_format(" -n %s", name_space) : string_copy("");
-}
-
-static bool check_name_is_free(const GkeJob *job, Error *error) {
+// `flag` selects the namespace, in the command that the message suggests.
+static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error) {
     const char *name = job->launch->name;
-    char *found, *flag = namespace_flag(job);
+    char *found;
     const bool ok =
         kubectl(job, NULL, &found, error, "get jobset %s --ignore-not-found -o name", name) &&
         (!*found || fail_input(error,
@@ -153,7 +148,6 @@ static bool check_name_is_free(const GkeJob *job, Error *error) {
                                "first end and remove it with `kubectl delete jobset %s%s`, which "
                                "leaves the run's folder",
                                name, name, flag));
-    free(flag);
     free(found);
     return ok;
 }
@@ -219,23 +213,6 @@ static bool create(const GkeJob *job, const char *objects, const Notes *notes, E
     return ok;
 }
 
-static char *gke_submit(const GkeJob *job, const char *manifest, const Notes *notes, Error *error) {
-    const char *name = job->launch->name;
-    char *objects = with_new_key(job, manifest), *flag = namespace_flag(job), *answer = NULL;
-    if (check_name_is_free(job, error) && clear_remains(job, error) &&
-        create(job, objects, notes, error))
-        answer = string_format("submitted the JobSet %s, whose folder is %s\n"
-                               "  follow it:  kubectl logs%s -f -l " GKE_INSTANCE_LABEL
-                               "=%s,batch.kubernetes.io/job-completion-index=0\n"
-                               "  no pods?    kubectl describe %s%s\n"
-                               "  stop it:    kubectl delete jobset %s%s",
-                               name, job->launch->recipe->out, flag, name,
-                               job->settings->queue ? "workloads" : "jobsets", flag, name, flag);
-    free(flag);
-    free(objects);
-    return answer;
-}
-
 static char *write_manifest(Launch *launch, const Notes *notes, Error *error) {
     GkeJob job;
     char *text = gke_job_open(&job, launch, notes, error) &&
@@ -246,10 +223,23 @@ static char *write_manifest(Launch *launch, const Notes *notes, Error *error) {
     return text;
 }
 
-static char *submit(const Launch *launch, const char *text, const Notes *notes, Error *error) {
+static char *submit(const Launch *launch, const char *manifest, const Notes *notes, Error *error) {
     GkeJob job;
-    char *answer =
-        gke_job_open(&job, launch, NULL, error) ? gke_submit(&job, text, notes, error) : NULL;
+    const char *name = launch->name;
+    char *objects = gke_job_open(&job, launch, NULL, error) ? with_new_key(&job, manifest) : NULL;
+    const char *name_space = launch->recipe->gke.name_space;
+    char *flag = name_space ? string_format(" -n %s", name_space) : string_copy(""), *answer = NULL;
+    if (objects && check_name_is_free(&job, flag, error) && clear_remains(&job, error) &&
+        create(&job, objects, notes, error))
+        answer = string_format("submitted the JobSet %s, whose folder is %s\n"
+                               "  follow it:  kubectl logs%s -f -l " GKE_INSTANCE_LABEL
+                               "=%s,batch.kubernetes.io/job-completion-index=0\n"
+                               "  no pods?    kubectl describe %s%s\n"
+                               "  stop it:    kubectl delete jobset %s%s",
+                               name, launch->recipe->out, flag, name,
+                               job.settings->queue ? "workloads" : "jobsets", flag, name, flag);
+    free(flag);
+    free(objects);
     gke_job_free(&job);
     return answer;
 }

@@ -182,18 +182,23 @@ bool request_options(StringList *options, const Launch *launch, const Notes *not
     return ok;
 }
 
+char *request_escape(const char *text, const char *special, char escape) {
+    char *escaped = allocate(2 * strlen(text) + 1, 1), *end = escaped;
+    for (; *text; text++) {
+        if (strchr(special, *text))
+            *end++ = escape;
+        *end++ = *text;
+    }
+    return escaped;
+}
+
 // sbatch, not a shell, reads it: spaces and # are plain within quotes, and a backslash escapes
 // whatever follows it, even there.
 char *request_line(const char *option) {
     if (!strpbrk(option, " \"'\\#"))
         return string_format("#SBATCH %s", option);
     const char *value = strchr(option, '=') + 1;
-    char *escaped = allocate(2 * strlen(value) + 1, 1), *end = escaped;
-    for (const char *c = value; *c; c++) {
-        if (*c == '"' || *c == '\\')
-            *end++ = '\\';
-        *end++ = *c;
-    }
+    char *escaped = request_escape(value, "\"\\", '\\');
     char *line = string_format("#SBATCH %.*s\"%s\"", (int)(value - option), option, escaped);
     free(escaped);
     return line;

@@ -14,3 +14,6 @@ const char *request_given(const Recipe *recipe, const char *name);
 
 // Whether the job takes whole nodes.
 bool request_is_exclusive(const Launch *launch);
+
+// Puts `escape` before each character that is in `special`. The caller frees the result.
+char *request_escape(const char *text, const char *special, char escape);

@@ -131,16 +131,13 @@ static void put_recipe(FILE *script, const Recipe *recipe) {
     free(yaml);
 }
 
-static bool check_program(const Launch *launch, Error *error) {
-    return *launch->program != '-' ||
-           fail_input(error, "launch.program: '%s' would be taken for an option", launch->program);
-}
-
 static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
     StringList options = {0};
     Container container = {0};
     char *text = NULL;
-    if (check_program(launch, error) && request_options(&options, launch, notes, error) &&
+    if ((*launch->program != '-' ||
+         fail_input(error, "launch.program: '%s' would be taken for an option", launch->program)) &&
+        request_options(&options, launch, notes, error) &&
         container_open(&container, launch->recipe, error)) {
         size_t size;
         FILE *script = open_memstream(&text, &size);
@@ -230,12 +227,7 @@ typedef struct {
 } Output;
 
 static char *output_option(const char *folder) {
-    char *escaped = allocate(2 * strlen(folder) + 1, 1), *end = escaped;
-    for (; *folder; folder++) {
-        if (*folder == '%')
-            *end++ = '%';
-        *end++ = *folder;
-    }
+    char *escaped = request_escape(folder, "%", '%');
     char *option = string_format("--output=%s/slurm-%%j.out", escaped);
     free(escaped);
     return option;
