@@ -13,7 +13,7 @@
 typedef struct {
     char *text;
     json_t *fields;
-} Figures;
+} JsonFields;
 
 struct MoxieRecipe {
     char *name, *value; // the second is what moxie_recipe_get() last gave
@@ -23,7 +23,7 @@ struct MoxieRecipe {
 };
 
 struct MoxiePlan {
-    Figures figures;
+    JsonFields json;
 };
 
 struct MoxieRun {
@@ -31,24 +31,24 @@ struct MoxieRun {
     Notes notes;
     Job job;
     Trainer trainer;
-    Figures metrics;
+    JsonFields metrics;
     bool has_failed;
 };
 
 // Moxie reads and writes numbers with a point, whatever locale its caller has set.
 typedef struct {
-    locale_t callers;
+    locale_t caller_locale;
     Error error;
-} Call;
+} ApiCall;
 
-static Call call_begin(void) {
+static ApiCall call_begin(void) {
     const locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
     REQUIRE(plain);
-    return (Call){uselocale(plain)};
+    return (ApiCall){uselocale(plain)};
 }
 
-static bool call_end(const Call *call, bool ok, MoxieError *error) {
-    freelocale(uselocale(call->callers));
+static bool call_end(const ApiCall *call, bool ok, MoxieError *error) {
+    freelocale(uselocale(call->caller_locale));
     if (!ok && error) {
         error->status = call->error.kind == ERROR_INPUT ? 2 : 1;
         snprintf(error->message, sizeof error->message, "%s", call->error.message);
@@ -56,16 +56,16 @@ static bool call_end(const Call *call, bool ok, MoxieError *error) {
     return ok;
 }
 
-static double figure(const Figures *figures, const char *field) {
-    const json_t *value = json_object_get(figures->fields, field);
+static double json_fields_number(const JsonFields *json, const char *field) {
+    const json_t *value = json_object_get(json->fields, field);
     return json_is_number(value)    ? json_number_value(value)
            : json_is_boolean(value) ? (double)json_is_true(value)
                                     : (double)NAN;
 }
 
-static void figures_free(Figures *figures) {
-    free(figures->text);
-    json_decref(figures->fields);
+static void json_fields_free(JsonFields *json) {
+    free(json->text);
+    json_decref(json->fields);
 }
 
 const char *moxie_version(void) {
@@ -77,7 +77,7 @@ static void ignore(void *context, const char *message) {
 
 MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, MoxieNote write,
                                void *context, MoxieError *error) {
-    Call call = call_begin();
+    ApiCall call = call_begin();
     MoxieRecipe *r = allocate(1, sizeof *r);
     r->draft.name = r->name = name ? string_copy(name) : NULL;
     r->notes = (Notes){write ? write : ignore, context};
@@ -91,7 +91,7 @@ MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, Mo
 }
 
 const char *moxie_recipe_get(MoxieRecipe *r, const char *key) {
-    const Call call = call_begin();
+    const ApiCall call = call_begin();
     const Setting *setting = setting_find(SETTINGS, key);
     free(r->value);
     r->value = setting ? setting_describe(setting, &r->recipe) : NULL;
@@ -113,13 +113,13 @@ static MoxiePlan *describe(const Plan *plan, const Draft *draft) {
     Suggestions suggestions = plan->fits ? (Suggestions){0} : suggestions_find(draft, draft, plan);
     MoxiePlan *described = allocate(1, sizeof *described);
     json_t *fields = plan_json(plan, &suggestions);
-    described->figures = (Figures){json_dumps(fields, JSON_INDENT(2)), fields};
+    described->json = (JsonFields){json_dumps(fields, JSON_INDENT(2)), fields};
     suggestions_free(&suggestions);
     return described;
 }
 
 MoxiePlan *moxie_plan_create(const MoxieRecipe *r, MoxieError *error) {
-    Call call = call_begin();
+    ApiCall call = call_begin();
     Hardware hardware;
     Plan plan = {0};
     const bool ok =
@@ -133,16 +133,16 @@ MoxiePlan *moxie_plan_create(const MoxieRecipe *r, MoxieError *error) {
 }
 
 const char *moxie_plan_json(const MoxiePlan *plan) {
-    return plan->figures.text;
+    return plan->json.text;
 }
 
 double moxie_plan_get(const MoxiePlan *plan, const char *field) {
-    return figure(&plan->figures, field);
+    return json_fields_number(&plan->json, field);
 }
 
 void moxie_plan_free(MoxiePlan *plan) {
     if (plan)
-        figures_free(&plan->figures);
+        json_fields_free(&plan->json);
     free(plan);
 }
 
@@ -150,12 +150,12 @@ static void run_free(MoxieRun *run) {
     trainer_close(&run->trainer);
     job_close(&run->job);
     recipe_free(&run->recipe);
-    figures_free(&run->metrics);
+    json_fields_free(&run->metrics);
     free(run);
 }
 
 MoxieRun *moxie_run_open(const MoxieRecipe *r, MoxieError *error) {
-    Call call = call_begin();
+    ApiCall call = call_begin();
     MoxieRun *run = allocate(1, sizeof *run);
     run->notes = (Notes){r->notes.write, r->notes.context};
     run->job = job_open(NULL);
@@ -173,7 +173,7 @@ long long moxie_run_steps_left(const MoxieRun *run) {
     return max_i64(0, recipe_last_step(&run->recipe) - run->trainer.progress.step);
 }
 
-static bool check_sound(const MoxieRun *run, Error *error) {
+static bool check_not_failed(const MoxieRun *run, Error *error) {
     return !run->has_failed || fail_input(error, "a step of this run has failed; close it");
 }
 
@@ -185,14 +185,14 @@ static bool take_step(MoxieRun *run, Error *error) {
     Bytes line = {0};
     metrics_add_line(&line, &metrics);
     line.data[line.size - 1] = '\0'; // in place of the line's end
-    figures_free(&run->metrics);
-    run->metrics = (Figures){line.data, json_loads(line.data, JSON_DECODE_INT_AS_REAL, NULL)};
+    json_fields_free(&run->metrics);
+    run->metrics = (JsonFields){line.data, json_loads(line.data, JSON_DECODE_INT_AS_REAL, NULL)};
     return true;
 }
 
 bool moxie_run_step(MoxieRun *run, MoxieError *error) {
-    Call call = call_begin();
-    const bool ok = check_sound(run, &call.error) &&
+    ApiCall call = call_begin();
+    const bool ok = check_not_failed(run, &call.error) &&
                     (moxie_run_steps_left(run) ||
                      fail_input(&call.error, "the run has no steps left; see train.steps")) &&
                     take_step(run, &call.error);
@@ -204,12 +204,12 @@ const char *moxie_run_metrics_json(const MoxieRun *run) {
 }
 
 double moxie_run_metric(const MoxieRun *run, const char *field) {
-    return figure(&run->metrics, field);
+    return json_fields_number(&run->metrics, field);
 }
 
 bool moxie_run_save(MoxieRun *run, MoxieError *error) {
-    Call call = call_begin();
-    const bool ok = check_sound(run, &call.error) &&
+    ApiCall call = call_begin();
+    const bool ok = check_not_failed(run, &call.error) &&
                     (run->recipe.checkpoint.every ||
                      fail_input(&call.error, "with checkpoint.every=0 a run cannot be saved")) &&
                     trainer_save(&run->trainer, &call.error);
@@ -219,7 +219,7 @@ bool moxie_run_save(MoxieRun *run, MoxieError *error) {
 bool moxie_run_close(MoxieRun *run, MoxieError *error) {
     if (!run)
         return true;
-    Call call = call_begin();
+    ApiCall call = call_begin();
     const bool ok = run->has_failed || trainer_finish(&run->trainer, &call.error);
     run_free(run);
     return call_end(&call, ok, error);

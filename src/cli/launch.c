@@ -56,16 +56,16 @@ static bool write_or_submit(Console *console, const Option *options, Launch *lau
                                                 [TARGET_GKE] = &GKE_LAUNCHER};
     const Launcher *launcher = LAUNCHERS[launch->recipe->launch.target];
     launch->mpirun = mpi_launcher();
-    launch->only_writes = options[DRY_RUN].value || options[OUT].value;
+    launch->is_dry_run = options[DRY_RUN].value || options[OUT].value;
     char *text = launcher->write(launch, &console->notes, error);
     if (!text)
         return false;
     recipe_note_open_seq_len(launch->recipe, &console->notes);
     print_job(console, launch);
     const bool has_data = dataset_check_source(launch->recipe, error);
-    if (launch->only_writes && !has_data)
+    if (launch->is_dry_run && !has_data)
         note(&console->notes, "warning: this job would fail, since %s", error->message);
-    const bool ok = launch->only_writes
+    const bool ok = launch->is_dry_run
                         ? output_write(options[OUT].value, OUTPUT_JOB, text, error)
                         : has_data && submit(launcher, launch, text, &console->notes, error);
     free(text);

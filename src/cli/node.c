@@ -25,7 +25,7 @@ static bool read_number(const Option *option, int min, int max, int *number, Err
     return ok;
 }
 
-static bool read_options(Node *node, const Option *options, Error *error) {
+static bool read_options(NodeConfig *node, const Option *options, Error *error) {
     node->leader = options[LEADER].value;
     node->log_folder = options[LOG_FOLDER].value;
     node->log_name = options[LOG_NAME].value;
@@ -59,13 +59,13 @@ static void print_line(void *context, const char *line) {
 }
 
 // Kubernetes shows the contents of this file as the reason why a container failed.
-static const char *termination_log(void) {
+static const char *termination_log_path(void) {
     const char *path = getenv("MOXIE_TERMINATION_LOG");
     return path ? path : "/dev/termination-log";
 }
 
 static void record_failure(const Error *error) {
-    leave_last_words(termination_log(), error->message);
+    write_termination_log(termination_log_path(), error->message);
 }
 
 static bool run_node(Invocation *call, Error *error) {
@@ -76,7 +76,8 @@ static bool run_node(Invocation *call, Error *error) {
     // replacement can still join.
     setenv(RETRY_VARIABLE, "45", false);
     Recipe *recipe = &call->recipe;
-    Node node = {recipe, .nodes = 1, .mpirun = mpi_launcher(), .last_words = termination_log()};
+    NodeConfig node = {recipe, .nodes = 1, .mpirun = mpi_launcher(),
+                       .termination_log = termination_log_path()};
     bool ok = read_options(&node, call->options, error);
     if (ok) {
         char *program = own_program();
@@ -87,7 +88,7 @@ static bool run_node(Invocation *call, Error *error) {
         ok = draft_load(&call->draft, recipe, &(Notes){drop_note}, error);
     }
     if (ok)
-        note_idle_keys(recipe, "node", call->notes);
+        note_unused_keys(recipe, "node", call->notes);
     // The signals stay blocked until exit, so that a late one cannot change the exit status.
     sigprocmask(SIG_BLOCK, &signals, NULL);
     ok = ok && node_run(&node, &(Notes){print_line}, &call->status, error);

@@ -17,22 +17,22 @@
 #define PROFILE_HEADING "# Measured by `moxie machine`.\n"
 
 // The last line of a file that is as Moxie wrote it. The caller frees it.
-static char *seal_for(const char *text, size_t length) {
+static char *checksum_line(const char *text, size_t length) {
     return string_format("# Until this file is edited, --out may replace it (%08x).\n",
                          (unsigned)XXH3_64bits(text, length));
 }
 
-static bool is_sealed(const char *text) {
+static bool has_checksum_line(const char *text) {
     const char *last = memrchr(text, '\n', strlen(text) - (*text != '\0'));
-    char *seal = last ? seal_for(text, (size_t)(last + 1 - text)) : NULL;
-    const bool sealed = seal && strcmp(seal, last + 1) == 0;
-    free(seal);
-    return sealed;
+    char *checksum = last ? checksum_line(text, (size_t)(last + 1 - text)) : NULL;
+    const bool stamped = checksum && strcmp(checksum, last + 1) == 0;
+    free(checksum);
+    return stamped;
 }
 
-static bool is_sealed_file(const char *path, OutputKind kind) {
+static bool is_unedited_output(const char *path, OutputKind kind) {
     char *text = text_read(path, 1 << 20, &(Error){0});
-    const bool is = text && is_sealed(text) &&
+    const bool is = text && has_checksum_line(text) &&
                     kind == (starts_with(text, RECIPE_HEADING)    ? OUTPUT_RECIPE
                              : starts_with(text, PROFILE_HEADING) ? OUTPUT_PROFILE
                                                                   : OUTPUT_JOB);
@@ -51,7 +51,7 @@ static bool check_existing(const char *path, OutputKind kind, Error *error) {
         return true;
     const bool is_own = kind == OUTPUT_PROBE    ? is_probe_file(path)
                         : kind == OUTPUT_REPORT ? file_is_report(path)
-                                                : is_sealed_file(path, kind);
+                                                : is_unedited_output(path, kind);
     return is_own || fail_input(error,
                                 "%s is not %s, or holds what Moxie did not write; remove it, or "
                                 "choose another file with --out",
@@ -65,10 +65,10 @@ bool output_check(const char *path, OutputKind kind, Error *error) {
     if (strcmp(path, "-") == 0)
         return fail_input(error, "--out needs a file; write ./- for one of that name");
     char *whole = path_absolute(path), *partial = string_format("%s" PARTIAL_SUFFIX, whole);
-    AtomicFile trial = {.fd = -1};
+    AtomicFile test_file = {.fd = -1};
     const bool ok = check_existing(whole, kind, error) && check_existing(partial, kind, error) &&
-                    atomic_file_open(&trial, whole, error);
-    atomic_file_close(&trial);
+                    atomic_file_open(&test_file, whole, error);
+    atomic_file_close(&test_file);
     free(partial);
     free(whole);
     return ok;
@@ -79,12 +79,12 @@ bool output_write(const char *path, OutputKind kind, const char *text, Error *er
         fputs(text, stdout);
         return true;
     }
-    char *seal = kind == OUTPUT_REPORT ? string_copy("") : seal_for(text, strlen(text)),
-         *sealed = string_format("%s%s", text, seal), *whole = path_absolute(path);
-    const bool ok = output_check(path, kind, error) && file_replace(whole, sealed, error);
+    char *checksum = kind == OUTPUT_REPORT ? string_copy("") : checksum_line(text, strlen(text)),
+         *stamped = string_format("%s%s", text, checksum), *whole = path_absolute(path);
+    const bool ok = output_check(path, kind, error) && file_replace(whole, stamped, error);
     free(whole);
-    free(sealed);
-    free(seal);
+    free(stamped);
+    free(checksum);
     return ok;
 }
 

@@ -52,7 +52,7 @@ static bool plan_and_report(const Invocation *call, const Draft *draft, const ch
 
 // A recipe's parallel.layout is valid for only one number of layers and pipeline chunks. If varying
 // `key` would change those, this unsets the layout and says so in a note.
-static void balance_chunks_to_vary(Draft *draft, const char *key, const Notes *notes) {
+static void unset_layout_to_vary(Draft *draft, const char *key, const Notes *notes) {
     Recipe recipe;
     const bool moves_chunks = strcasecmp(key, "model.num_hidden_layers") == 0 ||
                               strcasecmp(key, "parallel.pp") == 0 ||
@@ -156,7 +156,7 @@ static bool run_sweep(Draft *draft, const char *text, bool json, const Notes *no
     SweepTable table = {draft, .notes = notes};
     bool ok = sweep_parse(&table.sweep, text, error) || fail_within(error, "--sweep");
     if (ok)
-        balance_chunks_to_vary(draft, table.sweep.key, notes);
+        unset_layout_to_vary(draft, table.sweep.key, notes);
     ok = ok && has_a_plan(&table, error);
     if (ok)
         fill_table(&table, json);
@@ -203,7 +203,7 @@ static bool run_largest(const Invocation *call, Error *error) {
     if (!s)
         return false;
     Draft draft = draft_copy(&call->draft);
-    balance_chunks_to_vary(&draft, s->key, call->notes);
+    unset_layout_to_vary(&draft, s->key, call->notes);
     const Largest found =
         largest_value(&draft, s->key, bounds_of(s, call->recipe), memory_judge(&call->hardware));
     if (found.value != NONE_FITS)

@@ -114,15 +114,16 @@ static void print_fit(const Plan *plan, const Suggestions *suggestions) {
 static void print_traffic(const Plan *plan) {
     printf("\n%-29s %12s %12s\n", "a device sends in a step", "scale-up", "scale-out");
     for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
-        double most[LINK_COUNT] = {0};
+        double max_bytes[LINK_COUNT] = {0};
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
             const Traffic traffic = plan->stages[stage].sent[kind];
             for (int link = 0; link < LINK_COUNT; link++)
-                most[link] = fmax(most[link], traffic.bytes[link]);
+                max_bytes[link] = fmax(max_bytes[link], traffic.bytes[link]);
         }
-        if (most[LINK_SCALE_UP] + most[LINK_SCALE_OUT] > 0)
+        if (max_bytes[LINK_SCALE_UP] + max_bytes[LINK_SCALE_OUT] > 0)
             printf("  %-27s %12s %12s\n", payload_name(kind),
-                   format_bytes(most[LINK_SCALE_UP]).text, format_bytes(most[LINK_SCALE_OUT]).text);
+                   format_bytes(max_bytes[LINK_SCALE_UP]).text,
+                   format_bytes(max_bytes[LINK_SCALE_OUT]).text);
     }
 }
 

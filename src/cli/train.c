@@ -231,7 +231,7 @@ static bool run_train(Invocation *call, Error *error) {
     call->draft.ranks = call->job->comm.size;
     const bool loaded = draft_load(&call->draft, recipe, call->notes, error);
     if (loaded)
-        note_idle_keys(recipe, "train", call->notes);
+        note_unused_keys(recipe, "train", call->notes);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
                     trainer_open(&trainer, recipe, call->job, call->notes, error) &&
                     train(call->console, &trainer, &call->status, error);

@@ -6,7 +6,7 @@
 #include "config/shipped.h"
 
 // Of the keys that say how to launch, `moxie node` uses a few, and `moxie train` none.
-static bool is_idle_key(const char *key, const char *command) {
+static bool is_unused_key(const char *key, const char *command) {
     if (!name_in_section(key, "launch") && !name_in_section(key, "slurm") &&
         !name_in_section(key, "gke"))
         return false;
@@ -14,9 +14,9 @@ static bool is_idle_key(const char *key, const char *command) {
     return !(setting && setting->flags & FOR_NODES && strcmp(command, "node") == 0);
 }
 
-void note_idle_keys(const Recipe *recipe, const char *command, const Notes *notes) {
+void note_unused_keys(const Recipe *recipe, const char *command, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (is_idle_key(s->key, command) && recipe_pins(recipe, s->key))
+        if (is_unused_key(s->key, command) && recipe_pins(recipe, s->key))
             note(notes, "%s has no effect on moxie %s; it is for moxie launch", s->key, command);
     }
 }
@@ -30,7 +30,7 @@ StringList command_for(const char *program, const char *command, const Draft *dr
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *setting = draft->overrides.items[i];
         char *key = string_format("%.*s", (int)strcspn(setting, "="), setting);
-        if (!is_idle_key(key, command))
+        if (!is_unused_key(key, command))
             string_list_take(&words, string_copy(setting));
         free(key);
     }

@@ -5,7 +5,7 @@
 #include "run/recipe/draft.h"
 
 // Of the launch.*, slurm.* and gke.* keys on the command line of "train" or "node".
-void note_idle_keys(const Recipe *recipe, const char *command, const Notes *notes);
+void note_unused_keys(const Recipe *recipe, const char *command, const Notes *notes);
 
 // PROGRAM COMMAND [RECIPE] [key=value ...], without those keys.
 StringList command_for(const char *program, const char *command, const Draft *draft);

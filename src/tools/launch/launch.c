@@ -10,16 +10,16 @@
 #include "tools/plan/local.h"
 #include "tools/plan/suggestions.h"
 
-enum { USUAL_NODE_GPUS = 8, LONGEST_DEFAULT_NAME = 30 };
+enum { DEFAULT_NODE_GPUS = 8, MAX_DEFAULT_NAME_LENGTH = 30 };
 
 // From the recipe's file name, in lower-case letters, digits and hyphens.
 static char *default_name(const char *recipe) {
     const char *stem = recipe ? last_component(recipe) : "";
     const char *dot = strrchr(stem, '.');
     const char *end = dot && isalpha((unsigned char)dot[1]) ? dot : stem + strlen(stem);
-    char name[LONGEST_DEFAULT_NAME + 1] = "";
+    char name[MAX_DEFAULT_NAME_LENGTH + 1] = "";
     size_t length = 0;
-    for (const char *c = stem; c < end && length < LONGEST_DEFAULT_NAME; c++) {
+    for (const char *c = stem; c < end && length < MAX_DEFAULT_NAME_LENGTH; c++) {
         if (length ? isalnum((unsigned char)*c) : isalpha((unsigned char)*c))
             name[length++] = (char)tolower((unsigned char)*c);
         else if (length && name[length - 1] != '-')
@@ -31,49 +31,49 @@ static char *default_name(const char *recipe) {
 }
 
 // A job on this machine is planned for this machine, whatever the recipe was written for.
-static bool plan_for_here(Draft *draft, Recipe *asked, const Notes *notes, Error *error) {
-    const char *hardware = asked->cluster.hardware;
+static bool plan_for_here(Draft *draft, Recipe *requested, const Notes *notes, Error *error) {
+    const char *hardware = requested->cluster.hardware;
     if (!hardware || strcasecmp(hardware, LOCAL_HARDWARE) == 0)
         return true;
-    if (recipe_pins(asked, "cluster.hardware"))
+    if (recipe_pins(requested, "cluster.hardware"))
         return fail_input(error,
                           "a job on %s needs --target slurm or --target gke; for this "
                           "machine, leave out --hardware",
                           hardware);
     note(notes, "the recipe is for %s, but the target is this machine", hardware);
     draft_set(draft, "cluster.hardware=" LOCAL_HARDWARE);
-    recipe_free(asked);
-    return draft_load(draft, asked, NULL, error);
+    recipe_free(requested);
+    return draft_load(draft, requested, NULL, error);
 }
 
-static bool choose_hardware(Launch *launch, Draft *draft, Recipe *asked, const Notes *notes,
+static bool choose_hardware(Launch *launch, Draft *draft, Recipe *requested, const Notes *notes,
                             Error *error) {
     const Hardware *hardware = &launch->hardware;
-    const Target target = asked->launch.target;
-    if (target == TARGET_GKE && !asked->cluster.hardware)
+    const Target target = requested->launch.target;
+    if (target == TARGET_GKE && !requested->cluster.hardware)
         return fail_input(error, "a job on GKE needs --hardware, such as GB300 or H100");
-    if ((target == TARGET_LOCAL && !plan_for_here(draft, asked, notes, error)) ||
-        !hardware_for(&launch->hardware, asked, notes, error))
+    if ((target == TARGET_LOCAL && !plan_for_here(draft, requested, notes, error)) ||
+        !hardware_for(&launch->hardware, requested, notes, error))
         return false;
     const bool on_gpus = hardware->kind != HARDWARE_CPU;
     if (on_gpus && !hardware->family)
         return fail_input(error, "Moxie can plan for %s, but has no back end to run on it",
                           hardware->name);
-    if (recipe_gives(asked, "device") && (asked->train.device == DEVICE_CUDA) != on_gpus)
+    if (recipe_gives(requested, "device") && (requested->train.device == DEVICE_CUDA) != on_gpus)
         return fail_input(error, "%s needs device=%s", hardware->name, on_gpus ? "cuda" : "cpu");
     if (on_gpus)
         draft_set(draft, "device=cuda");
     return true;
 }
 
-static bool divide_over_nodes(Launch *launch, const Recipe *asked, Error *error) {
+static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *error) {
     Hardware *hardware = &launch->hardware;
-    const int64_t devices = recipe_devices(asked);
-    const bool is_local = asked->launch.target == TARGET_LOCAL;
+    const int64_t devices = recipe_devices(requested);
+    const bool is_local = requested->launch.target == TARGET_LOCAL;
     const int64_t gpus = hardware->kind == HARDWARE_CPU ? 0
                          : hardware->node               ? hardware->node
-                                          : min_i64(hardware->domain, USUAL_NODE_GPUS);
-    const int64_t wanted = asked->launch.devices_per_node;
+                                          : min_i64(hardware->domain, DEFAULT_NODE_GPUS);
+    const int64_t wanted = requested->launch.devices_per_node;
     const int64_t ranks = is_local ? devices
                                    : min_i64(devices, wanted ? wanted
                                                       : gpus ? gpus
@@ -151,7 +151,7 @@ static bool check_image(const char *image, Error *error) {
                              "use gke.pull_secret, or the container tool's file of credentials");
 }
 
-static void settle(Launch *launch, const Draft *draft) {
+static void finalize(Launch *launch, const Draft *draft) {
     Recipe *recipe = launch->recipe = &launch->plan.recipe;
     const LaunchSettings *settings = &recipe->launch;
     const bool is_scheduled = settings->target != TARGET_LOCAL;
@@ -168,18 +168,18 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
     *launch = (Launch){0};
     Draft draft = draft_copy(given);
     draft.resumes = true;
-    Recipe asked;
+    Recipe requested;
     const bool ok =
-        draft_load(&draft, &asked, notes, error) &&
-        (asked.launch.target == TARGET_GKE || recipe_check_mounted(&asked, error)) &&
-        check_image(asked.launch.image, error) && check_saves(&asked, notes, error) &&
-        choose_hardware(launch, &draft, &asked, notes, error) &&
-        divide_over_nodes(launch, &asked, error) &&
+        draft_load(&draft, &requested, notes, error) &&
+        (requested.launch.target == TARGET_GKE || recipe_check_mounted(&requested, error)) &&
+        check_image(requested.launch.image, error) && check_saves(&requested, notes, error) &&
+        choose_hardware(launch, &draft, &requested, notes, error) &&
+        divide_over_nodes(launch, &requested, error) &&
         plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
     if (ok)
-        settle(launch, given);
-    recipe_free(&asked);
+        finalize(launch, given);
+    recipe_free(&requested);
     launch->draft = draft;
     return ok;
 }

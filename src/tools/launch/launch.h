@@ -17,7 +17,7 @@ typedef struct {
 
     // The caller sets these two.
     const Mpirun *mpirun; // see mpi_launcher()
-    bool only_writes;     // the manifest or script is kept for later, and is not submitted
+    bool is_dry_run;      // the manifest or script is kept for later, and is not submitted
 } Launch;
 
 // Refuses what does not fit, and says what would. Free the launch whether or not this succeeds.

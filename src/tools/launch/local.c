@@ -19,10 +19,10 @@ static StringList local_command(const Launch *launch) {
     return words;
 }
 
-static void note_idle_settings(const Launch *launch, const Notes *notes) {
+static void note_unused_settings(const Launch *launch, const Notes *notes) {
     static const char *const KEYS[] = {"launch.port", "launch.numa", "launch.grace"};
-    const size_t idle = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
-    for (size_t i = 0; i < idle; i++) {
+    const size_t unused = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
+    for (size_t i = 0; i < unused; i++) {
         if (recipe_gives(launch->recipe, KEYS[i]))
             note(notes, "%s has no effect on %s of this machine", KEYS[i],
                  launch->node_ranks == 1 ? "one rank" : "the CPUs");
@@ -51,7 +51,7 @@ static char *explain(const Launch *launch, Error *error) {
 // The script repeats the command line. It only names a recipe's file.
 static bool check_arguments(const Launch *launch, Error *error) {
     const StringList *arguments = &launch->draft.overrides;
-    for (size_t i = 0; launch->only_writes && i < arguments->count; i++) {
+    for (size_t i = 0; launch->is_dry_run && i < arguments->count; i++) {
         const char *argument = arguments->items[i];
         if (!argument_is_shareable(argument))
             return fail_input(error,
@@ -66,7 +66,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     char *comment = check_arguments(launch, error) ? explain(launch, error) : NULL;
     if (!comment)
         return NULL;
-    note_idle_settings(launch, notes);
+    note_unused_settings(launch, notes);
     StringList words = local_command(launch);
     char *here = path_absolute("."), *folder = shell_word(here), *command = shell_command(&words);
     char *script = string_format("#!/bin/sh\n"

@@ -23,7 +23,7 @@ static StringList shell(const char *script) {
     return words;
 }
 
-static Outcome run_node(Node node, const char *settings, const char *script) {
+static Outcome run_node(NodeConfig node, const char *settings, const char *script) {
     Outcome outcome = {.output = ""};
     Recipe recipe;
     const Draft draft = {.overrides = split_words(text_of("device=cuda %s", settings))};
@@ -39,12 +39,13 @@ static Outcome run_node(Node node, const char *settings, const char *script) {
 static Outcome run_pair(double seconds, const char *first, const char *second) {
     Outcome outcome = {.output = ""};
     const StringList environment = split_words("PATH=/usr/bin:/bin");
-    Child children[] = {{(char[]){"rank 0"}, true, shell(first), environment},
-                        {(char[]){"rank 1"}, false, shell(second), environment}};
+    ChildSpec children[] = {{(char[]){"rank 0"}, true, shell(first), environment},
+                            {(char[]){"rank 1"}, false, shell(second), environment}};
     assert_int_equal(finish(start_command("rm -f a b")).status, 0);
     write_text("why", "nothing");
-    outcome.status = supervise(&(Supervision){children, 2, NULL, SIGTERM, SIGKILL, seconds, seconds,
-                                              NULL, "why", &(Notes){remember, &outcome.output}});
+    outcome.status =
+        supervise(&(SupervisorConfig){children, 2, NULL, SIGTERM, SIGKILL, seconds, seconds, NULL,
+                                      "why", &(Notes){remember, &outcome.output}});
     outcome.output = text_of("%swhy: %s", outcome.output, read_file("why", NULL));
     return outcome;
 }
@@ -64,14 +65,15 @@ static void each_rank_is_told_its_place_and_inherits_the_rest(void **state) {
         "MOXIE_JOB_SECRET"};
     for (size_t i = 0; i < COUNT_OF(OUTER); i++)
         setenv(OUTER[i], "3", true);
-    const Outcome many = run_node((Node){.ranks = 2, .nodes = 3, .index = 1, .leader = "head"},
-                                  "launch.port=6002", SCRIPT);
+    const Outcome many =
+        run_node((NodeConfig){.ranks = 2, .nodes = 3, .index = 1, .leader = "head"},
+                 "launch.port=6002", SCRIPT);
     for (size_t i = 0; i < COUNT_OF(OUTER); i++)
         unsetenv(OUTER[i]);
     assert_outcome(many, 0, "[rank 2] 2/0/6 head:6002 1 1 |3|\n");
     assert_outcome(many, 0, "[rank 3] 3/1/6 head:6002 1 1 |3|\n");
 
-    const Outcome one = run_node((Node){.ranks = 2, .nodes = 1}, "launch.numa=false", SCRIPT);
+    const Outcome one = run_node((NodeConfig){.ranks = 2, .nodes = 1}, "launch.numa=false", SCRIPT);
     assert_outcome(one, 0, "\n0/0/2 127.0.0.1:");
     assert_outcome(one, 0, " 32 0 ||\n");
     assert_null(strstr(one.output, ":29500"));
@@ -93,11 +95,11 @@ static void the_first_real_failure_is_the_status(void **state) {
 }
 
 static void a_missing_program_is_bad_input(void **state) {
-    Child child = {(char[]){"mpirun"}, true, split_words("./absent")};
+    ChildSpec child = {(char[]){"mpirun"}, true, split_words("./absent")};
     Outcome outcome = {.output = ""};
     write_text("why", "nothing");
-    outcome.status = supervise(&(Supervision){&child, 1, NULL, SIGTERM, SIGKILL, 60, 60, NULL,
-                                              "why", &(Notes){remember, &outcome.output}});
+    outcome.status = supervise(&(SupervisorConfig){&child, 1, NULL, SIGTERM, SIGKILL, 60, 60, NULL,
+                                                   "why", &(Notes){remember, &outcome.output}});
     assert_outcome(outcome, 2, "moxie: cannot run ./absent");
     assert_contains(read_file("why", NULL), "cannot run ./absent");
 }
@@ -149,7 +151,7 @@ static bool is_running(pid_t id) {
 static void ranks_do_not_outlive_a_killed_supervisor(void **state) {
     const pid_t supervisor = fork();
     if (supervisor == 0)
-        _exit(run_node((Node){.ranks = 1, .nodes = 1}, "",
+        _exit(run_node((NodeConfig){.ranks = 1, .nodes = 1}, "",
                        "echo $$ >a; trap '' TERM; kill -KILL $PPID; exec sleep 600")
                   .status);
     int status;
@@ -165,11 +167,11 @@ static void secrets_reach_neither_output_nor_log(void **state) {
     setenv("A_PRIVATE_KEY", "first line\nsecond line", true);
     setenv("A_PASSWORD", "efgh-1234", true);
     const Outcome outcome = run_node(
-        (Node){.ranks = 1, .nodes = 1, .log_folder = "logs", .last_words = "why"}, "",
+        (NodeConfig){.ranks = 1, .nodes = 1, .log_folder = "logs", .termination_log = "why"}, "",
         text_of("printf 'a hf_abc'; sleep 0.1; echo 'defgh-1234 b'; echo \"<$A_PRIVATE_KEY>\"; "
                 "printf '%%%ds%%s\\n' '' $HF_TOKEN; touch why; "
                 "echo \"moxie: $MOXIE_JOB_SECRET!\"; exit 1",
-                LONGEST_LINE - 8));
+                MAX_LINE_BYTES - 8));
     unsetenv("A_PRIVATE_KEY");
     unsetenv("A_PASSWORD");
     StringList logs;
@@ -194,7 +196,7 @@ static void private_variables_are_masked_whatever_their_names(void **state) {
     for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
         setenv(VARIABLES[i][0], VARIABLES[i][1], true);
     const Outcome outcome =
-        run_node((Node){.ranks = 1, .nodes = 1}, "env.DB_PASS=hunter2 env.NCCL_DEBUG=VERSION",
+        run_node((NodeConfig){.ranks = 1, .nodes = 1}, "env.DB_PASS=hunter2 env.NCCL_DEBUG=VERSION",
                  "echo $DB_PASS $MOXIE_ENV_PAT $ftp_proxy $NCCL_DEBUG");
     for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
         unsetenv(VARIABLES[i][0]);

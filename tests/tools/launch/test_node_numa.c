@@ -27,7 +27,7 @@ static const char *place_of(const char *address, size_t first_allowed, size_t la
     CPU_ZERO(&allowed);
     for (size_t core = first_allowed; core <= last_allowed; core++)
         CPU_SET(core, &allowed);
-    NumaPlace place;
+    NumaPlacement place;
     Error error;
     if (!numa_find(&place, "sys", address, &allowed, &error))
         return text_of("%s", error.message);

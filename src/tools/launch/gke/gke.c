@@ -27,7 +27,7 @@ static char *plugin_lines(Fabric fabric) {
 }
 
 // The pods of one JobSet find the first by its name in the headless Service.
-static char *meeting_lines(const Launch *launch) {
+static char *rendezvous_lines(const Launch *launch) {
     if (launch->nodes == 1)
         return string_copy("");
     return string_format("    --nodes %d --index \"$JOB_COMPLETION_INDEX\" --leader "
@@ -56,7 +56,7 @@ static char *pod_script(const GkeJob *job) {
     const Launch *launch = job->launch;
     char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_word(folder),
          *program = shell_word(launch->program), *plugin = plugin_lines(job->fabric),
-         *meeting = meeting_lines(launch), *attempts = attempt_lines(job);
+         *rendezvous = rendezvous_lines(launch), *attempts = attempt_lines(job);
     char *script =
         string_format("#!/bin/bash\n"
                       "%s%s"
@@ -65,9 +65,9 @@ static char *pod_script(const GkeJob *job) {
                       "exec -- %s node " GKE_JOB_FOLDER "/recipe.yaml --ranks %d \\\n"
                       "%s"
                       "    --log-folder %s --log-name \"$POD_NAME\"\n",
-                      attempts, plugin, program, launch->node_ranks, meeting, logs);
+                      attempts, plugin, program, launch->node_ranks, rendezvous, logs);
     free(attempts);
-    free(meeting);
+    free(rendezvous);
     free(plugin);
     free(program);
     free(logs);
@@ -103,7 +103,7 @@ static char *manifest_of(const GkeJob *job, Error *error) {
     return text;
 }
 
-enum { SPARE_SECONDS = GKE_CLOSING_SECONDS + 60 };
+enum { SPARE_SECONDS = GKE_SHUTDOWN_SECONDS + 60 };
 
 // It runs kubectl with those words, which have no spaces: every name has been checked. `output`,
 // if wanted, is set even on failure, and the caller frees it.
@@ -153,7 +153,7 @@ static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error
 }
 
 // An earlier job's pods may still be saving, and need its ComputeDomain until they have gone.
-static bool clear_remains(const GkeJob *job, Error *error) {
+static bool delete_leftovers(const GkeJob *job, Error *error) {
     char *ours = string_format(
         "-l " GKE_MANAGER_LABEL "=moxie," GKE_INSTANCE_LABEL "=%s --timeout=%llds",
         job->launch->name, (long long)job->launch->recipe->launch.grace + SPARE_SECONDS);
@@ -178,7 +178,7 @@ static char *with_new_key(const GkeJob *job, const char *manifest) {
 
 // These are then deleted with it. A ComputeDomain is not: its daemons would go at once, and with
 // them the NVLink that the pods need in order to finish their step and save.
-static bool tie_to_job_set(const GkeJob *job, Error *error) {
+static bool set_owner_references(const GkeJob *job, Error *error) {
     const char *name = job->launch->name;
     char *uid, *claim = job->claims_rdma
                             ? string_format(" resourceclaimtemplate/%s" GKE_RDMA_SUFFIX, name)
@@ -200,16 +200,16 @@ static bool tie_to_job_set(const GkeJob *job, Error *error) {
 static bool create(const GkeJob *job, const char *objects, const Notes *notes, Error *error) {
     if (!kubectl(job, objects, NULL, error, "create --validate=strict --dry-run=server -f -"))
         return false;
-    char *made;
-    const bool ok = kubectl(job, objects, &made, error, "create --validate=strict -o name -f -");
-    for (char *end = strchr(made, '\n'); end; end = strchr(end, '\n'))
+    char *created;
+    const bool ok = kubectl(job, objects, &created, error, "create --validate=strict -o name -f -");
+    for (char *end = strchr(created, '\n'); end; end = strchr(end, '\n'))
         *end = end[1] ? ' ' : '\0';
     Error other;
-    if (ok && !tie_to_job_set(job, &other))
+    if (ok && !set_owner_references(job, &other))
         note(notes, "the job's other objects will not be deleted with it: %s", other.message);
-    if (!ok && *made && !kubectl(job, NULL, NULL, &other, "delete %s", made))
-        note(notes, "%s are left on the cluster: %s", made, other.message);
-    free(made);
+    if (!ok && *created && !kubectl(job, NULL, NULL, &other, "delete %s", created))
+        note(notes, "%s are left on the cluster: %s", created, other.message);
+    free(created);
     return ok;
 }
 
@@ -229,7 +229,7 @@ static char *submit(const Launch *launch, const char *manifest, const Notes *not
     char *objects = gke_job_open(&job, launch, NULL, error) ? with_new_key(&job, manifest) : NULL;
     const char *name_space = launch->recipe->gke.name_space;
     char *flag = name_space ? string_format(" -n %s", name_space) : string_copy(""), *answer = NULL;
-    if (objects && check_name_is_free(&job, flag, error) && clear_remains(&job, error) &&
+    if (objects && check_name_is_free(&job, flag, error) && delete_leftovers(&job, error) &&
         create(&job, objects, notes, error))
         answer = string_format("submitted the JobSet %s, whose folder is %s\n"
                                "  follow it:  kubectl logs%s -f -l " GKE_INSTANCE_LABEL

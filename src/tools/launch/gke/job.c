@@ -29,7 +29,7 @@ static const GkeMachine *find(const char *word, bool by_hardware) {
 }
 
 // Returns the machine that gke.machine names, or else the first one with the launch's GPU, or NULL.
-static const GkeMachine *gke_machine_for(const Launch *launch, Error *error) {
+static const GkeMachine *machine_for(const Launch *launch, Error *error) {
     const char *wanted = launch->recipe->gke.machine, *hardware = launch->hardware.name;
     const GkeMachine *usual = find(hardware, true), *m = wanted ? find(wanted, false) : usual;
     if (!m && wanted)
@@ -51,13 +51,13 @@ static const GkeMachine *gke_machine_for(const Launch *launch, Error *error) {
 }
 
 static bool check_job_name(const Launch *launch, Error *error) {
-    const int longest =
-        LONGEST_LABEL - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
-    if (strlen(launch->name) > (size_t)longest)
+    const int max_length =
+        MAX_LABEL_LENGTH - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
+    if (strlen(launch->name) > (size_t)max_length)
         return fail_input(error,
                           "launch.name may have at most %d characters, since the pods' names begin "
                           "with it and may have %d",
-                          longest, LONGEST_LABEL);
+                          max_length, MAX_LABEL_LENGTH);
     return gke_check_name(NAME_SERVICE, "launch.name", launch->name, error);
 }
 
@@ -132,11 +132,11 @@ static bool choose_network(GkeJob *job, Error *error) {
     const Launch *launch = job->launch;
     const GkeMachine *machine = job->machine;
     const GkeSettings *s = job->settings;
-    const bool is_spread = launch->nodes > 1;
-    job->fabric = is_spread ? machine->fabric : FABRIC_SOCKETS;
-    job->pod_gpus = is_spread ? machine->gpus : launch->node_ranks;
-    job->is_privileged = is_spread && s->privileged;
-    job->has_compute_domain = is_spread && machine->rack_nodes > 1;
+    const bool is_multi_node = launch->nodes > 1;
+    job->fabric = is_multi_node ? machine->fabric : FABRIC_SOCKETS;
+    job->pod_gpus = is_multi_node ? machine->gpus : launch->node_ranks;
+    job->is_privileged = is_multi_node && s->privileged;
+    job->has_compute_domain = is_multi_node && machine->rack_nodes > 1;
     job->claims_rdma = !s->host_network && job->fabric == FABRIC_RDMA_BY_CLAIM;
     job->names_networks =
         !s->host_network && (job->fabric == FABRIC_RDMA || job->fabric == FABRIC_TCPXO);
@@ -191,7 +191,7 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     return true;
 }
 
-static void note_what_is_unused(const GkeJob *job, const Notes *notes) {
+static void note_unused_settings(const GkeJob *job, const Notes *notes) {
     const struct {
         const char *key, *need;
         bool is_met;
@@ -218,7 +218,7 @@ static void note_what_is_unused(const GkeJob *job, const Notes *notes) {
 
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error) {
     const GkeSettings *s = &launch->recipe->gke;
-    *job = (GkeJob){launch, s, gke_machine_for(launch, error), .node_labels = json_object(),
+    *job = (GkeJob){launch, s, machine_for(launch, error), .node_labels = json_object(),
                     .requests = json_object()};
     bool ok = job->machine && check_names(launch, error) && check_variables(launch->recipe, error);
     for (size_t i = 0; ok && i < s->node_labels.count; i++)
@@ -228,7 +228,7 @@ bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *
     ok = ok && gke_read_volumes(job, error) && choose_network(job, error) &&
          choose_slices(job, notes, error);
     if (ok)
-        note_what_is_unused(job, notes);
+        note_unused_settings(job, notes);
     return ok;
 }
 

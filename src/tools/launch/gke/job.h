@@ -39,7 +39,7 @@ typedef struct {
 #define GKE_INSTANCE_LABEL "app.kubernetes.io/instance"
 
 // Beyond launch.grace, for the log's last lines and for the bucket's sidecar.
-enum { GKE_CLOSING_SECONDS = 30 };
+enum { GKE_SHUTDOWN_SECONDS = 30 };
 
 // Storage that all pods see.
 typedef struct {

@@ -9,20 +9,20 @@
 #define PLAIN_ENDS ", with a letter or digit at each end"
 
 typedef struct {
-    size_t shortest, longest;
-    const char *characters, *in_words;
-} Rule;
+    size_t min_length, max_length;
+    const char *characters, *description;
+} NameRule;
 
-static const Rule RULES[] = {
-    [NAME_SERVICE] = {1, LONGEST_LABEL, LOWER DIGITS "-",
+static const NameRule RULES[] = {
+    [NAME_SERVICE] = {1, MAX_LABEL_LENGTH, LOWER DIGITS "-",
                       "lower-case letters, digits and '-', with a letter first and no '-' last"},
-    [NAME_NAMESPACE] = {1, LONGEST_LABEL, LOWER DIGITS "-",
+    [NAME_NAMESPACE] = {1, MAX_LABEL_LENGTH, LOWER DIGITS "-",
                         "lower-case letters, digits and '-'" PLAIN_ENDS},
     [NAME_OBJECT] = {1, 253, LOWER DIGITS "-.",
                      "lower-case letters, digits, '-' and '.'" PLAIN_ENDS " and beside each '.'"},
-    [NAME_LABEL_KEY] = {1, LONGEST_LABEL, ANY_CASE DIGITS "-_.",
+    [NAME_LABEL_KEY] = {1, MAX_LABEL_LENGTH, ANY_CASE DIGITS "-_.",
                         "letters, digits, '-', '_' and '.'" PLAIN_ENDS ", after any DOMAIN/"},
-    [NAME_LABEL_VALUE] = {1, LONGEST_LABEL, ANY_CASE DIGITS "-_.",
+    [NAME_LABEL_VALUE] = {1, MAX_LABEL_LENGTH, ANY_CASE DIGITS "-_.",
                           "letters, digits, '-', '_' and '.'" PLAIN_ENDS},
     [NAME_BUCKET] = {3, 222, LOWER DIGITS "-_.",
                      "lower-case letters, digits, '-', '_' and '.'" PLAIN_ENDS
@@ -38,11 +38,12 @@ static bool is_alphanumeric(char c) {
     return c && strchr(ANY_CASE DIGITS, c);
 }
 
-static bool obeys(NameKind kind, const char *name) {
-    const Rule *rule = &RULES[kind];
+static bool follows_rule(NameKind kind, const char *name) {
+    const NameRule *rule = &RULES[kind];
     const size_t length = strlen(name);
-    if (length < rule->shortest || length > rule->longest || name[strspn(name, rule->characters)] ||
-        !is_alphanumeric(name[0]) || !is_alphanumeric(name[length - 1]))
+    if (length < rule->min_length || length > rule->max_length ||
+        name[strspn(name, rule->characters)] || !is_alphanumeric(name[0]) ||
+        !is_alphanumeric(name[length - 1]))
         return false;
     if (kind == NAME_OBJECT)
         return !strstr(name, "..") && !strstr(name, ".-") && !strstr(name, "-.");
@@ -52,18 +53,18 @@ static bool obeys(NameKind kind, const char *name) {
 static bool is_valid(NameKind kind, const char *name) {
     const char *slash = kind == NAME_LABEL_KEY ? strchr(name, '/') : NULL;
     if (!slash)
-        return obeys(kind, name);
+        return follows_rule(kind, name);
     char *domain = string_format("%.*s", (int)(slash - name), name);
-    const bool ok = obeys(NAME_OBJECT, domain) && obeys(kind, slash + 1);
+    const bool ok = follows_rule(NAME_OBJECT, domain) && follows_rule(kind, slash + 1);
     free(domain);
     return ok;
 }
 
 bool gke_check_name(NameKind kind, const char *key, const char *name, Error *error) {
-    const Rule *rule = &RULES[kind];
+    const NameRule *rule = &RULES[kind];
     return !name || is_valid(kind, name) ||
-           fail_input(error, "%s: '%.300s' must be %zu to %zu %s", key, name, rule->shortest,
-                      rule->longest, rule->in_words);
+           fail_input(error, "%s: '%.300s' must be %zu to %zu %s", key, name, rule->min_length,
+                      rule->max_length, rule->description);
 }
 
 bool gke_check_names(NameKind kind, const char *key, const StringList *names, Error *error) {

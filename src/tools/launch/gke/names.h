@@ -14,7 +14,7 @@ typedef enum {
     NAME_MOUNT_OPTION,
 } NameKind;
 
-enum { LONGEST_LABEL = 63 };
+enum { MAX_LABEL_LENGTH = 63 };
 
 // NULL is no name, and passes. `key` is the setting's, for the message.
 bool gke_check_name(NameKind kind, const char *key, const char *name, Error *error);

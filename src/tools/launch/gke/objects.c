@@ -78,9 +78,9 @@ static json_t *pod_failure_policy(void) {
 // it can run anything. A job that resumes is allowed more of them, and its first pod ends it when
 // they make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to go.
 static json_t *failure_policy(const GkeJob *job) {
-    enum { FURTHER_RESTARTS = 100 };
+    enum { EXTRA_RESTARTS = 100 };
     const int restarts =
-        (int)job->launch->recipe->launch.restarts + (gke_job_resumes(job) ? FURTHER_RESTARTS : 0);
+        (int)job->launch->recipe->launch.restarts + (gke_job_resumes(job) ? EXTRA_RESTARTS : 0);
     json_t *rules = json_array();
     GKE_APPEND(rules, "{ss ss s[s] s[o]}", "name", "badInput", "action", "FailJobSet",
                "onJobFailureReasons", "PodFailurePolicy", "onJobFailureMessagePatterns",

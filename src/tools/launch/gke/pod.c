@@ -20,7 +20,7 @@ typedef struct {
     const GkeJob *job;
     json_t *annotations, *volumes, *claims, *sidecars;
     json_t *variables, *mounts, *claim_names; // the container's
-} Pod;
+} PodBuilder;
 
 static json_t *unless_empty(json_t *collection) {
     if (json_array_size(collection) || json_object_size(collection))
@@ -29,7 +29,7 @@ static json_t *unless_empty(json_t *collection) {
     return NULL;
 }
 
-static void annotate(Pod *pod, const char *key, const char *value) {
+static void annotate(PodBuilder *pod, const char *key, const char *value) {
     GKE_PUT(pod->annotations, key, "s", value);
 }
 
@@ -37,7 +37,7 @@ static void set_variable(json_t *variables, const char *name, const char *value)
     GKE_APPEND(variables, "{ss ss}", "name", name, "value", value);
 }
 
-static void pass_field(Pod *pod, const char *name, const char *field) {
+static void pass_field(PodBuilder *pod, const char *name, const char *field) {
     GKE_APPEND(pod->variables, "{ss s{s{ss}}}", "name", name, "valueFrom", "fieldRef", "fieldPath",
                field);
 }
@@ -47,21 +47,21 @@ static void mount(json_t *mounts, const char *volume, const char *path) {
 }
 
 // It takes over `source`.
-static void add_volume(Pod *pod, const char *name, const char *kind, json_t *source) {
+static void add_volume(PodBuilder *pod, const char *name, const char *kind, json_t *source) {
     GKE_APPEND(pod->volumes, "{ss so}", "name", name, kind, source);
 }
 
-static void add_host_folder(Pod *pod, const char *name, const char *path) {
+static void add_host_folder(PodBuilder *pod, const char *name, const char *path) {
     add_volume(pod, name, "hostPath", gke_pack("{ss}", "path", path));
 }
 
-static void add_claim(Pod *pod, const char *name, const char *suffix) {
+static void add_claim(PodBuilder *pod, const char *name, const char *suffix) {
     GKE_APPEND(pod->claims, "{ss ss+}", "name", name, "resourceClaimTemplateName",
                pod->job->launch->name, suffix);
     GKE_APPEND(pod->claim_names, "{ss}", "name", name);
 }
 
-static void add_basics(Pod *pod) {
+static void add_basics(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     annotate(pod, "kubectl.kubernetes.io/default-container", GKE_CONTAINER);
     pass_field(pod, "JOB_COMPLETION_INDEX",
@@ -87,25 +87,26 @@ static void add_basics(Pod *pod) {
 }
 
 // GKE adds gcsfuse as a sidecar, which is stopped only after the container has saved and gone.
-static void add_bucket(Pod *pod, const GkeVolume *bucket) {
+static void add_bucket(PodBuilder *pod, const GkeVolume *bucket) {
     const GkeSettings *s = pod->job->settings;
     annotate(pod, "gke-gcsfuse/volumes", "true");
     annotate(pod, "gke-gcsfuse/cpu-limit", "0");
     annotate(pod, "gke-gcsfuse/memory-limit", "0");
     annotate(pod, "gke-gcsfuse/ephemeral-storage-limit", "0");
-    char *further = string_list_join(&s->mount_options, ",");
+    char *extra_options = string_list_join(&s->mount_options, ",");
     // On the node's network, gcsfuse would otherwise act as the node, whatever account is named.
-    json_t *attributes = gke_pack("{ss ss++ ss*}", "bucketName", bucket->name, "mountOptions",
-                                  MOUNT_OPTIONS, *further ? "," : "", further, "hostNetworkPodKSA",
-                                  s->host_network && s->service_account ? "true" : NULL);
-    free(further);
+    json_t *attributes =
+        gke_pack("{ss ss++ ss*}", "bucketName", bucket->name, "mountOptions", MOUNT_OPTIONS,
+                 *extra_options ? "," : "", extra_options, "hostNetworkPodKSA",
+                 s->host_network && s->service_account ? "true" : NULL);
+    free(extra_options);
     add_volume(pod, "bucket", "csi",
                gke_pack("{ss so}", "driver", "gcsfuse.csi.storage.gke.io", "volumeAttributes",
                         attributes));
     mount(pod->mounts, "bucket", bucket->path);
 }
 
-static void add_shared_volume(Pod *pod, size_t index) {
+static void add_shared_volume(PodBuilder *pod, size_t index) {
     const GkeVolume *volume = &pod->job->volumes[index];
     if (volume->is_bucket) {
         add_bucket(pod, volume);
@@ -117,7 +118,7 @@ static void add_shared_volume(Pod *pod, size_t index) {
     free(name);
 }
 
-static void name_networks(Pod *pod) {
+static void name_networks(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     const StringList *given = &job->settings->networks;
     const bool is_tcpxo = job->fabric == FABRIC_TCPXO;
@@ -137,7 +138,7 @@ static void name_networks(Pod *pod) {
 }
 
 // GKE's device injector reads this.
-static void give_devices_to_daemon(Pod *pod) {
+static void give_devices_to_daemon(PodBuilder *pod) {
     StringList lines = {0};
     for (int gpu = 0; gpu < pod->job->machine->gpus; gpu++)
         string_list_take(&lines, string_format("- path: /dev/nvidia%d\n", gpu));
@@ -150,7 +151,7 @@ static void give_devices_to_daemon(Pod *pod) {
 }
 
 // A sidecar: the container starts once it is healthy, and ends before it.
-static void add_tcpxo_daemon(Pod *pod) {
+static void add_tcpxo_daemon(PodBuilder *pod) {
     static const char HEALTH_FILE[] = "/run/health-check";
     const GkeJob *job = pod->job;
     json_t *variables = json_array(), *mounts = json_array();
@@ -178,7 +179,7 @@ static void add_tcpxo_daemon(Pod *pod) {
 }
 
 // The driver's folder may also have an NCCL and its plugins. They are wanted only for TCPXO.
-static void set_up_nccl(Pod *pod) {
+static void set_up_nccl(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     json_t *variables = pod->variables;
     const bool has_gib = job->fabric >= FABRIC_RDMA;
@@ -212,7 +213,7 @@ static void set_up_nccl(Pod *pod) {
 #define RACK_LABEL "cloud.google.com/gce-topology-subblock"
 
 // Kueue fills the slices in the order of the pods' indices.
-static void gke_ask_for_placement(const GkeJob *job, json_t *annotations) {
+static void ask_for_placement(const GkeJob *job, json_t *annotations) {
     const Topology topology = job->settings->topology;
     if (topology == TOPOLOGY_NONE || job->launch->nodes == 1)
         return;
@@ -233,7 +234,7 @@ static void require_label(json_t *terms, const char *key, const char *value) {
     GKE_APPEND(terms, "{ss ss s[s]}", "key", key, "operator", "In", "values", value);
 }
 
-static json_t *gke_affinity(const GkeJob *job) {
+static json_t *affinity(const GkeJob *job) {
     static const char REQUIRED[] = "requiredDuringSchedulingIgnoredDuringExecution";
     const GkeSettings *s = job->settings;
     json_t *terms = json_array();
@@ -255,7 +256,7 @@ static void tolerate(json_t *list, const char *taint) {
     GKE_APPEND(list, "{ss ss}", "key", taint, "operator", "Exists");
 }
 
-static json_t *gke_tolerations(const GkeJob *job) {
+static json_t *tolerations(const GkeJob *job) {
     json_t *list = json_array();
     tolerate(list, "nvidia.com/gpu");
     tolerate(list, "cloud.google.com/impending-node-termination");
@@ -267,7 +268,7 @@ static json_t *gke_tolerations(const GkeJob *job) {
     return list;
 }
 
-static json_t *container(const Pod *pod) {
+static json_t *container(const PodBuilder *pod) {
     const GkeJob *job = pod->job;
     json_t *c = gke_pack("{ss ss s[ss] so}", "name", GKE_CONTAINER, "image",
                          job->launch->recipe->launch.image, "command", "bash",
@@ -285,12 +286,12 @@ static json_t *container(const Pod *pod) {
 }
 
 // It takes over the pod's parts, but for the annotations.
-static json_t *pod_spec(const Pod *pod) {
+static json_t *pod_spec(const PodBuilder *pod) {
     const GkeJob *job = pod->job;
     const GkeSettings *s = job->settings;
     json_t *spec = gke_pack(
         "{ss si ss sb ss sb sb ss* ss*}", "restartPolicy", "Never", "terminationGracePeriodSeconds",
-        (int)job->launch->recipe->launch.grace + GKE_CLOSING_SECONDS, "subdomain",
+        (int)job->launch->recipe->launch.grace + GKE_SHUTDOWN_SECONDS, "subdomain",
         job->launch->name, "hostNetwork", s->host_network, "dnsPolicy",
         s->host_network ? "ClusterFirstWithHostNet" : "ClusterFirst", "hostIPC", job->is_privileged,
         "enableServiceLinks", false, "serviceAccountName", s->service_account, "priorityClassName",
@@ -298,8 +299,8 @@ static json_t *pod_spec(const Pod *pod) {
     json_t *rest = gke_pack(
         "{so* so* so so so* so* s[o] so}", "imagePullSecrets",
         s->pull_secret ? gke_pack("[{ss}]", "name", s->pull_secret) : NULL, "nodeSelector",
-        unless_empty(json_incref(job->node_labels)), "affinity", gke_affinity(job), "tolerations",
-        gke_tolerations(job), "resourceClaims", unless_empty(pod->claims), "initContainers",
+        unless_empty(json_incref(job->node_labels)), "affinity", affinity(job), "tolerations",
+        tolerations(job), "resourceClaims", unless_empty(pod->claims), "initContainers",
         unless_empty(pod->sidecars), "containers", container(pod), "volumes", pod->volumes);
     json_object_update(spec, rest);
     json_decref(rest);
@@ -307,8 +308,8 @@ static json_t *pod_spec(const Pod *pod) {
 }
 
 json_t *gke_pod_template(const GkeJob *job) {
-    Pod pod = {job,          json_object(), json_array(), json_array(),
-               json_array(), json_array(),  json_array(), json_array()};
+    PodBuilder pod = {job,          json_object(), json_array(), json_array(),
+                      json_array(), json_array(),  json_array(), json_array()};
     add_basics(&pod);
     for (size_t i = 0; i < job->volume_count; i++)
         add_shared_volume(&pod, i);
@@ -319,7 +320,7 @@ json_t *gke_pod_template(const GkeJob *job) {
         add_claim(&pod, "rdma", GKE_RDMA_SUFFIX);
     if (job->names_networks)
         name_networks(&pod);
-    gke_ask_for_placement(job, pod.annotations);
+    ask_for_placement(job, pod.annotations);
     return gke_pack("{s{so so} so}", "metadata", "labels", gke_labels(job), "annotations",
                     pod.annotations, "spec", pod_spec(&pod));
 }

@@ -10,7 +10,7 @@
 
 #define SCHEME "gs://"
 
-static bool has_step(const char *path, const char *step) {
+static bool has_component(const char *path, const char *step) {
     for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
         if (path_is_within(slash + 1, step))
             return true;
@@ -29,8 +29,8 @@ static bool check_mount(const GkeJob *job, const GkeVolume *volume, const char *
     static const char *const TAKEN[] = {GKE_OWN_FOLDER, "/bin",  "/dev", "/etc",
                                         "/lib",         "/proc", "/sys", "/usr"};
     const char *path = volume->path;
-    if (*path != '/' || has_step(path, "") || has_step(path, ".") || has_step(path, "..") ||
-        strpbrk(path, ":\r\n"))
+    if (*path != '/' || has_component(path, "") || has_component(path, ".") ||
+        has_component(path, "..") || strpbrk(path, ":\r\n"))
         return fail_input(error,
                           "%s: '%s' must be a plain absolute path such as /data, with no "
                           "colon or line break",
@@ -75,7 +75,7 @@ bool gke_read_volumes(GkeJob *job, Error *error) {
 }
 
 static const GkeVolume *volume_with(const GkeJob *job, const char *path) {
-    for (size_t i = 0; i < job->volume_count && !has_step(path, ".."); i++) {
+    for (size_t i = 0; i < job->volume_count && !has_component(path, ".."); i++) {
         if (path_is_within(path, job->volumes[i].path))
             return &job->volumes[i];
     }

@@ -9,7 +9,7 @@
 #include "config/variables.h"
 
 // Shorter values, such as "1" and "false", are switches, and would be found in any text.
-enum { SHORTEST_SECRET = 6 };
+enum { MIN_SECRET_LENGTH = 6 };
 
 // Output is masked a line at a time, so each line of a value counts alone.
 static void add_value(StringList *secrets, const char *value) {
@@ -18,7 +18,7 @@ static void add_value(StringList *secrets, const char *value) {
         size_t length = line;
         while (value[length - 1] == ' ' || value[length - 1] == '\t')
             length--;
-        if (length >= SHORTEST_SECRET)
+        if (length >= MIN_SECRET_LENGTH)
             string_list_take(secrets, string_format("%.*s", (int)length, value));
         value += line;
     }
@@ -37,8 +37,8 @@ static bool is_inherited_secret(const char *name, const char *value) {
     return text_has_credential(value) || (strcasecmp(word, "PROXY") == 0 && strchr(value, '@'));
 }
 
-void secrets_gather(StringList *secrets, const StringList *environment,
-                    const StringList *recipe_env) {
+void secrets_collect(StringList *secrets, const StringList *environment,
+                     const StringList *recipe_env) {
     for (size_t i = 0; i < environment->count; i++) {
         char *value = string_copy(environment->items[i]), *name = strsep(&value, "=");
         if (value && (starts_with(name, CARRIED_PREFIX) || is_inherited_secret(name, value)))
@@ -101,14 +101,14 @@ static void end_stream(LineReader *reader, const Notes *lines) {
 }
 
 bool lines_read(LineReader *reader, const Notes *lines) {
-    char bytes[LONGEST_LINE];
+    char bytes[MAX_LINE_BYTES];
     const ssize_t count = reader->fd < 0 ? 0 : read(reader->fd, bytes, sizeof bytes);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR))
         end_stream(reader, lines);
     for (ssize_t i = 0; i < count; i++) {
         if (bytes[i] == '\n')
             end_line(reader, lines);
-        else if (reader->size == LONGEST_LINE)
+        else if (reader->size == MAX_LINE_BYTES)
             reader->overflowed = true;
         else if (bytes[i])
             reader->text[reader->size++] = bytes[i];

@@ -18,11 +18,11 @@
 #include "tools/launch/node/numa.h"
 #include "tools/launch/node/supervisor.h"
 
-static const double LINGER_SECONDS = 30;
+static const double FAILURE_GRACE_SECONDS = 30;
 
-enum { LONGEST_LOG_NAME = 200 };
+enum { MAX_LOG_NAME_LENGTH = 200 };
 
-static bool on_gpus(const Node *node) {
+static bool on_gpus(const NodeConfig *node) {
     return node->recipe->train.device == DEVICE_CUDA;
 }
 
@@ -31,16 +31,16 @@ static bool is_plain_name(const char *name) {
         if (*c == '/' || (unsigned char)*c < ' ')
             return false;
     }
-    return *name && *name != '.' && strlen(name) <= LONGEST_LOG_NAME;
+    return *name && *name != '.' && strlen(name) <= MAX_LOG_NAME_LENGTH;
 }
 
-static bool check(const Node *node, Error *error) {
+static bool check(const NodeConfig *node, Error *error) {
     const char *secret = getenv("MOXIE_JOB_SECRET");
     if (node->log_name && !is_plain_name(node->log_name))
         return fail_input(error,
                           "--log-name must be a file's name of at most %d bytes, with no slash, "
                           "control character or leading dot",
-                          LONGEST_LOG_NAME);
+                          MAX_LOG_NAME_LENGTH);
     if (node->nodes == 1)
         return true;
     if (!on_gpus(node))
@@ -54,7 +54,7 @@ static bool check(const Node *node, Error *error) {
 }
 
 // Two jobs on one machine must not both take the default.
-static int choose_port(const Node *node) {
+static int choose_port(const NodeConfig *node) {
     Address address = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
     const int listener =
         node->nodes > 1 || recipe_gives(node->recipe, "launch.port") ? -1 : listen_at(&address);
@@ -69,7 +69,7 @@ static void append_words(StringList *list, const StringList *words) {
         string_list_take(list, string_copy(words->items[i]));
 }
 
-static StringList job_environment(const Node *node) {
+static StringList job_environment(const NodeConfig *node) {
     StringList environment = environment_inherit(is_launchers_variable);
     const char *secret = variables_find(&environment, "MOXIE_JOB_SECRET");
     environment_set(&environment, "WORLD_SIZE=%d", node->nodes * node->ranks);
@@ -82,20 +82,20 @@ static StringList job_environment(const Node *node) {
     return environment;
 }
 
-static void add_ranks(Supervision *plan, const Node *node) {
+static void add_ranks(SupervisorConfig *config, const NodeConfig *node) {
     StringList environment = job_environment(node);
     for (int local = 0; local < node->ranks; local++) {
         const int rank = node->index * node->ranks + local;
-        Child *child = &plan->children[plan->count++];
-        *child = (Child){string_format("rank %d", rank), .leads = rank == 0};
+        ChildSpec *child = &config->children[config->count++];
+        *child = (ChildSpec){string_format("rank %d", rank), .is_rank_zero = rank == 0};
         append_words(&child->command, &node->train);
         append_words(&child->environment, &environment);
         environment_set(&child->environment, "RANK=%d", rank);
         environment_set(&child->environment, "LOCAL_RANK=%d", local);
     }
     string_list_free(&environment);
-    plan->stop_signal = SIGTERM;
-    plan->end_signal = SIGKILL;
+    config->stop_signal = SIGTERM;
+    config->kill_signal = SIGKILL;
 }
 
 // With Slurm's variables, mpirun would spread the ranks over the whole allocation.
@@ -105,7 +105,7 @@ static bool misleads_mpirun(const char *entry) {
 
 // Preloads the library that keeps mpirun's sockets on the loopback address. The library is a file
 // in this process's memory, `*fd`, and the ranks get the LD_PRELOAD that the user gave.
-static bool keep_on_loopback(Child *child, const Mpirun *mpirun, int *fd, Error *error) {
+static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Error *error) {
     if (!mpirun->preload)
         return true;
     if ((*fd = memfd_create("moxie-loopback", MFD_CLOEXEC)) < 0)
@@ -124,60 +124,61 @@ static bool keep_on_loopback(Child *child, const Mpirun *mpirun, int *fd, Error 
 }
 
 // mpirun answers SIGTERM by killing its ranks before they can save, but it passes SIGUSR1 on.
-static bool add_mpirun(Supervision *plan, const Node *node, int *preload, Error *error) {
-    Child *child = &plan->children[plan->count++];
-    *child = (Child){string_copy("mpirun"), .leads = true,
-                     .environment = environment_inherit(misleads_mpirun)};
-    plan->stop_signal = SIGUSR1;
-    plan->end_signal = SIGTERM;
+static bool add_mpirun(SupervisorConfig *config, const NodeConfig *node, int *preload,
+                       Error *error) {
+    ChildSpec *child = &config->children[config->count++];
+    *child = (ChildSpec){string_copy("mpirun"), .is_rank_zero = true,
+                         .environment = environment_inherit(misleads_mpirun)};
+    config->stop_signal = SIGUSR1;
+    config->kill_signal = SIGTERM;
     const bool ok = mpirun_command(&child->command, node->mpirun, node->ranks, error) &&
                     keep_on_loopback(child, node->mpirun, preload, error);
     append_words(&child->command, &node->train);
     return ok;
 }
 
-static char *greeting_of(const Node *node) {
+static char *banner_of(const NodeConfig *node) {
     const int first = node->index * node->ranks;
     char *ranks = node->ranks > 1 ? string_format("ranks %d-%d", first, first + node->ranks - 1)
                                   : string_format("rank %d", first);
-    char *greeting = string_format("node    %d (%s) has %s of %d", node->index, host_name().text,
-                                   ranks, node->nodes * node->ranks);
+    char *banner = string_format("node    %d (%s) has %s of %d", node->index, host_name().text,
+                                 ranks, node->nodes * node->ranks);
     free(ranks);
-    return greeting;
+    return banner;
 }
 
-bool node_run(const Node *node, const Notes *output, int *status, Error *error) {
+bool node_run(const NodeConfig *node, const Notes *output, int *status, Error *error) {
     if (!check(node, error))
         return false;
-    char *greeting = greeting_of(node), *log_name = string_format("node-%d", node->index);
+    char *banner = banner_of(node), *log_name = string_format("node-%d", node->index);
     const LogSettings log =
         log_settings(node->recipe, node->log_folder, node->log_name ? node->log_name : log_name);
     const double grace = (double)node->recipe->launch.grace;
-    Supervision plan = {allocate((size_t)node->ranks, sizeof(Child)),
-                        .greeting = greeting,
-                        .grace = grace,
-                        .linger = fmin(grace, LINGER_SECONDS),
-                        .log = node->log_folder ? &log : NULL,
-                        .last_words = node->last_words,
-                        .output = output,
-                        .recipe_env = &node->recipe->env};
+    SupervisorConfig config = {allocate((size_t)node->ranks, sizeof(ChildSpec)),
+                               .banner = banner,
+                               .grace = grace,
+                               .failure_grace = fmin(grace, FAILURE_GRACE_SECONDS),
+                               .log = node->log_folder ? &log : NULL,
+                               .termination_log = node->termination_log,
+                               .output = output,
+                               .recipe_env = &node->recipe->env};
     bool ok = true;
     int preload = -1;
     if (on_gpus(node) || node->ranks == 1)
-        add_ranks(&plan, node);
+        add_ranks(&config, node);
     else
-        ok = add_mpirun(&plan, node, &preload, error);
+        ok = add_mpirun(&config, node, &preload, error);
     if (ok)
-        *status = supervise(&plan);
-    for (Child *child = plan.children; child < plan.children + plan.count; child++) {
+        *status = supervise(&config);
+    for (ChildSpec *child = config.children; child < config.children + config.count; child++) {
         free(child->name);
         string_list_free(&child->command);
         string_list_free(&child->environment);
     }
     if (preload >= 0)
         close(preload);
-    free(plan.children);
+    free(config.children);
     free(log_name);
-    free(greeting);
+    free(banner);
     return ok;
 }

@@ -11,10 +11,10 @@ typedef struct {
     int nodes, index;
     const char *leader;                // the first node's name or address; one node needs none
     const char *log_folder, *log_name; // NULL for no log, and for the default name
-    const char *last_words;            // see Supervision
+    const char *termination_log;       // see Supervision
     const Mpirun *mpirun;              // see mpi_launcher()
-} Node;
+} NodeConfig;
 
 // Fails only if it starts nothing. Otherwise `*status` is the ranks', and `output` has had their
 // lines. The caller must have put the recipe's `env` into force, and have no other thread.
-bool node_run(const Node *node, const Notes *output, int *status, Error *error);
+bool node_run(const NodeConfig *node, const Notes *output, int *status, Error *error);

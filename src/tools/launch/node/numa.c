@@ -15,11 +15,11 @@
 
 typedef struct {
     char text[8192];
-} Attribute;
+} SysfsValue;
 
 // Empty if it cannot be read. It frees the path. Such a file's size says nothing of its content.
-static Attribute read_attribute(char *path) {
-    Attribute value = {0};
+static SysfsValue read_attribute(char *path) {
+    SysfsValue value = {0};
     FILE *file = fopen(path, "re");
     if (file && !fgets(value.text, sizeof value.text, file))
         value.text[0] = '\0';
@@ -30,7 +30,7 @@ static Attribute read_attribute(char *path) {
 }
 
 // As "0-35,72-107".
-static cpu_set_t parse_list(Attribute list) {
+static cpu_set_t parse_list(SysfsValue list) {
     cpu_set_t set;
     CPU_ZERO(&set);
     for (char *at = list.text; isdigit((unsigned char)*at); at += *at == ',') {
@@ -42,7 +42,7 @@ static cpu_set_t parse_list(Attribute list) {
     return set;
 }
 
-static Attribute node_attribute(const char *sysfs, int node, const char *name) {
+static SysfsValue node_attribute(const char *sysfs, int node, const char *name) {
     return read_attribute(string_format("%s/devices/system/node/node%d/%s", sysfs, node, name));
 }
 
@@ -56,26 +56,27 @@ static int nearest_with_cores(const char *sysfs, int node) {
         return node;
     const cpu_set_t online =
         parse_list(read_attribute(string_format("%s/devices/system/node/online", sysfs)));
-    Attribute distances = node_attribute(sysfs, node, "distance");
+    SysfsValue distances = node_attribute(sysfs, node, "distance");
     char *at = distances.text;
     int nearest = -1;
-    long least = LONG_MAX;
+    long min_distance = LONG_MAX;
     for (int other = 0; other < CPU_SETSIZE; other++) {
         const long distance = CPU_ISSET((size_t)other, &online) ? strtol(at, &at, 10) : 0;
-        if (distance > 0 && distance < least && has_cores(sysfs, other)) {
+        if (distance > 0 && distance < min_distance && has_cores(sysfs, other)) {
             nearest = other;
-            least = distance;
+            min_distance = distance;
         }
     }
     return nearest;
 }
 
-bool numa_find(NumaPlace *place, const char *sysfs, const char *pci_address,
+bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                const cpu_set_t *allowed, Error *error) {
     char *path = string_format("%s/bus/pci/devices/%s/numa_node", sysfs, pci_address);
-    const Attribute said = read_attribute(path);
-    const long own = isdigit((unsigned char)said.text[0]) ? strtol(said.text, NULL, 10) : -1;
-    place->node = own >= 0 && own < CPU_SETSIZE ? nearest_with_cores(sysfs, (int)own) : -1;
+    const SysfsValue value = read_attribute(path);
+    const long gpu_node = isdigit((unsigned char)value.text[0]) ? strtol(value.text, NULL, 10) : -1;
+    place->node =
+        gpu_node >= 0 && gpu_node < CPU_SETSIZE ? nearest_with_cores(sysfs, (int)gpu_node) : -1;
     if (place->node < 0)
         return fail_run(error, "the system does not say which NUMA node its GPU (%s) is on",
                         pci_address);
@@ -108,7 +109,7 @@ static bool prefer_memory(int node) {
 
 void numa_bind(const char *sysfs, const char *pci_address, const Notes *notes) {
     cpu_set_t allowed;
-    NumaPlace place;
+    NumaPlacement place;
     Error error;
     const bool bound = (omp_get_proc_bind() == omp_proc_bind_false ||
                         fail_run(&error, "OMP_PROC_BIND or OMP_PLACES places its threads")) &&

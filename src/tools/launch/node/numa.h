@@ -11,11 +11,11 @@
 typedef struct {
     int node;
     cpu_set_t cores;
-} NumaPlace;
+} NumaPlacement;
 
 // The NUMA node of that PCI device, or the nearest that has cores, and those of its cores that are
 // `allowed`. `sysfs` is /sys.
-bool numa_find(NumaPlace *place, const char *sysfs, const char *pci_address,
+bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                const cpu_set_t *allowed, Error *error);
 
 // Moves all of this process's threads there. The node's memory is preferred by this thread and by

@@ -16,34 +16,35 @@
 #include "tools/launch/node/lines.h"
 
 // A process that waits for a hung mount or GPU does not feel even SIGKILL.
-static const double TEND_SECONDS = 0.05, DYING_SECONDS = 10;
+static const double POLL_SECONDS = 0.05, KILL_WAIT_SECONDS = 10;
 
 // After a failure, ranks that have met end each other, and are left this share of their time to say
 // why. Those that still wait to meet have to be told.
-static const double UNTOLD_SHARE = 1.0 / 15;
+static const double SELF_EXIT_FRACTION = 1.0 / 15;
 
 typedef struct Supervisor Supervisor;
 
 typedef struct {
     Supervisor *supervisor;
-    const Child *child;
+    const ChildSpec *child;
     pid_t id; // 0 unless it runs
     LineReader reader;
-    char *complaint; // its last line of error
-} Running;
+    char *last_error; // its last line of error
+} ChildState;
 
 struct Supervisor {
-    const Supervision *plan;
-    Running *all;
+    const SupervisorConfig *config;
+    ChildState *children;
     size_t alive;
     StringList secrets;
     NodeLog log;
-    bool asked_to_stop, dismissed, killed;
-    double dismissal, deadline; // when the rest are told to stop after a failure, and are killed
+    bool asked_to_stop, told_survivors, killed;
+    double tell_survivors_at,
+        deadline; // when the rest are told to stop after a failure, and are killed
     int status;
-    bool settled; // no later exit changes the status
-    const Running *culprit;
-    char verdict[256];
+    bool status_is_final; // no later exit changes the status
+    const ChildState *failed_child;
+    char failure[256];
 };
 
 void stop_signals(sigset_t *signals) {
@@ -60,72 +61,73 @@ static bool is_stop_signal(int number) {
     return number == SIGTERM || number == SIGINT || number == SIGUSR1 || number == SIGHUP;
 }
 
-static PRINTF_LIKE(2) void say(Supervisor *s, const char *format, ...) {
+static PRINTF_LIKE(2) void log_line(Supervisor *s, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     char *text = string_vformat(format, arguments);
     va_end(arguments);
     char *line = secrets_mask(&s->secrets, text);
-    s->plan->output->write(s->plan->output->context, line);
+    s->config->output->write(s->config->output->context, line);
     node_log_add(&s->log, line);
     free(line);
     free(text);
 }
 
-static void say_note(void *supervisor, const char *message) {
-    say(supervisor, "note: %s", message);
+static void log_note(void *supervisor, const char *message) {
+    log_line(supervisor, "note: %s", message);
 }
 
-static void pass_on(void *context, const char *line) {
-    Running *r = context;
-    if (r->child->leads)
-        say(r->supervisor, "%s", line);
+static void forward_line(void *context, const char *line) {
+    ChildState *r = context;
+    if (r->child->is_rank_zero)
+        log_line(r->supervisor, "%s", line);
     else
-        say(r->supervisor, "[%s] %s", r->child->name, line);
+        log_line(r->supervisor, "[%s] %s", r->child->name, line);
     if (starts_with(line, "moxie:") || starts_with(line, "moxie,")) {
-        free(r->complaint);
-        r->complaint = string_copy(line);
+        free(r->last_error);
+        r->last_error = string_copy(line);
     }
 }
 
 static void signal_all(const Supervisor *s, int number) {
-    for (const Running *r = s->all; r < s->all + s->plan->count; r++) {
+    for (const ChildState *r = s->children; r < s->children + s->config->count; r++) {
         if (r->id > 0)
             kill(-r->id, number);
     }
 }
 
-static void allow(Supervisor *s, double seconds) {
+static void limit_deadline(Supervisor *s, double seconds) {
     s->deadline = fmin(s->deadline, monotonic_seconds() + seconds);
 }
 
-static void blame(Supervisor *s, const Running *r, int status, const char *what) {
+static void record_failure(Supervisor *s, const ChildState *r, int status, const char *what) {
     s->status = status;
-    s->culprit = r;
+    s->failed_child = r;
     // Status 1 is also how the others follow a rank that has died, which may be reaped after them.
-    s->settled = status != EXIT_FAILURE;
-    snprintf(s->verdict, sizeof s->verdict, "%s %s", r->child->name, what);
-    s->dismissal = fmin(s->dismissal, monotonic_seconds() + UNTOLD_SHARE * s->plan->linger);
-    allow(s, s->plan->linger);
+    s->status_is_final = status != EXIT_FAILURE;
+    snprintf(s->failure, sizeof s->failure, "%s %s", r->child->name, what);
+    s->tell_survivors_at = fmin(
+        s->tell_survivors_at, monotonic_seconds() + SELF_EXIT_FRACTION * s->config->failure_grace);
+    limit_deadline(s, s->config->failure_grace);
 }
 
-static void judge(Supervisor *s, const Running *r, bool signalled, int code) {
+static void handle_exit(Supervisor *s, const ChildState *r, bool signalled, int code) {
     char what[128];
     const bool stopped = is_stop_signal(signalled ? code : code - 128);
-    allow(s, s->plan->grace);
-    if (s->settled || s->killed || (!signalled && (code == 0 || s->culprit)))
+    limit_deadline(s, s->config->grace);
+    if (s->status_is_final || s->killed || (!signalled && (code == 0 || s->failed_child)))
         return;
     if (stopped && !signalled) {
         s->status = EXIT_STOPPED;
-    } else if (stopped && (s->asked_to_stop || !s->dismissed)) {
-        blame(s, r, EXIT_STOPPED, "was stopped as it started, with nothing to save");
+    } else if (stopped && (s->asked_to_stop || !s->told_survivors)) {
+        record_failure(s, r, EXIT_STOPPED, "was stopped as it started, with nothing to save");
     } else if (!stopped && signalled) {
         snprintf(what, sizeof what, "was killed by signal %d (%s)%s", code, strsignal(code),
                  code == SIGKILL ? ", as when memory runs out" : "");
-        blame(s, r, 128 + code, what);
+        record_failure(s, r, 128 + code, what);
     } else if (!stopped) {
         snprintf(what, sizeof what, "exited with status %d", code);
-        blame(s, r, code, what);
+        record_failure(s, r, code, what);
     }
 }
 
@@ -134,14 +136,14 @@ static void reap(Supervisor *s) {
     for (siginfo_t end;
          end.si_pid = 0, waitid(P_ALL, 0, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid;
          waitpid(end.si_pid, NULL, 0)) {
-        for (Running *r = s->all; r < s->all + s->plan->count; r++) {
+        for (ChildState *r = s->children; r < s->children + s->config->count; r++) {
             if (r->id != end.si_pid)
                 continue;
             kill(-r->id, SIGKILL);
             r->id = 0;
             s->alive--;
-            lines_close(&r->reader, &(Notes){pass_on, r});
-            judge(s, r, end.si_code != CLD_EXITED, end.si_status);
+            lines_close(&r->reader, &(Notes){forward_line, r});
+            handle_exit(s, r, end.si_code != CLD_EXITED, end.si_status);
         }
     }
 }
@@ -153,7 +155,7 @@ static void suspend(const Supervisor *s) {
     signal_all(s, SIGCONT);
 }
 
-static void take_signals(Supervisor *s, int signals) {
+static void handle_signals(Supervisor *s, int signals) {
     for (struct signalfd_siginfo got; read(signals, &got, sizeof got) == sizeof got;) {
         const int number = (int)got.ssi_signo;
         if (number == SIGTSTP)
@@ -161,45 +163,45 @@ static void take_signals(Supervisor *s, int signals) {
         if (!is_stop_signal(number) || s->asked_to_stop)
             continue;
         s->asked_to_stop = true;
-        signal_all(s, s->plan->stop_signal);
-        allow(s, s->plan->grace);
-        say(s, "note: %s: the ranks have %g s to finish the step and save", strsignal(number),
-            s->plan->grace);
+        signal_all(s, s->config->stop_signal);
+        limit_deadline(s, s->config->grace);
+        log_line(s, "note: %s: the ranks have %g s to finish the step and save", strsignal(number),
+                 s->config->grace);
     }
 }
 
-static void kill_the_rest(Supervisor *s) {
-    for (const Running *r = s->all; r < s->all + s->plan->count; r++) {
-        if (r->id > 0 && !s->culprit)
-            blame(s, r, 128 + SIGKILL, "did not end within launch.grace, and was killed");
+static void kill_survivors(Supervisor *s) {
+    for (const ChildState *r = s->children; r < s->children + s->config->count; r++) {
+        if (r->id > 0 && !s->failed_child)
+            record_failure(s, r, 128 + SIGKILL, "did not end within launch.grace, and was killed");
         else if (r->id > 0)
-            say(s, "note: %s did not end, and was killed", r->child->name);
+            log_line(s, "note: %s did not end, and was killed", r->child->name);
     }
-    signal_all(s, s->plan->end_signal);
+    signal_all(s, s->config->kill_signal);
     s->killed = true;
-    s->deadline = monotonic_seconds() + DYING_SECONDS;
+    s->deadline = monotonic_seconds() + KILL_WAIT_SECONDS;
 }
 
-static void attend(Supervisor *s, int signals) {
-    const size_t count = s->plan->count;
+static void monitor(Supervisor *s, int signals) {
+    const size_t count = s->config->count;
     struct pollfd *polls = allocate(count + 1, sizeof *polls);
     while (s->alive && !(s->killed && monotonic_seconds() > s->deadline)) {
         for (size_t i = 0; i < count; i++)
-            polls[i] = (struct pollfd){s->all[i].reader.fd, POLLIN};
+            polls[i] = (struct pollfd){s->children[i].reader.fd, POLLIN};
         polls[count] = (struct pollfd){signals, POLLIN};
-        poll_until(polls, (int)count + 1, monotonic_seconds() + TEND_SECONDS);
+        poll_until(polls, (int)count + 1, monotonic_seconds() + POLL_SECONDS);
         for (size_t i = 0; i < count; i++) {
             if (polls[i].revents)
-                lines_read(&s->all[i].reader, &(Notes){pass_on, &s->all[i]});
+                lines_read(&s->children[i].reader, &(Notes){forward_line, &s->children[i]});
         }
-        take_signals(s, signals);
+        handle_signals(s, signals);
         reap(s);
         node_log_poll(&s->log);
-        if (!s->dismissed && monotonic_seconds() > s->dismissal) {
-            s->dismissed = true;
-            signal_all(s, s->plan->stop_signal);
+        if (!s->told_survivors && monotonic_seconds() > s->tell_survivors_at) {
+            s->told_survivors = true;
+            signal_all(s, s->config->stop_signal);
         } else if (s->alive && !s->killed && monotonic_seconds() > s->deadline) {
-            kill_the_rest(s);
+            kill_survivors(s);
         }
     }
     signal_all(s, SIGKILL);
@@ -207,27 +209,27 @@ static void attend(Supervisor *s, int signals) {
 }
 
 static void start_all(Supervisor *s) {
-    for (size_t i = 0; i < s->plan->count; i++) {
-        Running *r = &s->all[i];
-        const Child *child = &s->plan->children[i];
-        *r = (Running){s, child, .reader = {-1, &s->secrets}};
-        if (s->culprit)
+    for (size_t i = 0; i < s->config->count; i++) {
+        ChildState *r = &s->children[i];
+        const ChildSpec *child = &s->config->children[i];
+        *r = (ChildState){s, child, .reader = {-1, &s->secrets}};
+        if (s->failed_child)
             continue;
         const ProcessSpec spec = {&child->command, .environment = &child->environment,
-                                  .parent_death_signal = s->plan->end_signal};
+                                  .parent_death_signal = s->config->kill_signal};
         Error error;
         r->id = process_start_detached(&spec, &r->reader.fd, &error);
         s->alive += r->id > 0;
         if (!r->id) {
-            r->complaint = string_format("moxie: %s", error.message);
-            say(s, "%s", r->complaint);
-            blame(s, r, error.kind == ERROR_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE,
-                  "could not be started");
+            r->last_error = string_format("moxie: %s", error.message);
+            log_line(s, "%s", r->last_error);
+            record_failure(s, r, error.kind == ERROR_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE,
+                           "could not be started");
         }
     }
 }
 
-void leave_last_words(const char *path, const char *words) {
+void write_termination_log(const char *path, const char *words) {
     enum { MAX_BYTES = 4096 };
     const int fd = path ? open(path, O_WRONLY | O_TRUNC | O_CLOEXEC | O_NONBLOCK) : -1;
     if (fd < 0)
@@ -238,26 +240,27 @@ void leave_last_words(const char *path, const char *words) {
 
 // What the ranks find together, only rank 0 says.
 static void explain_failure(Supervisor *s) {
-    const char *complaint = s->culprit->complaint;
-    for (const Running *r = s->all; !complaint && r < s->all + s->plan->count; r++)
-        complaint = r->complaint;
-    const bool said_elsewhere = !complaint && s->status <= 2 && !s->all->child->leads;
-    char *verdict = string_format("moxie: %s%s", s->verdict,
-                                  said_elsewhere ? "; the first node's log says why" : ""),
+    const char *last_error = s->failed_child->last_error;
+    for (const ChildState *r = s->children; !last_error && r < s->children + s->config->count; r++)
+        last_error = r->last_error;
+    const bool reported_elsewhere =
+        !last_error && s->status <= 2 && !s->children->child->is_rank_zero;
+    char *failure = string_format("moxie: %s%s", s->failure,
+                                  reported_elsewhere ? "; the first node's log says why" : ""),
          *words =
-             string_format("%s%s%s", complaint ? complaint : "", complaint ? "\n" : "", verdict);
-    say(s, "%s", verdict);
+             string_format("%s%s%s", last_error ? last_error : "", last_error ? "\n" : "", failure);
+    log_line(s, "%s", failure);
     if (s->status != EXIT_STOPPED)
-        leave_last_words(s->plan->last_words, words);
+        write_termination_log(s->config->termination_log, words);
     free(words);
-    free(verdict);
+    free(failure);
 }
 
-int supervise(const Supervision *plan) {
-    Supervisor s = {plan, allocate(plan->count, sizeof(Running)), .log = {.socket = -1},
-                    .dismissal = INFINITY, .deadline = INFINITY};
-    const Notes notes = {say_note, &s};
-    secrets_gather(&s.secrets, &plan->children->environment, plan->recipe_env);
+int supervise(const SupervisorConfig *config) {
+    Supervisor s = {config, allocate(config->count, sizeof(ChildState)), .log = {.socket = -1},
+                    .tell_survivors_at = INFINITY, .deadline = INFINITY};
+    const Notes notes = {log_note, &s};
+    secrets_collect(&s.secrets, &config->children->environment, config->recipe_env);
     // PID 1 gets only the signals that it catches or blocks.
     sigset_t wanted, before;
     stop_signals(&wanted);
@@ -268,18 +271,18 @@ int supervise(const Supervision *plan) {
     sigprocmask(SIG_BLOCK, &wanted, &before);
     const int signals = signalfd(-1, &wanted, SFD_CLOEXEC | SFD_NONBLOCK);
     REQUIRE(signals >= 0);
-    if (plan->log)
-        node_log_open(&s.log, *plan->log, &notes);
-    if (plan->greeting)
-        say(&s, "%s", plan->greeting);
-    if (plan->log)
-        say(&s, "log     %s*.log", s.log.stem);
+    if (config->log)
+        node_log_open(&s.log, *config->log, &notes);
+    if (config->banner)
+        log_line(&s, "%s", config->banner);
+    if (config->log)
+        log_line(&s, "log     %s*.log", s.log.stem);
 
     start_all(&s);
-    attend(&s, signals);
-    for (Running *r = s.all; r < s.all + plan->count; r++)
-        lines_close(&r->reader, &(Notes){pass_on, r});
-    if (s.culprit)
+    monitor(&s, signals);
+    for (ChildState *r = s.children; r < s.children + config->count; r++)
+        lines_close(&r->reader, &(Notes){forward_line, r});
+    if (s.failed_child)
         explain_failure(&s);
     node_log_close(&s.log);
 
@@ -287,9 +290,9 @@ int supervise(const Supervision *plan) {
         continue;
     close(signals);
     sigprocmask(SIG_SETMASK, &before, NULL);
-    for (size_t i = 0; i < plan->count; i++)
-        free(s.all[i].complaint);
-    free(s.all);
+    for (size_t i = 0; i < config->count; i++)
+        free(s.children[i].last_error);
+    free(s.children);
     string_list_free(&s.secrets);
     return s.status;
 }

@@ -8,30 +8,30 @@
 #include "tools/launch/node/log.h"
 
 typedef struct {
-    char *name; // as "rank 3"
-    bool leads; // it speaks for the job, so its lines carry no name
+    char *name;        // as "rank 3"
+    bool is_rank_zero; // it speaks for the job, so its lines carry no name
     StringList command, environment;
-} Child;
+} ChildSpec;
 
 typedef struct {
-    Child *children;
+    ChildSpec *children;
     size_t count;
-    const char *greeting;
-    int stop_signal, end_signal;  // that ask a child to save and stop, and that end it at once
+    const char *banner;
+    int stop_signal, kill_signal; // that ask a child to save and stop, and that end it at once
     double grace;                 // seconds that they have to stop
-    double linger;                // seconds that the others have once one has failed
+    double failure_grace;         // seconds that the others have once one has failed
     const LogSettings *log;       // NULL for none
-    const char *last_words;       // a file that, if it exists, gets the reason for a failure
+    const char *termination_log;  // a file that, if it exists, gets the reason for a failure
     const Notes *output;          // gets every line
     const StringList *recipe_env; // its private values are masked in those lines
-} Supervision;
+} SupervisorConfig;
 
 // Those that ask for an orderly stop.
 void stop_signals(sigset_t *signals);
 
 // Returns the exit status. It reaps any child of this process, as PID 1 must. The caller must have
 // no other thread.
-int supervise(const Supervision *supervision);
+int supervise(const SupervisorConfig *supervision);
 
 // Cut to what Kubernetes keeps. It creates no file.
-void leave_last_words(const char *path, const char *words);
+void write_termination_log(const char *path, const char *words);

@@ -125,8 +125,8 @@ static bool need_input(StringList *needed, const char *key, const char *path, Er
     return ok;
 }
 
-static bool need_own_folder(Container *container, StringList *needed, const char *key,
-                            const char *path, Error *error) {
+static bool need_created_folder(Container *container, StringList *needed, const char *key,
+                                const char *path, Error *error) {
     string_list_take(&container->folders, string_copy(path));
     return need_folder(needed, key, path, error);
 }
@@ -141,7 +141,7 @@ static bool need_hub_cache(Container *container, StringList *needed, const Recip
     const char *given = variables_find(&recipe->env, "HF_HUB_CACHE");
     given = given ? given : variables_find(&recipe->env, "HF_HOME");
     if (given)
-        return *given != '/' || need_own_folder(container, needed, "env", given, error);
+        return *given != '/' || need_created_folder(container, needed, "env", given, error);
     HubEnvironment hub;
     bool ok = hub_environment_read(&hub, error);
     const bool is_in_home = ends_with(hub.cache, "/hub"); // which also has the token's file
@@ -149,7 +149,7 @@ static bool need_hub_cache(Container *container, StringList *needed, const Recip
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
         string_format("%s=%s", is_in_home ? "HF_HOME" : "HF_HUB_CACHE", hub.cache);
-    ok = ok && need_own_folder(container, needed, "the hub's cache", hub.cache, error);
+    ok = ok && need_created_folder(container, needed, "the hub's cache", hub.cache, error);
     hub_environment_free(&hub);
     return ok;
 }
@@ -168,7 +168,7 @@ static bool find_needs(Container *container, StringList *needed, Recipe *recipe,
         ok = need_input(needed, "data.validation_path", data->validation_path.items[i], error);
     if (!data->cache)
         data->cache = cache_folder(&(DataContext){.recipe = recipe});
-    return ok && need_own_folder(container, needed, "data.cache", data->cache, error);
+    return ok && need_created_folder(container, needed, "data.cache", data->cache, error);
 }
 
 // By a folder above it, or by an earlier mention of itself.

@@ -9,8 +9,8 @@
 #include "config/variables.h"
 
 enum {
-    CORES_PER_GPU = 4,    // on a node that is shared with other jobs
-    SIGNAL_EARLINESS = 60 // seconds by which Slurm's warning may come too soon
+    CORES_PER_GPU = 4,         // on a node that is shared with other jobs
+    SIGNAL_JITTER_SECONDS = 60 // seconds by which Slurm's warning may come too soon
 };
 
 static const char *value_of(const char *option, const char *name) {
@@ -113,7 +113,7 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     if (!recipe->checkpoint.every)
         return true;
     string_list_take(options, string_format("--signal=B:USR1@%lld", (long long)settings->grace));
-    return !minutes || minutes * 60 > settings->grace + SIGNAL_EARLINESS ||
+    return !minutes || minutes * 60 > settings->grace + SIGNAL_JITTER_SECONDS ||
            fail_input(error,
                       "launch.hours leaves no time to train: the job is stopped up to a minute "
                       "before the last %lld seconds (launch.grace)",
@@ -134,7 +134,7 @@ static bool may_hold_secret(const char *option) {
 static bool check_given(const char *option, Error *error) {
     static const struct {
         const char *name, *instead;
-    } OURS[] = {
+    } RESERVED[] = {
         {"--nodes", "use --devices"},
         {"--ntasks", "use --devices"},
         {"--ntasks-per-node", "use launch.devices_per_node"},
@@ -156,10 +156,10 @@ static bool check_given(const char *option, Error *error) {
     if (!starts_with(option, "--") || name == 2 || (option[name] && option[name] != '='))
         return fail_input(error, "slurm.options: write each as --NAME or --NAME=VALUE, not '%s'",
                           option);
-    for (size_t i = 0; i < COUNT_OF(OURS); i++) {
-        if (value_of(option, OURS[i].name))
-            return fail_input(error, "slurm.options cannot have %s; %s", OURS[i].name,
-                              OURS[i].instead);
+    for (size_t i = 0; i < COUNT_OF(RESERVED); i++) {
+        if (value_of(option, RESERVED[i].name))
+            return fail_input(error, "slurm.options cannot have %s; %s", RESERVED[i].name,
+                              RESERVED[i].instead);
     }
     return true;
 }

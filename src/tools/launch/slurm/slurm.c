@@ -105,13 +105,13 @@ static void put_step(FILE *script, const Launch *launch, const Container *contai
     const Recipe *recipe = launch->recipe;
     const bool on_gpus = launch->node_gpus;
     const int tasks = on_gpus ? 1 : launch->node_ranks;
-    const int64_t patience = max_i64(START_UP_SECONDS, recipe->launch.grace) + 60;
+    const int64_t wait_seconds = max_i64(START_UP_SECONDS, recipe->launch.grace) + 60;
     fprintf(script,
             "\n# Ranks that lose a peer end by themselves. Were srun to kill them, it might cut a "
             "save short,\n# and would report its own signal in place of their status.\n"
             "step=(\n    srun --export=ALL --kill-on-bad-exit=0 --wait=%lld\n"
             "    --nodes=%d --ntasks=%d --ntasks-per-node=%d%s\n",
-            (long long)patience, launch->nodes, launch->nodes * tasks, tasks,
+            (long long)wait_seconds, launch->nodes, launch->nodes * tasks, tasks,
             on_gpus || request_is_exclusive(launch) ? " --cpu-bind=none" : "");
     const bool has_mpi = !on_gpus && launch->plan.devices > 1;
     if (!has_mpi || recipe->slurm.mpi)
@@ -156,7 +156,7 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
     return text;
 }
 
-static void note_idle_settings(const Launch *launch, const Notes *notes) {
+static void note_unused_settings(const Launch *launch, const Notes *notes) {
     const Recipe *recipe = launch->recipe;
     const struct {
         const char *key, *need;
@@ -184,7 +184,7 @@ static void note_if_missing(const char *key, const char *path, const Notes *note
 // A private variable reaches the job only with the environment of the sbatch that Moxie runs.
 static bool check_variables(const Launch *launch, Error *error) {
     const char *name = variables_first_private(&launch->recipe->env);
-    if (name && launch->only_writes)
+    if (name && launch->is_dry_run)
         return fail_input(error,
                           "env.%s may be a secret, so it cannot go into a script; export it in the "
                           "shell that runs sbatch, or let `moxie launch` submit the job",
@@ -208,7 +208,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     char *script = slurm_script(launch, notes, error);
     if (!script)
         return NULL;
-    note_idle_settings(launch, notes);
+    note_unused_settings(launch, notes);
     note_if_missing("model.weights", recipe->model_weights, notes);
     note_if_missing("data.tokenizer", recipe->data.tokenizer, notes);
     for (size_t i = 0; !recipe->data.mock && i < recipe->data.path.count; i++)
@@ -224,7 +224,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
 typedef struct {
     char *folder; // of slurm-ID.out; NULL if slurm.options chooses the file
     char *option; // for sbatch, or NULL
-} Output;
+} SlurmOutput;
 
 static char *output_option(const char *folder) {
     char *escaped = request_escape(folder, "%", '%');
@@ -245,7 +245,7 @@ static bool prepare_folder(const char *folder, Error *error) {
 }
 
 // The script itself leaves that in the working folder, the only one that is sure to exist.
-static bool prepare_output(Output *output, const Recipe *recipe, Error *error) {
+static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
     const char *given = request_given(recipe, "--output");
     if (given) {
         char *folder = path_beside(given, ".");
@@ -299,21 +299,21 @@ static char *without_last_break(char *text) {
 
 // With --parsable it prints ID or ID;CLUSTER, though a site's wrapper may print lines before that.
 static bool read_job_id(Finished *sbatch, long long *id, const Notes *notes, Error *error) {
-    const char *said = without_last_break(sbatch->errors),
+    const char *errors = without_last_break(sbatch->errors),
                *printed = without_last_break(sbatch->output);
     if (sbatch->status)
-        return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, said,
-                        strstr(said, "segment")
+        return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, errors,
+                        strstr(errors, "segment")
                             ? "\n--segment needs a recent Slurm with topology/block; "
                               "slurm.segment=0 leaves it out"
                             : "");
-    if (*said)
-        note(notes, "%s", said);
+    if (*errors)
+        note(notes, "%s", errors);
     *id = strtoll(strrchr(printed, '\n') ? strrchr(printed, '\n') : printed, NULL, 10);
     return *id > 0 || fail_run(error, "sbatch gave no job's id, but '%s'", printed);
 }
 
-static char *describe_job(long long id, const Output *output, const Recipe *recipe) {
+static char *describe_job(long long id, const SlurmOutput *output, const Recipe *recipe) {
     char *file = output->folder ? string_format("%s/slurm-%lld.out", output->folder, id)
                                 : string_copy(request_given(recipe, "--output"));
     char *text = string_format("Submitted batch job %lld\n"
@@ -327,7 +327,7 @@ static char *describe_job(long long id, const Output *output, const Recipe *reci
 }
 
 // The options go on the command line too, where they win over the shell's SBATCH_ variables.
-static bool run_sbatch(const Launch *launch, const char *script, const Output *output,
+static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        Finished *sbatch, Error *error) {
     StringList words = {0};
     string_list_take(&words, string_copy("sbatch"));
@@ -342,7 +342,7 @@ static bool run_sbatch(const Launch *launch, const char *script, const Output *o
 
 static char *submit_script(const Launch *launch, const char *script, const Notes *notes,
                            Error *error) {
-    Output output = {0};
+    SlurmOutput output = {0};
     Finished sbatch = {0};
     long long id = 0;
     withhold_tokens(launch->recipe, notes);
