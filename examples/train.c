@@ -25,7 +25,7 @@ static bool train(const MoxieRecipe *recipe, MoxieError *error) {
     while (ok && moxie_run_steps_left(run) && (ok = moxie_run_step(run, error)))
         printf("step %.0f: loss %.4f\n", moxie_run_metric(run, "step"),
                moxie_run_metric(run, "loss"));
-    return moxie_run_close(run, error) && ok; // which saves
+    return moxie_run_close(run, error) && ok; // closing saves a checkpoint
 }
 
 int main(int count, char **arguments) {

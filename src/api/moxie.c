@@ -16,7 +16,7 @@ typedef struct {
 } JsonFields;
 
 struct MoxieRecipe {
-    char *name, *value; // the second is what moxie_recipe_get() last gave
+    char *name, *value; // `value` is the last result of moxie_recipe_get()
     Draft draft;
     Recipe recipe;
     Notes notes;
@@ -35,7 +35,8 @@ struct MoxieRun {
     bool has_failed;
 };
 
-// Moxie reads and writes numbers with a point, whatever locale its caller has set.
+// Each API call runs in the C locale, so that numbers have a decimal point whatever locale the
+// caller has set.
 typedef struct {
     locale_t caller_locale;
     Error error;
@@ -184,7 +185,7 @@ static bool take_step(MoxieRun *run, Error *error) {
         return false;
     Bytes line = {0};
     metrics_add_line(&line, &metrics);
-    line.data[line.size - 1] = '\0'; // in place of the line's end
+    line.data[line.size - 1] = '\0'; // replaces the newline
     json_fields_free(&run->metrics);
     run->metrics = (JsonFields){line.data, json_loads(line.data, JSON_DECODE_INT_AS_REAL, NULL)};
     return true;

@@ -22,45 +22,49 @@ typedef struct {
     char message[2048];
 } MoxieError;
 
-// Is told what the user should know but need not stop for.
+// A callback for warnings and notices, which do not stop the work.
 typedef void (*MoxieNote)(void *context, const char *message);
 
 const char *moxie_version(void);
 
-// `name` is what `moxie train` takes for RECIPE, and `settings` are key=value, ending with NULL.
-// Each of the arguments may be NULL. The recipe's plans and runs use `note` too.
+// Loads a recipe. `name` is what `moxie train` takes as RECIPE, and `settings` is a list of
+// key=value strings that ends with NULL. Any argument may be NULL. Plans and runs of the recipe
+// also use `note`.
 MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, MoxieNote note,
                                void *context, MoxieError *error);
 
-// A setting's resolved value, or NULL if there is no such key.
+// Returns a setting's resolved value, or NULL if there is no such key.
 const char *moxie_recipe_get(MoxieRecipe *recipe, const char *key);
-void moxie_recipe_free(MoxieRecipe *recipe); // its plans and runs may outlast it
+void moxie_recipe_free(MoxieRecipe *recipe); // its plans and runs stay valid
 
-// For cluster.hardware and cluster.devices. A plan that does not fit is no failure.
+// Plans the recipe for its cluster.hardware and cluster.devices. This succeeds even if the plan
+// does not fit in memory.
 MoxiePlan *moxie_plan_create(const MoxieRecipe *recipe, MoxieError *error);
 
-// What `moxie plan --json` prints, and a number of that such as "peak_bytes". A flag such as
-// "fits" is 0 or 1, and what is no number is NaN.
+// These return the JSON that `moxie plan --json` prints, and one numeric field of it, such as
+// "peak_bytes". A boolean field such as "fits" is 0 or 1. Any other field is NaN.
 const char *moxie_plan_json(const MoxiePlan *plan);
 double moxie_plan_get(const MoxiePlan *plan, const char *field);
 void moxie_plan_free(MoxiePlan *plan);
 
-// Starts the run in `out`, or resumes it, as one rank on the CPU.
+// Starts or resumes the run in the folder `out`, as a single rank on the CPU.
 MoxieRun *moxie_run_open(const MoxieRecipe *recipe, MoxieError *error);
 long long moxie_run_steps_left(const MoxieRun *run);
 
-// With its validation and checkpoint, if they are due. After a step has failed, only close the run.
+// Runs one training step, followed by validation and a checkpoint if they are due. After a step has
+// failed, the run can only be closed.
 bool moxie_run_step(MoxieRun *run, MoxieError *error);
 
-// The latest step's line of metrics.jsonl, less its MXFP8 numerics, and a number of that such as
-// "loss". Before a step they are NULL and NaN.
+// These return the latest step's line of metrics.jsonl, without its MXFP8 statistics, and one
+// numeric field of it, such as "loss". Before the first step they return NULL and NaN.
 const char *moxie_run_metrics_json(const MoxieRun *run);
 double moxie_run_metric(const MoxieRun *run, const char *field);
 
-// Returns once the latest step's checkpoint is whole. It needs checkpoint.every above 0.
+// Saves a checkpoint of the latest step, and returns when it is complete. This needs
+// checkpoint.every > 0.
 bool moxie_run_save(MoxieRun *run, MoxieError *error);
 
-// Saves, unless checkpoints are off or a step has failed. It frees the run in any case.
+// Saves a checkpoint, unless checkpoints are off or a step has failed. It always frees the run.
 bool moxie_run_close(MoxieRun *run, MoxieError *error);
 
 #pragma GCC visibility pop

@@ -108,7 +108,7 @@ static void print_side(const char *label, const json_t *side, int64_t seq_len) {
                     grouped(side, "sequences").text, (long long)seq_len);
 }
 
-// A part of the blend, or files that are held out.
+// Prints one dataset of the blend, or one set of validation files.
 static void print_part(const char *label, const json_t *part, const json_t *summary) {
     enum { MAX_PATHS = 8 };
     const int64_t seq_len = integer(summary, "seq_len");
@@ -157,7 +157,7 @@ static void print_data_summary(const json_t *summary) {
         print_part("validation", json_array_get(held_out, i), summary);
 }
 
-// Text is quoted as in JSON, which shows its spaces and keeps it from driving the terminal.
+// Text is quoted as in JSON, which makes whitespace visible and escapes control characters.
 static void print_data_sample(const json_t *sample) {
     const json_t *spans = json_object_get(sample, "spans");
     const int64_t tokens = integer(sample, "tokens"),
@@ -177,7 +177,7 @@ static void print_data_sample(const json_t *sample) {
         printf("  padding  %s tokens\n", format_grouped(listed - tokens).text);
 }
 
-// Samples are printed as they are made, since there may be very many.
+// Each sample is printed as soon as it is built, because there may be very many.
 static void print_report(const Dataset *dataset, const Recipe *recipe, const char *problem,
                          SampleRange samples, bool as_json) {
     json_t *summary = dataset_summary(dataset, recipe, problem);

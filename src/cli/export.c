@@ -48,7 +48,8 @@ static bool load_recipe(Recipe *recipe, Invocation *call, Error *error) {
     return ok;
 }
 
-// `choices` ends with NULL, and the first is the default.
+// `choices` ends with NULL, and its first entry is the default. `listing` names them for the error
+// message.
 static bool read_choice(const Option *option, const char *const *choices, const char *listing,
                         int *choice, Error *error) {
     for (*choice = 0; choices[*choice]; ++*choice) {

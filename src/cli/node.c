@@ -42,7 +42,8 @@ static void stop_at_once(int number) {
     _exit(EXIT_STOPPED);
 }
 
-// PID 1 ignores a signal that it does not catch, and loading a recipe may wait for the network.
+// In a container this process is PID 1, which ignores signals that it does not catch. They are
+// caught this early because loading a recipe may wait for the network.
 static void catch_early_signals(const sigset_t *signals) {
     for (int number = 1; number < SIGRTMIN; number++) {
         if (sigismember(signals, number))

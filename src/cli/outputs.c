@@ -12,11 +12,12 @@
 #include "io/storage/report_file.h"
 #include "run/train/probe_file.h"
 
-// How a recipe and a profile begin. A job's script or manifest begins in neither way.
+// These headings tell the kinds of output apart. A job's script or manifest has neither.
 #define RECIPE_HEADING "# Written by `moxie "
 #define PROFILE_HEADING "# Measured by `moxie machine`.\n"
 
-// The last line of a file that is as Moxie wrote it. The caller frees it.
+// Returns the last line of an output, whose checksum shows whether the user has edited the file.
+// The caller frees it.
 static char *checksum_line(const char *text, size_t length) {
     return string_format("# Until this file is edited, --out may replace it (%08x).\n",
                          (unsigned)XXH3_64bits(text, length));
@@ -58,7 +59,7 @@ static bool check_existing(const char *path, OutputKind kind, Error *error) {
                                 path, NAMES[kind]);
 }
 
-// Writing goes through PATH.partial, so that must be no one else's either.
+// The output is written to PATH.partial first, so that file is checked in the same way.
 bool output_check(const char *path, OutputKind kind, Error *error) {
     if (!path)
         return true;
@@ -88,7 +89,8 @@ bool output_write(const char *path, OutputKind kind, const char *text, Error *er
     return ok;
 }
 
-// Without parallel.domain a run would take a host for the domain, and dispatch unlike its plan.
+// The recipe gets an explicit parallel.domain. Otherwise the run would assume that each host is one
+// NVLink domain, and would dispatch tokens differently from its plan.
 bool output_recipe(const char *path, const char *command, const char *remark, const Plan *plan,
                    Error *error) {
     Recipe recipe = plan->recipe;

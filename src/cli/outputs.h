@@ -1,26 +1,28 @@
-// The files that a command writes where the user says. Each may replace only an earlier one of its
-// own kind.
+// The files that commands write for --out. Each may replace only an earlier output of the same
+// kind.
 #pragma once
 
 #include "tools/plan/plan.h"
 
 typedef enum { OUTPUT_RECIPE, OUTPUT_PROFILE, OUTPUT_JOB, OUTPUT_REPORT, OUTPUT_PROBE } OutputKind;
 
-// Before the work: refuses a place that cannot be written, and a file that is not an earlier output
-// of that kind. A recipe, profile or job that has been edited is the user's. `path` may be NULL.
+// Call this before the work starts. It refuses a path that cannot be written, and an existing file
+// that is not an earlier output of this kind. A recipe, profile or job that the user has edited is
+// never replaced. `path` may be NULL.
 bool output_check(const char *path, OutputKind kind, Error *error);
 
-// For the kinds that are text. It checks again, since the work may have taken long. These write to
-// standard output if `path` is NULL.
+// Writes a text output, after checking the path again because the work may have taken a long time.
+// This and the next two functions write to standard output if `path` is NULL.
 bool output_write(const char *path, OutputKind kind, const char *text, Error *error);
 
-// The plan's recipe, as short as will do. `command` wrote it, and `remark` may be empty.
+// Writes the shortest recipe that reproduces the plan. Its heading names `command` and has
+// `remark`, which may be empty.
 bool output_recipe(const char *path, const char *command, const char *remark, const Plan *plan,
                    Error *error);
 bool output_profile(const char *path, const Hardware *hardware, Error *error);
 
-// To standard output. It takes the reference.
+// Prints the object to standard output, and takes the reference to it.
 void print_json(json_t *object);
 
-// Whether all that was printed has reached standard output.
+// Fails if any write to standard output has failed.
 bool output_flush(Error *error);

@@ -69,13 +69,13 @@ typedef struct {
     const Draft *draft;
     Sweep sweep;
     const Notes *notes;
-    Hardware hardware; // it has no name until it is read
+    Hardware hardware; // its name is NULL until it has been read
     int width;
-    json_t *rows;     // NULL for a table
-    StringList bases; // of the forecasts, each once
+    json_t *rows;     // the JSON output; NULL when printing text
+    StringList bases; // what the forecasts are based on, without repeats
 } SweepTable;
 
-// Unless the key changes the hardware, one reading of this machine serves every row.
+// The hardware profile is read once for all rows, unless the swept key changes it.
 static bool plan_value(SweepTable *t, const char *value, const Notes *notes, Plan *plan,
                        Error *error) {
     const char *key = t->sweep.key;
@@ -94,7 +94,7 @@ static bool plan_value(SweepTable *t, const char *value, const Notes *notes, Pla
     return ok;
 }
 
-// The error is the first value's.
+// Returns whether any value can be planned. If none can, `error` is that of the first value.
 static bool has_a_plan(SweepTable *t, Error *error) {
     bool ok = false;
     for (size_t i = 0; !ok && i < t->sweep.values.count; i++) {

@@ -10,7 +10,7 @@
 #include "engine/model/flops.h"
 #include "tools/plan/forecast.h"
 
-static ShortText format_figure(double value) { // to about four digits
+static ShortText format_figure(double value) { // rounds to about four digits
     ShortText out;
     if (value >= 1000 && value < 1e18)
         return format_grouped(llround(value));
@@ -91,7 +91,7 @@ static void print_memory(const Plan *plan) {
     printf("* an allowance");
     if (nccl)
         printf(", with %s of NCCL's buffers", format_bytes((double)nccl).text);
-    puts("; the rest is the dry pass's, on each stage's fullest device");
+    puts("; the other columns come from a dry run of each stage's peak rank");
 }
 
 static void print_fit(const Plan *plan, const Suggestions *suggestions) {
@@ -133,9 +133,10 @@ static void print_forecast(const Plan *plan) {
                 format_figure(f->step_seconds).text, format_figure(f->tokens_per_s_per_device).text,
                 format_figure(f->tflops_per_device).text);
     if (plan->devices > 1)
-        result_line("          %.1f%% compute, %.1f%% waiting for traffic, %.1f%% pipeline bubble",
-                    100 * f->compute_seconds / f->step_seconds,
-                    100 * f->traffic_seconds / f->step_seconds, 100 * f->bubble);
+        result_line(
+            "          %.1f%% compute, %.1f%% exposed communication, %.1f%% pipeline bubble",
+            100 * f->compute_seconds / f->step_seconds, 100 * f->traffic_seconds / f->step_seconds,
+            100 * f->bubble);
     result_line("basis     %s", forecast_basis(plan->hardware));
 }
 
@@ -174,9 +175,8 @@ void print_sweep_refusal(const char *value, int width, const Error *error) {
 
 void print_sweep_footing(const StringList *bases) {
     result_line(
-        "\nMemory is in GiB on the fullest device. State is weights and optimizer; the rest is "
-        "buffers,\nscratch and an allowance for the runtime. Tokens/s are a device's, and a "
-        "forecast:");
+        "\nMemory is in GiB on the peak rank. State is weights and optimizer state; the rest is "
+        "buffers,\nscratch and an allowance for the runtime. Tokens/s is a forecast, per device:");
     for (size_t i = 0; i < bases->count; i++)
         result_line("  %s", bases->items[i]);
 }

@@ -1,13 +1,14 @@
-// Plans for people, on standard output.
+// Prints plans as tables on standard output.
 #pragma once
 
 #include "tools/plan/search.h"
 #include "tools/plan/suggestions.h"
 
-// `remedies` is optional.
+// `suggestions` may be NULL.
 void print_plan(const Plan *plan, const Suggestions *suggestions);
 
-// A table of one key's values. `width` is of the widest of those and the key.
+// These print the table of a sweep. `width` is that of the first column, which has the key and its
+// values. `bases` say what the forecasts are based on.
 void print_sweep_heading(const char *key, int width);
 void print_sweep_row(const char *value, int width, const Plan *plan);
 void print_sweep_refusal(const char *value, int width, const Error *error);

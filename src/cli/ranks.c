@@ -33,7 +33,7 @@ static void report_missing_ranks(int number) {
 
 static void report_unconnected_ranks(int number) {
     static const char MESSAGE[] =
-        "moxie: the job's ranks have met, but NCCL has not connected them "
+        "moxie: the job's ranks have found each other, but NCCL has not connected them "
         "after ten minutes; NCCL_DEBUG=INFO shows how far it gets\n";
     (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
     exit_now();

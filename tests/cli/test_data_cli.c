@@ -1,4 +1,4 @@
-// moxie data.
+// `moxie data` as users see it: its summary, its samples and the datasets that it writes.
 #include <unistd.h>
 
 #include "support/datasets.h"

@@ -45,7 +45,7 @@ static void no_output_replaces_a_users_file(void **state) {
         assert_kept(WRITERS[i].command, "notes.txt", "notes.txt");
         assert_kept(WRITERS[i].command, "draft", "draft.partial");
     }
-    // The second has the tensors of a probe's output, from transformers.
+    // The second file has the same tensors as a probe's output, but transformers wrote it.
     static const char *const TENSORS[] = {"model.safetensors", "expected.safetensors"};
     for (size_t i = 0; i < COUNT_OF(TENSORS); i++) {
         int64_t size;

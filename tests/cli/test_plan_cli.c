@@ -83,7 +83,7 @@ static void an_edited_recipe_is_not_written_over(void **state) {
 static void the_largest_value_says_when_memory_is_not_the_limit(void **state) {
     assert_contains(run_moxie(0, "plan glm-5.2-50b --largest model.index_topk"),
                     "memory does not limit");
-    // Only multiples of 16,384 divide.
+    // Only multiples of 16,384 meet the divisibility rules.
     json_t *plan = plan_from_command("tiny --hardware h100 --devices 2048 train.micro_batch=8 "
                                      "train.global_batch=16384 --largest train.global_batch");
     assert_true(number_at(plan, "largest/value") == 1 << 24 &&

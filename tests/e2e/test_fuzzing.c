@@ -2,7 +2,7 @@
 #include "fuzz/fuzz.h"
 #include "support/process.h"
 
-// A name that begins with "refused-" is of bad input. Returns how many there were.
+// A file whose name begins with "refused-" must be rejected. Returns the number of files.
 static size_t replay(const char *root, const Reader *reader) {
     const char *folder = text_of("%s/%s", root, reader->name);
     StringList names = {0};
@@ -20,7 +20,7 @@ static size_t replay(const char *root, const Reader *reader) {
     return count;
 }
 
-// One that is refused would keep the fuzzer from all that lies behind that check.
+// A seed that is refused would keep the fuzzer from reaching the code after that check.
 static void every_seed_is_read_to_the_end(void **state) {
     const Outcome made =
         finish(start_command(text_of(ROOT "/tests/fuzz/seeds.sh seeds %s", MOXIE)));

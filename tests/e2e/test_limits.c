@@ -5,7 +5,7 @@
 #include "support/process.h"
 #include "support/tokenizers.h"
 
-// Each "%d" in `piece` is its number.
+// Each "%d" in `piece` is replaced by the number of that repetition.
 static void write_repeated(const char *path, const char *start, const char *piece, int count,
                            const char *end) {
     Bytes text = {0};

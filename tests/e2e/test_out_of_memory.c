@@ -11,7 +11,7 @@ static Outcome run_within(int limit, const char *arguments) {
     return finish(start_command("sh limited.sh"));
 }
 
-// It raises the limit by `step` until the command works.
+// Raises the limit by `step` until the command works.
 static void sweep(int step, const char *arguments) {
     if (run_within(LARGEST_LIMIT / 4, "--version").status != 0)
         skip(); // a sanitizer or an emulator reserves more than that

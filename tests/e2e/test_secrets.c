@@ -38,7 +38,7 @@ static void a_run_and_its_report_have_no_private_value(void **state) {
     assert_contains(read_file("run/recipe.yaml", NULL), "env:\n  NCCL_DEBUG: \"VERSION\"\n");
 }
 
-// OpenMP's report of its variables shows what the rank has.
+// OMP_DISPLAY_ENV shows which variables the rank has.
 static void a_private_value_still_reaches_the_rank(void **state) {
     assert_contains(run_moxie(0, "launch " RUN "train.steps=1 out=run env.OMP_DISPLAY_ENV=true "
                                  "env.OMP_AFFINITY_FORMAT=hunter2"),

@@ -129,7 +129,7 @@ expect 0 "stopped after step $last" "${train[@]}" out=one/run train.stop_after=$
 kill -CONT $job
 wait $job && fail "the frozen job claimed success"
 grep "lost the lease" second.log || fail "the frozen job did not say why it stopped"
-# Each thread may have been past its check: the saver with two changes, and each log's with one.
+# Threads may have passed their lease check: the saver can make two more changes, each log one.
 [ "$(grep -vcE '/\.lease/|/unfinished-' two.journal)" -le 4 ] || fail "the frozen job went on writing: $(cat two.journal)"
 
 echo "A passing fault is retried, a lasting one damages nothing, and a damaged checkpoint is set aside:"

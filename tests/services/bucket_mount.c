@@ -105,7 +105,7 @@ static int add_file(const char *path, int fd, bool is_upload, struct fuse_file_i
     return -ENFILE;
 }
 
-// The first host to finish a name wins, and an object needs no folder to be put in.
+// The first host to close a file of this name wins. An object does not need its folder to exist.
 static int finish_upload(File *file) {
     file->is_closed = true;
     if (is_to_fail("close", file->path))
@@ -195,7 +195,8 @@ static int on_fsync(const char *path, int only_data, struct fuse_file_info *info
     return 0;
 }
 
-// A shell closes a copy of the descriptor before it writes, so an empty file waits for the last.
+// A shell closes a duplicate descriptor before it writes, so an empty file is stored only on the
+// last close.
 static int on_flush(const char *path, struct fuse_file_info *info) {
     File *file = file_of(info);
     return file->is_upload && !file->is_closed && file->size ? finish_upload(file) : 0;
@@ -259,7 +260,7 @@ static void *on_init(struct fuse_conn_info *connection, struct fuse_config *conf
     return bucket();
 }
 
-// With no operations for locks, the kernel keeps them, for this mount alone.
+// There are no lock operations, so the kernel handles locks, and only within this mount.
 static const struct fuse_operations OPERATIONS = {
     .init = on_init,
     .getattr = on_getattr,

@@ -1,4 +1,4 @@
-// What a launcher writes for the recipe `tiny` with some settings.
+// Has a launcher write its manifest or script for the recipe `tiny` with some settings.
 #pragma once
 
 #include "support/check.h"
@@ -7,13 +7,13 @@
 #define ON(hardware, devices) "cluster.hardware=" #hardware " cluster.devices=" #devices " "
 
 typedef struct {
-    const char *text, *notes; // the first is NULL if it was refused, and the second says why
+    const char *text, *notes; // if the job is refused, `text` is NULL and `notes` says why
     const char *view;
 } Written;
 
-// `view_of` is optional, and is shown the launch once it is written.
+// If `view_of` is given, it is called with the launch, and its result is stored in `view`.
 Written try_writing(const Launcher *launcher, const char *settings,
                     const char *(*view_of)(const Launch *));
 
-// As much of one as a job's script looks at.
+// Creates just enough of a checkpoint for a job's script to find it.
 void pretend_checkpoint(const char *out, int64_t step);

@@ -9,8 +9,8 @@
 #include "base/text.h"
 #include "engine/comm/bootstrap/sockets.h"
 
-// Adds them after each moxie command, of which mpirun may have several. A run that goes on from its
-// recipe.yaml keeps its own seed.
+// Adds the test's seed and kernel settings after each moxie command, of which an mpirun line may
+// have several. A run that resumes from its recipe.yaml keeps its own seed.
 static const char *with_test_settings(const char *command) {
     const char *result = "", *rest = command;
     for (const char *at = command; (at = strstr(at, "moxie ")); at++) {
@@ -79,8 +79,8 @@ static int64_t count_lines(const char *path) {
     FILE *file = fopen(path, "r");
     int64_t lines = 0;
     char *line = NULL;
-    size_t room = 0;
-    for (ssize_t length; file && (length = getline(&line, &room, file)) > 0;)
+    size_t capacity = 0;
+    for (ssize_t length; file && (length = getline(&line, &capacity, file)) > 0;)
         lines += line[length - 1] == '\n';
     free(line);
     if (file)

@@ -1,4 +1,4 @@
-// Runs the moxie binary as a user would. Arguments are one string, as for split_words().
+// Runs the moxie program as a user would. The arguments are one string, which split_words() splits.
 #pragma once
 
 #include <jansson.h>
@@ -24,7 +24,7 @@ typedef struct {
     const char *output; // both streams
 } Outcome;
 
-const char *moxie_program(void); // MOXIE_PROGRAM, or else the plain one
+const char *moxie_program(void); // MOXIE_PROGRAM if it is set, or else the default build
 
 Process start_command(const char *command);
 Process start_moxie(const char *arguments);
@@ -37,7 +37,7 @@ const char *after_notes(const char *output);
 
 void wait_for_steps(const char *folder, int64_t steps);
 
-// A field of each line of a run's metrics, NaN where it is null or missing.
+// One field of each line of a run's metrics. A null or missing value is NaN.
 typedef struct {
     double *values;
     int64_t count;
@@ -46,8 +46,8 @@ typedef struct {
 Series read_metric(const char *folder, const char *field);
 void assert_same_metric(const char *folder, const char *other, const char *field);
 
-// One on the loopback address that is free just now.
+// Returns a port on the loopback address that is free at the moment.
 int unused_port(void);
 
-// Text with plenty to learn.
+// Writes a text that is easy for a small model to learn.
 void write_corpus(const char *path);

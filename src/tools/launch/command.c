@@ -5,7 +5,7 @@
 
 #include "config/shipped.h"
 
-// Of the keys that say how to launch, `moxie node` uses a few, and `moxie train` none.
+// `moxie node` uses a few of the launch settings, and `moxie train` uses none.
 static bool is_unused_key(const char *key, const char *command) {
     if (!name_in_section(key, "launch") && !name_in_section(key, "slurm") &&
         !name_in_section(key, "gke"))
@@ -51,7 +51,7 @@ bool mpirun_command(StringList *words, const Mpirun *mpirun, int ranks, Error *e
     return true;
 }
 
-// The first line is for linting the part alone.
+// This skips the first line, which is a directive for shellcheck.
 const char *script_part(const char *name) {
     const ShippedFile *part = shipped_find(SHIPPED_ASSETS, name);
     REQUIRE(part);

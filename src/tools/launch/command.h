@@ -1,17 +1,20 @@
-// The commands that a launch runs in its turn.
+// Builds the command lines and script fragments that a launched job runs.
 #pragma once
 
 #include "engine/comm/mpi/transport.h"
 #include "run/recipe/draft.h"
 
-// Of the launch.*, slurm.* and gke.* keys on the command line of "train" or "node".
+// Notes each launch.*, slurm.* or gke.* key on the command line that has no effect on `command`,
+// which is "train" or "node".
 void note_unused_keys(const Recipe *recipe, const char *command, const Notes *notes);
 
-// PROGRAM COMMAND [RECIPE] [key=value ...], without those keys.
+// Returns PROGRAM COMMAND [RECIPE] [key=value ...], without the keys that have no effect on
+// `command`.
 StringList command_for(const char *program, const char *command, const Draft *draft);
 
-// The words that start so many ranks on this machine's CPUs, up to their own command.
+// Appends the mpirun command that starts `ranks` CPU ranks on this machine. The caller appends the
+// command of the ranks.
 bool mpirun_command(StringList *words, const Mpirun *mpirun, int ranks, Error *error);
 
-// The text of a shell script in launch/assets, for a job's script.
+// Returns the text of a shell script in assets/, to be included in a job's script.
 const char *script_part(const char *name);

@@ -12,7 +12,7 @@
 
 enum { DEFAULT_NODE_GPUS = 8, MAX_DEFAULT_NAME_LENGTH = 30 };
 
-// From the recipe's file name, in lower-case letters, digits and hyphens.
+// Derives the name from the recipe's file name, using lower-case letters, digits and hyphens.
 static char *default_name(const char *recipe) {
     const char *stem = recipe ? last_component(recipe) : "";
     const char *dot = strrchr(stem, '.');
@@ -89,9 +89,10 @@ static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *er
     launch->nodes = (int)(devices / ranks);
     launch->node_ranks = (int)ranks;
     launch->node_gpus = (int)gpus;
-    if (!gpus) // the profile is of one host
+    if (!gpus) // a CPU profile describes one host
         hardware->memory_gib *= launch->nodes;
-    else if (hardware->domain > ranks && launch->nodes > 1) // idle GPUs use up a domain too
+    else if (hardware->domain > ranks &&
+             launch->nodes > 1) // unused GPUs take up places in an NVLink domain too
         hardware->domain = max_i64(hardware->domain / gpus, 1) * ranks;
     return true;
 }
@@ -105,7 +106,7 @@ static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *err
                                   format_bytes((double)suggestions.items[i].peak_bytes).text));
     char *advice = string_list_join(&lines, "");
     error_set(error, ERROR_INPUT,
-              "the job does not fit %d x %s: the fullest needs %s, and has %s; `moxie plan` "
+              "the job does not fit %d x %s: the peak rank needs %s, and has %s; `moxie plan` "
               "gives the details%s",
               plan->devices, plan->hardware->name, format_bytes((double)plan_peak_bytes(plan)).text,
               format_bytes((double)plan->capacity_bytes).text, advice);
@@ -126,7 +127,8 @@ bool job_must_save(const Recipe *recipe) {
     return !recipe->data.mock && recipe->data.path.count && !declines;
 }
 
-// A recipe that turns checkpoints off did not do so for data that is given over it.
+// A benchmark recipe may turn checkpoints off. If real data is then given on top of it, the job
+// would silently save nothing, so that is refused.
 static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
     if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
         return true;
@@ -139,7 +141,8 @@ static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) 
     return true;
 }
 
-// A password comes before the registry, as in USER:PASSWORD@HOST/NAME. A digest comes last.
+// An @ may end a password, as in USER:PASSWORD@HOST/NAME, or start a digest, as in NAME@sha256:HEX.
+// Only after a password does a / or # follow.
 static bool check_image(const char *image, Error *error) {
     const char *at = image ? strchr(image, '@') : NULL;
     if (!at || *image == '/' || !strpbrk(at, "/#"))
@@ -159,7 +162,8 @@ static void finalize(Launch *launch, const Draft *draft) {
     launch->program = is_scheduled && settings->program ? string_copy(settings->program)
                       : is_scheduled && settings->image ? string_copy("moxie")
                                                         : own_program();
-    // Left open, the ranks would take a host for the domain, and use other buffers than planned.
+    // Without parallel.domain the ranks would assume that each host is one NVLink domain, and would
+    // allocate other buffers than planned.
     if (launch->node_gpus && launch->plan.domain > launch->node_ranks && !recipe->parallel.domain)
         recipe->parallel.domain = launch->plan.layout.domain;
 }

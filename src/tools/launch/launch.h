@@ -1,42 +1,45 @@
-// A recipe that has been planned, fits, and is divided over nodes; and the places it can go.
+// A job to launch: a recipe that has been planned, fits in memory and is divided among nodes. A
+// Launcher starts it on one kind of target.
 #pragma once
 
 #include "engine/comm/mpi/transport.h"
 #include "tools/plan/plan.h"
 
-// It must not move once opened.
+// A Launch points into itself, so it must not be moved once it is open.
 typedef struct {
-    Draft draft; // as asked for, with the hardware and the device settled
+    Draft draft; // what the user asked for, with the hardware and the device filled in
     Hardware hardware;
     Plan plan;
-    Recipe *recipe; // the plan's, with its device, its batch and its NVLink domain settled
-    char *name;     // the user's, unchecked; or else one that any scheduler takes
-    char *program;  // as the nodes find it
+    Recipe *recipe; // the plan's recipe, with its device, batch size and NVLink domain resolved
+    char *name; // the user's name for the job (unchecked), or a default that any scheduler accepts
+    char *program; // the moxie program, as the nodes find it
     int nodes, node_ranks;
-    int node_gpus; // that such a node has; 0 on CPUs
+    int node_gpus; // the GPUs that each node has, used or not; 0 on CPUs
 
-    // The caller sets these two.
+    // The caller sets these two fields.
     const Mpirun *mpirun; // see mpi_launcher()
-    bool is_dry_run;      // the manifest or script is kept for later, and is not submitted
+    bool is_dry_run;      // the manifest or script is only written, and not submitted
 } Launch;
 
-// Refuses what does not fit, and says what would. Free the launch whether or not this succeeds.
+// Plans the job. It refuses one that does not fit in memory, and suggests settings that would fit.
+// Free the launch whether or not this succeeds.
 bool launch_open(Launch *launch, const Draft *draft, const Notes *notes, Error *error);
 void launch_free(Launch *launch);
 
-// Whether the path is that folder or is below it, by their text alone.
+// Returns whether `path` is `folder` or is inside it. It compares only the text of the paths.
 bool path_is_within(const char *path, const char *folder);
 
-// Whether the job trains on real data, and checkpoint.every=0 was not given with or over that data.
+// Returns whether the job needs checkpoints. It does if it trains on real data, unless
+// checkpoint.every=0 was set in the same place as data.path or in a place that overrides it.
 bool job_must_save(const Recipe *recipe);
 
 typedef struct {
-    // The manifest or script, or NULL; the caller frees it. It touches no file, but may settle more
-    // of the recipe, such as `out`.
+    // Returns the manifest or script, which the caller frees, or NULL. It writes no file, but it
+    // may fill in more of the recipe, such as `out`.
     char *(*write)(Launch *launch, const Notes *notes, Error *error);
 
-    // Starts the job that `text` describes. Returns what to tell the user, which the caller frees,
-    // or NULL. A job on this machine takes the place of this process.
+    // Starts the job that `text` describes. Returns a message for the user, which the caller frees,
+    // or NULL. A local job replaces this process.
     char *(*submit)(const Launch *launch, const char *text, const Notes *notes, Error *error);
 } Launcher;
 

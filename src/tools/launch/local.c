@@ -1,4 +1,4 @@
-// A job on this machine: `moxie train` for one rank, and `moxie node` for more.
+// The local launcher. It runs `moxie train` for one rank, and `moxie node` for several.
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +8,8 @@
 #include "tools/launch/command.h"
 #include "tools/launch/launch.h"
 
-// The recipe goes as it was asked for, so that `moxie train` with the same words resumes the run.
+// The recipe and settings are passed on as the user gave them, so that `moxie train` with the same
+// arguments resumes the run.
 static StringList local_command(const Launch *launch) {
     const bool alone = launch->node_ranks == 1;
     StringList words = command_for(launch->program, alone ? "train" : "node", &launch->draft);
@@ -29,12 +30,13 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     }
 }
 
-// A comment, which holds no text of the user's; or NULL.
+// Returns a comment for the script, or NULL on failure. It has no text from the user, so it needs
+// no quoting.
 static char *explain(const Launch *launch, Error *error) {
     if (launch->node_ranks == 1)
         return string_copy("");
     if (launch->node_gpus)
-        return string_copy("# It starts a rank for each GPU, and they meet without MPI.\n");
+        return string_copy("# It starts a rank for each GPU, and the ranks connect without MPI.\n");
     StringList mpirun = {0};
     if (!mpirun_command(&mpirun, launch->mpirun, launch->node_ranks, error))
         return NULL;
@@ -48,7 +50,8 @@ static char *explain(const Launch *launch, Error *error) {
     return comment;
 }
 
-// The script repeats the command line. It only names a recipe's file.
+// The script repeats the command line, so that must have no secret. The recipe's file is only named
+// in the script, so it may have one.
 static bool check_arguments(const Launch *launch, Error *error) {
     const StringList *arguments = &launch->draft.overrides;
     for (size_t i = 0; launch->is_dry_run && i < arguments->count; i++) {

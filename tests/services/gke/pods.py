@@ -13,7 +13,7 @@ from manifests import HOSTILE, SMALL_MODEL, Manifest, moxie, print_manifest, wai
 
 TOLERANCE = 1e-4
 RANKS_PER_POD = 2
-# Routes are drawn and every key is selected, so rounding cannot flip a choice.
+# Routing is random and attention selects every key, so rounding cannot change a top-k choice.
 TRAINING = [
     *SMALL_MODEL,
     *"train.global_batch=4 optimizer.warmup=0 optimizer.eps=1e-5 eval.sequences=0".split(),

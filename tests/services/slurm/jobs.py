@@ -10,7 +10,7 @@ from pathlib import Path
 from batch import Job, moxie, preempt, run, submit, submit_by_hand
 
 TOLERANCE = 1e-4
-# Routes are drawn and every key is selected, so rounding cannot flip a choice.
+# Routing is random and attention selects every key, so rounding cannot change a top-k choice.
 TRAINING = """model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12
     model.q_lora_rank=16 model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=16
     model.num_hidden_layers=2 model.first_k_dense_replace=1 model.initializer_range=0.15

@@ -10,7 +10,7 @@
 #define POD "spec replicatedJobs 0 template spec template "
 #define CONTAINER POD "spec containers 0 "
 
-// As JSON, by kind.
+// Returns the job's objects as JSON, keyed by their kind.
 static const char *objects_of(const Launch *launch) {
     GkeJob job;
     assert_ok(gke_job_open(&job, launch, NULL, &error));
@@ -35,7 +35,8 @@ static Written write_job(const char *settings) {
     return written;
 }
 
-// A string as it is, another value as JSON, or "none". The path is of keys and indices.
+// Returns the value at a path of keys and indices: a string as it is, another value as JSON, or
+// "none".
 static const char *at(Written written, const char *path) {
     json_t *all = json_loads(written.view, 0, NULL);
     const json_t *value = all;
@@ -108,10 +109,10 @@ static void only_a_pod_that_has_its_node_is_privileged(void **state) {
     assert_contains(spread.text, "--ranks 2 ");
 }
 
-static void slices_hold_whole_groups_of_expert_ranks(void **state) {
+static void slices_hold_whole_expert_parallel_groups(void **state) {
 #define SLICE POD "metadata annotations kueue.x-k8s.io/podset-slice-size"
 #define EXPERTS "model.n_routed_experts=32 parallel.ep=32 "
-    // Twelve nodes would be a larger slice, but would cut a group.
+    // Twelve nodes would be a larger slice, but would split an expert-parallel group.
     const Written cut = write_job(ON(GB200, 96) EXPERTS "train.global_batch=96 gke.queue=q");
     assert_set(cut, SLICE, "8");
     assert_set(cut, "spec suspend", "true");
@@ -286,7 +287,7 @@ int main(void) {
         TEST(the_published_job_needs_no_site_settings),
         TEST(each_machine_gets_its_own_network),
         TEST(only_a_pod_that_has_its_node_is_privileged),
-        TEST(slices_hold_whole_groups_of_expert_ranks),
+        TEST(slices_hold_whole_expert_parallel_groups),
         TEST(the_run_goes_where_the_pods_can_keep_it),
         TEST(what_a_cluster_would_refuse_is_refused_here),
         TEST(every_restart_counts),

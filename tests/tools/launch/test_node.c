@@ -1,4 +1,4 @@
-// A node's supervisor, with shell scripts for ranks; and the commands that rest on it.
+// A node's supervisor, with shell scripts as ranks, and the commands that use it.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -35,7 +35,7 @@ static Outcome run_node(NodeConfig node, const char *settings, const char *scrip
     return outcome;
 }
 
-// Ranks 0 and 1. What they leave in the file `why` comes after their output.
+// Runs two scripts as ranks 0 and 1. The termination log, `why`, is appended to their output.
 static Outcome run_pair(double seconds, const char *first, const char *second) {
     Outcome outcome = {.output = ""};
     const StringList environment = split_words("PATH=/usr/bin:/bin");

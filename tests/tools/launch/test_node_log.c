@@ -30,7 +30,7 @@ static LogFixture *open_log(const Recipe *recipe, int64_t segment_bytes) {
     return fixture;
 }
 
-// The files, in the order of their names.
+// Returns the contents of the log's files, in the order of their names.
 static const char *logged(size_t *files) {
     StringList names;
     const char *text = "";

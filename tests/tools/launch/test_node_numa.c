@@ -21,7 +21,7 @@ static void put_gpu(const char *address, const char *node) {
     put(text_of("sys/bus/pci/devices/%s", address), "numa_node", node);
 }
 
-// As "node: how many cores, from the first", or else the error.
+// Returns the node, its number of cores and its first core as text, or else the error.
 static const char *place_of(const char *address, size_t first_allowed, size_t last_allowed) {
     cpu_set_t allowed;
     CPU_ZERO(&allowed);

@@ -31,20 +31,21 @@ static void write_program(const char *name, const char *body) {
     assert_int_equal(chmod(name, 0755), 0);
 }
 
-// The words that put the stand-ins first, and keep a real Slurm out of reach.
+// A command prefix that puts the mocks first in PATH, and keeps a real Slurm out of reach.
 static const char *with_stand_ins(const char *variables) {
     write_text("slurm.conf", "");
     return text_of("env PATH=%s:/usr/bin:/bin SLURM_CONF=%s/slurm.conf %s", here(), here(),
                    variables);
 }
 
-// One attempt of job 5. `standing` is what squeue says of it. The file `requeued` tells if it was.
-static Outcome run_script(const char *script, int attempt, const char *standing) {
+// Runs one attempt of job 5. `job_state` is what squeue prints for it. The file `requeued` shows
+// whether it was requeued.
+static Outcome run_script(const char *script, int attempt, const char *job_state) {
     write_text("job.sh", script);
     write_program("srun", "case \"$*\" in *place*) exec cat places;; esac\n"
                           "while [ \"${1#--}\" != \"$1\" ]; do shift; done\n"
                           "exec \"$@\"");
-    write_program("squeue", text_of("echo %s", standing));
+    write_program("squeue", text_of("echo %s", job_state));
     write_program("scontrol", "echo \"$@\" >requeued");
     unlink("requeued");
     const char *variables =
@@ -207,10 +208,10 @@ static void a_node_is_told_its_place_and_every_value_stays_text(void **state) {
     assert_string_not_equal(read_file("secret", NULL), secret);
 }
 
-static void only_some_ends_are_followed_by_a_restart(void **state) {
+static void only_some_exits_are_followed_by_a_restart(void **state) {
 #define SIGNALLED(name) "trap 'exit 143' USR1; kill -" name " $PPID; while :; do sleep 0.01; done"
     const struct {
-        const char *ranks, *standing;
+        const char *ranks, *job_state;
         int status;
         bool is_requeued;
         const char *why;
@@ -229,7 +230,7 @@ static void only_some_ends_are_followed_by_a_restart(void **state) {
     for (size_t i = 0; i < COUNT_OF(attempts); i++) {
         write_program("ranks", attempts[i].ranks);
         pretend_checkpoint("run", (int64_t)i + 1);
-        const Outcome outcome = run_script(script, (int)i, attempts[i].standing);
+        const Outcome outcome = run_script(script, (int)i, attempts[i].job_state);
         assert_contains(outcome.output, attempts[i].why);
         assert_int_equal(outcome.status, attempts[i].status);
         assert_int_equal(path_exists("requeued"), attempts[i].is_requeued);
@@ -302,7 +303,7 @@ int main(void) {
         TEST(pyxis_is_asked_for_the_infiniband_cards_that_there_are),
         TEST(what_cannot_be_written_safely_is_refused),
         TEST(a_node_is_told_its_place_and_every_value_stays_text),
-        TEST(only_some_ends_are_followed_by_a_restart),
+        TEST(only_some_exits_are_followed_by_a_restart),
         TEST(pre_emptions_end_when_they_make_no_progress),
         TEST(sbatch_gets_the_script_and_no_token),
         TEST(a_private_variable_reaches_the_ranks_through_sbatch_alone),

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# A scheduler cannot tell whether a restart gets anywhere. So each attempt leaves a file that names
-# the checkpoint that it starts from, and this fails once too many have started from the same one.
+# A scheduler cannot tell whether a restart makes progress. So each attempt records the checkpoint
+# that it starts from, and this fails once too many attempts have started from the same checkpoint.
 record_attempt() { # out, the job's id, the attempt's name, launch.restarts
     local manifest newest=step-0 earlier
     for manifest in "$1"/checkpoints/step-*/manifest.json; do

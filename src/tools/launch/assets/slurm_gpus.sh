@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2016,SC2034,SC2154 # the other parts of the script set and use these
-# One `moxie node` on each node, which starts a rank for each GPU.
+# Each node runs one `moxie node`, which starts a rank for each GPU.
 start_ranks() {
     local places order='' leader=localhost
     if [ "$nodes" -gt 1 ]; then
@@ -10,7 +10,7 @@ start_ranks() {
         order=$(cut -d ' ' -f 3 <<<"$places")
         leader=$(head -n 1 <<<"$places" | cut -d ' ' -f 4)
     fi
-    # It admits the ranks to this attempt, and is only ever in their environment.
+    # This secret authenticates the ranks of this attempt. It exists only in their environment.
     MOXIE_JOB_SECRET=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n') || return
     export MOXIE_JOB_SECRET
 

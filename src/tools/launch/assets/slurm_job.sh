@@ -28,7 +28,7 @@ requeue() { # why
     exit "$status"
 }
 
-# Slurm's own count includes pre-emptions, so each restart that counts leaves a file.
+# Slurm's own restart count includes pre-emptions, so the restarts that count are recorded in files.
 restart() { # why
     echo "$1" >"$logs/$attempt.ended" || finish "$1, and that cannot be recorded"
     local counted=("$logs/slurm-$SLURM_JOB_ID"-*.ended)
@@ -36,13 +36,13 @@ restart() { # why
     requeue "$1 (restart ${#counted[@]} of $restarts)"
 }
 
-# srun hands SIGUSR1 on to the ranks, which save. For SIGTERM it would kill them.
+# srun forwards SIGUSR1 to the ranks, which then save. On SIGTERM it would kill them.
 ask_to_save() { [ -z "$srun_id" ] || kill -USR1 "$srun_id" 2>/dev/null; }
 
 run_ranks() {
     start_ranks || return
     [ -z "$warned$ended" ] || ask_to_save
-    while kill -0 "$srun_id" 2>/dev/null; do wait "$srun_id"; done # a signal cuts a wait short
+    while kill -0 "$srun_id" 2>/dev/null; do wait "$srun_id"; done # a signal interrupts a wait
     wait "$srun_id"
 }
 
@@ -64,11 +64,11 @@ run_ranks
 status=$? srun_id=''
 
 [ $status -ne 0 ] || exit 0
-[ $status -ne 2 ] || finish "a restart would not mend bad input"
+[ $status -ne 2 ] || finish "a restart would not fix bad input"
 [ -z "$ended" ] || leave_to_slurm
-standing=$(retry squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --Format=State:30,PreemptTime:30) ||
+job_state=$(retry squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --Format=State:30,PreemptTime:30) ||
     finish "Slurm does not answer"
-read -r state preempted <<<"$standing"
+read -r state preempted <<<"$job_state"
 [ "$state" = RUNNING ] || leave_to_slurm
 # Within its GraceTime a job still counts as running, and would be lost if it just ended.
 case $preempted in *[0-9]*) requeue "pre-empted" ;; esac

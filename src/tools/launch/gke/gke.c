@@ -1,4 +1,5 @@
-// The target gke: a manifest whose pods each run `moxie node`.
+// The GKE launcher. It writes a manifest whose pods each run `moxie node`, and submits it to
+// kubectl's current cluster.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +27,7 @@ static char *plugin_lines(Fabric fabric) {
                                                 : "/usr/local/gib/scripts/set_nccl_env.sh");
 }
 
-// The pods of one JobSet find the first by its name in the headless Service.
+// The pods of a JobSet reach pod 0 by its DNS name in the headless Service.
 static char *rendezvous_lines(const Launch *launch) {
     if (launch->nodes == 1)
         return string_copy("");
@@ -35,7 +36,8 @@ static char *rendezvous_lines(const Launch *launch) {
                          launch->nodes, launch->name, launch->name);
 }
 
-// The status for bad input is the one that ends a JobSet.
+// Pod 0 ends a job whose restarts make no progress. It exits with the status for bad input, which
+// fails the JobSet without a restart.
 static char *attempt_lines(const GkeJob *job) {
     if (!gke_job_resumes(job))
         return string_copy("");
@@ -105,8 +107,8 @@ static char *manifest_of(const GkeJob *job, Error *error) {
 
 enum { SPARE_SECONDS = GKE_SHUTDOWN_SECONDS + 60 };
 
-// It runs kubectl with those words, which have no spaces: every name has been checked. `output`,
-// if wanted, is set even on failure, and the caller frees it.
+// Runs kubectl. The formatted arguments are split at spaces, which is safe because every name has
+// been checked. If `output` is not NULL it is set even on failure, and the caller frees it.
 PRINTF_LIKE(5)
 static bool kubectl(const GkeJob *job, const char *input, char **output, Error *error,
                     const char *format, ...) {
@@ -152,7 +154,8 @@ static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error
     return ok;
 }
 
-// An earlier job's pods may still be saving, and need its ComputeDomain until they have gone.
+// The pods of an earlier job with this name are deleted first, because they may still be saving and
+// need their ComputeDomain until they exit.
 static bool delete_leftovers(const GkeJob *job, Error *error) {
     char *ours = string_format(
         "-l " GKE_MANAGER_LABEL "=moxie," GKE_INSTANCE_LABEL "=%s --timeout=%llds",
@@ -165,7 +168,8 @@ static bool delete_leftovers(const GkeJob *job, Error *error) {
     return ok;
 }
 
-// The Secret comes first, so that no pod starts without it. The caller frees it.
+// Returns the manifest with a Secret that has a new job key. The Secret comes first, so that no pod
+// starts without it. The caller frees the result.
 static char *with_new_key(const GkeJob *job, const char *manifest) {
     char *key = string_format("%s%016llx", entropy_secret().text, entropy_bits()); // 192 bits
     json_t *secret = gke_key_secret(job, key);
@@ -176,8 +180,9 @@ static char *with_new_key(const GkeJob *job, const char *manifest) {
     return all;
 }
 
-// These are then deleted with it. A ComputeDomain is not: its daemons would go at once, and with
-// them the NVLink that the pods need in order to finish their step and save.
+// Makes the JobSet the owner of the other objects, so that they are deleted with it. The
+// ComputeDomain is left out, because its daemons would stop at once, and the pods need its NVLink
+// to finish their step and save.
 static bool set_owner_references(const GkeJob *job, Error *error) {
     const char *name = job->launch->name;
     char *uid, *claim = job->claims_rdma
@@ -195,8 +200,9 @@ static bool set_owner_references(const GkeJob *job, Error *error) {
     return ok;
 }
 
-// Unlike `apply`, `create` replaces nobody's object, and does not copy the key into an annotation.
-// It goes on after a refusal, so the server is asked first, and what was made in vain is removed.
+// Unlike `apply`, `kubectl create` never replaces an object, and does not copy the key into an
+// annotation. It continues past a rejected object, so a server-side dry run comes first, and a
+// partial submission is deleted.
 static bool create(const GkeJob *job, const char *objects, const Notes *notes, Error *error) {
     if (!kubectl(job, objects, NULL, error, "create --validate=strict --dry-run=server -f -"))
         return false;

@@ -126,8 +126,8 @@ static bool read_request(json_t *requests, const char *pair, Error *error) {
                       pair);
 }
 
-// A privileged container sees all of a node's GPUs, so it must not share the node. Nor can the
-// network cards be shared.
+// A privileged container sees all of a node's GPUs, and the NICs cannot be shared either. So each
+// pod of a multi-node job takes a whole node.
 static bool choose_network(GkeJob *job, Error *error) {
     const Launch *launch = job->launch;
     const GkeMachine *machine = job->machine;
@@ -149,7 +149,8 @@ static bool choose_network(GkeJob *job, Error *error) {
                       s->networks.count, machine->name, machine->interfaces);
 }
 
-// Slices are equal and as large as may be, but first keep each group of expert ranks together.
+// Chooses the slice size. Slices are of equal size. The first aim is to keep each expert-parallel
+// group within a slice, and the second is to make the slices as large as possible.
 static int best_slice(const GkeJob *job) {
     const Launch *launch = job->launch;
     const int64_t ep = launch->recipe->parallel.ep, ranks = launch->node_ranks;
@@ -174,12 +175,13 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     job->slice_nodes = wanted ? (int)wanted : best_slice(job);
     if (!job->has_compute_domain)
         return true;
-    // A group of expert ranks is consecutive, and so is a pod's share of the ranks.
+    // An expert-parallel group has consecutive ranks, and so does a slice.
     const long long ranks = (long long)job->slice_nodes * launch->node_ranks,
                     ep = launch->recipe->parallel.ep;
     if (ranks % ep)
         note(notes,
-             "a slice of %lld ranks does not hold whole groups of %lld expert ranks, so some of "
+             "a slice of %lld ranks does not hold whole expert-parallel groups of %lld ranks, so "
+             "some of "
              "their tokens will leave NVLink",
              ranks, ep);
     if (s->topology == TOPOLOGY_NONE || (!s->queue && job->slice_nodes < launch->nodes))

@@ -1,35 +1,36 @@
-// A launch as GKE will run it: its settings checked, and what they left open decided.
+// A job as GKE will run it, with its settings checked and its machine type, network and volumes
+// chosen.
 #pragma once
 
 #include <jansson.h>
 
 #include "tools/launch/launch.h"
 
-// How the GPUs of two nodes reach each other, NVLink aside.
+// How the GPUs of two nodes communicate, apart from NVLink.
 typedef enum {
     FABRIC_SOCKETS,
-    FABRIC_TCPXO,         // a plugin on the node, and a daemon in the pod
-    FABRIC_RDMA,          // through gIB; a pod with its own network names the interfaces' Networks
-    FABRIC_RDMA_BY_CLAIM, // the same, but it claims the interfaces as devices
+    FABRIC_TCPXO,         // an NCCL plugin on the node, and a daemon in the pod
+    FABRIC_RDMA,          // Google's gIB plugin; a pod off the host network names a Network per NIC
+    FABRIC_RDMA_BY_CLAIM, // gIB too, but the pod claims the NICs as devices
 } Fabric;
 
 typedef struct {
     const char *name, *hardware;
-    const char *accelerator; // its nodes' label
+    const char *accelerator; // the value of its nodes' accelerator label
     bool is_arm;
     int gpus, interfaces;
-    int rack_nodes; // that NVLink joins
+    int rack_nodes; // the nodes in one NVLink domain
     Fabric fabric;
 } GkeMachine;
 
-// A JobSet's pods are called NAME-workload-0-INDEX, and some random letters.
+// A JobSet's pods are named NAME-workload-0-INDEX, followed by random letters.
 #define GKE_JOB_ROLE "workload"
 #define GKE_CONTAINER "moxie"
 #define GKE_OWN_FOLDER "/moxie"
-#define GKE_JOB_FOLDER GKE_OWN_FOLDER "/job" // the ConfigMap
+#define GKE_JOB_FOLDER GKE_OWN_FOLDER "/job" // where the ConfigMap is mounted
 #define GKE_LOCAL_FOLDER GKE_OWN_FOLDER "/local"
 
-// Of the objects that are called NAME and this.
+// These objects are named after the job, with these suffixes.
 #define GKE_KEY_SUFFIX "-key"
 #define GKE_CHANNEL_SUFFIX "-channel"
 #define GKE_RDMA_SUFFIX "-rdma"
@@ -38,12 +39,13 @@ typedef struct {
 #define GKE_MANAGER_LABEL "app.kubernetes.io/managed-by"
 #define GKE_INSTANCE_LABEL "app.kubernetes.io/instance"
 
-// Beyond launch.grace, for the log's last lines and for the bucket's sidecar.
+// A pod gets this long beyond launch.grace, to write the end of its log and to stop the gcsfuse
+// sidecar.
 enum { GKE_SHUTDOWN_SECONDS = 30 };
 
-// Storage that all pods see.
+// A bucket or persistent volume that every pod mounts.
 typedef struct {
-    char *name, *path; // the first is a bucket's or a claim's
+    char *name, *path; // the name of the bucket or claim, and its mount point
     bool is_bucket;
 } GkeVolume;
 
@@ -51,12 +53,12 @@ typedef struct {
     const Launch *launch;
     const GkeSettings *settings;
     const GkeMachine *machine;
-    Fabric fabric; // the machine's, if the job has several nodes
+    Fabric fabric; // the machine's fabric if the job has several nodes, or else sockets
     int pod_gpus;
-    int slice_nodes; // consecutive pods in one NVLink domain
+    int slice_nodes; // a slice is this many consecutive pods in one NVLink domain
     bool is_privileged, has_compute_domain, claims_rdma, names_networks;
     json_t *node_labels, *requests;
-    GkeVolume *volumes; // any bucket is first
+    GkeVolume *volumes; // the bucket comes first, if there is one
     size_t volume_count;
 } GkeJob;
 
@@ -64,13 +66,13 @@ typedef struct {
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error);
 void gke_job_free(GkeJob *job);
 
-// Whether a restart goes on from a checkpoint.
+// Returns whether a restarted job resumes from a checkpoint.
 static inline bool gke_job_resumes(const GkeJob *job) {
     return job->volume_count && job->launch->recipe->checkpoint.every;
 }
 
-// A part of gke_job_open().
+// Reads gke.bucket and gke.volumes. gke_job_open() calls this.
 bool gke_read_volumes(GkeJob *job, Error *error);
 
-// Fits the recipe's paths and checkpoints to what the pods can see.
+// Rewrites the recipe's paths and checkpoint settings to match the storage that the pods mount.
 bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error);

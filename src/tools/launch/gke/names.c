@@ -29,7 +29,7 @@ static const NameRule RULES[] = {
                      "; a folder on the bucket goes in `out`"},
     [NAME_IMAGE] = {1, 512, ANY_CASE DIGITS "-_./:@",
                     "letters, digits and any of -_./:@" PLAIN_ENDS},
-    // The driver splits its options at commas, so one would begin another option.
+    // The CSI driver splits its options at commas, so a comma would start another option.
     [NAME_MOUNT_OPTION] = {1, 512, ANY_CASE DIGITS "-_./:=",
                            "letters, digits and any of -_./:=" PLAIN_ENDS},
 };

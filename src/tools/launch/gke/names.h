@@ -1,4 +1,4 @@
-// The rules that Kubernetes and Google Cloud have for names.
+// Checks names against the rules of Kubernetes and Google Cloud.
 #pragma once
 
 #include "base/util.h"
@@ -16,6 +16,6 @@ typedef enum {
 
 enum { MAX_LABEL_LENGTH = 63 };
 
-// NULL is no name, and passes. `key` is the setting's, for the message.
+// A NULL name passes. `key` is the setting that the error message names.
 bool gke_check_name(NameKind kind, const char *key, const char *name, Error *error);
 bool gke_check_names(NameKind kind, const char *key, const StringList *names, Error *error);

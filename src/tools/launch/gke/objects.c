@@ -19,7 +19,7 @@ json_t *gke_labels(const GkeJob *job) {
     return gke_pack("{ss ss}", GKE_MANAGER_LABEL, "moxie", GKE_INSTANCE_LABEL, job->launch->name);
 }
 
-// It takes over `contents`.
+// This takes the reference to `contents`.
 static json_t *object(const GkeJob *job, const char *version, const char *kind, const char *suffix,
                       json_t *contents) {
     json_t *whole = gke_pack("{ss ss s{ss+ ss* so}}", "apiVersion", version, "kind", kind,
@@ -41,7 +41,7 @@ static json_t *config_map(const GkeJob *job, const char *recipe, const char *scr
                            "recipe.yaml", recipe));
 }
 
-// It gives each pod a name in DNS.
+// The headless Service gives each pod a DNS name.
 static json_t *headless_service(const GkeJob *job) {
     return object(job, "v1", "Service", "",
                   gke_pack("{s{ss sb s{ss}}}", "spec", "clusterIP", "None",
@@ -49,7 +49,7 @@ static json_t *headless_service(const GkeJob *job) {
                            "jobset.sigs.k8s.io/jobset-name", job->launch->name));
 }
 
-// NVIDIA's driver makes the claim template that this names.
+// NVIDIA's DRA driver creates the claim template that the ComputeDomain names.
 static json_t *compute_domain(const GkeJob *job) {
     return object(job, "resource.nvidia.com/v1beta1", "ComputeDomain", "",
                   gke_pack("{s{si s{s{ss+}}}}", "spec", "numNodes", job->launch->nodes, "channel",
@@ -64,7 +64,8 @@ static json_t *rdma_claim(const GkeJob *job) {
                   gke_pack("{s{s{s{s[o]}}}}", "spec", "spec", "devices", "requests", request));
 }
 
-// No pod can rejoin, so any failure fails the Job. These rules only put the cause in its message.
+// A pod cannot rejoin a running job, so any failure fails the Job. These rules only add the cause
+// to the Job's failure message.
 static json_t *pod_failure_policy(void) {
     json_t *rules = json_array();
     GKE_APPEND(rules, "{ss s[{ss ss}]}", "action", "FailJob", "onPodConditions", "type",
@@ -74,9 +75,9 @@ static json_t *pod_failure_policy(void) {
     return gke_pack("{so}", "rules", rules);
 }
 
-// What no rule matches is a restart that counts, since a pod may be evicted again and again before
-// it can run anything. A job that resumes is allowed more of them, and its first pod ends it when
-// they make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to go.
+// A failure that no rule matches counts toward maxRestarts, because a pod may be evicted repeatedly
+// before it runs anything. A job with checkpoints gets extra restarts, and its pod 0 ends it when
+// they make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to exit.
 static json_t *failure_policy(const GkeJob *job) {
     enum { EXTRA_RESTARTS = 100 };
     const int restarts =
@@ -91,7 +92,7 @@ static json_t *failure_policy(const GkeJob *job) {
                     "rules", rules);
 }
 
-// NULL for no limit.
+// Returns NULL if there is no limit.
 static json_t *seconds_in(double hours) {
     return hours < 0 ? NULL : json_integer(llround(hours * 3600));
 }

@@ -1,5 +1,5 @@
-// The pod of one node. Kubernetes expands $(NAME) in commands and variables, so these hold no text
-// of the user's: that is all in the ConfigMap.
+// Builds the pod template of one node. Kubernetes expands $(NAME) in commands and variables, so
+// these contain no text from the user. All such text is in the ConfigMap.
 #include <stdlib.h>
 
 #include "tools/launch/gke/objects.h"
@@ -10,16 +10,17 @@
 #define TCPXO_IMAGE "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev:v1.0.21"
 #define TCPXO_APERTURES "/dev/aperture_devices"
 
-// Pods must see each other's files at once, and on these machines gcsfuse would cache for ever.
+// Pods must see each other's files at once, but on these machines gcsfuse caches metadata forever
+// by default.
 #define MOUNT_OPTIONS                                                             \
     "implicit-dirs,metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0," \
     "file-system:kernel-list-cache-ttl-secs:0,write:enable-streaming-writes:true"
 
-// What the parts below add to. Those that stay empty are left out.
+// The parts of a pod that the functions below fill in. Parts that stay empty are left out.
 typedef struct {
     const GkeJob *job;
     json_t *annotations, *volumes, *claims, *sidecars;
-    json_t *variables, *mounts, *claim_names; // the container's
+    json_t *variables, *mounts, *claim_names; // of the main container
 } PodBuilder;
 
 static json_t *unless_empty(json_t *collection) {
@@ -46,7 +47,7 @@ static void mount(json_t *mounts, const char *volume, const char *path) {
     GKE_APPEND(mounts, "{ss ss}", "name", volume, "mountPath", path);
 }
 
-// It takes over `source`.
+// This takes the reference to `source`.
 static void add_volume(PodBuilder *pod, const char *name, const char *kind, json_t *source) {
     GKE_APPEND(pod->volumes, "{ss so}", "name", name, kind, source);
 }
@@ -86,7 +87,7 @@ static void add_basics(PodBuilder *pod) {
     mount(pod->mounts, "driver", DRIVER_FOLDER);
 }
 
-// GKE adds gcsfuse as a sidecar, which is stopped only after the container has saved and gone.
+// GKE adds gcsfuse as a sidecar, which it stops only after the main container has saved and exited.
 static void add_bucket(PodBuilder *pod, const GkeVolume *bucket) {
     const GkeSettings *s = pod->job->settings;
     annotate(pod, "gke-gcsfuse/volumes", "true");
@@ -94,7 +95,7 @@ static void add_bucket(PodBuilder *pod, const GkeVolume *bucket) {
     annotate(pod, "gke-gcsfuse/memory-limit", "0");
     annotate(pod, "gke-gcsfuse/ephemeral-storage-limit", "0");
     char *extra_options = string_list_join(&s->mount_options, ",");
-    // On the node's network, gcsfuse would otherwise act as the node, whatever account is named.
+    // On the host network, gcsfuse uses the node's identity unless hostNetworkPodKSA is set.
     json_t *attributes =
         gke_pack("{ss ss++ ss*}", "bucketName", bucket->name, "mountOptions", MOUNT_OPTIONS,
                  *extra_options ? "," : "", extra_options, "hostNetworkPodKSA",
@@ -137,7 +138,7 @@ static void name_networks(PodBuilder *pod) {
     json_decref(list);
 }
 
-// GKE's device injector reads this.
+// GKE's device injector reads this annotation.
 static void give_devices_to_daemon(PodBuilder *pod) {
     StringList lines = {0};
     for (int gpu = 0; gpu < pod->job->machine->gpus; gpu++)
@@ -150,7 +151,8 @@ static void give_devices_to_daemon(PodBuilder *pod) {
     string_list_free(&lines);
 }
 
-// A sidecar: the container starts once it is healthy, and ends before it.
+// The TCPXO daemon is a sidecar. The main container starts once the daemon is healthy, and exits
+// before it.
 static void add_tcpxo_daemon(PodBuilder *pod) {
     static const char HEALTH_FILE[] = "/run/health-check";
     const GkeJob *job = pod->job;
@@ -178,7 +180,8 @@ static void add_tcpxo_daemon(PodBuilder *pod) {
                mounts);
 }
 
-// The driver's folder may also have an NCCL and its plugins. They are wanted only for TCPXO.
+// The driver's folder may have its own NCCL and plugins. Only TCPXO uses them, so otherwise that
+// folder comes last in the library path.
 static void set_up_nccl(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     json_t *variables = pod->variables;
@@ -212,7 +215,8 @@ static void set_up_nccl(PodBuilder *pod) {
 #define BLOCK_LABEL "cloud.google.com/gce-topology-block"
 #define RACK_LABEL "cloud.google.com/gce-topology-subblock"
 
-// Kueue fills the slices in the order of the pods' indices.
+// Adds the annotations for Kueue's topology-aware scheduling. Kueue fills the slices in the order
+// of the pods' indices.
 static void ask_for_placement(const GkeJob *job, json_t *annotations) {
     const Topology topology = job->settings->topology;
     if (topology == TOPOLOGY_NONE || job->launch->nodes == 1)
@@ -285,7 +289,7 @@ static json_t *container(const PodBuilder *pod) {
     return c;
 }
 
-// It takes over the pod's parts, but for the annotations.
+// This takes the references to the pod's parts, except the annotations.
 static json_t *pod_spec(const PodBuilder *pod) {
     const GkeJob *job = pod->job;
     const GkeSettings *s = job->settings;

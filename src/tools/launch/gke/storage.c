@@ -1,4 +1,4 @@
-// What the pods can see, and where the run's files go.
+// Checks the storage that the pods mount, and maps the recipe's paths onto it.
 #include <stdlib.h>
 #include <string.h>
 
@@ -87,7 +87,8 @@ static void replace(char **field, char *value) {
     *field = value;
 }
 
-// An address on the bucket becomes a path. It has been taken for a relative one, and made absolute.
+// Turns a gs:// URL on the job's bucket into a path under its mount point. Loading the recipe took
+// the URL for a relative path and made it absolute, so it is searched for within the path.
 static bool mount_address(const GkeJob *job, const char *key, char **path, Error *error) {
     const char *address = *path ? strstr(*path, SCHEME) : NULL;
     if (!address)
@@ -155,7 +156,7 @@ static void note_downloads(const GkeJob *job, const Recipe *recipe, const Notes 
         !json_object_get(job->requests, "ephemeral-storage"))
         note(notes,
              "each pod downloads its part of %s to its node's disk, and is evicted if that fills; "
-             "put the model on the bucket, or ask for room with "
+             "put the model on the bucket, or request disk space with "
              "gke.requests=[ephemeral-storage=SIZE]",
              recipe->model_weights);
 }
@@ -171,7 +172,8 @@ bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Erro
     for (size_t i = 0; ok && i < data->validation_path.count; i++)
         ok =
             place_input(job, "data.validation_path", &data->validation_path.items[i], notes, error);
-    ok = ok && recipe_check_mounted(recipe, error); // any other address, which may have a password
+    ok = ok &&
+         recipe_check_mounted(recipe, error); // any other URL is refused; it may have a password
     if (ok)
         note_downloads(job, recipe, notes);
     return ok;

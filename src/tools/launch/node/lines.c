@@ -8,10 +8,11 @@
 #include "base/text.h"
 #include "config/variables.h"
 
-// Shorter values, such as "1" and "false", are switches, and would be found in any text.
+// Shorter values, such as "1" and "false", are switches rather than secrets, and would match
+// ordinary text.
 enum { MIN_SECRET_LENGTH = 6 };
 
-// Output is masked a line at a time, so each line of a value counts alone.
+// Output is masked one line at a time, so each line of a value is a separate secret.
 static void add_value(StringList *secrets, const char *value) {
     while (*(value += strspn(value, " \t\r\n"))) {
         const size_t line = strcspn(value, "\r\n");
@@ -24,8 +25,8 @@ static void add_value(StringList *secrets, const char *value) {
     }
 }
 
-// A variable that the node inherits may be anything, such as a folder that the log has to name. So
-// these go by their last word, which spares TOKENS_PER_CHUNK and HF_TOKEN_PATH.
+// Most inherited variables are not secret, and the log may need to show them. So a secret is
+// recognized by the last word of its name, which leaves out TOKENS_PER_CHUNK and HF_TOKEN_PATH.
 static bool is_inherited_secret(const char *name, const char *value) {
     static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
                                        "PASSPHRASE", "KEY",    "APIKEY",   "JWT"};
@@ -53,8 +54,8 @@ void secrets_collect(StringList *secrets, const StringList *environment,
     }
 }
 
-// Secrets may overlap, so all are found before any is replaced. A text that was cut may end in the
-// start of one.
+// Secrets may overlap, so all are found before any is replaced. A truncated line may end with the
+// start of a secret, so its tail is masked too.
 static char *mask(const StringList *secrets, const char *text, bool was_cut) {
     const size_t size = strlen(text);
     bool *hidden = allocate(size, sizeof *hidden);
@@ -117,7 +118,8 @@ bool lines_read(LineReader *reader, const Notes *lines) {
 }
 
 void lines_close(LineReader *reader, const Notes *lines) {
-    enum { MAX_READS = 64 }; // more than a pipe holds: a stray process may write to it for ever
+    // This is more than a pipe holds. There is a limit because a stray process may write forever.
+    enum { MAX_READS = 64 };
     for (int i = 0; i < MAX_READS && lines_read(reader, lines); i++)
         continue;
     end_stream(reader, lines);

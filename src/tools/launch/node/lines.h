@@ -1,28 +1,28 @@
-// A process's output as whole lines, with the values of secret variables masked.
+// Splits a process's output into lines, and masks the values of secret environment variables.
 #pragma once
 
 #include "base/util.h"
 
-// What is to be masked, from entries NAME=VALUE. It includes the value of each private variable of
-// the recipe's `env`, which may be NULL.
+// Collects the values to mask from the NAME=VALUE entries of `environment`. They include the value
+// of each private variable in the recipe's `env`, which may be NULL.
 void secrets_collect(StringList *secrets, const StringList *environment,
                      const StringList *recipe_env);
 
-// The caller frees it.
+// Returns `text` with each secret replaced by ***. The caller frees it.
 char *secrets_mask(const StringList *secrets, const char *text);
 
 enum { MAX_LINE_BYTES = 16 << 10 };
 
 typedef struct {
-    int fd; // does not block; -1 after its end
+    int fd; // non-blocking; -1 after the end of the stream
     const StringList *secrets;
     size_t size;
     bool overflowed;
     char text[MAX_LINE_BYTES + 1];
 } LineReader;
 
-// Reads once, and gives `lines` each line that is then whole. Returns whether it got anything.
+// Reads once, and passes each complete line to `lines`. Returns whether it read anything.
 bool lines_read(LineReader *reader, const Notes *lines);
 
-// Gives what is left, and closes the descriptor.
+// Passes on the remaining output, and closes the descriptor.
 void lines_close(LineReader *reader, const Notes *lines);

@@ -53,7 +53,7 @@ static bool check(const NodeConfig *node, Error *error) {
                              "only the job knows, as from `openssl rand -hex 16`");
 }
 
-// Two jobs on one machine must not both take the default.
+// A single-node job takes a free port, so that two jobs on one machine do not collide.
 static int choose_port(const NodeConfig *node) {
     Address address = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
     const int listener =
@@ -103,8 +103,8 @@ static bool misleads_mpirun(const char *entry) {
     return is_launchers_variable(entry) || starts_with(entry, "SLURM_");
 }
 
-// Preloads the library that keeps mpirun's sockets on the loopback address. The library is a file
-// in this process's memory, `*fd`, and the ranks get the LD_PRELOAD that the user gave.
+// Preloads a library into mpirun that keeps its sockets on the loopback address. The library is an
+// in-memory file, `*fd`. The ranks get the user's own LD_PRELOAD back.
 static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Error *error) {
     if (!mpirun->preload)
         return true;
@@ -112,7 +112,7 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
         return fail_run(error, "cannot make a file in memory for mpirun: %s", strerror(errno));
     const char *given = variables_find(&child->environment, "LD_PRELOAD");
     char *process = path_absolute("/proc/self");
-    // mpirun's own -x would clash with a site's mca_base_env_list.
+    // A shell restores LD_PRELOAD, because mpirun's -x would clash with a site's mca_base_env_list.
     string_list_take(&child->command, string_copy("sh"));
     string_list_take(&child->command, string_copy("-c"));
     string_list_take(&child->command, string_copy("export \"$0\"; exec \"$@\""));
@@ -123,7 +123,8 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
                          mpirun->preload_end - mpirun->preload, error);
 }
 
-// mpirun answers SIGTERM by killing its ranks before they can save, but it passes SIGUSR1 on.
+// On SIGTERM mpirun kills its ranks before they can save. It forwards SIGUSR1, so that is the stop
+// signal.
 static bool add_mpirun(SupervisorConfig *config, const NodeConfig *node, int *preload,
                        Error *error) {
     ChildSpec *child = &config->children[config->count++];

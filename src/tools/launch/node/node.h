@@ -1,4 +1,5 @@
-// One node's share of a job: the ranks that it starts, and what they are told. See docs/nodes.md.
+// Starts one node's ranks with the environment that tells each its place in the job. See
+// docs/nodes.md.
 #pragma once
 
 #include "engine/comm/mpi/transport.h"
@@ -6,15 +7,16 @@
 
 typedef struct {
     const Recipe *recipe;
-    StringList train; // the command of a rank
+    StringList train; // the command that each rank runs
     int ranks;        // on each node
     int nodes, index;
-    const char *leader;                // the first node's name or address; one node needs none
-    const char *log_folder, *log_name; // NULL for no log, and for the default name
-    const char *termination_log;       // see Supervision
+    const char *leader; // the host name or address of node 0; not needed for a single node
+    const char *log_folder, *log_name; // NULL means no log, and the default name, respectively
+    const char *termination_log;       // see SupervisorConfig
     const Mpirun *mpirun;              // see mpi_launcher()
 } NodeConfig;
 
-// Fails only if it starts nothing. Otherwise `*status` is the ranks', and `output` has had their
-// lines. The caller must have put the recipe's `env` into force, and have no other thread.
+// Runs the ranks to their end, passes their output to `output`, and sets `*status` to their exit
+// status. It fails only before it has started anything. The caller must have applied the recipe's
+// `env`, and must have only one thread.
 bool node_run(const NodeConfig *node, const Notes *output, int *status, Error *error);

@@ -17,7 +17,8 @@ typedef struct {
     char text[8192];
 } SysfsValue;
 
-// Empty if it cannot be read. It frees the path. Such a file's size says nothing of its content.
+// Reads a sysfs file, and frees `path`. The value is empty on failure. file_read() would not do,
+// because a sysfs file does not report its true size.
 static SysfsValue read_attribute(char *path) {
     SysfsValue value = {0};
     FILE *file = fopen(path, "re");
@@ -29,7 +30,7 @@ static SysfsValue read_attribute(char *path) {
     return value;
 }
 
-// As "0-35,72-107".
+// Parses a list such as "0-35,72-107".
 static cpu_set_t parse_list(SysfsValue list) {
     cpu_set_t set;
     CPU_ZERO(&set);
@@ -50,7 +51,8 @@ static bool has_cores(const char *sysfs, int node) {
     return isdigit((unsigned char)node_attribute(sysfs, node, "cpulist").text[0]);
 }
 
-// On Grace a GPU's own memory is a node without cores. Distances are to each node that is online.
+// On Grace, a GPU's memory is a NUMA node without cores. The `distance` file has one entry for each
+// online node.
 static int nearest_with_cores(const char *sysfs, int node) {
     if (has_cores(sysfs, node))
         return node;
@@ -87,7 +89,7 @@ bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                     pci_address);
 }
 
-// The GPU's driver has started threads by now.
+// The GPU driver has already started threads, so each thread is moved.
 static bool move_threads(const cpu_set_t *cores, Error *error) {
     if (sched_setaffinity(0, sizeof *cores, cores) != 0)
         return fail_run(error, "it may not choose its cores: %s", strerror(errno));
@@ -99,9 +101,10 @@ static bool move_threads(const cpu_set_t *cores, Error *error) {
     return true;
 }
 
-// Preferred, not bound: a rank that outgrows the node takes another's memory, and is not killed.
+// The policy is "preferred" rather than "bind", so that a rank that outgrows its node uses another
+// node's memory instead of being killed.
 static bool prefer_memory(int node) {
-    cpu_set_t nodes; // the same kind of mask
+    cpu_set_t nodes; // a node mask has the same layout as a CPU mask
     CPU_ZERO(&nodes);
     CPU_SET((size_t)node, &nodes);
     return syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, CPU_SETSIZE) == 0;

@@ -1,11 +1,12 @@
-// Keeping a rank on the cores and memory beside its GPU.
+// Binds a rank to the NUMA node (cores and memory) that is closest to its GPU.
 #pragma once
 
 #include <sched.h>
 
 #include "base/error.h"
 
-// `moxie node` sets it to 1 to have each rank bind itself, since only a rank knows its GPU.
+// `moxie node` sets this variable to 1 to make each rank bind itself, because only the rank knows
+// its GPU.
 #define BIND_VARIABLE "MOXIE_BIND_NUMA"
 
 typedef struct {
@@ -13,11 +14,11 @@ typedef struct {
     cpu_set_t cores;
 } NumaPlacement;
 
-// The NUMA node of that PCI device, or the nearest that has cores, and those of its cores that are
-// `allowed`. `sysfs` is /sys.
+// Finds the NUMA node of a PCI device, or the nearest node that has cores, and that node's cores
+// within `allowed`. `sysfs` is /sys, except in tests.
 bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                const cpu_set_t *allowed, Error *error);
 
-// Moves all of this process's threads there. The node's memory is preferred by this thread and by
-// those that it starts. Whatever cannot be done is a note.
+// Moves all threads of this process to the device's NUMA node. The calling thread, and the threads
+// that it starts later, prefer that node's memory. A failure is only a note.
 void numa_bind(const char *sysfs, const char *pci_address, const Notes *notes);

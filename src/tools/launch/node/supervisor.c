@@ -15,11 +15,13 @@
 #include "engine/comm/bootstrap/sockets.h"
 #include "tools/launch/node/lines.h"
 
-// A process that waits for a hung mount or GPU does not feel even SIGKILL.
+// A process that is stuck on a hung mount or GPU survives even SIGKILL, so that wait has a limit
+// too.
 static const double POLL_SECONDS = 0.05, KILL_WAIT_SECONDS = 10;
 
-// After a failure, ranks that have met end each other, and are left this share of their time to say
-// why. Those that still wait to meet have to be told.
+// When a rank fails, the ranks that are connected to it exit by themselves. They get this fraction
+// of the failure grace period to report why. Then the stop signal is sent, for any ranks that are
+// still waiting at the rendezvous.
 static const double SELF_EXIT_FRACTION = 1.0 / 15;
 
 typedef struct Supervisor Supervisor;
@@ -27,9 +29,9 @@ typedef struct Supervisor Supervisor;
 typedef struct {
     Supervisor *supervisor;
     const ChildSpec *child;
-    pid_t id; // 0 unless it runs
+    pid_t id; // 0 unless it is running
     LineReader reader;
-    char *last_error; // its last line of error
+    char *last_error; // the last error message that it printed
 } ChildState;
 
 struct Supervisor {
@@ -40,9 +42,9 @@ struct Supervisor {
     NodeLog log;
     bool asked_to_stop, told_survivors, killed;
     double tell_survivors_at,
-        deadline; // when the rest are told to stop after a failure, and are killed
+        deadline; // when the survivors of a failure get the stop signal, and when they are killed
     int status;
-    bool status_is_final; // no later exit changes the status
+    bool status_is_final; // no later exit can change the status
     const ChildState *failed_child;
     char failure[256];
 };
@@ -53,7 +55,7 @@ void stop_signals(sigset_t *signals) {
     sigaddset(signals, SIGTERM);
     sigaddset(signals, SIGINT);
     sigaddset(signals, SIGUSR1);
-    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN) // as by nohup
+    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN) // nohup ignores it
         sigaddset(signals, SIGHUP);
 }
 
@@ -103,7 +105,8 @@ static void limit_deadline(Supervisor *s, double seconds) {
 static void record_failure(Supervisor *s, const ChildState *r, int status, const char *what) {
     s->status = status;
     s->failed_child = r;
-    // Status 1 is also how the others follow a rank that has died, which may be reaped after them.
+    // Ranks also exit with status 1 when they lose a peer, and the peer that really failed may be
+    // reaped after them. So status 1 may still be replaced.
     s->status_is_final = status != EXIT_FAILURE;
     snprintf(s->failure, sizeof s->failure, "%s %s", r->child->name, what);
     s->tell_survivors_at = fmin(
@@ -131,7 +134,7 @@ static void handle_exit(Supervisor *s, const ChildState *r, bool signalled, int 
     }
 }
 
-// A child's id stays its own until it is reaped, so what it has left in its group goes first.
+// A child's process id cannot be reused until it is reaped, so its process group is killed first.
 static void reap(Supervisor *s) {
     for (siginfo_t end;
          end.si_pid = 0, waitid(P_ALL, 0, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid;
@@ -148,7 +151,7 @@ static void reap(Supervisor *s) {
     }
 }
 
-// The children are not in the terminal's group, so Ctrl-Z reaches only this process.
+// The children are not in the terminal's process group, so Ctrl-Z reaches only this process.
 static void suspend(const Supervisor *s) {
     signal_all(s, SIGTSTP);
     raise(SIGSTOP);
@@ -238,7 +241,8 @@ void write_termination_log(const char *path, const char *words) {
     close(fd);
 }
 
-// What the ranks find together, only rank 0 says.
+// Only rank 0 prints an error that all ranks share, so another node's ranks may have printed
+// nothing.
 static void explain_failure(Supervisor *s) {
     const char *last_error = s->failed_child->last_error;
     for (const ChildState *r = s->children; !last_error && r < s->children + s->config->count; r++)
@@ -261,12 +265,13 @@ int supervise(const SupervisorConfig *config) {
                     .tell_survivors_at = INFINITY, .deadline = INFINITY};
     const Notes notes = {log_note, &s};
     secrets_collect(&s.secrets, &config->children->environment, config->recipe_env);
-    // PID 1 gets only the signals that it catches or blocks.
+    // The signals are blocked and read from a signalfd. PID 1 receives only signals that it catches
+    // or blocks.
     sigset_t wanted, before;
     stop_signals(&wanted);
     sigaddset(&wanted, SIGCHLD);
     sigaddset(&wanted, SIGTSTP);
-    sigaddset(&wanted, SIGPIPE); // whoever reads the output may end first
+    sigaddset(&wanted, SIGPIPE); // the reader of the output may exit first
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &wanted, &before);
     const int signals = signalfd(-1, &wanted, SFD_CLOEXEC | SFD_NONBLOCK);

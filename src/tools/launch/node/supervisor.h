@@ -1,5 +1,5 @@
-// Runs a node's processes to their end: passes on their output and its own signals, and makes one
-// exit status of theirs.
+// Supervises a node's processes. It forwards their output, forwards stop signals to them, and
+// combines their exit statuses into one.
 #pragma once
 
 #include <signal.h>
@@ -8,30 +8,30 @@
 #include "tools/launch/node/log.h"
 
 typedef struct {
-    char *name;        // as "rank 3"
-    bool is_rank_zero; // it speaks for the job, so its lines carry no name
+    char *name;        // such as "rank 3"
+    bool is_rank_zero; // it is or starts rank 0, so its lines are printed without a name
     StringList command, environment;
 } ChildSpec;
 
 typedef struct {
     ChildSpec *children;
     size_t count;
-    const char *banner;
-    int stop_signal, kill_signal; // that ask a child to save and stop, and that end it at once
-    double grace;                 // seconds that they have to stop
-    double failure_grace;         // seconds that the others have once one has failed
-    const LogSettings *log;       // NULL for none
-    const char *termination_log;  // a file that, if it exists, gets the reason for a failure
-    const Notes *output;          // gets every line
-    const StringList *recipe_env; // its private values are masked in those lines
+    const char *banner;           // the first line of output, or NULL
+    int stop_signal, kill_signal; // the first asks a child to save and stop; the second ends it
+    double grace;                 // the seconds that children have to stop
+    double failure_grace;         // the seconds that the other children have after one fails
+    const LogSettings *log;       // NULL for no log
+    const char *termination_log;  // if this file exists, the reason for a failure is written to it
+    const Notes *output;          // receives every line
+    const StringList *recipe_env; // its private values are masked in the output
 } SupervisorConfig;
 
-// Those that ask for an orderly stop.
+// Fills in the signals that request a graceful stop.
 void stop_signals(sigset_t *signals);
 
-// Returns the exit status. It reaps any child of this process, as PID 1 must. The caller must have
-// no other thread.
+// Returns the exit status. It reaps every child of this process, as PID 1 must. The caller must
+// have only one thread.
 int supervise(const SupervisorConfig *supervision);
 
-// Cut to what Kubernetes keeps. It creates no file.
+// Writes the message, truncated to the size that Kubernetes keeps. It does not create the file.
 void write_termination_log(const char *path, const char *words);

@@ -17,8 +17,9 @@
 
 #define PLAIN_MARKS "/._-+=@%~"
 
-// Both tools cut their lists of mounts at commas and colons. Pyxis also writes them into an fstab,
-// and some of its releases into a shell script.
+// Returns the length of the prefix that is safe in a mount. Pyxis and Apptainer split their mount
+// lists at commas and colons. Pyxis also writes them into an fstab, and some versions into a shell
+// script.
 static size_t plain_length(const char *text, const char *marks) {
     const unsigned char *c = (const unsigned char *)text;
     while (*c && (*c >= 0x80 || isalnum(*c) || strchr(marks, *c)))
@@ -26,8 +27,8 @@ static size_t plain_length(const char *text, const char *marks) {
     return (size_t)((const char *)c - text);
 }
 
-// The longest start of an absolute path that can be mounted, which may be empty. A pattern of files
-// thus gives its folder. The caller frees it.
+// Returns the longest leading part of an absolute path that can be mounted, which may be empty. For
+// a glob pattern, that is its folder. The caller frees it.
 static char *mountable_part(const char *path) {
     size_t length = plain_length(path, PLAIN_MARKS);
     while (path[length] && path[length] != '/')
@@ -50,8 +51,9 @@ static bool need_folder(StringList *needed, const char *key, const char *path, E
                                key, path, PLAIN_MARKS);
 }
 
-// A file may need those beside it. In the hub's cache, a snapshot's files are links into the
-// repository's blobs/, whose large files are in turn links into a blobs/ of the whole cache.
+// Mounts a file's whole folder, because the file may need its neighbors. In the Hugging Face cache,
+// a snapshot's files are links into the repository's blobs/, whose large files link in turn into a
+// blobs/ of the whole cache, so the whole cache is mounted.
 static bool need_path(StringList *needed, const char *key, const char *path, Error *error) {
     const char *end = strstr(path, "/snapshots/");
     if (end && end > path) {
@@ -67,7 +69,8 @@ static bool need_path(StringList *needed, const char *key, const char *path, Err
     return ok;
 }
 
-// Where a link leads in one hop, or NULL if the path is no link. The caller frees it.
+// Returns the direct target of a symbolic link, or NULL if the path is not a link. The caller frees
+// it.
 static char *link_target(const char *path) {
     char target[PATH_MAX] = "";
     if (readlink(path, target, sizeof target - 1) <= 0)
@@ -85,8 +88,9 @@ static char *link_target(const char *path) {
     return plain;
 }
 
-// A link works in a container only if each of its hops is mounted. `depth` counts hops and folders.
-// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
+// A symbolic link works in a container only if every link in its chain is mounted. `depth` counts
+// the links followed and the folders entered. NOLINTNEXTLINE(misc-no-recursion): bounded by
+// MAX_DEPTH
 static bool need_link_targets(StringList *needed, const char *key, const char *path, int depth,
                               Error *error) {
     enum { MAX_DEPTH = 12 };
@@ -97,7 +101,7 @@ static bool need_link_targets(StringList *needed, const char *key, const char *p
     bool ok = !target || (need_path(needed, key, target, error) &&
                           need_link_targets(needed, key, target, depth + 1, error));
     if (!target && path_is_folder(path))
-        folder_list(path, &names, &(Error){0}); // the ranks report one that cannot be read
+        folder_list(path, &names, &(Error){0}); // the ranks report an unreadable folder later
     for (size_t i = 0; ok && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
         ok = need_link_targets(needed, key, inner, depth + 1, error);
@@ -108,7 +112,7 @@ static bool need_link_targets(StringList *needed, const char *key, const char *p
     return ok;
 }
 
-// The path may also be a pattern, or the start of a Megatron dataset's names.
+// The path may also be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
 static bool need_input(StringList *needed, const char *key, const char *path, Error *error) {
     if (!path || *path != '/')
         return true;
@@ -144,7 +148,7 @@ static bool need_hub_cache(Container *container, StringList *needed, const Recip
         return *given != '/' || need_created_folder(container, needed, "env", given, error);
     HubEnvironment hub;
     bool ok = hub_environment_read(&hub, error);
-    const bool is_in_home = ends_with(hub.cache, "/hub"); // which also has the token's file
+    const bool is_in_home = ends_with(hub.cache, "/hub"); // HF_HOME also has the token file
     if (is_in_home)
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
@@ -171,7 +175,7 @@ static bool find_needs(Container *container, StringList *needed, Recipe *recipe,
     return ok && need_created_folder(container, needed, "data.cache", data->cache, error);
 }
 
-// By a folder above it, or by an earlier mention of itself.
+// Returns whether a parent folder, or an earlier copy of the same path, is in the list.
 static bool is_covered(const StringList *needed, size_t index) {
     const char *path = needed->items[index];
     for (size_t i = 0; i < needed->count; i++) {
@@ -208,7 +212,8 @@ static bool find_mounts(Container *container, StringList *mounts, Recipe *recipe
     return ok;
 }
 
-// Enroot has a # where Docker has the slash after a registry, and knows Docker Hub by another name.
+// Enroot writes # where Docker writes the slash after a registry, and it does not know the name
+// docker.io.
 static char *enroot_reference(const char *image) {
     image += starts_with(image, "docker://") ? strlen("docker://") : 0;
     if (starts_with(image, "docker.io/"))
@@ -242,7 +247,7 @@ static void add_words(StringList *words, Containers tool, const char *image, con
     }
     string_list_take(words, string_copy("apptainer"));
     string_list_take(words, string_copy("exec"));
-    string_list_take(words, string_copy("--no-eval")); // else a shell expands variables' values
+    string_list_take(words, string_copy("--no-eval")); // or a shell would expand variables' values
     if (on_gpus)
         string_list_take(words, string_copy("--nv"));
     string_list_take(words, string_format("--bind=%s", mounts));

@@ -1,20 +1,20 @@
-// How srun starts a task in launch.image, with Pyxis or Apptainer.
+// Builds the srun arguments that run a task in launch.image, with Pyxis or Apptainer.
 #pragma once
 
 #include "config/recipe.h"
 
-// All zeros stands for no container.
+// All zeros means that there is no container.
 typedef struct {
-    StringList words;   // they follow srun's other options, and come before the command
-    StringList folders; // which the job must make before they can be mounted
-    char *variable;     // NAME=VALUE that leads to the hub's cache, or NULL
+    StringList words;   // these go between srun's other options and the command
+    StringList folders; // the job must create these before it can mount them
+    char *variable;     // the NAME=VALUE that locates the Hugging Face cache, or NULL
     bool uses_pyxis;
 } Container;
 
-// Settles data.cache, since the home folder inside may be another. Free the container whether or
-// not this succeeds.
+// This sets data.cache explicitly, because the home folder may differ inside the container. Free
+// the container whether or not this succeeds.
 bool container_open(Container *container, Recipe *recipe, Error *error);
 void container_free(Container *container);
 
-// Whether the ranks fetch weights or a tokenizer by name.
+// Returns whether the ranks download weights or a tokenizer from the Hugging Face Hub.
 bool job_uses_hub(const Recipe *recipe);

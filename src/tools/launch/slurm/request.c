@@ -10,7 +10,7 @@
 
 enum {
     CORES_PER_GPU = 4,         // on a node that is shared with other jobs
-    SIGNAL_JITTER_SECONDS = 60 // seconds by which Slurm's warning may come too soon
+    SIGNAL_JITTER_SECONDS = 60 // Slurm may send --signal this much too early
 };
 
 static const char *value_of(const char *option, const char *name) {
@@ -78,13 +78,14 @@ static void add_resources(StringList *options, const Launch *launch) {
     if (request_is_exclusive(launch)) {
         string_list_take(options, string_copy("--exclusive"));
         if (!GIVES(recipe, "--mem", "--mem-per-cpu", "--mem-per-gpu"))
-            add_number(options, "--mem", 0); // all of it, which --exclusive does not imply
+            add_number(options, "--mem", 0); // 0 means all memory, which --exclusive does not imply
     } else if (cores && !GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu")) {
         add_number(options, "--cpus-per-task", cores);
     }
 }
 
-// Slurm then keeps each run of so many nodes in one block of its topology, which is a rack.
+// With --segment=N, Slurm keeps each group of N consecutive nodes in one topology block, which is a
+// rack.
 static bool add_segment(StringList *options, const Launch *launch, const Notes *notes,
                         Error *error) {
     const int64_t given = launch->recipe->slurm.segment, ranks = launch->node_ranks;
@@ -103,7 +104,8 @@ static bool add_segment(StringList *options, const Launch *launch, const Notes *
     return true;
 }
 
-// A run that saves nothing gains nothing from a warning, and would begin again for ever.
+// Only a run with checkpoints asks for a signal before its time limit. Any other would be requeued
+// and start from the beginning forever.
 static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     const LaunchSettings *settings = &recipe->launch;
     const int64_t minutes = settings->hours > 0 ? (int64_t)ceil(settings->hours * 60 - 1e-6) : 0;
@@ -120,7 +122,8 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
                       (long long)settings->grace);
 }
 
-// In --export, and in the abbreviations of it that sbatch takes, a bare NAME has no value to leak.
+// --export, which sbatch lets users abbreviate, may have NAME=VALUE entries. A bare NAME leaks
+// nothing.
 static bool may_hold_secret(const char *option) {
     const char *exported = starts_with(option, "--exp") ? strchr(option, '=') : NULL;
     char *copy = string_copy(exported ? exported + 1 : ""), *rest = copy;
@@ -192,8 +195,8 @@ char *request_escape(const char *text, const char *special, char escape) {
     return escaped;
 }
 
-// sbatch, not a shell, reads it: spaces and # are plain within quotes, and a backslash escapes
-// whatever follows it, even there.
+// sbatch parses this line, and its rules differ from a shell's. Spaces and # are literal within
+// quotes, and a backslash escapes the next character even there.
 char *request_line(const char *option) {
     if (!strpbrk(option, " \"'\\#"))
         return string_format("#SBATCH %s", option);

@@ -1,18 +1,19 @@
-// What a job asks of Slurm: the options of its #SBATCH lines.
+// Builds a job's resource request: the options on its #SBATCH lines.
 #pragma once
 
 #include "tools/launch/launch.h"
 
-// Appends each as --NAME or --NAME=VALUE, unquoted.
+// Appends each option as --NAME or --NAME=VALUE, unquoted.
 bool request_options(StringList *options, const Launch *launch, const Notes *notes, Error *error);
 
-// The line, without its end. The caller frees it.
+// Returns the #SBATCH line for an option, without a newline. The caller frees it.
 char *request_line(const char *option);
 
-// What follows the = of the last such option in slurm.options, "" if it has none, or else NULL.
+// Returns the value of the last option with this name in slurm.options. The result is "" if the
+// option has no value, and NULL if it is absent.
 const char *request_given(const Recipe *recipe, const char *name);
 
-// Whether the job takes whole nodes.
+// Returns whether the job takes whole nodes.
 bool request_is_exclusive(const Launch *launch);
 
 // Puts `escape` before each character that is in `special`. The caller frees the result.

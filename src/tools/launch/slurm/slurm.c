@@ -1,4 +1,5 @@
-// The Slurm target: its script, and handing that to sbatch.
+// The Slurm launcher. It writes a batch script, which has the job's settings and recipe followed by
+// the fragments in assets/, and submits the script with sbatch.
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,10 +22,11 @@ static char *slurm_log_folder(const Recipe *recipe) {
     return string_format("%s/logs", recipe->out);
 }
 
-// On one line, since sbatch refuses a script with CRLF and searches its lines for directives.
+// Writes a quoted word on a single line, because sbatch refuses a script with CRLF and searches
+// every line for directives.
 static void put_word(FILE *script, const char *text) {
     char *word = shell_word(text);
-    // In an array, these look like mistakes to people and linters.
+    // In a Bash array, an unquoted comma or = looks like a mistake to readers and to shellcheck.
     const bool is_ambiguous = *word != '\'' && strpbrk(word, *word == '-' ? "," : ",=");
     fputs(is_ambiguous ? "'" : "", script);
     for (const char *c = word; *c; c++) {
@@ -62,8 +64,9 @@ static void put_heading(FILE *script, const StringList *options) {
     fputs("set -u +x -o pipefail\n\n", script);
 }
 
-// Enroot gives a container the InfiniBand devices that this variable names. Where there is no such
-// card, setting it would hide any other RDMA device, or keep the container from starting.
+// Enroot gives a container the InfiniBand devices that MELLANOX_VISIBLE_DEVICES names. On a node
+// without such a card, setting it would hide other RDMA devices or keep the container from
+// starting.
 static void put_network_cards(FILE *script, const Recipe *recipe) {
     const char *given = variables_find(&recipe->env, "MELLANOX_VISIBLE_DEVICES");
     if (given)
@@ -174,14 +177,15 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     }
 }
 
-// It may be a pattern, or the start of a Megatron dataset's names.
+// The path may be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
 static void note_if_missing(const char *key, const char *path, const Notes *notes) {
     if (path && *path == '/' && !strpbrk(path, "*?[") && !path_exists(path) &&
         !dataset_file_exists(path, FILE_IDX))
         note(notes, "%s: this machine has no %s; the nodes must", key, path);
 }
 
-// A private variable reaches the job only with the environment of the sbatch that Moxie runs.
+// A private variable can reach the job only through the environment of an sbatch that Moxie runs
+// itself.
 static bool check_variables(const Launch *launch, Error *error) {
     const char *name = variables_first_private(&launch->recipe->env);
     if (name && launch->is_dry_run)
@@ -220,9 +224,10 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     return script;
 }
 
-// Slurm's own output. It appends to that file, and fails the job without a word if it cannot.
+// Where Slurm writes the job's output. Slurm appends to that file, and fails the job silently if it
+// cannot.
 typedef struct {
-    char *folder; // of slurm-ID.out; NULL if slurm.options chooses the file
+    char *folder; // the folder of slurm-ID.out; NULL if slurm.options chooses the file
     char *option; // for sbatch, or NULL
 } SlurmOutput;
 
@@ -244,7 +249,8 @@ static bool prepare_folder(const char *folder, Error *error) {
             fail_input(error, "Slurm's output cannot go in %s: %s", folder, strerror(errno)));
 }
 
-// The script itself leaves that in the working folder, the only one that is sure to exist.
+// The output file is set on sbatch's command line, once its folder exists. A script that is
+// submitted by hand writes to the working folder, the only one that is sure to exist.
 static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
     const char *given = request_given(recipe, "--output");
     if (given) {
@@ -261,7 +267,7 @@ static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *err
     return prepare_folder(output->folder, error);
 }
 
-// sbatch hands its environment to the controller, which keeps it in a file.
+// sbatch sends its environment to the Slurm controller, which stores it in a file.
 static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     static const char *const NAMES[] = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"};
     unsetenv("MOXIE_JOB_SECRET");
@@ -297,7 +303,7 @@ static char *without_last_break(char *text) {
     return text;
 }
 
-// With --parsable it prints ID or ID;CLUSTER, though a site's wrapper may print lines before that.
+// With --parsable, sbatch prints ID or ID;CLUSTER. A site's wrapper may print other lines first.
 static bool read_job_id(Finished *sbatch, long long *id, const Notes *notes, Error *error) {
     const char *errors = without_last_break(sbatch->errors),
                *printed = without_last_break(sbatch->output);
@@ -326,7 +332,7 @@ static char *describe_job(long long id, const SlurmOutput *output, const Recipe 
     return text;
 }
 
-// The options go on the command line too, where they win over the shell's SBATCH_ variables.
+// The options are repeated on the command line, where they override the shell's SBATCH_ variables.
 static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        Finished *sbatch, Error *error) {
     StringList words = {0};
