@@ -1,7 +1,5 @@
 // `moxie generate`: samples text from a trained model.
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/json.h"

@@ -2,8 +2,6 @@
 // hardware profile.
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
 
 #include "base/file.h"
 #include "base/text.h"

@@ -7,7 +7,6 @@
 
 #include "base/backoff.h"
 #include "base/process.h"
-#include "base/text.h"
 #include "cli/command.h"
 #include "cli/environment.h"
 #include "engine/comm/mpi/transport.h"

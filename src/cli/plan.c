@@ -129,7 +129,7 @@ static void add_row(SweepTable *t, const char *value) {
         print_sweep_row(value, t->width, &plan);
         remember_basis(t);
     } else {
-        print_sweep_refusal(value, t->width, &error);
+        result_line("%-*s  %s", t->width, value, error.message);
     }
     plan_free(&plan);
 }
@@ -148,7 +148,7 @@ static void fill_table(SweepTable *t, bool json) {
     if (json)
         print_json(json_pack("{s:s, s:o}", "key", t->sweep.key, "plans", t->rows));
     else
-        print_sweep_footing(&t->bases);
+        print_sweep_footer(&t->bases);
 }
 
 // `text` is KEY=LIST. This fails only if no value can be planned.

@@ -169,11 +169,7 @@ void print_sweep_row(const char *value, int width, const Plan *plan) {
                 format_figure(plan->forecast.tokens_per_s_per_device).text);
 }
 
-void print_sweep_refusal(const char *value, int width, const Error *error) {
-    result_line("%-*s  %s", width, value, error->message);
-}
-
-void print_sweep_footing(const StringList *bases) {
+void print_sweep_footer(const StringList *bases) {
     result_line(
         "\nMemory is in GiB on the peak rank. State is weights and optimizer state; the rest is "
         "buffers,\nscratch and an allowance for the runtime. Tokens/s is a forecast, per device:");

@@ -11,7 +11,6 @@ void print_plan(const Plan *plan, const Suggestions *suggestions);
 // values. `bases` say what the forecasts are based on.
 void print_sweep_heading(const char *key, int width);
 void print_sweep_row(const char *value, int width, const Plan *plan);
-void print_sweep_refusal(const char *value, int width, const Error *error);
-void print_sweep_footing(const StringList *bases);
+void print_sweep_footer(const StringList *bases);
 
 void print_search(const Search *search);

@@ -35,7 +35,7 @@ static void catch_signals(void) {
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGUSR1, &action, NULL);
-    struct sigaction before; // under nohup, a terminal that goes away is no reason to stop
+    struct sigaction before; // under nohup, SIGHUP stays ignored
     if (sigaction(SIGHUP, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
         sigaction(SIGHUP, &action, NULL);
     signal(SIGBUS, report_truncated_data);

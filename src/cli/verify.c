@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
 #include "tools/verify/compare.h"
 #include "tools/verify/compose.h"
 #include "tools/verify/items.h"

@@ -121,6 +121,12 @@ bool path_is_within(const char *path, const char *folder) {
     return starts_with(path, folder) && (!path[length] || path[length] == '/');
 }
 
+void note_unless_met(const Launch *launch, const char *key, bool is_met, const char *condition,
+                     const Notes *notes) {
+    if (!is_met && recipe_gives(launch->recipe, key))
+        note(notes, "%s has no effect without %s", key, condition);
+}
+
 bool job_must_save(const Recipe *recipe) {
     const bool declines = !recipe->checkpoint.every && recipe_source(recipe, "checkpoint.every") >=
                                                            recipe_source(recipe, "data.path");

@@ -33,6 +33,10 @@ bool path_is_within(const char *path, const char *folder);
 // checkpoint.every=0 was set in the same place as data.path or in a place that overrides it.
 bool job_must_save(const Recipe *recipe);
 
+// Notes that the setting has no effect, if the recipe gives it although `condition` is not met.
+void note_unless_met(const Launch *launch, const char *key, bool is_met, const char *condition,
+                     const Notes *notes);
+
 typedef struct {
     // Returns the manifest or script, which the caller frees, or NULL. It writes no file, but it
     // may fill in more of the recipe, such as `out`.

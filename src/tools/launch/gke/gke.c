@@ -13,68 +13,59 @@
 
 enum { MAX_CONFIG_MAP_BYTES = 1 << 20 };
 
-static char *plugin_lines(Fabric fabric) {
-    if (fabric == FABRIC_SOCKETS)
-        return string_copy("");
-    return string_format("plugin=%s\n"
-                         "if [ -r \"$plugin\" ]; then\n"
-                         "    . \"$plugin\"\n"
-                         "else\n"
-                         "    echo \"warning: $plugin is missing, so NCCL goes without Google's "
-                         "network plugin\" >&2\n"
-                         "fi\n",
-                         fabric == FABRIC_TCPXO ? "/usr/local/nvidia/lib64/nccl-env-profile.sh"
-                                                : "/usr/local/gib/scripts/set_nccl_env.sh");
-}
-
-// The pods of a JobSet reach pod 0 by its DNS name in the headless Service.
-static char *rendezvous_lines(const Launch *launch) {
-    if (launch->nodes == 1)
-        return string_copy("");
-    return string_format("    --nodes %d --index \"$JOB_COMPLETION_INDEX\" --leader "
-                         "%s-" GKE_JOB_ROLE "-0-0.%s \\\n",
-                         launch->nodes, launch->name, launch->name);
-}
-
 // Pod 0 ends a job whose restarts make no progress. It exits with the status for bad input, which
 // fails the JobSet without a restart.
-static char *attempt_lines(const GkeJob *job) {
-    if (!gke_job_resumes(job))
-        return string_copy("");
-    const Recipe *recipe = job->launch->recipe;
+static void put_progress_check(FILE *script, const Recipe *recipe) {
     char *out = shell_word(recipe->out);
-    char *lines = string_format("%s"
-                                "if [ \"$JOB_COMPLETION_INDEX\" = 0 ]; then\n"
-                                "    record_attempt %s \"$JOBSET_UID\" \"$POD_NAME\" "
-                                "%lld || exit %d\n"
-                                "fi\n",
-                                script_part("attempts.sh"), out, (long long)recipe->launch.restarts,
-                                EXIT_BAD_INPUT);
+    fprintf(script,
+            "%s"
+            "if [ \"$JOB_COMPLETION_INDEX\" = 0 ]; then\n"
+            "    record_attempt %s \"$JOBSET_UID\" \"$POD_NAME\" %lld || exit %d\n"
+            "fi\n",
+            script_part("attempts.sh"), out, (long long)recipe->launch.restarts, EXIT_BAD_INPUT);
     free(out);
-    return lines;
+}
+
+static void put_network_plugin(FILE *script, Fabric fabric) {
+    fprintf(script,
+            "plugin=%s\n"
+            "if [ -r \"$plugin\" ]; then\n"
+            "    . \"$plugin\"\n"
+            "else\n"
+            "    echo \"warning: $plugin is missing, so NCCL goes without Google's "
+            "network plugin\" >&2\n"
+            "fi\n",
+            fabric == FABRIC_TCPXO ? "/usr/local/nvidia/lib64/nccl-env-profile.sh"
+                                   : "/usr/local/gib/scripts/set_nccl_env.sh");
 }
 
 static char *pod_script(const GkeJob *job) {
     const Launch *launch = job->launch;
     char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_word(folder),
-         *program = shell_word(launch->program), *plugin = plugin_lines(job->fabric),
-         *rendezvous = rendezvous_lines(launch), *attempts = attempt_lines(job);
-    char *script =
-        string_format("#!/bin/bash\n"
-                      "%s%s"
-                      "# The attempt's random id keeps out the ranks of an earlier one.\n"
-                      "export MOXIE_JOB_SECRET=\"${MOXIE_JOB_SECRET:-}${MOXIE_ATTEMPT:-}\"\n"
-                      "exec -- %s node " GKE_JOB_FOLDER "/recipe.yaml --ranks %d \\\n"
-                      "%s"
-                      "    --log-folder %s --log-name \"$POD_NAME\"\n",
-                      attempts, plugin, program, launch->node_ranks, rendezvous, logs);
-    free(attempts);
-    free(rendezvous);
-    free(plugin);
+         *program = shell_word(launch->program), *text;
+    size_t size;
+    FILE *script = allocated(open_memstream(&text, &size));
+    fputs("#!/bin/bash\n", script);
+    if (gke_job_resumes(job))
+        put_progress_check(script, launch->recipe);
+    if (job->fabric != FABRIC_SOCKETS)
+        put_network_plugin(script, job->fabric);
+    fprintf(script,
+            "# The attempt's random id keeps out the ranks of an earlier one.\n"
+            "export MOXIE_JOB_SECRET=\"${MOXIE_JOB_SECRET:-}${MOXIE_ATTEMPT:-}\"\n"
+            "exec -- %s node " GKE_JOB_FOLDER "/recipe.yaml --ranks %d \\\n",
+            program, launch->node_ranks);
+    if (launch->nodes > 1) // the pods reach pod 0 by its DNS name in the headless Service
+        fprintf(script,
+                "    --nodes %d --index \"$JOB_COMPLETION_INDEX\" --leader "
+                "%s-" GKE_JOB_ROLE "-0-0.%s \\\n",
+                launch->nodes, launch->name, launch->name);
+    fprintf(script, "    --log-folder %s --log-name \"$POD_NAME\"\n", logs);
+    REQUIRE(fclose(script) == 0);
     free(program);
     free(logs);
     free(folder);
-    return script;
+    return text;
 }
 
 static char *documents_of(const json_t *objects) {

@@ -194,24 +194,19 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
 }
 
 static void note_unused_settings(const GkeJob *job, const Notes *notes) {
-    const struct {
-        const char *key, *need;
-        bool is_met;
-    } uses[] = {
-        {"gke.mount", "gke.bucket", job->settings->bucket},
-        {"gke.mount_options", "gke.bucket", job->settings->bucket},
-        {"gke.privileged", "several nodes", job->launch->nodes > 1},
-        {"gke.topology", "several nodes", job->launch->nodes > 1},
-        {"gke.slice_nodes", "several nodes of a4x or a4x-max", job->has_compute_domain},
-        {"gke.tcpxo_image", "several nodes of a3-mega", job->fabric == FABRIC_TCPXO},
-        {"gke.networks", "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
-         job->names_networks},
-    };
-    for (size_t i = 0; i < COUNT_OF(uses); i++) {
-        if (!uses[i].is_met && recipe_gives(job->launch->recipe, uses[i].key))
-            note(notes, "%s has no effect without %s", uses[i].key, uses[i].need);
-    }
-    if (job->launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)
+    const Launch *launch = job->launch;
+    note_unless_met(launch, "gke.mount", job->settings->bucket, "gke.bucket", notes);
+    note_unless_met(launch, "gke.mount_options", job->settings->bucket, "gke.bucket", notes);
+    note_unless_met(launch, "gke.privileged", launch->nodes > 1, "several nodes", notes);
+    note_unless_met(launch, "gke.topology", launch->nodes > 1, "several nodes", notes);
+    note_unless_met(launch, "gke.slice_nodes", job->has_compute_domain,
+                    "several nodes of a4x or a4x-max", notes);
+    note_unless_met(launch, "gke.tcpxo_image", job->fabric == FABRIC_TCPXO,
+                    "several nodes of a3-mega", notes);
+    note_unless_met(launch, "gke.networks", job->names_networks,
+                    "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
+                    notes);
+    if (launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)
         note(notes,
              "GPUDirect-TCPX is not set up, so %s nodes talk over plain TCP, far slower than the "
              "forecast assumes",

@@ -15,8 +15,7 @@
 #include "engine/comm/bootstrap/sockets.h"
 #include "tools/launch/node/lines.h"
 
-// A process that is stuck on a hung mount or GPU survives even SIGKILL, so that wait has a limit
-// too.
+// A process stuck on a hung mount or GPU survives even SIGKILL, so that wait is limited too.
 static const double POLL_SECONDS = 0.05, KILL_WAIT_SECONDS = 10;
 
 // When a rank fails, the ranks that are connected to it exit by themselves. They get this fraction
@@ -41,8 +40,8 @@ struct Supervisor {
     StringList secrets;
     NodeLog log;
     bool asked_to_stop, told_survivors, killed;
-    double tell_survivors_at,
-        deadline; // when the survivors of a failure get the stop signal, and when they are killed
+    double tell_survivors_at; // when the children that survive a failure get the stop signal
+    double deadline;          // when the remaining children are killed
     int status;
     bool status_is_final; // no later exit can change the status
     const ChildState *failed_child;
@@ -114,17 +113,17 @@ static void record_failure(Supervisor *s, const ChildState *r, int status, const
     limit_deadline(s, s->config->failure_grace);
 }
 
-static void handle_exit(Supervisor *s, const ChildState *r, bool signalled, int code) {
+static void handle_exit(Supervisor *s, const ChildState *r, bool signaled, int code) {
     char what[128];
-    const bool stopped = is_stop_signal(signalled ? code : code - 128);
+    const bool stopped = is_stop_signal(signaled ? code : code - 128);
     limit_deadline(s, s->config->grace);
-    if (s->status_is_final || s->killed || (!signalled && (code == 0 || s->failed_child)))
+    if (s->status_is_final || s->killed || (!signaled && (code == 0 || s->failed_child)))
         return;
-    if (stopped && !signalled) {
+    if (stopped && !signaled) {
         s->status = EXIT_STOPPED;
     } else if (stopped && (s->asked_to_stop || !s->told_survivors)) {
         record_failure(s, r, EXIT_STOPPED, "was stopped as it started, with nothing to save");
-    } else if (!stopped && signalled) {
+    } else if (!stopped && signaled) {
         snprintf(what, sizeof what, "was killed by signal %d (%s)%s", code, strsignal(code),
                  code == SIGKILL ? ", as when memory runs out" : "");
         record_failure(s, r, 128 + code, what);
@@ -232,12 +231,12 @@ static void start_all(Supervisor *s) {
     }
 }
 
-void write_termination_log(const char *path, const char *words) {
+void write_termination_log(const char *path, const char *message) {
     enum { MAX_BYTES = 4096 };
     const int fd = path ? open(path, O_WRONLY | O_TRUNC | O_CLOEXEC | O_NONBLOCK) : -1;
     if (fd < 0)
         return;
-    dprintf(fd, "%.*s\n", MAX_BYTES - 1, words);
+    dprintf(fd, "%.*s\n", MAX_BYTES - 1, message);
     close(fd);
 }
 
@@ -251,12 +250,12 @@ static void explain_failure(Supervisor *s) {
         !last_error && s->status <= 2 && !s->children->child->is_rank_zero;
     char *failure = string_format("moxie: %s%s", s->failure,
                                   reported_elsewhere ? "; the first node's log says why" : ""),
-         *words =
+         *message =
              string_format("%s%s%s", last_error ? last_error : "", last_error ? "\n" : "", failure);
     log_line(s, "%s", failure);
     if (s->status != EXIT_STOPPED)
-        write_termination_log(s->config->termination_log, words);
-    free(words);
+        write_termination_log(s->config->termination_log, message);
+    free(message);
     free(failure);
 }
 

@@ -31,7 +31,7 @@ void stop_signals(sigset_t *signals);
 
 // Returns the exit status. It reaps every child of this process, as PID 1 must. The caller must
 // have only one thread.
-int supervise(const SupervisorConfig *supervision);
+int supervise(const SupervisorConfig *config);
 
 // Writes the message, truncated to the size that Kubernetes keeps. It does not create the file.
-void write_termination_log(const char *path, const char *words);
+void write_termination_log(const char *path, const char *message);

@@ -18,6 +18,7 @@
 #include "tools/launch/slurm/container.h"
 #include "tools/launch/slurm/request.h"
 
+// Returns the folder for the job's logs and bookkeeping files. The caller frees it.
 static char *slurm_log_folder(const Recipe *recipe) {
     return string_format("%s/logs", recipe->out);
 }
@@ -160,21 +161,13 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
 }
 
 static void note_unused_settings(const Launch *launch, const Notes *notes) {
-    const Recipe *recipe = launch->recipe;
-    const struct {
-        const char *key, *need;
-        bool is_met;
-    } needs[] = {
-        {"slurm.containers", "launch.image", recipe->launch.image},
-        {"slurm.mounts", "launch.image", recipe->launch.image},
-        {"slurm.mpi", "several ranks on CPUs", !launch->node_gpus && launch->plan.devices > 1},
-        {"launch.port", "GPUs", launch->node_gpus},
-        {"launch.numa", "GPUs", launch->node_gpus},
-    };
-    for (size_t i = 0; i < COUNT_OF(needs); i++) {
-        if (!needs[i].is_met && recipe_gives(recipe, needs[i].key))
-            note(notes, "%s has no effect without %s", needs[i].key, needs[i].need);
-    }
+    const bool has_image = launch->recipe->launch.image, on_gpus = launch->node_gpus;
+    note_unless_met(launch, "slurm.containers", has_image, "launch.image", notes);
+    note_unless_met(launch, "slurm.mounts", has_image, "launch.image", notes);
+    note_unless_met(launch, "slurm.mpi", !on_gpus && launch->plan.devices > 1,
+                    "several ranks on CPUs", notes);
+    note_unless_met(launch, "launch.port", on_gpus, "GPUs", notes);
+    note_unless_met(launch, "launch.numa", on_gpus, "GPUs", notes);
 }
 
 // The path may be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
