@@ -1,3 +1,4 @@
+// `moxie data`: prepares a dataset, and shows its statistics and samples.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -5,29 +6,29 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/text.h"
-#include "cli/commands.h"
-#include "cli/data_text.h"
-#include "cli/outputs.h"
+#include "cli/command.h"
 #include "io/data/prepare.h"
 #include "io/data/summary.h"
 #include "run/recipe/load.h"
 
-enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON, OPTIONS };
+enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON };
 
 typedef struct {
-    int64_t count, first, most_tokens; // the first is from 1
-    bool of_sequences;
-} Sampling;
+    int64_t count;
+    int64_t first;      // counted from 1
+    int64_t max_tokens; // to show of each document
+    bool of_sequences;  // rather than of documents
+} SampleRange;
 
 static const int64_t MAX_SHOWN = (int64_t)1 << 60;
 
-static bool read_sampling(Sampling *sampling, const Option *options, Error *error) {
-    *sampling = (Sampling){1, 1, 256, options[SEQUENCES].value};
-    if (options[TOKENS].value && sampling->of_sequences)
+static bool read_sample_range(SampleRange *samples, const Option *options, Error *error) {
+    *samples = (SampleRange){1, 1, 256, options[SEQUENCES].value};
+    if (options[TOKENS].value && samples->of_sequences)
         return fail_input(error, "--tokens shortens documents, so it cannot go with --sequences");
-    return option_integer(&options[SHOW], 0, MAX_SHOWN, &sampling->count, error) &&
-           option_integer(&options[FIRST], 1, MAX_SHOWN, &sampling->first, error) &&
-           option_integer(&options[TOKENS], 1, MAX_SHOWN, &sampling->most_tokens, error);
+    return option_integer(&options[SHOW], 0, MAX_SHOWN, &samples->count, error) &&
+           option_integer(&options[FIRST], 1, MAX_SHOWN, &samples->first, error) &&
+           option_integer(&options[TOKENS], 1, MAX_SHOWN, &samples->max_tokens, error);
 }
 
 static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error) {
@@ -45,7 +46,7 @@ static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error)
     return loaded && dataset_check_named(recipe, error) && recipe_locate(recipe, notes, error);
 }
 
-// From then on data.path is the dataset that it wrote.
+// Writes the dataset to `out`, and points data.path at the result.
 static bool prepare(Console *console, Recipe *recipe, const char *out, Error *error) {
     DataSettings *data = &recipe->data;
     if (data->weights.count > 1)
@@ -74,9 +75,111 @@ static bool prepare(Console *console, Recipe *recipe, const char *out, Error *er
     return true;
 }
 
-// Samples are printed as they are made, since there may be very many.
+static int64_t integer(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+static double real(const json_t *object, const char *key) {
+    return json_real_value(json_object_get(object, key));
+}
+
+static const char *string(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}
+
+static ShortText grouped(const json_t *object, const char *key) {
+    return format_grouped(integer(object, key));
+}
+
+static double percent(int64_t part, int64_t whole) {
+    return 100 * (double)part / (double)whole;
+}
+
+static void print_side(const char *label, const json_t *side, int64_t seq_len) {
+    const int64_t sequences = integer(side, "sequences");
+    if (!sequences)
+        result_line("%-15snothing", label);
+    else if (json_object_get(side, "conversations"))
+        result_line("%-15s%s conversations in %s sequences of %lld, %.1f%% full", label,
+                    grouped(side, "conversations").text, grouped(side, "sequences").text,
+                    (long long)seq_len, percent(integer(side, "tokens"), sequences * seq_len));
+    else
+        result_line("%-15s%s tokens in %s sequences of %lld", label, grouped(side, "tokens").text,
+                    grouped(side, "sequences").text, (long long)seq_len);
+}
+
+// Prints one dataset of the blend, or one set of validation files.
+static void print_part(const char *label, const json_t *part, const json_t *summary) {
+    enum { MAX_PATHS = 8 };
+    const int64_t seq_len = integer(summary, "seq_len");
+    const json_t *paths = json_object_get(part, "paths"),
+                 *training = json_object_get(part, "training");
+    const int64_t tokens = integer(part, "tokens"), learned = integer(part, "learned_tokens");
+    putchar('\n');
+    for (size_t i = 0; i < json_array_size(paths) && i < MAX_PATHS; i++)
+        result_line("%-15s%s", i ? "" : label, json_string_value(json_array_get(paths, i)));
+    if (json_array_size(paths) > MAX_PATHS)
+        result_line("%-15sand %zu more", "", json_array_size(paths) - MAX_PATHS);
+    if (json_object_get(part, "share") && real(part, "share") < 1)
+        result_line("share          %.4g%% of the sequences", 100 * real(part, "share"));
+    result_line("%-15s%s, of %s to %s tokens (mean %.1f)", string(part, "kind"),
+                grouped(part, "documents").text, grouped(part, "shortest").text,
+                grouped(part, "longest").text, (double)tokens / (double)integer(part, "documents"));
+    if (learned < tokens)
+        result_line("tokens         %s, of which %s (%.1f%%) are learned",
+                    format_grouped(tokens).text, format_grouped(learned).text,
+                    percent(learned, tokens));
+    else
+        result_line("tokens         %s", format_grouped(tokens).text);
+    if (!training)
+        return;
+    if (integer(part, "too_long") || integer(part, "without_reply"))
+        result_line("left out       %s too long, and %s without a reply",
+                    grouped(part, "too_long").text, grouped(part, "without_reply").text);
+    if (integer(part, "truncated"))
+        result_line("truncated      %s", grouped(part, "truncated").text);
+    print_side("training", training, seq_len);
+    print_side("held out", json_object_get(part, "held_out"), seq_len);
+    result_line("epochs         %.4g in %s steps", real(part, "epochs"),
+                grouped(summary, "steps").text);
+}
+
+static void print_data_summary(const json_t *summary) {
+    const json_t *parts = json_object_get(summary, "parts"),
+                 *held_out = json_object_get(summary, "validation");
+    result_line("tokenizer      %s, with %s tokens", string(summary, "tokenizer"),
+                grouped(summary, "tokenizer_size").text);
+    if (string(summary, "chat"))
+        result_line("chat format    %s", string(summary, "chat"));
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        print_part("data", json_array_get(parts, i), summary);
+    for (size_t i = 0; i < json_array_size(held_out); i++)
+        print_part("validation", json_array_get(held_out, i), summary);
+}
+
+// Text is quoted as in JSON, which makes whitespace visible and escapes control characters.
+static void print_data_sample(const json_t *sample) {
+    const json_t *spans = json_object_get(sample, "spans");
+    const int64_t tokens = integer(sample, "tokens"),
+                  listed = (int64_t)json_array_size(json_object_get(sample, "ids"));
+    printf("\n%s %s: %s tokens\n", string(sample, "kind"), grouped(sample, "number").text,
+           format_grouped(tokens).text);
+    for (size_t i = 0; i < json_array_size(spans); i++) {
+        const json_t *span = json_array_get(spans, i);
+        fputs(json_is_true(json_object_get(span, "learned")) ? "  learned  " : "  masked   ",
+              stdout);
+        json_dumpf(json_object_get(span, "text"), stdout, JSON_ENCODE_ANY);
+        putchar('\n');
+    }
+    if (listed < tokens)
+        printf("  and %s more tokens\n", format_grouped(tokens - listed).text);
+    if (listed > tokens)
+        printf("  padding  %s tokens\n", format_grouped(listed - tokens).text);
+}
+
+// Each sample is printed as soon as it is built, because there may be very many.
 static void print_report(const Dataset *dataset, const Recipe *recipe, const char *problem,
-                         Sampling sampling, bool as_json) {
+                         SampleRange samples, bool as_json) {
     json_t *summary = dataset_summary(dataset, recipe, problem);
     if (as_json) {
         putchar('{');
@@ -86,12 +189,11 @@ static void print_report(const Dataset *dataset, const Recipe *recipe, const cha
         print_data_summary(summary);
     }
     json_decref(summary);
-    const int64_t first = sampling.first - 1, wanted = first + sampling.count,
-                  end =
-                      sampling.of_sequences ? wanted : min_i64(wanted, dataset_documents(dataset));
+    const int64_t first = samples.first - 1, wanted = first + samples.count,
+                  end = samples.of_sequences ? wanted : min_i64(wanted, dataset_documents(dataset));
     for (int64_t i = first; i < end && !ferror(stdout); i++) {
-        json_t *sample = sampling.of_sequences ? sequence_sample(dataset, i, recipe->train.seq_len)
-                                               : document_sample(dataset, i, sampling.most_tokens);
+        json_t *sample = samples.of_sequences ? sequence_sample(dataset, i, recipe->train.seq_len)
+                                              : document_sample(dataset, i, samples.max_tokens);
         if (as_json) {
             fputs(i > first ? ",\n" : "\n", stdout);
             json_dumpf(sample, stdout, 0);
@@ -104,65 +206,59 @@ static void print_report(const Dataset *dataset, const Recipe *recipe, const cha
         puts("]}");
 }
 
-// Data that these settings could not train on is still worth a look.
-static bool inspect(Dataset *dataset, Recipe *recipe, Sampling sampling, bool as_json,
+// Data is shown even if the settings could not train on it, such as when it is too short to split.
+static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool as_json,
                     const Notes *notes, Error *error) {
     if (!dataset_open_documents(dataset, recipe, notes, error))
         return false;
     const long long documents = dataset_documents(dataset);
-    if (!sampling.of_sequences && sampling.first > documents)
+    if (!samples.of_sequences && samples.first > documents)
         return fail_input(error, "--first is %lld, but the last document is number %lld",
-                          (long long)sampling.first, documents);
+                          (long long)samples.first, documents);
     const bool is_split = dataset_split(dataset, recipe, notes, error);
-    if (!is_split && sampling.of_sequences)
+    if (!is_split && samples.of_sequences)
         return false;
     if (is_split)
         recipe_resolve_epochs(recipe, dataset_epoch(dataset), recipe_data_ranks(recipe));
     else
         note(notes, "training would need other settings: %s", error->message);
-    print_report(dataset, recipe, is_split ? NULL : error->message, sampling, as_json);
-    return output_flush(error);
+    print_report(dataset, recipe, is_split ? NULL : error->message, samples, as_json);
+    return true;
 }
 
-static int run_data(Console *console, int count, char **arguments) {
-    Option options[OPTIONS] = {[OUT] = {"--out", OPTION_VALUE},
-                               [SHOW] = {"--show", OPTION_VALUE},
-                               [FIRST] = {"--first", OPTION_VALUE},
-                               [TOKENS] = {"--tokens", OPTION_VALUE},
-                               [SEQUENCES] = {"--sequences", OPTION_FLAG},
-                               [JSON] = {"--json", OPTION_FLAG}};
-    const Notes *notes = &console->notes;
-    Draft draft;
-    Recipe recipe = {0};
+static bool run_data(Invocation *call, Error *error) {
+    const Option *options = call->options;
+    const char *out = options[OUT].value;
+    Recipe *recipe = &call->recipe;
     Dataset dataset = {0};
-    Sampling sampling;
-    Error error;
-    bool ok = arguments_parse(&draft, options, OPTIONS, count, arguments, &error) &&
-              read_sampling(&sampling, options, &error) && load(&recipe, &draft, notes, &error);
-    if (ok && recipe_pins(&recipe, "out") && !options[OUT].value)
+    SampleRange samples;
+    bool ok = read_sample_range(&samples, options, error) &&
+              load(recipe, &call->draft, call->notes, error);
+    if (ok && recipe_pins(recipe, "out") && !out)
         note(
-            notes,
+            call->notes,
             "`out` is a run's folder, and nothing is written there; --out PREFIX writes a dataset");
-    ok = ok && (!options[OUT].value || prepare(console, &recipe, options[OUT].value, &error)) &&
-         inspect(&dataset, &recipe, sampling, options[JSON].value, notes, &error);
+    ok = ok && (!out || prepare(call->console, recipe, out, error)) &&
+         inspect(&dataset, recipe, samples, options[JSON].value, call->notes, error);
     dataset_close(&dataset);
-    recipe_free(&recipe);
-    draft_free(&draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    return ok;
 }
 
 const Command DATA_COMMAND = {
     .name = "data",
+    .summary = "Tokenize a dataset, and show its statistics and samples",
+    .details = "It tokenizes data.path on all cores into the cache that `moxie train` uses. Then "
+               "it prints the counts of documents and tokens, and samples with their loss mask.",
+    .flags = TAKES_RECIPE,
+    .options = {[OUT] = {"--out", "PREFIX",
+                         "write Megatron's PREFIX.bin and PREFIX.idx, not the cache"},
+                [SHOW] = {"--show", "N", "the number of samples to show (default: 1)"},
+                [FIRST] = {"--first", "N", "the first sample to show, counted from 1"},
+                [TOKENS] = {"--tokens", "N",
+                            "show at most N tokens of each document (default: 256); conversations "
+                            "are always shown in full"},
+                [SEQUENCES] = {"--sequences", NULL,
+                               "show training sequences in the run's order, not documents"},
+                [JSON] = {"--json", NULL, "print one JSON object, with token ids and loss masks"}},
     .run = run_data,
-    .usage = "[RECIPE] [key=value ...] [--out PREFIX] [--show N] [--sequences] [--json]",
-    .summary = "Prepare data on all cores, and show what it holds",
-    .details =
-        "\nIt reads data.path as `moxie train` would, into the cache that training then uses, and\n"
-        "prints its counts, and samples with their loss mask.\n\n"
-        "  --out PREFIX  write Megatron's PREFIX.bin and PREFIX.idx instead of the cache\n"
-        "  --show N      the number of samples (default: 1)\n"
-        "  --first N     the first of them, from 1\n"
-        "  --tokens N    the most to show of a document (default: 256); conversations are whole\n"
-        "  --sequences   show training sequences, in the run's order, instead of documents\n"
-        "  --json        print one JSON object, with the samples' ids and masks\n",
 };

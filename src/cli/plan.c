@@ -1,32 +1,29 @@
+// `moxie plan`: predicts a run's memory, communication and speed.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
-#include "cli/commands.h"
+#include "base/text.h"
+#include "cli/command.h"
 #include "cli/outputs.h"
-#include "cli/plan_sweep.h"
 #include "cli/plan_text.h"
+#include "tools/plan/forecast.h"
 #include "tools/plan/largest.h"
 #include "tools/plan/local.h"
 #include "tools/plan/plan_json.h"
+#include "tools/plan/sweep.h"
 
-enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT, OPTION_COUNT };
+enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT };
 
-typedef struct {
-    Option options[OPTION_COUNT];
-    const Notes *notes;
-    Draft draft;
-    Recipe recipe;
-    Hardware hardware;
-} Request;
-
-// `extra` is optional JSON, which goes under `name`. --out gets only a recipe that fits.
-static bool answer(const Request *request, const Draft *draft, const Plan *plan, const char *name,
-                   json_t *extra, Error *error) {
-    const char *out = request->options[OUT].value;
+// Prints the plan, and writes its recipe to --out if it fits. `extra` is optional JSON that is
+// added under the key `name`; this takes the reference.
+static bool report_plan_result(const Invocation *call, const Draft *draft, const Plan *plan,
+                               const char *name, json_t *extra, Error *error) {
+    const char *out = call->options[OUT].value;
     Suggestions suggestions =
-        plan->fits ? (Suggestions){0} : suggestions_find(&request->draft, draft, plan);
-    if (request->options[JSON].value) {
+        plan->fits ? (Suggestions){0} : suggestions_find(&call->draft, draft, plan);
+    if (call->options[JSON].value) {
         json_t *object = plan_json(plan, &suggestions);
         if (extra)
             json_object_set(object, name, extra);
@@ -38,18 +35,134 @@ static bool answer(const Request *request, const Draft *draft, const Plan *plan,
     suggestions_free(&suggestions);
     fflush(stdout);
     if (out && !plan->fits)
-        note(request->notes, "%s is not written, since the plan does not fit", out);
+        note(call->notes, "%s is not written, since the plan does not fit", out);
     return !out || !plan->fits || output_recipe(out, "plan", "", plan, error);
 }
 
-static bool plan_and_answer(const Request *request, const Draft *draft, const char *name,
+static bool plan_and_report(const Invocation *call, const Draft *draft, const char *name,
                             json_t *extra, Error *error) {
     Plan plan;
     const bool ok =
-        plan_create(&plan, draft, &request->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
-        answer(request, draft, &plan, name, json_incref(extra), error);
+        plan_create(&plan, draft, &call->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
+        report_plan_result(call, draft, &plan, name, json_incref(extra), error);
     json_decref(extra);
     plan_free(&plan);
+    return ok;
+}
+
+// A recipe's parallel.layout is valid for only one number of layers and pipeline chunks. If varying
+// `key` would change those, this unsets the layout and says so in a note.
+static void unset_layout_to_vary(Draft *draft, const char *key, const Notes *notes) {
+    Recipe recipe;
+    const bool moves_chunks = strcasecmp(key, "model.num_hidden_layers") == 0 ||
+                              strcasecmp(key, "parallel.pp") == 0 ||
+                              strcasecmp(key, "parallel.vp") == 0;
+    if (draft_load(draft, &recipe, NULL, &(Error){0}) && moves_chunks && recipe.parallel.layout &&
+        !recipe_pins(&recipe, "parallel.layout")) {
+        note(notes, "parallel.layout suits only one %s, so the chunks are balanced instead", key);
+        draft_set(draft, "parallel.layout=null");
+    }
+    recipe_free(&recipe);
+}
+
+typedef struct {
+    const Draft *draft;
+    Sweep sweep;
+    const Notes *notes;
+    Hardware hardware; // its name is NULL until it has been read
+    int width;
+    json_t *rows;     // the JSON output; NULL when printing text
+    StringList bases; // what the forecasts are based on, without repeats
+} SweepTable;
+
+// The hardware profile is read once for all rows, unless the swept key changes it.
+static bool plan_value(SweepTable *t, const char *value, const Notes *notes, Plan *plan,
+                       Error *error) {
+    const char *key = t->sweep.key;
+    Draft draft = draft_copy(t->draft);
+    Recipe recipe;
+    draft_set(&draft, "%s=%s", key, value);
+    if (strcasecmp(key, "cluster.hardware") == 0 || strcasecmp(key, "train.backend") == 0)
+        hardware_free(&t->hardware);
+    bool ok = draft_load(&draft, &recipe, notes, error);
+    if (ok && !t->hardware.name && !(ok = hardware_for(&t->hardware, &recipe, t->notes, error)))
+        hardware_free(&t->hardware);
+    *plan = (Plan){0};
+    ok = ok && plan_create(plan, &draft, &t->hardware, PLAN_WHOLE, error);
+    recipe_free(&recipe);
+    draft_free(&draft);
+    return ok;
+}
+
+// Returns whether any value can be planned. If none can, `error` is that of the first value.
+static bool has_a_plan(SweepTable *t, Error *error) {
+    bool ok = false;
+    for (size_t i = 0; !ok && i < t->sweep.values.count; i++) {
+        Plan plan;
+        ok = plan_value(t, t->sweep.values.items[i], i ? NULL : t->notes, &plan,
+                        i ? &(Error){0} : error);
+        plan_free(&plan);
+    }
+    return ok;
+}
+
+static void remember_basis(SweepTable *t) {
+    char *basis = string_format("for %s, %s", t->hardware.name, forecast_basis(&t->hardware));
+    if (string_list_has(&t->bases, basis))
+        free(basis);
+    else
+        string_list_take(&t->bases, basis);
+}
+
+static void add_row(SweepTable *t, const char *value) {
+    Plan plan;
+    Error error;
+    int64_t integer;
+    const bool ok = plan_value(t, value, NULL, &plan, &error);
+    if (t->rows) {
+        json_t *row = ok ? plan_json(&plan, NULL) : json_pack("{s:s}", "error", error.message);
+        json_object_set_new(row, "value",
+                            text_to_integer(value, &integer) ? json_integer(integer)
+                                                             : json_string(value));
+        json_array_append_new(t->rows, row);
+    } else if (ok) {
+        print_sweep_row(value, t->width, &plan);
+        remember_basis(t);
+    } else {
+        result_line("%-*s  %s", t->width, value, error.message);
+    }
+    plan_free(&plan);
+}
+
+static void fill_table(SweepTable *t, bool json) {
+    const StringList *values = &t->sweep.values;
+    t->width = (int)strlen(t->sweep.key);
+    for (size_t i = 0; i < values->count; i++)
+        t->width = (int)max_i64(t->width, (int64_t)strlen(values->items[i]));
+    if (json)
+        t->rows = json_array();
+    else
+        print_sweep_heading(t->sweep.key, t->width);
+    for (size_t i = 0; i < values->count; i++)
+        add_row(t, values->items[i]);
+    if (json)
+        print_json(json_pack("{s:s, s:o}", "key", t->sweep.key, "plans", t->rows));
+    else
+        print_sweep_footer(&t->bases);
+}
+
+// `text` is KEY=LIST. This fails only if no value can be planned.
+static bool run_sweep(Draft *draft, const char *text, bool json, const Notes *notes, Error *error) {
+    SweepTable table = {draft, .notes = notes};
+    bool ok = sweep_parse(&table.sweep, text, error) || fail_within(error, "--sweep");
+    if (ok)
+        unset_layout_to_vary(draft, table.sweep.key, notes);
+    ok = ok && has_a_plan(&table, error);
+    if (ok)
+        fill_table(&table, json);
+    string_list_free(&table.bases);
+    hardware_free(&table.hardware);
+    sweep_free(&table.sweep);
     return ok;
 }
 
@@ -67,7 +180,8 @@ static const Setting *find_growing_setting(const char *key, Error *error) {
     return NULL;
 }
 
-// From the value that the recipe has, or would have, which is one that divides.
+// The search starts from the recipe's own value (or its default), which is known to meet the
+// divisibility rules.
 static Bounds bounds_of(const Setting *s, Recipe recipe) {
     recipe.train.global_batch = global_batch_size(&recipe.engine, recipe_data_ranks(&recipe));
     return (Bounds){(int64_t)s->least, (int64_t)fmin(s->most, 0x1p40),
@@ -84,20 +198,20 @@ static void print_largest(const char *key, Largest found) {
                     (long long)found.value);
 }
 
-static bool run_largest(const Request *request, Error *error) {
-    const Setting *s = find_growing_setting(request->options[LARGEST].value, error);
+static bool run_largest(const Invocation *call, Error *error) {
+    const Setting *s = find_growing_setting(call->options[LARGEST].value, error);
     if (!s)
         return false;
-    Draft draft = draft_copy(&request->draft);
-    balance_chunks_to_vary(&draft, s->key, request->notes);
-    const Largest found = largest_value(&draft, s->key, bounds_of(s, request->recipe),
-                                        memory_judge(&request->hardware));
+    Draft draft = draft_copy(&call->draft);
+    unset_layout_to_vary(&draft, s->key, call->notes);
+    const Largest found =
+        largest_value(&draft, s->key, bounds_of(s, call->recipe), memory_judge(&call->hardware));
     if (found.value != NONE_FITS)
         draft_set_integer(&draft, s->key, found.value);
-    if (!request->options[JSON].value)
+    if (!call->options[JSON].value)
         print_largest(s->key, found);
-    const bool ok = plan_and_answer(
-        request, &draft, "largest",
+    const bool ok = plan_and_report(
+        call, &draft, "largest",
         json_pack("{s:s, s:o, s:b}", "key", s->key, "value",
                   found.value == NONE_FITS ? json_null() : json_integer(found.value),
                   "limited_by_memory", found.overflows),
@@ -106,76 +220,66 @@ static bool run_largest(const Request *request, Error *error) {
     return ok;
 }
 
-static bool run_search(const Request *request, Error *error) {
+static bool run_search(const Invocation *call, Error *error) {
     Search search;
-    bool ok = search_layouts(&search, &request->draft, &request->recipe, &request->hardware,
+    bool ok = search_layouts(&search, &call->draft, &call->recipe, &call->hardware,
                              USUAL_SEARCH_BUDGET, error);
     if (ok) {
         json_t *plans = json_array();
         for (int i = 0; i < search.count; i++)
             json_array_append_new(plans, plan_json(&search.finalists[i].plan, NULL));
-        if (!request->options[JSON].value)
+        if (!call->options[JSON].value)
             print_search(&search);
-        ok = answer(request, &search.finalists[0].draft, &search.finalists[0].plan, "search",
-                    json_pack("{s:i, s:o}", "planned", search.tried, "plans", plans), error);
+        ok = report_plan_result(
+            call, &search.finalists[0].draft, &search.finalists[0].plan, "search",
+            json_pack("{s:i, s:o}", "planned", search.tried, "plans", plans), error);
     }
     search_free(&search);
     return ok;
 }
 
-static bool serve(Request *r, Error *error) {
-    const Option *o = r->options;
-    r->draft.resumes = draft_names_out(&r->draft);
+static bool run_plan(Invocation *call, Error *error) {
+    const Option *o = call->options;
+    call->draft.resumes = draft_names_out(&call->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
     if (o[SWEEP].value)
         return o[OUT].value
                    ? fail_input(error, "--out takes one recipe, so it cannot go with --sweep")
-                   : run_sweep(&r->draft, o[SWEEP].value, o[JSON].value, r->notes, error);
+                   : run_sweep(&call->draft, o[SWEEP].value, o[JSON].value, call->notes, error);
     if (!output_check(o[OUT].value, OUTPUT_RECIPE, error) ||
-        !draft_load(&r->draft, &r->recipe, r->notes, error) ||
-        !hardware_for(&r->hardware, &r->recipe, r->notes, error))
+        !draft_load(&call->draft, &call->recipe, call->notes, error) ||
+        !hardware_for(&call->hardware, &call->recipe, call->notes, error))
         return false;
-    recipe_note_open_seq_len(&r->recipe, r->notes);
-    return o[LARGEST].value  ? run_largest(r, error)
-           : o[SEARCH].value ? run_search(r, error)
-                             : plan_and_answer(r, &r->draft, NULL, NULL, error);
-}
-
-static int run_plan(Console *console, int count, char **arguments) {
-    Request request = {.options = {[HARDWARE] = {"--hardware", OPTION_VALUE, "cluster.hardware"},
-                                   [DEVICES] = {"--devices", OPTION_VALUE, "cluster.devices"},
-                                   [JSON] = {"--json", OPTION_FLAG},
-                                   [SWEEP] = {"--sweep", OPTION_VALUE},
-                                   [LARGEST] = {"--largest", OPTION_VALUE},
-                                   [SEARCH] = {"--search", OPTION_FLAG},
-                                   [OUT] = {"--out", OPTION_VALUE}},
-                       .notes = &console->notes};
-    Error error;
-    const bool ok =
-        arguments_parse(&request.draft, request.options, OPTION_COUNT, count, arguments, &error) &&
-        serve(&request, &error) && output_flush(&error);
-    hardware_free(&request.hardware);
-    recipe_free(&request.recipe);
-    draft_free(&request.draft);
-    return ok ? EXIT_SUCCESS : console_fail(console, &error);
+    recipe_note_open_seq_len(&call->recipe, call->notes);
+    return o[LARGEST].value  ? run_largest(call, error)
+           : o[SEARCH].value ? run_search(call, error)
+                             : plan_and_report(call, &call->draft, NULL, NULL, error);
 }
 
 const Command PLAN_COMMAND = {
     .name = "plan",
+    .summary = "Predict a run's memory, communication and speed, without running it",
+    .details = "If the plan does not fit in memory, it suggests settings that would, and still "
+               "exits with status 0.",
+    .flags = TAKES_RECIPE,
+    .options = {[HARDWARE] = {"--hardware", "NAME",
+                              "a profile from `moxie hardware`, or a profile's file "
+                              "(default: cluster.hardware, or this machine)",
+                              "cluster.hardware"},
+                [DEVICES] = {"--devices", "N",
+                             "the number of devices (default: cluster.devices, or the fewest that "
+                             "the layout needs)",
+                             "cluster.devices"},
+                [JSON] = {"--json", NULL, "print JSON instead of tables"},
+                [SWEEP] = {"--sweep", "KEY=LIST",
+                           "print a row for each value of KEY; LIST is like 4..17, 0..64+8, "
+                           "1024..65536x2 or none,full"},
+                [LARGEST] = {"--largest", "KEY",
+                             "find the largest value of KEY that fits in memory"},
+                [SEARCH] = {"--search", NULL,
+                            "find the fastest parallel layout, activation checkpointing and "
+                            "micro-batch size that fit; settings on the command line stay fixed"},
+                [OUT] = {"--out", "FILE", "write the planned recipe to FILE"}},
     .run = run_plan,
-    .usage = "[RECIPE] [key=value ...] [--hardware NAME] [--devices N] [OPTION ...]",
-    .summary = "Give a run's size, memory, traffic and forecast speed, without running it",
-    .details =
-        "\n"
-        "  --hardware NAME   a profile from `moxie hardware`, or its file (default: the recipe's\n"
-        "                    cluster.hardware, or this machine)\n"
-        "  --devices N       (default: cluster.devices, or the fewest that the layout needs)\n"
-        "  --json            print JSON, not tables\n"
-        "  --sweep KEY=LIST  a row for each value: 4..17, 0..64+8, 1024..65536x2, or none,full\n"
-        "  --largest KEY     plan the largest value of that key that fits\n"
-        "  --search          plan the fastest layout, recomputation and micro-batch that fit;\n"
-        "                    what the command line gives stays as it is\n"
-        "  --out FILE        write what was planned as a recipe\n"
-        "\nA plan that does not fit says what would, and exits with 0.\n",
 };

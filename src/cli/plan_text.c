@@ -10,7 +10,7 @@
 #include "engine/model/flops.h"
 #include "tools/plan/forecast.h"
 
-static ShortText format_figure(double value) { // to about four digits
+static ShortText format_figure(double value) { // rounds to about four digits
     ShortText out;
     if (value >= 1000 && value < 1e18)
         return format_grouped(llround(value));
@@ -91,7 +91,7 @@ static void print_memory(const Plan *plan) {
     printf("* an allowance");
     if (nccl)
         printf(", with %s of NCCL's buffers", format_bytes((double)nccl).text);
-    puts("; the rest is the dry pass's, on each stage's fullest device");
+    puts("; the other columns come from a dry run of each stage's peak rank");
 }
 
 static void print_fit(const Plan *plan, const Suggestions *suggestions) {
@@ -114,15 +114,16 @@ static void print_fit(const Plan *plan, const Suggestions *suggestions) {
 static void print_traffic(const Plan *plan) {
     printf("\n%-29s %12s %12s\n", "a device sends in a step", "scale-up", "scale-out");
     for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
-        double most[LINK_COUNT] = {0};
+        double max_bytes[LINK_COUNT] = {0};
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
             const Traffic traffic = plan->stages[stage].sent[kind];
             for (int link = 0; link < LINK_COUNT; link++)
-                most[link] = fmax(most[link], traffic.bytes[link]);
+                max_bytes[link] = fmax(max_bytes[link], traffic.bytes[link]);
         }
-        if (most[LINK_SCALE_UP] + most[LINK_SCALE_OUT] > 0)
+        if (max_bytes[LINK_SCALE_UP] + max_bytes[LINK_SCALE_OUT] > 0)
             printf("  %-27s %12s %12s\n", payload_name(kind),
-                   format_bytes(most[LINK_SCALE_UP]).text, format_bytes(most[LINK_SCALE_OUT]).text);
+                   format_bytes(max_bytes[LINK_SCALE_UP]).text,
+                   format_bytes(max_bytes[LINK_SCALE_OUT]).text);
     }
 }
 
@@ -132,9 +133,10 @@ static void print_forecast(const Plan *plan) {
                 format_figure(f->step_seconds).text, format_figure(f->tokens_per_s_per_device).text,
                 format_figure(f->tflops_per_device).text);
     if (plan->devices > 1)
-        result_line("          %.1f%% compute, %.1f%% waiting for traffic, %.1f%% pipeline bubble",
-                    100 * f->compute_seconds / f->step_seconds,
-                    100 * f->traffic_seconds / f->step_seconds, 100 * f->bubble);
+        result_line(
+            "          %.1f%% compute, %.1f%% exposed communication, %.1f%% pipeline bubble",
+            100 * f->compute_seconds / f->step_seconds, 100 * f->traffic_seconds / f->step_seconds,
+            100 * f->bubble);
     result_line("basis     %s", forecast_basis(plan->hardware));
 }
 
@@ -167,15 +169,10 @@ void print_sweep_row(const char *value, int width, const Plan *plan) {
                 format_figure(plan->forecast.tokens_per_s_per_device).text);
 }
 
-void print_sweep_refusal(const char *value, int width, const Error *error) {
-    result_line("%-*s  %s", width, value, error->message);
-}
-
-void print_sweep_footing(const StringList *bases) {
+void print_sweep_footer(const StringList *bases) {
     result_line(
-        "\nMemory is in GiB on the fullest device. State is weights and optimizer; the rest is "
-        "buffers,\nscratch and an allowance for the runtime. Tokens/s are a device's, and a "
-        "forecast:");
+        "\nMemory is in GiB on the peak rank. State is weights and optimizer state; the rest is "
+        "buffers,\nscratch and an allowance for the runtime. Tokens/s is a forecast, per device:");
     for (size_t i = 0; i < bases->count; i++)
         result_line("  %s", bases->items[i]);
 }

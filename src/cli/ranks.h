@@ -1,10 +1,8 @@
-// Commands that may run as the ranks of a job.
+// Runs a command as one rank of a job.
 #pragma once
 
-#include "cli/console.h"
-#include "engine/comm/job.h"
+#include "cli/command.h"
 
-// Joins the job if a launcher or the environment names one, and silences the console of every rank
-// but the first.
-int run_as_rank(int (*run)(Console *, Job *, int count, char **arguments), Console *console,
-                int count, char **arguments);
+// Joins the job that a launcher or the environment names, or else runs as a single rank. It sets
+// `call->job`, silences the console of every rank except rank 0, and returns the exit status.
+int run_as_rank(Invocation *call, bool parsed, Error *error);

@@ -10,16 +10,16 @@
 #include "tools/plan/local.h"
 #include "tools/plan/suggestions.h"
 
-enum { USUAL_NODE_GPUS = 8, LONGEST_DEFAULT_NAME = 30 };
+enum { DEFAULT_NODE_GPUS = 8, MAX_DEFAULT_NAME_LENGTH = 30 };
 
-// From the recipe's file name, in lower-case letters, digits and hyphens.
+// Derives the name from the recipe's file name, using lower-case letters, digits and hyphens.
 static char *default_name(const char *recipe) {
     const char *stem = recipe ? last_component(recipe) : "";
     const char *dot = strrchr(stem, '.');
     const char *end = dot && isalpha((unsigned char)dot[1]) ? dot : stem + strlen(stem);
-    char name[LONGEST_DEFAULT_NAME + 1] = "";
+    char name[MAX_DEFAULT_NAME_LENGTH + 1] = "";
     size_t length = 0;
-    for (const char *c = stem; c < end && length < LONGEST_DEFAULT_NAME; c++) {
+    for (const char *c = stem; c < end && length < MAX_DEFAULT_NAME_LENGTH; c++) {
         if (length ? isalnum((unsigned char)*c) : isalpha((unsigned char)*c))
             name[length++] = (char)tolower((unsigned char)*c);
         else if (length && name[length - 1] != '-')
@@ -31,49 +31,49 @@ static char *default_name(const char *recipe) {
 }
 
 // A job on this machine is planned for this machine, whatever the recipe was written for.
-static bool plan_for_here(Draft *draft, Recipe *asked, const Notes *notes, Error *error) {
-    const char *hardware = asked->cluster.hardware;
+static bool plan_for_here(Draft *draft, Recipe *requested, const Notes *notes, Error *error) {
+    const char *hardware = requested->cluster.hardware;
     if (!hardware || strcasecmp(hardware, LOCAL_HARDWARE) == 0)
         return true;
-    if (recipe_pins(asked, "cluster.hardware"))
+    if (recipe_pins(requested, "cluster.hardware"))
         return fail_input(error,
                           "a job on %s needs --target slurm or --target gke; for this "
                           "machine, leave out --hardware",
                           hardware);
     note(notes, "the recipe is for %s, but the target is this machine", hardware);
     draft_set(draft, "cluster.hardware=" LOCAL_HARDWARE);
-    recipe_free(asked);
-    return draft_load(draft, asked, NULL, error);
+    recipe_free(requested);
+    return draft_load(draft, requested, NULL, error);
 }
 
-static bool choose_hardware(Launch *launch, Draft *draft, Recipe *asked, const Notes *notes,
+static bool choose_hardware(Launch *launch, Draft *draft, Recipe *requested, const Notes *notes,
                             Error *error) {
     const Hardware *hardware = &launch->hardware;
-    const Target target = asked->launch.target;
-    if (target == TARGET_GKE && !asked->cluster.hardware)
+    const Target target = requested->launch.target;
+    if (target == TARGET_GKE && !requested->cluster.hardware)
         return fail_input(error, "a job on GKE needs --hardware, such as GB300 or H100");
-    if ((target == TARGET_LOCAL && !plan_for_here(draft, asked, notes, error)) ||
-        !hardware_for(&launch->hardware, asked, notes, error))
+    if ((target == TARGET_LOCAL && !plan_for_here(draft, requested, notes, error)) ||
+        !hardware_for(&launch->hardware, requested, notes, error))
         return false;
     const bool on_gpus = hardware->kind != HARDWARE_CPU;
     if (on_gpus && !hardware->family)
         return fail_input(error, "Moxie can plan for %s, but has no back end to run on it",
                           hardware->name);
-    if (recipe_gives(asked, "device") && (asked->train.device == DEVICE_CUDA) != on_gpus)
+    if (recipe_gives(requested, "device") && (requested->train.device == DEVICE_CUDA) != on_gpus)
         return fail_input(error, "%s needs device=%s", hardware->name, on_gpus ? "cuda" : "cpu");
     if (on_gpus)
         draft_set(draft, "device=cuda");
     return true;
 }
 
-static bool divide_over_nodes(Launch *launch, const Recipe *asked, Error *error) {
+static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *error) {
     Hardware *hardware = &launch->hardware;
-    const int64_t devices = recipe_devices(asked);
-    const bool is_local = asked->launch.target == TARGET_LOCAL;
+    const int64_t devices = recipe_devices(requested);
+    const bool is_local = requested->launch.target == TARGET_LOCAL;
     const int64_t gpus = hardware->kind == HARDWARE_CPU ? 0
                          : hardware->node               ? hardware->node
-                                          : min_i64(hardware->domain, USUAL_NODE_GPUS);
-    const int64_t wanted = asked->launch.devices_per_node;
+                                          : min_i64(hardware->domain, DEFAULT_NODE_GPUS);
+    const int64_t wanted = requested->launch.devices_per_node;
     const int64_t ranks = is_local ? devices
                                    : min_i64(devices, wanted ? wanted
                                                       : gpus ? gpus
@@ -89,9 +89,10 @@ static bool divide_over_nodes(Launch *launch, const Recipe *asked, Error *error)
     launch->nodes = (int)(devices / ranks);
     launch->node_ranks = (int)ranks;
     launch->node_gpus = (int)gpus;
-    if (!gpus) // the profile is of one host
+    if (!gpus) // a CPU profile describes one host
         hardware->memory_gib *= launch->nodes;
-    else if (hardware->domain > ranks && launch->nodes > 1) // idle GPUs use up a domain too
+    else if (hardware->domain > ranks &&
+             launch->nodes > 1) // unused GPUs take up places in an NVLink domain too
         hardware->domain = max_i64(hardware->domain / gpus, 1) * ranks;
     return true;
 }
@@ -105,7 +106,7 @@ static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *err
                                   format_bytes((double)suggestions.items[i].peak_bytes).text));
     char *advice = string_list_join(&lines, "");
     error_set(error, ERROR_INPUT,
-              "the job does not fit %d x %s: the fullest needs %s, and has %s; `moxie plan` "
+              "the job does not fit %d x %s: the peak rank needs %s, and has %s; `moxie plan` "
               "gives the details%s",
               plan->devices, plan->hardware->name, format_bytes((double)plan_peak_bytes(plan)).text,
               format_bytes((double)plan->capacity_bytes).text, advice);
@@ -120,13 +121,20 @@ bool path_is_within(const char *path, const char *folder) {
     return starts_with(path, folder) && (!path[length] || path[length] == '/');
 }
 
+void note_unless_met(const Launch *launch, const char *key, bool is_met, const char *condition,
+                     const Notes *notes) {
+    if (!is_met && recipe_gives(launch->recipe, key))
+        note(notes, "%s has no effect without %s", key, condition);
+}
+
 bool job_must_save(const Recipe *recipe) {
     const bool declines = !recipe->checkpoint.every && recipe_source(recipe, "checkpoint.every") >=
                                                            recipe_source(recipe, "data.path");
     return !recipe->data.mock && recipe->data.path.count && !declines;
 }
 
-// A recipe that turns checkpoints off did not do so for data that is given over it.
+// A benchmark recipe may turn checkpoints off. If real data is then given on top of it, the job
+// would silently save nothing, so that is refused.
 static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
     if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
         return true;
@@ -139,7 +147,8 @@ static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) 
     return true;
 }
 
-// A password comes before the registry, as in USER:PASSWORD@HOST/NAME. A digest comes last.
+// An @ may end a password, as in USER:PASSWORD@HOST/NAME, or start a digest, as in NAME@sha256:HEX.
+// Only after a password does a / or # follow.
 static bool check_image(const char *image, Error *error) {
     const char *at = image ? strchr(image, '@') : NULL;
     if (!at || *image == '/' || !strpbrk(at, "/#"))
@@ -151,7 +160,7 @@ static bool check_image(const char *image, Error *error) {
                              "use gke.pull_secret, or the container tool's file of credentials");
 }
 
-static void settle(Launch *launch, const Draft *draft) {
+static void finalize(Launch *launch, const Draft *draft) {
     Recipe *recipe = launch->recipe = &launch->plan.recipe;
     const LaunchSettings *settings = &recipe->launch;
     const bool is_scheduled = settings->target != TARGET_LOCAL;
@@ -159,7 +168,8 @@ static void settle(Launch *launch, const Draft *draft) {
     launch->program = is_scheduled && settings->program ? string_copy(settings->program)
                       : is_scheduled && settings->image ? string_copy("moxie")
                                                         : own_program();
-    // Left open, the ranks would take a host for the domain, and use other buffers than planned.
+    // Without parallel.domain the ranks would assume that each host is one NVLink domain, and would
+    // allocate other buffers than planned.
     if (launch->node_gpus && launch->plan.domain > launch->node_ranks && !recipe->parallel.domain)
         recipe->parallel.domain = launch->plan.layout.domain;
 }
@@ -168,18 +178,18 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
     *launch = (Launch){0};
     Draft draft = draft_copy(given);
     draft.resumes = true;
-    Recipe asked;
+    Recipe requested;
     const bool ok =
-        draft_load(&draft, &asked, notes, error) &&
-        (asked.launch.target == TARGET_GKE || recipe_check_mounted(&asked, error)) &&
-        check_image(asked.launch.image, error) && check_saves(&asked, notes, error) &&
-        choose_hardware(launch, &draft, &asked, notes, error) &&
-        divide_over_nodes(launch, &asked, error) &&
+        draft_load(&draft, &requested, notes, error) &&
+        (requested.launch.target == TARGET_GKE || recipe_check_mounted(&requested, error)) &&
+        check_image(requested.launch.image, error) && check_saves(&requested, notes, error) &&
+        choose_hardware(launch, &draft, &requested, notes, error) &&
+        divide_over_nodes(launch, &requested, error) &&
         plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
     if (ok)
-        settle(launch, given);
-    recipe_free(&asked);
+        finalize(launch, given);
+    recipe_free(&requested);
     launch->draft = draft;
     return ok;
 }

@@ -1,4 +1,4 @@
-// A job on this machine: `moxie train` for one rank, and `moxie node` for more.
+// The local launcher. It runs `moxie train` for one rank, and `moxie node` for several.
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,9 +7,9 @@
 #include "config/variables.h"
 #include "tools/launch/command.h"
 #include "tools/launch/launch.h"
-#include "tools/launch/node/spawn.h"
 
-// The recipe goes as it was asked for, so that `moxie train` with the same words resumes the run.
+// The recipe and settings are passed on as the user gave them, so that `moxie train` with the same
+// arguments resumes the run.
 static StringList local_command(const Launch *launch) {
     const bool alone = launch->node_ranks == 1;
     StringList words = command_for(launch->program, alone ? "train" : "node", &launch->draft);
@@ -20,22 +20,23 @@ static StringList local_command(const Launch *launch) {
     return words;
 }
 
-static void note_idle_settings(const Launch *launch, const Notes *notes) {
+static void note_unused_settings(const Launch *launch, const Notes *notes) {
     static const char *const KEYS[] = {"launch.port", "launch.numa", "launch.grace"};
-    const size_t idle = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
-    for (size_t i = 0; i < idle; i++) {
+    const size_t unused = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
+    for (size_t i = 0; i < unused; i++) {
         if (recipe_gives(launch->recipe, KEYS[i]))
             note(notes, "%s has no effect on %s of this machine", KEYS[i],
                  launch->node_ranks == 1 ? "one rank" : "the CPUs");
     }
 }
 
-// A comment, which holds no text of the user's; or NULL.
+// Returns a comment for the script, or NULL on failure. It has no text from the user, so it needs
+// no quoting.
 static char *explain(const Launch *launch, Error *error) {
     if (launch->node_ranks == 1)
         return string_copy("");
     if (launch->node_gpus)
-        return string_copy("# It starts a rank for each GPU, and they meet without MPI.\n");
+        return string_copy("# It starts a rank for each GPU, and the ranks connect without MPI.\n");
     StringList mpirun = {0};
     if (!mpirun_command(&mpirun, launch->mpirun, launch->node_ranks, error))
         return NULL;
@@ -49,10 +50,11 @@ static char *explain(const Launch *launch, Error *error) {
     return comment;
 }
 
-// The script repeats the command line. It only names a recipe's file.
+// The script repeats the command line, so that must have no secret. The recipe's file is only named
+// in the script, so it may have one.
 static bool check_arguments(const Launch *launch, Error *error) {
     const StringList *arguments = &launch->draft.overrides;
-    for (size_t i = 0; launch->only_writes && i < arguments->count; i++) {
+    for (size_t i = 0; launch->is_dry_run && i < arguments->count; i++) {
         const char *argument = arguments->items[i];
         if (!argument_is_shareable(argument))
             return fail_input(error,
@@ -67,7 +69,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     char *comment = check_arguments(launch, error) ? explain(launch, error) : NULL;
     if (!comment)
         return NULL;
-    note_idle_settings(launch, notes);
+    note_unused_settings(launch, notes);
     StringList words = local_command(launch);
     char *here = path_absolute("."), *folder = shell_word(here), *command = shell_command(&words);
     char *script = string_format("#!/bin/sh\n"
@@ -84,9 +86,8 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
 }
 
 static char *run_here(const Launch *launch, const char *text, const Notes *notes, Error *error) {
-    StringList words = local_command(launch), environment = environment_inherit(NULL);
-    become(&words, &environment, error);
-    string_list_free(&environment);
+    StringList words = local_command(launch);
+    process_exec(&words, error);
     string_list_free(&words);
     return NULL;
 }

@@ -173,7 +173,7 @@ void work_remove_files(const WorkFolder *work, const char *item) {
 // Returns the text after the first "moxie: " in a command's standard error, with its indented
 // continuation lines. The caller frees it.
 static char *error_message(const Finished *finished) {
-    const char *log = finished->notes, *start = strstr(log, "moxie: ");
+    const char *log = finished->errors, *start = strstr(log, "moxie: ");
     if (!start)
         start = strstr(log, "moxie, rank");
     if (!start)
@@ -208,11 +208,19 @@ static bool check_outcome(WorkFolder *work, const char *name, const json_t *outc
     return !status || fail_run(error, "moxie %s ended with status %d: %s", name, status, message);
 }
 
-static bool run_uncached(WorkFolder *work, const StringList *words, const char *command,
-                         char **output, Error *error) {
+static bool run_uncached(WorkFolder *work, const StringList *words, const char *command, char **output,
+                     Error *error) {
+    char *program = own_program(), *log = string_format("%s/commands.log", work->folder);
+    const ProcessSpec spec = {words,
+                              program,
+                              .folder = work->folder,
+                              .parent_death_signal = SIGTERM,
+                              .log = log,
+                              .signals = &work->signals};
     Finished finished = {0};
-    const bool ran = !signals_caught(&work->signals) &&
-                     child_run(words, work->folder, &work->signals, &finished, error);
+    const bool ran = !signals_caught(&work->signals) && process_run(&spec, &finished, error);
+    free(log);
+    free(program);
     const bool ok = signals_caught(&work->signals) ? fail_run(error, "stopped") : ran;
     if (ok) {
         json_t *outcome = json_pack("{s:i}", "status", finished.status);

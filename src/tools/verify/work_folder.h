@@ -1,9 +1,9 @@
 // The folder in which the checks run their commands. Every path in a command is relative to it.
 #pragma once
 
+#include "base/process.h"
 #include "run/recipe/draft.h"
 #include "tools/verify/card.h"
-#include "tools/verify/child.h"
 #include "tools/verify/inputs.h"
 
 // Why a check did not finish.

@@ -1,77 +1,71 @@
-// The target gke: a manifest whose pods each run `moxie node`.
+// The GKE launcher. It writes a manifest whose pods each run `moxie node`, and submits it to
+// kubectl's current cluster.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/entropy.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/yaml_text.h"
 #include "tools/launch/command.h"
 #include "tools/launch/gke/objects.h"
-#include "tools/launch/gke/submit.h"
 
 enum { MAX_CONFIG_MAP_BYTES = 1 << 20 };
 
-static char *plugin_lines(Fabric fabric) {
-    if (fabric == FABRIC_SOCKETS)
-        return string_copy("");
-    return string_format("plugin=%s\n"
-                         "if [ -r \"$plugin\" ]; then\n"
-                         "    . \"$plugin\"\n"
-                         "else\n"
-                         "    echo \"warning: $plugin is missing, so NCCL goes without Google's "
-                         "network plugin\" >&2\n"
-                         "fi\n",
-                         fabric == FABRIC_TCPXO ? "/usr/local/nvidia/lib64/nccl-env-profile.sh"
-                                                : "/usr/local/gib/scripts/set_nccl_env.sh");
-}
-
-// The pods of one JobSet find the first by its name in the headless Service.
-static char *meeting_lines(const Launch *launch) {
-    if (launch->nodes == 1)
-        return string_copy("");
-    return string_format("    --nodes %d --index \"$JOB_COMPLETION_INDEX\" --leader "
-                         "%s-" GKE_JOB_ROLE "-0-0.%s \\\n",
-                         launch->nodes, launch->name, launch->name);
-}
-
-// The status for bad input is the one that ends a JobSet.
-static char *attempt_lines(const GkeJob *job) {
-    if (!gke_job_resumes(job))
-        return string_copy("");
-    const Recipe *recipe = job->launch->recipe;
+// Pod 0 ends a job whose restarts make no progress. It exits with the status for bad input, which
+// fails the JobSet without a restart.
+static void put_progress_check(FILE *script, const Recipe *recipe) {
     char *out = shell_word(recipe->out);
-    char *lines = string_format("%s"
-                                "if [ \"$JOB_COMPLETION_INDEX\" = 0 ]; then\n"
-                                "    record_attempt %s \"$JOBSET_UID\" \"$POD_NAME\" "
-                                "%lld || exit %d\n"
-                                "fi\n",
-                                script_part("attempts.sh"), out, (long long)recipe->launch.restarts,
-                                EXIT_BAD_INPUT);
+    fprintf(script,
+            "%s"
+            "if [ \"$JOB_COMPLETION_INDEX\" = 0 ]; then\n"
+            "    record_attempt %s \"$JOBSET_UID\" \"$POD_NAME\" %lld || exit %d\n"
+            "fi\n",
+            script_part("attempts.sh"), out, (long long)recipe->launch.restarts, EXIT_BAD_INPUT);
     free(out);
-    return lines;
+}
+
+static void put_network_plugin(FILE *script, Fabric fabric) {
+    fprintf(script,
+            "plugin=%s\n"
+            "if [ -r \"$plugin\" ]; then\n"
+            "    . \"$plugin\"\n"
+            "else\n"
+            "    echo \"warning: $plugin is missing, so NCCL goes without Google's "
+            "network plugin\" >&2\n"
+            "fi\n",
+            fabric == FABRIC_TCPXO ? "/usr/local/nvidia/lib64/nccl-env-profile.sh"
+                                   : "/usr/local/gib/scripts/set_nccl_env.sh");
 }
 
 static char *pod_script(const GkeJob *job) {
     const Launch *launch = job->launch;
     char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_word(folder),
-         *program = shell_word(launch->program), *plugin = plugin_lines(job->fabric),
-         *meeting = meeting_lines(launch), *attempts = attempt_lines(job);
-    char *script =
-        string_format("#!/bin/bash\n"
-                      "%s%s"
-                      "# The attempt's random id keeps out the ranks of an earlier one.\n"
-                      "export MOXIE_JOB_SECRET=\"${MOXIE_JOB_SECRET:-}${MOXIE_ATTEMPT:-}\"\n"
-                      "exec -- %s node " GKE_JOB_FOLDER "/recipe.yaml --ranks %d \\\n"
-                      "%s"
-                      "    --log-folder %s --log-name \"$POD_NAME\"\n",
-                      attempts, plugin, program, launch->node_ranks, meeting, logs);
-    free(attempts);
-    free(meeting);
-    free(plugin);
+         *program = shell_word(launch->program), *text;
+    size_t size;
+    FILE *script = allocated(open_memstream(&text, &size));
+    fputs("#!/bin/bash\n", script);
+    if (gke_job_resumes(job))
+        put_progress_check(script, launch->recipe);
+    if (job->fabric != FABRIC_SOCKETS)
+        put_network_plugin(script, job->fabric);
+    fprintf(script,
+            "# The attempt's random id keeps out the ranks of an earlier one.\n"
+            "export MOXIE_JOB_SECRET=\"${MOXIE_JOB_SECRET:-}${MOXIE_ATTEMPT:-}\"\n"
+            "exec -- %s node " GKE_JOB_FOLDER "/recipe.yaml --ranks %d \\\n",
+            program, launch->node_ranks);
+    if (launch->nodes > 1) // the pods reach pod 0 by its DNS name in the headless Service
+        fprintf(script,
+                "    --nodes %d --index \"$JOB_COMPLETION_INDEX\" --leader "
+                "%s-" GKE_JOB_ROLE "-0-0.%s \\\n",
+                launch->nodes, launch->name, launch->name);
+    fprintf(script, "    --log-folder %s --log-name \"$POD_NAME\"\n", logs);
+    REQUIRE(fclose(script) == 0);
     free(program);
     free(logs);
     free(folder);
-    return script;
+    return text;
 }
 
 static char *documents_of(const json_t *objects) {
@@ -102,6 +96,120 @@ static char *manifest_of(const GkeJob *job, Error *error) {
     return text;
 }
 
+enum { SPARE_SECONDS = GKE_SHUTDOWN_SECONDS + 60 };
+
+// Runs kubectl. The formatted arguments are split at spaces, which is safe because every name has
+// been checked. If `output` is not NULL it is set even on failure, and the caller frees it.
+PRINTF_LIKE(5)
+static bool kubectl(const GkeJob *job, const char *input, char **output, Error *error,
+                    const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *line = string_vformat(format, arguments);
+    va_end(arguments);
+    const char *name_space = job->settings->name_space;
+    char *whole = string_format("kubectl %s%s%s", line, name_space ? " --namespace " : "",
+                                name_space ? name_space : "");
+    StringList words = {0};
+    for (char *rest = whole; rest;)
+        string_list_take(&words, string_copy(strsep(&rest, " ")));
+    Finished done;
+    bool ok = process_run(&(ProcessSpec){&words, .input = input ? input : ""}, &done, error) ||
+              fail_within(error, "the job is not submitted (--out writes its manifest)");
+    if (ok && done.status) {
+        const size_t length = strlen(done.errors);
+        ok = fail_run(error, "kubectl %s failed: %.*s", words.items[1],
+                      (int)(length - (length && done.errors[length - 1] == '\n')), done.errors);
+    }
+    if (output)
+        *output = string_copy(done.output);
+    finished_free(&done);
+    string_list_free(&words);
+    free(whole);
+    free(line);
+    return ok;
+}
+
+// `flag` selects the namespace, in the command that the message suggests.
+static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error) {
+    const char *name = job->launch->name;
+    char *found;
+    const bool ok =
+        kubectl(job, NULL, &found, error, "get jobset %s --ignore-not-found -o name", name) &&
+        (!*found || fail_input(error,
+                               "the cluster already has a job called %s; give another --name, or "
+                               "first end and remove it with `kubectl delete jobset %s%s`, which "
+                               "leaves the run's folder",
+                               name, name, flag));
+    free(found);
+    return ok;
+}
+
+// The pods of an earlier job with this name are deleted first, because they may still be saving and
+// need their ComputeDomain until they exit.
+static bool delete_leftovers(const GkeJob *job, Error *error) {
+    char *ours = string_format(
+        "-l " GKE_MANAGER_LABEL "=moxie," GKE_INSTANCE_LABEL "=%s --timeout=%llds",
+        job->launch->name, (long long)job->launch->recipe->launch.grace + SPARE_SECONDS);
+    const bool ok = kubectl(job, NULL, NULL, error, "delete pods %s", ours) &&
+                    kubectl(job, NULL, NULL, error, "delete configmaps,secrets,services%s%s %s",
+                            job->has_compute_domain ? ",computedomains" : "",
+                            job->claims_rdma ? ",resourceclaimtemplates" : "", ours);
+    free(ours);
+    return ok;
+}
+
+// Returns the manifest with a Secret that has a new job key. The Secret comes first, so that no pod
+// starts without it. The caller frees the result.
+static char *with_new_key(const GkeJob *job, const char *manifest) {
+    char *key = string_format("%s%016llx", entropy_secret().text, entropy_bits()); // 192 bits
+    json_t *secret = gke_key_secret(job, key);
+    free(key);
+    char *yaml = json_to_yaml(secret), *all = string_format("%s---\n%s", yaml, manifest);
+    free(yaml);
+    json_decref(secret);
+    return all;
+}
+
+// Makes the JobSet the owner of the other objects, so that they are deleted with it. The
+// ComputeDomain is left out, because its daemons would stop at once, and the pods need its NVLink
+// to finish their step and save.
+static bool set_owner_references(const GkeJob *job, Error *error) {
+    const char *name = job->launch->name;
+    char *uid, *claim = job->claims_rdma
+                            ? string_format(" resourceclaimtemplate/%s" GKE_RDMA_SUFFIX, name)
+                            : string_copy("");
+    const bool ok =
+        kubectl(job, NULL, &uid, error, "get jobset %s -o jsonpath={.metadata.uid}", name) &&
+        kubectl(job, NULL, NULL, error,
+                "patch secret/%s" GKE_KEY_SUFFIX " configmap/%s service/%s%s --type merge -p "
+                "{\"metadata\":{\"ownerReferences\":[{\"apiVersion\":\"" GKE_JOB_SET_VERSION "\","
+                "\"kind\":\"JobSet\",\"name\":\"%s\",\"uid\":\"%s\"}]}}",
+                name, name, name, claim, name, uid);
+    free(claim);
+    free(uid);
+    return ok;
+}
+
+// Unlike `apply`, `kubectl create` never replaces an object, and does not copy the key into an
+// annotation. It continues past a rejected object, so a server-side dry run comes first, and a
+// partial submission is deleted.
+static bool create(const GkeJob *job, const char *objects, const Notes *notes, Error *error) {
+    if (!kubectl(job, objects, NULL, error, "create --validate=strict --dry-run=server -f -"))
+        return false;
+    char *created;
+    const bool ok = kubectl(job, objects, &created, error, "create --validate=strict -o name -f -");
+    for (char *end = strchr(created, '\n'); end; end = strchr(end, '\n'))
+        *end = end[1] ? ' ' : '\0';
+    Error other;
+    if (ok && !set_owner_references(job, &other))
+        note(notes, "the job's other objects will not be deleted with it: %s", other.message);
+    if (!ok && *created && !kubectl(job, NULL, NULL, &other, "delete %s", created))
+        note(notes, "%s are left on the cluster: %s", created, other.message);
+    free(created);
+    return ok;
+}
+
 static char *write_manifest(Launch *launch, const Notes *notes, Error *error) {
     GkeJob job;
     char *text = gke_job_open(&job, launch, notes, error) &&
@@ -112,10 +220,23 @@ static char *write_manifest(Launch *launch, const Notes *notes, Error *error) {
     return text;
 }
 
-static char *submit(const Launch *launch, const char *text, const Notes *notes, Error *error) {
+static char *submit(const Launch *launch, const char *manifest, const Notes *notes, Error *error) {
     GkeJob job;
-    char *answer =
-        gke_job_open(&job, launch, NULL, error) ? gke_submit(&job, text, notes, error) : NULL;
+    const char *name = launch->name;
+    char *objects = gke_job_open(&job, launch, NULL, error) ? with_new_key(&job, manifest) : NULL;
+    const char *name_space = launch->recipe->gke.name_space;
+    char *flag = name_space ? string_format(" -n %s", name_space) : string_copy(""), *answer = NULL;
+    if (objects && check_name_is_free(&job, flag, error) && delete_leftovers(&job, error) &&
+        create(&job, objects, notes, error))
+        answer = string_format("submitted the JobSet %s, whose folder is %s\n"
+                               "  follow it:  kubectl logs%s -f -l " GKE_INSTANCE_LABEL
+                               "=%s,batch.kubernetes.io/job-completion-index=0\n"
+                               "  no pods?    kubectl describe %s%s\n"
+                               "  stop it:    kubectl delete jobset %s%s",
+                               name, launch->recipe->out, flag, name,
+                               job.settings->queue ? "workloads" : "jobsets", flag, name, flag);
+    free(flag);
+    free(objects);
     gke_job_free(&job);
     return answer;
 }

@@ -8,14 +8,56 @@
 #include "config/variables.h"
 #include "tools/launch/gke/names.h"
 
+static const GkeMachine MACHINES[] = {
+    {"a4x-max", "GB300", "nvidia-gb300", true, 4, 8, 18, FABRIC_RDMA_BY_CLAIM},
+    {"a4x", "GB200", "nvidia-gb200", true, 4, 4, 18, FABRIC_RDMA},
+    {"a4", "B200", "nvidia-b200", false, 8, 8, 1, FABRIC_RDMA},
+    {"a3-ultra", "H200", "nvidia-h200-141gb", false, 8, 8, 1, FABRIC_RDMA},
+    {"a3-mega", "H100", "nvidia-h100-mega-80gb", false, 8, 8, 1, FABRIC_TCPXO},
+    {"a3-high", "H100", "nvidia-h100-80gb", false, 8, 0, 1, FABRIC_SOCKETS},
+};
+
+static const char ALL[] =
+    "a4x-max (GB300), a4x (GB200), a4 (B200), a3-ultra (H200), a3-mega and a3-high (H100)";
+
+static const GkeMachine *find(const char *word, bool by_hardware) {
+    for (const GkeMachine *m = MACHINES; m < MACHINES + COUNT_OF(MACHINES); m++) {
+        if (strcasecmp(word, by_hardware ? m->hardware : m->name) == 0)
+            return m;
+    }
+    return NULL;
+}
+
+// Returns the machine that gke.machine names, or else the first one with the launch's GPU, or NULL.
+static const GkeMachine *machine_for(const Launch *launch, Error *error) {
+    const char *wanted = launch->recipe->gke.machine, *hardware = launch->hardware.name;
+    const GkeMachine *usual = find(hardware, true), *m = wanted ? find(wanted, false) : usual;
+    if (!m && wanted)
+        error_set(error, ERROR_INPUT, "gke.machine is '%s', but the machines are %s", wanted, ALL);
+    else if (!m)
+        error_set(error, ERROR_INPUT,
+                  "no machine on GKE is known to have %s; there are %s, and gke.machine names "
+                  "the one that a profile of your own describes",
+                  hardware, ALL);
+    else if (!launch->node_gpus || (usual && strcmp(usual->hardware, m->hardware) != 0))
+        error_set(error, ERROR_INPUT, "gke.machine=%s has %s, but the job is planned for %s",
+                  m->name, m->hardware, hardware);
+    else if (launch->node_ranks > m->gpus)
+        error_set(error, ERROR_INPUT, "%s has %d GPUs, not %d; set launch.devices_per_node",
+                  m->name, m->gpus, launch->node_ranks);
+    else
+        return m;
+    return NULL;
+}
+
 static bool check_job_name(const Launch *launch, Error *error) {
-    const int longest =
-        LONGEST_LABEL - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
-    if (strlen(launch->name) > (size_t)longest)
+    const int max_length =
+        MAX_LABEL_LENGTH - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
+    if (strlen(launch->name) > (size_t)max_length)
         return fail_input(error,
                           "launch.name may have at most %d characters, since the pods' names begin "
                           "with it and may have %d",
-                          longest, LONGEST_LABEL);
+                          max_length, MAX_LABEL_LENGTH);
     return gke_check_name(NAME_SERVICE, "launch.name", launch->name, error);
 }
 
@@ -84,17 +126,17 @@ static bool read_request(json_t *requests, const char *pair, Error *error) {
                       pair);
 }
 
-// A privileged container sees all of a node's GPUs, so it must not share the node. Nor can the
-// network cards be shared.
+// A privileged container sees all of a node's GPUs, and the NICs cannot be shared either. So each
+// pod of a multi-node job takes a whole node.
 static bool choose_network(GkeJob *job, Error *error) {
     const Launch *launch = job->launch;
     const GkeMachine *machine = job->machine;
     const GkeSettings *s = job->settings;
-    const bool is_spread = launch->nodes > 1;
-    job->fabric = is_spread ? machine->fabric : FABRIC_SOCKETS;
-    job->pod_gpus = is_spread ? machine->gpus : launch->node_ranks;
-    job->is_privileged = is_spread && s->privileged;
-    job->has_compute_domain = is_spread && machine->rack_nodes > 1;
+    const bool is_multi_node = launch->nodes > 1;
+    job->fabric = is_multi_node ? machine->fabric : FABRIC_SOCKETS;
+    job->pod_gpus = is_multi_node ? machine->gpus : launch->node_ranks;
+    job->is_privileged = is_multi_node && s->privileged;
+    job->has_compute_domain = is_multi_node && machine->rack_nodes > 1;
     job->claims_rdma = !s->host_network && job->fabric == FABRIC_RDMA_BY_CLAIM;
     job->names_networks =
         !s->host_network && (job->fabric == FABRIC_RDMA || job->fabric == FABRIC_TCPXO);
@@ -107,7 +149,8 @@ static bool choose_network(GkeJob *job, Error *error) {
                       s->networks.count, machine->name, machine->interfaces);
 }
 
-// Slices are equal and as large as may be, but first keep each group of expert ranks together.
+// Chooses the slice size. Slices are of equal size. The first aim is to keep each expert-parallel
+// group within a slice, and the second is to make the slices as large as possible.
 static int best_slice(const GkeJob *job) {
     const Launch *launch = job->launch;
     const int64_t ep = launch->recipe->parallel.ep, ranks = launch->node_ranks;
@@ -132,12 +175,13 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     job->slice_nodes = wanted ? (int)wanted : best_slice(job);
     if (!job->has_compute_domain)
         return true;
-    // A group of expert ranks is consecutive, and so is a pod's share of the ranks.
+    // An expert-parallel group has consecutive ranks, and so does a slice.
     const long long ranks = (long long)job->slice_nodes * launch->node_ranks,
                     ep = launch->recipe->parallel.ep;
     if (ranks % ep)
         note(notes,
-             "a slice of %lld ranks does not hold whole groups of %lld expert ranks, so some of "
+             "a slice of %lld ranks does not hold whole expert-parallel groups of %lld ranks, so "
+             "some of "
              "their tokens will leave NVLink",
              ranks, ep);
     if (s->topology == TOPOLOGY_NONE || (!s->queue && job->slice_nodes < launch->nodes))
@@ -149,25 +193,20 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     return true;
 }
 
-static void note_what_is_unused(const GkeJob *job, const Notes *notes) {
-    const struct {
-        const char *key, *need;
-        bool is_met;
-    } uses[] = {
-        {"gke.mount", "gke.bucket", job->settings->bucket},
-        {"gke.mount_options", "gke.bucket", job->settings->bucket},
-        {"gke.privileged", "several nodes", job->launch->nodes > 1},
-        {"gke.topology", "several nodes", job->launch->nodes > 1},
-        {"gke.slice_nodes", "several nodes of a4x or a4x-max", job->has_compute_domain},
-        {"gke.tcpxo_image", "several nodes of a3-mega", job->fabric == FABRIC_TCPXO},
-        {"gke.networks", "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
-         job->names_networks},
-    };
-    for (size_t i = 0; i < COUNT_OF(uses); i++) {
-        if (!uses[i].is_met && recipe_gives(job->launch->recipe, uses[i].key))
-            note(notes, "%s has no effect without %s", uses[i].key, uses[i].need);
-    }
-    if (job->launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)
+static void note_unused_settings(const GkeJob *job, const Notes *notes) {
+    const Launch *launch = job->launch;
+    note_unless_met(launch, "gke.mount", job->settings->bucket, "gke.bucket", notes);
+    note_unless_met(launch, "gke.mount_options", job->settings->bucket, "gke.bucket", notes);
+    note_unless_met(launch, "gke.privileged", launch->nodes > 1, "several nodes", notes);
+    note_unless_met(launch, "gke.topology", launch->nodes > 1, "several nodes", notes);
+    note_unless_met(launch, "gke.slice_nodes", job->has_compute_domain,
+                    "several nodes of a4x or a4x-max", notes);
+    note_unless_met(launch, "gke.tcpxo_image", job->fabric == FABRIC_TCPXO,
+                    "several nodes of a3-mega", notes);
+    note_unless_met(launch, "gke.networks", job->names_networks,
+                    "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
+                    notes);
+    if (launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)
         note(notes,
              "GPUDirect-TCPX is not set up, so %s nodes talk over plain TCP, far slower than the "
              "forecast assumes",
@@ -176,7 +215,7 @@ static void note_what_is_unused(const GkeJob *job, const Notes *notes) {
 
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error) {
     const GkeSettings *s = &launch->recipe->gke;
-    *job = (GkeJob){launch, s, gke_machine_for(launch, error), .node_labels = json_object(),
+    *job = (GkeJob){launch, s, machine_for(launch, error), .node_labels = json_object(),
                     .requests = json_object()};
     bool ok = job->machine && check_names(launch, error) && check_variables(launch->recipe, error);
     for (size_t i = 0; ok && i < s->node_labels.count; i++)
@@ -186,7 +225,7 @@ bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *
     ok = ok && gke_read_volumes(job, error) && choose_network(job, error) &&
          choose_slices(job, notes, error);
     if (ok)
-        note_what_is_unused(job, notes);
+        note_unused_settings(job, notes);
     return ok;
 }
 

@@ -15,11 +15,12 @@
 
 typedef struct {
     char text[8192];
-} Attribute;
+} SysfsValue;
 
-// Empty if it cannot be read. It frees the path. Such a file's size says nothing of its content.
-static Attribute read_attribute(char *path) {
-    Attribute value = {0};
+// Reads a sysfs file, and frees `path`. The value is empty on failure. file_read() would not do,
+// because a sysfs file does not report its true size.
+static SysfsValue read_attribute(char *path) {
+    SysfsValue value = {0};
     FILE *file = fopen(path, "re");
     if (file && !fgets(value.text, sizeof value.text, file))
         value.text[0] = '\0';
@@ -29,8 +30,8 @@ static Attribute read_attribute(char *path) {
     return value;
 }
 
-// As "0-35,72-107".
-static cpu_set_t parse_list(Attribute list) {
+// Parses a list such as "0-35,72-107".
+static cpu_set_t parse_list(SysfsValue list) {
     cpu_set_t set;
     CPU_ZERO(&set);
     for (char *at = list.text; isdigit((unsigned char)*at); at += *at == ',') {
@@ -42,7 +43,7 @@ static cpu_set_t parse_list(Attribute list) {
     return set;
 }
 
-static Attribute node_attribute(const char *sysfs, int node, const char *name) {
+static SysfsValue node_attribute(const char *sysfs, int node, const char *name) {
     return read_attribute(string_format("%s/devices/system/node/node%d/%s", sysfs, node, name));
 }
 
@@ -50,32 +51,34 @@ static bool has_cores(const char *sysfs, int node) {
     return isdigit((unsigned char)node_attribute(sysfs, node, "cpulist").text[0]);
 }
 
-// On Grace a GPU's own memory is a node without cores. Distances are to each node that is online.
+// On Grace, a GPU's memory is a NUMA node without cores. The `distance` file has one entry for each
+// online node.
 static int nearest_with_cores(const char *sysfs, int node) {
     if (has_cores(sysfs, node))
         return node;
     const cpu_set_t online =
         parse_list(read_attribute(string_format("%s/devices/system/node/online", sysfs)));
-    Attribute distances = node_attribute(sysfs, node, "distance");
+    SysfsValue distances = node_attribute(sysfs, node, "distance");
     char *at = distances.text;
     int nearest = -1;
-    long least = LONG_MAX;
+    long min_distance = LONG_MAX;
     for (int other = 0; other < CPU_SETSIZE; other++) {
         const long distance = CPU_ISSET((size_t)other, &online) ? strtol(at, &at, 10) : 0;
-        if (distance > 0 && distance < least && has_cores(sysfs, other)) {
+        if (distance > 0 && distance < min_distance && has_cores(sysfs, other)) {
             nearest = other;
-            least = distance;
+            min_distance = distance;
         }
     }
     return nearest;
 }
 
-bool numa_find(NumaPlace *place, const char *sysfs, const char *pci_address,
+bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                const cpu_set_t *allowed, Error *error) {
     char *path = string_format("%s/bus/pci/devices/%s/numa_node", sysfs, pci_address);
-    const Attribute said = read_attribute(path);
-    const long own = isdigit((unsigned char)said.text[0]) ? strtol(said.text, NULL, 10) : -1;
-    place->node = own >= 0 && own < CPU_SETSIZE ? nearest_with_cores(sysfs, (int)own) : -1;
+    const SysfsValue value = read_attribute(path);
+    const long gpu_node = isdigit((unsigned char)value.text[0]) ? strtol(value.text, NULL, 10) : -1;
+    place->node =
+        gpu_node >= 0 && gpu_node < CPU_SETSIZE ? nearest_with_cores(sysfs, (int)gpu_node) : -1;
     if (place->node < 0)
         return fail_run(error, "the system does not say which NUMA node its GPU (%s) is on",
                         pci_address);
@@ -86,7 +89,7 @@ bool numa_find(NumaPlace *place, const char *sysfs, const char *pci_address,
                     pci_address);
 }
 
-// The GPU's driver has started threads by now.
+// The GPU driver has already started threads, so each thread is moved.
 static bool move_threads(const cpu_set_t *cores, Error *error) {
     if (sched_setaffinity(0, sizeof *cores, cores) != 0)
         return fail_run(error, "it may not choose its cores: %s", strerror(errno));
@@ -98,9 +101,10 @@ static bool move_threads(const cpu_set_t *cores, Error *error) {
     return true;
 }
 
-// Preferred, not bound: a rank that outgrows the node takes another's memory, and is not killed.
+// The policy is "preferred" rather than "bind", so that a rank that outgrows its node uses another
+// node's memory instead of being killed.
 static bool prefer_memory(int node) {
-    cpu_set_t nodes; // the same kind of mask
+    cpu_set_t nodes; // a node mask has the same layout as a CPU mask
     CPU_ZERO(&nodes);
     CPU_SET((size_t)node, &nodes);
     return syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, CPU_SETSIZE) == 0;
@@ -108,7 +112,7 @@ static bool prefer_memory(int node) {
 
 void numa_bind(const char *sysfs, const char *pci_address, const Notes *notes) {
     cpu_set_t allowed;
-    NumaPlace place;
+    NumaPlacement place;
     Error error;
     const bool bound = (omp_get_proc_bind() == omp_proc_bind_false ||
                         fail_run(&error, "OMP_PROC_BIND or OMP_PLACES places its threads")) &&

@@ -9,8 +9,8 @@
 #include "config/variables.h"
 
 enum {
-    CORES_PER_GPU = 4,    // on a node that is shared with other jobs
-    SIGNAL_EARLINESS = 60 // seconds by which Slurm's warning may come too soon
+    CORES_PER_GPU = 4,         // on a node that is shared with other jobs
+    SIGNAL_JITTER_SECONDS = 60 // Slurm may send --signal this much too early
 };
 
 static const char *value_of(const char *option, const char *name) {
@@ -78,13 +78,14 @@ static void add_resources(StringList *options, const Launch *launch) {
     if (request_is_exclusive(launch)) {
         string_list_take(options, string_copy("--exclusive"));
         if (!GIVES(recipe, "--mem", "--mem-per-cpu", "--mem-per-gpu"))
-            add_number(options, "--mem", 0); // all of it, which --exclusive does not imply
+            add_number(options, "--mem", 0); // 0 means all memory, which --exclusive does not imply
     } else if (cores && !GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu")) {
         add_number(options, "--cpus-per-task", cores);
     }
 }
 
-// Slurm then keeps each run of so many nodes in one block of its topology, which is a rack.
+// With --segment=N, Slurm keeps each group of N consecutive nodes in one topology block, which is a
+// rack.
 static bool add_segment(StringList *options, const Launch *launch, const Notes *notes,
                         Error *error) {
     const int64_t given = launch->recipe->slurm.segment, ranks = launch->node_ranks;
@@ -103,7 +104,8 @@ static bool add_segment(StringList *options, const Launch *launch, const Notes *
     return true;
 }
 
-// A run that saves nothing gains nothing from a warning, and would begin again for ever.
+// Only a run with checkpoints asks for a signal before its time limit. Any other would be requeued
+// and start from the beginning forever.
 static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     const LaunchSettings *settings = &recipe->launch;
     const int64_t minutes = settings->hours > 0 ? (int64_t)ceil(settings->hours * 60 - 1e-6) : 0;
@@ -113,14 +115,15 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     if (!recipe->checkpoint.every)
         return true;
     string_list_take(options, string_format("--signal=B:USR1@%lld", (long long)settings->grace));
-    return !minutes || minutes * 60 > settings->grace + SIGNAL_EARLINESS ||
+    return !minutes || minutes * 60 > settings->grace + SIGNAL_JITTER_SECONDS ||
            fail_input(error,
                       "launch.hours leaves no time to train: the job is stopped up to a minute "
                       "before the last %lld seconds (launch.grace)",
                       (long long)settings->grace);
 }
 
-// In --export, and in the abbreviations of it that sbatch takes, a bare NAME has no value to leak.
+// --export, which sbatch lets users abbreviate, may have NAME=VALUE entries. A bare NAME leaks
+// nothing.
 static bool may_hold_secret(const char *option) {
     const char *exported = starts_with(option, "--exp") ? strchr(option, '=') : NULL;
     char *copy = string_copy(exported ? exported + 1 : ""), *rest = copy;
@@ -134,7 +137,7 @@ static bool may_hold_secret(const char *option) {
 static bool check_given(const char *option, Error *error) {
     static const struct {
         const char *name, *instead;
-    } OURS[] = {
+    } RESERVED[] = {
         {"--nodes", "use --devices"},
         {"--ntasks", "use --devices"},
         {"--ntasks-per-node", "use launch.devices_per_node"},
@@ -156,10 +159,10 @@ static bool check_given(const char *option, Error *error) {
     if (!starts_with(option, "--") || name == 2 || (option[name] && option[name] != '='))
         return fail_input(error, "slurm.options: write each as --NAME or --NAME=VALUE, not '%s'",
                           option);
-    for (size_t i = 0; i < COUNT_OF(OURS); i++) {
-        if (value_of(option, OURS[i].name))
-            return fail_input(error, "slurm.options cannot have %s; %s", OURS[i].name,
-                              OURS[i].instead);
+    for (size_t i = 0; i < COUNT_OF(RESERVED); i++) {
+        if (value_of(option, RESERVED[i].name))
+            return fail_input(error, "slurm.options cannot have %s; %s", RESERVED[i].name,
+                              RESERVED[i].instead);
     }
     return true;
 }
@@ -182,18 +185,23 @@ bool request_options(StringList *options, const Launch *launch, const Notes *not
     return ok;
 }
 
-// sbatch, not a shell, reads it: spaces and # are plain within quotes, and a backslash escapes
-// whatever follows it, even there.
+char *request_escape(const char *text, const char *special, char escape) {
+    char *escaped = allocate(2 * strlen(text) + 1, 1), *end = escaped;
+    for (; *text; text++) {
+        if (strchr(special, *text))
+            *end++ = escape;
+        *end++ = *text;
+    }
+    return escaped;
+}
+
+// sbatch parses this line, and its rules differ from a shell's. Spaces and # are literal within
+// quotes, and a backslash escapes the next character even there.
 char *request_line(const char *option) {
     if (!strpbrk(option, " \"'\\#"))
         return string_format("#SBATCH %s", option);
     const char *value = strchr(option, '=') + 1;
-    char *escaped = allocate(2 * strlen(value) + 1, 1), *end = escaped;
-    for (const char *c = value; *c; c++) {
-        if (*c == '"' || *c == '\\')
-            *end++ = '\\';
-        *end++ = *c;
-    }
+    char *escaped = request_escape(value, "\"\\", '\\');
     char *line = string_format("#SBATCH %.*s\"%s\"", (int)(value - option), option, escaped);
     free(escaped);
     return line;

@@ -1,5 +1,7 @@
-// The Slurm target: its script, and handing that to sbatch.
+// The Slurm launcher. It writes a batch script, which has the job's settings and recipe followed by
+// the fragments in assets/, and submits the script with sbatch.
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,41 +11,177 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "config/variables.h"
+#include "engine/comm/bootstrap/launcher_env.h"
 #include "io/data/sidecar.h"
 #include "run/recipe/load.h"
+#include "tools/launch/command.h"
 #include "tools/launch/slurm/container.h"
 #include "tools/launch/slurm/request.h"
-#include "tools/launch/slurm/script.h"
 
-static void note_idle_settings(const Launch *launch, const Notes *notes) {
-    const Recipe *recipe = launch->recipe;
-    const struct {
-        const char *key, *need;
-        bool is_met;
-    } needs[] = {
-        {"slurm.containers", "launch.image", recipe->launch.image},
-        {"slurm.mounts", "launch.image", recipe->launch.image},
-        {"slurm.mpi", "several ranks on CPUs", !launch->node_gpus && launch->plan.devices > 1},
-        {"launch.port", "GPUs", launch->node_gpus},
-        {"launch.numa", "GPUs", launch->node_gpus},
-    };
-    for (size_t i = 0; i < COUNT_OF(needs); i++) {
-        if (!needs[i].is_met && recipe_gives(recipe, needs[i].key))
-            note(notes, "%s has no effect without %s", needs[i].key, needs[i].need);
-    }
+// Returns the folder for the job's logs and bookkeeping files. The caller frees it.
+static char *slurm_log_folder(const Recipe *recipe) {
+    return string_format("%s/logs", recipe->out);
 }
 
-// It may be a pattern, or the start of a Megatron dataset's names.
+// Writes a quoted word on a single line, because sbatch refuses a script with CRLF and searches
+// every line for directives.
+static void put_word(FILE *script, const char *text) {
+    char *word = shell_word(text);
+    // In a Bash array, an unquoted comma or = looks like a mistake to readers and to shellcheck.
+    const bool is_ambiguous = *word != '\'' && strpbrk(word, *word == '-' ? "," : ",=");
+    fputs(is_ambiguous ? "'" : "", script);
+    for (const char *c = word; *c; c++) {
+        if (*c == '\n' || *c == '\r')
+            fprintf(script, "'$'\\%c''", *c == '\n' ? 'n' : 'r');
+        else
+            fputc(*c, script);
+    }
+    fputs(is_ambiguous ? "'" : "", script);
+    free(word);
+}
+
+static void put_line(FILE *script, const char *start, const char *text) {
+    fputs(start, script);
+    put_word(script, text);
+    fputc('\n', script);
+}
+
+static void put_items(FILE *script, const StringList *items) {
+    for (size_t i = 0; i < items->count; i++)
+        put_line(script, "    ", items->items[i]);
+}
+
+static void put_heading(FILE *script, const StringList *options) {
+    fputs("#!/bin/bash\n"
+          "# From `moxie launch`. Submit it with sbatch; it needs no other file but the run's "
+          "inputs.\n"
+          "# shellcheck disable=SC1003,SC1112,SC2016,SC2088 # what is in single quotes is text\n",
+          script);
+    for (size_t i = 0; i < options->count; i++) {
+        char *line = request_line(options->items[i]);
+        fprintf(script, "%s\n", line);
+        free(line);
+    }
+    fputs("set -u +x -o pipefail\n\n", script);
+}
+
+// Enroot gives a container the InfiniBand devices that MELLANOX_VISIBLE_DEVICES names. On a node
+// without such a card, setting it would hide other RDMA devices or keep the container from
+// starting.
+static void put_network_cards(FILE *script, const Recipe *recipe) {
+    const char *given = variables_find(&recipe->env, "MELLANOX_VISIBLE_DEVICES");
+    if (given)
+        put_line(script, "export MELLANOX_VISIBLE_DEVICES=", given);
+    else
+        fputs("if compgen -G '/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs' >/dev/null; then\n"
+              "    export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES:-all}\n"
+              "fi\n",
+              script);
+}
+
+static void put_settings(FILE *script, const Launch *launch, const Container *container) {
+    const Recipe *recipe = launch->recipe;
+    const bool is_path = !recipe->launch.image && strchr(launch->program, '/');
+    char *program = is_path ? path_absolute(launch->program) : string_copy(launch->program);
+    char *logs = slurm_log_folder(recipe);
+    put_line(script, "program=", program);
+    put_line(script, "logs=", logs);
+    fputs("folders=(\n    \"$logs\"\n", script);
+    put_items(script, &container->folders);
+    fprintf(script, ")\nrestarts=%lld\n", (long long)recipe->launch.restarts);
+    if (launch->node_gpus) {
+        fprintf(script, "nodes=%d node_ranks=%d\n", launch->nodes, launch->node_ranks);
+        if (request_is_exclusive(launch) || recipe_gives(recipe, "launch.port"))
+            fprintf(script, "port=%lld\n", (long long)recipe->launch.port);
+        else
+            fputs("port=$((20000 + ${SLURM_JOB_ID:-0} % 10000)) # other jobs may share the node\n",
+                  script);
+    }
+    if (container->variable)
+        put_line(script, "export ", container->variable);
+    if (container->uses_pyxis)
+        put_network_cards(script, recipe);
+    free(logs);
+    free(program);
+}
+
+static void put_step(FILE *script, const Launch *launch, const Container *container) {
+    const Recipe *recipe = launch->recipe;
+    const bool on_gpus = launch->node_gpus;
+    const int tasks = on_gpus ? 1 : launch->node_ranks;
+    const int64_t wait_seconds = max_i64(START_UP_SECONDS, recipe->launch.grace) + 60;
+    fprintf(script,
+            "\n# Ranks that lose a peer end by themselves. Were srun to kill them, it might cut a "
+            "save short,\n# and would report its own signal in place of their status.\n"
+            "step=(\n    srun --export=ALL --kill-on-bad-exit=0 --wait=%lld\n"
+            "    --nodes=%d --ntasks=%d --ntasks-per-node=%d%s\n",
+            (long long)wait_seconds, launch->nodes, launch->nodes * tasks, tasks,
+            on_gpus || request_is_exclusive(launch) ? " --cpu-bind=none" : "");
+    const bool has_mpi = !on_gpus && launch->plan.devices > 1;
+    if (!has_mpi || recipe->slurm.mpi)
+        put_line(script, "    --mpi=", has_mpi ? recipe->slurm.mpi : "none");
+    put_items(script, &container->words);
+    fputs(")\n", script);
+}
+
+static void put_recipe(FILE *script, const Recipe *recipe) {
+    char *yaml = recipe_to_carried_yaml(recipe), *end = string_copy("END_OF_RECIPE");
+    for (int number = 2; strstr(yaml, end); number++) {
+        free(end);
+        end = string_format("END_OF_RECIPE_%d", number);
+    }
+    fprintf(script, "\nprint_recipe() {\n    cat <<'%s'\n%s%s\n}\n", end, yaml, end);
+    free(end);
+    free(yaml);
+}
+
+static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
+    StringList options = {0};
+    Container container = {0};
+    char *text = NULL;
+    if ((*launch->program != '-' ||
+         fail_input(error, "launch.program: '%s' would be taken for an option", launch->program)) &&
+        request_options(&options, launch, notes, error) &&
+        container_open(&container, launch->recipe, error)) {
+        size_t size;
+        FILE *script = open_memstream(&text, &size);
+        REQUIRE(script);
+        put_heading(script, &options);
+        put_settings(script, launch, &container);
+        put_step(script, launch, &container);
+        put_recipe(script, launch->recipe);
+        fputs(script_part("attempts.sh"), script);
+        fputs(script_part(launch->node_gpus ? "slurm_gpus.sh" : "slurm_cpus.sh"), script);
+        fputs(script_part("slurm_job.sh"), script);
+        REQUIRE(fclose(script) == 0);
+    }
+    container_free(&container);
+    string_list_free(&options);
+    return text;
+}
+
+static void note_unused_settings(const Launch *launch, const Notes *notes) {
+    const bool has_image = launch->recipe->launch.image, on_gpus = launch->node_gpus;
+    note_unless_met(launch, "slurm.containers", has_image, "launch.image", notes);
+    note_unless_met(launch, "slurm.mounts", has_image, "launch.image", notes);
+    note_unless_met(launch, "slurm.mpi", !on_gpus && launch->plan.devices > 1,
+                    "several ranks on CPUs", notes);
+    note_unless_met(launch, "launch.port", on_gpus, "GPUs", notes);
+    note_unless_met(launch, "launch.numa", on_gpus, "GPUs", notes);
+}
+
+// The path may be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
 static void note_if_missing(const char *key, const char *path, const Notes *notes) {
     if (path && *path == '/' && !strpbrk(path, "*?[") && !path_exists(path) &&
         !dataset_file_exists(path, FILE_IDX))
         note(notes, "%s: this machine has no %s; the nodes must", key, path);
 }
 
-// A private variable reaches the job only with the environment of the sbatch that Moxie runs.
+// A private variable can reach the job only through the environment of an sbatch that Moxie runs
+// itself.
 static bool check_variables(const Launch *launch, Error *error) {
     const char *name = variables_first_private(&launch->recipe->env);
-    if (name && launch->only_writes)
+    if (name && launch->is_dry_run)
         return fail_input(error,
                           "env.%s may be a secret, so it cannot go into a script; export it in the "
                           "shell that runs sbatch, or let `moxie launch` submit the job",
@@ -67,7 +205,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     char *script = slurm_script(launch, notes, error);
     if (!script)
         return NULL;
-    note_idle_settings(launch, notes);
+    note_unused_settings(launch, notes);
     note_if_missing("model.weights", recipe->model_weights, notes);
     note_if_missing("data.tokenizer", recipe->data.tokenizer, notes);
     for (size_t i = 0; !recipe->data.mock && i < recipe->data.path.count; i++)
@@ -79,19 +217,15 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     return script;
 }
 
-// Slurm's own output. It appends to that file, and fails the job without a word if it cannot.
+// Where Slurm writes the job's output. Slurm appends to that file, and fails the job silently if it
+// cannot.
 typedef struct {
-    char *folder; // of slurm-ID.out; NULL if slurm.options chooses the file
+    char *folder; // the folder of slurm-ID.out; NULL if slurm.options chooses the file
     char *option; // for sbatch, or NULL
-} Output;
+} SlurmOutput;
 
 static char *output_option(const char *folder) {
-    char *escaped = allocate(2 * strlen(folder) + 1, 1), *end = escaped;
-    for (; *folder; folder++) {
-        if (*folder == '%')
-            *end++ = '%';
-        *end++ = *folder;
-    }
+    char *escaped = request_escape(folder, "%", '%');
     char *option = string_format("--output=%s/slurm-%%j.out", escaped);
     free(escaped);
     return option;
@@ -108,8 +242,9 @@ static bool prepare_folder(const char *folder, Error *error) {
             fail_input(error, "Slurm's output cannot go in %s: %s", folder, strerror(errno)));
 }
 
-// The script itself leaves that in the working folder, the only one that is sure to exist.
-static bool prepare_output(Output *output, const Recipe *recipe, Error *error) {
+// The output file is set on sbatch's command line, once its folder exists. A script that is
+// submitted by hand writes to the working folder, the only one that is sure to exist.
+static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
     const char *given = request_given(recipe, "--output");
     if (given) {
         char *folder = path_beside(given, ".");
@@ -125,7 +260,7 @@ static bool prepare_output(Output *output, const Recipe *recipe, Error *error) {
     return prepare_folder(output->folder, error);
 }
 
-// sbatch hands its environment to the controller, which keeps it in a file.
+// sbatch sends its environment to the Slurm controller, which stores it in a file.
 static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     static const char *const NAMES[] = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"};
     unsetenv("MOXIE_JOB_SECRET");
@@ -161,23 +296,23 @@ static char *without_last_break(char *text) {
     return text;
 }
 
-// With --parsable it prints ID or ID;CLUSTER, though a site's wrapper may print lines before that.
+// With --parsable, sbatch prints ID or ID;CLUSTER. A site's wrapper may print other lines first.
 static bool read_job_id(Finished *sbatch, long long *id, const Notes *notes, Error *error) {
-    const char *said = without_last_break(sbatch->notes),
+    const char *errors = without_last_break(sbatch->errors),
                *printed = without_last_break(sbatch->output);
     if (sbatch->status)
-        return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, said,
-                        strstr(said, "segment")
+        return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, errors,
+                        strstr(errors, "segment")
                             ? "\n--segment needs a recent Slurm with topology/block; "
                               "slurm.segment=0 leaves it out"
                             : "");
-    if (*said)
-        note(notes, "%s", said);
+    if (*errors)
+        note(notes, "%s", errors);
     *id = strtoll(strrchr(printed, '\n') ? strrchr(printed, '\n') : printed, NULL, 10);
     return *id > 0 || fail_run(error, "sbatch gave no job's id, but '%s'", printed);
 }
 
-static char *describe_job(long long id, const Output *output, const Recipe *recipe) {
+static char *describe_job(long long id, const SlurmOutput *output, const Recipe *recipe) {
     char *file = output->folder ? string_format("%s/slurm-%lld.out", output->folder, id)
                                 : string_copy(request_given(recipe, "--output"));
     char *text = string_format("Submitted batch job %lld\n"
@@ -190,24 +325,23 @@ static char *describe_job(long long id, const Output *output, const Recipe *reci
     return text;
 }
 
-// The options go on the command line too, where they win over the shell's SBATCH_ variables.
-static bool run_sbatch(const Launch *launch, const char *script, const Output *output,
+// The options are repeated on the command line, where they override the shell's SBATCH_ variables.
+static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        Finished *sbatch, Error *error) {
     StringList words = {0};
     string_list_take(&words, string_copy("sbatch"));
     string_list_take(&words, string_copy("--parsable"));
     if (output->option)
         string_list_take(&words, string_copy(output->option));
-    bool ok = request_options(&words, launch, NULL, error);
-    string_list_take(&words, NULL);
-    ok = ok && process_run((const char *const *)words.items, script, sbatch, error);
+    const bool ok = request_options(&words, launch, NULL, error) &&
+                    process_run(&(ProcessSpec){&words, .input = script}, sbatch, error);
     string_list_free(&words);
     return ok;
 }
 
 static char *submit_script(const Launch *launch, const char *script, const Notes *notes,
                            Error *error) {
-    Output output = {0};
+    SlurmOutput output = {0};
     Finished sbatch = {0};
     long long id = 0;
     withhold_tokens(launch->recipe, notes);
