@@ -42,7 +42,7 @@ tidy() { # the sources of build folder $1 that match $2
 tidy build . 8
 # That has seen the kernels as the portable ones, and AVX-512's primitives with its BF16 products.
 if [ "$(uname -m)" = x86_64 ]; then
-    clang-tidy --quiet src/engine/backend/cpu/kernels/random.c -- -std=c11 -I"$PWD"/src{,/backend/cpu/simd/avx2} \
+    clang-tidy --quiet src/engine/backend/cpu/kernels/random.c -- -std=c11 -I"$PWD"/src{,/engine/backend/cpu/simd/avx2} \
         -DISA=AVX2 -mavx2 -mfma 2> >(grep -v 'warnings\? generated' >&2)
 fi
 if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it
