@@ -1,12 +1,9 @@
 #include "io/data/lock.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/bucket.h"
@@ -25,54 +22,16 @@ static bool fail_as(const char *text, Error *error) {
     return false;
 }
 
-static bool wait_for(int fd, DataContext *data_context, const char *path, const char *what,
-                     Error *error) {
-    enum { POLL_MICROSECONDS = 20000 };
-    while (flock(fd, LOCK_EX | LOCK_NB) != 0) {
-        if (errno != EWOULDBLOCK && errno != EINTR)
-            return fail_input(error, "cannot lock %s: %s", path, strerror(errno));
-        data_report_progress(data_context, "waiting for another process to finish with", what, 0,
-                             0);
-        usleep(POLL_MICROSECONDS);
-    }
-    char left[sizeof error->message] = "";
-    return pread(fd, left, sizeof left - 1, 0) <= 0 || fail_as(left, error);
-}
-
-static bool is_named(int fd, const char *path) {
-    struct stat held, named;
-    return fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
-}
-
 bool lock_try(Lock *lock, const char *path) {
     const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0)
         return false;
-    if (flock(fd, LOCK_EX | LOCK_NB) != 0 || !is_named(fd, path)) {
+    if (file_lock_try(fd, path) != LOCK_ACQUIRED) {
         close(fd);
         return false;
     }
-    *lock = (Lock){fd, .path = string_copy(path)};
+    *lock = (Lock){{true, fd}, string_copy(path)};
     return true;
-}
-
-// The kernel drops a lock when its holder dies. One that lives removes the file, so a waiter may
-// find that it has locked a file that is gone, and must try again.
-static bool take_on_disk(Lock *lock, DataContext *data_context, const char *path, const char *what,
-                         Error *error) {
-    for (;;) {
-        const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-        if (fd < 0)
-            return fail_input(error, "cannot write %s: %s", path, strerror(errno));
-        const bool ok = wait_for(fd, data_context, path, what, error);
-        if (ok && is_named(fd, path)) {
-            *lock = (Lock){fd, .path = string_copy(path)};
-            return true;
-        }
-        close(fd);
-        if (!ok)
-            return false;
-    }
 }
 
 // Its name, or NULL. The caller frees it.
@@ -88,11 +47,23 @@ static char *find_failure(const char *folder) {
 }
 
 typedef struct {
+    DataContext *data_context;
     const char *folder;
     LockedWork work;
     char *old_failure; // from before this process began to wait
     bool is_done;
 } Waiter;
+
+static void report_waiting(void *context) {
+    const Waiter *waiter = context;
+    data_report_progress(waiter->data_context, "waiting for another process to finish with",
+                         waiter->work.what, 0, 0);
+}
+
+static bool check_last_holder(void *context, int fd, Error *error) {
+    char left[sizeof error->message] = "";
+    return pread(fd, left, sizeof left - 1, 0) <= 0 || fail_as(left, error);
+}
 
 static bool is_still_wanted(void *context, Error *error) {
     Waiter *waiter = context;
@@ -109,27 +80,22 @@ static bool is_still_wanted(void *context, Error *error) {
     return is_wanted;
 }
 
-static bool take_on_bucket(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
-                           Error *error) {
-    char *folder = string_format("%s.d", path); // a disk's lock may have been copied here
-    Waiter waiter = {folder, work, find_failure(folder)};
-    const LeaseRequest request = {folder, data_context->recipe->lease.seconds, data_context->notes,
-                                  is_still_wanted, &waiter};
-    *lock = (Lock){-1, lease_take(request, error), folder};
-    if (lock->lease && waiter.old_failure)
-        file_remove(folder, waiter.old_failure, &(Error){0});
-    free(waiter.old_failure);
-    if (lock->lease || waiter.is_done)
-        return true;
-    free(folder);
-    *lock = (Lock){-1};
-    return false;
-}
-
 bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
                Error *error) {
-    return path_is_on_bucket(path) ? take_on_bucket(lock, data_context, path, work, error)
-                                   : take_on_disk(lock, data_context, path, work.what, error);
+    char *folder = string_format("%s.d", path); // a disk's lock may have been copied here
+    Waiter waiter = {data_context, folder, work, find_failure(folder)};
+    const LockRequest request = {path,
+                                 .lease = {folder, data_context->recipe->lease.seconds,
+                                           data_context->notes, is_still_wanted, &waiter},
+                                 .on_busy = report_waiting, .on_locked = check_last_holder};
+    const bool ok =
+        storage_lock_acquire(&lock->held, request, error) == LOCK_ACQUIRED || waiter.is_done;
+    lock->path = ok ? string_copy(lock->held.lease ? folder : path) : NULL;
+    if (lock->held.lease && waiter.old_failure)
+        file_remove(folder, waiter.old_failure, &(Error){0});
+    free(waiter.old_failure);
+    free(folder);
+    return ok;
 }
 
 static void leave_failure(const char *folder, const char *text) {
@@ -145,17 +111,15 @@ static void leave_failure(const char *folder, const char *text) {
 
 void lock_release(Lock *lock, const Error *failure) {
     char *text = failure ? failure_to_text(failure) : NULL;
-    if (lock->fd >= 0) {
-        // Only those who wait already can read a file that has no name.
-        if (unlink(lock->path) == 0 && text)
-            dprintf(lock->fd, "%s", text);
-        close(lock->fd);
-    } else if (lock->lease) {
-        if (text)
-            leave_failure(lock->path, text);
-        lease_release(lock->lease);
+    const bool had_lease = lock->held.lease;
+    // Once the file is unlinked, only the processes that are already waiting can read the message.
+    if (lock->held.has_fd && unlink(lock->path) == 0 && text)
+        dprintf(lock->held.fd, "%s", text);
+    if (had_lease && text)
+        leave_failure(lock->path, text);
+    storage_lock_release(&lock->held);
+    if (had_lease)
         rmdir(lock->path);
-    }
     free(text);
     free(lock->path);
 }

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "io/data/context.h"
-#include "io/storage/lease.h"
+#include "io/storage/lock.h"
 
 typedef struct {
-    int fd;       // -1 on a bucket
-    Lease *lease; // there; NULL if the work turned out to be done
-    char *path;
+    StorageLock held; // holds nothing if the work turned out to be done
+    char *path;       // the lock file, or the lease's folder
 } Lock;
 
 typedef struct {

@@ -7,12 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/entropy.h"
 #include "base/file.h"
+#include "io/storage/lock.h"
 
 ModelCache cache_at(const char *root, const char *repository) {
     const int length = (int)strcspn(repository, "/");
@@ -114,21 +114,17 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
     free(path);
 }
 
-// Some versions of Python's filelock remove the file as they release it.
-static bool is_still_at(int fd, const char *path) {
-    struct stat held, named;
-    return fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
-}
-
+// Hugging Face's tools know only flock(), so there is never a lease here. Some versions of Python's
+// filelock unlink the file as they release it.
 static bool try_lock(const char *path, int *lock, Error *error) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (fd < 0 && errno == EACCES && path_exists(path)) // another user's
         fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
-    const bool locked = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0;
-    const bool ok = locked || errno == EWOULDBLOCK || errno == EINTR ||
+    const LockResult result = fd < 0 ? LOCK_FAILED : file_lock_try(fd, path);
+    const bool ok = result != LOCK_FAILED ||
                     fail_input(error, "cannot lock %s: %s; HF_HOME chooses another cache", path,
                                strerror(errno));
-    if (locked && is_still_at(fd, path))
+    if (result == LOCK_ACQUIRED)
         *lock = fd;
     else if (fd >= 0)
         close(fd);

@@ -1,16 +1,13 @@
 #include "run/checkpoint/staging.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/bucket.h"
 
 Staging staging_at(const char *folder) {
-    return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder), -1,
+    return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder),
                      .on_bucket = path_is_on_bucket(folder)};
 }
 
@@ -34,31 +31,19 @@ static char *lease_folder(const Staging *staging) {
     return staging_path(staging, ".lease");
 }
 
-static bool take_lease(Staging *staging, double seconds, const Notes *notes, Error *error) {
-    char *folder = lease_folder(staging);
-    staging->lease = lease_take((LeaseRequest){folder, seconds, notes}, error);
-    staging->owns_lease = staging->lease;
-    free(folder);
-    return staging->lease || fail_within(error, "cannot write to %s", staging->folder);
-}
-
 bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error) {
     const bool existed = path_exists(staging->folder);
     if (!folder_create(staging->folder, error))
         return false;
-    const int fd = open(staging->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0)
-        return fail_input(error, "cannot open %s: %s", staging->folder, strerror(errno));
-    if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) { // not all systems can lock one
-        close(fd);
+    char *leases = staging->lease ? NULL : lease_folder(staging);
+    const LockRequest request = {staging->folder, true, .lease = {leases, lease_seconds, notes}};
+    const LockResult result = storage_lock_acquire(&staging->lock, request, error);
+    free(leases);
+    if (result == LOCK_BUSY)
         return fail_input(error, "another process is writing to %s", staging->folder);
-    }
-    if (staging->on_bucket && !staging->lease &&
-        !take_lease(staging, lease_seconds, notes, error)) {
-        close(fd);
-        return false;
-    }
-    staging->lock = fd;
+    if (result == LOCK_FAILED)
+        return fail_within(error, "cannot write to %s", staging->folder);
+    staging->lease = staging->lease ? staging->lease : staging->lock.lease;
     staging->created = !existed;
     return lease_check(staging->lease, error) && folder_create(staging->draft, error) &&
            remove_files(staging->draft, NULL, "", error);
@@ -84,24 +69,25 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
         ok = strcmp(files.items[i], key) == 0 || move_in(staging, files.items[i], error);
     string_list_free(&files);
     ok = ok && (key_first || move_in(staging, key, error));
-    fsync(staging->lock);
+    fsync(staging->lock.fd);
     return ok;
 }
 
 void staging_close(Staging *staging) {
-    if (staging->folder && staging->lock >= 0) {
+    if (staging->lock.has_fd) {
         if (lease_check(staging->lease, &(Error){0}))
             remove_files(staging->draft, NULL, "", &(Error){0});
-        if (staging->owns_lease) {
+        if (staging->lock.lease) {
             char *folder = lease_folder(staging);
-            lease_release(staging->lease);
+            lease_release(staging->lock.lease);
+            staging->lock.lease = NULL; // the flock() lasts until the folders are removed
             rmdir(folder);
             free(folder);
         }
         rmdir(staging->draft);
         if (staging->created)
             rmdir(staging->folder); // if it is still empty
-        close(staging->lock);
+        storage_lock_release(&staging->lock);
     }
     free(staging->draft);
     free(staging->folder);

@@ -5,15 +5,14 @@
 #include <jansson.h>
 
 #include "base/file.h"
-#include "io/storage/lease.h"
+#include "io/storage/lock.h"
 
 typedef struct {
     char *folder;
-    char *draft; // where the files are written
-    int lock;    // a descriptor; -1 in a process that only writes files
+    char *draft;      // where the files are written
+    StorageLock lock; // not held by a process that only writes files
     bool created, on_bucket;
-    Lease *lease; // that of a folder around this one; without that, a bucket needs one of its own
-    bool owns_lease;
+    Lease *lease; // the caller may set an enclosing folder's lease; otherwise it is the lock's
 } Staging;
 
 Staging staging_at(const char *folder);

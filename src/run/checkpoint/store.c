@@ -11,6 +11,7 @@
 #include "base/bucket.h"
 #include "base/entropy.h"
 #include "base/text.h"
+#include "io/storage/lock.h"
 #include "run/checkpoint/checkpoint.h"
 #include "run/checkpoint/names.h"
 
@@ -132,7 +133,7 @@ static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *le
     char *folder = store_step_folder(root, step);
     // NFS needs it open for writing, for this kind of lock.
     const int fd = is_whole && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
-    const bool is_locked = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    const bool is_locked = fd >= 0 && file_lock_try(fd, NULL) == LOCK_BUSY;
     StringList names = {0};
     const bool ok =
         is_locked ||

@@ -1,10 +1,7 @@
 #include "run/train/run_folder.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/bucket.h"
@@ -20,42 +17,21 @@ static const char LAST_SAVE[] = "last_checkpoint.json";
 enum { LAST_SAVE_VERSION = 1 };
 
 RunFolder run_folder_of(const Recipe *recipe) {
-    return (RunFolder){string_format("%s/checkpoints", recipe->out), -1,
+    return (RunFolder){string_format("%s/checkpoints", recipe->out),
                        .on_bucket = recipe_on_bucket(recipe, recipe->out)};
 }
 
-// The kernel drops the lock when its holder dies, so there is never a stale one to clear.
-static bool take_lock(RunFolder *folder, const char *out, Error *error) {
-    char *path = string_format("%s/.lock", out);
-    folder->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    const bool ok = folder->lock >= 0 && flock(folder->lock, LOCK_EX | LOCK_NB) == 0;
-    const bool is_held = !ok && errno == EWOULDBLOCK;
-    if (is_held)
-        error_set(error, ERROR_INPUT, "it is in use by another process");
-    else if (!ok)
-        error_set(error, ERROR_INPUT, "cannot lock %s: %s", path, strerror(errno));
-    const bool may_lack = folder->on_bucket && !is_held; // then it has the lease to go by
-    free(path);
-    return ok || may_lack;
-}
-
-// Jobs that disagree on `storage` must meet at the lock or at the lease. So one that takes a disk
-// for a bucket also locks it, and one that takes a bucket for a disk also leases it.
-static bool keep_others_out(RunFolder *folder, const Recipe *recipe, const Notes *notes,
-                            Error *error) {
-    char *leases = string_format("%s/.lease", recipe->out);
-    const bool is_mounted = path_is_on_bucket(recipe->out),
-               needs_lease = folder->on_bucket || is_mounted || lease_is_present(leases);
-    if (needs_lease)
-        folder->lease = lease_take((LeaseRequest){leases, recipe->lease.seconds, notes}, error);
+static bool lock_folder(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error) {
+    char *path = string_format("%s/.lock", recipe->out),
+         *leases = string_format("%s/.lease", recipe->out);
+    const LockRequest request = {path, .storage = folder->on_bucket ? LOCK_AS_BUCKET : LOCK_AS_DISK,
+                                 .lease = {leases, recipe->lease.seconds, notes}};
+    const LockResult result = storage_lock_acquire(&folder->lock, request, error);
+    folder->lease = folder->lock.lease;
     free(leases);
-    const bool ok = (!needs_lease || folder->lease) &&
-                    ((folder->on_bucket && is_mounted) || take_lock(folder, recipe->out, error));
-    if (!folder->on_bucket && !is_mounted) { // it has only cleared a dead job's lease away
-        lease_release(folder->lease);
-        folder->lease = NULL;
-    }
-    return ok;
+    free(path);
+    return result == LOCK_BUSY ? fail_input(error, "it is in use by another process")
+                               : result == LOCK_ACQUIRED;
 }
 
 // It has only metrics, and starting again replaces them. So it may start again only as itself.
@@ -102,7 +78,7 @@ static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error
 
 bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error) {
     folder->is_claimed = folder->is_claimed || (folder_create(recipe->out, error) &&
-                                                keep_others_out(folder, recipe, notes, error) &&
+                                                lock_folder(folder, recipe, notes, error) &&
                                                 check_contents(folder, recipe, error));
     return folder->is_claimed || fail_within(error, "cannot use the run folder %s", recipe->out);
 }
@@ -187,9 +163,7 @@ bool run_folder_write_recipe(const Recipe *recipe, Error *error) {
 }
 
 void run_folder_close(RunFolder *folder) {
-    if (folder->checkpoints && folder->lock >= 0)
-        close(folder->lock);
-    lease_release(folder->lease);
+    storage_lock_release(&folder->lock);
     free(folder->checkpoints);
     *folder = (RunFolder){0};
 }

@@ -3,12 +3,12 @@
 
 #include "config/recipe.h"
 #include "engine/comm/job.h"
-#include "io/storage/lease.h"
+#include "io/storage/lock.h"
 
 typedef struct {
     char *checkpoints; // the root of them
-    int lock;          // a descriptor, or -1
-    Lease *lease;      // rank 0's, on a bucket; or NULL
+    StorageLock lock;  // only rank 0 holds it
+    Lease *lease;      // the lock's lease, or NULL
     bool is_claimed, had_run, on_bucket;
 } RunFolder;
 
