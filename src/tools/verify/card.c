@@ -1,14 +1,13 @@
 #include "tools/verify/card.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "base/yaml_text.h"
+#include "io/storage/lock.h"
 #include "tools/verify/claims.h"
 #include "tools/verify/compose.h"
 #include "tools/verify/files.h"
@@ -30,7 +29,7 @@ static void place(Card *card, const char *path) {
 // is no reason to stop.
 static bool take_lock(Card *card, Error *error) {
     card->lock = open(card->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    return card->lock < 0 || flock(card->lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK ||
+    return card->lock < 0 || file_lock_try(card->lock, NULL) != LOCK_BUSY ||
            fail_input(error, "another process is writing the card in %s", card->folder);
 }
 
