@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/text.h"
+#include "base/yaml_tree.h"
 
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin) {
     entries->items = grow(entries->items, entries->count, sizeof *entries->items);
@@ -65,6 +65,79 @@ void entries_free(Entries *entries) {
     }
     free(entries->items);
     *entries = (Entries){0};
+}
+
+// Flattens a YAML tree into entries with dotted keys.
+typedef struct {
+    Entries *entries;
+    size_t first_entry; // the first that came from this file
+    const char *name;
+    Source source;
+    Error *error;
+} YamlFlattener;
+
+static char *origin_of(const YamlFlattener *f, const YamlNode *node) {
+    return f->source == SOURCE_COMMAND_LINE ? string_copy(f->name)
+                                            : string_format("%s:%zu", f->name, node->line);
+}
+
+static bool refuse(const YamlFlattener *f, const YamlNode *node, const char *problem) {
+    char *origin = origin_of(f, node);
+    error_set(f->error, ERROR_INPUT, "%s: %s", origin, problem);
+    free(origin);
+    return false;
+}
+
+static bool add_yaml_item(const YamlFlattener *f, Entry *entry, const YamlNode *item) {
+    if (entry->values.count >= MAX_KEYS)
+        return refuse(f, item, "the list is too long");
+    if (item->kind != YAML_KIND_SCALAR)
+        return refuse(f, item, "a list may hold only single values");
+    string_list_take(&entry->values, string_copy(item->text));
+    return strlen(item->text) <= 4096 || refuse(f, item, "a value may be at most 4096 bytes");
+}
+
+static bool add_yaml_value(const YamlFlattener *f, const char *key, const YamlNode *value) {
+    Entries *entries = f->entries;
+    if (entries->count - f->first_entry >= MAX_KEYS)
+        return refuse(f, value, "there are too many keys");
+    Entry *entry = entries_append(entries, string_copy(key), f->source, origin_of(f, value->key));
+    for (const Entry *other = entries->items + f->first_entry; other < entry; other++) {
+        // Variables' names are case-sensitive: people set both http_proxy and HTTP_PROXY.
+        if ((name_in_section(key, "env") ? strcmp : strcasecmp)(other->key, key) == 0)
+            return fail_input(f->error, "%s: %s is set twice (first at %s)", entry->origin, key,
+                              other->origin);
+    }
+    entry->is_list = value->kind == YAML_KIND_LIST;
+    bool ok = entry->is_list || yaml_is_null(value) || add_yaml_item(f, entry, value);
+    for (size_t i = 0; ok && i < value->count; i++)
+        ok = add_yaml_item(f, entry, value->items[i]);
+    return ok;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): yaml_parse() limits the depth
+static bool add_yaml_mapping(const YamlFlattener *f, const char *prefix, const YamlNode *mapping) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < mapping->count; i++) {
+        const YamlNode *value = mapping->items[i];
+        if (strlen(prefix) + strlen(value->key->text) > LONGEST_KEY)
+            return refuse(f, value->key, "the key is too long");
+        const bool is_section = value->kind == YAML_KIND_MAPPING;
+        char *key = string_format("%s%s%s", prefix, value->key->text, is_section ? "." : "");
+        ok = is_section ? add_yaml_mapping(f, key, value) : add_yaml_value(f, key, value);
+        free(key);
+    }
+    return ok;
+}
+
+bool entries_add_yaml(Entries *entries, const char *text, const char *name, const char *prefix,
+                      Source source, Error *error) {
+    const YamlFlattener flattener = {entries, entries->count, name, source, error};
+    YamlNode *root =
+        yaml_parse(text, name, source == SOURCE_COMMAND_LINE ? YAML_NO_LINES : 0, error);
+    const bool ok = root && add_yaml_mapping(&flattener, prefix, root);
+    yaml_free(root);
+    return ok;
 }
 
 static char *json_scalar_text(const json_t *value) {

@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/nearest.h"
 #include "base/text.h"
+#include "base/yaml_tree.h"
 #include "config/hub_name.h"
 #include "config/problems.h"
 #include "config/variables.h"
@@ -312,6 +313,65 @@ char *setting_describe(const Setting *setting, const void *record) {
     char *text = values.count ? string_list_join(&values, ", ") : string_copy("null");
     string_list_free(&values);
     return text;
+}
+
+// A user's own text is always quoted, so that it reads back as text.
+static YamlNode *item_to_yaml(const Setting *s, const char *text) {
+    if (s->kind == SETTING_REAL || s->kind == SETTING_REALS)
+        return yaml_new_real(text);
+    const bool is_quoted = has_strings(s) || s->kind == SETTING_TEXT || s->kind == SETTING_PATH;
+    return yaml_new(YAML_KIND_SCALAR, is_quoted ? YAML_QUOTED : YAML_PLAIN, text);
+}
+
+// Puts `value` under a dotted key, and creates the sections that do not exist yet.
+static void put_yaml(YamlNode *mapping, const char *dotted_key, YamlNode *value) {
+    char *copy = string_copy(dotted_key), *rest = copy, *name = strsep(&rest, ".");
+    for (; rest; name = strsep(&rest, ".")) {
+        size_t i = 0;
+        while (i < mapping->count && strcmp(mapping->items[i]->key->text, name) != 0)
+            i++;
+        if (i == mapping->count)
+            yaml_append(mapping, name, yaml_new(YAML_KIND_MAPPING, YAML_PLAIN, NULL));
+        mapping = mapping->items[i];
+    }
+    yaml_append(mapping, name, value);
+    free(copy);
+}
+
+static void put_setting(YamlNode *root, const Setting *s, const StringList *values) {
+    if (s->kind == SETTING_VARIABLES) {
+        for (size_t i = 0; i < values->count; i++) {
+            char *value = string_format("%s.%s", s->key, values->items[i]),
+                 *key = strsep(&value, "=");
+            if (!variable_is_private(values->items[i]))
+                put_yaml(root, key, item_to_yaml(s, value));
+            free(key);
+        }
+    } else if (is_list(s)) {
+        YamlNode *list =
+            yaml_new(YAML_KIND_LIST, s->kind == SETTING_TEXTS ? YAML_PLAIN : YAML_FLOW, NULL);
+        for (size_t i = 0; i < values->count; i++)
+            yaml_append(list, NULL, item_to_yaml(s, values->items[i]));
+        put_yaml(root, s->key, list);
+    } else {
+        put_yaml(root, s->key,
+                 values->count ? item_to_yaml(s, values->items[0])
+                               : yaml_new(YAML_KIND_SCALAR, YAML_PLAIN, "null"));
+    }
+}
+
+char *settings_to_yaml(const Setting *table, const void *record,
+                       bool (*includes)(const void *record, const Setting *setting)) {
+    YamlNode *root = yaml_new(YAML_KIND_MAPPING, YAML_PLAIN, NULL);
+    for (const Setting *s = table; s->key; s++) {
+        if (!includes(record, s))
+            continue;
+        StringList values;
+        setting_values(s, record, &values);
+        put_setting(root, s, &values);
+        string_list_free(&values);
+    }
+    return yaml_finish(root);
 }
 
 void setting_free(const Setting *setting, void *record) {

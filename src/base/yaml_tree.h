@@ -1,0 +1,49 @@
+// The one YAML reader and writer. Both work on a tree of nodes, which keep their line numbers.
+#pragma once
+
+#include <jansson.h>
+
+#include "base/util.h"
+
+typedef enum { YAML_KIND_SCALAR, YAML_KIND_LIST, YAML_KIND_MAPPING } YamlKind;
+
+// A scalar is plain, quoted or a literal block. A list is written on one line if it is YAML_FLOW.
+typedef enum { YAML_PLAIN, YAML_QUOTED, YAML_LITERAL, YAML_FLOW } YamlStyle;
+
+typedef struct YamlNode {
+    YamlKind kind;
+    YamlStyle style;
+    char *text;           // a scalar's
+    size_t line;          // from 1, in the text that was parsed
+    struct YamlNode *key; // a scalar, if this node is a value in a mapping
+    struct YamlNode **items;
+    size_t count;
+} YamlNode;
+
+// YAML_STRICT refuses anchors, aliases, tags and empty documents, so the text hides nothing from a
+// person who reads it. YAML_NO_LINES leaves line numbers out of messages.
+enum { YAML_STRICT = 1, YAML_NO_LINES = 2 };
+
+// Parses a text that holds one mapping. Returns NULL on failure. `name` is for messages.
+YamlNode *yaml_parse(const char *text, const char *name, unsigned flags, Error *error);
+bool yaml_is_null(const YamlNode *node);
+void yaml_free(YamlNode *node);
+
+// Parses strictly into a new JSON object, and also refuses repeated keys. Returns NULL on failure.
+json_t *yaml_mapping_parse(const char *text, const char *name, Error *error);
+
+// `text` is NULL unless the node is a scalar.
+YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text);
+
+// Writes 1e-05 as 1.0e-05, since YAML 1.1 readers take the first for a string.
+YamlNode *yaml_new_real(const char *number);
+
+// Appends `child` to a mapping under `key`, or to a list if `key` is NULL. Returns the child.
+YamlNode *yaml_append(YamlNode *parent, const char *key, YamlNode *child);
+
+// Frees the tree, and returns its text, which the caller frees.
+char *yaml_finish(YamlNode *root);
+
+// One document, with the keys in their order. Every string reads back as that string, in YAML 1.1
+// and 1.2. The caller frees the text.
+char *json_to_yaml(const json_t *value);
