@@ -9,22 +9,40 @@
 #include "base/text.h"
 
 double backoff_next(Backoff *backoff) {
-    uint16_t luck = 0;
-    entropy_fill(&luck, sizeof luck);
-    const double seconds = backoff->seconds * (1 - 0.5 * luck / UINT16_MAX);
+    const double seconds = backoff->seconds * (1 - ldexp((double)entropy_bits(), -64) / 3);
     backoff->seconds = fmin(2 * backoff->seconds, backoff->longest);
+    backoff->retries++;
     return seconds;
 }
 
+void sleep_alive(double seconds, const Notes *notes) {
+    const int slices = (int)ceil(seconds / 0.2);
+    for (int i = 0; i < slices; i++) {
+        usleep((useconds_t)ceil(1e6 * seconds / slices));
+        note_alive(notes);
+    }
+}
+
 void backoff_wait(Backoff *backoff, double deadline) {
-    const double end = fmin(monotonic_seconds() + backoff_next(backoff), deadline);
-    for (double left; (left = end - monotonic_seconds()) > 0;)
-        usleep((useconds_t)(1e6 * fmin(left, 0.5)));
+    sleep_alive(fmin(backoff_next(backoff), fmax(deadline - monotonic_seconds(), 0)), NULL);
+}
+
+bool backoff_retry(Backoff *backoff, const Notes *notes) {
+    if (backoff->retries >= BACKOFF_RETRIES)
+        return false;
+    sleep_alive(backoff_next(backoff), notes);
+    return true;
+}
+
+bool seconds_variable_read(const char *name, double fallback, double *seconds, Error *error) {
+    const char *text = getenv(name);
+    *seconds = 0;
+    if (text && *text && (!text_to_real(text, seconds) || *seconds < 0))
+        return fail_input(error, "%s must be a number of seconds, not '%s'", name, text);
+    *seconds = *seconds > 0 ? *seconds : fallback;
+    return true;
 }
 
 bool retry_seconds_read(double *seconds, Error *error) {
-    const char *text = getenv(RETRY_VARIABLE);
-    *seconds = 0;
-    return !text || !*text || (text_to_real(text, seconds) && *seconds >= 0) ||
-           fail_input(error, RETRY_VARIABLE " must be a number of seconds, not '%s'", text);
+    return seconds_variable_read(RETRY_VARIABLE, 0, seconds, error);
 }

@@ -1,4 +1,4 @@
-// Pauses between tries of something that may fail for a while.
+// Exponential backoff with jitter, for retrying an operation that may fail for a while.
 #pragma once
 
 #include "base/error.h"
@@ -6,17 +6,34 @@
 // Each pause is twice the last, up to the longest.
 typedef struct {
     double seconds, longest;
+    int retries; // the pauses so far
 } Backoff;
 
-// Up to half is taken off at random, so that ranks that failed together do not return together.
+// How often an operation without a deadline is retried.
+enum { BACKOFF_RETRIES = 5 };
+
+// For a failing bucket. The five pauses add up to at least 3 seconds.
+#define STORAGE_BACKOFF ((Backoff){0.15, 2.4})
+
+// Returns the next pause. Up to a third is taken off at random, so that ranks that failed together
+// do not retry together.
 double backoff_next(Backoff *backoff);
 
 // Sleeps for the next pause, or until the deadline, which is in monotonic_seconds().
 void backoff_wait(Backoff *backoff, double deadline);
 
-// In a job that a scheduler starts, what would otherwise be a mistake is likely to pass: a network
-// that is not there, or a port or rank that the last attempt still holds. This variable has the
-// seconds for which these are tried again. It is 0 by default, and `moxie node` sets it.
+// Sleeps for the next pause and returns true, unless BACKOFF_RETRIES have been used up.
+bool backoff_retry(Backoff *backoff, const Notes *notes);
+
+// Sleeps, and meanwhile calls note_alive() so that the watchdog does not see a stall.
+void sleep_alive(double seconds, const Notes *notes);
+
+// In a job that a scheduler starts, some failures are likely to be transient: the network is not up
+// yet, or the last attempt still holds a port or a rank. This variable gives the seconds for which
+// they are retried. It is 0 by default, and `moxie node` sets it.
 #define RETRY_VARIABLE "MOXIE_RETRY_SECONDS"
 
 bool retry_seconds_read(double *seconds, Error *error);
+
+// Reads any variable that holds seconds. One that is unset, empty or 0 gives the fallback.
+bool seconds_variable_read(const char *name, double fallback, double *seconds, Error *error);

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <linux/magic.h>
+#include <math.h>
 #include <mntent.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +16,7 @@
 
 #include "base/host.h"
 
-enum { MAX_RETRIES = 5, FIRST_PAUSE_MICROSECONDS = 100000, COPY_BYTES = 1 << 20 };
+enum { COPY_BYTES = 1 << 20 };
 
 // gcsfuse remembers a missing name for 5 s, and its older versions for 60.
 static const double MAX_STALE_SECONDS = 70;
@@ -82,12 +83,10 @@ bool is_storage_fault(int cause) {
            cause == ENOTCONN || cause == ECONNABORTED || cause == ECONNRESET;
 }
 
-bool bucket_retries(const char *path, int cause, int *attempts) {
+bool bucket_retries(const char *path, int cause, Backoff *backoff) {
     const int before = errno;
     const bool retries =
-        is_storage_fault(cause) && *attempts < MAX_RETRIES && path_is_on_bucket(path);
-    if (retries)
-        usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << (*attempts)++);
+        is_storage_fault(cause) && path_is_on_bucket(path) && backoff_retry(backoff, NULL);
     errno = before;
     return retries;
 }
@@ -106,20 +105,21 @@ static int read_names(const char *path, bool with_hidden, StringList *names) {
 }
 
 int folder_read(const char *path, bool with_hidden, StringList *names) {
-    for (int attempts = 0;;) {
+    for (Backoff backoff = STORAGE_BACKOFF;;) {
         *names = (StringList){0};
         const int cause = read_names(path, with_hidden, names);
         if (cause)
             string_list_free(names);
-        if (!bucket_retries(path, cause, &attempts))
+        if (!bucket_retries(path, cause, &backoff))
             return cause;
     }
 }
 
 static bool look_up(const char *path, bool *exists, Error *error) {
     struct stat status;
-    for (int attempts = 0; !(*exists = stat(path, &status) == 0) && is_storage_fault(errno);) {
-        if (!bucket_retries(path, errno, &attempts))
+    for (Backoff backoff = STORAGE_BACKOFF;
+         !(*exists = stat(path, &status) == 0) && is_storage_fault(errno);) {
+        if (!bucket_retries(path, errno, &backoff))
             return fail_run(error, "cannot look for %s: %s", path, strerror(errno));
     }
     return true;
@@ -144,7 +144,7 @@ static bool is_listed(const char *path, bool *listed, Error *error) {
 // missing ones.
 static bool await_listed(const char *path, bool *exists, Error *error) {
     const double end = monotonic_seconds() + MAX_STALE_SECONDS;
-    for (int attempts = 0; is_listed(path, exists, error); attempts += attempts < 4) {
+    for (Backoff backoff = STORAGE_BACKOFF; is_listed(path, exists, error);) {
         struct stat status;
         if (!*exists || lstat(path, &status) == 0 || (errno != ENOENT && !is_storage_fault(errno)))
             return true;
@@ -153,7 +153,7 @@ static bool await_listed(const char *path, bool *exists, Error *error) {
                             "%s is listed, but cannot be opened; mount the bucket with "
                             "implicit-dirs and metadata-cache:negative-ttl-secs:0",
                             path);
-        usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << attempts);
+        backoff_wait(&backoff, INFINITY);
     }
     return false;
 }

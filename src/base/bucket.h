@@ -3,6 +3,7 @@
 // remember that a name did not exist. Listings are fresh.
 #pragma once
 
+#include "base/backoff.h"
 #include "base/file.h"
 
 // By the type of the mount that has the path, which need not exist yet.
@@ -12,8 +13,8 @@ bool path_is_on_bucket(const char *path);
 bool is_storage_fault(int cause);
 
 // After a failure on a bucket that may pass, this waits, longer each time, and says to try again.
-// `attempts` starts at 0. It leaves errno as it was.
-bool bucket_retries(const char *path, int cause, int *attempts);
+// `backoff` starts as STORAGE_BACKOFF. It leaves errno as it was.
+bool bucket_retries(const char *path, int cause, Backoff *backoff);
 
 // path_exists() for what another host may just have made. It fails if the storage cannot tell.
 bool path_find(const char *path, bool *exists, Error *error);

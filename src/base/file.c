@@ -85,7 +85,8 @@ static ErrorKind kind_of(int cause) {
 
 // Returns 0, or the cause of the failure.
 static int open_with_status(const char *path, int *fd, struct stat *status) {
-    for (int attempts = 0;;) {
+    Backoff backoff = STORAGE_BACKOFF;
+    for (bool is_first = true;; is_first = false) {
         *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
         if (*fd >= 0 && fstat(*fd, status) == 0)
             return 0;
@@ -94,9 +95,9 @@ static int open_with_status(const char *path, int *fd, struct stat *status) {
             close(*fd);
         *fd = -1;
         bool exists = false;
-        if (cause == ENOENT && !attempts++ && !path_find(path, &exists, &(Error){0}))
+        if (cause == ENOENT && is_first && !path_find(path, &exists, &(Error){0}))
             return EIO;
-        if (!exists && !bucket_retries(path, cause, &attempts))
+        if (!exists && !bucket_retries(path, cause, &backoff))
             return cause ? cause : EIO;
     }
 }
@@ -144,14 +145,14 @@ char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *erro
 }
 
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error) {
-    int attempts = 0;
+    Backoff backoff = STORAGE_BACKOFF;
     for (int64_t done = 0; done < size;) {
         const ssize_t count = pread(fd, (char *)data + done, (size_t)(size - done), at + done);
         if (count > 0)
             done += count;
         else if (count == 0)
             return fail_input(error, "%s is cut short", path);
-        else if (errno != EINTR && !bucket_retries(path, errno, &attempts))
+        else if (errno != EINTR && !bucket_retries(path, errno, &backoff))
             return fail_run(error, "cannot read %s: %s", path, strerror(errno));
     }
     return true;
@@ -257,14 +258,14 @@ void atomic_file_close(AtomicFile *file) {
 }
 
 bool file_replace(const char *path, const char *text, Error *error) {
-    for (int attempts = 0;;) {
+    for (Backoff backoff = STORAGE_BACKOFF;;) {
         AtomicFile file;
         const bool ok = atomic_file_open(&file, path, error) &&
                         file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
                         atomic_file_commit(&file, error);
         const int cause = errno;
         atomic_file_close(&file);
-        if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &attempts))
+        if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &backoff))
             return ok;
     }
 }

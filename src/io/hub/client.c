@@ -4,13 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "base/entropy.h"
 #include "base/host.h"
 #include "base/text.h"
 
-enum { MAX_RETRIES = 5, LONGEST_WAIT_SECONDS = 300 };
+enum { LONGEST_WAIT_SECONDS = 300 };
 
 static Reply request(HubClient *client, const char *revision, const char *file, const Sink *sink) {
     char *at = url_escape(revision), *name = url_escape(file);
@@ -46,7 +44,13 @@ static Cause cause_of(const Reply *reply) {
     return cause;
 }
 
-bool client_back_off(const HubClient *client, const char *file, const Reply *reply, int failures) {
+// The jitter takes off up to a third, so the first pause is at least `first_wait`.
+Backoff client_backoff(const HubClient *client) {
+    const double first = 1.5 * client->environment.first_wait;
+    return (Backoff){first, ldexp(first, BACKOFF_RETRIES - 1)};
+}
+
+bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff) {
     // A machine with no network, and a mistyped path on it, must not be kept waiting.
     const bool may_pass = reply->end == REPLY_BROKEN ||
                           (reply->end == REPLY_UNREACHABLE && client->reached) ||
@@ -54,18 +58,14 @@ bool client_back_off(const HubClient *client, const char *file, const Reply *rep
     // But a pod's network may come up after the pod.
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
-    if (!is_early &&
-        (!may_pass || failures > MAX_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
+    if (!is_early && (!may_pass || backoff->retries >= BACKOFF_RETRIES ||
+                      reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
         return false;
-    uint8_t luck = 0; // ranks that were refused together should not return together
-    entropy_fill(&luck, sizeof luck);
-    const double wait =
-                     ldexp(client->environment.first_wait, (int)min_i64(failures, MAX_RETRIES) - 1),
-                 seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;
+    const double pause = backoff_next(backoff),
+                 seconds = fmax(pause, (double)reply->last.retry_seconds + pause / 3);
     note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
          cause_of(reply).text, seconds);
-    for (const double end = monotonic_seconds() + seconds; monotonic_seconds() < end; usleep(5000))
-        note_alive(client->notes);
+    sleep_alive(seconds, client->notes);
     return true;
 }
 
@@ -154,9 +154,9 @@ HubVerdict client_describe(HubClient *client, const char *revision, const char *
     if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
         return HUB_OUT_OF_REACH;
     Reply reply = request(client, revision, file, NULL);
-    for (int failures = 1; !is_description(&reply) && !can_do_without &&
-                           client_back_off(client, file, &reply, failures);
-         failures++)
+    Backoff backoff = client_backoff(client);
+    while (!is_description(&reply) && !can_do_without &&
+           client_retry(client, file, &reply, &backoff))
         reply = request(client, revision, file, NULL);
     const bool places_absence = says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
     if (!is_description(&reply) && !places_absence)

@@ -1,6 +1,7 @@
 // What to ask the hub about a model, when to ask again, and what its refusals mean.
 #pragma once
 
+#include "base/backoff.h"
 #include "config/hub_name.h"
 #include "io/hub/http.h"
 
@@ -35,9 +36,10 @@ HubVerdict client_describe(HubClient *client, const char *revision, const char *
 // One try, after client_describe().
 Reply client_get(HubClient *client, const char *commit, const char *file, const Sink *sink);
 
-// After the reply's failure, which is number `failures` in a row: waits, and returns true, if
-// another try is worth making.
-bool client_back_off(const HubClient *client, const char *file, const Reply *reply, int failures);
+// After a failed reply, waits and returns true if a retry is worthwhile. `backoff` starts as
+// client_backoff(), and counts the consecutive failures.
+Backoff client_backoff(const HubClient *client);
+bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff);
 
 // Sets the error for a reply that failed.
 HubVerdict client_explain(const HubClient *client, const Reply *reply, Error *error);

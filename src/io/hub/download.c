@@ -116,7 +116,7 @@ static bool check_room(const Download *d) {
 // that it redirects to expires.
 static bool receive(Download *d) {
     const int64_t size = d->remote->size;
-    for (int failures = 0; d->held != size;) {
+    for (Backoff backoff = client_backoff(d->client); d->held != size;) {
         const Sink sink = {d->held, take_bytes, d};
         Reply reply = client_get(d->client, d->remote->commit, d->file, &sink);
         const bool ended = reply.end == REPLY_WHOLE && reply_is_good(&reply);
@@ -132,8 +132,9 @@ static bool receive(Download *d) {
             reply.end = REPLY_BROKEN;
             reply.problem = "the file was cut short";
         }
-        failures = d->held > sink.first_byte ? 1 : failures + 1;
-        if (!client_back_off(d->client, d->file, &reply, failures)) {
+        if (d->held > sink.first_byte)
+            backoff = client_backoff(d->client);
+        if (!client_retry(d->client, d->file, &reply, &backoff)) {
             client_explain(d->client, &reply, d->error);
             return false;
         }

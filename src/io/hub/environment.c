@@ -46,15 +46,6 @@ static char *given_or_in_home(const char *given, const char *name) {
     return absolute;
 }
 
-static bool read_seconds(const char *name, double fallback, double *seconds, Error *error) {
-    const char *text = VARIABLE(name);
-    *seconds = 0;
-    if (text && (!text_to_real(text, seconds) || *seconds < 0))
-        return fail_input(error, "%s must be a number of seconds, not '%s'", name, text);
-    *seconds = *seconds > 0 ? *seconds : fallback;
-    return true;
-}
-
 bool hub_environment_read(HubEnvironment *environment, Error *error) {
     const char *endpoint = VARIABLE("HF_ENDPOINT");
     *environment = (HubEnvironment){
@@ -67,9 +58,10 @@ bool hub_environment_read(HubEnvironment *environment, Error *error) {
     };
     for (size_t end = strlen(environment->endpoint); end && environment->endpoint[end - 1] == '/';)
         environment->endpoint[--end] = '\0';
-    return read_seconds("HF_HUB_ETAG_TIMEOUT", 10, &environment->etag_timeout, error) &&
-           read_seconds("HF_HUB_DOWNLOAD_TIMEOUT", 10, &environment->download_timeout, error) &&
-           read_seconds("MOXIE_HUB_BACKOFF", 0.5, &environment->first_wait, error) &&
+    return seconds_variable_read("HF_HUB_ETAG_TIMEOUT", 10, &environment->etag_timeout, error) &&
+           seconds_variable_read("HF_HUB_DOWNLOAD_TIMEOUT", 10, &environment->download_timeout,
+                                 error) &&
+           seconds_variable_read("MOXIE_HUB_BACKOFF", 0.5, &environment->first_wait, error) &&
            retry_seconds_read(&environment->retry_seconds, error);
 }
 

@@ -6,8 +6,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
+#include "base/backoff.h"
 #include "base/entropy.h"
 #include "base/file.h"
 #include "io/storage/lease_file.h"
@@ -130,13 +130,6 @@ static Claim claim(Lease *lease, View *view, Error *error) {
     return ok ? CONTESTED : FAILED;
 }
 
-static void rest(const Lease *lease, double seconds) {
-    for (const double end = now() + seconds; now() < end;) {
-        note_alive(lease->notes);
-        usleep((useconds_t)(1e6 * fmin(fmax(end - now(), 0), 0.2)));
-    }
-}
-
 static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error *error) {
     const double pause = fmin(LOOK * lease->seconds, 1);
     bool has_noted = false;
@@ -153,7 +146,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error
                     "waiting for the lease of %s in %s, which expires in %g s unless it is renewed",
                     rival->name, lease->folder, length);
             has_noted = true;
-            rest(lease, fmin(pause, LOOK * length));
+            sleep_alive(fmin(pause, LOOK * length), lease->notes);
             continue;
         }
         if (request->is_still_wanted && !request->is_still_wanted(request->context, error))
@@ -163,7 +156,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error
             return outcome == WON;
         // Those that gave way to each other must not come back together.
         clashes += clashes < 5;
-        rest(lease, pause * ldexp((double)entropy_bits(), clashes - 65));
+        sleep_alive(pause * ldexp((double)entropy_bits(), clashes - 65), lease->notes);
     }
     return false;
 }

@@ -6,20 +6,15 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/backoff.h"
 #include "base/file.h"
 #include "run/log/event_tags.h"
 #include "run/log/events.h"
 #include "run/log/resume.h"
 
-enum { RETRIES = 5, FIRST_PAUSE_US = 100000 };
-
-// After a failure on the bucket that training has to wait for. The pauses come to 3 seconds.
-static bool tries_again(const MetricsLogger *book, int *retries) {
-    if (*retries == RETRIES || !lease_check(book->lease, &(Error){0}))
-        return false;
-    usleep((useconds_t)FIRST_PAUSE_US << (*retries)++);
-    note_alive(book->notes);
-    return true;
+// Training waits for these retries. They are pointless once the lease is lost.
+static bool should_retry(const MetricsLogger *book, Backoff *backoff) {
+    return lease_check(book->lease, &(Error){0}) && backoff_retry(backoff, book->notes);
 }
 
 static bool open_file(Log *log, Error *error) {
@@ -33,10 +28,10 @@ typedef bool (*Resume)(Segments *segments, const char *out, int64_t step, Lease 
 
 static bool open_async_writer(MetricsLogger *book, Log *log, Resume resume, Error *error) {
     Segments *segments = &log->async_writer.segments;
-    for (int retries = 0;
+    for (Backoff backoff = STORAGE_BACKOFF;
          !resume(segments, book->recipe->out, book->first_step - 1, book->lease, error);) {
         segments_free(segments);
-        if (!tries_again(book, &retries))
+        if (!should_retry(book, &backoff))
             return false;
     }
     segments_sweep(segments, segments->format->spared);
@@ -146,7 +141,7 @@ static bool sync_spools(MetricsLogger *book, Error *error) {
     AsyncWriter *metrics = &book->metrics.async_writer, *events = &book->events.async_writer;
     bool ok, events_ok = true;
     Error problem;
-    int retries = 0;
+    Backoff backoff = STORAGE_BACKOFF;
     do {
         async_writer_ask(metrics);
         if (book->events.active) {
@@ -156,8 +151,8 @@ static bool sync_spools(MetricsLogger *book, Error *error) {
         }
         async_writer_wait(metrics);
         ok = async_writer_is_well(metrics, error);
-    } while ((!ok || (!events_ok && !(book->events.warned && retries))) &&
-             tries_again(book, &retries));
+    } while ((!ok || (!events_ok && !(book->events.warned && backoff.retries))) &&
+             should_retry(book, &backoff));
     if (!events_ok)
         warn_of_events(book, &problem);
     return ok;
@@ -187,9 +182,9 @@ bool metrics_logger_finish(MetricsLogger *book, Error *error) {
         return false;
     finish_async_writer(&book->metrics);
     finish_async_writer(&book->events);
-    for (int retries = 0;
+    for (Backoff backoff = STORAGE_BACKOFF;
          !segments_export(&book->metrics.async_writer.segments, book->metrics.path, error);) {
-        if (!tries_again(book, &retries))
+        if (!should_retry(book, &backoff))
             return false;
     }
     return true;
