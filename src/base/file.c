@@ -15,6 +15,7 @@
 #include <xxhash.h>
 
 #include "base/bucket.h"
+#include "base/text.h"
 
 bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
@@ -142,6 +143,18 @@ char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *erro
     }
     close(fd);
     return data;
+}
+
+char *text_read(const char *path, int64_t size_limit, Error *error) {
+    int64_t size;
+    char *bytes = file_read(path, size_limit, &size, error);
+    if (!bytes)
+        return NULL;
+    char *text = text_from_bytes(bytes, (size_t)size);
+    if (!text)
+        error_set(error, ERROR_INPUT, "%s is not UTF-8 text, or UTF-16 with a byte-order mark",
+                  path);
+    return text;
 }
 
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error) {

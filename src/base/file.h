@@ -30,6 +30,9 @@ int file_open_input(const char *path, int64_t *size, Error *error);
 // The whole file, with a NUL after it, or NULL.
 char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *error);
 
+// Reads a text file through text_from_bytes(). Returns NULL on failure.
+char *text_read(const char *path, int64_t size_limit, Error *error);
+
 // These transfer all `size` bytes. `path` is for messages.
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error);
 bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,

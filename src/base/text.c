@@ -9,57 +9,41 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/file.h"
 #include "base/utf8.h"
 
-// Our files start with an ASCII character, so one zero byte gives away UTF-16 that has no mark.
-static const char *utf16_encoding(const char *data, int64_t size) {
-    const unsigned char first = (unsigned char)data[0], second = (unsigned char)data[1];
-    if (size < 2)
-        return NULL;
-    if ((first == 0xFF && second == 0xFE) || (first && !second))
-        return "UTF-16LE";
-    if ((first == 0xFE && second == 0xFF) || (!first && second))
-        return "UTF-16BE";
-    return NULL;
-}
-
-static char *utf8_from(const char *encoding, char *data, int64_t *size) {
-    iconv_t converter = iconv_open("UTF-8", encoding);
+// iconv takes the byte order from the mark, and drops the mark. Returns NULL for invalid UTF-16.
+static char *utf8_from_utf16(char *bytes, size_t *size) {
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
     if ((intptr_t)converter == -1 && errno == ENOMEM)
         memory_ran_out();
     if ((intptr_t)converter == -1)
         return NULL;
-    size_t unread = (size_t)*size, room = unread * 2;
-    char *text = allocate(room + 1, 1), *end = text;
-    const bool ok = iconv(converter, &data, &unread, &end, &room) != (size_t)-1;
+    size_t unread = *size, capacity = unread * 2;
+    char *text = allocate(capacity + 1, 1), *end = text;
+    const bool ok = iconv(converter, &bytes, &unread, &end, &capacity) != (size_t)-1;
     iconv_close(converter);
-    *size = end - text;
+    *size = (size_t)(end - text);
     if (ok)
         return text;
     free(text);
     return NULL;
 }
 
-char *text_read(const char *path, int64_t size_limit, Error *error) {
-    int64_t size;
-    char *text = file_read(path, size_limit, &size, error);
-    if (!text)
-        return NULL;
-    const char *encoding = utf16_encoding(text, size);
-    if (encoding) {
-        char *converted = utf8_from(encoding, text, &size);
-        free(text);
-        text = converted;
+const char *past_byte_order_mark(const char *text) {
+    return starts_with(text, "\xEF\xBB\xBF") ? text + 3 : text;
+}
+
+char *text_from_bytes(char *bytes, size_t size) {
+    const bool is_utf16 = starts_with(bytes, "\xFF\xFE") || starts_with(bytes, "\xFE\xFF");
+    char *text = is_utf16 ? utf8_from_utf16(bytes, &size) : bytes;
+    if (is_utf16)
+        free(bytes);
+    if (text && strlen(text) == size) {
+        const char *start = past_byte_order_mark(text);
+        return memmove(text, start, strlen(start) + 1);
     }
-    if (!text || strlen(text) != (size_t)size) {
-        free(text);
-        error_set(error, ERROR_INPUT, "%s is not UTF-8 or UTF-16 text", path);
-        return NULL;
-    }
-    if (strncmp(text, "\xEF\xBB\xBF", 3) == 0)
-        memmove(text, text + 3, (size_t)size - 2);
-    return text;
+    free(text);
+    return NULL;
 }
 
 bool text_is_utf8(const char *text) {

@@ -5,8 +5,11 @@
 
 #include "base/util.h"
 
-// A text file as UTF-8 without a byte-order mark, whether saved as UTF-8 or UTF-16; or NULL.
-char *text_read(const char *path, int64_t size_limit, Error *error);
+// Converts a file's bytes to UTF-8 without a byte-order mark. They are UTF-16 if they start with
+// its mark, and otherwise UTF-8. Takes ownership of `bytes`, which a NUL must follow. Returns NULL
+// if they are not text.
+char *text_from_bytes(char *bytes, size_t size);
+const char *past_byte_order_mark(const char *text);
 
 bool text_is_utf8(const char *text);
 

@@ -44,8 +44,10 @@ static void a_recipe_reads_the_same_however_it_is_saved(void **state) {
         write_text("recipe.yaml", FORMS[i]);
         assert_string_equal(resolved("recipe.yaml", ""), expected);
     }
-    for (int form = 0; form < 4; form++) {
-        write_utf16("recipe.yaml", clean, form & 1, form & 2);
+    for (int big_endian = 0; big_endian < 2; big_endian++) {
+        write_utf16("recipe.yaml", clean, big_endian, false);
+        assert_load_refused("recipe.yaml", "", "UTF-16 with a byte-order mark");
+        write_utf16("recipe.yaml", clean, big_endian, true);
         assert_string_equal(resolved("recipe.yaml", ""), expected);
     }
     assert_contains(resolved("recipe.yaml", "train.steps=7"), "  steps: 7\n");

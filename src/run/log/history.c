@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/bucket.h"
+#include "base/text.h"
 #include "run/log/metrics.h"
 
 enum { FIRST_TAIL_BYTES = 1 << 16, ATTEMPTS = 5 };

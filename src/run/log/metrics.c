@@ -91,7 +91,3 @@ static bool read_line(FILE *stream, Record *record) {
 
 const LogFormat METRICS_FORMAT = {
     .folder = "metrics", .prefix = "", .suffix = ".jsonl", .read = read_line};
-
-const char *past_byte_order_mark(const char *line) {
-    return starts_with(line, "\xef\xbb\xbf") ? line + 3 : line;
-}

@@ -23,5 +23,3 @@ typedef struct {
 extern const LogFormat METRICS_FORMAT;
 
 void metrics_add_line(Bytes *buffer, const StepMetrics *metrics);
-
-const char *past_byte_order_mark(const char *line);
