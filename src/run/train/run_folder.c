@@ -141,10 +141,13 @@ bool run_folder_last_save(const char *out, int64_t *step, Error *error) {
     json_t *record = NULL;
     bool found;
     *step = 0;
-    const bool ok = path_find(path, &found, error) &&
-                    (found ? (record = json_object_read(path, 1 << 10, error)) != NULL
-                           : infer_last_save(out, step, error));
-    if (record)
+    bool ok = path_find(path, &found, error) &&
+              (found ? (record = json_object_read(path, 1 << 10, error)) != NULL
+                     : infer_last_save(out, step, error));
+    const double version = json_number_value(json_object_get(record, "version"));
+    if (version > LAST_SAVE_VERSION)
+        ok = fail_input(error, "%s has version %g, which needs a newer Moxie", path, version);
+    else if (record)
         *step = json_integer_value(json_object_get(record, "step"));
     json_decref(record);
     free(path);

@@ -205,6 +205,15 @@ static void a_job_inherits_nothing_from_the_default_folder(void **state) {
     assert_lacks(script, "OMP_STACKSIZE");
 }
 
+static void a_newer_record_of_the_last_checkpoint_is_refused(void **state) {
+    const char *train = "train " SMALL_MODEL "data.mock=true train.global_batch=2 train.threads=1 "
+                        "train.steps=2 out=run";
+    run_moxie(0, "%s train.stop_after=1", train);
+    write_text("run/last_checkpoint.json", "{\"version\": 2, \"step\": 1}");
+    assert_contains(run_moxie(2, "%s", train),
+                    "last_checkpoint.json has version 2, which needs a newer Moxie");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(what_is_left_out_keeps_the_runs_value),
@@ -217,6 +226,7 @@ int main(void) {
         TEST(paths_and_a_reused_recipe_are_superseded_too),
         TEST(data_over_a_benchmark_changes_no_run_that_has_begun),
         TEST(a_job_inherits_nothing_from_the_default_folder),
+        TEST(a_newer_record_of_the_last_checkpoint_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
