@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 void error_set(Error *error, ErrorKind kind, const char *format, ...) {
     va_list arguments;
@@ -21,6 +22,40 @@ void error_prefix(Error *error, const char *format, ...) {
     vsnprintf(context, sizeof context, format, arguments);
     va_end(arguments);
     error_set(error, cause.kind, "%s: %s", context, cause.message);
+}
+
+void problems_add(Error *all, const Error *problem) {
+    static const char MORE[] = "\n  and more";
+    if (!all->kind) {
+        *all = *problem;
+        return;
+    }
+    // A file's name is not repeated on each line.
+    const char *text = problem->message, *colon = strstr(text, ": ");
+    if (colon && strncmp(text, all->message, (size_t)(colon + 2 - text)) == 0)
+        text = colon + 2;
+    const size_t length = strlen(all->message), left = sizeof all->message - length;
+    if (length >= strlen(MORE) && strcmp(all->message + length - strlen(MORE), MORE) == 0)
+        return;
+    if (strlen(text) + 3 + sizeof MORE <= left)
+        snprintf(all->message + length, left, "\n  %.*s", (int)strlen(text), text);
+    else
+        snprintf(all->message + length, left, "%s", MORE);
+}
+
+void problems_add_input(Error *all, const char *format, ...) {
+    Error problem = {ERROR_INPUT};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(problem.message, sizeof problem.message, format, arguments);
+    va_end(arguments);
+    problems_add(all, &problem);
+}
+
+bool problems_check(const Error *all, Error *error) {
+    if (all->kind)
+        *error = *all;
+    return !all->kind;
 }
 
 static void (*memory_handler)(void);

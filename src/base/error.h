@@ -23,6 +23,13 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 #define fail_run(error, ...) (error_set(error, ERROR_RUN, __VA_ARGS__), false)
 #define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
 
+// `all` starts as zeros, and has a kind once it has a problem. Each further one gets a line.
+void problems_add(Error *all, const Error *problem);
+void problems_add_input(Error *all, const char *format, ...) PRINTF_LIKE(2);
+
+// False, with them in `error`, if there are any.
+bool problems_check(const Error *all, Error *error);
+
 __attribute__((noreturn)) void invariant_broken(const char *condition, const char *file, int line);
 
 // For a failed allocation. It calls the program's handler, which must end the process without

@@ -14,71 +14,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/bucket.h"
 #include "base/text.h"
-
-bool path_exists(const char *path) {
-    return access(path, F_OK) == 0;
-}
-
-bool path_is_folder(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-}
-
-bool path_is_file(const char *path) {
-    return path_exists(path) && !path_is_folder(path);
-}
-
-char *path_absolute(const char *path) {
-    const char *home = getenv("HOME");
-    char *current = getcwd(NULL, 0), *absolute;
-    if (home && strncmp(path, "~/", 2) == 0)
-        absolute = string_format("%s%s", home, path + 1);
-    else if (current && path[0] != '/')
-        absolute = string_format("%s/%s", current, path);
-    else
-        absolute = string_copy(path);
-    free(current);
-
-    char *resolved = realpath(absolute, NULL);
-    if (!resolved)
-        return absolute;
-    free(absolute);
-    return resolved;
-}
-
-const char *last_component(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-bool folder_has(const char *folder, const char *name) {
-    char *path = string_format("%s/%s", folder, name);
-    const bool exists = path_exists(path);
-    free(path);
-    return exists;
-}
-
-char *path_among_neighbours(const char *path) {
-    char *absolute = path_absolute(path);
-    if (!path_is_file(absolute))
-        return absolute;
-    free(absolute);
-    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
-    absolute = string_format("%s/%s", folder, last_component(path));
-    free(folder);
-    free(beside);
-    return absolute;
-}
-
-char *path_beside(const char *file, const char *name) {
-    const char *slash = strrchr(file, '/');
-    if (strncmp(name, "~/", 2) == 0)
-        return path_absolute(name);
-    return string_format("%.*s%s", slash && name[0] != '/' ? (int)(slash + 1 - file) : 0, file,
-                         name);
-}
 
 static ErrorKind kind_of(int cause) {
     return is_storage_fault(cause) ? ERROR_RUN : ERROR_INPUT;
@@ -248,6 +184,50 @@ bool atomic_file_store(AtomicFile *file, Error *error) {
     return fsync(file->fd) == 0
                ? atomic_file_finish(file, error)
                : fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
+}
+
+static bool copy_file(const char *from, const char *to, Error *error) {
+    enum { COPY_BYTES = 1 << 20 };
+    int64_t size = 0;
+    struct stat status;
+    const bool is_empty = stat(from, &status) == 0 && status.st_size == 0;
+    const int fd = is_empty ? -1 : file_open_input(from, &size, error);
+    if (fd < 0 && !is_empty)
+        return false;
+    char *buffer = allocate(COPY_BYTES, 1);
+    AtomicFile copy = {.fd = -1};
+    // The first part is read before the old file goes, so that a small one is missing only briefly.
+    bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
+              (unlink(to) == 0 || errno == ENOENT ||
+               fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
+              atomic_file_open_in_place(&copy, to, error);
+    for (int64_t at = 0; ok && at < size; at += COPY_BYTES) {
+        const int64_t count = min_i64(size - at, COPY_BYTES);
+        ok = (at == 0 || file_read_at(fd, from, at, buffer, count, error)) &&
+             file_write_at(copy.fd, to, at, buffer, count, error);
+    }
+    ok = ok && atomic_file_finish(&copy, error) &&
+         (!copy.partial_path || fail_run(error, "another process is writing %s", to));
+    const bool is_torn = !ok && copy.path && !copy.partial_path;
+    atomic_file_close(&copy);
+    if (ok || is_torn)
+        unlink(ok ? from : to);
+    free(buffer);
+    if (fd >= 0)
+        close(fd);
+    return ok;
+}
+
+bool file_move(const char *from, const char *to, Error *error) {
+    if (rename(from, to) == 0 ||
+        (errno == ENOENT && path_is_on_bucket(from) && path_appears(from) && rename(from, to) == 0))
+        return true;
+    const int cause = errno;
+    if (cause == ENOSYS || cause == EOPNOTSUPP)
+        return copy_file(from, to, error);
+    error_set(error, ERROR_RUN, "cannot write %s: %s", to, strerror(cause));
+    errno = cause;
+    return false;
 }
 
 bool atomic_file_commit(AtomicFile *file, Error *error) {

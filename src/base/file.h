@@ -1,28 +1,7 @@
 // Files and folders, with errors that name the path.
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
-
-#include "base/util.h"
-
-bool path_exists(const char *path);
-bool path_is_folder(const char *path);
-bool path_is_file(const char *path); // anything but a folder
-bool folder_has(const char *folder, const char *name);
-
-// The absolute path with links resolved, or made absolute as it is if it does not exist. A leading
-// "~/" is the home folder, since shells leave it alone in `key=~/file`.
-char *path_absolute(const char *path);
-
-// A model's or a dataset's file is read with those beside it, and in the hub's cache it is a link
-// that leads away from them. So of a file, only the folder is resolved.
-char *path_among_neighbours(const char *path);
-
-const char *last_component(const char *path);
-
-// `name` as seen from the folder that holds `file`. The caller frees it.
-char *path_beside(const char *file, const char *name);
+#include "base/path.h"
 
 // Opens a regular file that is not empty. Returns its descriptor, or -1.
 int file_open_input(const char *path, int64_t *size, Error *error);
@@ -66,6 +45,9 @@ bool atomic_file_finish(AtomicFile *file, Error *error);
 bool atomic_file_store(AtomicFile *file, Error *error);
 
 bool file_replace(const char *path, const char *text, Error *error);
+
+// Renames a file, or copies and removes it where the mount has no renames.
+bool file_move(const char *from, const char *to, Error *error);
 
 // Makes `to` a reflink of `from`: a copy that shares its blocks until either is written. False if
 // the file system cannot.

@@ -38,3 +38,12 @@ ShortText format_bytes(double bytes);
 ShortText format_count(double count);
 ShortText format_grouped(int64_t count); // 1,234,567
 ShortText format_duration(double seconds);
+
+// For "did you mean": set `typed`, offer each candidate, and then read `best`.
+typedef struct {
+    const char *typed;
+    const char *best; // NULL while nothing is close
+    size_t distance;
+} Nearest;
+
+void nearest_offer(Nearest *nearest, const char *candidate);

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "config/problems.h"
 #include "config/recipe.h"
 #include "config/stored_run.h"
 

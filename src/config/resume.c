@@ -4,7 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "config/recipe.h"
 

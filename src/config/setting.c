@@ -5,11 +5,9 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/nearest.h"
 #include "base/text.h"
 #include "base/yaml_tree.h"
 #include "config/hub_name.h"
-#include "config/problems.h"
 #include "config/variables.h"
 
 // The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.

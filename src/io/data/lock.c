@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
 #include "base/entropy.h"
+#include "base/file.h"
 #include "base/text.h"
 
 // On a bucket, a holder that fails leaves its message beside the lease, under a new name.

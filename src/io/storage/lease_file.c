@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/host.h"
 #include "base/json.h"
 

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 
 enum { POLL_MICROSECONDS = 20000 };
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
 
 enum { VERSION = 1 };

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 
 Staging staging_at(const char *folder) {
     return (Staging){string_copy(folder), string_format("%s/.moxie-partial", folder),

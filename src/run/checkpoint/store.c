@@ -8,8 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
 #include "base/entropy.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "io/storage/lock.h"
 #include "run/checkpoint/checkpoint.h"

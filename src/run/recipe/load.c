@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "config/defaults.h"

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
 #include "base/entropy.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "config/stored_run.h"

@@ -1,13 +1,11 @@
-#include "base/bucket.h"
+#include "base/path.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <libgen.h>
 #include <linux/magic.h>
 #include <math.h>
 #include <mntent.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -16,7 +14,68 @@
 
 #include "base/host.h"
 
-enum { COPY_BYTES = 1 << 20 };
+bool path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool path_is_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool path_is_file(const char *path) {
+    return path_exists(path) && !path_is_folder(path);
+}
+
+char *path_absolute(const char *path) {
+    const char *home = getenv("HOME");
+    char *current = getcwd(NULL, 0), *absolute;
+    if (home && strncmp(path, "~/", 2) == 0)
+        absolute = string_format("%s%s", home, path + 1);
+    else if (current && path[0] != '/')
+        absolute = string_format("%s/%s", current, path);
+    else
+        absolute = string_copy(path);
+    free(current);
+
+    char *resolved = realpath(absolute, NULL);
+    if (!resolved)
+        return absolute;
+    free(absolute);
+    return resolved;
+}
+
+const char *last_component(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool folder_has(const char *folder, const char *name) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool exists = path_exists(path);
+    free(path);
+    return exists;
+}
+
+char *path_among_neighbours(const char *path) {
+    char *absolute = path_absolute(path);
+    if (!path_is_file(absolute))
+        return absolute;
+    free(absolute);
+    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
+    absolute = string_format("%s/%s", folder, last_component(path));
+    free(folder);
+    free(beside);
+    return absolute;
+}
+
+char *path_beside(const char *file, const char *name) {
+    const char *slash = strrchr(file, '/');
+    if (strncmp(name, "~/", 2) == 0)
+        return path_absolute(name);
+    return string_format("%.*s%s", slash && name[0] != '/' ? (int)(slash + 1 - file) : 0, file,
+                         name);
+}
 
 // gcsfuse remembers a missing name for 5 s, and its older versions for 60.
 static const double MAX_STALE_SECONDS = 70;
@@ -187,47 +246,4 @@ bool path_find_listed(const char *path, bool *exists, Error *error) {
                                 (!*exists || is_listed(path, exists, error)));
     free(parent);
     return ok;
-}
-
-static bool copy_file(const char *from, const char *to, Error *error) {
-    int64_t size = 0;
-    struct stat status;
-    const bool is_empty = stat(from, &status) == 0 && status.st_size == 0;
-    const int fd = is_empty ? -1 : file_open_input(from, &size, error);
-    if (fd < 0 && !is_empty)
-        return false;
-    char *buffer = allocate(COPY_BYTES, 1);
-    AtomicFile copy = {.fd = -1};
-    // The first part is read before the old file goes, so that a small one is missing only briefly.
-    bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
-              (unlink(to) == 0 || errno == ENOENT ||
-               fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
-              atomic_file_open_in_place(&copy, to, error);
-    for (int64_t at = 0; ok && at < size; at += COPY_BYTES) {
-        const int64_t count = min_i64(size - at, COPY_BYTES);
-        ok = (at == 0 || file_read_at(fd, from, at, buffer, count, error)) &&
-             file_write_at(copy.fd, to, at, buffer, count, error);
-    }
-    ok = ok && atomic_file_finish(&copy, error) &&
-         (!copy.partial_path || fail_run(error, "another process is writing %s", to));
-    const bool is_torn = !ok && copy.path && !copy.partial_path;
-    atomic_file_close(&copy);
-    if (ok || is_torn)
-        unlink(ok ? from : to);
-    free(buffer);
-    if (fd >= 0)
-        close(fd);
-    return ok;
-}
-
-bool file_move(const char *from, const char *to, Error *error) {
-    if (rename(from, to) == 0 ||
-        (errno == ENOENT && path_is_on_bucket(from) && path_appears(from) && rename(from, to) == 0))
-        return true;
-    const int cause = errno;
-    if (cause == ENOSYS || cause == EOPNOTSUPP)
-        return copy_file(from, to, error);
-    error_set(error, ERROR_RUN, "cannot write %s: %s", to, strerror(cause));
-    errno = cause;
-    return false;
 }
