@@ -1,5 +1,8 @@
 #include "config/engine_settings.h"
 
+#include <stdio.h>
+#include <string.h>
+
 enum {
     DEFAULT_GLOBAL_BATCH = 8,
     MIN_MICRO_BATCHES_A_STAGE = 4,
@@ -23,6 +26,15 @@ int64_t dsa_first_step(const EngineSettings *settings, DsaPhase stage) {
 bool dsa_has_phase(const EngineSettings *settings, DsaPhase stage) {
     const int64_t step = dsa_first_step(settings, stage);
     return step <= settings->train.steps && dsa_phase_at(settings, step) == stage;
+}
+
+bool lora_adapts(const LoraSettings *lora, LoraGroup group, const char *matrix) {
+    if (!lora || !lora->rank)
+        return false;
+    char name[32];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(matrix, "."), matrix);
+    return integer_list_has(&lora->targets, group) ||
+           integer_list_has(&lora->targets, choice_index(LORA_TARGET_CHOICES, name));
 }
 
 int64_t mtp_layer_count(const EngineSettings *settings) {

@@ -2,7 +2,6 @@
 // The rest of a recipe, such as its data, folders and cluster, is in config/recipe.h.
 #pragma once
 
-#include "config/lora.h"
 #include "config/model_config.h"
 
 enum { MAX_MTP_DEPTH = 16, MAX_LAYERS = 1024, MAX_RANKS = 1 << 20 };
@@ -63,6 +62,19 @@ typedef struct {
     double warmup_lr;
 } IndexerSettings;
 
+// The groups of matrices. The targets that follow them in LORA_TARGET_CHOICES are matrices' names.
+typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_GROUPS } LoraGroup;
+
+#define LORA_TARGET_CHOICES                                                               \
+    "attention|mlp|experts|q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj|" \
+    "gate_proj|up_proj|down_proj"
+
+typedef struct {
+    int64_t rank; // 0 without LoRA
+    double alpha;
+    IntegerList targets; // places in LORA_TARGET_CHOICES, in that order
+} LoraSettings;
+
 typedef struct {
     int64_t bf16_first_layers, bf16_last_layers, report_every;
     bool head;
@@ -93,6 +105,10 @@ typedef enum { PHASE_DENSE, PHASE_INDEXER_WARMUP, PHASE_SPARSE, PHASE_COUNT } Ds
 DsaPhase dsa_phase_at(const EngineSettings *settings, int64_t step);
 bool dsa_has_phase(const EngineSettings *settings, DsaPhase stage);
 int64_t dsa_first_step(const EngineSettings *settings, DsaPhase stage); // if it has that stage
+
+// Whether a matrix of that group gets an adapter. `matrix` is its name, such as "o_proj", which may
+// go on after a dot. `lora` may be NULL.
+bool lora_adapts(const LoraSettings *lora, LoraGroup group, const char *matrix);
 
 // Layers of multi-token prediction that have weights.
 int64_t mtp_layer_count(const EngineSettings *settings);

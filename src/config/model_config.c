@@ -3,10 +3,6 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "base/text.h"
-#include "config/recipe.h"
-#include "config/stored_run.h"
-
 // The latest source that gives any of `keys` (ending with NULL) a value, or -1.
 static int latest_source(const Entries *entries, const char *const *keys) {
     int latest = -1;
@@ -185,35 +181,8 @@ ModelConfig model_as_transformers_reads(const ModelConfig *model) {
     return read;
 }
 
-// transformers ignores these keys and other readers honour them, so a model's folder that has
-// another value than transformers' does not say what its weights mean.
-static void check_readers_agree(const ModelConfig *m, const Entries *entries, Error *problems) {
-    const char *weights = entry_scalar(entries_find(entries, "model.weights"));
-    const ModelConfig read = model_as_transformers_reads(m);
-    const struct {
-        const char *key;
-        bool differs;
-    } keys[] = {
-        {"model.rope_interleave", read.rope_interleave != m->rope_interleave},
-        {"model.indexer_rope_interleave",
-         read.indexer_rope_interleave != m->indexer_rope_interleave},
-        {"model.scoring_func", read.scoring_func != m->scoring_func},
-        {"model.topk_method", read.topk_method != m->topk_method},
-    };
-    for (size_t i = 0; weights && i < COUNT_OF(keys); i++) {
-        const Entry *entry = entries_find(entries, keys[i].key);
-        if (keys[i].differs && entry_scalar(entry) && entry->source == SOURCE_MODEL_CONFIG &&
-            ends_with(entry->origin, ".json") && !folder_is_run(weights))
-            problems_add_input(problems,
-                               "%s: transformers ignores %s=%s for this model_type, and other "
-                               "readers do not; give that key yourself, with the value that the "
-                               "weights were trained with",
-                               entry->origin, keys[i].key, entry_scalar(entry));
-    }
-}
-
-static void resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
-                    Error *problems) {
+void model_config_derive(ModelConfig *model, const Entries *entries, const Notes *notes,
+                         Error *problems) {
     if (model->pad_token_id >= model->vocab_size) {
         note(notes, "model.pad_token_id (%lld) is outside the vocabulary, so no token is padding",
              (long long)model->pad_token_id);
@@ -224,31 +193,10 @@ static void resolve(ModelConfig *model, const Entries *entries, const Notes *not
         !entries_find(entries, "model.latent_norm_eps"))
         model->latent_norm_eps = model->rms_norm_eps;
     check_repeats(model, entries, problems);
-    check_readers_agree(model, entries, problems);
     resolve_routing(model, entries, notes, problems);
     check_shapes(model, problems);
     if (model->rope_type == ROPE_YARN)
         resolve_yarn(model, problems);
     if (model_has_indexer(model))
         resolve_indexer(model, entries, problems);
-}
-
-bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
-                          Error *error) {
-    Error problems = {0};
-    resolve(model, entries, notes, &problems);
-    return problems_check(&problems, error);
-}
-
-// A refused value that the checks use would only make them report more of the same.
-void model_config_add_problems(void *recipe, const Entries *entries, Error *error) {
-    for (const Setting *s = SETTINGS; s->key; s++) {
-        const Entry *entry = entries_find(entries, s->key);
-        const bool is_used = name_in_section(s->key, "model") && s->kind != SETTING_FIXED &&
-                             s->offset != offsetof(Recipe, model.rope_type) &&
-                             (s->kind != SETTING_REAL || s->flags & WITH_YARN);
-        if (entry && is_used && !setting_assign(s, recipe, entry, &(Error){0}))
-            return;
-    }
-    resolve(&((Recipe *)recipe)->model, entries, NULL, error);
 }

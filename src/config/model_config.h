@@ -73,27 +73,7 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
 // types, and the router's scores and method. The lists are still those of `model`.
 ModelConfig model_as_transformers_reads(const ModelConfig *model);
 
-// A new reference to a config.json, or NULL.
-json_t *config_json_read(const char *path, Error *error);
-
-// Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
-bool model_config_read(Entries *entries, const char *name, Error *error);
-
-// Appends the defaults of the model_type in `entries`, where they differ from the table's.
-void model_config_add_defaults(Entries *entries);
-
-// Gives each model key that has several spellings its one in the settings table.
-void model_config_respell(Entries *entries);
-
-// Keys that most config.json files have, and that have no bearing on training. Unlike other unknown
-// keys, a recipe may have them too, with everything nested under them.
-extern const char *const INERT_MODEL_KEYS[]; // ends with NULL
-bool model_key_is_inert(const char *key);
-
-// Fills in the per-layer lists, and checks that the shapes fit together. Reports every problem.
-bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
-                          Error *error);
-
-// After settings_assign() has refused some values in `recipe`, adds the problems of the model's
-// shapes to its error, unless one of those values is a part of them.
-void model_config_add_problems(void *recipe, const Entries *entries, Error *error);
+// Fills in the per-layer lists and the values that follow from others, and checks that the shapes
+// fit together. Each problem is added to `problems`; see problems_add().
+void model_config_derive(ModelConfig *model, const Entries *entries, const Notes *notes,
+                         Error *problems);

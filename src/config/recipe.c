@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "base/path.h"
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
 
@@ -37,6 +37,26 @@ bool recipe_gives(const Recipe *recipe, const char *key) {
 void recipe_free(Recipe *recipe) {
     for (const Setting *s = SETTINGS; s->key; s++)
         setting_free(s, recipe);
+}
+
+int64_t recipe_last_step(const Recipe *r) {
+    return r->train.stop_after ? min_i64(r->train.stop_after, r->train.steps) : r->train.steps;
+}
+
+bool recipe_on_bucket(const Recipe *recipe, const char *path) {
+    return recipe->storage == STORAGE_AUTO ? path_is_on_bucket(path)
+                                           : recipe->storage == STORAGE_BUCKET;
+}
+
+int64_t recipe_devices(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return recipe->cluster.devices ? recipe->cluster.devices
+                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
+}
+
+int64_t recipe_data_ranks(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }
 
 // It has been taken for a relative path, and made absolute.

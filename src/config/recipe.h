@@ -2,7 +2,6 @@
 #pragma once
 
 #include "config/engine_settings.h"
-#include "config/launch_settings.h"
 
 enum { RECIPE_VERSION = 2, MAX_SETTINGS = 256 };
 
@@ -23,6 +22,44 @@ typedef struct {
     TooLong too_long;
     int64_t version;
 } DataSettings;
+
+typedef enum { TARGET_LOCAL, TARGET_SLURM, TARGET_GKE } Target;
+
+typedef struct {
+    Target target;
+    char *name, *image, *program;
+    int64_t devices_per_node; // 0 if left open
+    int64_t restarts, grace, port;
+    double hours; // below 0 for no limit
+    bool numa;
+    StringList command_line;
+} LaunchSettings;
+
+typedef enum { CONTAINERS_PYXIS, CONTAINERS_APPTAINER } Containers;
+
+typedef struct {
+    char *partition, *account, *qos, *mpi;
+    int64_t segment; // below 0 if left open
+    Containers containers;
+    StringList mounts, options;
+} SlurmSettings;
+
+typedef enum { TOPOLOGY_AUTO, TOPOLOGY_REQUIRED, TOPOLOGY_PREFERRED, TOPOLOGY_NONE } Topology;
+
+typedef struct {
+    char *machine, *name_space, *queue, *priority_class, *node_pool;
+    StringList node_labels, tolerations, requests;
+    Topology topology;
+    int64_t slice_nodes; // 0 if left open
+    char *service_account, *secret, *pull_secret;
+    char *bucket, *mount;
+    StringList mount_options, volumes;
+    bool host_network, privileged;
+    StringList networks;
+    char *tcpxo_image;
+    int64_t shm_gib;
+    double keep_hours; // below 0 for no limit
+} GkeSettings;
 
 typedef struct {
     union { // the same fields, as one value for the engine, and by their own names
@@ -101,9 +138,6 @@ const char *recipe_unmet_need(const Recipe *recipe, const Setting *setting);
 
 // Settles the values that depend on others, and checks that they go together.
 bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
-
-// The part of that for LoRA.
-bool recipe_resolve_lora(Recipe *recipe, Error *error);
 
 // For a command that trains nothing: the extra losses are off with model.weights, unless given.
 void recipe_leave_out_default_losses(Recipe *recipe);

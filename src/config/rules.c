@@ -1,8 +1,8 @@
 // How settings bear on one another.
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
 #include "base/text.h"
 #include "config/recipe.h"
 
@@ -43,6 +43,54 @@ static bool check_length(const char *key, double length, Error *error) {
     return length < 1 || length == (double)(int64_t)length ||
            fail_input(error, "%s must be a share below 1 or a whole number of steps, not %s", key,
                       format_real(length).text);
+}
+
+// Each target once and in order, so that the same adapters have the same list.
+static void sort_targets(LoraSettings *lora) {
+    int64_t end = lora->targets.count ? 0 : LORA_GROUPS;
+    for (size_t i = 0; i < lora->targets.count; i++)
+        end = max_i64(end, lora->targets.items[i] + 1);
+    IntegerList sorted = {allocate((size_t)end, sizeof(int64_t))};
+    for (int64_t target = 0; target < end; target++) {
+        if (!lora->targets.count || integer_list_has(&lora->targets, target))
+            sorted.items[sorted.count++] = target;
+    }
+    free(lora->targets.items);
+    lora->targets = sorted;
+}
+
+static bool has_target(const LoraSettings *lora, const char *name) {
+    return integer_list_has(&lora->targets, choice_index(LORA_TARGET_CHOICES, name));
+}
+
+static bool check_query_targets(const Recipe *r, Error *error) {
+    const LoraSettings *lora = &r->lora;
+    if (r->model.q_lora_rank)
+        return !has_target(lora, "q_proj") ||
+               fail_input(error, "lora.targets: this model has no q_proj; its queries come from "
+                                 "q_a_proj and q_b_proj");
+    return !(has_target(lora, "q_a_proj") || has_target(lora, "q_b_proj")) ||
+           fail_input(error, "lora.targets: this model has no q_a_proj or q_b_proj; its queries "
+                             "come from q_proj");
+}
+
+// Nothing but the adapters may change, or they would not give the same model with their base.
+static bool resolve_lora(Recipe *r, Error *error) {
+    LoraSettings *lora = &r->lora;
+    if (!lora->rank)
+        return true;
+    if (r->optimizer.name == OPTIMIZER_MUON)
+        return fail_input(error, "lora.rank needs optimizer.name=adamw");
+    if (model_has_indexer(&r->model) && r->indexer.warmup_steps)
+        return fail_input(
+            error, "with lora.rank the indexer is frozen, so indexer.warmup_steps must be 0");
+    if (r->loss.indexer < 0)
+        r->loss.indexer = 0;
+    if (r->loss.mtp < 0 && !r->mtp.depth)
+        r->loss.mtp = 0;
+    lora->alpha = lora->alpha > 0 ? lora->alpha : 2 * (double)lora->rank;
+    sort_targets(lora);
+    return check_query_targets(r, error);
 }
 
 static bool resolve_mtp(Recipe *r, Error *error) {
@@ -145,8 +193,8 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
           check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && recipe_resolve_lora(r, error) &&
-          resolve_mtp(r, error) && resolve_indexer(r, error)))
+          check_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
+          resolve_indexer(r, error)))
         return false;
     note_surprises(r, notes);
     return true;
@@ -173,24 +221,4 @@ void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
     if (recipe_leaves_open(r, "eval.every"))
         r->eval.every = min_i64(r->eval.every, max_i64(llround((double)sequences / batch),
                                                        ceil_div(r->train.steps, 10)));
-}
-
-int64_t recipe_last_step(const Recipe *r) {
-    return r->train.stop_after ? min_i64(r->train.stop_after, r->train.steps) : r->train.steps;
-}
-
-bool recipe_on_bucket(const Recipe *recipe, const char *path) {
-    return recipe->storage == STORAGE_AUTO ? path_is_on_bucket(path)
-                                           : recipe->storage == STORAGE_BUCKET;
-}
-
-int64_t recipe_devices(const Recipe *recipe) {
-    const ParallelSettings *p = &recipe->parallel;
-    return recipe->cluster.devices ? recipe->cluster.devices
-                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
-}
-
-int64_t recipe_data_ranks(const Recipe *recipe) {
-    const ParallelSettings *p = &recipe->parallel;
-    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }

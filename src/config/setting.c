@@ -10,8 +10,7 @@
 #include "config/hub_name.h"
 #include "config/variables.h"
 
-// The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
-static int find_choice(const char *choices, const char *word) {
+int choice_index(const char *choices, const char *word) {
     word += strspn(word, " \t");
     size_t word_length = strlen(word);
     while (word_length && strchr(" \t\r\n", word[word_length - 1]))
@@ -33,7 +32,7 @@ static char *choice_text(const char *choices, int64_t index) {
 }
 
 static bool parse_flag(const char *text, bool *value) {
-    const int index = find_choice("false|true|no|yes|off|on|0|1", text);
+    const int index = choice_index("false|true|no|yes|off|on|0|1", text);
     *value = index % 2 == 1;
     return index >= 0;
 }
@@ -52,7 +51,7 @@ static bool check_range(const Setting *s, double value, const char *text, Error 
 
 static bool parse_item(const Setting *s, const char *text, int64_t *value, Error *error) {
     if (s->choices) {
-        *value = find_choice(s->choices, text);
+        *value = choice_index(s->choices, text);
         return *value >= 0 ||
                fail_input(error, "'%s' is not supported; it must be %s", text, s->choices);
     }
@@ -74,7 +73,7 @@ static bool equals_fixed(const char *fixed, const char *text) {
         return text_to_real(text, &number) && number == fixed_number;
     if (parse_flag(fixed, &fixed_flag))
         return parse_flag(text, &flag) && flag == fixed_flag;
-    return find_choice(fixed, text) >= 0;
+    return choice_index(fixed, text) >= 0;
 }
 
 // The resolved recipe must be able to hold it.
@@ -101,7 +100,7 @@ static char *text_value(const Setting *s, const char *text) {
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
-    if (!text || !*text || (s->flags & OPTIONAL && find_choice("auto|none", text) >= 0))
+    if (!text || !*text || (s->flags & OPTIONAL && choice_index("auto|none", text) >= 0))
         return assign_none(s, field, error);
     int64_t choice;
     switch (s->kind) {

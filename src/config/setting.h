@@ -82,6 +82,9 @@ typedef struct {
     const char *choices; // "a|b|c"
 } Setting;
 
+// The index of `word` in "a|b|c", ignoring case and surrounding spaces, or -1.
+int choice_index(const char *choices, const char *word);
+
 // `table` ends with a NULL key. Ignores letter case; NULL if there is none.
 const Setting *setting_find(const Setting *table, const char *key);
 

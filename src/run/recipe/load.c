@@ -13,6 +13,7 @@
 #include "config/differences.h"
 #include "config/hub_name.h"
 #include "config/library.h"
+#include "config/model_source.h"
 #include "config/resume.h"
 #include "config/stored_run.h"
 #include "config/variables.h"

@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "config/hub_name.h"
+#include "config/model_source.h"
 #include "config/recipe.h"
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
