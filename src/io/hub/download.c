@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,6 @@
 #include "base/host.h"
 #include "base/sha.h"
 #include "base/text.h"
-#include "io/hub/progress.h"
 
 enum {
     NOTEWORTHY_BYTES = 1 << 20,
@@ -30,7 +30,8 @@ typedef struct {
     int64_t held; // bytes in the partial file
     Sha hash;     // of those, if the ETag is a SHA-256
     bool is_hashed, overran, write_failed;
-    DownloadProgress progress;
+    double noted_at, note_interval; // of the notes on progress
+    int64_t held_when_noted;
     Error *error;
 } Download;
 
@@ -44,7 +45,26 @@ static const Notes *progress_notes(const Download *d) {
 }
 
 static void begin_progress(Download *d, int64_t held) {
-    d->progress = download_progress_begin(progress_notes(d), d->file, d->remote->size, held);
+    d->noted_at = monotonic_seconds();
+    d->note_interval = 2;
+    d->held_when_noted = held;
+}
+
+// The notes come often at first, and then less often.
+static void update_progress(Download *d, int64_t held) {
+    const double now = monotonic_seconds(), size = (double)d->remote->size;
+    if (now - d->noted_at < d->note_interval)
+        return;
+    const double rate = (double)(held - d->held_when_noted) / (now - d->noted_at);
+    if (size < 0 || rate <= 0)
+        note(progress_notes(d), "%s: %s so far", d->file, format_bytes((double)held).text);
+    else
+        note(progress_notes(d), "%s: %s of %s at %s/s, %s left", d->file,
+             format_bytes((double)held).text, format_bytes(size).text, format_bytes(rate).text,
+             format_duration((size - (double)held) / rate).text);
+    d->noted_at = now;
+    d->note_interval = fmin(2 * d->note_interval, 30);
+    d->held_when_noted = held;
 }
 
 // A server that ignores Range sends again what is already here.
@@ -61,7 +81,7 @@ static bool take_bytes(void *context, int64_t at, const char *bytes, int64_t cou
     if (d->is_hashed)
         sha_add(&d->hash, bytes + known, (size_t)(count - known));
     d->held += count - known;
-    download_progress_update(&d->progress, d->held);
+    update_progress(d, d->held);
     return true;
 }
 
@@ -238,7 +258,7 @@ static bool wait_for_lock(Download *d, const ModelCache *cache, int *lock) {
                  d->file, d->client->name.repository);
             told = true;
         }
-        download_progress_update(&d->progress, held);
+        update_progress(d, held);
         note_alive(d->client->notes);
     }
     return false;

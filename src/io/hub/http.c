@@ -1,11 +1,117 @@
 #include "io/hub/http.h"
 
+#include <curl/curl.h>
+#include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/host.h"
-#include "io/hub/libcurl.h"
+
+// libcurl is loaded only for a download. Linking it would add its thirty libraries to every start,
+// and to what a machine must have installed.
+// clang-format off
+#define LIBCURL_FUNCTIONS(X)                                                               \
+    X(global_init) X(global_cleanup) X(free) X(slist_append) X(slist_free_all)             \
+    X(easy_init) X(easy_setopt) X(easy_getinfo) X(easy_strerror) X(easy_cleanup)           \
+    X(multi_init) X(multi_add_handle) X(multi_perform) X(multi_poll) X(multi_info_read)    \
+    X(multi_remove_handle) X(multi_cleanup) X(url) X(url_set) X(url_get) X(url_cleanup)
+// clang-format on
+
+typedef struct {
+    void *library;
+#define X(name) __typeof__(curl_##name) *name;
+    LIBCURL_FUNCTIONS(X)
+#undef X
+} Libcurl;
+
+static bool find_functions(Libcurl *curl, void *library) {
+    bool found = true;
+#define X(name)                                                         \
+    curl->name = (__typeof__(curl->name))dlsym(library, "curl_" #name); \
+    found &= curl->name != NULL;
+    LIBCURL_FUNCTIONS(X)
+#undef X
+    return found;
+}
+
+static bool libcurl_load(Libcurl *curl, Error *error) {
+    static const char *const NAMES[] = {"libcurl.so.4", "libcurl-gnutls.so.4"};
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        // It stays mapped, since its TLS library leaves handlers to be run at exit.
+        void *library = dlopen(NAMES[i], RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+        if (library && find_functions(curl, library) &&
+            curl->global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) {
+            curl->library = library;
+            return true;
+        }
+        if (library)
+            dlclose(library);
+    }
+    return fail_input(error, "downloads need libcurl 7.66 or later, which cannot be loaded; on "
+                             "Debian or Ubuntu, install libcurl4");
+}
+
+static Reply reply_begin(void) {
+    return (Reply){.linked_size = -1,
+                   .last = {.length = -1, .first_byte = -1, .retry_seconds = -1}};
+}
+
+// The number that follows `before` in `text`, or -1.
+static int64_t number_after(const char *text, const char *before) {
+    const char *found = strstr(text, before), *digits = found ? found + strlen(before) : "";
+    const size_t count = strspn(digits, "0123456789");
+    return count && count <= 18 ? strtoll(digits, NULL, 10) : -1;
+}
+
+#define COPY(field, value) snprintf(field, sizeof(field), "%s", value)
+
+static const char *without_quotes(char *etag) {
+    etag += strncmp(etag, "W/", 2) == 0 ? 2 : 0;
+    etag += *etag == '"';
+    etag[strcspn(etag, "\"")] = '\0';
+    return etag;
+}
+
+static void read_field(Reply *reply, const char *name, char *value) {
+    if (strcasecmp(name, "X-Repo-Commit") == 0 && !*reply->commit)
+        COPY(reply->commit, value);
+    else if (strcasecmp(name, "X-Linked-Etag") == 0 && !*reply->linked_etag)
+        COPY(reply->linked_etag, without_quotes(value));
+    else if (strcasecmp(name, "X-Linked-Size") == 0 && reply->linked_size < 0)
+        reply->linked_size = number_after(value, "");
+    else if (strcasecmp(name, "ETag") == 0)
+        COPY(reply->last.etag, without_quotes(value));
+    else if (strcasecmp(name, "X-Error-Code") == 0)
+        COPY(reply->last.error_code, value);
+    else if (strcasecmp(name, "X-Error-Message") == 0 && // cut, it could end in part of a secret
+             strlen(value) < sizeof reply->last.error_message)
+        COPY(reply->last.error_message, value);
+    else if (strcasecmp(name, "Content-Length") == 0)
+        reply->last.length = number_after(value, "");
+    else if (strcasecmp(name, "Content-Range") == 0)
+        reply->last.first_byte = number_after(value, "bytes ");
+    else if (strcasecmp(name, "Retry-After") == 0)
+        reply->last.retry_seconds = number_after(value, "");
+    else if (strcasecmp(name, "RateLimit") == 0 && reply->last.status == 429) // "NAME";r=0;t=55
+        reply->last.retry_seconds = max_i64(reply->last.retry_seconds, number_after(value, "t="));
+}
+
+// `line` need not end with a NUL.
+static void reply_read_header(Reply *reply, const char *line, size_t size) {
+    while (size && strchr(" \t\r\n", line[size - 1]))
+        size--;
+    char *name = string_format("%.*s", (int)size, line), *colon = strchr(name, ':');
+    if (strncmp(name, "HTTP/", 5) == 0) {
+        reply->last = reply_begin().last;
+        reply->last.status = (int)min_i64(number_after(name, " "), 999);
+    } else if (colon) {
+        *colon = '\0';
+        read_field(reply, name, colon + 1 + strspn(colon + 1, " \t"));
+    }
+    free(name);
+}
 
 enum {
     MAX_REDIRECTS = 10,
@@ -67,7 +173,10 @@ void http_close(Http *http) {
         return;
     if (http->connections)
         http->curl.multi_cleanup(http->connections);
-    libcurl_unload(&http->curl);
+    if (http->curl.library) {
+        http->curl.global_cleanup();
+        dlclose(http->curl.library);
+    }
     free(http->origin);
     free(http->token);
     free(http);

@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "io/storage/segment_writer.h"
+#include "io/storage/segments.h"
 
 typedef struct {
     Bytes records;

@@ -3,11 +3,31 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/text.h"
 
 enum { VERSION = 1 };
+
+bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, Error *error) {
+    FILE *stream = fopen(path, "r+e");
+    if (!stream)
+        return errno == ENOENT || fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    Record record = {0};
+    int64_t read = 0, kept = 0;
+    while (last_step && format->read(stream, &record) && record.step <= last_step) {
+        read += (int64_t)record.bytes.size;
+        if (record.step)
+            kept = read;
+    }
+    const bool ok = (!ferror(stream) && ftruncate(fileno(stream), kept) == 0) ||
+                    fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    bytes_free(&record.bytes);
+    fclose(stream);
+    return ok;
+}
 
 // Passes `before` and the number after it. NULL, which it also takes, if they are not there.
 static const char *after_number(const char *text, const char *before, int64_t *number) {
@@ -137,4 +157,204 @@ void segment_reader_close(SegmentReader *reader) {
     if (reader->stream)
         fclose(reader->stream);
     reader->stream = NULL;
+}
+
+enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
+
+#define UNFINISHED "unfinished-"
+
+// A file on its way. Even on a bucket a killed writer's is stored as far as it got, so it has
+// another name until it is whole.
+typedef struct {
+    Lease *lease;
+    AtomicFile file;
+    Bytes waiting;
+    int64_t size;
+} Output;
+
+static bool output_drain(Output *output, Error *error) {
+    const int64_t at = output->size, size = (int64_t)output->waiting.size;
+    output->size += size;
+    output->waiting.size = 0;
+    return file_write_at(output->file.fd, output->file.path, at, output->waiting.data, size, error);
+}
+
+static bool output_add(Output *output, const Bytes *bytes, Error *error) {
+    bytes_append(&output->waiting, bytes->data, bytes->size);
+    return output->waiting.size < WRITE_BYTES || output_drain(output, error);
+}
+
+static bool output_copy(Output *output, SegmentReader reader, Error *error) {
+    Record record = {0};
+    bool ok = true;
+    while (ok && segment_reader_next(&reader, &record, error))
+        ok = output_add(output, &record.bytes, error);
+    segment_reader_close(&reader);
+    bytes_free(&record.bytes);
+    return ok && !reader.failed;
+}
+
+static bool output_open(Output *output, const Segments *segments, const char *path, Error *error) {
+    *output = (Output){segments->lease};
+    return lease_check(output->lease, error) && atomic_file_open(&output->file, path, error);
+}
+
+// Commits it if all is well so far. A writer that stalls after the check cannot rename a segment
+// late, since whoever takes the lease first removes the unfinished ones.
+static bool output_close(Output *output, bool ok, Error *error) {
+    ok = ok && output_drain(output, error) && atomic_file_store(&output->file, error) &&
+         lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
+    atomic_file_close(&output->file);
+    bytes_free(&output->waiting);
+    return ok;
+}
+
+// TensorBoard reads any file with "tfevents" in its name, so the unfinished one has none of it.
+static bool begin_segment(Output *output, const Segments *segments, const Segment *segment,
+                          Error *error) {
+    char *name =
+        string_format("%s/" UNFINISHED "%lld", segments->folder, (long long)segment->serial);
+    const bool ok = output_open(output, segments, name, error);
+    free(name);
+    free(output->file.path);
+    output->file.path = segment_path(segments, segment);
+    if (segments->format->add_heading)
+        segments->format->add_heading(&output->waiting, segment->first);
+    return ok;
+}
+
+// A write that is reported to have failed may yet have made the file. That does no harm, since the
+// next attempt has a later serial.
+static bool end_segment(Output *output, Segments *segments, Segment segment, bool ok,
+                        Error *error) {
+    if (!output_close(output, ok, error))
+        return false;
+    segment.bytes = output->size;
+    segments_admit(segments, segment);
+    return true;
+}
+
+bool segments_prepare(Segments *segments, Error *error) {
+    StringList names = {0};
+    bool ok =
+        folder_create(segments->folder, error) && folder_list(segments->folder, &names, error);
+    for (size_t i = 0; ok && i < names.count; i++) {
+        if (starts_with(names.items[i], UNFINISHED))
+            ok = lease_check(segments->lease, error) &&
+                 file_remove(segments->folder, names.items[i], error);
+    }
+    string_list_free(&names);
+    return ok;
+}
+
+bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
+                  Error *error) {
+    const Segment segment = segments_next(segments, first, last);
+    Output output;
+    const bool ok =
+        begin_segment(&output, segments, &segment, error) && output_add(&output, records, error);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_import(Segments *segments, const char *path, int64_t last, Error *error) {
+    FILE *stream = fopen(path, "re");
+    if (!stream)
+        return fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    const Segment segment = segments_next(segments, 1, last);
+    Output output;
+    Record record = {0};
+    bool ok = begin_segment(&output, segments, &segment, error);
+    while (ok && segments->format->read(stream, &record) && record.step <= last)
+        ok = !record.step || output_add(&output, &record.bytes, error);
+    if (ok && ferror(stream))
+        ok = fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    bytes_free(&record.bytes);
+    fclose(stream);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_export(const Segments *segments, const char *path, Error *error) {
+    Output output;
+    const bool ok = output_open(&output, segments, path, error) &&
+                    output_copy(&output, (SegmentReader){segments, 1, OPEN_END}, error);
+    return output_close(&output, ok, error);
+}
+
+// Those steps become one new segment, and the last.
+static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
+    const Segment segment = segments_next(segments, first, last);
+    Output output;
+    const bool ok = begin_segment(&output, segments, &segment, error) &&
+                    output_copy(&output, (SegmentReader){segments, first, last}, error);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_drop_after(Segments *segments, int64_t step, Error *error) {
+    for (size_t i = 0; i < segments->count; i++) {
+        const Segment *segment = &segments->items[i];
+        if (!segment_is_replaced(segment) && segment_end(segment) > step)
+            return rewrite(segments, min_i64(segment->first, step + 1), step, error);
+    }
+    return true;
+}
+
+static bool measure(const Segments *segments, Segment *segment, Error *error) {
+    if (segment->bytes >= 0)
+        return true;
+    char *path = segment_path(segments, segment);
+    struct stat status;
+    const bool ok =
+        stat(path, &status) == 0 || fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    if (ok)
+        segment->bytes = status.st_size;
+    free(path);
+    return ok;
+}
+
+bool segments_compact(Segments *segments, Error *error) {
+    int64_t total = 0, first = 0;
+    for (size_t i = segments->count; i--;) {
+        Segment *segment = &segments->items[i];
+        if (segment_is_replaced(segment))
+            continue;
+        if (!measure(segments, segment, error))
+            return false;
+        if (segment->bytes >= SETTLED_BYTES && total)
+            break;
+        total += segment->bytes;
+        if (i + 1 < segments->count && total >= MERGE_RATIO * segment->bytes)
+            first = segment->first;
+    }
+    return !first || rewrite(segments, first, segments_last_step(segments), error);
+}
+
+static bool remove_segment(const Segments *segments, const Segment *segment, Error *error) {
+    char *path = segment_path(segments, segment);
+    const bool ok = lease_check(segments->lease, error) &&
+                    file_remove(segments->folder, strrchr(path, '/') + 1, error);
+    free(path);
+    return ok;
+}
+
+void segments_sweep(Segments *segments, size_t spared) {
+    size_t kept = 0;
+    for (size_t i = 0; i < segments->count; i++) {
+        const Segment *segment = &segments->items[i];
+        Error unused; // the next sweep tries again
+        if (!segment_is_replaced(segment) || i + spared >= segments->count ||
+            !remove_segment(segments, segment, &unused))
+            segments->items[kept++] = *segment;
+    }
+    segments->count = kept;
+}
+
+bool segments_remove_all(Segments *segments, Error *error) {
+    bool ok = segments_prepare(segments, error);
+    for (size_t i = 0; ok && i < segments->count; i++)
+        ok = remove_segment(segments, &segments->items[i], error);
+    if (ok) {
+        segments->count = 0;
+        rmdir(segments->folder);
+    }
+    return ok;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/model/step_statistics.h"
-#include "io/storage/records.h"
+#include "io/storage/segments.h"
 
 typedef struct {
     int64_t step;

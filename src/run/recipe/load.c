@@ -17,7 +17,6 @@
 #include "config/resume.h"
 #include "config/stored_run.h"
 #include "config/variables.h"
-#include "run/recipe/pins.h"
 
 // A run's own recipe means that run, wherever its folder has been moved or copied to.
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {

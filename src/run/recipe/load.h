@@ -1,7 +1,7 @@
 // Loads a recipe from its sources: a file, the command line, the model's config and a stored run.
 #pragma once
 
-#include "config/recipe.h"
+#include "run/recipe/locate.h"
 
 // `name` is a YAML file, a shipped recipe, a preset, a config.json or NULL; `overrides` are
 // key=value. Free the recipe whether or not this succeeds.
@@ -19,10 +19,3 @@ bool recipe_read_env(StringList *variables, const char *name, const StringList *
 
 // recipe_load() from the text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
-
-// Settles what may need the network, and so what a plan does without: the commits of models on the
-// hub, and the default tokenizer.
-bool recipe_locate(Recipe *recipe, const Notes *notes, Error *error);
-
-// The same where text is read even without data.path.
-bool recipe_locate_for_prompts(Recipe *recipe, const Notes *notes, Error *error);
