@@ -250,6 +250,15 @@ void atomic_file_close(AtomicFile *file) {
     *file = (AtomicFile){.fd = -1};
 }
 
+bool file_create(const char *path, const char *text, Error *error) {
+    AtomicFile file;
+    const bool ok = atomic_file_open_in_place(&file, path, error) &&
+                    file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
+                    atomic_file_finish(&file, error);
+    atomic_file_close(&file);
+    return ok;
+}
+
 bool file_replace(const char *path, const char *text, Error *error) {
     for (Backoff backoff = STORAGE_BACKOFF;;) {
         AtomicFile file;

@@ -44,6 +44,10 @@ bool atomic_file_finish(AtomicFile *file, Error *error);
 // The same, and durably, so that all that is left for the commit is a rename.
 bool atomic_file_store(AtomicFile *file, Error *error);
 
+// Writes a new file under its final name, without syncing it.
+bool file_create(const char *path, const char *text, Error *error);
+
+// Writes a whole file atomically, with retries on a bucket.
 bool file_replace(const char *path, const char *text, Error *error);
 
 // Renames a file, or copies and removes it where the mount has no renames.

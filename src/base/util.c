@@ -55,6 +55,11 @@ void string_list_take(StringList *list, char *item) {
     list->items[list->count++] = item;
 }
 
+void string_list_extend(StringList *list, const StringList *more) {
+    for (size_t i = 0; i < more->count; i++)
+        string_list_take(list, string_copy(more->items[i]));
+}
+
 bool string_list_has(const StringList *list, const char *item) {
     for (size_t i = 0; i < list->count; i++) {
         if (strcmp(list->items[i], item) == 0)

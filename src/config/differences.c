@@ -13,7 +13,8 @@ char *difference_text(const char *key, const char *original_value) {
     return string_format("%s%s%s", key, WAS, original_value);
 }
 
-const Setting *difference_setting(const char *item) {
+// The setting that an item of proxy.differences is about, or NULL if the item is free text.
+static const Setting *difference_setting(const char *item) {
     const char *was = strstr(item, WAS);
     char *key = string_format("%.*s", was ? (int)(was - item) : 0, item);
     const Setting *setting = setting_find(SETTINGS, key);

@@ -6,9 +6,6 @@
 // An item of proxy.differences. The caller frees it.
 char *difference_text(const char *key, const char *original_value);
 
-// The setting that such an item is about, or NULL if it is in other words.
-const Setting *difference_setting(const char *item);
-
 bool differences_mention(const StringList *items, const Setting *setting);
 
 // For loading: joins the recipes' lists, adds the cuts to the model's config, and drops the items

@@ -24,8 +24,7 @@ void entries_add_copy(Entries *entries, const Entry *entry, Source source) {
     Entry *copy =
         entries_append(entries, string_copy(entry->key), source, string_copy(entry->origin));
     copy->is_list = entry->is_list;
-    for (size_t i = 0; i < entry->values.count; i++)
-        string_list_take(&copy->values, string_copy(entry->values.items[i]));
+    string_list_extend(&copy->values, &entry->values);
 }
 
 const Entry *entries_find(const Entries *entries, const char *key) {

@@ -10,24 +10,15 @@
 // NULL; that file is passed over, so that a user's h100 can extend the shipped one.
 static char *locate(const ConfigLibrary *library, const char *child, const char *name,
                     const ShippedFile **shipped) {
+    const bool may_be_file = !*shipped; // shipped documents extend only each other
     char *file = path_beside(child ? child : "", name);
-    *shipped = NULL;
-    if (path_is_file(file))
+    if (may_be_file && path_is_file(file))
         return file;
     free(file);
-    char *own = library->own_file ? library->own_file(name) : NULL;
+    char *own = may_be_file && library->own_file ? library->own_file(name) : NULL;
     if (own && !(child && strcmp(own, child) == 0))
         return own;
     free(own);
-    *shipped = shipped_find(library->shipped, name);
-    return string_copy(name);
-}
-
-// Shipped documents extend only each other.
-static char *locate_parent(const ConfigLibrary *library, const char *child, const char *name,
-                           const ShippedFile **shipped) {
-    if (!*shipped)
-        return locate(library, child, name, shipped);
     *shipped = shipped_find(library->shipped, name);
     return string_copy(name);
 }
@@ -52,7 +43,7 @@ static bool read_own(const ConfigLibrary *library, Entries *own, const char *nam
 
 bool config_library_read(const ConfigLibrary *library, Entries *entries, const char *name,
                          Error *error) {
-    const ShippedFile *shipped;
+    const ShippedFile *shipped = NULL;
     char *next = locate(library, NULL, name, &shipped), *named_at = NULL;
     bool ok = true;
     for (Source source = SOURCE_RECIPE; ok && next; source--) {
@@ -69,7 +60,7 @@ bool config_library_read(const ConfigLibrary *library, Entries *entries, const c
         if (extends && extends->is_list)
             ok = fail_input(error, "%s: extends takes one name, not a list", extends->origin);
         if (extends && entry_scalar(extends)) {
-            next = locate_parent(library, path, entry_scalar(extends), &shipped);
+            next = locate(library, path, entry_scalar(extends), &shipped);
             free(named_at);
             named_at = string_copy(extends->origin);
         }

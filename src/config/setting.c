@@ -283,8 +283,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
     case SETTING_PATHS:
     case SETTING_TEXTS:
     case SETTING_VARIABLES:
-        for (size_t i = 0; i < ((const StringList *)field)->count; i++)
-            string_list_take(values, string_copy(((const StringList *)field)->items[i]));
+        string_list_extend(values, field);
         break;
     case SETTING_INTEGERS:
     case SETTING_CHOICES:

@@ -48,7 +48,7 @@ bool stored_recipe_read(Entries *entries, const char *text, const char *name, So
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error) {
     char *path = string_format("%s/recipe.yaml", folder), *text = text_read(path, 1 << 20, error);
     const bool ok = text &&
-                    (strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 ||
+                    (starts_with(text, RUN_RECIPE_HEADING) ||
                      fail_input(error, "%s is not a run's recipe: Moxie did not write it", path)) &&
                     stored_recipe_read(entries, text, path, source, error);
     free(text);

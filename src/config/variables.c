@@ -75,17 +75,9 @@ bool variable_is_shareable(const char *variable) {
     return is_shareable;
 }
 
-static bool is_a_ranks_own(const char *name) {
-    static const char *const NAMES[] = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR",
-                                        "MASTER_PORT"};
-    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
-        if (strcmp(name, NAMES[i]) == 0)
-            return true;
-    }
-    return false;
-}
-
 static bool check_variable(const Entry *entry, const char *name, Error *error) {
+    static const char *const PER_RANK_NAMES[] = {"RANK",        "LOCAL_RANK",  "WORLD_SIZE",
+                                                 "MASTER_ADDR", "MASTER_PORT", NULL};
     const char *value = entry_scalar(entry);
     if (!*name || strchr(DIGITS, *name) || name[strspn(name, LETTERS DIGITS "_")])
         return fail_input(error, "a variable's name has only letters, digits and _, and starts "
@@ -94,7 +86,7 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
         return fail_input(error, "expected one value, not a list");
     if (!value)
         return true;
-    if (is_a_ranks_own(name))
+    if (text_is_among(name, PER_RANK_NAMES))
         return fail_input(error, "the launcher sets this for each rank");
     return text_is_utf8(value) || fail_input(error, "the value is not valid UTF-8");
 }

@@ -99,13 +99,8 @@ bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWo
 }
 
 static void leave_failure(const char *folder, const char *text) {
-    unsigned long long id = entropy_bits();
-    char *path = string_format("%s/%s%016llx", folder, FAILURE_PREFIX, id);
-    AtomicFile file;
-    Error unused;
-    if (atomic_file_open_in_place(&file, path, &unused))
-        file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), &unused);
-    atomic_file_close(&file);
+    char *path = string_format("%s/%s%016llx", folder, FAILURE_PREFIX, entropy_bits());
+    file_create(path, text, &(Error){0});
     free(path);
 }
 

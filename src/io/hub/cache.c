@@ -68,9 +68,8 @@ char *cache_read_ref(const ModelCache *cache, const char *revision) {
 // Ranks do this at once and with no lock, so each writes a file of its own first.
 static bool write_ref(const ModelCache *cache, const char *revision, const char *commit,
                       Error *error) {
-    unsigned long long number = entropy_bits();
     char *path = string_format("%s/refs/%s", cache->folder, revision),
-         *own = string_format("%s/.ref-%016llx", cache->folder, number);
+         *own = string_format("%s/.ref-%016llx", cache->folder, entropy_bits());
     const bool ok =
         create_parent(path, error) && file_replace(own, commit, error) &&
         (rename(own, path) == 0 || fail_run(error, "cannot write %s: %s", path, strerror(errno)));

@@ -86,11 +86,7 @@ static bool lease_file_write(const char *folder, LeaseFile file, Error *error) {
         json_pack("{s:s, s:i, s:o, s:i}", "format", "moxie-lease", "version", LEASE_VERSION, "host",
                   json_from_bytes(host.text, strlen(host.text)), "process", (int)getpid());
     char *text = json_dumps(json, 0), *path = path_of(folder, file);
-    AtomicFile out;
-    const bool ok = atomic_file_open_in_place(&out, path, error) &&
-                    file_write_at(out.fd, path, 0, text, (int64_t)strlen(text), error) &&
-                    atomic_file_finish(&out, error);
-    atomic_file_close(&out);
+    const bool ok = file_create(path, text, error);
     free(path);
     free(text);
     json_decref(json);

@@ -79,9 +79,8 @@ static int open_manifest(const char *folder, int mode) {
 }
 
 static char *write_marker(const char *folder) {
-    unsigned long long id = entropy_bits();
     char *path = string_format("%s/%s%lld-%016llx", folder, HOLD_PREFIX,
-                               (long long)time(NULL) + HOLD_SECONDS, id);
+                               (long long)time(NULL) + HOLD_SECONDS, entropy_bits());
     file_replace(path, "\n", &(Error){0});
     return path;
 }

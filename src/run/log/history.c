@@ -76,16 +76,15 @@ typedef struct {
     bool refused; // by the visitor
 } Reading;
 
-typedef enum { LINE_TAKEN, LINE_BAD } LineOutcome;
-
-static LineOutcome take_line(Reading *reading, Error *error) {
+// Returns false if the line is malformed.
+static bool take_line(Reading *reading, Error *error) {
     const Record *record = &reading->record;
     const char *text = past_byte_order_mark(record->bytes.data),
                *end = record->bytes.data + record->bytes.size;
     while (end > text && end[-1] && strchr(" \t\r\n", end[-1]))
         end--;
     if (end == text || (record->step && record->step <= reading->reached))
-        return LINE_TAKEN;
+        return true;
     const size_t size = (size_t)(end - text);
     json_t *line = record->step ? json_loadb(text, size, 0, NULL) : NULL;
     const bool good = json_is_integer(json_object_get(line, "step"));
@@ -96,7 +95,7 @@ static LineOutcome take_line(Reading *reading, Error *error) {
                                : !reading->visit_line(reading->context, text, size, error);
     }
     json_decref(line);
-    return good ? LINE_TAKEN : LINE_BAD;
+    return good;
 }
 
 static bool read_file(Reading *reading, const char *path, Error *error) {
@@ -108,7 +107,7 @@ static bool read_file(Reading *reading, const char *path, Error *error) {
         whole = METRICS_FORMAT.read(stream, &reading->record);
         if (ferror(stream))
             ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
-        else if (reading->record.bytes.size && take_line(reading, error) == LINE_BAD && whole)
+        else if (reading->record.bytes.size && !take_line(reading, error) && whole)
             ok = fail_input(error, "%s:%zu: this is not a step's metrics", path, number);
     }
     fclose(stream);
@@ -119,7 +118,7 @@ static bool read_segments(Reading *reading, const Segments *segments, Error *err
     SegmentReader reader = {segments, reading->reached + 1, OPEN_END};
     bool ok = true;
     while (ok && !reading->refused && segment_reader_next(&reader, &reading->record, error)) {
-        if (take_line(reading, error) == LINE_BAD)
+        if (!take_line(reading, error))
             ok = fail_input(error, "%s: the line of step %lld is damaged", segments->folder,
                             (long long)reading->record.step);
     }

@@ -8,8 +8,7 @@
 
 Draft draft_copy(const Draft *draft) {
     Draft copy = {draft->name, .resumes = draft->resumes, .ranks = draft->ranks};
-    for (size_t i = 0; i < draft->overrides.count; i++)
-        string_list_take(&copy.overrides, string_copy(draft->overrides.items[i]));
+    string_list_extend(&copy.overrides, &draft->overrides);
     return copy;
 }
 

@@ -22,13 +22,9 @@
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
     char *copy = path_absolute(recipe_path);
     const char *folder = dirname(copy);
-    char *metrics = string_format("%s/metrics.jsonl", folder),
-         *segments = string_format("%s/metrics", folder);
-    if (entries->count && strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 &&
-        (path_exists(metrics) || path_is_folder(segments)))
+    if (entries->count && starts_with(text, RUN_RECIPE_HEADING) &&
+        (folder_has(folder, "metrics.jsonl") || folder_has(folder, "metrics/")))
         entries_add_value(entries, "out", folder, entries->items[0].source, recipe_path);
-    free(segments);
-    free(metrics);
     free(copy);
 }
 
