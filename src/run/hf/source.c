@@ -4,6 +4,7 @@
 
 #include "base/bucket.h"
 #include "base/json.h"
+#include "config/model_source.h"
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
 #include "run/checkpoint/checkpoint.h"
