@@ -36,12 +36,12 @@ void batch_find_documents(Batch *batch) {
     }
 }
 
-const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t places,
-                           int32_t vacant) {
+const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t offset,
+                           int32_t fill) {
     const int64_t tokens = batch->sequences * batch->seq_len;
     for (int64_t t = 0; t < tokens; t++) {
-        const bool within = t + places < tokens && batch->starts[t + places] == batch->starts[t];
-        batch->shifted[t] = within ? values[t + places] : vacant;
+        const bool within = t + offset < tokens && batch->starts[t + offset] == batch->starts[t];
+        batch->shifted[t] = within ? values[t + offset] : fill;
     }
     return batch->shifted;
 }

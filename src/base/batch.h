@@ -26,8 +26,7 @@ Batch batch_sequence(const Batch *batch, int64_t index);
 void batch_find_documents(Batch *batch);
 
 // `values` from `places` further on in the same document, and `vacant` where it has ended.
-const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t places,
-                           int32_t vacant);
+const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t offset, int32_t fill);
 
 // A supply of sequences, any of which can be fetched at any time.
 typedef struct {

@@ -4,9 +4,9 @@
 #include <string.h>
 
 char *bytes_reserve(Bytes *bytes, size_t more) {
-    if (!bytes->data || bytes->room - bytes->size < more) {
-        bytes->room = 2 * bytes->size + more;
-        bytes->data = reallocate(bytes->data, bytes->room, 1);
+    if (!bytes->data || bytes->capacity - bytes->size < more) {
+        bytes->capacity = 2 * bytes->size + more;
+        bytes->data = reallocate(bytes->data, bytes->capacity, 1);
     }
     return bytes->data + bytes->size;
 }

@@ -6,7 +6,7 @@
 // All zeros is an empty one. Setting `size` to 0 keeps the memory for the next use.
 typedef struct {
     char *data;
-    size_t size, room;
+    size_t size, capacity;
 } Bytes;
 
 // Makes room for `more` bytes, and returns where they go. The size stays as it is.

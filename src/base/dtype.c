@@ -28,17 +28,17 @@ bool dtype_from_name(const char *name, Dtype *dtype) {
 typedef struct {
     int bits, mantissa_bits;
     uint32_t bias;
-} Format;
+} FloatFormat;
 
-static const Format F16 = {16, 10, 15}, E4M3 = {8, 3, 7};
+static const FloatFormat F16 = {16, 10, 15}, E4M3 = {8, 3, 7};
 enum { F16_INFINITY = 0x7C00, F16_NAN = 0x7E00, E4M3_NAN = 0x7F };
 
-static inline uint32_t magnitude_of(uint32_t code, Format format) {
+static inline uint32_t magnitude_of(uint32_t code, FloatFormat format) {
     return code & ((1U << (format.bits - 1)) - 1);
 }
 
 // Of a finite code. No step is a subnormal float, which a thread may be set to flush.
-static inline float decode(uint32_t code, Format format) {
+static inline float decode(uint32_t code, FloatFormat format) {
     const uint32_t magnitude = magnitude_of(code, format), rebias = (127 - format.bias) << 23;
     const float normal = f32_from_bits((magnitude << (23 - format.mantissa_bits)) + rebias);
     const float value =
@@ -47,15 +47,17 @@ static inline float decode(uint32_t code, Format format) {
 }
 
 // Magnitudes past the code `most` become that.
-static inline uint32_t encode(float value, Format format, uint32_t most, uint32_t nan) {
+static inline uint32_t encode(float value, FloatFormat format, uint32_t max_code, uint32_t nan) {
     const uint32_t dropped = (uint32_t)(23 - format.mantissa_bits), bits = f32_bits(fabsf(value)),
-                   rebias = (127 - format.bias) << 23, least_normal = rebias + (1U << 23);
+                   rebias = (127 - format.bias) << 23, min_normal = rebias + (1U << 23);
     // Adding a number whose last bit is worth one subnormal step rounds to that step.
-    const uint32_t magic = least_normal + (dropped << 23),
+    const uint32_t magic = min_normal + (dropped << 23),
                    subnormal = f32_bits(fabsf(value) + f32_from_bits(magic)) - magic,
                    normal = (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >>
                             dropped;
-    const uint32_t magnitude = bits < least_normal ? subnormal : normal < most ? normal : most;
+    const uint32_t magnitude = bits < min_normal   ? subnormal
+                               : normal < max_code ? normal
+                                                   : max_code;
     return (isnan(value) ? nan : magnitude) | f32_bits(value) >> 31 << (format.bits - 1);
 }
 
@@ -75,19 +77,19 @@ bool dtype_widens_to_f32(Dtype dtype) {
 }
 
 // Elements pass through a copy of this many, so that the loops over them are vectorised.
-enum { RUN = 1024 };
+enum { BLOCK = 1024 };
 
 typedef union {
-    uint16_t halves[RUN];
-    uint8_t bytes[RUN];
+    uint16_t halves[BLOCK];
+    uint8_t bytes[BLOCK];
 } Codes;
 
 void widen_to_f32(float *buffer, Dtype dtype, int64_t count) {
     REQUIRE(dtype_widens_to_f32(dtype));
     const int64_t size = dtype_size(dtype);
     // Backwards: each run of floats lands past the codes that are still unread.
-    for (int64_t end = count; dtype != DTYPE_F32 && end > 0; end -= RUN) {
-        const int64_t length = min_i64(end, RUN);
+    for (int64_t end = count; dtype != DTYPE_F32 && end > 0; end -= BLOCK) {
+        const int64_t length = min_i64(end, BLOCK);
         float *values = buffer + end - length;
         Codes codes;
         memcpy(&codes, (const char *)buffer + (end - length) * size, (size_t)(length * size));
@@ -103,8 +105,8 @@ void widen_to_f32(float *buffer, Dtype dtype, int64_t count) {
 void narrow_from_f32(float *buffer, Dtype dtype, int64_t count) {
     REQUIRE(dtype_widens_to_f32(dtype));
     const int64_t size = dtype_size(dtype);
-    for (int64_t first = 0; dtype != DTYPE_F32 && first < count; first += RUN) {
-        const int64_t length = min_i64(count - first, RUN);
+    for (int64_t first = 0; dtype != DTYPE_F32 && first < count; first += BLOCK) {
+        const int64_t length = min_i64(count - first, BLOCK);
         const float *values = buffer + first;
         Codes codes;
         for (int64_t i = 0; dtype == DTYPE_BF16 && i < length; i++)

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "base/utf8.h"
 
-enum { BYTES_A_VALUE = 16 };
+enum { BYTES_PER_VALUE = 16 };
 
 static void *allocate_for_jansson(size_t size) {
     return allocated(malloc(size));
@@ -18,17 +18,17 @@ void json_check_allocations(void) {
 }
 
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error) {
-    const int64_t most = size_limit / BYTES_A_VALUE;
+    const int64_t max_values = size_limit / BYTES_PER_VALUE;
     int64_t values = 0;
-    for (size_t i = 0; (int64_t)size > most && values <= most && i < size; i++) {
+    for (size_t i = 0; (int64_t)size > max_values && values <= max_values && i < size; i++) {
         values += text[i] == ',' || text[i] == '[' || text[i] == '{';
         if (text[i] == '"') {
             for (i++; i < size && text[i] != '"'; i++)
                 i += text[i] == '\\';
         }
     }
-    return values <= most || fail_input(error, "it has over %s values, too many for its kind",
-                                        format_grouped(most).text);
+    return values <= max_values || fail_input(error, "it has over %s values, too many for its kind",
+                                              format_grouped(max_values).text);
 }
 
 json_t *json_object_parse(const char *text, const char *name, int64_t size_limit, Error *error) {

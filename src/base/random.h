@@ -32,7 +32,7 @@ static inline uint64_t random_key(uint64_t seed, const char *name) {
 
 // The Box-Muller transform of 24-bit numbers. It has its own series, which are plain arithmetic
 // with no branch: they give the same bits everywhere, and a loop over them vectorises.
-ANYWHERE float box_muller(int32_t radial, int32_t turn) {
+ANYWHERE float box_muller(int32_t radial, int32_t angle) {
     // log(m * 2^n) with m near 1, by the series of 2 atanh((m - 1) / (m + 1))
     const uint32_t bits = f32_bits((float)(radial + 1) * 0x1p-24F);
     const int32_t n = ((int32_t)bits - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
@@ -41,7 +41,7 @@ ANYWHERE float box_muller(int32_t radial, int32_t turn) {
         (float)n * 0.693147181F + z * (((zz * (2.0F / 7) + 2.0F / 5) * zz + 2.0F / 3) * zz + 2);
 
     // cos(2 pi t) = sin(2 pi (|t - 1/2| - 1/4)), and that angle is within a quarter turn of 0
-    const float x = (fabsf((float)turn * 0x1p-24F - 0.5F) - 0.25F) * 6.2831853F, xx = x * x;
+    const float x = (fabsf((float)angle * 0x1p-24F - 0.5F) - 0.25F) * 6.2831853F, xx = x * x;
     float series = xx * (-1.0F / 39916800.0F) + 1.0F / 362880;
     series = ((series * xx - 1.0F / 5040) * xx + 1.0F / 120) * xx - 1.0F / 6;
     return sqrtf(-2 * logarithm) * (x + x * xx * series);

@@ -14,14 +14,14 @@ static inline size_t utf8_size(uint8_t first) {
 }
 
 // Reads the first character of a text that is not empty. Returns its size, or 0 if it is not UTF-8.
-static inline size_t utf8_read(const char *text, size_t room, uint32_t *character) {
-    static const uint32_t LEAST[] = {0, 0, 0x80, 0x800, 0x10000};
+static inline size_t utf8_read(const char *text, size_t available, uint32_t *character) {
+    static const uint32_t MIN_VALUE[] = {0, 0, 0x80, 0x800, 0x10000};
     const uint8_t first = (uint8_t)text[0];
     const size_t size = utf8_size(first);
     *character = first;
     if (size == 1)
         return first < 0x80;
-    if (size > room)
+    if (size > available)
         return 0;
     uint32_t value = first & 0xFFu >> size;
     for (size_t i = 1; i < size; i++) {
@@ -31,7 +31,7 @@ static inline size_t utf8_read(const char *text, size_t room, uint32_t *characte
     }
     *character = value;
     const bool is_surrogate = value >= 0xD800 && value < 0xE000;
-    return value >= LEAST[size] && value < CODE_POINT_END && !is_surrogate ? size : 0;
+    return value >= MIN_VALUE[size] && value < CODE_POINT_END && !is_surrogate ? size : 0;
 }
 
 static inline bool are_ascii(const char bytes[static 8]) {

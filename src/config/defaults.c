@@ -80,7 +80,7 @@ void defaults_add_parents_split(Entries *entries, const Notes *notes) {
 }
 
 static bool has_value(const Entry *entry, const char *value) {
-    char *own = entry ? recipe_spell(entry) : NULL;
+    char *own = entry ? recipe_normalize_value(entry) : NULL;
     const bool same = own && strcmp(own, value) == 0;
     free(own);
     return same;

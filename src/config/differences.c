@@ -57,7 +57,7 @@ static bool names_a_model(const Recipe *recipe) {
                                 : recipe->model_weights != NULL;
 }
 
-static void add_cut(Recipe *recipe, const Entries *entries, const Setting *s) {
+static void add_model_difference(Recipe *recipe, const Entries *entries, const Setting *s) {
     const Entry *entry = entries_find_up_to(entries, s->key, SOURCE_MODEL_CONFIG);
     const char *text = entry ? entry_scalar(entry) : s->fallback;
     int64_t original;
@@ -98,7 +98,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     for (const Setting *s = SETTINGS; names_a_model(recipe) && s->key; s++) {
         if (s->flags & (MODEL_SIZE | MODEL_PATTERN) && recipe_gives(recipe, s->key) &&
             !recipe_unmet_need(recipe, s) && !differences_mention(items, s))
-            add_cut(recipe, entries, s);
+            add_model_difference(recipe, entries, s);
     }
     for (size_t i = 0; i < items->count; i++) {
         if (!is_undone(recipe, items->items[i]))

@@ -5,7 +5,7 @@
 
 enum {
     DEFAULT_GLOBAL_BATCH = 8,
-    MIN_MICRO_BATCHES_A_STAGE = 4,
+    MIN_MICRO_BATCHES_PER_STAGE = 4,
     DEFAULT_MICRO_BATCH_TOKENS = 2048,
     MAX_MICRO_BATCH_TOKENS = 1 << 24
 };
@@ -18,14 +18,14 @@ DsaPhase dsa_phase_at(const EngineSettings *settings, int64_t step) {
                : PHASE_SPARSE;
 }
 
-int64_t dsa_first_step(const EngineSettings *settings, DsaPhase stage) {
-    return 1 + (stage > PHASE_DENSE) * settings->indexer.dense_steps +
-           (stage == PHASE_SPARSE) * settings->indexer.warmup_steps;
+int64_t dsa_first_step(const EngineSettings *settings, DsaPhase phase) {
+    return 1 + (phase > PHASE_DENSE) * settings->indexer.dense_steps +
+           (phase == PHASE_SPARSE) * settings->indexer.warmup_steps;
 }
 
-bool dsa_has_phase(const EngineSettings *settings, DsaPhase stage) {
-    const int64_t step = dsa_first_step(settings, stage);
-    return step <= settings->train.steps && dsa_phase_at(settings, step) == stage;
+bool dsa_has_phase(const EngineSettings *settings, DsaPhase phase) {
+    const int64_t step = dsa_first_step(settings, phase);
+    return step <= settings->train.steps && dsa_phase_at(settings, step) == phase;
 }
 
 bool lora_adapts(const LoraSettings *lora, LoraGroup group, const char *matrix) {
@@ -41,21 +41,21 @@ int64_t mtp_layer_count(const EngineSettings *settings) {
     return settings->mtp.depth ? settings->model.num_nextn_predict_layers : 0;
 }
 
-int64_t global_batch_size(const EngineSettings *settings, int64_t data_ranks) {
+int64_t global_batch_size(const EngineSettings *settings, int64_t dp_size) {
     const TrainSettings *t = &settings->train;
     return t->global_batch  ? t->global_batch
-           : t->micro_batch ? t->micro_batch * data_ranks
-                            : round_up(DEFAULT_GLOBAL_BATCH, data_ranks);
+           : t->micro_batch ? t->micro_batch * dp_size
+                            : round_up(DEFAULT_GLOBAL_BATCH, dp_size);
 }
 
-bool resolve_batch_sizes(EngineSettings *settings, int64_t data_ranks, Error *error) {
+bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error) {
     TrainSettings *t = &settings->train;
-    t->global_batch = global_batch_size(settings, data_ranks);
-    REQUIRE(t->global_batch % data_ranks == 0);
-    const int64_t each = t->global_batch / data_ranks, stages = settings->parallel.pp;
+    t->global_batch = global_batch_size(settings, dp_size);
+    REQUIRE(t->global_batch % dp_size == 0);
+    const int64_t each = t->global_batch / dp_size, stages = settings->parallel.pp;
     if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait
-        const int64_t most = stages > 1 ? each / (MIN_MICRO_BATCHES_A_STAGE * stages) : each;
-        t->micro_batch = max_i64(1, min_i64(most, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
+        const int64_t limit = stages > 1 ? each / (MIN_MICRO_BATCHES_PER_STAGE * stages) : each;
+        t->micro_batch = max_i64(1, min_i64(limit, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
         while (each % t->micro_batch)
             t->micro_batch--;
     }
@@ -66,7 +66,7 @@ bool resolve_batch_sizes(EngineSettings *settings, int64_t data_ranks, Error *er
         return fail_input(error,
                           "train.micro_batch (%lld) must divide the %lld sequences that each of "
                           "%lld data ranks gets; train.micro_batch=%lld does",
-                          (long long)t->micro_batch, (long long)each, (long long)data_ranks,
+                          (long long)t->micro_batch, (long long)each, (long long)dp_size,
                           (long long)common_divisor(each, t->micro_batch));
     const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
     if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / settings->model.num_experts_per_tok))

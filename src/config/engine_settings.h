@@ -103,8 +103,8 @@ typedef struct {
 typedef enum { PHASE_DENSE, PHASE_INDEXER_WARMUP, PHASE_SPARSE, PHASE_COUNT } DsaPhase;
 
 DsaPhase dsa_phase_at(const EngineSettings *settings, int64_t step);
-bool dsa_has_phase(const EngineSettings *settings, DsaPhase stage);
-int64_t dsa_first_step(const EngineSettings *settings, DsaPhase stage); // if it has that stage
+bool dsa_has_phase(const EngineSettings *settings, DsaPhase phase);
+int64_t dsa_first_step(const EngineSettings *settings, DsaPhase phase); // if it has that stage
 
 // Whether a matrix of that group gets an adapter. `matrix` is its name, such as "o_proj", which may
 // go on after a dot. `lora` may be NULL.
@@ -114,7 +114,7 @@ bool lora_adapts(const LoraSettings *lora, LoraGroup group, const char *matrix);
 int64_t mtp_layer_count(const EngineSettings *settings);
 
 // As given, or else its default.
-int64_t global_batch_size(const EngineSettings *settings, int64_t data_ranks);
+int64_t global_batch_size(const EngineSettings *settings, int64_t dp_size);
 
 // Chooses the batch sizes that were left open, and checks them.
-bool resolve_batch_sizes(EngineSettings *settings, int64_t data_ranks, Error *error);
+bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error);

@@ -119,7 +119,7 @@ static bool add_yaml_mapping(const YamlFlattener *f, const char *prefix, const Y
     bool ok = true;
     for (size_t i = 0; ok && i < mapping->count; i++) {
         const YamlNode *value = mapping->items[i];
-        if (strlen(prefix) + strlen(value->key->text) > LONGEST_KEY)
+        if (strlen(prefix) + strlen(value->key->text) > MAX_KEY_LENGTH)
             return refuse(f, value->key, "the key is too long");
         const bool is_section = value->kind == YAML_KIND_MAPPING;
         char *key = string_format("%s%s%s", prefix, value->key->text, is_section ? "." : "");

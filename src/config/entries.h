@@ -11,7 +11,7 @@ enum { MAX_EXTENDS = 16 };
 
 // Of one file. A key's length counts those of the sections that it is in, and so limits their
 // depth.
-enum { MAX_KEYS = 4096, LONGEST_KEY = 256 };
+enum { MAX_KEYS = 4096, MAX_KEY_LENGTH = 256 };
 
 // A later source overrides an earlier one. What a recipe extends is the source just before its own.
 typedef enum {

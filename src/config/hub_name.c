@@ -7,13 +7,13 @@
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
-enum { LONGEST_PART = 96, LONGEST_ETAG = 128 };
+enum { MAX_PART_LENGTH = 96, MAX_ETAG_LENGTH = 128 };
 
 // How many parts `text` has between slashes, or 0 if any is not a word with `marks` inside it.
 static int count_parts(const char *text, const char *marks) {
     for (int parts = 1;; parts++) {
         const size_t length = strcspn(text, "/");
-        if (!length || length > LONGEST_PART)
+        if (!length || length > MAX_PART_LENGTH)
             return 0;
         for (size_t i = 0; i < length; i++) {
             if (!strchr(WORD, text[i]) && (i == 0 || i + 1 == length || !strchr(marks, text[i])))
@@ -56,7 +56,7 @@ bool is_sha256(const char *text) {
 
 bool is_etag(const char *text) {
     const size_t length = strspn(text, WORD "-");
-    return length && length <= LONGEST_ETAG && !text[length];
+    return length && length <= MAX_ETAG_LENGTH && !text[length];
 }
 
 bool is_file_name(const char *text) {
@@ -74,12 +74,12 @@ char *url_escape(const char *text) {
     return escaped;
 }
 
-static bool ends_as_a_file(const char *text) {
-    static const char *const ENDINGS[] = {".json",  ".yaml",     ".yml",
-                                          ".model", ".tiktoken", ".safetensors"};
+static bool has_file_extension(const char *text) {
+    static const char *const EXTENSIONS[] = {".json",  ".yaml",     ".yml",
+                                             ".model", ".tiktoken", ".safetensors"};
     const char *dot = strrchr(text, '.');
-    for (size_t i = 0; dot && i < COUNT_OF(ENDINGS); i++) {
-        if (strcasecmp(dot, ENDINGS[i]) == 0)
+    for (size_t i = 0; dot && i < COUNT_OF(EXTENSIONS); i++) {
+        if (strcasecmp(dot, EXTENSIONS[i]) == 0)
             return true;
     }
     return false;
@@ -87,6 +87,6 @@ static bool ends_as_a_file(const char *text) {
 
 bool hub_is_name(const char *text) {
     struct stat status;
-    return hub_name_parse(&(HubName){0}, text) && !ends_as_a_file(text) &&
+    return hub_name_parse(&(HubName){0}, text) && !has_file_extension(text) &&
            lstat(text, &status) != 0;
 }

@@ -172,7 +172,7 @@ bool model_key_is_inert(const char *key) {
     return false;
 }
 
-void model_config_respell(Entries *entries) {
+void model_config_normalize_keys(Entries *entries) {
     static const char *const SPELLINGS[][2] = {
         {"model.rope_scaling", "model.rope_parameters"},
         {"model.rope_parameters.type", "model.rope_parameters.rope_type"},

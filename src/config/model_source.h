@@ -20,7 +20,7 @@ bool model_config_read(Entries *entries, const char *name, Error *error);
 void model_config_add_defaults(Entries *entries);
 
 // Gives each model key that has several spellings its one in the settings table.
-void model_config_respell(Entries *entries);
+void model_config_normalize_keys(Entries *entries);
 
 // Keys that most config.json files have, and that have no bearing on training. Unlike other unknown
 // keys, a recipe may have them too, with everything nested under them.

@@ -8,7 +8,7 @@
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
 
-char *recipe_spell(const Entry *entry) {
+char *recipe_normalize_value(const Entry *entry) {
     const Setting *setting = setting_find(SETTINGS, entry->key);
     Recipe scratch = {0};
     char *value = setting_assign(setting, &scratch, entry, &(Error){0})

@@ -117,7 +117,7 @@ void recipe_free(Recipe *recipe);
 
 // The value of an entry for a setting in one spelling, whichever it has, or "?" if it is invalid.
 // The caller frees it.
-char *recipe_spell(const Entry *entry);
+char *recipe_normalize_value(const Entry *entry);
 
 // Where the key's value came from. A default counts as the model type's.
 Source recipe_source(const Recipe *recipe, const char *key);
@@ -153,7 +153,7 @@ void recipe_note_length(const Recipe *recipe, const Notes *notes);
 void recipe_note_open_seq_len(const Recipe *recipe, const Notes *notes);
 
 // Sets train.steps from train.epochs, if that gives the length. An epoch has so many sequences.
-void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t data_ranks);
+void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t dp_size);
 
 // Where this process is to stop.
 int64_t recipe_last_step(const Recipe *recipe);

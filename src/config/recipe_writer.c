@@ -32,8 +32,8 @@ static bool is_resolved(const void *recipe, const Setting *s) {
 
 // The nodes get the model, what was given and what launching has settled. The rest is left to them,
 // since they see the data, the weights and the run that may be there to resume.
-static bool is_carried(const void *context, const Setting *s) {
-    static const char *const SETTLED_BY_NODES[] = {"train", "loss", "mtp", "optimizer", "eval"};
+static bool is_sent_to_nodes(const void *context, const Setting *s) {
+    static const char *const RESOLVED_BY_NODES[] = {"train", "loss", "mtp", "optimizer", "eval"};
     const Recipe *recipe = context;
     const bool has_epochs = recipe->train.epochs > 0;
     if (strcmp(s->key, has_epochs ? "train.steps" : "train.epochs") == 0)
@@ -42,8 +42,8 @@ static bool is_carried(const void *context, const Setting *s) {
         return true;
     if (recipe_gives(recipe, s->key))
         return is_resolved(recipe, s) || s->flags & FOR_NODES;
-    for (size_t i = 0; i < COUNT_OF(SETTLED_BY_NODES); i++) {
-        if (name_in_section(s->key, SETTLED_BY_NODES[i]))
+    for (size_t i = 0; i < COUNT_OF(RESOLVED_BY_NODES); i++) {
+        if (name_in_section(s->key, RESOLVED_BY_NODES[i]))
             return false;
     }
     return is_resolved(recipe, s) &&
@@ -64,14 +64,14 @@ char *recipe_to_yaml(const Recipe *recipe) {
 
 // A run that the nodes resume must not take what the command line gave for a recipe's values.
 char *recipe_to_carried_yaml(const Recipe *recipe) {
-    Recipe carried = *recipe;
-    StringList *keys = &carried.launch.command_line;
+    Recipe for_nodes = *recipe;
+    StringList *keys = &for_nodes.launch.command_line;
     *keys = (StringList){0};
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (recipe_pins(recipe, s->key) && is_carried(recipe, s))
+        if (recipe_pins(recipe, s->key) && is_sent_to_nodes(recipe, s))
             string_list_take(keys, string_copy(s->key));
     }
-    char *text = standalone_yaml(&carried, is_carried);
+    char *text = standalone_yaml(&for_nodes, is_sent_to_nodes);
     string_list_free(keys);
     return text;
 }

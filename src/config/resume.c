@@ -41,7 +41,7 @@ void resume_close(Resume *resume) {
 
 // As KEY=VALUE. The caller frees it.
 static char *describe(const Entry *entry) {
-    char *value = recipe_spell(entry),
+    char *value = recipe_normalize_value(entry),
          *text = string_format("%s=%s", setting_find(SETTINGS, entry->key)->key, value);
     free(value);
     return text;
@@ -236,14 +236,14 @@ void resume_fit_micro_batch(const Resume *resume, Recipe *recipe, const Notes *n
     TrainSettings *train = &recipe->train;
     const ParallelSettings *p = &recipe->parallel;
     const long long own = stored_integer(&resume->stored, "train.micro_batch", 0),
-                    data_ranks = resume->ranks ? resume->ranks / (p->tp * p->cp * p->pp)
-                                               : recipe_data_ranks(recipe);
-    if (!own || train->micro_batch != own || data_ranks < 2 || train->global_batch % data_ranks)
+                    dp_size = resume->ranks ? resume->ranks / (p->tp * p->cp * p->pp)
+                                            : recipe_data_ranks(recipe);
+    if (!own || train->micro_batch != own || dp_size < 2 || train->global_batch % dp_size)
         return;
-    train->micro_batch = common_divisor(train->global_batch / data_ranks, own);
+    train->micro_batch = common_divisor(train->global_batch / dp_size, own);
     if (train->micro_batch != own)
         note(notes,
              "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "
              "data ranks",
-             own, (long long)train->micro_batch, data_ranks);
+             own, (long long)train->micro_batch, dp_size);
 }

@@ -213,10 +213,10 @@ bool recipe_tunes_mtp_by_default(const Recipe *r) {
 }
 
 // A short run is validated after each epoch, so that its best one is kept, but at most ten times.
-void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
+void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t dp_size) {
     if (r->train.epochs <= 0)
         return;
-    const double batch = (double)global_batch_size(&r->engine, data_ranks);
+    const double batch = (double)global_batch_size(&r->engine, dp_size);
     r->train.steps = (int64_t)fmin(ceil(r->train.epochs * (double)sequences / batch), 1e11);
     if (recipe_leaves_open(r, "eval.every"))
         r->eval.every = min_i64(r->eval.every, max_i64(llround((double)sequences / batch),

@@ -38,13 +38,13 @@ static bool parse_flag(const char *text, bool *value) {
 }
 
 static bool check_range(const Setting *s, double value, const char *text, Error *error) {
-    if (value < s->least || (value == s->least && s->flags & ABOVE_LEAST))
+    if (value < s->min || (value == s->min && s->flags & ABOVE_LEAST))
         return fail_input(error, "must be %s %s, not %s",
-                          s->flags & ABOVE_LEAST ? "above" : "at least", format_real(s->least).text,
+                          s->flags & ABOVE_LEAST ? "above" : "at least", format_real(s->min).text,
                           text);
-    if (value > s->most || (value == s->most && s->flags & BELOW_MOST))
+    if (value > s->max || (value == s->max && s->flags & BELOW_MOST))
         return fail_input(error, "must be %s %s, not %s",
-                          s->flags & BELOW_MOST ? "below" : "at most", format_real(s->most).text,
+                          s->flags & BELOW_MOST ? "below" : "at most", format_real(s->max).text,
                           text);
     return true;
 }
@@ -83,9 +83,9 @@ static bool check_utf8(const char *text, Error *error) {
 
 static bool assign_none(const Setting *s, void *field, Error *error) {
     if (s->kind == SETTING_INTEGER && s->flags & OPTIONAL)
-        *(int64_t *)field = (int64_t)s->least - 1;
+        *(int64_t *)field = (int64_t)s->min - 1;
     else if (s->kind == SETTING_REAL && s->flags & OPTIONAL)
-        *(double *)field = s->least - 1;
+        *(double *)field = s->min - 1;
     else if (s->kind != SETTING_FIXED && s->fallback)
         return fail_input(error, "needs a value");
     return true;
@@ -262,11 +262,11 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
     *values = (StringList){0};
     switch (s->kind) {
     case SETTING_INTEGER:
-        if ((double)*(const int64_t *)field >= s->least)
+        if ((double)*(const int64_t *)field >= s->min)
             string_list_take(values, item_text(s, *(const int64_t *)field));
         break;
     case SETTING_REAL:
-        if (*(const double *)field >= s->least)
+        if (*(const double *)field >= s->min)
             string_list_take(values, string_copy(format_real(*(const double *)field).text));
         break;
     case SETTING_FLAG:

@@ -78,7 +78,7 @@ typedef struct {
     const char *fallback; // the default, as text; NULL for null
     const char *help;
     unsigned flags;
-    double least, most;
+    double min, max;
     const char *choices; // "a|b|c"
 } Setting;
 

@@ -19,8 +19,8 @@
 #define SLURM (LAUNCH | WITH_SLURM)
 #define GKE (LAUNCH | WITH_GKE)
 
-#define YARN(field, fallback, least, flags, help)                                 \
-    REAL("model.rope_parameters." #field, model.yarn.field, fallback, least, 1e9, \
+#define YARN(field, fallback, min, flags, help)                                 \
+    REAL("model.rope_parameters." #field, model.yarn.field, fallback, min, 1e9, \
          (flags) | WITH_YARN, help)
 
 // Far above any real model, and low enough that no tensor's size overflows.

@@ -3,10 +3,10 @@
 
 #include "config/setting.h"
 
-#define INTEGER(key, field, fallback, least, most, flags, help) \
-    { key, SETTING_INTEGER, AT(field), fallback, help, flags, least, most, NULL }
-#define REAL(key, field, fallback, least, most, flags, help) \
-    { key, SETTING_REAL, AT(field), fallback, help, flags, least, most, NULL }
+#define INTEGER(key, field, fallback, min, max, flags, help) \
+    { key, SETTING_INTEGER, AT(field), fallback, help, flags, min, max, NULL }
+#define REAL(key, field, fallback, min, max, flags, help) \
+    { key, SETTING_REAL, AT(field), fallback, help, flags, min, max, NULL }
 #define CHOICE(key, field, fallback, choices, flags, help) \
     { key, SETTING_CHOICE, AT(field), fallback, help, flags, 0, 0, choices }
 #define PLAIN(kind, key, field, fallback, flags, help) \

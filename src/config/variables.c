@@ -12,13 +12,13 @@
 // A family's members are mostly numbers and switches, which are too short for a key. Any other text
 // is shared only for the members in the next list, since a family may also have one such as
 // NCCL_COMM_ID or OMPI_MCA_orte_precondition_transports, which admits a process to a job.
-static const char *const FAMILIES[] = {
+static const char *const NUMERIC_PATTERNS[] = {
     "NCCL_*", "CUDA_*",     "CUBLAS_*",   "CUBLASLT_*", "OMP_*",    "GOMP_*",  "KMP_*",
     "UCX_*",  "OMPI_MCA_*", "PMIX_MCA_*", "MALLOC_*",   "HF_HUB_*", "MOXIE_*", "FI_*"};
 
 // These name an algorithm, a device, an interface or a path.
 // clang-format off
-static const char *const TEXT_MEMBERS[] = {
+static const char *const TEXT_PATTERNS[] = {
     "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_HCA",
     "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_RANGE", "NCCL_SOCKET_FAMILY", "NCCL_LAUNCH_MODE",
     "NCCL_*_IFNAME", "NCCL_*_LEVEL", "NCCL_*_PLUGIN", "NCCL_*_FILE", "NCCL_*_PATH", "NCCL_*_DIR",
@@ -67,10 +67,11 @@ bool text_has_credential(const char *text) {
 
 bool variable_is_shareable(const char *variable) {
     char *value = string_copy(variable), *name = strsep(&value, "=");
-    const bool is_shareable = value && (matches_any(name, TEXT_MEMBERS, COUNT_OF(TEXT_MEMBERS), 0)
-                                            ? !text_has_credential(value)
-                                            : matches_any(name, FAMILIES, COUNT_OF(FAMILIES), 0) &&
-                                                  is_number_or_switch(value));
+    const bool is_shareable =
+        value && (matches_any(name, TEXT_PATTERNS, COUNT_OF(TEXT_PATTERNS), 0)
+                      ? !text_has_credential(value)
+                      : matches_any(name, NUMERIC_PATTERNS, COUNT_OF(NUMERIC_PATTERNS), 0) &&
+                            is_number_or_switch(value));
     free(name);
     return is_shareable;
 }
@@ -94,11 +95,11 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
 typedef struct {
     const char *name; // which, unlike a key, has a letter case
     const Entry *entry;
-} Mention;
+} VariableEntry;
 
 // The one that wins comes last among those of its name.
-static int compare_mentions(const void *first, const void *second) {
-    const Mention *a = first, *b = second;
+static int compare_variables(const void *first, const void *second) {
+    const VariableEntry *a = first, *b = second;
     const int by_name = strcmp(a->name, b->name);
     if (by_name || a->entry->source != b->entry->source)
         return by_name ? by_name : (int)a->entry->source - (int)b->entry->source;
@@ -107,13 +108,13 @@ static int compare_mentions(const void *first, const void *second) {
 
 bool variables_read_all(StringList *variables, const Entries *entries, const char *section,
                         Error *error) {
-    Mention *mentions = allocate(entries->count, sizeof *mentions);
+    VariableEntry *found = allocate(entries->count, sizeof *found);
     size_t count = 0;
     bool ok = true;
     for (const Entry *e = entries->items; ok && e < entries->items + entries->count; e++) {
         const char *name = name_in_section(e->key, section);
         if (name) {
-            mentions[count++] = (Mention){name, e};
+            found[count++] = (VariableEntry){name, e};
             ok = check_variable(e, name, error) || fail_within(error, "%s: %s", e->origin, e->key);
         } else if (is_same_key(e->key, section) && e->values.count) {
             ok = fail_input(error,
@@ -121,13 +122,13 @@ bool variables_read_all(StringList *variables, const Entries *entries, const cha
                             e->origin, section, section);
         }
     }
-    qsort(mentions, count, sizeof *mentions, compare_mentions);
+    qsort(found, count, sizeof *found, compare_variables);
     for (size_t i = 0; ok && i < count; i++) {
-        const char *value = entry_scalar(mentions[i].entry);
-        if (value && (i + 1 == count || strcmp(mentions[i].name, mentions[i + 1].name) != 0))
-            string_list_take(variables, string_format("%s=%s", mentions[i].name, value));
+        const char *value = entry_scalar(found[i].entry);
+        if (value && (i + 1 == count || strcmp(found[i].name, found[i + 1].name) != 0))
+            string_list_take(variables, string_format("%s=%s", found[i].name, value));
     }
-    free(mentions);
+    free(found);
     return ok;
 }
 

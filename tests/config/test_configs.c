@@ -29,7 +29,7 @@ static const char *refusal_of(const char *settings) {
     return text_of("%s", error.message);
 }
 
-static void keys_that_nothing_reads_are_carried_into_exports(void **state) {
+static void unknown_keys_are_copied_into_exports(void **state) {
     copy_model("glm", "model");
     json_file_update("model/config.json",
                      "'unsloth_fixed': true, 'Hidden_Size': 3, 'weights': 'x', 'config': 1, "
@@ -166,7 +166,7 @@ static void deepseek_v3_and_its_descendants_have_their_balance_loss(void **state
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(keys_that_nothing_reads_are_carried_into_exports),
+        TEST(unknown_keys_are_copied_into_exports),
         TEST(one_key_overrides_another_as_in_transformers),
         TEST(all_problems_come_in_one_message),
         TEST(a_key_on_which_readers_disagree_must_be_given),

@@ -67,7 +67,7 @@ static void fine_tuning_has_its_own_length_and_rates(void **state) {
     assert_contains(run_moxie(0, TUNE "tiny " SMALL_MODEL "train.epochs=1 out=new"), "epoch 1.");
 }
 
-static void mtp_that_the_weights_lack_is_left_out_unless_asked_for(void **state) {
+static void mtp_missing_from_the_weights_is_left_out_unless_asked_for(void **state) {
     write_short_text();
     run_moxie(0, BASE "loss.mtp=0 out=base");
     assert_contains(run_moxie(0, TUNE "model.weights=base train.steps=1 out=tuned"),
@@ -98,7 +98,7 @@ static void threads_give_way_on_busy_cores_and_come_back(void **state) {
     }
 }
 
-static void a_team_of_any_size_gives_the_same_run(void **state) {
+static void any_thread_count_gives_the_same_run(void **state) {
     write_corpus("text.txt");
     const char *train =
         "train tiny data.path=text.txt train.steps=4 train.global_batch=4 checkpoint.every=0";
@@ -123,9 +123,9 @@ int main(void) {
         TEST(data_makes_a_benchmark_a_real_run),
         TEST(a_whole_model_is_not_trained_on_bytes_by_default),
         TEST(fine_tuning_has_its_own_length_and_rates),
-        TEST(mtp_that_the_weights_lack_is_left_out_unless_asked_for),
+        TEST(mtp_missing_from_the_weights_is_left_out_unless_asked_for),
         TEST(threads_give_way_on_busy_cores_and_come_back),
-        TEST(a_team_of_any_size_gives_the_same_run),
+        TEST(any_thread_count_gives_the_same_run),
         TEST(weights_given_over_a_recipe_bring_their_config),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

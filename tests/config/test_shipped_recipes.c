@@ -10,7 +10,7 @@
     "loss.balance=0.0001 loss.mtp=0.1 model.initializer_range=0.006 optimizer.weight_decay=0.033 "
 
 // From Megatron-Bridge's recipes and bridges, and MaxText's base.yml.
-static void they_have_their_sources_values(void **state) {
+static void recipes_match_their_sources(void **state) {
     static const char *const SOURCES[][2] = {
         {"glm-5.2-sft", FINE_TUNING "optimizer.router_bias_rate=0"},
         {"glm-5.1-sft", FINE_TUNING "optimizer.router_bias_rate=0"},
@@ -76,7 +76,7 @@ static void a_plain_run_has_its_plans_layout(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(they_have_their_sources_values),
+        TEST(recipes_match_their_sources),
         TEST(a_plain_run_has_its_plans_layout),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

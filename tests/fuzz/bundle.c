@@ -39,7 +39,7 @@ static void unpack(const char *first, const char *at, const char *end) {
         at = line_end ? line_end + 1 : end;
     }
     for (size_t i = 0; i < written.count; i++)
-        seal_file(written.items[i]);
+        repair_checksums(written.items[i]);
     string_list_free(&written);
 }
 

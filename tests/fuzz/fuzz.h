@@ -18,4 +18,4 @@ extern const Reader READERS[]; // ends with a NULL name
 bool reader_try(const Reader *reader, const uint8_t *bundle, size_t size, Error *error);
 
 // Mends a file's lengths and checksums, so that a change reaches what lies behind them.
-void seal_file(const char *path);
+void repair_checksums(const char *path);

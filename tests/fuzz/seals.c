@@ -7,7 +7,7 @@
 #include "tools/verify/files.h"
 
 // A length that is odd stays, so that wrong ones are tried too.
-static void seal_header(const char *path) {
+static void repair_header(const char *path) {
     int64_t size;
     char *bytes = file_read(path, INT32_MAX, &size, &(Error){0});
     json_error_t where;
@@ -23,7 +23,7 @@ static void seal_header(const char *path) {
     free(bytes);
 }
 
-static void seal_manifest(json_t *manifest, const char *path) {
+static void repair_manifest(json_t *manifest, const char *path) {
     const json_t *listings = json_object_get(manifest, "listings");
     for (size_t i = 0; i < json_array_size(listings); i++) {
         json_t *listing = json_array_get(listings, i);
@@ -45,7 +45,7 @@ static void put_digest(json_t *object, const char *key, const char *folder, cons
     free(text);
 }
 
-static void seal_record(json_t *record, const char *path) {
+static void repair_record(json_t *record, const char *path) {
     char *folder = path_beside(path, ".");
     json_t *files = json_object_get(record, "files"), *digest;
     const char *name;
@@ -55,10 +55,10 @@ static void seal_record(json_t *record, const char *path) {
     free(folder);
 }
 
-void seal_file(const char *path) {
+void repair_checksums(const char *path) {
     const char *name = last_component(path);
-    void (*seal)(json_t *, const char *) = strcmp(name, "manifest.json") == 0 ? seal_manifest
-                                           : strcmp(name, "record.json") == 0 ? seal_record
+    void (*seal)(json_t *, const char *) = strcmp(name, "manifest.json") == 0 ? repair_manifest
+                                           : strcmp(name, "record.json") == 0 ? repair_record
                                                                               : NULL;
     json_t *json = seal ? json_load_file(path, 0, NULL) : NULL;
     if (json_is_object(json)) {
@@ -67,5 +67,5 @@ void seal_file(const char *path) {
     }
     json_decref(json);
     if (strstr(name, ".safetensors"))
-        seal_header(path);
+        repair_header(path);
 }

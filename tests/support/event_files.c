@@ -59,17 +59,17 @@ static Span field_of(Span message, uint64_t number) {
 
 enum { MAX_SHOWN = 4000 };
 
-static void show_event(Series *series, Span event, const char *tag, Forgetting forgetting) {
+static void show_event(Series *series, Span event, const char *tag, PurgeRule purge_rule) {
     Span step_field = field_of(event, 2), summary = field_of(event, 5);
     const int64_t step = (int64_t)take_varint(&step_field);
-    if (forgetting == ON_SESSION_START && field_of(event, 7).at)
+    if (purge_rule == ON_SESSION_START && field_of(event, 7).at)
         series->count = min_i64(series->count, step - 1);
     for (Span value; (value = take_field(&summary, 1)).at;) {
         const Span name = field_of(value, 1), simple = field_of(value, 2);
         if (!name.at || !simple.at || (size_t)(name.end - name.at) != strlen(tag) ||
             memcmp(name.at, tag, strlen(tag)) != 0)
             continue;
-        if (forgetting == ON_EARLIER_STEP)
+        if (purge_rule == ON_EARLIER_STEP)
             series->count = min_i64(series->count, step - 1);
         // A file that outlives those before it leaves a gap, until the one that replaces them all.
         for (assert_in_range(step, series->count + 1, MAX_SHOWN); series->count < step - 1;)
@@ -80,7 +80,7 @@ static void show_event(Series *series, Span event, const char *tag, Forgetting f
     }
 }
 
-static void show_file(Series *series, const char *path, const char *tag, Forgetting forgetting) {
+static void show_file(Series *series, const char *path, const char *tag, PurgeRule purge_rule) {
     struct stat status;
     assert_int_equal(stat(path, &status), 0);
     int64_t size = 0;
@@ -93,19 +93,19 @@ static void show_file(Series *series, const char *path, const char *tag, Forgett
             break;
         const uint8_t *event = bytes + at + 12;
         assert_checksum_follows(event, (size_t)length);
-        show_event(series, (Span){event, event + length}, tag, forgetting);
+        show_event(series, (Span){event, event + length}, tag, purge_rule);
     }
     free(bytes);
 }
 
-Series shown_series(const char *out, const char *tag, Forgetting forgetting) {
+Series shown_series(const char *out, const char *tag, PurgeRule purge_rule) {
     assert_int_equal(crc32c((const uint8_t *)"123456789", 9), 0xe3069283); // CRC-32C's check value
     Series series = {keep(allocate(MAX_SHOWN, sizeof(double)))};
     StringList names;
     assert_ok(folder_list(text_of("%s/tensorboard", out), &names, &error));
     for (size_t i = 0; i < names.count; i++) {
         if (strstr(names.items[i], "tfevents"))
-            show_file(&series, text_of("%s/tensorboard/%s", out, names.items[i]), tag, forgetting);
+            show_file(&series, text_of("%s/tensorboard/%s", out, names.items[i]), tag, purge_rule);
     }
     string_list_free(&names);
     return series;

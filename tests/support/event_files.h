@@ -4,7 +4,7 @@
 #include "support/process.h"
 
 // When later steps are forgotten: by TensorBoard's Python readers, and by its data server.
-typedef enum { ON_SESSION_START, ON_EARLIER_STEP } Forgetting;
+typedef enum { ON_SESSION_START, ON_EARLIER_STEP } PurgeRule;
 
 // A scalar at steps 1, 2 and so on. It fails at a step that comes twice; a missing one is infinite.
-Series shown_series(const char *out, const char *tag, Forgetting forgetting);
+Series shown_series(const char *out, const char *tag, PurgeRule purge_rule);

@@ -8,9 +8,10 @@
 #include "base/host.h"
 #include "base/text.h"
 
-enum { LONGEST_WAIT_SECONDS = 300 };
+enum { MAX_WAIT_SECONDS = 300 };
 
-static Reply request(HubClient *client, const char *revision, const char *file, const Sink *sink) {
+static Reply request(HubClient *client, const char *revision, const char *file,
+                     const HttpSink *sink) {
     char *at = url_escape(revision), *name = url_escape(file);
     char *path = string_format("/%s/resolve/%s/%s", client->name.repository, at, name);
     const Reply reply = http_request(client->http, path, sink);
@@ -21,22 +22,22 @@ static Reply request(HubClient *client, const char *revision, const char *file, 
     return reply;
 }
 
-Reply client_get(HubClient *client, const char *commit, const char *file, const Sink *sink) {
+Reply client_get(HubClient *client, const char *commit, const char *file, const HttpSink *sink) {
     return request(client, commit, file, sink);
 }
 
-static bool is_passing_status(int status) {
+static bool is_transient_status(int status) {
     return status == 408 || status == 429 || status >= 500;
 }
 
 typedef struct {
     char text[512];
-} Cause;
+} FailureText;
 
-static Cause cause_of(const Reply *reply) {
-    Cause cause;
+static FailureText cause_of(const Reply *reply) {
+    FailureText cause;
     const char *message = reply->last.error_message;
-    if (reply->end != REPLY_WHOLE)
+    if (reply->end != REPLY_COMPLETE)
         snprintf(cause.text, sizeof cause.text, "%s", reply->problem);
     else
         snprintf(cause.text, sizeof cause.text, "HTTP %d%s%s", reply->last.status,
@@ -52,14 +53,14 @@ Backoff client_backoff(const HubClient *client) {
 
 bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff) {
     // A machine with no network, and a mistyped path on it, must not be kept waiting.
-    const bool may_pass = reply->end == REPLY_BROKEN ||
-                          (reply->end == REPLY_UNREACHABLE && client->reached) ||
-                          (reply->end == REPLY_WHOLE && is_passing_status(reply->last.status));
+    const bool is_transient =
+        reply->end == REPLY_BROKEN || (reply->end == REPLY_UNREACHABLE && client->reached) ||
+        (reply->end == REPLY_COMPLETE && is_transient_status(reply->last.status));
     // But a pod's network may come up after the pod.
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
-    if (!is_early && (!may_pass || backoff->retries >= BACKOFF_RETRIES ||
-                      reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
+    if (!is_early && (!is_transient || backoff->retries >= BACKOFF_RETRIES ||
+                      reply->last.retry_seconds > MAX_WAIT_SECONDS))
         return false;
     const double pause = backoff_next(backoff),
                  seconds = fmax(pause, (double)reply->last.retry_seconds + pause / 3);
@@ -91,21 +92,21 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
     return "refused";
 }
 
-HubVerdict client_explain(const HubClient *client, const Reply *reply, Error *error) {
+HubResult client_explain(const HubClient *client, const Reply *reply, Error *error) {
     const char *host = http_host(client->http);
-    const Cause cause = cause_of(reply);
+    const FailureText cause = cause_of(reply);
     if (reply->end == REPLY_UNREACHABLE) {
         error_set(error, ERROR_RUN, "%sthe hub at %s%s cannot be reached (%s)",
                   reply->from_hub ? "" : "the server that ", host,
                   reply->from_hub ? "" : " redirects to", cause.text);
-        return HUB_OUT_OF_REACH;
+        return HUB_UNREACHABLE;
     }
-    if (is_passing_status(reply->last.status) && reply->last.retry_seconds > LONGEST_WAIT_SECONDS) {
+    if (is_transient_status(reply->last.status) && reply->last.retry_seconds > MAX_WAIT_SECONDS) {
         error_set(error, ERROR_RUN, "the hub at %s asks for a wait of %s (%s)", host,
                   format_duration((double)reply->last.retry_seconds).text, cause.text);
         return HUB_FAILING;
     }
-    if (reply->end != REPLY_WHOLE || is_passing_status(reply->last.status)) {
+    if (reply->end != REPLY_COMPLETE || is_transient_status(reply->last.status)) {
         error_set(error, ERROR_RUN, "the hub at %s failed (%s)", host, cause.text);
         return HUB_FAILING;
     }
@@ -121,7 +122,7 @@ static bool says_no_such_file(const Reply *reply) {
 }
 
 // Returns what is wrong with the reply, or NULL.
-static const char *read_description(const Reply *reply, const char *revision, RemoteFile *remote) {
+static const char *read_metadata(const Reply *reply, const char *revision, RemoteFile *remote) {
     const char *etag = *reply->linked_etag ? reply->linked_etag : reply->last.etag;
     const int64_t length = reply_is_good(reply) ? reply->last.length : -1;
     *remote = (RemoteFile){.exists = !says_no_such_file(reply),
@@ -140,32 +141,33 @@ static const char *read_description(const Reply *reply, const char *revision, Re
     return NULL;
 }
 
-static bool is_description(const Reply *reply) {
-    return reply->end == REPLY_WHOLE && (reply_is_good(reply) || reply_redirects(reply));
+static bool has_metadata(const Reply *reply) {
+    return reply->end == REPLY_COMPLETE && (reply_is_good(reply) || reply_redirects(reply));
 }
 
-HubVerdict client_describe(HubClient *client, const char *revision, const char *file,
-                           bool can_do_without, RemoteFile *remote, Error *error) {
+HubResult client_head(HubClient *client, const char *revision, const char *file,
+                      bool has_cached_copy, RemoteFile *remote, Error *error) {
     if (client->environment.offline) {
         error_set(error, ERROR_INPUT, "HF_HUB_OFFLINE forbids asking the hub");
-        return HUB_OUT_OF_REACH;
+        return HUB_UNREACHABLE;
     }
     client->opened = client->http ? client->opened : monotonic_seconds();
     if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
-        return HUB_OUT_OF_REACH;
+        return HUB_UNREACHABLE;
     Reply reply = request(client, revision, file, NULL);
     Backoff backoff = client_backoff(client);
-    while (!is_description(&reply) && !can_do_without &&
+    while (!has_metadata(&reply) && !has_cached_copy &&
            client_retry(client, file, &reply, &backoff))
         reply = request(client, revision, file, NULL);
-    const bool places_absence = says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
-    if (!is_description(&reply) && !places_absence)
+    const bool is_absent_at_commit =
+        says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
+    if (!has_metadata(&reply) && !is_absent_at_commit)
         return client_explain(client, &reply, error);
-    const char *flaw = read_description(&reply, revision, remote);
-    if (!flaw)
+    const char *problem = read_metadata(&reply, revision, remote);
+    if (!problem)
         return HUB_ANSWERED;
     error_set(error, ERROR_RUN, "the answer from %s %s; check HF_ENDPOINT and any proxy",
-              http_host(client->http), flaw);
+              http_host(client->http), problem);
     return HUB_FAILING;
 }
 

@@ -26,15 +26,15 @@ typedef enum {
     HUB_ANSWERED,
     HUB_REFUSED, // or it made no sense
     HUB_FAILING,
-    HUB_OUT_OF_REACH,
-} HubVerdict;
+    HUB_UNREACHABLE,
+} HubResult;
 
-// Unless the hub answered, this sets the error. `can_do_without` makes it give up sooner.
-HubVerdict client_describe(HubClient *client, const char *revision, const char *file,
-                           bool can_do_without, RemoteFile *remote, Error *error);
+// Unless the hub answered, this sets the error. `has_cached_copy` makes it give up sooner.
+HubResult client_head(HubClient *client, const char *revision, const char *file,
+                      bool has_cached_copy, RemoteFile *remote, Error *error);
 
-// One try, after client_describe().
-Reply client_get(HubClient *client, const char *commit, const char *file, const Sink *sink);
+// One try, after client_head().
+Reply client_get(HubClient *client, const char *commit, const char *file, const HttpSink *sink);
 
 // After a failed reply, waits and returns true if a retry is worthwhile. `backoff` starts as
 // client_backoff(), and counts the consecutive failures.
@@ -42,6 +42,6 @@ Backoff client_backoff(const HubClient *client);
 bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff);
 
 // Sets the error for a reply that failed.
-HubVerdict client_explain(const HubClient *client, const Reply *reply, Error *error);
+HubResult client_explain(const HubClient *client, const Reply *reply, Error *error);
 
 void client_close(HubClient *client);

@@ -27,11 +27,11 @@ typedef struct {
     const char *file;
     char *blob, *partial;
     int fd;
-    int64_t held; // bytes in the partial file
-    Sha hash;     // of those, if the ETag is a SHA-256
+    int64_t downloaded; // bytes in the partial file
+    Sha hash;           // of those, if the ETag is a SHA-256
     bool is_hashed, overran, write_failed;
     double noted_at, note_interval; // of the notes on progress
-    int64_t held_when_noted;
+    int64_t downloaded_when_noted;
     Error *error;
 } Download;
 
@@ -44,49 +44,49 @@ static const Notes *progress_notes(const Download *d) {
     return d->client->environment.shows_progress ? d->client->notes : NULL;
 }
 
-static void begin_progress(Download *d, int64_t held) {
+static void begin_progress(Download *d, int64_t downloaded) {
     d->noted_at = monotonic_seconds();
     d->note_interval = 2;
-    d->held_when_noted = held;
+    d->downloaded_when_noted = downloaded;
 }
 
 // The notes come often at first, and then less often.
-static void update_progress(Download *d, int64_t held) {
+static void update_progress(Download *d, int64_t downloaded) {
     const double now = monotonic_seconds(), size = (double)d->remote->size;
     if (now - d->noted_at < d->note_interval)
         return;
-    const double rate = (double)(held - d->held_when_noted) / (now - d->noted_at);
+    const double rate = (double)(downloaded - d->downloaded_when_noted) / (now - d->noted_at);
     if (size < 0 || rate <= 0)
-        note(progress_notes(d), "%s: %s so far", d->file, format_bytes((double)held).text);
+        note(progress_notes(d), "%s: %s so far", d->file, format_bytes((double)downloaded).text);
     else
         note(progress_notes(d), "%s: %s of %s at %s/s, %s left", d->file,
-             format_bytes((double)held).text, format_bytes(size).text, format_bytes(rate).text,
-             format_duration((size - (double)held) / rate).text);
+             format_bytes((double)downloaded).text, format_bytes(size).text,
+             format_bytes(rate).text, format_duration((size - (double)downloaded) / rate).text);
     d->noted_at = now;
     d->note_interval = fmin(2 * d->note_interval, 30);
-    d->held_when_noted = held;
+    d->downloaded_when_noted = downloaded;
 }
 
 // A server that ignores Range sends again what is already here.
 static bool take_bytes(void *context, int64_t at, const char *bytes, int64_t count) {
     Download *d = context;
-    const int64_t known = min_i64(d->held - at, count);
+    const int64_t known = min_i64(d->downloaded - at, count);
     d->overran = d->remote->size >= 0 && at + count > d->remote->size;
     if (d->overran)
         return false;
     d->write_failed =
-        !file_write_at(d->fd, d->partial, d->held, bytes + known, count - known, d->error);
+        !file_write_at(d->fd, d->partial, d->downloaded, bytes + known, count - known, d->error);
     if (d->write_failed)
         return false;
     if (d->is_hashed)
         sha_add(&d->hash, bytes + known, (size_t)(count - known));
-    d->held += count - known;
-    update_progress(d, d->held);
+    d->downloaded += count - known;
+    update_progress(d, d->downloaded);
     return true;
 }
 
 static bool start_over(Download *d) {
-    d->held = 0;
+    d->downloaded = 0;
     begin_progress(d, 0);
     d->hash = sha256_begin();
     d->overran = false;
@@ -94,12 +94,12 @@ static bool start_over(Download *d) {
            fail_run(d->error, "cannot write %s: %s", d->partial, strerror(errno));
 }
 
-static bool hash_held(const Download *d, Sha *hash) {
+static bool hash_downloaded(const Download *d, Sha *hash) {
     enum { PIECE = 1 << 20 };
     char *piece = allocate(PIECE, 1);
     bool ok = true;
-    for (int64_t at = 0; ok && at < d->held; at += PIECE) {
-        const int64_t count = min_i64(PIECE, d->held - at);
+    for (int64_t at = 0; ok && at < d->downloaded; at += PIECE) {
+        const int64_t count = min_i64(PIECE, d->downloaded - at);
         ok = file_read_at(d->fd, d->partial, at, piece, count, d->error);
         sha_add(hash, piece, (size_t)count);
         note_alive(d->client->notes);
@@ -110,41 +110,41 @@ static bool hash_held(const Download *d, Sha *hash) {
 
 static bool open_partial(Download *d) {
     d->fd = open(d->partial, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    d->held = d->fd < 0 ? -1 : lseek(d->fd, 0, SEEK_END);
-    if (d->held < 0)
+    d->downloaded = d->fd < 0 ? -1 : lseek(d->fd, 0, SEEK_END);
+    if (d->downloaded < 0)
         return fail_input(d->error, "cannot write %s: %s", d->partial, strerror(errno));
-    if (d->remote->size >= 0 && d->held > d->remote->size)
+    if (d->remote->size >= 0 && d->downloaded > d->remote->size)
         return start_over(d);
-    return !d->is_hashed || hash_held(d, &d->hash);
+    return !d->is_hashed || hash_downloaded(d, &d->hash);
 }
 
 // Some file systems report no size at all.
-static bool check_room(const Download *d) {
+static bool check_disk_space(const Download *d) {
     struct statvfs disk;
     if (fstatvfs(d->fd, &disk) != 0 || !disk.f_blocks)
         return true;
-    const double needed = (double)(d->remote->size - d->held),
-                 room = (double)disk.f_bfree * (double)disk.f_frsize;
-    return needed <= room ||
+    const double needed = (double)(d->remote->size - d->downloaded),
+                 available = (double)disk.f_bfree * (double)disk.f_frsize;
+    return needed <= available ||
            fail_run(d->error,
                     "it needs %s more, and the disk of %s has %s free; make room, or set HF_HOME",
                     format_bytes(needed).text, d->client->environment.cache,
-                    format_bytes(room).text);
+                    format_bytes(available).text);
 }
 
 // Until the file has its size, or would exceed it. Each try asks the hub anew, since the address
 // that it redirects to expires.
 static bool receive(Download *d) {
     const int64_t size = d->remote->size;
-    for (Backoff backoff = client_backoff(d->client); d->held != size;) {
-        const Sink sink = {d->held, take_bytes, d};
+    for (Backoff backoff = client_backoff(d->client); d->downloaded != size;) {
+        const HttpSink sink = {d->downloaded, take_bytes, d};
         Reply reply = client_get(d->client, d->remote->commit, d->file, &sink);
-        const bool ended = reply.end == REPLY_WHOLE && reply_is_good(&reply);
+        const bool ended = reply.end == REPLY_COMPLETE && reply_is_good(&reply);
         if (d->write_failed)
             return false;
-        if (d->overran || d->held == size || (ended && size < 0))
+        if (d->overran || d->downloaded == size || (ended && size < 0))
             return true;
-        if (reply.last.status == 416 && d->held) { // the server's file is shorter than ours
+        if (reply.last.status == 416 && d->downloaded) { // the server's file is shorter than ours
             d->overran = true;
             return true;
         }
@@ -152,7 +152,7 @@ static bool receive(Download *d) {
             reply.end = REPLY_BROKEN;
             reply.problem = "the file was cut short";
         }
-        if (d->held > sink.first_byte)
+        if (d->downloaded > sink.first_byte)
             backoff = client_backoff(d->client);
         if (!client_retry(d->client, d->file, &reply, &backoff)) {
             client_explain(d->client, &reply, d->error);
@@ -163,24 +163,24 @@ static bool receive(Download *d) {
 }
 
 typedef struct {
-    const char *flaw; // what is not as the hub said, or NULL
-    Digest sha1;      // if that is the flaw
-} Finding;
+    const char *problem; // what is not as the hub said, or NULL
+    Digest sha1;         // if that is the flaw
+} Mismatch;
 
 // Some mirrors give a small file's plain SHA-1 in place of Git's.
-static bool examine(const Download *d, Finding *finding) {
+static bool verify_download(const Download *d, Mismatch *mismatch) {
     const char *etag = d->remote->etag;
-    *finding = (Finding){0};
+    *mismatch = (Mismatch){0};
     if (d->overran) {
-        finding->flaw = "size";
+        mismatch->problem = "size";
     } else if (d->is_hashed && strcmp(sha_digest(d->hash).text, etag) != 0) {
-        finding->flaw = "SHA-256";
+        mismatch->problem = "SHA-256";
     } else if (is_sha1(etag)) {
-        Sha git = sha1_begin_git_blob(d->held), plain = sha1_begin();
-        if (!hash_held(d, &git) || !hash_held(d, &plain))
+        Sha git = sha1_begin_git_blob(d->downloaded), plain = sha1_begin();
+        if (!hash_downloaded(d, &git) || !hash_downloaded(d, &plain))
             return false;
         if (strcmp(sha_digest(git).text, etag) != 0 && strcmp(sha_digest(plain).text, etag) != 0)
-            *finding = (Finding){"SHA-1", sha_digest(plain)};
+            *mismatch = (Mismatch){"SHA-1", sha_digest(plain)};
     }
     return true;
 }
@@ -188,21 +188,21 @@ static bool examine(const Download *d, Finding *finding) {
 // The fault may lie in a part that was here before, so there is one fresh try. A mirror's ETag may
 // only look like a SHA-1, so a small file that arrives the same twice is kept.
 static bool receive_checked(Download *d) {
-    Finding first, second;
-    if (!receive(d) || !examine(d, &first))
+    Mismatch first, second;
+    if (!receive(d) || !verify_download(d, &first))
         return false;
-    if (!first.flaw)
+    if (!first.problem)
         return true;
-    note(d->client->notes, "%s has the wrong %s; downloading it again", d->file, first.flaw);
-    if (!start_over(d) || !receive(d) || !examine(d, &second))
+    note(d->client->notes, "%s has the wrong %s; downloading it again", d->file, first.problem);
+    if (!start_over(d) || !receive(d) || !verify_download(d, &second))
         return false;
     if (*second.sha1.text && strcmp(first.sha1.text, second.sha1.text) == 0)
         note(d->client->notes,
              "keeping %s, which came the same twice, though it does not match its ETag", d->file);
-    else if (second.flaw)
+    else if (second.problem)
         return start_over(d) &&
                fail_run(d->error, "twice it did not have the %s that the hub gave for it",
-                        second.flaw);
+                        second.problem);
     return true;
 }
 
@@ -219,12 +219,13 @@ static bool keep_blob(const Download *d) {
 }
 
 static bool fetch_blob(Download *d) {
-    bool ok = open_partial(d) && check_room(d);
+    bool ok = open_partial(d) && check_disk_space(d);
     if (ok && d->remote->size >= NOTEWORTHY_BYTES)
-        note(progress_notes(d), "%s %s of %s (%s%s)", d->held ? "resuming" : "downloading", d->file,
-             d->client->name.repository, format_bytes((double)(d->remote->size - d->held)).text,
-             d->held ? " more" : "");
-    begin_progress(d, d->held);
+        note(progress_notes(d), "%s %s of %s (%s%s)", d->downloaded ? "resuming" : "downloading",
+             d->file, d->client->name.repository,
+             format_bytes((double)(d->remote->size - d->downloaded)).text,
+             d->downloaded ? " more" : "");
+    begin_progress(d, d->downloaded);
     ok = ok && receive_checked(d) && keep_blob(d);
     if (!ok && size_of(d->partial) == 0)
         unlink(d->partial);
@@ -236,29 +237,29 @@ static bool fetch_blob(Download *d) {
 // Only rank 0 is heard, so it reports on the download that it waits for.
 static bool wait_for_lock(Download *d, const ModelCache *cache, int *lock) {
     const double start = monotonic_seconds(),
-                 patience = LOCK_TIMEOUTS * d->client->environment.download_timeout;
+                 timeout = LOCK_TIMEOUTS * d->client->environment.download_timeout;
     double moved = start;
-    int64_t held = -1;
+    int64_t downloaded = -1;
     for (bool told = false; cache_try_lock(cache, d->remote->etag, lock, d->error);
          usleep(LOCK_MICROSECONDS)) {
         if (*lock >= 0)
             return true;
         const double now = monotonic_seconds();
-        const int64_t before = held;
-        held = cache_partial_bytes(cache, d->remote->etag);
-        moved = held == before ? moved : now;
+        const int64_t before = downloaded;
+        downloaded = cache_partial_bytes(cache, d->remote->etag);
+        moved = downloaded == before ? moved : now;
         if (before < 0)
-            begin_progress(d, held);
-        if (now - moved > patience)
+            begin_progress(d, downloaded);
+        if (now - moved > timeout)
             return fail_run(d->error,
                             "another process holds %s/%s.lock, and has downloaded nothing for %s",
-                            cache->locks, d->remote->etag, format_duration(patience).text);
+                            cache->locks, d->remote->etag, format_duration(timeout).text);
         if (!told && now - start > 1) {
             note(d->client->notes, "waiting for another process, which is downloading %s of %s",
                  d->file, d->client->name.repository);
             told = true;
         }
-        update_progress(d, held);
+        update_progress(d, downloaded);
         note_alive(d->client->notes);
     }
     return false;

@@ -131,11 +131,11 @@ struct Http {
 
 // One request and its response.
 typedef struct {
-    const Sink *sink;
+    const HttpSink *sink;
     Reply *reply;
     int64_t received;
-    double heard;
-} Hop;
+    double last_activity;
+} HttpExchange;
 
 // SCHEME://HOST:PORT, or NULL unless it is an HTTP or HTTPS address. The caller frees it.
 static char *origin_of(const Libcurl *curl, const char *address) {
@@ -196,35 +196,35 @@ static void end_with(Reply *reply, ReplyEnd end, const char *problem) {
 }
 
 static size_t on_header(char *line, size_t unit, size_t size, void *context) {
-    Hop *hop = context;
-    reply_read_header(hop->reply, line, size);
-    hop->heard = monotonic_seconds();
+    HttpExchange *exchange = context;
+    reply_read_header(exchange->reply, line, size);
+    exchange->last_activity = monotonic_seconds();
     return size;
 }
 
 static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
-    Hop *hop = context;
-    Reply *reply = hop->reply;
+    HttpExchange *exchange = context;
+    Reply *reply = exchange->reply;
     const int64_t first = reply->last.status == 206 ? reply->last.first_byte : 0,
-                  at = first + hop->received;
-    hop->received += (int64_t)size;
+                  at = first + exchange->received;
+    exchange->received += (int64_t)size;
     if (!reply_is_good(reply))
-        return hop->received <= MAX_UNWANTED_BYTES ? size : 0;
-    if (first < 0 || first > hop->sink->first_byte)
+        return exchange->received <= MAX_UNWANTED_BYTES ? size : 0;
+    if (first < 0 || first > exchange->sink->first_byte)
         end_with(reply, REPLY_ABANDONED, "it sent another part of the file than was asked for");
-    else if (!hop->sink->take(hop->sink->context, at, bytes, (int64_t)size))
+    else if (!exchange->sink->take(exchange->sink->context, at, bytes, (int64_t)size))
         end_with(reply, REPLY_ABANDONED, "its bytes could not be used");
-    hop->heard = monotonic_seconds();
-    return reply->end == REPLY_WHOLE ? size : 0;
+    exchange->last_activity = monotonic_seconds();
+    return reply->end == REPLY_COMPLETE ? size : 0;
 }
 
-static struct curl_slist *make_headers(const Http *http, const Hop *hop) {
+static struct curl_slist *make_headers(const Http *http, const HttpExchange *exchange) {
     StringList lines = {0};
     string_list_take(&lines, string_copy("Accept-Encoding: identity"));
-    if (hop->sink && hop->sink->first_byte)
-        string_list_take(&lines,
-                         string_format("Range: bytes=%lld-", (long long)hop->sink->first_byte));
-    if (http->token && hop->reply->from_hub)
+    if (exchange->sink && exchange->sink->first_byte)
+        string_list_take(
+            &lines, string_format("Range: bytes=%lld-", (long long)exchange->sink->first_byte));
+    if (http->token && exchange->reply->from_hub)
         string_list_take(&lines, string_format("Authorization: Bearer %s", http->token));
     struct curl_slist *headers = NULL;
     for (size_t i = 0; i < lines.count; i++)
@@ -234,21 +234,22 @@ static struct curl_slist *make_headers(const Http *http, const Hop *hop) {
 }
 
 // libcurl reads the variables for proxies itself.
-static CURL *make_request(const Http *http, const char *url, struct curl_slist *headers, Hop *hop) {
+static CURL *make_request(const Http *http, const char *url, struct curl_slist *headers,
+                          HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
     CURL *request = curl->easy_init();
     REQUIRE(request);
     curl->easy_setopt(request, CURLOPT_URL, url);
-    curl->easy_setopt(request, CURLOPT_NOBODY, (long)!hop->sink);
+    curl->easy_setopt(request, CURLOPT_NOBODY, (long)!exchange->sink);
     curl->easy_setopt(request, CURLOPT_USERAGENT, "moxie");
     curl->easy_setopt(request, CURLOPT_HTTPHEADER, headers);
     curl->easy_setopt(request, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     curl->easy_setopt(request, CURLOPT_BUFFERSIZE, (long)BUFFER_BYTES);
     curl->easy_setopt(request, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     curl->easy_setopt(request, CURLOPT_HEADERFUNCTION, on_header);
-    curl->easy_setopt(request, CURLOPT_HEADERDATA, hop);
+    curl->easy_setopt(request, CURLOPT_HEADERDATA, exchange);
     curl->easy_setopt(request, CURLOPT_WRITEFUNCTION, on_body);
-    curl->easy_setopt(request, CURLOPT_WRITEDATA, hop);
+    curl->easy_setopt(request, CURLOPT_WRITEDATA, exchange);
     if (http->environment->ca_file)
         curl->easy_setopt(request, CURLOPT_CAINFO, http->environment->ca_file);
     if (http->environment->ca_folder)
@@ -257,15 +258,15 @@ static CURL *make_request(const Http *http, const char *url, struct curl_slist *
 }
 
 // libcurl's own time-outs are for the whole transfer, or for its speed over several seconds.
-static CURLcode perform(const Http *http, CURL *request, Hop *hop) {
+static CURLcode perform(const Http *http, CURL *request, HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
     const double timeout =
-        hop->sink ? http->environment->download_timeout : http->environment->etag_timeout;
+        exchange->sink ? http->environment->download_timeout : http->environment->etag_timeout;
     REQUIRE(curl->multi_add_handle(http->connections, request) == CURLM_OK);
-    hop->heard = monotonic_seconds();
+    exchange->last_activity = monotonic_seconds();
     int running, queued;
     while (curl->multi_perform(http->connections, &running) == CURLM_OK && running &&
-           monotonic_seconds() - hop->heard < timeout) {
+           monotonic_seconds() - exchange->last_activity < timeout) {
         note_alive(http->notes);
         curl->multi_poll(http->connections, NULL, 0, POLL_MILLISECONDS, NULL);
     }
@@ -276,8 +277,8 @@ static CURLcode perform(const Http *http, CURL *request, Hop *hop) {
 }
 
 // Only libcurl's fixed phrases are passed on: its detailed ones may quote an address.
-static void judge(const Libcurl *curl, CURL *request, CURLcode code, Reply *reply) {
-    if (code == CURLE_OK || reply->end != REPLY_WHOLE || reply->last.status >= 300)
+static void classify_failure(const Libcurl *curl, CURL *request, CURLcode code, Reply *reply) {
+    if (code == CURLE_OK || reply->end != REPLY_COMPLETE || reply->last.status >= 300)
         return;
     long sent = 0;
     curl->easy_getinfo(request, CURLINFO_REQUEST_SIZE, &sent);
@@ -292,13 +293,13 @@ static void judge(const Libcurl *curl, CURL *request, CURLcode code, Reply *repl
 }
 
 // Returns where it redirects to, or NULL. The caller frees it.
-static char *take_hop(const Http *http, const char *url, const Sink *sink, Reply *reply) {
+static char *send_request(const Http *http, const char *url, const HttpSink *sink, Reply *reply) {
     const Libcurl *curl = &http->curl;
-    Hop hop = {sink, reply};
+    HttpExchange exchange = {sink, reply};
     reply->last = reply_begin().last;
-    struct curl_slist *headers = make_headers(http, &hop);
-    CURL *request = make_request(http, url, headers, &hop);
-    judge(curl, request, perform(http, request, &hop), reply);
+    struct curl_slist *headers = make_headers(http, &exchange);
+    CURL *request = make_request(http, url, headers, &exchange);
+    classify_failure(curl, request, perform(http, request, &exchange), reply);
     char *location = NULL;
     if (reply_redirects(reply)) {
         curl->easy_getinfo(request, CURLINFO_REDIRECT_URL, &location);
@@ -310,30 +311,31 @@ static char *take_hop(const Http *http, const char *url, const Sink *sink, Reply
 }
 
 // Whether to go on to `url`. Once the way has left the hub, the token stays behind for good.
-static bool follow(const Http *http, const char *url, bool wants_body, int hops, Reply *reply) {
+static bool follow(const Http *http, const char *url, bool wants_body, int redirects,
+                   Reply *reply) {
     char *origin = origin_of(&http->curl, url);
     const bool stays = origin && reply->from_hub && strcasecmp(origin, http->origin) == 0;
     if (!origin)
         end_with(reply, REPLY_ABANDONED, "it redirects to what is no HTTP or HTTPS address");
-    else if (hops > MAX_REDIRECTS)
+    else if (redirects > MAX_REDIRECTS)
         end_with(reply, REPLY_ABANDONED, "it redirects too many times");
     free(origin);
     const bool described = *reply->linked_etag && (reply->linked_size >= 0 || !stays);
-    if (reply->end != REPLY_WHOLE || (described && !wants_body))
+    if (reply->end != REPLY_COMPLETE || (described && !wants_body))
         return false;
     reply->from_hub = stays;
     return true;
 }
 
-Reply http_request(Http *http, const char *path, const Sink *sink) {
+Reply http_request(Http *http, const char *path, const HttpSink *sink) {
     Reply reply = reply_begin();
     reply.from_hub = true;
     char *url = string_format("%s%s", http->environment->endpoint, path);
-    for (int hops = 1;; hops++) {
-        char *next = take_hop(http, url, sink, &reply);
+    for (int redirects = 1;; redirects++) {
+        char *next = send_request(http, url, sink, &reply);
         free(url);
         url = next;
-        if (!url || !follow(http, url, sink, hops, &reply))
+        if (!url || !follow(http, url, sink, redirects, &reply))
             break;
     }
     free(url);

@@ -5,7 +5,7 @@
 #include "io/hub/environment.h"
 
 typedef enum {
-    REPLY_WHOLE,       // whatever its status
+    REPLY_COMPLETE,    // whatever its status
     REPLY_UNREACHABLE, // there was no connection
     REPLY_BROKEN,      // it was cut, or it stalled
     REPLY_ABANDONED,   // on this side, for a reason that another try would not mend
@@ -51,7 +51,7 @@ typedef struct {
     // Is given the file's bytes from `at` on. Returns false to abandon the request.
     bool (*take)(void *context, int64_t at, const char *bytes, int64_t count);
     void *context;
-} Sink;
+} HttpSink;
 
 // `path` follows the endpoint. Without a sink it asks only for the headers.
-Reply http_request(Http *http, const char *path, const Sink *sink);
+Reply http_request(Http *http, const char *path, const HttpSink *sink);

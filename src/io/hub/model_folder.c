@@ -12,7 +12,7 @@ struct HubModel {
     HubClient client;
     ModelCache cache;
     char *commit;
-    Error out_of_reach; // why the hub is asked no more, if it has a kind
+    Error unreachable_error; // why the hub is asked no more, if it has a kind
 };
 
 // The commit that the cache has files of for the revision, or NULL. The caller frees it.
@@ -34,28 +34,28 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
     if (hub->commit && (trusts_cache || client->environment.offline || is_commit(revision)))
         return true;
     RemoteFile remote;
-    const HubVerdict verdict =
-        client_describe(client, revision, "config.json", hub->commit, &remote, error);
-    if (verdict == HUB_ANSWERED && *remote.commit) {
+    const HubResult result =
+        client_head(client, revision, "config.json", hub->commit, &remote, error);
+    if (result == HUB_ANSWERED && *remote.commit) {
         free(hub->commit);
         hub->commit = string_copy(remote.commit);
         return cache_add_commit(&hub->cache, revision, hub->commit, error);
     }
-    if (verdict == HUB_ANSWERED)
+    if (result == HUB_ANSWERED)
         error_set(error, ERROR_INPUT, "the hub at %s has no such model or commit (HTTP 404)",
                   http_host(client->http));
     if (hub->commit) {
         note(client->notes, "using %s@%s from the cache, since %s", client->name.repository,
              hub->commit, error->message);
-        hub->out_of_reach = *error;
+        hub->unreachable_error = *error;
         return true;
     }
     const Error cause = *error;
     // With no network, the name is most likely a mistyped path; but not in a launched job.
-    const bool may_pass = verdict == HUB_FAILING || client->environment.retry_seconds > 0;
-    error_set(error, may_pass ? cause.kind : ERROR_INPUT, "there is no file or folder %s%s, and %s",
-              text, verdict == HUB_OUT_OF_REACH ? ", the cache has no such model" : "",
-              cause.message);
+    const bool is_transient = result == HUB_FAILING || client->environment.retry_seconds > 0;
+    error_set(error, is_transient ? cause.kind : ERROR_INPUT,
+              "there is no file or folder %s%s, and %s", text,
+              result == HUB_UNREACHABLE ? ", the cache has no such model" : "", cause.message);
     return false;
 }
 
@@ -109,26 +109,26 @@ void model_folder_close(ModelFolder *folder) {
 static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
                   Error *error) {
     HubModel *hub = folder->hub;
-    if (!hub->out_of_reach.kind) {
+    if (!hub->unreachable_error.kind) {
         RemoteFile remote;
-        const HubVerdict verdict =
-            client_describe(&hub->client, hub->commit, file, false, &remote, error);
-        if (verdict == HUB_ANSWERED && remote.known_absent)
+        const HubResult result =
+            client_head(&hub->client, hub->commit, file, false, &remote, error);
+        if (result == HUB_ANSWERED && remote.known_absent)
             cache_record_absent(&hub->cache, hub->commit, file);
-        if (verdict == HUB_ANSWERED)
+        if (result == HUB_ANSWERED)
             return !remote.exists ||
                    download_file(&hub->client, &hub->cache, file, &remote, path, error);
-        if (verdict != HUB_OUT_OF_REACH || hub->client.reached)
+        if (result != HUB_UNREACHABLE || hub->client.reached)
             return false;
-        hub->out_of_reach = *error;
+        hub->unreachable_error = *error;
     }
     if (required) {
-        error_set(error, hub->out_of_reach.kind, "it is not in the cache, and %s",
-                  hub->out_of_reach.message);
+        error_set(error, hub->unreachable_error.kind, "it is not in the cache, and %s",
+                  hub->unreachable_error.message);
         return false;
     }
     note(folder->notes, "taking it that %s has no %s: it is not in the cache, and %s",
-         hub->client.name.repository, file, hub->out_of_reach.message);
+         hub->client.name.repository, file, hub->unreachable_error.message);
     folder->guessed = true;
     return true;
 }

@@ -6,19 +6,19 @@
 
 #include "base/host.h"
 
-static void join(Unwritten *to, const Bytes *records, int64_t first, int64_t last) {
+static void join(PendingRecords *to, const Bytes *records, int64_t first, int64_t last) {
     bytes_append(&to->records, records->data, records->size);
     to->first = to->first ? to->first : first;
     to->last = max_i64(to->last, last);
 }
 
-static void clear(Unwritten *unwritten) {
-    unwritten->records.size = 0;
-    unwritten->first = unwritten->last = 0;
+static void clear(PendingRecords *pending) {
+    pending->records.size = 0;
+    pending->first = pending->last = 0;
 }
 
 // With the lock held. False if the thread is to end.
-static bool wait_for_turn(AsyncWriter *async_writer, double due) {
+static bool wait_until_due(AsyncWriter *async_writer, double due) {
     const struct timespec deadline = {(time_t)due, (long)((due - floor(due)) * 1e9)};
     while (!async_writer->stopping && async_writer->asked == async_writer->answered) {
         if (monotonic_seconds() < due)
@@ -33,9 +33,9 @@ static bool wait_for_turn(AsyncWriter *async_writer, double due) {
 
 static void *work(void *context) {
     AsyncWriter *async_writer = context;
-    Unwritten *taken = &async_writer->taken;
+    PendingRecords *taken = &async_writer->taken;
     pthread_mutex_lock(&async_writer->lock);
-    for (double due = 0; wait_for_turn(async_writer, due);) {
+    for (double due = 0; wait_until_due(async_writer, due);) {
         const int64_t asked = async_writer->asked;
         join(taken, &async_writer->waiting.records, async_writer->waiting.first,
              async_writer->waiting.last);

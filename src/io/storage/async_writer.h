@@ -9,19 +9,19 @@
 typedef struct {
     Bytes records;
     int64_t first, last; // both 0 if there are none
-} Unwritten;
+} PendingRecords;
 
 // It must not move once started.
 typedef struct {
-    Segments segments; // the thread's, while it runs
-    Unwritten taken;   // likewise
+    Segments segments;    // the thread's, while it runs
+    PendingRecords taken; // likewise
     double interval_s;
     bool running;
     pthread_t thread;
 
     pthread_mutex_t lock; // of all that follows
     pthread_cond_t changed;
-    Unwritten waiting;
+    PendingRecords waiting;
     int64_t asked, answered; // counts of requests for a flush
     bool stopping;
     bool failing; // whether the last flush failed

@@ -19,7 +19,7 @@
 // A lease file's name holds all that exclusion depends on. Its content only identifies the holder.
 typedef struct {
     unsigned long long id; // drawn for each attempt to take the lease
-    long long beat;        // 0 for the claim, and higher for each renewal
+    long long serial;      // 0 for the claim, and higher for each renewal
     long long milliseconds;
 } LeaseFile;
 
@@ -31,7 +31,7 @@ typedef struct {
 enum { LEASE_VERSION = 1 };
 
 static char *name_of(LeaseFile file) {
-    return string_format("v%d-%016llx-%lld-%lldms.json", LEASE_VERSION, file.id, file.beat,
+    return string_format("v%d-%016llx-%lld-%lldms.json", LEASE_VERSION, file.id, file.serial,
                          file.milliseconds);
 }
 
@@ -51,7 +51,7 @@ static long version_of(const char *name) {
 static bool parse_name(const char *name, LeaseFile *file) {
     char *end = strchr(name, '-');
     file->id = strtoull(end + 1, &end, 16);
-    file->beat = *end ? strtoll(end + 1, &end, 10) : -1;
+    file->serial = *end ? strtoll(end + 1, &end, 10) : -1;
     file->milliseconds = *end ? strtoll(end + 1, &end, 10) : -1;
     char *proper = name_of(*file);
     const bool matches = strcmp(proper, name) == 0 && file->milliseconds > 0;
@@ -117,23 +117,24 @@ static char *lease_file_holder(const char *folder, LeaseFile file) {
 }
 
 // Shares of a lease's length.
-static const double RENEWAL = 1.0 / 8, LOOK = 1.0 / 32, SAFE = 2.0 / 3;
+static const double RENEWAL_FRACTION = 1.0 / 8, POLL_FRACTION = 1.0 / 32, SAFE_FRACTION = 2.0 / 3;
 
 // One is not enough: it may have been on its way when its writer was killed.
-enum { RENEWALS_OF_THE_LIVING = 2, MAX_FAILED_CLAIMS = 4 };
+enum { RENEWALS_TO_PROVE_ALIVE = 2, MAX_FAILED_CLAIMS = 4 };
 
 struct Lease {
     char *folder;
     double seconds;
     const Notes *notes;
-    LeaseFile anchor; // the last file known to have kept others out; whoever takes over removes it
+    LeaseFile
+        confirmed; // the last file known to have kept others out; whoever takes over removes it
     pthread_t thread;
 
     pthread_mutex_t mutex; // for what follows
     pthread_cond_t changed;
     double safe_until;
     bool is_lost, is_released;
-    Error trouble;
+    Error last_error;
 };
 
 // It runs on while the machine is suspended, as other hosts' clocks do.
@@ -158,134 +159,139 @@ typedef struct {
     double since; // when that was first listed
     int renewals;
     char *name;
-} Rival;
+} Contender;
 
 typedef struct {
     LeaseFiles files;
-    Rival *rivals;
+    Contender *contenders;
     size_t count;
-    const Rival *obstacle; // one whose lease has not expired: a live one, if there is any
-} View;
+    const Contender *blocker; // one whose lease has not expired: a live one, if there is any
+} LeaseView;
 
-static Rival *find_rival(const View *view, unsigned long long id) {
+static Contender *find_contender(const LeaseView *view, unsigned long long id) {
     for (size_t i = 0; i < view->count; i++) {
-        if (view->rivals[i].newest.id == id)
-            return &view->rivals[i];
+        if (view->contenders[i].newest.id == id)
+            return &view->contenders[i];
     }
     return NULL;
 }
 
-static void view_free(View *view) {
+static void view_free(LeaseView *view) {
     for (size_t i = 0; i < view->count; i++)
-        free(view->rivals[i].name);
-    free(view->rivals);
+        free(view->contenders[i].name);
+    free(view->contenders);
     free(view->files.items);
 }
 
-static bool look(const Lease *lease, View *view, Error *error) {
+static bool scan_folder(const Lease *lease, LeaseView *view, Error *error) {
     const double start = now();
-    View next = {0};
+    LeaseView next = {0};
     const bool ok = lease_files_list(lease->folder, &next.files, error);
-    next.rivals = allocate(next.files.count, sizeof *next.rivals);
+    next.contenders = allocate(next.files.count, sizeof *next.contenders);
     for (size_t i = 0; i < next.files.count; i++) {
         const LeaseFile file = next.files.items[i];
-        Rival *rival = find_rival(&next, file.id);
-        if (!rival && file.id != lease->anchor.id)
-            next.rivals[next.count++] = (Rival){file, now()};
-        else if (rival && file.beat > rival->newest.beat)
-            rival->newest = file;
+        Contender *contender = find_contender(&next, file.id);
+        if (!contender && file.id != lease->confirmed.id)
+            next.contenders[next.count++] = (Contender){file, now()};
+        else if (contender && file.serial > contender->newest.serial)
+            contender->newest = file;
     }
-    for (Rival *rival = next.rivals; rival < next.rivals + next.count; rival++) {
-        const Rival *before = find_rival(view, rival->newest.id);
-        if (before && before->newest.beat == rival->newest.beat)
-            rival->since = before->since;
+    for (Contender *contender = next.contenders; contender < next.contenders + next.count;
+         contender++) {
+        const Contender *before = find_contender(view, contender->newest.id);
+        if (before && before->newest.serial == contender->newest.serial)
+            contender->since = before->since;
         if (before)
-            rival->renewals = before->renewals + (rival->newest.beat > before->newest.beat);
-        rival->name = before && !(rival->renewals > before->renewals)
-                          ? string_copy(before->name)
-                          : lease_file_holder(lease->folder, rival->newest);
-        if (start - rival->since < 1e-3 * (double)rival->newest.milliseconds &&
-            (!next.obstacle || rival->renewals > next.obstacle->renewals))
-            next.obstacle = rival;
+            contender->renewals =
+                before->renewals + (contender->newest.serial > before->newest.serial);
+        contender->name = before && !(contender->renewals > before->renewals)
+                              ? string_copy(before->name)
+                              : lease_file_holder(lease->folder, contender->newest);
+        if (start - contender->since < 1e-3 * (double)contender->newest.milliseconds &&
+            (!next.blocker || contender->renewals > next.blocker->renewals))
+            next.blocker = contender;
     }
     view_free(view);
     *view = next;
     return ok;
 }
 
-typedef enum { WON, CONTESTED, FAILED } Claim;
+typedef enum { WON, CONTESTED, FAILED } ClaimResult;
 
-static Claim claim(Lease *lease, View *view, Error *error) {
-    lease->anchor = (LeaseFile){entropy_bits(), 0, (long long)ceil(1e3 * lease->seconds)};
-    lease->safe_until = now() + SAFE * lease->seconds;
+static ClaimResult claim(Lease *lease, LeaseView *view, Error *error) {
+    lease->confirmed = (LeaseFile){entropy_bits(), 0, (long long)ceil(1e3 * lease->seconds)};
+    lease->safe_until = now() + SAFE_FRACTION * lease->seconds;
     bool ok = folder_create(lease->folder, error) &&
-              lease_file_write(lease->folder, lease->anchor, error) && look(lease, view, error);
+              lease_file_write(lease->folder, lease->confirmed, error) &&
+              scan_folder(lease, view, error);
     bool is_listed = false;
-    for (size_t i = 0; ok && !view->obstacle && i < view->files.count; i++) {
+    for (size_t i = 0; ok && !view->blocker && i < view->files.count; i++) {
         const LeaseFile file = view->files.items[i];
-        is_listed |= file.id == lease->anchor.id;
-        ok = file.id == lease->anchor.id || lease_file_remove(lease->folder, file, error);
+        is_listed |= file.id == lease->confirmed.id;
+        ok = file.id == lease->confirmed.id || lease_file_remove(lease->folder, file, error);
     }
     if (ok && is_listed)
         return WON;
-    lease_file_remove(lease->folder, lease->anchor, &(Error){0});
-    if (ok && !view->obstacle)
+    lease_file_remove(lease->folder, lease->confirmed, &(Error){0});
+    if (ok && !view->blocker)
         ok = fail_run(error, "%s does not list a file that was just written", lease->folder);
     return ok ? CONTESTED : FAILED;
 }
 
-static bool acquire(Lease *lease, const LeaseRequest *request, View *view, Error *error) {
-    const double pause = fmin(LOOK * lease->seconds, 1);
+static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, Error *error) {
+    const double pause = fmin(POLL_FRACTION * lease->seconds, 1);
     bool has_noted = false;
-    for (int clashes = 0, failures = 0; look(lease, view, error);) {
-        const Rival *rival = view->obstacle;
-        if (rival && rival->renewals >= RENEWALS_OF_THE_LIVING && !request->is_still_wanted)
+    for (int collisions = 0, failures = 0; scan_folder(lease, view, error);) {
+        const Contender *contender = view->blocker;
+        if (contender && contender->renewals >= RENEWALS_TO_PROVE_ALIVE &&
+            !request->is_still_wanted)
             return fail_input(error, "it is in use by another process: %s keeps renewing its lease",
-                              rival->name);
-        if (rival) {
-            const double length = 1e-3 * (double)rival->newest.milliseconds;
+                              contender->name);
+        if (contender) {
+            const double length = 1e-3 * (double)contender->newest.milliseconds;
             if (!has_noted)
                 note(
                     lease->notes,
                     "waiting for the lease of %s in %s, which expires in %g s unless it is renewed",
-                    rival->name, lease->folder, length);
+                    contender->name, lease->folder, length);
             has_noted = true;
-            sleep_alive(fmin(pause, LOOK * length), lease->notes);
+            sleep_alive(fmin(pause, POLL_FRACTION * length), lease->notes);
             continue;
         }
         if (request->is_still_wanted && !request->is_still_wanted(request->context, error))
             return false;
-        const Claim outcome = claim(lease, view, error);
+        const ClaimResult outcome = claim(lease, view, error);
         if (outcome == WON || (outcome == FAILED && ++failures == MAX_FAILED_CLAIMS))
             return outcome == WON;
         // Those that gave way to each other must not come back together.
-        clashes += clashes < 5;
-        sleep_alive(pause * ldexp((double)entropy_bits(), clashes - 65), lease->notes);
+        collisions += collisions < 5;
+        sleep_alive(pause * ldexp((double)entropy_bits(), collisions - 65), lease->notes);
     }
     return false;
 }
 
-typedef enum { RENEWED, UNCERTAIN, LOST } Renewal;
+typedef enum { RENEWED, UNCERTAIN, LOST } RenewalResult;
 
 // In time, nobody can have taken the lease for expired, so any rival will give way. Later it is
 // still ours only if nobody is there, and nobody has been.
-static Renewal renew(Lease *lease, LeaseFile next, double safe_until, Error *error) {
+static RenewalResult renew(Lease *lease, LeaseFile next, double safe_until, Error *error) {
     LeaseFiles files = {0};
     const bool ok = (lease_file_write(lease->folder, next, error) || !path_exists(lease->folder)) &&
                     lease_files_list(lease->folder, &files, error);
-    bool has_anchor = false, has_next = false, has_rival = false;
+    bool has_confirmed = false, has_next = false, has_contender = false;
     for (const LeaseFile *file = files.items; file < files.items + files.count; file++) {
-        has_anchor |= file->id == next.id && file->beat == lease->anchor.beat;
-        has_next |= file->id == next.id && file->beat == next.beat;
-        has_rival |= file->id != next.id;
+        has_confirmed |= file->id == next.id && file->serial == lease->confirmed.serial;
+        has_next |= file->id == next.id && file->serial == next.serial;
+        has_contender |= file->id != next.id;
     }
-    const Renewal outcome = ok && !has_anchor                                      ? LOST
-                            : ok && has_next && (now() < safe_until || !has_rival) ? RENEWED
-                                                                                   : UNCERTAIN;
+    const RenewalResult outcome = ok && !has_confirmed ? LOST
+                                  : ok && has_next && (now() < safe_until || !has_contender)
+                                      ? RENEWED
+                                      : UNCERTAIN;
     if (ok && outcome != RENEWED)
         error_set(error, ERROR_RUN, "another process has taken it, or its file was removed");
     for (size_t i = 0; outcome == RENEWED && i < files.count; i++) {
-        if (files.items[i].id == next.id && files.items[i].beat != next.beat)
+        if (files.items[i].id == next.id && files.items[i].serial != next.serial)
             lease_file_remove(lease->folder, files.items[i], &(Error){0});
     }
     free(files.items);
@@ -294,9 +300,9 @@ static Renewal renew(Lease *lease, LeaseFile next, double safe_until, Error *err
 
 static void *keep_renewing(void *context) {
     Lease *lease = context;
-    LeaseFile next = lease->anchor;
+    LeaseFile next = lease->confirmed;
     pthread_mutex_lock(&lease->mutex);
-    double due = lease->safe_until - (SAFE - RENEWAL) * lease->seconds;
+    double due = lease->safe_until - (SAFE_FRACTION - RENEWAL_FRACTION) * lease->seconds;
     while (!lease->is_released && !lease->is_lost) {
         const double start = now(), safe_until = lease->safe_until;
         if (start < due) {
@@ -305,16 +311,16 @@ static void *keep_renewing(void *context) {
         }
         pthread_mutex_unlock(&lease->mutex);
         Error error;
-        next.beat++;
-        const Renewal outcome = renew(lease, next, safe_until, &error);
+        next.serial++;
+        const RenewalResult outcome = renew(lease, next, safe_until, &error);
         pthread_mutex_lock(&lease->mutex);
         if (outcome == RENEWED) {
-            lease->anchor = next;
-            lease->safe_until = start + SAFE * lease->seconds;
+            lease->confirmed = next;
+            lease->safe_until = start + SAFE_FRACTION * lease->seconds;
         }
-        lease->trouble = outcome == RENEWED ? (Error){0} : error;
+        lease->last_error = outcome == RENEWED ? (Error){0} : error;
         lease->is_lost |= outcome == LOST;
-        due = start + (outcome == RENEWED ? RENEWAL : LOOK) * lease->seconds;
+        due = start + (outcome == RENEWED ? RENEWAL_FRACTION : POLL_FRACTION) * lease->seconds;
         pthread_cond_broadcast(&lease->changed);
     }
     pthread_mutex_unlock(&lease->mutex);
@@ -337,13 +343,13 @@ Lease *lease_take(LeaseRequest request, Error *error) {
     pthread_cond_init(&lease->changed, &attributes);
     pthread_condattr_destroy(&attributes);
     pthread_mutex_init(&lease->mutex, NULL);
-    View view = {0};
+    LeaseView view = {0};
     const bool won = acquire(lease, &request, &view, error);
     view_free(&view);
     if (won && pthread_create(&lease->thread, NULL, keep_renewing, lease) == 0)
         return lease;
     if (won) {
-        lease_file_remove(lease->folder, lease->anchor, error);
+        lease_file_remove(lease->folder, lease->confirmed, error);
         error_set(error, ERROR_RUN, "cannot start a thread to renew the lease");
     }
     lease_free(lease);
@@ -370,8 +376,8 @@ bool lease_check(Lease *lease, Error *error) {
     const bool holds =
         !lease->is_lost ||
         fail_run(error, "lost the lease in %s, so nothing more is written: %s", lease->folder,
-                 lease->trouble.kind ? lease->trouble.message
-                                     : "it was not renewed in time; see lease.seconds");
+                 lease->last_error.kind ? lease->last_error.message
+                                        : "it was not renewed in time; see lease.seconds");
     pthread_mutex_unlock(&lease->mutex);
     return holds;
 }
@@ -387,9 +393,9 @@ void lease_release(Lease *lease) {
     LeaseFiles files;
     Error unused; // what stays behind expires
     if (!lease_files_list(lease->folder, &files, &unused))
-        lease_file_remove(lease->folder, lease->anchor, &unused);
+        lease_file_remove(lease->folder, lease->confirmed, &unused);
     for (size_t i = 0; i < files.count; i++) {
-        if (files.items[i].id == lease->anchor.id)
+        if (files.items[i].id == lease->confirmed.id)
             lease_file_remove(lease->folder, files.items[i], &unused);
     }
     free(files.items);

@@ -159,7 +159,7 @@ void segment_reader_close(SegmentReader *reader) {
     reader->stream = NULL;
 }
 
-enum { MERGE_RATIO = 8, SETTLED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
+enum { MERGE_RATIO = 8, MAX_MERGED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
 
 #define UNFINISHED "unfinished-"
 
@@ -170,21 +170,21 @@ typedef struct {
     AtomicFile file;
     Bytes waiting;
     int64_t size;
-} Output;
+} SegmentOutput;
 
-static bool output_drain(Output *output, Error *error) {
+static bool output_drain(SegmentOutput *output, Error *error) {
     const int64_t at = output->size, size = (int64_t)output->waiting.size;
     output->size += size;
     output->waiting.size = 0;
     return file_write_at(output->file.fd, output->file.path, at, output->waiting.data, size, error);
 }
 
-static bool output_add(Output *output, const Bytes *bytes, Error *error) {
+static bool output_add(SegmentOutput *output, const Bytes *bytes, Error *error) {
     bytes_append(&output->waiting, bytes->data, bytes->size);
     return output->waiting.size < WRITE_BYTES || output_drain(output, error);
 }
 
-static bool output_copy(Output *output, SegmentReader reader, Error *error) {
+static bool output_copy(SegmentOutput *output, SegmentReader reader, Error *error) {
     Record record = {0};
     bool ok = true;
     while (ok && segment_reader_next(&reader, &record, error))
@@ -194,14 +194,15 @@ static bool output_copy(Output *output, SegmentReader reader, Error *error) {
     return ok && !reader.failed;
 }
 
-static bool output_open(Output *output, const Segments *segments, const char *path, Error *error) {
-    *output = (Output){segments->lease};
+static bool output_open(SegmentOutput *output, const Segments *segments, const char *path,
+                        Error *error) {
+    *output = (SegmentOutput){segments->lease};
     return lease_check(output->lease, error) && atomic_file_open(&output->file, path, error);
 }
 
 // Commits it if all is well so far. A writer that stalls after the check cannot rename a segment
 // late, since whoever takes the lease first removes the unfinished ones.
-static bool output_close(Output *output, bool ok, Error *error) {
+static bool output_close(SegmentOutput *output, bool ok, Error *error) {
     ok = ok && output_drain(output, error) && atomic_file_store(&output->file, error) &&
          lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
     atomic_file_close(&output->file);
@@ -210,7 +211,7 @@ static bool output_close(Output *output, bool ok, Error *error) {
 }
 
 // TensorBoard reads any file with "tfevents" in its name, so the unfinished one has none of it.
-static bool begin_segment(Output *output, const Segments *segments, const Segment *segment,
+static bool begin_segment(SegmentOutput *output, const Segments *segments, const Segment *segment,
                           Error *error) {
     char *name =
         string_format("%s/" UNFINISHED "%lld", segments->folder, (long long)segment->serial);
@@ -225,7 +226,7 @@ static bool begin_segment(Output *output, const Segments *segments, const Segmen
 
 // A write that is reported to have failed may yet have made the file. That does no harm, since the
 // next attempt has a later serial.
-static bool end_segment(Output *output, Segments *segments, Segment segment, bool ok,
+static bool end_segment(SegmentOutput *output, Segments *segments, Segment segment, bool ok,
                         Error *error) {
     if (!output_close(output, ok, error))
         return false;
@@ -250,7 +251,7 @@ bool segments_prepare(Segments *segments, Error *error) {
 bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
                   Error *error) {
     const Segment segment = segments_next(segments, first, last);
-    Output output;
+    SegmentOutput output;
     const bool ok =
         begin_segment(&output, segments, &segment, error) && output_add(&output, records, error);
     return end_segment(&output, segments, segment, ok, error);
@@ -261,7 +262,7 @@ bool segments_import(Segments *segments, const char *path, int64_t last, Error *
     if (!stream)
         return fail_run(error, "cannot read %s: %s", path, strerror(errno));
     const Segment segment = segments_next(segments, 1, last);
-    Output output;
+    SegmentOutput output;
     Record record = {0};
     bool ok = begin_segment(&output, segments, &segment, error);
     while (ok && segments->format->read(stream, &record) && record.step <= last)
@@ -274,7 +275,7 @@ bool segments_import(Segments *segments, const char *path, int64_t last, Error *
 }
 
 bool segments_export(const Segments *segments, const char *path, Error *error) {
-    Output output;
+    SegmentOutput output;
     const bool ok = output_open(&output, segments, path, error) &&
                     output_copy(&output, (SegmentReader){segments, 1, OPEN_END}, error);
     return output_close(&output, ok, error);
@@ -283,7 +284,7 @@ bool segments_export(const Segments *segments, const char *path, Error *error) {
 // Those steps become one new segment, and the last.
 static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
     const Segment segment = segments_next(segments, first, last);
-    Output output;
+    SegmentOutput output;
     const bool ok = begin_segment(&output, segments, &segment, error) &&
                     output_copy(&output, (SegmentReader){segments, first, last}, error);
     return end_segment(&output, segments, segment, ok, error);
@@ -319,7 +320,7 @@ bool segments_compact(Segments *segments, Error *error) {
             continue;
         if (!measure(segments, segment, error))
             return false;
-        if (segment->bytes >= SETTLED_BYTES && total)
+        if (segment->bytes >= MAX_MERGED_BYTES && total)
             break;
         total += segment->bytes;
         if (i + 1 < segments->count && total >= MERGE_RATIO * segment->bytes)

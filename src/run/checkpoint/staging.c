@@ -16,12 +16,12 @@ char *staging_path(const Staging *staging, const char *file) {
 }
 
 // Without a test, all of them.
-static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *spared,
+static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *except,
                          Error *error) {
     StringList files;
     bool ok = folder_list(folder, &files, error);
     for (size_t i = 0; ok && i < files.count; i++)
-        ok = (is_stale && !is_stale(files.items[i])) || strcmp(files.items[i], spared) == 0 ||
+        ok = (is_stale && !is_stale(files.items[i])) || strcmp(files.items[i], except) == 0 ||
              file_remove(folder, files.items[i], error);
     string_list_free(&files);
     return ok;

@@ -42,11 +42,12 @@ static bool find_manifest(const char *root, int64_t step, bool *found, Error *er
 }
 
 // `partial` gets the steps that have no manifest. The caller frees the items of both.
-static bool list_steps(const char *root, IntegerList *whole, IntegerList *partial, Error *error) {
+static bool list_steps(const char *root, IntegerList *complete, IntegerList *partial,
+                       Error *error) {
     StringList names = {0};
     bool found;
     bool ok = path_find(root, &found, error) && (!found || folder_list(root, &names, error));
-    *whole = (IntegerList){.items = allocate(names.count, sizeof *whole->items)};
+    *complete = (IntegerList){.items = allocate(names.count, sizeof *complete->items)};
     *partial = (IntegerList){.items = allocate(names.count, sizeof *partial->items)};
     for (size_t i = 0; ok && i < names.count; i++) {
         const char *name = names.items[i];
@@ -57,7 +58,7 @@ static bool list_steps(const char *root, IntegerList *whole, IntegerList *partia
             continue;
         const int64_t step = strtoll(digits, NULL, 10);
         ok = find_manifest(root, step, &found, error);
-        IntegerList *list = found ? whole : partial;
+        IntegerList *list = found ? complete : partial;
         list->items[list->count++] = step;
     }
     string_list_free(&names);
@@ -85,11 +86,11 @@ static char *write_marker(const char *folder) {
     return path;
 }
 
-Hold store_hold(const char *root, int64_t step, bool leads) {
+Hold store_hold(const char *root, int64_t step, bool is_leader) {
     char *folder = store_step_folder(root, step);
     Hold hold = {0};
     if (path_is_on_bucket(root))
-        hold.marker = leads ? write_marker(folder) : NULL;
+        hold.marker = is_leader ? write_marker(folder) : NULL;
     else if ((hold.is_locked = (hold.fd = open_manifest(folder, O_RDONLY)) >= 0))
         flock(hold.fd, LOCK_SH);
     free(folder);
@@ -128,16 +129,17 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
 }
 
 // A whole one that is held is left for a later save to remove.
-static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *lease, Error *error) {
+static bool remove_step(const char *root, int64_t step, bool is_complete, Lease *lease,
+                        Error *error) {
     char *folder = store_step_folder(root, step);
     // NFS needs it open for writing, for this kind of lock.
-    const int fd = is_whole && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
+    const int fd = is_complete && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
     const bool is_locked = fd >= 0 && file_lock_try(fd, NULL) == LOCK_BUSY;
     StringList names = {0};
     const bool ok =
         is_locked ||
         (folder_list(folder, &names, error) &&
-         ((is_whole && has_live_marker(&names)) || remove_files(folder, &names, lease, error)));
+         ((is_complete && has_live_marker(&names)) || remove_files(folder, &names, lease, error)));
     if (fd >= 0)
         close(fd);
     string_list_free(&names);
@@ -146,21 +148,22 @@ static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *le
 }
 
 bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
-    IntegerList whole, partial;
-    bool ok = list_steps(root, &whole, &partial, error);
+    IntegerList complete, partial;
+    bool ok = list_steps(root, &complete, &partial, error);
     size_t wanted = 0;
-    for (size_t i = 0; ok && i < whole.count; i++) {
-        if (whole.items[i] == keep.unwanted)
+    for (size_t i = 0; ok && i < complete.count; i++) {
+        if (complete.items[i] == keep.unwanted)
             ok = remove_step(root, keep.unwanted, true, lease, error);
         else
-            whole.items[wanted++] = whole.items[i];
+            complete.items[wanted++] = complete.items[i];
     }
-    whole.count = wanted;
-    for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < whole.count; i++)
-        ok = whole.items[i] == keep.best || remove_step(root, whole.items[i], true, lease, error);
+    complete.count = wanted;
+    for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < complete.count; i++)
+        ok = complete.items[i] == keep.best ||
+             remove_step(root, complete.items[i], true, lease, error);
     for (size_t i = 0; ok && i < partial.count; i++)
         ok = remove_step(root, partial.items[i], false, lease, error);
-    free(whole.items);
+    free(complete.items);
     free(partial.items);
     return ok;
 }
@@ -219,14 +222,14 @@ bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *leas
 
 bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                           Error *error) {
-    IntegerList whole, partial;
-    bool ok = list_steps(root, &whole, &partial, error);
-    const int64_t newest = whole.count ? whole.items[whole.count - 1] : 0;
+    IntegerList complete, partial;
+    bool ok = list_steps(root, &complete, &partial, error);
+    const int64_t newest = complete.count ? complete.items[complete.count - 1] : 0;
     for (size_t i = 0; ok && i < partial.count; i++) {
         if (partial.items[i] > newest && partial.items[i] <= saved)
             ok = store_set_aside(root, partial.items[i], on_bucket, lease, error);
     }
-    free(whole.items);
+    free(complete.items);
     free(partial.items);
     return ok;
 }

@@ -18,7 +18,7 @@ typedef struct {
 } Hold;
 
 // One of a job's ranks `leads`. Whoever may not write there gets no hold on a bucket.
-Hold store_hold(const char *root, int64_t step, bool leads);
+Hold store_hold(const char *root, int64_t step, bool is_leader);
 void store_release(Hold *hold);
 
 // All zeros keeps every whole checkpoint.

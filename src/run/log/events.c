@@ -18,7 +18,7 @@ enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7 };
 
 // A frame is the length, its checksum, the data and theirs, all little-endian as our hosts are.
 enum { LENGTH_BYTES = 8, CHECKSUM_BYTES = 4, HEAD_BYTES = LENGTH_BYTES + CHECKSUM_BYTES };
-enum { LARGEST_EVENT = 1 << 26, LONGEST_VARINT = 10 };
+enum { MAX_EVENT_BYTES = 1 << 26, MAX_VARINT_BYTES = 10 };
 
 #define CRC_BIT(x) ((x) >> 1 ^ ((x) % 2 ? 0x82f63b78u : 0))
 #define CRC_NIBBLE(x) CRC_BIT(CRC_BIT(CRC_BIT(CRC_BIT((uint32_t)(x)))))
@@ -37,7 +37,7 @@ static uint32_t checksum(const char *data, size_t size) {
     return (crc >> 15 | crc << 17) + 0xa282ead8u;
 }
 
-static size_t encode_varint(uint8_t bytes[static LONGEST_VARINT], uint64_t value) {
+static size_t encode_varint(uint8_t bytes[static MAX_VARINT_BYTES], uint64_t value) {
     size_t size = 0;
     for (; value > 127; value >>= 7)
         bytes[size++] = (uint8_t)(value | 128);
@@ -56,7 +56,7 @@ static void put(Bytes *buffer, int field, int wire, const void *data, size_t siz
 }
 
 static void put_integer(Bytes *buffer, int field, int64_t value) {
-    uint8_t bytes[LONGEST_VARINT];
+    uint8_t bytes[MAX_VARINT_BYTES];
     put(buffer, field, WIRE_VARINT, bytes, encode_varint(bytes, (uint64_t)value));
 }
 
@@ -67,11 +67,11 @@ static size_t begin_field(Bytes *buffer, int field) {
 }
 
 static void end_field(Bytes *buffer, size_t start) {
-    uint8_t length[LONGEST_VARINT];
-    const size_t size = buffer->size - start, room = encode_varint(length, size);
-    bytes_extend(buffer, room);
-    memmove(buffer->data + start + room, buffer->data + start, size);
-    memcpy(buffer->data + start, length, room);
+    uint8_t length[MAX_VARINT_BYTES];
+    const size_t size = buffer->size - start, length_bytes = encode_varint(length, size);
+    bytes_extend(buffer, length_bytes);
+    memmove(buffer->data + start + length_bytes, buffer->data + start, size);
+    memcpy(buffer->data + start, length, length_bytes);
 }
 
 static void put_string(Bytes *buffer, int field, const char *text) {
@@ -105,14 +105,15 @@ static void end_record(Bytes *buffer, size_t start) {
 typedef struct {
     Bytes *buffer;
     size_t record_start, summary_start;
-} Summary;
+} EventBuilder;
 
-static Summary event_begin(Bytes *buffer, int64_t step) {
+static EventBuilder event_begin(Bytes *buffer, int64_t step) {
     const size_t start = begin_record(buffer, step);
-    return (Summary){buffer, start, begin_field(buffer, EVENT_SUMMARY)};
+    return (EventBuilder){buffer, start, begin_field(buffer, EVENT_SUMMARY)};
 }
 
-static void event_add_scalar(Summary *event, const char *group, const char *name, double value) {
+static void event_add_scalar(EventBuilder *event, const char *group, const char *name,
+                             double value) {
     Bytes *buffer = event->buffer;
     const float single = (float)value;
     const size_t entry = begin_field(buffer, SUMMARY_VALUE), tag = begin_field(buffer, VALUE_TAG);
@@ -124,7 +125,7 @@ static void event_add_scalar(Summary *event, const char *group, const char *name
     end_field(buffer, entry);
 }
 
-static void event_add_text(Summary *event, const char *tag, const char *markdown) {
+static void event_add_text(EventBuilder *event, const char *tag, const char *markdown) {
     Bytes *buffer = event->buffer;
     const size_t entry = begin_field(buffer, SUMMARY_VALUE);
     put_string(buffer, VALUE_TAG, tag);
@@ -140,7 +141,7 @@ static void event_add_text(Summary *event, const char *tag, const char *markdown
     end_field(buffer, entry);
 }
 
-static void event_end(Summary *event) {
+static void event_end(EventBuilder *event) {
     end_field(event->buffer, event->summary_start);
     end_record(event->buffer, event->record_start);
 }
@@ -184,7 +185,7 @@ static bool read_event(FILE *stream, Record *record) {
         return false;
     uint64_t length;
     memcpy(&length, bytes->data, LENGTH_BYTES);
-    if (length > LARGEST_EVENT)
+    if (length > MAX_EVENT_BYTES)
         return false;
     char *event = bytes_extend(bytes, length + CHECKSUM_BYTES);
     if (fread(event, length + CHECKSUM_BYTES, 1, stream) != 1 || !has_checksum(event, length))
@@ -203,20 +204,20 @@ const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .spared = 8};
 
 // A layer's imbalance is its busiest expert's tokens over the mean.
-static void add_expert_load(Summary *event, const StepMetrics *m) {
+static void add_expert_load(EventBuilder *event, const StepMetrics *m) {
     double worst = 0, sum = 0;
     int64_t layers = 0, idle = 0;
     for (int64_t layer = 0; layer < m->moe_layers; layer++) {
         const int64_t *load = m->expert_load + layer * m->experts;
-        int64_t most = 0, total = 0, unused = 0;
+        int64_t busiest = 0, total = 0, unused = 0;
         for (int64_t e = 0; e < m->experts; e++) {
-            most = max_i64(most, load[e]);
+            busiest = max_i64(busiest, load[e]);
             total += load[e];
             unused += !load[e];
         }
         if (!total)
             continue;
-        const double imbalance = (double)most * (double)m->experts / (double)total;
+        const double imbalance = (double)busiest * (double)m->experts / (double)total;
         char name[40];
         snprintf(name, sizeof name, "moe_layer_%02lld", (long long)layer);
         event_add_scalar(event, "imbalance", name, imbalance);
@@ -232,7 +233,8 @@ static void add_expert_load(Summary *event, const StepMetrics *m) {
     event_add_scalar(event, "experts", "idle_share", per((double)idle, layers * m->experts));
 }
 
-static void add_numeric(Summary *event, json_t *layers, const char *operand, const char *measure) {
+static void add_numeric(EventBuilder *event, json_t *layers, const char *operand,
+                        const char *measure) {
     double worst = 0, sum = 0;
     const char *layer;
     json_t *operands;
@@ -249,7 +251,7 @@ static void add_numeric(Summary *event, json_t *layers, const char *operand, con
     event_add_scalar(event, "mxfp8", name, per(sum, (int64_t)json_object_size(layers)));
 }
 
-static void add_numerics(Summary *event, const char *numerics) {
+static void add_numerics(EventBuilder *event, const char *numerics) {
     static const char *const OPERAND_KEYS[] = {"input", "weight", "gradient"};
     json_t *layers = json_loads(numerics, 0, NULL);
     for (size_t i = 0; json_object_size(layers) && i < COUNT_OF(OPERAND_KEYS); i++) {
@@ -259,8 +261,8 @@ static void add_numerics(Summary *event, const char *numerics) {
     json_decref(layers);
 }
 
-void tags_add_step(Bytes *buffer, const StepMetrics *m) {
-    Summary event = event_begin(buffer, m->step);
+void events_add_step(Bytes *buffer, const StepMetrics *m) {
+    EventBuilder event = event_begin(buffer, m->step);
     for (int i = 0; i < LOSS_COUNT; i++) {
         const NamedLoss loss = named_loss(&m->losses, i);
         event_add_scalar(&event, "loss", loss.name, loss.value);
@@ -283,7 +285,7 @@ void tags_add_step(Bytes *buffer, const StepMetrics *m) {
 }
 
 // Indented, each line is code in Markdown, whatever it holds.
-void tags_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
+void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
     char *yaml = recipe_to_yaml(recipe), *rest = yaml;
     Bytes text = {0};
     for (const char *line; (line = strsep(&rest, "\n\r"));) {
@@ -291,7 +293,7 @@ void tags_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
         bytes_append(&text, line, strlen(line));
     }
     bytes_append(&text, "", 1);
-    Summary event = event_begin(buffer, step);
+    EventBuilder event = event_begin(buffer, step);
     event_add_text(&event, "recipe", text.data);
     event_end(&event);
     bytes_free(&text);

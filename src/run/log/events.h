@@ -7,5 +7,5 @@
 extern const LogFormat EVENT_FORMAT;
 
 // Each adds one record.
-void tags_add_step(Bytes *buffer, const StepMetrics *metrics);
-void tags_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step);
+void events_add_step(Bytes *buffer, const StepMetrics *metrics);
+void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step);

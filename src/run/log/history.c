@@ -74,53 +74,55 @@ typedef struct {
     Record record;
     int64_t reached;
     bool refused; // by the visitor
-} Reading;
+} HistoryReader;
 
 // Returns false if the line is malformed.
-static bool take_line(Reading *reading, Error *error) {
-    const Record *record = &reading->record;
+static bool take_line(HistoryReader *history_reader, Error *error) {
+    const Record *record = &history_reader->record;
     const char *text = past_byte_order_mark(record->bytes.data),
                *end = record->bytes.data + record->bytes.size;
     while (end > text && end[-1] && strchr(" \t\r\n", end[-1]))
         end--;
-    if (end == text || (record->step && record->step <= reading->reached))
+    if (end == text || (record->step && record->step <= history_reader->reached))
         return true;
     const size_t size = (size_t)(end - text);
     json_t *line = record->step ? json_loadb(text, size, 0, NULL) : NULL;
     const bool good = json_is_integer(json_object_get(line, "step"));
     if (good) {
-        reading->reached = record->step;
-        reading->refused = reading->visit_step
-                               ? !reading->visit_step(reading->context, line, error)
-                               : !reading->visit_line(reading->context, text, size, error);
+        history_reader->reached = record->step;
+        history_reader->refused =
+            history_reader->visit_step
+                ? !history_reader->visit_step(history_reader->context, line, error)
+                : !history_reader->visit_line(history_reader->context, text, size, error);
     }
     json_decref(line);
     return good;
 }
 
-static bool read_file(Reading *reading, const char *path, Error *error) {
+static bool read_file(HistoryReader *history_reader, const char *path, Error *error) {
     FILE *stream = fopen(path, "re");
     if (!stream)
         return fail_input(error, "cannot read %s: %s", path, strerror(errno));
     bool ok = true, whole = true;
-    for (size_t number = 1; ok && whole && !reading->refused; number++) {
-        whole = METRICS_FORMAT.read(stream, &reading->record);
+    for (size_t number = 1; ok && whole && !history_reader->refused; number++) {
+        whole = METRICS_FORMAT.read(stream, &history_reader->record);
         if (ferror(stream))
             ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
-        else if (reading->record.bytes.size && !take_line(reading, error) && whole)
+        else if (history_reader->record.bytes.size && !take_line(history_reader, error) && whole)
             ok = fail_input(error, "%s:%zu: this is not a step's metrics", path, number);
     }
     fclose(stream);
     return ok;
 }
 
-static bool read_segments(Reading *reading, const Segments *segments, Error *error) {
-    SegmentReader reader = {segments, reading->reached + 1, OPEN_END};
+static bool read_segments(HistoryReader *history_reader, const Segments *segments, Error *error) {
+    SegmentReader reader = {segments, history_reader->reached + 1, OPEN_END};
     bool ok = true;
-    while (ok && !reading->refused && segment_reader_next(&reader, &reading->record, error)) {
-        if (!take_line(reading, error))
+    while (ok && !history_reader->refused &&
+           segment_reader_next(&reader, &history_reader->record, error)) {
+        if (!take_line(history_reader, error))
             ok = fail_input(error, "%s: the line of step %lld is damaged", segments->folder,
-                            (long long)reading->record.step);
+                            (long long)history_reader->record.step);
     }
     segment_reader_close(&reader);
     return ok && !reader.failed;
@@ -128,29 +130,31 @@ static bool read_segments(Reading *reading, const Segments *segments, Error *err
 
 // The run may merge or remove what is being read, and a listing made meanwhile may have a gap. So
 // this looks again and goes on from where it was, until several attempts have got no further.
-static bool read_history(Reading reading, const char *run_folder, Error *error) {
+static bool read_history(HistoryReader history_reader, const char *run_folder, Error *error) {
     bool ok = false;
-    for (int attempt = 1; !ok && !reading.refused && attempt <= ATTEMPTS; attempt++) {
-        const int64_t before = reading.reached;
+    for (int attempt = 1; !ok && !history_reader.refused && attempt <= ATTEMPTS; attempt++) {
+        const int64_t before = history_reader.reached;
         History history;
         ok = history_locate(&history, run_folder, error);
         if (ok && history.in_segments)
             ok = (attempt == ATTEMPTS || segments_have_every_step(&history.segments)) &&
-                 read_segments(&reading, &history.segments, error);
+                 read_segments(&history_reader, &history.segments, error);
         else if (ok)
-            ok = read_file(&reading, history.path, error);
+            ok = read_file(&history_reader, history.path, error);
         history_close(&history);
-        if (reading.reached > before)
+        if (history_reader.reached > before)
             attempt = 0;
     }
-    bytes_free(&reading.record.bytes);
-    return ok && !reading.refused;
+    bytes_free(&history_reader.record.bytes);
+    return ok && !history_reader.refused;
 }
 
 bool history_read(const char *run_folder, StepVisitor visit, void *context, Error *error) {
-    return read_history((Reading){.visit_step = visit, .context = context}, run_folder, error);
+    return read_history((HistoryReader){.visit_step = visit, .context = context}, run_folder,
+                        error);
 }
 
 bool history_read_lines(const char *run_folder, LineVisitor visit, void *context, Error *error) {
-    return read_history((Reading){.visit_line = visit, .context = context}, run_folder, error);
+    return read_history((HistoryReader){.visit_line = visit, .context = context}, run_folder,
+                        error);
 }

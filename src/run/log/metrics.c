@@ -83,7 +83,7 @@ static int64_t step_of(const char *line) {
 
 static bool read_line(FILE *stream, Record *record) {
     Bytes *line = &record->bytes;
-    const ssize_t length = getline(&line->data, &line->room, stream);
+    const ssize_t length = getline(&line->data, &line->capacity, stream);
     line->size = (size_t)max_i64(0, length);
     record->step = length > 0 ? step_of(line->data) : 0;
     return length > 0 && line->data[length - 1] == '\n';

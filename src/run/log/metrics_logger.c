@@ -70,8 +70,8 @@ static bool resume_events_on_bucket(Segments *segments, const char *out, int64_t
 }
 
 // Training waits for these retries. They are pointless once the lease is lost.
-static bool should_retry(const MetricsLogger *book, Backoff *backoff) {
-    return lease_check(book->lease, &(Error){0}) && backoff_retry(backoff, book->notes);
+static bool should_retry(const MetricsLogger *logger, Backoff *backoff) {
+    return lease_check(logger->lease, &(Error){0}) && backoff_retry(backoff, logger->notes);
 }
 
 static bool open_file(Log *log, Error *error) {
@@ -80,64 +80,65 @@ static bool open_file(Log *log, Error *error) {
     return log->size >= 0 || fail_input(error, "cannot write %s: %s", log->path, strerror(errno));
 }
 
-typedef bool (*Resume)(Segments *segments, const char *out, int64_t step, Lease *lease,
-                       Error *error);
+typedef bool (*ResumeSegments)(Segments *segments, const char *out, int64_t step, Lease *lease,
+                               Error *error);
 
-static bool open_async_writer(MetricsLogger *book, Log *log, Resume resume, Error *error) {
+static bool open_async_writer(MetricsLogger *logger, Log *log, ResumeSegments resume,
+                              Error *error) {
     Segments *segments = &log->async_writer.segments;
     for (Backoff backoff = STORAGE_BACKOFF;
-         !resume(segments, book->recipe->out, book->first_step - 1, book->lease, error);) {
+         !resume(segments, logger->recipe->out, logger->first_step - 1, logger->lease, error);) {
         segments_free(segments);
-        if (!should_retry(book, &backoff))
+        if (!should_retry(logger, &backoff))
             return false;
     }
     segments_sweep(segments, segments->format->spared);
-    return async_writer_start(&log->async_writer, book->recipe->log.flush_seconds, error);
+    return async_writer_start(&log->async_writer, logger->recipe->log.flush_seconds, error);
 }
 
-static bool open_metrics(MetricsLogger *book, Error *error) {
-    Log *log = &book->metrics;
-    log->path = string_format("%s/metrics.jsonl", book->recipe->out);
-    if (book->on_bucket)
-        return open_async_writer(book, log, resume_metrics_on_bucket, error);
-    return resume_metrics_on_disk(book->recipe->out, book->first_step - 1, error) &&
+static bool open_metrics(MetricsLogger *logger, Error *error) {
+    Log *log = &logger->metrics;
+    log->path = string_format("%s/metrics.jsonl", logger->recipe->out);
+    if (logger->on_bucket)
+        return open_async_writer(logger, log, resume_metrics_on_bucket, error);
+    return resume_metrics_on_disk(logger->recipe->out, logger->first_step - 1, error) &&
            open_file(log, error);
 }
 
 // On a disk each job has a file of its own, from its first step on.
-static bool open_events(MetricsLogger *book, Error *error) {
-    if (book->on_bucket)
-        return open_async_writer(book, &book->events, resume_events_on_bucket, error);
+static bool open_events(MetricsLogger *logger, Error *error) {
+    if (logger->on_bucket)
+        return open_async_writer(logger, &logger->events, resume_events_on_bucket, error);
     Segments segments;
     const bool ok =
-        resume_events_on_disk(&segments, book->recipe->out, book->first_step - 1, error);
-    const Segment next = segments_next(&segments, book->first_step, OPEN_END);
-    book->events.path = segment_path(&segments, &next);
+        resume_events_on_disk(&segments, logger->recipe->out, logger->first_step - 1, error);
+    const Segment next = segments_next(&segments, logger->first_step, OPEN_END);
+    logger->events.path = segment_path(&segments, &next);
     segments_free(&segments);
     return ok;
 }
 
-static void warn_of_events(MetricsLogger *book, const Error *error) {
-    if (!book->events.warned)
-        note(book->notes, "going on, though TensorBoard may lack steps: %s", error->message);
-    book->events.warned = true;
+static void warn_of_events(MetricsLogger *logger, const Error *error) {
+    if (!logger->events.warned)
+        note(logger->notes, "going on, though TensorBoard may lack steps: %s", error->message);
+    logger->events.warned = true;
 }
 
-static void give_up_events(MetricsLogger *book, const Error *error) {
-    warn_of_events(book, error);
-    book->events.active = false;
+static void give_up_events(MetricsLogger *logger, const Error *error) {
+    warn_of_events(logger, error);
+    logger->events.active = false;
 }
 
-bool metrics_logger_open(MetricsLogger *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bucket, Lease *lease,
                          int64_t last_step, const Notes *notes, Error *error) {
-    *book = (MetricsLogger){recipe,           notes,          on_bucket, lease, last_step + 1,
-                            .metrics.fd = -1, .events.fd = -1};
-    book->metrics.active = open_metrics(book, error);
-    book->events.active = book->metrics.active && recipe->log.tensorboard;
+    *logger = (MetricsLogger){recipe,           notes,          on_bucket, lease, last_step + 1,
+                              .metrics.fd = -1, .events.fd = -1};
+    logger->metrics.active = open_metrics(logger, error);
+    logger->events.active = logger->metrics.active && recipe->log.tensorboard;
     Error problem;
-    if (book->events.active && !open_events(book, &problem))
-        give_up_events(book, &problem);
-    return book->metrics.active;
+    if (logger->events.active && !open_events(logger, &problem))
+        give_up_events(logger, &problem);
+    return logger->metrics.active;
 }
 
 // What a failure has left of them in the file is written over.
@@ -153,39 +154,39 @@ static bool write_pending(Log *log, Error *error) {
 }
 
 // False tells of the last write, and the records are kept all the same.
-static bool add_records(MetricsLogger *book, Log *log, int64_t step, Error *error) {
-    Bytes *records = &book->records;
-    if (book->on_bucket)
+static bool add_records(MetricsLogger *logger, Log *log, int64_t step, Error *error) {
+    Bytes *records = &logger->records;
+    if (logger->on_bucket)
         async_writer_add(&log->async_writer, records, step);
     else
         bytes_append(&log->pending, records->data, records->size);
     records->size = 0;
-    return book->on_bucket ? async_writer_is_well(&log->async_writer, error)
-                           : write_pending(log, error);
+    return logger->on_bucket ? async_writer_is_well(&log->async_writer, error)
+                             : write_pending(log, error);
 }
 
-static void add_events(MetricsLogger *book, const StepMetrics *m) {
-    if (m->step == book->first_step) {
-        if (!book->on_bucket)
-            EVENT_FORMAT.add_heading(&book->records, m->step);
-        tags_add_recipe(&book->records, book->recipe, m->step);
+static void add_events(MetricsLogger *logger, const StepMetrics *m) {
+    if (m->step == logger->first_step) {
+        if (!logger->on_bucket)
+            EVENT_FORMAT.add_heading(&logger->records, m->step);
+        events_add_recipe(&logger->records, logger->recipe, m->step);
     }
-    tags_add_step(&book->records, m);
+    events_add_step(&logger->records, m);
     Error problem;
-    if (!add_records(book, &book->events, m->step, &problem))
-        (book->on_bucket ? warn_of_events : give_up_events)(book, &problem);
+    if (!add_records(logger, &logger->events, m->step, &problem))
+        (logger->on_bucket ? warn_of_events : give_up_events)(logger, &problem);
 }
 
-void metrics_logger_add(MetricsLogger *book, const StepMetrics *m) {
+void metrics_logger_add(MetricsLogger *logger, const StepMetrics *m) {
     Error problem;
-    metrics_add_line(&book->records, m);
-    const bool ok = add_records(book, &book->metrics, m->step, &problem);
-    if (!ok && !book->metrics.warned)
-        note(book->notes, "keeping the metrics in memory until they can be written: %s",
+    metrics_add_line(&logger->records, m);
+    const bool ok = add_records(logger, &logger->metrics, m->step, &problem);
+    if (!ok && !logger->metrics.warned)
+        note(logger->notes, "keeping the metrics in memory until they can be written: %s",
              problem.message);
-    book->metrics.warned = !ok;
-    if (book->events.active)
-        add_events(book, m);
+    logger->metrics.warned = !ok;
+    if (logger->events.active)
+        add_events(logger, m);
 }
 
 static bool sync_file(const Log *log, Error *error) {
@@ -194,34 +195,34 @@ static bool sync_file(const Log *log, Error *error) {
 }
 
 // The two are written side by side. Events that have failed before get only one more try.
-static bool sync_spools(MetricsLogger *book, Error *error) {
-    AsyncWriter *metrics = &book->metrics.async_writer, *events = &book->events.async_writer;
+static bool sync_async_writers(MetricsLogger *logger, Error *error) {
+    AsyncWriter *metrics = &logger->metrics.async_writer, *events = &logger->events.async_writer;
     bool ok, events_ok = true;
     Error problem;
     Backoff backoff = STORAGE_BACKOFF;
     do {
         async_writer_ask(metrics);
-        if (book->events.active) {
+        if (logger->events.active) {
             async_writer_ask(events);
             async_writer_wait(events);
             events_ok = async_writer_is_well(events, &problem);
         }
         async_writer_wait(metrics);
         ok = async_writer_is_well(metrics, error);
-    } while ((!ok || (!events_ok && !(book->events.warned && backoff.retries))) &&
-             should_retry(book, &backoff));
+    } while ((!ok || (!events_ok && !(logger->events.warned && backoff.retries))) &&
+             should_retry(logger, &backoff));
     if (!events_ok)
-        warn_of_events(book, &problem);
+        warn_of_events(logger, &problem);
     return ok;
 }
 
-bool metrics_logger_sync(MetricsLogger *book, Error *error) {
-    if (book->on_bucket)
-        return sync_spools(book, error);
+bool metrics_logger_sync(MetricsLogger *logger, Error *error) {
+    if (logger->on_bucket)
+        return sync_async_writers(logger, error);
     Error problem;
-    if (book->events.active && !sync_file(&book->events, &problem))
-        give_up_events(book, &problem);
-    return write_pending(&book->metrics, error) && sync_file(&book->metrics, error);
+    if (logger->events.active && !sync_file(&logger->events, &problem))
+        give_up_events(logger, &problem);
+    return write_pending(&logger->metrics, error) && sync_file(&logger->metrics, error);
 }
 
 // A job that ends leaves each step in one file, for tools that know nothing of replacing.
@@ -232,16 +233,16 @@ static void finish_async_writer(Log *log) {
     log->active = false;
 }
 
-bool metrics_logger_finish(MetricsLogger *book, Error *error) {
-    if (!book->on_bucket || !book->metrics.active)
-        return write_pending(&book->metrics, error);
-    if (!sync_spools(book, error))
+bool metrics_logger_finish(MetricsLogger *logger, Error *error) {
+    if (!logger->on_bucket || !logger->metrics.active)
+        return write_pending(&logger->metrics, error);
+    if (!sync_async_writers(logger, error))
         return false;
-    finish_async_writer(&book->metrics);
-    finish_async_writer(&book->events);
+    finish_async_writer(&logger->metrics);
+    finish_async_writer(&logger->events);
     for (Backoff backoff = STORAGE_BACKOFF;
-         !segments_export(&book->metrics.async_writer.segments, book->metrics.path, error);) {
-        if (!should_retry(book, &backoff))
+         !segments_export(&logger->metrics.async_writer.segments, logger->metrics.path, error);) {
+        if (!should_retry(logger, &backoff))
             return false;
     }
     return true;
@@ -255,9 +256,9 @@ static void close_log(Log *log) {
     free(log->path);
 }
 
-void metrics_logger_close(MetricsLogger *book) {
-    close_log(&book->metrics);
-    close_log(&book->events);
-    bytes_free(&book->records);
-    *book = (MetricsLogger){0};
+void metrics_logger_close(MetricsLogger *logger) {
+    close_log(&logger->metrics);
+    close_log(&logger->events);
+    bytes_free(&logger->records);
+    *logger = (MetricsLogger){0};
 }

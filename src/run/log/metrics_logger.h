@@ -27,17 +27,17 @@ typedef struct {
 } MetricsLogger;
 
 // Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
-bool metrics_logger_open(MetricsLogger *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bucket, Lease *lease,
                          int64_t last_step, const Notes *notes, Error *error);
 
 // Metrics that cannot be written wait in memory, with a note.
-void metrics_logger_add(MetricsLogger *book, const StepMetrics *metrics);
+void metrics_logger_add(MetricsLogger *logger, const StepMetrics *metrics);
 
 // Returns once every step so far is stored.
-bool metrics_logger_sync(MetricsLogger *book, Error *error);
+bool metrics_logger_sync(MetricsLogger *logger, Error *error);
 
 // No step may follow. It stores the rest, and on a bucket then metrics.jsonl.
-bool metrics_logger_finish(MetricsLogger *book, Error *error);
+bool metrics_logger_finish(MetricsLogger *logger, Error *error);
 
 // It writes nothing more. This and metrics_logger_finish() do nothing to a book of zeros.
-void metrics_logger_close(MetricsLogger *book);
+void metrics_logger_close(MetricsLogger *logger);

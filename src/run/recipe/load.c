@@ -67,7 +67,7 @@ static void adapt_to_file(Entries *entries, const char *path, const char *text) 
 
 // A preset, a config.json or a name on the hub stands for a recipe of that model, with every
 // default.
-static bool stand_for_model(Entries *entries, const char *name, Source source) {
+static bool load_model_as_recipe(Entries *entries, const char *name, Source source) {
     const bool is_file = path_is_file(name);
     json_t *config = is_file ? config_json_read(name, &(Error){0}) : NULL;
     const bool is_model = is_file ? json_is_string(json_object_get(config, "model_type"))
@@ -79,7 +79,7 @@ static bool stand_for_model(Entries *entries, const char *name, Source source) {
 }
 
 static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
-                                      stand_for_model};
+                                      load_model_as_recipe};
 
 // A load without notes is one of the many trials that follow a first, as in a search. It must get
 // that one's model, and not ask the hub again.
@@ -185,7 +185,7 @@ static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) 
 // `resume` is NULL unless the recipe is to be trained.
 static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const Notes *notes,
                  Error *error) {
-    model_config_respell(entries);
+    model_config_normalize_keys(entries);
     if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
         !check_keys(entries, false, notes, error))
         return false;
@@ -195,7 +195,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     defaults_prefer_weights_config(entries, notes);
     if (!read_model_config(entries, notes, error))
         return false;
-    model_config_respell(entries);
+    model_config_normalize_keys(entries);
     model_config_add_defaults(entries);
     defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
     if (resume && !resume->stored.count)

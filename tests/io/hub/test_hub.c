@@ -195,7 +195,7 @@ static void a_cut_download_goes_on_from_where_it_was(void **state) {
     assert_contains(get(WEIGHTS), "the connection stalled");
 }
 
-static void passing_faults_are_retried_but_not_for_ever(void **state) {
+static void transient_faults_are_retried_but_not_forever(void **state) {
     static const Fault FAULTS[] = {{"HEAD config", 5, 503},
                                    {"HEAD model", 5, 429},
                                    {"GET", 5, 500},
@@ -553,7 +553,7 @@ int main(void) {
         HUB_TEST(a_file_is_fetched_once_into_the_standard_cache),
         HUB_TEST(the_variables_choose_the_cache),
         HUB_TEST(a_cut_download_goes_on_from_where_it_was),
-        HUB_TEST(passing_faults_are_retried_but_not_for_ever),
+        HUB_TEST(transient_faults_are_retried_but_not_forever),
         HUB_TEST(waits_grow_and_are_as_long_as_the_hub_asks),
         HUB_TEST(wrong_bytes_are_not_kept),
         HUB_TEST(a_mirror_may_have_etags_of_its_own),

@@ -62,7 +62,7 @@ typedef struct {
     Notes notes;
     int note_count;
     Lease *lease;
-    MetricsLogger book;
+    MetricsLogger logger;
 } Run;
 
 static void count_note(void *context, const char *message) {
@@ -80,18 +80,18 @@ static Run *new_run(double flush_seconds) {
 }
 
 static bool open_book(Run *run, bool on_bucket, int64_t step, Error *error) {
-    return metrics_logger_open(&run->book, &run->recipe, on_bucket, run->lease, step, &run->notes,
+    return metrics_logger_open(&run->logger, &run->recipe, on_bucket, run->lease, step, &run->notes,
                                error);
 }
 
 static void close_run(Run *run) {
-    metrics_logger_close(&run->book);
+    metrics_logger_close(&run->logger);
     lease_release(run->lease);
     recipe_free(&run->recipe);
 }
 
 static void add_step(Run *run, int64_t step, double loss) {
-    metrics_logger_add(&run->book,
+    metrics_logger_add(&run->logger,
                        &(StepMetrics){step, {.total = loss}, .caveats = &(StringList){0}});
 }
 
@@ -113,60 +113,62 @@ static Series history_losses(const char *out) {
 typedef struct {
     int64_t synced;
     double losses[MAX_STEPS];
-} Diary;
+} JobRecord;
 
-static bool run_job(Run *run, Diary *diary, int job, bool on_bucket, uint64_t counter) {
+static bool run_job(Run *run, JobRecord *job_record, int job, bool on_bucket, uint64_t counter) {
     Error error;
-    bool ok = open_book(run, on_bucket, diary->synced, &error);
-    const int64_t last = diary->synced + draw(&counter, 0, 40);
-    for (int64_t step = diary->synced + 1; ok && step <= last; step++) {
-        diary->losses[step - 1] = job;
+    bool ok = open_book(run, on_bucket, job_record->synced, &error);
+    const int64_t last = job_record->synced + draw(&counter, 0, 40);
+    for (int64_t step = job_record->synced + 1; ok && step <= last; step++) {
+        job_record->losses[step - 1] = job;
         add_step(run, step, job);
-        ok = (draw(&counter, 0, 1) || metrics_logger_sync(&run->book, &error));
-        if (ok && !draw(&counter, 0, 7) && (ok = metrics_logger_sync(&run->book, &error)))
-            diary->synced = step;
+        ok = (draw(&counter, 0, 1) || metrics_logger_sync(&run->logger, &error));
+        if (ok && !draw(&counter, 0, 7) && (ok = metrics_logger_sync(&run->logger, &error)))
+            job_record->synced = step;
     }
-    ok = ok && metrics_logger_sync(&run->book, &error) && metrics_logger_finish(&run->book, &error);
-    diary->synced = ok ? last : diary->synced;
+    ok = ok && metrics_logger_sync(&run->logger, &error) &&
+         metrics_logger_finish(&run->logger, &error);
+    job_record->synced = ok ? last : job_record->synced;
     return ok && !run->note_count;
 }
 
 // Until the next job has written a step, what follows the checkpoint may be stale or have gaps.
-static void assert_losses(Series losses, const Diary *diary, bool ended) {
-    assert_in_range(losses.count, diary->synced, ended ? diary->synced : MAX_STEPS);
-    assert_memory_equal(losses.values, diary->losses, (size_t)diary->synced * sizeof(double));
+static void assert_losses(Series losses, const JobRecord *job_record, bool ended) {
+    assert_in_range(losses.count, job_record->synced, ended ? job_record->synced : MAX_STEPS);
+    assert_memory_equal(losses.values, job_record->losses,
+                        (size_t)job_record->synced * sizeof(double));
 }
 
 static void jobs_killed_at_any_point_leave_each_step_once(void **state) {
     enum { JOBS = 150 };
     Run *run = new_run(1e6);
-    Diary *diary =
-        mmap(NULL, sizeof *diary, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    JobRecord *job_record =
+        mmap(NULL, sizeof *job_record, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     uint64_t counter = 0;
     int kills = 0;
     for (int job = 1; job <= JOBS; job++) {
         const bool on_bucket = draw(&counter, 0, 2);
         const int64_t changes = job == 1 ? 0 : draw(&counter, 1, job % 2 ? 10 : 120);
         if (!draw(&counter, 0, 3)) // as when the newest checkpoint is damaged
-            diary->synced = max_i64(0, diary->synced - draw(&counter, 0, 25));
+            job_record->synced = max_i64(0, job_record->synced - draw(&counter, 0, 25));
         const pid_t child = fork();
         if (!child) {
             changes_to_live = changes;
-            _exit(!run_job(run, diary, job, on_bucket, (uint64_t)job << 32));
+            _exit(!run_job(run, job_record, job, on_bucket, (uint64_t)job << 32));
         }
         int status;
         assert_int_equal(waitpid(child, &status, 0), child);
         CHECK(status == 0 || status == SIGKILL, "job %d ended with %d", job, status);
         kills += status != 0;
-        assert_losses(history_losses("run"), diary, !status);
-        assert_losses(shown_series("run", "loss/loss", ON_SESSION_START), diary, !status);
-        assert_losses(shown_series("run", "loss/loss", ON_EARLIER_STEP), diary, !status);
-        if (!status && diary->synced)
-            assert_losses(read_metric("run", "loss"), diary, true);
+        assert_losses(history_losses("run"), job_record, !status);
+        assert_losses(shown_series("run", "loss/loss", ON_SESSION_START), job_record, !status);
+        assert_losses(shown_series("run", "loss/loss", ON_EARLIER_STEP), job_record, !status);
+        if (!status && job_record->synced)
+            assert_losses(read_metric("run", "loss"), job_record, true);
     }
     assert_in_range(kills, JOBS / 2, JOBS - 10);
-    assert_true(diary->synced > 100);
-    munmap(diary, sizeof *diary);
+    assert_true(job_record->synced > 100);
+    munmap(job_record, sizeof *job_record);
     close_run(run);
 }
 
@@ -181,7 +183,7 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
     bucket_fails = true;
     bucket_hangs = false;
     Error problem;
-    assert_false(metrics_logger_sync(&run->book, &problem));
+    assert_false(metrics_logger_sync(&run->logger, &problem));
     assert_contains(problem.message, strerror(EIO));
     for (int step = 21; step <= 30; step++)
         add_step(run, step, step);
@@ -191,7 +193,7 @@ static void a_bucket_that_hangs_or_fails_holds_up_only_a_checkpoint(void **state
     for (const double start = monotonic_seconds(); history_losses("run").count < 30; usleep(999))
         CHECK(monotonic_seconds() - start < 120, "the steps never came");
     assert_false(path_exists("run/metrics.jsonl"));
-    assert_ok(metrics_logger_finish(&run->book, &error));
+    assert_ok(metrics_logger_finish(&run->logger, &error));
     assert_int_equal(read_metric("run", "loss").count, 30);
     const Series shown = shown_series("run", "loss/loss", ON_SESSION_START);
     assert_int_equal(shown.count, 30);
@@ -204,13 +206,13 @@ static void steps_that_wait_are_not_written_once_the_lease_is_lost(void **state)
     assert_ok(run->lease = lease_take((LeaseRequest){"lease", 2}, &error));
     assert_ok(open_book(run, true, 0, &error));
     add_step(run, 1, 1);
-    assert_ok(metrics_logger_sync(&run->book, &error));
+    assert_ok(metrics_logger_sync(&run->logger, &error));
     add_step(run, 2, 2);
     assert_int_equal(rename("lease", "away"), 0);
     Error problem;
     while (lease_check(run->lease, &problem))
         usleep(999);
-    assert_false(metrics_logger_finish(&run->book, &problem));
+    assert_false(metrics_logger_finish(&run->logger, &problem));
     assert_contains(problem.message, "lost the lease");
     assert_int_equal(history_losses("run").count, 1);
     assert_int_equal(shown_series("run", "loss/loss", ON_SESSION_START).count, 1);
@@ -296,7 +298,7 @@ static void events_sum_up_the_experts_and_mxfp8(void **state) {
                                         "\"b\":{\"input\":{\"underflow\":0,\"error\":0.25}}}"},
                            .caveats = &(StringList){0}};
     assert_ok(open_book(run, false, 0, &error));
-    metrics_logger_add(&run->book, &m);
+    metrics_logger_add(&run->logger, &m);
     static const NamedLoss EXPECTED[] = {
         {"imbalance/moe_layer_00", 1},       {"imbalance/moe_layer_01", 3},
         {"experts/imbalance_max", 3},        {"experts/imbalance_mean", 2},

@@ -72,7 +72,7 @@ static void a_layout_is_kept_whole_if_the_ranks_allow(void **state) {
 }
 
 // The launcher of a job on a cluster may not see the run that its nodes resume.
-static void write_carried(const char *settings) {
+static void write_node_recipe(const char *settings) {
     const StringList words = split_words(text_of("out=elsewhere %s", settings));
     Recipe recipe;
     assert_ok(recipe_load_to_resume(&recipe, "tiny", &words, 0, NULL, &error));
@@ -81,13 +81,13 @@ static void write_carried(const char *settings) {
 }
 
 static void a_launched_job_keeps_them_too(void **state) {
-    write_carried("train.steps=100000 checkpoint.keep=0 optimizer.weight_decay=0.5");
+    write_node_recipe("train.steps=100000 checkpoint.keep=0 optimizer.weight_decay=0.5");
     store_recipe("job.yaml", "");
-    write_carried("");
+    write_node_recipe("");
     assert_string_equal(resumed("job.yaml", "", 1, "train.steps"), "100000");
     assert_string_equal(resumed("job.yaml", "", 1, "checkpoint.keep"), "0");
     assert_string_equal(resumed("job.yaml", "", 1, "optimizer.weight_decay"), "0.5");
-    write_carried("train.steps=1500");
+    write_node_recipe("train.steps=1500");
     assert_string_equal(resumed("job.yaml", "", 1, "train.steps"), "1500");
 }
 
