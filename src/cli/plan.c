@@ -70,7 +70,7 @@ static const Setting *find_growing_setting(const char *key, Error *error) {
 // From the value that the recipe has, or would have, which is one that divides.
 static Bounds bounds_of(const Setting *s, Recipe recipe) {
     recipe.train.global_batch = global_batch_size(&recipe.engine, recipe_data_ranks(&recipe));
-    return (Bounds){(int64_t)s->least, (int64_t)fmin(s->most, 0x1p40),
+    return (Bounds){(int64_t)s->min, (int64_t)fmin(s->max, 0x1p40),
                     *(const int64_t *)((const char *)&recipe + s->offset)};
 }
 

@@ -97,7 +97,7 @@ static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry
             char key[80];
             snprintf(key, sizeof key, "%s%s.%s", SECONDS, op_name((Op)op), TERM_NAMES[term]);
             if (strcasecmp(key, entry->key) == 0)
-                return setting_assign(&(Setting){key, SETTING_REAL, .fallback = "", .most = 1},
+                return setting_assign(&(Setting){key, SETTING_REAL, .fallback = "", .max = 1},
                                       &hardware->seconds.of[op][term], entry, error);
         }
     }
