@@ -12,6 +12,13 @@ void error_set(Error *error, ErrorKind kind, const char *format, ...) {
     vsnprintf(error->message, sizeof error->message, format, arguments);
     va_end(arguments);
     error->kind = kind;
+    error->errno_value = 0;
+}
+
+void error_set_errno(Error *error, ErrorKind kind, const char *action, const char *path,
+                     int cause) {
+    error_set(error, kind, "cannot %s %s: %s", action, path, strerror(cause));
+    error->errno_value = cause;
 }
 
 void error_prefix(Error *error, const char *format, ...) {
@@ -22,6 +29,7 @@ void error_prefix(Error *error, const char *format, ...) {
     vsnprintf(context, sizeof context, format, arguments);
     va_end(arguments);
     error_set(error, cause.kind, "%s: %s", context, cause.message);
+    error->errno_value = cause.errno_value;
 }
 
 void problems_add(Error *all, const Error *problem) {

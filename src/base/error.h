@@ -11,9 +11,13 @@ typedef enum { ERROR_NONE, ERROR_INPUT, ERROR_RUN } ErrorKind;
 typedef struct {
     ErrorKind kind;
     char message[2048];
+    int errno_value; // set by error_set_errno(); otherwise 0
 } Error;
 
 void error_set(Error *error, ErrorKind kind, const char *format, ...) PRINTF_LIKE(3);
+
+// For a failed system call. The message is "cannot ACTION PATH: " and the description of `cause`.
+void error_set_errno(Error *error, ErrorKind kind, const char *action, const char *path, int cause);
 
 // Puts "CONTEXT: " before the message.
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);

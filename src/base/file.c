@@ -107,6 +107,11 @@ bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size
     return true;
 }
 
+static bool fail_to_write(const char *path, Error *error) {
+    error_set_errno(error, ERROR_RUN, "write", path, errno);
+    return false;
+}
+
 bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
                    Error *error) {
     for (int64_t done = 0; done < size;) {
@@ -115,7 +120,7 @@ bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64
         if (count >= 0)
             done += count;
         else if (errno != EINTR)
-            return fail_run(error, "cannot write %s: %s", path, strerror(errno));
+            return fail_to_write(path, error);
     }
     return true;
 }
@@ -151,7 +156,7 @@ static void sync_parent(const char *path) {
 static bool create(AtomicFile *file, const char *name, int flags, Error *error) {
     file->fd = open(name, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
     if (file->fd < 0)
-        error_set(error, kind_of(errno), "cannot write %s: %s", file->path, strerror(errno));
+        error_set_errno(error, kind_of(errno), "write", file->path, errno);
     return file->fd >= 0;
 }
 
@@ -177,13 +182,12 @@ bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error)
 bool atomic_file_finish(AtomicFile *file, Error *error) {
     const int result = close(file->fd);
     file->fd = -1;
-    return result == 0 || fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
+    return result == 0 || fail_to_write(file->path, error);
 }
 
 bool atomic_file_store(AtomicFile *file, Error *error) {
-    return fsync(file->fd) == 0
-               ? atomic_file_finish(file, error)
-               : fail_run(error, "cannot write %s: %s", file->path, strerror(errno));
+    return fsync(file->fd) == 0 ? atomic_file_finish(file, error)
+                                : fail_to_write(file->path, error);
 }
 
 static bool copy_file(const char *from, const char *to, Error *error) {
@@ -225,7 +229,7 @@ bool file_move(const char *from, const char *to, Error *error) {
     const int cause = errno;
     if (cause == ENOSYS || cause == EOPNOTSUPP)
         return copy_file(from, to, error);
-    error_set(error, ERROR_RUN, "cannot write %s: %s", to, strerror(cause));
+    error_set_errno(error, ERROR_RUN, "write", to, cause);
     errno = cause;
     return false;
 }
@@ -311,9 +315,11 @@ bool folder_create(const char *path, Error *error) {
             const int cause = errno;
             // Another host may have made it just after this one was told that there was none.
             ok = path_is_folder(prefix) || (path_appears(prefix) && path_is_folder(prefix));
-            if (!ok)
-                error_set(error, kind_of(cause), "cannot create the folder %s: %s", prefix,
-                          cause == EEXIST ? "a file has that name" : strerror(cause));
+            if (!ok && cause == EEXIST)
+                error_set(error, ERROR_INPUT, "cannot create the folder %s: a file has that name",
+                          prefix);
+            else if (!ok)
+                error_set_errno(error, kind_of(cause), "create the folder", prefix, cause);
         }
         *slash = '/';
     }

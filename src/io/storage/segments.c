@@ -42,6 +42,8 @@ static const char *after_number(const char *text, const char *before, int64_t *n
 }
 
 char *segment_path(const Segments *segments, const Segment *segment) {
+    if (segments->path_of)
+        return segments->path_of(segments, segment);
     const LogFormat *format = segments->format;
     return string_format("%s/%sv%d.%010lld.steps-%012lld-%012lld%s", segments->folder,
                          format->prefix, VERSION, (long long)segment->serial,
@@ -197,7 +199,9 @@ static bool output_copy(SegmentOutput *output, SegmentReader reader, Error *erro
 static bool output_open(SegmentOutput *output, const Segments *segments, const char *path,
                         Error *error) {
     *output = (SegmentOutput){segments->lease};
-    return lease_check(output->lease, error) && atomic_file_open(&output->file, path, error);
+    return lease_check(output->lease, error) &&
+           (segments->path_of ? atomic_file_open_in_place : atomic_file_open)(&output->file, path,
+                                                                              error);
 }
 
 // Commits it if all is well so far. A writer that stalls after the check cannot rename a segment
@@ -213,8 +217,9 @@ static bool output_close(SegmentOutput *output, bool ok, Error *error) {
 // TensorBoard reads any file with "tfevents" in its name, so the unfinished one has none of it.
 static bool begin_segment(SegmentOutput *output, const Segments *segments, const Segment *segment,
                           Error *error) {
-    char *name =
-        string_format("%s/" UNFINISHED "%lld", segments->folder, (long long)segment->serial);
+    char *name = segments->path_of ? segment_path(segments, segment)
+                                   : string_format("%s/" UNFINISHED "%lld", segments->folder,
+                                                   (long long)segment->serial);
     const bool ok = output_open(output, segments, name, error);
     free(name);
     free(output->file.path);

@@ -44,13 +44,16 @@ static inline int64_t segment_end(const Segment *segment) {
     return min_i64(segment->last, segment->replaced_from - 1);
 }
 
-typedef struct {
+typedef struct Segments {
     const LogFormat *format;
     char *folder;
     Segment *items; // by serial
     size_t count;
     int64_t next_serial;
     Lease *lease; // if a writer sets this, nothing is added or removed once it is lost
+    // Optional, for a log that shares its folder with others and is never listed. It names each
+    // file, and the file is written under that name from the start. The caller frees the path.
+    char *(*path_of)(const struct Segments *segments, const Segment *segment);
 } Segments;
 
 // A folder that does not exist has none. Free them whether or not this succeeds.
