@@ -1,4 +1,4 @@
-// What this program was built from.
+// The version and the Git commit that this program was built from.
 #pragma once
 
 const char *build_version(void);

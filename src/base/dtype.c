@@ -37,7 +37,7 @@ static inline uint32_t magnitude_of(uint32_t code, FloatFormat format) {
     return code & ((1U << (format.bits - 1)) - 1);
 }
 
-// Of a finite code. No step is a subnormal float, which a thread may be set to flush.
+// Decodes a finite value. No intermediate is subnormal, since a thread may flush those to zero.
 static inline float decode(uint32_t code, FloatFormat format) {
     const uint32_t magnitude = magnitude_of(code, format), rebias = (127 - format.bias) << 23;
     const float normal = f32_from_bits((magnitude << (23 - format.mantissa_bits)) + rebias);
@@ -46,11 +46,11 @@ static inline float decode(uint32_t code, FloatFormat format) {
     return f32_from_bits(f32_bits(value) | code >> (format.bits - 1) << 31);
 }
 
-// Magnitudes past the code `most` become that.
+// Magnitudes above `max_code` saturate to it.
 static inline uint32_t encode(float value, FloatFormat format, uint32_t max_code, uint32_t nan) {
     const uint32_t dropped = (uint32_t)(23 - format.mantissa_bits), bits = f32_bits(fabsf(value)),
                    rebias = (127 - format.bias) << 23, min_normal = rebias + (1U << 23);
-    // Adding a number whose last bit is worth one subnormal step rounds to that step.
+    // Adding a number whose ULP equals the format's subnormal spacing rounds to that spacing.
     const uint32_t magic = min_normal + (dropped << 23),
                    subnormal = f32_bits(fabsf(value) + f32_from_bits(magic)) - magic,
                    normal = (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >>
@@ -76,7 +76,7 @@ bool dtype_widens_to_f32(Dtype dtype) {
     return dtype == DTYPE_F32 || dtype == DTYPE_BF16 || dtype == DTYPE_F16 || dtype == DTYPE_E4M3;
 }
 
-// Elements pass through a copy of this many, so that the loops over them are vectorised.
+// Elements are converted through a separate block of this size, so that the loops vectorize.
 enum { BLOCK = 1024 };
 
 typedef union {
@@ -87,7 +87,7 @@ typedef union {
 void widen_to_f32(float *buffer, Dtype dtype, int64_t count) {
     REQUIRE(dtype_widens_to_f32(dtype));
     const int64_t size = dtype_size(dtype);
-    // Backwards: each run of floats lands past the codes that are still unread.
+    // Go backwards, so that each block of floats lands past the elements that are still unread.
     for (int64_t end = count; dtype != DTYPE_F32 && end > 0; end -= BLOCK) {
         const int64_t length = min_i64(end, BLOCK);
         float *values = buffer + end - length;

@@ -39,7 +39,7 @@ ANYWHERE int64_t dtype_size(Dtype dtype) {
     }
 }
 
-// Names are those of safetensors.
+// The names are those of the safetensors format.
 const char *dtype_name(Dtype dtype);
 bool dtype_from_name(const char *name, Dtype *dtype);
 
@@ -59,7 +59,8 @@ ANYWHERE float bf16_to_f32(uint16_t value) {
     return f32_from_bits((uint32_t)value << 16);
 }
 
-// Rounds to nearest, ties to even. A NaN stays a NaN, though its payload might carry into the sign.
+// Rounds to nearest, ties to even. A NaN is handled apart, since rounding could carry its payload
+// into the sign bit.
 ANYWHERE uint16_t bf16_from_f32(float value) {
     const uint32_t bits = f32_bits(value);
     if (value != value)
@@ -71,8 +72,9 @@ enum { E4M3_LARGEST = 448 };
 
 bool dtype_widens_to_f32(Dtype dtype);
 
-// Turns `count` elements at the start of `buffer` into floats, in place.
+// Converts `count` elements at the start of `buffer` to floats, in place.
 void widen_to_f32(float *buffer, Dtype dtype, int64_t count);
 
-// The reverse, to the nearest with ties to even. E4M3, which has no infinity, saturates.
+// Converts floats in place, rounding to nearest with ties to even. E4M3 has no infinity, so it
+// saturates.
 void narrow_from_f32(float *buffer, Dtype dtype, int64_t count);

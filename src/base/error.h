@@ -1,5 +1,5 @@
-// Bad input or a failed run comes back as an Error. A bug aborts, and a lack of memory ends the
-// process at once.
+// Error handling, and notes to the user. Bad input or a failed run returns an Error. A bug aborts,
+// and running out of memory ends the process at once.
 #pragma once
 
 #include <stdbool.h>
@@ -22,41 +22,43 @@ void error_set_errno(Error *error, ErrorKind kind, const char *action, const cha
 // Puts "CONTEXT: " before the message.
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
-// Each is false, so that a function fails with `return fail_input(error, ...)`.
+// Each macro evaluates to false, so a function can fail with `return fail_input(error, ...)`.
 #define fail_input(error, ...) (error_set(error, ERROR_INPUT, __VA_ARGS__), false)
 #define fail_run(error, ...) (error_set(error, ERROR_RUN, __VA_ARGS__), false)
 #define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
 
-// `all` starts as zeros, and has a kind once it has a problem. Each further one gets a line.
+// These collect several problems into one error, a line for each, so that the user can fix them all
+// at once. `all` starts as zeros, and its kind is set once it holds a problem.
 void problems_add(Error *all, const Error *problem);
 void problems_add_input(Error *all, const char *format, ...) PRINTF_LIKE(2);
 
-// False, with them in `error`, if there are any.
+// Returns false, and copies the problems to `error`, if there are any.
 bool problems_check(const Error *all, Error *error);
 
 __attribute__((noreturn)) void invariant_broken(const char *condition, const char *file, int line);
 
-// For a failed allocation. It calls the program's handler, which must end the process without
-// allocating, and aborts if there is none.
+// Called when an allocation fails. It calls the program's handler, which must end the process
+// without allocating. It aborts if there is no handler.
 __attribute__((noreturn)) void memory_ran_out(void);
 void set_memory_handler(void (*handler)(void));
 
-// Checked in every build. If errno is ENOMEM, a failure counts as memory_ran_out().
+// An assertion that is checked in every build. If it fails with errno at ENOMEM, that counts as
+// memory_ran_out().
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : invariant_broken(#condition, __FILE__, __LINE__))
 
 #ifndef __cplusplus // which has no C atomics
 #include <stdatomic.h>
 
-// Where library code sends what the user should know but need not stop for. NULL discards it.
+// Receives the library's warnings and progress messages. A NULL Notes discards them.
 typedef struct {
     void (*write)(void *context, const char *message);
     void *context;
-    atomic_llong *on_progress; // optional: the sign of life that a job's watch looks for
+    atomic_llong *on_progress; // optional: the progress counter that the watchdog reads
 } Notes;
 
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);
 
-// From a long wait or task that has a time limit of its own, so that it is not taken for a stall.
+// Tells the watchdog that a long wait or task is not a stall. The task needs its own time limit.
 void note_alive(const Notes *notes);
 #endif

@@ -20,7 +20,7 @@ static ErrorKind kind_of(int cause) {
     return is_storage_fault(cause) ? ERROR_RUN : ERROR_INPUT;
 }
 
-// Returns 0, or the cause of the failure.
+// Returns 0, or an errno.
 static int open_with_status(const char *path, int *fd, struct stat *status) {
     Backoff backoff = STORAGE_BACKOFF;
     for (bool is_first = true;; is_first = false) {
@@ -168,7 +168,7 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
     file->path = string_copy(path);
     file->partial_path = string_format("%s" PARTIAL_SUFFIX, path);
     if (path_exists(file->partial_path) && path_is_on_bucket(path))
-        unlink(file->partial_path); // an object cannot be cut short
+        unlink(file->partial_path); // an object in a bucket cannot be truncated
     return create(file, file->partial_path, O_TRUNC, error);
 }
 
@@ -200,7 +200,8 @@ static bool copy_file(const char *from, const char *to, Error *error) {
         return false;
     char *buffer = allocate(COPY_BYTES, 1);
     AtomicFile copy = {.fd = -1};
-    // The first part is read before the old file goes, so that a small one is missing only briefly.
+    // The first block is read before the old file is removed, so a small file is missing only
+    // briefly.
     bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
               (unlink(to) == 0 || errno == ENOENT ||
                fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
@@ -313,7 +314,7 @@ bool folder_create(const char *path, Error *error) {
             sync_parent(prefix);
         } else {
             const int cause = errno;
-            // Another host may have made it just after this one was told that there was none.
+            // Another host may have created the folder just after this host cached it as missing.
             ok = path_is_folder(prefix) || (path_appears(prefix) && path_is_folder(prefix));
             if (!ok && cause == EEXIST)
                 error_set(error, ERROR_INPUT, "cannot create the folder %s: a file has that name",

@@ -1,4 +1,5 @@
-// Files and folders, with errors that name the path.
+// Reading and writing files and folders, safely on disks and buckets, with errors that name the
+// path.
 #pragma once
 
 #include "base/path.h"
@@ -6,7 +7,7 @@
 // Opens a regular file that is not empty. Returns its descriptor, or -1.
 int file_open_input(const char *path, int64_t *size, Error *error);
 
-// The whole file, with a NUL after it, or NULL.
+// Returns the whole file followed by a NUL, or NULL on failure.
 char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *error);
 
 // Reads a text file through text_from_bytes(). Returns NULL on failure.
@@ -23,8 +24,8 @@ bool file_checksum(int fd, const char *path, int64_t at, int64_t size, uint64_t 
 
 #define PARTIAL_SUFFIX ".partial"
 
-// A file that appears whole or not at all, even across a power cut. Until then its name has that
-// suffix.
+// A file that appears complete or not at all, even after a power cut. Until it is committed, its
+// name ends in PARTIAL_SUFFIX.
 typedef struct {
     int fd;
     char *path, *partial_path;
@@ -32,16 +33,16 @@ typedef struct {
 
 bool atomic_file_open(AtomicFile *file, const char *path, Error *error);
 bool atomic_file_commit(AtomicFile *file, Error *error);
-void atomic_file_close(AtomicFile *file); // discards it unless committed
+void atomic_file_close(AtomicFile *file); // discards the file unless it was committed
 
-// For a file that counts only once another says so. If it is new it is written under its own name,
-// where a failure or a kill may leave a part of it.
+// For a file that is not trusted until a manifest lists it. A new file is written under its final
+// name, so a failure or a kill may leave it incomplete.
 bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error);
 
-// Ends the writing, so that the file can be read, but does not commit it.
+// Closes the descriptor, so that the file can be read, but does not commit it.
 bool atomic_file_finish(AtomicFile *file, Error *error);
 
-// The same, and durably, so that all that is left for the commit is a rename.
+// Like atomic_file_finish(), but syncs first, so that the commit is only a rename.
 bool atomic_file_store(AtomicFile *file, Error *error);
 
 // Writes a new file under its final name, without syncing it.
@@ -53,20 +54,19 @@ bool file_replace(const char *path, const char *text, Error *error);
 // Renames a file, or copies and removes it where the mount has no renames.
 bool file_move(const char *from, const char *to, Error *error);
 
-// Makes `to` a reflink of `from`: a copy that shares its blocks until either is written. False if
-// the file system cannot.
+// Makes `to` a reflink, which is a copy-on-write clone, of `from`. Returns false if the file system
+// cannot.
 bool file_reflink(const char *from, const char *to);
 
-// The bytes that this user may still write on the disk that has `path`; INT64_MAX if it does not
-// say.
+// The bytes that this user may still write on the disk that holds `path`, or INT64_MAX if unknown.
 int64_t disk_free_bytes(const char *path);
 
 bool file_remove(const char *folder, const char *name, Error *error); // it need not exist
 
-// It need not exist. Links are removed, not followed.
+// Removes a folder and all that it holds, if it exists. Links are removed, not followed.
 void tree_remove(const char *folder, const char *name);
 
 bool folder_create(const char *path, Error *error); // with its parents
 
-// Names in byte order, without those that start with a dot.
+// Lists the names in byte order, without those that start with a dot.
 bool folder_list(const char *path, StringList *names, Error *error);

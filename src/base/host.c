@@ -29,7 +29,7 @@ static char *line_after(const char *path, const char *label) {
     return rest;
 }
 
-// A limit from a control file. "max", -1 and a missing file all mean none, which is infinity.
+// Reads a limit from a control file. "max", -1 and a missing file all give infinity.
 static double read_limit(const char *folder, const char *name, const char *label) {
     char *path = string_format("%s/%s", folder, name), *text = line_after(path, label);
     const double limit = text ? strtod(text, NULL) : 0;
@@ -43,7 +43,7 @@ static double memory_limit(const char *group) {
                 read_limit(group, "memory.limit_in_bytes", ""));
 }
 
-// Version 2 has "QUOTA PERIOD" in one file; version 1 has a file for each.
+// cgroup v2 has "QUOTA PERIOD" in one file; v1 has a file for each.
 static double core_limit(const char *group) {
     const double quota =
         fmin(read_limit(group, "cpu.max", ""), read_limit(group, "cpu.cfs_quota_us", ""));
@@ -52,7 +52,7 @@ static double core_limit(const char *group) {
     return isinf(period) ? INFINITY : quota / period;
 }
 
-// The tightest limit on this process's group and its ancestors in one hierarchy.
+// The tightest limit on this process's cgroup and its ancestors in one hierarchy.
 static double hierarchy_limit(const char *mount, const char *label, double (*limit)(const char *)) {
     char *relative = line_after("/proc/self/cgroup", label);
     char *group = string_format("%s%s", mount, relative ? relative : "");
@@ -69,7 +69,7 @@ static double hierarchy_limit(const char *mount, const char *label, double (*lim
 HostName host_name(void) {
     HostName name = {0};
     gethostname(name.text, sizeof name.text - 1);
-    for (char *c = name.text; *c; c++) { // it goes into messages and JSON
+    for (char *c = name.text; *c; c++) { // the name goes into messages and JSON
         if (*c < ' ' || *c > '~')
             *c = '?';
     }
@@ -82,7 +82,7 @@ uint64_t host_affinity(void) {
 }
 
 int host_cores(void) {
-    // The affinity mask, as it was before OMP_PROC_BIND may have tied this thread to one core.
+    // OpenMP counts the original affinity mask, before OMP_PROC_BIND binds this thread to a core.
     double cores = omp_get_num_procs();
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup", "0::", core_limit));
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup/cpu", ":cpu,cpuacct:", core_limit));
@@ -113,8 +113,8 @@ int64_t host_page_faults(void) {
     return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
 }
 
-// The file has the nanoseconds on a core, and then those in its queue. Steps call this, so it does
-// without stdio, which allocates.
+// The file has the nanoseconds spent running, and then those spent in the run queue. Training steps
+// call this and must not allocate, so it avoids stdio.
 double thread_waited_seconds(void) {
     char text[80] = "";
     const int fd = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);

@@ -1,4 +1,4 @@
-// What this process may use of the machine.
+// The cores, memory and clocks that this process can use on its host.
 #pragma once
 
 #include <stdint.h>
@@ -19,20 +19,20 @@ uint64_t host_affinity(void);
 // Cores allowed by the affinity mask and by cgroup quotas.
 int host_cores(void);
 
-// Bytes that can be taken now without swapping, or a cgroup's whole limit if that is less.
+// The bytes that can be allocated now without swapping, or the cgroup's limit if that is less.
 int64_t host_available_memory(void);
 
 // A hardware thread's share of its L2 cache.
 int64_t host_cache_bytes(void);
 
-// Of this process so far.
+// The page faults of this process so far.
 int64_t host_page_faults(void);
 
-// How long the calling thread has been ready to run and had no core, or 0 if the kernel does not
-// say.
+// The time that the calling thread has spent in the run queue, or 0 if the kernel does not report
+// it.
 double thread_waited_seconds(void);
 
 double monotonic_seconds(void);
 
-// In UTC, as ISO 8601 has it.
+// The time in UTC, in ISO 8601 format.
 ShortText date_now(void);

@@ -1,4 +1,4 @@
-// What Moxie adds to Jansson.
+// Helpers for the Jansson JSON library: size limits, and errors that name the file.
 #pragma once
 
 #include <jansson.h>
@@ -10,8 +10,8 @@
 // over the heap. It reports other failures as invalid JSON.
 void json_check_allocations(void);
 
-// A value takes up to 70 times its text once parsed. So a kind of file that may have `size_limit`
-// bytes may have a sixteenth as many values, and they are counted first.
+// A parsed value takes up to 70 times the memory of its text. So this counts the values before
+// parsing, and allows one for every 16 bytes of `size_limit`.
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error);
 
 // These return a new reference to a JSON object, or NULL. `name` is for messages.
@@ -20,8 +20,8 @@ json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
 
 void json_put_integer(json_t *object, const char *key, int64_t value);
 
-// A new array. The strings must be UTF-8.
+// Returns a new array. The strings must be UTF-8.
 json_t *json_from_strings(const StringList *strings);
 
-// A new string, with U+FFFD for each byte that is no part of a UTF-8 character.
+// Returns a new string, with U+FFFD in place of each byte that is not valid UTF-8.
 json_t *json_from_bytes(const char *bytes, size_t size);

@@ -77,11 +77,11 @@ char *path_beside(const char *file, const char *name) {
                          name);
 }
 
-// gcsfuse remembers a missing name for 5 s, and its older versions for 60.
+// gcsfuse caches a missing name for 5 s, and its older versions for 60 s.
 static const double MAX_STALE_SECONDS = 70;
 
-// GKE's driver and Mountpoint for S3 give no type but "fuse". To take some other file system for a
-// bucket costs a little time, while the opposite mistake can cost a run.
+// GKE's driver and Mountpoint for S3 report only the type "fuse", so that type counts as a bucket.
+// Mistaking a disk for a bucket costs a little time, but the opposite mistake can lose a run.
 static bool is_bucket(const struct mntent *mount) {
     static const char *const DRIVERS[] = {"gcsfuse",  "s3fs",   "mountpoint-s3", "rclone",
                                           "blobfuse", "goofys", "geesefs"};
@@ -112,7 +112,7 @@ static bool mount_is_bucket(const char *path) {
     return found;
 }
 
-// NULL at the top. The caller frees it.
+// Returns NULL for the root. The caller frees the result.
 static char *parent_of(const char *path) {
     char *copy = string_copy(path);
     const char *parent = dirname(copy);
@@ -199,8 +199,8 @@ static bool is_listed(const char *path, bool *listed, Error *error) {
            fail_run(error, "cannot look for %s: %s", path, strerror(cause));
 }
 
-// Its folder can be seen. A name that is listed but cannot be opened is in this host's cache of
-// missing ones.
+// The parent folder must be visible. A name that is listed but cannot be opened is in this host's
+// negative cache, so this waits for that entry to expire.
 static bool await_listed(const char *path, bool *exists, Error *error) {
     const double end = monotonic_seconds() + MAX_STALE_SECONDS;
     for (Backoff backoff = STORAGE_BACKOFF; is_listed(path, exists, error);) {
@@ -217,7 +217,7 @@ static bool await_listed(const char *path, bool *exists, Error *error) {
     return false;
 }
 
-// Waits for each missing part of the path in turn, from the top.
+// Waits for each missing component of the path in turn, from the root down.
 bool path_find(const char *path, bool *exists, Error *error) {
     bool ok = look_up(path, exists, error);
     if (!ok || *exists || !path_is_on_bucket(path))

@@ -13,35 +13,36 @@ bool path_is_folder(const char *path);
 bool path_is_file(const char *path); // anything but a folder
 bool folder_has(const char *folder, const char *name);
 
-// The absolute path with links resolved, or made absolute as it is if it does not exist. A leading
-// "~/" is the home folder, since shells leave it alone in `key=~/file`.
+// Returns the absolute path, with links resolved if it exists. A leading "~/" is the home folder,
+// since shells do not expand it in `key=~/file`.
 char *path_absolute(const char *path);
 
-// A model's or a dataset's file is read with those beside it, and in the hub's cache it is a link
-// that leads away from them. So of a file, only the folder is resolved.
+// Like path_absolute(), but a link to a file is not followed. A model's or dataset's file is read
+// together with the files beside it, and in the hub's cache its link leads away from them.
 char *path_among_neighbours(const char *path);
 
 const char *last_component(const char *path);
 
-// `name` as seen from the folder that holds `file`. The caller frees it.
+// Resolves `name` relative to the folder that holds `file`. The caller frees the result.
 char *path_beside(const char *file, const char *name);
 
-// By the type of the mount that has the path, which need not exist yet.
+// Decides by the type of the mount that holds the path, which need not exist yet.
 bool path_is_on_bucket(const char *path);
 
-// Whether an errno tells of the storage rather than of the file.
+// Whether an errno means that the storage failed, and says nothing about the file.
 bool is_storage_fault(int cause);
 
-// After a failure on a bucket that may pass, this waits, longer each time, and says to try again.
-// `backoff` starts as STORAGE_BACKOFF. It leaves errno as it was.
+// After a transient failure on a bucket, waits and returns true if the call should be retried.
+// `backoff` starts as STORAGE_BACKOFF. errno is preserved.
 bool bucket_retries(const char *path, int cause, Backoff *backoff);
 
-// path_exists() for what another host may just have made. It fails if the storage cannot tell.
+// Like path_exists(), but also finds a path that another host has just created. It fails if the
+// storage cannot answer.
 bool path_find(const char *path, bool *exists, Error *error);
-bool path_appears(const char *path); // false if it fails
+bool path_appears(const char *path); // the same, but a failure counts as absent
 
-// The same by listing its folder, so that a stale "yes" is not believed either.
+// Like path_find(), but lists the parent folder, so that a cached "exists" is not trusted either.
 bool path_find_listed(const char *path, bool *exists, Error *error);
 
-// A folder's names, in any order. Returns 0, or an errno.
+// Lists a folder's names, in any order. Returns 0, or an errno.
 int folder_read(const char *path, bool with_hidden, StringList *names);

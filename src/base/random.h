@@ -1,5 +1,5 @@
-// Counter-based random numbers: a value depends on its key and index alone. There is no state to
-// save, and any thread or rank can make any part of a stream.
+// Counter-based random numbers: a value depends only on its key and index. There is no state to
+// save, and any thread or rank can generate any part of a stream.
 #pragma once
 
 #include <math.h>
@@ -7,7 +7,7 @@
 
 #include "base/dtype.h"
 
-// The SplitMix64 finaliser.
+// The SplitMix64 finalizer.
 ANYWHERE uint64_t random_mix(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
     x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;
@@ -30,12 +30,12 @@ static inline uint64_t random_key(uint64_t seed, const char *name) {
 #define RANDOM_MIX_32(x) \
     ((x) ^= (x) >> 16, (x) *= 0x7FEB352DU, (x) ^= (x) >> 15, (x) *= 0x846CA68BU, (x) ^= (x) >> 16)
 
-// The Box-Muller transform of 24-bit numbers. It has its own series, which are plain arithmetic
-// with no branch: they give the same bits everywhere, and a loop over them vectorises.
+// The Box-Muller transform of two 24-bit numbers. The logarithm and cosine are branch-free series,
+// so they give the same bits on every platform and vectorize.
 ANYWHERE float box_muller(int32_t radial, int32_t angle) {
     // log(m * 2^n) with m near 1, by the series of 2 atanh((m - 1) / (m + 1))
     const uint32_t bits = f32_bits((float)(radial + 1) * 0x1p-24F);
-    const int32_t n = ((int32_t)bits - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
+    const int32_t n = ((int32_t)bits - 0x3F3504F3) >> 23; // the constant is the bits of sqrt(1/2)
     const float m = f32_from_bits(bits - ((uint32_t)n << 23)), z = (m - 1) / (m + 1), zz = z * z;
     const float logarithm =
         (float)n * 0.693147181F + z * (((zz * (2.0F / 7) + 2.0F / 5) * zz + 2.0F / 3) * zz + 2);
@@ -55,7 +55,7 @@ ANYWHERE int32_t turn_bits(uint64_t bits) {
     return (int32_t)(bits & 0xFFFFFF);
 }
 
-// N(0, 1)
+// A sample of the standard normal distribution.
 ANYWHERE float random_normal(uint64_t key, uint64_t index) {
     const uint64_t bits = random_bits(key, index);
     return box_muller(radial_bits(bits), turn_bits(bits));

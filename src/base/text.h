@@ -1,4 +1,4 @@
-// Text as people save and type it, and numbers as they like to read them.
+// String helpers, and the parsing and formatting of numbers with units.
 #pragma once
 
 #include <stdint.h>
@@ -13,7 +13,7 @@ const char *past_byte_order_mark(const char *text);
 
 bool text_is_utf8(const char *text);
 
-bool text_is_among(const char *text, const char *const *words); // which end with NULL
+bool text_is_among(const char *text, const char *const *words); // the list ends with NULL
 bool starts_with(const char *text, const char *start);
 bool ends_with(const char *text, const char *end);
 bool starts_with_any_case(const char *text, const char *start);
@@ -22,8 +22,8 @@ bool starts_with_any_case(const char *text, const char *start);
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);
 
-// The same with a unit after it, in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or
-// 80GB for bytes. A bare G is 2^30.
+// These also accept a unit in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or 80GB for
+// bytes. For bytes, a bare G is 2^30.
 bool text_to_count(const char *text, int64_t *value);
 bool text_to_bytes(const char *text, int64_t *value);
 

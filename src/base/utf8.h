@@ -1,4 +1,4 @@
-// Reading UTF-8.
+// Decodes and validates UTF-8.
 #pragma once
 
 #include <stdbool.h>

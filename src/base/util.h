@@ -41,7 +41,7 @@ static inline int64_t common_multiple(int64_t a, int64_t b) {
     return multiple;
 }
 
-// Consecutive rows, columns, tokens or the like.
+// A range of consecutive rows, columns, tokens or other items.
 typedef struct {
     int64_t first, count;
 } Range;
@@ -54,28 +54,30 @@ static inline bool range_has(Range s, int64_t item) {
     return item >= s.first && item < range_end(s);
 }
 
-// Empty if they do not meet.
+// The intersection of two ranges, which may be empty.
 static inline Range range_overlap(Range a, Range b) {
     const int64_t first = max_i64(a.first, b.first);
     return (Range){first, max_i64(0, min_i64(range_end(a), range_end(b)) - first)};
 }
 
-// Part `index` of `total` items, cut into `parts` that differ by at most one.
+// Splits `total` items into `parts` ranges whose sizes differ by at most one, and returns range
+// `index`.
 static inline Range share_of(int64_t total, int64_t parts, int64_t index) {
     const int64_t first = total * index / parts;
     return (Range){first, total * (index + 1) / parts - first};
 }
 
-// It sorts them. There must be some.
+// Sorts `values`, which must not be empty.
 double median_of(double *values, size_t count);
 
-// Returns what an allocator gave, or calls memory_ran_out() if that is NULL.
+// Returns an allocator's result, or calls memory_ran_out() if that is NULL.
 void *allocated(void *memory) __attribute__((returns_nonnull));
 
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
-// Room for one more of an array that only this has grown. It doubles at each power of two.
+// Makes space for one more item in an array of `count`. Only this function may have allocated the
+// array: it doubles the capacity whenever `count` is a power of two.
 void *grow(void *items, size_t count, size_t size) __attribute__((returns_nonnull));
 char *string_copy(const char *text) __attribute__((returns_nonnull));
 char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));

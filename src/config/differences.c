@@ -29,7 +29,7 @@ static const char *original_value(const char *item) {
     return strstr(item, WAS) + strlen(WAS);
 }
 
-// NULL if the recipe no longer knows it: a resolved recipe has no input-only settings.
+// Returns NULL if the value is unknown, since a resolved recipe has no input-only settings.
 static char *present_value(const Recipe *recipe, const Setting *s) {
     const bool known =
         s && (!(s->flags & INPUT_ONLY) || recipe_source(recipe, s->key) >= SOURCE_MODEL_CONFIG);
@@ -51,7 +51,7 @@ bool differences_mention(const StringList *items, const Setting *setting) {
     return false;
 }
 
-// Without a config the sizes describe a new model, and cut nothing.
+// Without a config the sizes define a new model, so they are not differences from one.
 static bool names_a_model(const Recipe *recipe) {
     return recipe->model_config ? strcasecmp(recipe->model_config, "none") != 0
                                 : recipe->model_weights != NULL;
@@ -75,8 +75,8 @@ static bool has_item(const StringList *items, const char *item) {
     return setting ? differences_mention(items, setting) : string_list_has(items, item);
 }
 
-// The lists of the recipes that it extends come first, since they know the earliest values. An
-// empty list forgets those before it.
+// The lists of the extended recipes come first, since they hold the earliest values. An empty list
+// clears the lists before it.
 static StringList all_listed(const Entries *entries) {
     StringList items = {0};
     for (Source source = SOURCE_MODEL_CONFIG + 1; source <= SOURCE_COMMAND_LINE; source++) {
@@ -108,7 +108,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     *items = kept;
 }
 
-// LoRA has none of them by default, and fine-tuning no balance loss.
+// By default LoRA has none of these losses, and fine-tuning has no balance loss.
 void differences_add_losses_off(StringList *items, const Recipe *r) {
     const struct {
         const char *key;

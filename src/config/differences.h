@@ -1,19 +1,20 @@
-// How a run differs from real training of the model that it names.
+// How a run, such as a proxy, differs from real training of the model that it names.
 #pragma once
 
 #include "config/recipe.h"
 
-// An item of proxy.differences. The caller frees it.
+// Formats an item of proxy.differences, as "KEY was VALUE". The caller frees it.
 char *difference_text(const char *key, const char *original_value);
 
 bool differences_mention(const StringList *items, const Setting *setting);
 
-// For loading: joins the recipes' lists, adds the cuts to the model's config, and drops the items
-// that have been undone.
+// Called when a recipe is loaded. It merges the lists of the recipes that it extends, adds the
+// changes to the model's config, and drops the items whose setting has its original value again.
 void differences_update(Recipe *recipe, const Entries *entries);
 
-// Adds to `items` each loss that the model is trained with and that the recipe turns off.
+// Adds an item for each auxiliary loss that the model normally trains with and the recipe turns
+// off.
 void differences_add_losses_off(StringList *items, const Recipe *recipe);
 
-// Each reason why the run is not train-equivalent. A layout, for one, is no such reason.
+// Lists why the run is not train-equivalent. Settings such as the parallel layout do not count.
 StringList recipe_caveats(const Recipe *recipe);

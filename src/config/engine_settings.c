@@ -53,7 +53,7 @@ bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error
     t->global_batch = global_batch_size(settings, dp_size);
     REQUIRE(t->global_batch % dp_size == 0);
     const int64_t each = t->global_batch / dp_size, stages = settings->parallel.pp;
-    if (!t->micro_batch) { // a pipeline needs many, or its stages mostly wait
+    if (!t->micro_batch) { // a pipeline needs many micro-batches to keep its bubble small
         const int64_t limit = stages > 1 ? each / (MIN_MICRO_BATCHES_PER_STAGE * stages) : each;
         t->micro_batch = max_i64(1, min_i64(limit, DEFAULT_MICRO_BATCH_TOKENS / t->seq_len));
         while (each % t->micro_batch)
@@ -65,13 +65,14 @@ bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error
     if (each % t->micro_batch)
         return fail_input(error,
                           "train.micro_batch (%lld) must divide the %lld sequences that each of "
-                          "%lld data ranks gets; train.micro_batch=%lld does",
+                          "%lld data-parallel ranks gets; train.micro_batch=%lld does",
                           (long long)t->micro_batch, (long long)each, (long long)dp_size,
                           (long long)common_divisor(each, t->micro_batch));
-    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit numbers
+    const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit indices
     if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / settings->model.num_experts_per_tok))
         return fail_input(
-            error, "train.micro_batch x train.seq_len is %lld tokens, too large for one pass",
+            error,
+            "train.micro_batch x train.seq_len is %lld tokens, too large for one micro-batch",
             (long long)tokens);
     return true;
 }

@@ -20,7 +20,7 @@ typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 typedef struct {
     int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped, max_diverged;
     double epochs;   // not above 0 if train.steps gives the length
-    int64_t threads; // 0 for all
+    int64_t threads; // 0 for all cores
     DeviceKind device;
     char *backend;
     Recompute recompute;
@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
     int64_t tp, pp, ep, cp;
-    int64_t vp, domain; // 0 if left open
+    int64_t vp, domain; // 0 if not set
     char *layout;
     Sharding shard;
     DispatchType dispatch;
@@ -54,7 +54,7 @@ typedef struct {
 } LossSettings;
 
 typedef struct {
-    int64_t depth; // 0 if loss.mtp is
+    int64_t depth; // 0 if loss.mtp is 0
 } MtpSettings;
 
 typedef struct {
@@ -62,7 +62,7 @@ typedef struct {
     double warmup_lr;
 } IndexerSettings;
 
-// The groups of matrices. The targets that follow them in LORA_TARGET_CHOICES are matrices' names.
+// The groups of matrices. In LORA_TARGET_CHOICES, the names of single matrices follow them.
 typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_GROUPS } LoraGroup;
 
 #define LORA_TARGET_CHOICES                                                               \
@@ -72,7 +72,7 @@ typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_GROUPS } LoraGroup;
 typedef struct {
     int64_t rank; // 0 without LoRA
     double alpha;
-    IntegerList targets; // places in LORA_TARGET_CHOICES, in that order
+    IntegerList targets; // sorted indices into LORA_TARGET_CHOICES
 } LoraSettings;
 
 typedef struct {
@@ -80,7 +80,7 @@ typedef struct {
     bool head;
 } Mxfp8Settings;
 
-// A macro, so that Recipe can have these as its own fields too.
+// These are a macro so that Recipe can have the same fields directly.
 #define ENGINE_SETTINGS_FIELDS                      \
     Precision precision;                            \
     ModelConfig model;                              \
@@ -99,22 +99,23 @@ typedef struct {
     ENGINE_SETTINGS_FIELDS
 } EngineSettings;
 
-// Dense attention with the indexer idle; dense attention with only the indexer learning; or sparse.
+// The training phases of DeepSeek Sparse Attention (DSA): dense attention with the indexer unused,
+// dense attention with only the indexer trained, and then sparse attention.
 typedef enum { PHASE_DENSE, PHASE_INDEXER_WARMUP, PHASE_SPARSE, PHASE_COUNT } DsaPhase;
 
 DsaPhase dsa_phase_at(const EngineSettings *settings, int64_t step);
 bool dsa_has_phase(const EngineSettings *settings, DsaPhase phase);
-int64_t dsa_first_step(const EngineSettings *settings, DsaPhase phase); // if it has that stage
+int64_t dsa_first_step(const EngineSettings *settings, DsaPhase phase); // the phase must exist
 
-// Whether a matrix of that group gets an adapter. `matrix` is its name, such as "o_proj", which may
-// go on after a dot. `lora` may be NULL.
+// Whether a matrix of that group gets an adapter. `matrix` is a name such as "o_proj"; anything
+// after a dot is ignored. `lora` may be NULL.
 bool lora_adapts(const LoraSettings *lora, LoraGroup group, const char *matrix);
 
-// Layers of multi-token prediction that have weights.
+// The number of multi-token prediction (MTP) layers that have weights.
 int64_t mtp_layer_count(const EngineSettings *settings);
 
-// As given, or else its default.
+// train.global_batch, or its default for `dp_size` data-parallel ranks.
 int64_t global_batch_size(const EngineSettings *settings, int64_t dp_size);
 
-// Chooses the batch sizes that were left open, and checks them.
+// Chooses the batch sizes that were not set, and checks them.
 bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error);

@@ -1,4 +1,5 @@
-// What the user wrote, from any source, as a flat list of dotted keys with untyped values.
+// The settings that the user wrote, from any source, as a flat list of dotted keys with text
+// values.
 #pragma once
 
 #include <strings.h>
@@ -9,11 +10,11 @@
 
 enum { MAX_EXTENDS = 16 };
 
-// Of one file. A key's length counts those of the sections that it is in, and so limits their
-// depth.
+// Limits for one file. A key's length includes its sections, which also limits their depth.
 enum { MAX_KEYS = 4096, MAX_KEY_LENGTH = 256 };
 
-// A later source overrides an earlier one. What a recipe extends is the source just before its own.
+// A later source overrides an earlier one. An extended recipe's source is one less than that of the
+// recipe that extends it.
 typedef enum {
     SOURCE_MODEL_TYPE,
     SOURCE_MODEL_CONFIG,
@@ -34,7 +35,7 @@ typedef struct {
     size_t count;
 } Entries;
 
-// Each of these appends, with `prefix` ("" or "model.") before every key. `name` is for messages.
+// These append entries, with `prefix` ("" or "model.") before every key. `name` is for messages.
 bool entries_add_yaml(Entries *entries, const char *text, const char *name, const char *prefix,
                       Source source, Error *error);
 bool entries_add_json(Entries *entries, json_t *object, const char *name, const char *prefix,
@@ -46,13 +47,14 @@ bool entries_add_argument(Entries *entries, const char *argument, Error *error);
 void entries_add_value(Entries *entries, const char *key, const char *value, Source source,
                        const char *origin);
 
-// `entry` is one of other entries.
+// `entry` must not point into `entries`, which may be reallocated.
 void entries_add_copy(Entries *entries, const Entry *entry, Source source);
 
 // Takes ownership of `key` and `origin`.
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin);
 
-// In any letter case. A search compares millions, and most differ in their first letter.
+// Ignores letter case. A layout search compares millions of keys, so the first letter is tested
+// first.
 static inline bool is_same_key(const char *a, const char *b) {
     return (*a | ' ') == (*b | ' ') && strcasecmp(a, b) == 0;
 }
@@ -60,14 +62,14 @@ static inline bool is_same_key(const char *a, const char *b) {
 // The NAME of the key SECTION.NAME, or NULL.
 const char *name_in_section(const char *key, const char *section);
 
-// The entry that wins, or NULL.
+// The entry from the latest source, or NULL.
 const Entry *entries_find(const Entries *entries, const char *key);
 const Entry *entries_find_up_to(const Entries *entries, const char *key, Source latest);
 
-// The value if it is a single one, else NULL.
+// The entry's value if it is a scalar, and otherwise NULL.
 const char *entry_scalar(const Entry *entry);
 
-// Moves all of `more` but the entry `left_out`, which may be NULL, and frees the rest.
+// Moves the entries of `more` into `entries`, except `left_out`, which may be NULL. Frees `more`.
 void entries_absorb(Entries *entries, Entries *more, const Entry *left_out);
 
 void entries_free(Entries *entries);

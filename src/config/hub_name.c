@@ -9,7 +9,8 @@
 
 enum { MAX_PART_LENGTH = 96, MAX_ETAG_LENGTH = 128 };
 
-// How many parts `text` has between slashes, or 0 if any is not a word with `marks` inside it.
+// Counts the slash-separated parts of `text`. Returns 0 unless each part has only WORD characters,
+// or `marks` other than at its ends.
 static int count_parts(const char *text, const char *marks) {
     for (int parts = 1;; parts++) {
         const size_t length = strcspn(text, "/");
@@ -33,7 +34,7 @@ bool hub_name_parse(HubName *name, const char *text) {
     *name = (HubName){0};
     memcpy(name->repository, text, length);
     memcpy(name->revision, revision, strlen(revision) + 1);
-    // The cache spells the slash "--", so the hub allows that in no name.
+    // The cache writes the slash as "--", so the hub forbids "--" in names.
     return count_parts(name->repository, ".-") == 2 && !strstr(name->repository, "--") &&
            !strstr(text, "..") && count_parts(revision, ".-+=") > 0;
 }

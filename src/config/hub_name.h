@@ -1,5 +1,5 @@
-// The names that come from users and servers. Each becomes part of a path in the cache, so each is
-// checked here first.
+// Validates the names of models, revisions and files on the Hugging Face hub. They come from users
+// and servers and become paths in the cache, so each is checked here first.
 #pragma once
 
 #include "base/util.h"
@@ -14,8 +14,8 @@ typedef struct {
 // Reads ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION. The default revision is main.
 bool hub_name_parse(HubName *name, const char *text);
 
-// Whether `text` is ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION, and no file has that path.
-// What ends as a file's name does, such as in .json or .yaml, is a path unless it has a revision.
+// Whether `text` is ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION, and no file has that path. A
+// text that ends in a file extension such as .json or .yaml is always a path.
 bool hub_is_name(const char *text);
 
 bool is_commit(const char *text);
@@ -24,5 +24,5 @@ bool is_sha256(const char *text);
 bool is_etag(const char *text);
 bool is_file_name(const char *text); // with no folder
 
-// For use as one part of a URL's path. The caller frees it.
+// Percent-encodes one segment of a URL's path. The caller frees the result.
 char *url_escape(const char *text);

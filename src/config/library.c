@@ -6,8 +6,9 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// Leaves `*shipped` NULL unless it is one. `child` is the path of the file that extends it, or
-// NULL; that file is passed over, so that a user's h100 can extend the shipped one.
+// `*shipped` is the extending document on entry and the document found on return, or NULL where
+// that is not a shipped one. `child` is the extending file's path, or NULL. That file is skipped,
+// so that a user's h100 can extend the shipped h100.
 static char *locate(const ConfigLibrary *library, const char *child, const char *name,
                     const ShippedFile **shipped) {
     const bool may_be_file = !*shipped; // shipped documents extend only each other

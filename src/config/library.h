@@ -1,4 +1,4 @@
-// YAML documents that are files or are shipped, and that may begin from another with `extends:`.
+// Loads a YAML document, which is a file or is built in, and the documents that it `extends:`.
 #pragma once
 
 #include "config/entries.h"
@@ -6,16 +6,16 @@
 
 typedef struct {
     const ShippedFile *shipped;
-    const char *kind; // what one of those is called
-    // Optional: is shown each file's own entries, before they join the others.
+    const char *kind; // what messages call such a document
+    // Optional: adjusts each file's entries before they are merged with the others.
     void (*adapt)(Entries *entries, const char *path, const char *text);
-    // Optional: may give the entries for a name that is no document, and then returns true.
+    // Optional: supplies the entries for a name that is not a document. Returns whether it did.
     bool (*stand_in)(Entries *entries, const char *name, Source source);
-    // Optional: the path of the user's own document of that name, or NULL. It is freed.
+    // Optional: returns the allocated path of the user's own document of that name, or NULL.
     char *(*own_file)(const char *name);
 } ConfigLibrary;
 
-// Appends the document as SOURCE_RECIPE, and those that it extends as the sources before. A file
-// goes before the user's own document of that name, and that before a shipped one.
+// Appends the document as SOURCE_RECIPE, and those that it extends as earlier sources. A name is
+// looked up as a file, then among the user's own documents, and then among the shipped ones.
 bool config_library_read(const ConfigLibrary *library, Entries *entries, const char *name,
                          Error *error);

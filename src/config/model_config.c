@@ -27,8 +27,9 @@ static int64_t indexer_by_period(const ModelConfig *model, int64_t layer) {
     return place % model->index_topk_freq == 0 ? INDEXER_FULL : INDEXER_SHARED;
 }
 
-// A list beats the rule that it stands for, as in transformers, unless the rule was set later.
-// It is cut to the number of layers, and lengthened only by a rule that it agrees with.
+// As in transformers, a per-layer list overrides the rule that would generate it, unless the rule
+// comes from a later source. The list is truncated to the number of layers. It is extended only by
+// a rule that it agrees with.
 static bool resolve_layers(const ModelConfig *model, IntegerList *list, const char *key,
                            LayerRule *rule, int list_source, int rule_source, Error *error) {
     if (rule_source > list_source)
@@ -124,7 +125,7 @@ static void resolve_yarn(ModelConfig *model, Error *problems) {
         problems_add_input(problems, "YaRN needs model.rope_parameters.factor");
 }
 
-// A key that only repeats others must match them, unless they were overridden after it was written.
+// A redundant key must match the keys that it derives from, unless a later source overrode those.
 static void check_repeats(const ModelConfig *m, const Entries *entries, Error *problems) {
     if (m->num_key_value_heads && m->num_key_value_heads != m->num_attention_heads &&
         LATEST(entries, "model.num_key_value_heads") >=
@@ -146,9 +147,9 @@ static void check_shapes(const ModelConfig *m, Error *problems) {
                     groups = m->n_group;
     const long long kept = m->topk_group, rope = m->qk_rope_head_dim;
     if (rope % 2)
-        problems_add_input(problems,
-                           "model.qk_rope_head_dim must be even, since RoPE turns pairs, not %lld",
-                           rope);
+        problems_add_input(
+            problems, "model.qk_rope_head_dim must be even, since RoPE rotates pairs, not %lld",
+            rope);
     if (experts % groups)
         problems_add_input(problems, "model.n_group (%lld) must divide n_routed_experts (%lld)",
                            groups, experts);

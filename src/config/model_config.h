@@ -17,7 +17,7 @@ typedef enum { TOPK_NOAUX_TC, TOPK_GREEDY, TOPK_GROUP_LIMITED_GREEDY } TopkMetho
 typedef enum { INDEXER_FULL, INDEXER_SHARED } IndexerType;
 typedef enum { MLP_DENSE, MLP_SPARSE } MlpType;
 
-// A negative value is an absent one.
+// A negative value means that the key is absent.
 typedef struct {
     double factor, beta_fast, beta_slow, mscale, mscale_all_dim, attention_factor;
     int64_t original_max_position_embeddings;
@@ -33,7 +33,7 @@ typedef struct {
     int64_t num_attention_heads, kv_lora_rank;
     int64_t q_lora_rank; // 0 if queries are not compressed
     int64_t qk_nope_head_dim, qk_rope_head_dim, v_head_dim;
-    int64_t num_key_value_heads, qk_head_dim; // only checked against the others
+    int64_t num_key_value_heads, qk_head_dim; // only checked for consistency
     double rope_theta;
     RopeType rope_type;
     Yarn yarn;
@@ -69,8 +69,8 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
     return model_has_indexer(model) && model->indexer_types.items[layer] == INDEXER_FULL;
 }
 
-// The model that transformers builds for this one's config. It fixes the layouts of RoPE for most
-// types, and the router's scores and method. The lists are still those of `model`.
+// The model that transformers builds from this config. For most model types it hard-codes the RoPE
+// layouts and the router's scoring and top-k method. The result shares the lists of `model`.
 ModelConfig model_as_transformers_reads(const ModelConfig *model);
 
 // Fills in the per-layer lists and the values that follow from others, and checks that the shapes

@@ -38,14 +38,14 @@ const char *const INERT_MODEL_KEYS[] = {
     NULL,
 };
 
-// A value that is null or empty gives way to another spelling's, or to the default.
+// A null or empty value counts as absent, so an alias or the default applies.
 static json_t *given(const json_t *object, const char *key) {
     json_t *value = json_object_get(object, key);
     return json_is_null(value) || (json_is_object(value) && !json_object_size(value)) ? NULL
                                                                                       : value;
 }
 
-// No setting takes an object, so one that is not empty becomes a text that it refuses.
+// No setting takes an object, so a non-empty one becomes a text that the setting will refuse.
 static void put(json_t *settings, const char *key, json_t *value) {
     if (json_object_size(value))
         json_object_set_new(settings, key, json_string("{...}"));
@@ -53,7 +53,7 @@ static void put(json_t *settings, const char *key, json_t *value) {
         json_object_set(settings, key, value);
 }
 
-// Unlike a recipe's, these keys are exact in their letter case.
+// Unlike a recipe's keys, those of a config.json are case-sensitive.
 static const char *name_in_config(const Setting *s, const char *section) {
     const char *name = name_in_section(s->key, section);
     return name && !strchr(name, '.') && strcmp(name, "config") != 0 && strcmp(name, "weights") != 0
@@ -69,8 +69,8 @@ static void put_section(json_t *settings, const json_t *object, const char *sect
     }
 }
 
-// rope_scaling replaces rope_parameters whole. A key in that section beats the same key at the top
-// level, except for original_max_position_embeddings.
+// rope_scaling replaces all of rope_parameters. A key in that section overrides the same key at the
+// top level, except for original_max_position_embeddings.
 static json_t *rope_settings(const json_t *config) {
     json_t *scaling = given(config, "rope_scaling"),
            *section = scaling ? scaling : given(config, "rope_parameters");
@@ -115,8 +115,9 @@ static void put_aliases(json_t *settings, const json_t *config, ModelType type) 
     }
 }
 
-// GLM's publisher, Megatron and Moxie all write topk_method, which transformers' classes for GLM do
-// not have. So a config of transformers' without it is that of a model that began there.
+// GLM's publisher, Megatron and Moxie all write topk_method, but transformers' GLM classes do not.
+// So a config that transformers wrote without that key is of a model that was created in
+// transformers.
 static bool began_in_transformers(const json_t *config) {
     return given(config, "transformers_version") && !given(config, "topk_method");
 }
@@ -201,8 +202,8 @@ void model_config_normalize_keys(Entries *entries) {
     }
 }
 
-// They are transformers', but for the balance loss. DeepSeek-V3 was trained with that one, which
-// its config.json leaves out.
+// These defaults are those of transformers, except aux_loss_alpha. DeepSeek-V3 was trained with
+// that balance loss, although its config.json leaves it out.
 #define DEEPSEEK_V3_DEFAULTS                                                                   \
     "vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, " \
     "num_attention_heads: 128, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "    \
@@ -252,7 +253,8 @@ static void add_preset(Entries *entries, const ShippedFile *preset) {
     entries_absorb(entries, &own, extends);
 }
 
-// A quantization_config may list every tensor's name, so it has many bytes for its values.
+// A quantization_config may list every tensor's name, so the limit on bytes is higher than usual
+// for the number of values.
 json_t *config_json_read(const char *path, Error *error) {
     char *text = text_read(path, 16 << 20, error);
     json_t *config = text ? json_object_parse(text, path, 4 << 20, error) : NULL;
@@ -260,7 +262,7 @@ json_t *config_json_read(const char *path, Error *error) {
     return config;
 }
 
-// Another architecture is refused as that, and not for its other keys.
+// The type is read first, so that an unsupported architecture is reported as such.
 static bool read_type(Entries *entries, const json_t *config, const char *path, ModelType *type,
                       Error *error) {
     const char *name = json_string_value(json_object_get(config, "model_type"));
@@ -285,7 +287,7 @@ static bool add_config_file(Entries *entries, const char *path, Error *error) {
     return ok;
 }
 
-// The model that a run trained, but not where that came from.
+// Appends the model settings of a run, except model.config and model.weights.
 static bool add_run(Entries *entries, const char *folder, Error *error) {
     Entries stored = {0};
     const bool ok = stored_run_read(&stored, folder, SOURCE_MODEL_CONFIG, error);
@@ -305,7 +307,7 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
     char *path = path_absolute(name), *inside = string_format("%s/config.json", path);
     const ShippedFile *preset = shipped_find(SHIPPED_PRESETS, name);
     bool ok = true;
-    if (preset) // a folder that happens to have a preset's name is ./NAME
+    if (preset) // a folder with a preset's name must be given as ./NAME
         add_preset(entries, preset);
     else if (folder_is_run(path))
         ok = add_run(entries, path, error);
@@ -325,8 +327,8 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
     return ok;
 }
 
-// transformers ignores these keys and other readers honour them, so a model's folder that has
-// another value than transformers' does not say what its weights mean.
+// transformers ignores these keys, while other frameworks honor them. So if a config.json differs
+// from the value that transformers uses, it is unclear how its weights were trained.
 static void check_readers_agree(const ModelConfig *m, const Entries *entries, Error *problems) {
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
     const ModelConfig read = model_as_transformers_reads(m);
@@ -360,7 +362,7 @@ bool model_config_resolve(ModelConfig *model, const Entries *entries, const Note
     return problems_check(&problems, error);
 }
 
-// A refused value that the checks use would only make them report more of the same.
+// Checks that used a refused value would only repeat the same problem.
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);

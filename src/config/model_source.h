@@ -4,13 +4,13 @@
 
 #include "config/recipe.h"
 
-// A new object with the keys that are settings, each under its name in the settings table.
+// Returns a new object with the config's keys that are settings, named as in the settings table.
 json_t *config_settings(const json_t *config, ModelType type);
 
-// A new object with the keys that Moxie knows nothing of, which it only carries along.
+// Returns a new object with the keys that Moxie does not know, which exports copy unchanged.
 json_t *config_unknown_keys(json_t *config);
 
-// A new reference to a config.json, or NULL.
+// Returns a new reference to a parsed config.json, or NULL.
 json_t *config_json_read(const char *path, Error *error);
 
 // Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
@@ -19,11 +19,11 @@ bool model_config_read(Entries *entries, const char *name, Error *error);
 // Appends the defaults of the model_type in `entries`, where they differ from the table's.
 void model_config_add_defaults(Entries *entries);
 
-// Gives each model key that has several spellings its one in the settings table.
+// Renames each alias of a model key to its name in the settings table.
 void model_config_normalize_keys(Entries *entries);
 
-// Keys that most config.json files have, and that have no bearing on training. Unlike other unknown
-// keys, a recipe may have them too, with everything nested under them.
+// Keys that most config.json files have and that do not affect training. Unlike other unknown keys,
+// a recipe may have them too, with anything nested under them.
 extern const char *const INERT_MODEL_KEYS[]; // ends with NULL
 bool model_key_is_inert(const char *key);
 
@@ -31,6 +31,6 @@ bool model_key_is_inert(const char *key);
 bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
                           Error *error);
 
-// After settings_assign() has refused some values in `recipe`, adds the problems of the model's
-// shapes to its error, unless one of those values is a part of them.
+// After settings_assign() has refused some values, adds the model's shape problems to its error. It
+// adds nothing if the shape checks depend on a refused value.
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error);

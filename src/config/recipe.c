@@ -59,7 +59,7 @@ int64_t recipe_data_ranks(const Recipe *recipe) {
     return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }
 
-// It has been taken for a relative path, and made absolute.
+// By now a URL has been treated as a relative path and made absolute.
 static bool check_no_address(const char *key, const char *path, Error *error) {
     const char *start = path ? strstr(path, "://") : NULL;
     while (start && start > path && start[-1] != '/')

@@ -62,7 +62,7 @@ typedef struct {
 } GkeSettings;
 
 typedef struct {
-    union { // the same fields, as one value for the engine, and by their own names
+    union { // the engine's settings, both as one struct and as direct fields
         EngineSettings engine;
         struct {
             ENGINE_SETTINGS_FIELDS
@@ -96,92 +96,96 @@ typedef struct {
     struct {
         double seconds;
     } lease;
-    StringList env; // NAME=VALUE, or NAME for a private one; see config/variables.h
+    StringList env; // NAME=VALUE, or only NAME if private; see config/variables.h
     LaunchSettings launch;
     SlurmSettings slurm;
     GkeSettings gke;
-    bool is_resumed; // it has the settings of the run in `out` that were not given again
+    bool is_resumed;               // settings that were not given again come from the run in `out`
     uint8_t sources[MAX_SETTINGS]; // see recipe_source()
     bool is_open[MAX_SETTINGS];    // see recipe_leaves_open()
 } Recipe;
 
-// The recipe that those settings are the `engine` of.
+// The recipe that contains these settings. They must be the `engine` field of a Recipe.
 static inline const Recipe *recipe_of(const EngineSettings *settings) {
     return (const Recipe *)settings;
 }
 
-// In the order of the resolved recipe. Ends with a NULL key.
+// The settings table, in the order of a resolved recipe. It ends with a NULL key.
 extern const Setting SETTINGS[];
 
 void recipe_free(Recipe *recipe);
 
-// The value of an entry for a setting in one spelling, whichever it has, or "?" if it is invalid.
-// The caller frees it.
+// An entry's value in canonical form, or "?" if it is invalid. The caller frees it.
 char *recipe_normalize_value(const Entry *entry);
 
-// Where the key's value came from. A default counts as the model type's.
+// The source of the key's value. A default counts as SOURCE_MODEL_TYPE.
 Source recipe_source(const Recipe *recipe, const char *key);
 
-// By a recipe or on the command line. A pattern of indexers gives their list.
+// Whether a recipe or the command line gives the key. Giving model.index_topk_pattern counts as
+// giving model.indexer_types.
 bool recipe_gives(const Recipe *recipe, const char *key);
 
-// Nothing gave it a value, not even a run that is resumed, so the data or the weights may decide.
+// Whether the key is unset, even in a resumed run, so that the data or the weights may decide it.
 bool recipe_leaves_open(const Recipe *recipe, const char *key);
 
-// What is given on the command line, a search or a proxy leaves alone.
+// Whether the command line gives the key. A layout search or a proxy leaves such keys unchanged.
 static inline bool recipe_pins(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
 }
 
-// What the setting needs in order to have an effect and lacks in this recipe, or NULL.
+// Describes the missing prerequisite without which the setting has no effect, or returns NULL.
 const char *recipe_unmet_need(const Recipe *recipe, const Setting *setting);
 
-// Settles the values that depend on others, and checks that they go together.
+// Resolves the values that depend on other settings, and checks that they are consistent.
 bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
 
-// For a command that trains nothing: the extra losses are off with model.weights, unless given.
+// For a command that does not train: with model.weights, turns off the auxiliary losses that were
+// not set.
 void recipe_leave_out_default_losses(Recipe *recipe);
 
-// Whether only a default has the MTP layers of model.weights trained, which may turn out to lack
-// them.
+// Whether the MTP layers of model.weights are trained only by default. The weights may turn out to
+// have no such layers.
 bool recipe_tunes_mtp_by_default(const Recipe *recipe);
 
-// Notes what train.steps is too short for. Loading does, unless train.epochs gives the length.
+// Warns if train.steps is shorter than a warm-up. Loading a recipe calls this, unless train.epochs
+// gives the length.
 void recipe_note_length(const Recipe *recipe, const Notes *notes);
 
-// For a plan, which reads no data.
+// Warns that a plan, which reads no data, may assume another train.seq_len than the run will
+// choose.
 void recipe_note_open_seq_len(const Recipe *recipe, const Notes *notes);
 
-// Sets train.steps from train.epochs, if that gives the length. An epoch has so many sequences.
+// Sets train.steps from train.epochs, if that gives the length. `sequences` is the size of an
+// epoch.
 void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t dp_size);
 
-// Where this process is to stop.
+// The step after which this process stops.
 int64_t recipe_last_step(const Recipe *recipe);
 
 bool recipe_has_experts(const Recipe *recipe);
 
-// Whether that path, `out` or another that the job writes, is to be treated as a bucket's.
+// Whether a path that the job writes to, such as `out`, is treated as being on a bucket.
 bool recipe_on_bucket(const Recipe *recipe, const char *path);
 
-// Refuses a path that is an address such as gs://, which only a launch on GKE mounts.
+// Refuses a path that is a URL such as gs://, which only a launch on GKE can mount.
 bool recipe_check_mounted(const Recipe *recipe, Error *error);
 
 // cluster.devices, or else the fewest that the layout needs.
 int64_t recipe_devices(const Recipe *recipe);
 
-// Of those devices. It is at least 1, even if the layout does not divide them.
+// The data-parallel size on recipe_devices(). It is at least 1, even if the layout does not fit.
 int64_t recipe_data_ranks(const Recipe *recipe);
 
-// How a run folder's recipe.yaml begins, which tells it from a user's own file.
+// The start of a run folder's recipe.yaml, which distinguishes it from a user's own file.
 extern const char RUN_RECIPE_HEADING[];
 
 // YAML that loads to the same recipe without the model's config file. The caller frees it.
 char *recipe_to_yaml(const Recipe *recipe);
 
-// The same for the nodes of a launched job, without the defaults that they settle themselves.
+// The YAML for the nodes of a launched job, without the defaults that the nodes resolve themselves.
 char *recipe_to_carried_yaml(const Recipe *recipe);
 
-// The same with only the settings that a recipe or the command line gave.
+// The YAML with only the settings that a recipe or the command line gave.
 char *recipe_to_short_yaml(const Recipe *recipe);
 
 // Fails, naming each difference, unless `wanted` may continue a run begun with `stored`.

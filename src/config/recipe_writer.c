@@ -1,4 +1,4 @@
-// Which settings a written recipe has.
+// Writes a recipe as YAML, and chooses which settings each written form includes.
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -22,7 +22,8 @@ static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
     return same;
 }
 
-// A run whose checkpoints are turned off for a while remembers how it keeps them.
+// Checkpoint settings are kept even while checkpoints are turned off, in case they are turned on
+// again.
 static bool is_resolved(const void *recipe, const Setting *s) {
     if (s->flags & WITH_CHECKPOINTS && !has_fallback_value(recipe, s))
         return true;
@@ -30,8 +31,9 @@ static bool is_resolved(const void *recipe, const Setting *s) {
            !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
 }
 
-// The nodes get the model, what was given and what launching has settled. The rest is left to them,
-// since they see the data, the weights and the run that may be there to resume.
+// The nodes get the model, the user's settings and the values that the launcher resolved. They
+// resolve the other settings themselves, since only they see the data, the weights and any run to
+// resume.
 static bool is_sent_to_nodes(const void *context, const Setting *s) {
     static const char *const RESOLVED_BY_NODES[] = {"train", "loss", "mtp", "optimizer", "eval"};
     const Recipe *recipe = context;
@@ -62,7 +64,8 @@ char *recipe_to_yaml(const Recipe *recipe) {
     return standalone_yaml(recipe, is_resolved);
 }
 
-// A run that the nodes resume must not take what the command line gave for a recipe's values.
+// launch.command_line lists the keys from the command line, since resuming treats those differently
+// from a recipe's keys.
 char *recipe_to_carried_yaml(const Recipe *recipe) {
     Recipe for_nodes = *recipe;
     StringList *keys = &for_nodes.launch.command_line;
@@ -76,8 +79,8 @@ char *recipe_to_carried_yaml(const Recipe *recipe) {
     return text;
 }
 
-// In one file no source is later than another, so a per-layer list, which is written as resolved,
-// stands alone for its rules. Keys that only repeat others might contradict them by now.
+// Within one file no key overrides another. So a per-layer list is written without the rules that
+// generate it, and redundant keys are left out, since they could contradict the other values.
 static bool is_in_short_form(const void *context, const Setting *s) {
     const Recipe *r = context;
     const bool lists_indexers = recipe_gives(r, "model.indexer_types");
@@ -107,7 +110,7 @@ static bool is_in_short_form(const void *context, const Setting *s) {
     return recipe_gives(r, s->key) && (of_config || !is_null(r, s));
 }
 
-// A name stays a name. The caller frees it.
+// Makes a path absolute, but leaves a preset's or profile's name unchanged. The caller frees it.
 static char *portable(const char *name, const ShippedFile *shipped) {
     if (!name)
         return NULL;

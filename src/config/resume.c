@@ -9,7 +9,8 @@
 #include "config/shipped.h"
 #include "config/stored_run.h"
 
-// It gets a folder of its own, so the run that happens to be in the default one is another's.
+// A scheduled job without `out` gets a new folder, so it must not resume a run in the default
+// folder.
 static bool is_scheduled_without_out(const Entries *entries, int ranks) {
     const char *target = entry_scalar(entries_find(entries, "launch.target"));
     return !ranks && target && strcasecmp(target, "local") != 0 && !entries_find(entries, "out");
@@ -39,7 +40,7 @@ void resume_close(Resume *resume) {
     string_list_free(&resume->superseded);
 }
 
-// As KEY=VALUE. The caller frees it.
+// Formats an entry as KEY=VALUE. The caller frees it.
 static char *describe(const Entry *entry) {
     char *value = recipe_normalize_value(entry),
          *text = string_format("%s=%s", setting_find(SETTINGS, entry->key)->key, value);
@@ -55,8 +56,8 @@ static bool is_same_value(const Entry *entry, const Entry *other) {
     return same;
 }
 
-// The same for `superseded`. It has a hash of a text, a path or a list, so that it stays short and
-// holds nothing private.
+// Formats an entry for `superseded`. A text, path or list is replaced by its hash, so that the item
+// is short and holds nothing private.
 static char *as_item(const Entry *entry) {
     const Setting *setting = setting_find(SETTINGS, entry->key);
     char *text = describe(entry);
@@ -92,9 +93,9 @@ static bool is_from_command_line(const Entries *entries, const Entry *entry) {
             string_list_has(&launched->values, setting_find(SETTINGS, entry->key)->key));
 }
 
-// An older run has no list. It keeps its values over those that may have changed with the release:
-// a model's, a shipped recipe's, and those that a launch made of them. Another model or precision
-// is still refused.
+// A run of an earlier release has no `superseded` list. Its values override those that may have
+// changed between releases: a model config's, a shipped recipe's, and a launcher's copies of them.
+// A different model or precision is still refused.
 static bool older_run_keeps(const Entries *entries, const Setting *setting, const Entry *entry) {
     if (setting->flags & (MODEL_SIZE | MODEL_PATTERN) || setting->kind == SETTING_PATH ||
         setting->kind == SETTING_PATHS || strcmp(setting->key, "model.model_type") == 0 ||
@@ -108,7 +109,7 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
     if (!entry || entry->source == SOURCE_MODEL_TYPE)
         return false;
     const Setting *setting = setting_find(SETTINGS, entry->key);
-    // A null leaves such a number to be chosen, and the run has chosen it.
+    // A null asks for the number to be chosen automatically, and the run has already chosen it.
     if (!entry->values.count && (setting->flags & (OPTIONAL | MAY_CHANGE)) == OPTIONAL &&
         !name_in_section(setting->key, "model"))
         return false;
@@ -131,7 +132,8 @@ static bool differs_from_default(const Setting *setting, const Entry *entry) {
     return differs;
 }
 
-// Returns whether that changes what a recipe or a default would have given.
+// Restores the run's value of a setting, unless it is given again. Returns whether the restored
+// value differs from the one that the recipe or the default would give.
 static bool keep(const Resume *resume, Entries *entries, const Setting *setting) {
     const Entry *stored = entries_find(&resume->stored, setting->key),
                 *given = deciding(entries, setting->key, SOURCE_COMMAND_LINE);
@@ -141,7 +143,7 @@ static bool keep(const Resume *resume, Entries *entries, const Setting *setting)
     const bool replaces = given && given->source > SOURCE_MODEL_TYPE,
                differs = given || (!name_in_section(setting->key, "model") &&
                                    differs_from_default(setting, stored));
-    // It takes the place of a default. Only recipes count towards proxy.differences, though.
+    // The value normally ranks as a default. But proxy.differences is read only from recipes.
     entries_add_copy(entries, stored,
                      replaces                                         ? SOURCE_COMMAND_LINE
                      : strcmp(setting->key, "proxy.differences") == 0 ? SOURCE_MODEL_CONFIG + 1
@@ -154,14 +156,15 @@ static bool is_kept(const Setting *setting) {
     return !(setting->flags & INPUT_ONLY) && !text_is_among(setting->key, NEVER);
 }
 
-// The first four are the sizes of its axes, and all but the last two define it.
+// The first LAYOUT_AXES keys are the sizes of the parallel axes. The first LAYOUT_KEYS define the
+// layout, and the others are only kept together with it.
 enum { LAYOUT_AXES = 4, LAYOUT_KEYS = 7 };
 static const char *const OF_LAYOUT[] = {
     "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
     "parallel.layout", "cluster.devices", "train.micro_batch", "parallel.domain", NULL};
 
-// A layout is kept whole or not at all: only if the job's ranks divide into it, and none of the
-// sizes that define it is changed.
+// The run's parallel layout is kept entirely or not at all. It is kept only if it divides the job's
+// ranks and none of the keys that define it has changed.
 static bool keeps_layout(const Resume *resume, const Entries *entries) {
     const Entries *stored = &resume->stored;
     for (const char *const *key = OF_LAYOUT; key < OF_LAYOUT + LAYOUT_KEYS; key++) {
@@ -244,6 +247,6 @@ void resume_fit_micro_batch(const Resume *resume, Recipe *recipe, const Notes *n
     if (train->micro_batch != own)
         note(notes,
              "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "
-             "data ranks",
+             "data-parallel ranks",
              own, (long long)train->micro_batch, dp_size);
 }

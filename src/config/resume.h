@@ -1,35 +1,38 @@
 // When a run is resumed, each setting that is not given again keeps the run's value.
 //
-// The command line always gives a setting again. So does a recipe or a model's config, unless the
-// run has already been told to replace that very value: `superseded` lists those as KEY=VALUE. So a
-// recipe may be named again without the settings that once followed it, and editing it still works.
+// A value on the command line always overrides the run's. So does a value in a recipe or a model's
+// config, unless an earlier command line replaced that same value: `superseded` lists those as
+// KEY=VALUE. So the user may pass the recipe again without the original overrides, and may still
+// edit the recipe.
 #pragma once
 
 #include "config/recipe.h"
 
 typedef struct {
     Entries stored;        // the run's recipe; empty if there is no run to resume
-    StringList superseded; // the run's
-    bool is_older;         // an earlier release wrote it, whose defaults and recipes differed
-    int ranks;             // of the job; 0 if it will have as many as the layout needs
+    StringList superseded; // as stored in the run's recipe
+    bool is_older;         // written by an earlier release, with other defaults and recipes
+    int ranks;             // the job's size; 0 if it will be the fewest that the layout needs
 } Resume;
 
-// Reads the run in the `out` of these entries. One that cannot be read is reported when its folder
-// is claimed.
+// Reads the run in the `out` of these entries. An unreadable run is not reported here, but by
+// run_folder_claim().
 Resume resume_open(const Entries *entries, int ranks);
 void resume_close(Resume *resume);
 
-// The few settings on which the model's config and the defaults depend.
+// Restores model.config and model.weights, on which the model's settings and the defaults depend.
 void resume_keep_origin(const Resume *resume, Entries *entries);
 
-// All the others, once those are among the entries. A note names what this changes.
+// Restores all other settings, once the model's settings and the defaults are among the entries. A
+// note lists the values that this changes.
 void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *notes);
 
-// The run's `env`.
+// Restores the run's `env` section.
 void resume_keep_variables(const Resume *resume, Entries *entries);
 
 // Brings the recipe's `superseded` up to date.
 void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe);
 
-// The run's micro-batch gives way if it is more than a data rank now has.
+// Shrinks the run's micro-batch size if it no longer divides a data-parallel rank's share of the
+// batch.
 void resume_fit_micro_batch(const Resume *resume, Recipe *recipe, const Notes *notes);

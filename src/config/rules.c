@@ -1,4 +1,4 @@
-// How settings bear on one another.
+// The rules between settings: prerequisites, defaults that depend on other values, and conflicts.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,11 +41,11 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
 
 static bool check_length(const char *key, double length, Error *error) {
     return length < 1 || length == (double)(int64_t)length ||
-           fail_input(error, "%s must be a share below 1 or a whole number of steps, not %s", key,
-                      format_real(length).text);
+           fail_input(error, "%s must be a fraction below 1 or a whole number of steps, not %s",
+                      key, format_real(length).text);
 }
 
-// Each target once and in order, so that the same adapters have the same list.
+// Sorts the targets and removes duplicates, so that the same adapters always have the same list.
 static void sort_targets(LoraSettings *lora) {
     int64_t end = lora->targets.count ? 0 : LORA_GROUPS;
     for (size_t i = 0; i < lora->targets.count; i++)
@@ -74,7 +74,7 @@ static bool check_query_targets(const Recipe *r, Error *error) {
                              "come from q_proj");
 }
 
-// Nothing but the adapters may change, or they would not give the same model with their base.
+// Only the adapters may be trained, or the base model plus the adapters would not equal the result.
 static bool resolve_lora(Recipe *r, Error *error) {
     LoraSettings *lora = &r->lora;
     if (!lora->rank)
@@ -142,11 +142,10 @@ bool recipe_has_experts(const Recipe *r) {
 
 void recipe_note_length(const Recipe *r, const Notes *notes) {
     if (r->optimizer.warmup > (double)r->train.steps)
-        note(
-            notes,
-            "optimizer.warmup is longer than train.steps, so the rate will not reach optimizer.lr");
+        note(notes, "optimizer.warmup is longer than train.steps, so the learning rate will not "
+                    "reach optimizer.lr");
     if (r->indexer.dense_steps + r->indexer.warmup_steps >= r->train.steps)
-        note(notes, "train.steps ends before the sparse stage, which follows indexer.dense_steps "
+        note(notes, "train.steps ends before the sparse phase, which follows indexer.dense_steps "
                     "and indexer.warmup_steps");
 }
 
@@ -154,7 +153,7 @@ void recipe_note_open_seq_len(const Recipe *r, const Notes *notes) {
     if (r->data.path.count && !r->data.mock && recipe_leaves_open(r, "train.seq_len"))
         note(notes,
              "this is planned for %lld tokens in a sequence, and the run will choose by its data; "
-             "`moxie data` shows its choice, and train.seq_len settles both",
+             "`moxie data` shows its choice, and setting train.seq_len fixes both",
              (long long)r->train.seq_len);
 }
 
@@ -170,15 +169,16 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
         r->mxfp8.bf16_first_layers + r->mxfp8.bf16_last_layers >= r->model.num_hidden_layers)
         note(notes, "mxfp8.bf16_first_layers and mxfp8.bf16_last_layers leave every layer in BF16");
     if (r->train.attention == ATTENTION_EXPANDED && r->loss.indexer > 0)
-        note(notes, "layers whose indexer is learning stay absorbed; with loss.indexer=0, "
-                    "train.attention=expanded holds for all");
+        note(notes, "layers whose indexer is being trained use absorbed MLA; with loss.indexer=0, "
+                    "train.attention=expanded applies to all layers");
     if (r->optimizer.state == STATE_BF16 && r->optimizer.beta2 > 1 - 0x1p-8)
         note(notes, "optimizer.beta2 is so near 1 that a BF16 second moment may never decay");
 }
 
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     r->validates = !r->data.mock;
-    // Each chunk reads and writes the head's whole gradient, which a GPU needs more tokens to hide.
+    // Each loss chunk reads and writes the LM head's whole gradient. A GPU needs larger chunks to
+    // amortize that.
     const bool on_gpu = r->train.device == DEVICE_CUDA;
     if (r->loss.chunk < 32)
         r->loss.chunk = max_i64(
@@ -212,7 +212,8 @@ bool recipe_tunes_mtp_by_default(const Recipe *r) {
            recipe_leaves_open(r, "mtp.depth");
 }
 
-// A short run is validated after each epoch, so that its best one is kept, but at most ten times.
+// A short run is validated after each epoch, so that the best epoch's checkpoint is kept, but at
+// most ten times.
 void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t dp_size) {
     if (r->train.epochs <= 0)
         return;

@@ -76,7 +76,7 @@ static bool equals_fixed(const char *fixed, const char *text) {
     return choice_index(fixed, text) >= 0;
 }
 
-// The resolved recipe must be able to hold it.
+// The resolved recipe is YAML, which can hold only UTF-8.
 static bool check_utf8(const char *text, Error *error) {
     return text_is_utf8(text) || fail_input(error, "'%s' is not valid UTF-8", text);
 }
@@ -148,7 +148,7 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
     return parse_item(s, text, &list->items[list->count++], error);
 }
 
-// A single value may be a list with commas, unless it names a file that has one in its name.
+// A scalar may be a comma-separated list, unless it names an existing file.
 static bool append_items(const Setting *s, void *field, const char *text, Error *error) {
     char *whole = path_absolute(text);
     const bool one_path = s->kind == SETTING_PATHS && path_exists(whole);
@@ -194,7 +194,7 @@ bool setting_assign(const Setting *setting, void *record, const Entry *entry, Er
            fail_within(error, "%s: %s", entry->origin, entry->key);
 }
 
-// A path can fail, since it starts at the working folder.
+// A default path can be invalid, since it includes the working directory.
 static bool assign_default(const Setting *setting, void *record, Error *error) {
     setting_free(setting, record);
     return is_list(setting) || setting->kind == SETTING_FIXED ||

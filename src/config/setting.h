@@ -16,21 +16,21 @@ typedef enum {
     SETTING_INTEGERS,  // IntegerList
     SETTING_CHOICES,   // IntegerList
     SETTING_REALS,     // RealList
-    SETTING_VARIABLES, // StringList of NAME=VALUE, sorted; a section with keys of the user's own
+    SETTING_VARIABLES, // a sorted StringList of NAME=VALUE; the user chooses the keys
     SETTING_FIXED,     // no field: only the default is supported
 } SettingKind;
 
 enum {
-    MAY_CHANGE = 1 << 0,  // on resuming
-    OPTIONAL = 1 << 1,    // a number that may be null or "auto", which is stored as `least` - 1
+    MAY_CHANGE = 1 << 0,  // a resumed run may have another value
+    OPTIONAL = 1 << 1,    // a number that may be null or "auto", stored as `min` - 1
     ABOVE_LEAST = 1 << 2, // the bound itself is excluded
     BELOW_MOST = 1 << 3,
-    INPUT_ONLY = 1 << 4,    // resolving folds it into other settings
+    INPUT_ONLY = 1 << 4,    // folded into other settings, and not written out
     PER_RANK = 1 << 5,      // the ranks of a job may differ in it
-    MODEL_SIZE = 1 << 6,    // an integer; one below its config's cuts the model
-    MODEL_PATTERN = 1 << 7, // of layers or routing; any but its config's changes the model
+    MODEL_SIZE = 1 << 6,    // an integer; a value below the config's shrinks the model
+    MODEL_PATTERN = 1 << 7, // a layer or routing pattern; any change alters the model
 
-    // It has an effect only:
+    // Prerequisites, without which the setting has no effect. See recipe_unmet_need().
     WITH_INDEXER = 1 << 8,
     WITH_YARN = 1 << 9,
     WITH_WSD = 1 << 10,
@@ -49,7 +49,7 @@ enum {
     WITH_SLURM = 1 << 23,
     WITH_SCHEDULER = 1 << 24,
 
-    FOR_NODES = 1 << 25,   // input only, yet a launched job's nodes need it
+    FOR_NODES = 1 << 25,   // input only, but still sent to a launched job's nodes
     MAY_BE_NAME = 1 << 30, // a path, unless it is a model on the hub or the word "bytes"
 };
 
@@ -98,16 +98,17 @@ bool setting_assign(const Setting *setting, void *record, const Entry *entry, Er
 // Gives each of the table's settings its entry's value, or else its default.
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error);
 
-// Refuses a `kind` of document from a later release, before its keys can confuse.
+// Refuses a document from a later release, before its new keys are reported as unknown. `kind`
+// names the type of document in the message.
 bool settings_check_version(const Entries *entries, const char *kind, int64_t newest, Error *error);
 
-// The field as text that reads back exactly. Returns whether it is a list.
+// Formats the field as text that reads back exactly. Returns whether it is a list.
 bool setting_values(const Setting *setting, const void *record, StringList *values);
 
-// The same on one line, for people. The caller frees it.
+// Formats the field on one line, for messages. The caller frees it.
 char *setting_describe(const Setting *setting, const void *record);
 
-// The settings that `includes` accepts. The caller frees it.
+// Writes as YAML the settings that `includes` accepts. The caller frees the text.
 char *settings_to_yaml(const Setting *table, const void *record,
                        bool (*includes)(const void *record, const Setting *setting));
 

@@ -1,4 +1,5 @@
-// Every key. Model defaults are transformers' for glm_moe_dsa; model_source.c has the other types'.
+// The table of all settings. The model's defaults are those of transformers for glm_moe_dsa;
+// model_source.c has the defaults of the other model types.
 #include <stddef.h>
 
 #include "base/host.h"
@@ -23,7 +24,7 @@
     REAL("model.rope_parameters." #field, model.yarn.field, fallback, min, 1e9, \
          (flags) | WITH_YARN, help)
 
-// Far above any real model, and low enough that no tensor's size overflows.
+// These limits are far above any real model, and low enough that no tensor's size overflows.
 enum {
     WIDTH = 1 << 20,
     HEAD_WIDTH = 1 << 16,

@@ -13,9 +13,10 @@ extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[], SHIPPED_HARDWARE[
 // Style sheets and scripts, from each src/FOLDER/assets, by their whole file names.
 extern const ShippedFile SHIPPED_ASSETS[];
 
-// Ignores letter case. NULL if there is none.
+// Ignores letter case. Returns NULL if there is no such file.
 const ShippedFile *shipped_find(const ShippedFile *files, const char *name);
 
-// Explains that `name` is neither a file nor one of `files`, which are `kind`s.
+// Sets an error saying that `name` is neither a file nor one of `files`. `kind` is what the message
+// calls those, such as "preset".
 void shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
                             Error *error);

@@ -1,16 +1,16 @@
-// What a run's folder says of its settings, without loading them as a recipe.
+// Reads the settings stored in a run's folder as entries, without resolving them into a Recipe.
 #pragma once
 
 #include "config/entries.h"
 
-// The `out` of a command that has no run. Left at its default, the run that happens to be there
-// would lend it its commits and its tokenizer.
+// The `out` of a command that has no run. With the default `out`, such a command would pick up the
+// pinned commits and the tokenizer of whatever run is there.
 #define NO_RUN "/dev/null"
 
 // Whether the folder is a run's, rather than a Hugging Face model's.
 bool folder_is_run(const char *folder);
 
-// The stricter test of a folder that may be anyone's: Moxie wrote its recipe.yaml.
+// A stricter test for an arbitrary folder: it also checks that Moxie wrote its recipe.yaml.
 bool folder_has_runs_recipe(const char *folder);
 
 // The absolute path of the `out` that these entries give. The caller frees it.
@@ -20,8 +20,8 @@ char *stored_run_folder(const Entries *entries);
 bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
                         Error *error);
 
-// The same from a run's folder.
+// Like stored_recipe_read(), from the recipe.yaml in a run's folder.
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error);
 
-// One of those that is a whole number.
+// An integer setting's value, or `otherwise` if it is absent or invalid.
 int64_t stored_integer(const Entries *entries, const char *key, int64_t otherwise);

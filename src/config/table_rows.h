@@ -1,4 +1,5 @@
-// Rows of a table of settings. Whoever includes this defines AT(field), an offset in its record.
+// Macros for the rows of a settings table. The file that includes this must define AT(field), the
+// offset of a field in its record.
 #pragma once
 
 #include "config/setting.h"

@@ -9,14 +9,14 @@
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 #define DIGITS "0123456789"
 
-// A family's members are mostly numbers and switches, which are too short for a key. Any other text
-// is shared only for the members in the next list, since a family may also have one such as
-// NCCL_COMM_ID or OMPI_MCA_orte_precondition_transports, which admits a process to a job.
+// A variable with one of these names is shareable if its value is a number or a switch, which is
+// too short to be a secret. Other values are not shared, since NCCL_COMM_ID or
+// OMPI_MCA_orte_precondition_transports, for example, would let a process join the job.
 static const char *const NUMERIC_PATTERNS[] = {
     "NCCL_*", "CUDA_*",     "CUBLAS_*",   "CUBLASLT_*", "OMP_*",    "GOMP_*",  "KMP_*",
     "UCX_*",  "OMPI_MCA_*", "PMIX_MCA_*", "MALLOC_*",   "HF_HUB_*", "MOXIE_*", "FI_*"};
 
-// These name an algorithm, a device, an interface or a path.
+// These variables may have any text, which names an algorithm, a device, an interface or a path.
 // clang-format off
 static const char *const TEXT_PATTERNS[] = {
     "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_HCA",
@@ -93,11 +93,11 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
 }
 
 typedef struct {
-    const char *name; // which, unlike a key, has a letter case
+    const char *name; // case-sensitive, unlike a key
     const Entry *entry;
 } VariableEntry;
 
-// The one that wins comes last among those of its name.
+// Sorts by name. Among equal names, the entry that takes precedence comes last.
 static int compare_variables(const void *first, const void *second) {
     const VariableEntry *a = first, *b = second;
     const int by_name = strcmp(a->name, b->name);

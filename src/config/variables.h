@@ -1,4 +1,4 @@
-// A section of environment variables.
+// The `env` section of a recipe, which holds environment variables for the ranks.
 //
 // A recipe is copied into files that people share, and any variable may hold a credential. So a
 // Recipe keeps the value only of a known tuning variable. Every other variable is private: a Recipe
@@ -7,27 +7,28 @@
 
 #include "config/entries.h"
 
-// A batch job gets a private variable under this prefix, so that only its ranks act on it.
+// A batch job receives a private variable under this prefix, so that it affects only the job's
+// ranks.
 #define CARRIED_PREFIX "MOXIE_ENV_"
 
-// Whether `variable`, which is NAME=VALUE, may be written into a file.
+// Whether `variable`, which is NAME=VALUE, is shareable, so that it may be written into a file.
 bool variable_is_shareable(const char *variable);
 
 // Whether a key=value argument sets no private variable.
 bool argument_is_shareable(const char *argument);
 
-// Whether the text has a token of the hub's, or a URL with a user's name or a query.
+// Whether the text holds a Hugging Face token, or a URL with a user name or a query.
 bool text_has_credential(const char *text);
 
-// Appends NAME=VALUE for each variable, in the order of the names. A null takes a variable out.
+// Appends NAME=VALUE for each variable, sorted by name. A null value removes the variable.
 bool variables_read_all(StringList *variables, const Entries *entries, const char *section,
                         Error *error);
 
-// The same, but a private variable is only its NAME.
+// Like variables_read_all(), but a private variable gives only its NAME.
 bool variables_read(StringList *variables, const Entries *entries, const char *section,
                     Error *error);
 
-// Of an item from variables_read().
+// `item` comes from variables_read().
 bool variable_is_private(const char *item);
 
 // The name of the first private variable, or NULL.
@@ -35,5 +36,5 @@ const char *variables_first_private(const StringList *variables);
 
 void variables_note_private(const StringList *variables, const Notes *notes);
 
-// Its value, or NULL.
+// The variable's value, or NULL.
 const char *variables_find(const StringList *variables, const char *name);

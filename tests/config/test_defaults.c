@@ -75,7 +75,7 @@ static void mtp_missing_from_the_weights_is_left_out_unless_asked_for(void **sta
     assert_contains(run_moxie(2, TUNE "model.weights=base loss.mtp=0.1"), "has no tensor");
 }
 
-// Each thread beyond the `free_cores` makes the team wait for a whole core.
+// Simulates a busy host: each thread beyond `free_cores` adds a whole core's worth of waiting.
 static double share_of_time_too_large(ThreadTeam *team, int threads, int free_cores, int windows) {
     int too_large = 0;
     for (int i = 0; i < windows; i++) {

@@ -90,7 +90,7 @@ static void bad_values_and_impossible_shapes_are_refused(void **state) {
         {"precision=fp16", "fp32|bf16"},
         {"data.mock=maybe", "true or false"},
         {"parallel.tp=0", "parallel.tp: must be at least 1"},
-        {"parallel.dp=2", "are the data ranks"},
+        {"parallel.dp=2", "the data-parallel size is"},
         {"out=\xFF", "not valid UTF-8"},
         {"model.config=glm-6", "glm-5.2"},
         {"model.qk_rope_head_dim=7", "must be even"},

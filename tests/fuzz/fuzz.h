@@ -17,5 +17,5 @@ extern const Reader READERS[]; // ends with a NULL name
 // whether it was accepted. It aborts if a refusal has no reason.
 bool reader_try(const Reader *reader, const uint8_t *bundle, size_t size, Error *error);
 
-// Mends a file's lengths and checksums, so that a change reaches what lies behind them.
+// Repairs a file's lengths and checksums, so that a mutation gets past their validation.
 void repair_checksums(const char *path);

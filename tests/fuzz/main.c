@@ -24,7 +24,7 @@ static bool is_in_value(uint8_t c) {
     return isalnum(c) || c == '.' || c == '_' || c == '-';
 }
 
-// Half the time it is near an end of a file, where its headers and its own keys are.
+// Half of the positions are near an end of a file, where its headers and metadata are.
 static size_t draw_place(const uint8_t *data, size_t size, uint64_t *counter) {
     const int64_t last = (int64_t)size - 1, place = draw(counter, 0, last);
     const uint8_t *next = memmem(data + place, size - (size_t)place, "\n>>> ", 5);
@@ -32,8 +32,8 @@ static size_t draw_place(const uint8_t *data, size_t size, uint64_t *counter) {
     return (size_t)(draw(counter, 0, 1) ? place : max_i64(0, min_i64(near, last)));
 }
 
-// Most of what is read is JSON or YAML, which few changes of a byte leave whole. So half the time a
-// number or a string gives way to an awkward value, or a line goes.
+// Most inputs are JSON or YAML, which a random change of a byte usually breaks. So half of the
+// mutations replace a number or a string with an edge case, or delete a line.
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
     static const char *const VALUES[] = {"0",
                                          "1",

@@ -35,7 +35,7 @@ static void require_round_trip(const Recipe *recipe) {
     free(yaml);
 }
 
-// A dry pass takes no longer for a wide model, but does for more layers, chunks and ranks.
+// A dry run takes no longer for a wide model, but does for more layers, chunks and ranks.
 static bool is_quick_to_plan(const Recipe *r) {
     return r->model.num_hidden_layers <= 6 && r->model.n_routed_experts <= 256 &&
            r->train.seq_len <= 4096 && r->loss.chunk >= 64 && r->train.global_batch <= 64 &&
@@ -72,7 +72,7 @@ static bool read_config(Error *error) {
 }
 
 static bool read_layout(Error *error) {
-    static Recipe recipe; // it takes longer to load than all the rest
+    static Recipe recipe; // cached, since loading it is the slowest part
     REQUIRE(recipe.version || load(&recipe, NULL, "model.config=deepseek-v3", error));
     Chunks chunks, again;
     char *text = file_read("layout", INT32_MAX, &(int64_t){0}, error);
@@ -185,7 +185,7 @@ static bool read_dataset(Error *error) {
 static bool read_chat(Error *error) {
     static const char *const FORMATS[] = {"chatml",      "glm-5",         "glm-5.1",      "glm-5.2",
                                           "deepseek-v3", "deepseek-v3.1", "deepseek-v3.2"};
-    static Encoder *encoder; // it takes longer to make than all the rest
+    static Encoder *encoder; // cached, since creating it is the slowest part
     if (!encoder)
         encoder = encoder_create(tokenizer_open(FIXTURES "/data_v1", NULL, error));
     int64_t size;

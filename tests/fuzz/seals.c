@@ -6,7 +6,7 @@
 #include "tools/verify/evidence.h"
 #include "tools/verify/files.h"
 
-// A length that is odd stays, so that wrong ones are tried too.
+// An odd length is left unchanged, so that wrong lengths are tested too.
 static void repair_header(const char *path) {
     int64_t size;
     char *bytes = file_read(path, INT32_MAX, &size, &(Error){0});

@@ -48,7 +48,7 @@ int leave_scratch_folder(void **state);
 #define TEST(function) \
     cmocka_unit_test_setup_teardown(function, enter_scratch_folder, leave_scratch_folder)
 
-// These last until the end of the test.
+// The results of these are freed at the end of the test.
 void *keep(void *memory);
 const char *text_of(const char *format, ...) PRINTF_LIKE(1);
 char *read_file(const char *path, int64_t *size);

@@ -37,7 +37,8 @@ static uint64_t take_varint(Span *span) {
     return value;
 }
 
-// Passes the next field of that number, and returns its bytes. They start at NULL if there is none.
+// Advances past the next field with that number, and returns its bytes. Their address is NULL if
+// there is no such field.
 static Span take_field(Span *message, uint64_t number) {
     while (message->at < message->end) {
         const uint64_t key = take_varint(message), wire = key & 7;
@@ -71,7 +72,8 @@ static void show_event(Series *series, Span event, const char *tag, PurgeRule pu
             continue;
         if (purge_rule == ON_EARLIER_STEP)
             series->count = min_i64(series->count, step - 1);
-        // A file that outlives those before it leaves a gap, until the one that replaces them all.
+        // If earlier files were already removed there is a gap, until the merged file that replaces
+        // them.
         for (assert_in_range(step, series->count + 1, MAX_SHOWN); series->count < step - 1;)
             series->values[series->count++] = INFINITY;
         float number;

@@ -1,4 +1,4 @@
-// A stand-in for the Hugging Face hub on a loopback port, with faults to order. It has one model,
+// A mock of the Hugging Face hub on a loopback port, with fault injection. It has one model,
 // org/model, whose files are those in served/COMMIT/.
 #pragma once
 
@@ -8,20 +8,20 @@
 #define SECOND_COMMIT "2222222222222222222222222222222222222222"
 
 typedef struct {
-    const char *on;      // the start of the line that a request has in the log
-    int times;           // 0 for ever
+    const char *on;      // a prefix of the log line of the requests to affect
+    int times;           // 0 for every request
     int status;          // to answer with, in place of the file
     const char *headers; // each with its CRLF; they replace those that describe the file
     int64_t cut_after;   // bytes of the body, if not 0
-    double seconds;      // that the body takes
+    double seconds;      // the time that sending the body takes
     bool stalls;         // at the cut, without closing
     bool hangs_up, corrupts, ignores_range;
 } Fault;
 
 typedef struct HubServer HubServer;
 
-// Also points this process and its children at it. Its branch main is at FIRST_COMMIT. It stops
-// with leave_hub_folder().
+// Starts the server, and sets HF_ENDPOINT to it for this process and its children. The branch main
+// is at FIRST_COMMIT. leave_hub_folder() stops the server.
 HubServer *hub_server_start(void);
 
 // A second server, to which the first then redirects for safetensors files.
@@ -36,12 +36,12 @@ int leave_hub_folder(void **state);
 
 const char *hub_server_address(const HubServer *server); // http://HOST:PORT
 void hub_server_move_main(HubServer *server, const char *commit);
-void hub_server_fail(HubServer *server, Fault fault); // it replaces the last
+void hub_server_fail(HubServer *server, Fault fault); // replaces the previous fault
 
 // The requests since the last call, each as "METHOD FILE[ from BYTE][ with TOKEN]\n".
 const char *hub_server_log(HubServer *server);
 
 void serve_file(const char *commit, const char *file, const void *bytes, int64_t size);
 
-// A fixture's config.json and model.safetensors.
+// Serves a fixture's config.json and model.safetensors.
 void serve_model(const char *commit, const char *folder);

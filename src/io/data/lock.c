@@ -34,7 +34,7 @@ bool lock_try(Lock *lock, const char *path) {
     return true;
 }
 
-// Its name, or NULL. The caller frees it.
+// Returns the name of a failure file in the folder, or NULL. The caller frees it.
 static char *find_failure(const char *folder) {
     StringList names = {0};
     char *found = NULL;
@@ -82,7 +82,7 @@ static bool is_still_wanted(void *context, Error *error) {
 
 bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
                Error *error) {
-    char *folder = string_format("%s.d", path); // a disk's lock may have been copied here
+    char *folder = string_format("%s.d", path); // `path` may be a file copied from a disk
     Waiter waiter = {data_context, folder, work, find_failure(folder)};
     const LockRequest request = {path,
                                  .lease = {folder, data_context->recipe->lease.seconds,

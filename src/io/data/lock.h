@@ -1,4 +1,4 @@
-// Keeps other processes, on any host, from making the same file at the same time.
+// Stops processes, on any host, from building the same cached dataset file at the same time.
 #pragma once
 
 #include "io/data/context.h"
@@ -11,18 +11,19 @@ typedef struct {
 
 typedef struct {
     const char *what; // for messages
-    // Optional. A lease is slow to take, so it is not taken just to learn this.
+    // Optional: whether another process has finished the work. It saves taking a lease, which is
+    // slow.
     bool (*is_done)(void *context);
     void *context;
 } LockedWork;
 
-// Waits for it. Fails if the holder that it waited for failed, so that ranks do not each repeat the
-// work up to the same fault.
+// Waits for the lock. If the previous holder failed meanwhile, this fails with the same error, so
+// that the ranks do not each repeat the failing work.
 bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
                Error *error);
 
-// The same on a disk, but false at once if another process has it.
+// Takes the lock on a disk without waiting. Returns false if another process holds it.
 bool lock_try(Lock *lock, const char *path);
 
-// After a successful take. `failure` is NULL if all went well.
+// `failure` is passed to the waiting processes. It is NULL if the work succeeded.
 void lock_release(Lock *lock, const Error *failure);

@@ -65,7 +65,7 @@ char *cache_read_ref(const ModelCache *cache, const char *revision) {
     return NULL;
 }
 
-// Ranks do this at once and with no lock, so each writes a file of its own first.
+// Ranks call this concurrently without a lock, so each writes a private file and renames it.
 static bool write_ref(const ModelCache *cache, const char *revision, const char *commit,
                       Error *error) {
     char *path = string_format("%s/refs/%s", cache->folder, revision),
@@ -86,7 +86,7 @@ bool cache_add_commit(const ModelCache *cache, const char *revision, const char 
     const bool ok =
         create_parent(inside, error) &&
         ((known && strcmp(known, commit) == 0) || write_ref(cache, revision, commit, error) ||
-         cache_has_files(cache, commit)); // a cache that is read-only still serves
+         cache_has_files(cache, commit)); // a read-only cache is still usable
     free(known);
     free(inside);
     return ok;
@@ -103,7 +103,7 @@ bool cache_knows_absent(const ModelCache *cache, const char *commit, const char 
     return known;
 }
 
-// It only saves a request, so it may fail.
+// The record only saves a later request, so a failure is ignored.
 void cache_record_absent(const ModelCache *cache, const char *commit, const char *file) {
     char *path = absence_path(cache, commit, file);
     const int fd =
@@ -117,7 +117,7 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
 // filelock unlink the file as they release it.
 static bool try_lock(const char *path, int *lock, Error *error) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (fd < 0 && errno == EACCES && path_exists(path)) // another user's
+    if (fd < 0 && errno == EACCES && path_exists(path)) // the file belongs to another user
         fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
     const LockResult result = fd < 0 ? LOCK_FAILED : file_lock_try(fd, path);
     const bool ok = result != LOCK_FAILED ||

@@ -1,13 +1,13 @@
-// A model's place in the cache that Hugging Face's own tools keep:
+// A model's folder in the cache that is shared with Hugging Face's own tools:
 //
 //   models--ORGANISATION--MODEL/refs/REVISION            holds a commit
 //                              /blobs/ETAG               a file's bytes
-//                              /blobs/ETAG.incomplete    those so far
+//                              /blobs/ETAG.incomplete    the bytes so far
 //                              /snapshots/COMMIT/FILE    a link to its blob
 //                              /.no_exist/COMMIT/FILE    empty: the commit has no such file
 //   .locks/models--ORGANISATION--MODEL/ETAG.lock         held with flock() to write that blob
 //
-// Every name given here must have passed its check in name.h.
+// Every name that is passed to these functions must have been validated by config/hub_name.h.
 #pragma once
 
 #include "config/hub_name.h"
@@ -23,13 +23,13 @@ void cache_free(ModelCache *cache);
 char *cache_snapshot(const ModelCache *cache, const char *commit);
 char *cache_blob(const ModelCache *cache, const char *etag);
 
-// Whether any of the commit's files is here.
+// Whether any of the commit's files is in the cache.
 bool cache_has_files(const ModelCache *cache, const char *commit);
 
-// The commit that the revision last was, or NULL. The caller frees it.
+// The commit that the revision last resolved to, or NULL. The caller frees it.
 char *cache_read_ref(const ModelCache *cache, const char *revision);
 
-// Makes the commit's snapshot, and records that the revision is now that commit.
+// Creates the commit's snapshot folder, and records that the revision now points to that commit.
 bool cache_add_commit(const ModelCache *cache, const char *revision, const char *commit,
                       Error *error);
 
@@ -37,11 +37,11 @@ bool cache_knows_absent(const ModelCache *cache, const char *commit, const char 
 void cache_record_absent(const ModelCache *cache, const char *commit, const char *file);
 
 // Sets `*lock` to a descriptor that holds the blob's lock until it is closed, or to -1 if another
-// has it.
+// process holds the lock.
 bool cache_try_lock(const ModelCache *cache, const char *etag, int *lock, Error *error);
 
 // How much of the blob has arrived, whichever tool is downloading it.
 int64_t cache_partial_bytes(const ModelCache *cache, const char *etag);
 
-// Makes `path`, in a snapshot, stand for the blob. The caller holds its lock.
+// Links `path`, in a snapshot, to the blob. The caller holds the blob's lock.
 bool cache_link(const ModelCache *cache, const char *etag, const char *path, Error *error);

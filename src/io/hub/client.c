@@ -52,11 +52,12 @@ Backoff client_backoff(const HubClient *client) {
 }
 
 bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff) {
-    // A machine with no network, and a mistyped path on it, must not be kept waiting.
+    // If the hub has never answered, fail at once: the name may be a mistyped path on an offline
+    // machine.
     const bool is_transient =
         reply->end == REPLY_BROKEN || (reply->end == REPLY_UNREACHABLE && client->reached) ||
         (reply->end == REPLY_COMPLETE && is_transient_status(reply->last.status));
-    // But a pod's network may come up after the pod.
+    // The exception is a launched job, since a pod's network may come up after the pod.
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
     if (!is_early && (!is_transient || backoff->retries >= BACKOFF_RETRIES ||
@@ -83,7 +84,7 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
         return "has no such revision of it";
     if (status == 404)
         return "has no such model or file";
-    if (status == 401 && !has_token) // the hub does not tell a stranger which
+    if (status == 401 && !has_token) // the hub hides which from anonymous users
         return "has no such model, or else it is private or gated and needs HF_TOKEN";
     if (status == 401 || status == 403)
         return has_token ? "does not accept the token for it: check HF_TOKEN, and that its account "

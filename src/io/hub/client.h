@@ -1,4 +1,4 @@
-// What to ask the hub about a model, when to ask again, and what its refusals mean.
+// A client of the Hugging Face hub: its requests, their retries, and the messages for its errors.
 #pragma once
 
 #include "base/backoff.h"
@@ -10,13 +10,13 @@ typedef struct {
     HubName name;
     const Notes *notes;
     Http *http;    // opened by the first request
-    bool reached;  // the hub has answered, so a failure to connect is likely to pass
-    double opened; // when it was first asked
+    bool reached;  // the hub has answered, so a later failure to connect is transient
+    double opened; // the time of the first request
 } HubClient;
 
 typedef struct {
     bool exists;
-    bool known_absent;              // the hub said so itself, which a mirror's bare 404 does not
+    bool known_absent;              // the hub confirmed the absence; a mirror's bare 404 does not
     char commit[COMMIT_LENGTH + 1]; // may be empty if the file does not exist
     char etag[160];                 // the SHA-256 of a large file
     int64_t size;                   // -1 if unknown
@@ -24,16 +24,17 @@ typedef struct {
 
 typedef enum {
     HUB_ANSWERED,
-    HUB_REFUSED, // or it made no sense
-    HUB_FAILING,
+    HUB_REFUSED, // a permanent error, such as a missing model or a rejected token
+    HUB_FAILING, // a server error, or an invalid answer
     HUB_UNREACHABLE,
 } HubResult;
 
-// Unless the hub answered, this sets the error. `has_cached_copy` makes it give up sooner.
+// Fetches a file's metadata. It sets the error unless it returns HUB_ANSWERED. With
+// `has_cached_copy` it does not retry.
 HubResult client_head(HubClient *client, const char *revision, const char *file,
                       bool has_cached_copy, RemoteFile *remote, Error *error);
 
-// One try, after client_head().
+// Makes one attempt to download a file. Call client_head() first.
 Reply client_get(HubClient *client, const char *commit, const char *file, const HttpSink *sink);
 
 // After a failed reply, waits and returns true if a retry is worthwhile. `backoff` starts as

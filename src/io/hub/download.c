@@ -18,7 +18,7 @@
 enum {
     NOTEWORTHY_BYTES = 1 << 20,
     LOCK_MICROSECONDS = 50000,
-    LOCK_TIMEOUTS = 240 // more than a lock's holder can spend on retries, at the default time-out
+    LOCK_TIMEOUTS = 240 // in download timeouts; longer than a lock's holder can retry
 };
 
 typedef struct {
@@ -28,9 +28,9 @@ typedef struct {
     char *blob, *partial;
     int fd;
     int64_t downloaded; // bytes in the partial file
-    Sha hash;           // of those, if the ETag is a SHA-256
+    Sha hash;           // of those bytes, if the ETag is a SHA-256
     bool is_hashed, overran, write_failed;
-    double noted_at, note_interval; // of the notes on progress
+    double noted_at, note_interval; // for the progress messages
     int64_t downloaded_when_noted;
     Error *error;
 } Download;
@@ -67,7 +67,8 @@ static void update_progress(Download *d, int64_t downloaded) {
     d->downloaded_when_noted = downloaded;
 }
 
-// A server that ignores Range sends again what is already here.
+// A server that ignores the Range header resends bytes that are already downloaded. They are
+// skipped.
 static bool take_bytes(void *context, int64_t at, const char *bytes, int64_t count) {
     Download *d = context;
     const int64_t known = min_i64(d->downloaded - at, count);
@@ -126,14 +127,15 @@ static bool check_disk_space(const Download *d) {
     const double needed = (double)(d->remote->size - d->downloaded),
                  available = (double)disk.f_bfree * (double)disk.f_frsize;
     return needed <= available ||
-           fail_run(d->error,
-                    "it needs %s more, and the disk of %s has %s free; make room, or set HF_HOME",
-                    format_bytes(needed).text, d->client->environment.cache,
-                    format_bytes(available).text);
+           fail_run(
+               d->error,
+               "it needs %s more, and the disk of %s has %s free; free some space, or set HF_HOME",
+               format_bytes(needed).text, d->client->environment.cache,
+               format_bytes(available).text);
 }
 
-// Until the file has its size, or would exceed it. Each try asks the hub anew, since the address
-// that it redirects to expires.
+// Downloads until the file reaches its size, or would exceed it. Each attempt starts at the hub
+// again, since the URL that the hub redirects to expires.
 static bool receive(Download *d) {
     const int64_t size = d->remote->size;
     for (Backoff backoff = client_backoff(d->client); d->downloaded != size;) {
@@ -163,8 +165,8 @@ static bool receive(Download *d) {
 }
 
 typedef struct {
-    const char *problem; // what is not as the hub said, or NULL
-    Digest sha1;         // if that is the flaw
+    const char *problem; // the property that differs from the hub's metadata, or NULL
+    Digest sha1;         // the file's SHA-1, if that is what differs
 } Mismatch;
 
 // Some mirrors give a small file's plain SHA-1 in place of Git's.
@@ -185,8 +187,8 @@ static bool verify_download(const Download *d, Mismatch *mismatch) {
     return true;
 }
 
-// The fault may lie in a part that was here before, so there is one fresh try. A mirror's ETag may
-// only look like a SHA-1, so a small file that arrives the same twice is kept.
+// The corruption may be in bytes from an earlier attempt, so a mismatch gets one fresh download. A
+// mirror's ETag may only look like a SHA-1, so a small file that arrives identical twice is kept.
 static bool receive_checked(Download *d) {
     Mismatch first, second;
     if (!receive(d) || !verify_download(d, &first))
@@ -198,7 +200,8 @@ static bool receive_checked(Download *d) {
         return false;
     if (*second.sha1.text && strcmp(first.sha1.text, second.sha1.text) == 0)
         note(d->client->notes,
-             "keeping %s, which came the same twice, though it does not match its ETag", d->file);
+             "keeping %s, which was identical in two downloads, though it does not match its ETag",
+             d->file);
     else if (second.problem)
         return start_over(d) &&
                fail_run(d->error, "twice it did not have the %s that the hub gave for it",
@@ -211,7 +214,7 @@ static bool has_blob(const Download *d) {
     return size >= 0 && (d->remote->size < 0 || size == d->remote->size);
 }
 
-// Where locks hold only within a host, another host may have just done this.
+// Where locks do not reach across hosts, another host may have just renamed the same file.
 static bool keep_blob(const Download *d) {
     return (fsync(d->fd) == 0 &&
             (rename(d->partial, d->blob) == 0 || (errno == ENOENT && has_blob(d)))) ||
@@ -234,7 +237,7 @@ static bool fetch_blob(Download *d) {
     return ok;
 }
 
-// Only rank 0 is heard, so it reports on the download that it waits for.
+// Only rank 0's notes are printed, so a waiting process reports the progress of the lock's holder.
 static bool wait_for_lock(Download *d, const ModelCache *cache, int *lock) {
     const double start = monotonic_seconds(),
                  timeout = LOCK_TIMEOUTS * d->client->environment.download_timeout;

@@ -1,4 +1,4 @@
-// The variables that Hugging Face's own tools obey. docs/hub.md lists them.
+// Reads the environment variables that Hugging Face's own tools obey, such as HF_HOME and HF_TOKEN.
 #pragma once
 
 #include "base/util.h"
@@ -6,8 +6,8 @@
 typedef struct {
     char *cache, *endpoint;
     const char *ca_file, *ca_folder;       // NULL for the system's
-    double etag_timeout, download_timeout; // the longest silence, in seconds
-    double first_wait;                     // before a retry
+    double etag_timeout, download_timeout; // seconds without data before a request fails
+    double first_wait;                     // seconds before the first retry
     double retry_seconds;                  // see RETRY_VARIABLE
     bool offline, shows_progress;
 } HubEnvironment;

@@ -39,7 +39,7 @@ static bool find_functions(Libcurl *curl, void *library) {
 static bool libcurl_load(Libcurl *curl, Error *error) {
     static const char *const NAMES[] = {"libcurl.so.4", "libcurl-gnutls.so.4"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
-        // It stays mapped, since its TLS library leaves handlers to be run at exit.
+        // libcurl is never unmapped, since its TLS library registers handlers to run at exit.
         void *library = dlopen(NAMES[i], RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
         if (library && find_functions(curl, library) &&
             curl->global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) {
@@ -85,7 +85,7 @@ static void read_field(Reply *reply, const char *name, char *value) {
         COPY(reply->last.etag, without_quotes(value));
     else if (strcasecmp(name, "X-Error-Code") == 0)
         COPY(reply->last.error_code, value);
-    else if (strcasecmp(name, "X-Error-Message") == 0 && // cut, it could end in part of a secret
+    else if (strcasecmp(name, "X-Error-Message") == 0 && // truncating could expose a secret
              strlen(value) < sizeof reply->last.error_message)
         COPY(reply->last.error_message, value);
     else if (strcasecmp(name, "Content-Length") == 0)
@@ -233,7 +233,7 @@ static struct curl_slist *make_headers(const Http *http, const HttpExchange *exc
     return headers;
 }
 
-// libcurl reads the variables for proxies itself.
+// libcurl reads the proxy environment variables itself.
 static CURL *make_request(const Http *http, const char *url, struct curl_slist *headers,
                           HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
@@ -257,7 +257,8 @@ static CURL *make_request(const Http *http, const char *url, struct curl_slist *
     return request;
 }
 
-// libcurl's own time-outs are for the whole transfer, or for its speed over several seconds.
+// This implements an idle timeout. libcurl's timeouts cover only the whole transfer, or its average
+// speed over several seconds.
 static CURLcode perform(const Http *http, CURL *request, HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
     const double timeout =
@@ -276,7 +277,7 @@ static CURLcode perform(const Http *http, CURL *request, HttpExchange *exchange)
     return code;
 }
 
-// Only libcurl's fixed phrases are passed on: its detailed ones may quote an address.
+// Only libcurl's fixed messages are passed on, since its detailed ones may quote a signed URL.
 static void classify_failure(const Libcurl *curl, CURL *request, CURLcode code, Reply *reply) {
     if (code == CURLE_OK || reply->end != REPLY_COMPLETE || reply->last.status >= 300)
         return;
@@ -292,7 +293,7 @@ static void classify_failure(const Libcurl *curl, CURL *request, CURLcode code, 
         end_with(reply, sent ? REPLY_BROKEN : REPLY_UNREACHABLE, problem);
 }
 
-// Returns where it redirects to, or NULL. The caller frees it.
+// Returns the URL that the response redirects to, or NULL. The caller frees it.
 static char *send_request(const Http *http, const char *url, const HttpSink *sink, Reply *reply) {
     const Libcurl *curl = &http->curl;
     HttpExchange exchange = {sink, reply};
@@ -310,7 +311,8 @@ static char *send_request(const Http *http, const char *url, const HttpSink *sin
     return location;
 }
 
-// Whether to go on to `url`. Once the way has left the hub, the token stays behind for good.
+// Whether to follow a redirect to `url`. Once a redirect leaves the hub, the token is never sent
+// again.
 static bool follow(const Http *http, const char *url, bool wants_body, int redirects,
                    Reply *reply) {
     char *origin = origin_of(&http->curl, url);
@@ -341,6 +343,6 @@ Reply http_request(Http *http, const char *path, const HttpSink *sink) {
     free(url);
     char *message = reply.last.error_message;
     if (!reply.from_hub || strchr(message, '?') || (http->token && strstr(message, http->token)))
-        *message = '\0'; // it may quote the request
+        *message = '\0'; // the server's message may quote the token or a signed URL
     return reply;
 }

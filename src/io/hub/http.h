@@ -1,23 +1,24 @@
-// One try at a request to the hub. The token and the addresses that redirects give, which may be
-// signed, stay inside: no reply has either.
+// One attempt at an HTTP request to the hub, following redirects. A Reply never holds the token or
+// a redirect's URL, which may be signed.
 #pragma once
 
 #include "io/hub/environment.h"
 
 typedef enum {
-    REPLY_COMPLETE,    // whatever its status
+    REPLY_COMPLETE,    // with any HTTP status
     REPLY_UNREACHABLE, // there was no connection
-    REPLY_BROKEN,      // it was cut, or it stalled
-    REPLY_ABANDONED,   // on this side, for a reason that another try would not mend
+    REPLY_BROKEN,      // the connection was closed early, or stalled
+    REPLY_ABANDONED,   // given up by the client, for a reason that a retry would not fix
 } ReplyEnd;
 
-// Text that is absent is empty, and a number that is absent is -1. Nothing here has been checked.
+// The response headers of a request. An absent text is empty, and an absent number is -1. None of
+// the values has been validated.
 typedef struct {
     ReplyEnd end;
-    const char *problem; // unless it is whole
-    bool from_hub;       // rather than from a server that the hub redirected to
+    const char *problem; // set unless the reply is complete
+    bool from_hub;       // false once the hub has redirected to another server
 
-    // From the first response that had them. The last two describe the file that a redirect is for.
+    // From the first response that had them. The linked fields describe the target of a redirect.
     char commit[64], linked_etag[160];
     int64_t linked_size;
 
@@ -39,7 +40,7 @@ static inline bool reply_redirects(const Reply *reply) {
 
 typedef struct Http Http;
 
-// The environment and the notes must outlast it. Returns NULL on failure.
+// The environment and the notes must outlive the result. Returns NULL on failure.
 Http *http_open(const HubEnvironment *environment, const Notes *notes, Error *error);
 void http_close(Http *http);
 
@@ -47,11 +48,11 @@ const char *http_host(const Http *http); // the hub's, for messages
 bool http_has_token(const Http *http);
 
 typedef struct {
-    int64_t first_byte; // that is wanted; the server may begin earlier
-    // Is given the file's bytes from `at` on. Returns false to abandon the request.
+    int64_t first_byte; // the first byte wanted; the server may begin earlier
+    // Receives the file's bytes from offset `at`. Returns false to abandon the request.
     bool (*take)(void *context, int64_t at, const char *bytes, int64_t count);
     void *context;
 } HttpSink;
 
-// `path` follows the endpoint. Without a sink it asks only for the headers.
+// `path` is appended to the endpoint. Without a sink, this is a HEAD request.
 Reply http_request(Http *http, const char *path, const HttpSink *sink);

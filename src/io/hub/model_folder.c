@@ -12,10 +12,10 @@ struct HubModel {
     HubClient client;
     ModelCache cache;
     char *commit;
-    Error unreachable_error; // why the hub is asked no more, if it has a kind
+    Error unreachable_error; // once this is set, no more requests are sent
 };
 
-// The commit that the cache has files of for the revision, or NULL. The caller frees it.
+// The revision's commit, if the cache has any of its files; otherwise NULL. The caller frees it.
 static char *cached_commit(const HubModel *hub) {
     const char *revision = hub->client.name.revision;
     char *commit =
@@ -26,7 +26,8 @@ static char *cached_commit(const HubModel *hub) {
     return NULL;
 }
 
-// The answer about any file names the commit, and every model has a config.
+// Resolves the revision to a commit. The metadata of any file names the commit, and every model has
+// a config.json.
 static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *error) {
     HubClient *client = &hub->client;
     const char *revision = client->name.revision;
@@ -51,7 +52,7 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
         return true;
     }
     const Error cause = *error;
-    // With no network, the name is most likely a mistyped path; but not in a launched job.
+    // Without a network the name is most likely a mistyped path, except in a launched job.
     const bool is_transient = result == HUB_FAILING || client->environment.retry_seconds > 0;
     error_set(error, is_transient ? cause.kind : ERROR_INPUT,
               "there is no file or folder %s%s, and %s", text,
@@ -104,8 +105,8 @@ void model_folder_close(ModelFolder *folder) {
     *folder = (ModelFolder){0};
 }
 
-// Other tools fill the cache without recording what a model lacks, so without the hub an optional
-// file can only be taken to be absent. A hub that has just answered gets no such benefit.
+// Other tools do not record in the cache which files a model lacks. So if the hub is unreachable,
+// an optional file is assumed absent. If the hub answered earlier, losing it is an error instead.
 static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
                   Error *error) {
     HubModel *hub = folder->hub;
@@ -127,7 +128,7 @@ static bool fetch(ModelFolder *folder, const char *file, bool required, const ch
                   hub->unreachable_error.message);
         return false;
     }
-    note(folder->notes, "taking it that %s has no %s: it is not in the cache, and %s",
+    note(folder->notes, "assuming that %s has no %s: it is not in the cache, and %s",
          hub->client.name.repository, file, hub->unreachable_error.message);
     folder->guessed = true;
     return true;

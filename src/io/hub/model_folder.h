@@ -10,23 +10,23 @@ typedef struct {
     char *name; // for messages: the folder, or ORGANISATION/MODEL@COMMIT
     const Notes *notes;
     HubModel *hub; // NULL for a folder
-    bool guessed;  // some file was taken to be absent only since the hub could not be asked
+    bool guessed;  // a file was assumed absent because the hub was unreachable
 } ModelFolder;
 
-// Close it whether or not this succeeds. A branch is resolved here, and all files are that
-// commit's.
+// Close the folder whether or not this succeeds. A branch is resolved to a commit here, and all
+// files then come from that commit.
 bool model_folder_open(ModelFolder *folder, const char *path_or_name, const Notes *notes,
                        Error *error);
 
-// The same, but a branch stays at the commit that the cache has for it, if any.
+// Like model_folder_open(), but uses the branch's cached commit if there is one.
 bool model_folder_reopen(ModelFolder *folder, const char *path_or_name, const Notes *notes,
                          Error *error);
 void model_folder_close(ModelFolder *folder);
 
-// Sets `*path`, which the caller frees, to one of its files, downloading that if need be. The path
-// is NULL if the model has no such file, which is no failure. With the hub out of reach, a model
-// that is in the cache has just the files that are there.
+// Sets `*path`, which the caller frees, to one of the model's files, and downloads it if necessary.
+// The path is NULL if the model has no such file, which is not a failure. If the hub is
+// unreachable, a cached model is assumed to have only its cached files.
 bool model_folder_find(ModelFolder *folder, const char *file, char **path, Error *error);
 
-// The same for a file that it must have.
+// Like model_folder_find(), but a missing file is an error.
 bool model_folder_require(ModelFolder *folder, const char *file, char **path, Error *error);

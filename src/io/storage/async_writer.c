@@ -17,7 +17,7 @@ static void clear(PendingRecords *pending) {
     pending->first = pending->last = 0;
 }
 
-// With the lock held. False if the thread is to end.
+// Call this with the mutex held. Returns false if the thread should stop.
 static bool wait_until_due(AsyncWriter *async_writer, double due) {
     const struct timespec deadline = {(time_t)due, (long)((due - floor(due)) * 1e9)};
     while (!async_writer->stopping && async_writer->asked == async_writer->answered) {
@@ -56,7 +56,7 @@ static void *work(void *context) {
             async_writer->error = error;
             continue;
         }
-        // Nobody waits for the tidying, and a later one makes up for one that fails.
+        // No caller waits for compaction, and if it fails the next one does its work.
         pthread_mutex_unlock(&async_writer->lock);
         clear(taken);
         segments_compact(&async_writer->segments, &error);

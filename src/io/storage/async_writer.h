@@ -1,5 +1,5 @@
-// Takes a log's records from the training thread, and has a thread of its own write them as
-// segments. So a slow bucket holds up only those who ask to wait, and a failing one loses nothing.
+// Writes a log's records as segments on a background thread. A slow bucket then delays only callers
+// that wait for a flush, and a failed write keeps its records for the next attempt.
 #pragma once
 
 #include <pthread.h>
@@ -8,32 +8,32 @@
 
 typedef struct {
     Bytes records;
-    int64_t first, last; // both 0 if there are none
+    int64_t first, last; // steps; both 0 if there are no records
 } PendingRecords;
 
-// It must not move once started.
+// The struct must not be moved once it has started.
 typedef struct {
-    Segments segments;    // the thread's, while it runs
-    PendingRecords taken; // likewise
+    Segments segments;    // owned by the thread while it runs
+    PendingRecords taken; // owned by the thread too
     double interval_s;
     bool running;
     pthread_t thread;
 
-    pthread_mutex_t lock; // of all that follows
+    pthread_mutex_t lock; // guards the fields below
     pthread_cond_t changed;
     PendingRecords waiting;
-    int64_t asked, answered; // counts of requests for a flush
+    int64_t asked, answered; // the number of flushes requested, and attempted
     bool stopping;
     bool failing; // whether the last flush failed
-    Error error;  // and why
+    Error error;  // why it failed
 } AsyncWriter;
 
-// Its `segments` must be listed and prepared.
+// The caller must first call segments_list() and segments_prepare() on `segments`.
 bool async_writer_start(AsyncWriter *async_writer, double interval_s, Error *error);
 
 void async_writer_add(AsyncWriter *async_writer, const Bytes *records, int64_t step);
 
-// Asks for a flush now. async_writer_wait() then returns once it has been tried.
+// Requests a flush now. async_writer_wait() returns once that flush has been attempted.
 void async_writer_ask(AsyncWriter *async_writer);
 void async_writer_wait(AsyncWriter *async_writer);
 

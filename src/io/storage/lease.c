@@ -1,5 +1,5 @@
-// To take the lease or renew it, a process writes a file and then lists the folder. Of two that do
-// so at once, at least one sees the other's file, and gives way.
+// To take or renew the lease, a process writes a file and then lists the folder. If two processes
+// do so at once, at least one sees the other's file and backs off.
 #include "io/storage/lease.h"
 
 #include <ctype.h>
@@ -18,7 +18,7 @@
 
 // A lease file's name holds all that exclusion depends on. Its content only identifies the holder.
 typedef struct {
-    unsigned long long id; // drawn for each attempt to take the lease
+    unsigned long long id; // random, and new for each attempt to take the lease
     long long serial;      // 0 for the claim, and higher for each renewal
     long long milliseconds;
 } LeaseFile;
@@ -41,7 +41,7 @@ static char *path_of(const char *folder, LeaseFile file) {
     return path;
 }
 
-// 0 if it is no lease's.
+// Returns 0 if the name is not that of a lease file.
 static long version_of(const char *name) {
     char *end = NULL;
     const long version = name[0] == 'v' ? strtol(name + 1, &end, 10) : 0;
@@ -65,7 +65,7 @@ static bool lease_files_list(const char *folder, LeaseFiles *files, Error *error
     bool exists;
     bool ok = path_find(folder, &exists, error) &&
               (!exists || folder_list(folder, &names, error) ||
-               (error->kind == ERROR_INPUT && !path_exists(folder))); // its last user has just left
+               (error->kind == ERROR_INPUT && !path_exists(folder))); // its last user removed it
     *files = (LeaseFiles){allocate(names.count, sizeof *files->items)};
     for (size_t i = 0; ok && i < names.count; i++) {
         const long version = version_of(names.items[i]);
@@ -116,28 +116,29 @@ static char *lease_file_holder(const char *folder, LeaseFile file) {
     return holder;
 }
 
-// Shares of a lease's length.
+// Fractions of a lease's length: the time between renewals, the time between polls, and how long
+// the holder trusts a renewal.
 static const double RENEWAL_FRACTION = 1.0 / 8, POLL_FRACTION = 1.0 / 32, SAFE_FRACTION = 2.0 / 3;
 
-// One is not enough: it may have been on its way when its writer was killed.
+// One renewal does not prove that a holder is alive: it may have been in flight when the holder
+// died.
 enum { RENEWALS_TO_PROVE_ALIVE = 2, MAX_FAILED_CLAIMS = 4 };
 
 struct Lease {
     char *folder;
     double seconds;
     const Notes *notes;
-    LeaseFile
-        confirmed; // the last file known to have kept others out; whoever takes over removes it
+    LeaseFile confirmed; // the last file known to hold the lease; a new holder removes it
     pthread_t thread;
 
-    pthread_mutex_t mutex; // for what follows
+    pthread_mutex_t mutex; // guards the fields below
     pthread_cond_t changed;
     double safe_until;
     bool is_lost, is_released;
     Error last_error;
 };
 
-// It runs on while the machine is suspended, as other hosts' clocks do.
+// This clock keeps running while the machine is suspended, as other hosts' clocks do.
 static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_BOOTTIME, &time);
@@ -153,10 +154,10 @@ static void wait_for_change(Lease *lease, double seconds) {
     pthread_cond_timedwait(&lease->changed, &lease->mutex, &until);
 }
 
-// Another process with files in the folder, as one that wants the lease has seen it.
+// Another process that has files in the folder, as seen by a process that wants the lease.
 typedef struct {
     LeaseFile newest;
-    double since; // when that was first listed
+    double since; // when `newest` was first listed
     int renewals;
     char *name;
 } Contender;
@@ -165,7 +166,7 @@ typedef struct {
     LeaseFiles files;
     Contender *contenders;
     size_t count;
-    const Contender *blocker; // one whose lease has not expired: a live one, if there is any
+    const Contender *blocker; // a contender with an unexpired lease, preferably a live one
 } LeaseView;
 
 static Contender *find_contender(const LeaseView *view, unsigned long long id) {
@@ -263,7 +264,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
         const ClaimResult outcome = claim(lease, view, error);
         if (outcome == WON || (outcome == FAILED && ++failures == MAX_FAILED_CLAIMS))
             return outcome == WON;
-        // Those that gave way to each other must not come back together.
+        // Wait for a random time, so that processes that collided do not collide again.
         collisions += collisions < 5;
         sleep_alive(pause * ldexp((double)entropy_bits(), collisions - 65), lease->notes);
     }
@@ -272,8 +273,9 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
 
 typedef enum { RENEWED, UNCERTAIN, LOST } RenewalResult;
 
-// In time, nobody can have taken the lease for expired, so any rival will give way. Later it is
-// still ours only if nobody is there, and nobody has been.
+// If the renewal is on time, no process can have seen the lease expire, so any contender will back
+// off. If it is late, the lease is still ours only if there is no contender and our last confirmed
+// file has not been removed.
 static RenewalResult renew(Lease *lease, LeaseFile next, double safe_until, Error *error) {
     LeaseFiles files = {0};
     const bool ok = (lease_file_write(lease->folder, next, error) || !path_exists(lease->folder)) &&
@@ -391,7 +393,7 @@ void lease_release(Lease *lease) {
     pthread_mutex_unlock(&lease->mutex);
     pthread_join(lease->thread, NULL);
     LeaseFiles files;
-    Error unused; // what stays behind expires
+    Error unused; // a file that cannot be removed will expire
     if (!lease_files_list(lease->folder, &files, &unused))
         lease_file_remove(lease->folder, lease->confirmed, &unused);
     for (size_t i = 0; i < files.count; i++) {

@@ -1,7 +1,8 @@
-// Keeps other processes out where locks do not reach across hosts. docs/buckets.md has the format.
+// A lease: a lock that expires, for storage on which flock() does not reach across hosts. The
+// manual's page on buckets has the file format.
 //
-// It asks one thing of the storage: that a listing shows every file that was closed before it. No
-// file is written twice, so no cache can be stale, and no two clocks are ever compared.
+// It needs one guarantee from the storage: a listing shows every file that was closed before it. No
+// file is written twice, so no cache can be stale, and the clocks of two hosts are never compared.
 #pragma once
 
 #include "base/error.h"
@@ -10,22 +11,25 @@ typedef struct Lease Lease;
 
 typedef struct {
     const char *folder; // for the lease's files
-    double seconds;     // for which it outlives a holder that stops renewing it
-    const Notes *notes; // they must outlast the lease
-    // With this, a live holder is waited for instead of being an error. It is asked whenever the
-    // lease seems free. If it says no, lease_take() gives NULL, with `error` as this left it.
+    double seconds;     // the lease expires this long after its last renewal
+    const Notes *notes; // must outlive the lease
+    // If this is set, a live holder is waited for, and is not an error. It is called whenever the
+    // lease seems free. If it returns false, lease_take() returns NULL with the `error` that it
+    // set.
     bool (*is_still_wanted)(void *context, Error *error);
     void *context;
 } LeaseRequest;
 
-// Waits for a dead holder's lease to expire. A thread then renews this one. NULL if it fails.
+// Takes the lease, after waiting for a dead holder's lease to expire. A thread then keeps renewing
+// it. Returns NULL on failure.
 Lease *lease_take(LeaseRequest request, Error *error);
 
 // Whether some process holds a lease there, or died holding one.
 bool lease_is_present(const char *folder);
 
-// Any thread calls this just before it changes what the lease guards, and then has a third of its
-// length to do so. If renewal is overdue it waits for that. Once false, it stays false.
-bool lease_check(Lease *lease, Error *error); // NULL passes
+// Call this, from any thread, just before changing what the lease guards. The lease then holds for
+// at least a third of its length. If a renewal is overdue, this waits for it. Once it has returned
+// false, it always does.
+bool lease_check(Lease *lease, Error *error); // true for NULL
 
-void lease_release(Lease *lease); // NULL is harmless
+void lease_release(Lease *lease); // does nothing for NULL

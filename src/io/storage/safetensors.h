@@ -31,7 +31,7 @@ typedef struct {
     char *path;
     int fd;
     json_t *tensors; // by name
-    ShortText kind;  // as its writer gave it; empty if that gave none
+    ShortText kind;  // the "moxie" field of the metadata, or empty
     int64_t data_start, size;
 } SafetensorsReader;
 
@@ -43,7 +43,7 @@ bool safetensors_has(const SafetensorsReader *reader, const char *name);
 bool safetensors_find(const SafetensorsReader *reader, const char *name, StoredTensor *tensor,
                       Error *error);
 
-// Elements [first, first + count), as they are stored or as floats.
+// These read elements [first, first + count), as they are stored or converted to floats.
 bool safetensors_read(const SafetensorsReader *reader, const StoredTensor *tensor, int64_t first,
                       int64_t count, void *out, Error *error);
 bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *tensor,
@@ -55,10 +55,10 @@ bool safetensors_checksum(const SafetensorsReader *reader, const char *name, uin
 
 // Declare every tensor, begin, write in any order, and commit. The file has wider types first.
 typedef struct {
-    AtomicFile file; // beginning opens it, unless the caller has
+    AtomicFile file; // safetensors_begin() opens it, unless the caller has
     StringList names;
     StoredTensor *tensors;
-    const char *kind; // optional: the metadata's "moxie", by which Moxie knows the file as its own
+    const char *kind; // optional: the "moxie" metadata field, which marks the file as Moxie's
 } SafetensorsWriter;
 
 // Returns the tensor's number, counting from 0.

@@ -29,7 +29,8 @@ bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, 
     return ok;
 }
 
-// Passes `before` and the number after it. NULL, which it also takes, if they are not there.
+// Parses `before` and a number, and returns the rest of the text. Returns NULL if they are not
+// there, or if `text` is NULL.
 static const char *after_number(const char *text, const char *before, int64_t *number) {
     if (!text || !starts_with(text, before))
         return NULL;
@@ -165,8 +166,8 @@ enum { MERGE_RATIO = 8, MAX_MERGED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
 
 #define UNFINISHED "unfinished-"
 
-// A file on its way. Even on a bucket a killed writer's is stored as far as it got, so it has
-// another name until it is whole.
+// A segment that is being written. Even a bucket stores a killed writer's partial file, so the
+// segment has a temporary name until it is complete.
 typedef struct {
     Lease *lease;
     AtomicFile file;
@@ -204,8 +205,8 @@ static bool output_open(SegmentOutput *output, const Segments *segments, const c
                                                                               error);
 }
 
-// Commits it if all is well so far. A writer that stalls after the check cannot rename a segment
-// late, since whoever takes the lease first removes the unfinished ones.
+// Commits the file if `ok`. A writer that stalls after the lease check cannot rename its segment
+// later, since the next holder of the lease first removes the unfinished files.
 static bool output_close(SegmentOutput *output, bool ok, Error *error) {
     ok = ok && output_drain(output, error) && atomic_file_store(&output->file, error) &&
          lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
@@ -214,7 +215,7 @@ static bool output_close(SegmentOutput *output, bool ok, Error *error) {
     return ok;
 }
 
-// TensorBoard reads any file with "tfevents" in its name, so the unfinished one has none of it.
+// TensorBoard reads any file with "tfevents" in its name, so the temporary name must not have that.
 static bool begin_segment(SegmentOutput *output, const Segments *segments, const Segment *segment,
                           Error *error) {
     char *name = segments->path_of ? segment_path(segments, segment)
@@ -286,7 +287,7 @@ bool segments_export(const Segments *segments, const char *path, Error *error) {
     return output_close(&output, ok, error);
 }
 
-// Those steps become one new segment, and the last.
+// Copies steps `first` to `last` into one new segment, at which the log then ends.
 static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
     const Segment segment = segments_next(segments, first, last);
     SegmentOutput output;

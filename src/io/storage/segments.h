@@ -1,8 +1,9 @@
-// A log as a folder of files, each named PREFIXv1.SERIAL.steps-FIRST-LASTSUFFIX.
+// A log stored as a folder of segment files, each named PREFIXv1.SERIAL.steps-FIRST-LASTSUFFIX.
 //
-// One rule gives the log: in the order of the serials, each segment replaces every step from its
-// first on. So adding steps, merging the newest segments and dropping steps are each one new file,
-// and the log is whole between any two operations. TensorBoard reads a folder by the same rule.
+// Segments apply in the order of their serials, and each replaces every step from its first step
+// on. So appending steps, merging the newest segments and dropping steps each take one new file,
+// and the log is consistent between any two operations. TensorBoard reads a folder by the same
+// rule.
 #pragma once
 
 #include <stdio.h>
@@ -12,26 +13,27 @@
 
 typedef struct {
     Bytes bytes;
-    int64_t step; // 0 if it belongs to none
+    int64_t step; // 0 if the record belongs to no step, as a file's header does
 } Record;
 
 typedef struct {
-    const char *folder, *prefix, *suffix; // of its segments, within a run's folder
-    // False at the end, at a record that is cut short, and when the stream fails.
+    const char *folder, *prefix, *suffix; // name the segments, within a run's folder
+    // Reads one record. Returns false at the end, at a truncated record, and if the stream fails.
     bool (*read)(FILE *stream, Record *record);
-    void (*add_heading)(Bytes *buffer, int64_t first_step); // optional: how each file starts
-    size_t spared; // while a job runs, so many of the newest segments stay even if replaced
+    void (*add_heading)(Bytes *buffer, int64_t first_step); // optional: a file header
+    size_t spared; // while a job runs, this many newest segments are kept even if replaced
 } LogFormat;
 
-// Drops what follows the last record up to that step. The file need not exist. Not for a bucket.
+// Truncates a plain log file after `last_step`. The file need not exist, and must not be on a
+// bucket.
 bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, Error *error);
 
-// The last step of a segment that grows on a disk.
+// The `last` of a segment that is still being appended to, on a disk.
 #define OPEN_END INT64_C(999999999999)
 
 typedef struct {
     int64_t serial, first, last; // `last` is first - 1 in one that only drops steps
-    int64_t replaced_from;       // the least first step of those after it
+    int64_t replaced_from;       // the lowest `first` among the later segments
     int64_t bytes;               // -1 until it is needed
 } Segment;
 
@@ -39,7 +41,7 @@ static inline bool segment_is_replaced(const Segment *segment) {
     return segment->replaced_from <= segment->first;
 }
 
-// The last of its steps that counts.
+// The segment's last step that no later segment replaces.
 static inline int64_t segment_end(const Segment *segment) {
     return min_i64(segment->last, segment->replaced_from - 1);
 }
@@ -56,20 +58,20 @@ typedef struct Segments {
     char *(*path_of)(const struct Segments *segments, const Segment *segment);
 } Segments;
 
-// A folder that does not exist has none. Free them whether or not this succeeds.
+// A missing folder has no segments. Call segments_free() whether or not this succeeds.
 bool segments_list(Segments *segments, const LogFormat *format, const char *run, Error *error);
 void segments_free(Segments *segments);
 
 char *segment_path(const Segments *segments, const Segment *segment); // the caller frees it
 
-// Names the next segment. It is in the list only once it is written and given to segments_admit().
+// Allocates the next serial. The segment joins the list when it is passed to segments_admit().
 Segment segments_next(Segments *segments, int64_t first, int64_t last);
 void segments_admit(Segments *segments, Segment segment);
 
 int64_t segments_last_step(const Segments *segments);
 bool segments_have_every_step(const Segments *segments); // from 1 to the last
 
-// Start it with `segments`, `first` and `last`, and zeros for the rest.
+// Initialize `segments`, `first` and `last`, and leave the other fields zero.
 typedef struct {
     const Segments *segments;
     int64_t first, last;
@@ -78,17 +80,17 @@ typedef struct {
     bool failed;
 } SegmentReader;
 
-// False at the end, and on a failure, which sets `failed`.
+// Returns false at the end, and on a failure, which sets `failed`.
 bool segment_reader_next(SegmentReader *reader, Record *record, Error *error);
 void segment_reader_close(SegmentReader *reader);
 
 // The functions below change a log only in the ways that a bucket allows: a file is written whole
 // and once, or it is removed. Each may fail or be killed at any point, and be called again.
 
-// Makes the folder, and clears what a killed writer left unfinished.
+// Creates the folder, and removes the unfinished files of a writer that was killed.
 bool segments_prepare(Segments *segments, Error *error);
 
-// `records` holds those steps.
+// Appends a segment with the records of steps `first` to `last`.
 bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
                   Error *error);
 
@@ -98,12 +100,13 @@ bool segments_export(const Segments *segments, const char *path, Error *error);
 
 bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 
-// Merges the newest small segments once they hold 8 times the oldest of them. So each byte is
-// written a few times at most, and the count grows by one for every 4 MiB or more.
+// Merges the newest small segments once together they are 8 times the size of the oldest of them.
+// So each byte is rewritten only a few times, and the number of files grows by one per 4 MiB or
+// more.
 bool segments_compact(Segments *segments, Error *error);
 
-// Removes those that are replaced, unless they are among the newest `spared`.
+// Removes the replaced segments, unless they are among the newest `spared`.
 void segments_sweep(Segments *segments, size_t spared);
 
-// With their folder. Until the last is gone, segments_last_step() stays the same.
+// Removes the folder too. segments_last_step() does not change until the last segment is removed.
 bool segments_remove_all(Segments *segments, Error *error);

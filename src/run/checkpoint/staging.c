@@ -15,7 +15,7 @@ char *staging_path(const Staging *staging, const char *file) {
     return string_format("%s/%s", staging->draft, file);
 }
 
-// Without a test, all of them.
+// If `is_stale` is NULL, removes every file but `except`.
 static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *except,
                          Error *error) {
     StringList files;
@@ -101,7 +101,7 @@ bool staging_write_text(const Staging *staging, const char *file, const char *te
     return ok;
 }
 
-// With 15 digits if they are enough, so that 1e-5 reads as that.
+// Numbers get 15 digits if that is exact, so that 1e-5 is not written as 1.0000000000000001e-5.
 bool staging_write_json(const Staging *staging, const char *file, const json_t *json,
                         Error *error) {
     char *text = json_dumps(json, JSON_INDENT(2) | JSON_REAL_PRECISION(15));

@@ -1,5 +1,5 @@
-// Fills a folder through a hidden one inside it, so that a failure leaves it as it was. Unlike
-// renaming a whole folder, that works where a volume is mounted.
+// Writes files into a hidden subfolder and then moves them into place, so that a failure leaves the
+// folder unchanged. Unlike renaming a whole folder, this works on a mount point.
 #pragma once
 
 #include <jansson.h>
@@ -9,7 +9,7 @@
 
 typedef struct {
     char *folder;
-    char *draft;      // where the files are written
+    char *draft;      // the hidden subfolder
     StorageLock lock; // not held by a process that only writes files
     bool created, on_bucket;
     Lease *lease; // the caller may set an enclosing folder's lease; otherwise it is the lock's
@@ -17,8 +17,9 @@ typedef struct {
 
 Staging staging_at(const char *folder);
 
-// One process calls these two. The first creates and locks the folder. The second removes the files
-// that `is_stale` accepts, and moves the new ones in: `key` last, or with `key_first` first.
+// Only one process calls these two. staging_begin() creates and locks the folder. staging_commit()
+// removes the files that `is_stale` accepts, and moves the new files in. It moves the file `key`
+// last, or first if `key_first` is set.
 bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error);
 bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
                     bool key_first, Error *error);
@@ -26,9 +27,9 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
 // Discards what was not committed.
 void staging_close(Staging *staging);
 
-// These write a file of the draft.
+// These write a file in the hidden subfolder.
 bool staging_write_text(const Staging *staging, const char *file, const char *text, Error *error);
 bool staging_write_json(const Staging *staging, const char *file, const json_t *json, Error *error);
 
-// A file of the draft. The caller frees it.
+// The path of a file in the hidden subfolder. The caller frees it.
 char *staging_path(const Staging *staging, const char *file);

@@ -23,14 +23,14 @@ char *store_step_folder(const char *root, int64_t step) {
     return string_format("%s/%s%0*lld", root, PREFIX, DIGITS, (long long)step);
 }
 
-// Such a file is followed by the time at which it expires. So long a life needs no renewing, and no
-// host's clock is out by as much. All that a reader costs by dying is a checkpoint's room for a
+// A marker's name has this prefix and then its expiry time. A day is long enough to need no renewal
+// and to exceed any clock skew. A reader that dies only keeps one checkpoint on the bucket for that
 // day.
 static const char HOLD_PREFIX[] = "hold-v1-";
 enum { HOLD_SECONDS = 24 * 3600 };
 
-// A wrong "no" would have the checkpoint removed, so not knowing is an error. On a bucket only a
-// listing is sure to be fresh.
+// Wrongly reporting a manifest as missing would get the checkpoint removed, so a failed lookup is
+// an error. On a bucket only a listing is sure to be up to date.
 static bool find_manifest(const char *root, int64_t step, bool *found, Error *error) {
     char *folder = store_step_folder(root, step),
          *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
@@ -114,7 +114,8 @@ static bool has_live_marker(const StringList *names) {
     return found;
 }
 
-// The manifest goes first: if this is interrupted, what is left no longer counts as a checkpoint.
+// The manifest is removed first, so that an interruption leaves nothing that counts as a
+// checkpoint.
 static bool remove_files(const char *folder, const StringList *names, Lease *lease, Error *error) {
     bool ok = lease_check(lease, error) && file_remove(folder, CHECKPOINT_MANIFEST, error);
     for (size_t i = 0; ok && i < names->count; i++) {
@@ -124,15 +125,15 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
             ok = lease_check(lease, error) && file_remove(folder, name, error);
     }
     if (ok)
-        rmdir(folder); // stays if the user keeps files of their own in it
+        rmdir(folder); // fails, harmlessly, if the user keeps other files there
     return ok;
 }
 
-// A whole one that is held is left for a later save to remove.
+// A complete checkpoint that a reader holds is left for a later save to remove.
 static bool remove_step(const char *root, int64_t step, bool is_complete, Lease *lease,
                         Error *error) {
     char *folder = store_step_folder(root, step);
-    // NFS needs it open for writing, for this kind of lock.
+    // On NFS an exclusive lock needs the file to be open for writing.
     const int fd = is_complete && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
     const bool is_locked = fd >= 0 && file_lock_try(fd, NULL) == LOCK_BUSY;
     StringList names = {0};
@@ -171,7 +172,7 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     IntegerList steps;
     Error error;
-    bool stays = true; // as one that is held does
+    bool stays = true; // a held checkpoint stays, and the next oldest is tried
     const bool listed = store_list(root, &steps, &error);
     for (size_t i = 0; listed && stays && steps.count > 1 && i < steps.count; i++) {
         if (steps.items[i] != best && !(remove_step(root, steps.items[i], true, lease, &error) &&
@@ -182,8 +183,8 @@ bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     return !stays;
 }
 
-// The manifest goes last: if this is interrupted, the next start finds the step damaged again, and
-// moves the rest instead of pruning it.
+// The manifest is moved last. After an interruption, the next start finds the step damaged again,
+// and moves the remaining files instead of pruning them.
 static bool move_files(const char *folder, const char *aside, Lease *lease, Error *error) {
     StringList names = {0};
     bool ok = folder_list(folder, &names, error) && folder_create(aside, error);

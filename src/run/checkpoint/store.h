@@ -1,4 +1,4 @@
-// A run's checkpoints: one folder for each saved step, under a root.
+// Lists, protects and prunes a run's checkpoints. Each saved step has a folder under one root.
 #pragma once
 
 #include "config/setting.h"
@@ -9,38 +9,39 @@ char *store_step_folder(const char *root, int64_t step);
 // The steps that have a manifest, ascending. The caller frees `items`.
 bool store_list(const char *root, IntegerList *steps, Error *error);
 
-// Keeps a step from being pruned: with a lock, or on a bucket with a file that expires. All zeros
-// holds nothing.
+// Protects a checkpoint from pruning while it is read: with a shared flock(), or on a bucket with a
+// marker file that expires. All zeros holds nothing.
 typedef struct {
     bool is_locked;
     int fd;
     char *marker;
 } Hold;
 
-// One of a job's ranks `leads`. Whoever may not write there gets no hold on a bucket.
+// On a bucket only the job's leader writes a marker, and a reader without write access gets no
+// hold.
 Hold store_hold(const char *root, int64_t step, bool is_leader);
 void store_release(Hold *hold);
 
-// All zeros keeps every whole checkpoint.
+// Which checkpoints to keep. All zeros keeps every complete checkpoint.
 typedef struct {
-    int64_t newest;   // how many of those
-    int64_t best;     // and this step
-    int64_t unwanted; // but not this one, in any case
+    int64_t newest;   // keep this many of the newest
+    int64_t best;     // also keep this step
+    int64_t unwanted; // remove this step in any case
 } Retention;
 
-// Removes the others, and what interrupted saves left behind. It stops if the lease, which may be
-// NULL, is lost.
+// Removes the checkpoints that are not to be kept, and the remains of interrupted saves. It stops
+// if the lease, which may be NULL, is lost.
 bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
 
 // For a disk that is full: removes the oldest checkpoint that is not the `best`, unless it is the
 // only one. Returns whether it did.
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
 
-// Sets aside the steps up to `saved` that are newer than every whole one. They were whole once, so
-// they have lost their manifests, and are not what an interrupted save left behind.
+// Sets aside the steps up to `saved` that are newer than every complete checkpoint. They were
+// complete once, so they have lost their manifests, and must not be pruned as interrupted saves.
 bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                           Error *error);
 
-// Renames a step's folder, so that it is neither used, pruned nor overwritten. On a bucket it
-// moves the files one by one.
+// Renames a step's folder to *.damaged, so that it is not used, pruned or overwritten. On a bucket
+// it moves the files one by one.
 bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error);

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 
-// The numbers are those of event.proto, summary.proto, tensor.proto and types.proto.
+// The field numbers come from event.proto, summary.proto, tensor.proto and types.proto.
 enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
 enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
 enum { SESSION_STATUS = 1, STATUS_START = 1 };
@@ -16,7 +16,8 @@ enum { VALUE_TAG = 1, VALUE_SIMPLE = 2, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
 enum { METADATA_PLUGIN = 1, PLUGIN_NAME = 1 };
 enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7 };
 
-// A frame is the length, its checksum, the data and theirs, all little-endian as our hosts are.
+// A TFRecord is the length, the length's checksum, the data and the data's checksum, all
+// little-endian.
 enum { LENGTH_BYTES = 8, CHECKSUM_BYTES = 4, HEAD_BYTES = LENGTH_BYTES + CHECKSUM_BYTES };
 enum { MAX_EVENT_BYTES = 1 << 26, MAX_VARINT_BYTES = 10 };
 
@@ -24,7 +25,7 @@ enum { MAX_EVENT_BYTES = 1 << 26, MAX_VARINT_BYTES = 10 };
 #define CRC_NIBBLE(x) CRC_BIT(CRC_BIT(CRC_BIT(CRC_BIT((uint32_t)(x)))))
 #define CRC_FOUR(x) CRC_NIBBLE(x), CRC_NIBBLE((x) + 1), CRC_NIBBLE((x) + 2), CRC_NIBBLE((x) + 3)
 
-// CRC-32C, masked as TFRecord has it.
+// CRC-32C, with TFRecord's masking.
 static uint32_t checksum(const char *data, size_t size) {
     static const uint32_t NIBBLES[16] = {CRC_FOUR(0), CRC_FOUR(4), CRC_FOUR(8), CRC_FOUR(12)};
     uint32_t crc = UINT32_MAX;
@@ -45,7 +46,7 @@ static size_t encode_varint(uint8_t bytes[static MAX_VARINT_BYTES], uint64_t val
     return size + 1;
 }
 
-// One byte, since no field's number passes 15.
+// A field's key is one byte, since no field number here exceeds 15.
 static char key_of(int field, int wire) {
     return (char)(field << 3 | wire);
 }
@@ -60,7 +61,7 @@ static void put_integer(Bytes *buffer, int field, int64_t value) {
     put(buffer, field, WIRE_VARINT, bytes, encode_varint(bytes, (uint64_t)value));
 }
 
-// A field of bytes, or a message. Its length goes in front once it ends.
+// Begins a length-delimited field. end_field() inserts the length in front of the content.
 static size_t begin_field(Bytes *buffer, int field) {
     put(buffer, field, WIRE_BYTES, NULL, 0);
     return buffer->size;
@@ -101,7 +102,8 @@ static void end_record(Bytes *buffer, size_t start) {
     bytes_append(buffer, &of_data, CHECKSUM_BYTES);
 }
 
-// One record with some of a step's values. Nothing else may be added to the buffer until it ends.
+// Builds one record with a step's values. Nothing else may be added to the buffer until
+// event_end().
 typedef struct {
     Bytes *buffer;
     size_t record_start, summary_start;
@@ -146,8 +148,8 @@ static void event_end(EventBuilder *event) {
     end_record(event->buffer, event->record_start);
 }
 
-// At a session's start, TensorBoard's Python readers forget all from that step on. Its data server
-// ignores it, but forgets a tag's later steps whenever it meets an earlier one.
+// At a session-start event, TensorBoard's Python readers purge everything from that step on. Its
+// data server ignores that event, but purges a tag's later steps when it sees an earlier step.
 static void add_heading(Bytes *buffer, int64_t first_step) {
     size_t record = begin_record(buffer, 0);
     put_string(buffer, EVENT_VERSION, "brain.Event:2");
@@ -160,7 +162,7 @@ static void add_heading(Bytes *buffer, int64_t first_step) {
     end_record(buffer, record);
 }
 
-// Of an event as begin_record() lays it out, or 0 if it is a heading's.
+// Returns the step of an event that begin_record() wrote, or 0 if the event is in a file's header.
 static int64_t summary_step(const char *event, size_t size) {
     size_t at = 1 + sizeof(double) + 1;
     uint64_t step = 0;
@@ -194,8 +196,8 @@ static bool read_event(FILE *stream, Record *record) {
     return true;
 }
 
-// TensorBoard's Python reader never gets past a file that is removed while it is the one being
-// read.
+// The newest replaced files are kept, since TensorBoard's Python reader gets stuck if the file that
+// it is reading is removed.
 const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .prefix = "events.out.tfevents.",
                                 .suffix = "",
@@ -284,7 +286,7 @@ void events_add_step(Bytes *buffer, const StepMetrics *m) {
     event_end(&event);
 }
 
-// Indented, each line is code in Markdown, whatever it holds.
+// Each line is indented, so that Markdown shows it as code whatever it holds.
 void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
     char *yaml = recipe_to_yaml(recipe), *rest = yaml;
     Bytes text = {0};

@@ -1,4 +1,4 @@
-// TensorBoard's event files: protocol buffers of the type Event, in TFRecord's frames.
+// Writes TensorBoard event files: Event protocol buffers in TFRecord framing.
 #pragma once
 
 #include "config/recipe.h"
@@ -6,6 +6,6 @@
 
 extern const LogFormat EVENT_FORMAT;
 
-// Each adds one record.
+// Each of these appends one record to the buffer.
 void events_add_step(Bytes *buffer, const StepMetrics *metrics);
 void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step);

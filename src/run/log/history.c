@@ -10,7 +10,7 @@
 
 enum { FIRST_TAIL_BYTES = 1 << 16, ATTEMPTS = 5 };
 
-// Reads ever more of the file's end, until that holds a whole line.
+// Reads a growing tail of the file, until the tail holds a complete line.
 static bool find_last_step(const char *path, int64_t *step, Error *error) {
     FILE *stream = fopen(path, "re");
     Record record = {0};
@@ -32,12 +32,13 @@ static bool find_last_step(const char *path, int64_t *step, Error *error) {
     return ok;
 }
 
-// A job writes the one form before it removes the other, so at any time one of them is there.
+// A job writes the file before it removes the segments, and vice versa, so one form always exists.
 bool history_locate(History *history, const char *run_folder, Error *error) {
     *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
     if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))
         return false;
-    // Each job on a bucket removes the file and writes it anew, so a cache may be wrong either way.
+    // Each job on a bucket removes and rewrites the file, so a cached lookup may be wrong either
+    // way.
     if (!path_find(history->path, &history->has_file, error) ||
         (history->has_file && path_is_on_bucket(history->path) &&
          !path_find_listed(history->path, &history->has_file, error)))
@@ -68,12 +69,12 @@ bool history_exists(const char *run_folder) {
 }
 
 typedef struct {
-    StepVisitor visit_step; // one of these two
+    StepVisitor visit_step; // exactly one of the two visitors is set
     LineVisitor visit_line;
     void *context;
     Record record;
     int64_t reached;
-    bool refused; // by the visitor
+    bool refused; // the visitor returned false
 } HistoryReader;
 
 // Returns false if the line is malformed.
@@ -128,8 +129,8 @@ static bool read_segments(HistoryReader *history_reader, const Segments *segment
     return ok && !reader.failed;
 }
 
-// The run may merge or remove what is being read, and a listing made meanwhile may have a gap. So
-// this looks again and goes on from where it was, until several attempts have got no further.
+// A live run may merge or remove the segments that are being read, and a listing made meanwhile may
+// have a gap. So this lists again and continues, until several attempts in a row make no progress.
 static bool read_history(HistoryReader history_reader, const char *run_folder, Error *error) {
     bool ok = false;
     for (int attempt = 1; !ok && !history_reader.refused && attempt <= ATTEMPTS; attempt++) {

@@ -5,21 +5,21 @@
 
 #include "io/storage/segments.h"
 
-// The line is the reader's. False ends the reading, with that error.
+// `line` is borrowed. Returning false stops the reading with that error.
 typedef bool (*StepVisitor)(void *context, json_t *line, Error *error);
 
-// Visits each step once, in order, holding one line at a time. A last line that is cut short is
-// passed over.
+// Visits each step once, in order, holding one line in memory at a time. A truncated last line is
+// skipped.
 bool history_read(const char *run_folder, StepVisitor visit, void *context, Error *error);
 
-// The same, with each line as it was written, but for its ending.
+// Like history_read(), but gives each line's text, without its line ending.
 typedef bool (*LineVisitor)(void *context, const char *line, size_t size, Error *error);
 bool history_read_lines(const char *run_folder, LineVisitor visit, void *context, Error *error);
 
 bool history_exists(const char *run_folder);
 
-// Where a run's metrics are. A run that ended on a bucket, or was copied, may have them twice: then
-// those that reach further count.
+// Where a run's metrics are. A run that finished on a bucket, or was copied, may have both a file
+// and segments. The form that reaches the later step is used.
 typedef struct {
     char *path; // of metrics.jsonl
     Segments segments;

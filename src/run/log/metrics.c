@@ -29,7 +29,7 @@ static void print_expert_load(FILE *line, const StepMetrics *m) {
     fputc(']', line);
 }
 
-// Every line says whether there are any, and the first lists them.
+// Every line says whether the run has caveats, and the line of step 1 lists them.
 static void print_caveats(FILE *line, const StepMetrics *m) {
     fprintf(line, ", \"train_equivalent\": %s", m->caveats->count ? "false" : "true");
     if (m->step == 1 && m->caveats->count) {

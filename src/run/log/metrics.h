@@ -10,7 +10,7 @@ typedef struct {
     double grad_norm, lr;
     double step_time_s, tokens_per_s, model_tflops_per_device;
     int64_t tokens, skipped_steps;
-    int64_t peak_bytes, bytes_sent; // the most of any rank
+    int64_t peak_bytes, bytes_sent; // the maximum over the ranks
     bool skipped, validated;
     double val_loss;
     const int64_t *expert_load; // [moe_layers, experts]
@@ -19,7 +19,7 @@ typedef struct {
     const StringList *caveats; // why the run is not train-equivalent
 } StepMetrics;
 
-// A record is a line, with a NUL after it. It is left in the record even if it is cut short.
+// A record is one line, followed by a NUL. A truncated line is still returned in the record.
 extern const LogFormat METRICS_FORMAT;
 
 void metrics_add_line(Bytes *buffer, const StepMetrics *metrics);

@@ -27,7 +27,8 @@ static bool resume_metrics_on_disk(const char *out, int64_t step, Error *error) 
     return ok;
 }
 
-// metrics.jsonl goes, since it would fall behind and pass for the whole run.
+// metrics.jsonl is removed, since it would fall behind the segments and be mistaken for the whole
+// run.
 static bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_t step,
                                      Lease *lease, Error *error) {
     History history;
@@ -45,7 +46,8 @@ static bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_
     return ok && segments_drop_after(segments, step, error);
 }
 
-// The next file would replace those steps only in the tags that it has too.
+// The old files are truncated, since a new file would replace their steps only for the tags that it
+// has.
 static bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Error *error) {
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
@@ -120,7 +122,7 @@ static bool open_events(MetricsLogger *logger, Error *error) {
 
 static void warn_of_events(MetricsLogger *logger, const Error *error) {
     if (!logger->events.warned)
-        note(logger->notes, "going on, though TensorBoard may lack steps: %s", error->message);
+        note(logger->notes, "continuing, though TensorBoard may lack steps: %s", error->message);
     logger->events.warned = true;
 }
 
@@ -141,7 +143,7 @@ bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bu
     return logger->metrics.active;
 }
 
-// What a failure has left of them in the file is written over.
+// This overwrites whatever a failed write left in the file.
 static bool write_pending(Log *log, Error *error) {
     Bytes *pending = &log->pending;
     if (pending->size && !((log->fd >= 0 || open_file(log, error)) &&
@@ -153,7 +155,7 @@ static bool write_pending(Log *log, Error *error) {
     return true;
 }
 
-// False tells of the last write, and the records are kept all the same.
+// Returns false if the latest write failed. The records are kept for the next write in any case.
 static bool add_records(MetricsLogger *logger, Log *log, int64_t step, Error *error) {
     Bytes *records = &logger->records;
     if (logger->on_bucket)
@@ -194,7 +196,7 @@ static bool sync_file(const Log *log, Error *error) {
            fail_run(error, "cannot write %s: %s", log->path, strerror(errno));
 }
 
-// The two are written side by side. Events that have failed before get only one more try.
+// Metrics and events are flushed concurrently. Events that have failed before get only one retry.
 static bool sync_async_writers(MetricsLogger *logger, Error *error) {
     AsyncWriter *metrics = &logger->metrics.async_writer, *events = &logger->events.async_writer;
     bool ok, events_ok = true;
@@ -225,7 +227,8 @@ bool metrics_logger_sync(MetricsLogger *logger, Error *error) {
     return write_pending(&logger->metrics, error) && sync_file(&logger->metrics, error);
 }
 
-// A job that ends leaves each step in one file, for tools that know nothing of replacing.
+// A finished job leaves each step in exactly one file, for tools that do not know the replacement
+// rule.
 static void finish_async_writer(Log *log) {
     async_writer_stop(&log->async_writer);
     if (log->active)

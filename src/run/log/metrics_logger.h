@@ -1,5 +1,6 @@
-// What rank 0 records of each step: its metrics, and its events for TensorBoard. On a disk they are
-// appended to files, and on a bucket spooled into segments. Only the metrics can fail a run.
+// Logs each step's metrics and TensorBoard events, on rank 0. On a disk they are appended to files,
+// and on a bucket a background thread writes them as segments. A failure to write events is only a
+// warning.
 #pragma once
 
 #include "config/recipe.h"
@@ -15,12 +16,12 @@ typedef struct {
     Bytes pending;
 } Log;
 
-// It must not move once opened.
+// The struct must not be moved once it is open.
 typedef struct {
     const Recipe *recipe;
     const Notes *notes;
     bool on_bucket;
-    Lease *lease; // of the folder, or NULL; it must outlast the book
+    Lease *lease; // the run folder's, or NULL; it must outlive the logger
     int64_t first_step;
     Log metrics, events;
     Bytes records; // of one step
@@ -33,11 +34,12 @@ bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bu
 // Metrics that cannot be written wait in memory, with a note.
 void metrics_logger_add(MetricsLogger *logger, const StepMetrics *metrics);
 
-// Returns once every step so far is stored.
+// Returns once every step so far is stored durably.
 bool metrics_logger_sync(MetricsLogger *logger, Error *error);
 
-// No step may follow. It stores the rest, and on a bucket then metrics.jsonl.
+// Stores the remaining steps, and on a bucket also writes metrics.jsonl. No step may be added after
+// it.
 bool metrics_logger_finish(MetricsLogger *logger, Error *error);
 
-// It writes nothing more. This and metrics_logger_finish() do nothing to a book of zeros.
+// Frees the logger without writing. This and metrics_logger_finish() accept a logger of all zeros.
 void metrics_logger_close(MetricsLogger *logger);

@@ -1,4 +1,4 @@
-// A recipe as it was asked for, so that it can be loaded again with further settings.
+// A recipe's name and overrides before loading, so that it can be loaded again with more overrides.
 #pragma once
 
 #include "run/recipe/load.h"
@@ -7,8 +7,8 @@
 typedef struct {
     const char *name; // as for recipe_load(); not owned
     StringList overrides;
-    bool resumes; // it is to be trained, so it goes on from the run in `out` if there is one
-    int ranks;    // of that job, if they have started
+    bool resumes; // for training: resume the run in `out`, if there is one
+    int ranks;    // the job's size, if its ranks have started
 } Draft;
 
 Draft draft_copy(const Draft *draft);
@@ -19,10 +19,10 @@ void draft_set(Draft *draft, const char *format, ...) PRINTF_LIKE(2);
 void draft_set_integer(Draft *draft, const char *key, int64_t value);
 void draft_set_words(Draft *draft, const char *settings); // several, with spaces between
 
-// What was set after `base`, of which it is a copy, as a command line. The caller frees it.
+// The overrides added since `draft` was copied from `base`, as a command line. The caller frees it.
 char *draft_changes(const Draft *draft, const Draft *base);
 
-// Whether its settings name `out`, so that a command which trains nothing is about that run too.
+// Whether the overrides set `out`. A command that does not train then applies to that run.
 bool draft_names_out(const Draft *draft);
 
 // Free the recipe whether or not this succeeds.

@@ -28,7 +28,7 @@ static void follow_run_folder(Entries *entries, const char *recipe_path, const c
     free(copy);
 }
 
-// A Megatron dataset is named by the start of its files' names.
+// A Megatron dataset is named by the prefix of its .bin and .idx files.
 static bool input_exists(const char *path) {
     char *index = string_format("%s.idx", path);
     const bool exists = path_exists(path) || path_exists(index);
@@ -41,7 +41,7 @@ static void look_beside(Entries *entries, const char *recipe_path) {
     static const struct {
         const char *key;
         const ShippedFile *names;
-        const char *word; // that is no path
+        const char *word; // a keyword that is not a path
     } INPUTS[] = {{"data.path", SHIPPED_PRESETS},
                   {"data.tokenizer", SHIPPED_PRESETS, "bytes"},
                   {"model.config", SHIPPED_PRESETS, "none"},
@@ -65,8 +65,8 @@ static void adapt_to_file(Entries *entries, const char *path, const char *text) 
     follow_run_folder(entries, path, text);
 }
 
-// A preset, a config.json or a name on the hub stands for a recipe of that model, with every
-// default.
+// A preset, a config.json or a name on the hub may be given in place of a recipe. It means that
+// model with default settings.
 static bool load_model_as_recipe(Entries *entries, const char *name, Source source) {
     const bool is_file = path_is_file(name);
     json_t *config = is_file ? config_json_read(name, &(Error){0}) : NULL;
@@ -81,8 +81,8 @@ static bool load_model_as_recipe(Entries *entries, const char *name, Source sour
 static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
                                       load_model_as_recipe};
 
-// A load without notes is one of the many trials that follow a first, as in a search. It must get
-// that one's model, and not ask the hub again.
+// A load without notes repeats an earlier load, as in a layout search. It must get the same commit
+// of the model, so it trusts the cache and does not ask the hub again.
 static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
@@ -139,11 +139,11 @@ static bool check_key(const Entries *entries, const Entry *entry, const Notes *n
             note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
         return true;
     }
-    if (strcasecmp(entry->key, "parallel.dp") == 0) // the nearest key would be another thing
-        return fail_input(
-            error,
-            "%s: there is no parallel.dp: the ranks that tp, cp and pp leave are the data ranks",
-            entry->origin);
+    if (strcasecmp(entry->key, "parallel.dp") == 0) // "did you mean" would mislead
+        return fail_input(error,
+                          "%s: there is no parallel.dp: the data-parallel size is the number of "
+                          "ranks divided by tp x cp x pp",
+                          entry->origin);
     settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
     return false;
 }
@@ -169,8 +169,8 @@ static void note_sources(Recipe *recipe, const Entries *entries, const Notes *no
     }
 }
 
-// Of train.steps and train.epochs, the one from the later source counts. Among defaults that is the
-// length of the run that is resumed.
+// Of train.steps and train.epochs, the one from the later source wins. If both rank as defaults,
+// train.steps wins, since it then comes from the run that is being resumed.
 static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
     const Entry *steps = entries_find(entries, "train.steps"),
                 *epochs = entries_find(entries, "train.epochs");

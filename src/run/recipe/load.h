@@ -8,12 +8,12 @@
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error);
 
-// The same for a job that will train, on so many `ranks`, or at 0 on as many as its layout needs.
-// If `out` holds a run, what is not given again keeps that run's value.
+// Like recipe_load(), for a training job of `ranks` ranks; 0 means as many as the layout needs. If
+// `out` holds a run, each setting that is not given again keeps that run's value.
 bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *overrides, int ranks,
                            const Notes *notes, Error *error);
 
-// A recipe's `env` alone, for which neither its model nor the network is needed.
+// Reads only a recipe's `env` section, which needs neither the model's config nor the network.
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
                      bool resumes, Error *error);
 

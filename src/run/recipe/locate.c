@@ -45,7 +45,7 @@ static void adopt(Entries *entries, const char *key, const char *out, const Note
         return;
     char *before = stored_value(out, key);
     char *as_path = path_absolute(text);
-    if (before && strcmp(before, as_path) == 0) { // no name at all, but a folder that has gone
+    if (before && strcmp(before, as_path) == 0) { // not a hub name, but a folder that was removed
         pin_entries(entries, text, before);
     } else if (before && hub_name_parse(&theirs, before) && is_commit(theirs.revision) &&
                strcmp(name.repository, theirs.repository) == 0) {
@@ -121,7 +121,7 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
     char *home = string_format(is_run ? "%s/base" : "%s", weights), *path = NULL;
     ModelFolder folder = {0};
     bool ok = true;
-    if (hub_is_name(home) || path_is_folder(home)) { // reading the weights reports a missing folder
+    if (hub_is_name(home) || path_is_folder(home)) { // the weights' loader reports a missing folder
         ok = model_folder_open(&folder, home, notes, error);
         for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
             ok = model_folder_find(&folder, FILES[i], &path, error);
@@ -129,7 +129,7 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
     const bool needs_one = ok && folder.path && reads_text && recipe->model.vocab_size > 256;
     if (path)
         replace(&recipe->data.tokenizer, weights);
-    else if (is_run) // without its base, it still says which it used
+    else if (is_run) // base/ has no tokenizer, but the run's recipe names one
         recipe->data.tokenizer = stored_value(weights, "data.tokenizer");
     else if (needs_one && folder.guessed)
         ok = fail_input(error,

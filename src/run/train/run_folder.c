@@ -34,7 +34,8 @@ static bool lock_folder(RunFolder *folder, const Recipe *recipe, const Notes *no
                                : result == LOCK_ACQUIRED;
 }
 
-// It has only metrics, and starting again replaces them. So it may start again only as itself.
+// A run without checkpoints has only metrics, which a restart replaces. So it may be restarted only
+// with the same data and at least as many steps.
 static bool check_unsaved_run(const Recipe *stored, const Recipe *recipe, Error *error) {
     const Setting *path = setting_find(SETTINGS, "data.path");
     char *before = setting_describe(path, stored), *now = setting_describe(path, recipe);
@@ -86,7 +87,7 @@ bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *note
 bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     if (job->comm.size == 1)
         return true;
-    // A name that is new, so that neither an old file nor a host's cache can answer for it.
+    // The name is random, so that neither an old file nor a host's cache can affect the result.
     unsigned long long number = entropy_bits();
     comm_broadcast(&job->comm, 0, &number, sizeof number);
     char *path = string_format("%s/.shared-%016llx", out, number);
@@ -120,8 +121,8 @@ static bool take_step(void *last_step, json_t *line, Error *error) {
     return true;
 }
 
-// A run with a recipe of version 1 has no record. It had saved if it came to an orderly end, which
-// writes ranks.json, or went past a step at which a save was due.
+// A run with a version 1 recipe has no last_checkpoint.json. It has saved if it ended normally,
+// which writes ranks.json, or if it passed a step at which a save was due.
 static bool infer_last_save(const char *out, int64_t *step, Error *error) {
     Entries stored = {0};
     int64_t every = 0, last = 0;

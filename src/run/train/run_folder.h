@@ -1,4 +1,4 @@
-// A run's folder belongs to one recipe, and to one job at a time.
+// Claims and checks a run's folder, which belongs to one recipe, and to one job at a time.
 #pragma once
 
 #include "config/recipe.h"
@@ -6,7 +6,7 @@
 #include "io/storage/lock.h"
 
 typedef struct {
-    char *checkpoints; // the root of them
+    char *checkpoints; // the folder that holds the checkpoints
     StorageLock lock;  // only rank 0 holds it
     Lease *lease;      // the lock's lease, or NULL
     bool is_claimed, had_run, on_bucket;
@@ -14,24 +14,25 @@ typedef struct {
 
 RunFolder run_folder_of(const Recipe *recipe);
 
-// Creates `recipe->out` and locks or leases it, unless that is done. It waits for the lease of a
-// job that has died. Fails if the folder holds a run that the recipe may not continue.
+// Creates and locks `recipe->out`, unless it is already claimed. It waits for a dead job's lease to
+// expire. Fails if the folder holds a run that the recipe may not continue.
 bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error);
 
-// From any thread, before anything in the folder is written or removed. Only rank 0 can fail.
+// Call this, from any thread, before writing or removing anything in the folder. It can fail only
+// on rank 0, which holds the lease.
 static inline bool run_folder_is_ours(const RunFolder *folder, Error *error) {
     return lease_check(folder->lease, error);
 }
 
-// Collective. A folder that each host has for itself would give checkpoints that no rank can read
-// whole.
+// Collective. Checks that all hosts see the same folder, since otherwise no rank could read a
+// complete checkpoint.
 bool run_folder_check_shared(Job *job, const char *out, Error *error);
 
-// The record of the last step that was saved tells a run that has lost its checkpoints from one
-// that had none yet. The checkpoint counts whether or not this succeeds.
+// Records the last saved step, which distinguishes a run that has lost its checkpoints from one
+// that has not saved yet. The checkpoint is valid even if this write fails.
 void run_folder_record_save(const char *out, int64_t step);
 
-// That step, or 0 if the run has never saved.
+// Reads the last saved step, which is 0 if the run has never saved.
 bool run_folder_last_save(const char *out, int64_t *step, Error *error);
 
 bool run_folder_write_recipe(const Recipe *recipe, Error *error);

@@ -1,4 +1,4 @@
-// The lease that stands in for a lock on a bucket. tests/services/bucket.sh tries it on a mount.
+// The lease that replaces flock() on a bucket. tests/services/bucket.sh tests it on a real mount.
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -46,7 +46,7 @@ static void a_live_holder_is_named_and_a_released_lease_is_free(void **state) {
     lease_release(take(1e6));
 }
 
-// Its length is the one that its holder promised, whatever the newcomer's own.
+// The wait is the dead holder's lease length, and not the new process's.
 static void a_dead_holders_lease_is_waited_out(void **state) {
     leave_dead_lease("lease", "v1-00000000000000ab-3-300ms.json");
     write_text("lease/notes.txt", "not a lease");
@@ -144,7 +144,7 @@ static void jobs_that_disagree_on_the_storage_keep_each_other_out(void **state) 
     static const char *const KINDS[] = {"storage=disk", "storage=bucket lease.seconds=2"};
     for (int i = 0; i < 2; i++) {
         const Process first = start_run(KINDS[i]);
-        kill(first.id, i ? 0 : SIGSTOP); // a lock needs no sign of life
+        kill(first.id, i ? 0 : SIGSTOP); // flock() holds even while its process is stopped
         const Outcome second = finish(start_moxie(text_of(TRAIN "train.steps=1 %s", KINDS[1 - i])));
         kill(first.id, SIGKILL);
         finish(first);

@@ -13,8 +13,9 @@
 #include "support/event_files.h"
 #include "support/process.h"
 
-// The linker sends what changes a file through these.
-static atomic_llong changes_to_live, bytes_written; // the first is off while it is not positive
+// The linker wraps the calls that change a file with these functions.
+// A positive `changes_to_live` counts down to a kill.
+static atomic_llong changes_to_live, bytes_written;
 static atomic_bool bucket_fails, bucket_hangs;
 int __real_rename(const char *from, const char *to), __real_unlink(const char *path);
 int __real_usleep(useconds_t time);
@@ -46,7 +47,7 @@ ssize_t __wrap_pwrite(int fd, const void *data, size_t size, off_t at) {
     return __real_pwrite(fd, data, size, at);
 }
 
-// Neither matters to a kill, and both take long.
+// fsync() and long sleeps make no difference to a kill, and would slow the test.
 int __wrap_fsync(int fd) {
     return 0;
 }
@@ -109,7 +110,7 @@ static Series history_losses(const char *out) {
     return losses;
 }
 
-// What a job has told the test. A step's loss is the number of the job that made it.
+// What the jobs have reported to the test. A step's loss is the number of the job that wrote it.
 typedef struct {
     int64_t synced;
     double losses[MAX_STEPS];
