@@ -5,6 +5,7 @@
 #include "base/nearest.h"
 #include "base/text.h"
 #include "cli/manual.h"
+#include "config/model_source.h"
 #include "config/shipped.h"
 
 const Command *const COMMANDS[] = {
