@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "base/text.h"
 
 // `*shipped` is the extending document on entry and the document found on return, or NULL where
 // that is not a shipped one. `child` is the extending file's path, or NULL. That file is skipped,

@@ -1,7 +1,6 @@
 #include "config/stored_run.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/file.h"
 #include "base/text.h"

@@ -8,7 +8,6 @@
 
 #include "base/backoff.h"
 #include "base/file.h"
-#include "base/text.h"
 
 // The first of `names` (ending with NULL) that is set and not empty, or NULL.
 static const char *first_set(const char *const *names) {

@@ -1,9 +1,6 @@
 #include "io/hub/model_folder.h"
 
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
 
 #include "base/file.h"
 #include "io/hub/download.h"

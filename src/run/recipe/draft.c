@@ -1,7 +1,6 @@
 #include "run/recipe/draft.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/text.h"

@@ -1,7 +1,6 @@
 #include "run/recipe/load.h"
 
 #include <libgen.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
