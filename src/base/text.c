@@ -243,7 +243,7 @@ void nearest_offer(Nearest *nearest, const char *candidate) {
     size_t distance = edit_distance(nearest->typed, candidate);
     bool close = distance <= 1 + strlen(last_part(nearest->typed)) / 2;
 
-    // The right name in the wrong section, or in none: "lr" for "optimizer.lr".
+    // Also match the right name in the wrong section, or in none: "lr" for "optimizer.lr".
     const char *leaf = last_part(nearest->typed);
     const size_t leaf_distance = edit_distance(leaf, last_part(candidate));
     if (leaf_distance <= strlen(leaf) / 3 && leaf_distance + 1 <= distance) {

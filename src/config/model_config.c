@@ -189,7 +189,7 @@ void model_config_derive(ModelConfig *model, const Entries *entries, const Notes
              (long long)model->pad_token_id);
         model->pad_token_id = -1;
     }
-    // As in Megatron-Core, MaxText, vLLM and SGLang.
+    // GLM's latent norms default to rms_norm_eps, as in Megatron-Core, MaxText, vLLM and SGLang.
     if ((model->model_type == GLM_MOE_DSA || model->model_type == GLM4_MOE_LITE) &&
         !entries_find(entries, "model.latent_norm_eps"))
         model->latent_norm_eps = model->rms_norm_eps;

@@ -1,4 +1,4 @@
-// Every setting of a run, resolved. docs/settings.md describes each.
+// A Recipe holds every setting of a run, resolved. config/settings_table.c describes each setting.
 #pragma once
 
 #include "config/engine_settings.h"
@@ -28,7 +28,7 @@ typedef enum { TARGET_LOCAL, TARGET_SLURM, TARGET_GKE } Target;
 typedef struct {
     Target target;
     char *name, *image, *program;
-    int64_t devices_per_node; // 0 if left open
+    int64_t devices_per_node; // 0 if not set
     int64_t restarts, grace, port;
     double hours; // below 0 for no limit
     bool numa;
@@ -39,7 +39,7 @@ typedef enum { CONTAINERS_PYXIS, CONTAINERS_APPTAINER } Containers;
 
 typedef struct {
     char *partition, *account, *qos, *mpi;
-    int64_t segment; // below 0 if left open
+    int64_t segment; // below 0 if not set
     Containers containers;
     StringList mounts, options;
 } SlurmSettings;
@@ -50,7 +50,7 @@ typedef struct {
     char *machine, *name_space, *queue, *priority_class, *node_pool;
     StringList node_labels, tolerations, requests;
     Topology topology;
-    int64_t slice_nodes; // 0 if left open
+    int64_t slice_nodes; // 0 if not set
     char *service_account, *secret, *pull_secret;
     char *bucket, *mount;
     StringList mount_options, volumes;
@@ -76,7 +76,7 @@ typedef struct {
     DataSettings data;
     struct {
         char *hardware;
-        int64_t devices; // 0 if left open
+        int64_t devices; // 0 if not set
     } cluster;
     struct {
         StringList differences;

@@ -16,7 +16,7 @@ static bool is_scheduled_without_out(const Entries *entries, int ranks) {
     return !ranks && target && strcasecmp(target, "local") != 0 && !entries_find(entries, "out");
 }
 
-// A run that never saves has nothing to resume, and only rank 0 needs to see its folder.
+// A run that never saves checkpoints is not resumed, so only rank 0 needs to see its folder.
 Resume resume_open(const Entries *entries, int ranks) {
     Resume resume = {.ranks = ranks};
     char *out = stored_run_folder(entries), *checkpoints = string_format("%s/checkpoints", out),

@@ -169,7 +169,7 @@ typedef struct {
     Digest sha1;         // the file's SHA-1, if that is what differs
 } Mismatch;
 
-// Some mirrors give a small file's plain SHA-1 in place of Git's.
+// A small file's ETag is its Git blob hash, but some mirrors give its plain SHA-1.
 static bool verify_download(const Download *d, Mismatch *mismatch) {
     const char *etag = d->remote->etag;
     *mismatch = (Mismatch){0};

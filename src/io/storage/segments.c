@@ -71,7 +71,7 @@ static bool admit_name(Segments *segments, const char *name, Error *error) {
 
 bool segments_list(Segments *segments, const LogFormat *format, const char *run, Error *error) {
     *segments = (Segments){format, string_format("%s/%s", run, format->folder), .next_serial = 1};
-    // A bucket that fails to answer must not pass for an empty one.
+    // A bucket that fails to answer must not be mistaken for an empty one.
     bool exists;
     if (!path_find(segments->folder, &exists, error))
         return false;

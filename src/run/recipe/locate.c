@@ -149,7 +149,8 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
 
 static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
-    // Commands that write no run leave `out` at its default, which may well be the run to read.
+    // Only an explicit `out` is a conflict. Commands that write no run leave it at its default,
+    // which may be the run whose weights they read.
     if (weights && recipe_gives(recipe, "out") && strcmp(weights, recipe->out) == 0)
         return fail_input(error,
                           "model.weights and `out` are both %s; choose another `out`, or resume "
