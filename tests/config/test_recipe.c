@@ -1,4 +1,5 @@
 // Reading recipes, overrides and config.json files.
+#include "base/yaml_tree.h"
 #include "config/shipped.h"
 #include "engine/optim/lr_schedule.h"
 #include "run/recipe/load.h"
@@ -76,6 +77,19 @@ static void a_bad_recipe_is_refused_with_its_line(void **state) {
         assert_load_refused("recipe.yaml", "", CASES[i][1]);
     }
     assert_load_refused("tinny", "", "tiny");
+}
+
+static void strict_yaml_refuses_what_a_reader_could_miss(void **state) {
+    static const char *const CASES[][2] = {
+        {"a: 1\nb: {c: 2,\n c: 3}\n", "card:3: this key is repeated: c"},
+        {"a: 1\nb: &x [2]\n", "card:2: this file may have no anchors, aliases or tags"},
+        {"a: !!str 1\n", "no anchors, aliases or tags"},
+        {"1: a\n", "a key must be text"},
+        {"a: \"x\\0y\"\n", "it has a zero byte"},
+        {"a: 1\n---\n", "second YAML document"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_refused(yaml_mapping_parse(CASES[i][0], "card", &error), CASES[i][1]);
 }
 
 static void bad_values_and_impossible_shapes_are_refused(void **state) {
@@ -225,6 +239,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_recipe_reads_the_same_however_it_is_saved),
         TEST(a_bad_recipe_is_refused_with_its_line),
+        TEST(strict_yaml_refuses_what_a_reader_could_miss),
         TEST(bad_values_and_impossible_shapes_are_refused),
         TEST(overrides_reshape_a_config_file),
         TEST(the_resolved_recipe_loads_to_itself),
