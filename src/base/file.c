@@ -13,78 +13,16 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
-
-bool path_exists(const char *path) {
-    return access(path, F_OK) == 0;
-}
-
-bool path_is_folder(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-}
-
-bool path_is_file(const char *path) {
-    return path_exists(path) && !path_is_folder(path);
-}
-
-char *path_absolute(const char *path) {
-    const char *home = getenv("HOME");
-    char *current = getcwd(NULL, 0), *absolute;
-    if (home && strncmp(path, "~/", 2) == 0)
-        absolute = string_format("%s%s", home, path + 1);
-    else if (current && path[0] != '/')
-        absolute = string_format("%s/%s", current, path);
-    else
-        absolute = string_copy(path);
-    free(current);
-
-    char *resolved = realpath(absolute, NULL);
-    if (!resolved)
-        return absolute;
-    free(absolute);
-    return resolved;
-}
-
-const char *last_component(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-bool folder_has(const char *folder, const char *name) {
-    char *path = string_format("%s/%s", folder, name);
-    const bool exists = path_exists(path);
-    free(path);
-    return exists;
-}
-
-char *path_among_neighbours(const char *path) {
-    char *absolute = path_absolute(path);
-    if (!path_is_file(absolute))
-        return absolute;
-    free(absolute);
-    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
-    absolute = string_format("%s/%s", folder, last_component(path));
-    free(folder);
-    free(beside);
-    return absolute;
-}
-
-char *path_beside(const char *file, const char *name) {
-    const char *slash = strrchr(file, '/');
-    if (strncmp(name, "~/", 2) == 0)
-        return path_absolute(name);
-    return string_format("%.*s%s", slash && name[0] != '/' ? (int)(slash + 1 - file) : 0, file,
-                         name);
-}
+#include "base/text.h"
 
 static ErrorKind kind_of(int cause) {
     return is_storage_fault(cause) ? ERROR_RUN : ERROR_INPUT;
 }
 
-// Returns 0, or the cause of the failure.
+// Returns 0, or an errno.
 static int open_with_status(const char *path, int *fd, struct stat *status) {
-    for (int attempts = 0;;) {
+    Backoff backoff = STORAGE_BACKOFF;
+    for (bool is_first = true;; is_first = false) {
         *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
         if (*fd >= 0 && fstat(*fd, status) == 0)
             return 0;
@@ -93,9 +31,9 @@ static int open_with_status(const char *path, int *fd, struct stat *status) {
             close(*fd);
         *fd = -1;
         bool exists = false;
-        if (cause == ENOENT && !attempts++ && !path_find(path, &exists, &(Error){0}))
+        if (cause == ENOENT && is_first && !path_find(path, &exists, &(Error){0}))
             return EIO;
-        if (!exists && !bucket_retries(path, cause, &attempts))
+        if (!exists && !bucket_retries(path, cause, &backoff))
             return cause ? cause : EIO;
     }
 }
@@ -142,15 +80,27 @@ char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *erro
     return data;
 }
 
+char *text_read(const char *path, int64_t size_limit, Error *error) {
+    int64_t size;
+    char *bytes = file_read(path, size_limit, &size, error);
+    if (!bytes)
+        return NULL;
+    char *text = text_from_bytes(bytes, (size_t)size);
+    if (!text)
+        error_set(error, ERROR_INPUT, "%s is not UTF-8 text, or UTF-16 with a byte-order mark",
+                  path);
+    return text;
+}
+
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error) {
-    int attempts = 0;
+    Backoff backoff = STORAGE_BACKOFF;
     for (int64_t done = 0; done < size;) {
         const ssize_t count = pread(fd, (char *)data + done, (size_t)(size - done), at + done);
         if (count > 0)
             done += count;
         else if (count == 0)
             return fail_input(error, "%s is cut short", path);
-        else if (errno != EINTR && !bucket_retries(path, errno, &attempts))
+        else if (errno != EINTR && !bucket_retries(path, errno, &backoff))
             return fail_run(error, "cannot read %s: %s", path, strerror(errno));
     }
     return true;
@@ -200,7 +150,7 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
     file->path = string_copy(path);
     file->partial_path = string_format("%s" PARTIAL_SUFFIX, path);
     if (path_exists(file->partial_path) && path_is_on_bucket(path))
-        unlink(file->partial_path); // an object cannot be cut short
+        unlink(file->partial_path); // an object in a bucket cannot be truncated
     return create(file, file->partial_path, O_TRUNC, error);
 }
 
@@ -220,6 +170,51 @@ bool atomic_file_finish(AtomicFile *file, Error *error) {
 bool atomic_file_store(AtomicFile *file, Error *error) {
     return fsync(file->fd) == 0 ? atomic_file_finish(file, error)
                                 : fail_to_write(file->path, error);
+}
+
+static bool copy_file(const char *from, const char *to, Error *error) {
+    enum { COPY_BYTES = 1 << 20 };
+    int64_t size = 0;
+    struct stat status;
+    const bool is_empty = stat(from, &status) == 0 && status.st_size == 0;
+    const int fd = is_empty ? -1 : file_open_input(from, &size, error);
+    if (fd < 0 && !is_empty)
+        return false;
+    char *buffer = allocate(COPY_BYTES, 1);
+    AtomicFile copy = {.fd = -1};
+    // The first block is read before the old file is removed, so a small file is missing only
+    // briefly.
+    bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
+              (unlink(to) == 0 || errno == ENOENT ||
+               fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
+              atomic_file_open_in_place(&copy, to, error);
+    for (int64_t at = 0; ok && at < size; at += COPY_BYTES) {
+        const int64_t count = min_i64(size - at, COPY_BYTES);
+        ok = (at == 0 || file_read_at(fd, from, at, buffer, count, error)) &&
+             file_write_at(copy.fd, to, at, buffer, count, error);
+    }
+    ok = ok && atomic_file_finish(&copy, error) &&
+         (!copy.partial_path || fail_run(error, "another process is writing %s", to));
+    const bool is_torn = !ok && copy.path && !copy.partial_path;
+    atomic_file_close(&copy);
+    if (ok || is_torn)
+        unlink(ok ? from : to);
+    free(buffer);
+    if (fd >= 0)
+        close(fd);
+    return ok;
+}
+
+bool file_move(const char *from, const char *to, Error *error) {
+    if (rename(from, to) == 0 ||
+        (errno == ENOENT && path_is_on_bucket(from) && path_appears(from) && rename(from, to) == 0))
+        return true;
+    const int cause = errno;
+    if (cause == ENOSYS || cause == EOPNOTSUPP)
+        return copy_file(from, to, error);
+    error_set_errno(error, ERROR_RUN, "write", to, cause);
+    errno = cause;
+    return false;
 }
 
 bool atomic_file_commit(AtomicFile *file, Error *error) {
@@ -242,15 +237,24 @@ void atomic_file_close(AtomicFile *file) {
     *file = (AtomicFile){.fd = -1};
 }
 
+bool file_create(const char *path, const char *text, Error *error) {
+    AtomicFile file;
+    const bool ok = atomic_file_open_in_place(&file, path, error) &&
+                    file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
+                    atomic_file_finish(&file, error);
+    atomic_file_close(&file);
+    return ok;
+}
+
 bool file_replace(const char *path, const char *text, Error *error) {
-    for (int attempts = 0;;) {
+    for (Backoff backoff = STORAGE_BACKOFF;;) {
         AtomicFile file;
         const bool ok = atomic_file_open(&file, path, error) &&
                         file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
                         atomic_file_commit(&file, error);
         const int cause = errno;
         atomic_file_close(&file);
-        if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &attempts))
+        if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &backoff))
             return ok;
     }
 }
@@ -292,7 +296,7 @@ bool folder_create(const char *path, Error *error) {
             sync_parent(prefix);
         } else {
             const int cause = errno;
-            // Another host may have made it just after this one was told that there was none.
+            // Another host may have created the folder just after this host cached it as missing.
             ok = path_is_folder(prefix) || (path_appears(prefix) && path_is_folder(prefix));
             if (!ok && cause == EEXIST)
                 error_set(error, ERROR_INPUT, "cannot create the folder %s: a file has that name",

@@ -1,16 +1,19 @@
-// Text as people save and type it, and numbers as they like to read them.
+// String helpers, and the parsing and formatting of numbers with units.
 #pragma once
 
 #include <stdint.h>
 
 #include "base/util.h"
 
-// A text file as UTF-8 without a byte-order mark, whether saved as UTF-8 or UTF-16; or NULL.
-char *text_read(const char *path, int64_t size_limit, Error *error);
+// Converts a file's bytes to UTF-8 without a byte-order mark. They are UTF-16 if they start with
+// its mark, and otherwise UTF-8. Takes ownership of `bytes`, which a NUL must follow. Returns NULL
+// if they are not text.
+char *text_from_bytes(char *bytes, size_t size);
+const char *past_byte_order_mark(const char *text);
 
 bool text_is_utf8(const char *text);
 
-bool text_is_among(const char *text, const char *const *words); // which end with NULL
+bool text_is_among(const char *text, const char *const *words); // the list ends with NULL
 bool starts_with(const char *text, const char *start);
 bool ends_with(const char *text, const char *end);
 bool starts_with_any_case(const char *text, const char *start);
@@ -19,8 +22,8 @@ bool starts_with_any_case(const char *text, const char *start);
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);
 
-// The same with a unit after it, in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or
-// 80GB for bytes. A bare G is 2^30.
+// These also accept a unit in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or 80GB for
+// bytes. For bytes, a bare G is 2^30.
 bool text_to_count(const char *text, int64_t *value);
 bool text_to_bytes(const char *text, int64_t *value);
 
@@ -35,3 +38,12 @@ ShortText format_bytes(double bytes);
 ShortText format_count(double count);
 ShortText format_grouped(int64_t count); // 1,234,567
 ShortText format_duration(double seconds);
+
+// For "did you mean": set `typed`, offer each candidate, and then read `best`.
+typedef struct {
+    const char *typed;
+    const char *best; // NULL while nothing is close
+    size_t distance;
+} Nearest;
+
+void nearest_offer(Nearest *nearest, const char *candidate);

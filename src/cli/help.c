@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/build.h"
+#include "config/model_source.h"
 #include "config/shipped.h"
 
 enum { MARKDOWN, MAN };

@@ -13,7 +13,8 @@ char *difference_text(const char *key, const char *original_value) {
     return string_format("%s%s%s", key, WAS, original_value);
 }
 
-const Setting *difference_setting(const char *item) {
+// The setting that an item of proxy.differences is about, or NULL if the item is free text.
+static const Setting *difference_setting(const char *item) {
     const char *was = strstr(item, WAS);
     char *key = string_format("%.*s", was ? (int)(was - item) : 0, item);
     const Setting *setting = setting_find(SETTINGS, key);
@@ -28,7 +29,7 @@ static const char *original_value(const char *item) {
     return strstr(item, WAS) + strlen(WAS);
 }
 
-// NULL if the recipe no longer knows it: a resolved recipe has no input-only settings.
+// Returns NULL if the value is unknown, since a resolved recipe has no input-only settings.
 static char *present_value(const Recipe *recipe, const Setting *s) {
     const bool known =
         s && (!(s->flags & INPUT_ONLY) || recipe_source(recipe, s->key) >= SOURCE_MODEL_CONFIG);
@@ -50,13 +51,13 @@ bool differences_mention(const StringList *items, const Setting *setting) {
     return false;
 }
 
-// Without a config the sizes describe a new model, and cut nothing.
+// Without a config the sizes define a new model, so they are not differences from one.
 static bool names_a_model(const Recipe *recipe) {
     return recipe->model_config ? strcasecmp(recipe->model_config, "none") != 0
                                 : recipe->model_weights != NULL;
 }
 
-static void add_cut(Recipe *recipe, const Entries *entries, const Setting *s) {
+static void add_model_difference(Recipe *recipe, const Entries *entries, const Setting *s) {
     const Entry *entry = entries_find_up_to(entries, s->key, SOURCE_MODEL_CONFIG);
     const char *text = entry ? entry_scalar(entry) : s->fallback;
     int64_t original;
@@ -74,8 +75,8 @@ static bool has_item(const StringList *items, const char *item) {
     return setting ? differences_mention(items, setting) : string_list_has(items, item);
 }
 
-// The lists of the recipes that it extends come first, since they know the earliest values. An
-// empty list forgets those before it.
+// The lists of the extended recipes come first, since they hold the earliest values. An empty list
+// clears the lists before it.
 static StringList all_listed(const Entries *entries) {
     StringList items = {0};
     for (Source source = SOURCE_MODEL_CONFIG + 1; source <= SOURCE_COMMAND_LINE; source++) {
@@ -97,7 +98,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     for (const Setting *s = SETTINGS; names_a_model(recipe) && s->key; s++) {
         if (s->flags & (MODEL_SIZE | MODEL_PATTERN) && recipe_gives(recipe, s->key) &&
             !recipe_unmet_need(recipe, s) && !differences_mention(items, s))
-            add_cut(recipe, entries, s);
+            add_model_difference(recipe, entries, s);
     }
     for (size_t i = 0; i < items->count; i++) {
         if (!is_undone(recipe, items->items[i]))
@@ -107,7 +108,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     *items = kept;
 }
 
-// LoRA has none of them by default, and fine-tuning no balance loss.
+// By default LoRA has none of these losses, and fine-tuning has no balance loss.
 void differences_add_losses_off(StringList *items, const Recipe *r) {
     const struct {
         const char *key;

@@ -7,13 +7,14 @@
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
-enum { LONGEST_PART = 96, LONGEST_ETAG = 128 };
+enum { MAX_PART_LENGTH = 96, MAX_ETAG_LENGTH = 128 };
 
-// How many parts `text` has between slashes, or 0 if any is not a word with `marks` inside it.
+// Counts the slash-separated parts of `text`. Returns 0 unless each part has only WORD characters,
+// or `marks` other than at its ends.
 static int count_parts(const char *text, const char *marks) {
     for (int parts = 1;; parts++) {
         const size_t length = strcspn(text, "/");
-        if (!length || length > LONGEST_PART)
+        if (!length || length > MAX_PART_LENGTH)
             return 0;
         for (size_t i = 0; i < length; i++) {
             if (!strchr(WORD, text[i]) && (i == 0 || i + 1 == length || !strchr(marks, text[i])))
@@ -33,7 +34,7 @@ bool hub_name_parse(HubName *name, const char *text) {
     *name = (HubName){0};
     memcpy(name->repository, text, length);
     memcpy(name->revision, revision, strlen(revision) + 1);
-    // The cache spells the slash "--", so the hub allows that in no name.
+    // The cache writes the slash as "--", so the hub forbids "--" in names.
     return count_parts(name->repository, ".-") == 2 && !strstr(name->repository, "--") &&
            !strstr(text, "..") && count_parts(revision, ".-+=") > 0;
 }
@@ -56,7 +57,7 @@ bool is_sha256(const char *text) {
 
 bool is_etag(const char *text) {
     const size_t length = strspn(text, WORD "-");
-    return length && length <= LONGEST_ETAG && !text[length];
+    return length && length <= MAX_ETAG_LENGTH && !text[length];
 }
 
 bool is_file_name(const char *text) {
@@ -74,12 +75,12 @@ char *url_escape(const char *text) {
     return escaped;
 }
 
-static bool ends_as_a_file(const char *text) {
-    static const char *const ENDINGS[] = {".json",  ".yaml",     ".yml",
-                                          ".model", ".tiktoken", ".safetensors"};
+static bool has_file_extension(const char *text) {
+    static const char *const EXTENSIONS[] = {".json",  ".yaml",     ".yml",
+                                             ".model", ".tiktoken", ".safetensors"};
     const char *dot = strrchr(text, '.');
-    for (size_t i = 0; dot && i < COUNT_OF(ENDINGS); i++) {
-        if (strcasecmp(dot, ENDINGS[i]) == 0)
+    for (size_t i = 0; dot && i < COUNT_OF(EXTENSIONS); i++) {
+        if (strcasecmp(dot, EXTENSIONS[i]) == 0)
             return true;
     }
     return false;
@@ -87,6 +88,6 @@ static bool ends_as_a_file(const char *text) {
 
 bool hub_is_name(const char *text) {
     struct stat status;
-    return hub_name_parse(&(HubName){0}, text) && !ends_as_a_file(text) &&
+    return hub_name_parse(&(HubName){0}, text) && !has_file_extension(text) &&
            lstat(text, &status) != 0;
 }

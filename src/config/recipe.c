@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "base/path.h"
 
 const char RUN_RECIPE_HEADING[] = "# Resolved by Moxie.";
 
-char *recipe_spell(const Entry *entry) {
+char *recipe_normalize_value(const Entry *entry) {
     const Setting *setting = setting_find(SETTINGS, entry->key);
     Recipe scratch = {0};
     char *value = setting_assign(setting, &scratch, entry, &(Error){0})
@@ -39,7 +39,27 @@ void recipe_free(Recipe *recipe) {
         setting_free(s, recipe);
 }
 
-// It has been taken for a relative path, and made absolute.
+int64_t recipe_last_step(const Recipe *r) {
+    return r->train.stop_after ? min_i64(r->train.stop_after, r->train.steps) : r->train.steps;
+}
+
+bool recipe_on_bucket(const Recipe *recipe, const char *path) {
+    return recipe->storage == STORAGE_AUTO ? path_is_on_bucket(path)
+                                           : recipe->storage == STORAGE_BUCKET;
+}
+
+int64_t recipe_devices(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return recipe->cluster.devices ? recipe->cluster.devices
+                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
+}
+
+int64_t recipe_data_ranks(const Recipe *recipe) {
+    const ParallelSettings *p = &recipe->parallel;
+    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
+}
+
+// By now a URL has been treated as a relative path and made absolute.
 static bool check_no_address(const char *key, const char *path, Error *error) {
     const char *start = path ? strstr(path, "://") : NULL;
     while (start && start > path && start[-1] != '/')

@@ -1,8 +1,8 @@
-// How settings bear on one another.
+// The rules between settings: prerequisites, defaults that depend on other values, and conflicts.
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "base/bucket.h"
 #include "base/text.h"
 #include "config/recipe.h"
 
@@ -41,8 +41,56 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
 
 static bool check_length(const char *key, double length, Error *error) {
     return length < 1 || length == (double)(int64_t)length ||
-           fail_input(error, "%s must be a share below 1 or a whole number of steps, not %s", key,
-                      format_real(length).text);
+           fail_input(error, "%s must be a fraction below 1 or a whole number of steps, not %s",
+                      key, format_real(length).text);
+}
+
+// Sorts the targets and removes duplicates, so that the same adapters always have the same list.
+static void sort_targets(LoraSettings *lora) {
+    int64_t end = lora->targets.count ? 0 : LORA_GROUPS;
+    for (size_t i = 0; i < lora->targets.count; i++)
+        end = max_i64(end, lora->targets.items[i] + 1);
+    IntegerList sorted = {allocate((size_t)end, sizeof(int64_t))};
+    for (int64_t target = 0; target < end; target++) {
+        if (!lora->targets.count || integer_list_has(&lora->targets, target))
+            sorted.items[sorted.count++] = target;
+    }
+    free(lora->targets.items);
+    lora->targets = sorted;
+}
+
+static bool has_target(const LoraSettings *lora, const char *name) {
+    return integer_list_has(&lora->targets, choice_index(LORA_TARGET_CHOICES, name));
+}
+
+static bool check_query_targets(const Recipe *r, Error *error) {
+    const LoraSettings *lora = &r->lora;
+    if (r->model.q_lora_rank)
+        return !has_target(lora, "q_proj") ||
+               fail_input(error, "lora.targets: this model has no q_proj; its queries come from "
+                                 "q_a_proj and q_b_proj");
+    return !(has_target(lora, "q_a_proj") || has_target(lora, "q_b_proj")) ||
+           fail_input(error, "lora.targets: this model has no q_a_proj or q_b_proj; its queries "
+                             "come from q_proj");
+}
+
+// Only the adapters may be trained, or the base model plus the adapters would not equal the result.
+static bool resolve_lora(Recipe *r, Error *error) {
+    LoraSettings *lora = &r->lora;
+    if (!lora->rank)
+        return true;
+    if (r->optimizer.name == OPTIMIZER_MUON)
+        return fail_input(error, "lora.rank needs optimizer.name=adamw");
+    if (model_has_indexer(&r->model) && r->indexer.warmup_steps)
+        return fail_input(
+            error, "with lora.rank the indexer is frozen, so indexer.warmup_steps must be 0");
+    if (r->loss.indexer < 0)
+        r->loss.indexer = 0;
+    if (r->loss.mtp < 0 && !r->mtp.depth)
+        r->loss.mtp = 0;
+    lora->alpha = lora->alpha > 0 ? lora->alpha : 2 * (double)lora->rank;
+    sort_targets(lora);
+    return check_query_targets(r, error);
 }
 
 static bool resolve_mtp(Recipe *r, Error *error) {
@@ -94,11 +142,10 @@ bool recipe_has_experts(const Recipe *r) {
 
 void recipe_note_length(const Recipe *r, const Notes *notes) {
     if (r->optimizer.warmup > (double)r->train.steps)
-        note(
-            notes,
-            "optimizer.warmup is longer than train.steps, so the rate will not reach optimizer.lr");
+        note(notes, "optimizer.warmup is longer than train.steps, so the learning rate will not "
+                    "reach optimizer.lr");
     if (r->indexer.dense_steps + r->indexer.warmup_steps >= r->train.steps)
-        note(notes, "train.steps ends before the sparse stage, which follows indexer.dense_steps "
+        note(notes, "train.steps ends before the sparse phase, which follows indexer.dense_steps "
                     "and indexer.warmup_steps");
 }
 
@@ -106,7 +153,7 @@ void recipe_note_open_seq_len(const Recipe *r, const Notes *notes) {
     if (r->data.path.count && !r->data.mock && recipe_leaves_open(r, "train.seq_len"))
         note(notes,
              "this is planned for %lld tokens in a sequence, and the run will choose by its data; "
-             "`moxie data` shows its choice, and train.seq_len settles both",
+             "`moxie data` shows its choice, and setting train.seq_len fixes both",
              (long long)r->train.seq_len);
 }
 
@@ -122,15 +169,16 @@ static void note_surprises(const Recipe *r, const Notes *notes) {
         r->mxfp8.bf16_first_layers + r->mxfp8.bf16_last_layers >= r->model.num_hidden_layers)
         note(notes, "mxfp8.bf16_first_layers and mxfp8.bf16_last_layers leave every layer in BF16");
     if (r->train.attention == ATTENTION_EXPANDED && r->loss.indexer > 0)
-        note(notes, "layers whose indexer is learning stay absorbed; with loss.indexer=0, "
-                    "train.attention=expanded holds for all");
+        note(notes, "layers whose indexer is being trained use absorbed MLA; with loss.indexer=0, "
+                    "train.attention=expanded applies to all layers");
     if (r->optimizer.state == STATE_BF16 && r->optimizer.beta2 > 1 - 0x1p-8)
         note(notes, "optimizer.beta2 is so near 1 that a BF16 second moment may never decay");
 }
 
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     r->validates = !r->data.mock;
-    // Each chunk reads and writes the head's whole gradient, which a GPU needs more tokens to hide.
+    // Each loss chunk reads and writes the LM head's whole gradient. A GPU needs larger chunks to
+    // amortize that.
     const bool on_gpu = r->train.device == DEVICE_CUDA;
     if (r->loss.chunk < 32)
         r->loss.chunk = max_i64(
@@ -145,8 +193,8 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
           check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && recipe_resolve_lora(r, error) &&
-          resolve_mtp(r, error) && resolve_indexer(r, error)))
+          check_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
+          resolve_indexer(r, error)))
         return false;
     note_surprises(r, notes);
     return true;
@@ -164,33 +212,14 @@ bool recipe_tunes_mtp_by_default(const Recipe *r) {
            recipe_leaves_open(r, "mtp.depth");
 }
 
-// A short run is validated after each epoch, so that its best one is kept, but at most ten times.
-void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t data_ranks) {
+// A short run is validated after each epoch, so that the best epoch's checkpoint is kept, but at
+// most ten times.
+void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t dp_size) {
     if (r->train.epochs <= 0)
         return;
-    const double batch = (double)global_batch_size(&r->engine, data_ranks);
+    const double batch = (double)global_batch_size(&r->engine, dp_size);
     r->train.steps = (int64_t)fmin(ceil(r->train.epochs * (double)sequences / batch), 1e11);
     if (recipe_leaves_open(r, "eval.every"))
         r->eval.every = min_i64(r->eval.every, max_i64(llround((double)sequences / batch),
                                                        ceil_div(r->train.steps, 10)));
-}
-
-int64_t recipe_last_step(const Recipe *r) {
-    return r->train.stop_after ? min_i64(r->train.stop_after, r->train.steps) : r->train.steps;
-}
-
-bool recipe_on_bucket(const Recipe *recipe, const char *path) {
-    return recipe->storage == STORAGE_AUTO ? path_is_on_bucket(path)
-                                           : recipe->storage == STORAGE_BUCKET;
-}
-
-int64_t recipe_devices(const Recipe *recipe) {
-    const ParallelSettings *p = &recipe->parallel;
-    return recipe->cluster.devices ? recipe->cluster.devices
-                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
-}
-
-int64_t recipe_data_ranks(const Recipe *recipe) {
-    const ParallelSettings *p = &recipe->parallel;
-    return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }

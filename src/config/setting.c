@@ -5,14 +5,12 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/nearest.h"
 #include "base/text.h"
+#include "base/yaml_tree.h"
 #include "config/hub_name.h"
-#include "config/problems.h"
 #include "config/variables.h"
 
-// The place of `word` in "a|b|c", ignoring case and spaces around it, or -1.
-static int find_choice(const char *choices, const char *word) {
+int choice_index(const char *choices, const char *word) {
     word += strspn(word, " \t");
     size_t word_length = strlen(word);
     while (word_length && strchr(" \t\r\n", word[word_length - 1]))
@@ -34,26 +32,26 @@ static char *choice_text(const char *choices, int64_t index) {
 }
 
 static bool parse_flag(const char *text, bool *value) {
-    const int index = find_choice("false|true|no|yes|off|on|0|1", text);
+    const int index = choice_index("false|true|no|yes|off|on|0|1", text);
     *value = index % 2 == 1;
     return index >= 0;
 }
 
 static bool check_range(const Setting *s, double value, const char *text, Error *error) {
-    if (value < s->least || (value == s->least && s->flags & ABOVE_LEAST))
+    if (value < s->min || (value == s->min && s->flags & ABOVE_LEAST))
         return fail_input(error, "must be %s %s, not %s",
-                          s->flags & ABOVE_LEAST ? "above" : "at least", format_real(s->least).text,
+                          s->flags & ABOVE_LEAST ? "above" : "at least", format_real(s->min).text,
                           text);
-    if (value > s->most || (value == s->most && s->flags & BELOW_MOST))
+    if (value > s->max || (value == s->max && s->flags & BELOW_MOST))
         return fail_input(error, "must be %s %s, not %s",
-                          s->flags & BELOW_MOST ? "below" : "at most", format_real(s->most).text,
+                          s->flags & BELOW_MOST ? "below" : "at most", format_real(s->max).text,
                           text);
     return true;
 }
 
 static bool parse_item(const Setting *s, const char *text, int64_t *value, Error *error) {
     if (s->choices) {
-        *value = find_choice(s->choices, text);
+        *value = choice_index(s->choices, text);
         return *value >= 0 ||
                fail_input(error, "'%s' is not supported; it must be %s", text, s->choices);
     }
@@ -75,19 +73,19 @@ static bool equals_fixed(const char *fixed, const char *text) {
         return text_to_real(text, &number) && number == fixed_number;
     if (parse_flag(fixed, &fixed_flag))
         return parse_flag(text, &flag) && flag == fixed_flag;
-    return find_choice(fixed, text) >= 0;
+    return choice_index(fixed, text) >= 0;
 }
 
-// The resolved recipe must be able to hold it.
+// The resolved recipe is YAML, which can hold only UTF-8.
 static bool check_utf8(const char *text, Error *error) {
     return text_is_utf8(text) || fail_input(error, "'%s' is not valid UTF-8", text);
 }
 
 static bool assign_none(const Setting *s, void *field, Error *error) {
     if (s->kind == SETTING_INTEGER && s->flags & OPTIONAL)
-        *(int64_t *)field = (int64_t)s->least - 1;
+        *(int64_t *)field = (int64_t)s->min - 1;
     else if (s->kind == SETTING_REAL && s->flags & OPTIONAL)
-        *(double *)field = s->least - 1;
+        *(double *)field = s->min - 1;
     else if (s->kind != SETTING_FIXED && s->fallback)
         return fail_input(error, "needs a value");
     return true;
@@ -102,7 +100,7 @@ static char *text_value(const Setting *s, const char *text) {
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
-    if (!text || !*text || (s->flags & OPTIONAL && find_choice("auto|none", text) >= 0))
+    if (!text || !*text || (s->flags & OPTIONAL && choice_index("auto|none", text) >= 0))
         return assign_none(s, field, error);
     int64_t choice;
     switch (s->kind) {
@@ -150,7 +148,7 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
     return parse_item(s, text, &list->items[list->count++], error);
 }
 
-// A single value may be a list with commas, unless it names a file that has one in its name.
+// A scalar may be a comma-separated list, unless it names an existing file.
 static bool append_items(const Setting *s, void *field, const char *text, Error *error) {
     char *whole = path_absolute(text);
     const bool one_path = s->kind == SETTING_PATHS && path_exists(whole);
@@ -196,7 +194,7 @@ bool setting_assign(const Setting *setting, void *record, const Entry *entry, Er
            fail_within(error, "%s: %s", entry->origin, entry->key);
 }
 
-// A path can fail, since it starts at the working folder.
+// A default path can be invalid, since it includes the working directory.
 static bool assign_default(const Setting *setting, void *record, Error *error) {
     setting_free(setting, record);
     return is_list(setting) || setting->kind == SETTING_FIXED ||
@@ -264,11 +262,11 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
     *values = (StringList){0};
     switch (s->kind) {
     case SETTING_INTEGER:
-        if ((double)*(const int64_t *)field >= s->least)
+        if ((double)*(const int64_t *)field >= s->min)
             string_list_take(values, item_text(s, *(const int64_t *)field));
         break;
     case SETTING_REAL:
-        if (*(const double *)field >= s->least)
+        if (*(const double *)field >= s->min)
             string_list_take(values, string_copy(format_real(*(const double *)field).text));
         break;
     case SETTING_FLAG:
@@ -285,8 +283,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
     case SETTING_PATHS:
     case SETTING_TEXTS:
     case SETTING_VARIABLES:
-        for (size_t i = 0; i < ((const StringList *)field)->count; i++)
-            string_list_take(values, string_copy(((const StringList *)field)->items[i]));
+        string_list_extend(values, field);
         break;
     case SETTING_INTEGERS:
     case SETTING_CHOICES:
@@ -312,6 +309,65 @@ char *setting_describe(const Setting *setting, const void *record) {
     char *text = values.count ? string_list_join(&values, ", ") : string_copy("null");
     string_list_free(&values);
     return text;
+}
+
+// A user's own text is always quoted, so that it reads back as text.
+static YamlNode *item_to_yaml(const Setting *s, const char *text) {
+    if (s->kind == SETTING_REAL || s->kind == SETTING_REALS)
+        return yaml_new_real(text);
+    const bool is_quoted = has_strings(s) || s->kind == SETTING_TEXT || s->kind == SETTING_PATH;
+    return yaml_new(YAML_KIND_SCALAR, is_quoted ? YAML_QUOTED : YAML_PLAIN, text);
+}
+
+// Puts `value` under a dotted key, and creates the sections that do not exist yet.
+static void put_yaml(YamlNode *mapping, const char *dotted_key, YamlNode *value) {
+    char *copy = string_copy(dotted_key), *rest = copy, *name = strsep(&rest, ".");
+    for (; rest; name = strsep(&rest, ".")) {
+        size_t i = 0;
+        while (i < mapping->count && strcmp(mapping->items[i]->key->text, name) != 0)
+            i++;
+        if (i == mapping->count)
+            yaml_append(mapping, name, yaml_new(YAML_KIND_MAPPING, YAML_PLAIN, NULL));
+        mapping = mapping->items[i];
+    }
+    yaml_append(mapping, name, value);
+    free(copy);
+}
+
+static void put_setting(YamlNode *root, const Setting *s, const StringList *values) {
+    if (s->kind == SETTING_VARIABLES) {
+        for (size_t i = 0; i < values->count; i++) {
+            char *value = string_format("%s.%s", s->key, values->items[i]),
+                 *key = strsep(&value, "=");
+            if (!variable_is_private(values->items[i]))
+                put_yaml(root, key, item_to_yaml(s, value));
+            free(key);
+        }
+    } else if (is_list(s)) {
+        YamlNode *list =
+            yaml_new(YAML_KIND_LIST, s->kind == SETTING_TEXTS ? YAML_PLAIN : YAML_FLOW, NULL);
+        for (size_t i = 0; i < values->count; i++)
+            yaml_append(list, NULL, item_to_yaml(s, values->items[i]));
+        put_yaml(root, s->key, list);
+    } else {
+        put_yaml(root, s->key,
+                 values->count ? item_to_yaml(s, values->items[0])
+                               : yaml_new(YAML_KIND_SCALAR, YAML_PLAIN, "null"));
+    }
+}
+
+char *settings_to_yaml(const Setting *table, const void *record,
+                       bool (*includes)(const void *record, const Setting *setting)) {
+    YamlNode *root = yaml_new(YAML_KIND_MAPPING, YAML_PLAIN, NULL);
+    for (const Setting *s = table; s->key; s++) {
+        if (!includes(record, s))
+            continue;
+        StringList values;
+        setting_values(s, record, &values);
+        put_setting(root, s, &values);
+        string_list_free(&values);
+    }
+    return yaml_finish(root);
 }
 
 void setting_free(const Setting *setting, void *record) {

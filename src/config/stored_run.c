@@ -1,7 +1,6 @@
 #include "config/stored_run.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -31,7 +30,7 @@ char *stored_run_folder(const Entries *entries) {
     return path_absolute(given ? given : setting_find(SETTINGS, "out")->fallback);
 }
 
-// Version 1 had one way to read and split data, and dropped any number of long conversations.
+// A version 1 recipe implies data.version=1, and drops any number of overlong conversations.
 bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
                         Error *error) {
     if (!entries_add_yaml(entries, text, name, "", source, error) ||
@@ -48,7 +47,7 @@ bool stored_recipe_read(Entries *entries, const char *text, const char *name, So
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error) {
     char *path = string_format("%s/recipe.yaml", folder), *text = text_read(path, 1 << 20, error);
     const bool ok = text &&
-                    (strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 ||
+                    (starts_with(text, RUN_RECIPE_HEADING) ||
                      fail_input(error, "%s is not a run's recipe: Moxie did not write it", path)) &&
                     stored_recipe_read(entries, text, path, source, error);
     free(text);

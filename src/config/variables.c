@@ -9,16 +9,16 @@
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 #define DIGITS "0123456789"
 
-// A family's members are mostly numbers and switches, which are too short for a key. Any other text
-// is shared only for the members in the next list, since a family may also have one such as
-// NCCL_COMM_ID or OMPI_MCA_orte_precondition_transports, which admits a process to a job.
-static const char *const FAMILIES[] = {
+// A variable with one of these names is shareable if its value is a number or a switch, which is
+// too short to be a secret. Other values are not shared, since NCCL_COMM_ID or
+// OMPI_MCA_orte_precondition_transports, for example, would let a process join the job.
+static const char *const NUMERIC_PATTERNS[] = {
     "NCCL_*", "CUDA_*",     "CUBLAS_*",   "CUBLASLT_*", "OMP_*",    "GOMP_*",  "KMP_*",
     "UCX_*",  "OMPI_MCA_*", "PMIX_MCA_*", "MALLOC_*",   "HF_HUB_*", "MOXIE_*", "FI_*"};
 
-// These name an algorithm, a device, an interface or a path.
+// These variables may have any text, which names an algorithm, a device, an interface or a path.
 // clang-format off
-static const char *const TEXT_MEMBERS[] = {
+static const char *const TEXT_PATTERNS[] = {
     "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_HCA",
     "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_RANGE", "NCCL_SOCKET_FAMILY", "NCCL_LAUNCH_MODE",
     "NCCL_*_IFNAME", "NCCL_*_LEVEL", "NCCL_*_PLUGIN", "NCCL_*_FILE", "NCCL_*_PATH", "NCCL_*_DIR",
@@ -67,25 +67,18 @@ bool text_has_credential(const char *text) {
 
 bool variable_is_shareable(const char *variable) {
     char *value = string_copy(variable), *name = strsep(&value, "=");
-    const bool is_shareable = value && (matches_any(name, TEXT_MEMBERS, COUNT_OF(TEXT_MEMBERS), 0)
-                                            ? !text_has_credential(value)
-                                            : matches_any(name, FAMILIES, COUNT_OF(FAMILIES), 0) &&
-                                                  is_number_or_switch(value));
+    const bool is_shareable =
+        value && (matches_any(name, TEXT_PATTERNS, COUNT_OF(TEXT_PATTERNS), 0)
+                      ? !text_has_credential(value)
+                      : matches_any(name, NUMERIC_PATTERNS, COUNT_OF(NUMERIC_PATTERNS), 0) &&
+                            is_number_or_switch(value));
     free(name);
     return is_shareable;
 }
 
-static bool is_a_ranks_own(const char *name) {
-    static const char *const NAMES[] = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR",
-                                        "MASTER_PORT"};
-    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
-        if (strcmp(name, NAMES[i]) == 0)
-            return true;
-    }
-    return false;
-}
-
 static bool check_variable(const Entry *entry, const char *name, Error *error) {
+    static const char *const PER_RANK_NAMES[] = {"RANK",        "LOCAL_RANK",  "WORLD_SIZE",
+                                                 "MASTER_ADDR", "MASTER_PORT", NULL};
     const char *value = entry_scalar(entry);
     if (!*name || strchr(DIGITS, *name) || name[strspn(name, LETTERS DIGITS "_")])
         return fail_input(error, "a variable's name has only letters, digits and _, and starts "
@@ -94,19 +87,19 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
         return fail_input(error, "expected one value, not a list");
     if (!value)
         return true;
-    if (is_a_ranks_own(name))
+    if (text_is_among(name, PER_RANK_NAMES))
         return fail_input(error, "the launcher sets this for each rank");
     return text_is_utf8(value) || fail_input(error, "the value is not valid UTF-8");
 }
 
 typedef struct {
-    const char *name; // which, unlike a key, has a letter case
+    const char *name; // case-sensitive, unlike a key
     const Entry *entry;
-} Mention;
+} VariableEntry;
 
-// The one that wins comes last among those of its name.
-static int compare_mentions(const void *first, const void *second) {
-    const Mention *a = first, *b = second;
+// Sorts by name. Among equal names, the entry that takes precedence comes last.
+static int compare_variables(const void *first, const void *second) {
+    const VariableEntry *a = first, *b = second;
     const int by_name = strcmp(a->name, b->name);
     if (by_name || a->entry->source != b->entry->source)
         return by_name ? by_name : (int)a->entry->source - (int)b->entry->source;
@@ -115,13 +108,13 @@ static int compare_mentions(const void *first, const void *second) {
 
 bool variables_read_all(StringList *variables, const Entries *entries, const char *section,
                         Error *error) {
-    Mention *mentions = allocate(entries->count, sizeof *mentions);
+    VariableEntry *found = allocate(entries->count, sizeof *found);
     size_t count = 0;
     bool ok = true;
     for (const Entry *e = entries->items; ok && e < entries->items + entries->count; e++) {
         const char *name = name_in_section(e->key, section);
         if (name) {
-            mentions[count++] = (Mention){name, e};
+            found[count++] = (VariableEntry){name, e};
             ok = check_variable(e, name, error) || fail_within(error, "%s: %s", e->origin, e->key);
         } else if (is_same_key(e->key, section) && e->values.count) {
             ok = fail_input(error,
@@ -129,13 +122,13 @@ bool variables_read_all(StringList *variables, const Entries *entries, const cha
                             e->origin, section, section);
         }
     }
-    qsort(mentions, count, sizeof *mentions, compare_mentions);
+    qsort(found, count, sizeof *found, compare_variables);
     for (size_t i = 0; ok && i < count; i++) {
-        const char *value = entry_scalar(mentions[i].entry);
-        if (value && (i + 1 == count || strcmp(mentions[i].name, mentions[i + 1].name) != 0))
-            string_list_take(variables, string_format("%s=%s", mentions[i].name, value));
+        const char *value = entry_scalar(found[i].entry);
+        if (value && (i + 1 == count || strcmp(found[i].name, found[i + 1].name) != 0))
+            string_list_take(variables, string_format("%s=%s", found[i].name, value));
     }
-    free(mentions);
+    free(found);
     return ok;
 }
 

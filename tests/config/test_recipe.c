@@ -1,4 +1,5 @@
 // Reading recipes, overrides and config.json files.
+#include "base/yaml_tree.h"
 #include "config/shipped.h"
 #include "engine/optim/lr_schedule.h"
 #include "run/recipe/load.h"
@@ -44,8 +45,10 @@ static void a_recipe_reads_the_same_however_it_is_saved(void **state) {
         write_text("recipe.yaml", FORMS[i]);
         assert_string_equal(resolved("recipe.yaml", ""), expected);
     }
-    for (int form = 0; form < 4; form++) {
-        write_utf16("recipe.yaml", clean, form & 1, form & 2);
+    for (int big_endian = 0; big_endian < 2; big_endian++) {
+        write_utf16("recipe.yaml", clean, big_endian, false);
+        assert_load_refused("recipe.yaml", "", "UTF-16 with a byte-order mark");
+        write_utf16("recipe.yaml", clean, big_endian, true);
         assert_string_equal(resolved("recipe.yaml", ""), expected);
     }
     assert_contains(resolved("recipe.yaml", "train.steps=7"), "  steps: 7\n");
@@ -76,6 +79,19 @@ static void a_bad_recipe_is_refused_with_its_line(void **state) {
     assert_load_refused("tinny", "", "tiny");
 }
 
+static void strict_yaml_refuses_what_a_reader_could_miss(void **state) {
+    static const char *const CASES[][2] = {
+        {"a: 1\nb: {c: 2,\n c: 3}\n", "card:3: this key is repeated: c"},
+        {"a: 1\nb: &x [2]\n", "card:2: this file may have no anchors, aliases or tags"},
+        {"a: !!str 1\n", "no anchors, aliases or tags"},
+        {"1: a\n", "a key must be text"},
+        {"a: \"x\\0y\"\n", "it has a zero byte"},
+        {"a: 1\n---\n", "second YAML document"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_refused(yaml_mapping_parse(CASES[i][0], "card", &error), CASES[i][1]);
+}
+
 static void bad_values_and_impossible_shapes_are_refused(void **state) {
     static const char *const CASES[][2] = {
         {"train.steps=0", "at least 1"},
@@ -88,7 +104,7 @@ static void bad_values_and_impossible_shapes_are_refused(void **state) {
         {"precision=fp16", "fp32|bf16"},
         {"data.mock=maybe", "true or false"},
         {"parallel.tp=0", "parallel.tp: must be at least 1"},
-        {"parallel.dp=2", "are the data ranks"},
+        {"parallel.dp=2", "the data-parallel size is"},
         {"out=\xFF", "not valid UTF-8"},
         {"model.config=glm-6", "glm-5.2"},
         {"model.qk_rope_head_dim=7", "must be even"},
@@ -223,6 +239,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_recipe_reads_the_same_however_it_is_saved),
         TEST(a_bad_recipe_is_refused_with_its_line),
+        TEST(strict_yaml_refuses_what_a_reader_could_miss),
         TEST(bad_values_and_impossible_shapes_are_refused),
         TEST(overrides_reshape_a_config_file),
         TEST(the_resolved_recipe_loads_to_itself),

@@ -7,12 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/entropy.h"
 #include "base/file.h"
+#include "io/storage/lock.h"
 
 ModelCache cache_at(const char *root, const char *repository) {
     const int length = (int)strcspn(repository, "/");
@@ -65,12 +65,11 @@ char *cache_read_ref(const ModelCache *cache, const char *revision) {
     return NULL;
 }
 
-// Ranks do this at once and with no lock, so each writes a file of its own first.
+// Ranks call this concurrently without a lock, so each writes a private file and renames it.
 static bool write_ref(const ModelCache *cache, const char *revision, const char *commit,
                       Error *error) {
-    unsigned long long number = entropy_bits();
     char *path = string_format("%s/refs/%s", cache->folder, revision),
-         *own = string_format("%s/.ref-%016llx", cache->folder, number);
+         *own = string_format("%s/.ref-%016llx", cache->folder, entropy_bits());
     const bool ok =
         create_parent(path, error) && file_replace(own, commit, error) &&
         (rename(own, path) == 0 || fail_run(error, "cannot write %s: %s", path, strerror(errno)));
@@ -87,7 +86,7 @@ bool cache_add_commit(const ModelCache *cache, const char *revision, const char 
     const bool ok =
         create_parent(inside, error) &&
         ((known && strcmp(known, commit) == 0) || write_ref(cache, revision, commit, error) ||
-         cache_has_files(cache, commit)); // a cache that is read-only still serves
+         cache_has_files(cache, commit)); // a read-only cache is still usable
     free(known);
     free(inside);
     return ok;
@@ -104,7 +103,7 @@ bool cache_knows_absent(const ModelCache *cache, const char *commit, const char 
     return known;
 }
 
-// It only saves a request, so it may fail.
+// The record only saves a later request, so a failure is ignored.
 void cache_record_absent(const ModelCache *cache, const char *commit, const char *file) {
     char *path = absence_path(cache, commit, file);
     const int fd =
@@ -114,21 +113,17 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
     free(path);
 }
 
-// Some versions of Python's filelock remove the file as they release it.
-static bool is_still_at(int fd, const char *path) {
-    struct stat held, named;
-    return fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
-}
-
+// Hugging Face's tools know only flock(), so there is never a lease here. Some versions of Python's
+// filelock unlink the file as they release it.
 static bool try_lock(const char *path, int *lock, Error *error) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (fd < 0 && errno == EACCES && path_exists(path)) // another user's
+    if (fd < 0 && errno == EACCES && path_exists(path)) // the file belongs to another user
         fd = open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
-    const bool locked = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0;
-    const bool ok = locked || errno == EWOULDBLOCK || errno == EINTR ||
+    const LockResult result = fd < 0 ? LOCK_FAILED : file_lock_try(fd, path);
+    const bool ok = result != LOCK_FAILED ||
                     fail_input(error, "cannot lock %s: %s; HF_HOME chooses another cache", path,
                                strerror(errno));
-    if (locked && is_still_at(fd, path))
+    if (result == LOCK_ACQUIRED)
         *lock = fd;
     else if (fd >= 0)
         close(fd);

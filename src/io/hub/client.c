@@ -4,15 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "base/entropy.h"
 #include "base/host.h"
 #include "base/text.h"
 
-enum { MAX_RETRIES = 5, LONGEST_WAIT_SECONDS = 300 };
+enum { MAX_WAIT_SECONDS = 300 };
 
-static Reply request(HubClient *client, const char *revision, const char *file, const Sink *sink) {
+static Reply request(HubClient *client, const char *revision, const char *file,
+                     const HttpSink *sink) {
     char *at = url_escape(revision), *name = url_escape(file);
     char *path = string_format("/%s/resolve/%s/%s", client->name.repository, at, name);
     const Reply reply = http_request(client->http, path, sink);
@@ -23,22 +22,22 @@ static Reply request(HubClient *client, const char *revision, const char *file, 
     return reply;
 }
 
-Reply client_get(HubClient *client, const char *commit, const char *file, const Sink *sink) {
+Reply client_get(HubClient *client, const char *commit, const char *file, const HttpSink *sink) {
     return request(client, commit, file, sink);
 }
 
-static bool is_passing_status(int status) {
+static bool is_transient_status(int status) {
     return status == 408 || status == 429 || status >= 500;
 }
 
 typedef struct {
     char text[512];
-} Cause;
+} FailureText;
 
-static Cause cause_of(const Reply *reply) {
-    Cause cause;
+static FailureText cause_of(const Reply *reply) {
+    FailureText cause;
     const char *message = reply->last.error_message;
-    if (reply->end != REPLY_WHOLE)
+    if (reply->end != REPLY_COMPLETE)
         snprintf(cause.text, sizeof cause.text, "%s", reply->problem);
     else
         snprintf(cause.text, sizeof cause.text, "HTTP %d%s%s", reply->last.status,
@@ -46,26 +45,29 @@ static Cause cause_of(const Reply *reply) {
     return cause;
 }
 
-bool client_back_off(const HubClient *client, const char *file, const Reply *reply, int failures) {
-    // A machine with no network, and a mistyped path on it, must not be kept waiting.
-    const bool may_pass = reply->end == REPLY_BROKEN ||
-                          (reply->end == REPLY_UNREACHABLE && client->reached) ||
-                          (reply->end == REPLY_WHOLE && is_passing_status(reply->last.status));
-    // But a pod's network may come up after the pod.
+// The jitter takes off up to a third, so the first pause is at least `first_wait`.
+Backoff client_backoff(const HubClient *client) {
+    const double first = 1.5 * client->environment.first_wait;
+    return (Backoff){first, ldexp(first, BACKOFF_RETRIES - 1)};
+}
+
+bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff) {
+    // If the hub has never answered, fail at once: the name may be a mistyped path on an offline
+    // machine.
+    const bool is_transient =
+        reply->end == REPLY_BROKEN || (reply->end == REPLY_UNREACHABLE && client->reached) ||
+        (reply->end == REPLY_COMPLETE && is_transient_status(reply->last.status));
+    // The exception is a launched job, since a pod's network may come up after the pod.
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
-    if (!is_early &&
-        (!may_pass || failures > MAX_RETRIES || reply->last.retry_seconds > LONGEST_WAIT_SECONDS))
+    if (!is_early && (!is_transient || backoff->retries >= BACKOFF_RETRIES ||
+                      reply->last.retry_seconds > MAX_WAIT_SECONDS))
         return false;
-    uint8_t luck = 0; // ranks that were refused together should not return together
-    entropy_fill(&luck, sizeof luck);
-    const double wait =
-                     ldexp(client->environment.first_wait, (int)min_i64(failures, MAX_RETRIES) - 1),
-                 seconds = fmax(wait, (double)reply->last.retry_seconds) + wait * luck / 512;
+    const double pause = backoff_next(backoff),
+                 seconds = fmax(pause, (double)reply->last.retry_seconds + pause / 3);
     note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
          cause_of(reply).text, seconds);
-    for (const double end = monotonic_seconds() + seconds; monotonic_seconds() < end; usleep(5000))
-        note_alive(client->notes);
+    sleep_alive(seconds, client->notes);
     return true;
 }
 
@@ -82,7 +84,7 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
         return "has no such revision of it";
     if (status == 404)
         return "has no such model or file";
-    if (status == 401 && !has_token) // the hub does not tell a stranger which
+    if (status == 401 && !has_token) // the hub hides which from anonymous users
         return "has no such model, or else it is private or gated and needs HF_TOKEN";
     if (status == 401 || status == 403)
         return has_token ? "does not accept the token for it: check HF_TOKEN, and that its account "
@@ -91,21 +93,21 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
     return "refused";
 }
 
-HubVerdict client_explain(const HubClient *client, const Reply *reply, Error *error) {
+HubResult client_explain(const HubClient *client, const Reply *reply, Error *error) {
     const char *host = http_host(client->http);
-    const Cause cause = cause_of(reply);
+    const FailureText cause = cause_of(reply);
     if (reply->end == REPLY_UNREACHABLE) {
         error_set(error, ERROR_RUN, "%sthe hub at %s%s cannot be reached (%s)",
                   reply->from_hub ? "" : "the server that ", host,
                   reply->from_hub ? "" : " redirects to", cause.text);
-        return HUB_OUT_OF_REACH;
+        return HUB_UNREACHABLE;
     }
-    if (is_passing_status(reply->last.status) && reply->last.retry_seconds > LONGEST_WAIT_SECONDS) {
+    if (is_transient_status(reply->last.status) && reply->last.retry_seconds > MAX_WAIT_SECONDS) {
         error_set(error, ERROR_RUN, "the hub at %s asks for a wait of %s (%s)", host,
                   format_duration((double)reply->last.retry_seconds).text, cause.text);
         return HUB_FAILING;
     }
-    if (reply->end != REPLY_WHOLE || is_passing_status(reply->last.status)) {
+    if (reply->end != REPLY_COMPLETE || is_transient_status(reply->last.status)) {
         error_set(error, ERROR_RUN, "the hub at %s failed (%s)", host, cause.text);
         return HUB_FAILING;
     }
@@ -121,7 +123,7 @@ static bool says_no_such_file(const Reply *reply) {
 }
 
 // Returns what is wrong with the reply, or NULL.
-static const char *read_description(const Reply *reply, const char *revision, RemoteFile *remote) {
+static const char *read_metadata(const Reply *reply, const char *revision, RemoteFile *remote) {
     const char *etag = *reply->linked_etag ? reply->linked_etag : reply->last.etag;
     const int64_t length = reply_is_good(reply) ? reply->last.length : -1;
     *remote = (RemoteFile){.exists = !says_no_such_file(reply),
@@ -140,32 +142,33 @@ static const char *read_description(const Reply *reply, const char *revision, Re
     return NULL;
 }
 
-static bool is_description(const Reply *reply) {
-    return reply->end == REPLY_WHOLE && (reply_is_good(reply) || reply_redirects(reply));
+static bool has_metadata(const Reply *reply) {
+    return reply->end == REPLY_COMPLETE && (reply_is_good(reply) || reply_redirects(reply));
 }
 
-HubVerdict client_describe(HubClient *client, const char *revision, const char *file,
-                           bool can_do_without, RemoteFile *remote, Error *error) {
+HubResult client_head(HubClient *client, const char *revision, const char *file,
+                      bool has_cached_copy, RemoteFile *remote, Error *error) {
     if (client->environment.offline) {
         error_set(error, ERROR_INPUT, "HF_HUB_OFFLINE forbids asking the hub");
-        return HUB_OUT_OF_REACH;
+        return HUB_UNREACHABLE;
     }
     client->opened = client->http ? client->opened : monotonic_seconds();
     if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
-        return HUB_OUT_OF_REACH;
+        return HUB_UNREACHABLE;
     Reply reply = request(client, revision, file, NULL);
-    for (int failures = 1; !is_description(&reply) && !can_do_without &&
-                           client_back_off(client, file, &reply, failures);
-         failures++)
+    Backoff backoff = client_backoff(client);
+    while (!has_metadata(&reply) && !has_cached_copy &&
+           client_retry(client, file, &reply, &backoff))
         reply = request(client, revision, file, NULL);
-    const bool places_absence = says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
-    if (!is_description(&reply) && !places_absence)
+    const bool is_absent_at_commit =
+        says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
+    if (!has_metadata(&reply) && !is_absent_at_commit)
         return client_explain(client, &reply, error);
-    const char *flaw = read_description(&reply, revision, remote);
-    if (!flaw)
+    const char *problem = read_metadata(&reply, revision, remote);
+    if (!problem)
         return HUB_ANSWERED;
     error_set(error, ERROR_RUN, "the answer from %s %s; check HF_ENDPOINT and any proxy",
-              http_host(client->http), flaw);
+              http_host(client->http), problem);
     return HUB_FAILING;
 }
 

@@ -1,11 +1,117 @@
 #include "io/hub/http.h"
 
+#include <curl/curl.h>
+#include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/host.h"
-#include "io/hub/libcurl.h"
+
+// libcurl is loaded only for a download. Linking it would add its thirty libraries to every start,
+// and to what a machine must have installed.
+// clang-format off
+#define LIBCURL_FUNCTIONS(X)                                                               \
+    X(global_init) X(global_cleanup) X(free) X(slist_append) X(slist_free_all)             \
+    X(easy_init) X(easy_setopt) X(easy_getinfo) X(easy_strerror) X(easy_cleanup)           \
+    X(multi_init) X(multi_add_handle) X(multi_perform) X(multi_poll) X(multi_info_read)    \
+    X(multi_remove_handle) X(multi_cleanup) X(url) X(url_set) X(url_get) X(url_cleanup)
+// clang-format on
+
+typedef struct {
+    void *library;
+#define X(name) __typeof__(curl_##name) *name;
+    LIBCURL_FUNCTIONS(X)
+#undef X
+} Libcurl;
+
+static bool find_functions(Libcurl *curl, void *library) {
+    bool found = true;
+#define X(name)                                                         \
+    curl->name = (__typeof__(curl->name))dlsym(library, "curl_" #name); \
+    found &= curl->name != NULL;
+    LIBCURL_FUNCTIONS(X)
+#undef X
+    return found;
+}
+
+static bool libcurl_load(Libcurl *curl, Error *error) {
+    static const char *const NAMES[] = {"libcurl.so.4", "libcurl-gnutls.so.4"};
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        // libcurl is never unmapped, since its TLS library registers handlers to run at exit.
+        void *library = dlopen(NAMES[i], RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+        if (library && find_functions(curl, library) &&
+            curl->global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) {
+            curl->library = library;
+            return true;
+        }
+        if (library)
+            dlclose(library);
+    }
+    return fail_input(error, "downloads need libcurl 7.66 or later, which cannot be loaded; on "
+                             "Debian or Ubuntu, install libcurl4");
+}
+
+static Reply reply_begin(void) {
+    return (Reply){.linked_size = -1,
+                   .last = {.length = -1, .first_byte = -1, .retry_seconds = -1}};
+}
+
+// The number that follows `before` in `text`, or -1.
+static int64_t number_after(const char *text, const char *before) {
+    const char *found = strstr(text, before), *digits = found ? found + strlen(before) : "";
+    const size_t count = strspn(digits, "0123456789");
+    return count && count <= 18 ? strtoll(digits, NULL, 10) : -1;
+}
+
+#define COPY(field, value) snprintf(field, sizeof(field), "%s", value)
+
+static const char *without_quotes(char *etag) {
+    etag += strncmp(etag, "W/", 2) == 0 ? 2 : 0;
+    etag += *etag == '"';
+    etag[strcspn(etag, "\"")] = '\0';
+    return etag;
+}
+
+static void read_field(Reply *reply, const char *name, char *value) {
+    if (strcasecmp(name, "X-Repo-Commit") == 0 && !*reply->commit)
+        COPY(reply->commit, value);
+    else if (strcasecmp(name, "X-Linked-Etag") == 0 && !*reply->linked_etag)
+        COPY(reply->linked_etag, without_quotes(value));
+    else if (strcasecmp(name, "X-Linked-Size") == 0 && reply->linked_size < 0)
+        reply->linked_size = number_after(value, "");
+    else if (strcasecmp(name, "ETag") == 0)
+        COPY(reply->last.etag, without_quotes(value));
+    else if (strcasecmp(name, "X-Error-Code") == 0)
+        COPY(reply->last.error_code, value);
+    else if (strcasecmp(name, "X-Error-Message") == 0 && // truncating could expose a secret
+             strlen(value) < sizeof reply->last.error_message)
+        COPY(reply->last.error_message, value);
+    else if (strcasecmp(name, "Content-Length") == 0)
+        reply->last.length = number_after(value, "");
+    else if (strcasecmp(name, "Content-Range") == 0)
+        reply->last.first_byte = number_after(value, "bytes ");
+    else if (strcasecmp(name, "Retry-After") == 0)
+        reply->last.retry_seconds = number_after(value, "");
+    else if (strcasecmp(name, "RateLimit") == 0 && reply->last.status == 429) // "NAME";r=0;t=55
+        reply->last.retry_seconds = max_i64(reply->last.retry_seconds, number_after(value, "t="));
+}
+
+// `line` need not end with a NUL.
+static void reply_read_header(Reply *reply, const char *line, size_t size) {
+    while (size && strchr(" \t\r\n", line[size - 1]))
+        size--;
+    char *name = string_format("%.*s", (int)size, line), *colon = strchr(name, ':');
+    if (strncmp(name, "HTTP/", 5) == 0) {
+        reply->last = reply_begin().last;
+        reply->last.status = (int)min_i64(number_after(name, " "), 999);
+    } else if (colon) {
+        *colon = '\0';
+        read_field(reply, name, colon + 1 + strspn(colon + 1, " \t"));
+    }
+    free(name);
+}
 
 enum {
     MAX_REDIRECTS = 10,
@@ -25,11 +131,11 @@ struct Http {
 
 // One request and its response.
 typedef struct {
-    const Sink *sink;
+    const HttpSink *sink;
     Reply *reply;
     int64_t received;
-    double heard;
-} Hop;
+    double last_activity;
+} HttpExchange;
 
 // SCHEME://HOST:PORT, or NULL unless it is an HTTP or HTTPS address. The caller frees it.
 static char *origin_of(const Libcurl *curl, const char *address) {
@@ -67,7 +173,10 @@ void http_close(Http *http) {
         return;
     if (http->connections)
         http->curl.multi_cleanup(http->connections);
-    libcurl_unload(&http->curl);
+    if (http->curl.library) {
+        http->curl.global_cleanup();
+        dlclose(http->curl.library);
+    }
     free(http->origin);
     free(http->token);
     free(http);
@@ -87,35 +196,35 @@ static void end_with(Reply *reply, ReplyEnd end, const char *problem) {
 }
 
 static size_t on_header(char *line, size_t unit, size_t size, void *context) {
-    Hop *hop = context;
-    reply_read_header(hop->reply, line, size);
-    hop->heard = monotonic_seconds();
+    HttpExchange *exchange = context;
+    reply_read_header(exchange->reply, line, size);
+    exchange->last_activity = monotonic_seconds();
     return size;
 }
 
 static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
-    Hop *hop = context;
-    Reply *reply = hop->reply;
+    HttpExchange *exchange = context;
+    Reply *reply = exchange->reply;
     const int64_t first = reply->last.status == 206 ? reply->last.first_byte : 0,
-                  at = first + hop->received;
-    hop->received += (int64_t)size;
+                  at = first + exchange->received;
+    exchange->received += (int64_t)size;
     if (!reply_is_good(reply))
-        return hop->received <= MAX_UNWANTED_BYTES ? size : 0;
-    if (first < 0 || first > hop->sink->first_byte)
+        return exchange->received <= MAX_UNWANTED_BYTES ? size : 0;
+    if (first < 0 || first > exchange->sink->first_byte)
         end_with(reply, REPLY_ABANDONED, "it sent another part of the file than was asked for");
-    else if (!hop->sink->take(hop->sink->context, at, bytes, (int64_t)size))
+    else if (!exchange->sink->take(exchange->sink->context, at, bytes, (int64_t)size))
         end_with(reply, REPLY_ABANDONED, "its bytes could not be used");
-    hop->heard = monotonic_seconds();
-    return reply->end == REPLY_WHOLE ? size : 0;
+    exchange->last_activity = monotonic_seconds();
+    return reply->end == REPLY_COMPLETE ? size : 0;
 }
 
-static struct curl_slist *make_headers(const Http *http, const Hop *hop) {
+static struct curl_slist *make_headers(const Http *http, const HttpExchange *exchange) {
     StringList lines = {0};
     string_list_take(&lines, string_copy("Accept-Encoding: identity"));
-    if (hop->sink && hop->sink->first_byte)
-        string_list_take(&lines,
-                         string_format("Range: bytes=%lld-", (long long)hop->sink->first_byte));
-    if (http->token && hop->reply->from_hub)
+    if (exchange->sink && exchange->sink->first_byte)
+        string_list_take(
+            &lines, string_format("Range: bytes=%lld-", (long long)exchange->sink->first_byte));
+    if (http->token && exchange->reply->from_hub)
         string_list_take(&lines, string_format("Authorization: Bearer %s", http->token));
     struct curl_slist *headers = NULL;
     for (size_t i = 0; i < lines.count; i++)
@@ -124,22 +233,23 @@ static struct curl_slist *make_headers(const Http *http, const Hop *hop) {
     return headers;
 }
 
-// libcurl reads the variables for proxies itself.
-static CURL *make_request(const Http *http, const char *url, struct curl_slist *headers, Hop *hop) {
+// libcurl reads the proxy environment variables itself.
+static CURL *make_request(const Http *http, const char *url, struct curl_slist *headers,
+                          HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
     CURL *request = curl->easy_init();
     REQUIRE(request);
     curl->easy_setopt(request, CURLOPT_URL, url);
-    curl->easy_setopt(request, CURLOPT_NOBODY, (long)!hop->sink);
+    curl->easy_setopt(request, CURLOPT_NOBODY, (long)!exchange->sink);
     curl->easy_setopt(request, CURLOPT_USERAGENT, "moxie");
     curl->easy_setopt(request, CURLOPT_HTTPHEADER, headers);
     curl->easy_setopt(request, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     curl->easy_setopt(request, CURLOPT_BUFFERSIZE, (long)BUFFER_BYTES);
     curl->easy_setopt(request, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     curl->easy_setopt(request, CURLOPT_HEADERFUNCTION, on_header);
-    curl->easy_setopt(request, CURLOPT_HEADERDATA, hop);
+    curl->easy_setopt(request, CURLOPT_HEADERDATA, exchange);
     curl->easy_setopt(request, CURLOPT_WRITEFUNCTION, on_body);
-    curl->easy_setopt(request, CURLOPT_WRITEDATA, hop);
+    curl->easy_setopt(request, CURLOPT_WRITEDATA, exchange);
     if (http->environment->ca_file)
         curl->easy_setopt(request, CURLOPT_CAINFO, http->environment->ca_file);
     if (http->environment->ca_folder)
@@ -147,16 +257,17 @@ static CURL *make_request(const Http *http, const char *url, struct curl_slist *
     return request;
 }
 
-// libcurl's own time-outs are for the whole transfer, or for its speed over several seconds.
-static CURLcode perform(const Http *http, CURL *request, Hop *hop) {
+// This implements an idle timeout. libcurl's timeouts cover only the whole transfer, or its average
+// speed over several seconds.
+static CURLcode perform(const Http *http, CURL *request, HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
     const double timeout =
-        hop->sink ? http->environment->download_timeout : http->environment->etag_timeout;
+        exchange->sink ? http->environment->download_timeout : http->environment->etag_timeout;
     REQUIRE(curl->multi_add_handle(http->connections, request) == CURLM_OK);
-    hop->heard = monotonic_seconds();
+    exchange->last_activity = monotonic_seconds();
     int running, queued;
     while (curl->multi_perform(http->connections, &running) == CURLM_OK && running &&
-           monotonic_seconds() - hop->heard < timeout) {
+           monotonic_seconds() - exchange->last_activity < timeout) {
         note_alive(http->notes);
         curl->multi_poll(http->connections, NULL, 0, POLL_MILLISECONDS, NULL);
     }
@@ -166,9 +277,9 @@ static CURLcode perform(const Http *http, CURL *request, Hop *hop) {
     return code;
 }
 
-// Only libcurl's fixed phrases are passed on: its detailed ones may quote an address.
-static void judge(const Libcurl *curl, CURL *request, CURLcode code, Reply *reply) {
-    if (code == CURLE_OK || reply->end != REPLY_WHOLE || reply->last.status >= 300)
+// Only libcurl's fixed messages are passed on, since its detailed ones may quote a signed URL.
+static void classify_failure(const Libcurl *curl, CURL *request, CURLcode code, Reply *reply) {
+    if (code == CURLE_OK || reply->end != REPLY_COMPLETE || reply->last.status >= 300)
         return;
     long sent = 0;
     curl->easy_getinfo(request, CURLINFO_REQUEST_SIZE, &sent);
@@ -182,14 +293,14 @@ static void judge(const Libcurl *curl, CURL *request, CURLcode code, Reply *repl
         end_with(reply, sent ? REPLY_BROKEN : REPLY_UNREACHABLE, problem);
 }
 
-// Returns where it redirects to, or NULL. The caller frees it.
-static char *take_hop(const Http *http, const char *url, const Sink *sink, Reply *reply) {
+// Returns the URL that the response redirects to, or NULL. The caller frees it.
+static char *send_request(const Http *http, const char *url, const HttpSink *sink, Reply *reply) {
     const Libcurl *curl = &http->curl;
-    Hop hop = {sink, reply};
+    HttpExchange exchange = {sink, reply};
     reply->last = reply_begin().last;
-    struct curl_slist *headers = make_headers(http, &hop);
-    CURL *request = make_request(http, url, headers, &hop);
-    judge(curl, request, perform(http, request, &hop), reply);
+    struct curl_slist *headers = make_headers(http, &exchange);
+    CURL *request = make_request(http, url, headers, &exchange);
+    classify_failure(curl, request, perform(http, request, &exchange), reply);
     char *location = NULL;
     if (reply_redirects(reply)) {
         curl->easy_getinfo(request, CURLINFO_REDIRECT_URL, &location);
@@ -200,36 +311,38 @@ static char *take_hop(const Http *http, const char *url, const Sink *sink, Reply
     return location;
 }
 
-// Whether to go on to `url`. Once the way has left the hub, the token stays behind for good.
-static bool follow(const Http *http, const char *url, bool wants_body, int hops, Reply *reply) {
+// Whether to follow a redirect to `url`. Once a redirect leaves the hub, the token is never sent
+// again.
+static bool follow(const Http *http, const char *url, bool wants_body, int redirects,
+                   Reply *reply) {
     char *origin = origin_of(&http->curl, url);
     const bool stays = origin && reply->from_hub && strcasecmp(origin, http->origin) == 0;
     if (!origin)
         end_with(reply, REPLY_ABANDONED, "it redirects to what is no HTTP or HTTPS address");
-    else if (hops > MAX_REDIRECTS)
+    else if (redirects > MAX_REDIRECTS)
         end_with(reply, REPLY_ABANDONED, "it redirects too many times");
     free(origin);
     const bool described = *reply->linked_etag && (reply->linked_size >= 0 || !stays);
-    if (reply->end != REPLY_WHOLE || (described && !wants_body))
+    if (reply->end != REPLY_COMPLETE || (described && !wants_body))
         return false;
     reply->from_hub = stays;
     return true;
 }
 
-Reply http_request(Http *http, const char *path, const Sink *sink) {
+Reply http_request(Http *http, const char *path, const HttpSink *sink) {
     Reply reply = reply_begin();
     reply.from_hub = true;
     char *url = string_format("%s%s", http->environment->endpoint, path);
-    for (int hops = 1;; hops++) {
-        char *next = take_hop(http, url, sink, &reply);
+    for (int redirects = 1;; redirects++) {
+        char *next = send_request(http, url, sink, &reply);
         free(url);
         url = next;
-        if (!url || !follow(http, url, sink, hops, &reply))
+        if (!url || !follow(http, url, sink, redirects, &reply))
             break;
     }
     free(url);
     char *message = reply.last.error_message;
     if (!reply.from_hub || strchr(message, '?') || (http->token && strstr(message, http->token)))
-        *message = '\0'; // it may quote the request
+        *message = '\0'; // the server's message may quote the token or a signed URL
     return reply;
 }

@@ -1,9 +1,6 @@
 #include "io/hub/model_folder.h"
 
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
 
 #include "base/file.h"
 #include "io/hub/download.h"
@@ -12,10 +9,10 @@ struct HubModel {
     HubClient client;
     ModelCache cache;
     char *commit;
-    Error out_of_reach; // why the hub is asked no more, if it has a kind
+    Error unreachable_error; // once this is set, no more requests are sent
 };
 
-// The commit that the cache has files of for the revision, or NULL. The caller frees it.
+// The revision's commit, if the cache has any of its files; otherwise NULL. The caller frees it.
 static char *cached_commit(const HubModel *hub) {
     const char *revision = hub->client.name.revision;
     char *commit =
@@ -26,7 +23,8 @@ static char *cached_commit(const HubModel *hub) {
     return NULL;
 }
 
-// The answer about any file names the commit, and every model has a config.
+// Resolves the revision to a commit. The metadata of any file names the commit, and every model has
+// a config.json.
 static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *error) {
     HubClient *client = &hub->client;
     const char *revision = client->name.revision;
@@ -34,28 +32,28 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
     if (hub->commit && (trusts_cache || client->environment.offline || is_commit(revision)))
         return true;
     RemoteFile remote;
-    const HubVerdict verdict =
-        client_describe(client, revision, "config.json", hub->commit, &remote, error);
-    if (verdict == HUB_ANSWERED && *remote.commit) {
+    const HubResult result =
+        client_head(client, revision, "config.json", hub->commit, &remote, error);
+    if (result == HUB_ANSWERED && *remote.commit) {
         free(hub->commit);
         hub->commit = string_copy(remote.commit);
         return cache_add_commit(&hub->cache, revision, hub->commit, error);
     }
-    if (verdict == HUB_ANSWERED)
+    if (result == HUB_ANSWERED)
         error_set(error, ERROR_INPUT, "the hub at %s has no such model or commit (HTTP 404)",
                   http_host(client->http));
     if (hub->commit) {
         note(client->notes, "using %s@%s from the cache, since %s", client->name.repository,
              hub->commit, error->message);
-        hub->out_of_reach = *error;
+        hub->unreachable_error = *error;
         return true;
     }
     const Error cause = *error;
-    // With no network, the name is most likely a mistyped path; but not in a launched job.
-    const bool may_pass = verdict == HUB_FAILING || client->environment.retry_seconds > 0;
-    error_set(error, may_pass ? cause.kind : ERROR_INPUT, "there is no file or folder %s%s, and %s",
-              text, verdict == HUB_OUT_OF_REACH ? ", the cache has no such model" : "",
-              cause.message);
+    // Without a network the name is most likely a mistyped path, except in a launched job.
+    const bool is_transient = result == HUB_FAILING || client->environment.retry_seconds > 0;
+    error_set(error, is_transient ? cause.kind : ERROR_INPUT,
+              "there is no file or folder %s%s, and %s", text,
+              result == HUB_UNREACHABLE ? ", the cache has no such model" : "", cause.message);
     return false;
 }
 
@@ -104,31 +102,31 @@ void model_folder_close(ModelFolder *folder) {
     *folder = (ModelFolder){0};
 }
 
-// Other tools fill the cache without recording what a model lacks, so without the hub an optional
-// file can only be taken to be absent. A hub that has just answered gets no such benefit.
+// Other tools do not record in the cache which files a model lacks. So if the hub is unreachable,
+// an optional file is assumed absent. If the hub answered earlier, losing it is an error instead.
 static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
                   Error *error) {
     HubModel *hub = folder->hub;
-    if (!hub->out_of_reach.kind) {
+    if (!hub->unreachable_error.kind) {
         RemoteFile remote;
-        const HubVerdict verdict =
-            client_describe(&hub->client, hub->commit, file, false, &remote, error);
-        if (verdict == HUB_ANSWERED && remote.known_absent)
+        const HubResult result =
+            client_head(&hub->client, hub->commit, file, false, &remote, error);
+        if (result == HUB_ANSWERED && remote.known_absent)
             cache_record_absent(&hub->cache, hub->commit, file);
-        if (verdict == HUB_ANSWERED)
+        if (result == HUB_ANSWERED)
             return !remote.exists ||
                    download_file(&hub->client, &hub->cache, file, &remote, path, error);
-        if (verdict != HUB_OUT_OF_REACH || hub->client.reached)
+        if (result != HUB_UNREACHABLE || hub->client.reached)
             return false;
-        hub->out_of_reach = *error;
+        hub->unreachable_error = *error;
     }
     if (required) {
-        error_set(error, hub->out_of_reach.kind, "it is not in the cache, and %s",
-                  hub->out_of_reach.message);
+        error_set(error, hub->unreachable_error.kind, "it is not in the cache, and %s",
+                  hub->unreachable_error.message);
         return false;
     }
-    note(folder->notes, "taking it that %s has no %s: it is not in the cache, and %s",
-         hub->client.name.repository, file, hub->out_of_reach.message);
+    note(folder->notes, "assuming that %s has no %s: it is not in the cache, and %s",
+         hub->client.name.repository, file, hub->unreachable_error.message);
     folder->guessed = true;
     return true;
 }

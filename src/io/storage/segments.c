@@ -3,13 +3,34 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
 
 enum { VERSION = 1 };
 
-// Passes `before` and the number after it. NULL, which it also takes, if they are not there.
+bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, Error *error) {
+    FILE *stream = fopen(path, "r+e");
+    if (!stream)
+        return errno == ENOENT || fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    Record record = {0};
+    int64_t read = 0, kept = 0;
+    while (last_step && format->read(stream, &record) && record.step <= last_step) {
+        read += (int64_t)record.bytes.size;
+        if (record.step)
+            kept = read;
+    }
+    const bool ok = (!ferror(stream) && ftruncate(fileno(stream), kept) == 0) ||
+                    fail_input(error, "cannot write %s: %s", path, strerror(errno));
+    bytes_free(&record.bytes);
+    fclose(stream);
+    return ok;
+}
+
+// Parses `before` and a number, and returns the rest of the text. Returns NULL if they are not
+// there, or if `text` is NULL.
 static const char *after_number(const char *text, const char *before, int64_t *number) {
     if (!text || !starts_with(text, before))
         return NULL;
@@ -50,7 +71,7 @@ static bool admit_name(Segments *segments, const char *name, Error *error) {
 
 bool segments_list(Segments *segments, const LogFormat *format, const char *run, Error *error) {
     *segments = (Segments){format, string_format("%s/%s", run, format->folder), .next_serial = 1};
-    // A bucket that fails to answer must not pass for an empty one.
+    // A bucket that fails to answer must not be mistaken for an empty one.
     bool exists;
     if (!path_find(segments->folder, &exists, error))
         return false;
@@ -139,4 +160,208 @@ void segment_reader_close(SegmentReader *reader) {
     if (reader->stream)
         fclose(reader->stream);
     reader->stream = NULL;
+}
+
+enum { MERGE_RATIO = 8, MAX_MERGED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
+
+#define UNFINISHED "unfinished-"
+
+// A segment that is being written. Even a bucket stores a killed writer's partial file, so the
+// segment has a temporary name until it is complete.
+typedef struct {
+    Lease *lease;
+    AtomicFile file;
+    Bytes waiting;
+    int64_t size;
+} SegmentOutput;
+
+static bool output_drain(SegmentOutput *output, Error *error) {
+    const int64_t at = output->size, size = (int64_t)output->waiting.size;
+    output->size += size;
+    output->waiting.size = 0;
+    return file_write_at(output->file.fd, output->file.path, at, output->waiting.data, size, error);
+}
+
+static bool output_add(SegmentOutput *output, const Bytes *bytes, Error *error) {
+    bytes_append(&output->waiting, bytes->data, bytes->size);
+    return output->waiting.size < WRITE_BYTES || output_drain(output, error);
+}
+
+static bool output_copy(SegmentOutput *output, SegmentReader reader, Error *error) {
+    Record record = {0};
+    bool ok = true;
+    while (ok && segment_reader_next(&reader, &record, error))
+        ok = output_add(output, &record.bytes, error);
+    segment_reader_close(&reader);
+    bytes_free(&record.bytes);
+    return ok && !reader.failed;
+}
+
+static bool output_open(SegmentOutput *output, const Segments *segments, const char *path,
+                        Error *error) {
+    *output = (SegmentOutput){segments->lease};
+    return lease_check(output->lease, error) &&
+           (segments->path_of ? atomic_file_open_in_place : atomic_file_open)(&output->file, path,
+                                                                              error);
+}
+
+// Commits the file if `ok`. A writer that stalls after the lease check cannot rename its segment
+// later, since the next holder of the lease first removes the unfinished files.
+static bool output_close(SegmentOutput *output, bool ok, Error *error) {
+    ok = ok && output_drain(output, error) && atomic_file_store(&output->file, error) &&
+         lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
+    atomic_file_close(&output->file);
+    bytes_free(&output->waiting);
+    return ok;
+}
+
+// TensorBoard reads any file with "tfevents" in its name, so the temporary name must not have that.
+static bool begin_segment(SegmentOutput *output, const Segments *segments, const Segment *segment,
+                          Error *error) {
+    char *name = segments->path_of ? segment_path(segments, segment)
+                                   : string_format("%s/" UNFINISHED "%lld", segments->folder,
+                                                   (long long)segment->serial);
+    const bool ok = output_open(output, segments, name, error);
+    free(name);
+    free(output->file.path);
+    output->file.path = segment_path(segments, segment);
+    if (segments->format->add_heading)
+        segments->format->add_heading(&output->waiting, segment->first);
+    return ok;
+}
+
+// A write that is reported to have failed may yet have made the file. That does no harm, since the
+// next attempt has a later serial.
+static bool end_segment(SegmentOutput *output, Segments *segments, Segment segment, bool ok,
+                        Error *error) {
+    if (!output_close(output, ok, error))
+        return false;
+    segment.bytes = output->size;
+    segments_admit(segments, segment);
+    return true;
+}
+
+bool segments_prepare(Segments *segments, Error *error) {
+    StringList names = {0};
+    bool ok =
+        folder_create(segments->folder, error) && folder_list(segments->folder, &names, error);
+    for (size_t i = 0; ok && i < names.count; i++) {
+        if (starts_with(names.items[i], UNFINISHED))
+            ok = lease_check(segments->lease, error) &&
+                 file_remove(segments->folder, names.items[i], error);
+    }
+    string_list_free(&names);
+    return ok;
+}
+
+bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
+                  Error *error) {
+    const Segment segment = segments_next(segments, first, last);
+    SegmentOutput output;
+    const bool ok =
+        begin_segment(&output, segments, &segment, error) && output_add(&output, records, error);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_import(Segments *segments, const char *path, int64_t last, Error *error) {
+    FILE *stream = fopen(path, "re");
+    if (!stream)
+        return fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    const Segment segment = segments_next(segments, 1, last);
+    SegmentOutput output;
+    Record record = {0};
+    bool ok = begin_segment(&output, segments, &segment, error);
+    while (ok && segments->format->read(stream, &record) && record.step <= last)
+        ok = !record.step || output_add(&output, &record.bytes, error);
+    if (ok && ferror(stream))
+        ok = fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    bytes_free(&record.bytes);
+    fclose(stream);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_export(const Segments *segments, const char *path, Error *error) {
+    SegmentOutput output;
+    const bool ok = output_open(&output, segments, path, error) &&
+                    output_copy(&output, (SegmentReader){segments, 1, OPEN_END}, error);
+    return output_close(&output, ok, error);
+}
+
+// Copies steps `first` to `last` into one new segment, at which the log then ends.
+static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
+    const Segment segment = segments_next(segments, first, last);
+    SegmentOutput output;
+    const bool ok = begin_segment(&output, segments, &segment, error) &&
+                    output_copy(&output, (SegmentReader){segments, first, last}, error);
+    return end_segment(&output, segments, segment, ok, error);
+}
+
+bool segments_drop_after(Segments *segments, int64_t step, Error *error) {
+    for (size_t i = 0; i < segments->count; i++) {
+        const Segment *segment = &segments->items[i];
+        if (!segment_is_replaced(segment) && segment_end(segment) > step)
+            return rewrite(segments, min_i64(segment->first, step + 1), step, error);
+    }
+    return true;
+}
+
+static bool measure(const Segments *segments, Segment *segment, Error *error) {
+    if (segment->bytes >= 0)
+        return true;
+    char *path = segment_path(segments, segment);
+    struct stat status;
+    const bool ok =
+        stat(path, &status) == 0 || fail_run(error, "cannot read %s: %s", path, strerror(errno));
+    if (ok)
+        segment->bytes = status.st_size;
+    free(path);
+    return ok;
+}
+
+bool segments_compact(Segments *segments, Error *error) {
+    int64_t total = 0, first = 0;
+    for (size_t i = segments->count; i--;) {
+        Segment *segment = &segments->items[i];
+        if (segment_is_replaced(segment))
+            continue;
+        if (!measure(segments, segment, error))
+            return false;
+        if (segment->bytes >= MAX_MERGED_BYTES && total)
+            break;
+        total += segment->bytes;
+        if (i + 1 < segments->count && total >= MERGE_RATIO * segment->bytes)
+            first = segment->first;
+    }
+    return !first || rewrite(segments, first, segments_last_step(segments), error);
+}
+
+static bool remove_segment(const Segments *segments, const Segment *segment, Error *error) {
+    char *path = segment_path(segments, segment);
+    const bool ok = lease_check(segments->lease, error) &&
+                    file_remove(segments->folder, strrchr(path, '/') + 1, error);
+    free(path);
+    return ok;
+}
+
+void segments_sweep(Segments *segments, size_t spared) {
+    size_t kept = 0;
+    for (size_t i = 0; i < segments->count; i++) {
+        const Segment *segment = &segments->items[i];
+        Error unused; // the next sweep tries again
+        if (!segment_is_replaced(segment) || i + spared >= segments->count ||
+            !remove_segment(segments, segment, &unused))
+            segments->items[kept++] = *segment;
+    }
+    segments->count = kept;
+}
+
+bool segments_remove_all(Segments *segments, Error *error) {
+    bool ok = segments_prepare(segments, error);
+    for (size_t i = 0; ok && i < segments->count; i++)
+        ok = remove_segment(segments, &segments->items[i], error);
+    if (ok) {
+        segments->count = 0;
+        rmdir(segments->folder);
+    }
+    return ok;
 }

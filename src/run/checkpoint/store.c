@@ -8,9 +8,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
 #include "base/entropy.h"
+#include "base/file.h"
 #include "base/text.h"
+#include "io/storage/lock.h"
 #include "run/checkpoint/checkpoint.h"
 #include "run/checkpoint/names.h"
 
@@ -22,14 +23,14 @@ char *store_step_folder(const char *root, int64_t step) {
     return string_format("%s/%s%0*lld", root, PREFIX, DIGITS, (long long)step);
 }
 
-// Such a file is followed by the time at which it expires. So long a life needs no renewing, and no
-// host's clock is out by as much. All that a reader costs by dying is a checkpoint's room for a
+// A marker's name has this prefix and then its expiry time. A day is long enough to need no renewal
+// and to exceed any clock skew. A reader that dies only keeps one checkpoint on the bucket for that
 // day.
 static const char HOLD_PREFIX[] = "hold-v1-";
 enum { HOLD_SECONDS = 24 * 3600 };
 
-// A wrong "no" would have the checkpoint removed, so not knowing is an error. On a bucket only a
-// listing is sure to be fresh.
+// Wrongly reporting a manifest as missing would get the checkpoint removed, so a failed lookup is
+// an error. On a bucket only a listing is sure to be up to date.
 static bool find_manifest(const char *root, int64_t step, bool *found, Error *error) {
     char *folder = store_step_folder(root, step),
          *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
@@ -41,11 +42,12 @@ static bool find_manifest(const char *root, int64_t step, bool *found, Error *er
 }
 
 // `partial` gets the steps that have no manifest. The caller frees the items of both.
-static bool list_steps(const char *root, IntegerList *whole, IntegerList *partial, Error *error) {
+static bool list_steps(const char *root, IntegerList *complete, IntegerList *partial,
+                       Error *error) {
     StringList names = {0};
     bool found;
     bool ok = path_find(root, &found, error) && (!found || folder_list(root, &names, error));
-    *whole = (IntegerList){.items = allocate(names.count, sizeof *whole->items)};
+    *complete = (IntegerList){.items = allocate(names.count, sizeof *complete->items)};
     *partial = (IntegerList){.items = allocate(names.count, sizeof *partial->items)};
     for (size_t i = 0; ok && i < names.count; i++) {
         const char *name = names.items[i];
@@ -56,7 +58,7 @@ static bool list_steps(const char *root, IntegerList *whole, IntegerList *partia
             continue;
         const int64_t step = strtoll(digits, NULL, 10);
         ok = find_manifest(root, step, &found, error);
-        IntegerList *list = found ? whole : partial;
+        IntegerList *list = found ? complete : partial;
         list->items[list->count++] = step;
     }
     string_list_free(&names);
@@ -78,18 +80,17 @@ static int open_manifest(const char *folder, int mode) {
 }
 
 static char *write_marker(const char *folder) {
-    unsigned long long id = entropy_bits();
     char *path = string_format("%s/%s%lld-%016llx", folder, HOLD_PREFIX,
-                               (long long)time(NULL) + HOLD_SECONDS, id);
+                               (long long)time(NULL) + HOLD_SECONDS, entropy_bits());
     file_replace(path, "\n", &(Error){0});
     return path;
 }
 
-Hold store_hold(const char *root, int64_t step, bool leads) {
+Hold store_hold(const char *root, int64_t step, bool is_leader) {
     char *folder = store_step_folder(root, step);
     Hold hold = {0};
     if (path_is_on_bucket(root))
-        hold.marker = leads ? write_marker(folder) : NULL;
+        hold.marker = is_leader ? write_marker(folder) : NULL;
     else if ((hold.is_locked = (hold.fd = open_manifest(folder, O_RDONLY)) >= 0))
         flock(hold.fd, LOCK_SH);
     free(folder);
@@ -113,7 +114,8 @@ static bool has_live_marker(const StringList *names) {
     return found;
 }
 
-// The manifest goes first: if this is interrupted, what is left no longer counts as a checkpoint.
+// The manifest is removed first, so that an interruption leaves nothing that counts as a
+// checkpoint.
 static bool remove_files(const char *folder, const StringList *names, Lease *lease, Error *error) {
     bool ok = lease_check(lease, error) && file_remove(folder, CHECKPOINT_MANIFEST, error);
     for (size_t i = 0; ok && i < names->count; i++) {
@@ -123,21 +125,22 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
             ok = lease_check(lease, error) && file_remove(folder, name, error);
     }
     if (ok)
-        rmdir(folder); // stays if the user keeps files of their own in it
+        rmdir(folder); // fails, harmlessly, if the user keeps other files there
     return ok;
 }
 
-// A whole one that is held is left for a later save to remove.
-static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *lease, Error *error) {
+// A complete checkpoint that a reader holds is left for a later save to remove.
+static bool remove_step(const char *root, int64_t step, bool is_complete, Lease *lease,
+                        Error *error) {
     char *folder = store_step_folder(root, step);
-    // NFS needs it open for writing, for this kind of lock.
-    const int fd = is_whole && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
-    const bool is_locked = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    // On NFS an exclusive lock needs the file to be open for writing.
+    const int fd = is_complete && !path_is_on_bucket(root) ? open_manifest(folder, O_RDWR) : -1;
+    const bool is_locked = fd >= 0 && file_lock_try(fd, NULL) == LOCK_BUSY;
     StringList names = {0};
     const bool ok =
         is_locked ||
         (folder_list(folder, &names, error) &&
-         ((is_whole && has_live_marker(&names)) || remove_files(folder, &names, lease, error)));
+         ((is_complete && has_live_marker(&names)) || remove_files(folder, &names, lease, error)));
     if (fd >= 0)
         close(fd);
     string_list_free(&names);
@@ -146,21 +149,22 @@ static bool remove_step(const char *root, int64_t step, bool is_whole, Lease *le
 }
 
 bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
-    IntegerList whole, partial;
-    bool ok = list_steps(root, &whole, &partial, error);
+    IntegerList complete, partial;
+    bool ok = list_steps(root, &complete, &partial, error);
     size_t wanted = 0;
-    for (size_t i = 0; ok && i < whole.count; i++) {
-        if (whole.items[i] == keep.unwanted)
+    for (size_t i = 0; ok && i < complete.count; i++) {
+        if (complete.items[i] == keep.unwanted)
             ok = remove_step(root, keep.unwanted, true, lease, error);
         else
-            whole.items[wanted++] = whole.items[i];
+            complete.items[wanted++] = complete.items[i];
     }
-    whole.count = wanted;
-    for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < whole.count; i++)
-        ok = whole.items[i] == keep.best || remove_step(root, whole.items[i], true, lease, error);
+    complete.count = wanted;
+    for (size_t i = 0; ok && keep.newest > 0 && i + (size_t)keep.newest < complete.count; i++)
+        ok = complete.items[i] == keep.best ||
+             remove_step(root, complete.items[i], true, lease, error);
     for (size_t i = 0; ok && i < partial.count; i++)
         ok = remove_step(root, partial.items[i], false, lease, error);
-    free(whole.items);
+    free(complete.items);
     free(partial.items);
     return ok;
 }
@@ -168,7 +172,7 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     IntegerList steps;
     Error error;
-    bool stays = true; // as one that is held does
+    bool stays = true; // a held checkpoint stays, and the next oldest is tried
     const bool listed = store_list(root, &steps, &error);
     for (size_t i = 0; listed && stays && steps.count > 1 && i < steps.count; i++) {
         if (steps.items[i] != best && !(remove_step(root, steps.items[i], true, lease, &error) &&
@@ -179,8 +183,8 @@ bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     return !stays;
 }
 
-// The manifest goes last: if this is interrupted, the next start finds the step damaged again, and
-// moves the rest instead of pruning it.
+// The manifest is moved last. After an interruption, the next start finds the step damaged again,
+// and moves the remaining files instead of pruning them.
 static bool move_files(const char *folder, const char *aside, Lease *lease, Error *error) {
     StringList names = {0};
     bool ok = folder_list(folder, &names, error) && folder_create(aside, error);
@@ -219,14 +223,14 @@ bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *leas
 
 bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                           Error *error) {
-    IntegerList whole, partial;
-    bool ok = list_steps(root, &whole, &partial, error);
-    const int64_t newest = whole.count ? whole.items[whole.count - 1] : 0;
+    IntegerList complete, partial;
+    bool ok = list_steps(root, &complete, &partial, error);
+    const int64_t newest = complete.count ? complete.items[complete.count - 1] : 0;
     for (size_t i = 0; ok && i < partial.count; i++) {
         if (partial.items[i] > newest && partial.items[i] <= saved)
             ok = store_set_aside(root, partial.items[i], on_bucket, lease, error);
     }
-    free(whole.items);
+    free(complete.items);
     free(partial.items);
     return ok;
 }

@@ -1,9 +1,13 @@
 #include "run/log/events.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-// The numbers are those of event.proto, summary.proto, tensor.proto and types.proto.
+#include "base/json.h"
+
+// The field numbers come from event.proto, summary.proto, tensor.proto and types.proto.
 enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
 enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
 enum { SESSION_STATUS = 1, STATUS_START = 1 };
@@ -12,15 +16,16 @@ enum { VALUE_TAG = 1, VALUE_SIMPLE = 2, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
 enum { METADATA_PLUGIN = 1, PLUGIN_NAME = 1 };
 enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7 };
 
-// A frame is the length, its checksum, the data and theirs, all little-endian as our hosts are.
+// A TFRecord is the length, the length's checksum, the data and the data's checksum, all
+// little-endian.
 enum { LENGTH_BYTES = 8, CHECKSUM_BYTES = 4, HEAD_BYTES = LENGTH_BYTES + CHECKSUM_BYTES };
-enum { LARGEST_EVENT = 1 << 26, LONGEST_VARINT = 10 };
+enum { MAX_EVENT_BYTES = 1 << 26, MAX_VARINT_BYTES = 10 };
 
 #define CRC_BIT(x) ((x) >> 1 ^ ((x) % 2 ? 0x82f63b78u : 0))
 #define CRC_NIBBLE(x) CRC_BIT(CRC_BIT(CRC_BIT(CRC_BIT((uint32_t)(x)))))
 #define CRC_FOUR(x) CRC_NIBBLE(x), CRC_NIBBLE((x) + 1), CRC_NIBBLE((x) + 2), CRC_NIBBLE((x) + 3)
 
-// CRC-32C, masked as TFRecord has it.
+// CRC-32C, with TFRecord's masking.
 static uint32_t checksum(const char *data, size_t size) {
     static const uint32_t NIBBLES[16] = {CRC_FOUR(0), CRC_FOUR(4), CRC_FOUR(8), CRC_FOUR(12)};
     uint32_t crc = UINT32_MAX;
@@ -33,7 +38,7 @@ static uint32_t checksum(const char *data, size_t size) {
     return (crc >> 15 | crc << 17) + 0xa282ead8u;
 }
 
-static size_t encode_varint(uint8_t bytes[static LONGEST_VARINT], uint64_t value) {
+static size_t encode_varint(uint8_t bytes[static MAX_VARINT_BYTES], uint64_t value) {
     size_t size = 0;
     for (; value > 127; value >>= 7)
         bytes[size++] = (uint8_t)(value | 128);
@@ -41,7 +46,7 @@ static size_t encode_varint(uint8_t bytes[static LONGEST_VARINT], uint64_t value
     return size + 1;
 }
 
-// One byte, since no field's number passes 15.
+// A field's key is one byte, since no field number here exceeds 15.
 static char key_of(int field, int wire) {
     return (char)(field << 3 | wire);
 }
@@ -52,22 +57,22 @@ static void put(Bytes *buffer, int field, int wire, const void *data, size_t siz
 }
 
 static void put_integer(Bytes *buffer, int field, int64_t value) {
-    uint8_t bytes[LONGEST_VARINT];
+    uint8_t bytes[MAX_VARINT_BYTES];
     put(buffer, field, WIRE_VARINT, bytes, encode_varint(bytes, (uint64_t)value));
 }
 
-// A field of bytes, or a message. Its length goes in front once it ends.
+// Begins a length-delimited field. end_field() inserts the length in front of the content.
 static size_t begin_field(Bytes *buffer, int field) {
     put(buffer, field, WIRE_BYTES, NULL, 0);
     return buffer->size;
 }
 
 static void end_field(Bytes *buffer, size_t start) {
-    uint8_t length[LONGEST_VARINT];
-    const size_t size = buffer->size - start, room = encode_varint(length, size);
-    bytes_extend(buffer, room);
-    memmove(buffer->data + start + room, buffer->data + start, size);
-    memcpy(buffer->data + start, length, room);
+    uint8_t length[MAX_VARINT_BYTES];
+    const size_t size = buffer->size - start, length_bytes = encode_varint(length, size);
+    bytes_extend(buffer, length_bytes);
+    memmove(buffer->data + start + length_bytes, buffer->data + start, size);
+    memcpy(buffer->data + start, length, length_bytes);
 }
 
 static void put_string(Bytes *buffer, int field, const char *text) {
@@ -97,12 +102,20 @@ static void end_record(Bytes *buffer, size_t start) {
     bytes_append(buffer, &of_data, CHECKSUM_BYTES);
 }
 
-Summary event_begin(Bytes *buffer, int64_t step) {
+// Builds one record with a step's values. Nothing else may be added to the buffer until
+// event_end().
+typedef struct {
+    Bytes *buffer;
+    size_t record_start, summary_start;
+} EventBuilder;
+
+static EventBuilder event_begin(Bytes *buffer, int64_t step) {
     const size_t start = begin_record(buffer, step);
-    return (Summary){buffer, start, begin_field(buffer, EVENT_SUMMARY)};
+    return (EventBuilder){buffer, start, begin_field(buffer, EVENT_SUMMARY)};
 }
 
-void event_add_scalar(Summary *event, const char *group, const char *name, double value) {
+static void event_add_scalar(EventBuilder *event, const char *group, const char *name,
+                             double value) {
     Bytes *buffer = event->buffer;
     const float single = (float)value;
     const size_t entry = begin_field(buffer, SUMMARY_VALUE), tag = begin_field(buffer, VALUE_TAG);
@@ -114,7 +127,7 @@ void event_add_scalar(Summary *event, const char *group, const char *name, doubl
     end_field(buffer, entry);
 }
 
-void event_add_text(Summary *event, const char *tag, const char *markdown) {
+static void event_add_text(EventBuilder *event, const char *tag, const char *markdown) {
     Bytes *buffer = event->buffer;
     const size_t entry = begin_field(buffer, SUMMARY_VALUE);
     put_string(buffer, VALUE_TAG, tag);
@@ -130,13 +143,13 @@ void event_add_text(Summary *event, const char *tag, const char *markdown) {
     end_field(buffer, entry);
 }
 
-void event_end(Summary *event) {
+static void event_end(EventBuilder *event) {
     end_field(event->buffer, event->summary_start);
     end_record(event->buffer, event->record_start);
 }
 
-// At a session's start, TensorBoard's Python readers forget all from that step on. Its data server
-// ignores it, but forgets a tag's later steps whenever it meets an earlier one.
+// At a session-start event, TensorBoard's Python readers purge everything from that step on. Its
+// data server ignores that event, but purges a tag's later steps when it sees an earlier step.
 static void add_heading(Bytes *buffer, int64_t first_step) {
     size_t record = begin_record(buffer, 0);
     put_string(buffer, EVENT_VERSION, "brain.Event:2");
@@ -149,7 +162,7 @@ static void add_heading(Bytes *buffer, int64_t first_step) {
     end_record(buffer, record);
 }
 
-// Of an event as begin_record() lays it out, or 0 if it is a heading's.
+// Returns the step of an event that begin_record() wrote, or 0 if the event is in a file's header.
 static int64_t summary_step(const char *event, size_t size) {
     size_t at = 1 + sizeof(double) + 1;
     uint64_t step = 0;
@@ -174,7 +187,7 @@ static bool read_event(FILE *stream, Record *record) {
         return false;
     uint64_t length;
     memcpy(&length, bytes->data, LENGTH_BYTES);
-    if (length > LARGEST_EVENT)
+    if (length > MAX_EVENT_BYTES)
         return false;
     char *event = bytes_extend(bytes, length + CHECKSUM_BYTES);
     if (fread(event, length + CHECKSUM_BYTES, 1, stream) != 1 || !has_checksum(event, length))
@@ -183,11 +196,108 @@ static bool read_event(FILE *stream, Record *record) {
     return true;
 }
 
-// TensorBoard's Python reader never gets past a file that is removed while it is the one being
-// read.
+// The newest replaced files are kept, since TensorBoard's Python reader gets stuck if the file that
+// it is reading is removed.
 const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .prefix = "events.out.tfevents.",
                                 .suffix = "",
                                 .read = read_event,
                                 .add_heading = add_heading,
                                 .spared = 8};
+
+// A layer's imbalance is its busiest expert's tokens over the mean.
+static void add_expert_load(EventBuilder *event, const StepMetrics *m) {
+    double worst = 0, sum = 0;
+    int64_t layers = 0, idle = 0;
+    for (int64_t layer = 0; layer < m->moe_layers; layer++) {
+        const int64_t *load = m->expert_load + layer * m->experts;
+        int64_t busiest = 0, total = 0, unused = 0;
+        for (int64_t e = 0; e < m->experts; e++) {
+            busiest = max_i64(busiest, load[e]);
+            total += load[e];
+            unused += !load[e];
+        }
+        if (!total)
+            continue;
+        const double imbalance = (double)busiest * (double)m->experts / (double)total;
+        char name[40];
+        snprintf(name, sizeof name, "moe_layer_%02lld", (long long)layer);
+        event_add_scalar(event, "imbalance", name, imbalance);
+        worst = fmax(worst, imbalance);
+        sum += imbalance;
+        idle += unused;
+        layers++;
+    }
+    if (!layers)
+        return;
+    event_add_scalar(event, "experts", "imbalance_max", worst);
+    event_add_scalar(event, "experts", "imbalance_mean", per(sum, layers));
+    event_add_scalar(event, "experts", "idle_share", per((double)idle, layers * m->experts));
+}
+
+static void add_numeric(EventBuilder *event, json_t *layers, const char *operand,
+                        const char *measure) {
+    double worst = 0, sum = 0;
+    const char *layer;
+    json_t *operands;
+    json_object_foreach (layers, layer, operands) {
+        const json_t *number = json_object_get(json_object_get(operands, operand), measure);
+        const double value = json_is_number(number) ? json_number_value(number) : NAN;
+        worst = value > worst || isnan(value) ? value : worst;
+        sum += value;
+    }
+    char name[40];
+    snprintf(name, sizeof name, "%s_%s_max", operand, measure);
+    event_add_scalar(event, "mxfp8", name, worst);
+    snprintf(name, sizeof name, "%s_%s_mean", operand, measure);
+    event_add_scalar(event, "mxfp8", name, per(sum, (int64_t)json_object_size(layers)));
+}
+
+static void add_numerics(EventBuilder *event, const char *numerics) {
+    static const char *const OPERAND_KEYS[] = {"input", "weight", "gradient"};
+    json_t *layers = json_loads(numerics, 0, NULL);
+    for (size_t i = 0; json_object_size(layers) && i < COUNT_OF(OPERAND_KEYS); i++) {
+        add_numeric(event, layers, OPERAND_KEYS[i], "underflow");
+        add_numeric(event, layers, OPERAND_KEYS[i], "error");
+    }
+    json_decref(layers);
+}
+
+void events_add_step(Bytes *buffer, const StepMetrics *m) {
+    EventBuilder event = event_begin(buffer, m->step);
+    for (int i = 0; i < LOSS_COUNT; i++) {
+        const NamedLoss loss = named_loss(&m->losses, i);
+        event_add_scalar(&event, "loss", loss.name, loss.value);
+    }
+    if (m->validated)
+        event_add_scalar(&event, "loss", "val_loss", m->val_loss);
+    event_add_scalar(&event, "optimizer", "grad_norm", m->grad_norm);
+    event_add_scalar(&event, "optimizer", "lr", m->lr);
+    event_add_scalar(&event, "optimizer", "skipped_steps", (double)m->skipped_steps);
+    event_add_scalar(&event, "speed", "step_time_s", m->step_time_s);
+    event_add_scalar(&event, "speed", "tokens_per_s", m->tokens_per_s);
+    event_add_scalar(&event, "speed", "model_tflops_per_device", m->model_tflops_per_device);
+    event_add_scalar(&event, "use", "tokens", (double)m->tokens);
+    event_add_scalar(&event, "use", "peak_bytes", (double)m->peak_bytes);
+    event_add_scalar(&event, "use", "bytes_sent", (double)m->bytes_sent);
+    add_expert_load(&event, m);
+    if (m->numerics)
+        add_numerics(&event, m->numerics);
+    event_end(&event);
+}
+
+// Each line is indented, so that Markdown shows it as code whatever it holds.
+void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
+    char *yaml = recipe_to_yaml(recipe), *rest = yaml;
+    Bytes text = {0};
+    for (const char *line; (line = strsep(&rest, "\n\r"));) {
+        bytes_append(&text, "\n    ", 5);
+        bytes_append(&text, line, strlen(line));
+    }
+    bytes_append(&text, "", 1);
+    EventBuilder event = event_begin(buffer, step);
+    event_add_text(&event, "recipe", text.data);
+    event_end(&event);
+    bytes_free(&text);
+    free(yaml);
+}

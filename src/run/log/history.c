@@ -4,12 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
+#include "base/text.h"
 #include "run/log/metrics.h"
 
 enum { FIRST_TAIL_BYTES = 1 << 16, ATTEMPTS = 5 };
 
-// Reads ever more of the file's end, until that holds a whole line.
+// Reads a growing tail of the file, until the tail holds a complete line.
 static bool find_last_step(const char *path, int64_t *step, Error *error) {
     FILE *stream = fopen(path, "re");
     Record record = {0};
@@ -31,12 +32,13 @@ static bool find_last_step(const char *path, int64_t *step, Error *error) {
     return ok;
 }
 
-// A job writes the one form before it removes the other, so at any time one of them is there.
+// A job writes the file before it removes the segments, and vice versa, so one form always exists.
 bool history_locate(History *history, const char *run_folder, Error *error) {
     *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
     if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))
         return false;
-    // Each job on a bucket removes the file and writes it anew, so a cache may be wrong either way.
+    // Each job on a bucket removes and rewrites the file, so a cached lookup may be wrong either
+    // way.
     if (!path_find(history->path, &history->has_file, error) ||
         (history->has_file && path_is_on_bucket(history->path) &&
          !path_find_listed(history->path, &history->has_file, error)))
@@ -67,90 +69,93 @@ bool history_exists(const char *run_folder) {
 }
 
 typedef struct {
-    StepVisitor visit_step; // one of these two
+    StepVisitor visit_step; // exactly one of the two visitors is set
     LineVisitor visit_line;
     void *context;
     Record record;
     int64_t reached;
-    bool refused; // by the visitor
-} Reading;
+    bool refused; // the visitor returned false
+} HistoryReader;
 
-typedef enum { LINE_TAKEN, LINE_BAD } LineOutcome;
-
-static LineOutcome take_line(Reading *reading, Error *error) {
-    const Record *record = &reading->record;
+// Returns false if the line is malformed.
+static bool take_line(HistoryReader *history_reader, Error *error) {
+    const Record *record = &history_reader->record;
     const char *text = past_byte_order_mark(record->bytes.data),
                *end = record->bytes.data + record->bytes.size;
     while (end > text && end[-1] && strchr(" \t\r\n", end[-1]))
         end--;
-    if (end == text || (record->step && record->step <= reading->reached))
-        return LINE_TAKEN;
+    if (end == text || (record->step && record->step <= history_reader->reached))
+        return true;
     const size_t size = (size_t)(end - text);
     json_t *line = record->step ? json_loadb(text, size, 0, NULL) : NULL;
     const bool good = json_is_integer(json_object_get(line, "step"));
     if (good) {
-        reading->reached = record->step;
-        reading->refused = reading->visit_step
-                               ? !reading->visit_step(reading->context, line, error)
-                               : !reading->visit_line(reading->context, text, size, error);
+        history_reader->reached = record->step;
+        history_reader->refused =
+            history_reader->visit_step
+                ? !history_reader->visit_step(history_reader->context, line, error)
+                : !history_reader->visit_line(history_reader->context, text, size, error);
     }
     json_decref(line);
-    return good ? LINE_TAKEN : LINE_BAD;
+    return good;
 }
 
-static bool read_file(Reading *reading, const char *path, Error *error) {
+static bool read_file(HistoryReader *history_reader, const char *path, Error *error) {
     FILE *stream = fopen(path, "re");
     if (!stream)
         return fail_input(error, "cannot read %s: %s", path, strerror(errno));
     bool ok = true, whole = true;
-    for (size_t number = 1; ok && whole && !reading->refused; number++) {
-        whole = METRICS_FORMAT.read(stream, &reading->record);
+    for (size_t number = 1; ok && whole && !history_reader->refused; number++) {
+        whole = METRICS_FORMAT.read(stream, &history_reader->record);
         if (ferror(stream))
             ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
-        else if (reading->record.bytes.size && take_line(reading, error) == LINE_BAD && whole)
+        else if (history_reader->record.bytes.size && !take_line(history_reader, error) && whole)
             ok = fail_input(error, "%s:%zu: this is not a step's metrics", path, number);
     }
     fclose(stream);
     return ok;
 }
 
-static bool read_segments(Reading *reading, const Segments *segments, Error *error) {
-    SegmentReader reader = {segments, reading->reached + 1, OPEN_END};
+static bool read_segments(HistoryReader *history_reader, const Segments *segments, Error *error) {
+    SegmentReader reader = {segments, history_reader->reached + 1, OPEN_END};
     bool ok = true;
-    while (ok && !reading->refused && segment_reader_next(&reader, &reading->record, error)) {
-        if (take_line(reading, error) == LINE_BAD)
+    while (ok && !history_reader->refused &&
+           segment_reader_next(&reader, &history_reader->record, error)) {
+        if (!take_line(history_reader, error))
             ok = fail_input(error, "%s: the line of step %lld is damaged", segments->folder,
-                            (long long)reading->record.step);
+                            (long long)history_reader->record.step);
     }
     segment_reader_close(&reader);
     return ok && !reader.failed;
 }
 
-// The run may merge or remove what is being read, and a listing made meanwhile may have a gap. So
-// this looks again and goes on from where it was, until several attempts have got no further.
-static bool read_history(Reading reading, const char *run_folder, Error *error) {
+// A live run may merge or remove the segments that are being read, and a listing made meanwhile may
+// have a gap. So this lists again and continues, until several attempts in a row make no progress.
+static bool read_history(HistoryReader history_reader, const char *run_folder, Error *error) {
     bool ok = false;
-    for (int attempt = 1; !ok && !reading.refused && attempt <= ATTEMPTS; attempt++) {
-        const int64_t before = reading.reached;
+    for (int attempt = 1; !ok && !history_reader.refused && attempt <= ATTEMPTS; attempt++) {
+        const int64_t before = history_reader.reached;
         History history;
         ok = history_locate(&history, run_folder, error);
         if (ok && history.in_segments)
             ok = (attempt == ATTEMPTS || segments_have_every_step(&history.segments)) &&
-                 read_segments(&reading, &history.segments, error);
+                 read_segments(&history_reader, &history.segments, error);
         else if (ok)
-            ok = read_file(&reading, history.path, error);
+            ok = read_file(&history_reader, history.path, error);
         history_close(&history);
-        if (reading.reached > before)
+        if (history_reader.reached > before)
             attempt = 0;
     }
-    bytes_free(&reading.record.bytes);
-    return ok && !reading.refused;
+    bytes_free(&history_reader.record.bytes);
+    return ok && !history_reader.refused;
 }
 
 bool history_read(const char *run_folder, StepVisitor visit, void *context, Error *error) {
-    return read_history((Reading){.visit_step = visit, .context = context}, run_folder, error);
+    return read_history((HistoryReader){.visit_step = visit, .context = context}, run_folder,
+                        error);
 }
 
 bool history_read_lines(const char *run_folder, LineVisitor visit, void *context, Error *error) {
-    return read_history((Reading){.visit_line = visit, .context = context}, run_folder, error);
+    return read_history((HistoryReader){.visit_line = visit, .context = context}, run_folder,
+                        error);
 }

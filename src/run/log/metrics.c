@@ -29,7 +29,7 @@ static void print_expert_load(FILE *line, const StepMetrics *m) {
     fputc(']', line);
 }
 
-// Every line says whether there are any, and the first lists them.
+// Every line says whether the run has caveats, and the line of step 1 lists them.
 static void print_caveats(FILE *line, const StepMetrics *m) {
     fprintf(line, ", \"train_equivalent\": %s", m->caveats->count ? "false" : "true");
     if (m->step == 1 && m->caveats->count) {
@@ -83,7 +83,7 @@ static int64_t step_of(const char *line) {
 
 static bool read_line(FILE *stream, Record *record) {
     Bytes *line = &record->bytes;
-    const ssize_t length = getline(&line->data, &line->room, stream);
+    const ssize_t length = getline(&line->data, &line->capacity, stream);
     line->size = (size_t)max_i64(0, length);
     record->step = length > 0 ? step_of(line->data) : 0;
     return length > 0 && line->data[length - 1] == '\n';
@@ -91,7 +91,3 @@ static bool read_line(FILE *stream, Record *record) {
 
 const LogFormat METRICS_FORMAT = {
     .folder = "metrics", .prefix = "", .suffix = ".jsonl", .read = read_line};
-
-const char *past_byte_order_mark(const char *line) {
-    return starts_with(line, "\xef\xbb\xbf") ? line + 3 : line;
-}

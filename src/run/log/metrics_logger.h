@@ -1,5 +1,6 @@
-// What rank 0 records of each step: its metrics, and its events for TensorBoard. On a disk they are
-// appended to files, and on a bucket spooled into segments. Only the metrics can fail a run.
+// Logs each step's metrics and TensorBoard events, on rank 0. On a disk they are appended to files,
+// and on a bucket a background thread writes them as segments. A failure to write events is only a
+// warning.
 #pragma once
 
 #include "config/recipe.h"
@@ -15,29 +16,30 @@ typedef struct {
     Bytes pending;
 } Log;
 
-// It must not move once opened.
+// The struct must not be moved once it is open.
 typedef struct {
     const Recipe *recipe;
     const Notes *notes;
     bool on_bucket;
-    Lease *lease; // of the folder, or NULL; it must outlast the book
+    Lease *lease; // the run folder's, or NULL; it must outlive the logger
     int64_t first_step;
     Log metrics, events;
     Bytes records; // of one step
 } MetricsLogger;
 
 // Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
-bool metrics_logger_open(MetricsLogger *book, const Recipe *recipe, bool on_bucket, Lease *lease,
+bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bucket, Lease *lease,
                          int64_t last_step, const Notes *notes, Error *error);
 
 // Metrics that cannot be written wait in memory, with a note.
-void metrics_logger_add(MetricsLogger *book, const StepMetrics *metrics);
+void metrics_logger_add(MetricsLogger *logger, const StepMetrics *metrics);
 
-// Returns once every step so far is stored.
-bool metrics_logger_sync(MetricsLogger *book, Error *error);
+// Returns once every step so far is stored durably.
+bool metrics_logger_sync(MetricsLogger *logger, Error *error);
 
-// No step may follow. It stores the rest, and on a bucket then metrics.jsonl.
-bool metrics_logger_finish(MetricsLogger *book, Error *error);
+// Stores the remaining steps, and on a bucket also writes metrics.jsonl. No step may be added after
+// it.
+bool metrics_logger_finish(MetricsLogger *logger, Error *error);
 
-// It writes nothing more. This and metrics_logger_finish() do nothing to a book of zeros.
-void metrics_logger_close(MetricsLogger *book);
+// Frees the logger without writing. This and metrics_logger_finish() accept a logger of all zeros.
+void metrics_logger_close(MetricsLogger *logger);

@@ -1,15 +1,13 @@
 #include "run/recipe/draft.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/text.h"
 
 Draft draft_copy(const Draft *draft) {
     Draft copy = {draft->name, .resumes = draft->resumes, .ranks = draft->ranks};
-    for (size_t i = 0; i < draft->overrides.count; i++)
-        string_list_take(&copy.overrides, string_copy(draft->overrides.items[i]));
+    string_list_extend(&copy.overrides, &draft->overrides);
     return copy;
 }
 

@@ -1,38 +1,33 @@
 #include "run/recipe/load.h"
 
 #include <libgen.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "config/defaults.h"
 #include "config/differences.h"
 #include "config/hub_name.h"
 #include "config/library.h"
+#include "config/model_source.h"
 #include "config/resume.h"
 #include "config/stored_run.h"
 #include "config/variables.h"
-#include "run/recipe/pins.h"
 
 // A run's own recipe means that run, wherever its folder has been moved or copied to.
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
     char *copy = path_absolute(recipe_path);
     const char *folder = dirname(copy);
-    char *metrics = string_format("%s/metrics.jsonl", folder),
-         *segments = string_format("%s/metrics", folder);
-    if (entries->count && strncmp(text, RUN_RECIPE_HEADING, strlen(RUN_RECIPE_HEADING)) == 0 &&
-        (path_exists(metrics) || path_is_folder(segments)))
+    if (entries->count && starts_with(text, RUN_RECIPE_HEADING) &&
+        (folder_has(folder, "metrics.jsonl") || folder_has(folder, "metrics/")))
         entries_add_value(entries, "out", folder, entries->items[0].source, recipe_path);
-    free(segments);
-    free(metrics);
     free(copy);
 }
 
-// A Megatron dataset is named by the start of its files' names.
+// A Megatron dataset is named by the prefix of its .bin and .idx files.
 static bool input_exists(const char *path) {
     char *index = string_format("%s.idx", path);
     const bool exists = path_exists(path) || path_exists(index);
@@ -45,7 +40,7 @@ static void look_beside(Entries *entries, const char *recipe_path) {
     static const struct {
         const char *key;
         const ShippedFile *names;
-        const char *word; // that is no path
+        const char *word; // a keyword that is not a path
     } INPUTS[] = {{"data.path", SHIPPED_PRESETS},
                   {"data.tokenizer", SHIPPED_PRESETS, "bytes"},
                   {"model.config", SHIPPED_PRESETS, "none"},
@@ -69,9 +64,9 @@ static void adapt_to_file(Entries *entries, const char *path, const char *text) 
     follow_run_folder(entries, path, text);
 }
 
-// A preset, a config.json or a name on the hub stands for a recipe of that model, with every
-// default.
-static bool stand_for_model(Entries *entries, const char *name, Source source) {
+// A preset, a config.json or a name on the hub may be given in place of a recipe. It means that
+// model with default settings.
+static bool load_model_as_recipe(Entries *entries, const char *name, Source source) {
     const bool is_file = path_is_file(name);
     json_t *config = is_file ? config_json_read(name, &(Error){0}) : NULL;
     const bool is_model = is_file ? json_is_string(json_object_get(config, "model_type"))
@@ -83,10 +78,10 @@ static bool stand_for_model(Entries *entries, const char *name, Source source) {
 }
 
 static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
-                                      stand_for_model};
+                                      load_model_as_recipe};
 
-// A load without notes is one of the many trials that follow a first, as in a search. It must get
-// that one's model, and not ask the hub again.
+// A load without notes repeats an earlier load, as in a layout search. It must get the same commit
+// of the model, so it trusts the cache and does not ask the hub again.
 static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
@@ -143,11 +138,11 @@ static bool check_key(const Entries *entries, const Entry *entry, const Notes *n
             note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
         return true;
     }
-    if (strcasecmp(entry->key, "parallel.dp") == 0) // the nearest key would be another thing
-        return fail_input(
-            error,
-            "%s: there is no parallel.dp: the ranks that tp, cp and pp leave are the data ranks",
-            entry->origin);
+    if (strcasecmp(entry->key, "parallel.dp") == 0) // "did you mean" would mislead
+        return fail_input(error,
+                          "%s: there is no parallel.dp: the data-parallel size is the number of "
+                          "ranks divided by tp x cp x pp",
+                          entry->origin);
     settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
     return false;
 }
@@ -173,8 +168,8 @@ static void note_sources(Recipe *recipe, const Entries *entries, const Notes *no
     }
 }
 
-// Of train.steps and train.epochs, the one from the later source counts. Among defaults that is the
-// length of the run that is resumed.
+// Of train.steps and train.epochs, the one from the later source wins. If both rank as defaults,
+// train.steps wins, since it then comes from the run that is being resumed.
 static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
     const Entry *steps = entries_find(entries, "train.steps"),
                 *epochs = entries_find(entries, "train.epochs");
@@ -189,7 +184,7 @@ static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) 
 // `resume` is NULL unless the recipe is to be trained.
 static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const Notes *notes,
                  Error *error) {
-    model_config_respell(entries);
+    model_config_normalize_keys(entries);
     if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
         !check_keys(entries, false, notes, error))
         return false;
@@ -199,7 +194,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     defaults_prefer_weights_config(entries, notes);
     if (!read_model_config(entries, notes, error))
         return false;
-    model_config_respell(entries);
+    model_config_normalize_keys(entries);
     model_config_add_defaults(entries);
     defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
     if (resume && !resume->stored.count)

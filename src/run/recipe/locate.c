@@ -1,14 +1,82 @@
-// Pins a recipe's model and tokenizer.
+#include "run/recipe/locate.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/file.h"
 #include "config/hub_name.h"
-#include "config/recipe.h"
+#include "config/model_source.h"
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
-#include "run/recipe/load.h"
+
+// One of a run's settings, or NULL. The caller frees it.
+static char *stored_value(const char *run, const char *key) {
+    Entries stored = {0};
+    const char *value = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})
+                            ? entry_scalar(entries_find(&stored, key))
+                            : NULL;
+    char *copy = value ? string_copy(value) : NULL;
+    entries_free(&stored);
+    return copy;
+}
+
+static void pin_entries(Entries *entries, const char *name, const char *pinned) {
+    static const char *const KEYS[] = {"model.config", "model.weights", "data.tokenizer"};
+    char *unpinned = string_copy(name); // it is one of the values that are freed
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+        const Entry *entry = entries_find(entries, KEYS[i]);
+        if (entry_scalar(entry) && strcmp(entry_scalar(entry), unpinned) == 0) {
+            free(entry->values.items[0]);
+            entry->values.items[0] = string_copy(pinned);
+        }
+    }
+    free(unpinned);
+}
+
+static bool may_move(const char *text, HubName *name) {
+    return text && hub_is_name(text) && hub_name_parse(name, text) && !is_commit(name->revision);
+}
+
+static void adopt(Entries *entries, const char *key, const char *out, const Notes *notes) {
+    const char *text = entry_scalar(entries_find(entries, key));
+    HubName name, theirs;
+    if (!may_move(text, &name))
+        return;
+    char *before = stored_value(out, key);
+    char *as_path = path_absolute(text);
+    if (before && strcmp(before, as_path) == 0) { // not a hub name, but a folder that was removed
+        pin_entries(entries, text, before);
+    } else if (before && hub_name_parse(&theirs, before) && is_commit(theirs.revision) &&
+               strcmp(name.repository, theirs.repository) == 0) {
+        note(notes, "%s stays at %s, as in the run in %s", key, before, out);
+        pin_entries(entries, text, before);
+    }
+    free(as_path);
+    free(before);
+}
+
+void pins_adopt(Entries *entries, const Notes *notes) {
+    char *out = stored_run_folder(entries);
+    adopt(entries, "model.weights", out, notes);
+    adopt(entries, "data.tokenizer", out, notes);
+    free(out);
+}
+
+bool pins_read_config(Entries *entries, const char *name, bool trusts_cache, const Notes *notes,
+                      Error *error) {
+    ModelFolder folder;
+    char *path = NULL;
+    const bool ok =
+        (trusts_cache ? model_folder_reopen : model_folder_open)(&folder, name, notes, error) &&
+        model_folder_require(&folder, "config.json", &path, error) &&
+        model_config_read(entries, folder.path, error);
+    if (ok)
+        pin_entries(entries, name, folder.name);
+    free(path);
+    model_folder_close(&folder);
+    return ok;
+}
 
 static void replace(char **field, const char *value) {
     char *copy = string_copy(value);
@@ -32,17 +100,6 @@ static bool pin(char **field, char **other, const char *key, const Notes *notes,
     return ok || fail_within(error, "%s", key);
 }
 
-// One of a run's settings, or NULL. The caller frees it.
-static char *stored_value(const char *run, const char *key) {
-    Entries stored = {0};
-    const char *value = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})
-                            ? entry_scalar(entries_find(&stored, key))
-                            : NULL;
-    char *copy = value ? string_copy(value) : NULL;
-    entries_free(&stored);
-    return copy;
-}
-
 static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     const char *name = recipe->data.tokenizer, *out = recipe->out;
     if (*name != '/' || path_exists(name))
@@ -64,7 +121,7 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
     char *home = string_format(is_run ? "%s/base" : "%s", weights), *path = NULL;
     ModelFolder folder = {0};
     bool ok = true;
-    if (hub_is_name(home) || path_is_folder(home)) { // reading the weights reports a missing folder
+    if (hub_is_name(home) || path_is_folder(home)) { // the weights' loader reports a missing folder
         ok = model_folder_open(&folder, home, notes, error);
         for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
             ok = model_folder_find(&folder, FILES[i], &path, error);
@@ -72,7 +129,7 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
     const bool needs_one = ok && folder.path && reads_text && recipe->model.vocab_size > 256;
     if (path)
         replace(&recipe->data.tokenizer, weights);
-    else if (is_run) // without its base, it still says which it used
+    else if (is_run) // base/ has no tokenizer, but the run's recipe names one
         recipe->data.tokenizer = stored_value(weights, "data.tokenizer");
     else if (needs_one && folder.guessed)
         ok = fail_input(error,
@@ -92,7 +149,8 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
 
 static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
-    // Commands that write no run leave `out` at its default, which may well be the run to read.
+    // Only an explicit `out` is a conflict. Commands that write no run leave it at its default,
+    // which may be the run whose weights they read.
     if (weights && recipe_gives(recipe, "out") && strcmp(weights, recipe->out) == 0)
         return fail_input(error,
                           "model.weights and `out` are both %s; choose another `out`, or resume "

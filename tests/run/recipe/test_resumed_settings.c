@@ -72,7 +72,7 @@ static void a_layout_is_kept_whole_if_the_ranks_allow(void **state) {
 }
 
 // The launcher of a job on a cluster may not see the run that its nodes resume.
-static void write_carried(const char *settings) {
+static void write_node_recipe(const char *settings) {
     const StringList words = split_words(text_of("out=elsewhere %s", settings));
     Recipe recipe;
     assert_ok(recipe_load_to_resume(&recipe, "tiny", &words, 0, NULL, &error));
@@ -81,13 +81,13 @@ static void write_carried(const char *settings) {
 }
 
 static void a_launched_job_keeps_them_too(void **state) {
-    write_carried("train.steps=100000 checkpoint.keep=0 optimizer.weight_decay=0.5");
+    write_node_recipe("train.steps=100000 checkpoint.keep=0 optimizer.weight_decay=0.5");
     store_recipe("job.yaml", "");
-    write_carried("");
+    write_node_recipe("");
     assert_string_equal(resumed("job.yaml", "", 1, "train.steps"), "100000");
     assert_string_equal(resumed("job.yaml", "", 1, "checkpoint.keep"), "0");
     assert_string_equal(resumed("job.yaml", "", 1, "optimizer.weight_decay"), "0.5");
-    write_carried("train.steps=1500");
+    write_node_recipe("train.steps=1500");
     assert_string_equal(resumed("job.yaml", "", 1, "train.steps"), "1500");
 }
 
@@ -205,6 +205,15 @@ static void a_job_inherits_nothing_from_the_default_folder(void **state) {
     assert_lacks(script, "OMP_STACKSIZE");
 }
 
+static void a_newer_record_of_the_last_checkpoint_is_refused(void **state) {
+    const char *train = "train " SMALL_MODEL "data.mock=true train.global_batch=2 train.threads=1 "
+                        "train.steps=2 out=run";
+    run_moxie(0, "%s train.stop_after=1", train);
+    write_text("run/last_checkpoint.json", "{\"version\": 2, \"step\": 1}");
+    assert_contains(run_moxie(2, "%s", train),
+                    "last_checkpoint.json has version 2, which needs a newer Moxie");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(what_is_left_out_keeps_the_runs_value),
@@ -217,6 +226,7 @@ int main(void) {
         TEST(paths_and_a_reused_recipe_are_superseded_too),
         TEST(data_over_a_benchmark_changes_no_run_that_has_begun),
         TEST(a_job_inherits_nothing_from_the_default_folder),
+        TEST(a_newer_record_of_the_last_checkpoint_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

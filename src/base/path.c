@@ -1,12 +1,11 @@
-#include "base/bucket.h"
+#include "base/path.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <libgen.h>
 #include <linux/magic.h>
+#include <math.h>
 #include <mntent.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -15,13 +14,74 @@
 
 #include "base/host.h"
 
-enum { MAX_RETRIES = 5, FIRST_PAUSE_MICROSECONDS = 100000, COPY_BYTES = 1 << 20 };
+bool path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
 
-// gcsfuse remembers a missing name for 5 s, and its older versions for 60.
+bool path_is_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool path_is_file(const char *path) {
+    return path_exists(path) && !path_is_folder(path);
+}
+
+char *path_absolute(const char *path) {
+    const char *home = getenv("HOME");
+    char *current = getcwd(NULL, 0), *absolute;
+    if (home && strncmp(path, "~/", 2) == 0)
+        absolute = string_format("%s%s", home, path + 1);
+    else if (current && path[0] != '/')
+        absolute = string_format("%s/%s", current, path);
+    else
+        absolute = string_copy(path);
+    free(current);
+
+    char *resolved = realpath(absolute, NULL);
+    if (!resolved)
+        return absolute;
+    free(absolute);
+    return resolved;
+}
+
+const char *last_component(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool folder_has(const char *folder, const char *name) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool exists = path_exists(path);
+    free(path);
+    return exists;
+}
+
+char *path_among_neighbours(const char *path) {
+    char *absolute = path_absolute(path);
+    if (!path_is_file(absolute))
+        return absolute;
+    free(absolute);
+    char *beside = path_beside(path, "."), *folder = path_absolute(beside);
+    absolute = string_format("%s/%s", folder, last_component(path));
+    free(folder);
+    free(beside);
+    return absolute;
+}
+
+char *path_beside(const char *file, const char *name) {
+    const char *slash = strrchr(file, '/');
+    if (strncmp(name, "~/", 2) == 0)
+        return path_absolute(name);
+    return string_format("%.*s%s", slash && name[0] != '/' ? (int)(slash + 1 - file) : 0, file,
+                         name);
+}
+
+// gcsfuse caches a missing name for 5 s, and its older versions for 60 s.
 static const double MAX_STALE_SECONDS = 70;
 
-// GKE's driver and Mountpoint for S3 give no type but "fuse". To take some other file system for a
-// bucket costs a little time, while the opposite mistake can cost a run.
+// GKE's driver and Mountpoint for S3 report only the type "fuse", so that type counts as a bucket.
+// Mistaking a disk for a bucket costs a little time, but the opposite mistake can lose a run.
 static bool is_bucket(const struct mntent *mount) {
     static const char *const DRIVERS[] = {"gcsfuse",  "s3fs",   "mountpoint-s3", "rclone",
                                           "blobfuse", "goofys", "geesefs"};
@@ -52,7 +112,7 @@ static bool mount_is_bucket(const char *path) {
     return found;
 }
 
-// NULL at the top. The caller frees it.
+// Returns NULL for the root. The caller frees the result.
 static char *parent_of(const char *path) {
     char *copy = string_copy(path);
     const char *parent = dirname(copy);
@@ -82,12 +142,10 @@ bool is_storage_fault(int cause) {
            cause == ENOTCONN || cause == ECONNABORTED || cause == ECONNRESET;
 }
 
-bool bucket_retries(const char *path, int cause, int *attempts) {
+bool bucket_retries(const char *path, int cause, Backoff *backoff) {
     const int before = errno;
     const bool retries =
-        is_storage_fault(cause) && *attempts < MAX_RETRIES && path_is_on_bucket(path);
-    if (retries)
-        usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << (*attempts)++);
+        is_storage_fault(cause) && path_is_on_bucket(path) && backoff_retry(backoff, NULL);
     errno = before;
     return retries;
 }
@@ -106,20 +164,21 @@ static int read_names(const char *path, bool with_hidden, StringList *names) {
 }
 
 int folder_read(const char *path, bool with_hidden, StringList *names) {
-    for (int attempts = 0;;) {
+    for (Backoff backoff = STORAGE_BACKOFF;;) {
         *names = (StringList){0};
         const int cause = read_names(path, with_hidden, names);
         if (cause)
             string_list_free(names);
-        if (!bucket_retries(path, cause, &attempts))
+        if (!bucket_retries(path, cause, &backoff))
             return cause;
     }
 }
 
 static bool look_up(const char *path, bool *exists, Error *error) {
     struct stat status;
-    for (int attempts = 0; !(*exists = stat(path, &status) == 0) && is_storage_fault(errno);) {
-        if (!bucket_retries(path, errno, &attempts))
+    for (Backoff backoff = STORAGE_BACKOFF;
+         !(*exists = stat(path, &status) == 0) && is_storage_fault(errno);) {
+        if (!bucket_retries(path, errno, &backoff))
             return fail_run(error, "cannot look for %s: %s", path, strerror(errno));
     }
     return true;
@@ -140,11 +199,11 @@ static bool is_listed(const char *path, bool *listed, Error *error) {
            fail_run(error, "cannot look for %s: %s", path, strerror(cause));
 }
 
-// Its folder can be seen. A name that is listed but cannot be opened is in this host's cache of
-// missing ones.
+// The parent folder must be visible. A name that is listed but cannot be opened is in this host's
+// negative cache, so this waits for that entry to expire.
 static bool await_listed(const char *path, bool *exists, Error *error) {
     const double end = monotonic_seconds() + MAX_STALE_SECONDS;
-    for (int attempts = 0; is_listed(path, exists, error); attempts += attempts < 4) {
+    for (Backoff backoff = STORAGE_BACKOFF; is_listed(path, exists, error);) {
         struct stat status;
         if (!*exists || lstat(path, &status) == 0 || (errno != ENOENT && !is_storage_fault(errno)))
             return true;
@@ -153,12 +212,12 @@ static bool await_listed(const char *path, bool *exists, Error *error) {
                             "%s is listed, but cannot be opened; mount the bucket with "
                             "implicit-dirs and metadata-cache:negative-ttl-secs:0",
                             path);
-        usleep((useconds_t)FIRST_PAUSE_MICROSECONDS << attempts);
+        backoff_wait(&backoff, INFINITY);
     }
     return false;
 }
 
-// Waits for each missing part of the path in turn, from the top.
+// Waits for each missing component of the path in turn, from the root down.
 bool path_find(const char *path, bool *exists, Error *error) {
     bool ok = look_up(path, exists, error);
     if (!ok || *exists || !path_is_on_bucket(path))
@@ -187,47 +246,4 @@ bool path_find_listed(const char *path, bool *exists, Error *error) {
                                 (!*exists || is_listed(path, exists, error)));
     free(parent);
     return ok;
-}
-
-static bool copy_file(const char *from, const char *to, Error *error) {
-    int64_t size = 0;
-    struct stat status;
-    const bool is_empty = stat(from, &status) == 0 && status.st_size == 0;
-    const int fd = is_empty ? -1 : file_open_input(from, &size, error);
-    if (fd < 0 && !is_empty)
-        return false;
-    char *buffer = allocate(COPY_BYTES, 1);
-    AtomicFile copy = {.fd = -1};
-    // The first part is read before the old file goes, so that a small one is missing only briefly.
-    bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
-              (unlink(to) == 0 || errno == ENOENT ||
-               fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
-              atomic_file_open_in_place(&copy, to, error);
-    for (int64_t at = 0; ok && at < size; at += COPY_BYTES) {
-        const int64_t count = min_i64(size - at, COPY_BYTES);
-        ok = (at == 0 || file_read_at(fd, from, at, buffer, count, error)) &&
-             file_write_at(copy.fd, to, at, buffer, count, error);
-    }
-    ok = ok && atomic_file_finish(&copy, error) &&
-         (!copy.partial_path || fail_run(error, "another process is writing %s", to));
-    const bool is_torn = !ok && copy.path && !copy.partial_path;
-    atomic_file_close(&copy);
-    if (ok || is_torn)
-        unlink(ok ? from : to);
-    free(buffer);
-    if (fd >= 0)
-        close(fd);
-    return ok;
-}
-
-bool file_move(const char *from, const char *to, Error *error) {
-    if (rename(from, to) == 0 ||
-        (errno == ENOENT && path_is_on_bucket(from) && path_appears(from) && rename(from, to) == 0))
-        return true;
-    const int cause = errno;
-    if (cause == ENOSYS || cause == EOPNOTSUPP)
-        return copy_file(from, to, error);
-    error_set_errno(error, ERROR_RUN, "write", to, cause);
-    errno = cause;
-    return false;
 }

@@ -1,0 +1,48 @@
+// Paths, and looking them up on a disk or on a bucket, which is an object store mounted as a
+// folder.
+//
+// On a bucket a file is stored only when it is closed, any call may fail transiently, and a host
+// may cache the fact that a name did not exist. Folder listings are never cached.
+#pragma once
+
+#include "base/backoff.h"
+#include "base/util.h"
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+bool path_is_file(const char *path); // anything but a folder
+bool folder_has(const char *folder, const char *name);
+
+// Returns the absolute path, with links resolved if it exists. A leading "~/" is the home folder,
+// since shells do not expand it in `key=~/file`.
+char *path_absolute(const char *path);
+
+// Like path_absolute(), but a link to a file is not followed. A model's or dataset's file is read
+// together with the files beside it, and in the hub's cache its link leads away from them.
+char *path_among_neighbours(const char *path);
+
+const char *last_component(const char *path);
+
+// Resolves `name` relative to the folder that holds `file`. The caller frees the result.
+char *path_beside(const char *file, const char *name);
+
+// Decides by the type of the mount that holds the path, which need not exist yet.
+bool path_is_on_bucket(const char *path);
+
+// Whether an errno means that the storage failed, and says nothing about the file.
+bool is_storage_fault(int cause);
+
+// After a transient failure on a bucket, waits and returns true if the call should be retried.
+// `backoff` starts as STORAGE_BACKOFF. errno is preserved.
+bool bucket_retries(const char *path, int cause, Backoff *backoff);
+
+// Like path_exists(), but also finds a path that another host has just created. It fails if the
+// storage cannot answer.
+bool path_find(const char *path, bool *exists, Error *error);
+bool path_appears(const char *path); // the same, but a failure counts as absent
+
+// Like path_find(), but lists the parent folder, so that a cached "exists" is not trusted either.
+bool path_find_listed(const char *path, bool *exists, Error *error);
+
+// Lists a folder's names, in any order. Returns 0, or an errno.
+int folder_read(const char *path, bool with_hidden, StringList *names);

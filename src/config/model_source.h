@@ -1,0 +1,36 @@
+// Reads a model's settings from a preset, a run or a Hugging Face config.json. The keys of a
+// config.json have the aliases, defaults and precedence that transformers gives them.
+#pragma once
+
+#include "config/recipe.h"
+
+// Returns a new object with the config's keys that are settings, named as in the settings table.
+json_t *config_settings(const json_t *config, ModelType type);
+
+// Returns a new object with the keys that Moxie does not know, which exports copy unchanged.
+json_t *config_unknown_keys(json_t *config);
+
+// Returns a new reference to a parsed config.json, or NULL.
+json_t *config_json_read(const char *path, Error *error);
+
+// Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
+bool model_config_read(Entries *entries, const char *name, Error *error);
+
+// Appends the defaults of the model_type in `entries`, where they differ from the table's.
+void model_config_add_defaults(Entries *entries);
+
+// Renames each alias of a model key to its name in the settings table.
+void model_config_normalize_keys(Entries *entries);
+
+// Keys that most config.json files have and that do not affect training. Unlike other unknown keys,
+// a recipe may have them too, with anything nested under them.
+extern const char *const INERT_MODEL_KEYS[]; // ends with NULL
+bool model_key_is_inert(const char *key);
+
+// Fills in the per-layer lists, and checks that the shapes fit together. Reports every problem.
+bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
+                          Error *error);
+
+// After settings_assign() has refused some values, adds the model's shape problems to its error. It
+// adds nothing if the shape checks depend on a refused value.
+void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error);
