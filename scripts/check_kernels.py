@@ -12,23 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 GPUS = ("sm_90a", "sm_100a", "sm_103a")
-PRODUCT = ("HMMA.16816.F32.BF16",)
-PIPELINED = (*PRODUCT, "LDSM", "LDGSTS")  # with ldmatrix and cp.async
+MMA = ("HMMA.16816.F32.BF16",)
+PIPELINED = (*MMA, "LDSM", "LDGSTS")  # with ldmatrix and cp.async
 
 # The instructions that each kernel of that name must have.
 ON_TENSOR_CORES = {
-    "apply_experts": PIPELINED,
-    "sum_expert_gradients": PIPELINED,
-    "attend": PIPELINED,
-    "find_query_gradients": PIPELINED,
-    "find_key_gradients": PIPELINED,
-    "find_products": PIPELINED,
-    "find_dqueries": PIPELINED,
-    "find_key_rows": PIPELINED,
-    "rank_in_tiles": PIPELINED,
-    "go_back_by_query": PIPELINED,
-    "go_back_by_key": PIPELINED,
-    "sum_heads_in_tiles": PRODUCT,
+    "grouped_gemm_kernel": PIPELINED,
+    "grouped_wgrad_kernel": PIPELINED,
+    "expanded_forward": PIPELINED,
+    "absorbed_attention": PIPELINED,
+    "expanded_backward_dq": PIPELINED,
+    "expanded_backward_dkv": PIPELINED,
+    "absorbed_backward_dp": PIPELINED,
+    "absorbed_backward_dq": PIPELINED,
+    "absorbed_dk_kernel": PIPELINED,
+    "indexer_scores_mma": PIPELINED,
+    "indexer_backward_dq": PIPELINED,
+    "indexer_backward_dk": PIPELINED,
+    "sum_heads_mma": MMA,
 }
 
 
@@ -39,27 +40,27 @@ def output_of(*command: str | Path, folder: Path | None = None) -> str:
 def resources(cubin: Path) -> dict[str, dict[str, int]]:
     listing = output_of("cuobjdump", "--dump-resource-usage", cubin)
     return {
-        name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", figures)}
-        for name, figures in re.findall(r"Function (\S+):\s+(REG.*)", listing)
+        name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", counts)}
+        for name, counts in re.findall(r"Function (\S+):\s+(REG.*)", listing)
     }
 
 
-def hot_name(kernel: str) -> str | None:
+def tensor_core_name(kernel: str) -> str | None:
     """A mangled name has each part's length before it."""
     return next((name for name in ON_TENSOR_CORES if f"{len(name)}{name}" in kernel), None)
 
 
-def faults_of(cubin: Path, kernels: dict[str, dict[str, int]]) -> list[str]:
-    faults = [f"{name} spills" for name, use in kernels.items() if use["STACK"] or use["LOCAL"]]
-    if any(map(hot_name, kernels)):
+def problems_in(cubin: Path, kernels: dict[str, dict[str, int]]) -> list[str]:
+    problems = [f"{name} spills" for name, use in kernels.items() if use["STACK"] or use["LOCAL"]]
+    if any(map(tensor_core_name, kernels)):
         parts = re.split(
             r"^\.text\.(\S+):$", output_of("nvdisasm", "-c", "-ndf", cubin), flags=re.M
         )
         code = dict(zip(parts[1::2], parts[2::2], strict=True))
         for kernel in kernels:
-            wanted = ON_TENSOR_CORES.get(hot_name(kernel) or "", ())
-            faults += [f"{kernel} has no {i}" for i in wanted if i not in code[kernel]]
-    return [f"{cubin.name}: {fault}" for fault in faults]
+            wanted = ON_TENSOR_CORES.get(tensor_core_name(kernel) or "", ())
+            problems += [f"{kernel} has no {i}" for i in wanted if i not in code[kernel]]
+    return [f"{cubin.name}: {problem}" for problem in problems]
 
 
 def aligned_barriers() -> list[str]:
@@ -81,19 +82,21 @@ def main() -> None:
         output_of("cuobjdump", "--extract-elf", "all", library, folder=Path(folder))
         cubins = sorted(Path(folder).glob("*.cubin"))
         used = list(pool.map(resources, cubins))
-        faults = [fault for found in pool.map(faults_of, cubins, used) for fault in found]
+        problems = [problem for found in pool.map(problems_in, cubins, used) for problem in found]
     names: dict[str, set[str]] = defaultdict(set)
     for cubin, kernels in zip(cubins, used, strict=True):
         names[cubin.stem.rpartition(".")[2]] |= kernels.keys()
     everywhere = set().union(*names.values())
-    faults += [f"not all kernels are built for {gpu}" for gpu in GPUS if names[gpu] != everywhere]
-    hot = list(filter(None, map(hot_name, everywhere)))
-    faults += [f"no kernel is called {name}" for name in ON_TENSOR_CORES if name not in hot]
-    faults += aligned_barriers()
-    if faults:
-        sys.exit("\n".join(faults))
+    problems += [f"not all kernels are built for {gpu}" for gpu in GPUS if names[gpu] != everywhere]
+    on_tensor_cores = list(filter(None, map(tensor_core_name, everywhere)))
+    problems += [
+        f"no kernel is called {name}" for name in ON_TENSOR_CORES if name not in on_tensor_cores
+    ]
+    problems += aligned_barriers()
+    if problems:
+        sys.exit("\n".join(problems))
     print(f"{len(everywhere)} kernels for {', '.join(GPUS)}:", end=" ")
-    print(f"none spills, and the {len(hot)} that should use the tensor cores do.")
+    print(f"none spills, and the {len(on_tensor_cores)} that should use the tensor cores do.")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ static void run_without_barrier(const void *context) {
     for (int reversed = 0; reversed < 2; reversed++) {
         emulation()->reversed = reversed;
         Trial trial = {.dtype = DTYPE_BF16, .aligns = true};
-        trial_run_remotely(&trial, c, gpu_backend());
+        run_case_on_gpu(&trial, c, gpu_backend());
         assert_trial_agrees("without a barrier", &trial, &expected);
     }
 }
@@ -31,8 +31,8 @@ static void a_dropped_barrier_is_caught(void **state) {
                                  {OP_indexer_topk, 2, 1},       {OP_reduce, 1, 1}};
     for (size_t i = 0; i < COUNT_OF(DROPS); i++) {
         const Drop none = {DROPS[i].op, DROPS[i].number};
-        assert_string_equal(last_words_of(run_without_barrier, &none), "no error");
-        CHECK(strcmp(last_words_of(run_without_barrier, &DROPS[i]), "no error") != 0,
+        assert_string_equal(failure_output(run_without_barrier, &none), "no error");
+        CHECK(strcmp(failure_output(run_without_barrier, &DROPS[i]), "no error") != 0,
               "%s passes without its barrier %d", op_name(DROPS[i].op), DROPS[i].barrier);
     }
 }
@@ -56,10 +56,10 @@ static void an_overread_of_one_element_is_caught(void **state) {
 #ifndef __SANITIZE_ADDRESS__
     skip();
 #endif
-    assert_string_equal(last_words_of(read_from, &(int){0}), "no error");
-    const char *words = last_words_of(read_from, &(int){1});
-    assert_contains(words, "AddressSanitizer");
-    assert_contains(words, "READ of size");
+    assert_string_equal(failure_output(read_from, &(int){0}), "no error");
+    const char *message = failure_output(read_from, &(int){1});
+    assert_contains(message, "AddressSanitizer");
+    assert_contains(message, "READ of size");
 }
 
 static void multiply_with(const void *stride) {
@@ -70,9 +70,9 @@ static void multiply_with(const void *stride) {
 }
 
 static void a_wrong_leading_dimension_is_caught(void **state) {
-    assert_string_equal(last_words_of(multiply_with, &(int){SIDE}), "no error");
-    const char *words = last_words_of(multiply_with, &(int){SIDE - 8});
-    assert_contains(words, "leading dimension");
+    assert_string_equal(failure_output(multiply_with, &(int){SIDE}), "no error");
+    const char *message = failure_output(multiply_with, &(int){SIDE - 8});
+    assert_contains(message, "leading dimension");
 }
 
 static void touch_from_the_host(const void *context) {
@@ -81,7 +81,7 @@ static void touch_from_the_host(const void *context) {
 }
 
 static void the_host_cannot_touch_the_gpus_memory(void **state) {
-    assert_string_equal(last_words_of(touch_from_the_host, NULL), strsignal(SIGSEGV));
+    assert_string_equal(failure_output(touch_from_the_host, NULL), strsignal(SIGSEGV));
 }
 
 int main(void) {

@@ -31,7 +31,7 @@ static void require_command(const char *command) {
 }
 
 static const char *run_ranks(int size, int status, const char *arguments) {
-    const Launched job = launch_ranks(size, text_of("./moxie %s", arguments));
+    const LaunchedJob job = launch_ranks(size, text_of("./moxie %s", arguments));
     return finish_ranks(&job, status);
 }
 
@@ -58,18 +58,18 @@ static void assert_probe_agrees(int ranks, const char *settings) {
     assert_probes_agree(arrays_read("many.st"), probe_on(1, model), TOLERANCE, settings);
 }
 
-static void expert_ranks_give_one_ranks_gradients(void **state) {
+static void expert_parallelism_matches_one_rank(void **state) {
     assert_probe_agrees(2, "parallel.ep=2 parallel.shard=parameters parallel.capacity=0.8");
 }
 
-static void an_interleaved_pipeline_of_tensor_ranks_does_too(void **state) {
+static void interleaved_pipeline_with_tensor_parallelism_matches_one_rank(void **state) {
     assert_probe_agrees(4, "parallel.pp=2 parallel.vp=2 parallel.tp=2");
 }
 
 // The ranks' sums of expert outputs are rounded to BF16, and tokens are quantised to travel. That
 // would flip choices in most runs, so routes are drawn and every key is selected. It also tips
 // codes, which large weights would magnify.
-static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
+static void expert_parallelism_in_mxfp8_matches_one_gpu(void **state) {
 #define NARROW                                                                               \
     "train " RUN "device=cuda precision=mxfp8 train.force_balance=true model.index_topk=16 " \
     "model.initializer_range=0.03 "
@@ -80,7 +80,7 @@ static void expert_ranks_train_in_8_bits_as_one_gpu_does(void **state) {
     assert_curves_agree("two", "one", "grad_norm", 2e-2);
 }
 
-static void expert_ranks_train_under_mpirun(void **state) {
+static void expert_parallelism_trains_under_mpirun(void **state) {
     require_gpus(2);
     require_command("mpirun --version");
     const char *seed = seed_without_near_ties(train_on_the_cpu);
@@ -113,7 +113,7 @@ static void a_local_launch_saves_on_ctrl_c_and_resumes(void **state) {
 static void a_killed_stage_ends_the_job_which_then_resumes(void **state) {
     require_gpus(2);
 #define ENDLESS "train " RUN "device=cuda parallel.pp=2 train.steps=1e6 out=run "
-    const Launched job =
+    const LaunchedJob job =
         launch_ranks(2, "./moxie " ENDLESS "checkpoint.every=1 checkpoint.background=false");
     wait_for_steps("run", 2);
     kill(job.ranks[1].id, SIGKILL);
@@ -134,7 +134,7 @@ static void ranks_that_cannot_run_are_refused_together(void **state) {
     assert_false(path_exists("run"));
 }
 
-static void expert_ranks_train_across_two_hosts(void **state) {
+static void expert_parallelism_trains_across_two_hosts(void **state) {
 #define UNSHARE "unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc "
     if (!emulation())
         skip();
@@ -154,14 +154,14 @@ static void expert_ranks_train_across_two_hosts(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        JOB_TEST(expert_ranks_give_one_ranks_gradients),
-        JOB_TEST(an_interleaved_pipeline_of_tensor_ranks_does_too),
-        JOB_TEST(expert_ranks_train_in_8_bits_as_one_gpu_does),
-        JOB_TEST(expert_ranks_train_under_mpirun),
+        JOB_TEST(expert_parallelism_matches_one_rank),
+        JOB_TEST(interleaved_pipeline_with_tensor_parallelism_matches_one_rank),
+        JOB_TEST(expert_parallelism_in_mxfp8_matches_one_gpu),
+        JOB_TEST(expert_parallelism_trains_under_mpirun),
         JOB_TEST(a_local_launch_saves_on_ctrl_c_and_resumes),
         JOB_TEST(a_killed_stage_ends_the_job_which_then_resumes),
         JOB_TEST(ranks_that_cannot_run_are_refused_together),
-        JOB_TEST(expert_ranks_train_across_two_hosts),
+        JOB_TEST(expert_parallelism_trains_across_two_hosts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

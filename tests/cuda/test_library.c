@@ -45,21 +45,20 @@ static Call good_call(char *memory, bool scaled) {
 }
 
 static cublasLtMatmulDesc_t describe(const Call *c) {
-    cublasLtMatmulDesc_t product;
-    cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &c->transpose_a,
+    cublasLtMatmulDesc_t desc;
+    cublasLtMatmulDescCreate(&desc, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasLtMatmulDescSetAttribute(desc, CUBLASLT_MATMUL_DESC_TRANSA, &c->transpose_a,
                                    c->transpose_size);
     const int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
     for (int i = 0; i < 2 && c->scales[0]; i++) {
         cublasLtMatmulDescSetAttribute(
-            product, i ? CUBLASLT_MATMUL_DESC_B_SCALE_MODE : CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
-            &mode, sizeof mode);
-        cublasLtMatmulDescSetAttribute(product,
-                                       i ? CUBLASLT_MATMUL_DESC_B_SCALE_POINTER
-                                         : CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
-                                       (const void *)&c->scales[i], sizeof c->scales[i]);
+            desc, i ? CUBLASLT_MATMUL_DESC_B_SCALE_MODE : CUBLASLT_MATMUL_DESC_A_SCALE_MODE, &mode,
+            sizeof mode);
+        cublasLtMatmulDescSetAttribute(
+            desc, i ? CUBLASLT_MATMUL_DESC_B_SCALE_POINTER : CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            (const void *)&c->scales[i], sizeof c->scales[i]);
     }
-    return product;
+    return desc;
 }
 
 // In a process that then ends.
@@ -69,7 +68,7 @@ static void make_call(const void *call) {
     cublasLtHandle_t handle;
     cublasLtMatmulPreference_t preference;
     cublasLtMatrixLayout_t l[LT_OPERANDS];
-    cublasLtMatmulDesc_t product = describe(c);
+    cublasLtMatmulDesc_t desc = describe(c);
     cublasLtCreate(&handle);
     cublasLtMatmulPreferenceCreate(&preference);
     cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
@@ -79,27 +78,27 @@ static void make_call(const void *call) {
                                    c->at[i].leading);
     cublasLtMatmulHeuristicResult_t best;
     int found;
-    cublasLtMatmulAlgoGetHeuristic(handle, product, l[0], l[1], l[2], l[3], preference, 1, &best,
+    cublasLtMatmulAlgoGetHeuristic(handle, desc, l[0], l[1], l[2], l[3], preference, 1, &best,
                                    &found);
     if (c->changes_after_choice)
         cublasLtMatrixLayoutSetAttribute(l[LT_B], CUBLASLT_MATRIX_LAYOUT_LD, &(int64_t){K + 8},
                                          sizeof(int64_t));
     const float one = 1;
-    cublasLtMatmul(handle, product, &one, c->at[0].start, l[0], c->at[1].start, l[1], &one,
+    cublasLtMatmul(handle, desc, &one, c->at[0].start, l[0], c->at[1].start, l[1], &one,
                    c->at[2].start, l[2], c->at[3].start, l[3], &best.algo, c->workspace,
                    c->workspace_bytes, cudaStreamPerThread);
 }
 
-static void assert_outcome(const Call *call, const char *words) {
-    const char *errors = last_words_of(make_call, call);
-    assert_contains(errors, words);
+static void assert_outcome(const Call *call, const char *message) {
+    const char *errors = failure_output(make_call, call);
+    assert_contains(errors, message);
 }
 
-#define assert_refuses(good, change, words) \
-    do {                                    \
-        Call c = good;                      \
-        change;                             \
-        assert_outcome(&c, words);          \
+#define assert_refuses(good, change, message) \
+    do {                                      \
+        Call c = good;                        \
+        change;                               \
+        assert_outcome(&c, message);          \
     } while (0)
 
 static Device open_emulated(void) {
@@ -114,7 +113,7 @@ static Tensor filled(Device *gpu, Dtype dtype, int64_t rows, int64_t cols, float
     return tensor;
 }
 
-static void broken_products_are_refused(void **state) {
+static void invalid_gemms_are_rejected(void **state) {
     static _Alignas(256) char on_host[PART_BYTES];
     Device gpu = open_emulated();
     const Call good = good_call(filled(&gpu, DTYPE_U8, 8, PART_BYTES, 0).data, false);
@@ -139,7 +138,7 @@ static void broken_products_are_refused(void **state) {
     device_close(&gpu);
 }
 
-static void broken_scaled_products_are_refused(void **state) {
+static void invalid_block_scaled_gemms_are_rejected(void **state) {
     Device gpu = open_emulated();
     const Call good = good_call(filled(&gpu, DTYPE_U8, 8, PART_BYTES, 0).data, true);
     char *ones = filled(&gpu, DTYPE_BF16, 1, 256, 1).data,
@@ -159,9 +158,9 @@ static void broken_scaled_products_are_refused(void **state) {
     device_close(&gpu);
 }
 
-static int64_t queries_for_rows(Device *gpu, Tensor out, Tensor a, Tensor b, int64_t most) {
+static int64_t queries_for_rows(Device *gpu, Tensor out, Tensor a, Tensor b, int64_t max_rows) {
     const int64_t before = lt_queries();
-    for (int64_t rows = 1; rows <= most; rows++)
+    for (int64_t rows = 1; rows <= max_rows; rows++)
         op_matmul(gpu, &(MatmulArgs){tensor_rows(out, 0, rows), tensor_rows(a, 0, rows), b});
     return lt_queries() - before;
 }
@@ -177,7 +176,7 @@ static void algorithms_are_chosen_once_for_each_shape(void **state) {
 }
 
 // The stand-in would refuse an algorithm that had been kept for another of them.
-static void forgotten_shapes_are_chosen_again(void **state) {
+static void evicted_shapes_are_queried_again(void **state) {
     enum { SHAPES = 2000 };
     Device gpu = open_emulated();
     const Tensor out = filled(&gpu, DTYPE_F32, 1, 1, 0), b = filled(&gpu, DTYPE_F32, 1, 1, 1);
@@ -194,7 +193,7 @@ static void forgotten_shapes_are_chosen_again(void **state) {
     device_close(&gpu);
 }
 
-static void declined_products_are_made_without_the_library(void **state) {
+static void unsupported_gemms_use_the_fallback_kernel(void **state) {
     if (!emulation())
         skip();
     emulation()->capability = 100;
@@ -204,7 +203,7 @@ static void declined_products_are_made_without_the_library(void **state) {
             continue;
         lt_decline(number % 2 ? LT_DECLINES_TO_CHOOSE : LT_DECLINES_TO_RUN);
         Trial trial = {.dtype = DTYPE_BF16}, expected = trial;
-        trial_run_remotely(&trial, c, gpu_backend());
+        run_case_on_gpu(&trial, c, gpu_backend());
         trial_run(&expected, c, ref_backend());
         assert_trial_agrees(text_of("case %d", number), &trial, &expected);
         device_close(&trial.device);
@@ -214,21 +213,21 @@ static void declined_products_are_made_without_the_library(void **state) {
     emulation()->capability = 90;
 }
 
-static void decline_large_product(const void *unused) {
+static void decline_large_gemm(const void *unused) {
     Device gpu = gpu_open(64 << 20);
     const Tensor x = saved_tensor(&gpu, "x", DTYPE_BF16, 1100, 1100);
     lt_decline(LT_DECLINES_TO_CHOOSE);
     op_matmul(&gpu, &(MatmulArgs){scratch_like(&gpu, "out", x), x, x});
 }
 
-static void a_large_declined_product_is_named(void **state) {
+static void a_large_unsupported_gemm_aborts_with_its_shape(void **state) {
     if (!emulation())
         skip();
-    assert_string_equal(last_words_of(decline_large_product, NULL), "Aborted");
+    assert_string_equal(failure_output(decline_large_gemm, NULL), "Aborted");
     assert_contains(read_file("errors", NULL), "product of 1100 x 1100 x 1100");
 }
 
-static void e4m3_is_the_projects_own(void **state) {
+static void e4m3_conversion_matches_the_cpu(void **state) {
     if (!emulation())
         skip();
     for (int code = 0; code < 256; code++) {
@@ -249,7 +248,7 @@ static void e4m3_is_the_projects_own(void **state) {
 }
 
 // Through a kernel, so that on a real GPU this checks the instruction itself.
-static void bf16_is_the_projects_own(void **state) {
+static void bf16_conversion_matches_the_cpu(void **state) {
     enum { COUNT = 3 << 16 };
     float *values = keep(allocate(COUNT, sizeof *values));
     uint16_t *codes = keep(allocate(COUNT, sizeof *codes));
@@ -270,14 +269,14 @@ static void bf16_is_the_projects_own(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(broken_products_are_refused),
-        TEST(broken_scaled_products_are_refused),
+        TEST(invalid_gemms_are_rejected),
+        TEST(invalid_block_scaled_gemms_are_rejected),
         TEST(algorithms_are_chosen_once_for_each_shape),
-        TEST(forgotten_shapes_are_chosen_again),
-        TEST(declined_products_are_made_without_the_library),
-        TEST(a_large_declined_product_is_named),
-        TEST(e4m3_is_the_projects_own),
-        TEST(bf16_is_the_projects_own),
+        TEST(evicted_shapes_are_queried_again),
+        TEST(unsupported_gemms_use_the_fallback_kernel),
+        TEST(a_large_unsupported_gemm_aborts_with_its_shape),
+        TEST(e4m3_conversion_matches_the_cpu),
+        TEST(bf16_conversion_matches_the_cpu),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

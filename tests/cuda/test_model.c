@@ -84,7 +84,7 @@ static void bf16_rounds_as_much_as_on_the_cpu(void **state) {
         check_rounding(text_of("precision=bf16 %s", FORMS[form]));
 }
 
-static void so_does_mxfp8(void **state) {
+static void mxfp8_rounds_as_much_as_on_the_cpu(void **state) {
     check_rounding("precision=mxfp8");
     if (emulation()) {
         emulation()->capability = 100;
@@ -145,7 +145,7 @@ int main(void) {
         TEST(the_extra_losses_agree_with_autograd),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),
         TEST(bf16_rounds_as_much_as_on_the_cpu),
-        TEST(so_does_mxfp8),
+        TEST(mxfp8_rounds_as_much_as_on_the_cpu),
         TEST(updates_follow_the_cpu),
         TEST(a_step_allocates_nothing_and_waits_three_times),
     };

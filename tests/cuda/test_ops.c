@@ -30,7 +30,7 @@ static Trial run_once(Check *check, bool aligns, bool any_order) {
     Backend gpu = gpu_backend();
     gpu.any_order = any_order;
     Trial trial = {.dtype = check->expected.dtype, .aligns = aligns, .tape = &check->tapes[aligns]};
-    check->mxfp8 = trial_run_remotely(&trial, check->c, gpu);
+    check->mxfp8 = run_case_on_gpu(&trial, check->c, gpu);
     assert_trial_agrees(
         text_of("%s%s%s%s", check->label, aligns ? ", aligned" : "",
                 any_order ? ", in any order" : "",
@@ -59,7 +59,7 @@ static void check_on(Check *check, int capability) {
     device_close(&second.device);
 }
 
-static bool has_faster_order(Op op) {
+static bool has_nondeterministic_path(Op op) {
     return op == OP_attention_backward || op == OP_index_loss;
 }
 
@@ -71,7 +71,7 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     check_on(&check, HOPPER);
     if (check.mxfp8 && emulation())
         check_on(&check, BLACKWELL);
-    if (has_faster_order(c->op) && (!emulation() || (dtype == DTYPE_BF16 && number % 2))) {
+    if (has_nondeterministic_path(c->op) && (!emulation() || (dtype == DTYPE_BF16 && number % 2))) {
         Trial trial = run_once(&check, true, true);
         device_close(&trial.device);
     }
@@ -111,7 +111,7 @@ static void test_op(void **state) {
         skip();
 }
 
-static void products_of_random_shape(void **state) {
+static void matmuls_of_random_shape(void **state) {
     if (chooses_ops && !is_named("matmul"))
         skip();
     uint64_t counter = 0;
@@ -136,7 +136,7 @@ int main(int count, char **arguments) {
         else
             chooses_ops |= strcmp(*choice, "small") != 0;
     }
-    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
+    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(matmuls_of_random_shape)};
     for (int op = 0; op < OP_COUNT; op++) {
         tests[op] = (struct CMUnitTest)TEST(test_op);
         tests[op].name = op_name((Op)op);

@@ -5,7 +5,7 @@
 
 static Trial run_on_gpu(const Case *c, Dtype dtype) {
     Trial trial = {.dtype = dtype};
-    trial_run_remotely(&trial, c, gpu_backend());
+    run_case_on_gpu(&trial, c, gpu_backend());
     return trial;
 }
 
@@ -29,7 +29,7 @@ static void round_shifted(Trial *t, const int64_t *n) {
                  x = tensor_cols(normal(t, DTYPE_F32, 1, n[0] + n[1], DENSE, 1), n[1], n[0]);
     const StoredWeights weights = {
         .value = result(t, tensor_reshape(value, n[0])), .stochastic = true, .key = 9};
-    op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .factor = 1});
+    op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .operand = 1});
 }
 
 static void stochastic_rounding_has_the_same_bits_wherever_a_tensor_starts(void **state) {
@@ -38,14 +38,14 @@ static void stochastic_rounding_has_the_same_bits_wherever_a_tensor_starts(void 
                          assert_same_bits);
 }
 
-static void far_turns(Trial *t, const int64_t *n) {
+static void large_positions(Trial *t, const int64_t *n) {
     const Tensor positions = integers(t, DTYPE_I32, 100, 1, 0, n[0]),
                  frequencies = normal(t, DTYPE_F32, 1, 32, DENSE, 1);
     op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, 100, 64, DENSE)),
                                                positions, frequencies, 1});
 }
 
-static void assert_within_last_place(const char *label, const Trial *trial, const Trial *expected) {
+static void assert_within_one_ulp(const char *label, const Trial *trial, const Trial *expected) {
     const float *got = tensor_at(trial->results[0], 0, 0),
                 *wanted = tensor_at(expected->results[0], 0, 0);
     for (int64_t i = 0; i < tensor_elements(trial->results[0]); i++)
@@ -55,8 +55,8 @@ static void assert_within_last_place(const char *label, const Trial *trial, cons
 
 static void angles_are_accurate_at_any_position(void **state) {
     for (int bits = 10; bits <= 30; bits += 10)
-        compare_with_ref((Case){OP_rope_table, far_turns, {1 << bits}}, DTYPE_F32,
-                         assert_within_last_place);
+        compare_with_ref((Case){OP_rope_table, large_positions, {1 << bits}}, DTYPE_F32,
+                         assert_within_one_ulp);
 }
 
 // Only the last few are possible, and one of those is the target.
@@ -81,7 +81,7 @@ static void store_nan(Trial *t, const int64_t *n) {
     const Tensor x = blank(t, DTYPE_F32, 1, 9, DENSE);
     for (int64_t i = 0; i < x.cols; i++)
         *(uint32_t *)tensor_at(x, 0, i) = 0x7FFFFFFF; // as a GPU's arithmetic makes it
-    op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .factor = 1});
+    op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .operand = 1});
 }
 
 static void a_weight_that_is_not_a_number_stays_so(void **state) {
@@ -98,7 +98,7 @@ static const float KEY_GRADIENTS[] = {0,        -1,        0x1p-100F, 0x1.FEp117
                                       0x1p118F, -0x1p127F, INFINITY,  -INFINITY,   NAN};
 
 // Each token attends to itself alone, and its key is zero, so that key's gradient is its dout.
-static void lone_tokens(Trial *t, const int64_t *n) {
+static void self_attending_tokens(Trial *t, const int64_t *n) {
     const int64_t tokens = COUNT_OF(KEY_GRADIENTS);
     const Tensor zeros = integers(t, DTYPE_BF16, tokens, 8, 0, 0);
     const AttentionBackwardArgs args = {
@@ -117,7 +117,7 @@ static void lone_tokens(Trial *t, const int64_t *n) {
 }
 
 static void a_key_gradient_that_cannot_be_packed_is_not_a_number(void **state) {
-    Trial trial = run_on_gpu(&(Case){OP_attention_backward, lone_tokens}, DTYPE_BF16);
+    Trial trial = run_on_gpu(&(Case){OP_attention_backward, self_attending_tokens}, DTYPE_BF16);
     for (int64_t i = 0; i < trial.results[0].rows; i++) {
         const float got = *(float *)tensor_at(trial.results[0], i, i % 8), given = KEY_GRADIENTS[i];
         CHECK(fabsf(given) < 0x1p118F ? got == given : isnan(got), "%a became %a", given, got);

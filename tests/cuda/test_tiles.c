@@ -25,7 +25,7 @@ static void fragments_multiply_in_every_layout(void **state) {
                            .transpose_b = layout & 2};
         args.a = small_integers(&gpu, a, &counter);
         args.b = small_integers(&gpu, b, &counter);
-        gpu_tile_product(&args, tensor_rows(outs, N, N));
+        gpu_tile_matmul(&args, tensor_rows(outs, N, N));
         device_read(&gpu, out, outs);
         for (int i = 0; i < N * N; i++) {
             const int m = i / N, n = i % N;

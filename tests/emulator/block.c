@@ -21,22 +21,22 @@ typedef struct {
     State state;
     WarpInstruction *instruction;
     int barrier, barrier_threads, votes, barriers_passed;
-} Fibre;
+} Fiber;
 
 uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
 char *emulator_shared;
 
-static Fibre fibres[MAX_THREADS], scheduler;
+static Fiber fibers[MAX_THREADS], scheduler;
 static void *operands_of[MAX_THREADS];
-static int fibres_made;
+static int fibers_made;
 static int step; // from each lane, warp or block to the next
 static size_t shared_bytes;
 static void (*body)(void *);
 static void *body_context;
 
-__attribute__((noinline, noreturn)) static void resume(Fibre *fibre) {
-    __builtin_longjmp(fibre->jump, 1);
+__attribute__((noinline, noreturn)) static void resume(Fiber *fiber) {
+    __builtin_longjmp(fiber->jump, 1);
 }
 
 // With only noinline, GCC lets callers keep values in registers that other fibres overwrite.
@@ -44,17 +44,17 @@ __attribute__((noinline, noreturn)) static void resume(Fibre *fibre) {
 __attribute__((noipa))
 #endif
 __attribute__((noinline)) static void
-switch_fibres(Fibre *from, Fibre *to) {
+switch_fibers(Fiber *from, Fiber *to) {
     if (!__builtin_setjmp(from->jump))
         resume(to);
 }
 
 // The next lane of that warp that can run, from `lane` on; or else the scheduler.
-static Fibre *next_ready(int warp, int lane) {
+static Fiber *next_ready(int warp, int lane) {
     for (; lane >= 0 && lane < WARP; lane += step) {
-        if (fibres[warp * WARP + lane].state == READY) {
+        if (fibers[warp * WARP + lane].state == READY) {
             threadIdx.x = (unsigned)(warp * WARP + lane);
-            return &fibres[threadIdx.x];
+            return &fibers[threadIdx.x];
         }
     }
     return &scheduler;
@@ -62,12 +62,12 @@ static Fibre *next_ready(int warp, int lane) {
 
 static void pause_as(State state) {
     const int thread = (int)threadIdx.x;
-    fibres[thread].state = state;
-    switch_fibres(&fibres[thread], next_ready(thread / WARP, thread % WARP + step));
+    fibers[thread].state = state;
+    switch_fibers(&fibers[thread], next_ready(thread / WARP, thread % WARP + step));
 }
 
-static void fibre_main(void) {
-    switch_fibres(&fibres[fibres_made], &scheduler);
+static void fiber_main(void) {
+    switch_fibers(&fibers[fibers_made], &scheduler);
     for (;;) {
         body(body_context);
         emulator_copy_commit();
@@ -76,7 +76,7 @@ static void fibre_main(void) {
     }
 }
 
-__attribute__((noinline)) static void make_fibre(void) {
+__attribute__((noinline)) static void make_fiber(void) {
     static ucontext_t context;
     char *stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -84,29 +84,29 @@ __attribute__((noinline)) static void make_fibre(void) {
              getcontext(&context) == 0,
          "no stack for a thread");
     context.uc_stack.ss_sp = stack;
-    context.uc_stack.ss_size = STACK_BYTES - fibres_made % 64 * 448; // to spread over the cache
-    makecontext(&context, fibre_main, 0);
+    context.uc_stack.ss_size = STACK_BYTES - fibers_made % 64 * 448; // to spread over the cache
+    makecontext(&context, fiber_main, 0);
     if (!__builtin_setjmp(scheduler.jump))
         setcontext(&context);
-    fibres_made++;
+    fibers_made++;
 }
 
 void emulator_warp(WarpInstruction *combine, void *operands) {
-    fibres[threadIdx.x].instruction = combine;
+    fibers[threadIdx.x].instruction = combine;
     operands_of[threadIdx.x] = operands;
     pause_as(AT_WARP);
 }
 
 int emulator_barrier(int number, int threads, bool vote) {
-    Fibre *fibre = &fibres[threadIdx.x];
+    Fiber *fiber = &fibers[threadIdx.x];
     RULE(number >= 0 && number < BARRIERS && threads % WARP == 0, "a barrier is malformed");
-    if (++fibre->barriers_passed == emulator_settings()->dropped_barrier)
+    if (++fiber->barriers_passed == emulator_settings()->dropped_barrier)
         return vote;
-    fibre->barrier = number;
-    fibre->barrier_threads = threads;
-    fibre->votes = vote;
+    fiber->barrier = number;
+    fiber->barrier_threads = threads;
+    fiber->votes = vote;
     pause_as(AT_BARRIER);
-    return fibre->votes;
+    return fiber->votes;
 }
 
 bool emulator_in_shared(const void *pointer, size_t bytes) {
@@ -116,9 +116,9 @@ bool emulator_in_shared(const void *pointer, size_t bytes) {
 
 // Until each lane has returned or is at a barrier.
 static void run_warp(int warp) {
-    Fibre *lanes = &fibres[warp * WARP];
-    for (Fibre *first; (first = next_ready(warp, step > 0 ? 0 : WARP - 1)) != &scheduler;) {
-        switch_fibres(&scheduler, first);
+    Fiber *lanes = &fibers[warp * WARP];
+    for (Fiber *first; (first = next_ready(warp, step > 0 ? 0 : WARP - 1)) != &scheduler;) {
+        switch_fibers(&scheduler, first);
         int waiting = 0, agreeing = 0;
         for (int lane = 0; lane < WARP; lane++) {
             waiting += lanes[lane].state == AT_WARP;
@@ -137,14 +137,14 @@ static void run_warp(int warp) {
 // Returns false once all threads have returned.
 static bool release_barriers(int threads) {
     int arrived[BARRIERS] = {0}, votes[BARRIERS] = {0}, alive = 0, released = 0;
-    for (const Fibre *f = fibres; f < fibres + threads; f++) {
+    for (const Fiber *f = fibers; f < fibers + threads; f++) {
         if (f->state == AT_BARRIER) {
             alive++;
             arrived[f->barrier]++;
             votes[f->barrier] += f->votes;
         }
     }
-    for (Fibre *f = fibres; f < fibres + threads; f++) {
+    for (Fiber *f = fibers; f < fibers + threads; f++) {
         if (f->state == AT_BARRIER &&
             arrived[f->barrier] == (f->barrier_threads ? f->barrier_threads : alive)) {
             f->state = READY;
@@ -158,7 +158,7 @@ static bool release_barriers(int threads) {
 
 static void run_block(int threads) {
     memset(emulator_shared, 0xFF, shared_bytes);
-    for (Fibre *f = fibres; f < fibres + threads; f++) {
+    for (Fiber *f = fibers; f < fibers + threads; f++) {
         f->state = READY;
         f->barriers_passed = 0;
     }
@@ -195,8 +195,8 @@ void emulator_launch(const cudaLaunchConfig_t *config, const void *kernel, void 
          "a grid cannot be %u x %u x %u", gridDim.x, gridDim.y, gridDim.z);
     RULE(shared_bytes <= (kernel == raised_kernel ? raised_bytes : 48 << 10),
          "a kernel has not asked for its %zu bytes of shared memory", shared_bytes);
-    while (fibres_made < threads)
-        make_fibre();
+    while (fibers_made < threads)
+        make_fiber();
     // From the heap, so that AddressSanitizer guards both ends.
     RULE(posix_memalign((void **)&emulator_shared, 128, shared_bytes) == 0, "no shared memory");
     step = emulator_settings()->reversed ? -1 : 1;

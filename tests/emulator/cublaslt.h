@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     int32_t transposes[2], scale_modes[2]; // of A and B
     const uint8_t *scales[2];
-} LtProduct;
+} LtMatmulDesc;
 
 enum { LT_A, LT_B, LT_C, LT_D, LT_OPERANDS };
 
@@ -28,12 +28,12 @@ typedef struct {
 } LtPreference;
 
 typedef struct {
-    LtProduct product;
+    LtMatmulDesc desc;
     LtLayout layouts[LT_OPERANDS];
 } LtProblem;
 
 // These refuse what is not a live descriptor of that kind.
-LtProblem lt_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+LtProblem lt_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc,
                      const cublasLtMatrixLayout_t layouts[LT_OPERANDS]);
 LtPreference lt_preference(cublasLtMatmulPreference_t preference);
 
@@ -42,23 +42,23 @@ static inline int64_t lt_element_bytes(const LtLayout *layout) {
 }
 
 // Whether the elements that one sum takes from A or B are neighbours in memory.
-static inline bool lt_depth_is_inner(const LtProblem *p, int factor) {
-    return (p->product.transposes[factor] == CUBLAS_OP_T) == (factor == LT_A);
+static inline bool lt_depth_is_inner(const LtProblem *p, int operand) {
+    return (p->desc.transposes[operand] == CUBLAS_OP_T) == (operand == LT_A);
 }
 
-static inline int64_t lt_depth(const LtProblem *p, int factor) {
-    const LtLayout *layout = &p->layouts[factor];
-    return (int64_t)(lt_depth_is_inner(p, factor) ? layout->rows : layout->cols);
+static inline int64_t lt_depth(const LtProblem *p, int operand) {
+    const LtLayout *layout = &p->layouts[operand];
+    return (int64_t)(lt_depth_is_inner(p, operand) ? layout->rows : layout->cols);
 }
 
 // M for A, and N for B.
-static inline int64_t lt_outer(const LtProblem *p, int factor) {
-    const LtLayout *layout = &p->layouts[factor];
-    return (int64_t)(lt_depth_is_inner(p, factor) ? layout->cols : layout->rows);
+static inline int64_t lt_outer(const LtProblem *p, int operand) {
+    const LtLayout *layout = &p->layouts[operand];
+    return (int64_t)(lt_depth_is_inner(p, operand) ? layout->cols : layout->rows);
 }
 
 // The bytes of a factor's scales, which are whole tiles.
-int64_t lt_scale_bytes(const LtProblem *p, int factor);
+int64_t lt_scale_bytes(const LtProblem *p, int operand);
 
 typedef struct {
     LtProblem problem;

@@ -4,12 +4,12 @@
 
 #include "emulator/cublaslt.h"
 
-typedef enum { HANDLE = 0x17A0, PRODUCT, LAYOUT, PREFERENCE } Kind;
+typedef enum { HANDLE = 0x17A0, MATMUL_DESC, LAYOUT, PREFERENCE } Kind;
 
 typedef struct {
     Kind kind;
     union {
-        LtProduct product;
+        LtMatmulDesc desc;
         LtLayout layout;
         LtPreference preference;
     };
@@ -53,16 +53,16 @@ const char *cublasLtGetStatusString(cublasStatus_t status) {
                                                    : "an emulated error";
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *product, cublasComputeType_t compute,
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
     RULE(compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F,
          "cuBLASLt's compute and scale types are not plain FP32");
-    *product = create((Object){PRODUCT, .product.transposes = {CUBLAS_OP_N, CUBLAS_OP_N}});
+    *desc = create((Object){MATMUL_DESC, .desc.transposes = {CUBLAS_OP_N, CUBLAS_OP_N}});
     return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) {
-    return destroy(product, PRODUCT);
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t desc) {
+    return destroy(desc, MATMUL_DESC);
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType type,
@@ -97,10 +97,10 @@ static cublasStatus_t set(void *field, size_t field_size, const void *value, siz
     case name:                 \
         return set((void *)&(field), sizeof(field), value, size, #name)
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc,
                                               cublasLtMatmulDescAttributes_t attribute,
                                               const void *value, size_t size) {
-    LtProduct *p = &object_of(product, PRODUCT)->product;
+    LtMatmulDesc *p = &object_of(desc, MATMUL_DESC)->desc;
     switch (attribute) {
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_TRANSA, p->transposes[LT_A]);
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_TRANSB, p->transposes[LT_B]);
@@ -145,10 +145,10 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
     }
 }
 
-LtProblem lt_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+LtProblem lt_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc,
                      const cublasLtMatrixLayout_t layouts[LT_OPERANDS]) {
     object_of(handle, HANDLE);
-    LtProblem problem = {object_of(product, PRODUCT)->product};
+    LtProblem problem = {object_of(desc, MATMUL_DESC)->desc};
     for (int i = 0; i < LT_OPERANDS; i++)
         problem.layouts[i] = object_of(layouts[i], LAYOUT)->layout;
     return problem;

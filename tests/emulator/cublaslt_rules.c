@@ -31,7 +31,7 @@ static void check_shapes(const LtProblem *p) {
     for (int i = 0; i < LT_OPERANDS; i++)
         check_layout(p, i);
     for (int i = LT_A; i <= LT_B; i++)
-        RULE(p->product.transposes[i] == CUBLAS_OP_N || p->product.transposes[i] == CUBLAS_OP_T,
+        RULE(p->desc.transposes[i] == CUBLAS_OP_N || p->desc.transposes[i] == CUBLAS_OP_T,
              "cuBLASLt's %c has an unknown transpose", NAMES[i]);
     const LtLayout *c = &p->layouts[LT_C], *d = &p->layouts[LT_D];
     RULE(lt_depth(p, LT_A) == lt_depth(p, LT_B) && lt_outer(p, LT_A) == (int64_t)d->rows &&
@@ -55,9 +55,9 @@ static void check_scaled(const LtProblem *p) {
              "an FP8 product's %c needs rows and a leading dimension of whole 16 bytes", NAMES[i]);
     }
     for (int i = LT_A; i <= LT_B; i++) {
-        RULE(p->product.scale_modes[i] == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+        RULE(p->desc.scale_modes[i] == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
              "the scale mode of %c is not VEC32_UE8M0", NAMES[i]);
-        RULE(p->product.scales[i] && (uintptr_t)p->product.scales[i] % 16 == 0,
+        RULE(p->desc.scales[i] && (uintptr_t)p->desc.scales[i] % 16 == 0,
              "the scales of %c are missing or not aligned to 16 bytes", NAMES[i]);
     }
 }
@@ -72,11 +72,11 @@ static void check_problem(const LtProblem *p) {
     if (is_scaled(p))
         check_scaled(p);
     for (int i = LT_A; i <= LT_B && !is_scaled(p); i++)
-        RULE(!p->product.scales[i] && !p->product.scale_modes[i], "only FP8 factors have scales");
+        RULE(!p->desc.scales[i] && !p->desc.scale_modes[i], "only FP8 factors have scales");
 }
 
 static uint64_t hash_of(LtProblem problem) {
-    problem.product.scales[LT_A] = problem.product.scales[LT_B] = NULL; // they may move
+    problem.desc.scales[LT_A] = problem.desc.scales[LT_B] = NULL; // they may move
     uint64_t hash = (uint64_t)emulator_settings()->capability;
     for (size_t i = 0; i < sizeof problem; i++)
         hash = (hash ^ ((const uint8_t *)&problem)[i]) * 0x100000001B3;
@@ -95,13 +95,13 @@ void lt_decline(LtDeclines step) {
     declines = step;
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int *found) {
-    const LtProblem problem = lt_problem(handle, product, (cublasLtMatrixLayout_t[]){a, b, c, d});
+    const LtProblem problem = lt_problem(handle, desc, (cublasLtMatrixLayout_t[]){a, b, c, d});
     check_problem(&problem);
     RULE(wanted > 0, "cuBLASLt is asked for no algorithm");
     const Algorithm algorithm = {hash_of(problem), lt_preference(preference)};
@@ -150,8 +150,7 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
     }
     for (int i = LT_A; i <= LT_B; i++) {
         RULE(call->operands[i] != call->d, "cuBLASLt's D is one of its factors");
-        RULE(!is_scaled(p) ||
-                 emulator_on_device(p->product.scales[i], (size_t)lt_scale_bytes(p, i)),
+        RULE(!is_scaled(p) || emulator_on_device(p->desc.scales[i], (size_t)lt_scale_bytes(p, i)),
              "the scales of %c are not whole tiles in the GPU's memory", NAMES[i]);
     }
     RULE(call->operands[LT_C] != call->d ||
@@ -160,7 +159,7 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
 }
 
 // Both ends, which shows a workspace that is too short or still in use, and costs little.
-static void spoil(char *workspace, size_t bytes) {
+static void poison_workspace(char *workspace, size_t bytes) {
     const size_t end = bytes < 4096 ? bytes : 4096;
     if (end) {
         memset(workspace, 0xFF, end);
@@ -168,10 +167,10 @@ static void spoil(char *workspace, size_t bytes) {
     }
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
-                              const void *alpha, const void *a, cublasLtMatrixLayout_t a_layout,
-                              const void *b, cublasLtMatrixLayout_t b_layout, const void *beta,
-                              const void *c, cublasLtMatrixLayout_t c_layout, void *d,
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, const void *alpha,
+                              const void *a, cublasLtMatrixLayout_t a_layout, const void *b,
+                              cublasLtMatrixLayout_t b_layout, const void *beta, const void *c,
+                              cublasLtMatrixLayout_t c_layout, void *d,
                               cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *chosen,
                               void *workspace, size_t workspace_bytes, cudaStream_t stream) {
     RULE(alpha && beta && !emulator_on_device(alpha, 0) && !emulator_on_device(beta, 0),
@@ -180,7 +179,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     Algorithm algorithm;
     memcpy(&algorithm, chosen, sizeof algorithm);
     const LtCall call = {
-        lt_problem(handle, product,
+        lt_problem(handle, desc,
                    (cublasLtMatrixLayout_t[]){a_layout, b_layout, c_layout, d_layout}),
         {a, b, c},
         d,
@@ -196,7 +195,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     if (declines == LT_DECLINES_TO_RUN)
         return CUBLAS_STATUS_NOT_SUPPORTED;
     emulator_begin_work(stream);
-    spoil(workspace, algorithm.preference.workspace_bytes);
+    poison_workspace(workspace, algorithm.preference.workspace_bytes);
     lt_multiply(&call);
     emulator_end_work(stream);
     return CUBLAS_STATUS_SUCCESS;

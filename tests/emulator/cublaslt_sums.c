@@ -11,24 +11,24 @@
 // A tile of scales has 128 outer indices, and 4 inner ones that stand for 32 elements each.
 enum { TILE_OUTER = 128, TILE_INNER = 4, TILE_BYTES = 512, BLOCK = 32 };
 
-static int64_t inner_tiles(const LtProblem *p, int factor) {
-    return ceil_div(ceil_div(lt_depth(p, factor), BLOCK), TILE_INNER);
+static int64_t inner_tiles(const LtProblem *p, int operand) {
+    return ceil_div(ceil_div(lt_depth(p, operand), BLOCK), TILE_INNER);
 }
 
-int64_t lt_scale_bytes(const LtProblem *p, int factor) {
-    return ceil_div(lt_outer(p, factor), TILE_OUTER) * inner_tiles(p, factor) * TILE_BYTES;
+int64_t lt_scale_bytes(const LtProblem *p, int operand) {
+    return ceil_div(lt_outer(p, operand), TILE_OUTER) * inner_tiles(p, operand) * TILE_BYTES;
 }
 
 // As [outer, blocks], by the manual's rule from an offset to its indices. The caller frees them.
-static float *read_scales(const LtProblem *p, int factor) {
-    const int64_t outers = lt_outer(p, factor), blocks = ceil_div(lt_depth(p, factor), BLOCK),
-                  across = inner_tiles(p, factor), bytes = lt_scale_bytes(p, factor);
+static float *read_scales(const LtProblem *p, int operand) {
+    const int64_t outers = lt_outer(p, operand), blocks = ceil_div(lt_depth(p, operand), BLOCK),
+                  across = inner_tiles(p, operand), bytes = lt_scale_bytes(p, operand);
     float *scales = allocate((size_t)(outers * blocks), sizeof *scales);
     for (int64_t at = 0; at < bytes; at++) {
         const int64_t tile = at / TILE_BYTES, offset = at % TILE_BYTES,
                       outer = tile / across * TILE_OUTER + offset % 16 / 4 * 32 + offset / 16,
                       inner = tile % across * TILE_INNER + offset % 4;
-        const int code = p->product.scales[factor][at];
+        const int code = p->desc.scales[operand][at];
         if (outer < outers && inner < blocks)
             scales[outer * blocks + inner] = code == 255 ? NAN : ldexpf(1, code - 127);
         else
@@ -44,15 +44,15 @@ static float read_element(const char *matrix, uint32_t type, int64_t at) {
 }
 
 // As [outer / width, depth, width], padded with zeros. The caller frees it.
-static float *read_factor(const LtCall *call, int factor, int64_t item, int64_t width) {
+static float *read_operand(const LtCall *call, int operand, int64_t item, int64_t width) {
     const LtProblem *p = &call->problem;
-    const LtLayout l = p->layouts[factor];
-    const int64_t outers = lt_outer(p, factor), depth = lt_depth(p, factor),
+    const LtLayout l = p->layouts[operand];
+    const int64_t outers = lt_outer(p, operand), depth = lt_depth(p, operand),
                   blocks = ceil_div(depth, BLOCK),
-                  depth_step = lt_depth_is_inner(p, factor) ? 1 : l.leading,
-                  outer_step = lt_depth_is_inner(p, factor) ? l.leading : 1;
-    const char *matrix = call->operands[factor];
-    float *scales = l.type == CUDA_R_8F_E4M3 ? read_scales(p, factor) : NULL,
+                  depth_step = lt_depth_is_inner(p, operand) ? 1 : l.leading,
+                  outer_step = lt_depth_is_inner(p, operand) ? l.leading : 1;
+    const char *matrix = call->operands[operand];
+    float *scales = l.type == CUDA_R_8F_E4M3 ? read_scales(p, operand) : NULL,
           *values = allocate((size_t)(round_up(outers, width) * depth), sizeof *values);
     for (int64_t outer = 0; outer < outers; outer++) {
         float *to = values + outer / width * width * depth + outer % width;
@@ -107,7 +107,7 @@ void lt_multiply(const LtCall *call) {
     const int64_t depth = lt_depth(&call->problem, LT_A),
                   half = call->rounds_parts && d->type == CUDA_R_16BF ? depth / 2 : 0;
     for (int64_t item = 0; item < d->batch; item++) {
-        float *a = read_factor(call, LT_A, item, WIDTH), *b = read_factor(call, LT_B, item, 1);
+        float *a = read_operand(call, LT_A, item, WIDTH), *b = read_operand(call, LT_B, item, 1);
         for (int64_t row = 0; row < (int64_t)d->rows; row += WIDTH) {
             for (int64_t col = 0; col < (int64_t)d->cols; col++) {
                 const float *panel = a + row * depth, *column = b + col * depth;

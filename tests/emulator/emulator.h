@@ -42,7 +42,7 @@ void emulator_end_work(struct CUstream_st *stream);
 
 // That opening and shutting alone. They nest.
 void emulator_open_memory(void);
-void emulator_shut_memory(void);
+void emulator_close_memory(void);
 
 #ifdef __cplusplus
 }

@@ -32,14 +32,14 @@ uint64_t emulator_shuffle(unsigned mask, uint64_t value, int source) {
 }
 
 static int64_t count_votes(Vote kind, const int64_t values[WARP], int64_t own) {
-    int64_t total = kind == VOTE_LEAST || kind == VOTE_MOST ? own : 0;
+    int64_t total = kind == VOTE_MIN || kind == VOTE_MAX ? own : 0;
     for (int lane = 0; lane < WARP; lane++) {
         const int64_t value = values[lane];
         if (kind == VOTE_BALLOT || kind == VOTE_MATCH)
             total |= (int64_t)(kind == VOTE_BALLOT ? value != 0 : value == own) << lane;
         else if (kind == VOTE_SUM)
             total += value;
-        else if ((value < total) == (kind == VOTE_LEAST))
+        else if ((value < total) == (kind == VOTE_MIN))
             total = value;
     }
     return total;

@@ -10,7 +10,7 @@ extern "C" {
 // Each lane gives a value, and names the lane whose value it gets.
 uint64_t emulator_shuffle(unsigned mask, uint64_t value, int source);
 
-typedef enum { VOTE_BALLOT, VOTE_MATCH, VOTE_SUM, VOTE_LEAST, VOTE_MOST } Vote;
+typedef enum { VOTE_BALLOT, VOTE_MATCH, VOTE_SUM, VOTE_MIN, VOTE_MAX } Vote;
 int64_t emulator_vote(unsigned mask, Vote kind, int64_t value);
 
 void emulator_mma(float d[4], const uint32_t a[4], uint32_t b0, uint32_t b1);

@@ -49,7 +49,7 @@ void emulator_open_memory(void) {
         protect(PROT_READ | PROT_WRITE);
 }
 
-void emulator_shut_memory(void) {
+void emulator_close_memory(void) {
     if (--openings == 0)
         protect(PROT_NONE);
 }
@@ -79,7 +79,7 @@ static cudaError_t take(void **memory, size_t bytes, bool on_device) {
     return cudaSuccess;
 }
 
-static cudaError_t give_back(void *memory, bool on_device) {
+static cudaError_t release(void *memory, bool on_device) {
     if (!memory)
         return cudaSuccess;
     Allocation *a = find(memory, 1, on_device);
@@ -96,7 +96,7 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *memory) {
-    return give_back(memory, true);
+    return release(memory, true);
 }
 
 cudaError_t cudaMallocHost(void **memory, size_t bytes) {
@@ -104,7 +104,7 @@ cudaError_t cudaMallocHost(void **memory, size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void *memory) {
-    return give_back(memory, false);
+    return release(memory, false);
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,

@@ -12,13 +12,13 @@
 #include "engine/comm/bootstrap/sockets.h"
 
 static const double FOREVER = 1e18;
-static const char MARK[8] = "emulated";
+static const char MAGIC[8] = "emulated";
 
 typedef struct {
-    char mark[sizeof MARK];
+    char magic[sizeof MAGIC];
     Address root;
     int listener; // in the process that made the id
-    pid_t maker;
+    pid_t creator;
 } Id;
 
 typedef struct {
@@ -70,8 +70,8 @@ static int listen_here(Address *address) {
 static const char NO_INTERFACE[] = "no socket interface found";
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *unique) {
-    Id id = {.maker = getpid()};
-    memcpy(id.mark, MARK, sizeof MARK);
+    Id id = {.creator = getpid()};
+    memcpy(id.magic, MAGIC, sizeof MAGIC);
     if ((id.listener = listen_here(&id.root)) < 0)
         return nccl_refuse(ncclSystemError, NO_INTERFACE);
     *unique = (ncclUniqueId){0};
@@ -79,37 +79,37 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *unique) {
     return ncclSuccess;
 }
 
-static bool call(ncclComm_t comm, int peer, const Address *address, const Member *own) {
+static bool connect_to(ncclComm_t comm, int peer, const Address *address, const Member *own) {
     const int socket = comm->sockets[peer] = start_connecting(address);
     return socket >= 0 && poll_until(&(struct pollfd){socket, POLLOUT}, 1, FOREVER) &&
            send_at_once(socket, own, sizeof *own);
 }
 
 // Takes the calls of all the later ranks.
-static bool answer(ncclComm_t comm, int listener, Member *members) {
-    for (int calls = comm->rank + 1; calls < comm->size; calls++) {
-        Member caller;
+static bool accept_peers(ncclComm_t comm, int listener, Member *members) {
+    for (int accepted = comm->rank + 1; accepted < comm->size; accepted++) {
+        Member joined;
         poll_until(&(struct pollfd){listener, POLLIN}, 1, FOREVER);
         const int socket = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (socket < 0 || !receive_by(socket, &caller, sizeof caller, FOREVER))
+        if (socket < 0 || !receive_by(socket, &joined, sizeof joined, FOREVER))
             return false;
-        RULE(caller.size == comm->size, "ranks disagree on a communicator's size");
-        RULE(caller.rank > comm->rank && comm->sockets[caller.rank] < 0,
-             "two processes are rank %d of a communicator", caller.rank);
-        comm->sockets[caller.rank] = socket;
-        members[caller.rank] = caller;
+        RULE(joined.size == comm->size, "ranks disagree on a communicator's size");
+        RULE(joined.rank > comm->rank && comm->sockets[joined.rank] < 0,
+             "two processes are rank %d of a communicator", joined.rank);
+        comm->sockets[joined.rank] = socket;
+        members[joined.rank] = joined;
     }
     return true;
 }
 
-static bool weave(ncclComm_t comm, const Id *id, int listener, Member *members) {
+static bool connect_peers(ncclComm_t comm, const Id *id, int listener, Member *members) {
     const size_t bytes = (size_t)comm->size * sizeof *members;
     const Member own = members[comm->rank];
-    bool ok = comm->rank == 0 || (call(comm, 0, &id->root, &own) &&
+    bool ok = comm->rank == 0 || (connect_to(comm, 0, &id->root, &own) &&
                                   receive_by(comm->sockets[0], members, bytes, FOREVER));
     for (int peer = 1; ok && peer < comm->rank; peer++)
-        ok = call(comm, peer, &members[peer].address, &own);
-    ok = ok && answer(comm, listener, members);
+        ok = connect_to(comm, peer, &members[peer].address, &own);
+    ok = ok && accept_peers(comm, listener, members);
     for (int peer = 0; ok && peer < comm->size; peer++) {
         if (peer == comm->rank)
             continue;
@@ -134,10 +134,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId uni
     const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
     Id id;
     memcpy(&id, &unique, sizeof id);
-    RULE(memcmp(id.mark, MARK, sizeof MARK) == 0, "an id is not from ncclGetUniqueId");
+    RULE(memcmp(id.magic, MAGIC, sizeof MAGIC) == 0, "an id is not from ncclGetUniqueId");
     RULE(rank >= 0 && rank < size && size <= MAX_PEERS, "rank %d of %d is out of range", rank,
          size);
-    RULE(rank || id.maker == getpid(), "only ids that rank 0 has made are emulated");
+    RULE(rank || id.creator == getpid(), "only ids that rank 0 has made are emulated");
     RULE(config->magic == initial.magic && config->size == initial.size,
          "a configuration is not from NCCL_CONFIG_INITIALIZER");
     RULE(config->blocking == 1, "only blocking communicators are emulated");
@@ -156,9 +156,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId uni
     const int listener = rank ? listen_here(&own->address) : id.listener;
     if (listener < 0)
         return nccl_refuse(ncclSystemError, NO_INTERFACE);
-    const bool woven = weave(comm, &id, listener, members);
+    const bool connected = connect_peers(comm, &id, listener, members);
     close(listener);
-    return !woven                       ? nccl_refuse(ncclRemoteError, "a peer cannot be reached")
+    return !connected                   ? nccl_refuse(ncclRemoteError, "a peer cannot be reached")
            : share_a_gpu(members, size) ? nccl_refuse(ncclInvalidUsage, "Duplicate GPU detected")
                                         : ncclSuccess;
 }

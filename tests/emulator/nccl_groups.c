@@ -24,13 +24,13 @@ typedef struct {
 // Leads all that a group sends to a peer. Each is a hash of sizes in their order.
 typedef struct {
     uint64_t receives, sends;
-} Manifest;
+} SizeHeader;
 
 // The bytes to or from a peer.
 typedef struct {
     char *bytes;
     size_t size, moved;
-} StageTensors;
+} PeerBuffer;
 
 typedef struct {
     Deferred deferred;
@@ -39,8 +39,8 @@ typedef struct {
     bool on_device;
     Operation *operations;
     size_t count;
-    Manifest manifests[MAX_PEERS];
-    StageTensors flows[MAX_PEERS][2]; // by whether it is sent
+    SizeHeader headers[MAX_PEERS];
+    PeerBuffer wires[MAX_PEERS][2]; // by whether it is sent
 } Batch;
 
 static _Thread_local int depth;
@@ -97,44 +97,44 @@ ncclResult_t ncclRecv(void *buffer, size_t count, ncclDataType_t type, int peer,
 static void pack(Batch *b) {
     size_t used[MAX_PEERS][2] = {0};
     for (const Operation *o = b->operations; o < b->operations + b->count; o++) {
-        uint64_t *hash = o->sends ? &b->manifests[o->peer].sends : &b->manifests[o->peer].receives;
+        uint64_t *hash = o->sends ? &b->headers[o->peer].sends : &b->headers[o->peer].receives;
         *hash = *hash * 1000003 + o->bytes + 1;
-        b->flows[o->peer][o->sends].size += o->bytes;
+        b->wires[o->peer][o->sends].size += o->bytes;
     }
     for (int peer = 0; peer < b->comm->size; peer++) {
-        const Manifest *manifest = &b->manifests[peer];
-        for (int sends = 0; (manifest->sends || manifest->receives) && sends < 2; sends++) {
-            StageTensors *flow = &b->flows[peer][sends];
-            flow->size += used[peer][sends] = sizeof *manifest;
-            flow->bytes = memcpy(allocate(flow->size, 1), manifest, sizeof *manifest);
+        const SizeHeader *header = &b->headers[peer];
+        for (int sends = 0; (header->sends || header->receives) && sends < 2; sends++) {
+            PeerBuffer *wire = &b->wires[peer][sends];
+            wire->size += used[peer][sends] = sizeof *header;
+            wire->bytes = memcpy(allocate(wire->size, 1), header, sizeof *header);
         }
     }
     emulator_open_memory();
     for (Operation *o = b->operations; o < b->operations + b->count; o++) {
-        o->copy = b->flows[o->peer][o->sends].bytes + used[o->peer][o->sends];
+        o->copy = b->wires[o->peer][o->sends].bytes + used[o->peer][o->sends];
         used[o->peer][o->sends] += o->bytes;
         if (o->sends)
             memcpy(o->copy, o->buffer, o->bytes);
         else
             memset(o->buffer, POISON, o->bytes);
     }
-    emulator_shut_memory();
+    emulator_close_memory();
 }
 
 // Returns whether the peer is still there.
 static bool advance(Batch *b, int peer, bool sends) {
-    StageTensors *flow = &b->flows[peer][sends];
+    PeerBuffer *wire = &b->wires[peer][sends];
     const int socket = b->comm->sockets[peer];
-    if (flow->moved == flow->size)
+    if (wire->moved == wire->size)
         return true;
-    char *rest = flow->bytes + flow->moved;
-    const ssize_t count = sends ? send(socket, rest, flow->size - flow->moved, MSG_NOSIGNAL)
-                                : recv(socket, rest, flow->size - flow->moved, 0);
+    char *rest = wire->bytes + wire->moved;
+    const ssize_t count = sends ? send(socket, rest, wire->size - wire->moved, MSG_NOSIGNAL)
+                                : recv(socket, rest, wire->size - wire->moved, 0);
     if (count <= 0)
         return count < 0 && errno == EAGAIN;
-    flow->moved += (size_t)count;
-    const Manifest mirrored = {b->manifests[peer].sends, b->manifests[peer].receives};
-    RULE(sends || flow->moved < sizeof mirrored || !memcmp(flow->bytes, &mirrored, sizeof mirrored),
+    wire->moved += (size_t)count;
+    const SizeHeader mirrored = {b->headers[peer].sends, b->headers[peer].receives};
+    RULE(sends || wire->moved < sizeof mirrored || !memcmp(wire->bytes, &mirrored, sizeof mirrored),
          "the sends and receives of ranks %d and %d differ in number or size", b->comm->rank, peer);
     return true;
 }
@@ -146,7 +146,7 @@ static bool move(Batch *b) {
         for (int peer = 0; peer < b->comm->size; peer++) {
             if (!advance(b, peer, true) || !advance(b, peer, false))
                 return false;
-            const StageTensors *in = &b->flows[peer][false], *out = &b->flows[peer][true];
+            const PeerBuffer *in = &b->wires[peer][false], *out = &b->wires[peer][true];
             const int events =
                 (in->moved < in->size ? POLLIN : 0) | (out->moved < out->size ? POLLOUT : 0);
             if (events)
@@ -172,8 +172,8 @@ static void deliver(Deferred *deferred) {
             memcpy(o->buffer, o->copy, o->bytes);
     }
     for (int peer = 0; peer < b->comm->size; peer++) {
-        free(b->flows[peer][false].bytes);
-        free(b->flows[peer][true].bytes);
+        free(b->wires[peer][false].bytes);
+        free(b->wires[peer][true].bytes);
     }
     b->comm->unfinished--;
     free(b->operations);
@@ -191,16 +191,16 @@ ncclResult_t ncclGroupEnd(void) {
         return ncclSuccess;
     Batch *b = open_batch;
     ncclComm_t comm = b->comm;
-    const NcclEmulation *planted = nccl_emulation();
+    const NcclEmulation *injected = nccl_emulation();
     int gpu;
     open_batch = NULL;
     comm_enter(comm);
     RULE(cudaGetDevice(&gpu) == cudaSuccess && gpu == comm->gpu,
          "a communicator is used from another GPU");
     pack(b);
-    if (comm->state == ncclSuccess && (!move(b) || (b->on_device && planted->fails)))
+    if (comm->state == ncclSuccess && (!move(b) || (b->on_device && injected->fails)))
         comm->state = nccl_refuse(ncclRemoteError, "connection closed by remote peer");
-    if (comm->state == ncclSuccess && !(b->on_device && planted->loses))
+    if (comm->state == ncclSuccess && !(b->on_device && injected->loses))
         b->deferred.end = deliver;
     comm->unfinished++;
     stream_defer(b->stream, &b->deferred);

@@ -49,7 +49,7 @@ static void drain(cudaStream_t stream, int64_t place) {
         stream->first = work->next;
         emulator_open_memory();
         work->end(work);
-        emulator_shut_memory();
+        emulator_close_memory();
     }
 }
 
@@ -61,7 +61,7 @@ void emulator_begin_work(cudaStream_t stream) {
 }
 
 void emulator_end_work(cudaStream_t stream) {
-    emulator_shut_memory();
+    emulator_close_memory();
 }
 
 void stream_defer(cudaStream_t handle, Deferred *work) {

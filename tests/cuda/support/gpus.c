@@ -30,7 +30,7 @@ const char *fixture(const char *name) {
     return text_of("%s/%s", folder ? folder : FIXTURES, name);
 }
 
-const char *last_words_of(void (*run)(const void *), const void *context) {
+const char *failure_output(void (*run)(const void *), const void *context) {
     fflush(NULL);
     const pid_t child = fork();
     if (child == 0) {

@@ -14,4 +14,4 @@ Device gpu_open(int64_t bytes);
 const char *fixture(const char *name);
 
 // What `run` writes to standard error in a child process if that fails, or else "no error".
-const char *last_words_of(void (*run)(const void *), const void *context);
+const char *failure_output(void (*run)(const void *), const void *context);

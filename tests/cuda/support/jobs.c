@@ -13,8 +13,8 @@ int require_gpus(int count) {
     return found;
 }
 
-Launched launch_ranks(int size, const char *command) {
-    Launched job = {size};
+LaunchedJob launch_ranks(int size, const char *command) {
+    LaunchedJob job = {size};
     const int port = unused_port();
     for (int rank = 0; rank < size; rank++) {
         char *line = keep(string_format(
@@ -28,7 +28,7 @@ Launched launch_ranks(int size, const char *command) {
     return job;
 }
 
-const char *finish_ranks(const Launched *job, int status) {
+const char *finish_ranks(const LaunchedJob *job, int status) {
     const char *output = "";
     bool as_expected = true;
     for (int rank = 0; rank < job->size; rank++) {

@@ -11,11 +11,11 @@ enum { MAX_JOB_RANKS = 8 };
 typedef struct {
     int size;
     Process ranks[MAX_JOB_RANKS];
-} Launched;
+} LaunchedJob;
 
 // They meet through the rendezvous. The command may begin with variables, as for `env`, and has
 // its rank in place of each '#'.
-Launched launch_ranks(int size, const char *command);
+LaunchedJob launch_ranks(int size, const char *command);
 
 // Returns all their output, having checked each exit status.
-const char *finish_ranks(const Launched *job, int status);
+const char *finish_ranks(const LaunchedJob *job, int status);

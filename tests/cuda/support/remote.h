@@ -5,4 +5,4 @@
 
 // The op under test gets copies of the trial's tensors in `gpu`'s memory, which then come back.
 // Returns whether it had factors in MXFP8. Close the trial's device afterwards.
-bool trial_run_remotely(Trial *trial, const Case *c, Backend gpu);
+bool run_case_on_gpu(Trial *trial, const Case *c, Backend gpu);

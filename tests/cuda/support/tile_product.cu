@@ -17,14 +17,14 @@ __global__ void multiply(Tensor out, Tensor rounded, Tensor a, Tensor b, bool tr
     cp_async_commit();
     cp_async_wait<0>();
     __syncthreads();
-    Sums sums = {};
-    multiply_add(sums, transpose_a ? left_from_km(s.a, 0, 0) : left_from_mk(s.a, 0, 0),
-                 transpose_b ? right_from_nk(s.b, 0, 0) : right_from_kn(s.b, 0, 0));
-    store_sums(s.out, 0, 0, sums);
+    Accum sums = {};
+    warp_mma(sums, transpose_a ? load_a_km(s.a, 0, 0) : load_a_mk(s.a, 0, 0),
+             transpose_b ? load_b_nk(s.b, 0, 0) : load_b_kn(s.b, 0, 0));
+    store_accum(s.out, 0, 0, sums);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        store(out, sum_row(i % 4), sum_col(i / 4, i % 4), sums.v[i / 4][i % 4]);
+        store(out, accum_row(i % 4), accum_col(i / 4, i % 4), sums.v[i / 4][i % 4]);
         store(rounded, lane_index() / 2, lane_index() % 2 * 8 + i,
               bf16_to_f32(s.out.at[lane_index() / 2][lane_index() % 2 * 8 + i]));
     }
@@ -32,7 +32,7 @@ __global__ void multiply(Tensor out, Tensor rounded, Tensor a, Tensor b, bool tr
 
 } // namespace
 
-void gpu_tile_product(const MatmulArgs *a, Tensor rounded) {
+void gpu_tile_matmul(const MatmulArgs *a, Tensor rounded) {
     launch(multiply, {{1}, WARP, sizeof(Tiles)}, a->out, rounded, a->a, a->b, a->transpose_a,
            a->transpose_b);
 }

@@ -8,7 +8,7 @@ extern "C" {
 #endif
 
 // `rounded` gets the product by way of a BF16 tile.
-void gpu_tile_product(const MatmulArgs *a, Tensor rounded);
+void gpu_tile_matmul(const MatmulArgs *a, Tensor rounded);
 
 #ifdef __cplusplus
 }

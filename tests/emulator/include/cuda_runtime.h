@@ -98,11 +98,11 @@ template <typename T> T __reduce_add_sync(unsigned mask, T value) {
 }
 
 template <typename T> T __reduce_min_sync(unsigned mask, T value) {
-    return (T)emulator_vote(mask, VOTE_LEAST, value);
+    return (T)emulator_vote(mask, VOTE_MIN, value);
 }
 
 template <typename T> T __reduce_max_sync(unsigned mask, T value) {
-    return (T)emulator_vote(mask, VOTE_MOST, value);
+    return (T)emulator_vote(mask, VOTE_MAX, value);
 }
 
 template <typename T> T min(T a, T b) {

@@ -5,11 +5,11 @@
 
 #include "engine/backend/cuda/gpu.h"
 
-void gpu_failed(const char *words, const char *call) {
+void gpu_failed(const char *message, const char *call) {
     fprintf(stderr,
             "moxie: the GPU failed: %s, in %s. An earlier kernel may be the cause, which "
             "CUDA_LAUNCH_BLOCKING=1 shows.\n",
-            words, call);
+            message, call);
     abort();
 }
 

@@ -18,8 +18,8 @@ void cuda_check(cudaError_t status, const char *call);
 
 typedef struct {
     int multiprocessors; // may size a grid, but never changes the order of a sum
-    struct Uploads *uploads;
-    struct Library *library; // cuBLASLt
+    struct UploadRing *uploads;
+    struct CublasLt *cublas; // cuBLASLt
 } Gpu;
 
 static inline Gpu *gpu_of(const Backend *backend) {
@@ -30,8 +30,8 @@ extern const MemoryTable GPU_MEMORY;
 
 // Reads a small tensor without waiting for the work that is launched between these two calls. The
 // host's copy is there once the second returns, and lasts until the next upload or peek.
-const void *peek_start(const Backend *backend, Tensor tensor);
-void peek_finish(const Backend *backend);
+const void *readback_start(const Backend *backend, Tensor tensor);
+void readback_wait(const Backend *backend);
 
 Roofline cuda_measure(const Backend *backend, Effort effort);
 

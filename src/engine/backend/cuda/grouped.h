@@ -8,36 +8,35 @@ extern "C" {
 #endif
 
 // The op, but with factors that count as they are, and only the SwiGLU that the room fuses. It may
-// be for only some of the experts, and then `likely_rows` is a guess at how many rows they have.
-void multiply_groups(const GroupedMatmulArgs *args, const GroupedWorkspace *room,
-                     int64_t likely_rows);
+// be for only some of the experts, and then `expected_rows` is a guess at how many rows they have.
+void grouped_gemm(const GroupedMatmulArgs *args, const GroupedWorkspace *ws, int64_t expected_rows);
 
 // Likewise with factors as they are.
-void sum_group_gradients(const GroupedWeightGradArgs *args);
+void grouped_wgrad(const GroupedWeightGradArgs *args);
 
 // out[i] = the sum of row i of `parts`, in order. Both are F32.
-void sum_across(Tensor out, Tensor parts);
+void sum_rows(Tensor out, Tensor parts);
 
 // The op, which also writes what SwiGLU made going forward.
-void swiglu_both_ways(const SwigluBackwardArgs *args, Tensor activation);
+void swiglu_backward_and_forward(const SwigluBackwardArgs *args, Tensor activation);
 
 // A BF16 factor, in groups of rows that share no block.
 typedef struct {
     Tensor values;
     Tensor index; // optional: the row of `values` for each of its own
     int64_t rows;
-    bool down; // blocks run down its columns
+    bool colwise; // blocks run down its columns
 
-    // The groups are those of `offsets`, or else have `rows_each`. With both, a group is left out
+    // The groups are those of `offsets`, or else have `group_rows`. With both, a group is left out
     // if the offsets give it no rows.
     Tensor offsets;
-    int64_t rows_each;
+    int64_t group_rows;
 
     bool gated; // the factor is the SwiGLU of `values`
     Tensor gate_scale;
-} GroupedFactor;
+} GroupedOperand;
 
-void quantize_groups(Quantized out, const GroupedFactor *factor);
+void quantize_groups(QuantizedOperand out, const GroupedOperand *operand);
 
 #ifdef __cplusplus
 }

@@ -12,19 +12,19 @@
 extern "C" {
 #endif
 
-struct Library *library_open(Error *error); // NULL on failure
-void library_close(struct Library *library);
+struct CublasLt *cublaslt_open(Error *error); // NULL on failure
+void cublaslt_close(struct CublasLt *cublas);
 
 // The op, as far as the library has it: factors of one type, which count as they are; `out` of that
 // type or F32; and an addend of out's type, which is `out` or lies apart from it. Any alignment
 // will do, but only rows on multiples of 16 bytes are fast.
-void library_multiply(const Backend *backend, const MatmulArgs *args, LibraryWorkspace room);
+void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspace ws);
 
 // out = addend + a * b, from the first out.rows lanes of `a` and the first out.cols of `b`, which
 // have one depth. Only for a family with native MXFP8. `out` is BF16 or F32, and its rows start and
 // end on multiples of 16 bytes. The addend is optional, and as above and aligned likewise.
-void library_multiply_packed(const Backend *backend, Tensor out, PackedMx a, PackedMx b,
-                             Tensor addend, LibraryWorkspace room);
+void cublaslt_gemm_mxfp8(const Backend *backend, Tensor out, PackedMx a, PackedMx b, Tensor addend,
+                         CublasWorkspace ws);
 
 #ifdef __cplusplus
 }

@@ -8,9 +8,9 @@ enum { PAGES = 8, PAGE_BYTES = 4 << 20 };
 
 // A copy from ordinary memory may wait for the stream, so uploads go through a ring of pinned
 // pages. The host waits only if it laps the GPU.
-struct Uploads {
+struct UploadRing {
     char *memory;
-    cudaEvent_t emptied[PAGES], peeked;
+    cudaEvent_t page_free[PAGES], readback_done;
     int page;
     int64_t used; // of that page
 };
@@ -33,18 +33,18 @@ static void release(void *memory, int64_t bytes) {
     CUDA_CHECK(cudaFree(memory));
 }
 
-static void turn_page(struct Uploads *u) {
-    CUDA_CHECK(cudaEventRecord(u->emptied[u->page], COMPUTE_STREAM));
+static void next_page(struct UploadRing *u) {
+    CUDA_CHECK(cudaEventRecord(u->page_free[u->page], COMPUTE_STREAM));
     u->page = (u->page + 1) % PAGES;
     u->used = 0;
-    CUDA_CHECK(cudaEventSynchronize(u->emptied[u->page]));
+    CUDA_CHECK(cudaEventSynchronize(u->page_free[u->page]));
 }
 
 static void upload(const Backend *backend, void *device, const void *host, int64_t bytes) {
-    struct Uploads *u = gpu_of(backend)->uploads;
+    struct UploadRing *u = gpu_of(backend)->uploads;
     for (int64_t done = 0, piece; done < bytes; done += piece) {
         if (u->used == PAGE_BYTES)
-            turn_page(u);
+            next_page(u);
         piece = min_i64(bytes - done, PAGE_BYTES - u->used);
         char *pinned = u->memory + (int64_t)u->page * PAGE_BYTES + u->used;
         memcpy(pinned, (const char *)host + done, (size_t)piece);
@@ -54,21 +54,21 @@ static void upload(const Backend *backend, void *device, const void *host, int64
     }
 }
 
-const void *peek_start(const Backend *backend, Tensor tensor) {
-    struct Uploads *u = gpu_of(backend)->uploads;
+const void *readback_start(const Backend *backend, Tensor tensor) {
+    struct UploadRing *u = gpu_of(backend)->uploads;
     const int64_t bytes = tensor_bytes(tensor);
     REQUIRE(tensor_contiguous(tensor) && bytes <= PAGE_BYTES);
     if (u->used + bytes > PAGE_BYTES)
-        turn_page(u);
+        next_page(u);
     char *pinned = u->memory + (int64_t)u->page * PAGE_BYTES + u->used;
     CUDA_CHECK(cudaMemcpyAsync(pinned, tensor.data, (size_t)bytes, cudaMemcpyDeviceToHost,
                                COMPUTE_STREAM));
-    CUDA_CHECK(cudaEventRecord(u->peeked, COMPUTE_STREAM));
+    CUDA_CHECK(cudaEventRecord(u->readback_done, COMPUTE_STREAM));
     return pinned;
 }
 
-void peek_finish(const Backend *backend) {
-    CUDA_CHECK(cudaEventSynchronize(gpu_of(backend)->uploads->peeked));
+void readback_wait(const Backend *backend) {
+    CUDA_CHECK(cudaEventSynchronize(gpu_of(backend)->uploads->readback_done));
 }
 
 static void finish(const Backend *backend) {
@@ -85,28 +85,28 @@ static void close_gpu(Backend *backend) {
     Gpu *gpu = gpu_of(backend);
     finish(backend);
     for (int page = 0; page < PAGES; page++)
-        CUDA_CHECK(cudaEventDestroy(gpu->uploads->emptied[page]));
-    CUDA_CHECK(cudaEventDestroy(gpu->uploads->peeked));
+        CUDA_CHECK(cudaEventDestroy(gpu->uploads->page_free[page]));
+    CUDA_CHECK(cudaEventDestroy(gpu->uploads->readback_done));
     CUDA_CHECK(cudaFreeHost(gpu->uploads->memory));
-    library_close(gpu->library);
+    cublaslt_close(gpu->cublas);
     free(gpu->uploads);
     free(gpu);
     backend->state = NULL;
 }
 
 static bool open_gpu(Backend *backend, Error *error) {
-    struct Library *library = library_open(error);
-    if (!library)
+    struct CublasLt *cublas = cublaslt_open(error);
+    if (!cublas)
         return false;
     void *pinned;
     const cudaError_t status = cudaMallocHost(&pinned, (size_t)PAGES * PAGE_BYTES);
     if (status != cudaSuccess) {
-        library_close(library);
+        cublaslt_close(cublas);
         return fail_run(error, "the system refused pinned memory for copies to the GPU: %s",
                         cudaGetErrorString(status));
     }
     Gpu *gpu = backend->state = allocate(1, sizeof *gpu);
-    gpu->library = library;
+    gpu->cublas = cublas;
     int index;
     CUDA_CHECK(cudaGetDevice(&index));
     CUDA_CHECK(
@@ -114,8 +114,9 @@ static bool open_gpu(Backend *backend, Error *error) {
     gpu->uploads = allocate(1, sizeof *gpu->uploads);
     gpu->uploads->memory = pinned;
     for (int page = 0; page < PAGES; page++)
-        CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->emptied[page], cudaEventDisableTiming));
-    CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->peeked, cudaEventDisableTiming));
+        CUDA_CHECK(
+            cudaEventCreateWithFlags(&gpu->uploads->page_free[page], cudaEventDisableTiming));
+    CUDA_CHECK(cudaEventCreateWithFlags(&gpu->uploads->readback_done, cudaEventDisableTiming));
     return true;
 }
 

@@ -9,22 +9,22 @@
 enum { MAX_SIDE = 8192, MAX_BYTES = 1 << 30 };
 
 // FLOPs of the product, or else bytes of the pass, a second: over `calls` that outlast `patience`.
-static double rate_of(Device *device, const MatmulArgs *product, const BlendArgs *pass,
-                      double patience, int *calls) {
-    const OpCost cost = product ? matmul_cost(product) : blend_cost(pass);
+static double rate_of(Device *device, const MatmulArgs *gemm, const BlendArgs *blend,
+                      double min_seconds, int *calls) {
+    const OpCost cost = gemm ? matmul_cost(gemm) : blend_cost(blend);
     for (*calls = 1;; *calls *= 2) {
         device_finish(device);
         const double start = monotonic_seconds();
         for (int i = 0; i < *calls; i++) {
-            if (product)
-                op_matmul(device, product);
+            if (gemm)
+                op_matmul(device, gemm);
             else
-                op_blend(device, pass);
+                op_blend(device, blend);
         }
         device_finish(device);
         const double seconds = monotonic_seconds() - start;
-        if (seconds >= patience)
-            return *calls * (product ? cost.flops : cost.bytes) / seconds;
+        if (seconds >= min_seconds)
+            return *calls * (gemm ? cost.flops : cost.bytes) / seconds;
     }
 }
 
@@ -34,31 +34,31 @@ static Tensor random_square(Device *device, Dtype dtype, int64_t side) {
     return square;
 }
 
-static double best_rate(Device *device, Dtype dtype, bool multiplies, double patience) {
+static double best_rate(Device *device, Dtype dtype, bool use_gemm, double min_seconds) {
     double best = 0;
     int calls = 2;
     for (int64_t side = 128; calls > 1 && side <= MAX_SIDE; side *= 2) {
         const ArenaMark mark = scratch_mark(device);
         const Tensor x = random_square(device, dtype, side),
                      out = random_square(device, dtype, side);
-        const MatmulArgs product = {out, x, x, .transpose_b = true};
-        const BlendArgs pass = {.out = out, .x = x, .a = 0.5F};
-        rate_of(device, multiplies ? &product : NULL, &pass, 0, &calls); // which loads the kernel
-        const double rate = rate_of(device, multiplies ? &product : NULL, &pass, patience, &calls);
-        best = multiplies ? fmax(best, rate) : rate; // a smaller buffer may have been in the cache
+        const MatmulArgs gemm = {out, x, x, .transpose_b = true};
+        const BlendArgs blend = {.out = out, .x = x, .a = 0.5F};
+        rate_of(device, use_gemm ? &gemm : NULL, &blend, 0, &calls); // which loads the kernel
+        const double rate = rate_of(device, use_gemm ? &gemm : NULL, &blend, min_seconds, &calls);
+        best = use_gemm ? fmax(best, rate) : rate; // a smaller buffer may have been in the cache
         device_release(device, mark);
     }
     return best;
 }
 
 Roofline cuda_measure(const Backend *backend, Effort effort) {
-    const double patience = effort == EFFORT_FULL ? 0.05 : 0.005;
+    const double min_seconds = effort == EFFORT_FULL ? 0.05 : 0.005;
     Device device;
     if (!device_open(&device, *backend, MAX_BYTES, &(Error){0}))
         return (Roofline){0};
-    Roofline roofline = {.bf16_flops = best_rate(&device, DTYPE_BF16, true, patience)};
-    roofline.f32_flops = best_rate(&device, DTYPE_F32, true, patience);
-    roofline.bytes = best_rate(&device, DTYPE_F32, false, patience);
+    Roofline roofline = {.bf16_flops = best_rate(&device, DTYPE_BF16, true, min_seconds)};
+    roofline.f32_flops = best_rate(&device, DTYPE_F32, true, min_seconds);
+    roofline.bytes = best_rate(&device, DTYPE_F32, false, min_seconds);
     device_close(&device);
     return roofline;
 }

@@ -77,7 +77,7 @@ bool cuda_backend(Backend *backend, Error *error) {
     return true;
 }
 
-static struct cudaDeviceProp own_gpu(void) {
+static struct cudaDeviceProp current_gpu(void) {
     struct cudaDeviceProp gpu;
     int index;
     CUDA_CHECK(cudaGetDevice(&index));
@@ -86,12 +86,12 @@ static struct cudaDeviceProp own_gpu(void) {
 }
 
 char *cuda_gpu_name(void) {
-    const struct cudaDeviceProp gpu = own_gpu();
+    const struct cudaDeviceProp gpu = current_gpu();
     return string_copy(gpu.name);
 }
 
 // A GPU is function 0 of its device.
 char *cuda_pci_address(void) {
-    const struct cudaDeviceProp gpu = own_gpu();
+    const struct cudaDeviceProp gpu = current_gpu();
     return string_format("%04x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID);
 }

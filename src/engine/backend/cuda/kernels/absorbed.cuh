@@ -25,15 +25,16 @@ static inline AttentionBackwardArgs by_head(const AttentionBackwardArgs &a) {
 }
 
 // For F32, and what is too wide for the tensor cores' kernels. The second adds to dkeys.
-void attend_plainly(const AttentionArgs &a, const PlainChunk &chunk);
-void attend_back_plainly(const AttentionBackwardArgs &a, const PlainChunk &chunk);
+void absorbed_fallback(const AttentionArgs &a, const FallbackChunk &chunk);
+void absorbed_backward_fallback(const AttentionBackwardArgs &a, const FallbackChunk &chunk);
 
 // Adds the chunk's part of dkeys, from its `weights`.
-void add_key_gradients(const AttentionBackwardArgs &a, const BackwardChunk &chunk,
-                       int64_t first_query);
+void absorbed_backward_dk(const AttentionBackwardArgs &a, const BackwardChunk &chunk,
+                          int64_t first_query);
 
 // Which patch of the chunk holds that slot and head of its query.
-__device__ __forceinline__ int64_t patch_of(const BackwardChunk &c, int query, int slot, int head) {
+__device__ __forceinline__ int64_t subtile_index(const BackwardChunk &c, int query, int slot,
+                                                 int head) {
     return ((int64_t)query * (c.slots / 16) + slot / 16) * (c.heads / 16) + head / 16;
 }
 
@@ -91,7 +92,7 @@ template <int THREADS, int KEYS> struct KeyStream {
     int slot;
     int keys[ROUNDS];
 
-    __device__ __forceinline__ void seek(const Attended &attended, int first_slot) {
+    __device__ __forceinline__ void seek(const AttendedKeys &attended, int first_slot) {
         slot = first_slot;
 #pragma unroll
         for (int i = 0; i < ROUNDS; i++)
@@ -99,7 +100,7 @@ template <int THREADS, int KEYS> struct KeyStream {
     }
 
     __device__ __forceinline__ void fetch(Tile<KEYS, ABSORBED_WIDTH> &tile, const Tensor &matrix,
-                                          const Attended &attended) {
+                                          const AttendedKeys &attended) {
 #pragma unroll
         for (int i = 0; i < ROUNDS; i++)
             fetch_row(tile.at[row(i)], matrix, keys[i]);
@@ -114,8 +115,8 @@ template <int THREADS, int KEYS> struct KeyStream {
 // One step along the depth of a product whose rows are heads. left(head) and right(n) load its
 // factors; only the columns' blocks n that are in_use(), which come first, are touched.
 template <int COL_BLOCKS, typename Left, typename InUse, typename Right>
-__device__ __forceinline__ void multiply_patches(Sums (&sums)[HEAD_BLOCKS][COL_BLOCKS], int heads,
-                                                 Left left, InUse in_use, Right right) {
+__device__ __forceinline__ void mma_head_group(Accum (&sums)[HEAD_BLOCKS][COL_BLOCKS], int heads,
+                                               Left left, InUse in_use, Right right) {
     if (!in_use(0))
         return;
     Fragment cols[COL_BLOCKS] = {};
@@ -132,7 +133,7 @@ __device__ __forceinline__ void multiply_patches(Sums (&sums)[HEAD_BLOCKS][COL_B
 #pragma unroll
         for (int n = 0; n < COL_BLOCKS; n++) {
             if (in_use(n))
-                multiply_add(sums[m][n], rows, cols[n]);
+                warp_mma(sums[m][n], rows, cols[n]);
         }
     }
 }

@@ -8,94 +8,94 @@
 
 namespace {
 
-constexpr int THREADS = 256, WARPS = THREADS / WARP, SCORERS = 128, KEYS = 64;
+constexpr int THREADS = 256, WARPS = THREADS / WARP, SCORE_THREADS = 128, KEYS = 64;
 constexpr int COL_BLOCKS = ABSORBED_RANK / 16 / WARPS;
-constexpr float LN_OF_2 = 0.693147181F;
+constexpr float LN_2 = 0.693147181F;
 
 // Once a tile is scored, its columns past the values hold the probabilities, a head in each row.
-using KeyTile = Tile<KEYS, ABSORBED_WIDTH>;
+using ForwardKeyTile = Tile<KEYS, ABSORBED_WIDTH>;
 static_assert(ABSORBED_RANK + KEYS <= ABSORBED_WIDTH && HEAD_GROUP <= KEYS);
 
-struct Shared {
+struct ForwardShared {
     HeadTile heads; // the queries, and in the end the result
-    KeyTile keys[2];
+    ForwardKeyTile keys[2];
     float largest[2][HEAD_GROUP], sums[2][HEAD_GROUP]; // by half of the keys
-    float factors[HEAD_GROUP];                         // for what has been mixed so far
+    float rescale[HEAD_GROUP];                         // for what has been mixed so far
 
     // For each of a scorer's four heads: the largest logit so far, over ln 2, and the sum over
     // this thread's keys. Registers have no room for them.
-    float2 running[4][SCORERS];
+    float2 running[4][SCORE_THREADS];
 };
 
 // How much of the tiles is in use. Where it is all, the compiler knows and drops every test.
-struct Extent {
+struct TileExtent {
     int heads, width, rank;
 };
 
-__device__ __forceinline__ bool has_head(Extent e, int head) {
+__device__ __forceinline__ bool has_head(TileExtent e, int head) {
     return e.heads == HEAD_GROUP || head < e.heads;
 }
 
-__device__ __forceinline__ bool has_col(Extent e, int col) {
+__device__ __forceinline__ bool has_col(TileExtent e, int col) {
     return e.rank == ABSORBED_RANK || col < e.rank;
 }
 
-__device__ __forceinline__ int scorer_head(int block) {
+__device__ __forceinline__ int score_head(int block) {
     return warp_index() / 2 * 32 + block * 16;
 }
 
-__device__ __forceinline__ int scorer_key(int block) {
+__device__ __forceinline__ int score_key(int block) {
     return warp_index() % 2 * 32 + block * 16;
 }
 
-__device__ __forceinline__ int mixer_col(int block) {
+__device__ __forceinline__ int out_col(int block) {
     return (block * WARPS + warp_index()) * 16;
 }
 
-__device__ __forceinline__ void find_dots(Sums (&dots)[2][2], const HeadTile &queries,
-                                          const KeyTile &tile, Extent e) {
+__device__ __forceinline__ void compute_dots(Accum (&dots)[2][2], const HeadTile &queries,
+                                             const ForwardKeyTile &tile, TileExtent e) {
 #pragma unroll 12
     for (int k = 0; k < e.width; k += 16) {
-        const Fragment keys[2] = {right_from_nk(tile, scorer_key(0), k),
-                                  right_from_nk(tile, scorer_key(1), k)};
+        const Fragment keys[2] = {load_b_nk(tile, score_key(0), k),
+                                  load_b_nk(tile, score_key(1), k)};
 #pragma unroll
         for (int m = 0; m < 2; m++) {
-            if (!has_head(e, scorer_head(m)))
+            if (!has_head(e, score_head(m)))
                 continue;
-            const Fragment heads = left_from_mk(queries, scorer_head(m), k);
-            multiply_add(dots[m][0], heads, keys[0]);
-            multiply_add(dots[m][1], heads, keys[1]);
+            const Fragment heads = load_a_mk(queries, score_head(m), k);
+            warp_mma(dots[m][0], heads, keys[0]);
+            warp_mma(dots[m][1], heads, keys[1]);
         }
     }
 }
 
 // Element i of the eight that a thread has of head r.
-__device__ __forceinline__ float &element(Sums (&patches)[2], int r, int i) {
-    return patches[i / 4].v[i / 2 % 2][2 * r + i % 2];
+__device__ __forceinline__ float &element(Accum (&subtiles)[2], int r, int i) {
+    return subtiles[i / 4].v[i / 2 % 2][2 * r + i % 2];
 }
 
 // Turns dots into logits, and notes each head's largest for the warp that has the other keys.
-__device__ __forceinline__ void find_logits(Sums (&dots)[2], Shared &s, int m, float scale,
-                                            int keys_left) {
+__device__ __forceinline__ void compute_logits(Accum (&dots)[2], ForwardShared &s, int m,
+                                               float scale, int keys_left) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         float largest = -INFINITY;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             float &x = element(dots, r, i);
-            x = scorer_key(i / 4) + sum_col(i / 2 % 2, i) < keys_left ? x * scale : -INFINITY;
+            x = score_key(i / 4) + accum_col(i / 2 % 2, i) < keys_left ? x * scale : -INFINITY;
             largest = fmaxf(largest, x);
         }
         largest = warp_max<4>(largest);
         if (lane_index() % 4 == 0)
-            s.largest[warp_index() % 2][scorer_head(m) + sum_row(2 * r)] = largest;
+            s.largest[warp_index() % 2][score_head(m) + accum_row(2 * r)] = largest;
     }
 }
 
-__device__ __forceinline__ void find_probabilities(Sums (&logits)[2], Shared &s, int m) {
+__device__ __forceinline__ void online_softmax(Accum (&logits)[2], ForwardShared &s, int m) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-        const int head = scorer_head(m) + sum_row(2 * r);
+        const int head = score_head(m) + accum_row(2 * r);
         float2 &running = s.running[2 * m + r][thread_index()];
         const float before = running.x,
                     largest = fmaxf(before, fmaxf(s.largest[0][head], s.largest[1][head])),
@@ -109,59 +109,60 @@ __device__ __forceinline__ void find_probabilities(Sums (&logits)[2], Shared &s,
         }
         running = make_float2(largest, fmaf(running.y, factor, sum));
         if (warp_index() % 2 == 0 && lane_index() % 4 == 0)
-            s.factors[head] = factor;
+            s.rescale[head] = factor;
     }
 }
 
-__device__ __forceinline__ void score(Shared &s, KeyTile &tile, Extent e, float scale,
-                                      int keys_left) {
-    Sums dots[2][2] = {};
-    if (has_head(e, scorer_head(0)))
-        find_dots(dots, s.heads, tile, e);
+__device__ __forceinline__ void score(ForwardShared &s, ForwardKeyTile &tile, TileExtent e,
+                                      float scale, int keys_left) {
+    Accum dots[2][2] = {};
+    if (has_head(e, score_head(0)))
+        compute_dots(dots, s.heads, tile, e);
 #pragma unroll
     for (int m = 0; m < 2; m++) {
-        if (has_head(e, scorer_head(m)))
-            find_logits(dots[m], s, m, scale, keys_left);
+        if (has_head(e, score_head(m)))
+            compute_logits(dots[m], s, m, scale, keys_left);
     }
-    barrier(1, SCORERS);
+    barrier(1, SCORE_THREADS);
 #pragma unroll
     for (int m = 0; m < 2; m++) {
-        if (!has_head(e, scorer_head(m)))
+        if (!has_head(e, score_head(m)))
             continue;
-        find_probabilities(dots[m], s, m);
-        store_sums(tile, scorer_head(m), ABSORBED_RANK + scorer_key(0), dots[m][0]);
-        store_sums(tile, scorer_head(m), ABSORBED_RANK + scorer_key(1), dots[m][1]);
+        online_softmax(dots[m], s, m);
+        store_accum(tile, score_head(m), ABSORBED_RANK + score_key(0), dots[m][0]);
+        store_accum(tile, score_head(m), ABSORBED_RANK + score_key(1), dots[m][1]);
     }
 }
 
-using Mixed = Sums[HEAD_BLOCKS][COL_BLOCKS];
+using OutAccum = Accum[HEAD_BLOCKS][COL_BLOCKS];
 
-__device__ __forceinline__ void scale_heads(Mixed &mixed, const float *factors, Extent e) {
+__device__ __forceinline__ void scale_heads(OutAccum &acc, const float *rescale, TileExtent e) {
 #pragma unroll
     for (int m = 0; m < HEAD_BLOCKS; m++) {
-        if (m * 16 >= e.heads || !has_col(e, mixer_col(0)))
+        if (m * 16 >= e.heads || !has_col(e, out_col(0)))
             continue;
-        const float factor[2] = {factors[m * 16 + sum_row(0)], factors[m * 16 + sum_row(2)]};
+        const float factor[2] = {rescale[m * 16 + accum_row(0)], rescale[m * 16 + accum_row(2)]};
 #pragma unroll
         for (int i = 0; i < COL_BLOCKS * 8; i++)
-            mixed[m][i / 8].v[i / 4 % 2][i % 4] *= factor[i / 2 % 2];
+            acc[m][i / 8].v[i / 4 % 2][i % 4] *= factor[i / 2 % 2];
     }
 }
 
-__device__ __forceinline__ void mix(Mixed &mixed, const KeyTile &tile, Extent e) {
+__device__ __forceinline__ void accumulate_pv(OutAccum &acc, const ForwardKeyTile &tile,
+                                              TileExtent e) {
 #pragma unroll
     for (int k = 0; k < KEYS; k += 16)
-        multiply_patches(
-            mixed, e.heads, [&](int m) { return left_from_mk(tile, m, ABSORBED_RANK + k); },
-            [&](int n) { return has_col(e, mixer_col(n)); },
-            [&](int n) { return right_from_kn(tile, k, mixer_col(n)); });
+        mma_head_group(
+            acc, e.heads, [&](int m) { return load_a_mk(tile, m, ABSORBED_RANK + k); },
+            [&](int n) { return has_col(e, out_col(n)); },
+            [&](int n) { return load_b_kn(tile, k, out_col(n)); });
 }
 
 // Leaves each head's largest logit, and its sum in two halves, for all threads.
-__device__ __forceinline__ void share_totals(Shared &s) {
+__device__ __forceinline__ void share_totals(ForwardShared &s) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const int head = scorer_head(i / 2) + sum_row(i % 2 * 2);
+        const int head = score_head(i / 2) + accum_row(i % 2 * 2);
         const float2 running = s.running[i][thread_index()];
         const float sum = warp_sum<4>(running.y);
         if (lane_index() % 4 == 0) {
@@ -174,64 +175,66 @@ __device__ __forceinline__ void share_totals(Shared &s) {
 // Returns what normalises the head's result.
 __device__ __forceinline__ float store_totals(const AttentionArgs &a, int64_t row, float largest,
                                               float sum) {
-    row_of<float>(a.logsumexp, 0)[row] = fmaf(largest, LN_OF_2, logf(sum));
+    row_of<float>(a.logsumexp, 0)[row] = fmaf(largest, LN_2, logf(sum));
     if (tensor_present(a.largest))
-        row_of<float>(a.largest, 0)[row] = largest * LN_OF_2;
+        row_of<float>(a.largest, 0)[row] = largest * LN_2;
     return sum == 0 ? 0 : __fdividef(1, sum);
 }
 
-__device__ __forceinline__ void store_whole(const AttentionArgs &a, Shared &s, Mixed &mixed,
-                                            const HeadGroup &heads, Extent e) {
+__device__ __forceinline__ void store_output(const AttentionArgs &a, ForwardShared &s,
+                                             OutAccum &acc, const HeadGroup &heads, TileExtent e) {
     const int h = thread_index();
     if (h < HEAD_GROUP)
-        s.factors[h] = h < heads.count ? store_totals(a, heads.first_row + h, s.largest[0][h],
+        s.rescale[h] = h < heads.count ? store_totals(a, heads.first_row + h, s.largest[0][h],
                                                       s.sums[0][h] + s.sums[1][h])
                                        : 0;
     __syncthreads();
-    scale_heads(mixed, s.factors, e);
+    scale_heads(acc, s.rescale, e);
 #pragma unroll
     for (int i = 0; i < HEAD_BLOCKS * COL_BLOCKS; i++) {
         const int m = i / COL_BLOCKS, n = i % COL_BLOCKS;
-        if (m * 16 < e.heads && mixer_col(n) < e.rank)
-            store_sums(s.heads, m * 16, mixer_col(n), mixed[m][n]);
+        if (m * 16 < e.heads && out_col(n) < e.rank)
+            store_accum(s.heads, m * 16, out_col(n), acc[m][n]);
     }
     __syncthreads();
     store_heads(a.out, s.heads, heads);
 }
 
-__device__ __forceinline__ void store_part(const KeyParts &parts, int64_t first_row,
-                                           const Shared &s, const Mixed &mixed, Extent e) {
+__device__ __forceinline__ void store_split(const KvSplits &splits, int64_t first_row,
+                                            const ForwardShared &s, const OutAccum &acc,
+                                            TileExtent e) {
     const int h = thread_index(), stride = (e.rank + 15) / 16 * 16;
     if (h < e.heads)
-        reinterpret_cast<float2 *>(parts.totals)[first_row + h] =
+        reinterpret_cast<float2 *>(splits.totals)[first_row + h] =
             make_float2(s.largest[0][h], s.sums[0][h] + s.sums[1][h]);
 #pragma unroll
     for (int i = 0; i < HEAD_BLOCKS * COL_BLOCKS * 4; i++) {
         const int m = i / 4 / COL_BLOCKS, n = i / 4 % COL_BLOCKS, half = i / 2 % 2, j = i % 2 * 2,
-                  head = m * 16 + sum_row(j);
-        if (head < e.heads && mixer_col(n) < e.rank)
-            *reinterpret_cast<float2 *>(parts.mixed + (first_row + head) * stride + mixer_col(n) +
-                                        sum_col(half, 0)) =
-                make_float2(mixed[m][n].v[half][j], mixed[m][n].v[half][j + 1]);
+                  head = m * 16 + accum_row(j);
+        if (head < e.heads && out_col(n) < e.rank)
+            *reinterpret_cast<float2 *>(splits.out + (first_row + head) * stride + out_col(n) +
+                                        accum_col(half, 0)) =
+                make_float2(acc[m][n].v[half][j], acc[m][n].v[half][j + 1]);
     }
 }
 
 // A block for each group of heads of each query, the last and longest first; and for each part.
 template <bool FULL>
 __global__ void __launch_bounds__(THREADS)
-    attend(const __grid_constant__ AttentionArgs a, const KeyParts parts, unsigned groups) {
-    Shared &s = shared<Shared>();
+    absorbed_attention(const __grid_constant__ AttentionArgs a, const KvSplits splits,
+                       unsigned groups) {
+    ForwardShared &s = shared<ForwardShared>();
     const int64_t query = a.logsumexp.rows - 1 - blockIdx.x / groups;
     const HeadGroup heads = head_group(a, query, (int)(blockIdx.x % groups));
-    const Extent e = FULL ? Extent{HEAD_GROUP, ABSORBED_WIDTH, ABSORBED_RANK}
-                          : Extent{heads.count, (int)a.keys.cols, (int)a.out.cols};
+    const TileExtent e = FULL ? TileExtent{HEAD_GROUP, ABSORBED_WIDTH, ABSORBED_RANK}
+                              : TileExtent{heads.count, (int)a.keys.cols, (int)a.out.cols};
     fetch_heads(s.heads, a.queries, heads);
-    const Attended attended = attended_by(a.selection, a.causal_mask, query);
-    const int part_slots = ((attended.count - 1) / (KEYS * parts.count) + 1) * KEYS,
-              first = (int)blockIdx.y * part_slots, end = min(first + part_slots, attended.count);
-    const bool scores = thread_index() < SCORERS;
+    const AttendedKeys attended = attended_keys(a.selection, a.causal_mask, query);
+    const int split_slots = ((attended.count - 1) / (KEYS * splits.count) + 1) * KEYS,
+              first = (int)blockIdx.y * split_slots, end = min(first + split_slots, attended.count);
+    const bool scores = thread_index() < SCORE_THREADS;
 
-    KeyStream<THREADS - SCORERS, KEYS> stream = {};
+    KeyStream<THREADS - SCORE_THREADS, KEYS> stream = {};
     if (!scores && first < end) {
         stream.seek(attended, first);
         stream.fetch(s.keys[0], a.keys, attended);
@@ -240,7 +243,7 @@ __global__ void __launch_bounds__(THREADS)
     cp_async_wait<0>();
     for (int i = 0; i < 4 && scores; i++)
         s.running[i][thread_index()] = make_float2(-INFINITY, 0);
-    Mixed mixed = {};
+    OutAccum acc = {};
     for (int slot = first, stage = 0; slot < end; slot += KEYS, stage ^= 1) {
         __syncthreads();
         if (scores)
@@ -249,37 +252,37 @@ __global__ void __launch_bounds__(THREADS)
             stream.fetch(s.keys[stage ^ 1], a.keys, attended);
         cp_async_commit();
         __syncthreads();
-        scale_heads(mixed, s.factors, e);
-        mix(mixed, s.keys[stage], e);
+        scale_heads(acc, s.rescale, e);
+        accumulate_pv(acc, s.keys[stage], e);
         cp_async_wait<0>();
     }
     if (scores)
         share_totals(s);
     __syncthreads();
-    if (parts.count == 1)
-        store_whole(a, s, mixed, heads, e);
+    if (splits.count == 1)
+        store_output(a, s, acc, heads, e);
     else
-        store_part(parts, blockIdx.y * a.out.rows + heads.first_row, s, mixed, e);
+        store_split(splits, blockIdx.y * a.out.rows + heads.first_row, s, acc, e);
 }
 
 // A thread for each element of the result.
-__global__ void join_parts(const __grid_constant__ AttentionArgs a, const KeyParts parts) {
+__global__ void combine_splits(const __grid_constant__ AttentionArgs a, const KvSplits splits) {
     const int64_t row = blockIdx.x, stride = round_up(a.out.cols, 16);
     if (thread_index() >= a.out.cols)
         return;
-    const float2 *totals = reinterpret_cast<const float2 *>(parts.totals) + row;
-    float largest = -INFINITY, sum = 0, mixed = 0;
-    for (int p = 0; p < parts.count; p++)
+    const float2 *totals = reinterpret_cast<const float2 *>(splits.totals) + row;
+    float largest = -INFINITY, sum = 0, acc = 0;
+    for (int p = 0; p < splits.count; p++)
         largest = fmaxf(largest, totals[p * a.out.rows].x);
-    for (int p = 0; p < parts.count; p++) {
+    for (int p = 0; p < splits.count; p++) {
         const float2 total = totals[p * a.out.rows];
         const float factor = total.y == 0 ? 0 : fast_exp2(total.x - largest);
         sum = fmaf(total.y, factor, sum);
-        mixed = fmaf(parts.mixed[(p * a.out.rows + row) * stride + thread_index()], factor, mixed);
+        acc = fmaf(splits.out[(p * a.out.rows + row) * stride + thread_index()], factor, acc);
     }
     if (thread_index() == 0)
         store_totals(a, row, largest, sum);
-    store(a.out, row, thread_index(), sum == 0 ? 0 : __fdividef(mixed, sum));
+    store(a.out, row, thread_index(), sum == 0 ? 0 : __fdividef(acc, sum));
 }
 
 } // namespace
@@ -287,16 +290,16 @@ __global__ void join_parts(const __grid_constant__ AttentionArgs a, const KeyPar
 void cuda_attention(const Backend *, const AttentionArgs *args, Workspace *workspace) {
     const AttentionArgs a = by_head(*args);
     if (!absorbed_on_tensor_cores(args)) {
-        attend_plainly(a, take_plain_chunk(args, false, workspace));
+        absorbed_fallback(a, take_fallback_chunk(args, false, workspace));
         return;
     }
-    const KeyParts parts = take_key_parts(args, workspace);
+    const KvSplits splits = take_kv_splits(args, workspace);
     const int64_t heads = a.logsumexp.cols, groups = ceil_div(heads, HEAD_GROUP);
     const bool full =
         heads % HEAD_GROUP == 0 && a.keys.cols == ABSORBED_WIDTH && a.out.cols == ABSORBED_RANK;
-    launch(full ? attend<true> : attend<false>,
-           {{a.logsumexp.rows * groups, parts.count}, THREADS, sizeof(Shared)}, a, parts,
+    launch(full ? absorbed_attention<true> : absorbed_attention<false>,
+           {{a.logsumexp.rows * groups, splits.count}, THREADS, sizeof(ForwardShared)}, a, splits,
            (unsigned)groups);
-    if (parts.count > 1)
-        launch(join_parts, {{a.out.rows}, (int)round_up(a.out.cols, WARP)}, a, parts);
+    if (splits.count > 1)
+        launch(combine_splits, {{a.out.rows}, (int)round_up(a.out.cols, WARP)}, a, splits);
 }

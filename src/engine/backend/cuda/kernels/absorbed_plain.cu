@@ -16,12 +16,12 @@ __device__ __forceinline__ float dot(const Tensor &heads, int64_t row, const Ten
 }
 
 // A warp for each head and query. Given dout it finds ddots too, and leaves the forward results.
-__global__ void weigh(const __grid_constant__ AttentionArgs a, const Tensor dout,
-                      const PlainChunk c, int64_t first_query) {
+__global__ void compute_weights(const __grid_constant__ AttentionArgs a, const Tensor dout,
+                                const FallbackChunk c, int64_t first_query) {
     const int64_t query = first_query + blockIdx.y, row = query * gridDim.x + blockIdx.x,
-                  place = ((int64_t)blockIdx.y * gridDim.x + blockIdx.x) * c.slots;
-    const Attended attended = attended_by(a.selection, a.causal_mask, query);
-    float *p = c.probabilities + place, largest = -INFINITY, sum = 0, mean = 0;
+                  index = ((int64_t)blockIdx.y * gridDim.x + blockIdx.x) * c.slots;
+    const AttendedKeys attended = attended_keys(a.selection, a.causal_mask, query);
+    float *p = c.probabilities + index, largest = -INFINITY, sum = 0, delta = 0;
     for (int slot = lane_index(); slot < attended.count; slot += WARP) {
         p[slot] = a.scale * dot(a.queries, row, a.keys, attended.key(slot));
         largest = fmaxf(largest, p[slot]);
@@ -39,25 +39,25 @@ __global__ void weigh(const __grid_constant__ AttentionArgs a, const Tensor dout
             store(a.largest, query, blockIdx.x, largest);
         return;
     }
-    float *ddots = c.ddots + place;
+    float *ddots = c.ddots + index;
     for (int slot = lane_index(); slot < attended.count; slot += WARP) {
         ddots[slot] = dot(dout, row, a.keys, attended.key(slot));
-        mean = fmaf(p[slot], ddots[slot], mean);
+        delta = fmaf(p[slot], ddots[slot], delta);
     }
-    mean = warp_sum(mean);
+    delta = warp_sum(delta);
     for (int slot = lane_index(); slot < attended.count; slot += WARP)
-        ddots[slot] = a.scale * p[slot] * (ddots[slot] - mean);
+        ddots[slot] = a.scale * p[slot] * (ddots[slot] - delta);
 }
 
 // out = weights * keys, with a thread for each element of a query's.
-__global__ void mix_keys(const Tensor out, const float *weights,
-                         const __grid_constant__ AttentionArgs a, int64_t slots,
-                         int64_t first_query) {
+__global__ void weighted_sum_of_keys(const Tensor out, const float *weights,
+                                     const __grid_constant__ AttentionArgs a, int64_t slots,
+                                     int64_t first_query) {
     const int64_t query = first_query + blockIdx.y, heads = a.logsumexp.cols,
                   head = grid_index() / out.cols, col = grid_index() % out.cols;
     if (head >= heads)
         return;
-    const Attended attended = attended_by(a.selection, a.causal_mask, query);
+    const AttendedKeys attended = attended_keys(a.selection, a.causal_mask, query);
     weights += (blockIdx.y * heads + head) * slots;
     float sum = 0;
     for (int slot = 0; slot < attended.count; slot++)
@@ -66,52 +66,52 @@ __global__ void mix_keys(const Tensor out, const float *weights,
 }
 
 // A block for each query, whose threads take octets of its rows in turn.
-__global__ void mix_heads(const __grid_constant__ AttentionBackwardArgs b, const PlainChunk c,
-                          int64_t first_query) {
+__global__ void compute_dk_partials(const __grid_constant__ AttentionBackwardArgs b,
+                                    const FallbackChunk c, int64_t first_query) {
     const AttentionArgs &a = b.forward;
     const int64_t query = first_query + blockIdx.x, heads = a.logsumexp.cols,
-                  vec8s = c.key_rows.cols / VEC8,
-                  items = attended_by(a.selection, a.causal_mask, query).count * vec8s;
+                  vec8s = c.dk_partials.cols / VEC8,
+                  items = attended_keys(a.selection, a.causal_mask, query).count * vec8s;
     for (int64_t item = thread_index(); item < items; item += blockDim.x) {
         const int64_t slot = item / vec8s, col = item % vec8s * VEC8;
         Vec8 sum = {};
         for (int64_t head = 0; head < heads; head++) {
             const int64_t row = query * heads + head,
-                          place = (blockIdx.x * heads + head) * c.slots + slot;
+                          index = (blockIdx.x * heads + head) * c.slots + slot;
             const Vec8 queries = load_vec8(a.queries, row, col),
                        dout = col < b.dout.cols ? load_vec8(b.dout, row, col) : Vec8{};
-            const float p = c.probabilities[place], ddot = c.ddots[place];
+            const float p = c.probabilities[index], ddot = c.ddots[index];
 #pragma unroll
             for (int i = 0; i < VEC8; i++)
                 sum.v[i] += fmaf(ddot, queries.v[i], p * dout.v[i]);
         }
-        store_key_row(c.key_rows, blockIdx.x * c.slots + slot, (int)col, sum);
+        store_dk_partial(c.dk_partials, blockIdx.x * c.slots + slot, (int)col, sum);
     }
 }
 
 // Of the chunk from `first` on. Returns how many queries it has.
-int64_t weigh_and_mix(const AttentionArgs &a, const PlainChunk &c, int64_t first, Tensor dout,
-                      Tensor out) {
+int64_t run_chunk(const AttentionArgs &a, const FallbackChunk &c, int64_t first, Tensor dout,
+                  Tensor out) {
     const int64_t queries = min_i64(c.queries, a.logsumexp.rows - first), heads = a.logsumexp.cols;
-    launch(weigh, {{heads, queries}, WARP}, a, dout, c, first);
-    launch(mix_keys, {{ceil_div(heads * out.cols, THREADS), queries}, THREADS}, out,
+    launch(compute_weights, {{heads, queries}, WARP}, a, dout, c, first);
+    launch(weighted_sum_of_keys, {{ceil_div(heads * out.cols, THREADS), queries}, THREADS}, out,
            tensor_present(dout) ? c.ddots : c.probabilities, a, c.slots, first);
     return queries;
 }
 
 } // namespace
 
-void attend_plainly(const AttentionArgs &a, const PlainChunk &chunk) {
+void absorbed_fallback(const AttentionArgs &a, const FallbackChunk &chunk) {
     for (int64_t first = 0; first < a.logsumexp.rows; first += chunk.queries)
-        weigh_and_mix(a, chunk, first, {}, a.out);
+        run_chunk(a, chunk, first, {}, a.out);
 }
 
-void attend_back_plainly(const AttentionBackwardArgs &a, const PlainChunk &chunk) {
+void absorbed_backward_fallback(const AttentionBackwardArgs &a, const FallbackChunk &chunk) {
     const AttentionArgs &f = a.forward;
     for (int64_t first = 0; first < f.logsumexp.rows; first += chunk.queries) {
-        const int64_t queries = weigh_and_mix(f, chunk, first, a.dout, a.dqueries);
-        launch(mix_heads, {{queries}, THREADS}, a, chunk, first);
-        sum_by_key(a.dkeys,
-                   {chunk.key_rows, f.selection, f.causal_mask, first, queries, chunk.slots});
+        const int64_t queries = run_chunk(f, chunk, first, a.dout, a.dqueries);
+        launch(compute_dk_partials, {{queries}, THREADS}, a, chunk, first);
+        sum_dk_partials(
+            a.dkeys, {chunk.dk_partials, f.selection, f.causal_mask, first, queries, chunk.slots});
     }
 }

@@ -7,23 +7,23 @@
 namespace {
 
 // The first half of each row's columns, and the second.
-struct Halves {
+struct ColumnHalves {
     Tensor first, second;
 };
 
-Halves halves_of(Tensor t) {
+ColumnHalves halves_of(Tensor t) {
     return {tensor_cols(t, 0, t.cols / 2), tensor_cols(t, t.cols / 2, t.cols / 2)};
 }
 
 // ---- RoPE
 
-struct Turn {
+struct SinCos {
     double cosine, sine;
 };
 
 // Within 1e-13 for any angle that a position can have. The library's functions would do as well,
 // but they need a stack.
-__device__ __forceinline__ Turn turn_of(double angle) {
+__device__ __forceinline__ SinCos sin_cos(double angle) {
     const double quarters = rint(angle * 0.6366197723675814);
     const double x =
         fma(-quarters, 6.123233995736766e-17, fma(-quarters, 1.5707963267948966, angle));
@@ -35,104 +35,106 @@ __device__ __forceinline__ Turn turn_of(double angle) {
     }
     sine *= x;
     const int64_t quadrant = (int64_t)quarters;
-    const Turn turn = quadrant & 1 ? Turn{-sine, cosine} : Turn{cosine, sine};
-    return quadrant & 2 ? Turn{-turn.cosine, -turn.sine} : turn;
+    const SinCos rotation = quadrant & 1 ? SinCos{-sine, cosine} : SinCos{cosine, sine};
+    return quadrant & 2 ? SinCos{-rotation.cosine, -rotation.sine} : rotation;
 }
 
-__global__ void tabulate_turns(const __grid_constant__ RopeTableArgs a, Sweep sweep) {
-    const Place p = own_place(sweep);
+__global__ void fill_rope_table(const __grid_constant__ RopeTableArgs a, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     // Rounded to FP32, as the models were trained.
-    const Turn turn = turn_of((float)((double)row_of<int32_t>(a.positions, 0)[p.row] *
-                                      row_of<float>(a.frequencies, 0)[p.col]));
+    const SinCos rotation = sin_cos((float)((double)row_of<int32_t>(a.positions, 0)[p.row] *
+                                            row_of<float>(a.frequencies, 0)[p.col]));
     float *out = row_of<float>(a.out, p.row) + p.col;
-    out[0] = (float)(a.scale * turn.cosine);
-    out[a.frequencies.cols] = (float)(a.scale * turn.sine);
+    out[0] = (float)(a.scale * rotation.cosine);
+    out[a.frequencies.cols] = (float)(a.scale * rotation.sine);
 }
 
-struct Rope {
-    Halves out, x; // when interleaved, both halves are the whole
-    Halves table;
-    Divisor heads;
+struct RopeParams {
+    ColumnHalves out, x; // when interleaved, both halves are the whole
+    ColumnHalves table;
+    FastDivisor heads;
     float sine_sign;
     bool interleaved;
 };
 
-__device__ __forceinline__ void turn_pair(float &u, float &w, float cosine, float sine) {
-    const float turned = fmaf(u, cosine, -w * sine);
+__device__ __forceinline__ void rotate_pair(float &u, float &w, float cosine, float sine) {
+    const float rotated = fmaf(u, cosine, -w * sine);
     w = fmaf(w, cosine, u * sine);
-    u = turned;
+    u = rotated;
 }
 
-template <bool PLAIN>
+template <bool ALIGNED>
 __device__ __forceinline__ Vec8 table_vec8(const Tensor &half, int64_t token, int64_t col) {
     const Tensor t = known_f32(half);
-    return widen(t, PLAIN ? fetch_aligned(t, token, col) : fetch(t, token, col));
+    return widen(t, ALIGNED ? fetch_aligned(t, token, col) : fetch(t, token, col));
 }
 
 // A thread for each eight pairs, which are two octets.
-template <bool PLAIN> __global__ void turn_pairs(const __grid_constant__ Rope a, Sweep sweep) {
-    using X = Access<PLAIN>;
-    const Place p = own_place(sweep);
+template <bool ALIGNED>
+__global__ void apply_rope(const __grid_constant__ RopeParams a, ElementGrid grid) {
+    using X = Vec8Access<ALIGNED>;
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     const int64_t token = quotient(p.row, a.heads), first = a.interleaved ? 2 * p.col : p.col,
                   second = a.interleaved ? first + VEC8 : first;
-    const Fetched fetched[] = {X::start(a.x.first, p.row, first),
+    const RawVec8 fetched[] = {X::start(a.x.first, p.row, first),
                                X::start(a.x.second, p.row, second)};
-    const Vec8 cosines = table_vec8<PLAIN>(a.table.first, token, p.col),
-               sines = table_vec8<PLAIN>(a.table.second, token, p.col);
+    const Vec8 cosines = table_vec8<ALIGNED>(a.table.first, token, p.col),
+               sines = table_vec8<ALIGNED>(a.table.second, token, p.col);
     Vec8 x[] = {X::finish(a.x.first, fetched[0]), X::finish(a.x.second, fetched[1])};
     if (a.interleaved) {
 #pragma unroll
         for (int i = 0; i < VEC8; i++)
-            turn_pair(x[i / 4].v[i % 4 * 2], x[i / 4].v[i % 4 * 2 + 1], cosines.v[i],
-                      sines.v[i] * a.sine_sign);
+            rotate_pair(x[i / 4].v[i % 4 * 2], x[i / 4].v[i % 4 * 2 + 1], cosines.v[i],
+                        sines.v[i] * a.sine_sign);
     } else {
 #pragma unroll
         for (int i = 0; i < VEC8; i++)
-            turn_pair(x[0].v[i], x[1].v[i], cosines.v[i], sines.v[i] * a.sine_sign);
+            rotate_pair(x[0].v[i], x[1].v[i], cosines.v[i], sines.v[i] * a.sine_sign);
     }
     X::write(a.out.first, p.row, first, x[0]);
-    if (PLAIN || second < a.out.second.cols)
+    if (ALIGNED || second < a.out.second.cols)
         X::write(a.out.second, p.row, second, x[1]);
 }
 
 // ---- SwiGLU
 
-struct Swiglu {
+struct SwigluParams {
     Tensor y; // the output, or its gradient
-    Halves gate_up, dgate_up;
+    ColumnHalves gate_up, dgate_up;
     const float *scale;
     float *dscale;
     Tensor activation; // optional: the output again, going back
 };
 
-template <bool PLAIN> __global__ void gate_rows(const __grid_constant__ Swiglu a, Sweep sweep) {
-    using X = Access<PLAIN>;
-    const Place p = own_place(sweep);
+template <bool ALIGNED>
+__global__ void swiglu_forward(const __grid_constant__ SwigluParams a, ElementGrid grid) {
+    using X = Vec8Access<ALIGNED>;
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
     const float scale = a.scale ? a.scale[p.row] : 1;
-    const Fetched fetched[] = {X::start(gates, p.row, p.col), X::start(ups, p.row, p.col)};
+    const RawVec8 fetched[] = {X::start(gates, p.row, p.col), X::start(ups, p.row, p.col)};
     const Vec8 gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
     X::write(a.y, p.row, p.col, swiglu(gate, up, scale));
 }
 
-template <bool PLAIN>
-__global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_size) {
-    using X = Access<PLAIN>;
-    const Team team = own_team(team_size);
+template <bool ALIGNED>
+__global__ void swiglu_backward(const __grid_constant__ SwigluParams a, int row_threads) {
+    using X = Vec8Access<ALIGNED>;
+    const RowGroup group = row_group_of(row_threads);
     const Tensor &gates = a.gate_up.first, &ups = a.gate_up.second;
-    const int64_t row = (int64_t)blockIdx.x * team.count + team.index;
+    const int64_t row = (int64_t)blockIdx.x * group.count + group.index;
     const int cols = row < a.y.rows ? (int)a.y.cols : 0;
     const float scale = a.scale && cols ? a.scale[row] : 1;
     float dscale[1] = {};
 #pragma unroll 1
-    for (int col = team.lane * VEC8; col < cols; col += team.size * VEC8) {
-        const Fetched fetched[] = {X::start(gates, row, col), X::start(ups, row, col),
+    for (int col = group.lane * VEC8; col < cols; col += group.size * VEC8) {
+        const RawVec8 fetched[] = {X::start(gates, row, col), X::start(ups, row, col),
                                    X::start(a.y, row, col)};
         Vec8 gate = X::finish(gates, fetched[0]), up = X::finish(ups, fetched[1]);
         const Vec8 dy = X::finish(a.y, fetched[2]);
@@ -144,45 +146,46 @@ __global__ void gate_rows_backward(const __grid_constant__ Swiglu a, int team_si
     }
     if (!a.scale)
         return;
-    sum_over(team, dscale);
-    if (cols && team.lane == 0)
+    row_group_sum(group, dscale);
+    if (cols && group.lane == 0)
         a.dscale[row] = dscale[0];
 }
 
 } // namespace
 
 void cuda_rope_table(const Backend *, const RopeTableArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->frequencies.cols, 1);
-    launch(tabulate_turns, launch_of(sweep), *a, sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->frequencies.cols, 1);
+    launch(fill_rope_table, launch_of(grid), *a, grid);
 }
 
 void cuda_rope(const Backend *, const RopeArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->x.rows, a->x.cols / 2);
-    const Rope rope = {a->interleaved ? Halves{a->out, a->out} : halves_of(a->out),
-                       a->interleaved ? Halves{a->x, a->x} : halves_of(a->x),
-                       halves_of(a->table),
-                       divisor_of(a->x.rows / a->table.rows),
-                       a->inverse ? -1.0F : 1.0F,
-                       a->interleaved};
-    const bool plain =
-        are_plain(a->out, a->x) && a->x.cols / 2 % VEC8 == 0 && rows_aligned(a->table);
-    launch(plain ? turn_pairs<true> : turn_pairs<false>, launch_of(sweep), rope, sweep);
+    const ElementGrid grid = element_grid(a->x.rows, a->x.cols / 2);
+    const RopeParams rope = {a->interleaved ? ColumnHalves{a->out, a->out} : halves_of(a->out),
+                             a->interleaved ? ColumnHalves{a->x, a->x} : halves_of(a->x),
+                             halves_of(a->table),
+                             divisor_of(a->x.rows / a->table.rows),
+                             a->inverse ? -1.0F : 1.0F,
+                             a->interleaved};
+    const bool aligned =
+        are_aligned_bf16(a->out, a->x) && a->x.cols / 2 % VEC8 == 0 && rows_aligned(a->table);
+    launch(aligned ? apply_rope<true> : apply_rope<false>, launch_of(grid), rope, grid);
 }
 
 void cuda_swiglu(const Backend *, const SwigluArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(are_plain(a->out, a->gate_up) ? gate_rows<true> : gate_rows<false>, launch_of(sweep),
-           Swiglu{a->out, halves_of(a->gate_up), {}, (const float *)a->scale.data}, sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(are_aligned_bf16(a->out, a->gate_up) ? swiglu_forward<true> : swiglu_forward<false>,
+           launch_of(grid),
+           SwigluParams{a->out, halves_of(a->gate_up), {}, (const float *)a->scale.data}, grid);
 }
 
-void swiglu_both_ways(const SwigluBackwardArgs *a, Tensor activation) {
-    const bool plain = are_plain(a->dy, a->gate_up, a->dgate_up, activation);
-    launch(plain ? gate_rows_backward<true> : gate_rows_backward<false>, team_launch(a->dy),
-           Swiglu{a->dy, halves_of(a->gate_up), halves_of(a->dgate_up),
-                  (const float *)a->scale.data, (float *)a->dscale.data, activation},
-           team_size(a->dy.cols));
+void swiglu_backward_and_forward(const SwigluBackwardArgs *a, Tensor activation) {
+    const bool aligned = are_aligned_bf16(a->dy, a->gate_up, a->dgate_up, activation);
+    launch(aligned ? swiglu_backward<true> : swiglu_backward<false>, row_group_launch(a->dy),
+           SwigluParams{a->dy, halves_of(a->gate_up), halves_of(a->dgate_up),
+                        (const float *)a->scale.data, (float *)a->dscale.data, activation},
+           row_threads(a->dy.cols));
 }
 
 void cuda_swiglu_backward(const Backend *, const SwigluBackwardArgs *a, Workspace *) {
-    swiglu_both_ways(a, {});
+    swiglu_backward_and_forward(a, {});
 }

@@ -3,7 +3,7 @@
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-struct Attended {
+struct AttendedKeys {
     const int32_t *selected; // null without a selection
     int start, count;
 
@@ -28,10 +28,11 @@ struct Attended {
     }
 };
 
-__device__ __forceinline__ Attended attended_by(const Tensor &selection,
-                                                const CausalMask &causal_mask, int64_t query) {
+__device__ __forceinline__ AttendedKeys attended_keys(const Tensor &selection,
+                                                      const CausalMask &causal_mask,
+                                                      int64_t query) {
     const int start = *row_of<int32_t>(causal_mask.starts, query);
-    Attended keys = {nullptr, start, (int)causal_mask_token(&causal_mask, query) + 1 - start};
+    AttendedKeys keys = {nullptr, start, (int)causal_mask_token(&causal_mask, query) + 1 - start};
     if (tensor_present(selection)) {
         keys.selected = row_of<int32_t>(selection, query);
         keys.count = min(keys.count, (int)selection.cols);

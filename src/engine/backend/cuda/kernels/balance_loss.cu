@@ -41,15 +41,16 @@ __device__ void count_topk_indices(int *counts, const Tensor &topk_indices, cons
 }
 
 // A warp adds token t's gradient, and returns its part of the loss.
-__device__ float balance_token(const BalanceLossArgs &a, int t, const int *counts, float length) {
+__device__ float token_balance_loss(const BalanceLossArgs &a, int t, const int *counts,
+                                    float length) {
     const RouterScores<float> scores(a.forward, t);
     const int experts = (int)a.dlogits.cols;
-    const float share = (float)experts / ((float)a.all_topk_indices.cols * length);
+    const float load_scale = (float)experts / ((float)a.all_topk_indices.cols * length);
     float sum = 0, loss = 0;
     for (int e = lane_index(); e < experts; e += WARP) {
         const float score = scores[e];
         sum += score;
-        loss = fmaf(share * (float)counts[e], score, loss);
+        loss = fmaf(load_scale * (float)counts[e], score, loss);
     }
     sum = warp_sum(sum) + MIN_DIVISOR;
     loss = warp_sum(loss) / sum;
@@ -57,13 +58,13 @@ __device__ float balance_token(const BalanceLossArgs &a, int t, const int *count
     const float factor = a.scale / (length * sum);
     for (int e = lane_index(); e < experts; e += WARP)
         row_of<float>(a.dlogits, t)[e] +=
-            factor * (share * (float)counts[e] - loss) * scores.slope(scores[e]);
+            factor * (load_scale * (float)counts[e] - loss) * scores.derivative(scores[e]);
     return loss / length;
 }
 
 __global__ void __launch_bounds__(THREADS)
-    balance_tokens(const __grid_constant__ BalanceLossArgs a,
-                   const __grid_constant__ BalanceWorkspace room) {
+    balance_loss(const __grid_constant__ BalanceLossArgs a,
+                 const __grid_constant__ BalanceWorkspace ws) {
     int *counts = reinterpret_cast<int *>(shared_memory());
     const int end = (int)min_i64((blockIdx.x + 1) * BLOCK_TOKENS, a.starts.rows);
     for (int first = (int)blockIdx.x * BLOCK_TOKENS, next; first < end; first = next) {
@@ -72,11 +73,11 @@ __global__ void __launch_bounds__(THREADS)
         const bool real = row_of<int32_t>(a.real, 0)[count_up_to(a.starts, start - 1)];
         const int length = real ? count_up_to(a.all_starts, start) - start : 0;
         if (real)
-            count_topk_indices(counts, a.all_topk_indices, room.counts, start, start + length);
+            count_topk_indices(counts, a.all_topk_indices, ws.counts, start, start + length);
         for (int t = first + warp_index(); t < next; t += WARPS) {
-            const float loss = real ? balance_token(a, t, counts, (float)length) : 0;
+            const float loss = real ? token_balance_loss(a, t, counts, (float)length) : 0;
             if (lane_index() == 0)
-                room.losses[t] = loss;
+                ws.losses[t] = loss;
         }
     }
 }
@@ -93,12 +94,12 @@ __global__ void add_losses(double *total, const float *losses, int count) {
 } // namespace
 
 void cuda_balance_loss(const Backend *, const BalanceLossArgs *a, Workspace *workspace) {
-    const BalanceWorkspace room = balance_workspace(a, workspace);
+    const BalanceWorkspace ws = balance_workspace(a, workspace);
     const int64_t tokens = a->starts.rows;
-    count_choices({{.experts = a->all_topk_indices, .experts_each = 1}, room.counts, true});
-    launch(balance_tokens,
+    count_choices({{.experts = a->all_topk_indices, .experts_each = 1}, ws.counts, true});
+    launch(balance_loss,
            {{ceil_div(tokens, BLOCK_TOKENS)}, THREADS, (size_t)a->dlogits.cols * sizeof(int)}, *a,
-           room);
+           ws);
     launch(add_losses, {{1}, THREADS, sizeof(double[WARPS])},
-           reinterpret_cast<double *>(a->total.data), room.losses, (int)tokens);
+           reinterpret_cast<double *>(a->total.data), ws.losses, (int)tokens);
 }

@@ -4,8 +4,8 @@
 
 namespace {
 
-__global__ void draw_normal(const __grid_constant__ FillNormalArgs a, Sweep sweep) {
-    const Place p = own_place(sweep);
+__global__ void fill_normal(const __grid_constant__ FillNormalArgs a, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     const int64_t first = a.first + p.row * (a.out.cols + a.skipped) + p.col;
@@ -19,19 +19,19 @@ __global__ void draw_normal(const __grid_constant__ FillNormalArgs a, Sweep swee
 constexpr int CONVERTED_EACH = 2;
 
 // Without ids, each row comes from the table's row of the same number.
-__global__ void convert_rows(const __grid_constant__ EmbedArgs a, Sweep sweep) {
-    Place places[CONVERTED_EACH];
+__global__ void convert_rows(const __grid_constant__ EmbedArgs a, ElementGrid grid) {
+    GridPosition places[CONVERTED_EACH];
     int64_t from[CONVERTED_EACH];
-    Fetched fetched[CONVERTED_EACH];
+    RawVec8 fetched[CONVERTED_EACH];
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
-        const Place p = places[k] = own_place(sweep, k, CONVERTED_EACH);
+        const GridPosition p = places[k] = thread_position(grid, k, CONVERTED_EACH);
         from[k] = p.inside && a.ids.data ? row_of<int32_t>(a.ids, 0)[p.row] - a.first_id : p.row;
     }
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
         const bool found = places[k].inside && from[k] >= 0 && from[k] < a.table.rows;
-        fetched[k] = found ? fetch(a.table, from[k], places[k].col) : Fetched{};
+        fetched[k] = found ? fetch(a.table, from[k], places[k].col) : RawVec8{};
     }
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
@@ -43,48 +43,48 @@ __global__ void convert_rows(const __grid_constant__ EmbedArgs a, Sweep sweep) {
 constexpr int COPIED_EACH = 4;
 
 // Strides and the sweep count in units.
-template <typename Unit>
-__global__ void copy_units(Unit *out, int64_t out_stride, const Unit *x, int64_t x_stride,
-                           const int32_t *from, const int32_t *to, Sweep sweep) {
-    Place places[COPIED_EACH];
+template <typename Word>
+__global__ void copy_words(Word *out, int64_t out_stride, const Word *x, int64_t x_stride,
+                           const int32_t *from, const int32_t *to, ElementGrid grid) {
+    GridPosition places[COPIED_EACH];
     int64_t sources[COPIED_EACH];
-    Unit units[COPIED_EACH];
+    Word words[COPIED_EACH];
 #pragma unroll
     for (int k = 0; k < COPIED_EACH; k++) {
-        Place &p = places[k] = own_place(sweep, k, COPIED_EACH);
+        GridPosition &p = places[k] = thread_position(grid, k, COPIED_EACH);
         sources[k] = !p.inside ? -1 : from ? from[p.row] : p.row;
         if (p.inside && to)
             p.row = to[p.row];
     }
 #pragma unroll
     for (int k = 0; k < COPIED_EACH; k++) {
-        units[k] = {};
+        words[k] = {};
         if (sources[k] >= 0)
-            units[k] = x[sources[k] * x_stride + places[k].col];
+            words[k] = x[sources[k] * x_stride + places[k].col];
     }
 #pragma unroll
     for (int k = 0; k < COPIED_EACH; k++) {
         if (places[k].inside)
-            out[places[k].row * out_stride + places[k].col] = units[k];
+            out[places[k].row * out_stride + places[k].col] = words[k];
     }
 }
 
 // Does nothing, and returns false, unless every row is of whole and aligned units.
-template <typename Unit> bool copy_as(const CopyRowsArgs *a) {
-    const int64_t size = dtype_size(a->x.dtype), unit = sizeof(Unit);
-    if (!is_aligned(a->out.data, sizeof(Unit)) || !is_aligned(a->x.data, sizeof(Unit)) ||
-        (a->x.cols | a->x.stride | a->out.stride) * size % unit)
+template <typename Word> bool copy_as(const CopyRowsArgs *a) {
+    const int64_t size = dtype_size(a->x.dtype), word = sizeof(Word);
+    if (!is_aligned(a->out.data, sizeof(Word)) || !is_aligned(a->x.data, sizeof(Word)) ||
+        (a->x.cols | a->x.stride | a->out.stride) * size % word)
         return false;
-    const Sweep sweep =
-        sweep_of(tensor_present(a->to) ? a->x.rows : a->out.rows, a->x.cols * size / unit, 1);
-    launch(copy_units<Unit>, launch_of(sweep, COPIED_EACH), (Unit *)a->out.data,
-           a->out.stride * size / unit, (const Unit *)a->x.data, a->x.stride * size / unit,
-           (const int32_t *)a->from.data, (const int32_t *)a->to.data, sweep);
+    const ElementGrid grid =
+        element_grid(tensor_present(a->to) ? a->x.rows : a->out.rows, a->x.cols * size / word, 1);
+    launch(copy_words<Word>, launch_of(grid, COPIED_EACH), (Word *)a->out.data,
+           a->out.stride * size / word, (const Word *)a->x.data, a->x.stride * size / word,
+           (const int32_t *)a->from.data, (const int32_t *)a->to.data, grid);
     return true;
 }
 
-__global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, Sweep sweep) {
-    const Place p = own_place(sweep);
+__global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     Vec8 sum = widen(a.addend, fetch(a.addend, p.row, p.col));
@@ -95,13 +95,13 @@ __global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, Swe
 } // namespace
 
 void cuda_fill_normal(const Backend *, const FillNormalArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(draw_normal, launch_of(sweep), *a, sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(fill_normal, launch_of(grid), *a, grid);
 }
 
 void cuda_embed(const Backend *, const EmbedArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(convert_rows, launch_of(sweep, CONVERTED_EACH), *a, sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(convert_rows, launch_of(grid, CONVERTED_EACH), *a, grid);
 }
 
 void cuda_convert(const Backend *backend, const ConvertArgs *a, Workspace *workspace) {
@@ -116,6 +116,6 @@ void cuda_copy_rows(const Backend *, const CopyRowsArgs *a, Workspace *) {
 }
 
 void cuda_add_parts(const Backend *, const AddPartsArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(add_parts, launch_of(sweep), *a, (int)(a->parts.rows / a->out.rows), sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(add_parts, launch_of(grid), *a, (int)(a->parts.rows / a->out.rows), grid);
 }

@@ -53,10 +53,10 @@ __device__ __forceinline__ uint4 pack_vec8(const Vec8 &o) {
 
 // Zeros past the last column.
 __device__ __forceinline__ Vec8 load_vec8(const Tensor &t, int64_t row, int64_t col) {
-    const bool narrow = t.dtype == DTYPE_BF16;
-    const char *at = t.data + (row * t.stride + col) * (narrow ? 2 : 4);
+    const bool is_bf16 = t.dtype == DTYPE_BF16;
+    const char *at = t.data + (row * t.stride + col) * (is_bf16 ? 2 : 4);
     if (col + VEC8 <= t.cols && is_aligned(at, 16)) {
-        if (narrow)
+        if (is_bf16)
             return unpack_vec8(*reinterpret_cast<const uint4 *>(at));
         const float4 a = reinterpret_cast<const float4 *>(at)[0],
                      b = reinterpret_cast<const float4 *>(at)[1];
@@ -72,15 +72,15 @@ __device__ __forceinline__ Vec8 load_vec8(const Tensor &t, int64_t row, int64_t 
 // Nothing is written past the last column.
 __device__ __forceinline__ void store_vec8(const Tensor &t, int64_t row, int64_t col,
                                            const Vec8 &o) {
-    const bool narrow = t.dtype == DTYPE_BF16;
-    char *at = t.data + (row * t.stride + col) * (narrow ? 2 : 4);
+    const bool is_bf16 = t.dtype == DTYPE_BF16;
+    char *at = t.data + (row * t.stride + col) * (is_bf16 ? 2 : 4);
     if (col + VEC8 > t.cols || !is_aligned(at, 16)) {
 #pragma unroll
         for (int i = 0; i < VEC8; i++) {
             if (col + i < t.cols)
                 store(t, row, col + i, o.v[i]);
         }
-    } else if (narrow) {
+    } else if (is_bf16) {
         *reinterpret_cast<uint4 *>(at) = pack_vec8(o);
     } else {
         reinterpret_cast<float4 *>(at)[0] = make_float4(o.v[0], o.v[1], o.v[2], o.v[3]);

@@ -44,68 +44,70 @@ __global__ void sort_blocks(uint64_t *keys, const __grid_constant__ EmbedBackwar
     if (thread_index() >= count)
         return;
     const uint64_t key = all[thread_index()];
-    int lesser = 0;
+    int smaller = 0;
     for (int i = 0; i < count; i++)
-        lesser += all[i] < key;
-    keys[first + lesser] = key;
+        smaller += all[i] < key;
+    keys[first + smaller] = key;
 }
 
 // Merges neighbouring sorted lists of `length`, a power of two.
 __global__ void merge_lists(uint64_t *merged, const uint64_t *keys, int tokens, int length) {
     if (grid_index() >= tokens)
         return;
-    const int place = (int)grid_index(), other = min((place & -length) ^ length, tokens);
-    const uint64_t key = keys[place];
-    const int lesser = search(keys, other, other + min(length, tokens - other), key) - other;
-    merged[(place & ~length) + lesser] = key;
+    const int index = (int)grid_index(), other = min((index & -length) ^ length, tokens);
+    const uint64_t key = keys[index];
+    const int smaller = search(keys, other, other + min(length, tokens - other), key) - other;
+    merged[(index & ~length) + smaller] = key;
 }
 
 // Where a row's run of places starts, says where it ends. Other places get 0.
 __global__ void find_runs(int32_t *ends, const uint64_t *keys, int tokens) {
     if (grid_index() >= tokens)
         return;
-    const int place = (int)grid_index();
-    const uint32_t row = row_in(keys[place]);
-    const bool starts = row != NO_ROW && (place == 0 || row_in(keys[place - 1]) != row);
-    ends[place] = starts ? search(keys, place + 1, tokens, key_of(row + 1, 0)) : 0;
+    const int index = (int)grid_index();
+    const uint32_t row = row_in(keys[index]);
+    const bool starts = row != NO_ROW && (index == 0 || row_in(keys[index - 1]) != row);
+    ends[index] = starts ? search(keys, index + 1, tokens, key_of(row + 1, 0)) : 0;
 }
 
 __device__ __forceinline__ void add_tokens(Vec8 &sum, const Tensor &dy, int64_t col,
                                            const uint64_t *keys, int first, int end) {
-    add_rows(sum, dy, col, first, end, [&](int place) { return (uint32_t)keys[place]; });
+    add_rows(sum, dy, col, first, end, [&](int index) { return (uint32_t)keys[index]; });
 }
 
 // So that a frequent id is not left to one thread for each octet.
-__global__ void sum_bundles(const __grid_constant__ Tensor bundles,
-                            const __grid_constant__ Tensor dy, const uint64_t *keys, Sweep sweep) {
-    const Place p = own_place(sweep);
+__global__ void sum_token_blocks(const __grid_constant__ Tensor block_sums,
+                                 const __grid_constant__ Tensor dy, const uint64_t *keys,
+                                 ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
-    const int first = (int)p.row * TOKEN_BUNDLE, end = first + TOKEN_BUNDLE;
+    const int first = (int)p.row * TOKEN_BLOCK, end = first + TOKEN_BLOCK;
     if (row_in(keys[first]) == NO_ROW || row_in(keys[first]) != row_in(keys[end - 1]))
         return;
     Vec8 sum = {};
     add_tokens(sum, dy, p.col, keys, first, end);
-    store_vec8(bundles, p.row, p.col, sum);
+    store_vec8(block_sums, p.row, p.col, sum);
 }
 
 __global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
-                         const __grid_constant__ EmbedWorkspace room, const uint64_t *keys,
-                         Sweep sweep) {
-    const Place p = own_place(sweep);
-    const int first = (int)p.row, end = p.inside ? room.run_ends[first] : 0;
+                         const __grid_constant__ EmbedWorkspace ws, const uint64_t *keys,
+                         ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
+    const int first = (int)p.row, end = p.inside ? ws.run_ends[first] : 0;
     if (!end)
         return;
     const uint32_t row = row_in(keys[first]);
-    const Fetched old = fetch(a.grad, row, p.col);
-    const int first_bundle = (first + TOKEN_BUNDLE - 1) / TOKEN_BUNDLE,
-              bundles = max(end / TOKEN_BUNDLE - first_bundle, 0), bundled = bundles * TOKEN_BUNDLE;
+    const RawVec8 old = fetch(a.grad, row, p.col);
+    const int first_block = (first + TOKEN_BLOCK - 1) / TOKEN_BLOCK,
+              block_sums = max(end / TOKEN_BLOCK - first_block, 0),
+              in_blocks = block_sums * TOKEN_BLOCK;
     Vec8 sum = {};
     // The tokens before and after the whole bundles, and then those.
-    add_rows(sum, a.dy, p.col, first, end - bundled, [&](int place) {
-        return (uint32_t)keys[place < first_bundle * TOKEN_BUNDLE ? place : place + bundled];
+    add_rows(sum, a.dy, p.col, first, end - in_blocks, [&](int index) {
+        return (uint32_t)keys[index < first_block * TOKEN_BLOCK ? index : index + in_blocks];
     });
-    add_rows(sum, room.bundles, p.col, 0, bundles, [&](int i) { return first_bundle + i; });
+    add_rows(sum, ws.block_sums, p.col, 0, block_sums, [&](int i) { return first_block + i; });
     add_to(sum, widen(a.grad, old));
     store_vec8(a.grad, row, p.col, sum);
 }
@@ -113,19 +115,19 @@ __global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
 } // namespace
 
 void cuda_embed_backward(const Backend *, const EmbedBackwardArgs *a, Workspace *workspace) {
-    const EmbedWorkspace room = embed_backward_workspace(a, workspace);
+    const EmbedWorkspace ws = embed_backward_workspace(a, workspace);
     REQUIRE(a->dy.rows <= 1 << 30);
     const int tokens = (int)a->dy.rows;
     const int64_t blocks = ceil_div(tokens, THREADS);
-    launch(sort_blocks, {{blocks}, THREADS, sizeof(uint64_t[THREADS])}, room.keys[0], *a);
+    launch(sort_blocks, {{blocks}, THREADS, sizeof(uint64_t[THREADS])}, ws.keys[0], *a);
     int sorted = 0;
     for (int length = THREADS; length < tokens; length *= 2, sorted ^= 1)
-        launch(merge_lists, {{blocks}, THREADS}, room.keys[sorted ^ 1], room.keys[sorted], tokens,
+        launch(merge_lists, {{blocks}, THREADS}, ws.keys[sorted ^ 1], ws.keys[sorted], tokens,
                length);
-    const uint64_t *keys = room.keys[sorted];
-    launch(find_runs, {{blocks}, THREADS}, room.run_ends, keys, tokens);
-    const Sweep bundles = sweep_of(room.bundles.rows, a->dy.cols),
-                places = sweep_of(tokens, a->dy.cols);
-    launch(sum_bundles, launch_of(bundles), room.bundles, a->dy, keys, bundles);
-    launch(add_runs, launch_of(places), *a, room, keys, places);
+    const uint64_t *keys = ws.keys[sorted];
+    launch(find_runs, {{blocks}, THREADS}, ws.run_ends, keys, tokens);
+    const ElementGrid block_sums = element_grid(ws.block_sums.rows, a->dy.cols),
+                      sorted_tokens = element_grid(tokens, a->dy.cols);
+    launch(sum_token_blocks, launch_of(block_sums), ws.block_sums, a->dy, keys, block_sums);
+    launch(add_runs, launch_of(sorted_tokens), *a, ws, keys, sorted_tokens);
 }

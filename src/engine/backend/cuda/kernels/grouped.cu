@@ -7,16 +7,17 @@
 namespace {
 
 // The widest tile that the registers hold, which asks least of L2.
-template <bool TRANSPOSE> using Applying = Pipeline<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
+template <bool TRANSPOSE>
+using GemmConfig = GemmMainloop<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
 
 // A gradient is only as deep as its expert has rows, and is large. With two blocks on a
 // multiprocessor, one multiplies while the other writes.
-using Summing = Pipeline<128, 128, 3, true, true>;
+using WgradConfig = GemmMainloop<128, 128, 3, true, true>;
 
 // Those 16 bytes of the output, plus the sums.
-__device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool narrow) {
+__device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool is_bf16) {
     const float4 a = *reinterpret_cast<const float4 *>(sums);
-    if (!narrow)
+    if (!is_bf16)
         return make_uint4(__float_as_uint(__uint_as_float(old.x) + a.x),
                           __float_as_uint(__uint_as_float(old.y) + a.y),
                           __float_as_uint(__uint_as_float(old.z) + a.z),
@@ -29,49 +30,50 @@ __device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool narrow)
 
 // 16 bytes for each thread, and the old values of several rows at once, to hide their latency.
 template <typename P, typename Element>
-__device__ __forceinline__ void write_aligned(const Tensor &out, const Task &task,
+__device__ __forceinline__ void write_aligned(const Tensor &out, const GemmTile &tile,
                                               const typename P::Shared &s, bool accumulate) {
     constexpr int WIDTH = 16 / sizeof(Element), ACROSS = P::COLS / WIDTH,
                   DOWN = P::THREADS / ACROSS, AT_ONCE = 16;
     const int col = thread_index() % ACROSS * WIDTH;
-    if (col >= task.cols)
+    if (col >= tile.cols)
         return;
 #pragma unroll 1
-    for (int top = thread_index() / ACROSS; top < task.rows; top += AT_ONCE * DOWN) {
-        Element *first = row_of<Element>(out, task.out_row + top) + task.out_col + col;
-        const auto place = [&](int i) {
+    for (int top = thread_index() / ACROSS; top < tile.rows; top += AT_ONCE * DOWN) {
+        Element *first = row_of<Element>(out, tile.out_row + top) + tile.out_col + col;
+        const auto address = [&](int i) {
             return reinterpret_cast<uint4 *>(first + out.stride * i * DOWN);
         };
         uint4 old[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            old[i] = accumulate && top + i * DOWN < task.rows ? *place(i) : make_uint4(0, 0, 0, 0);
+            old[i] =
+                accumulate && top + i * DOWN < tile.rows ? *address(i) : make_uint4(0, 0, 0, 0);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            if (top + i * DOWN < task.rows)
-                *place(i) = plus(old[i], &s.sums[top + i * DOWN][col], sizeof(Element) == 2);
+            if (top + i * DOWN < tile.rows)
+                *address(i) = plus(old[i], &s.sums[top + i * DOWN][col], sizeof(Element) == 2);
         }
     }
 }
 
-__device__ __forceinline__ void write_one(const Tensor &out, const Task &task, int r, int c,
+__device__ __forceinline__ void write_one(const Tensor &out, const GemmTile &tile, int r, int c,
                                           float sum, bool accumulate) {
-    const int64_t row = task.out_row + r, col = task.out_col + c;
+    const int64_t row = tile.out_row + r, col = tile.out_col + c;
     store(out, row, col, (accumulate ? load(out, row, col) : 0) + sum);
 }
 
 template <typename P>
-__device__ __forceinline__ void write_sums(const Tensor &out, const Task &task,
-                                           const typename P::Shared &s, bool accumulate) {
-    if (!rows_aligned(out) || task.cols % VEC8) {
+__device__ __forceinline__ void store_epilogue(const Tensor &out, const GemmTile &tile,
+                                               const typename P::Shared &s, bool accumulate) {
+    if (!rows_aligned(out) || tile.cols % VEC8) {
 #pragma unroll 1
-        for (int i = thread_index(); i < task.rows * task.cols; i += P::THREADS)
-            write_one(out, task, i / task.cols, i % task.cols, s.sums[i / task.cols][i % task.cols],
+        for (int i = thread_index(); i < tile.rows * tile.cols; i += P::THREADS)
+            write_one(out, tile, i / tile.cols, i % tile.cols, s.sums[i / tile.cols][i % tile.cols],
                       accumulate);
     } else if (out.dtype == DTYPE_BF16) {
-        write_aligned<P, uint16_t>(out, task, s, accumulate);
+        write_aligned<P, uint16_t>(out, tile, s, accumulate);
     } else {
-        write_aligned<P, float>(out, task, s, accumulate);
+        write_aligned<P, float>(out, tile, s, accumulate);
     }
 }
 
@@ -79,34 +81,34 @@ __device__ __forceinline__ void write_sums(const Tensor &out, const Task &task,
 // product with transposed weights, or its backward pass after one without.
 template <typename P>
 __global__ void __launch_bounds__(P::THREADS, 1)
-    apply_experts(const __grid_constant__ GroupedMatmulArgs a, bool fuses,
-                  const __grid_constant__ Tensor dscale_parts) {
+    grouped_gemm_kernel(const __grid_constant__ GroupedMatmulArgs a, bool fuses,
+                        const __grid_constant__ Tensor dscale_parts) {
     typename P::Shared &s = shared<typename P::Shared>();
     for (int number = (int)blockIdx.x;; number += (int)gridDim.x) {
-        const Task task = find_task<P::ROWS, P::COLS>(a, number, P::TRANSPOSES && fuses);
-        if (task.last)
+        const GemmTile tile = find_tile<P::ROWS, P::COLS>(a, number, P::TRANSPOSES && fuses);
+        if (tile.last)
             return;
-        if (!task.rows)
+        if (!tile.rows)
             continue;
-        P::multiply(s, task);
+        P::multiply(s, tile);
         if (!fuses)
-            write_sums<P>(a.out, task, s, a.accumulate);
+            store_epilogue<P>(a.out, tile, s, a.accumulate);
         else if constexpr (P::TRANSPOSES)
-            write_gated<P>(a.gating.after, task, s);
+            swiglu_epilogue<P>(a.gating.after, tile, s);
         else
-            write_gate_gradients<P>(a.gating, dscale_parts, task, s);
+            dswiglu_epilogue<P>(a.gating, dscale_parts, tile, s);
         __syncthreads();
     }
 }
 
-__global__ void __launch_bounds__(Summing::THREADS, 2)
-    sum_expert_gradients(const __grid_constant__ GroupedWeightGradArgs a) {
-    Summing::Shared &s = shared<Summing::Shared>();
-    const Task task = find_task<Summing::ROWS, Summing::COLS>(a, (int)blockIdx.x);
-    if (!task.rows)
+__global__ void __launch_bounds__(WgradConfig::THREADS, 2)
+    grouped_wgrad_kernel(const __grid_constant__ GroupedWeightGradArgs a) {
+    WgradConfig::Shared &s = shared<WgradConfig::Shared>();
+    const GemmTile tile = find_tile<WgradConfig::ROWS, WgradConfig::COLS>(a, (int)blockIdx.x);
+    if (!tile.rows)
         return;
-    Summing::multiply(s, task);
-    write_sums<Summing>(a.grad, task, s, a.accumulate);
+    WgradConfig::multiply(s, tile);
+    store_epilogue<WgradConfig>(a.grad, tile, s, a.accumulate);
 }
 
 constexpr int ROW_THREADS = 128;
@@ -121,53 +123,53 @@ __global__ void sum_each_row(Tensor out, Tensor parts) {
 }
 
 // Without tensor cores, each thread makes a few rows and columns straight from global memory.
-constexpr int PLAIN_SIDE = 32, PLAIN_OWN = 4, PLAIN_ACROSS = PLAIN_SIDE / PLAIN_OWN,
-              PLAIN_THREADS = PLAIN_ACROSS * PLAIN_ACROSS;
+constexpr int FALLBACK_TILE = 32, THREAD_TILE = 4, FALLBACK_ACROSS = FALLBACK_TILE / THREAD_TILE,
+              FALLBACK_THREADS = FALLBACK_ACROSS * FALLBACK_ACROSS;
 
-__device__ __forceinline__ float element(const Panel &p, bool down, int lane, int k) {
-    return load(*p.values, p.source_row(down ? k : lane), p.first_col + (down ? lane : k));
+__device__ __forceinline__ float element(const OperandPanel &p, bool colwise, int outer, int k) {
+    return load(*p.values, p.source_row(colwise ? k : outer), p.first_col + (colwise ? outer : k));
 }
 
-__device__ __forceinline__ void run_plainly(const Tensor &out, const Task &task, bool left_down,
-                                            bool right_down, bool accumulate) {
-    const int m = thread_index() / PLAIN_ACROSS * PLAIN_OWN,
-              n = thread_index() % PLAIN_ACROSS * PLAIN_OWN;
-    if (m >= task.rows || n >= task.cols)
+__device__ __forceinline__ void fallback_tile(const Tensor &out, const GemmTile &tile,
+                                              bool a_colwise, bool b_colwise, bool accumulate) {
+    const int m = thread_index() / FALLBACK_ACROSS * THREAD_TILE,
+              n = thread_index() % FALLBACK_ACROSS * THREAD_TILE;
+    if (m >= tile.rows || n >= tile.cols)
         return;
-    float sums[PLAIN_OWN][PLAIN_OWN] = {};
+    float sums[THREAD_TILE][THREAD_TILE] = {};
 #pragma unroll 1
-    for (int k = 0; k < task.depth; k++) {
-        float left[PLAIN_OWN], right[PLAIN_OWN];
+    for (int k = 0; k < tile.depth; k++) {
+        float left[THREAD_TILE], right[THREAD_TILE];
 #pragma unroll
-        for (int i = 0; i < PLAIN_OWN; i++) {
-            left[i] = element(task.left, left_down, min(m + i, task.rows - 1), k);
-            right[i] = element(task.right, right_down, min(n + i, task.cols - 1), k);
+        for (int i = 0; i < THREAD_TILE; i++) {
+            left[i] = element(tile.left, a_colwise, min(m + i, tile.rows - 1), k);
+            right[i] = element(tile.right, b_colwise, min(n + i, tile.cols - 1), k);
         }
 #pragma unroll
-        for (int i = 0; i < PLAIN_OWN; i++) {
+        for (int i = 0; i < THREAD_TILE; i++) {
 #pragma unroll
-            for (int j = 0; j < PLAIN_OWN; j++)
+            for (int j = 0; j < THREAD_TILE; j++)
                 sums[i][j] = fmaf(left[i], right[j], sums[i][j]);
         }
     }
 #pragma unroll
-    for (int i = 0; i < PLAIN_OWN; i++) {
+    for (int i = 0; i < THREAD_TILE; i++) {
 #pragma unroll
-        for (int j = 0; j < PLAIN_OWN; j++) {
-            if (m + i < task.rows && n + j < task.cols)
-                write_one(out, task, m + i, n + j, sums[i][j], accumulate);
+        for (int j = 0; j < THREAD_TILE; j++) {
+            if (m + i < tile.rows && n + j < tile.cols)
+                write_one(out, tile, m + i, n + j, sums[i][j], accumulate);
         }
     }
 }
 
-__global__ void apply_experts_plainly(const __grid_constant__ GroupedMatmulArgs a) {
-    run_plainly(a.out, find_task<PLAIN_SIDE, PLAIN_SIDE>(a, (int)blockIdx.x), false, !a.transpose,
-                a.accumulate);
+__global__ void grouped_gemm_fallback(const __grid_constant__ GroupedMatmulArgs a) {
+    fallback_tile(a.out, find_tile<FALLBACK_TILE, FALLBACK_TILE>(a, (int)blockIdx.x), false,
+                  !a.transpose, a.accumulate);
 }
 
-__global__ void sum_expert_gradients_plainly(const __grid_constant__ GroupedWeightGradArgs a) {
-    run_plainly(a.grad, find_task<PLAIN_SIDE, PLAIN_SIDE>(a, (int)blockIdx.x), true, true,
-                a.accumulate);
+__global__ void grouped_wgrad_fallback(const __grid_constant__ GroupedWeightGradArgs a) {
+    fallback_tile(a.grad, find_tile<FALLBACK_TILE, FALLBACK_TILE>(a, (int)blockIdx.x), true, true,
+                  a.accumulate);
 }
 
 // Feeds count rows, and the bytes between them, in 32 bits.
@@ -176,44 +178,46 @@ bool suits_tensor_cores(Tensor left, Tensor right) {
     return left.dtype == DTYPE_BF16 && right.dtype == DTYPE_BF16;
 }
 
-int64_t most_tasks(const GroupedMatmulArgs *a, int64_t rows, int tile_rows, int tile_cols) {
-    return first_strip(rows, a->offsets.cols - 1, tile_rows) * ceil_div(a->out.cols, tile_cols);
+int64_t max_tiles(const GroupedMatmulArgs *a, int64_t rows, int tile_rows, int tile_cols) {
+    return first_row_tile(rows, a->offsets.cols - 1, tile_rows) * ceil_div(a->out.cols, tile_cols);
 }
 
 template <typename P>
-void launch_applying(const GroupedMatmulArgs *a, const GroupedWorkspace *room, int64_t rows) {
-    launch(apply_experts<P>,
-           {{most_tasks(a, rows, P::ROWS, P::COLS)}, P::THREADS, sizeof(typename P::Shared)}, *a,
-           room->fused != FUSED_NOTHING, room->dscale_parts);
+void launch_grouped_gemm(const GroupedMatmulArgs *a, const GroupedWorkspace *ws, int64_t rows) {
+    launch(grouped_gemm_kernel<P>,
+           {{max_tiles(a, rows, P::ROWS, P::COLS)}, P::THREADS, sizeof(typename P::Shared)}, *a,
+           ws->epilogue != EPILOGUE_NONE, ws->dscale_parts);
 }
 
 } // namespace
 
-void multiply_groups(const GroupedMatmulArgs *a, const GroupedWorkspace *room,
-                     int64_t likely_rows) {
+void grouped_gemm(const GroupedMatmulArgs *a, const GroupedWorkspace *ws, int64_t expected_rows) {
     if (!suits_tensor_cores(a->x, a->weights))
-        launch(
-            apply_experts_plainly,
-            {{most_tasks(a, a->out.rows - a->spare_rows, PLAIN_SIDE, PLAIN_SIDE)}, PLAIN_THREADS},
-            *a);
+        launch(grouped_gemm_fallback,
+               {{max_tiles(a, a->out.rows - a->spare_rows, FALLBACK_TILE, FALLBACK_TILE)},
+                FALLBACK_THREADS},
+               *a);
     else if (a->transpose)
-        launch_applying<Applying<true>>(a, room, likely_rows);
+        launch_grouped_gemm<GemmConfig<true>>(a, ws, expected_rows);
     else
-        launch_applying<Applying<false>>(a, room, likely_rows);
+        launch_grouped_gemm<GemmConfig<false>>(a, ws, expected_rows);
 }
 
-void sum_across(Tensor out, Tensor parts) {
+void sum_rows(Tensor out, Tensor parts) {
     launch(sum_each_row, {{ceil_div(out.rows, ROW_THREADS)}, ROW_THREADS}, out, parts);
 }
 
-void sum_group_gradients(const GroupedWeightGradArgs *a) {
-    const auto tasks = [&](int rows, int cols) {
+void grouped_wgrad(const GroupedWeightGradArgs *a) {
+    const auto tiles = [&](int rows, int cols) {
         return (a->offsets.cols - 1) * ceil_div(a->dy.cols, rows) * ceil_div(a->x.cols, cols);
     };
     if (suits_tensor_cores(a->dy, a->x))
-        launch(sum_expert_gradients,
-               {{tasks(Summing::ROWS, Summing::COLS)}, Summing::THREADS, sizeof(Summing::Shared)},
+        launch(grouped_wgrad_kernel,
+               {{tiles(WgradConfig::ROWS, WgradConfig::COLS)},
+                WgradConfig::THREADS,
+                sizeof(WgradConfig::Shared)},
                *a);
     else
-        launch(sum_expert_gradients_plainly, {{tasks(PLAIN_SIDE, PLAIN_SIDE)}, PLAIN_THREADS}, *a);
+        launch(grouped_wgrad_fallback, {{tiles(FALLBACK_TILE, FALLBACK_TILE)}, FALLBACK_THREADS},
+               *a);
 }

@@ -6,53 +6,54 @@
 
 namespace {
 
-struct Job {
-    Quantized out;
-    GroupedFactor factor; // if it is gated, its values are only the gates
+struct QuantizeParams {
+    QuantizedOperand out;
+    GroupedOperand operand; // if it is gated, its values are only the gates
     Tensor ups;
 };
 
-__device__ __forceinline__ Group own_group(const GroupedFactor &f, int strip) {
-    if (!f.rows_each)
-        return group_of_strip<PACKED_TILE>(f.offsets, strip);
-    const int rows = (int)f.rows_each, strips = (rows + PACKED_TILE - 1) / PACKED_TILE,
-              e = strip / strips;
+__device__ __forceinline__ ExpertGroup group_of_block(const GroupedOperand &f, int row_tile) {
+    if (!f.group_rows)
+        return group_of_row_tile<PACKED_TILE>(f.offsets, row_tile);
+    const int rows = (int)f.group_rows, row_tiles = (rows + PACKED_TILE - 1) / PACKED_TILE,
+              e = row_tile / row_tiles;
     const int32_t *offsets = row_of<int32_t>(f.offsets, 0);
-    return {e, e * rows, offsets && offsets[e] == offsets[e + 1] ? 0 : rows, e * strips};
+    return {e, e * rows, offsets && offsets[e] == offsets[e + 1] ? 0 : rows, e * row_tiles};
 }
 
 // The patch's values as their codes would decode, each in its own place.
-template <bool DOWN>
-__device__ __forceinline__ void write_rounded(const Tensor &out, const MxPatch<DOWN> &patch,
+template <bool COLWISE>
+__device__ __forceinline__ void write_rounded(const Tensor &out, const MxSubtile<COLWISE> &subtile,
                                               int first_row, int end_row, int first_col) {
-    Vec8 runs[VEC8];
+    Vec8 vecs[VEC8];
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
-        const Vec8 run = patch.run(i);
-        const int scale = mx_block_scale(run);
-        runs[i] = mx_decode(mx_encode(run, scale), scale);
+        const Vec8 vec = subtile.vec(i);
+        const int scale = mx_block_scale(vec);
+        vecs[i] = mx_decode(mx_encode(vec, scale), scale);
     }
-    const int row = first_row + (DOWN ? patch.at : patch.lane),
-              col = first_col + (DOWN ? patch.lane : patch.at);
+    const int row = first_row + (COLWISE ? subtile.k : subtile.outer),
+              col = first_col + (COLWISE ? subtile.outer : subtile.k);
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
         Vec8 values;
 #pragma unroll
         for (int j = 0; j < VEC8; j++)
-            values.v[j] = DOWN ? runs[j].v[i] : runs[i].v[j];
+            values.v[j] = COLWISE ? vecs[j].v[i] : vecs[i].v[j];
         if (row + i < end_row && col < out.cols) // rows are padded to whole runs
             *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, row + i) + col) = pack_vec8(values);
     }
 }
 
 // A block for each tile of each strip.
-template <bool DOWN, bool GATED>
-__global__ void __launch_bounds__(MX_TILE_THREADS) quantize_tile(const __grid_constant__ Job job) {
-    const GroupedFactor &f = job.factor;
-    const int across = (int)ceil_div(f.values.cols, PACKED_TILE), strip = (int)blockIdx.x / across,
-              col = (int)blockIdx.x % across * PACKED_TILE;
-    const Group group = own_group(f, strip);
-    const int top = (strip - group.first_strip) * PACKED_TILE, first = group.first_row + top,
+template <bool COLWISE, bool GATED>
+__global__ void __launch_bounds__(MX_TILE_THREADS)
+    quantize_tile(const __grid_constant__ QuantizeParams params) {
+    const GroupedOperand &f = params.operand;
+    const int across = (int)ceil_div(f.values.cols, PACKED_TILE),
+              row_tile = (int)blockIdx.x / across, col = (int)blockIdx.x % across * PACKED_TILE;
+    const ExpertGroup group = group_of_block(f, row_tile);
+    const int top = (row_tile - group.first_row_tile) * PACKED_TILE, first = group.first_row + top,
               end = group.first_row + group.rows;
     if (first >= end)
         return;
@@ -63,32 +64,33 @@ __global__ void __launch_bounds__(MX_TILE_THREADS) quantize_tile(const __grid_co
         const uint4 bits = load_bf16_bits(f.values, row, col + c);
         if (!GATED)
             return bits;
-        const Vec8 ups = unpack_vec8(load_bf16_bits(job.ups, row, col + c));
+        const Vec8 ups = unpack_vec8(load_bf16_bits(params.ups, row, col + c));
         const float scale = scales && row >= 0 ? scales[row] : 1;
         return pack_vec8(swiglu(unpack_vec8(bits), ups, scale));
     };
-    const MxPatch<DOWN> patch(load);
-    if (tensor_present(job.out.rounded))
-        write_rounded(job.out.rounded, patch, first, end, col);
+    const MxSubtile<COLWISE> subtile(load);
+    if (tensor_present(params.out.rounded))
+        write_rounded(params.out.rounded, subtile, first, end, col);
     else
-        pack_tile(packed_group(job.out.packed, group.first_strip, group.rows, f.values.cols, DOWN),
-                  DOWN ? col : top, DOWN ? top : col, patch);
+        pack_tile(packed_group(params.out.packed, group.first_row_tile, group.rows, f.values.cols,
+                               COLWISE),
+                  COLWISE ? col : top, COLWISE ? top : col, subtile);
 }
 
 } // namespace
 
-void quantize_groups(Quantized out, const GroupedFactor *f) {
+void quantize_groups(QuantizedOperand out, const GroupedOperand *f) {
     if (!f->rows)
         return;
-    REQUIRE(!f->gated || !f->down);
+    REQUIRE(!f->gated || !f->colwise);
     const int64_t cols = f->values.cols / (f->gated ? 2 : 1),
-                  strips = f->rows_each
-                               ? f->rows / f->rows_each * ceil_div(f->rows_each, PACKED_TILE)
-                               : first_strip(f->rows, f->offsets.cols - 1, PACKED_TILE);
-    Job job = {out, *f, tensor_cols(f->values, f->values.cols - cols, cols)};
-    job.factor.values.cols = cols;
-    launch(f->down    ? quantize_tile<true, false>
+                  row_tiles = f->group_rows
+                                  ? f->rows / f->group_rows * ceil_div(f->group_rows, PACKED_TILE)
+                                  : first_row_tile(f->rows, f->offsets.cols - 1, PACKED_TILE);
+    QuantizeParams params = {out, *f, tensor_cols(f->values, f->values.cols - cols, cols)};
+    params.operand.values.cols = cols;
+    launch(f->colwise ? quantize_tile<true, false>
            : f->gated ? quantize_tile<false, true>
                       : quantize_tile<false, false>,
-           {{strips * ceil_div(cols, PACKED_TILE)}, MX_TILE_THREADS}, job);
+           {{row_tiles * ceil_div(cols, PACKED_TILE)}, MX_TILE_THREADS}, params);
 }

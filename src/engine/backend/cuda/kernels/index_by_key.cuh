@@ -7,21 +7,21 @@
 
 constexpr int TILE_THREADS = 128, TILE_KEYS = 16 * TILE_THREADS / WARP, STAGES = 3;
 
-template <int HEADS, int DEPTH> struct KeyTileShared {
-    Tile<TILE_KEYS, DEPTH> keys;
+template <int HEADS, int DIM> struct KeyTileShared {
+    Tile<TILE_KEYS, DIM> keys;
     struct {
-        Tile<HEADS, DEPTH> heads;
+        Tile<HEADS, DIM> heads;
         float dscores[TILE_KEYS], weights[HEADS];
     } stages[STAGES];
 };
 
 // The chunk's first query for which `holds`, which then does for all later ones.
-template <typename Test>
-__device__ __forceinline__ int first_where(const LossChunk &c, Test holds) {
+template <typename Predicate>
+__device__ __forceinline__ int first_where(const IndexLossChunk &c, Predicate predicate) {
     int low = 0, high = (int)c.queries;
     while (low < high) {
         const int middle = (low + high) / 2;
-        if (holds(c.attended(middle)))
+        if (predicate(c.attended(middle)))
             high = middle;
         else
             low = middle + 1;
@@ -30,19 +30,19 @@ __device__ __forceinline__ int first_where(const LossChunk &c, Test holds) {
 }
 
 // `heads` is the indexer's queries with a row for each head.
-template <typename DsaPhase>
-__device__ __forceinline__ void fetch_query(DsaPhase &stage, const LossChunk &c,
+template <typename PipelineStage>
+__device__ __forceinline__ void fetch_query(PipelineStage &stage, const IndexLossChunk &c,
                                             const Tensor &heads, int query, int first_key) {
     const Tensor &weights = c.args.index.weights;
     const int64_t first_row = (c.first_query + query) * weights.cols;
     fetch_tile<TILE_THREADS>(stage.heads, heads, 0, rows_aligned(heads),
                              [&](int head) { return head < weights.cols ? first_row + head : -1; });
     if (const int head = thread_index() - TILE_KEYS; head < 0) {
-        const Attended attended = c.attended(query);
+        const AttendedKeys attended = c.attended(query);
         const int slot = first_key + thread_index() - attended.start;
         const bool seen = slot >= 0 && slot < attended.count;
         cp_async_4(&stage.dscores[thread_index()],
-                   row_of<float>(c.room.scores, query) + (seen ? slot : 0), seen ? 4 : 0);
+                   row_of<float>(c.ws.scores, query) + (seen ? slot : 0), seen ? 4 : 0);
     } else if (head < (int)(sizeof stage.weights / sizeof(float))) {
         const bool present = head < weights.cols;
         cp_async_4(&stage.weights[head],
@@ -50,15 +50,16 @@ __device__ __forceinline__ void fetch_query(DsaPhase &stage, const LossChunk &c,
     }
 }
 
-template <int HEADS, int DEPTH>
+template <int HEADS, int DIM>
 __global__ void __launch_bounds__(TILE_THREADS, 2)
-    go_back_by_key(const __grid_constant__ LossChunk c, const __grid_constant__ Tensor heads,
-                   int keys_from) {
-    auto &s = shared<KeyTileShared<HEADS, DEPTH>>();
+    indexer_backward_dk(const __grid_constant__ IndexLossChunk c,
+                        const __grid_constant__ Tensor heads, int keys_from) {
+    auto &s = shared<KeyTileShared<HEADS, DIM>>();
     const Tensor &all_keys = c.args.index.keys, &dkeys = c.args.dkeys;
     const int first_key = keys_from + (int)blockIdx.x * TILE_KEYS, own = 16 * warp_index();
-    const int first = first_where(c, [&](Attended a) { return a.start + a.count > first_key; }),
-              end = first_where(c, [&](Attended a) { return a.start >= first_key + TILE_KEYS; });
+    const int first = first_where(c, [&](AttendedKeys a) { return a.start + a.count > first_key; }),
+              end =
+                  first_where(c, [&](AttendedKeys a) { return a.start >= first_key + TILE_KEYS; });
     if (first >= end)
         return;
     fetch_tile<TILE_THREADS>(s.keys, all_keys, 0, rows_aligned(all_keys), [&](int r) {
@@ -67,11 +68,11 @@ __global__ void __launch_bounds__(TILE_THREADS, 2)
     cp_async_commit();
     cp_async_wait<0>();
     __syncthreads();
-    Fragment keys[DEPTH / 16];
+    Fragment keys[DIM / 16];
 #pragma unroll
-    for (int k = 0; k < DEPTH / 16; k++)
-        keys[k] = left_from_mk(s.keys, own, 16 * k);
-    Sums sums[DEPTH / 16] = {};
+    for (int k = 0; k < DIM / 16; k++)
+        keys[k] = load_a_mk(s.keys, own, 16 * k);
+    Accum sums[DIM / 16] = {};
 #pragma unroll 1
     for (int ahead = first; ahead < end + STAGES - 1; ahead++) {
         cp_async_wait<STAGES - 2>();
@@ -82,19 +83,20 @@ __global__ void __launch_bounds__(TILE_THREADS, 2)
         if (ahead < first + STAGES - 1)
             continue;
         const auto &stage = s.stages[(ahead + 1) % STAGES];
-        Sums dots[HEADS / 16] = {};
-        find_dots(dots, stage.heads, [&](int k) { return keys[k]; });
+        Accum dots[HEADS / 16] = {};
+        compute_dots(dots, stage.heads, [&](int k) { return keys[k]; });
 #pragma unroll
         for (int k = 0; k < HEADS / 16; k++) {
             const Fragment ddots = ddots_of(dots[k], stage.dscores + own, stage.weights + 16 * k);
 #pragma unroll
-            for (int n = 0; n < DEPTH / 16; n++)
-                multiply_add(sums[n], ddots, right_from_kn(stage.heads, 16 * k, 16 * n));
+            for (int n = 0; n < DIM / 16; n++)
+                warp_mma(sums[n], ddots, load_b_kn(stage.heads, 16 * k, 16 * n));
         }
     }
 #pragma unroll
-    for (int i = 0; i < DEPTH / 2; i++) {
-        const int key = first_key + own + sum_row(i % 4), col = i / 8 * 16 + sum_col(i / 4 % 2, i);
+    for (int i = 0; i < DIM / 2; i++) {
+        const int key = first_key + own + accum_row(i % 4),
+                  col = i / 8 * 16 + accum_col(i / 4 % 2, i);
         if (key < dkeys.rows && col < dkeys.cols)
             row_of<float>(dkeys, key)[col] += sums[i / 8].v[i / 4 % 2][i % 4];
     }

@@ -3,25 +3,25 @@
 
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
-template <int HEADS, int DEPTH, typename Keys>
-__device__ __forceinline__ void find_dots(Sums (&dots)[HEADS / 16], const Tile<HEADS, DEPTH> &heads,
-                                          Keys keys) {
+template <int HEADS, int DIM, typename Keys>
+__device__ __forceinline__ void compute_dots(Accum (&dots)[HEADS / 16],
+                                             const Tile<HEADS, DIM> &heads, Keys keys) {
 #pragma unroll
-    for (int k = 0; k < DEPTH / 16; k++) {
+    for (int k = 0; k < DIM / 16; k++) {
         const Fragment left = keys(k);
 #pragma unroll
         for (int n = 0; n < HEADS / 16; n++)
-            multiply_add(dots[n], left, right_from_nk(heads, 16 * n, 16 * k));
+            warp_mma(dots[n], left, load_b_nk(heads, 16 * n, 16 * k));
     }
 }
 
 // `dscores` are of the warp's keys, and `weights` of these 16 heads.
-__device__ __forceinline__ Fragment ddots_of(Sums dots, const float *dscores,
+__device__ __forceinline__ Fragment ddots_of(Accum dots, const float *dscores,
                                              const float *weights) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         float &dot = dots.v[i / 4][i % 4];
-        dot = dot > 0 ? dscores[sum_row(i % 4)] * weights[sum_col(i / 4, i)] : 0;
+        dot = dot > 0 ? dscores[accum_row(i % 4)] * weights[accum_col(i / 4, i)] : 0;
     }
-    return left_from_sums(dots);
+    return accum_to_a(dots);
 }

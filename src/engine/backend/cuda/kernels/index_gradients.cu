@@ -6,18 +6,18 @@
 
 namespace {
 
-__global__ void go_back_plainly(const __grid_constant__ LossChunk c) {
+__global__ void indexer_backward_fallback(const __grid_constant__ IndexLossChunk c) {
     const IndexerTopkArgs &a = c.args.index;
     const int64_t query = c.first_query + blockIdx.x, heads = a.weights.cols, width = a.keys.cols;
-    const Attended attended = c.attended(blockIdx.x);
+    const AttendedKeys attended = c.attended(blockIdx.x);
     const auto ddot = [&](int slot, int64_t head) -> float & {
-        return row_of<float>(c.room.ddots, pair_of(c, slot))[head];
+        return row_of<float>(c.ws.ddots, pair_index(c, slot))[head];
     };
     for (int head = warp_index(); head < heads; head += (int)blockDim.x / WARP) {
         float dweight = 0;
         for (int slot = lane_index(); slot < attended.count; slot += WARP) {
-            const float dot = plain_dot(a.queries, query, head, a.keys, attended.key(slot)),
-                        dscore = row_of<float>(c.room.scores, blockIdx.x)[slot];
+            const float dot = fallback_dot(a.queries, query, head, a.keys, attended.key(slot)),
+                        dscore = row_of<float>(c.ws.scores, blockIdx.x)[slot];
             dweight = fmaf(dscore, fmaxf(dot, 0), dweight);
             ddot(slot, head) = dot > 0 ? dscore * row_of<float>(a.weights, query)[head] : 0;
         }
@@ -45,38 +45,39 @@ __global__ void go_back_plainly(const __grid_constant__ LossChunk c) {
                                         load(a.queries, query, head * width + col + i), sum.v[i]);
                 }
             }
-            store_key_row(c.room.key_rows, pair_of(c, slot), col, sum);
+            store_dk_partial(c.ws.dk_partials, pair_index(c, slot), col, sum);
         }
     }
 }
 
-template <int HEADS, int DEPTH> void go_back_on_tensor_cores(const LossChunk &c) {
-    launch(go_back_by_query<HEADS, DEPTH>,
-           {{c.queries}, THREADS, sizeof(QueryShared<HEADS, DEPTH>)}, c);
-    if (c.room.key_sum != BY_KEY_TILE)
+template <int HEADS, int DIM> void backward_on_tensor_cores(const IndexLossChunk &c) {
+    launch(indexer_backward_dq<HEADS, DIM>, {{c.queries}, THREADS, sizeof(QueryShared<HEADS, DIM>)},
+           c);
+    if (c.ws.dk_method != DK_KEY_TILES)
         return;
     const CausalMask &causal_mask = c.args.attention.causal_mask;
     const int64_t from = c.first_query / causal_mask_queries(&causal_mask) * causal_mask.seq_len,
                   to = causal_mask_token(&causal_mask, c.first_query + c.queries - 1) + 1;
-    launch(go_back_by_key<HEADS, DEPTH>,
-           {{ceil_div(to - from, TILE_KEYS)}, TILE_THREADS, sizeof(KeyTileShared<HEADS, DEPTH>)}, c,
+    launch(indexer_backward_dk<HEADS, DIM>,
+           {{ceil_div(to - from, TILE_KEYS)}, TILE_THREADS, sizeof(KeyTileShared<HEADS, DIM>)}, c,
            tensor_reshape(c.args.index.queries, c.args.dkeys.cols), (int)from);
 }
 
 } // namespace
 
-void find_index_gradients(const LossChunk &c) {
+void indexer_backward(const IndexLossChunk &c) {
     const int64_t heads = c.args.dweights.cols;
-    if (c.room.key_sum == PLAINLY)
-        launch(go_back_plainly, {{c.queries}, c.room.scores.cols > 512 ? THREADS : WARP}, c);
+    if (c.ws.dk_method == DK_FALLBACK)
+        launch(indexer_backward_fallback, {{c.queries}, c.ws.scores.cols > 512 ? THREADS : WARP},
+               c);
     else if (heads <= 16 && c.args.dkeys.cols <= 32)
-        go_back_on_tensor_cores<16, 32>(c);
+        backward_on_tensor_cores<16, 32>(c);
     else if (heads <= 32)
-        go_back_on_tensor_cores<32, WIDEST_INDEX_HEAD>(c);
+        backward_on_tensor_cores<32, MAX_INDEX_DIM>(c);
     else
-        go_back_on_tensor_cores<MAX_INDEX_HEADS, WIDEST_INDEX_HEAD>(c);
-    if (c.room.key_rows.rows)
-        sum_by_key(c.args.dkeys,
-                   {c.room.key_rows, c.args.attention.selection, c.args.attention.causal_mask,
-                    c.first_query, c.queries, c.room.scores.cols});
+        backward_on_tensor_cores<MAX_INDEX_HEADS, MAX_INDEX_DIM>(c);
+    if (c.ws.dk_partials.rows)
+        sum_dk_partials(c.args.dkeys,
+                        {c.ws.dk_partials, c.args.attention.selection, c.args.attention.causal_mask,
+                         c.first_query, c.queries, c.ws.scores.cols});
 }

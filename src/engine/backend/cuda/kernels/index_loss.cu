@@ -12,21 +12,21 @@ constexpr int THREADS = 256, WARPS = THREADS / WARP;
 // out[query, slot] is the sum over heads of exp(scale * dot - factor), or of factor * max(0, dot).
 struct HeadSum {
     Tensor out, queries, keys;
-    Tensor factors; // F32 [T, heads]
+    Tensor head_terms; // F32 [T, heads]
     bool exponential;
     float scale;
 };
 
-__global__ void sum_heads_plainly(const __grid_constant__ LossChunk c,
-                                  const __grid_constant__ HeadSum s) {
+__global__ void sum_heads_fallback(const __grid_constant__ IndexLossChunk c,
+                                   const __grid_constant__ HeadSum s) {
     const int64_t query = c.first_query + blockIdx.x;
-    const Attended attended = c.attended(blockIdx.x);
+    const AttendedKeys attended = c.attended(blockIdx.x);
     for (int slot = thread_index(); slot < attended.count; slot += (int)blockDim.x) {
         float sum = 0;
-        for (int head = 0; head < s.factors.cols; head++) {
-            const float dot = plain_dot(s.queries, query, head, s.keys, attended.key(slot)),
-                        factor = row_of<float>(s.factors, query)[head];
-            sum += s.exponential ? expf(fmaf(s.scale, dot, -factor)) : factor * fmaxf(dot, 0);
+        for (int head = 0; head < s.head_terms.cols; head++) {
+            const float dot = fallback_dot(s.queries, query, head, s.keys, attended.key(slot)),
+                        term = row_of<float>(s.head_terms, query)[head];
+            sum += s.exponential ? expf(fmaf(s.scale, dot, -term)) : term * fmaxf(dot, 0);
         }
         row_of<float>(s.out, blockIdx.x)[slot] = sum;
     }
@@ -36,41 +36,43 @@ __global__ void sum_heads_plainly(const __grid_constant__ LossChunk c,
 // The order of a product's depth is free: a lane takes 8 neighbours from each 32 columns of both
 // factors, which makes every load 16 bytes.
 
-constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, WIDEST = 1536;
+constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, MAX_HEAD_DIM = 1536;
 
 // The heads follow this, as the lanes will read them: [steps][HEADS / 16][2][WARP] fragments.
 struct SumShared {
     int keys[BLOCK_SLOTS]; // the last is repeated, to fill its warp
-    float sums[BLOCK_SLOTS], factors[64];
+    float sums[BLOCK_SLOTS], head_terms[64];
 };
 
 // WHOLE rows are aligned, and end with a step.
-template <bool WHOLE> __device__ __forceinline__ uint4 load_chunk(const uint16_t *from, int count) {
-    return WHOLE ? __ldg(reinterpret_cast<const uint4 *>(from)) : load_chunk_slowly(from, count);
+template <bool ALIGNED>
+__device__ __forceinline__ uint4 load_chunk(const uint16_t *from, int count) {
+    return ALIGNED ? __ldg(reinterpret_cast<const uint4 *>(from))
+                   : load_chunk_unaligned(from, count);
 }
 
 // Heads past the last are copies of it, with a factor that leaves them out.
-template <int HEADS, bool WHOLE>
-__device__ __forceinline__ void load_heads(float *factors, uint4 *heads, const HeadSum &s,
+template <int HEADS, bool ALIGNED>
+__device__ __forceinline__ void load_heads(float *head_terms, uint4 *heads, const HeadSum &s,
                                            int64_t query, int first_head) {
-    const int width = (int)s.keys.cols, count = (int)s.factors.cols - first_head;
+    const int width = (int)s.keys.cols, count = (int)s.head_terms.cols - first_head;
     const uint16_t *first = row_of<uint16_t>(s.queries, query) + (int64_t)first_head * width;
-#pragma unroll(WHOLE ? 3 : 1)
+#pragma unroll(ALIGNED ? 3 : 1)
     for (int i = warp_index(); i < (width + STEP - 1) / STEP * (HEADS / 16); i += WARPS) {
         const int head = i % (HEADS / 16) * 16 + lane_index() / 4,
                   col = i / (HEADS / 16) * STEP + lane_index() % 4 * VEC8;
-        const uint4 upper =
-                        load_chunk<WHOLE>(first + min(head, count - 1) * width + col, width - col),
-                    lower = load_chunk<WHOLE>(first + min(head + 8, count - 1) * width + col,
-                                              width - col);
+        const uint4 upper = load_chunk<ALIGNED>(first + min(head, count - 1) * width + col,
+                                                width - col),
+                    lower = load_chunk<ALIGNED>(first + min(head + 8, count - 1) * width + col,
+                                                width - col);
         heads[2 * i * WARP + lane_index()] = make_uint4(upper.x, lower.x, upper.y, lower.y);
         heads[(2 * i + 1) * WARP + lane_index()] = make_uint4(upper.z, lower.z, upper.w, lower.w);
     }
     if (const int head = thread_index(); head < HEADS) {
         const float absent = s.exponential ? INFINITY : 0,
-                    factor =
-                        head < count ? row_of<float>(s.factors, query)[first_head + head] : absent;
-        factors[head] = s.exponential ? -LOG2_OF_E * factor : factor;
+                    term = head < count ? row_of<float>(s.head_terms, query)[first_head + head]
+                                        : absent;
+        head_terms[head] = s.exponential ? -LOG2_OF_E * term : term;
     }
 }
 
@@ -80,7 +82,7 @@ struct KeyStep {
 };
 
 // dots[m][n] is of 16 heads and 8 keys. Each step's keys are loaded during the step before.
-template <int HEADS, bool WHOLE>
+template <int HEADS, bool ALIGNED>
 __device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEYS / 8][4],
                                               const uint4 *heads, const Tensor &keys,
                                               const int *warp_keys) {
@@ -93,7 +95,7 @@ __device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEY
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 8; n++) {
             if (col < width)
-                step.rows[n] = load_chunk<WHOLE>(rows[n], width - own_col - col);
+                step.rows[n] = load_chunk<ALIGNED>(rows[n], width - own_col - col);
             rows[n] += STEP;
         }
     };
@@ -135,35 +137,35 @@ __device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
 }
 
 // A block for each query and each BLOCK_SLOTS of its keys. It adds HEADS heads to the earlier.
-template <int HEADS, bool WHOLE>
-__global__ void __launch_bounds__(THREADS, WHOLE ? 2 : 1)
-    sum_heads_in_tiles(const __grid_constant__ LossChunk c, const __grid_constant__ HeadSum s,
-                       int first_head) {
+template <int HEADS, bool ALIGNED>
+__global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
+    sum_heads_mma(const __grid_constant__ IndexLossChunk c, const __grid_constant__ HeadSum s,
+                  int first_head) {
     SumShared &block = shared<SumShared>();
     uint4 *heads = reinterpret_cast<uint4 *>(&block + 1);
-    const Attended attended = c.attended(blockIdx.x);
+    const AttendedKeys attended = c.attended(blockIdx.x);
     const int first = (int)blockIdx.y * BLOCK_SLOTS,
               count = min(BLOCK_SLOTS, attended.count - first);
-    if (count <= 0 || !c.is_real(blockIdx.x))
+    if (count <= 0 || !c.is_unmasked(blockIdx.x))
         return;
     for (int slot = thread_index(); slot - lane_index() < count; slot += THREADS)
         block.keys[slot] = attended.key(first + min(slot, count - 1));
-    load_heads<HEADS, WHOLE>(block.factors, heads, s, c.first_query + blockIdx.x, first_head);
+    load_heads<HEADS, ALIGNED>(block.head_terms, heads, s, c.first_query + blockIdx.x, first_head);
     __syncthreads();
     for (int slot = warp_index() * WARP_KEYS; slot < count; slot += WARPS * WARP_KEYS) {
         float dots[HEADS / 16][WARP_KEYS / 8][4] = {}, sums[8] = {};
-        multiply_keys<HEADS, WHOLE>(dots, heads, s.keys, block.keys + slot);
+        multiply_keys<HEADS, ALIGNED>(dots, heads, s.keys, block.keys + slot);
 #pragma unroll
         for (int h = 0; h < HEADS / 8; h++) {
-            const float factor = block.factors[8 * h + lane_index() / 4];
+            const float term = block.head_terms[8 * h + lane_index() / 4];
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const float dot = dots[h / 2][i / 2][h % 2 * 2 + i % 2];
-                sums[i] += s.exponential ? fast_exp2(fmaf(s.scale * LOG2_OF_E, dot, factor))
-                                         : factor * fmaxf(dot, 0);
+                sums[i] += s.exponential ? fast_exp2(fmaf(s.scale * LOG2_OF_E, dot, term))
+                                         : term * fmaxf(dot, 0);
             }
         }
-        block.sums[slot + sum_col(lane_index() / 8, lane_index() / 4)] = sum_down_columns(sums);
+        block.sums[slot + accum_col(lane_index() / 8, lane_index() / 4)] = sum_down_columns(sums);
     }
     __syncwarp();
     float *out = row_of<float>(s.out, blockIdx.x) + blockIdx.y * BLOCK_SLOTS;
@@ -172,21 +174,20 @@ __global__ void __launch_bounds__(THREADS, WHOLE ? 2 : 1)
 }
 
 // For the kernels that give a block to each query.
-int threads_for(const LossChunk &c) {
-    return c.room.scores.cols > 512 ? THREADS : WARP;
+int threads_for(const IndexLossChunk &c) {
+    return c.ws.scores.cols > 512 ? THREADS : WARP;
 }
 
-void sum_heads(const LossChunk &c, const HeadSum &s) {
-    if (s.keys.dtype != DTYPE_BF16 || s.keys.cols > WIDEST) {
-        launch(sum_heads_plainly, {{c.queries}, threads_for(c)}, c, s);
+void sum_heads(const IndexLossChunk &c, const HeadSum &s) {
+    if (s.keys.dtype != DTYPE_BF16 || s.keys.cols > MAX_HEAD_DIM) {
+        launch(sum_heads_fallback, {{c.queries}, threads_for(c)}, c, s);
         return;
     }
-    const int heads = s.factors.cols > 32 ? 64 : 32;
-    const auto kernel =
-        rows_aligned(s.keys) && rows_aligned(s.queries) && s.keys.cols % STEP == 0
-            ? (heads == 64 ? sum_heads_in_tiles<64, true> : sum_heads_in_tiles<32, true>)
-            : (heads == 64 ? sum_heads_in_tiles<64, false> : sum_heads_in_tiles<32, false>);
-    for (int first = 0; first < s.factors.cols; first += heads)
+    const int heads = s.head_terms.cols > 32 ? 64 : 32;
+    const auto kernel = rows_aligned(s.keys) && rows_aligned(s.queries) && s.keys.cols % STEP == 0
+                            ? (heads == 64 ? sum_heads_mma<64, true> : sum_heads_mma<32, true>)
+                            : (heads == 64 ? sum_heads_mma<64, false> : sum_heads_mma<32, false>);
+    for (int first = 0; first < s.head_terms.cols; first += heads)
         launch(kernel,
                {{c.queries, ceil_div(s.out.cols, BLOCK_SLOTS)},
                 THREADS,
@@ -195,12 +196,12 @@ void sum_heads(const LossChunk &c, const HeadSum &s) {
 }
 
 // Writes a query's loss, and turns its scores into their gradient.
-__global__ void diverge(const __grid_constant__ LossChunk c) {
-    float *parts = shared<float[WARPS]>(), *scores = row_of<float>(c.room.scores, blockIdx.x);
-    const float *targets = row_of<float>(c.room.targets, blockIdx.x), scale = c.args.score_scale;
+__global__ void kl_divergence(const __grid_constant__ IndexLossChunk c) {
+    float *parts = shared<float[WARPS]>(), *scores = row_of<float>(c.ws.scores, blockIdx.x);
+    const float *targets = row_of<float>(c.ws.targets, blockIdx.x), scale = c.args.score_scale;
     const int count = c.attended(blockIdx.x).count, threads = (int)blockDim.x;
     float largest = -INFINITY, sum = 0, target_sum = 0, loss = 0;
-    if (c.is_real(blockIdx.x)) {
+    if (c.is_unmasked(blockIdx.x)) {
         for (int slot = thread_index(); slot < count; slot += threads) {
             largest = fmaxf(largest, scale * scores[slot]);
             target_sum += targets[slot];
@@ -208,9 +209,11 @@ __global__ void diverge(const __grid_constant__ LossChunk c) {
         largest = block_max(largest, parts);
         for (int slot = thread_index(); slot < count; slot += threads)
             sum += expf(scale * scores[slot] - largest);
-        const float log_sum = logf(block_sum(sum, parts)), share = 1 / block_sum(target_sum, parts);
+        const float log_sum = logf(block_sum(sum, parts)),
+                    inverse_sum = 1 / block_sum(target_sum, parts);
         for (int slot = thread_index(); slot < count; slot += threads) {
-            const float p = targets[slot] * share, log_q = scale * scores[slot] - largest - log_sum;
+            const float p = targets[slot] * inverse_sum,
+                        log_q = scale * scores[slot] - largest - log_sum;
             loss = fmaf(p, logf(fmaxf(p, 1e-10F)) - log_q, loss);
             scores[slot] = c.args.grad_scale * scale * (expf(log_q) - p);
         }
@@ -226,15 +229,15 @@ __global__ void diverge(const __grid_constant__ LossChunk c) {
 } // namespace
 
 void cuda_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *workspace) {
-    LossChunk c = {*a, index_loss_workspace(backend, a, workspace)};
+    IndexLossChunk c = {*a, index_loss_workspace(backend, a, workspace)};
     const AttentionArgs &f = a->attention;
     const FillArgs zeros = {a->dkeys};
     cuda_fill(backend, &zeros, nullptr);
     for (; c.first_query < a->losses.rows; c.first_query += c.queries) {
-        c.queries = min_i64(c.room.scores.rows, a->losses.rows - c.first_query);
-        sum_heads(c, {c.room.targets, f.queries, f.keys, f.logsumexp, true, f.scale});
-        sum_heads(c, {c.room.scores, a->index.queries, a->index.keys, a->index.weights});
-        launch(diverge, {{c.queries}, threads_for(c), sizeof(float[WARPS])}, c);
-        find_index_gradients(c);
+        c.queries = min_i64(c.ws.scores.rows, a->losses.rows - c.first_query);
+        sum_heads(c, {c.ws.targets, f.queries, f.keys, f.logsumexp, true, f.scale});
+        sum_heads(c, {c.ws.scores, a->index.queries, a->index.keys, a->index.weights});
+        launch(kl_divergence, {{c.queries}, threads_for(c), sizeof(float[WARPS])}, c);
+        indexer_backward(c);
     }
 }

@@ -4,27 +4,27 @@
 #include "engine/backend/cuda/kernels/attended.cuh"
 #include "engine/backend/cuda/workspace/indexer.h"
 
-struct LossChunk {
+struct IndexLossChunk {
     IndexLossArgs args;
-    IndexLossWorkspace room;
+    IndexLossWorkspace ws;
     int64_t first_query, queries;
 
     // These count queries from the chunk's first.
-    __device__ __forceinline__ Attended attended(int64_t query) const {
-        return attended_by(args.attention.selection, args.attention.causal_mask,
-                           first_query + query);
+    __device__ __forceinline__ AttendedKeys attended(int64_t query) const {
+        return attended_keys(args.attention.selection, args.attention.causal_mask,
+                             first_query + query);
     }
 
-    __device__ __forceinline__ bool is_real(int64_t query) const {
+    __device__ __forceinline__ bool is_unmasked(int64_t query) const {
         return *row_of<int32_t>(args.real, first_query + query);
     }
 };
 
 // From the gradient in room.scores, writes the chunk's dqueries and dweights, and adds to dkeys.
-void find_index_gradients(const LossChunk &c);
+void indexer_backward(const IndexLossChunk &c);
 
 // Eight BF16 elements of which the first `count` are read, one at a time. The rest are zeros.
-__device__ __forceinline__ uint4 load_chunk_slowly(const uint16_t *from, int count) {
+__device__ __forceinline__ uint4 load_chunk_unaligned(const uint16_t *from, int count) {
     uint4 bits = {};
 #pragma unroll 1
     for (int i = min(count, VEC8) - 1; i >= 0; i--)
@@ -34,8 +34,8 @@ __device__ __forceinline__ uint4 load_chunk_slowly(const uint16_t *from, int cou
 }
 
 // Of one of the query's heads with a key.
-__device__ __forceinline__ float plain_dot(const Tensor &queries, int64_t query, int64_t head,
-                                           const Tensor &keys, int key) {
+__device__ __forceinline__ float fallback_dot(const Tensor &queries, int64_t query, int64_t head,
+                                              const Tensor &keys, int key) {
     float dot = 0;
 #pragma unroll 1
     for (int64_t i = 0; i < keys.cols; i++)

@@ -8,14 +8,14 @@ namespace {
 
 constexpr int THREADS = 256;
 
-struct Chunk {
+struct TopkChunk {
     IndexerTopkArgs args;
-    Tensor ranks;
-    int64_t first_band, first_query;
+    Tensor radix_keys;
+    int64_t first_tile, first_query;
 };
 
 // Keys as columns of the ranks: counted from the first of their sequence.
-struct Visible {
+struct VisibleKeys {
     int sequence, first, end;
 };
 
@@ -23,7 +23,7 @@ __device__ int sequence_start(const CausalMask &causal_mask, int64_t query) {
     return (int)(query / causal_mask_queries(&causal_mask) * causal_mask.seq_len);
 }
 
-__device__ Visible visible_to(const CausalMask &causal_mask, int64_t query) {
+__device__ VisibleKeys visible_keys(const CausalMask &causal_mask, int64_t query) {
     const int sequence = sequence_start(causal_mask, query);
     return {sequence, *row_of<int32_t>(causal_mask.starts, query) - sequence,
             (int)causal_mask_token(&causal_mask, query) + 1 - sequence};
@@ -34,94 +34,94 @@ __device__ Visible visible_to(const CausalMask &causal_mask, int64_t query) {
 
 constexpr int WARP_KEYS = 64, BLOCK_KEYS = THREADS / WARP * WARP_KEYS, STAGE_HEADS = 4, STAGES = 3;
 
-template <int DEPTH> struct DsaPhase {
-    Tile<STAGE_HEADS * 16, DEPTH> queries; // by head, then by query
+template <int DIM> struct ScoringStage {
+    Tile<STAGE_HEADS * 16, DIM> queries; // by head, then by query
     float weights[STAGE_HEADS * 16];
 };
 
-template <int DEPTH> struct RankingShared {
-    Tile<BLOCK_KEYS, DEPTH> keys;
-    DsaPhase<DEPTH> stages[STAGES];
+template <int DIM> struct ScoringShared {
+    Tile<BLOCK_KEYS, DIM> keys;
+    ScoringStage<DIM> stages[STAGES];
 };
 
 // Where a block is in its stream: at these heads of the 16 queries from this one.
-struct Cursor {
+struct StreamPosition {
     int query, head;
 };
 
-__device__ Cursor after(Cursor at, int heads) {
-    return at.head + STAGE_HEADS < heads ? Cursor{at.query, at.head + STAGE_HEADS}
-                                         : Cursor{at.query + 16, 0};
+__device__ StreamPosition advance(StreamPosition at, int heads) {
+    return at.head + STAGE_HEADS < heads ? StreamPosition{at.query, at.head + STAGE_HEADS}
+                                         : StreamPosition{at.query + 16, 0};
 }
 
 // The band's queries from the first to the last that must rank one of the block's keys.
-struct Span {
+struct QueryRange {
     int first, end;
-    int sequence, lead; // a query's own key is in column query + lead
+    int sequence, key_offset; // a query's own key is in column query + lead
 };
 
-__device__ Span span_of_block(const Chunk &c, int first_key) {
+__device__ QueryRange queries_of_block(const TopkChunk &c, int first_key) {
     const CausalMask &causal_mask = c.args.causal_mask;
-    const int64_t band = c.first_band + blockIdx.x;
-    const int first = (int)band_first_query(&causal_mask, band),
-              end = (int)band_first_query(&causal_mask, band + 1);
-    const Visible v = visible_to(causal_mask, first);
-    Span span = {end, first, v.sequence, v.end - 1 - first};
+    const int64_t tile = c.first_tile + blockIdx.x;
+    const int first = (int)tile_first_query(&causal_mask, tile),
+              end = (int)tile_first_query(&causal_mask, tile + 1);
+    const VisibleKeys v = visible_keys(causal_mask, first);
+    QueryRange range = {end, first, v.sequence, v.end - 1 - first};
     for (int query = first + lane_index(); query < end; query += WARP) {
         const int start = *row_of<int32_t>(causal_mask.starts, query) - v.sequence,
-                  own = query + span.lead;
+                  own = query + range.key_offset;
         if (own - start >= c.args.selection.cols && own >= first_key &&
             start < first_key + BLOCK_KEYS) {
-            span.first = min(span.first, query);
-            span.end = query + 1;
+            range.first = min(range.first, query);
+            range.end = query + 1;
         }
     }
-    span.first = __reduce_min_sync(ALL_LANES, span.first);
-    span.end = __reduce_max_sync(ALL_LANES, span.end);
-    return span;
+    range.first = __reduce_min_sync(ALL_LANES, range.first);
+    range.end = __reduce_max_sync(ALL_LANES, range.end);
+    return range;
 }
 
 // 16 threads take each query. Heads and queries past the last are copies of it, and go unused.
-template <int DEPTH>
-__device__ __forceinline__ void fetch_stage(DsaPhase<DEPTH> &stage, const IndexerTopkArgs &a,
-                                            bool aligned, Cursor at, int end) {
-    constexpr int CHUNKS = DEPTH / VEC8;
-    const int row = thread_index() / 16, place = thread_index() % 16,
+template <int DIM>
+__device__ __forceinline__ void fetch_stage(ScoringStage<DIM> &stage, const IndexerTopkArgs &a,
+                                            bool aligned, StreamPosition at, int end) {
+    constexpr int CHUNKS = DIM / VEC8;
+    const int row = thread_index() / 16, index = thread_index() % 16,
               query = min(at.query + row, end - 1);
-    const int width = (int)a.keys.cols, last = (int)a.weights.cols - 1, col = place % CHUNKS * VEC8;
+    const int width = (int)a.keys.cols, last = (int)a.weights.cols - 1, col = index % CHUNKS * VEC8;
     const uint16_t *from = row_of<uint16_t>(a.queries, query) + (col < width ? col : 0);
     const auto fetch = [&](bool is_aligned) {
 #pragma unroll
         for (int first = 0; first < STAGE_HEADS; first += 16 / CHUNKS) {
-            const int head = first + place / CHUNKS;
+            const int head = first + index / CHUNKS;
             fetch_chunk(&stage.queries.at[16 * head + row][col],
                         from + min(at.head + head, last) * width, width - col, is_aligned);
         }
     };
     if (at.query < end) {
         aligned ? fetch(true) : fetch(false);
-        if (place < STAGE_HEADS)
-            cp_async_4(&stage.weights[16 * place + row],
-                       row_of<float>(a.weights, query) + min(at.head + place, last), 4);
+        if (index < STAGE_HEADS)
+            cp_async_4(&stage.weights[16 * index + row],
+                       row_of<float>(a.weights, query) + min(at.head + index, last), 4);
     }
     cp_async_commit();
 }
 
-template <int DEPTH>
-__device__ __forceinline__ void add_head(Sums (&scores)[WARP_KEYS / 16],
-                                         const DsaPhase<DEPTH> &stage, int head,
-                                         const Fragment (&keys)[WARP_KEYS / 16][DEPTH / 16]) {
-    Sums dots[WARP_KEYS / 16] = {};
+template <int DIM>
+__device__ __forceinline__ void add_head(Accum (&scores)[WARP_KEYS / 16],
+                                         const ScoringStage<DIM> &stage, int head,
+                                         const Fragment (&keys)[WARP_KEYS / 16][DIM / 16]) {
+    Accum dots[WARP_KEYS / 16] = {};
 #pragma unroll
-    for (int k = 0; k < DEPTH / 16; k++) {
-        const Fragment queries = left_from_mk(stage.queries, 16 * head, 16 * k);
+    for (int k = 0; k < DIM / 16; k++) {
+        const Fragment queries = load_a_mk(stage.queries, 16 * head, 16 * k);
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 16; n++)
-            multiply_add(dots[n], queries, keys[n][k]);
+            warp_mma(dots[n], queries, keys[n][k]);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const float weight = stage.weights[16 * head + sum_row(i)];
+        const float weight = stage.weights[16 * head + accum_row(i)];
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 8; n++) {
             float &score = scores[n / 2].v[n % 2][i];
@@ -131,73 +131,74 @@ __device__ __forceinline__ void add_head(Sums (&scores)[WARP_KEYS / 16],
 }
 
 // Leaves the scores at zero.
-__device__ __forceinline__ void store_ranks(const Chunk &c, Sums (&scores)[WARP_KEYS / 16],
-                                            int first_query, int end, int first_key) {
+__device__ __forceinline__ void store_radix_keys(const TopkChunk &c,
+                                                 Accum (&scores)[WARP_KEYS / 16], int first_query,
+                                                 int end, int first_key) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-        const int query = first_query + sum_row(i);
+        const int query = first_query + accum_row(i);
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 8; n++) {
             float *pair = &scores[n / 2].v[n % 2][i];
             if (query < end)
-                *reinterpret_cast<uint2 *>(row_of<uint32_t>(c.ranks, query - c.first_query) +
-                                           first_key + sum_col(n, 0)) =
-                    make_uint2(rank_of(pair[0]), rank_of(pair[1]));
+                *reinterpret_cast<uint2 *>(row_of<uint32_t>(c.radix_keys, query - c.first_query) +
+                                           first_key + accum_col(n, 0)) =
+                    make_uint2(to_radix_key(pair[0]), to_radix_key(pair[1]));
             pair[0] = pair[1] = 0;
         }
     }
 }
 
 // A block for each band and each BLOCK_KEYS of its sequence.
-template <int DEPTH>
+template <int DIM>
 __global__ void __launch_bounds__(THREADS, 1)
-    rank_in_tiles(const __grid_constant__ Chunk c, bool aligned) {
-    auto &s = shared<RankingShared<DEPTH>>();
+    indexer_scores_mma(const __grid_constant__ TopkChunk c, bool aligned) {
+    auto &s = shared<ScoringShared<DIM>>();
     const IndexerTopkArgs &a = c.args;
     const int block_key = (int)blockIdx.y * BLOCK_KEYS, count = (int)a.weights.cols;
-    const Span span = span_of_block(c, block_key);
-    if (span.first >= span.end)
+    const QueryRange range = queries_of_block(c, block_key);
+    if (range.first >= range.end)
         return;
     fetch_tile<THREADS>(s.keys, a.keys, 0, aligned, [&](int r) {
-        return block_key + r < span.end + span.lead ? span.sequence + block_key + r : -1;
+        return block_key + r < range.end + range.key_offset ? range.sequence + block_key + r : -1;
     });
     cp_async_commit();
-    Cursor at = {span.first, 0}, ahead = at;
+    StreamPosition at = {range.first, 0}, ahead = at;
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++, ahead = after(ahead, count))
-        fetch_stage(s.stages[stage], a, aligned, ahead, span.end);
+    for (int stage = 0; stage < STAGES - 1; stage++, ahead = advance(ahead, count))
+        fetch_stage(s.stages[stage], a, aligned, ahead, range.end);
     cp_async_wait<STAGES - 1>();
     __syncthreads();
-    Fragment keys[WARP_KEYS / 16][DEPTH / 16];
+    Fragment keys[WARP_KEYS / 16][DIM / 16];
 #pragma unroll
-    for (int i = 0; i < WARP_KEYS / 16 * DEPTH / 16; i++)
-        keys[i % 4][i / 4] =
-            right_from_nk(s.keys, warp_index() * WARP_KEYS + i % 4 * 16, i / 4 * 16);
+    for (int i = 0; i < WARP_KEYS / 16 * DIM / 16; i++)
+        keys[i % 4][i / 4] = load_b_nk(s.keys, warp_index() * WARP_KEYS + i % 4 * 16, i / 4 * 16);
 
     const int warp_key = block_key + warp_index() * WARP_KEYS;
-    Sums scores[WARP_KEYS / 16] = {};
-    for (int stage = 0; at.query < span.end; stage = (stage + 1) % STAGES, at = after(at, count)) {
+    Accum scores[WARP_KEYS / 16] = {};
+    for (int stage = 0; at.query < range.end;
+         stage = (stage + 1) % STAGES, at = advance(at, count)) {
         cp_async_wait<STAGES - 2>();
         __syncthreads();
-        fetch_stage(s.stages[(stage + STAGES - 1) % STAGES], a, aligned, ahead, span.end);
-        ahead = after(ahead, count);
-        if (warp_key >= min(at.query + 16, span.end) + span.lead)
+        fetch_stage(s.stages[(stage + STAGES - 1) % STAGES], a, aligned, ahead, range.end);
+        ahead = advance(ahead, count);
+        if (warp_key >= min(at.query + 16, range.end) + range.key_offset)
             continue;
 #pragma unroll 1
         for (int head = 0; head < min(STAGE_HEADS, count - at.head); head++)
             add_head(scores, s.stages[stage], head, keys);
         if (at.head + STAGE_HEADS >= count)
-            store_ranks(c, scores, at.query, span.end, warp_key);
+            store_radix_keys(c, scores, at.query, range.end, warp_key);
     }
 }
 
 // ---- A block for each query
 
 // For F32, and for wide heads.
-__global__ void rank_plainly(const __grid_constant__ Chunk c) {
+__global__ void indexer_scores_fallback(const __grid_constant__ TopkChunk c) {
     const IndexerTopkArgs &a = c.args;
     const int64_t query = c.first_query + blockIdx.x, width = a.keys.cols;
-    const Visible v = visible_to(a.causal_mask, query);
+    const VisibleKeys v = visible_keys(a.causal_mask, query);
     if (v.end - v.first <= a.selection.cols)
         return;
     for (int key = v.first + thread_index(); key < v.end; key += (int)blockDim.x) {
@@ -209,50 +210,50 @@ __global__ void rank_plainly(const __grid_constant__ Chunk c) {
                            load(a.keys, v.sequence + key, i), dot);
             score = fmaf(row_of<float>(a.weights, query)[head], fmaxf(dot, 0), score);
         }
-        row_of<uint32_t>(c.ranks, blockIdx.x)[key] = rank_of(score);
+        row_of<uint32_t>(c.radix_keys, blockIdx.x)[key] = to_radix_key(score);
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 4) select_keys(const __grid_constant__ Chunk c) {
+__global__ void __launch_bounds__(THREADS, 4) select_keys(const __grid_constant__ TopkChunk c) {
     const int64_t query = c.first_query + blockIdx.x;
-    const Visible v = visible_to(c.args.causal_mask, query);
+    const VisibleKeys v = visible_keys(c.args.causal_mask, query);
     const int k = (int)c.args.selection.cols;
     int32_t *out = row_of<int32_t>(c.args.selection, query);
     if (v.end - v.first > k) {
-        write_top_k(out, k,
-                    {row_of<uint32_t>(c.ranks, blockIdx.x), v.first, v.end, nullptr, v.sequence});
+        write_top_k(
+            out, k,
+            {row_of<uint32_t>(c.radix_keys, blockIdx.x), v.first, v.end, nullptr, v.sequence});
         return;
     }
     for (int i = thread_index(); i < k; i += (int)blockDim.x)
         out[i] = v.first + i < v.end ? v.sequence + v.first + i : -1;
 }
 
-template <int DEPTH> void rank_on_tensor_cores(const Chunk &c, int64_t bands) {
+template <int DIM> void score_on_tensor_cores(const TopkChunk &c, int64_t tiles) {
     const IndexerTopkArgs &a = c.args;
     const Tensor heads = tensor_reshape(a.queries, a.keys.cols);
-    launch(rank_in_tiles<DEPTH>,
-           {{bands, ceil_div(a.causal_mask.seq_len, BLOCK_KEYS)},
-            THREADS,
-            sizeof(RankingShared<DEPTH>)},
-           c, rows_aligned(heads) && rows_aligned(a.keys));
+    launch(
+        indexer_scores_mma<DIM>,
+        {{tiles, ceil_div(a.causal_mask.seq_len, BLOCK_KEYS)}, THREADS, sizeof(ScoringShared<DIM>)},
+        c, rows_aligned(heads) && rows_aligned(a.keys));
 }
 
 } // namespace
 
 void cuda_indexer_topk(const Backend *, const IndexerTopkArgs *a, Workspace *workspace) {
-    const SelectWorkspace room = select_workspace(a, workspace);
+    const TopkWorkspace ws = topk_workspace(a, workspace);
     const int threads = a->causal_mask.seq_len > 2048 ? THREADS : 64;
-    for (int64_t band = 0; band < room.bands; band += room.chunk_bands) {
-        const int64_t bands = min_i64(room.chunk_bands, room.bands - band);
-        const Chunk c = {*a, room.ranks, band, band_first_query(&a->causal_mask, band)};
-        const int64_t queries = band_first_query(&a->causal_mask, band + bands) - c.first_query;
-        if (room.ranks.rows) {
-            if (a->keys.dtype != DTYPE_BF16 || a->keys.cols > WIDEST_INDEX_HEAD)
-                launch(rank_plainly, {{queries}, threads}, c);
+    for (int64_t tile = 0; tile < ws.tiles; tile += ws.chunk_tiles) {
+        const int64_t tiles = min_i64(ws.chunk_tiles, ws.tiles - tile);
+        const TopkChunk c = {*a, ws.radix_keys, tile, tile_first_query(&a->causal_mask, tile)};
+        const int64_t queries = tile_first_query(&a->causal_mask, tile + tiles) - c.first_query;
+        if (ws.radix_keys.rows) {
+            if (a->keys.dtype != DTYPE_BF16 || a->keys.cols > MAX_INDEX_DIM)
+                launch(indexer_scores_fallback, {{queries}, threads}, c);
             else if (a->keys.cols > 32)
-                rank_on_tensor_cores<WIDEST_INDEX_HEAD>(c, bands);
+                score_on_tensor_cores<MAX_INDEX_DIM>(c, tiles);
             else
-                rank_on_tensor_cores<32>(c, bands);
+                score_on_tensor_cores<32>(c, tiles);
         }
         launch(select_keys, {{queries}, threads, sizeof(TopKShared)}, c);
     }

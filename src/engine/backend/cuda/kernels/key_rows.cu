@@ -9,17 +9,17 @@ namespace {
 constexpr int THREADS = 256, KEYS = 16;
 constexpr int IN_FLIGHT = 4; // loads of a thread
 
-struct Lists {
+struct RowLists {
     int rows[KEYS][THREADS]; // at first by query, with -1 for none
     int counts[KEYS];
 };
 
 // A thread for each query.
-__device__ __forceinline__ void find_rows(Lists &lists, const KeyRows &c, int first_key) {
+__device__ __forceinline__ void find_rows(RowLists &lists, const DkPartials &c, int first_key) {
     const int query = thread_index();
     if (query >= c.queries)
         return;
-    const Attended attended = attended_by(c.selection, c.causal_mask, c.first_query + query);
+    const AttendedKeys attended = attended_keys(c.selection, c.causal_mask, c.first_query + query);
     int slot = attended.slots_before(first_key), next = attended.key(slot);
     for (int k = 0; k < KEYS; k++) {
         const bool found = next == first_key + k;
@@ -30,7 +30,7 @@ __device__ __forceinline__ void find_rows(Lists &lists, const KeyRows &c, int fi
 }
 
 // A warp for each key.
-__device__ __forceinline__ void close_gaps(Lists &lists, int queries) {
+__device__ __forceinline__ void compact_lists(RowLists &lists, int queries) {
     for (int k = warp_index(); k < KEYS; k += THREADS / WARP) {
         int count = 0;
         for (int first = 0; first < queries; first += WARP) {
@@ -76,13 +76,13 @@ __device__ __forceinline__ Vec8 sum_of(const Tensor &rows, const int *list, int 
 }
 
 __global__ void __launch_bounds__(THREADS, 4)
-    add_rows(const __grid_constant__ Tensor dkeys, const __grid_constant__ KeyRows c,
-             int keys_from) {
-    Lists &lists = shared<Lists>();
+    add_dk_partials(const __grid_constant__ Tensor dkeys, const __grid_constant__ DkPartials c,
+                    int keys_from) {
+    RowLists &lists = shared<RowLists>();
     const int first_key = keys_from + (int)blockIdx.x * KEYS, vec8s = (int)c.rows.cols / VEC8;
     find_rows(lists, c, first_key);
     __syncthreads();
-    close_gaps(lists, (int)c.queries);
+    compact_lists(lists, (int)c.queries);
     __syncthreads();
     for (int item = thread_index(); item < KEYS * vec8s; item += THREADS) {
         const int k = item / vec8s, col = item % vec8s * VEC8;
@@ -96,17 +96,17 @@ __global__ void __launch_bounds__(THREADS, 4)
 
 } // namespace
 
-void sum_by_key(Tensor dkeys, KeyRows chunk) {
+void sum_dk_partials(Tensor dkeys, DkPartials chunk) {
     REQUIRE(min_i64(chunk.queries, THREADS) * chunk.slots <= INT32_MAX);
     for (int64_t done = 0; done < chunk.queries; done += THREADS) {
-        KeyRows c = chunk;
+        DkPartials c = chunk;
         c.first_query += done;
         c.queries = min_i64(chunk.queries - done, THREADS);
         c.rows = tensor_rows(chunk.rows, done * c.slots, c.queries * c.slots);
         const int64_t from = c.first_query / causal_mask_queries(&c.causal_mask) *
                              c.causal_mask.seq_len,
                       to = causal_mask_token(&c.causal_mask, c.first_query + c.queries - 1) + 1;
-        launch(add_rows, {{ceil_div(to - from, KEYS)}, THREADS, sizeof(Lists)}, dkeys, c,
+        launch(add_dk_partials, {{ceil_div(to - from, KEYS)}, THREADS, sizeof(RowLists)}, dkeys, c,
                (int)from);
     }
 }

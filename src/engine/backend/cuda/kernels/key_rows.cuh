@@ -1,4 +1,4 @@
-// Writing the rows of room/key_rows.h, and summing them by key.
+// Writing the rows of room/dk_partials.h, and summing them by key.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
@@ -41,8 +41,8 @@ __device__ __forceinline__ Vec8 unpack_fixed_point(uint4 bits) {
 }
 
 // `col` is a multiple of 8, below rows.cols. Elements past the keys' width must be finite: zeros.
-__device__ __forceinline__ void store_key_row(const Tensor &rows, int64_t row, int col,
-                                              const Vec8 &o) {
+__device__ __forceinline__ void store_dk_partial(const Tensor &rows, int64_t row, int col,
+                                                 const Vec8 &o) {
     if (rows.dtype == DTYPE_I16) {
         *reinterpret_cast<uint4 *>(row_of<uint16_t>(rows, row) + col) = pack_fixed_point(o);
         return;
@@ -52,14 +52,14 @@ __device__ __forceinline__ void store_key_row(const Tensor &rows, int64_t row, i
     to[1] = make_float4(o.v[4], o.v[5], o.v[6], o.v[7]);
 }
 
-struct KeyRows {
-    Tensor rows; // I16 or F32, as key_rows_like() has it; only the slots in use are read
+struct DkPartials {
+    Tensor rows; // I16 or F32, as dk_partials_like() has it; only the slots in use are read
     Tensor selection;
     CausalMask causal_mask;
     int64_t first_query, queries; // the chunk
-    int64_t slots;                // rows for each query, at least most_slots()
+    int64_t slots;                // rows for each query, at least max_slots()
 };
 
 // dkeys (F32) gains each key's rows. A key's gradient is read and written once for each 256
 // queries, so the larger the chunk, up to that, the better.
-void sum_by_key(Tensor dkeys, KeyRows chunk);
+void sum_dk_partials(Tensor dkeys, DkPartials chunk);

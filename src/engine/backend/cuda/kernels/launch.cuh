@@ -14,7 +14,7 @@ constexpr float LOG2_OF_E = 1.44269504F;    // turns an exponent into one for fa
 constexpr int MAX_SHARED_BYTES = 227 << 10; // for a block, on every supported GPU
 
 // Blocks have one dimension. Only a grid's first may pass 65,535.
-struct Launch {
+struct LaunchShape {
     int64_t blocks[3]; // the last two may be left out
     int threads;
     size_t shared_bytes;
@@ -22,7 +22,7 @@ struct Launch {
 
 // Arguments are copied, so they may point only into the GPU's memory.
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), Launch shape, const Arguments &...arguments) {
+void launch(void (*kernel)(Parameters...), LaunchShape shape, const Arguments &...arguments) {
     if (shape.blocks[0] == 0)
         return;
     REQUIRE(shape.blocks[0] <= INT32_MAX);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int THREADS = 128;
 
-Launch warps_for(int64_t count) {
+LaunchShape warps_for(int64_t count) {
     return {{ceil_div(count, THREADS / WARP)}, THREADS};
 }
 
@@ -19,18 +19,18 @@ __device__ __forceinline__ float fast_exp(float x) {
     return fast_exp2(x * LOG2_OF_E);
 }
 
-struct Logits {
+struct LossInputs {
     Tensor values;
     const int32_t *targets;
     int64_t first_id;
 };
 
 // With `all_rows` false, those without a target are not read, and get no totals.
-__global__ void total_segments(float *totals, Logits a, bool all_rows, Sweep segments) {
+__global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, ElementGrid segments) {
     constexpr int EACH = LOGIT_SEGMENT / WARP / VEC8;
     const Tensor logits = known_f32(a.values);
     const int64_t segment = grid_index() / WARP;
-    const Place p = place_of(segments, segment);
+    const GridPosition p = position_of(segments, segment);
     if (!p.inside || (!all_rows && a.targets[p.row] < 0))
         return;
     const int first = lane_index() * VEC8, cols = (int)min_i64(logits.cols - p.col, LOGIT_SEGMENT);
@@ -61,14 +61,14 @@ __global__ void total_segments(float *totals, Logits a, bool all_rows, Sweep seg
 }
 
 // The totals of each row's segments, or of its parts.
-struct Pieces {
+struct PartialTotals {
     const float *totals;
     int64_t count;
     int64_t row_step, piece_step; // in sets of PART_TOTALS
 };
 
 // A warp for each row. If there are `losses`, a row without a target gets no totals.
-__global__ void join_totals(float *totals, float *losses, Logits a, Pieces pieces) {
+__global__ void combine_totals(float *totals, float *losses, LossInputs a, PartialTotals pieces) {
     const int64_t row = grid_index() / WARP;
     if (row >= a.values.rows)
         return;
@@ -100,13 +100,13 @@ __global__ void join_totals(float *totals, float *losses, Logits a, Pieces piece
 }
 
 // The sweeps run backwards, to start with the logits that are still in the cache.
-__device__ __forceinline__ Place place_from_end(const Sweep &sweep) {
-    return place_of(sweep, (int64_t)(gridDim.x - 1 - blockIdx.x) * SWEEP_THREADS + thread_index());
+__device__ __forceinline__ GridPosition position_from_end(const ElementGrid &grid) {
+    return position_of(grid, (int64_t)(gridDim.x - 1 - blockIdx.x) * GRID_THREADS + thread_index());
 }
 
-__global__ void exponentiate(Tensor values, const float *totals, Sweep sweep) {
+__global__ void exponentiate(Tensor values, const float *totals, ElementGrid grid) {
     const Tensor logits = known_f32(values);
-    const Place p = place_from_end(sweep);
+    const GridPosition p = position_from_end(grid);
     if (!p.inside)
         return;
     const float largest = totals[p.row * PART_TOTALS + PART_LARGEST];
@@ -118,11 +118,11 @@ __global__ void exponentiate(Tensor values, const float *totals, Sweep sweep) {
 }
 
 // With `part_totals`, the logits have been through exponentiate().
-__global__ void write_gradient(const __grid_constant__ Tensor dlogits, Logits a,
+__global__ void write_gradient(const __grid_constant__ Tensor dlogits, LossInputs a,
                                const float *totals, const float *part_totals, float scale,
-                               Sweep sweep) {
+                               ElementGrid grid) {
     const Tensor logits = known_f32(a.values);
-    const Place p = place_from_end(sweep);
+    const GridPosition p = position_from_end(grid);
     if (!p.inside)
         return;
     const int32_t target = a.targets[p.row];
@@ -142,42 +142,46 @@ __global__ void write_gradient(const __grid_constant__ Tensor dlogits, Logits a,
     store_vec8(dlogits, p.row, p.col, x);
 }
 
-Pieces segments_of(const Logits &logits, bool all_rows, Workspace *workspace) {
+PartialTotals segments_of(const LossInputs &logits, bool all_rows, Workspace *workspace) {
     float *totals = segment_totals_workspace(logits.values, workspace);
-    const Sweep segments = sweep_of(logits.values.rows, logits.values.cols, LOGIT_SEGMENT);
-    launch(total_segments, warps_for(segments.pieces), totals, logits, all_rows, segments);
+    const ElementGrid segments =
+        element_grid(logits.values.rows, logits.values.cols, LOGIT_SEGMENT);
+    launch(reduce_segments, warps_for(segments.pieces), totals, logits, all_rows, segments);
     return {totals, segments.per_row.value, segments.per_row.value, 1};
 }
 
-void finish_loss(Tensor losses, Tensor dlogits, const Logits &logits, const Pieces &pieces,
-                 const float *part_totals, float scale, Workspace *workspace) {
+void finish_loss(Tensor losses, Tensor dlogits, const LossInputs &logits,
+                 const PartialTotals &pieces, const float *part_totals, float scale,
+                 Workspace *workspace) {
     float *totals = row_totals_workspace(logits.values, workspace);
-    launch(join_totals, warps_for(losses.rows), totals, (float *)losses.data, logits, pieces);
-    const Sweep sweep = sweep_of(dlogits.rows, dlogits.cols);
-    launch(write_gradient, launch_of(sweep), dlogits, logits, totals, part_totals, scale, sweep);
+    launch(combine_totals, warps_for(losses.rows), totals, (float *)losses.data, logits, pieces);
+    const ElementGrid grid = element_grid(dlogits.rows, dlogits.cols);
+    launch(write_gradient, launch_of(grid), dlogits, logits, totals, part_totals, scale, grid);
 }
 
 } // namespace
 
 void cuda_cross_entropy(const Backend *, const CrossEntropyArgs *a, Workspace *workspace) {
-    const Logits logits = {a->logits, (const int32_t *)a->targets.data, 0};
-    const Pieces segments = segments_of(logits, false, workspace);
+    const LossInputs logits = {a->logits, (const int32_t *)a->targets.data, 0};
+    const PartialTotals segments = segments_of(logits, false, workspace);
     finish_loss(a->losses, a->dlogits, logits, segments, nullptr, a->scale, workspace);
 }
 
 void cuda_part_softmax(const Backend *, const PartSoftmaxArgs *a, Workspace *workspace) {
-    const Logits logits = {a->logits, (const int32_t *)a->targets.data, a->first_id};
-    const Pieces segments = segments_of(logits, true, workspace);
+    const LossInputs logits = {a->logits, (const int32_t *)a->targets.data, a->first_id};
+    const PartialTotals segments = segments_of(logits, true, workspace);
     float *totals = (float *)a->totals.data;
-    launch(join_totals, warps_for(a->logits.rows), totals, (float *)nullptr, logits, segments);
-    const Sweep sweep = sweep_of(a->logits.rows, a->logits.cols);
-    launch(exponentiate, launch_of(sweep), a->logits, totals, sweep);
+    launch(combine_totals, warps_for(a->logits.rows), totals, (float *)nullptr, logits, segments);
+    const ElementGrid grid = element_grid(a->logits.rows, a->logits.cols);
+    launch(exponentiate, launch_of(grid), a->logits, totals, grid);
 }
 
 void cuda_part_cross_entropy(const Backend *, const PartCrossEntropyArgs *a, Workspace *workspace) {
-    const Logits logits = {a->part.logits, (const int32_t *)a->part.targets.data, a->part.first_id};
+    const LossInputs logits = {a->part.logits, (const int32_t *)a->part.targets.data,
+                               a->part.first_id};
     const int64_t rows = a->losses.rows;
-    const Pieces parts = {(const float *)a->all_totals.data, a->all_totals.rows / rows, 1, rows};
+    const PartialTotals parts = {(const float *)a->all_totals.data, a->all_totals.rows / rows, 1,
+                                 rows};
     finish_loss(a->losses, a->dlogits, logits, parts, (const float *)a->part.totals.data, a->scale,
                 workspace);
 }

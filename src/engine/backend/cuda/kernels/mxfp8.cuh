@@ -20,19 +20,19 @@ __device__ __forceinline__ float mx_scale_value(int scale) {
 }
 
 // Of the block that this run of 8 is a quarter of. All lanes of the warp call it.
-__device__ __forceinline__ int mx_block_scale(const Vec8 &run) {
+__device__ __forceinline__ int mx_block_scale(const Vec8 &vec) {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < VEC8; i++)
-        largest = fmaxf(largest, fabsf(run.v[i]));
+        largest = fmaxf(largest, fabsf(vec.v[i]));
     return mx_scale_for(warp_max<MX_BLOCK / VEC8>(largest));
 }
 
 // Eight codes, the first in the lowest byte.
-__device__ __forceinline__ uint2 mx_encode(const Vec8 &run, int scale) {
+__device__ __forceinline__ uint2 mx_encode(const Vec8 &vec, int scale) {
     const float inverse = mx_scale_value(254 - scale);
     const auto pair = [&](int i) -> uint32_t {
-        return pack_e4m3(run.v[i] * inverse, run.v[i + 1] * inverse);
+        return pack_e4m3(vec.v[i] * inverse, vec.v[i + 1] * inverse);
     };
     return make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
 }
@@ -65,45 +65,45 @@ constexpr int MX_TILE_THREADS = 256;
 
 // A thread's share of a tile. With DOWN, blocks run down the source's columns, which are then the
 // lanes; otherwise its rows are.
-template <bool DOWN> struct MxPatch {
-    int lane, at; // its first lane in the tile, and its first place along the depth
+template <bool COLWISE> struct MxSubtile {
+    int outer, k; // its first lane in the tile, and its first place along the depth
     uint4 rows[VEC8];
 
     // load(row, col) gives eight BF16 of the source from there on, counted from the tile's corner.
-    template <typename Load> __device__ __forceinline__ explicit MxPatch(Load load) {
+    template <typename Load> __device__ __forceinline__ explicit MxSubtile(Load load) {
         const int t = thread_index();
         // Going down, a warp has 64 rows of 32 columns: it reads and writes 64 bytes in a piece.
-        lane = VEC8 * (DOWN ? t / 8 % 16 : t / 16);
-        at = VEC8 * (DOWN ? t % 8 + t / 128 * 8 : t % 16);
+        outer = VEC8 * (COLWISE ? t / 8 % 16 : t / 16);
+        k = VEC8 * (COLWISE ? t % 8 + t / 128 * 8 : t % 16);
 #pragma unroll
         for (int i = 0; i < VEC8; i++)
-            rows[i] = DOWN ? load(at + i, lane) : load(lane + i, at);
+            rows[i] = COLWISE ? load(k + i, outer) : load(outer + i, k);
     }
 
-    // The values of lane + i, from `at` on. Call it from an unrolled loop.
-    __device__ __forceinline__ Vec8 run(int i) const {
+    // The values of lane + i, from `k` on. Call it from an unrolled loop.
+    __device__ __forceinline__ Vec8 vec(int i) const {
         Vec8 values;
 #pragma unroll
         for (int j = 0; j < VEC8; j++)
-            values.v[j] = unpack_vec8(rows[DOWN ? j : i]).v[DOWN ? i : j];
+            values.v[j] = unpack_vec8(rows[COLWISE ? j : i]).v[COLWISE ? i : j];
         return values;
     }
 };
 
-// A block of MX_TILE_THREADS writes every code and scale of the tile of `out` that starts at that
+// A block of MX_TILE_THREADS writes every code and scale of the tile of `out` that starts k that
 // lane and depth. Patches have zeros for the padding.
-template <bool DOWN>
-__device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_lane, int64_t first_at,
-                                          const MxPatch<DOWN> &patch) {
-    const int64_t lane = first_lane + patch.lane, at = first_at + patch.at;
-    uint8_t *codes = out.codes + lane * out.depth + at,
-            *scales = out.scales + packed_scale_index(out.depth, lane, at);
+template <bool COLWISE>
+__device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_outer, int64_t first_k,
+                                          const MxSubtile<COLWISE> &subtile) {
+    const int64_t outer = first_outer + subtile.outer, k = first_k + subtile.k;
+    uint8_t *codes = out.codes + outer * out.depth + k,
+            *scales = out.scales + packed_scale_index(out.depth, outer, k);
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
-        const Vec8 run = patch.run(i);
-        const int scale = mx_block_scale(run);
-        *reinterpret_cast<uint2 *>(codes + i * out.depth) = mx_encode(run, scale);
-        if (patch.at % MX_BLOCK == 0)
+        const Vec8 vec = subtile.vec(i);
+        const int scale = mx_block_scale(vec);
+        *reinterpret_cast<uint2 *>(codes + i * out.depth) = mx_encode(vec, scale);
+        if (subtile.k % MX_BLOCK == 0)
             scales[packed_scale_index(PACKED_TILE, i, 0)] = (uint8_t)scale;
     }
 }

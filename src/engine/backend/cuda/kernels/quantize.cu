@@ -42,66 +42,66 @@ __device__ __forceinline__ int byte_of(uint2 bytes, int i) {
 
 constexpr int UNIT_SCALE = 127;
 
-struct Losses {
+struct QuantizeErrors {
     double of[MX_STATISTICS];
 };
 
 // Squares are summed in units of the scale, where FP32 has the range for them.
-__device__ __forceinline__ void count_losses(Losses &losses, const Vec8 &run, int scale) {
-    const Vec8 rounded = mx_decode(mx_encode(run, scale), UNIT_SCALE);
+__device__ __forceinline__ void count_errors(QuantizeErrors &errors, const Vec8 &vec, int scale) {
+    const Vec8 rounded = mx_decode(mx_encode(vec, scale), UNIT_SCALE);
     int nonzero = 0, underflowed = 0;
     float squares = 0, error_squares = 0;
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
-        const float value = run.v[i] * mx_scale_value(254 - scale), error = rounded.v[i] - value;
-        nonzero += run.v[i] != 0;
-        underflowed += run.v[i] != 0 && rounded.v[i] == 0;
+        const float value = vec.v[i] * mx_scale_value(254 - scale), error = rounded.v[i] - value;
+        nonzero += vec.v[i] != 0;
+        underflowed += vec.v[i] != 0 && rounded.v[i] == 0;
         squares = fmaf(value, value, squares);
         error_squares = fmaf(error, error, error_squares);
     }
     const double unit = mx_scale_value(scale);
-    losses.of[MX_NONZERO] += nonzero;
-    losses.of[MX_UNDERFLOWED] += underflowed;
-    losses.of[MX_SQUARES] += unit * unit * squares;
-    losses.of[MX_ERROR_SQUARES] += unit * unit * error_squares;
+    errors.of[MX_NONZERO] += nonzero;
+    errors.of[MX_UNDERFLOWED] += underflowed;
+    errors.of[MX_SQUARES] += unit * unit * squares;
+    errors.of[MX_ERROR_SQUARES] += unit * unit * error_squares;
 }
 
 // `scales` has a byte for each of the patch's lanes, and the tile starts at that row and column.
-template <bool DOWN>
-__device__ __forceinline__ void save_patch(const MxTensor &mx, const MxPatch<DOWN> &patch,
-                                           uint2 scales, int64_t row, int64_t col) {
-    row += DOWN ? patch.at : patch.lane;
-    col += DOWN ? patch.lane : patch.at;
-    const bool starts_block = patch.at % MX_BLOCK == 0;
-    if (DOWN && starts_block)
+template <bool COLWISE>
+__device__ __forceinline__ void save_subtile(const MxTensor &mx, const MxSubtile<COLWISE> &subtile,
+                                             uint2 scales, int64_t row, int64_t col) {
+    row += COLWISE ? subtile.k : subtile.outer;
+    col += COLWISE ? subtile.outer : subtile.k;
+    const bool starts_block = subtile.k % MX_BLOCK == 0;
+    if (COLWISE && starts_block)
         store_bytes(mx.scales, row / MX_BLOCK, col, scales);
 #pragma unroll
     for (int r = 0; r < VEC8; r++) {
-        Vec8 values = unpack_vec8(patch.rows[r]);
+        Vec8 values = unpack_vec8(subtile.rows[r]);
 #pragma unroll
         for (int c = 0; c < VEC8; c++)
-            values.v[c] *= mx_scale_value(254 - byte_of(scales, DOWN ? c : r));
+            values.v[c] *= mx_scale_value(254 - byte_of(scales, COLWISE ? c : r));
         store_bytes(mx.codes, row + r, col, mx_encode(values, UNIT_SCALE));
-        if (!DOWN && starts_block && row + r < mx.codes.rows && col < mx.codes.cols)
+        if (!COLWISE && starts_block && row + r < mx.codes.rows && col < mx.codes.cols)
             row_of<uint8_t>(mx.scales, row + r)[col / MX_BLOCK] = (uint8_t)byte_of(scales, r);
     }
 }
 
 // A group's blocks take its tiles in turn.
-template <bool DOWN, bool COUNTS>
+template <bool COLWISE, bool COUNTS>
 __global__ void __launch_bounds__(THREADS)
-    quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeWorkspace room) {
-    const unsigned blocks = (unsigned)room.blocks_per_group, group = blockIdx.x / blocks,
+    quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeWorkspace ws) {
+    const unsigned blocks = (unsigned)ws.blocks_per_group, group = blockIdx.x / blocks,
                    across = (unsigned)ceil_div(a.x.cols, PACKED_TILE);
     const int32_t *offsets = row_of<int32_t>(a.offsets, 0), *index = row_of<int32_t>(a.x_rows, 0);
-    const int64_t first = offsets ? offsets[group] : group * room.group_rows,
-                  end = offsets ? offsets[group + 1] : first + room.group_rows;
+    const int64_t first = offsets ? offsets[group] : group * ws.group_rows,
+                  end = offsets ? offsets[group + 1] : first + ws.group_rows;
     const unsigned tiles = (unsigned)ceil_div(end - first, PACKED_TILE) * across;
-    Losses losses = {};
+    QuantizeErrors errors = {};
     for (unsigned tile = blockIdx.x % blocks; tile < tiles; tile += blocks) {
         const int64_t row = first + (int64_t)(tile / across) * PACKED_TILE,
                       col = (int64_t)(tile % across) * PACKED_TILE;
-        const MxPatch<DOWN> patch([&](int r, int c) {
+        const MxSubtile<COLWISE> subtile([&](int r, int c) {
             return load_bf16_bits(a.x,
                                   row + r >= end ? -1
                                   : index        ? index[row + r]
@@ -111,20 +111,20 @@ __global__ void __launch_bounds__(THREADS)
         uint2 scales = make_uint2(0, 0);
 #pragma unroll
         for (int i = 0; i < VEC8; i++) {
-            const int scale = mx_block_scale(patch.run(i));
+            const int scale = mx_block_scale(subtile.vec(i));
             (i < 4 ? scales.x : scales.y) |= (unsigned)scale << i % 4 * 8;
             if (COUNTS)
-                count_losses(losses, patch.run(i), scale);
+                count_errors(errors, subtile.vec(i), scale);
         }
         if (tensor_present(a.mx.codes))
-            save_patch(a.mx, patch, scales, row, col);
+            save_subtile(a.mx, subtile, scales, row, col);
     }
     if constexpr (COUNTS) {
 #pragma unroll
         for (int s = 0; s < MX_STATISTICS; s++) {
-            const double total = block_sum(losses.of[s], &shared<double>());
+            const double total = block_sum(errors.of[s], &shared<double>());
             if (thread_index() == 0)
-                room.parts[(int64_t)blockIdx.x * MX_STATISTICS + s] = total;
+                ws.parts[(int64_t)blockIdx.x * MX_STATISTICS + s] = total;
         }
     }
 }
@@ -142,7 +142,7 @@ __global__ void add_statistics(double *statistics, const double *parts, int64_t 
 // A block decodes 32 rows of 256 columns, and a thread four rows of eight.
 constexpr int DECODED_ROWS = MX_BLOCK / (THREADS / WARP), DECODED_COLS = WARP * VEC8;
 
-__global__ void __launch_bounds__(THREADS) decode_codes(const __grid_constant__ DequantizeArgs a) {
+__global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ DequantizeArgs a) {
     const auto across = (unsigned)ceil_div(a.out.cols, DECODED_COLS);
     const int64_t row = (int64_t)(blockIdx.x / across) * MX_BLOCK +
                         (int64_t)warp_index() * DECODED_ROWS,
@@ -174,21 +174,21 @@ __global__ void __launch_bounds__(THREADS) decode_codes(const __grid_constant__ 
 } // namespace
 
 void cuda_quantize(const Backend *, const QuantizeArgs *a, Workspace *workspace) {
-    const QuantizeWorkspace room = quantize_workspace(a, workspace);
-    const int64_t blocks = room.groups * room.blocks_per_group;
-    const bool down = a->mx.down_columns;
+    const QuantizeWorkspace ws = quantize_workspace(a, workspace);
+    const int64_t blocks = ws.groups * ws.blocks_per_group;
+    const bool colwise = a->mx.down_columns;
     if (!tensor_present(a->statistics)) {
-        launch(down ? quantize_tiles<true, false> : quantize_tiles<false, false>,
-               {{tensor_present(a->mx.codes) ? blocks : 0}, THREADS}, *a, room);
+        launch(colwise ? quantize_tiles<true, false> : quantize_tiles<false, false>,
+               {{tensor_present(a->mx.codes) ? blocks : 0}, THREADS}, *a, ws);
         return;
     }
-    launch(down ? quantize_tiles<true, true> : quantize_tiles<false, true>,
-           {{blocks}, THREADS, THREADS / WARP * sizeof(double)}, *a, room);
+    launch(colwise ? quantize_tiles<true, true> : quantize_tiles<false, true>,
+           {{blocks}, THREADS, THREADS / WARP * sizeof(double)}, *a, ws);
     launch(add_statistics, {{1}, MX_STATISTICS * WARP},
-           reinterpret_cast<double *>(a->statistics.data), room.parts, blocks);
+           reinterpret_cast<double *>(a->statistics.data), ws.parts, blocks);
 }
 
 void cuda_dequantize(const Backend *, const DequantizeArgs *a, Workspace *) {
-    launch(decode_codes,
+    launch(dequantize,
            {{ceil_div(a->out.rows, MX_BLOCK) * ceil_div(a->out.cols, DECODED_COLS)}, THREADS}, *a);
 }

@@ -4,13 +4,13 @@
 #include "engine/backend/cuda/kernels/sums.cuh"
 
 // Ranks compare as their floats do. A NaN has that of minus infinity, and none has 0.
-__device__ __forceinline__ uint32_t rank_of(float x) {
+__device__ __forceinline__ uint32_t to_radix_key(float x) {
     const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0F); // the sum makes -0 into 0
     return bits >> 31 ? ~bits : bits | 1U << 31;
 }
 
-__device__ __forceinline__ float value_of_rank(uint32_t rank) {
-    return __uint_as_float(rank >> 31 ? rank & ~(1U << 31) : ~rank);
+__device__ __forceinline__ float from_radix_key(uint32_t key) {
+    return __uint_as_float(key >> 31 ? key & ~(1U << 31) : ~key);
 }
 
 // How many of the earlier lanes are in the mask.
@@ -19,7 +19,7 @@ __device__ __forceinline__ int lanes_before(unsigned mask) {
 }
 
 // The sum over this lane and the earlier ones.
-__device__ __forceinline__ int sum_through_lane(int x) {
+__device__ __forceinline__ int warp_inclusive_scan(int x) {
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
         const int earlier = __shfl_up_sync(ALL_LANES, x, (unsigned)distance);
@@ -29,13 +29,13 @@ __device__ __forceinline__ int sum_through_lane(int x) {
 }
 
 // A warp puts(i, the sum of the values before i) for each i up to and including `count`.
-template <typename Value, typename Put>
-__device__ __forceinline__ void scan_by_warp(int count, Value value, Put put) {
+template <typename Value, typename Store>
+__device__ __forceinline__ void warp_exclusive_scan(int count, Value value, Store store_at) {
     for (int first = 0, so_far = 0; first <= count; first += WARP) {
         const int i = first + lane_index(), own = i < count ? value(i) : 0,
-                  through = so_far + sum_through_lane(own);
+                  inclusive = so_far + warp_inclusive_scan(own);
         if (i <= count)
-            put(i, through - own);
-        so_far = __shfl_sync(ALL_LANES, through, WARP - 1);
+            store_at(i, inclusive - own);
+        so_far = __shfl_sync(ALL_LANES, inclusive, WARP - 1);
     }
 }

@@ -10,7 +10,7 @@ constexpr int THREADS = 128, WARPS = THREADS / WARP;
 // ---- Choosing
 
 // A warp's shared memory: a score for each group, and then a rank for each expert.
-ANYWHERE int64_t choosing_bytes(int64_t groups, int64_t experts) {
+ANYWHERE int64_t topk_shared_bytes(int64_t groups, int64_t experts) {
     return 8 * groups + round_up(4 * experts, 8);
 }
 
@@ -19,27 +19,27 @@ __device__ int64_t token_of_warp() {
 }
 
 // Each lane has the ranks of every 32nd expert. One of 0 is out of the running.
-__device__ void choose_best(uint32_t *ranks, int experts, int32_t *chosen, int count) {
-    uint32_t best_rank = 0;
+__device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, int count) {
+    uint32_t best_key = 0;
     int best = 0;
     for (int k = 0, taken = 0; k < count; k++) {
         if (k == 0 || taken == best) {
-            best_rank = 0;
+            best_key = 0;
             for (int e = lane_index(); e < experts; e += WARP) {
-                best = ranks[e] > best_rank ? e : best;
-                best_rank = max(best_rank, ranks[e]);
+                best = radix_keys[e] > best_key ? e : best;
+                best_key = max(best_key, radix_keys[e]);
             }
         }
-        const bool leads = best_rank == __reduce_max_sync(ALL_LANES, best_rank);
-        taken = __reduce_min_sync(ALL_LANES, leads ? best : experts);
+        const bool has_max = best_key == __reduce_max_sync(ALL_LANES, best_key);
+        taken = __reduce_min_sync(ALL_LANES, has_max ? best : experts);
         if (taken % WARP == lane_index()) {
-            ranks[taken] = 0;
+            radix_keys[taken] = 0;
             chosen[k] = taken;
         }
     }
 }
 
-__device__ void drop_worst_groups(uint32_t *ranks, double *group_scores, int experts,
+__device__ void drop_worst_groups(uint32_t *radix_keys, double *group_scores, int experts,
                                   const RoutingRule &rule) {
     const int groups = (int)rule.groups, size = experts / groups;
     __syncwarp();
@@ -47,11 +47,11 @@ __device__ void drop_worst_groups(uint32_t *ranks, double *group_scores, int exp
         uint32_t best = 0, second = 0;
         // Each starts in another bank.
         for (int i = 0, e = g % size; i < size; i++, e = e + 1 < size ? e + 1 : 0) {
-            second = max(second, min(best, ranks[g * size + e]));
-            best = max(best, ranks[g * size + e]);
+            second = max(second, min(best, radix_keys[g * size + e]));
+            best = max(best, radix_keys[g * size + e]);
         }
-        group_scores[g] = (double)value_of_rank(best) +
-                          (rule.group_by_best || size == 1 ? 0 : value_of_rank(second));
+        group_scores[g] = (double)from_radix_key(best) +
+                          (rule.group_by_best || size == 1 ? 0 : from_radix_key(second));
     }
     __syncwarp();
     for (int g = lane_index(); g < groups; g += WARP) {
@@ -60,7 +60,7 @@ __device__ void drop_worst_groups(uint32_t *ranks, double *group_scores, int exp
         for (int other = 0; other < groups && better < rule.kept_groups; other++)
             better += other < g ? group_scores[other] >= own : group_scores[other] > own;
         for (int i = 0; better == rule.kept_groups && i < size; i++)
-            ranks[g * size + i] = 0;
+            radix_keys[g * size + i] = 0;
     }
     __syncwarp();
 }
@@ -84,17 +84,17 @@ __global__ void choose_experts(const __grid_constant__ RouteArgs a, float *weigh
         return;
     const int experts = (int)a.logits.cols, count = (int)a.experts.cols;
     double *group_scores = reinterpret_cast<double *>(
-        shared_memory() + warp_index() * choosing_bytes(a.rule.groups, experts));
-    uint32_t *ranks = reinterpret_cast<uint32_t *>(group_scores + a.rule.groups);
+        shared_memory() + warp_index() * topk_shared_bytes(a.rule.groups, experts));
+    uint32_t *radix_keys = reinterpret_cast<uint32_t *>(group_scores + a.rule.groups);
     const RouterScores<double> scores(a, t);
     const float *bias = row_of<float>(a.bias, 0);
 #pragma unroll 2
     for (int e = lane_index(); e < experts; e += WARP)
-        ranks[e] = rank_of((float)scores[e] + (bias ? bias[e] : 0));
+        radix_keys[e] = to_radix_key((float)scores[e] + (bias ? bias[e] : 0));
     if (a.rule.kept_groups < a.rule.groups)
-        drop_worst_groups(ranks, group_scores, experts, a.rule);
+        drop_worst_groups(radix_keys, group_scores, experts, a.rule);
     int32_t *chosen = row_of<int32_t>(a.experts, t);
-    choose_best(ranks, experts, chosen, count);
+    warp_top_k(radix_keys, experts, chosen, count);
     __syncwarp();
     const float divisor = normalizer(a, scores, chosen);
 #pragma unroll 1
@@ -107,15 +107,15 @@ __global__ void choose_topk_indices(const __grid_constant__ TopkIndicesArgs a) {
     if (t >= a.logits.rows)
         return;
     const int experts = (int)a.logits.cols;
-    uint32_t *ranks =
-        reinterpret_cast<uint32_t *>(shared_memory() + warp_index() * choosing_bytes(0, experts));
+    uint32_t *radix_keys = reinterpret_cast<uint32_t *>(
+        shared_memory() + warp_index() * topk_shared_bytes(0, experts));
     for (int e = lane_index(); e < experts; e += WARP)
-        ranks[e] = rank_of(row_of<float>(a.logits, t)[e]);
-    choose_best(ranks, experts, row_of<int32_t>(a.experts, t), (int)a.experts.cols);
+        radix_keys[e] = to_radix_key(row_of<float>(a.logits, t)[e]);
+    warp_top_k(radix_keys, experts, row_of<int32_t>(a.experts, t), (int)a.experts.cols);
 }
 
-Launch choosing(Tensor logits, int64_t groups) {
-    const int64_t each = choosing_bytes(groups, logits.cols),
+LaunchShape topk_launch(Tensor logits, int64_t groups) {
+    const int64_t each = topk_shared_bytes(groups, logits.cols),
                   warps = WARPS * each <= MAX_SHARED_BYTES ? WARPS : 1;
     return {{ceil_div(logits.rows, warps)}, (int)warps * WARP, (size_t)(warps * each)};
 }
@@ -144,7 +144,7 @@ __global__ void route_gradients(const __grid_constant__ RouteBackwardArgs a) {
                 through_sum = f.rule.normalize ? sum_over_choices(weighted) : 0;
     const auto direct = [&](int k) {
         return (f.rule.scale * dweights[slots[k]] - through_sum) / divisor *
-               scores.slope(scores[chosen[k]]);
+               scores.derivative(scores[chosen[k]]);
     };
     const float through_softmax = scores.softmax ? sum_over_choices(direct) : 0;
     float *dlogits = row_of<float>(a.dlogits, t);
@@ -174,17 +174,17 @@ __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
 } // namespace
 
 void cuda_route(const Backend *, const RouteArgs *a, Workspace *workspace) {
-    const RouteWorkspace room = route_workspace(a, workspace);
-    launch(choose_experts, choosing(a->logits, a->rule.groups), *a, room.weights);
+    const RouteWorkspace ws = route_workspace(a, workspace);
+    launch(choose_experts, topk_launch(a->logits, a->rule.groups), *a, ws.weights);
     sort_into_slots({{a->offsets, a->slots, a->slot_tokens, {}, a->experts, 0, 1},
-                     room.counts,
+                     ws.counts,
                      true,
-                     room.weights,
+                     ws.weights,
                      reinterpret_cast<float *>(a->slot_weights.data)});
 }
 
 void cuda_topk_indices(const Backend *, const TopkIndicesArgs *a, Workspace *) {
-    launch(choose_topk_indices, choosing(a->logits, 0), *a);
+    launch(choose_topk_indices, topk_launch(a->logits, 0), *a);
 }
 
 void cuda_route_backward(const Backend *, const RouteBackwardArgs *a, Workspace *) {

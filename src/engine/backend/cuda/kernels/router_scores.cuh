@@ -16,10 +16,10 @@ template <typename Real> struct RouterScores {
         : logits(row_of<float>(a.logits, t)), softmax(a.rule.softmax) {
         if (!softmax)
             return;
-        float most = -INFINITY;
+        float lane_max = -INFINITY;
         for (int e = lane_index(); e < a.logits.cols; e += WARP)
-            most = fmaxf(most, logits[e]);
-        largest = warp_max(most);
+            lane_max = fmaxf(lane_max, logits[e]);
+        largest = warp_max(lane_max);
 #pragma unroll 1
         for (int e = lane_index(); e < a.logits.cols; e += WARP)
             sum += exp(logits[e] - largest);
@@ -32,7 +32,7 @@ template <typename Real> struct RouterScores {
     }
 
     // Of a score by its own logit, but for what passes through the softmax's sum.
-    __device__ Real slope(Real score) const {
+    __device__ Real derivative(Real score) const {
         return softmax ? score : score * (1 - score);
     }
 };

@@ -10,30 +10,31 @@ constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
 // A warp calls visit(row * K + k, its bucket) for its chunk's choices, 32 at a time and in their
 // order. The bucket is -1 for one that gets no slot, and so is the choice past the last.
-template <typename Visit> __device__ void visit_chunk(const Sorting &s, Visit visit) {
+template <typename Callback>
+__device__ void for_each_choice(const ChoiceSort &s, Callback callback) {
     const Tensor &experts = s.args.experts;
     const int chosen = (int)experts.cols, each = (int)s.args.experts_each;
     const int64_t first_row = (int64_t)blockIdx.x * s.counts.chunk_rows;
     const int count = (int)min_i64(s.counts.chunk_rows, experts.rows - first_row) * chosen;
     const int32_t *choices = row_of<int32_t>(experts, 0) + first_row * chosen;
     for (int i = lane_index(); i - lane_index() < count; i += WARP) {
-        const int place = i < count ? choices[i] - (int)s.args.first_expert : -1;
-        int bucket = place >= 0 && place / each < s.counts.buckets ? place / each : -1;
+        const int relative = i < count ? choices[i] - (int)s.args.first_expert : -1;
+        int bucket = relative >= 0 && relative / each < s.counts.buckets ? relative / each : -1;
         if (bucket >= 0 && !s.every_choice) {
-            const int least = choices[i] - place % each;
+            const int bucket_start = choices[i] - relative % each;
             for (int earlier = i - i % chosen; earlier < i; earlier++)
-                bucket = (unsigned)(choices[earlier] - least) < (unsigned)each ? -1 : bucket;
+                bucket = (unsigned)(choices[earlier] - bucket_start) < (unsigned)each ? -1 : bucket;
         }
-        visit(i < count ? (int)first_row * chosen + i : -1, bucket);
+        callback(i < count ? (int)first_row * chosen + i : -1, bucket);
     }
 }
 
-__global__ void count_chunks(const __grid_constant__ Sorting s) {
+__global__ void count_chunks(const __grid_constant__ ChoiceSort s) {
     int *counts = reinterpret_cast<int *>(shared_memory());
     for (int bucket = lane_index(); bucket < s.counts.buckets; bucket += WARP)
         counts[bucket] = 0;
     __syncwarp();
-    visit_chunk(s, [&](int, int bucket) {
+    for_each_choice(s, [&](int, int bucket) {
         if (bucket >= 0)
             atomicAdd(&counts[bucket], 1);
     });
@@ -48,15 +49,15 @@ __global__ void scan_chunks(const __grid_constant__ ChoiceCounts counts) {
     if (bucket >= counts.buckets)
         return;
     int32_t *row = &count_before(counts, bucket, 0);
-    scan_by_warp(
+    warp_exclusive_scan(
         counts.chunks, [&](int chunk) { return row[chunk]; },
         [&](int chunk, int before) { row[chunk] = before; });
 }
 
-__global__ void place_chunks(const __grid_constant__ Sorting s) {
+__global__ void assign_slots(const __grid_constant__ ChoiceSort s) {
     const SortChoicesArgs &a = s.args;
     int *next_slots = reinterpret_cast<int *>(shared_memory());
-    scan_by_warp(
+    warp_exclusive_scan(
         s.counts.buckets,
         [&](int bucket) { return count_before(s.counts, bucket, s.counts.chunks); },
         [&](int bucket, int offset) {
@@ -67,7 +68,7 @@ __global__ void place_chunks(const __grid_constant__ Sorting s) {
         });
     if (!tensor_present(a.slots))
         return;
-    visit_chunk(s, [&](int choice, int bucket) {
+    for_each_choice(s, [&](int choice, int bucket) {
         const unsigned peers = __match_any_sync(ALL_LANES, bucket);
         __syncwarp();
         const int slot = bucket < 0 ? -1 : next_slots[bucket] + lanes_before(peers);
@@ -122,20 +123,20 @@ __global__ void __launch_bounds__(THREADS, 4)
     store_vec8(a.out, t, col, sum);
 }
 
-Launch by_chunks(const ChoiceCounts &counts, int chunks) {
+LaunchShape by_chunks(const ChoiceCounts &counts, int chunks) {
     return {{chunks}, WARP, (size_t)counts.buckets * sizeof(int)};
 }
 
 } // namespace
 
-void count_choices(const Sorting &s) {
+void count_choices(const ChoiceSort &s) {
     launch(count_chunks, by_chunks(s.counts, s.counts.chunks), s);
     launch(scan_chunks, {{ceil_div(s.counts.buckets, WARPS)}, THREADS}, s.counts);
 }
 
-void sort_into_slots(const Sorting &s) {
+void sort_into_slots(const ChoiceSort &s) {
     count_choices(s);
-    launch(place_chunks, by_chunks(s.counts, tensor_present(s.args.slots) ? s.counts.chunks : 1),
+    launch(assign_slots, by_chunks(s.counts, tensor_present(s.args.slots) ? s.counts.chunks : 1),
            s);
 }
 

@@ -4,7 +4,7 @@
 #include "engine/backend/cuda/kernels/launch.cuh"
 #include "engine/backend/cuda/workspace/routing.h"
 
-struct Sorting {
+struct ChoiceSort {
     SortChoicesArgs args; // `slot_choices` is optional
     ChoiceCounts counts;
     bool every_choice;    // counts, and not only a row's first in each bucket
@@ -13,9 +13,9 @@ struct Sorting {
 };
 
 // Fills `counts`, and writes nothing else.
-void count_choices(const Sorting &sorting);
+void count_choices(const ChoiceSort &sorting);
 
-void sort_into_slots(const Sorting &sorting);
+void sort_into_slots(const ChoiceSort &sorting);
 
 __device__ __forceinline__ int32_t &count_before(const ChoiceCounts &counts, int bucket,
                                                  int chunk) {

@@ -6,7 +6,7 @@
 namespace {
 
 // A block for each tile of x. Neighbouring blocks read neighbouring columns.
-template <bool DOWN> class SourceTile {
+template <bool COLWISE> class SourceTile {
     const Tensor &x;
     int64_t row, col;
 
@@ -17,12 +17,12 @@ template <bool DOWN> class SourceTile {
         col = (int64_t)(blockIdx.x % across) * PACKED_TILE;
     }
 
-    __device__ int64_t first_lane() const {
-        return DOWN ? col : row;
+    __device__ int64_t first_outer() const {
+        return COLWISE ? col : row;
     }
 
-    __device__ int64_t first_at() const {
-        return DOWN ? row : col;
+    __device__ int64_t first_k() const {
+        return COLWISE ? row : col;
     }
 
     __device__ uint4 operator()(int r, int c) const {
@@ -30,38 +30,38 @@ template <bool DOWN> class SourceTile {
     }
 };
 
-Launch over_tiles(const Tensor &x) {
+LaunchShape over_tiles(const Tensor &x) {
     return {{ceil_div(x.rows, PACKED_TILE) * ceil_div(x.cols, PACKED_TILE)}, MX_TILE_THREADS};
 }
 
-template <bool DOWN>
+template <bool COLWISE>
 __global__ void __launch_bounds__(MX_TILE_THREADS)
-    pack_factor(const __grid_constant__ PackedMx out, const __grid_constant__ Tensor x) {
-    const SourceTile<DOWN> tile(x);
-    pack_tile(out, tile.first_lane(), tile.first_at(), MxPatch<DOWN>(tile));
+    pack_operand(const __grid_constant__ PackedMx out, const __grid_constant__ Tensor x) {
+    const SourceTile<COLWISE> tile(x);
+    pack_tile(out, tile.first_outer(), tile.first_k(), MxSubtile<COLWISE>(tile));
 }
 
 // The rows of `out` are aligned, and padded to whole runs.
-template <bool DOWN>
+template <bool COLWISE>
 __global__ void __launch_bounds__(MX_TILE_THREADS)
-    round_factor(const __grid_constant__ Tensor out, const __grid_constant__ Tensor x) {
-    const SourceTile<DOWN> tile(x);
-    const MxPatch<DOWN> patch(tile);
-    const int64_t lane = tile.first_lane() + patch.lane, at = tile.first_at() + patch.at;
+    round_operand(const __grid_constant__ Tensor out, const __grid_constant__ Tensor x) {
+    const SourceTile<COLWISE> tile(x);
+    const MxSubtile<COLWISE> subtile(tile);
+    const int64_t outer = tile.first_outer() + subtile.outer, k = tile.first_k() + subtile.k;
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
-        const Vec8 run = patch.run(i);
-        const int scale = mx_block_scale(run);
-        if (lane + i < out.rows && at < out.cols)
-            *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, lane + i) + at) =
-                pack_vec8(mx_decode(mx_encode(run, scale), scale));
+        const Vec8 vec = subtile.vec(i);
+        const int scale = mx_block_scale(vec);
+        if (outer + i < out.rows && k < out.cols)
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, outer + i) + k) =
+                pack_vec8(mx_decode(mx_encode(vec, scale), scale));
     }
 }
 
 // The rest have a thread for each eight neighbours of a row.
 constexpr int THREADS = 256;
 
-Launch over_vec8s(int64_t rows, int64_t cols) {
+LaunchShape over_vec8s(int64_t rows, int64_t cols) {
     return {{ceil_div(rows * ceil_div(cols, VEC8), THREADS)}, THREADS};
 }
 
@@ -76,8 +76,9 @@ __device__ float slice_of(float value, unsigned number) {
 }
 
 // `first` is the first slice with its padding, and the next lies `step` elements on.
-__global__ void slice_factor(const __grid_constant__ Tensor first, const __grid_constant__ Tensor x,
-                             int64_t step, int count, uint32_t order) {
+__global__ void slice_operand(const __grid_constant__ Tensor first,
+                              const __grid_constant__ Tensor x, int64_t step, int count,
+                              uint32_t order) {
     const int64_t vec8s = ceil_div(first.cols, VEC8), row = grid_index() / vec8s,
                   col = grid_index() % vec8s * VEC8;
     if (row >= first.rows)
@@ -93,8 +94,9 @@ __global__ void slice_factor(const __grid_constant__ Tensor first, const __grid_
     }
 }
 
-__global__ void add_two(const __grid_constant__ Tensor out, const __grid_constant__ Tensor sums,
-                        const __grid_constant__ Tensor addend) {
+__global__ void add_sums_kernel(const __grid_constant__ Tensor out,
+                                const __grid_constant__ Tensor sums,
+                                const __grid_constant__ Tensor addend) {
     const int64_t vec8s = ceil_div(out.cols, VEC8), row = grid_index() / vec8s,
                   col = grid_index() % vec8s * VEC8;
     if (row >= out.rows)
@@ -111,23 +113,23 @@ __global__ void add_two(const __grid_constant__ Tensor out, const __grid_constan
 
 } // namespace
 
-void stage_packed(PackedMx out, Tensor x, bool down) {
-    REQUIRE(out.depth == round_up(down ? x.rows : x.cols, PACKED_TILE));
-    REQUIRE(out.lanes >= (down ? x.cols : x.rows));
-    launch(down ? pack_factor<true> : pack_factor<false>, over_tiles(x), out, x);
+void convert_to_packed(PackedMx out, Tensor x, bool colwise) {
+    REQUIRE(out.depth == round_up(colwise ? x.rows : x.cols, PACKED_TILE));
+    REQUIRE(out.outer >= (colwise ? x.cols : x.rows));
+    launch(colwise ? pack_operand<true> : pack_operand<false>, over_tiles(x), out, x);
 }
 
-void stage_rounded(Tensor out, Tensor x, bool down) {
-    launch(down ? round_factor<true> : round_factor<false>, over_tiles(x), out, x);
+void convert_to_rounded(Tensor out, Tensor x, bool colwise) {
+    launch(colwise ? round_operand<true> : round_operand<false>, over_tiles(x), out, x);
 }
 
-void stage_slices(Tensor out, Tensor x, bool down, int count, uint32_t order) {
+void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t order) {
     const Tensor first =
-        down ? tensor_rows(out, 0, out.rows / count) : tensor_cols(out, 0, out.cols / count);
-    launch(slice_factor, over_vec8s(first.rows, first.cols), first, x,
-           down ? first.rows * first.stride : first.cols, count, order);
+        colwise ? tensor_rows(out, 0, out.rows / count) : tensor_cols(out, 0, out.cols / count);
+    launch(slice_operand, over_vec8s(first.rows, first.cols), first, x,
+           colwise ? first.rows * first.stride : first.cols, count, order);
 }
 
 void add_sums(Tensor out, Tensor sums, Tensor addend) {
-    launch(add_two, over_vec8s(out.rows, out.cols), out, sums, addend);
+    launch(add_sums_kernel, over_vec8s(out.rows, out.cols), out, sums, addend);
 }

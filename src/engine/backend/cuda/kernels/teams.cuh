@@ -4,39 +4,40 @@
 #include "engine/backend/cuda/kernels/launch.cuh"
 #include "engine/backend/cuda/workspace/rows.h"
 
-struct Team {
+struct RowGroup {
     int size, lane;   // this thread's place in it
     int index, count; // its place in the block, and how many that has
 };
 
-__device__ __forceinline__ Team own_team(int size) {
+__device__ __forceinline__ RowGroup row_group_of(int size) {
     const int shift = __ffs(size) - 1;
-    return {size, thread_index() & (size - 1), thread_index() >> shift, TEAM_BLOCK >> shift};
+    return {size, thread_index() & (size - 1), thread_index() >> shift, ROW_BLOCK >> shift};
 }
 
-constexpr int MAX_TEAM_SUMS = 4;
+constexpr int MAX_ROW_SUMS = 4;
 
 // The start of the block's shared memory.
-struct TeamSums {
-    float parts[MAX_TEAM_SUMS][TEAM_BLOCK / WARP];
+struct RowGroupSums {
+    float parts[MAX_ROW_SUMS][ROW_BLOCK / WARP];
 };
 
 // A team for each row.
-inline Launch team_launch(Tensor t) {
-    return {{ceil_div(t.rows, TEAM_BLOCK / team_size(t.cols))}, TEAM_BLOCK, sizeof(TeamSums)};
+inline LaunchShape row_group_launch(Tensor t) {
+    return {{ceil_div(t.rows, ROW_BLOCK / row_threads(t.cols))}, ROW_BLOCK, sizeof(RowGroupSums)};
 }
 
 // Replaces each value by its sum over the team. The whole block calls it.
-template <int N> __device__ __forceinline__ void sum_over(const Team &team, float (&values)[N]) {
-    static_assert(N <= MAX_TEAM_SUMS);
-    for (int distance = min(team.size, WARP) / 2; distance; distance /= 2) {
+template <int N>
+__device__ __forceinline__ void row_group_sum(const RowGroup &group, float (&values)[N]) {
+    static_assert(N <= MAX_ROW_SUMS);
+    for (int distance = min(group.size, WARP) / 2; distance; distance /= 2) {
 #pragma unroll
         for (int n = 0; n < N; n++)
             values[n] += __shfl_xor_sync(ALL_LANES, values[n], distance);
     }
-    if (team.size <= WARP)
+    if (group.size <= WARP)
         return;
-    TeamSums &sums = shared<TeamSums>();
+    RowGroupSums &sums = shared<RowGroupSums>();
 #pragma unroll
     for (int n = 0; n < N; n++) {
         if (lane_index() == 0)
@@ -44,12 +45,12 @@ template <int N> __device__ __forceinline__ void sum_over(const Team &team, floa
         values[n] = 0;
     }
     __syncthreads();
-    const int warps = team.size / WARP;
+    const int warps = group.size / WARP;
 #pragma unroll 2
     for (int warp = 0; warp < warps; warp++) {
 #pragma unroll
         for (int n = 0; n < N; n++)
-            values[n] += sums.parts[n][team.index * warps + warp];
+            values[n] += sums.parts[n][group.index * warps + warp];
     }
     __syncthreads();
 }

@@ -61,14 +61,14 @@ struct Fragment {
 // the tile is indexed.
 
 template <int ROWS, int COLS>
-__device__ __forceinline__ Fragment left_from_mk(const Tile<ROWS, COLS> &tile, int m, int k) {
+__device__ __forceinline__ Fragment load_a_mk(const Tile<ROWS, COLS> &tile, int m, int k) {
     Fragment f;
     ldmatrix(f.r, &tile.at[m + lane_index() % 16][k + lane_index() / 16 * 8]);
     return f;
 }
 
 template <int ROWS, int COLS>
-__device__ __forceinline__ Fragment left_from_km(const Tile<ROWS, COLS> &tile, int k, int m) {
+__device__ __forceinline__ Fragment load_a_km(const Tile<ROWS, COLS> &tile, int k, int m) {
     const int lane = lane_index();
     Fragment f;
     ldmatrix_transposed(f.r, &tile.at[k + lane / 16 * 8 + lane % 8][m + lane / 8 % 2 * 8]);
@@ -76,7 +76,7 @@ __device__ __forceinline__ Fragment left_from_km(const Tile<ROWS, COLS> &tile, i
 }
 
 template <int ROWS, int COLS>
-__device__ __forceinline__ Fragment right_from_nk(const Tile<ROWS, COLS> &tile, int n, int k) {
+__device__ __forceinline__ Fragment load_b_nk(const Tile<ROWS, COLS> &tile, int n, int k) {
     const int lane = lane_index();
     Fragment f;
     ldmatrix(f.r, &tile.at[n + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * 8]);
@@ -84,38 +84,37 @@ __device__ __forceinline__ Fragment right_from_nk(const Tile<ROWS, COLS> &tile, 
 }
 
 template <int ROWS, int COLS>
-__device__ __forceinline__ Fragment right_from_kn(const Tile<ROWS, COLS> &tile, int k, int n) {
+__device__ __forceinline__ Fragment load_b_kn(const Tile<ROWS, COLS> &tile, int k, int n) {
     Fragment f;
     ldmatrix_transposed(f.r, &tile.at[k + lane_index() % 16][n + lane_index() / 16 * 8]);
     return f;
 }
 
-// A 16 x 16 block of a product. v[h][i] is at row sum_row(i) and column sum_col(h, i) of it.
-struct Sums {
+// A 16 x 16 block of a product. v[h][i] is at row accum_row(i) and column accum_col(h, i) of it.
+struct Accum {
     float v[2][4];
 };
 
-__device__ __forceinline__ int sum_row(int i) {
+__device__ __forceinline__ int accum_row(int i) {
     return lane_index() / 4 + i / 2 * 8;
 }
 
-__device__ __forceinline__ int sum_col(int half, int i) {
+__device__ __forceinline__ int accum_col(int half, int i) {
     return half * 8 + lane_index() % 4 * 2 + i % 2;
 }
 
-__device__ __forceinline__ void multiply_add(Sums &sums, const Fragment &left,
-                                             const Fragment &right) {
+__device__ __forceinline__ void warp_mma(Accum &sums, const Fragment &left, const Fragment &right) {
     mma_bf16(sums.v[0], left.r, right.r[0], right.r[1]);
     mma_bf16(sums.v[1], left.r, right.r[2], right.r[3]);
 }
 
 // Rounded to BF16, a product is the left factor of the next without leaving its registers.
-__device__ __forceinline__ Fragment left_from_sums(const Sums &s) {
+__device__ __forceinline__ Fragment accum_to_a(const Accum &s) {
     return {{pack_bf16(s.v[0][0], s.v[0][1]), pack_bf16(s.v[0][2], s.v[0][3]),
              pack_bf16(s.v[1][0], s.v[1][1]), pack_bf16(s.v[1][2], s.v[1][3])}};
 }
 
 template <int ROWS, int COLS>
-__device__ __forceinline__ void store_sums(Tile<ROWS, COLS> &tile, int m, int n, const Sums &s) {
-    stmatrix(&tile.at[m + lane_index() % 16][n + lane_index() / 16 * 8], left_from_sums(s).r);
+__device__ __forceinline__ void store_accum(Tile<ROWS, COLS> &tile, int m, int n, const Accum &s) {
+    stmatrix(&tile.at[m + lane_index() % 16][n + lane_index() / 16 * 8], accum_to_a(s).r);
 }

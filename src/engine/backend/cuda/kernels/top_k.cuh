@@ -4,57 +4,58 @@
 
 #include "engine/backend/cuda/kernels/ranking.cuh"
 
-constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MAX_CONTENDERS = 4608;
+constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MAX_CANDIDATES = 4608;
 
 // Four blocks share a multiprocessor.
 struct TopKShared {
-    alignas(16) uint32_t ranks[MAX_CONTENDERS];
-    int ids[MAX_CONTENDERS];
+    alignas(16) uint32_t radix_keys[MAX_CANDIDATES];
+    int ids[MAX_CANDIDATES];
     int counts[1 << FIRST_DIGIT_BITS];
     int parts[WARP];
     int digit, above, equal;
 };
 
 // Places `first` to `end` of `ranks`, which can be read in whole, aligned octets.
-struct Ranked {
-    const uint32_t *ranks;
+struct RadixKeyRow {
+    const uint32_t *radix_keys;
     int first, end;
     const int *ids; // without these an id is first_id + the place
     int first_id;
 
-    __device__ __forceinline__ int id(int place) const {
-        return ids ? ids[place] : first_id + place;
+    __device__ __forceinline__ int id(int index) const {
+        return ids ? ids[index] : first_id + index;
     }
 
     // Every thread calls visit(first place, ranks) equally often, and places ascend with threads.
     // Those outside have the rank 0.
-    template <typename Visit> __device__ __forceinline__ void for_vec8s(Visit visit) const {
+    template <typename Callback>
+    __device__ __forceinline__ void for_vec8s(Callback callback) const {
         for (int batch = first & -8; batch < end; batch += 8 * (int)blockDim.x) {
-            const int place = batch + 8 * thread_index();
+            const int index = batch + 8 * thread_index();
             uint32_t r[8] = {};
-            if (place < end) {
-                const uint4 *at = reinterpret_cast<const uint4 *>(ranks + place);
+            if (index < end) {
+                const uint4 *at = reinterpret_cast<const uint4 *>(radix_keys + index);
                 const uint4 a = at[0], b = at[1];
                 const uint32_t read[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
                 for (int i = 0; i < 8; i++)
-                    r[i] = place + i >= first && place + i < end ? read[i] : 0;
+                    r[i] = index + i >= first && index + i < end ? read[i] : 0;
             }
-            visit(place, r);
+            callback(index, r);
         }
     }
 };
 
-struct Scanned {
+struct ScanResult {
     int before, total;
 };
 
-__device__ __forceinline__ Scanned scan_block(int x, int *parts) {
-    const int through = sum_through_lane(x);
+__device__ __forceinline__ ScanResult block_exclusive_scan(int x, int *parts) {
+    const int inclusive = warp_inclusive_scan(x);
     if (lane_index() == WARP - 1)
-        parts[warp_index()] = through;
+        parts[warp_index()] = inclusive;
     __syncthreads();
-    Scanned s = {through - x, 0};
+    ScanResult s = {inclusive - x, 0};
     for (int warp = 0; warp < (int)blockDim.x / WARP; warp++) {
         s.before += warp < warp_index() ? parts[warp] : 0;
         s.total += parts[warp];
@@ -65,22 +66,23 @@ __device__ __forceinline__ Scanned scan_block(int x, int *parts) {
 
 // Calls put(number, rank, id) for those above `least`, and for the first `ties` that equal it.
 // They are numbered in their order.
-template <typename Put>
-__device__ __forceinline__ void keep_best(const Ranked &row, uint32_t least, int ties, Put put) {
+template <typename Store>
+__device__ __forceinline__ void compact_above(const RadixKeyRow &row, uint32_t threshold, int ties,
+                                              Store store_at) {
     int above_so_far = 0, equal_so_far = 0;
-    row.for_vec8s([&](int place, const uint32_t(&ranks)[8]) {
+    row.for_vec8s([&](int index, const uint32_t(&radix_keys)[8]) {
         int both = 0; // one count in each half
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            both += ranks[i] > least ? 1 : ranks[i] == least ? 1 << 16 : 0;
-        const Scanned s = scan_block(both, shared<TopKShared>().parts);
+            both += radix_keys[i] > threshold ? 1 : radix_keys[i] == threshold ? 1 << 16 : 0;
+        const ScanResult s = block_exclusive_scan(both, shared<TopKShared>().parts);
         int above = above_so_far + (s.before & 0xFFFF), equal = equal_so_far + (s.before >> 16);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            if (ranks[i] > least || (ranks[i] == least && equal < ties))
-                put(above + min(equal, ties), ranks[i], row.id(place + i));
-            above += ranks[i] > least;
-            equal += ranks[i] == least;
+            if (radix_keys[i] > threshold || (radix_keys[i] == threshold && equal < ties))
+                store_at(above + min(equal, ties), radix_keys[i], row.id(index + i));
+            above += radix_keys[i] > threshold;
+            equal += radix_keys[i] == threshold;
         }
         above_so_far += s.total & 0xFFFF;
         equal_so_far += s.total >> 16;
@@ -89,18 +91,18 @@ __device__ __forceinline__ void keep_best(const Ranked &row, uint32_t least, int
 
 // Of the ranks that start as `prefix` does, finds the digit at `shift` of the `wanted`-th highest,
 // and how many have a higher digit or the same.
-__device__ __forceinline__ void find_digit(const Ranked &row, uint32_t prefix, int shift, int bits,
-                                           int wanted) {
+__device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t prefix, int shift,
+                                           int bits, int wanted) {
     TopKShared &s = shared<TopKShared>();
     const int digits = 1 << bits, each = digits / (int)blockDim.x;
     for (int digit = thread_index(); digit < digits; digit += (int)blockDim.x)
         s.counts[digit] = 0;
     __syncthreads();
-    row.for_vec8s([&](int, const uint32_t(&ranks)[8]) {
+    row.for_vec8s([&](int, const uint32_t(&radix_keys)[8]) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const uint32_t digit = (ranks[i] ^ prefix) >> shift;
-            if (ranks[i] && digit < (uint32_t)digits)
+            const uint32_t digit = (radix_keys[i] ^ prefix) >> shift;
+            if (radix_keys[i] && digit < (uint32_t)digits)
                 atomicAdd(&s.counts[digit], 1);
         }
     });
@@ -108,7 +110,7 @@ __device__ __forceinline__ void find_digit(const Ranked &row, uint32_t prefix, i
     int digit = digits - 1 - thread_index() * each, own = 0;
     for (int i = 0; i < each; i++)
         own += s.counts[digit - ((i + thread_index()) & (each - 1))]; // spread over the banks
-    int above = scan_block(own, s.parts).before;
+    int above = block_exclusive_scan(own, s.parts).before;
     if (above < wanted && wanted <= above + own) {
         for (; above + s.counts[digit] < wanted; digit--)
             above += s.counts[digit];
@@ -121,19 +123,20 @@ __device__ __forceinline__ void find_digit(const Ranked &row, uint32_t prefix, i
 
 // Writes the ids of the highest k, in their order; ties go to the earlier. The row has more than k.
 // The block has a power of two of threads, and a TopKShared.
-__device__ __forceinline__ void write_top_k(int32_t *out, int k, Ranked row) {
+__device__ __forceinline__ void write_top_k(int32_t *out, int k, RadixKeyRow row) {
     TopKShared &s = shared<TopKShared>();
     // `equal` ranks start as the prefix does. `wanted` of them are chosen, and all higher ones.
     uint32_t prefix = 0;
     int wanted = k, equal = row.end - row.first;
 #pragma unroll 1
     for (int shift = 32; shift > 0 && wanted < equal;) {
-        if (!row.ids && k - wanted + equal <= MAX_CONTENDERS) {
-            keep_best(row, max(prefix, 1U), INT32_MAX, [&](int number, uint32_t rank, int id) {
-                s.ranks[number] = rank;
+        if (!row.ids && k - wanted + equal <= MAX_CANDIDATES) {
+            compact_above(row, max(prefix, 1U), INT32_MAX, [&](int number, uint32_t key, int id) {
+                s.radix_keys[number] = key;
                 s.ids[number] = id;
             });
-            row = {s.ranks, 0, k - wanted + equal, s.ids}; // after find_digit()'s first barrier
+            row = {s.radix_keys, 0, k - wanted + equal,
+                   s.ids}; // after find_digit()'s first barrier
         }
         const int bits = shift == 32 ? FIRST_DIGIT_BITS : DIGIT_BITS;
         shift -= bits;
@@ -142,5 +145,5 @@ __device__ __forceinline__ void write_top_k(int32_t *out, int k, Ranked row) {
         wanted -= s.above;
         equal = s.equal;
     }
-    keep_best(row, prefix, wanted, [&](int number, uint32_t, int id) { out[number] = id; });
+    compact_above(row, prefix, wanted, [&](int number, uint32_t, int id) { out[number] = id; });
 }

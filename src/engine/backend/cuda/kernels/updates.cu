@@ -9,7 +9,7 @@ namespace {
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
 // A thread for each octet of a flat tensor.
-Launch vec8s_of(Tensor t, size_t shared_bytes = 0) {
+LaunchShape vec8s_of(Tensor t, size_t shared_bytes = 0) {
     return {{ceil_div(tensor_elements(t), (int64_t)THREADS * VEC8)}, THREADS, shared_bytes};
 }
 
@@ -21,7 +21,7 @@ __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums)
     double total = 0;
     for (int64_t first = (int64_t)blockIdx.x * BATCH * STEP + (int64_t)thread_index() * VEC8;
          first < a.x.cols; first += (int64_t)gridDim.x * BATCH * STEP) {
-        Fetched fetched[BATCH];
+        RawVec8 fetched[BATCH];
 #pragma unroll
         for (int k = 0; k < BATCH; k++)
             fetched[k] = fetch(a.x, 0, first + (int64_t)k * STEP);
@@ -42,10 +42,10 @@ __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums)
         sums[blockIdx.x] = total;
 }
 
-__global__ void join_sums(double *total, ReduceWorkspace room) {
+__global__ void sum_block_partials(double *total, ReduceWorkspace ws) {
     double sum = 0;
-    for (int64_t block = thread_index(); block < room.blocks; block += THREADS)
-        sum += room.sums[block];
+    for (int64_t block = thread_index(); block < ws.blocks; block += THREADS)
+        sum += ws.sums[block];
     sum = block_sum(sum, shared<double[WARPS]>());
     if (thread_index() == 0)
         *total += sum;
@@ -54,8 +54,8 @@ __global__ void join_sums(double *total, ReduceWorkspace room) {
 constexpr int MAX_ROWS = 32;
 
 // A thread for each column of MAX_ROWS rows. Floats order as their bits do, backwards if negative.
-__global__ void raise_to_columns(const __grid_constant__ ColumnMaxArgs a, Sweep sweep) {
-    const Place p = own_place(sweep);
+__global__ void column_max(const __grid_constant__ ColumnMaxArgs a, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     float largest = -INFINITY;
@@ -72,7 +72,7 @@ __global__ void raise_to_columns(const __grid_constant__ ColumnMaxArgs a, Sweep 
         atomicMax(row_of<int32_t>(a.out, 0) + p.col, (int32_t)bits);
 }
 
-__global__ void nudge_bias(float *bias, const int64_t *load, int64_t experts, float rate) {
+__global__ void update_router_bias(float *bias, const int64_t *load, int64_t experts, float rate) {
     long long total = 0;
     for (int64_t e = lane_index(); e < experts; e += WARP)
         total += load[e];
@@ -83,7 +83,7 @@ __global__ void nudge_bias(float *bias, const int64_t *load, int64_t experts, fl
 
 __global__ void blend(const __grid_constant__ BlendArgs a) {
     const int64_t first = grid_index() * VEC8;
-    const Fetched fetched_x = fetch(a.x, 0, first), fetched_y = fetch(a.y, 0, first);
+    const RawVec8 fetched_x = fetch(a.x, 0, first), fetched_y = fetch(a.y, 0, first);
     float2 factors = make_float2(a.a, a.b);
     if (a.squares.data) {
         if (thread_index() == 0) { // alone, since double precision is scarce on some GPUs
@@ -106,14 +106,14 @@ __global__ void blend(const __grid_constant__ BlendArgs a) {
 // ---- Weights
 
 // StoredWeights in flat tensors. The remainder passes for BF16: its bits are only moved.
-struct Weights {
+struct FlatWeights {
     Tensor value, master, remainder;
     Tensor source; // the master, or else the value
     bool stochastic;
     uint32_t seeds[3]; // for each RoundingStream
 };
 
-Weights weights_of(const StoredWeights &w) {
+FlatWeights weights_of(const StoredWeights &w) {
     Tensor remainder = flat(w.remainder);
     remainder.dtype = DTYPE_BF16;
     return {flat(w.value),
@@ -125,8 +125,8 @@ Weights weights_of(const StoredWeights &w) {
              rounding_seed(w.key, ROUNDING_V)}};
 }
 
-__device__ __forceinline__ Vec8 widen_weights(const Weights &w, const Fetched &source,
-                                              const Fetched &remainder) {
+__device__ __forceinline__ Vec8 widen_weights(const FlatWeights &w, const RawVec8 &source,
+                                              const RawVec8 &remainder) {
     Vec8 weights = widen(w.source, source);
     const Vec8 lows = unpack_vec8(remainder.low);
 #pragma unroll
@@ -155,7 +155,7 @@ __device__ __forceinline__ void store_upper(const Tensor &t, int64_t first, Word
     }
 }
 
-__device__ __forceinline__ void store_rounded(const Weights &w, RoundingStream stream,
+__device__ __forceinline__ void store_rounded(const FlatWeights &w, RoundingStream stream,
                                               const Tensor &t, int64_t first, const Vec8 &o) {
     if (!w.stochastic || t.dtype != DTYPE_BF16) {
         store_vec8(t, 0, first, o);
@@ -173,7 +173,7 @@ __device__ __forceinline__ uint32_t bits_to_split(float weight) {
     return weight != weight ? 0x7FC00000 : __float_as_uint(weight);
 }
 
-__device__ __forceinline__ void store_weights(const Weights &w, int64_t first, const Vec8 &o) {
+__device__ __forceinline__ void store_weights(const FlatWeights &w, int64_t first, const Vec8 &o) {
     if (w.remainder.data) {
         store_upper(w.value, first, [&](int i) { return bits_to_split(o.v[i]) + 0x8000; });
         store_upper(w.remainder, first, [&](int i) { return bits_to_split(o.v[i]) << 16; });
@@ -185,12 +185,12 @@ __device__ __forceinline__ void store_weights(const Weights &w, int64_t first, c
 }
 
 // `x` is absent if its factor is 0.
-__global__ void set_weights(const __grid_constant__ Weights w, const __grid_constant__ Tensor x,
+__global__ void set_weights(const __grid_constant__ FlatWeights w, const __grid_constant__ Tensor x,
                             float keep, float factor) {
     const int64_t first = grid_index() * VEC8;
     if (first >= w.value.cols)
         return;
-    Fetched source = {}, remainder = {};
+    RawVec8 source = {}, remainder = {};
     if (keep != 0) {
         source = fetch(w.source, 0, first);
         remainder = fetch(w.remainder, 0, first);
@@ -205,19 +205,19 @@ __global__ void set_weights(const __grid_constant__ Weights w, const __grid_cons
     store_weights(w, first, weights);
 }
 
-struct Adamw {
-    Weights weights;
+struct AdamwParams {
+    FlatWeights weights;
     Tensor m, v, grad;
     AdamwRule rule;
 };
 
-__global__ void adamw(const __grid_constant__ Adamw a) {
-    const Weights &w = a.weights;
+__global__ void adamw(const __grid_constant__ AdamwParams a) {
+    const FlatWeights &w = a.weights;
     const AdamwRule &rule = a.rule;
     const int64_t first = grid_index() * VEC8;
     if (first >= w.value.cols)
         return;
-    const Fetched source = fetch(w.source, 0, first), remainder = fetch(w.remainder, 0, first),
+    const RawVec8 source = fetch(w.source, 0, first), remainder = fetch(w.remainder, 0, first),
                   old_m = fetch(a.m, 0, first), old_v = fetch(a.v, 0, first);
     const Vec8 grad = widen(a.grad, fetch(a.grad, 0, first));
     Vec8 weights = widen_weights(w, source, remainder), m = widen(a.m, old_m),
@@ -238,20 +238,21 @@ __global__ void adamw(const __grid_constant__ Adamw a) {
 } // namespace
 
 void cuda_reduce(const Backend *, const ReduceArgs *a, Workspace *workspace) {
-    const ReduceWorkspace room = reduce_workspace(a, workspace);
-    launch(sum_elements, {{room.blocks}, THREADS, sizeof(double[WARPS])},
-           ReduceArgs{a->total, flat(a->x), a->squares}, room.sums);
-    if (room.blocks > 1)
-        launch(join_sums, {{1}, THREADS, sizeof(double[WARPS])}, (double *)a->total.data, room);
+    const ReduceWorkspace ws = reduce_workspace(a, workspace);
+    launch(sum_elements, {{ws.blocks}, THREADS, sizeof(double[WARPS])},
+           ReduceArgs{a->total, flat(a->x), a->squares}, ws.sums);
+    if (ws.blocks > 1)
+        launch(sum_block_partials, {{1}, THREADS, sizeof(double[WARPS])}, (double *)a->total.data,
+               ws);
 }
 
 void cuda_column_max(const Backend *, const ColumnMaxArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(ceil_div(a->x.rows, MAX_ROWS), a->x.cols, 1);
-    launch(raise_to_columns, launch_of(sweep), *a, sweep);
+    const ElementGrid grid = element_grid(ceil_div(a->x.rows, MAX_ROWS), a->x.cols, 1);
+    launch(column_max, launch_of(grid), *a, grid);
 }
 
 void cuda_balance_bias(const Backend *, const BalanceBiasArgs *a, Workspace *) {
-    launch(nudge_bias, {{1}, WARP}, (float *)a->bias.data, (const int64_t *)a->load.data,
+    launch(update_router_bias, {{1}, WARP}, (float *)a->bias.data, (const int64_t *)a->load.data,
            a->load.cols, a->rate);
 }
 
@@ -267,5 +268,5 @@ void cuda_set_weights(const Backend *, const SetWeightsArgs *a, Workspace *) {
 
 void cuda_adamw(const Backend *, const AdamwArgs *a, Workspace *) {
     launch(adamw, vec8s_of(a->grad),
-           Adamw{weights_of(a->weights), flat(a->m), flat(a->v), flat(a->grad), a->rule});
+           AdamwParams{weights_of(a->weights), flat(a->m), flat(a->v), flat(a->grad), a->rule});
 }

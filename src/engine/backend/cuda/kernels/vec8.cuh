@@ -6,7 +6,7 @@
 // ---- Loads that do not wait
 
 // An octet as it lies in memory. Nothing waits for it until widen(), so fetch all and then widen.
-struct Fetched {
+struct RawVec8 {
     uint4 low, high; // BF16 has only the first
 };
 
@@ -15,16 +15,16 @@ __device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_
 }
 
 // The octet is whole, and aligned to 16 bytes.
-__device__ __forceinline__ Fetched fetch_aligned(const Tensor &t, int64_t row, int64_t col) {
+__device__ __forceinline__ RawVec8 fetch_aligned(const Tensor &t, int64_t row, int64_t col) {
     const uint4 *at = reinterpret_cast<const uint4 *>(address_of(t, row, col));
-    Fetched f = {at[0]};
+    RawVec8 f = {at[0]};
     if (t.dtype != DTYPE_BF16)
         f.high = at[1];
     return f;
 }
 
 // Zeros past the last column, and so for all of an absent tensor.
-__device__ __forceinline__ Fetched fetch(const Tensor &t, int64_t row, int64_t col) {
+__device__ __forceinline__ RawVec8 fetch(const Tensor &t, int64_t row, int64_t col) {
     if (col >= t.cols)
         return {};
     const char *at = address_of(t, row, col);
@@ -44,7 +44,7 @@ __device__ __forceinline__ Fetched fetch(const Tensor &t, int64_t row, int64_t c
     return {make_uint4(w[0], w[1], w[2], w[3]), make_uint4(w[4], w[5], w[6], w[7])};
 }
 
-__device__ __forceinline__ Vec8 widen(const Tensor &t, const Fetched &f) {
+__device__ __forceinline__ Vec8 widen(const Tensor &t, const RawVec8 &f) {
     if (t.dtype == DTYPE_BF16)
         return unpack_vec8(f.low);
     return {{__uint_as_float(f.low.x), __uint_as_float(f.low.y), __uint_as_float(f.low.z),
@@ -72,13 +72,13 @@ __device__ __forceinline__ void add_rows(Vec8 &sum, const Tensor &t, int64_t col
 #pragma unroll 1
     for (; first < end; first += BATCH) {
         int64_t rows[BATCH];
-        Fetched fetched[BATCH];
+        RawVec8 fetched[BATCH];
 #pragma unroll
         for (int k = 0; k < BATCH; k++)
             rows[k] = row_at(min(first + k, end - 1));
 #pragma unroll
         for (int k = 0; k < BATCH; k++)
-            fetched[k] = first + k < end ? fetch(t, rows[k], col) : Fetched{};
+            fetched[k] = first + k < end ? fetch(t, rows[k], col) : RawVec8{};
 #pragma unroll
         for (int k = 0; k < BATCH; k++)
             add_to(sum, widen(t, fetched[k]));
@@ -93,7 +93,7 @@ inline Tensor flat(Tensor t) {
 // ---- Plain tensors: BF16, in whole and aligned octets
 
 // Absent tensors pass.
-template <typename... Tensors> bool are_plain(Tensors... t) {
+template <typename... Tensors> bool are_aligned_bf16(Tensors... t) {
     return (
         (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % VEC8 == 0)) &&
         ...);
@@ -101,21 +101,21 @@ template <typename... Tensors> bool are_plain(Tensors... t) {
 
 // Testing the type and alignment takes more instructions than most ops do. So those that every
 // layer runs have a second kernel without the tests, which gives the same bits.
-template <bool PLAIN> struct Access {
-    static __device__ __forceinline__ Fetched start(const Tensor &t, int64_t row, int64_t col) {
-        if constexpr (PLAIN)
+template <bool ALIGNED> struct Vec8Access {
+    static __device__ __forceinline__ RawVec8 start(const Tensor &t, int64_t row, int64_t col) {
+        if constexpr (ALIGNED)
             return {*reinterpret_cast<const uint4 *>(row_of<uint16_t>(t, row) + col)};
         else
             return fetch(t, row, col);
     }
 
-    static __device__ __forceinline__ Vec8 finish(const Tensor &t, const Fetched &f) {
-        return PLAIN ? unpack_vec8(f.low) : widen(t, f);
+    static __device__ __forceinline__ Vec8 finish(const Tensor &t, const RawVec8 &f) {
+        return ALIGNED ? unpack_vec8(f.low) : widen(t, f);
     }
 
     static __device__ __forceinline__ void write(const Tensor &t, int64_t row, int64_t col,
                                                  const Vec8 &o) {
-        if constexpr (PLAIN)
+        if constexpr (ALIGNED)
             *reinterpret_cast<uint4 *>(row_of<uint16_t>(t, row) + col) = pack_vec8(o);
         else
             store_vec8(t, row, col, o);
@@ -125,49 +125,50 @@ template <bool PLAIN> struct Access {
 // ---- Threads for the pieces of a matrix
 
 // Division by multiplying, for a number that the host knows.
-struct Divisor {
+struct FastDivisor {
     int64_t value;
     uint64_t reciprocal;
 };
 
-inline Divisor divisor_of(int64_t value) {
+inline FastDivisor divisor_of(int64_t value) {
     return {value, UINT64_MAX / (uint64_t)max_i64(value, 1)};
 }
 
-__device__ __forceinline__ int64_t quotient(int64_t x, const Divisor &d) {
+__device__ __forceinline__ int64_t quotient(int64_t x, const FastDivisor &d) {
     const int64_t estimate = (int64_t)((unsigned __int128)(uint64_t)x * d.reciprocal >> 64);
     return estimate + (x - estimate * d.value >= d.value); // it is at most one short
 }
 
-constexpr int SWEEP_THREADS = 256;
+constexpr int GRID_THREADS = 256;
 
 // Pieces are numbered row after row, so narrow rows fill a block as wide ones do.
-struct Sweep {
+struct ElementGrid {
     int64_t pieces;
-    Divisor per_row;
+    FastDivisor per_row;
     int width; // of a piece, in columns
 };
 
-struct Place {
+struct GridPosition {
     int64_t row, col;
     bool inside;
 };
 
-inline Sweep sweep_of(int64_t rows, int64_t cols, int width = VEC8) {
+inline ElementGrid element_grid(int64_t rows, int64_t cols, int width = VEC8) {
     return {rows * ceil_div(cols, width), divisor_of(ceil_div(cols, width)), width};
 }
 
 // For `each` pieces a thread.
-inline Launch launch_of(const Sweep &sweep, int each = 1) {
-    return {{ceil_div(sweep.pieces, (int64_t)SWEEP_THREADS * each)}, SWEEP_THREADS};
+inline LaunchShape launch_of(const ElementGrid &grid, int each = 1) {
+    return {{ceil_div(grid.pieces, (int64_t)GRID_THREADS * each)}, GRID_THREADS};
 }
 
-__device__ __forceinline__ Place place_of(const Sweep &sweep, int64_t piece) {
-    const int64_t row = quotient(piece, sweep.per_row);
-    return {row, (piece - row * sweep.per_row.value) * sweep.width, piece < sweep.pieces};
+__device__ __forceinline__ GridPosition position_of(const ElementGrid &grid, int64_t piece) {
+    const int64_t row = quotient(piece, grid.per_row);
+    return {row, (piece - row * grid.per_row.value) * grid.width, piece < grid.pieces};
 }
 
 // This thread's piece `k` of `each`.
-__device__ __forceinline__ Place own_place(const Sweep &sweep, int k = 0, int each = 1) {
-    return place_of(sweep, ((int64_t)blockIdx.x * each + k) * SWEEP_THREADS + thread_index());
+__device__ __forceinline__ GridPosition thread_position(const ElementGrid &grid, int k = 0,
+                                                        int each = 1) {
+    return position_of(grid, ((int64_t)blockIdx.x * each + k) * GRID_THREADS + thread_index());
 }

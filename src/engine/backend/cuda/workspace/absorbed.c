@@ -4,10 +4,10 @@
 
 enum {
     WAVE = 128,              // blocks that about fill a GPU, one for each multiprocessor
-    PART_SLOTS = 128,        // the fewest that are worth a block of their own
+    MIN_SPLIT_SLOTS = 128,   // the fewest that are worth a block of their own
     MAX_QUERIES = 256,       // in a chunk
     CHUNK_BYTES = 448 << 20, // a wave of queries that select 2,048 of the widest keys
-    PLAIN_CHUNK_BYTES = 64 << 20,
+    FALLBACK_CHUNK_BYTES = 64 << 20,
 };
 
 static int64_t rank_of(const AttentionArgs *a) {
@@ -19,18 +19,19 @@ bool absorbed_on_tensor_cores(const AttentionArgs *a) {
            rank_of(a) <= ABSORBED_RANK && a->logsumexp.cols <= ABSORBED_HEADS;
 }
 
-KeyParts take_key_parts(const AttentionArgs *a, Workspace *workspace) {
+KvSplits take_kv_splits(const AttentionArgs *a, Workspace *workspace) {
     const int64_t heads = a->logsumexp.cols, blocks = a->queries.rows * ceil_div(heads, HEAD_GROUP),
-                  count = min_i64(ceil_div(most_slots(&a->selection, &a->causal_mask), PART_SLOTS),
-                                  WAVE / max_i64(blocks, 1)),
+                  count =
+                      min_i64(ceil_div(max_slots(&a->selection, &a->causal_mask), MIN_SPLIT_SLOTS),
+                              WAVE / max_i64(blocks, 1)),
                   rows = count * a->queries.rows * heads;
     if (count <= 1)
-        return (KeyParts){.count = 1};
-    KeyParts parts = {.count = (int)count};
-    parts.mixed =
+        return (KvSplits){.count = 1};
+    KvSplits splits = {.count = (int)count};
+    splits.out =
         workspace_take(workspace, rows * round_up(rank_of(a), 16) * (int64_t)sizeof(float));
-    parts.totals = workspace_take(workspace, rows * 2 * (int64_t)sizeof(float));
-    return parts;
+    splits.totals = workspace_take(workspace, rows * 2 * (int64_t)sizeof(float));
+    return splits;
 }
 
 static int64_t chunk_queries(const AttentionArgs *a, int64_t budget, int64_t bytes_each) {
@@ -40,41 +41,42 @@ static int64_t chunk_queries(const AttentionArgs *a, int64_t budget, int64_t byt
 
 BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a,
                                   Workspace *workspace) {
-    BackwardChunk c = {.slots = (int)round_up(most_slots(&a->selection, &a->causal_mask), 32),
+    BackwardChunk c = {.slots = (int)round_up(max_slots(&a->selection, &a->causal_mask), 32),
                        .heads = (int)round_up(a->logsumexp.cols, 16)};
     const int64_t pairs = (int64_t)c.slots * c.heads, weights = pairs * 2 * dtype_size(DTYPE_BF16),
-                  rows = backend->any_order ? 0 : tensor_bytes(key_rows_like(a->keys, 1, c.slots)),
-                  products = max_i64(pairs * 2 * dtype_size(DTYPE_F32), rows);
-    c.queries = chunk_queries(a, CHUNK_BYTES, products + weights);
-    c.products = workspace_take(workspace, c.queries * products);
-    c.means = workspace_take(workspace, c.queries * 2 * c.heads * (int64_t)sizeof(float));
+                  rows =
+                      backend->any_order ? 0 : tensor_bytes(dk_partials_like(a->keys, 1, c.slots)),
+                  p_dp = max_i64(pairs * 2 * dtype_size(DTYPE_F32), rows);
+    c.queries = chunk_queries(a, CHUNK_BYTES, p_dp + weights);
+    c.p_dp = workspace_take(workspace, c.queries * p_dp);
+    c.delta = workspace_take(workspace, c.queries * 2 * c.heads * (int64_t)sizeof(float));
     c.weights = workspace_take(workspace, c.queries * weights);
     if (!backend->any_order) {
-        c.key_rows = key_rows_like(a->keys, c.queries, c.slots);
-        c.key_rows.data = c.products;
+        c.dk_partials = dk_partials_like(a->keys, c.queries, c.slots);
+        c.dk_partials.data = c.p_dp;
     }
     return c;
 }
 
-PlainChunk take_plain_chunk(const AttentionArgs *a, bool backward, Workspace *workspace) {
-    PlainChunk c = {.slots = most_slots(&a->selection, &a->causal_mask)};
+FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspace *workspace) {
+    FallbackChunk c = {.slots = max_slots(&a->selection, &a->causal_mask)};
     const int64_t weights = a->logsumexp.cols * c.slots * (int64_t)sizeof(float),
-                  rows = tensor_bytes(key_rows_like(a->keys, 1, c.slots));
-    c.queries = chunk_queries(a, PLAIN_CHUNK_BYTES, backward ? 2 * weights + rows : weights);
+                  rows = tensor_bytes(dk_partials_like(a->keys, 1, c.slots));
+    c.queries = chunk_queries(a, FALLBACK_CHUNK_BYTES, backward ? 2 * weights + rows : weights);
     c.probabilities = workspace_take(workspace, c.queries * weights);
     if (backward) {
         c.ddots = workspace_take(workspace, c.queries * weights);
-        c.key_rows = key_rows_like(a->keys, c.queries, c.slots);
-        c.key_rows.data = workspace_take(workspace, c.queries * rows);
+        c.dk_partials = dk_partials_like(a->keys, c.queries, c.slots);
+        c.dk_partials.data = workspace_take(workspace, c.queries * rows);
     }
     return c;
 }
 
 void cuda_attention_size(const Backend *backend, const AttentionArgs *a, Workspace *workspace) {
     if (absorbed_on_tensor_cores(a))
-        take_key_parts(a, workspace);
+        take_kv_splits(a, workspace);
     else
-        take_plain_chunk(a, false, workspace);
+        take_fallback_chunk(a, false, workspace);
 }
 
 void cuda_attention_backward_size(const Backend *backend, const AttentionBackwardArgs *a,
@@ -82,5 +84,5 @@ void cuda_attention_backward_size(const Backend *backend, const AttentionBackwar
     if (absorbed_on_tensor_cores(&a->forward))
         take_backward_chunk(backend, &a->forward, workspace);
     else
-        take_plain_chunk(&a->forward, true, workspace);
+        take_fallback_chunk(&a->forward, true, workspace);
 }

@@ -18,21 +18,21 @@ bool absorbed_on_tensor_cores(const AttentionArgs *a);
 // into parts. Rows here are by part, query and head.
 typedef struct {
     int count;     // with 1 there is nothing else
-    float *mixed;  // [rows, rank rounded up to 16], not normalised
+    float *out;    // [rows, rank rounded up to 16], not normalised
     float *totals; // [rows, 2]: the largest logit over ln 2, and the sum that is relative to it
-} KeyParts;
+} KvSplits;
 
-KeyParts take_key_parts(const AttentionArgs *a, Workspace *workspace);
+KvSplits take_kv_splits(const AttentionArgs *a, Workspace *workspace);
 
 // The backward pass takes a chunk of queries at a time. Its kernels hand on patches of 16 slots by
 // 16 heads, in the order of a warp's registers; patches are by query, slots and heads.
 typedef struct {
     int64_t queries;
-    int slots, heads; // for each query, rounded up to 32 and 16
-    void *products;   // F32 probabilities and their gradients
-    float *means;     // [queries, 2, heads]: two parts of the sum of the products of those
-    void *weights;    // BF16 probabilities, and the gradients of queries . keys
-    Tensor key_rows;  // in the place of `products`; absent if sums may be in any order
+    int slots, heads;   // for each query, rounded up to 32 and 16
+    void *p_dp;         // F32 probabilities and their gradients
+    float *delta;       // [queries, 2, heads]: two parts of the sum of the products of those
+    void *weights;      // BF16 probabilities, and the gradients of queries . keys
+    Tensor dk_partials; // in the place of `products`; absent if sums may be in any order
 } BackwardChunk;
 
 BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a,
@@ -42,10 +42,10 @@ BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a
 typedef struct {
     int64_t queries, slots;
     float *probabilities, *ddots; // [queries, heads, slots]
-    Tensor key_rows;              // this and `ddots` are for the backward pass
-} PlainChunk;
+    Tensor dk_partials;           // this and `ddots` are for the backward pass
+} FallbackChunk;
 
-PlainChunk take_plain_chunk(const AttentionArgs *a, bool backward, Workspace *workspace);
+FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspace *workspace);
 
 #ifdef __cplusplus
 }

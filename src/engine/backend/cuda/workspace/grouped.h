@@ -10,7 +10,7 @@ extern "C" {
 // Groups of rows are cut into strips, though only the GPU knows their sizes. A group's strips are
 // numbered from here. That wastes at most one number for each group, and needs no running sum: any
 // block can find its own group.
-ANYWHERE int64_t first_strip(int64_t rows_before, int64_t group, int height) {
+ANYWHERE int64_t first_row_tile(int64_t rows_before, int64_t group, int height) {
     return rows_before / height + group;
 }
 
@@ -19,31 +19,31 @@ ANYWHERE int64_t first_strip(int64_t rows_before, int64_t group, int height) {
 typedef struct {
     Tensor rounded;  // laid out as its source is
     PackedMx packed; // each group is a factor of its own: see packed_group()
-} Quantized;
+} QuantizedOperand;
 
 // Of a group that has that shape before it is padded. With `down`, its depth is its rows.
-ANYWHERE PackedMx packed_group(PackedMx whole, int64_t strip, int64_t rows, int64_t cols,
-                               bool down) {
+ANYWHERE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
+                               bool colwise) {
     const int64_t height = round_up(rows, PACKED_TILE), width = round_up(cols, PACKED_TILE);
-    return packed_part(whole, strip * PACKED_TILE * width, down ? width : height,
-                       down ? height : width);
+    return packed_part(whole, row_tile * PACKED_TILE * width, colwise ? width : height,
+                       colwise ? height : width);
 }
 
 typedef struct {
-    LibraryWorkspace library;
+    CublasWorkspace cublas;
     Tensor sums; // F32, for one expert, where the library cannot write to the output itself
 } NativeWorkspace;
 
 // What of Gating the tensor cores' kernel does as it writes a tile.
-typedef enum { FUSED_NOTHING, FUSED_AFTER, FUSED_BACKWARD } Fused;
+typedef enum { EPILOGUE_NONE, EPILOGUE_SWIGLU, EPILOGUE_DSWIGLU } GroupedEpilogue;
 
 enum { GROUPED_TILE_COLS = 256 };
 
 typedef struct {
-    Fused fused;
+    GroupedEpilogue epilogue;
     Tensor dscale_parts;     // F32 [R, tiles across]
     int64_t experts_at_once; // whose weights are quantised
-    Quantized x, weights;
+    QuantizedOperand x, weights;
     NativeWorkspace native;
 } GroupedWorkspace;
 
@@ -51,7 +51,7 @@ GroupedWorkspace grouped_workspace(const Backend *backend, const GroupedMatmulAr
                                    Workspace *workspace);
 
 typedef struct {
-    Quantized dy, x;
+    QuantizedOperand dy, x;
     NativeWorkspace native;
 } WeightGradWorkspace;
 

@@ -4,31 +4,31 @@
 #include "engine/backend/cuda/workspace/library.h"
 
 typedef enum {
-    STAGED_NOT,     // the library reads it where it is
-    STAGED_ROUNDED, // BF16 [lanes, depth]: what its MXFP8 codes would decode to
-    STAGED_PACKED,  // those codes
-    STAGED_SLICED,  // F32 as BF16 slices, one after another along the depth
-} Staging;
+    FORMAT_AS_IS,   // the library reads it where it is
+    FORMAT_ROUNDED, // BF16 [lanes, depth]: what its MXFP8 codes would decode to
+    FORMAT_PACKED,  // those codes
+    FORMAT_SLICED,  // F32 as BF16 slices, one after another along the depth
+} OperandFormat;
 
 // An F32 is exactly the sum of three BF16 slices, so the tensor cores can take it. Beside a BF16
 // factor each slice makes a product. Two F32 factors make one, of the six pairs that FP32 can see.
 enum { SLICES = 3, SLICE_PAIRS = 6 };
 
 typedef struct {
-    Staging staging;
+    OperandFormat format;
     Tensor copy; // rounded or sliced
     int slices;
     PackedMx packed;
-} FactorWorkspace;
+} OperandWorkspace;
 
 // Unless the library takes the op as it is, it goes an item at a time, and in panels along the
 // longer side of `out`. Then no copy has more lanes than a panel or the shorter side.
 typedef struct {
     bool direct;
     int64_t rows, cols; // of a panel
-    FactorWorkspace a, b;
+    OperandWorkspace a, b;
     Tensor sums; // F32, for a panel; it has no rows if the library writes to `out`
-    LibraryWorkspace library;
+    CublasWorkspace cublas;
 } MatmulWorkspace;
 
 MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,

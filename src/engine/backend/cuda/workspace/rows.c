@@ -16,9 +16,9 @@ void cuda_reduce_size(const Backend *backend, const ReduceArgs *a, Workspace *wo
     reduce_workspace(a, workspace);
 }
 
-int team_size(int64_t cols) {
+int row_threads(int64_t cols) {
     int size = 4; // which read 64 bytes together
-    while (size < TEAM_BLOCK && (int64_t)size * (TEAM_COLS / TEAM_BLOCK) < cols)
+    while (size < ROW_BLOCK && (int64_t)size * (MAX_CACHED_COLS / ROW_BLOCK) < cols)
         size *= 2;
     return size;
 }
@@ -26,14 +26,14 @@ int team_size(int64_t cols) {
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
     enum { MAX_BLOCKS = 512 };
     // Eight rows or more make a block's sums small beside what it reads.
-    const int64_t cols = a->x.cols, rows_each = max_i64(8, 2 * TEAM_BLOCK / team_size(cols));
-    NormWorkspace room = {.blocks = min_i64(ceil_div(a->x.rows, rows_each), MAX_BLOCKS),
-                          .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),
-                          .running_floats = round_up(cols, TEAM_COLS)};
-    room.sums = take_floats(workspace, room.blocks * room.gradients * cols);
-    if (cols > TEAM_COLS && room.gradients)
-        room.running = take_floats(workspace, room.blocks * room.gradients * room.running_floats);
-    return room;
+    const int64_t cols = a->x.cols, rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
+    NormWorkspace ws = {.blocks = min_i64(ceil_div(a->x.rows, rows_per_block), MAX_BLOCKS),
+                        .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),
+                        .running_floats = round_up(cols, MAX_CACHED_COLS)};
+    ws.sums = take_floats(workspace, ws.blocks * ws.gradients * cols);
+    if (cols > MAX_CACHED_COLS && ws.gradients)
+        ws.running = take_floats(workspace, ws.blocks * ws.gradients * ws.running_floats);
+    return ws;
 }
 
 void cuda_norm_backward_size(const Backend *backend, const NormBackwardArgs *a,
@@ -43,12 +43,12 @@ void cuda_norm_backward_size(const Backend *backend, const NormBackwardArgs *a,
 
 EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace) {
     const int64_t tokens = a->dy.rows, cols = a->dy.cols;
-    EmbedWorkspace room = {.bundles = {NULL, DTYPE_F32, tokens / TOKEN_BUNDLE, cols, cols}};
-    for (size_t i = 0; i < COUNT_OF(room.keys); i++)
-        room.keys[i] = workspace_take(workspace, tokens * (int64_t)sizeof(uint64_t));
-    room.run_ends = workspace_take(workspace, tokens * (int64_t)sizeof(int32_t));
-    room.bundles.data = workspace_take(workspace, tensor_bytes(room.bundles));
-    return room;
+    EmbedWorkspace ws = {.block_sums = {NULL, DTYPE_F32, tokens / TOKEN_BLOCK, cols, cols}};
+    for (size_t i = 0; i < COUNT_OF(ws.keys); i++)
+        ws.keys[i] = workspace_take(workspace, tokens * (int64_t)sizeof(uint64_t));
+    ws.run_ends = workspace_take(workspace, tokens * (int64_t)sizeof(int32_t));
+    ws.block_sums.data = workspace_take(workspace, tensor_bytes(ws.block_sums));
+    return ws;
 }
 
 void cuda_embed_backward_size(const Backend *backend, const EmbedBackwardArgs *a,

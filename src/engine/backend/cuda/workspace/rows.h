@@ -15,11 +15,11 @@ typedef struct {
 
 ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace);
 
-// A team is the threads that share a row: a power of two, within one block. Up to TEAM_COLS, each
-// thread has at most TEAM_VEC8S runs of 8 columns.
-enum { TEAM_BLOCK = 256, TEAM_VEC8S = 4, TEAM_COLS = TEAM_BLOCK * TEAM_VEC8S * 8 };
+// A team is the threads that share a row: a power of two, within one block. Up to MAX_CACHED_COLS,
+// each thread has at most MAX_CACHED_VEC8S runs of 8 columns.
+enum { ROW_BLOCK = 256, MAX_CACHED_VEC8S = 4, MAX_CACHED_COLS = ROW_BLOCK * MAX_CACHED_VEC8S * 8 };
 
-int team_size(int64_t cols);
+int row_threads(int64_t cols);
 
 // Each block sums the gradients of the gain and the bias over its own rows.
 typedef struct {
@@ -33,12 +33,12 @@ typedef struct {
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
 // Tokens are sorted by id. Where one id fills a whole bundle of places, that is summed ahead.
-enum { TOKEN_BUNDLE = 64 };
+enum { TOKEN_BLOCK = 64 };
 
 typedef struct {
     uint64_t *keys[2]; // [T] each, for sorting to and fro
     int32_t *run_ends; // [T]
-    Tensor bundles;    // F32 [T / TOKEN_BUNDLE, d]
+    Tensor block_sums; // F32 [T / TOKEN_BLOCK, d]
 } EmbedWorkspace;
 
 EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace);

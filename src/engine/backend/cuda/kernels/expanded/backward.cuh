@@ -12,41 +12,44 @@
 namespace expanded {
 
 // Queries and dout, or keys and values.
-template <typename S> struct Side {
+template <typename S> struct TilePair {
     Tile<TILE, S::KEY> first;
     Tile<TILE, S::VALUE> second;
 
-    __device__ __forceinline__ void fetch_queries(const Problem &p, const Held &held, int query) {
-        const Rows rows = query_rows(p.sequences, held, query);
-        fetch_parts<S>(first, p.x.own_queries, p.x.shared_queries, rows);
-        fetch_part<0, S::VALUE>(second, p.d.out, rows);
+    __device__ __forceinline__ void fetch_queries(const ExpandedParams &p,
+                                                  const ResidentTile &resident, int query) {
+        const HeadRows rows = query_rows(p.sequences, resident, query);
+        fetch_nope_and_rope<S>(first, p.x.q_nope, p.x.q_rope, rows);
+        fetch_view<0, S::VALUE>(second, p.d.out, rows);
         cp_async_commit();
     }
 
-    __device__ __forceinline__ void fetch_keys(const Problem &p, const Held &held, int key) {
-        const Rows rows = key_rows(p.sequences, held, key);
-        fetch_parts<S>(first, p.x.own_keys, p.x.shared_keys, rows);
-        fetch_part<0, S::VALUE>(second, p.x.values, rows);
+    __device__ __forceinline__ void fetch_keys(const ExpandedParams &p,
+                                               const ResidentTile &resident, int key) {
+        const HeadRows rows = key_rows(p.sequences, resident, key);
+        fetch_nope_and_rope<S>(first, p.x.k_nope, p.x.k_rope, rows);
+        fetch_view<0, S::VALUE>(second, p.x.values, rows);
         cp_async_commit();
     }
 };
 
 template <typename S> struct BackwardTiles {
-    Side<S> held; // and at the end, its gradients
-    Side<S> passing[2];
+    TilePair<S> resident; // and at the end, its gradients
+    TilePair<S> streamed[2];
     Tile<TILE, TILE> probabilities, dlogits; // [query, key]; `scale` is left to the end
 };
 
 // Of a lane's four rows: the logsumexp in the first team, and the mean in the second.
-struct Statistics {
+struct RowStatistics {
     float v[4];
 
-    __device__ __forceinline__ Statistics(const Problem &p, const Held &held, const Patch &at) {
-        const float *all = team_index() == 0 ? p.logsumexp : p.means;
+    __device__ __forceinline__ RowStatistics(const ExpandedParams &p, const ResidentTile &resident,
+                                             const WarpTile &at) {
+        const float *all = warpgroup_index() == 0 ? p.logsumexp : p.delta;
 #pragma unroll
         for (int r = 0; r < 4; r++) {
-            const int query = min(at.tile_query + at.m + sum_row(2 * r), p.sequences.queries - 1);
-            v[r] = all[p.statistic(held.sequence, query, held.head)];
+            const int query = min(at.tile_query + at.m + accum_row(2 * r), p.sequences.queries - 1);
+            v[r] = all[p.statistic(resident.sequence, query, resident.head)];
         }
     }
 };
@@ -55,112 +58,116 @@ struct Statistics {
 // Until that team writes them, their place holds what rounding took from the probabilities.
 template <typename S, int STEPS>
 __device__ __forceinline__ void
-weigh_pairs(BackwardTiles<S> &tiles, const Problem &p, const Sweep &sweep, const Held &held,
-            int passing, const Patch &at, const Side<S> &queries, const Side<S> &keys,
-            const Kept<STEPS> &kept, const Statistics &statistics) {
-    Sums dots[2][2] = {};
-    if (team_index() == 0) {
-        const Mask mask(p.sequences, sweep, held, passing, at);
-        add_dots(dots, kept, queries.first, at.m, keys.first, at.n);
+compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSchedule &schedule,
+                 const ResidentTile &resident, int streamed, const WarpTile &at,
+                 const TilePair<S> &queries, const TilePair<S> &keys,
+                 const CachedFragments<STEPS> &cached, const RowStatistics &statistics) {
+    Accum dots[2][2] = {};
+    if (warpgroup_index() == 0) {
+        const WarpMask mask(p.sequences, schedule, resident, streamed, at);
+        mma_dots(dots, cached, queries.first, at.m, keys.first, at.n);
         const float scale = p.scale * LOG2_OF_E;
-        for_each_sum(dots,
-                     [&](float &x, int r) { x = fmaf(x, scale, -LOG2_OF_E * statistics.v[r]); });
-        mask.apply(dots, p.sequences, sweep, held, at);
-        for_each_sum(dots, [](float &x, int) { x = fast_exp2(x); });
-        store_blocks<2>(tiles.probabilities, at.m, at.n, dots);
+        for_each_accum(dots,
+                       [&](float &x, int r) { x = fmaf(x, scale, -LOG2_OF_E * statistics.v[r]); });
+        mask.apply(dots, p.sequences, schedule, resident, at);
+        for_each_accum(dots, [](float &x, int) { x = fast_exp2(x); });
+        store_accums<2>(tiles.probabilities, at.m, at.n, dots);
 #pragma unroll
         for (int b = 0; b < 4; b++) {
-            Sums &block = dots[b / 2][b % 2];
-            const Sums rounded = sums_from_left(left_from_sums(block));
+            Accum &block = dots[b / 2][b % 2];
+            const Accum rounded = a_to_accum(accum_to_a(block));
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 block.v[i / 4][i % 4] -= rounded.v[i / 4][i % 4];
         }
-        store_blocks<2>(tiles.dlogits, at.m, at.n, dots);
+        store_accums<2>(tiles.dlogits, at.m, at.n, dots);
     } else {
-        add_dots(dots, kept, queries.second, at.m, keys.second, at.n);
-        for_each_sum(dots, [&](float &x, int r) { x -= statistics.v[r]; });
+        mma_dots(dots, cached, queries.second, at.m, keys.second, at.n);
+        for_each_accum(dots, [&](float &x, int r) { x -= statistics.v[r]; });
     }
     __syncthreads();
-    if (team_index() == 0)
+    if (warpgroup_index() == 0)
         return;
 #pragma unroll
     for (int b = 0; b < 4; b++) {
         const int m = at.m + b / 2 * 16, n = at.n + b % 2 * 16;
-        const Sums rounded = sums_from_left(left_from_mk(tiles.probabilities, m, n)),
-                   rest = sums_from_left(left_from_mk(tiles.dlogits, m, n));
+        const Accum rounded = a_to_accum(load_a_mk(tiles.probabilities, m, n)),
+                    residual = a_to_accum(load_a_mk(tiles.dlogits, m, n));
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            dots[b / 2][b % 2].v[i / 4][i % 4] *= rounded.v[i / 4][i % 4] + rest.v[i / 4][i % 4];
+            dots[b / 2][b % 2].v[i / 4][i % 4] *=
+                rounded.v[i / 4][i % 4] + residual.v[i / 4][i % 4];
     }
     __syncwarp();
-    store_blocks<2>(tiles.dlogits, at.m, at.n, dots);
+    store_accums<2>(tiles.dlogits, at.m, at.n, dots);
 }
 
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    find_query_gradients(const __grid_constant__ Problem p, const __grid_constant__ Sweep sweep) {
+    expanded_backward_dq(const __grid_constant__ ExpandedParams p,
+                         const __grid_constant__ TileSchedule schedule) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
-    const Held held = held_by_block(sweep);
-    const Span span = keys_seen(p.sequences, held, TILE);
-    if (team_index() == 0)
-        tiles.held.fetch_queries(p, held, held.first);
+    const ResidentTile resident = resident_tile(schedule);
+    const TileRange range = visible_key_tiles(p.sequences, resident, TILE);
+    if (warpgroup_index() == 0)
+        tiles.resident.fetch_queries(p, resident, resident.first);
     else
-        tiles.passing[span.first & 1].fetch_keys(p, held, span.first * TILE);
-    Patch patch = patch_of(held.first, 0);
-    const Statistics statistics(p, held, patch);
+        tiles.streamed[range.first & 1].fetch_keys(p, resident, range.first * TILE);
+    WarpTile warp_tile = warp_tile_of(resident.first, 0);
+    const RowStatistics statistics(p, resident, warp_tile);
     cp_async_wait<0>();
     __syncthreads();
 
-    Kept<S::KEY == 256 ? 6 : 8> kept;
-    if (team_index() == 0)
-        kept.load(tiles.held.first, patch.m);
+    CachedFragments<S::KEY == 256 ? 6 : 8> cached;
+    if (warpgroup_index() == 0)
+        cached.load(tiles.resident.first, warp_tile.m);
     else
-        kept.load(tiles.held.second, patch.m);
-    const int out_row = team_index() * 32;
-    Sums sums[2][S::KEY / 64] = {};
-    for (int tile = span.first; tile < span.end; tile++) {
+        cached.load(tiles.resident.second, warp_tile.m);
+    const int out_row = warpgroup_index() * 32;
+    Accum sums[2][S::KEY / 64] = {};
+    for (int tile = range.first; tile < range.end; tile++) {
         cp_async_wait<0>();
         __syncthreads();
-        if (team_index() == 1 && tile + 1 < span.end)
-            tiles.passing[(tile + 1) & 1].fetch_keys(p, held, (tile + 1) * TILE);
-        const Side<S> &keys = tiles.passing[tile & 1];
-        patch.tile_key = tile * TILE;
-        weigh_pairs(tiles, p, sweep, held, tile, patch, tiles.held, keys, kept, statistics);
+        if (warpgroup_index() == 1 && tile + 1 < range.end)
+            tiles.streamed[(tile + 1) & 1].fetch_keys(p, resident, (tile + 1) * TILE);
+        const TilePair<S> &keys = tiles.streamed[tile & 1];
+        warp_tile.tile_key = tile * TILE;
+        compute_p_and_ds(tiles, p, schedule, resident, tile, warp_tile, tiles.resident, keys,
+                         cached, statistics);
         __syncthreads();
-        add_weighted<false>(sums, tiles.dlogits, out_row, keys.first);
+        mma_weighted<false>(sums, tiles.dlogits, out_row, keys.first);
     }
 
-    for_each_sum(sums, [&](float &x, int) { x *= p.scale; });
-    store_blocks<S::KEY / 64>(tiles.held.first, out_row, first_col<S::KEY>(), sums);
+    for_each_accum(sums, [&](float &x, int) { x *= p.scale; });
+    store_accums<S::KEY / 64>(tiles.resident.first, out_row, first_col<S::KEY>(), sums);
     __syncthreads();
-    const Rows rows = query_rows(p.sequences, held, held.first);
-    if (team_index() == 0)
-        store_part(p.d.own_queries, rows, tiles.held.first);
+    const HeadRows rows = query_rows(p.sequences, resident, resident.first);
+    if (warpgroup_index() == 0)
+        store_view(p.d.q_nope, rows, tiles.resident.first);
     else
-        store_part(p.d.shared_queries, rows, tiles.held.first, S::OWN);
+        store_view(p.d.q_rope, rows, tiles.resident.first, S::NOPE);
 }
 
-// In ExpandedWorkspace's shared_parts. `head` and `key` count from the sweep's first.
-__device__ __forceinline__ int64_t shared_part_offset(const Sweep &sweep, int head, int key) {
-    return ((int64_t)head * sweep.tiles * TILE + key) * EXPANDED_WIDEST_SHARED;
+// In ExpandedWorkspace's dk_rope_partials. `head` and `key` count from the sweep's first.
+__device__ __forceinline__ int64_t dk_rope_offset(const TileSchedule &schedule, int head, int key) {
+    return ((int64_t)head * schedule.tiles * TILE + key) * EXPANDED_MAX_ROPE;
 }
 
 // Those of the warp's columns that are the shared keys' stay in FP32.
 template <typename S>
-__device__ __forceinline__ void store_shared_part(float *part, const Sums (&sums)[4][S::KEY / 64]) {
+__device__ __forceinline__ void store_dk_rope(float *partial, const Accum (&sums)[4][S::KEY / 64]) {
 #pragma unroll
     for (int j = 0; j < S::KEY / 64; j++) {
-        const int col = first_col<S::KEY>() + j * 16 - S::OWN;
+        const int col = first_col<S::KEY>() + j * 16 - S::NOPE;
         if (col < 0)
             continue;
-        float2 *first = reinterpret_cast<float2 *>(part + sum_row(0) * EXPANDED_WIDEST_SHARED +
-                                                   col + sum_col(0, 0));
+        float2 *first = reinterpret_cast<float2 *>(partial + accum_row(0) * EXPANDED_MAX_ROPE +
+                                                   col + accum_col(0, 0));
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             const int r = i / 2, half = i % 2;
             const float *pair = &sums[r / 2][j].v[half][r % 2 * 2];
-            first[(r * 8 * EXPANDED_WIDEST_SHARED + half * 8) / 2] = make_float2(pair[0], pair[1]);
+            first[(r * 8 * EXPANDED_MAX_ROPE + half * 8) / 2] = make_float2(pair[0], pair[1]);
         }
     }
 }
@@ -169,83 +176,87 @@ __device__ __forceinline__ void store_shared_part(float *part, const Sums (&sums
 // last queries, so that blocks which run together read the same tiles together.
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    find_key_gradients(const __grid_constant__ Problem p, const __grid_constant__ Sweep sweep,
-                       float *shared_parts) {
+    expanded_backward_dkv(const __grid_constant__ ExpandedParams p,
+                          const __grid_constant__ TileSchedule schedule, float *dk_rope_partials) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
-    const Held held = held_by_block(sweep);
-    if (team_index() == 0)
-        tiles.held.fetch_keys(p, held, held.first);
-    const Span span = queries_seeing(p.sequences, held);
-    if (team_index() == 1 && span.first < span.end)
-        tiles.passing[(span.end - 1) & 1].fetch_queries(p, held, (span.end - 1) * TILE);
+    const ResidentTile resident = resident_tile(schedule);
+    if (warpgroup_index() == 0)
+        tiles.resident.fetch_keys(p, resident, resident.first);
+    const TileRange range = attending_query_tiles(p.sequences, resident);
+    if (warpgroup_index() == 1 && range.first < range.end)
+        tiles.streamed[(range.end - 1) & 1].fetch_queries(p, resident, (range.end - 1) * TILE);
 
-    Sums sums[4][S::KEY / 64] = {};
-    for (int tile = span.end - 1; tile >= span.first; tile--) {
+    Accum sums[4][S::KEY / 64] = {};
+    for (int tile = range.end - 1; tile >= range.first; tile--) {
         cp_async_wait<0>();
         __syncthreads();
-        if (team_index() == 1 && tile > span.first)
-            tiles.passing[(tile - 1) & 1].fetch_queries(p, held, (tile - 1) * TILE);
-        const Side<S> &queries = tiles.passing[tile & 1];
-        const Patch patch = patch_of(tile * TILE, held.first);
-        weigh_pairs(tiles, p, sweep, held, tile, patch, queries, tiles.held, Kept<0>(),
-                    Statistics(p, held, patch));
-        if (team_index() == 0) {
-            add_weighted<true>(sums, tiles.probabilities, 0, queries.second);
+        if (warpgroup_index() == 1 && tile > range.first)
+            tiles.streamed[(tile - 1) & 1].fetch_queries(p, resident, (tile - 1) * TILE);
+        const TilePair<S> &queries = tiles.streamed[tile & 1];
+        const WarpTile warp_tile = warp_tile_of(tile * TILE, resident.first);
+        compute_p_and_ds(tiles, p, schedule, resident, tile, warp_tile, queries, tiles.resident,
+                         CachedFragments<0>(), RowStatistics(p, resident, warp_tile));
+        if (warpgroup_index() == 0) {
+            mma_weighted<true>(sums, tiles.probabilities, 0, queries.second);
         } else {
-            team_barrier();
-            add_weighted<true>(sums, tiles.dlogits, 0, queries.first);
+            warpgroup_barrier();
+            mma_weighted<true>(sums, tiles.dlogits, 0, queries.first);
         }
     }
 
     cp_async_wait<0>(); // if no query sees them, the keys may still be on their way
     __syncthreads();
-    if (team_index() == 0) {
-        store_blocks<S::VALUE / 64>(tiles.held.second, 0, first_col<S::VALUE>(), sums);
+    if (warpgroup_index() == 0) {
+        store_accums<S::VALUE / 64>(tiles.resident.second, 0, first_col<S::VALUE>(), sums);
     } else {
-        for_each_sum(sums, [&](float &x, int) { x *= p.scale; });
-        store_blocks<S::KEY / 64>(tiles.held.first, 0, first_col<S::KEY>(), sums);
-        store_shared_part<S>(shared_parts + shared_part_offset(sweep, held.head - sweep.first_head,
-                                                               held.in_band * TILE),
-                             sums);
+        for_each_accum(sums, [&](float &x, int) { x *= p.scale; });
+        store_accums<S::KEY / 64>(tiles.resident.first, 0, first_col<S::KEY>(), sums);
+        store_dk_rope<S>(dk_rope_partials + dk_rope_offset(schedule,
+                                                           resident.head - schedule.first_head,
+                                                           resident.in_chunk * TILE),
+                         sums);
     }
     __syncthreads();
-    const Rows rows = key_rows(p.sequences, held, held.first);
-    if (team_index() == 0)
-        store_part(p.d.own_keys, rows, tiles.held.first);
+    const HeadRows rows = key_rows(p.sequences, resident, resident.first);
+    if (warpgroup_index() == 0)
+        store_view(p.d.k_nope, rows, tiles.resident.first);
     else
-        store_part(p.d.values, rows, tiles.held.second);
+        store_view(p.d.values, rows, tiles.resident.second);
 }
 
 // A thread for each of the band's keys and each shared column. The heads are added in their order.
-static __global__ void add_shared_parts(Tensor out, Sequences s, Sweep sweep, const float *parts) {
-    const int index = (int)grid_index(), in_band = index / (int)out.cols,
-              col = index % (int)out.cols, tile = sweep.first_tile + in_band / TILE,
-              key = tile % sweep.held_tiles * TILE + in_band % TILE;
-    if (in_band >= sweep.tiles * TILE || key >= s.keys)
+static __global__ void sum_dk_rope(Tensor out, SequenceLayout s, TileSchedule schedule,
+                                   const float *partials) {
+    const int index = (int)grid_index(), in_chunk = index / (int)out.cols,
+              col = index % (int)out.cols, tile = schedule.first_tile + in_chunk / TILE,
+              key = tile % schedule.resident_tiles * TILE + in_chunk % TILE;
+    if (in_chunk >= schedule.tiles * TILE || key >= s.keys)
         return;
-    float *to = row_of<float>(out, s.key_row(tile / sweep.held_tiles, key)) + col;
-    float sum = sweep.first_head ? *to : 0;
+    float *to = row_of<float>(out, s.key_row(tile / schedule.resident_tiles, key)) + col;
+    float sum = schedule.first_head ? *to : 0;
 #pragma unroll 4
-    for (int head = 0; head < sweep.heads; head++)
-        sum += parts[shared_part_offset(sweep, head, in_band) + col];
+    for (int head = 0; head < schedule.heads; head++)
+        sum += partials[dk_rope_offset(schedule, head, in_chunk) + col];
     *to = sum;
 }
 
-template <typename S> void go_back_in_tiles(const Problem &p, const ExpandedWorkspace &room) {
-    const auto blocks = [](const Sweep &sweep) {
-        return Launch{{(int64_t)sweep.tiles * sweep.heads}, THREADS, sizeof(BackwardTiles<S>)};
+template <typename S>
+void backward_on_tensor_cores(const ExpandedParams &p, const ExpandedWorkspace &ws) {
+    const auto blocks = [](const TileSchedule &schedule) {
+        return LaunchShape{
+            {(int64_t)schedule.tiles * schedule.heads}, THREADS, sizeof(BackwardTiles<S>)};
     };
-    for_each_band(p, false, TILE, room.mask, [&](const Sweep &sweep) {
-        launch(find_query_gradients<S>, blocks(sweep), p, sweep);
+    for_each_chunk(p, false, TILE, ws.mask, [&](const TileSchedule &schedule) {
+        launch(expanded_backward_dq<S>, blocks(schedule), p, schedule);
     });
-    const Tensor dshared = p.d.shared_keys.first;
-    for_each_band(p, true, TILE, room.mask, [&](Sweep sweep) {
-        for (; sweep.first_head < p.heads; sweep.first_head += sweep.heads) {
-            sweep.heads = (int)min_i64(EXPANDED_HEADS_AT_ONCE, p.heads - sweep.first_head);
-            launch(find_key_gradients<S>, blocks(sweep), p, sweep, room.shared_parts);
-            launch(add_shared_parts,
-                   {{ceil_div(sweep.tiles * TILE * dshared.cols, THREADS)}, THREADS}, dshared,
-                   p.sequences, sweep, room.shared_parts);
+    const Tensor dk_rope = p.d.k_rope.first;
+    for_each_chunk(p, true, TILE, ws.mask, [&](TileSchedule schedule) {
+        for (; schedule.first_head < p.heads; schedule.first_head += schedule.heads) {
+            schedule.heads = (int)min_i64(EXPANDED_HEADS_AT_ONCE, p.heads - schedule.first_head);
+            launch(expanded_backward_dkv<S>, blocks(schedule), p, schedule, ws.dk_rope_partials);
+            launch(sum_dk_rope,
+                   {{ceil_div(schedule.tiles * TILE * dk_rope.cols, THREADS)}, THREADS}, dk_rope,
+                   p.sequences, schedule, ws.dk_rope_partials);
         }
     });
 }

@@ -7,7 +7,7 @@
 namespace expanded {
 
 // The same few columns of every head.
-struct Part {
+struct HeadView {
     Tensor first; // head's
     int step;     // columns from one head to the next
     bool aligned; // to 16 bytes, in every row and head
@@ -17,29 +17,29 @@ struct Part {
     }
 };
 
-inline Part part_of(Tensor t, int first_col, int cols, int step) {
+inline HeadView head_view(Tensor t, int first_col, int cols, int step) {
     REQUIRE(t.stride <= INT32_MAX);
     const Tensor first = tensor_cols(t, first_col, cols);
     return {first, step, rows_aligned(first) && step % VEC8 == 0};
 }
 
 // The op's tensors, or their gradients.
-struct Heads {
-    Part own_queries, shared_queries, own_keys, shared_keys, values, out;
+struct HeadViews {
+    HeadView q_nope, q_rope, k_nope, k_rope, values, out;
 };
 
-inline Heads heads_of(HeadWidths w, Tensor queries, Tensor keys_values, Tensor shared_keys,
-                      Tensor out) {
-    return {part_of(queries, 0, w.own, w.own + w.shared),
-            part_of(queries, w.own, w.shared, w.own + w.shared),
-            part_of(keys_values, 0, w.own, w.own + w.value),
-            part_of(shared_keys, 0, w.shared, 0),
-            part_of(keys_values, w.own, w.value, w.own + w.value),
-            part_of(out, 0, w.value, w.value)};
+inline HeadViews head_views(HeadWidths w, Tensor queries, Tensor keys_values, Tensor shared_keys,
+                            Tensor out) {
+    return {head_view(queries, 0, w.nope, w.nope + w.rope),
+            head_view(queries, w.nope, w.rope, w.nope + w.rope),
+            head_view(keys_values, 0, w.nope, w.nope + w.value),
+            head_view(shared_keys, 0, w.rope, 0),
+            head_view(keys_values, w.nope, w.value, w.nope + w.value),
+            head_view(out, 0, w.value, w.value)};
 }
 
 // A Sight in 32 bits and without divisions. Queries and keys are counted within their sequence.
-struct Sequences {
+struct SequenceLayout {
     const int32_t *starts;
     int count, queries, keys;
     int run_len, run_starts[2];
@@ -66,7 +66,7 @@ struct Sequences {
     }
 };
 
-inline Sequences sequences_of(const CausalMask *s) {
+inline SequenceLayout sequences_of(const CausalMask *s) {
     return {reinterpret_cast<const int32_t *>(s->starts.data),
             (int)causal_mask_sequences(s),
             (int)causal_mask_queries(s),
@@ -76,11 +76,11 @@ inline Sequences sequences_of(const CausalMask *s) {
 }
 
 // What every kernel is given.
-struct Problem {
-    Heads x, d; // values and gradients; the forward pass has no gradients
-    Sequences sequences;
+struct ExpandedParams {
+    HeadViews x, d; // values and gradients; the forward pass has no gradients
+    SequenceLayout sequences;
     Tensor selection;
-    float *logsumexp, *largest, *means; // [T, H]
+    float *logsumexp, *largest, *delta; // [T, H]
     int heads;
     float scale;
 
@@ -89,9 +89,9 @@ struct Problem {
     }
 };
 
-inline Problem problem_of(const ExpandedAttentionArgs *a) {
+inline ExpandedParams params_of(const ExpandedAttentionArgs *a) {
     const HeadWidths w = expanded_widths(a);
-    return {.x = heads_of(w, a->queries, a->keys_values, a->shared_keys, a->out),
+    return {.x = head_views(w, a->queries, a->keys_values, a->shared_keys, a->out),
             .sequences = sequences_of(&a->causal_mask),
             .selection = a->selection,
             .logsumexp = reinterpret_cast<float *>(a->logsumexp.data),

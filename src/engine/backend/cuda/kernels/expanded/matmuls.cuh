@@ -9,30 +9,32 @@ constexpr float LN_2 = 0.6931471805599453F;
 
 // The widths that a kernel is compiled for. Narrower heads are padded with zeros. A tile of
 // queries or keys has their own part, and from column OWN the shared one.
-template <int OWN_, int SHARED_, int VALUE_> struct Shape {
-    static constexpr int OWN = OWN_, SHARED = SHARED_, KEY = OWN + SHARED, VALUE = VALUE_;
+template <int NOPE_, int ROPE_, int VALUE_> struct HeadDims {
+    static constexpr int NOPE = NOPE_, ROPE = ROPE_, KEY = NOPE + ROPE, VALUE = VALUE_;
     static_assert(KEY % 64 == 0 && VALUE % 64 == 0 && VALUE <= KEY);
 
-    static bool holds(HeadWidths w) {
-        return w.own <= OWN && w.shared <= SHARED && w.value <= VALUE;
+    static bool fits(HeadWidths w) {
+        return w.nope <= NOPE && w.rope <= ROPE && w.value <= VALUE;
     }
 };
 
 // Rows of one head. There may be fewer than a tile has, or more.
-struct Rows {
+struct HeadRows {
     int first, count, head;
 };
 
-__device__ __forceinline__ Rows query_rows(const Sequences &s, const Held &held, int first) {
-    return {s.query_row(held.sequence, first), s.queries - first, held.head};
+__device__ __forceinline__ HeadRows query_rows(const SequenceLayout &s,
+                                               const ResidentTile &resident, int first) {
+    return {s.query_row(resident.sequence, first), s.queries - first, resident.head};
 }
 
-__device__ __forceinline__ Rows key_rows(const Sequences &s, const Held &held, int first) {
-    return {s.key_row(held.sequence, first), s.keys - first, held.head};
+__device__ __forceinline__ HeadRows key_rows(const SequenceLayout &s, const ResidentTile &resident,
+                                             int first) {
+    return {s.key_row(resident.sequence, first), s.keys - first, resident.head};
 }
 
 // Some of a tile's columns, and their place in a tensor, which may have fewer rows or columns.
-struct Window {
+struct TileCopy {
     uint16_t *in_tile, *in_tensor;
     int pitch, stride; // in each
     int width, rows, cols;
@@ -40,23 +42,23 @@ struct Window {
 };
 
 template <int COLS>
-__device__ __forceinline__ Window window(Tile<TILE, COLS> &tile, int first, int width,
-                                         const Part &part, Rows rows) {
+__device__ __forceinline__ TileCopy tile_copy(Tile<TILE, COLS> &tile, int first, int width,
+                                              const HeadView &view, HeadRows rows) {
     return {&tile.at[0][first],
-            part.row<uint16_t>(rows.first, rows.head),
+            view.row<uint16_t>(rows.first, rows.head),
             COLS + VEC8,
-            (int)part.first.stride,
+            (int)view.first.stride,
             width,
             min(rows.count, TILE),
-            (int)part.first.cols,
-            part.aligned};
+            (int)view.first.cols,
+            view.aligned};
 }
 
 // A team's threads take a tile's chunks eight to a row, which is 128 bytes.
-constexpr int ACROSS = 8 * VEC8, DOWN = TEAM / 8;
+constexpr int ACROSS = 8 * VEC8, DOWN = WARPGROUP / 8;
 
 __device__ __forceinline__ int chunk_row() {
-    return thread_index() % TEAM / 8;
+    return thread_index() % WARPGROUP / 8;
 }
 
 __device__ __forceinline__ int chunk_col() {
@@ -65,7 +67,7 @@ __device__ __forceinline__ int chunk_col() {
 
 // These two are not inlined, which keeps the kernels' loops short and their registers free.
 
-static __device__ __attribute__((noinline)) void fetch_window(Window w) {
+static __device__ __attribute__((noinline)) void fetch_general(TileCopy w) {
 #pragma unroll 1
     for (int r = chunk_row(); r < TILE; r += DOWN) {
 #pragma unroll 1
@@ -79,7 +81,7 @@ static __device__ __attribute__((noinline)) void fetch_window(Window w) {
     }
 }
 
-static __device__ __attribute__((noinline)) void store_window(Window w) {
+static __device__ __attribute__((noinline)) void store_general(TileCopy w) {
 #pragma unroll 1
     for (int r = chunk_row(); r < w.rows; r += DOWN) {
         uint16_t *to = w.in_tensor + (int64_t)r * w.stride;
@@ -99,21 +101,22 @@ static __device__ __attribute__((noinline)) void store_window(Window w) {
 
 // A team stores the tile's columns from `first` on.
 template <int COLS>
-__device__ __forceinline__ void store_part(const Part &part, Rows rows, Tile<TILE, COLS> &tile,
-                                           int first = 0) {
-    store_window(window(tile, first, COLS - first, part, rows));
+__device__ __forceinline__ void store_view(const HeadView &view, HeadRows rows,
+                                           Tile<TILE, COLS> &tile, int first = 0) {
+    store_general(tile_copy(tile, first, COLS - first, view, rows));
 }
 
 // A team starts to fill WIDTH columns from FIRST on, with zeros where the part has no more.
 template <int FIRST, int WIDTH, int COLS>
-__device__ __forceinline__ void fetch_part(Tile<TILE, COLS> &tile, const Part &part, Rows rows) {
-    const Window w = window(tile, FIRST, WIDTH, part, rows);
+__device__ __forceinline__ void fetch_view(Tile<TILE, COLS> &tile, const HeadView &view,
+                                           HeadRows rows) {
+    const TileCopy w = tile_copy(tile, FIRST, WIDTH, view, rows);
     if constexpr (WIDTH % ACROSS == 0) {
         if (w.aligned && w.cols == WIDTH && w.rows == TILE) {
             const int r = chunk_row(), c = chunk_col();
-            const uint16_t *from = part.row<uint16_t>(rows.first + r, rows.head) + c;
+            const uint16_t *from = view.row<uint16_t>(rows.first + r, rows.head) + c;
 #pragma unroll 1
-            for (int down = 0; down < TILE; down += DOWN, from += DOWN * part.first.stride) {
+            for (int down = 0; down < TILE; down += DOWN, from += DOWN * view.first.stride) {
 #pragma unroll
                 for (int across = 0; across < WIDTH; across += ACROSS)
                     cp_async_16(&tile.at[r + down][FIRST + c + across], from + across, 16);
@@ -121,33 +124,33 @@ __device__ __forceinline__ void fetch_part(Tile<TILE, COLS> &tile, const Part &p
             return;
         }
     }
-    fetch_window(w);
+    fetch_general(w);
 }
 
 template <typename S>
-__device__ __forceinline__ void fetch_parts(Tile<TILE, S::KEY> &tile, const Part &own,
-                                            const Part &shared_part, Rows rows) {
-    fetch_part<0, S::OWN>(tile, own, rows);
-    fetch_part<S::OWN, S::SHARED>(tile, shared_part, rows);
+__device__ __forceinline__ void fetch_nope_and_rope(Tile<TILE, S::KEY> &tile, const HeadView &nope,
+                                                    const HeadView &rope, HeadRows rows) {
+    fetch_view<0, S::NOPE>(tile, nope, rows);
+    fetch_view<S::NOPE, S::ROPE>(tile, rope, rows);
 }
 
 // Shared memory is what limits these kernels, so registers that are to spare keep the first STEPS
 // blocks of 32 rows that stay the same.
-template <int STEPS> struct Kept {
+template <int STEPS> struct CachedFragments {
     Fragment at[2][STEPS ? STEPS : 1];
 
     template <int COLS> __device__ __forceinline__ void load(const Tile<TILE, COLS> &tile, int m) {
 #pragma unroll
         for (int i = 0; i < 2 * STEPS; i++) {
             if (i / 2 < COLS / 16)
-                at[i % 2][i / 2] = left_from_mk(tile, m + i % 2 * 16, i / 2 * 16);
+                at[i % 2][i / 2] = load_a_mk(tile, m + i % 2 * 16, i / 2 * 16);
         }
     }
 };
 
 // dots += rows of `left` from m on, times rows of `right` from n on
 template <int STEPS, int DEPTH>
-__device__ __forceinline__ void add_dots(Sums (&dots)[2][2], const Kept<STEPS> &kept,
+__device__ __forceinline__ void mma_dots(Accum (&dots)[2][2], const CachedFragments<STEPS> &cached,
                                          const Tile<TILE, DEPTH> &left, int m,
                                          const Tile<TILE, DEPTH> &right, int n) {
 #pragma unroll
@@ -155,12 +158,12 @@ __device__ __forceinline__ void add_dots(Sums (&dots)[2][2], const Kept<STEPS> &
         Fragment lefts[2], rights[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            lefts[i] = step < STEPS ? kept.at[i][step] : left_from_mk(left, m + i * 16, step * 16);
-            rights[i] = right_from_nk(right, n + i * 16, step * 16);
+            lefts[i] = step < STEPS ? cached.at[i][step] : load_a_mk(left, m + i * 16, step * 16);
+            rights[i] = load_b_nk(right, n + i * 16, step * 16);
         }
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            multiply_add(dots[i / 2][i % 2], lefts[i / 2], rights[i % 2]);
+            warp_mma(dots[i / 2][i % 2], lefts[i / 2], rights[i % 2]);
     }
 }
 
@@ -171,49 +174,49 @@ template <int COLS> __device__ __forceinline__ int first_col() {
 
 // sums += rows of `weights` from m on, or its columns if TRANSPOSED, times the warp's columns of x
 template <bool TRANSPOSED, int M, int N, int COLS>
-__device__ __forceinline__ void add_weighted(Sums (&sums)[M][N], const Tile<TILE, TILE> &weights,
+__device__ __forceinline__ void mma_weighted(Accum (&sums)[M][N], const Tile<TILE, TILE> &weights,
                                              int m, const Tile<TILE, COLS> &x) {
 #pragma unroll
     for (int k = 0; k < TILE; k += 16) {
         Fragment lefts[M];
 #pragma unroll
         for (int i = 0; i < M; i++)
-            lefts[i] = TRANSPOSED ? left_from_km(weights, k, m + i * 16)
-                                  : left_from_mk(weights, m + i * 16, k);
+            lefts[i] =
+                TRANSPOSED ? load_a_km(weights, k, m + i * 16) : load_a_mk(weights, m + i * 16, k);
 #pragma unroll
         for (int j = 0; j < COLS / 64; j++) {
-            const Fragment f = right_from_kn(x, k, first_col<COLS>() + j * 16);
+            const Fragment f = load_b_kn(x, k, first_col<COLS>() + j * 16);
 #pragma unroll
             for (int i = 0; i < M; i++)
-                multiply_add(sums[i][j], lefts[i], f);
+                warp_mma(sums[i][j], lefts[i], f);
         }
     }
 }
 
-// Calls visit(element, r) for each, where sum_row(2 * r) is its row.
-template <int M, int N, typename Visit>
-__device__ __forceinline__ void for_each_sum(Sums (&sums)[M][N], Visit visit) {
+// Calls visit(element, r) for each, where accum_row(2 * r) is its row.
+template <int M, int N, typename Callback>
+__device__ __forceinline__ void for_each_accum(Accum (&sums)[M][N], Callback callback) {
 #pragma unroll
     for (int block = 0; block < M * N; block++) {
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            visit(sums[block / N][block % N].v[i / 4][i % 4], block / N * 2 + i / 2 % 2);
+            callback(sums[block / N][block % N].v[i / 4][i % 4], block / N * 2 + i / 2 % 2);
     }
 }
 
-// The inverse of left_from_sums().
-__device__ __forceinline__ Sums sums_from_left(const Fragment &f) {
+// The inverse of accum_to_a().
+__device__ __forceinline__ Accum a_to_accum(const Fragment &f) {
     const Vec8 o = unpack_vec8(make_uint4(f.r[0], f.r[1], f.r[2], f.r[3]));
     return {{{o.v[0], o.v[1], o.v[2], o.v[3]}, {o.v[4], o.v[5], o.v[6], o.v[7]}}};
 }
 
 // The first WIDE blocks of each row of them.
 template <int WIDE, int M, int N, int COLS>
-__device__ __forceinline__ void store_blocks(Tile<TILE, COLS> &tile, int m, int n,
-                                             const Sums (&sums)[M][N]) {
+__device__ __forceinline__ void store_accums(Tile<TILE, COLS> &tile, int m, int n,
+                                             const Accum (&sums)[M][N]) {
 #pragma unroll
     for (int i = 0; i < M * WIDE; i++)
-        store_sums(tile, m + i / WIDE * 16, n + i % WIDE * 16, sums[i / WIDE][i % WIDE]);
+        store_accum(tile, m + i / WIDE * 16, n + i % WIDE * 16, sums[i / WIDE][i % WIDE]);
 }
 
 } // namespace expanded

@@ -21,11 +21,12 @@ template <typename T> __device__ __forceinline__ float dot_of(const T *a, const 
     return sum;
 }
 
-struct Pair {
+struct QueryKeyPair {
     int query_row, key_row, head;
 };
 
-__device__ __forceinline__ float dot(const Part &of_query, const Part &of_key, Pair at) {
+__device__ __forceinline__ float dot(const HeadView &of_query, const HeadView &of_key,
+                                     QueryKeyPair at) {
     const int count = (int)of_query.first.cols;
     if (of_query.first.dtype == DTYPE_F32)
         return dot_of(of_query.row<float>(at.query_row, at.head),
@@ -35,7 +36,7 @@ __device__ __forceinline__ float dot(const Part &of_query, const Part &of_key, P
 }
 
 // As unsigned numbers, the -1s that end a selection are in order too.
-__device__ __forceinline__ bool is_selected(const Tensor &selection, Pair at) {
+__device__ __forceinline__ bool is_selected(const Tensor &selection, QueryKeyPair at) {
     if (!selection.data)
         return true;
     const uint32_t *keys = row_of<uint32_t>(selection, at.query_row);
@@ -51,26 +52,25 @@ __device__ __forceinline__ bool is_selected(const Tensor &selection, Pair at) {
 }
 
 // Of a key that is not after the query.
-__device__ __forceinline__ float logit(const Problem &p, Pair at) {
+__device__ __forceinline__ float logit(const ExpandedParams &p, QueryKeyPair at) {
     if (at.key_row < p.sequences.starts[at.query_row] || !is_selected(p.selection, at))
         return -INFINITY;
-    return p.scale *
-           (dot(p.x.own_queries, p.x.own_keys, at) + dot(p.x.shared_queries, p.x.shared_keys, at));
+    return p.scale * (dot(p.x.q_nope, p.x.k_nope, at) + dot(p.x.q_rope, p.x.k_rope, at));
 }
 
 // A warp for each query and head.
-static __global__ void find_logsumexp(const __grid_constant__ Problem p) {
-    const Sequences &s = p.sequences;
+static __global__ void compute_logsumexp(const __grid_constant__ ExpandedParams p) {
+    const SequenceLayout &s = p.sequences;
     const int row = (int)blockIdx.x / p.heads, head = (int)blockIdx.x % p.heads,
               last = s.key_row(row / s.queries, s.last_key(row % s.queries));
-    float most = -FLT_MAX, sum = 0;
+    float row_max = -FLT_MAX, sum = 0;
     for (int key = s.starts[row] + lane_index(); key <= last; key += WARP) {
-        const float x = logit(p, {row, key, head}), next = fmaxf(most, x);
-        sum = sum * expf(most - next) + expf(x - next);
-        most = next;
+        const float x = logit(p, {row, key, head}), next = fmaxf(row_max, x);
+        sum = sum * expf(row_max - next) + expf(x - next);
+        row_max = next;
     }
-    const float largest = warp_max(most);
-    sum = warp_sum(sum * expf(most - largest));
+    const float largest = warp_max(row_max);
+    sum = warp_sum(sum * expf(row_max - largest));
     if (lane_index() == 0) {
         p.logsumexp[blockIdx.x] = largest + logf(sum);
         if (p.largest)
@@ -78,46 +78,48 @@ static __global__ void find_logsumexp(const __grid_constant__ Problem p) {
     }
 }
 
-enum Weights { PROBABILITIES, LOGIT_GRADIENTS };
+enum WeightKind { PROBABILITIES, LOGIT_GRADIENTS };
 
-__device__ __forceinline__ float weight_of(const Problem &p, Weights weights, Pair at) {
+__device__ __forceinline__ float weight_of(const ExpandedParams &p, WeightKind weights,
+                                           QueryKeyPair at) {
     const int64_t statistic = (int64_t)at.query_row * p.heads + at.head;
     const float probability = expf(logit(p, at) - p.logsumexp[statistic]);
     if (weights == PROBABILITIES || probability == 0)
         return probability;
-    return p.scale * probability * (dot(p.d.out, p.x.values, at) - p.means[statistic]);
+    return p.scale * probability * (dot(p.d.out, p.x.values, at) - p.delta[statistic]);
 }
 
 // out = the weights times x. One has a row for each query, and the other for each key.
-struct Mixture {
-    Part out, x;
-    Weights weights;
+struct WeightedSum {
+    HeadView out, x;
+    WeightKind weights;
     bool out_is_keys;
     int summed_heads; // all, if they share `out`, and otherwise 1
 };
 
-constexpr int MIXED_COLS = WARP * VEC8;
+constexpr int WARP_COLS = WARP * VEC8;
 
-// A warp for each row and head of `out`, and each MIXED_COLS of its columns.
-static __global__ void mix_rows(const __grid_constant__ Problem p,
-                                const __grid_constant__ Mixture m) {
+// A warp for each row and head of `out`, and each WARP_COLS of its columns.
+static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
+                                    const __grid_constant__ WeightedSum m) {
     float(&weights)[WARP] = shared<float[WARP]>();
-    const Sequences &s = p.sequences;
+    const SequenceLayout &s = p.sequences;
     const int heads = p.heads / m.summed_heads, row = (int)blockIdx.x / heads,
               out_head = (int)blockIdx.x % heads;
     const int first = m.out_is_keys ? s.query_row(row / s.keys, s.queries_before(row % s.keys))
                                     : s.starts[row],
               end = m.out_is_keys ? s.query_row(row / s.keys, s.queries)
                                   : s.key_row(row / s.queries, s.last_key(row % s.queries)) + 1;
-    const int col = (int)blockIdx.y * MIXED_COLS + lane_index() * VEC8,
+    const int col = (int)blockIdx.y * WARP_COLS + lane_index() * VEC8,
               cols = min(VEC8, (int)m.out.first.cols - col);
     float sums[VEC8] = {};
     for (int head = out_head; head < out_head + m.summed_heads; head++) {
         for (int batch = first; batch < end; batch += WARP) {
             const int other = batch + lane_index();
             if (other < end)
-                weights[lane_index()] = weight_of(
-                    p, m.weights, m.out_is_keys ? Pair{other, row, head} : Pair{row, other, head});
+                weights[lane_index()] = weight_of(p, m.weights,
+                                                  m.out_is_keys ? QueryKeyPair{other, row, head}
+                                                                : QueryKeyPair{row, other, head});
             __syncwarp();
 #pragma unroll 1
             for (int i = 0; cols > 0 && i < min(WARP, end - batch); i++) {
@@ -140,26 +142,26 @@ static __global__ void mix_rows(const __grid_constant__ Problem p,
     }
 }
 
-inline void mix(const Problem &p, const Mixture &m) {
+inline void launch_weighted_sum(const ExpandedParams &p, const WeightedSum &m) {
     const Tensor out = m.out.first;
-    launch(mix_rows,
-           {{out.rows * (p.heads / m.summed_heads), ceil_div(out.cols, MIXED_COLS)},
+    launch(weighted_sum,
+           {{out.rows * (p.heads / m.summed_heads), ceil_div(out.cols, WARP_COLS)},
             WARP,
             sizeof(float[WARP])},
            p, m);
 }
 
-inline void attend_plainly(const Problem &p) {
-    launch(find_logsumexp, {{p.x.out.first.rows * p.heads}, WARP}, p);
-    mix(p, {p.x.out, p.x.values, PROBABILITIES, false, 1});
+inline void forward_fallback(const ExpandedParams &p) {
+    launch(compute_logsumexp, {{p.x.out.first.rows * p.heads}, WARP}, p);
+    launch_weighted_sum(p, {p.x.out, p.x.values, PROBABILITIES, false, 1});
 }
 
-inline void go_back_plainly(const Problem &p) {
-    mix(p, {p.d.own_queries, p.x.own_keys, LOGIT_GRADIENTS, false, 1});
-    mix(p, {p.d.shared_queries, p.x.shared_keys, LOGIT_GRADIENTS, false, 1});
-    mix(p, {p.d.own_keys, p.x.own_queries, LOGIT_GRADIENTS, true, 1});
-    mix(p, {p.d.shared_keys, p.x.shared_queries, LOGIT_GRADIENTS, true, p.heads});
-    mix(p, {p.d.values, p.d.out, PROBABILITIES, true, 1});
+inline void backward_fallback(const ExpandedParams &p) {
+    launch_weighted_sum(p, {p.d.q_nope, p.x.k_nope, LOGIT_GRADIENTS, false, 1});
+    launch_weighted_sum(p, {p.d.q_rope, p.x.k_rope, LOGIT_GRADIENTS, false, 1});
+    launch_weighted_sum(p, {p.d.k_nope, p.x.q_nope, LOGIT_GRADIENTS, true, 1});
+    launch_weighted_sum(p, {p.d.k_rope, p.x.q_rope, LOGIT_GRADIENTS, true, p.heads});
+    launch_weighted_sum(p, {p.d.values, p.d.out, PROBABILITIES, true, 1});
 }
 
 } // namespace expanded

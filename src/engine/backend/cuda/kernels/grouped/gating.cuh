@@ -25,14 +25,14 @@ __device__ __forceinline__ float scale_of(const Tensor &scale, int64_t row) {
 
 // The tile's first half is gates, and its second the same columns of up.
 template <typename P>
-__device__ __forceinline__ void write_gated(const SwigluArgs &a, const Task &task,
-                                            const typename P::Shared &s) {
+__device__ __forceinline__ void swiglu_epilogue(const SwigluArgs &a, const GemmTile &tile,
+                                                const typename P::Shared &s) {
     constexpr int HALF = P::COLS / 2, ACROSS = HALF / VEC8, EACH = P::ROWS * ACROSS / P::THREADS;
     const int c = thread_index() % ACROSS * VEC8, top = thread_index() / ACROSS * EACH,
-              col = task.out_col + c, end = c < task.cols ? min(top + EACH, task.rows) : 0;
+              col = tile.out_col + c, end = c < tile.cols ? min(top + EACH, tile.rows) : 0;
 #pragma unroll 1
     for (int r = top; r < end; r++) {
-        const int64_t row = task.out_row + r;
+        const int64_t row = tile.out_row + r;
         const float scale = scale_of(a.scale, row);
         const Vec8 gates = rounded_sums(&s.sums[r][c]), ups = rounded_sums(&s.sums[r][HALF + c]);
         store_vec8(bf16_part(a.gate_up, 0, 2), row, col, gates);
@@ -44,29 +44,29 @@ __device__ __forceinline__ void write_gated(const SwigluArgs &a, const Task &tas
 // The tile is the activation's gradient. A warp takes a few rows at a time, and leaves each one's
 // part of the scale's gradient in this tile's column of `dscale_parts`.
 template <typename P>
-__device__ __forceinline__ void write_gate_gradients(const Gating &g, const Tensor &dscale_parts,
-                                                     const Task &task,
-                                                     const typename P::Shared &s) {
+__device__ __forceinline__ void dswiglu_epilogue(const Gating &g, const Tensor &dscale_parts,
+                                                 const GemmTile &tile,
+                                                 const typename P::Shared &s) {
     static_assert(P::COLS == WARP * VEC8);
     constexpr int AT_ONCE = 4;
     const SwigluBackwardArgs &a = g.backward;
-    const int c = lane_index() * VEC8, col = task.out_col + c;
+    const int c = lane_index() * VEC8, col = tile.out_col + c;
 #pragma unroll 1
-    for (int top = warp_index() * AT_ONCE; top < task.rows; top += P::THREADS / WARP * AT_ONCE) {
+    for (int top = warp_index() * AT_ONCE; top < tile.rows; top += P::THREADS / WARP * AT_ONCE) {
         uint4 gate_bits[AT_ONCE], up_bits[AT_ONCE];
         float scales[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            const int64_t row = task.out_row + min(top + i, task.rows - 1);
+            const int64_t row = tile.out_row + min(top + i, tile.rows - 1);
             gate_bits[i] = fetch(bf16_part(a.gate_up, 0, 2), row, col).low;
             up_bits[i] = fetch(bf16_part(a.gate_up, 1, 2), row, col).low;
             scales[i] = scale_of(a.scale, row);
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            const int64_t row = task.out_row + top + i;
+            const int64_t row = tile.out_row + top + i;
             float dscale = 0;
-            if (top + i < task.rows && c < task.cols) {
+            if (top + i < tile.rows && c < tile.cols) {
                 Vec8 gates = unpack_vec8(gate_bits[i]), ups = unpack_vec8(up_bits[i]);
                 if (tensor_present(g.after.out))
                     store_vec8(bf16_part(g.after.out, 0, 1), row, col,
@@ -77,8 +77,8 @@ __device__ __forceinline__ void write_gate_gradients(const Gating &g, const Tens
                 store_vec8(bf16_part(a.dgate_up, 1, 2), row, col, ups);
             }
             dscale = warp_sum(dscale);
-            if (tensor_present(dscale_parts) && top + i < task.rows && lane_index() == 0)
-                row_of<float>(dscale_parts, row)[task.out_col / P::COLS] = dscale;
+            if (tensor_present(dscale_parts) && top + i < tile.rows && lane_index() == 0)
+                row_of<float>(dscale_parts, row)[tile.out_col / P::COLS] = dscale;
         }
     }
 }
