@@ -1,4 +1,4 @@
-// The commands with device=cuda, as users see them.
+// Tests the commands end to end with device=cuda.
 #include "cuda/support/gpus.h"
 #include "support/process.h"
 
@@ -40,7 +40,8 @@ static void a_run_resumes_bit_for_bit_and_moves_between_devices(void **state) {
     assert_same_metric("whole", "parts", "loss");
     assert_same_metric("whole", "parts", "grad_norm");
 
-// Routes are drawn and every key is selected, since the devices' rounding would flip choices.
+// Routing is random and every key is selected, since the devices' rounding would flip top-k
+// choices.
 #define STEADY TRAIN "train.force_balance=true model.index_topk=16 "
     run_moxie(0, STEADY "device=cuda out=stayed");
     run_moxie(0, STEADY "device=cpu out=moved train.stop_after=1");

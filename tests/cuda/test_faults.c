@@ -1,4 +1,4 @@
-// The emulator catches faults that are planted in the shipped kernels, or in their arguments.
+// Tests that the emulator catches faults injected into the real kernels, or into their arguments.
 #include <signal.h>
 
 #include "cuda/support/gpus.h"
@@ -6,7 +6,7 @@
 
 typedef struct {
     Op op;
-    int number; // of its case
+    int number; // the index of the op's test case
     int barrier;
 } Drop;
 
@@ -45,7 +45,7 @@ static Tensor ones(Device *gpu) {
     return tensor;
 }
 
-// The next tensor lies just beyond, so only AddressSanitizer can tell.
+// The overread stays within the GPU's allocation, so only AddressSanitizer can detect it.
 static void read_from(const void *shift) {
     Device gpu = gpu_open(1 << 20);
     const Tensor x = tensor_advance(ones(&gpu), *(const int *)shift);

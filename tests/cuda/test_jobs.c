@@ -1,4 +1,4 @@
-// Jobs of the CUDA build's moxie, against one rank on the CPU.
+// Compares multi-rank jobs of the CUDA build with one rank on the CPU.
 #include <signal.h>
 #include <unistd.h>
 
@@ -66,9 +66,9 @@ static void interleaved_pipeline_with_tensor_parallelism_matches_one_rank(void *
     assert_probe_agrees(4, "parallel.pp=2 parallel.vp=2 parallel.tp=2");
 }
 
-// The ranks' sums of expert outputs are rounded to BF16, and tokens are quantised to travel. That
-// would flip choices in most runs, so routes are drawn and every key is selected. It also tips
-// codes, which large weights would magnify.
+// Each rank's sum of expert outputs is rounded to BF16, and tokens are quantized for dispatch. That
+// would flip top-k choices in most runs, so routing is random and every key is selected. It also
+// changes some FP8 codes, so the weights are small to keep those errors small.
 static void expert_parallelism_in_mxfp8_matches_one_gpu(void **state) {
 #define NARROW                                                                               \
     "train " RUN "device=cuda precision=mxfp8 train.force_balance=true model.index_topk=16 " \
@@ -84,7 +84,7 @@ static void expert_parallelism_trains_under_mpirun(void **state) {
     require_gpus(2);
     require_command("mpirun --version");
     const char *seed = seed_without_near_ties(train_on_the_cpu);
-    // Open MPI keeps much until the process ends.
+    // Open MPI does not free all its memory before the process exits.
     const Outcome outcome = finish(
         start_command(text_of("env ASAN_OPTIONS=detect_leaks=0 " MPIRUN "-n 2 ./moxie train " RUN
                               "device=cuda parallel.ep=2 out=run %s",

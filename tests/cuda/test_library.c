@@ -1,11 +1,11 @@
-// The stand-in for cuBLASLt refuses broken calls, and the back end asks it no more than it must.
+// Tests that the mock cuBLASLt rejects invalid calls, and that the back end caches its algorithms.
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 #include "emulator/cublaslt.h"
 #include "emulator/instructions.h"
 #include "support/check.h"
 
-// Absent on a real GPU, where these tests are skipped.
+// These symbols are absent on a real GPU, where the tests that use them are skipped.
 #pragma weak emulator_to_e4m3
 #pragma weak emulator_from_e4m3
 #pragma weak lt_queries
@@ -13,7 +13,7 @@
 
 enum { M = 32, N = 5, K = 64, PART_BYTES = 16384 };
 
-// D = A^T * B + C, in the library's own terms.
+// The arguments of D = A^T * B + C, in cuBLASLt's column-major terms.
 typedef struct {
     int capability;
     struct {
@@ -61,7 +61,7 @@ static cublasLtMatmulDesc_t describe(const Call *c) {
     return desc;
 }
 
-// In a process that then ends.
+// This frees nothing, because it runs in a child process that then exits.
 static void make_call(const void *call) {
     const Call *c = call;
     emulation()->capability = c->capability;
@@ -175,7 +175,7 @@ static void algorithms_are_chosen_once_for_each_shape(void **state) {
     device_close(&gpu);
 }
 
-// The stand-in would refuse an algorithm that had been kept for another of them.
+// The mock would reject a cached algorithm that was chosen for a different shape.
 static void evicted_shapes_are_queried_again(void **state) {
     enum { SHAPES = 2000 };
     Device gpu = open_emulated();
@@ -237,7 +237,7 @@ static void e4m3_conversion_matches_the_cpu(void **state) {
         CHECK(isnan(value) ? isnan(emulated) : f32_bits(value) == f32_bits(emulated), "code %d",
               code);
     }
-    // Every BF16, which includes every tie, and the floats on either side of each.
+    // This covers every BF16 value, which includes every E4M3 tie, and the floats on either side.
     for (uint32_t i = 0; i < 3 << 16; i++) {
         const float value = f32_from_bits((i / 3 << 16) + i % 3 - 1);
         float narrowed = value;
@@ -247,7 +247,7 @@ static void e4m3_conversion_matches_the_cpu(void **state) {
     }
 }
 
-// Through a kernel, so that on a real GPU this checks the instruction itself.
+// The conversion runs in a kernel, so on a real GPU this checks the instruction itself.
 static void bf16_conversion_matches_the_cpu(void **state) {
     enum { COUNT = 3 << 16 };
     float *values = keep(allocate(COUNT, sizeof *values));

@@ -1,5 +1,5 @@
-// The whole model on the GPU: against transformers and autograd in FP32, and in fewer bits against
-// the rounding that they and the CPU have.
+// Tests the whole model on the GPU. FP32 is compared with transformers and autograd. BF16 and MXFP8
+// are compared with the size of the rounding error in transformers and on the CPU.
 #include <cuda_runtime_api.h>
 
 #include "cuda/support/gpus.h"
@@ -52,7 +52,8 @@ static Errors errors_of(const char *batch, const char *settings, Arrays exact) {
     return errors;
 }
 
-// Most of this error is from flipped choices of experts and keys, so it takes a large batch.
+// Most of this error comes from flipped choices of experts and keys, so the test needs a large
+// batch.
 static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
     if (emulation() && !getenv("MOXIE_TRIALS"))
         skip(); // it takes minutes
@@ -66,11 +67,11 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
     }
 }
 
-// With routes drawn at random and every key selected, rounding flips no choice.
+// With random routing and every key selected, rounding cannot flip a top-k choice.
 #define SMOOTH "train.force_balance=true model.index_topk=23 "
 
-// A last bit can tip a code, and that tips more, so the devices' errors are of one size but not the
-// same errors. The lower bound shows that the GPU rounds at all.
+// A one-bit difference can change a rounded value, and that cascades, so the two devices have
+// errors of similar size but not the same errors. The lower bound shows that the GPU does round.
 static void check_rounding(const char *settings) {
     const Arrays exact = probe_glm("batch", SMOOTH "precision=fp32");
     const Errors cpu = errors_of("batch", text_of(SMOOTH "%s", settings), exact),
@@ -128,7 +129,7 @@ COUNTED(allocations, cudaMalloc, (void **memory, size_t bytes), (memory, bytes))
 COUNTED(allocations, cudaMallocHost, (void **memory, size_t bytes), (memory, bytes))
 COUNTED(waits, cudaStreamSynchronize, (cudaStream_t stream), (stream))
 
-// For the losses, for the gradient's norm, and at its end.
+// The host waits for the losses, for the gradient norm, and at the end of the step.
 static void a_step_allocates_nothing_and_waits_three_times(void **state) {
     Rig *rig = rig_open(TINY "device=cuda train.global_batch=2 train.micro_batch=1", NULL, NULL);
     assert_true(allocations > 0);

@@ -1,15 +1,15 @@
-// Runs every op's cases on the GPU, against `ref`. Arguments choose some:
+// Runs every op's test cases on the GPU, and compares them with `ref`. Arguments select a subset:
 //
-//     OP, OP:CASE  those; a case that is named runs even if it is too large to emulate often
-//     I/N          every Nth case from the Ith on
-//     small        not the large ones, and each only once in each type, for compute-sanitizer
-//     list         none: it prints the ops' names
+//     OP, OP:CASE  that op or case; a named case runs even if it is normally too large to emulate
+//     I/N          every Nth case, starting with the Ith
+//     small        skips large cases, and runs the others once per dtype, for compute-sanitizer
+//     list         prints the ops' names and runs nothing
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
 enum { HOPPER = 90, BLACKWELL = 100 };
 
-// Under emulation the two runs of a case differ in the order of threads and the GPU's size.
+// In the emulator, the two runs of a case differ in thread order and in the number of SMs.
 static void emulate(int capability, bool second_run) {
     if (emulation()) {
         emulation()->capability = capability;
@@ -22,7 +22,7 @@ typedef struct {
     const Case *c;
     const char *label;
     Trial expected;
-    Tape tapes[2]; // by `aligns`
+    Tape tapes[2]; // indexed by `aligns`
     bool mxfp8;
 } Check;
 
@@ -50,7 +50,7 @@ static void check_on(Check *check, int capability) {
     }
     emulate(capability, true);
     Trial second = run_once(check, false, false);
-    if (!emulation()) { // the real library's sums depend on alignment
+    if (!emulation()) { // the real cuBLASLt's summation order depends on alignment
         device_close(&second.device);
         second = run_once(check, true, false);
     }

@@ -1,5 +1,5 @@
-// What the ops' cases cannot see within their tolerance: exact bits, and values that are not
-// finite.
+// Tests what the ops' cases cannot detect within their tolerance: exact bits, and non-finite
+// values.
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
@@ -23,7 +23,7 @@ static void random_numbers_have_the_same_bits_as_on_the_cpu(void **state) {
     compare_with_ref(*case_of(OP_fill_normal, 1), DTYPE_F32, assert_same_bits);
 }
 
-// elements, and how many lie before them
+// n[0] is the number of elements, and n[1] is their offset in the buffer.
 static void round_shifted(Trial *t, const int64_t *n) {
     const Tensor value = tensor_cols(blank(t, DTYPE_BF16, 1, n[0] + n[1], DENSE), n[1], n[0]),
                  x = tensor_cols(normal(t, DTYPE_F32, 1, n[0] + n[1], DENSE, 1), n[1], n[0]);
@@ -59,7 +59,7 @@ static void angles_are_accurate_at_any_position(void **state) {
                          assert_within_one_ulp);
 }
 
-// Only the last few are possible, and one of those is the target.
+// All logits but the last ten are -infinity, and the target is among those ten.
 static void masked_logits(Trial *t, const int64_t *n) {
     const Tensor logits = normal(t, DTYPE_F32, 3, 2100, DENSE, 1);
     PREPARE(t, fill, (&(FillArgs){tensor_cols(logits, 0, 2090), -INFINITY}));
@@ -73,14 +73,14 @@ static void impossible_tokens_add_nothing_to_the_loss(void **state) {
     compare_with_ref((Case){OP_cross_entropy, masked_logits}, DTYPE_F32, assert_trial_agrees);
 }
 
-// with a remainder, or else stochastically
+// Stores with a remainder if n[0] is set, and otherwise with stochastic rounding.
 static void store_nan(Trial *t, const int64_t *n) {
     StoredWeights weights = {result(t, normal(t, DTYPE_BF16, 1, 9, DENSE, 1)), .stochastic = !n[0]};
     if (n[0])
         weights.remainder = blank(t, DTYPE_I16, 1, 9, DENSE);
     const Tensor x = blank(t, DTYPE_F32, 1, 9, DENSE);
     for (int64_t i = 0; i < x.cols; i++)
-        *(uint32_t *)tensor_at(x, 0, i) = 0x7FFFFFFF; // as a GPU's arithmetic makes it
+        *(uint32_t *)tensor_at(x, 0, i) = 0x7FFFFFFF; // the NaN that GPU arithmetic produces
     op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .operand = 1});
 }
 
@@ -93,7 +93,7 @@ static void a_weight_that_is_not_a_number_stays_so(void **state) {
     }
 }
 
-// The last few are too large for the 16 bits in which kernels/key_rows.cuh hands gradients on.
+// The last five values do not fit the 16-bit format of the dK partials in kernels/sparse.cuh.
 static const float KEY_GRADIENTS[] = {0,        -1,        0x1p-100F, 0x1.FEp117F, -0x1.FEp117F,
                                       0x1p118F, -0x1p127F, INFINITY,  -INFINITY,   NAN};
 

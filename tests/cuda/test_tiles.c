@@ -1,5 +1,5 @@
-// The tensor cores' fragments, in each layout, against a plain product. On a real GPU this shows
-// whether the emulator has read the PTX manual rightly.
+// Compares a tensor-core matmul in each fragment layout with a scalar one. On a real GPU, this
+// shows whether the emulator follows the PTX manual correctly.
 #include "cuda/support/gpus.h"
 #include "cuda/support/tile_product.h"
 #include "support/check.h"

@@ -1,4 +1,4 @@
-// The transport on NCCL alone. Each rank is this program again, given the name of a scene to play.
+// Tests the NCCL transport in isolation. Each rank reruns this program with the name of a scenario.
 #include <signal.h>
 #include <unistd.h>
 
@@ -15,7 +15,7 @@
 typedef struct {
     Comm *comm;
     Group world;
-    char *memory; // on the GPU, in slots
+    char *memory; // GPU memory, divided into slots
     int64_t slot_bytes;
 } RankState;
 
@@ -39,7 +39,7 @@ static bool slot_equals(const RankState *s, int number, int value) {
     return same;
 }
 
-// Sends that slot to the next rank, and fills the one after it from the rank before.
+// Sends slot `number` to the next rank, and receives slot `number + 1` from the previous rank.
 static Exchange start_ring_exchange(const RankState *s, Channel channel, int number,
                                     int64_t bytes) {
     const int own = s->world.index, size = s->world.size;
@@ -52,7 +52,7 @@ static Exchange start_ring_exchange(const RankState *s, Channel channel, int num
 
 static void host_memory(const RankState *s) {
     const int own = s->world.index, size = s->world.size;
-    const int64_t bytes = (2 << 20) + 12345; // several pieces, and more than the staging holds
+    const int64_t bytes = (2 << 20) + 12345; // several pieces, which overflow the staging buffer
     uint8_t *all = allocate((size_t)size, (size_t)bytes);
     for (int64_t i = own * bytes; i < (own + 1) * bytes; i++)
         all[i] = (uint8_t)(i % 251);
@@ -63,7 +63,7 @@ static void host_memory(const RankState *s) {
     REQUIRE(comm_all_reduce_max(s->comm, own) == size - 1);
 }
 
-// Two messages each way between all pairs, on three channels at once.
+// Sends two messages each way between all pairs of ranks, on three channels at once.
 static void all_to_all(const RankState *s) {
     const int own = s->world.index, size = s->world.size;
     Exchange exchanges[3];
@@ -194,7 +194,7 @@ static int run_scenario(void (*scenario)(const RankState *)) {
     Transport *transport = nccl_join(r.own.rank, r.own.size, &id, callbacks);
     Job job = job_open(transport);
     Watchdog *watchdog = watchdog_start(&job, callbacks, NULL);
-    // On real GPUs, work must last long enough that a missing event shows.
+    // On real GPUs, the work must take long enough for a missing event to cause a visible race.
     RankState state = {&job.comm, comm_world(&job.comm),
                        .slot_bytes = emulation() ? 1001 : 16 << 20};
     for (Channel channel = CHANNEL_MODEL; channel <= CHANNEL_GRADIENTS; channel++)

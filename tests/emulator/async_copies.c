@@ -1,5 +1,5 @@
-// cp.async: each thread's copies that have started and not landed. This file is built without
-// sanitizers, for speed; AddressSanitizer still sees its calls of memcpy.
+// Emulates cp.async with a queue of pending copies per thread. This file is built without
+// sanitizers for speed, but AddressSanitizer still checks its calls of memcpy.
 #include <string.h>
 
 #include "emulator/block.h"

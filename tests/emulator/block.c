@@ -1,4 +1,4 @@
-// This file is built without sanitizers, which would not follow its changes of stack.
+// This file is built without sanitizers, because they cannot follow its stack switches.
 #include "emulator/block.h"
 
 #include <stdlib.h>
@@ -30,7 +30,7 @@ char *emulator_shared;
 static Fiber fibers[MAX_THREADS], scheduler;
 static void *operands_of[MAX_THREADS];
 static int fibers_made;
-static int step; // from each lane, warp or block to the next
+static int step; // +1 or -1: the order in which lanes, warps and blocks run
 static size_t shared_bytes;
 static void (*body)(void *);
 static void *body_context;
@@ -49,7 +49,7 @@ switch_fibers(Fiber *from, Fiber *to) {
         resume(to);
 }
 
-// The next lane of that warp that can run, from `lane` on; or else the scheduler.
+// Returns the warp's next runnable lane from `lane` on, or the scheduler if there is none.
 static Fiber *next_ready(int warp, int lane) {
     for (; lane >= 0 && lane < WARP; lane += step) {
         if (fibers[warp * WARP + lane].state == READY) {
@@ -84,7 +84,7 @@ __attribute__((noinline)) static void make_fiber(void) {
              getcontext(&context) == 0,
          "no stack for a thread");
     context.uc_stack.ss_sp = stack;
-    context.uc_stack.ss_size = STACK_BYTES - fibers_made % 64 * 448; // to spread over the cache
+    context.uc_stack.ss_size = STACK_BYTES - fibers_made % 64 * 448; // avoids cache set conflicts
     makecontext(&context, fiber_main, 0);
     if (!__builtin_setjmp(scheduler.jump))
         setcontext(&context);
@@ -114,7 +114,7 @@ bool emulator_in_shared(const void *pointer, size_t bytes) {
     return offset <= shared_bytes && bytes <= shared_bytes - offset;
 }
 
-// Until each lane has returned or is at a barrier.
+// Runs the warp until each lane has returned or is waiting at a barrier.
 static void run_warp(int warp) {
     Fiber *lanes = &fibers[warp * WARP];
     for (Fiber *first; (first = next_ready(warp, step > 0 ? 0 : WARP - 1)) != &scheduler;) {
@@ -169,7 +169,7 @@ static void run_block(int threads) {
     } while (release_barriers(threads));
 }
 
-// The last kernel to have asked for more shared memory than the default, and how much.
+// The last kernel that raised its shared memory limit above the default, and its new limit.
 static const void *raised_kernel;
 static size_t raised_bytes;
 
@@ -197,7 +197,7 @@ void emulator_launch(const cudaLaunchConfig_t *config, const void *kernel, void 
          "a kernel has not asked for its %zu bytes of shared memory", shared_bytes);
     while (fibers_made < threads)
         make_fiber();
-    // From the heap, so that AddressSanitizer guards both ends.
+    // Shared memory comes from the heap, so that AddressSanitizer guards both its ends.
     RULE(posix_memalign((void **)&emulator_shared, 128, shared_bytes) == 0, "no shared memory");
     step = emulator_settings()->reversed ? -1 : 1;
     body = run;

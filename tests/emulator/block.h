@@ -1,8 +1,8 @@
-// Runs a kernel's blocks one after another, with a fibre for each thread.
+// Runs a kernel's thread blocks one after another, with one fiber per thread.
 //
-// A warp runs as far as it can before the next starts, and so does a lane between the warp's
-// collective instructions. So in one of the two orders, a missing barrier reads what is not there
-// yet, or no longer. Shared memory starts as NaN.
+// Each warp runs as far as it can before the next starts, and so does each lane between warp-wide
+// instructions. So in either the forward or the reversed order, a missing barrier makes a thread
+// read data too early or too late. Shared memory is initialized to NaN.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -20,16 +20,16 @@ extern char *emulator_shared;
 void emulator_launch(const cudaLaunchConfig_t *config, const void *kernel, void (*run)(void *),
                      void *context);
 
-// Waits for all 32 lanes, and then calls `combine` once, with each one's operands.
+// Waits for all 32 lanes, and then calls `combine` once with the operands of every lane.
 typedef void WarpInstruction(void *const operands[32]);
 void emulator_warp(WarpInstruction *combine, void *operands);
 
-// With `threads` 0 it is for all that have not returned. Returns how many voted.
+// If `threads` is 0, this waits for all threads that have not returned. Returns the count of votes.
 int emulator_barrier(int number, int threads, bool vote);
 
 bool emulator_in_shared(const void *pointer, size_t bytes);
 
-// A copy lands only when its thread waits for it. Until then its place holds NaN.
+// An async copy completes only when its thread waits for it. Until then, its destination holds NaN.
 void emulator_copy_start(void *to, const void *from, int size, int bytes);
 void emulator_copy_commit(void);
 void emulator_copy_wait(int pending_groups);

@@ -1,5 +1,5 @@
-// What the files of the stand-in for cuBLASLt share. It has the part of the library that multiplies
-// column-major F32, BF16 and block-scaled E4M3 matrices with FP32 sums, and refuses the rest.
+// Shared by the files of the mock cuBLASLt. The mock multiplies column-major F32, BF16 and
+// block-scaled E4M3 matrices with FP32 accumulation, and rejects everything else.
 #pragma once
 
 #include <cublasLt.h>
@@ -15,7 +15,7 @@ typedef struct {
 } LtLayout;
 
 typedef struct {
-    int32_t transposes[2], scale_modes[2]; // of A and B
+    int32_t transposes[2], scale_modes[2]; // for A and B
     const uint8_t *scales[2];
 } LtMatmulDesc;
 
@@ -32,7 +32,7 @@ typedef struct {
     LtLayout layouts[LT_OPERANDS];
 } LtProblem;
 
-// These refuse what is not a live descriptor of that kind.
+// These fail unless each argument is a live descriptor of the right kind.
 LtProblem lt_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc,
                      const cublasLtMatrixLayout_t layouts[LT_OPERANDS]);
 LtPreference lt_preference(cublasLtMatmulPreference_t preference);
@@ -41,7 +41,7 @@ static inline int64_t lt_element_bytes(const LtLayout *layout) {
     return layout->type == CUDA_R_32F ? 4 : layout->type == CUDA_R_16BF ? 2 : 1;
 }
 
-// Whether the elements that one sum takes from A or B are neighbours in memory.
+// Returns whether operand A or B is contiguous along K.
 static inline bool lt_depth_is_inner(const LtProblem *p, int operand) {
     return (p->desc.transposes[operand] == CUBLAS_OP_T) == (operand == LT_A);
 }
@@ -51,13 +51,13 @@ static inline int64_t lt_depth(const LtProblem *p, int operand) {
     return (int64_t)(lt_depth_is_inner(p, operand) ? layout->rows : layout->cols);
 }
 
-// M for A, and N for B.
+// Returns M for operand A, and N for operand B.
 static inline int64_t lt_outer(const LtProblem *p, int operand) {
     const LtLayout *layout = &p->layouts[operand];
     return (int64_t)(lt_depth_is_inner(p, operand) ? layout->cols : layout->rows);
 }
 
-// The bytes of a factor's scales, which are whole tiles.
+// Returns the size of an operand's scales, which are padded to whole tiles.
 int64_t lt_scale_bytes(const LtProblem *p, int operand);
 
 typedef struct {
@@ -65,15 +65,15 @@ typedef struct {
     const char *operands[LT_D];
     char *d;
     float alpha, beta;
-    bool rounds_parts; // it splits each sum, and keeps the first half in D's type
+    bool rounds_parts; // emulates split-K whose first partial sum is rounded to D's type
 } LtCall;
 
-// The GPU's memory must be open.
+// The caller must have called emulator_open_memory().
 void lt_multiply(const LtCall *call);
 
-// How often the heuristic has been asked, for tests.
+// Returns the number of heuristic queries so far.
 int64_t lt_queries(void);
 
-// For tests: the step at which every product is declined from now on.
+// Makes every later GEMM fail as unsupported, either in the heuristic or when it runs.
 typedef enum { LT_DECLINES_NOTHING, LT_DECLINES_TO_CHOOSE, LT_DECLINES_TO_RUN } LtDeclines;
 void lt_decline(LtDeclines step);

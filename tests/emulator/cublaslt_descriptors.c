@@ -1,4 +1,4 @@
-// cuBLASLt's handle and descriptors. Attributes have the sizes and defaults of cublasLt.h.
+// The mock cuBLASLt's handle and descriptors. Attributes have the sizes and defaults of cublasLt.h.
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,14 +1,14 @@
-// cuBLASLt's heuristic and product, with the rules of its manual.
+// The mock cuBLASLt's heuristic and matmul entry points, which enforce the rules of its manual.
 //
-// The algorithm that it chooses takes every liberty that the preference leaves: all the workspace,
-// all the alignment, and sums that are rounded halfway.
+// The chosen algorithm is the most demanding that the preference allows: it uses all the workspace,
+// relies on all the declared alignment, and rounds partial sums if that is permitted.
 #include <assert.h>
 #include <string.h>
 
 #include "emulator/cublaslt.h"
 
 typedef struct {
-    uint64_t problem; // a hash
+    uint64_t problem; // a hash of the LtProblem
     LtPreference preference;
 } Algorithm;
 
@@ -44,7 +44,7 @@ static bool is_scaled(const LtProblem *p) {
     return p->layouts[LT_A].type == CUDA_R_8F_E4M3;
 }
 
-// Compute capability 10 takes other transposes too, but no other GPU with FP8 does.
+// Compute capability 10 also supports other transposes, but other GPUs with FP8 support only TN.
 static void check_scaled(const LtProblem *p) {
     RULE(emulator_settings()->capability >= 100, "block scales need compute capability 10.0");
     RULE(lt_depth_is_inner(p, LT_A) && lt_depth_is_inner(p, LT_B), "an FP8 product is not TN");
@@ -76,7 +76,7 @@ static void check_problem(const LtProblem *p) {
 }
 
 static uint64_t hash_of(LtProblem problem) {
-    problem.desc.scales[LT_A] = problem.desc.scales[LT_B] = NULL; // they may move
+    problem.desc.scales[LT_A] = problem.desc.scales[LT_B] = NULL; // the pointers may change
     uint64_t hash = (uint64_t)emulator_settings()->capability;
     for (size_t i = 0; i < sizeof problem; i++)
         hash = (hash ^ ((const uint8_t *)&problem)[i]) * 0x100000001B3;
@@ -119,7 +119,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// From its first element to its last.
+// Returns the bytes from the matrix's first element to its last.
 static size_t span_of(const LtLayout *l) {
     return (size_t)(((l->batch - 1) * l->step + ((int64_t)l->cols - 1) * l->leading +
                      (int64_t)l->rows) *
@@ -158,7 +158,8 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
          "cuBLASLt's C is D, but has another layout");
 }
 
-// Both ends, which shows a workspace that is too short or still in use, and costs little.
+// Overwrites both ends of the workspace, which cheaply reveals one that is too short or still in
+// use.
 static void poison_workspace(char *workspace, size_t bytes) {
     const size_t end = bytes < 4096 ? bytes : 4096;
     if (end) {

@@ -1,4 +1,4 @@
-// cuBLASLt's arithmetic, from the layouts in its manual: D = alpha * op(A) * op(B) + beta * C.
+// The mock cuBLASLt's arithmetic, D = alpha * op(A) * op(B) + beta * C, in the manual's layouts.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 #include "emulator/cublaslt.h"
 #include "emulator/instructions.h"
 
-// A tile of scales has 128 outer indices, and 4 inner ones that stand for 32 elements each.
+// A tile of scales has 128 outer indices and 4 inner ones. Each inner index covers 32 elements.
 enum { TILE_OUTER = 128, TILE_INNER = 4, TILE_BYTES = 512, BLOCK = 32 };
 
 static int64_t inner_tiles(const LtProblem *p, int operand) {
@@ -19,7 +19,8 @@ int64_t lt_scale_bytes(const LtProblem *p, int operand) {
     return ceil_div(lt_outer(p, operand), TILE_OUTER) * inner_tiles(p, operand) * TILE_BYTES;
 }
 
-// As [outer, blocks], by the manual's rule from an offset to its indices. The caller frees them.
+// Returns the scales as [outer, blocks], decoding offsets as the manual does. The caller frees
+// them.
 static float *read_scales(const LtProblem *p, int operand) {
     const int64_t outers = lt_outer(p, operand), blocks = ceil_div(lt_depth(p, operand), BLOCK),
                   across = inner_tiles(p, operand), bytes = lt_scale_bytes(p, operand);
@@ -43,7 +44,7 @@ static float read_element(const char *matrix, uint32_t type, int64_t at) {
                                  : emulator_from_e4m3(((const uint8_t *)matrix)[at]);
 }
 
-// As [outer / width, depth, width], padded with zeros. The caller frees it.
+// Returns the operand as [outer / width, depth, width], padded with zeros. The caller frees it.
 static float *read_operand(const LtCall *call, int operand, int64_t item, int64_t width) {
     const LtProblem *p = &call->problem;
     const LtLayout l = p->layouts[operand];
@@ -68,7 +69,7 @@ static float *read_operand(const LtCall *call, int operand, int64_t item, int64_
 enum { WIDTH = 16 };
 typedef float Four __attribute__((vector_size(16), aligned(4)));
 
-// Nearly all the time goes here, and it reads only the copies above.
+// This is the hot loop. It reads only the copies made above, so it can skip the sanitizers.
 __attribute__((no_sanitize("address", "undefined"))) static void
 add_products(float sums[WIDTH], const float *panel, const float *column, int64_t count) {
     Four *total = (Four *)sums, a = total[0], b = total[1], c = total[2], d = total[3];
@@ -84,7 +85,7 @@ add_products(float sums[WIDTH], const float *panel, const float *column, int64_t
     total[3] = d;
 }
 
-// Up to WIDTH elements of a column. With a beta of zero, C is not read.
+// Writes up to WIDTH elements of a column of D. If beta is zero, C is not read.
 static void write_sums(const LtCall *call, int64_t item, int64_t row, int64_t col,
                        const float *sums) {
     const LtLayout *c = &call->problem.layouts[LT_C], *d = &call->problem.layouts[LT_D];

@@ -10,7 +10,7 @@ enum { WARP = 32 };
 
 typedef struct {
     uint64_t given, taken;
-    int choice; // of a lane, or of a kind of vote
+    int choice; // the source lane of a shuffle, or the kind of a vote
 } Operand;
 
 static uint64_t collect(unsigned mask, WarpInstruction *instruction, uint64_t value, int choice) {
@@ -73,8 +73,8 @@ static float half_of(uint32_t pair, int half) {
     return bf16_to_f32((uint16_t)(pair >> 16 * half));
 }
 
-// "Matrix Fragments for mma.m16n8k16 with floating point type". The manual leaves open the order
-// and the rounding of the sum.
+// This follows the PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type". The
+// manual does not specify the order or the rounding of the sum.
 static void mma(void *const lanes[WARP]) {
     float a[16][16], b[16][8], d[16][8] = {0};
     for (int lane = 0; lane < WARP; lane++) {
@@ -109,7 +109,7 @@ typedef struct {
     uint16_t *row;
 } MatrixOperands;
 
-// Lanes 8 i to 8 i + 7 give the rows of matrix i. Four neighbouring lanes share a row.
+// Lanes 8 i to 8 i + 7 supply the row addresses of matrix i. Four adjacent lanes share a row.
 static uint16_t *matrix_element(void *const lanes[WARP], int matrix, int row, int col) {
     return ((MatrixOperands *)lanes[8 * matrix + row])->row + col;
 }
@@ -158,7 +158,7 @@ uint8_t emulator_to_e4m3(float value) {
         return 0x7F;
     const float magnitude = fminf(fabsf(value), E4M3_LARGEST);
     const int exponent = magnitude < 0x1p-6F ? -6 : ilogbf(magnitude);
-    // Eight steps to a binade; a sixteenth carries into the exponent.
+    // A binade has eight steps. Rounding up to 16 carries into the exponent.
     const int steps = (int)nearbyintf(ldexpf(magnitude, 3 - exponent));
     return (uint8_t)((signbit(value) ? 0x80 : 0) | ((exponent + 6) * 8 + steps));
 }

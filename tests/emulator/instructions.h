@@ -1,4 +1,4 @@
-// The warp's collective instructions and the 8-bit conversions, from the PTX manual.
+// Emulates warp-wide instructions and FP8 conversions, following the PTX manual.
 #pragma once
 
 #include "emulator/block.h"
@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-// Each lane gives a value, and names the lane whose value it gets.
+// Each lane supplies a value, and receives the value of lane `source`.
 uint64_t emulator_shuffle(unsigned mask, uint64_t value, int source);
 
 typedef enum { VOTE_BALLOT, VOTE_MATCH, VOTE_SUM, VOTE_MIN, VOTE_MAX } Vote;

@@ -1,4 +1,5 @@
-// The runtime's memory. The GPU's is mapped with no access, except while work runs.
+// Mocks the CUDA runtime's memory calls. GPU memory is mapped with no access except while work
+// runs.
 #include <cuda_runtime_api.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -6,7 +7,7 @@
 #include "emulator/emulator.h"
 
 typedef struct {
-    char *start; // NULL for a free place
+    char *start; // NULL for an unused entry
     size_t bytes;
     bool on_device;
 } Allocation;

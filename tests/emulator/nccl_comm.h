@@ -1,4 +1,4 @@
-// What the files of the stand-in for NCCL share.
+// Shared by the files of the mock NCCL.
 #pragma once
 
 #include <nccl.h>
@@ -11,7 +11,7 @@ struct ncclComm {
     int rank, size, gpu;
     int sockets[MAX_PEERS];
     bool connected[MAX_PEERS][2];
-    int unfinished; // launches
+    int unfinished; // launches that nothing has waited for yet
     bool finalized;
     ncclResult_t state;
     atomic_bool in_use;

@@ -1,4 +1,4 @@
-// NCCL's communicators: a socket between each two ranks.
+// The mock NCCL's communicators, which have one socket between each pair of ranks.
 #include <ifaddrs.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -17,14 +17,14 @@ static const char MAGIC[8] = "emulated";
 typedef struct {
     char magic[sizeof MAGIC];
     Address root;
-    int listener; // in the process that made the id
+    int listener; // valid only in the process that created the id
     pid_t creator;
 } Id;
 
 typedef struct {
     int rank, size;
     Address address;
-    char gpu[160]; // which one, in all the world
+    char gpu[160]; // identifies the GPU across all hosts
 } Member;
 
 static _Atomic(const char *) last_error = "";
@@ -85,7 +85,7 @@ static bool connect_to(ncclComm_t comm, int peer, const Address *address, const 
            send_at_once(socket, own, sizeof *own);
 }
 
-// Takes the calls of all the later ranks.
+// Accepts a connection from each higher rank.
 static bool accept_peers(ncclComm_t comm, int listener, Member *members) {
     for (int accepted = comm->rank + 1; accepted < comm->size; accepted++) {
         Member joined;
@@ -170,7 +170,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
     return ncclSuccess;
 }
 
-// It is collective: each rank waits for the others to stop sending.
+// This call is collective: each rank waits for the others to stop sending.
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     comm_enter(comm);
     RULE(!comm->finalized, "a communicator is finalized twice");

@@ -1,4 +1,4 @@
-// NCCL's sends and receives, and groups of them.
+// The mock NCCL's sends and receives, and its group calls.
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -18,15 +18,16 @@ typedef struct {
     int peer;
     char *buffer;
     size_t bytes;
-    char *copy; // in a flow
+    char *copy; // points into a PeerBuffer
 } Operation;
 
-// Leads all that a group sends to a peer. Each is a hash of sizes in their order.
+// Precedes the data that a group sends to a peer. Each field is a hash of the message sizes in
+// order.
 typedef struct {
     uint64_t receives, sends;
 } SizeHeader;
 
-// The bytes to or from a peer.
+// All the bytes that a group sends to, or receives from, one peer.
 typedef struct {
     char *bytes;
     size_t size, moved;
@@ -40,7 +41,7 @@ typedef struct {
     Operation *operations;
     size_t count;
     SizeHeader headers[MAX_PEERS];
-    PeerBuffer wires[MAX_PEERS][2]; // by whether it is sent
+    PeerBuffer wires[MAX_PEERS][2]; // indexed by [peer][is a send]
 } Batch;
 
 static _Thread_local int depth;
@@ -121,7 +122,7 @@ static void pack(Batch *b) {
     emulator_close_memory();
 }
 
-// Returns whether the peer is still there.
+// Moves as many bytes as the socket allows. Returns false if the peer has disconnected.
 static bool advance(Batch *b, int peer, bool sends) {
     PeerBuffer *wire = &b->wires[peer][sends];
     const int socket = b->comm->sockets[peer];

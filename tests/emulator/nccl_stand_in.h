@@ -1,17 +1,18 @@
-// A stand-in for NCCL's sends and receives, over TCP. It uses the loopback address, unless
+// A mock of NCCL's sends and receives over TCP. It uses the loopback address, unless
 // NCCL_SOCKET_IFNAME names an interface.
 //
-// It takes every liberty that NCCL's manual gives. ncclGroupEnd() blocks until the peers have come
-// to the same group. From then on a receive's memory holds NaN, until something waits for the
-// stream; by then no buffer may have changed.
+// It behaves as adversely as NCCL's manual allows. ncclGroupEnd() blocks until the peers reach the
+// same group. A receive buffer then holds NaN until something waits for the stream, and no buffer
+// may be modified before that wait.
 #pragma once
 
 #include <stdbool.h>
 
 typedef struct {
-    int connections; // so far, counting each direction to each peer on each communicator
+    int connections; // the total so far, counting each direction, peer and communicator
 
-    // Planted faults: launches on the GPU's memory never end, and the second also gives an error.
+    // Fault injection: with either flag, launches on GPU memory never complete. `fails` also sets
+    // an asynchronous error.
     bool loses, fails;
 } NcclEmulation;
 

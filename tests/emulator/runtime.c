@@ -1,4 +1,4 @@
-// The runtime's view of its GPUs.
+// Mocks the CUDA runtime's device queries, and reads the emulator's settings.
 #include <cuda_runtime_api.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -88,7 +88,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *gpu, int index) {
     *gpu = (struct cudaDeviceProp){.major = settings.capability / 10,
                                    .minor = settings.capability % 10,
                                    .multiProcessorCount = settings.multiprocessors,
-                                   .pciDomainID = 0xFFFE, // where a real machine has nothing
+                                   .pciDomainID = 0xFFFE, // a domain that no real machine uses
                                    .pciBusID = 0x1A + index,
                                    .totalGlobalMem = (size_t)settings.memory_mib << 20};
     snprintf(gpu->name, sizeof gpu->name, "emulated %s",

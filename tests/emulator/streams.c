@@ -1,4 +1,4 @@
-// The runtime's streams and events. Other threads may only query events.
+// Mocks the CUDA runtime's streams and events. Other threads may only query events.
 #include "emulator/streams.h"
 
 #include <pthread.h>
@@ -9,11 +9,11 @@
 
 enum { LOWEST_PRIORITY = 0, HIGHEST_PRIORITY = -5 };
 
-// Work is counted from 1.
+// The work items on a stream are numbered from 1.
 struct CUstream_st {
     int64_t queued, ended;
-    int64_t stuck_at;     // the first work that will never end, or 0
-    int64_t compute_seen; // how much of the compute stream's work it has waited for
+    int64_t stuck_at;     // the first item that will never complete, or 0
+    int64_t compute_seen; // how many of the compute stream's items this stream has waited for
     Deferred *first, *last;
 };
 
@@ -137,7 +137,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
     return cudaSuccess;
 }
 
-// It tells whether the work can end. Its results still come only with a wait.
+// This reports whether the work can complete. Its results still appear only after a wait.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
     pthread_mutex_lock(&events_lock);
     const bool stuck = event->stuck;

@@ -1,6 +1,6 @@
-// Streams other than the compute stream, for the stand-in for NCCL.
+// Streams other than the compute stream, which the mock NCCL uses.
 //
-// Work on them ends as late as it may: when the host or the compute stream waits for it.
+// Their work completes as late as possible: when the host or the compute stream waits for it.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,11 +9,11 @@
 typedef struct Deferred Deferred;
 
 struct Deferred {
-    void (*end)(Deferred *); // with the GPU's memory open; NULL for work that never ends
+    void (*end)(Deferred *); // runs with GPU memory accessible; NULL if the work never completes
     Deferred *next;
 };
 
 void stream_defer(cudaStream_t stream, Deferred *work);
 
-// Whether it has been made to wait for all the work that the compute stream has had.
+// Returns whether the stream has waited for all the work so far on the compute stream.
 bool stream_follows_compute(cudaStream_t stream);

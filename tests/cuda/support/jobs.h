@@ -1,9 +1,9 @@
-// Jobs whose ranks are processes on this host, with a GPU each.
+// Starts test jobs whose ranks are processes on this host, with one GPU each.
 #pragma once
 
 #include "support/process.h"
 
-// Skips the test if there are fewer. Returns how many there are.
+// Skips the test if there are fewer than `count` GPUs. Returns the number of GPUs.
 int require_gpus(int count);
 
 enum { MAX_JOB_RANKS = 8 };
@@ -13,9 +13,9 @@ typedef struct {
     Process ranks[MAX_JOB_RANKS];
 } LaunchedJob;
 
-// They meet through the rendezvous. The command may begin with variables, as for `env`, and has
-// its rank in place of each '#'.
+// Starts the ranks, which connect through the rendezvous. The command may begin with variables, as
+// for `env`. Each '#' in it is replaced by the rank.
 LaunchedJob launch_ranks(int size, const char *command);
 
-// Returns all their output, having checked each exit status.
+// Waits for the ranks, checks that each exited with `status`, and returns all their output.
 const char *finish_ranks(const LaunchedJob *job, int status);

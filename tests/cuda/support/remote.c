@@ -4,7 +4,8 @@
 
 enum { GAP_BYTES = 4096, CANARY = 0xFF };
 
-// Each copy is followed by a gap, which AddressSanitizer guards, and which must keep its bytes.
+// Each copy is followed by a guard gap, which AddressSanitizer watches and which must stay
+// unchanged.
 typedef struct {
     Trial *trial;
     Device gpu;
@@ -12,7 +13,8 @@ typedef struct {
     bool mxfp8;
 } GpuCopies;
 
-// Arguments are plain data, so any word of them that points into a tensor is a view of it.
+// Redirects the op's pointers to the GPU copies. Arguments are plain data, so any word that points
+// into a tensor is a view of that tensor.
 static void relocate(const GpuCopies *state, char *args, size_t size) {
     for (size_t at = 0; at < size; at += sizeof(uintptr_t)) {
         uintptr_t word;
@@ -45,12 +47,12 @@ static void send_tensors(GpuCopies *state) {
     }
 }
 
-// With just the memory that the dry pass took.
+// Opens the GPU with exactly the memory that the dry run used.
 static void open_and_send(GpuCopies *state) {
     Device *gpu = &state->gpu;
     assert_ok(device_open(gpu, gpu->backend, gpu->arena.peak.bytes, &error));
     send_tensors(state);
-    gpu->poison = true; // for the workspace
+    gpu->poison = true; // poisons the workspace
 }
 
 static void fetch_and_close(GpuCopies *state) {

@@ -1,8 +1,8 @@
-// Lets an op's cases, which live in the host's memory, run on a GPU.
+// Runs the ops' test cases, whose tensors are in host memory, on a GPU.
 #pragma once
 
 #include "engine/backend/ops/cases.h"
 
-// The op under test gets copies of the trial's tensors in `gpu`'s memory, which then come back.
-// Returns whether it had factors in MXFP8. Close the trial's device afterwards.
+// Copies the case's tensors to `gpu`, runs the op there, and copies them back. Returns whether the
+// op had MXFP8 operands. The caller must close the device afterwards.
 bool run_case_on_gpu(Trial *trial, const Case *c, Backend gpu);

@@ -1,4 +1,4 @@
-// A 16 x 16 x 16 product through each function of tiles.cuh.
+// A 16 x 16 x 16 matmul that exercises each function of tiles.cuh.
 #pragma once
 
 #include "engine/backend/cuda/gpu.h"
@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-// `rounded` gets the product by way of a BF16 tile.
+// `rounded` also receives the result, after a round trip through a BF16 tile.
 void gpu_tile_matmul(const MatmulArgs *a, Tensor rounded);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-// CUDA C++ for the host's compiler: the keywords, built-in functions and launch that kernels use.
+// Lets the host compiler build CUDA C++, by defining the keywords, intrinsics and launch call.
 #pragma once
 
 #include <math.h>
@@ -7,7 +7,7 @@
 
 #include "emulator/instructions.h"
 
-#undef __shared__ // it could be neither poisoned nor guarded
+#undef __shared__ // static shared memory could be neither poisoned nor guarded
 #undef __forceinline__
 #undef __launch_bounds__
 #undef __grid_constant__

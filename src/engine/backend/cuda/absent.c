@@ -1,4 +1,4 @@
-// The linker takes these from the engine's library only if a program has no others.
+// Stubs for builds without CUDA. The linker uses them only if the CUDA back end is not linked.
 #include "engine/backend/cuda/cuda.h"
 
 bool cuda_select(int local_rank, Error *error) {

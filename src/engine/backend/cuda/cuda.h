@@ -1,12 +1,12 @@
-// The CUDA back end: one GPU for each process. See docs/cuda.md.
+// The CUDA back end, which uses one GPU per process. See docs/cuda.md.
 #pragma once
 
 #include "engine/backend/backend.h"
 
-// What the kernels and their workspace depend on.
+// The properties of a GPU architecture that decide the kernels and their workspace.
 typedef struct {
     const char *name;
-    bool native_mxfp8; // its tensor cores take block-scaled FP8
+    bool native_mxfp8; // the tensor cores support block-scaled FP8
 } GpuFamily;
 
 extern const GpuFamily GPU_HOPPER, GPU_BLACKWELL;
@@ -15,17 +15,17 @@ static inline const GpuFamily *gpu_family(const Backend *backend) {
     return (const GpuFamily *)backend->kernels;
 }
 
-// For a dry device: it knows each op's workspace, and is part of every build.
+// Returns a back end for dry runs, which only sizes each op's workspace. It needs no CUDA.
 Backend cuda_planned(const GpuFamily *family);
 
-// Makes that rank's GPU this thread's. Without this call, it is the first that is visible.
-// This and the next fail in a build without CUDA.
+// Sets the calling thread's GPU by local rank; the default is the first visible GPU. Both this
+// function and cuda_backend() fail in a build without CUDA.
 bool cuda_select(int local_rank, Error *error);
 
 bool cuda_backend(Backend *backend, Error *error);
 
-// Of that back end's GPU, as its driver says it. The caller frees it.
+// Returns the driver's name for the current GPU. The caller frees it.
 char *cuda_gpu_name(void);
 
-// Of this thread's GPU, as sysfs spells it. The caller frees it.
+// Returns the PCI address of the current GPU, in the format of sysfs. The caller frees it.
 char *cuda_pci_address(void);

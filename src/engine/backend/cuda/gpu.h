@@ -1,4 +1,4 @@
-// What the back end's own files share: the open GPU, and each op's launcher.
+// Internals of the CUDA back end: the state of the open GPU, and each op's launcher.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,17 +9,17 @@ extern "C" {
 
 #include "engine/backend/cuda/cuda.h"
 
-// Every op and copy is on this stream, so workspace can be reused as soon as an op is launched.
+// All ops and copies use this stream, so a workspace can be reused as soon as its op is launched.
 #define COMPUTE_STREAM cudaStreamPerThread
 
-// A GPU that has failed cannot go on, so this ends the process with the runtime's words.
+// A CUDA error cannot be recovered from, so these print the error message and abort.
 #define CUDA_CHECK(call) cuda_check(call, #call)
 void cuda_check(cudaError_t status, const char *call);
 
 typedef struct {
-    int multiprocessors; // may size a grid, but never changes the order of a sum
+    int multiprocessors; // the SM count, which must never change the order of a sum
     struct UploadRing *uploads;
-    struct CublasLt *cublas; // cuBLASLt
+    struct CublasLt *cublas;
 } Gpu;
 
 static inline Gpu *gpu_of(const Backend *backend) {
@@ -28,8 +28,8 @@ static inline Gpu *gpu_of(const Backend *backend) {
 
 extern const MemoryTable GPU_MEMORY;
 
-// Reads a small tensor without waiting for the work that is launched between these two calls. The
-// host's copy is there once the second returns, and lasts until the next upload or peek.
+// Copies a small tensor to the host without waiting for the kernels launched between the two calls.
+// The copy is valid from readback_wait() until the next upload or readback.
 const void *readback_start(const Backend *backend, Tensor tensor);
 void readback_wait(const Backend *backend);
 

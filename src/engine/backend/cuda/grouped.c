@@ -1,7 +1,6 @@
-// The experts' products. In MXFP8 their factors are first quantised into the workspace.
-//
-// Rounding weights in a tile instead would be done again for each 128 rows, and through shared
-// memory, which the product already keeps almost full.
+// The grouped GEMMs of the MoE experts. In MXFP8, the operands are first quantized into the
+// workspace. Rounding the weights inside the GEMM kernel would repeat that work for every 128 rows,
+// and would need shared memory, which the GEMM already nearly fills.
 #include "engine/backend/cuda/grouped.h"
 
 #include "engine/backend/cuda/library.h"
@@ -16,7 +15,7 @@ static int64_t used_rows(const GroupedMatmulArgs *a) {
     return a->out.rows - a->spare_rows;
 }
 
-// x, or what it is made from.
+// Describes the operand x. If SwiGLU comes before the GEMM, the quantizer computes x from gate_up.
 static GroupedOperand input_of(const GroupedMatmulArgs *a) {
     const SwigluArgs *before = &a->gating.before;
     const bool gated = tensor_present(before->out);
@@ -25,7 +24,7 @@ static GroupedOperand input_of(const GroupedMatmulArgs *a) {
                             .gate_scale = gated ? before->scale : (Tensor){0}};
 }
 
-// Returns the op for the experts from `first` on whose weights it has quantised.
+// Quantizes the weights of the next experts from `first` on, and returns the op for those experts.
 static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const GroupedWorkspace *ws,
                                           int64_t first) {
     const int64_t experts = count_experts(a->offsets), group_rows = a->weights.rows / experts,
@@ -41,7 +40,8 @@ static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const Grou
     return subset;
 }
 
-// A row is rounded alike wherever it goes, so that is done once, before it is gathered.
+// MXFP8 without hardware support. Rounding a row does not depend on its expert, so x is rounded
+// once, before the GEMM gathers its rows.
 static void grouped_gemm_rounded(const GroupedMatmulArgs *a, const GroupedWorkspace *ws) {
     const int64_t experts = count_experts(a->offsets), rows = used_rows(a);
     GroupedOperand x = input_of(a);
@@ -67,7 +67,7 @@ static void expert_gemm_native(const Backend *backend, const NativeWorkspace *ws
     }
 }
 
-// The library takes its shapes from the host, which waits for them while the GPU quantises.
+// cuBLASLt needs the group sizes on the host, so they are read back while the GPU quantizes.
 static void grouped_gemm_native(const Backend *backend, const GroupedMatmulArgs *a,
                                 const GroupedWorkspace *ws) {
     const int64_t experts = count_experts(a->offsets), group_rows = a->weights.rows / experts;

@@ -1,4 +1,3 @@
-// The kernels that the experts' products are made of.
 #pragma once
 
 #include "engine/backend/cuda/workspace/grouped.h"
@@ -7,32 +6,32 @@
 extern "C" {
 #endif
 
-// The op, but with factors that count as they are, and only the SwiGLU that the room fuses. It may
-// be for only some of the experts, and then `expected_rows` is a guess at how many rows they have.
+// Runs the grouped GEMM with no quantization, and with only the SwiGLU that `ws` puts in the
+// epilogue. `args` may cover a subset of the experts; `expected_rows` then estimates their rows.
 void grouped_gemm(const GroupedMatmulArgs *args, const GroupedWorkspace *ws, int64_t expected_rows);
 
-// Likewise with factors as they are.
+// Computes the experts' weight gradients with no quantization.
 void grouped_wgrad(const GroupedWeightGradArgs *args);
 
-// out[i] = the sum of row i of `parts`, in order. Both are F32.
+// Sets out[i] to the sum of row i of `parts`, added in order. Both tensors are F32.
 void sum_rows(Tensor out, Tensor parts);
 
-// The op, which also writes what SwiGLU made going forward.
+// Runs SwiGLU's backward pass, and also recomputes its output into `activation` if that is present.
 void swiglu_backward_and_forward(const SwigluBackwardArgs *args, Tensor activation);
 
-// A BF16 factor, in groups of rows that share no block.
+// A BF16 operand to quantize. Its rows form groups, and no MXFP8 block crosses a group boundary.
 typedef struct {
     Tensor values;
-    Tensor index; // optional: the row of `values` for each of its own
+    Tensor index; // optional gather index: the row of `values` for each row of the operand
     int64_t rows;
-    bool colwise; // blocks run down its columns
+    bool colwise; // MXFP8 blocks run down the columns instead of along the rows
 
-    // The groups are those of `offsets`, or else have `group_rows`. With both, a group is left out
-    // if the offsets give it no rows.
+    // The groups are given by `offsets`, or else each has `group_rows` rows. If both are set, the
+    // groups have `group_rows` rows, and a group is skipped if `offsets` shows that it is empty.
     Tensor offsets;
     int64_t group_rows;
 
-    bool gated; // the factor is the SwiGLU of `values`
+    bool gated; // the operand is SwiGLU applied to `values`
     Tensor gate_scale;
 } GroupedOperand;
 

@@ -1,5 +1,5 @@
-// The library's matrices are column-major, so it sees each of ours transposed, and is asked for
-// out^T = b^T * a^T: its A is our b, and its B our a.
+// cuBLASLt is column-major and our tensors are row-major, so it sees each of them transposed. We
+// ask it for out^T = b^T * a^T: its A is our b, and its B is our a.
 #include "engine/backend/cuda/library.h"
 
 #include <cublasLt.h>
@@ -10,7 +10,7 @@
 
 enum { A, B, C, D, OPERANDS };
 
-// In the library's terms. Every field is as wide, so that a Problem can be compared as bytes.
+// A column-major matrix. All fields are 64-bit, so an LtProblem has no padding and suits memcmp().
 typedef struct {
     int64_t type, rows, cols, leading, batch_stride, transposed, alignment;
 } LtOperand;
@@ -22,13 +22,13 @@ typedef struct {
 
 typedef struct {
     LtProblem problem;
-    cublasLtMatmulHeuristicResult_t best; // it has an algorithm only if its state is success
-    int64_t last_use;                     // 0 while it is empty
+    cublasLtMatmulHeuristicResult_t best; // holds an algorithm only if its state is success
+    int64_t last_use;                     // 0 for an empty entry
 } CachedAlgorithm;
 
-enum { SETS = 1024, WAYS = 4 };
+enum { SETS = 1024, WAYS = 4 }; // the algorithm cache is set-associative, with LRU eviction
 
-// The descriptors are made once and rewritten for each call, which takes a few dozen stores.
+// The descriptors are created once and rewritten for each call, which takes a few dozen stores.
 struct CublasLt {
     cublasLtHandle_t handle;
     cublasLtMatmulDesc_t plain, scaled;
@@ -45,7 +45,7 @@ static void check(cublasStatus_t status, const char *call) {
 
 #define CHECKED(call) check(call, #call)
 
-// The library refuses a value that is not of the attribute's own size.
+// cuBLASLt rejects a value whose size is not exactly that of the attribute.
 #define SET(Kind, object, attribute, Type, value)                                                \
     check(cublasLt##Kind##SetAttribute(object, attribute, &(Type){(Type)(value)}, sizeof(Type)), \
           #attribute)
@@ -59,7 +59,7 @@ struct CublasLt *cublaslt_open(Error *error) {
     }
     struct CublasLt *cublas = allocate(1, sizeof *cublas);
     cublas->handle = handle;
-    // This compute type allows neither TF32 nor narrower sums.
+    // This compute type rules out TF32, and accumulation in less than FP32.
     CHECKED(cublasLtMatmulDescCreate(&cublas->plain, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     CHECKED(cublasLtMatmulDescCreate(&cublas->scaled, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, int32_t,
@@ -69,7 +69,7 @@ struct CublasLt *cublaslt_open(Error *error) {
     for (int i = 0; i < OPERANDS; i++)
         CHECKED(cublasLtMatrixLayoutCreate(&cublas->layouts[i], CUDA_R_32F, 1, 1, 1));
     CHECKED(cublasLtMatmulPreferenceCreate(&cublas->preference));
-    // A sum may be split only if its parts stay in FP32, and a later pass adds them.
+    // Allow split-K only if the partial sums stay in FP32 and a separate pass reduces them.
     SET(MatmulPreference, cublas->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
         CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     return cublas;
@@ -123,7 +123,7 @@ static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
     }
 }
 
-// Of the problem that the descriptors hold. Nothing is timed, so every run chooses the same.
+// The descriptors must already hold `p`. Nothing is autotuned, so all runs choose alike.
 static cublasLtMatmulHeuristicResult_t
 query_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProblem *p) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[OPERANDS] = {
@@ -166,7 +166,7 @@ cached_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtPro
     return &oldest->best;
 }
 
-// A large product would be so slow without the library that it is better to say so.
+// The fallback kernel would be so slow on a large GEMM that it is better to abort with a message.
 static void run_fallback(const MatmulArgs *a, const uint8_t *a_scales, const uint8_t *b_scales,
                          cublasStatus_t status) {
     enum { MAX_MULTIPLY_ADDS = 1 << 30 };
@@ -220,7 +220,7 @@ static Tensor codes_of(PackedMx packed, int64_t outer) {
 void cublaslt_gemm_mxfp8(const Backend *backend, Tensor out, PackedMx a, PackedMx b, Tensor addend,
                          CublasWorkspace ws) {
     struct CublasLt *cublas = gpu_of(backend)->cublas;
-    // The choice of an algorithm needs these too, though not what they point to.
+    // The heuristic also needs the scale pointers to be set, though it does not read the scales.
     SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, void *, b.scales);
     SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, void *, a.scales);
     gemm(cublas,

@@ -1,15 +1,16 @@
-// Dense products: factors are staged as room/matmul.h decides, and the library multiplies them.
+// Dense GEMMs: converts the operands as matmul_workspace() decides, and then calls cuBLASLt.
 #include "engine/backend/cuda/workspace/matmul.h"
 
 #include "engine/backend/cuda/library.h"
 #include "engine/backend/cuda/staging.h"
 
-// The least slices come first, so that they are summed before the others can drown them.
+// Slice orders for convert_to_slices(). The smallest terms come first, so that they are accumulated
+// before the larger ones can swamp them.
 enum { SINGLE_ORDER = 0x012, PAIRED_ORDER_A = 0x001012, PAIRED_ORDER_B = 0x010210 };
 
 typedef struct {
     Tensor values;
-    bool colwise; // the depth runs down its columns
+    bool colwise; // K runs down the columns instead of along the rows
 } GemmOperand;
 
 static GemmOperand outer_range(GemmOperand x, int64_t first, int64_t count) {
@@ -23,7 +24,7 @@ static GemmOperand slice_of(GemmOperand x, int number, int64_t depth) {
         x.colwise};
 }
 
-// Returns what the library is to read, unless that is the room's packed factor.
+// Returns the operand for cuBLASLt to read, except that a packed operand is left in ws->packed.
 static GemmOperand convert(const OperandWorkspace *ws, GemmOperand x, uint32_t paired_order) {
     const int64_t outer = x.colwise ? x.values.cols : x.values.rows;
     GemmOperand converted = x;
@@ -46,7 +47,7 @@ typedef struct {
     int64_t depth;
 } GemmContext;
 
-// Of staged factors, with an addend of out's type.
+// Multiplies converted operands. The addend must have the dtype of `out`.
 static void gemm(const GemmContext *context, Tensor out, GemmOperand a, GemmOperand b,
                  Tensor addend) {
     const MatmulWorkspace *ws = &context->ws;
@@ -76,14 +77,14 @@ static void gemm_panel(const GemmContext *context, Tensor out, GemmOperand a, Ge
              none);
         add_sums(out, sums, addend);
     } else if (tensor_present(addend) && addend.dtype != out.dtype) {
-        add_sums(out, none, addend); // which widens it
+        add_sums(out, none, addend); // widens the addend into `out`
         gemm(context, out, a, b, out);
     } else {
         gemm(context, out, a, b, addend);
     }
 }
 
-// One of the two loops has a single turn, so each factor is staged once.
+// Only one of the two loops runs more than once, so each part of an operand is converted once.
 static void gemm_batch_item(const GemmContext *context, Tensor out, GemmOperand a, GemmOperand b,
                             Tensor addend) {
     const MatmulWorkspace *ws = &context->ws;

@@ -1,4 +1,4 @@
-// The GPU's memory, and copies to and from it.
+// Allocates GPU memory, and copies between the host and the GPU.
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,13 +6,13 @@
 
 enum { PAGES = 8, PAGE_BYTES = 4 << 20 };
 
-// A copy from ordinary memory may wait for the stream, so uploads go through a ring of pinned
-// pages. The host waits only if it laps the GPU.
+// A copy from pageable memory may block on the stream, so uploads go through a ring of pinned
+// pages. The host waits only when it reaches a page that the GPU has not finished reading.
 struct UploadRing {
     char *memory;
     cudaEvent_t page_free[PAGES], readback_done;
     int page;
-    int64_t used; // of that page
+    int64_t used; // bytes of the current page
 };
 
 static int64_t available(void) {
@@ -25,7 +25,7 @@ static void *reserve(int64_t bytes) {
     void *memory;
     if (cudaMalloc(&memory, (size_t)bytes) == cudaSuccess)
         return memory;
-    cudaGetLastError(); // or a later call would report it
+    cudaGetLastError(); // clears the error, which a later call would otherwise report
     return NULL;
 }
 

@@ -1,5 +1,5 @@
-// The most that the GPU's own ops reach: a square product of random factors on cuBLASLt, and a pass
-// over a buffer. Each grows until it takes long enough to time, and to outgrow the cache.
+// Measures the GPU's roofline: FLOP/s from a square GEMM of random operands, and bandwidth from an
+// elementwise op. Each problem grows until it is long enough to time, and too large for the cache.
 #include <math.h>
 
 #include "base/host.h"
@@ -8,7 +8,8 @@
 
 enum { MAX_SIDE = 8192, MAX_BYTES = 1 << 30 };
 
-// FLOPs of the product, or else bytes of the pass, a second: over `calls` that outlast `patience`.
+// Returns the FLOP/s of `gemm`, or if that is NULL the bytes per second of `blend`. The number of
+// calls doubles until they take `min_seconds`.
 static double rate_of(Device *device, const MatmulArgs *gemm, const BlendArgs *blend,
                       double min_seconds, int *calls) {
     const OpCost cost = gemm ? matmul_cost(gemm) : blend_cost(blend);
@@ -43,9 +44,9 @@ static double best_rate(Device *device, Dtype dtype, bool use_gemm, double min_s
                      out = random_square(device, dtype, side);
         const MatmulArgs gemm = {out, x, x, .transpose_b = true};
         const BlendArgs blend = {.out = out, .x = x, .a = 0.5F};
-        rate_of(device, use_gemm ? &gemm : NULL, &blend, 0, &calls); // which loads the kernel
+        rate_of(device, use_gemm ? &gemm : NULL, &blend, 0, &calls); // warm-up to load the kernel
         const double rate = rate_of(device, use_gemm ? &gemm : NULL, &blend, min_seconds, &calls);
-        best = use_gemm ? fmax(best, rate) : rate; // a smaller buffer may have been in the cache
+        best = use_gemm ? fmax(best, rate) : rate; // small buffers may have fitted in cache
         device_release(device, mark);
     }
     return best;

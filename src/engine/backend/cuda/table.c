@@ -1,4 +1,4 @@
-// Finds the GPU, and the back end for it.
+// Finds the GPU, checks that it is supported, builds its back end, and reports fatal CUDA errors.
 #include <cublasLt.h>
 
 #include "engine/backend/cuda/cublas_versions.h"
@@ -25,7 +25,7 @@ static bool count_gpus(int *count, Error *error) {
            fail_run(error, "the NVIDIA driver cannot start: %s", cudaGetErrorString(status));
 }
 
-// Code for an architecture whose name ends in "a" runs on no other.
+// Code built for an architecture such as sm_90a runs on no other, so the match must be exact.
 static bool find_family(int index, const GpuFamily **family, Error *error) {
     struct cudaDeviceProp gpu;
     cudaError_t status = cudaGetDeviceProperties(&gpu, index);
@@ -44,7 +44,7 @@ static bool find_family(int index, const GpuFamily **family, Error *error) {
                 "(CUDA 13.0.3), or 13.2.2 or later",
                 cublas / 10000, cublas / 100 % 100, cublas % 100, index, gpu.name);
         *family = capability == 90 ? &GPU_HOPPER : &GPU_BLACKWELL;
-        status = cudaSetDevice(index); // which makes its context
+        status = cudaSetDevice(index); // creates the CUDA context
     }
     return status == cudaSuccess ||
            fail_run(error, "GPU %d cannot be used: %s", index, cudaGetErrorString(status));
@@ -55,7 +55,7 @@ bool cuda_select(int local_rank, Error *error) {
     int count;
     if (!count_gpus(&count, error))
         return false;
-    // A launcher may show each rank only its own.
+    // A job launcher may make only one GPU visible to each rank.
     if (count > 1 && local_rank >= count)
         return fail_input(error, "local rank %d has no GPU: only %d are visible", local_rank,
                           count);
@@ -90,7 +90,7 @@ char *cuda_gpu_name(void) {
     return string_copy(gpu.name);
 }
 
-// A GPU is function 0 of its device.
+// A GPU is always function 0 of its PCI device.
 char *cuda_pci_address(void) {
     const struct cudaDeviceProp gpu = current_gpu();
     return string_format("%04x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID);

@@ -1,5 +1,5 @@
-// What the kernels of attention in the latent space share. All heads of a query have the same keys,
-// so a block gathers those once, and multiplies them with a group of heads.
+// Shared by the kernels of absorbed MLA. All heads of a query attend to the same latent keys, so a
+// thread block gathers those keys once and multiplies them with a group of heads.
 #pragma once
 
 #include "engine/backend/cuda/kernels/attended.cuh"
@@ -7,10 +7,9 @@
 #include "engine/backend/cuda/workspace/absorbed.h"
 
 constexpr int HEAD_BLOCKS = HEAD_GROUP / 16;
-constexpr int ROW_LANES = 8; // threads that move one row together, a cache line at a time
+constexpr int ROW_LANES = 8; // threads that copy one row together, a cache line at a time
 
-// The ops' arguments as the kernels take them: `queries`, `out` and their gradients have a row for
-// each head of each query.
+// Reshapes `queries`, `out` and their gradients to one row per query and head, for the kernels.
 static inline AttentionArgs by_head(AttentionArgs a) {
     a.queries = tensor_reshape(a.queries, a.keys.cols);
     a.out = tensor_reshape(a.out, a.out.cols / a.logsumexp.cols);
@@ -24,15 +23,15 @@ static inline AttentionBackwardArgs by_head(const AttentionBackwardArgs &a) {
             .forward = by_head(a.forward)};
 }
 
-// For F32, and what is too wide for the tensor cores' kernels. The second adds to dkeys.
+// These handle F32, and shapes too wide for the tensor-core kernels. The second adds to dkeys.
 void absorbed_fallback(const AttentionArgs &a, const FallbackChunk &chunk);
 void absorbed_backward_fallback(const AttentionBackwardArgs &a, const FallbackChunk &chunk);
 
-// Adds the chunk's part of dkeys, from its `weights`.
+// Adds the chunk's contribution to dkeys, computed from chunk.weights.
 void absorbed_backward_dk(const AttentionBackwardArgs &a, const BackwardChunk &chunk,
                           int64_t first_query);
 
-// Which patch of the chunk holds that slot and head of its query.
+// Returns the index of the chunk's subtile that holds this query, slot and head.
 __device__ __forceinline__ int64_t subtile_index(const BackwardChunk &c, int query, int slot,
                                                  int head) {
     return ((int64_t)query * (c.slots / 16) + slot / 16) * (c.heads / 16) + head / 16;
@@ -40,7 +39,7 @@ __device__ __forceinline__ int64_t subtile_index(const BackwardChunk &c, int que
 
 struct HeadGroup {
     int first, count;
-    int64_t first_row; // of the tensors by head
+    int64_t first_row; // in the tensors that by_head() returns
 };
 
 __device__ __forceinline__ HeadGroup head_group(const AttentionArgs &a, int64_t query, int group) {
@@ -48,8 +47,8 @@ __device__ __forceinline__ HeadGroup head_group(const AttentionArgs &a, int64_t 
     return {first, min(heads - first, (int)HEAD_GROUP), query * heads + first};
 }
 
-// ROW_LANES neighbouring threads start to copy a row, and zeros up to a multiple of 16 columns. A
-// negative row gives only zeros.
+// ROW_LANES adjacent threads start an async copy of one row, zero-padded to a multiple of 16
+// columns. A negative `row` gives all zeros.
 __device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, int64_t row) {
     const uint16_t *from = row_of<uint16_t>(matrix, max_i64(row, 0));
     const int first = thread_index() % ROW_LANES * VEC8, cols = (int)matrix.cols;
@@ -67,7 +66,7 @@ __device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, in
 
 using HeadTile = Tile<HEAD_GROUP, ABSORBED_WIDTH>;
 
-// These two are for all the block's threads. The first adds zeros up to a multiple of 16 heads.
+// All threads of the block call this and store_heads(). It zero-pads to a multiple of 16 heads.
 __device__ __forceinline__ void fetch_heads(HeadTile &tile, const Tensor &matrix,
                                             const HeadGroup &heads) {
 #pragma unroll 1
@@ -85,8 +84,8 @@ __device__ __forceinline__ void store_heads(const Tensor &matrix, const HeadTile
     }
 }
 
-// Tiles of a query's keys, gathered in turn by THREADS threads from a multiple of that on. Each
-// tile's indices are read while the one before it is in flight.
+// Gathers successive tiles of a query's keys, using an aligned group of THREADS threads. The
+// indices of each tile are prefetched while the previous tile is in flight.
 template <int THREADS, int KEYS> struct KeyStream {
     static constexpr int ROWS_AT_ONCE = THREADS / ROW_LANES, ROUNDS = KEYS / ROWS_AT_ONCE;
     int slot;
@@ -112,8 +111,8 @@ template <int THREADS, int KEYS> struct KeyStream {
     }
 };
 
-// One step along the depth of a product whose rows are heads. left(head) and right(n) load its
-// factors; only the columns' blocks n that are in_use(), which come first, are touched.
+// Runs one K step of a GEMM whose rows are heads. left(head) and right(n) load the A and B
+// fragments. Only the leading column blocks n for which in_use(n) holds are touched.
 template <int COL_BLOCKS, typename Left, typename InUse, typename Right>
 __device__ __forceinline__ void mma_head_group(Accum (&sums)[HEAD_BLOCKS][COL_BLOCKS], int heads,
                                                Left left, InUse in_use, Right right) {

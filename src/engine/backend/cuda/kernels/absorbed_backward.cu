@@ -1,17 +1,17 @@
-// The backward pass of attention in the latent space. A chunk of queries goes through three
-// products, each with a kernel whose registers hold the factor or the sums that it uses most:
+// The backward pass of absorbed MLA. Each chunk of queries goes through three GEMM kernels, and
+// each kernel keeps its most reused operand or accumulator in registers:
 //
-// 1. p and dp = dout . values, for each head and slot, and each head's mean = sum(p * dp).
-// 2. ddots = scale * p * (dp - mean), and dqueries = ddots * keys.
-// 3. dkeys, in absorbed_keys.cu.
+// 1. Compute P and dP = dout . values for each head and slot, and each head's delta = sum(P * dP).
+// 2. Compute ddots = scale * P * (dP - delta), and dqueries = ddots * keys.
+// 3. Compute dkeys, in absorbed_keys.cu.
 //
-// So nothing is multiplied twice, and the mean is exact, without the forward pass's result.
+// No GEMM is repeated, and delta is exact because it does not use the rounded forward output.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 
 namespace {
 
 constexpr int KEYS = 32, STAGES = 4, LOAD_THREADS = 256;
-constexpr int SUBTILE_FLOAT4S = 4; // a lane's float4s in a patch of products: two of p, two of dp
+constexpr int SUBTILE_FLOAT4S = 4; // per lane in a subtile of `p_dp`: two for P, two for dP
 
 using BackwardKeyTile = Tile<KEYS, ABSORBED_WIDTH>;
 using BackwardKeyStream = KeyStream<LOAD_THREADS, KEYS>;
@@ -21,7 +21,7 @@ union KeysOrHeads {
     HeadTile heads[2];
 };
 
-// The gatherers' eight warps each look after one patch of a tile.
+// Each of the eight loading warps owns one subtile of a tile: 16 heads by half of the keys.
 __device__ __forceinline__ int warp_head() {
     return warp_index() % HEAD_BLOCKS * 16;
 }
@@ -37,7 +37,7 @@ __device__ __forceinline__ float4 *lane_p_dp(const BackwardChunk &c, const HeadG
     return static_cast<float4 *>(c.p_dp) + subtile * SUBTILE_FLOAT4S * WARP + lane_index();
 }
 
-// Of a half of the slots, from this warp's first head on.
+// Returns the partial delta over one half of the slots, starting at this warp's first head.
 __device__ __forceinline__ float *delta_of(const BackwardChunk &c, const HeadGroup &heads,
                                            int half) {
     return c.delta + (int64_t)((int)blockIdx.y * 2 + half) * c.heads + heads.first + warp_head();
@@ -47,14 +47,14 @@ __device__ __forceinline__ float4 to_float4(const float (&v)[4]) {
     return make_float4(v[0], v[1], v[2], v[3]);
 }
 
-// ---- 1. Two warps share 16 heads, whose queries and dout stay in their registers: alternate
-// blocks of columns in each. A fragment of keys then serves both products.
+// ---- Kernel 1. Two warps share 16 heads, and keep their queries and dout in registers, each warp
+// taking alternate blocks of columns. One fragment of keys then serves both GEMMs.
 
 constexpr int DEPTH_STEPS = ABSORBED_WIDTH / 32, VALUE_STEPS = ABSORBED_RANK / 32;
 
 struct ScoresShared {
     KeysOrHeads tiles;
-    float4 exchanged[LOAD_THREADS / WARP][SUBTILE_FLOAT4S][WARP]; // to that warp, for its patch
+    float4 exchanged[LOAD_THREADS / WARP][SUBTILE_FLOAT4S][WARP]; // indexed by the receiving warp
 };
 
 struct HeadOperands {
@@ -62,7 +62,7 @@ struct HeadOperands {
 };
 
 struct ScoreAccums {
-    Accum dots, dp; // keys by heads
+    Accum dots, dp; // [keys, heads]
 };
 
 __device__ __forceinline__ int depth_at(int step) {
@@ -80,10 +80,10 @@ __device__ __forceinline__ void load_operands(HeadOperands &f, const HeadTile (&
     }
 }
 
-// For this warp's own 16 keys of the tile.
+// Returns the dot products and dP for this warp's 16 keys of the tile.
 __device__ __forceinline__ ScoreAccums multiply_keys(ScoresShared &s, const BackwardKeyTile &tile,
                                                      const HeadOperands &f, int width, int rank) {
-    ScoreAccums halves[2] = {}; // its own, and the other warp's
+    ScoreAccums halves[2] = {}; // for this warp's keys, and for its partner's
 #pragma unroll
     for (int i = 0; i < DEPTH_STEPS; i++) {
         if (depth_at(i) >= width)
@@ -113,7 +113,7 @@ __device__ __forceinline__ ScoreAccums multiply_keys(ScoresShared &s, const Back
     return halves[0];
 }
 
-// A thread's four heads: [half][i % 2] is for v[half][i] of a patch.
+// One value for each of a lane's four heads. v[half][i % 2] belongs to v[half][i] of an Accum.
 struct LaneHeads {
     float v[2][2];
 };
@@ -146,7 +146,7 @@ __device__ __forceinline__ void store_delta(float *to, const LaneHeads &delta) {
     }
 }
 
-// Like the next kernel, it has a block for each group of heads and each query of the chunk.
+// This kernel and the next have one thread block per head group and query of the chunk.
 template <bool FULL>
 __global__ void __launch_bounds__(LOAD_THREADS)
     absorbed_backward_dp(const __grid_constant__ AttentionBackwardArgs b,
@@ -194,14 +194,14 @@ __global__ void __launch_bounds__(LOAD_THREADS)
         store_delta(delta_of(c, heads, warp_half()), delta);
 }
 
-// ---- 2. Twelve warps each sum 48 columns of all the group's heads.
+// ---- Kernel 2. Each of twelve warps accumulates 48 columns of dqueries for the whole head group.
 
 constexpr int QUERY_THREADS = 384, QUERY_WARPS = QUERY_THREADS / WARP;
 constexpr int COL_BLOCKS = ABSORBED_WIDTH / 16 / QUERY_WARPS;
 
 struct QueriesShared {
     KeysOrHeads tiles;
-    float4 p_dp[STAGES][SUBTILE_FLOAT4S][LOAD_THREADS]; // each thread reads what it fetched itself
+    float4 p_dp[STAGES][SUBTILE_FLOAT4S][LOAD_THREADS]; // each thread reads only what it fetched
     Tile<KEYS, HEAD_GROUP> ddots[2];
 };
 
@@ -214,7 +214,7 @@ __device__ __forceinline__ uint4 bits_of(const Accum &subtile) {
     return make_uint4(f.r[0], f.r[1], f.r[2], f.r[3]);
 }
 
-// Of this warp's patch, for the block and for the keys' gradient.
+// Writes ddots for this warp's subtile to shared memory, and with P to the workspace for dkeys.
 __device__ __forceinline__ void compute_ddots(QueriesShared &s, const BackwardChunk &c,
                                               const HeadGroup &heads, int tile,
                                               const LaneHeads &delta, float scale) {

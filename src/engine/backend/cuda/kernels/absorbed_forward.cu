@@ -1,8 +1,8 @@
-// Attention in the latent space, with a running softmax over tiles of gathered keys.
+// The forward pass of absorbed MLA, with an online softmax over tiles of gathered keys.
 //
-// Shared memory's bandwidth bounds it, so warps take the largest patches that they can. Four score
-// 32 heads by 32 keys each, while the other four start to gather the next tile. Then all eight mix
-// the values, each for all the heads and 64 columns.
+// Shared memory bandwidth is the bottleneck, so warp tiles are as large as possible. Four warps
+// each score 32 heads by 32 keys, while the other four start to gather the next tile. Then all
+// eight multiply the probabilities by the values, each warp taking 64 columns of all the heads.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 #include "engine/backend/cuda/kernels/sums.cuh"
 
@@ -12,22 +12,22 @@ constexpr int THREADS = 256, WARPS = THREADS / WARP, SCORE_THREADS = 128, KEYS =
 constexpr int COL_BLOCKS = ABSORBED_RANK / 16 / WARPS;
 constexpr float LN_2 = 0.693147181F;
 
-// Once a tile is scored, its columns past the values hold the probabilities, a head in each row.
+// After a tile is scored, the columns past its values hold the probabilities, one head per row.
 using ForwardKeyTile = Tile<KEYS, ABSORBED_WIDTH>;
 static_assert(ABSORBED_RANK + KEYS <= ABSORBED_WIDTH && HEAD_GROUP <= KEYS);
 
 struct ForwardShared {
-    HeadTile heads; // the queries, and in the end the result
+    HeadTile heads; // holds the queries, and at the end the output
     ForwardKeyTile keys[2];
-    float largest[2][HEAD_GROUP], sums[2][HEAD_GROUP]; // by half of the keys
-    float rescale[HEAD_GROUP];                         // for what has been mixed so far
+    float largest[2][HEAD_GROUP], sums[2][HEAD_GROUP]; // for each half of the keys
+    float rescale[HEAD_GROUP]; // the online softmax's correction of the output
 
-    // For each of a scorer's four heads: the largest logit so far, over ln 2, and the sum over
-    // this thread's keys. Registers have no room for them.
+    // For each of a scoring thread's four heads: the running max logit in base 2, and the running
+    // sum over this thread's keys. They do not fit in registers.
     float2 running[4][SCORE_THREADS];
 };
 
-// How much of the tiles is in use. Where it is all, the compiler knows and drops every test.
+// The part of the tiles that is in use. For full tiles it is constant, so the bounds checks vanish.
 struct TileExtent {
     int heads, width, rank;
 };
@@ -69,12 +69,12 @@ __device__ __forceinline__ void compute_dots(Accum (&dots)[2][2], const HeadTile
     }
 }
 
-// Element i of the eight that a thread has of head r.
+// Returns element i of the eight that this thread holds for head r.
 __device__ __forceinline__ float &element(Accum (&subtiles)[2], int r, int i) {
     return subtiles[i / 4].v[i / 2 % 2][2 * r + i % 2];
 }
 
-// Turns dots into logits, and notes each head's largest for the warp that has the other keys.
+// Scales and masks the dot products, and shares each head's max with the partner warp.
 __device__ __forceinline__ void compute_logits(Accum (&dots)[2], ForwardShared &s, int m,
                                                float scale, int keys_left) {
 #pragma unroll
@@ -158,7 +158,7 @@ __device__ __forceinline__ void accumulate_pv(OutAccum &acc, const ForwardKeyTil
             [&](int n) { return load_b_kn(tile, k, out_col(n)); });
 }
 
-// Leaves each head's largest logit, and its sum in two halves, for all threads.
+// Writes each head's max logit, and the two halves of its sum, to shared memory.
 __device__ __forceinline__ void share_totals(ForwardShared &s) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -172,7 +172,7 @@ __device__ __forceinline__ void share_totals(ForwardShared &s) {
     }
 }
 
-// Returns what normalises the head's result.
+// Stores the head's logsumexp, and returns the factor that normalizes its output.
 __device__ __forceinline__ float store_totals(const AttentionArgs &a, int64_t row, float largest,
                                               float sum) {
     row_of<float>(a.logsumexp, 0)[row] = fmaf(largest, LN_2, logf(sum));
@@ -218,7 +218,7 @@ __device__ __forceinline__ void store_split(const KvSplits &splits, int64_t firs
     }
 }
 
-// A block for each group of heads of each query, the last and longest first; and for each part.
+// Runs one thread block per query, head group and KV split, with the longest queries first.
 template <bool FULL>
 __global__ void __launch_bounds__(THREADS)
     absorbed_attention(const __grid_constant__ AttentionArgs a, const KvSplits splits,
@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(THREADS)
         store_split(splits, blockIdx.y * a.out.rows + heads.first_row, s, acc, e);
 }
 
-// A thread for each element of the result.
+// Combines the KV splits, with one thread per output element.
 __global__ void combine_splits(const __grid_constant__ AttentionArgs a, const KvSplits splits) {
     const int64_t row = blockIdx.x, stride = round_up(a.out.cols, 16);
     if (thread_index() >= a.out.cols)

@@ -1,15 +1,15 @@
-// The keys' gradient in the latent space. A query's row for a key is the sum over all its heads of
-// ddots * queries + p * dout. Rows go to the workspace, or in any order straight to dkeys.
+// Computes dK for absorbed MLA. A query's contribution to a key is the sum over heads of ddots *
+// queries + P * dout. It goes to the workspace, or with atomics straight to dkeys.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 #include "engine/backend/cuda/kernels/key_rows.cuh"
 
 namespace {
 
-// A block takes a range of a query's slots and a slice of the columns. A warp has 32 of those.
+// A thread block takes RANGE slots of one query and SLICE columns. Each warp takes 32 columns.
 constexpr int THREADS = 192, SLICE = THREADS, RANGE = 1024, KEYS = 64, KEY_BLOCKS = KEYS / 16;
-constexpr int SUBTILE_CHUNKS = 2 * WARP; // of weights: a fragment of p, and one of ddots
+constexpr int SUBTILE_CHUNKS = 2 * WARP; // 16-byte chunks: a fragment of P, and one of ddots
 
-// Shared memory has one of these for each 16 heads.
+// Shared memory holds one of these for every 16 heads.
 struct DkShared {
     Tile<16, SLICE> operands[2]; // dout and queries
     uint4 weights[2][KEY_BLOCKS][SUBTILE_CHUNKS];
@@ -19,9 +19,9 @@ __device__ __forceinline__ DkShared &shared_for_head(int head) {
     return (&shared<DkShared>())[head / 16];
 }
 
-// A lane gets four pairs of a warp's 32 columns, which the tensor cores take 8 apart. The factors'
-// columns are rearranged to make them an octet for a row; or for atomics two quads, such that four
-// lanes fill whole sectors. This is the column that stands at `place`.
+// The mma layout gives a lane four pairs of columns, 8 apart. The operands' columns are permuted so
+// that those pairs become 8 adjacent columns, or for atomics two float4s such that four lanes fill
+// whole sectors. Returns the source column that is stored at `index`.
 __device__ __forceinline__ int column_at(int index, bool atomic) {
     const int pair = index / 8 % 4, lane = index / 2 % 4;
     return index / 32 * 32 +
@@ -77,7 +77,7 @@ __device__ __forceinline__ void multiply(Accum (&sums)[KEY_BLOCKS][2], const DkS
     }
 }
 
-// What this lane has of the patches' row accum_row(i).
+// Returns this lane's eight elements of row accum_row(i) of the two accumulators.
 __device__ __forceinline__ Vec8 vec8_of(const Accum (&s)[2], int i) {
     return {{s[0].v[0][i], s[0].v[0][i + 1], s[0].v[1][i], s[0].v[1][i + 1], s[1].v[0][i],
              s[1].v[0][i + 1], s[1].v[1][i], s[1].v[1][i + 1]}};

@@ -1,4 +1,4 @@
-// Attention in the latent space in FP32, for any width. A chunk's weights are kept whole.
+// The FP32 fallback for absorbed MLA of any width. It materializes a chunk's attention weights.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 #include "engine/backend/cuda/kernels/key_rows.cuh"
 #include "engine/backend/cuda/kernels/sums.cuh"
@@ -15,7 +15,7 @@ __device__ __forceinline__ float dot(const Tensor &heads, int64_t row, const Ten
     return sum;
 }
 
-// A warp for each head and query. Given dout it finds ddots too, and leaves the forward results.
+// Runs one warp per head and query. Given dout, it writes ddots instead of the softmax statistics.
 __global__ void compute_weights(const __grid_constant__ AttentionArgs a, const Tensor dout,
                                 const FallbackChunk c, int64_t first_query) {
     const int64_t query = first_query + blockIdx.y, row = query * gridDim.x + blockIdx.x,
@@ -49,7 +49,7 @@ __global__ void compute_weights(const __grid_constant__ AttentionArgs a, const T
         ddots[slot] = a.scale * p[slot] * (ddots[slot] - delta);
 }
 
-// out = weights * keys, with a thread for each element of a query's.
+// Computes out = weights * keys, with one thread per output element.
 __global__ void weighted_sum_of_keys(const Tensor out, const float *weights,
                                      const __grid_constant__ AttentionArgs a, int64_t slots,
                                      int64_t first_query) {
@@ -65,7 +65,7 @@ __global__ void weighted_sum_of_keys(const Tensor out, const float *weights,
     store(out, query * heads + head, col, sum);
 }
 
-// A block for each query, whose threads take octets of its rows in turn.
+// Runs one thread block per query. Its threads stride over the partial rows, 8 columns at a time.
 __global__ void compute_dk_partials(const __grid_constant__ AttentionBackwardArgs b,
                                     const FallbackChunk c, int64_t first_query) {
     const AttentionArgs &a = b.forward;
@@ -89,7 +89,7 @@ __global__ void compute_dk_partials(const __grid_constant__ AttentionBackwardArg
     }
 }
 
-// Of the chunk from `first` on. Returns how many queries it has.
+// Computes `out` for the chunk that starts at query `first`, and returns the chunk's size.
 int64_t run_chunk(const AttentionArgs &a, const FallbackChunk &c, int64_t first, Tensor dout,
                   Tensor out) {
     const int64_t queries = min_i64(c.queries, a.logsumexp.rows - first), heads = a.logsumexp.cols;

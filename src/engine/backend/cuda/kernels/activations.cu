@@ -1,4 +1,4 @@
-// RoPE and SwiGLU.
+// The kernels of RoPE and SwiGLU.
 #include "engine/backend/cuda/grouped.h"
 #include "engine/backend/cuda/kernels/swiglu.cuh"
 #include "engine/backend/cuda/kernels/teams.cuh"
@@ -6,7 +6,6 @@
 
 namespace {
 
-// The first half of each row's columns, and the second.
 struct ColumnHalves {
     Tensor first, second;
 };
@@ -21,8 +20,8 @@ struct SinCos {
     double cosine, sine;
 };
 
-// Within 1e-13 for any angle that a position can have. The library's functions would do as well,
-// but they need a stack.
+// Accurate to 1e-13 for any angle that a position can give. CUDA's sincos() would be accurate
+// enough too, but it needs stack memory.
 __device__ __forceinline__ SinCos sin_cos(double angle) {
     const double quarters = rint(angle * 0.6366197723675814);
     const double x =
@@ -43,7 +42,7 @@ __global__ void fill_rope_table(const __grid_constant__ RopeTableArgs a, Element
     const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
-    // Rounded to FP32, as the models were trained.
+    // The angle is rounded to FP32, because the models were trained that way.
     const SinCos rotation = sin_cos((float)((double)row_of<int32_t>(a.positions, 0)[p.row] *
                                             row_of<float>(a.frequencies, 0)[p.col]));
     float *out = row_of<float>(a.out, p.row) + p.col;
@@ -52,7 +51,7 @@ __global__ void fill_rope_table(const __grid_constant__ RopeTableArgs a, Element
 }
 
 struct RopeParams {
-    ColumnHalves out, x; // when interleaved, both halves are the whole
+    ColumnHalves out, x; // when interleaved, both halves are the whole tensor
     ColumnHalves table;
     FastDivisor heads;
     float sine_sign;
@@ -71,7 +70,7 @@ __device__ __forceinline__ Vec8 table_vec8(const Tensor &half, int64_t token, in
     return widen(t, ALIGNED ? fetch_aligned(t, token, col) : fetch(t, token, col));
 }
 
-// A thread for each eight pairs, which are two octets.
+// Each thread rotates eight pairs, which it loads as two Vec8s.
 template <bool ALIGNED>
 __global__ void apply_rope(const __grid_constant__ RopeParams a, ElementGrid grid) {
     using X = Vec8Access<ALIGNED>;
@@ -107,7 +106,7 @@ struct SwigluParams {
     ColumnHalves gate_up, dgate_up;
     const float *scale;
     float *dscale;
-    Tensor activation; // optional: the output again, going back
+    Tensor activation; // optional: where the backward pass recomputes the output
 };
 
 template <bool ALIGNED>

@@ -1,5 +1,5 @@
-// The sequence-wise balance loss. Favourites are counted once, in chunks; a document's counts are
-// then a difference of two running totals, and the rows at its ends.
+// ---- The sequence-wise balance loss. The top-k indices are counted once, in chunks. A document's
+// counts are the difference of two prefix sums, plus the partial chunks at its ends.
 #include "engine/backend/cuda/kernels/router_scores.cuh"
 #include "engine/backend/cuda/kernels/slots.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP, BLOCK_TOKENS = 32;
 
-// How many of an ascending column are at most `limit`. A warp tries 32 places at a time.
+// Counts the entries of an ascending column that are at most `limit`, by a warp's 32-way search.
 __device__ int count_up_to(const Tensor &column, int limit) {
     int count = 0;
     for (int left = (int)column.rows; left > 0;) {
@@ -40,7 +40,7 @@ __device__ void count_topk_indices(int *counts, const Tensor &topk_indices, cons
     __syncthreads();
 }
 
-// A warp adds token t's gradient, and returns its part of the loss.
+// One warp adds token t's gradient to dlogits, and returns the token's term of the loss.
 __device__ float token_balance_loss(const BalanceLossArgs &a, int t, const int *counts,
                                     float length) {
     const RouterScores<float> scores(a.forward, t);
@@ -54,7 +54,7 @@ __device__ float token_balance_loss(const BalanceLossArgs &a, int t, const int *
     }
     sum = warp_sum(sum) + MIN_DIVISOR;
     loss = warp_sum(loss) / sum;
-    // The loss ignores the scores' common factor, so nothing passes through a softmax's sum.
+    // Scaling all scores leaves the loss unchanged, so the softmax's denominator gets no gradient.
     const float factor = a.scale / (length * sum);
     for (int e = lane_index(); e < experts; e += WARP)
         row_of<float>(a.dlogits, t)[e] +=

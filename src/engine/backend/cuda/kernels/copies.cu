@@ -1,4 +1,4 @@
-// Ops that make, move or add up whole rows.
+// The kernels that fill, convert, copy and add whole rows.
 #include "base/random.h"
 #include "engine/backend/cuda/kernels/vec8.cuh"
 
@@ -18,7 +18,7 @@ __global__ void fill_normal(const __grid_constant__ FillNormalArgs a, ElementGri
 
 constexpr int CONVERTED_EACH = 2;
 
-// Without ids, each row comes from the table's row of the same number.
+// Gathers rows by id and converts their dtype. Without ids, row i comes from row i of the table.
 __global__ void convert_rows(const __grid_constant__ EmbedArgs a, ElementGrid grid) {
     GridPosition places[CONVERTED_EACH];
     int64_t from[CONVERTED_EACH];
@@ -42,7 +42,7 @@ __global__ void convert_rows(const __grid_constant__ EmbedArgs a, ElementGrid gr
 
 constexpr int COPIED_EACH = 4;
 
-// Strides and the sweep count in units.
+// The strides and the grid are measured in Words.
 template <typename Word>
 __global__ void copy_words(Word *out, int64_t out_stride, const Word *x, int64_t x_stride,
                            const int32_t *from, const int32_t *to, ElementGrid grid) {
@@ -69,7 +69,7 @@ __global__ void copy_words(Word *out, int64_t out_stride, const Word *x, int64_t
     }
 }
 
-// Does nothing, and returns false, unless every row is of whole and aligned units.
+// Returns false without copying, unless every row consists of whole, aligned Words.
 template <typename Word> bool copy_as(const CopyRowsArgs *a) {
     const int64_t size = dtype_size(a->x.dtype), word = sizeof(Word);
     if (!is_aligned(a->out.data, sizeof(Word)) || !is_aligned(a->x.data, sizeof(Word)) ||

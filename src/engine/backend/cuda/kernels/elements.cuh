@@ -1,5 +1,5 @@
-// Reading and writing F32 and BF16 tensors as floats. The type is a test that all threads agree on,
-// so one kernel serves both.
+// Loads and stores F32 and BF16 tensors as floats. The dtype test is a uniform branch, so one
+// kernel serves both dtypes.
 #pragma once
 
 #include "engine/backend/cuda/kernels/launch.cuh"
@@ -8,7 +8,7 @@ ANYWHERE bool is_aligned(const void *pointer, int bytes) {
     return (uintptr_t)pointer % (unsigned)bytes == 0;
 }
 
-// Whether every row starts on a multiple of 16 bytes.
+// Returns whether every row starts on a 16-byte boundary.
 ANYWHERE bool rows_aligned(Tensor t) {
     return is_aligned(t.data, 16) && (t.rows == 1 || t.stride * dtype_size(t.dtype) % 16 == 0);
 }
@@ -33,7 +33,7 @@ __device__ __forceinline__ void store(const Tensor &t, int64_t row, int64_t col,
         row_of<float>(t, row)[col] = value;
 }
 
-// Neighbours in a row, which move 16 bytes at a time where they are aligned.
+// Eight adjacent elements of a row. When aligned, they are moved with 16-byte loads and stores.
 constexpr int VEC8 = 8;
 
 struct Vec8 {
@@ -51,7 +51,7 @@ __device__ __forceinline__ uint4 pack_vec8(const Vec8 &o) {
                       pack_bf16(o.v[4], o.v[5]), pack_bf16(o.v[6], o.v[7]));
 }
 
-// Zeros past the last column.
+// Elements past the last column are read as zeros.
 __device__ __forceinline__ Vec8 load_vec8(const Tensor &t, int64_t row, int64_t col) {
     const bool is_bf16 = t.dtype == DTYPE_BF16;
     const char *at = t.data + (row * t.stride + col) * (is_bf16 ? 2 : 4);

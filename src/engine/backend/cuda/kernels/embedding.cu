@@ -1,5 +1,5 @@
-// The embedding's gradient. Tokens are sorted by id, so that each row of the table is summed in a
-// fixed order and rounded once, with no atomics.
+// The embedding's backward pass. Tokens are sorted by id, so that each row of the gradient is
+// summed in a fixed order and rounded once, with no atomics.
 #include "engine/backend/cuda/kernels/vec8.cuh"
 #include "engine/backend/cuda/workspace/rows.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 constexpr int THREADS = 256;
 
-// A key is the table's row and then the token, so no two are equal.
+// A sort key holds the table's row and then the token's index, so all keys are distinct.
 constexpr uint32_t NO_ROW = UINT32_MAX;
 
 __device__ __forceinline__ uint64_t key_of(uint32_t row, uint32_t token) {
@@ -18,7 +18,7 @@ __device__ __forceinline__ uint32_t row_in(uint64_t key) {
     return (uint32_t)(key >> 32);
 }
 
-// The first place in [first, end) whose key is not less than `key`.
+// Returns the first index in [first, end) whose key is not less than `key`.
 __device__ __forceinline__ int search(const uint64_t *keys, int first, int end, uint64_t key) {
     while (first < end) {
         const int middle = first + (end - first) / 2;
@@ -30,7 +30,7 @@ __device__ __forceinline__ int search(const uint64_t *keys, int first, int end, 
     return first;
 }
 
-// Sorts each block's tokens, by counting the lesser keys.
+// Sorts each thread block's tokens by counting, for each key, how many keys are smaller.
 __global__ void sort_blocks(uint64_t *keys, const __grid_constant__ EmbedBackwardArgs a) {
     const int64_t first = (int64_t)blockIdx.x * THREADS, token = grid_index();
     const int count = (int)min_i64(a.ids.rows - first, THREADS);
@@ -50,7 +50,7 @@ __global__ void sort_blocks(uint64_t *keys, const __grid_constant__ EmbedBackwar
     keys[first + smaller] = key;
 }
 
-// Merges neighbouring sorted lists of `length`, a power of two.
+// Merges adjacent sorted lists of `length` keys. The length is a power of two.
 __global__ void merge_lists(uint64_t *merged, const uint64_t *keys, int tokens, int length) {
     if (grid_index() >= tokens)
         return;
@@ -60,7 +60,7 @@ __global__ void merge_lists(uint64_t *merged, const uint64_t *keys, int tokens, 
     merged[(index & ~length) + smaller] = key;
 }
 
-// Where a row's run of places starts, says where it ends. Other places get 0.
+// For each run of keys with the same row, writes the run's end at its start, and 0 elsewhere.
 __global__ void find_runs(int32_t *ends, const uint64_t *keys, int tokens) {
     if (grid_index() >= tokens)
         return;
@@ -75,7 +75,7 @@ __device__ __forceinline__ void add_tokens(Vec8 &sum, const Tensor &dy, int64_t 
     add_rows(sum, dy, col, first, end, [&](int index) { return (uint32_t)keys[index]; });
 }
 
-// So that a frequent id is not left to one thread for each octet.
+// Sums each block of tokens that has a single id, so that a frequent id is not summed serially.
 __global__ void sum_token_blocks(const __grid_constant__ Tensor block_sums,
                                  const __grid_constant__ Tensor dy, const uint64_t *keys,
                                  ElementGrid grid) {
@@ -103,7 +103,7 @@ __global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
               block_sums = max(end / TOKEN_BLOCK - first_block, 0),
               in_blocks = block_sums * TOKEN_BLOCK;
     Vec8 sum = {};
-    // The tokens before and after the whole bundles, and then those.
+    // Add the tokens before and after the whole blocks, and then the blocks' sums.
     add_rows(sum, a.dy, p.col, first, end - in_blocks, [&](int index) {
         return (uint32_t)keys[index < first_block * TOKEN_BLOCK ? index : index + in_blocks];
     });

@@ -1,4 +1,4 @@
-// Attention in MLA's expanded form. Its kernels are in expanded/.
+// Launches attention in MLA's expanded form. The main kernels are in expanded/.
 #include "engine/backend/cuda/kernels/expanded/backward.cuh"
 #include "engine/backend/cuda/kernels/expanded/forward.cuh"
 #include "engine/backend/cuda/kernels/expanded/plain.cuh"
@@ -7,7 +7,7 @@ using namespace expanded;
 
 namespace {
 
-// Calls run() with the narrowest shape that holds the heads.
+// Calls callback() with the smallest HeadDims that fits the heads.
 template <typename Callback> void with_shape(HeadWidths widths, Callback callback) {
     using Narrow = HeadDims<32, 32, 64>;
     using Middle = HeadDims<128, 64, 128>;
@@ -22,7 +22,7 @@ template <typename Callback> void with_shape(HeadWidths widths, Callback callbac
 
 constexpr int DELTA_LANES = 8;
 
-// means[i] = dout[i] . out[i], where a row is one head's.
+// Computes FlashAttention's delta[i] = dout[i] . out[i], where row i is one head of one query.
 __global__ void compute_delta(float *delta, Tensor dout, Tensor out) {
     const int64_t row = grid_index() / DELTA_LANES;
     float sum = 0;

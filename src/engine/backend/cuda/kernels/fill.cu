@@ -1,11 +1,10 @@
-// Filling tensors with a constant.
 #include "engine/backend/cuda/kernels/elements.cuh"
 
 namespace {
 
 constexpr int THREADS = 256, CHUNK = 16;
 
-// A thread for each 16 bytes of a row. `pattern` repeats every four bytes.
+// Runs one thread per 16 bytes of a row. `pattern` repeats every four bytes.
 __global__ void fill_bytes(char *out, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
                            uint32_t pattern) {
     const int64_t chunks = ceil_div(row_bytes, CHUNK), row = grid_index() / chunks,

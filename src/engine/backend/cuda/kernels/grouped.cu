@@ -1,4 +1,4 @@
-// The experts' products of F32 and BF16 factors.
+// The grouped GEMM kernels of the MoE experts, for F32 and BF16 operands, and their epilogues.
 #include "engine/backend/cuda/grouped.h"
 
 #include "engine/backend/cuda/kernels/grouped/gating.cuh"
@@ -6,15 +6,15 @@
 
 namespace {
 
-// The widest tile that the registers hold, which asks least of L2.
+// This is the widest tile that fits in registers, which minimizes L2 traffic.
 template <bool TRANSPOSE>
 using GemmConfig = GemmMainloop<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
 
-// A gradient is only as deep as its expert has rows, and is large. With two blocks on a
-// multiprocessor, one multiplies while the other writes.
+// A wgrad GEMM has a large output and a short K, the expert's token count. With two thread blocks
+// per SM, one block's main loop overlaps with the other's epilogue.
 using WgradConfig = GemmMainloop<128, 128, 3, true, true>;
 
-// Those 16 bytes of the output, plus the sums.
+// Adds `sums` to 16 bytes of the old output.
 __device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool is_bf16) {
     const float4 a = *reinterpret_cast<const float4 *>(sums);
     if (!is_bf16)
@@ -28,7 +28,7 @@ __device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool is_bf16
                        o.v[5] + b.y, o.v[6] + b.z, o.v[7] + b.w}});
 }
 
-// 16 bytes for each thread, and the old values of several rows at once, to hide their latency.
+// Each thread writes 16 bytes per row. It loads several rows' old values at once to hide latency.
 template <typename P, typename Element>
 __device__ __forceinline__ void write_aligned(const Tensor &out, const GemmTile &tile,
                                               const typename P::Shared &s, bool accumulate) {
@@ -77,8 +77,8 @@ __device__ __forceinline__ void store_epilogue(const Tensor &out, const GemmTile
     }
 }
 
-// The grid may be smaller than the tasks turn out to be. If it `fuses`, that is the SwiGLU after a
-// product with transposed weights, or its backward pass after one without.
+// The grid may have fewer blocks than there are tiles. With `fuses`, the epilogue is SwiGLU if the
+// weights are transposed, and otherwise SwiGLU's backward pass.
 template <typename P>
 __global__ void __launch_bounds__(P::THREADS, 1)
     grouped_gemm_kernel(const __grid_constant__ GroupedMatmulArgs a, bool fuses,
@@ -122,7 +122,7 @@ __global__ void sum_each_row(Tensor out, Tensor parts) {
     row_of<float>(out, 0)[grid_index()] = sum;
 }
 
-// Without tensor cores, each thread makes a few rows and columns straight from global memory.
+// The fallback uses no tensor cores. Each thread computes a small tile straight from global memory.
 constexpr int FALLBACK_TILE = 32, THREAD_TILE = 4, FALLBACK_ACROSS = FALLBACK_TILE / THREAD_TILE,
               FALLBACK_THREADS = FALLBACK_ACROSS * FALLBACK_ACROSS;
 
@@ -172,7 +172,7 @@ __global__ void grouped_wgrad_fallback(const __grid_constant__ GroupedWeightGrad
                   a.accumulate);
 }
 
-// Feeds count rows, and the bytes between them, in 32 bits.
+// TileLoader keeps row indices and byte strides in 32 bits.
 bool suits_tensor_cores(Tensor left, Tensor right) {
     REQUIRE(max_i64(max_i64(left.rows, right.rows), max_i64(left.stride, right.stride)) < 1 << 30);
     return left.dtype == DTYPE_BF16 && right.dtype == DTYPE_BF16;

@@ -1,4 +1,4 @@
-// Quantising the experts' factors. One pass gathers rows, applies SwiGLU and pads each group.
+// Quantizes the operands of grouped GEMMs. One pass gathers rows, applies SwiGLU and pads groups.
 #include "engine/backend/cuda/grouped.h"
 #include "engine/backend/cuda/kernels/grouped/groups.cuh"
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
@@ -8,7 +8,7 @@ namespace {
 
 struct QuantizeParams {
     QuantizedOperand out;
-    GroupedOperand operand; // if it is gated, its values are only the gates
+    GroupedOperand operand; // if it is gated, `values` holds only the gate columns
     Tensor ups;
 };
 
@@ -21,7 +21,7 @@ __device__ __forceinline__ ExpertGroup group_of_block(const GroupedOperand &f, i
     return {e, e * rows, offsets && offsets[e] == offsets[e + 1] ? 0 : rows, e * row_tiles};
 }
 
-// The patch's values as their codes would decode, each in its own place.
+// Quantizes and dequantizes the subtile, and stores it in the layout of the source.
 template <bool COLWISE>
 __device__ __forceinline__ void write_rounded(const Tensor &out, const MxSubtile<COLWISE> &subtile,
                                               int first_row, int end_row, int first_col) {
@@ -40,12 +40,12 @@ __device__ __forceinline__ void write_rounded(const Tensor &out, const MxSubtile
 #pragma unroll
         for (int j = 0; j < VEC8; j++)
             values.v[j] = COLWISE ? vecs[j].v[i] : vecs[i].v[j];
-        if (row + i < end_row && col < out.cols) // rows are padded to whole runs
+        if (row + i < end_row && col < out.cols) // rows are padded to whole Vec8s
             *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, row + i) + col) = pack_vec8(values);
     }
 }
 
-// A block for each tile of each strip.
+// Runs one thread block per 128 x 128 tile of each group.
 template <bool COLWISE, bool GATED>
 __global__ void __launch_bounds__(MX_TILE_THREADS)
     quantize_tile(const __grid_constant__ QuantizeParams params) {

@@ -1,5 +1,5 @@
-// The gradient of the indexer's keys without a selection. A block keeps a tile of keys and their
-// sums in registers, and the queries that see them stream past.
+// ---- dK without a selection. A thread block keeps a tile of keys and their gradients in
+// registers, and streams in the queries that attend to those keys.
 #pragma once
 
 #include "engine/backend/cuda/kernels/index_dots.cuh"
@@ -15,7 +15,7 @@ template <int HEADS, int DIM> struct KeyTileShared {
     } stages[STAGES];
 };
 
-// The chunk's first query for which `holds`, which then does for all later ones.
+// Returns the chunk's first query that satisfies `predicate`. All later ones must satisfy it too.
 template <typename Predicate>
 __device__ __forceinline__ int first_where(const IndexLossChunk &c, Predicate predicate) {
     int low = 0, high = (int)c.queries;
@@ -29,7 +29,7 @@ __device__ __forceinline__ int first_where(const IndexLossChunk &c, Predicate pr
     return low;
 }
 
-// `heads` is the indexer's queries with a row for each head.
+// `heads` is the indexer's queries, reshaped to one row per head.
 template <typename PipelineStage>
 __device__ __forceinline__ void fetch_query(PipelineStage &stage, const IndexLossChunk &c,
                                             const Tensor &heads, int query, int first_key) {

@@ -1,11 +1,11 @@
-// The indexer's gradients on tensor cores, with a block for each query.
+// ---- dQ and dweights on tensor cores, with one thread block per query. With a selection, also dK.
 #pragma once
 
 #include "engine/backend/cuda/kernels/index_dots.cuh"
 #include "engine/backend/cuda/kernels/index_loss.cuh"
 #include "engine/backend/cuda/kernels/key_rows.cuh"
 
-// For a block that has the chunk's query blockIdx.x.
+// Returns the index of a (query, slot) pair, where the query is blockIdx.x within the chunk.
 __device__ __forceinline__ int64_t pair_index(const IndexLossChunk &c, int slot) {
     return blockIdx.x * c.ws.scores.cols + slot;
 }
@@ -13,8 +13,8 @@ __device__ __forceinline__ int64_t pair_index(const IndexLossChunk &c, int slot)
 constexpr int THREADS = 256, WARPS = THREADS / WARP, KEYS = 16 * WARPS;
 
 template <int HEADS, int DIM> struct QueryShared {
-    // In each 32 columns, pair 4 i + j lies at 4 j + i. So a lane's columns in a product with them
-    // are 8 neighbours, as are those of a key that it multiplies with them.
+    // Within each 32 columns, pair 4 i + j is stored at 4 j + i. That makes a lane's output columns
+    // 8 adjacent ones, and likewise the columns that it reads from a key.
     Tile<HEADS, DIM> heads;
     Tile<KEYS, DIM> keys[2];
     Tile<KEYS, HEADS> ddots;
@@ -41,7 +41,7 @@ __device__ __forceinline__ void load_query(QueryShared<HEADS, DIM> &s, const Ind
         s.weights[head] = head < heads ? row_of<float>(a.weights, query)[head] : 0;
 }
 
-// Two threads take each key.
+// Two threads copy each key.
 template <int HEADS, int DIM>
 __device__ __forceinline__ void fetch_keys(QueryShared<HEADS, DIM> &s, const IndexLossChunk &c,
                                            int first_slot, int key) {
@@ -81,7 +81,7 @@ __device__ __forceinline__ void atomic_add_dk(const Tensor &dkeys, int key, int 
     }
 }
 
-// This query's part of the gradients of the warp's keys.
+// Writes this query's contribution to the gradients of the warp's keys.
 template <int HEADS, int DIM>
 __device__ __forceinline__ void write_dk(const IndexLossChunk &c, const AttendedKeys &attended,
                                          int first_slot, const Fragment (&ddots)[HEADS / 16],
@@ -109,7 +109,7 @@ __device__ __forceinline__ void write_dk(const IndexLossChunk &c, const Attended
     }
 }
 
-// The warp's keys in that tile. dweights[h] is a part of that of head accum_col(h / 2, h).
+// Processes the warp's keys of one tile. dweights[h] is a partial sum for head accum_col(h / 2, h).
 template <int HEADS, int DIM>
 __device__ __forceinline__ void
 backward_warp_keys(QueryShared<HEADS, DIM> &s, float (&dweights)[HEADS / 4],
@@ -141,7 +141,7 @@ backward_warp_keys(QueryShared<HEADS, DIM> &s, float (&dweights)[HEADS / 4],
         write_dk(c, attended, first_slot + row, ddots, s.heads);
 }
 
-// For dqueries a warp has 16 columns of all the heads.
+// For dqueries, each warp accumulates 16 columns of all the heads.
 template <int HEADS, int DIM>
 __global__ void __launch_bounds__(THREADS, HEADS > 32 ? 1 : 2)
     indexer_backward_dq(const __grid_constant__ IndexLossChunk c) {

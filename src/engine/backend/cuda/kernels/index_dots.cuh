@@ -1,8 +1,8 @@
-// A warp's 16 keys, as rows, against all the indexer's heads of a query.
 #pragma once
 
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
+// Multiplies a warp's 16 keys, as rows, by all the indexer heads of one query.
 template <int HEADS, int DIM, typename Keys>
 __device__ __forceinline__ void compute_dots(Accum (&dots)[HEADS / 16],
                                              const Tile<HEADS, DIM> &heads, Keys keys) {
@@ -15,7 +15,7 @@ __device__ __forceinline__ void compute_dots(Accum (&dots)[HEADS / 16],
     }
 }
 
-// `dscores` are of the warp's keys, and `weights` of these 16 heads.
+// `dscores` belongs to the warp's keys, and `weights` to the 16 heads of `dots`.
 __device__ __forceinline__ Fragment ddots_of(Accum dots, const float *dscores,
                                              const float *weights) {
 #pragma unroll

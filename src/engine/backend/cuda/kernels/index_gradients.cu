@@ -1,5 +1,5 @@
-// From the gradient of the indexer's scores to those of its queries, weights and keys. The dots of
-// heads with keys are found again, and `ddots` is their gradient.
+// The indexer's backward pass, from the gradient of its scores to those of its queries, weights and
+// keys. The dot products of heads with keys are recomputed, and `ddots` is their gradient.
 #include "engine/backend/cuda/kernels/index_by_key.cuh"
 #include "engine/backend/cuda/kernels/index_by_query.cuh"
 #include "engine/backend/cuda/kernels/sums.cuh"

@@ -1,5 +1,5 @@
-// The indexer's loss. Attention's probabilities and the indexer's scores are both sums over a
-// query's heads, of a function of their products with a key, so one kernel finds either.
+// The indexer's KL loss. Both the attention probabilities and the indexer's scores are sums over
+// heads of a function of the query-key dot product, so one kernel computes either.
 #include "engine/backend/cuda/kernels/index_loss.cuh"
 
 #include "engine/backend/cuda/kernels/sums.cuh"
@@ -9,10 +9,10 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-// out[query, slot] is the sum over heads of exp(scale * dot - factor), or of factor * max(0, dot).
+// out[query, slot] is the sum over heads of exp(scale * dot - term), or of term * max(0, dot).
 struct HeadSum {
     Tensor out, queries, keys;
-    Tensor head_terms; // F32 [T, heads]
+    Tensor head_terms; // F32 [T, heads]: attention's logsumexp, or the indexer's weights
     bool exponential;
     float scale;
 };
@@ -32,26 +32,26 @@ __global__ void sum_heads_fallback(const __grid_constant__ IndexLossChunk c,
     }
 }
 
-// ---- On tensor cores. Each gathered key is used by one warp, so it goes straight to registers.
-// The order of a product's depth is free: a lane takes 8 neighbours from each 32 columns of both
-// factors, which makes every load 16 bytes.
+// ---- The tensor-core kernel. Only one warp uses each gathered key, so keys go straight to
+// registers. K may be permuted freely, so a lane takes 8 adjacent columns out of every 32 from both
+// operands, which makes every load 16 bytes.
 
 constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, MAX_HEAD_DIM = 1536;
 
-// The heads follow this, as the lanes will read them: [steps][HEADS / 16][2][WARP] fragments.
+// The query's heads follow this in shared memory, as fragments [steps][HEADS / 16][2][WARP].
 struct SumShared {
-    int keys[BLOCK_SLOTS]; // the last is repeated, to fill its warp
+    int keys[BLOCK_SLOTS]; // the last key is repeated to fill its warp
     float sums[BLOCK_SLOTS], head_terms[64];
 };
 
-// WHOLE rows are aligned, and end with a step.
+// ALIGNED means that rows are 16-byte aligned, and that their width is a multiple of STEP.
 template <bool ALIGNED>
 __device__ __forceinline__ uint4 load_chunk(const uint16_t *from, int count) {
     return ALIGNED ? __ldg(reinterpret_cast<const uint4 *>(from))
                    : load_chunk_unaligned(from, count);
 }
 
-// Heads past the last are copies of it, with a factor that leaves them out.
+// Heads past the end are copies of the last head, with a term that makes them contribute zero.
 template <int HEADS, bool ALIGNED>
 __device__ __forceinline__ void load_heads(float *head_terms, uint4 *heads, const HeadSum &s,
                                            int64_t query, int first_head) {
@@ -76,12 +76,12 @@ __device__ __forceinline__ void load_heads(float *head_terms, uint4 *heads, cons
     }
 }
 
-// A lane's part of the warp's keys: row n is that of the key 8 n + lane / 4.
+// A lane's columns of the warp's keys for one K step. rows[n] belongs to key 8 n + lane / 4.
 struct KeyStep {
     uint4 rows[WARP_KEYS / 8];
 };
 
-// dots[m][n] is of 16 heads and 8 keys. Each step's keys are loaded during the step before.
+// dots[m][n] covers 16 heads and 8 keys. Each step's keys are prefetched during the previous step.
 template <int HEADS, bool ALIGNED>
 __device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEYS / 8][4],
                                               const uint4 *heads, const Tensor &keys,
@@ -123,7 +123,7 @@ __device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEY
     }
 }
 
-// Over the lanes that have the same lane % 4, the sum of parts[lane / 4].
+// Returns the sum of parts[lane / 4] over the lanes that have the same lane % 4.
 __device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
 #pragma unroll
     for (int half = 4; half; half /= 2) {
@@ -136,7 +136,7 @@ __device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
     return parts[0];
 }
 
-// A block for each query and each BLOCK_SLOTS of its keys. It adds HEADS heads to the earlier.
+// Runs one thread block per query and BLOCK_SLOTS keys. It adds HEADS more heads to the output.
 template <int HEADS, bool ALIGNED>
 __global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
     sum_heads_mma(const __grid_constant__ IndexLossChunk c, const __grid_constant__ HeadSum s,
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
         out[slot] = block.sums[slot] + (first_head ? out[slot] : 0);
 }
 
-// For the kernels that give a block to each query.
+// Returns the block size for the kernels that run one thread block per query.
 int threads_for(const IndexLossChunk &c) {
     return c.ws.scores.cols > 512 ? THREADS : WARP;
 }

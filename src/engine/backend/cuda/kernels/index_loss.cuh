@@ -1,4 +1,4 @@
-// What the two halves of the indexer's loss share: the divergence, and the gradients.
+// Shared by the indexer's loss and its backward pass.
 #pragma once
 
 #include "engine/backend/cuda/kernels/attended.cuh"
@@ -9,7 +9,7 @@ struct IndexLossChunk {
     IndexLossWorkspace ws;
     int64_t first_query, queries;
 
-    // These count queries from the chunk's first.
+    // In these methods, `query` is relative to the chunk.
     __device__ __forceinline__ AttendedKeys attended(int64_t query) const {
         return attended_keys(args.attention.selection, args.attention.causal_mask,
                              first_query + query);
@@ -20,10 +20,10 @@ struct IndexLossChunk {
     }
 };
 
-// From the gradient in room.scores, writes the chunk's dqueries and dweights, and adds to dkeys.
+// Reads dscores from ws.scores, writes the chunk's dqueries and dweights, and adds to dkeys.
 void indexer_backward(const IndexLossChunk &c);
 
-// Eight BF16 elements of which the first `count` are read, one at a time. The rest are zeros.
+// Loads the first `count` of eight BF16 elements one at a time, and sets the others to zero.
 __device__ __forceinline__ uint4 load_chunk_unaligned(const uint16_t *from, int count) {
     uint4 bits = {};
 #pragma unroll 1
@@ -33,7 +33,7 @@ __device__ __forceinline__ uint4 load_chunk_unaligned(const uint16_t *from, int 
     return bits;
 }
 
-// Of one of the query's heads with a key.
+// Returns the dot product of one of the query's heads with a key.
 __device__ __forceinline__ float fallback_dot(const Tensor &queries, int64_t query, int64_t head,
                                               const Tensor &keys, int key) {
     float dot = 0;

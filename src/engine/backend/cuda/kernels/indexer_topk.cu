@@ -1,5 +1,5 @@
-// The indexer's selection. For a chunk of queries, one kernel ranks the keys that they see, and the
-// next chooses among them.
+// The indexer's top-k. For each chunk of queries, one kernel scores the visible keys and a second
+// kernel selects the highest.
 #include "engine/backend/cuda/kernels/tiles.cuh"
 #include "engine/backend/cuda/kernels/top_k.cuh"
 #include "engine/backend/cuda/workspace/indexer.h"
@@ -14,7 +14,7 @@ struct TopkChunk {
     int64_t first_tile, first_query;
 };
 
-// Keys as columns of the ranks: counted from the first of their sequence.
+// `first` and `end` are relative to `sequence`, the first key of the query's sequence.
 struct VisibleKeys {
     int sequence, first, end;
 };
@@ -29,13 +29,13 @@ __device__ VisibleKeys visible_keys(const CausalMask &causal_mask, int64_t query
             (int)causal_mask_token(&causal_mask, query) + 1 - sequence};
 }
 
-// ---- On tensor cores. A warp keeps 64 keys in its registers, and the heads of 16 queries stream
-// past them. So a lane has the same pairs in every head's product, and sums the heads by itself.
+// ---- Scoring on tensor cores. A warp keeps 64 keys in registers, and streams in the heads of 16
+// queries. A lane has the same query-key pairs for every head, so it sums over heads locally.
 
 constexpr int WARP_KEYS = 64, BLOCK_KEYS = THREADS / WARP * WARP_KEYS, STAGE_HEADS = 4, STAGES = 3;
 
 template <int DIM> struct ScoringStage {
-    Tile<STAGE_HEADS * 16, DIM> queries; // by head, then by query
+    Tile<STAGE_HEADS * 16, DIM> queries; // rows are indexed by [head, query]
     float weights[STAGE_HEADS * 16];
 };
 
@@ -44,7 +44,7 @@ template <int DIM> struct ScoringShared {
     ScoringStage<DIM> stages[STAGES];
 };
 
-// Where a block is in its stream: at these heads of the 16 queries from this one.
+// A thread block's position in its stream: the first query and head of a pipeline stage.
 struct StreamPosition {
     int query, head;
 };
@@ -54,10 +54,10 @@ __device__ StreamPosition advance(StreamPosition at, int heads) {
                                          : StreamPosition{at.query + 16, 0};
 }
 
-// The band's queries from the first to the last that must rank one of the block's keys.
+// The range of the tile's queries that need a score for any of the thread block's keys.
 struct QueryRange {
     int first, end;
-    int sequence, key_offset; // a query's own key is in column query + lead
+    int sequence, key_offset; // a query's last visible key is in column query + key_offset
 };
 
 __device__ QueryRange queries_of_block(const TopkChunk &c, int first_key) {
@@ -81,7 +81,7 @@ __device__ QueryRange queries_of_block(const TopkChunk &c, int first_key) {
     return range;
 }
 
-// 16 threads take each query. Heads and queries past the last are copies of it, and go unused.
+// 16 threads copy each query. Heads and queries past the end repeat the last one, and are unused.
 template <int DIM>
 __device__ __forceinline__ void fetch_stage(ScoringStage<DIM> &stage, const IndexerTopkArgs &a,
                                             bool aligned, StreamPosition at, int end) {
@@ -130,7 +130,7 @@ __device__ __forceinline__ void add_head(Accum (&scores)[WARP_KEYS / 16],
     }
 }
 
-// Leaves the scores at zero.
+// Also resets the scores to zero.
 __device__ __forceinline__ void store_radix_keys(const TopkChunk &c,
                                                  Accum (&scores)[WARP_KEYS / 16], int first_query,
                                                  int end, int first_key) {
@@ -149,7 +149,7 @@ __device__ __forceinline__ void store_radix_keys(const TopkChunk &c,
     }
 }
 
-// A block for each band and each BLOCK_KEYS of its sequence.
+// Runs one thread block per query tile and BLOCK_KEYS keys of its sequence.
 template <int DIM>
 __global__ void __launch_bounds__(THREADS, 1)
     indexer_scores_mma(const __grid_constant__ TopkChunk c, bool aligned) {
@@ -192,9 +192,9 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-// ---- A block for each query
+// ---- Kernels with one thread block per query
 
-// For F32, and for wide heads.
+// This handles F32, and heads too wide for the tensor-core kernel.
 __global__ void indexer_scores_fallback(const __grid_constant__ TopkChunk c) {
     const IndexerTopkArgs &a = c.args;
     const int64_t query = c.first_query + blockIdx.x, width = a.keys.cols;

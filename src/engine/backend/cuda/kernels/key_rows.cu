@@ -1,5 +1,5 @@
-// Sums rows by key. Selections ascend, so a block finds the rows of its keys by searching them, and
-// no inverse index is ever stored.
+// Sums the dK partials by key. Selections are sorted, so a thread block finds the rows of its keys
+// by binary search, and no inverse index is stored.
 #include "engine/backend/cuda/kernels/key_rows.cuh"
 
 #include "engine/backend/cuda/kernels/attended.cuh"
@@ -7,14 +7,14 @@
 namespace {
 
 constexpr int THREADS = 256, KEYS = 16;
-constexpr int IN_FLIGHT = 4; // loads of a thread
+constexpr int IN_FLIGHT = 4; // loads per thread
 
 struct RowLists {
-    int rows[KEYS][THREADS]; // at first by query, with -1 for none
+    int rows[KEYS][THREADS]; // indexed by query until compacted, with -1 for no row
     int counts[KEYS];
 };
 
-// A thread for each query.
+// Each thread looks up the rows of one query.
 __device__ __forceinline__ void find_rows(RowLists &lists, const DkPartials &c, int first_key) {
     const int query = thread_index();
     if (query >= c.queries)
@@ -29,7 +29,7 @@ __device__ __forceinline__ void find_rows(RowLists &lists, const DkPartials &c, 
     }
 }
 
-// A warp for each key.
+// One warp compacts each key's list.
 __device__ __forceinline__ void compact_lists(RowLists &lists, int queries) {
     for (int k = warp_index(); k < KEYS; k += THREADS / WARP) {
         int count = 0;

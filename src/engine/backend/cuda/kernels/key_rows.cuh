@@ -1,15 +1,14 @@
-// Writing the rows of room/dk_partials.h, and summing them by key.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 #include "engine/backend/cuda/workspace/key_rows.h"
 
-// Moving the rows is the cost of a repeatable sum, so they take 16 bits an element. BF16 would add
-// an error as large as that of the products. Instead an octet has one exponent, and 15 bits of each
-// element in fixed point: the error is at most 2^-14 of the largest. Each word holds two elements,
-// and above them two bits of the exponent. If any is not finite, or passes 2^118, all become NaN.
+// Deterministic dK is bound by the memory traffic of its partials, so each element takes 16 bits.
+// BF16 would add as much error as the GEMM does. Instead, 8 elements share an exponent and keep 15
+// bits each in fixed point, so the error is at most 2^-14 of the largest. A word holds two elements
+// below two exponent bits. If any element is not finite or exceeds 2^118, all 8 become NaN.
 
-// An element plus this has the element's 15 bits as its lowest.
+// Adding this constant to an element leaves the element's 15 bits in the low bits of the sum.
 __device__ __forceinline__ float fixed_point_zero(uint32_t exponent) {
     return __uint_as_float(exponent << 23 | 0x4000);
 }
@@ -19,7 +18,7 @@ __device__ __forceinline__ uint4 pack_fixed_point(const Vec8 &o) {
 #pragma unroll
     for (int i = 0; i < VEC8; i++)
         largest = max(largest, __float_as_uint(o.v[i]) & 0x7FFFFFFF);
-    const uint32_t exponent = min(((largest + 0x400) >> 23) + 10, 255U); // room to round up
+    const uint32_t exponent = min(((largest + 0x400) >> 23) + 10, 255U); // allows for rounding up
     const float zero = fixed_point_zero(exponent);
 #pragma unroll
     for (int i = 0; i < VEC8; i += 2)
@@ -40,7 +39,7 @@ __device__ __forceinline__ Vec8 unpack_fixed_point(uint4 bits) {
     return o;
 }
 
-// `col` is a multiple of 8, below rows.cols. Elements past the keys' width must be finite: zeros.
+// `col` is a multiple of 8 below rows.cols. Elements past the keys' width must be zeros.
 __device__ __forceinline__ void store_dk_partial(const Tensor &rows, int64_t row, int col,
                                                  const Vec8 &o) {
     if (rows.dtype == DTYPE_I16) {
@@ -53,13 +52,13 @@ __device__ __forceinline__ void store_dk_partial(const Tensor &rows, int64_t row
 }
 
 struct DkPartials {
-    Tensor rows; // I16 or F32, as dk_partials_like() has it; only the slots in use are read
+    Tensor rows; // shaped by dk_partials_like(); only the slots in use are read
     Tensor selection;
     CausalMask causal_mask;
-    int64_t first_query, queries; // the chunk
-    int64_t slots;                // rows for each query, at least max_slots()
+    int64_t first_query, queries; // the chunk's range of queries
+    int64_t slots;                // rows per query, at least max_slots()
 };
 
-// dkeys (F32) gains each key's rows. A key's gradient is read and written once for each 256
-// queries, so the larger the chunk, up to that, the better.
+// Adds each key's partials to the F32 dkeys. A key's gradient is read and written once per 256
+// queries, so larger chunks are more efficient up to that size.
 void sum_dk_partials(Tensor dkeys, DkPartials chunk);

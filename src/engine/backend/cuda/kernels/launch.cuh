@@ -1,5 +1,5 @@
-// What every kernel file starts from. The same source is compiled by nvcc, and for the emulator by
-// the host's compiler: so kernels start only through launch(), and have only dynamic shared memory.
+// Kernel launches, thread indices, and warp-wide and block-wide collectives. The emulator compiles
+// the kernels for the host, so they must start through launch() and use only dynamic shared memory.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,17 +10,17 @@
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
-constexpr float LOG2_OF_E = 1.44269504F;    // turns an exponent into one for fast_exp2()
-constexpr int MAX_SHARED_BYTES = 227 << 10; // for a block, on every supported GPU
+constexpr float LOG2_OF_E = 1.44269504F;    // converts an exponent to base 2, for fast_exp2()
+constexpr int MAX_SHARED_BYTES = 227 << 10; // per thread block, on every supported GPU
 
-// Blocks have one dimension. Only a grid's first may pass 65,535.
+// Thread blocks are one-dimensional. Only the grid's first dimension may exceed 65,535.
 struct LaunchShape {
-    int64_t blocks[3]; // the last two may be left out
+    int64_t blocks[3]; // the last two may be omitted
     int threads;
     size_t shared_bytes;
 };
 
-// Arguments are copied, so they may point only into the GPU's memory.
+// Arguments are passed by value, so any pointers in them must be to GPU memory.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), LaunchShape shape, const Arguments &...arguments) {
     if (shape.blocks[0] == 0)
@@ -39,7 +39,7 @@ void launch(void (*kernel)(Parameters...), LaunchShape shape, const Arguments &.
     CUDA_CHECK(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-// The block's shared memory, for a launch with sizeof(Layout) bytes of it.
+// Returns the block's shared memory. The launch must have asked for sizeof(Layout) bytes.
 template <typename Layout> __device__ __forceinline__ Layout &shared() {
     static_assert(sizeof(Layout) <= MAX_SHARED_BYTES);
     return *reinterpret_cast<Layout *>(shared_memory());
@@ -57,7 +57,7 @@ __device__ __forceinline__ int warp_index() {
     return (int)threadIdx.x / WARP;
 }
 
-// A thread's place in a grid of one dimension.
+// Returns the thread's global index in a one-dimensional grid.
 __device__ __forceinline__ int64_t grid_index() {
     return (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
 }

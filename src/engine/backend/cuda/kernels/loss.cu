@@ -1,6 +1,6 @@
-// Cross-entropy. A row of logits is too long for one block to hold, and rows are too few to fill
-// the GPU. So warps sum up its segments, one warp joins those totals, and a sweep writes the
-// result.
+// The cross-entropy loss. A row of logits is too long for one thread block, and there are too few
+// rows to fill the GPU. So warps reduce segments of a row to their totals (max, sum of exponentials
+// and target logit), one warp combines those, and an elementwise kernel writes the gradient.
 #include <float.h>
 
 #include "engine/backend/cuda/kernels/sums.cuh"
@@ -25,7 +25,7 @@ struct LossInputs {
     int64_t first_id;
 };
 
-// With `all_rows` false, those without a target are not read, and get no totals.
+// If `all_rows` is false, rows without a target are not read and get no totals.
 __global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, ElementGrid segments) {
     constexpr int EACH = LOGIT_SEGMENT / WARP / VEC8;
     const Tensor logits = known_f32(a.values);
@@ -38,7 +38,7 @@ __global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, Elem
 #pragma unroll
     for (int k = 0; k < EACH; k++)
         x[k] = widen(logits, fetch(logits, p.row, p.col + (first + k * WARP * VEC8)));
-    float largest = -FLT_MAX, sum = 0; // finite, so that a segment may be all -infinity
+    float largest = -FLT_MAX, sum = 0; // finite, so that an all -infinity segment gives no NaN
 #pragma unroll
     for (int n = 0; n < EACH * VEC8; n++) {
         float &logit = x[n / VEC8].v[n % VEC8];
@@ -60,14 +60,14 @@ __global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, Elem
         target >= p.col && target < p.col + cols ? row_of<float>(logits, p.row)[target] : 0;
 }
 
-// The totals of each row's segments, or of its parts.
+// The totals of each row's segments, or of its vocabulary shards.
 struct PartialTotals {
     const float *totals;
     int64_t count;
-    int64_t row_step, piece_step; // in sets of PART_TOTALS
+    int64_t row_step, piece_step; // in units of PART_TOTALS floats
 };
 
-// A warp for each row. If there are `losses`, a row without a target gets no totals.
+// Runs one warp per row. If `losses` is given, a row without a target gets no totals.
 __global__ void combine_totals(float *totals, float *losses, LossInputs a, PartialTotals pieces) {
     const int64_t row = grid_index() / WARP;
     if (row >= a.values.rows)
@@ -99,7 +99,7 @@ __global__ void combine_totals(float *totals, float *losses, LossInputs a, Parti
         losses[row] = largest - target_logit + logf(sum);
 }
 
-// The sweeps run backwards, to start with the logits that are still in the cache.
+// The elementwise kernels run in reverse order, to start with the logits that are still in L2.
 __device__ __forceinline__ GridPosition position_from_end(const ElementGrid &grid) {
     return position_of(grid, (int64_t)(gridDim.x - 1 - blockIdx.x) * GRID_THREADS + thread_index());
 }
@@ -117,7 +117,7 @@ __global__ void exponentiate(Tensor values, const float *totals, ElementGrid gri
     store_vec8(logits, p.row, p.col, x);
 }
 
-// With `part_totals`, the logits have been through exponentiate().
+// If `part_totals` is given, the logits have already been through exponentiate().
 __global__ void write_gradient(const __grid_constant__ Tensor dlogits, LossInputs a,
                                const float *totals, const float *part_totals, float scale,
                                ElementGrid grid) {

@@ -1,25 +1,25 @@
-// MXFP8's arithmetic, and quantising a tile of 128 x 128 along either axis.
+// MXFP8 arithmetic, and quantization of a 128 x 128 tile along either axis.
 //
-// Each thread holds a patch of 8 x 8 in registers, so turning a tile on its side costs nothing. A
-// block of 32 belongs to four neighbouring threads.
+// Each thread holds an 8 x 8 subtile in registers, so transposing a tile is free. Four adjacent
+// threads share each MXFP8 block of 32 elements.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 #include "engine/backend/cuda/kernels/sums.cuh"
 #include "engine/backend/cuda/workspace/library.h"
 
-// The least that does not clip that magnitude. The largest code is 1.75 * 2^8.
+// Returns the smallest scale that does not clip `largest`. The largest E4M3 value is 1.75 * 2^8.
 __device__ __forceinline__ int mx_scale_for(float largest) {
     const int exponent = (int)((__float_as_uint(largest) + 0x1FFFFF) >> 23);
     return largest == INFINITY ? 254 : max(exponent - 8, 0);
 }
 
-// 2^(scale - 127)
+// Returns 2^(scale - 127).
 __device__ __forceinline__ float mx_scale_value(int scale) {
     return __uint_as_float(max((unsigned)scale << 23, 1U << 22));
 }
 
-// Of the block that this run of 8 is a quarter of. All lanes of the warp call it.
+// Returns the scale of the MXFP8 block that `vec` is a quarter of. The whole warp calls this.
 __device__ __forceinline__ int mx_block_scale(const Vec8 &vec) {
     float largest = 0;
 #pragma unroll
@@ -28,7 +28,7 @@ __device__ __forceinline__ int mx_block_scale(const Vec8 &vec) {
     return mx_scale_for(warp_max<MX_BLOCK / VEC8>(largest));
 }
 
-// Eight codes, the first in the lowest byte.
+// Returns eight E4M3 codes, with the first in the lowest byte.
 __device__ __forceinline__ uint2 mx_encode(const Vec8 &vec, int scale) {
     const float inverse = mx_scale_value(254 - scale);
     const auto pair = [&](int i) -> uint32_t {
@@ -44,8 +44,7 @@ __device__ __forceinline__ Vec8 mx_decode(uint2 codes, int scale) {
     return {{a.x * s, a.y * s, b.x * s, b.y * s, c.x * s, c.y * s, d.x * s, d.y * s}};
 }
 
-// Eight elements of a BF16 matrix as they are stored, with zeros past its last column. A negative
-// row, or one past the last, is all zeros.
+// Loads the raw bits of eight BF16 elements. Elements outside the matrix are read as zeros.
 __device__ __forceinline__ uint4 load_bf16_bits(const Tensor &x, int64_t row, int64_t col) {
     if (row < 0 || row >= x.rows || col >= x.cols)
         return make_uint4(0, 0, 0, 0);
@@ -63,16 +62,15 @@ __device__ __forceinline__ uint4 load_bf16_bits(const Tensor &x, int64_t row, in
 
 constexpr int MX_TILE_THREADS = 256;
 
-// A thread's share of a tile. With DOWN, blocks run down the source's columns, which are then the
-// lanes; otherwise its rows are.
+// One thread's part of a tile. With COLWISE, K and the MXFP8 blocks run down the source's columns.
 template <bool COLWISE> struct MxSubtile {
-    int outer, k; // its first lane in the tile, and its first place along the depth
+    int outer, k; // the subtile's first outer index and first K index within the tile
     uint4 rows[VEC8];
 
-    // load(row, col) gives eight BF16 of the source from there on, counted from the tile's corner.
+    // load(row, col) returns eight BF16 elements of the source, relative to the tile's corner.
     template <typename Load> __device__ __forceinline__ explicit MxSubtile(Load load) {
         const int t = thread_index();
-        // Going down, a warp has 64 rows of 32 columns: it reads and writes 64 bytes in a piece.
+        // With COLWISE, a warp has 64 rows of 32 columns, so it reads and writes 64-byte segments.
         outer = VEC8 * (COLWISE ? t / 8 % 16 : t / 16);
         k = VEC8 * (COLWISE ? t % 8 + t / 128 * 8 : t % 16);
 #pragma unroll
@@ -80,7 +78,7 @@ template <bool COLWISE> struct MxSubtile {
             rows[i] = COLWISE ? load(k + i, outer) : load(outer + i, k);
     }
 
-    // The values of lane + i, from `k` on. Call it from an unrolled loop.
+    // Returns the eight values along K at outer index outer + i. Call this from an unrolled loop.
     __device__ __forceinline__ Vec8 vec(int i) const {
         Vec8 values;
 #pragma unroll
@@ -90,8 +88,8 @@ template <bool COLWISE> struct MxSubtile {
     }
 };
 
-// A block of MX_TILE_THREADS writes every code and scale of the tile of `out` that starts k that
-// lane and depth. Patches have zeros for the padding.
+// A block of MX_TILE_THREADS threads writes all codes and scales of the tile of `out` that starts
+// at (first_outer, first_k). The subtiles hold zeros for the padding.
 template <bool COLWISE>
 __device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_outer, int64_t first_k,
                                           const MxSubtile<COLWISE> &subtile) {

@@ -1,12 +1,12 @@
-// RMS norm and LayerNorm. With HELD, rows stay in registers from one pass over them to the next:
-// x and dy are whole, aligned octets of the types X and DY, and the other rows are plain. Without
-// it, any row of any type is read again from the cache. Both give the same bits.
+// RMSNorm and LayerNorm. With CACHED, a row stays in registers between passes. That needs whole,
+// aligned Vec8s: of dtypes X and DY in x and dy, and BF16 in the other activations. Without CACHED,
+// rows may have any dtype and alignment, and are read again. Both variants give the same bits.
 #include "engine/backend/cuda/kernels/teams.cuh"
 #include "engine/backend/cuda/kernels/vec8.cuh"
 
 namespace {
 
-// A thread's octets of one row. A team past the last row has no columns, yet joins in the sums.
+// One thread's Vec8s of a row. A group past the last row is empty, but still joins reductions.
 template <bool CACHED> struct RowSlice {
     RowGroup group;
     int64_t row;
@@ -38,13 +38,13 @@ template <bool CACHED> struct RowSlice {
         return CACHED || col(k) + i < cols;
     }
 
-    // Of the gain or the bias.
+    // Loads from the gain or the bias.
     __device__ __forceinline__ Vec8 parameter(const Tensor &t, int k) const {
         return widen(t, CACHED ? fetch_aligned(t, 0, col(k)) : fetch(t, 0, col(k)));
     }
 };
 
-// That share of a tensor, which is zeros if the tensor is absent. Only HELD heeds TYPE.
+// A thread's slice of a tensor, or zeros if the tensor is absent. TYPE matters only with CACHED.
 template <bool CACHED, Dtype TYPE> struct NormInput {
     const RowSlice<CACHED> &slice;
     const Tensor &tensor;
@@ -60,7 +60,7 @@ template <bool CACHED, Dtype TYPE> struct NormInput {
         }
     }
 
-    // The compiler then leaves out the code and the registers for the other type.
+    // A constant dtype lets the compiler drop the code and the registers for the other dtype.
     __device__ __forceinline__ Tensor typed() const {
         Tensor t = tensor;
         t.dtype = TYPE;
@@ -128,8 +128,8 @@ __global__ void __launch_bounds__(ROW_BLOCK)
     });
 }
 
-// A block's running sums of one gradient are [octets, 2, ROW_BLOCK] quads: each thread has its
-// own, beside its neighbour's.
+// A block's running sums of one gradient are float4s indexed by [Vec8, half, thread], so each
+// thread has private sums and accesses are coalesced.
 __device__ __forceinline__ int running_index(int k, int i, int thread) {
     return ((k * 2 + i / 4) * ROW_BLOCK + thread) * 4 + i % 4;
 }
@@ -151,7 +151,7 @@ row_backward(const NormBackwardArgs &a, const RowSlice<CACHED> &slice, float *dg
     const NormInput<CACHED, DY> dy(slice, a.dy);
     const NormInput<CACHED, DTYPE_BF16> addend(slice, a.addend);
     const float mean = a.dbias.data ? mean_of(x) : 0;
-    enum { SQUARES, U, UX, SUMS }; // u = gain * dy, and x is less its mean
+    enum { SQUARES, U, UX, SUMS }; // u = gain * dy, and x has its mean subtracted
     float sums[SUMS] = {};
     slice.each([&](int k) {
         const Vec8 gain = slice.parameter(a.gain, k), o = x.centered(mean, k), d = dy[k];
@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(ROW_BLOCK, 2)
 constexpr int SUM_WARPS = 16;
 using WarpSums = float[SUM_WARPS][WARP];
 
-// A lane for each column, and a warp for every SUM_WARPS-th block's sums.
+// Each lane takes a column, and each warp sums the partials of every SUM_WARPS-th thread block.
 __global__ void sum_block_partials(float *dgain, float *dbias, int64_t cols, NormWorkspace ws) {
     const int64_t col = (int64_t)blockIdx.x * WARP + lane_index();
     float *gradient = blockIdx.y ? dbias : dgain;
@@ -251,8 +251,8 @@ template <Dtype X> auto cached_backward_kernel(Dtype dy) {
                            : normalize_backward<true, X, DTYPE_BF16>;
 }
 
-// In BF16 training x is F32 where it is the residual stream, and dy where it is a sum of several
-// gradients. The model has all four pairs.
+// In BF16 training, x is F32 if it is the residual stream, and dy is F32 if it is a sum of several
+// gradients. The model uses all four combinations.
 auto backward_kernel(const NormBackwardArgs *a) {
     if (!can_cache(a->x, a->gain) || !rows_aligned(a->dy) || !are_aligned_bf16(a->dx, a->addend))
         return normalize_backward<false>;

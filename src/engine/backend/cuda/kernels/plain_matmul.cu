@@ -1,4 +1,4 @@
-// A product of any shape and alignment, for the small ones that the library declines.
+// ---- A GEMM of any shape and alignment, for small problems that cuBLASLt does not support
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
 #include "engine/backend/cuda/staging.h"
 
@@ -14,7 +14,7 @@ __device__ __forceinline__ float element(const Tensor &t, const uint8_t *scales,
            mx_scale_value(scales[packed_scale_index(t.cols, outer, k)]);
 }
 
-// A warp for each element.
+// Runs one warp per output element.
 __global__ void fallback_gemm_kernel(const __grid_constant__ MatmulArgs a, const uint8_t *a_scales,
                                      const uint8_t *b_scales, int64_t count) {
     const int64_t number = grid_index() / WARP, depth = a.transpose_a ? a.a.rows : a.a.cols;

@@ -1,9 +1,9 @@
-// All inline PTX. tests/emulator/include/ has a header of the same name, with a host twin of each.
+// All the inline PTX. tests/emulator/include/ has a header of the same name with host versions.
 #pragma once
 
 #include <stdint.h>
 
-// The block's dynamic shared memory. Kernels have no other.
+// Returns the block's dynamic shared memory. Kernels use no static shared memory.
 __device__ __forceinline__ char *shared_memory() {
     extern __shared__ __align__(128) char bytes[];
     return bytes;
@@ -13,11 +13,11 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-// ---- For whole warps
+// ---- Instructions that a whole warp executes
 
-// d += a * b, for a of 16 x 16 and b of 16 x 8. With g = lane / 4 and t = 2 * (lane % 4), a lane
-// has d[g][t], d[g][t + 1], d[g + 8][t] and d[g + 8][t + 1]; pairs of a at [g][t], [g + 8][t],
-// [g][t + 8] and [g + 8][t + 8]; and pairs of b down from [t][g] and [t + 8][g].
+// Computes d += a * b, where a is 16 x 16 and b is 16 x 8. With g = lane / 4 and t = 2 * (lane %
+// 4), a lane has d[g][t], d[g][t + 1], d[g + 8][t] and d[g + 8][t + 1]; the pairs of a at [g][t],
+// [g + 8][t], [g][t + 8] and [g + 8][t + 8]; and the vertical pairs of b at [t][g] and [t + 8][g].
 __device__ __forceinline__ void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
                                          uint32_t b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
@@ -26,8 +26,8 @@ __device__ __forceinline__ void mma_bf16(float (&d)[4], const uint32_t (&a)[4], 
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Four 8 x 8 matrices of 16-bit elements in shared memory. Lane 8 i + j points to row j of matrix
-// i, aligned to 16 bytes, and r[i] is the pair at [g][t] of that matrix, or of its transpose.
+// Loads four 8 x 8 matrices of 16-bit elements from shared memory. Lane 8 i + j points to row j of
+// matrix i, aligned to 16 bytes. r[i] gets the pair at [g][t] of matrix i, or of its transpose.
 __device__ __forceinline__ void ldmatrix(uint32_t (&r)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -49,31 +49,31 @@ __device__ __forceinline__ void stmatrix(void *row, const uint32_t (&r)[4]) {
                  : "memory");
 }
 
-// A barrier for `threads` threads, in whole warps. Barrier 0 is __syncthreads()'s; the last is 15.
-// Warps reach it from different places in a kernel, which PTX forbids for the aligned form.
+// A named barrier for `threads` threads, in whole warps. Numbers go up to 15, and __syncthreads()
+// uses 0. Warps reach it from different call sites, which PTX forbids for the aligned form.
 __device__ __forceinline__ void barrier(int number, int threads) {
     asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-// ---- Copies from global to shared memory, which a thread starts and later waits for
+// ---- Asynchronous copies from global to shared memory
 
-// Fills 16 bytes with the first `bytes` of `from`, and then zeros. Both are aligned to 16, and
-// `from` is in global memory even if nothing is read.
+// Copies the first `bytes` of `from`, and zero-fills up to 16 bytes. Both pointers are aligned to
+// 16 bytes, and `from` must point to global memory even if nothing is read.
 __device__ __forceinline__ void cp_async_16(void *to, const void *from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(__cvta_generic_to_global(from)), "r"(bytes)
                  : "memory");
 }
 
-// The same for 4 bytes.
+// This is cp_async_16() for 4 bytes.
 __device__ __forceinline__ void cp_async_4(void *to, const void *from, int bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
                  "l"(__cvta_generic_to_global(from)), "r"(bytes)
                  : "memory");
 }
 
-// All 16 bytes, or else zeros, and then `from` may be any multiple of 16. This is one machine
-// instruction, where a count of bytes takes about six.
+// Copies 16 bytes if `reads`, and otherwise writes zeros, in which case `from` need only be
+// aligned. This is one machine instruction, whereas a variable byte count takes about six.
 __device__ __forceinline__ void cp_async_16_if(void *to, const void *from, bool reads) {
     asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %2, 0; "
                  "cp.async.cg.shared.global [%0], [%1], 16, skips; }" ::"r"(shared_address(to)),
@@ -81,7 +81,7 @@ __device__ __forceinline__ void cp_async_16_if(void *to, const void *from, bool 
                  : "memory");
 }
 
-// Closes a group of this thread's copies, which may be empty.
+// Commits this thread's outstanding copies as one group, which may be empty.
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -91,9 +91,9 @@ template <int PENDING> __device__ __forceinline__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// ---- For one thread
+// ---- Instructions that a single thread executes
 
-// Atomic additions to global memory, aligned to their whole size. They flush subnormals to zero.
+// A vector atomic add to global memory that is aligned to 16 bytes. It flushes subnormals to zero.
 __device__ __forceinline__ void add_atomically(float *to, float a, float b) {
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
                  "f"(a), "f"(b)
@@ -107,14 +107,14 @@ __device__ __forceinline__ void add_atomically(float *to, float a, float b, floa
         : "memory");
 }
 
-// To the nearest, ties to even; the first goes in the low half. A NaN becomes 0x7FFF.
+// Rounds to nearest even, with `first` in the low half. A NaN becomes 0x7FFF.
 __device__ __forceinline__ uint32_t pack_bf16(float first, float second) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;
 }
 
-// Likewise. Beyond 448 it saturates, and a NaN becomes 0x7F.
+// Rounds and packs like pack_bf16(), but saturates at 448. A NaN becomes 0x7F.
 __device__ __forceinline__ uint16_t pack_e4m3(float first, float second) {
     uint16_t pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
@@ -130,7 +130,7 @@ __device__ __forceinline__ float2 unpack_e4m3(uint16_t pair) {
     return values;
 }
 
-// 2^x within two units in the last place. A subnormal result is zero.
+// Returns 2^x to within 2 ulp. A subnormal result is flushed to zero.
 __device__ __forceinline__ float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -1,4 +1,4 @@
-// MXFP8 as it is saved for the backward pass, and what quantising loses.
+// Quantizes to and from the MXFP8 tensors saved for the backward pass, and measures the error.
 #include "engine/backend/cuda/workspace/quantize.h"
 
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
@@ -7,7 +7,7 @@ namespace {
 
 constexpr int THREADS = MX_TILE_THREADS;
 
-// Eight neighbours in a U8 matrix, with zeros outside it.
+// Loads eight adjacent bytes of a U8 matrix. Bytes outside the matrix are read as zeros.
 __device__ __forceinline__ uint2 load_bytes(const Tensor &t, int64_t row, int64_t col) {
     if (row >= t.rows)
         return make_uint2(0, 0);
@@ -21,7 +21,7 @@ __device__ __forceinline__ uint2 load_bytes(const Tensor &t, int64_t row, int64_
     return make_uint2((uint32_t)bytes, (uint32_t)(bytes >> 32));
 }
 
-// Nothing is written outside it.
+// Nothing is written outside the matrix.
 __device__ __forceinline__ void store_bytes(const Tensor &t, int64_t row, int64_t col,
                                             uint2 bytes) {
     if (row >= t.rows || col >= t.cols)
@@ -46,7 +46,7 @@ struct QuantizeErrors {
     double of[MX_STATISTICS];
 };
 
-// Squares are summed in units of the scale, where FP32 has the range for them.
+// Squares are summed relative to the block's scale, so that they stay within FP32's range.
 __device__ __forceinline__ void count_errors(QuantizeErrors &errors, const Vec8 &vec, int scale) {
     const Vec8 rounded = mx_decode(mx_encode(vec, scale), UNIT_SCALE);
     int nonzero = 0, underflowed = 0;
@@ -66,7 +66,7 @@ __device__ __forceinline__ void count_errors(QuantizeErrors &errors, const Vec8 
     errors.of[MX_ERROR_SQUARES] += unit * unit * error_squares;
 }
 
-// `scales` has a byte for each of the patch's lanes, and the tile starts at that row and column.
+// `scales` has one byte per outer index of the subtile. The tile starts at (row, col).
 template <bool COLWISE>
 __device__ __forceinline__ void save_subtile(const MxTensor &mx, const MxSubtile<COLWISE> &subtile,
                                              uint2 scales, int64_t row, int64_t col) {
@@ -87,7 +87,7 @@ __device__ __forceinline__ void save_subtile(const MxTensor &mx, const MxSubtile
     }
 }
 
-// A group's blocks take its tiles in turn.
+// The thread blocks of each group stride over the group's tiles.
 template <bool COLWISE, bool COUNTS>
 __global__ void __launch_bounds__(THREADS)
     quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeWorkspace ws) {
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-// A warp for each statistic.
+// Runs one warp per statistic.
 __global__ void add_statistics(double *statistics, const double *parts, int64_t blocks) {
     double sum = 0;
     for (int64_t block = lane_index(); block < blocks; block += WARP)
@@ -139,7 +139,7 @@ __global__ void add_statistics(double *statistics, const double *parts, int64_t 
         statistics[warp_index()] += sum;
 }
 
-// A block decodes 32 rows of 256 columns, and a thread four rows of eight.
+// A thread block dequantizes 32 x 256 elements, and each thread 4 x 8.
 constexpr int DECODED_ROWS = MX_BLOCK / (THREADS / WARP), DECODED_COLS = WARP * VEC8;
 
 __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ DequantizeArgs a) {

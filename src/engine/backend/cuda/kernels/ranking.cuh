@@ -1,11 +1,11 @@
-// What choosing and sorting are made of.
+// ---- Building blocks for top-k and sorting
 #pragma once
 
 #include "engine/backend/cuda/kernels/sums.cuh"
 
-// Ranks compare as their floats do. A NaN has that of minus infinity, and none has 0.
+// Maps a float to an integer with the same order. A NaN sorts as -infinity, and no key is 0.
 __device__ __forceinline__ uint32_t to_radix_key(float x) {
-    const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0F); // the sum makes -0 into 0
+    const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0F); // adding 0 turns -0 into +0
     return bits >> 31 ? ~bits : bits | 1U << 31;
 }
 
@@ -13,12 +13,11 @@ __device__ __forceinline__ float from_radix_key(uint32_t key) {
     return __uint_as_float(key >> 31 ? key & ~(1U << 31) : ~key);
 }
 
-// How many of the earlier lanes are in the mask.
+// Returns how many of the lower lanes are set in `mask`.
 __device__ __forceinline__ int lanes_before(unsigned mask) {
     return __popc(mask & ((1U << lane_index()) - 1));
 }
 
-// The sum over this lane and the earlier ones.
 __device__ __forceinline__ int warp_inclusive_scan(int x) {
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
@@ -28,7 +27,7 @@ __device__ __forceinline__ int warp_inclusive_scan(int x) {
     return x;
 }
 
-// A warp puts(i, the sum of the values before i) for each i up to and including `count`.
+// A warp calls store_at(i, the sum of the values before i) for each i from 0 to `count` inclusive.
 template <typename Value, typename Store>
 __device__ __forceinline__ void warp_exclusive_scan(int count, Value value, Store store_at) {
     for (int first = 0, so_far = 0; first <= count; first += WARP) {

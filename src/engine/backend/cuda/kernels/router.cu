@@ -1,4 +1,4 @@
-// The router's choices and gradients. A warp takes a token.
+// The MoE router: its top-k, its gradients and its balance loss. Each warp handles one token.
 #include "engine/backend/cuda/kernels/ranking.cuh"
 #include "engine/backend/cuda/kernels/router_scores.cuh"
 #include "engine/backend/cuda/kernels/slots.cuh"
@@ -7,9 +7,9 @@ namespace {
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 
-// ---- Choosing
+// ---- Top-k
 
-// A warp's shared memory: a score for each group, and then a rank for each expert.
+// Returns one warp's shared memory: a score per expert group, and then a radix key per expert.
 ANYWHERE int64_t topk_shared_bytes(int64_t groups, int64_t experts) {
     return 8 * groups + round_up(4 * experts, 8);
 }
@@ -18,7 +18,7 @@ __device__ int64_t token_of_warp() {
     return grid_index() / WARP;
 }
 
-// Each lane has the ranks of every 32nd expert. One of 0 is out of the running.
+// Each lane scans the keys of every 32nd expert. An expert whose key is 0 cannot be chosen.
 __device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, int count) {
     uint32_t best_key = 0;
     int best = 0;
@@ -45,7 +45,7 @@ __device__ void drop_worst_groups(uint32_t *radix_keys, double *group_scores, in
     __syncwarp();
     for (int g = lane_index(); g < groups; g += WARP) {
         uint32_t best = 0, second = 0;
-        // Each starts in another bank.
+        // Each lane starts at a different offset, to avoid bank conflicts.
         for (int i = 0, e = g % size; i < size; i++, e = e + 1 < size ? e + 1 : 0) {
             second = max(second, min(best, radix_keys[g * size + e]));
             best = max(best, radix_keys[g * size + e]);
@@ -77,7 +77,7 @@ __device__ float normalizer(const RouteArgs &a, const RouterScores<Real> &scores
     return warp_sum(sum) + MIN_DIVISOR;
 }
 
-// Scores are rounded once, from double precision, so that near ties fall as they do in `ref`.
+// Scores are computed in double precision and rounded once, so near ties resolve as in `ref`.
 __global__ void choose_experts(const __grid_constant__ RouteArgs a, float *weights) {
     const int64_t t = token_of_warp();
     if (t >= a.logits.rows)
@@ -120,7 +120,7 @@ LaunchShape topk_launch(Tensor logits, int64_t groups) {
     return {{ceil_div(logits.rows, warps)}, (int)warps * WARP, (size_t)(warps * each)};
 }
 
-// ---- Going back
+// ---- The backward pass
 
 __global__ void route_gradients(const __grid_constant__ RouteBackwardArgs a) {
     const RouteArgs &f = a.forward;
@@ -156,7 +156,7 @@ __global__ void route_gradients(const __grid_constant__ RouteBackwardArgs a) {
         dlogits[chosen[k]] += direct(k);
 }
 
-// A warp for each expert.
+// Runs one warp per expert.
 __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
     const int64_t e = grid_index() / WARP;
     if (e >= a.load.cols)

@@ -1,4 +1,3 @@
-// What the router and its balance loss share.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
@@ -6,7 +5,7 @@
 
 constexpr float MIN_DIVISOR = 1e-20F;
 
-// One token's scores, each found when it is asked for. A whole warp makes this.
+// Computes one token's router scores on demand. The whole warp must construct it together.
 template <typename Real> struct RouterScores {
     const float *logits;
     bool softmax;
@@ -31,7 +30,7 @@ template <typename Real> struct RouterScores {
         return (softmax ? power : 1) / (softmax ? sum : 1 + power);
     }
 
-    // Of a score by its own logit, but for what passes through the softmax's sum.
+    // Returns d(score) / d(logit) for one expert, leaving out the path through the softmax's sum.
     __device__ Real derivative(Real score) const {
         return softmax ? score : score * (1 - score);
     }

@@ -1,4 +1,4 @@
-// Giving choices their slots, and adding up the rows that come back in them.
+// MoE permutation: sorts the tokens' choices into slots by expert, and combines the slots' outputs.
 #include "engine/backend/cuda/kernels/slots.cuh"
 
 #include "engine/backend/cuda/kernels/elements.cuh"
@@ -8,8 +8,8 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-// A warp calls visit(row * K + k, its bucket) for its chunk's choices, 32 at a time and in their
-// order. The bucket is -1 for one that gets no slot, and so is the choice past the last.
+// A warp calls callback(row * K + k, bucket) for its chunk's choices, in order and 32 at a time.
+// The bucket is -1 for a choice that gets no slot. Past the last choice, both arguments are -1.
 template <typename Callback>
 __device__ void for_each_choice(const ChoiceSort &s, Callback callback) {
     const Tensor &experts = s.args.experts;
@@ -43,7 +43,7 @@ __global__ void count_chunks(const __grid_constant__ ChoiceSort s) {
         count_before(s.counts, bucket, (int)blockIdx.x) = counts[bucket];
 }
 
-// A warp for each bucket.
+// Runs one warp per bucket.
 __global__ void scan_chunks(const __grid_constant__ ChoiceCounts counts) {
     const int bucket = (int)(grid_index() / WARP);
     if (bucket >= counts.buckets)
@@ -93,8 +93,8 @@ __device__ __forceinline__ void add_vec8(Vec8 &sum, const Vec8 &term) {
         sum.v[i] += term.v[i];
 }
 
-// A thread for each octet of the output. With `whole_vec8s` the rows are BF16 and aligned, and
-// the loads of several are in flight at once.
+// Runs one thread per Vec8 of the output. `whole_vec8s` says that the rows are aligned BF16, which
+// lets several loads be in flight at once.
 __global__ void __launch_bounds__(THREADS, 4)
     combine_rows(const __grid_constant__ CombineArgs a, bool whole_vec8s) {
     constexpr int AT_ONCE = 4;

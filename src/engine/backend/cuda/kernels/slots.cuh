@@ -1,4 +1,4 @@
-// A stable counting sort of tokens' choices, which the router shares with sort_choices.
+// A stable counting sort of the tokens' choices of experts, shared by the router and sort_choices.
 #pragma once
 
 #include "engine/backend/cuda/kernels/launch.cuh"
@@ -7,8 +7,8 @@
 struct ChoiceSort {
     SortChoicesArgs args; // `slot_choices` is optional
     ChoiceCounts counts;
-    bool every_choice;    // counts, and not only a row's first in each bucket
-    const float *weights; // optional [T, K], which go to their slots in the next
+    bool every_choice;    // if false, only a row's first choice in each bucket counts
+    const float *weights; // optional [T, K], scattered by slot into `slot_weights`
     float *slot_weights;
 };
 

@@ -1,11 +1,11 @@
-// Brings factors to the forms that the library multiplies, and its sums to their place.
+// The kernels around cuBLASLt: operand conversion, the final addition, and a fallback GEMM.
 #include "engine/backend/cuda/staging.h"
 
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
 
 namespace {
 
-// A block for each tile of x. Neighbouring blocks read neighbouring columns.
+// Each thread block reads one tile of x. Adjacent blocks read adjacent columns.
 template <bool COLWISE> class SourceTile {
     const Tensor &x;
     int64_t row, col;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(MX_TILE_THREADS)
     pack_tile(out, tile.first_outer(), tile.first_k(), MxSubtile<COLWISE>(tile));
 }
 
-// The rows of `out` are aligned, and padded to whole runs.
+// The rows of `out` are aligned, and padded to whole Vec8s.
 template <bool COLWISE>
 __global__ void __launch_bounds__(MX_TILE_THREADS)
     round_operand(const __grid_constant__ Tensor out, const __grid_constant__ Tensor x) {
@@ -58,15 +58,15 @@ __global__ void __launch_bounds__(MX_TILE_THREADS)
     }
 }
 
-// The rest have a thread for each eight neighbours of a row.
+// The next two kernels run one thread per eight adjacent elements of a row.
 constexpr int THREADS = 256;
 
 LaunchShape over_vec8s(int64_t rows, int64_t cols) {
     return {{ceil_div(rows * ceil_div(cols, VEC8), THREADS)}, THREADS};
 }
 
-// Truncating leaves 16 bits and then 8, so three slices are exact. What is not finite is all in the
-// first, and a NaN needs no payload to stay one.
+// Each truncation takes 8 of the 24 significant bits, so three slices are exact. A value that is
+// not finite goes wholly into slice 0, and a NaN stays a NaN.
 __device__ float slice_of(float value, unsigned number) {
     if (!(fabsf(value) < INFINITY))
         return number ? 0 : value;
@@ -75,7 +75,7 @@ __device__ float slice_of(float value, unsigned number) {
     return number == 0 ? leading(value) : number == 1 ? leading(rest) : rest - leading(rest);
 }
 
-// `first` is the first slice with its padding, and the next lies `step` elements on.
+// `first` is the first slice, including its padding. Each further slice is `step` elements later.
 __global__ void slice_operand(const __grid_constant__ Tensor first,
                               const __grid_constant__ Tensor x, int64_t step, int count,
                               uint32_t order) {

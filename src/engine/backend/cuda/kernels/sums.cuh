@@ -1,9 +1,9 @@
-// Sums and maxima across threads, in a fixed order. Every thread calls them and gets the result.
+// ---- Reductions in a fixed order. Every thread must call them, and every thread gets the result.
 #pragma once
 
 #include "engine/backend/cuda/kernels/launch.cuh"
 
-// Over each aligned run of LANES lanes.
+// Reduces within each aligned group of LANES lanes.
 template <int LANES = WARP, typename T> __device__ __forceinline__ T warp_sum(T x) {
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2)
@@ -18,7 +18,7 @@ template <int LANES = WARP> __device__ __forceinline__ float warp_max(float x) {
     return x;
 }
 
-// `parts` is shared memory with a place for each warp, and is free again on return.
+// `parts` is shared memory with one element per warp. It may be reused as soon as this returns.
 template <typename T> __device__ __forceinline__ T block_sum(T x, T *parts) {
     x = warp_sum(x);
     if (lane_index() == 0)

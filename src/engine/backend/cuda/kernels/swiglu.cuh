@@ -1,9 +1,9 @@
-// SwiGLU's arithmetic, for its own kernels and for those that fuse it.
+// SwiGLU's arithmetic, shared by the standalone kernels and the kernels that fuse it.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-// Within a few units in the last place, and exactly 0 or 1 far out.
+// Accurate to a few ulp, and exactly 0 or 1 for inputs of large magnitude.
 __device__ __forceinline__ float fast_sigmoid(float x) {
     return __fdividef(1, 1 + fast_exp2(x * -LOG2_OF_E));
 }
@@ -14,7 +14,7 @@ __device__ __forceinline__ float swiglu(float gate, float up, float scale) {
 
 struct SwigluGradient {
     float gate, up;
-    float scale; // this element's term of its row's sum
+    float scale; // this element's contribution to its row's dscale
 };
 
 __device__ __forceinline__ SwigluGradient swiglu_gradient(float gate, float up, float scale,
@@ -31,7 +31,7 @@ __device__ __forceinline__ Vec8 swiglu(const Vec8 &gates, const Vec8 &ups, float
     return out;
 }
 
-// Replaces gates and ups by their gradients, and returns `dscale` plus their terms of it.
+// Replaces `gates` and `ups` with their gradients, and returns `dscale` plus their contributions.
 __device__ __forceinline__ float to_swiglu_gradients(Vec8 &gates, Vec8 &ups, float scale,
                                                      const Vec8 &dy, float dscale) {
 #pragma unroll

@@ -1,12 +1,12 @@
-// The threads that share a row, for ops that sum along it. See room/rows.h.
+// ---- Row groups: the threads that reduce along one row. See workspace/reductions.h.
 #pragma once
 
 #include "engine/backend/cuda/kernels/launch.cuh"
 #include "engine/backend/cuda/workspace/rows.h"
 
 struct RowGroup {
-    int size, lane;   // this thread's place in it
-    int index, count; // its place in the block, and how many that has
+    int size, lane;   // the group's thread count, and this thread's index in the group
+    int index, count; // the group's index in the thread block, and the block's group count
 };
 
 __device__ __forceinline__ RowGroup row_group_of(int size) {
@@ -16,17 +16,17 @@ __device__ __forceinline__ RowGroup row_group_of(int size) {
 
 constexpr int MAX_ROW_SUMS = 4;
 
-// The start of the block's shared memory.
+// This occupies the start of the block's shared memory.
 struct RowGroupSums {
     float parts[MAX_ROW_SUMS][ROW_BLOCK / WARP];
 };
 
-// A team for each row.
+// Launches one row group per row.
 inline LaunchShape row_group_launch(Tensor t) {
     return {{ceil_div(t.rows, ROW_BLOCK / row_threads(t.cols))}, ROW_BLOCK, sizeof(RowGroupSums)};
 }
 
-// Replaces each value by its sum over the team. The whole block calls it.
+// Replaces each value with its sum over the row group. The whole thread block calls this.
 template <int N>
 __device__ __forceinline__ void row_group_sum(const RowGroup &group, float (&values)[N]) {
     static_assert(N <= MAX_ROW_SUMS);

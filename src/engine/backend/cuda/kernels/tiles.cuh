@@ -1,18 +1,18 @@
-// BF16 tiles in shared memory, and the tensor cores' fragments of them.
+// BF16 tiles in shared memory, and the tensor-core fragments that are loaded from them.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-// Rows lie an odd number of 16-byte chunks apart, so that the eight of an ldmatrix fall in
-// different banks, and every fragment is at a constant distance from a lane's first.
+// Rows are padded to an odd number of 16-byte chunks, so ldmatrix has no bank conflicts. Unlike a
+// swizzle, padding keeps every fragment at a constant offset from a lane's first one.
 template <int ROWS, int COLS> struct alignas(16) Tile {
     static_assert(ROWS % 8 == 0 && COLS % 16 == 0);
     uint16_t at[ROWS][COLS + VEC8];
 };
 
-// Starts to copy the first `count` of 8 elements, which may be below 0 or above 8, and then zeros.
-// `from` is in global memory even if none is read. What is not `aligned` to 16 bytes is copied at
-// once, and slowly.
+// Starts an async copy of the first `count` of 8 elements, and zero-fills the others. `count` is
+// clamped to [0, 8], and `from` must point to global memory even if nothing is read. Data that is
+// not `aligned` to 16 bytes is copied synchronously, which is slow.
 __device__ __forceinline__ void fetch_chunk(uint16_t *to, const uint16_t *from, int count,
                                             bool aligned) {
     if (aligned) {
@@ -24,9 +24,9 @@ __device__ __forceinline__ void fetch_chunk(uint16_t *to, const uint16_t *from, 
         to[i] = i < count ? from[i] : (uint16_t)0;
 }
 
-// All THREADS threads start to fill the tile from a BF16 matrix, from `first_col` on, which is a
-// multiple of 8. source_row(r) names the row for the tile's row r. A negative one gives zeros, as
-// do columns past the last. `aligned` is rows_aligned(matrix).
+// All THREADS threads start to fill the tile from a BF16 matrix, beginning at `first_col`, a
+// multiple of 8. source_row(r) gives the matrix row for tile row r. Negative rows, and columns past
+// the end, give zeros. `aligned` must be rows_aligned(matrix).
 template <int THREADS, int ROWS, int COLS, typename SourceRow>
 __device__ __forceinline__ void fetch_tile(Tile<ROWS, COLS> &tile, const Tensor &matrix,
                                            int first_col, bool aligned, SourceRow source_row) {
@@ -52,13 +52,12 @@ __device__ __forceinline__ void fetch_tile(Tile<ROWS, COLS> &tile, const Tensor 
     }
 }
 
-// A 16 x 16 block of a factor. As the right one it is two operands of 16 x 8: r[0, 1] and r[2, 3].
+// A 16 x 16 block of a GEMM operand. As operand B, it is two 16 x 8 halves: r[0, 1] and r[2, 3].
 struct Fragment {
     uint32_t r[4];
 };
 
-// In these, m and n count the product's rows and columns, and k its depth. Each is named for how
-// the tile is indexed.
+// These load a fragment of operand A or B. The suffix gives the tile's layout: `mk` is [M, K].
 
 template <int ROWS, int COLS>
 __device__ __forceinline__ Fragment load_a_mk(const Tile<ROWS, COLS> &tile, int m, int k) {
@@ -90,7 +89,7 @@ __device__ __forceinline__ Fragment load_b_kn(const Tile<ROWS, COLS> &tile, int 
     return f;
 }
 
-// A 16 x 16 block of a product. v[h][i] is at row accum_row(i) and column accum_col(h, i) of it.
+// A 16 x 16 accumulator fragment. v[h][i] is at row accum_row(i) and column accum_col(h, i).
 struct Accum {
     float v[2][4];
 };
@@ -108,7 +107,7 @@ __device__ __forceinline__ void warp_mma(Accum &sums, const Fragment &left, cons
     mma_bf16(sums.v[1], left.r, right.r[2], right.r[3]);
 }
 
-// Rounded to BF16, a product is the left factor of the next without leaving its registers.
+// Rounded to BF16, an accumulator becomes operand A of the next GEMM without leaving registers.
 __device__ __forceinline__ Fragment accum_to_a(const Accum &s) {
     return {{pack_bf16(s.v[0][0], s.v[0][1]), pack_bf16(s.v[0][2], s.v[0][3]),
              pack_bf16(s.v[1][0], s.v[1][1]), pack_bf16(s.v[1][2], s.v[1][3])}};

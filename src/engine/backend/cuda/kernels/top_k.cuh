@@ -1,12 +1,12 @@
-// A block's exact choice of the highest ranks in a row, by radix selection. A long row is mostly
-// read twice: once for its leading digit, and once to bring the contenders into shared memory.
+// An exact top-k of one row by one thread block, using radix select. A long row is usually read
+// twice: for the histogram of the leading digit, and to copy the candidates to shared memory.
 #pragma once
 
 #include "engine/backend/cuda/kernels/ranking.cuh"
 
 constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MAX_CANDIDATES = 4608;
 
-// Four blocks share a multiprocessor.
+// This is sized so that four thread blocks fit on an SM.
 struct TopKShared {
     alignas(16) uint32_t radix_keys[MAX_CANDIDATES];
     int ids[MAX_CANDIDATES];
@@ -15,19 +15,19 @@ struct TopKShared {
     int digit, above, equal;
 };
 
-// Places `first` to `end` of `ranks`, which can be read in whole, aligned octets.
+// A range of `radix_keys`. The array must be readable in whole, aligned groups of 8.
 struct RadixKeyRow {
     const uint32_t *radix_keys;
     int first, end;
-    const int *ids; // without these an id is first_id + the place
+    const int *ids; // if this is null, an entry's id is first_id + its index
     int first_id;
 
     __device__ __forceinline__ int id(int index) const {
         return ids ? ids[index] : first_id + index;
     }
 
-    // Every thread calls visit(first place, ranks) equally often, and places ascend with threads.
-    // Those outside have the rank 0.
+    // Every thread calls callback(first index, 8 keys) equally often, and indices ascend with the
+    // thread index. Entries outside the row have the key 0.
     template <typename Callback>
     __device__ __forceinline__ void for_vec8s(Callback callback) const {
         for (int batch = first & -8; batch < end; batch += 8 * (int)blockDim.x) {
@@ -64,14 +64,14 @@ __device__ __forceinline__ ScanResult block_exclusive_scan(int x, int *parts) {
     return s;
 }
 
-// Calls put(number, rank, id) for those above `least`, and for the first `ties` that equal it.
-// They are numbered in their order.
+// Calls store_at(number, key, id) for the keys above `threshold`, and for the first `ties` keys
+// that equal it. The kept keys are numbered in their original order.
 template <typename Store>
 __device__ __forceinline__ void compact_above(const RadixKeyRow &row, uint32_t threshold, int ties,
                                               Store store_at) {
     int above_so_far = 0, equal_so_far = 0;
     row.for_vec8s([&](int index, const uint32_t(&radix_keys)[8]) {
-        int both = 0; // one count in each half
+        int both = 0; // packs the two counts into 16 bits each
 #pragma unroll
         for (int i = 0; i < 8; i++)
             both += radix_keys[i] > threshold ? 1 : radix_keys[i] == threshold ? 1 << 16 : 0;
@@ -89,8 +89,8 @@ __device__ __forceinline__ void compact_above(const RadixKeyRow &row, uint32_t t
     });
 }
 
-// Of the ranks that start as `prefix` does, finds the digit at `shift` of the `wanted`-th highest,
-// and how many have a higher digit or the same.
+// Among the keys that start with `prefix`, finds the digit at `shift` of the `wanted`-th highest.
+// It leaves that digit in shared memory, with the counts of keys whose digit is higher or equal.
 __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t prefix, int shift,
                                            int bits, int wanted) {
     TopKShared &s = shared<TopKShared>();
@@ -109,7 +109,7 @@ __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t pref
     __syncthreads();
     int digit = digits - 1 - thread_index() * each, own = 0;
     for (int i = 0; i < each; i++)
-        own += s.counts[digit - ((i + thread_index()) & (each - 1))]; // spread over the banks
+        own += s.counts[digit - ((i + thread_index()) & (each - 1))]; // avoids bank conflicts
     int above = block_exclusive_scan(own, s.parts).before;
     if (above < wanted && wanted <= above + own) {
         for (; above + s.counts[digit] < wanted; digit--)
@@ -121,11 +121,11 @@ __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t pref
     __syncthreads();
 }
 
-// Writes the ids of the highest k, in their order; ties go to the earlier. The row has more than k.
-// The block has a power of two of threads, and a TopKShared.
+// Writes the ids of the k highest keys in row order; ties go to the earlier key. The row must have
+// more than k keys. The block needs a TopKShared, and a size that is a power of two.
 __device__ __forceinline__ void write_top_k(int32_t *out, int k, RadixKeyRow row) {
     TopKShared &s = shared<TopKShared>();
-    // `equal` ranks start as the prefix does. `wanted` of them are chosen, and all higher ones.
+    // `equal` keys start with the prefix. The top k include `wanted` of them, and all higher keys.
     uint32_t prefix = 0;
     int wanted = k, equal = row.end - row.first;
 #pragma unroll 1
@@ -135,8 +135,7 @@ __device__ __forceinline__ void write_top_k(int32_t *out, int k, RadixKeyRow row
                 s.radix_keys[number] = key;
                 s.ids[number] = id;
             });
-            row = {s.radix_keys, 0, k - wanted + equal,
-                   s.ids}; // after find_digit()'s first barrier
+            row = {s.radix_keys, 0, k - wanted + equal, s.ids}; // find_digit() syncs before reading
         }
         const int bits = shift == 32 ? FIRST_DIGIT_BITS : DIGIT_BITS;
         shift -= bits;

@@ -1,4 +1,4 @@
-// The optimizer's passes over parameters and gradients, with the CPU kernels' very arithmetic.
+// The optimizer's kernels. Their arithmetic is exactly that of the CPU kernels.
 #include "engine/backend/cuda/kernels/sums.cuh"
 #include "engine/backend/cuda/kernels/vec8.cuh"
 #include "engine/backend/cuda/workspace/rows.h"
@@ -8,14 +8,14 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-// A thread for each octet of a flat tensor.
+// Launches one thread per Vec8 of a flat tensor.
 LaunchShape vec8s_of(Tensor t, size_t shared_bytes = 0) {
     return {{ceil_div(tensor_elements(t), (int64_t)THREADS * VEC8)}, THREADS, shared_bytes};
 }
 
 // ---- Sums and maxima
 
-// Short FP32 sums, joined in double precision. A lone block adds to the total itself.
+// Adds short FP32 sums in double precision. A grid of one block adds straight to the total.
 __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums) {
     constexpr int BATCH = 4, STEP = THREADS * VEC8;
     double total = 0;
@@ -53,7 +53,8 @@ __global__ void sum_block_partials(double *total, ReduceWorkspace ws) {
 
 constexpr int MAX_ROWS = 32;
 
-// A thread for each column of MAX_ROWS rows. Floats order as their bits do, backwards if negative.
+// Each thread reduces one column of MAX_ROWS rows. Integer atomics finish the reduction, since
+// floats are ordered like their bit patterns, or in reverse if they are negative.
 __global__ void column_max(const __grid_constant__ ColumnMaxArgs a, ElementGrid grid) {
     const GridPosition p = thread_position(grid);
     if (!p.inside)
@@ -86,7 +87,7 @@ __global__ void blend(const __grid_constant__ BlendArgs a) {
     const RawVec8 fetched_x = fetch(a.x, 0, first), fetched_y = fetch(a.y, 0, first);
     float2 factors = make_float2(a.a, a.b);
     if (a.squares.data) {
-        if (thread_index() == 0) { // alone, since double precision is scarce on some GPUs
+        if (thread_index() == 0) { // one thread divides, since FP64 is slow on some GPUs
             const double divisor = sqrt(*row_of<double>(a.squares, 0)) + 1e-7;
             shared<float2>() = make_float2((float)(a.a / divisor), (float)(a.b / divisor));
         }
@@ -105,12 +106,12 @@ __global__ void blend(const __grid_constant__ BlendArgs a) {
 
 // ---- Weights
 
-// StoredWeights in flat tensors. The remainder passes for BF16: its bits are only moved.
+// StoredWeights as flat tensors. The remainder is labeled BF16 only so that its bits can be loaded.
 struct FlatWeights {
     Tensor value, master, remainder;
-    Tensor source; // the master, or else the value
+    Tensor source; // the master weights if there are any, and otherwise `value`
     bool stochastic;
-    uint32_t seeds[3]; // for each RoundingStream
+    uint32_t seeds[3]; // one per RoundingStream
 };
 
 FlatWeights weights_of(const StoredWeights &w) {
@@ -168,7 +169,7 @@ __device__ __forceinline__ void store_rounded(const FlatWeights &w, RoundingStre
     });
 }
 
-// The GPU's own NaN has every bit of its payload set, and would round up into the sign.
+// The GPU's canonical NaN has every mantissa bit set, so rounding would carry into the sign bit.
 __device__ __forceinline__ uint32_t bits_to_split(float weight) {
     return weight != weight ? 0x7FC00000 : __float_as_uint(weight);
 }
@@ -184,7 +185,7 @@ __device__ __forceinline__ void store_weights(const FlatWeights &w, int64_t firs
     store_rounded(w, ROUNDING_VALUE, w.value, first, o);
 }
 
-// `x` is absent if its factor is 0.
+// `x` is absent if `factor` is 0.
 __global__ void set_weights(const __grid_constant__ FlatWeights w, const __grid_constant__ Tensor x,
                             float keep, float factor) {
     const int64_t first = grid_index() * VEC8;

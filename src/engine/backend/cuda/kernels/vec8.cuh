@@ -1,20 +1,20 @@
-// For kernels that memory bounds: a thread for each octet, with several loads in flight.
+// Helpers for memory-bound kernels, which run one thread per Vec8 with several loads in flight.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-// ---- Loads that do not wait
+// ---- Loads whose latency can overlap
 
-// An octet as it lies in memory. Nothing waits for it until widen(), so fetch all and then widen.
+// The raw bits of a Vec8. A load stalls only in widen(), so fetch everything first, and then widen.
 struct RawVec8 {
-    uint4 low, high; // BF16 has only the first
+    uint4 low, high; // BF16 uses only `low`
 };
 
 __device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_t col) {
     return t.data + (row * t.stride + col) * (t.dtype == DTYPE_BF16 ? 2 : 4);
 }
 
-// The octet is whole, and aligned to 16 bytes.
+// The Vec8 must be whole, and aligned to 16 bytes.
 __device__ __forceinline__ RawVec8 fetch_aligned(const Tensor &t, int64_t row, int64_t col) {
     const uint4 *at = reinterpret_cast<const uint4 *>(address_of(t, row, col));
     RawVec8 f = {at[0]};
@@ -23,7 +23,7 @@ __device__ __forceinline__ RawVec8 fetch_aligned(const Tensor &t, int64_t row, i
     return f;
 }
 
-// Zeros past the last column, and so for all of an absent tensor.
+// Elements past the last column are read as zeros, as is all of an absent tensor.
 __device__ __forceinline__ RawVec8 fetch(const Tensor &t, int64_t row, int64_t col) {
     if (col >= t.cols)
         return {};
@@ -52,7 +52,7 @@ __device__ __forceinline__ Vec8 widen(const Tensor &t, const RawVec8 &f) {
              __uint_as_float(f.high.z), __uint_as_float(f.high.w)}};
 }
 
-// The compiler then leaves out the code for BF16.
+// A constant dtype lets the compiler drop the BF16 code.
 __device__ __forceinline__ Tensor known_f32(Tensor t) {
     t.dtype = DTYPE_F32;
     return t;
@@ -85,22 +85,22 @@ __device__ __forceinline__ void add_rows(Vec8 &sum, const Tensor &t, int64_t col
     }
 }
 
-// The same elements in one row. The tensor is contiguous or absent.
+// Reshapes a contiguous or absent tensor to a single row.
 inline Tensor flat(Tensor t) {
     return {t.data, t.dtype, 1, tensor_elements(t), tensor_elements(t)};
 }
 
-// ---- Plain tensors: BF16, in whole and aligned octets
+// ---- The fast path for BF16 tensors that consist of whole, aligned Vec8s
 
-// Absent tensors pass.
+// Absent tensors count as aligned.
 template <typename... Tensors> bool are_aligned_bf16(Tensors... t) {
     return (
         (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % VEC8 == 0)) &&
         ...);
 }
 
-// Testing the type and alignment takes more instructions than most ops do. So those that every
-// layer runs have a second kernel without the tests, which gives the same bits.
+// Checking dtype and alignment takes more instructions than most ops do. So the ops that run in
+// every layer have an ALIGNED variant without the checks, which gives the same bits.
 template <bool ALIGNED> struct Vec8Access {
     static __device__ __forceinline__ RawVec8 start(const Tensor &t, int64_t row, int64_t col) {
         if constexpr (ALIGNED)
@@ -122,9 +122,9 @@ template <bool ALIGNED> struct Vec8Access {
     }
 };
 
-// ---- Threads for the pieces of a matrix
+// ---- Mapping threads to the elements of a matrix
 
-// Division by multiplying, for a number that the host knows.
+// Replaces division by a multiplication, for a divisor that is known on the host.
 struct FastDivisor {
     int64_t value;
     uint64_t reciprocal;
@@ -136,16 +136,16 @@ inline FastDivisor divisor_of(int64_t value) {
 
 __device__ __forceinline__ int64_t quotient(int64_t x, const FastDivisor &d) {
     const int64_t estimate = (int64_t)((unsigned __int128)(uint64_t)x * d.reciprocal >> 64);
-    return estimate + (x - estimate * d.value >= d.value); // it is at most one short
+    return estimate + (x - estimate * d.value >= d.value); // the estimate is at most one too low
 }
 
 constexpr int GRID_THREADS = 256;
 
-// Pieces are numbered row after row, so narrow rows fill a block as wide ones do.
+// Divides a matrix into pieces in row-major order, so that narrow rows also fill a thread block.
 struct ElementGrid {
     int64_t pieces;
     FastDivisor per_row;
-    int width; // of a piece, in columns
+    int width; // columns per piece
 };
 
 struct GridPosition {
@@ -157,7 +157,7 @@ inline ElementGrid element_grid(int64_t rows, int64_t cols, int width = VEC8) {
     return {rows * ceil_div(cols, width), divisor_of(ceil_div(cols, width)), width};
 }
 
-// For `each` pieces a thread.
+// Launches one thread per `each` pieces.
 inline LaunchShape launch_of(const ElementGrid &grid, int each = 1) {
     return {{ceil_div(grid.pieces, (int64_t)GRID_THREADS * each)}, GRID_THREADS};
 }
@@ -167,7 +167,7 @@ __device__ __forceinline__ GridPosition position_of(const ElementGrid &grid, int
     return {row, (piece - row * grid.per_row.value) * grid.width, piece < grid.pieces};
 }
 
-// This thread's piece `k` of `each`.
+// Returns the position of the k-th of this thread's `each` pieces.
 __device__ __forceinline__ GridPosition thread_position(const ElementGrid &grid, int k = 0,
                                                         int each = 1) {
     return position_of(grid, ((int64_t)blockIdx.x * each + k) * GRID_THREADS + thread_index());

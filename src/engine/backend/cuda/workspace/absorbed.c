@@ -3,10 +3,10 @@
 #include "engine/backend/cuda/workspace/sizes.h"
 
 enum {
-    WAVE = 128,              // blocks that about fill a GPU, one for each multiprocessor
-    MIN_SPLIT_SLOTS = 128,   // the fewest that are worth a block of their own
-    MAX_QUERIES = 256,       // in a chunk
-    CHUNK_BYTES = 448 << 20, // a wave of queries that select 2,048 of the widest keys
+    WAVE = 128,              // thread blocks that roughly fill a GPU, one per SM
+    MIN_SPLIT_SLOTS = 128,   // the fewest keys that are worth a thread block
+    MAX_QUERIES = 256,       // per chunk
+    CHUNK_BYTES = 448 << 20, // fits a wave of queries with 2,048 of the widest keys each
     FALLBACK_CHUNK_BYTES = 64 << 20,
 };
 

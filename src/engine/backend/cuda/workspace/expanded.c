@@ -22,7 +22,7 @@ ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backwa
     if (!expanded_on_tensor_cores(a))
         return ws;
 
-    // Of one sequence, in whole tiles.
+    // These lengths are per sequence, rounded up to whole tiles.
     const int64_t keys = round_up(a->causal_mask.seq_len, EXPANDED_TILE),
                   queries = round_up(causal_mask_queries(&a->causal_mask),
                                      backward ? EXPANDED_TILE : EXPANDED_FORWARD_TILE);

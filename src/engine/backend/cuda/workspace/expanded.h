@@ -1,4 +1,4 @@
-// How expanded attention is cut up, and its workspace.
+// ---- Expanded MLA, in which each head has separate keys and values
 #pragma once
 
 #ifdef __cplusplus
@@ -8,26 +8,26 @@ extern "C" {
 #include "engine/backend/cuda/cuda.h"
 
 enum {
-    EXPANDED_TILE = 64,          // keys, and the backward pass's queries
-    EXPANDED_FORWARD_TILE = 128, // queries
-    EXPANDED_CHUNK = 8192,       // tokens whose tiles one launch holds, if it needs workspace
-    EXPANDED_HEADS_AT_ONCE = 16, // in a launch for the keys' gradients
-    EXPANDED_MAX_NOPE = 192,     // these three are of the kernels for tensor cores
+    EXPANDED_TILE = 64,          // keys per tile, and queries per tile in the backward pass
+    EXPANDED_FORWARD_TILE = 128, // queries per tile in the forward pass
+    EXPANDED_CHUNK = 8192,       // the most tokens per launch, for kernels that need workspace
+    EXPANDED_HEADS_AT_ONCE = 16, // heads per launch of the dK and dV kernel
+    EXPANDED_MAX_NOPE = 192,     // the largest head dimensions for the tensor-core kernels
     EXPANDED_MAX_ROPE = 64,
     EXPANDED_MAX_VALUE = 256,
 };
 
 typedef struct {
-    int heads, nope, rope, value;
+    int heads, nope, rope, value; // `rope` is the part of the key that all heads share
 } HeadWidths;
 
 HeadWidths expanded_widths(const ExpandedAttentionArgs *a);
 bool expanded_on_tensor_cores(const ExpandedAttentionArgs *a);
 
 typedef struct {
-    uint32_t *mask;          // a band's selection, a bit for each pair; NULL if there is none
-    float *delta;            // [T, H]: dout . out
-    float *dk_rope_partials; // [heads at once, a band's keys, widest shared]: each head's gradient
+    uint32_t *mask;          // one chunk's top-k selection, a bit per query-key pair, or NULL
+    float *delta;            // [T, H]: the dot product of dout and out, FlashAttention's D
+    float *dk_rope_partials; // [heads per launch, keys per chunk, EXPANDED_MAX_ROPE]
 } ExpandedWorkspace;
 
 ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,

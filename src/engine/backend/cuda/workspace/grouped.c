@@ -2,8 +2,7 @@
 
 #include "engine/backend/cuda/workspace/sizes.h"
 
-// Quantising all the weights at once would take gigabytes. This much still fills the GPU many
-// times.
+// Quantizing all experts' weights at once would take gigabytes. This much still gives many waves.
 enum { MAX_WEIGHT_BYTES = 256 << 20, MAX_EXPERTS_AT_ONCE = 32 };
 
 static QuantizedOperand take_quantized(Workspace *workspace, bool native, int64_t rows,

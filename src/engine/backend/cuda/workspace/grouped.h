@@ -1,4 +1,4 @@
-// How the experts' products are done, and the workspace for it.
+// ---- Grouped GEMMs
 #pragma once
 
 #include "engine/backend/cuda/workspace/library.h"
@@ -7,21 +7,20 @@
 extern "C" {
 #endif
 
-// Groups of rows are cut into strips, though only the GPU knows their sizes. A group's strips are
-// numbered from here. That wastes at most one number for each group, and needs no running sum: any
-// block can find its own group.
+// Returns the number of a group's first row tile. Only the GPU knows the group sizes. This formula
+// wastes at most one tile number per group, but needs no prefix sum to map a tile to its group.
 ANYWHERE int64_t first_row_tile(int64_t rows_before, int64_t group, int height) {
     return rows_before / height + group;
 }
 
-// A factor in MXFP8 has one of these forms. Without native products it is multiplied in BF16,
-// which holds exactly what its codes would decode to.
+// An MXFP8 operand has one of two forms. Without hardware support it is multiplied in BF16, which
+// represents the dequantized values exactly.
 typedef struct {
-    Tensor rounded;  // laid out as its source is
-    PackedMx packed; // each group is a factor of its own: see packed_group()
+    Tensor rounded;  // BF16, in the layout of the source
+    PackedMx packed; // each group is a separate operand; see packed_group()
 } QuantizedOperand;
 
-// Of a group that has that shape before it is padded. With `down`, its depth is its rows.
+// Returns one group's operand, given its unpadded shape. With `colwise`, its rows are K.
 ANYWHERE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
                                bool colwise) {
     const int64_t height = round_up(rows, PACKED_TILE), width = round_up(cols, PACKED_TILE);
@@ -31,18 +30,18 @@ ANYWHERE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, i
 
 typedef struct {
     CublasWorkspace cublas;
-    Tensor sums; // F32, for one expert, where the library cannot write to the output itself
+    Tensor sums; // F32 output for one expert, used if cuBLASLt cannot write the real output
 } NativeWorkspace;
 
-// What of Gating the tensor cores' kernel does as it writes a tile.
+// The part of Gating that the tensor-core kernel fuses into its epilogue.
 typedef enum { EPILOGUE_NONE, EPILOGUE_SWIGLU, EPILOGUE_DSWIGLU } GroupedEpilogue;
 
 enum { GROUPED_TILE_COLS = 256 };
 
 typedef struct {
     GroupedEpilogue epilogue;
-    Tensor dscale_parts;     // F32 [R, tiles across]
-    int64_t experts_at_once; // whose weights are quantised
+    Tensor dscale_parts;     // F32 [R, column tiles]: partial sums of the gradient of the scale
+    int64_t experts_at_once; // how many experts' weights are quantized together
     QuantizedOperand x, weights;
     NativeWorkspace native;
 } GroupedWorkspace;
@@ -55,7 +54,7 @@ typedef struct {
     NativeWorkspace native;
 } WeightGradWorkspace;
 
-// Only for MXFP8.
+// The weight gradient needs a workspace only in MXFP8.
 WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedWeightGradArgs *args,
                                           Workspace *workspace);
 

@@ -3,7 +3,7 @@
 #include "engine/backend/cuda/workspace/key_rows.h"
 #include "engine/backend/cuda/workspace/sizes.h"
 
-// At 128k keys this ranks 512 queries at a time, which is about as many as a GPU runs at once.
+// At 128k keys this scores 512 queries per chunk, which is about as many as a GPU runs at once.
 enum { CHUNK_BYTES = 256 << 20 };
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace) {
@@ -37,12 +37,12 @@ static DkMethod choose_dk_method(const Backend *backend, const IndexLossArgs *a)
 
 IndexLossWorkspace index_loss_workspace(const Backend *backend, const IndexLossArgs *a,
                                         Workspace *workspace) {
-    enum { SUMMED_AT_ONCE = 256 }; // queries, by sum_dk_partials()
+    enum { SUMMED_AT_ONCE = 256 }; // queries per launch of sum_dk_partials()
     IndexLossWorkspace ws = {.dk_method = choose_dk_method(backend, a)};
     const bool has_partials = ws.dk_method == DK_FALLBACK || ws.dk_method == DK_PARTIALS;
     const int64_t slots = max_slots(&a->attention.selection, &a->attention.causal_mask),
                   heads = ws.dk_method == DK_FALLBACK ? a->index.weights.cols : 0;
-    const Tensor rows = dk_partials_like(a->index.keys, has_partials, slots); // of one query
+    const Tensor rows = dk_partials_like(a->index.keys, has_partials, slots); // for one query
     const int64_t fit = max_i64(1, CHUNK_BYTES / (4 * slots * (2 + heads) + tensor_bytes(rows)));
     const int64_t queries =
         min_i64(a->losses.rows, has_partials ? min_i64(fit, SUMMED_AT_ONCE) : fit);

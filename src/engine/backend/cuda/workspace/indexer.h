@@ -1,4 +1,4 @@
-// The workspace of the indexer's ops. Both take the queries in chunks, so that it stays bounded.
+// ---- The DSA indexer. Its ops process the queries in chunks, which bounds their workspace.
 #pragma once
 
 #ifdef __cplusplus
@@ -7,10 +7,10 @@ extern "C" {
 
 #include "engine/backend/backend.h"
 
-// The tensor cores' kernels are for BF16 heads up to this wide, and the gradients' for this many.
+// The tensor-core kernels take BF16 heads up to this dimension; the backward ones, this many heads.
 enum { MAX_INDEX_DIM = 128, MAX_INDEX_HEADS = 64 };
 
-// Each run of queries is cut into bands of this many, whose tokens are therefore consecutive.
+// Each run of consecutive queries in the causal mask is cut into tiles of this many queries.
 enum { QUERY_TILE = 64 };
 
 ANYWHERE int64_t tiles_in_run(const CausalMask *s) {
@@ -22,27 +22,26 @@ ANYWHERE int64_t tile_first_query(const CausalMask *s, int64_t tile) {
 }
 
 typedef struct {
-    // I32, a row for each query of a chunk and a column for each key of its sequence. It has no
-    // rows if every query selects all that it sees.
+    // The scores as I32 radix keys, [queries of a chunk, keys of a sequence]. It has no rows if
+    // every query selects all its visible keys.
     Tensor radix_keys;
     int64_t tiles, chunk_tiles;
 } TopkWorkspace;
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace);
 
-// The ways to the indexer's gradients, named for how those of the keys are summed.
+// How the indexer's backward pass accumulates dK.
 typedef enum {
-    DK_FALLBACK,  // through `dk_partials`, and with no tensor cores
-    DK_PARTIALS,  // for a selection
-    DK_ATOMICS,   // the same in any order
-    DK_KEY_TILES, // without a selection, neighbouring keys have the same queries
+    DK_FALLBACK,  // through `dk_partials`, without tensor cores
+    DK_PARTIALS,  // through `dk_partials`, for a top-k selection
+    DK_ATOMICS,   // with atomics, for a top-k selection when determinism is not required
+    DK_KEY_TILES, // in registers, since without a selection adjacent keys have the same queries
 } DkMethod;
 
 typedef struct {
-    // F32, a row for each query of a chunk and a column for each key that it attends to
-    Tensor targets, scores; // the scores then become their own gradient
-    Tensor dk_partials;     // for the first two ways
-    Tensor ddots;           // for the first: F32, a row for each of the scores, by head
+    Tensor targets, scores; // F32 [chunk's queries, slots]; dscores later overwrite `scores`
+    Tensor dk_partials;     // for DK_FALLBACK and DK_PARTIALS
+    Tensor ddots;           // for DK_FALLBACK: F32 [chunk's queries * slots, heads]
     DkMethod dk_method;
 } IndexLossWorkspace;
 

@@ -1,5 +1,5 @@
-// Workspace for a gradient of keys that repeats bit for bit. Each query of a chunk writes a row for
-// each key that it attends to, and sum_dk_partials() adds them up in the order of the queries.
+// Deterministic dK needs no atomics: each query of a chunk writes one partial row for each key that
+// it attends to, and sum_dk_partials() adds those rows in query order.
 #pragma once
 
 #ifdef __cplusplus
@@ -8,14 +8,14 @@ extern "C" {
 
 #include "engine/backend/cuda/cuda.h"
 
-// A query's slots number the keys that it attends to. This is the most that any has.
+// A slot is an index into the list of keys that a query attends to. Returns the longest such list.
 ANYWHERE int64_t max_slots(const Tensor *selection, const CausalMask *causal_mask) {
     return tensor_present(*selection) ? min_i64(selection->cols, causal_mask->seq_len)
                                       : causal_mask->seq_len;
 }
 
-// The shape alone. Row query * slots + slot is of that pair, counting from the chunk's first query.
-// For BF16 keys the rows are packed into I16; see kernels/dk_partials.cuh.
+// Returns the shape of the partials, with no data. Their rows are indexed by [query, slot]. For
+// BF16 keys they are packed into I16; see kernels/sparse.cuh.
 static inline Tensor dk_partials_like(Tensor keys, int64_t queries, int64_t slots) {
     const int64_t cols = round_up(keys.cols, 8);
     const Tensor rows = {NULL, keys.dtype == DTYPE_BF16 ? DTYPE_I16 : DTYPE_F32, queries * slots,

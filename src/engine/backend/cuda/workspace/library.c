@@ -1,7 +1,7 @@
 #include "engine/backend/cuda/workspace/library.h"
 
-// The most is what NVIDIA recommends for Hopper and Blackwell. Products of under a billion
-// operations get less, since all they could do with it is split a short sum.
+// The maximum is what NVIDIA recommends for Hopper and Blackwell. A GEMM of under a billion FLOPs
+// gets less, since the workspace could only serve to split an already short K.
 enum { MAX_CUBLAS_BYTES = 32 << 20, MIN_CUBLAS_BYTES = 16 << 10, MIN_FP8_CUBLAS_BYTES = 1 << 20 };
 
 CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,

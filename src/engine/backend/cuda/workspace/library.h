@@ -1,4 +1,4 @@
-// What cuBLASLt's products take of the workspace: its own part, and MXFP8 factors in its layout.
+// ---- cuBLASLt's workspace, and its layout for MXFP8 operands
 #pragma once
 
 #ifdef __cplusplus
@@ -12,40 +12,41 @@ typedef struct {
     int64_t bytes;
 } CublasWorkspace;
 
-// At most 32 MiB. It serves any number of products, one after another, of up to about that size.
+// Takes at most 32 MiB, which serves any number of consecutive GEMMs of up to about this size.
 CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
                                       bool packed);
 
 enum { PACKED_TILE = 128 };
-enum { PACKED_COLS = 16 }; // packed factors are multiplied to a multiple of so many columns
+enum { PACKED_COLS = 16 }; // the N of a GEMM on packed operands is a multiple of this
 
-// A factor in MXFP8. A lane is a row of the left factor or a column of the right one. Both sizes
-// are padded with zeros to whole tiles, so lanes from a multiple of 128 on are a factor too.
+// An MXFP8 operand packed for cuBLASLt. `outer` is the GEMM's M or N, and `depth` is its K. Both
+// are zero-padded to whole tiles, so an operand may also start at any multiple of 128 along
+// `outer`.
 typedef struct {
-    uint8_t *codes;  // [lanes, depth]
-    uint8_t *scales; // lanes * depth / 32, placed by packed_scale_index()
+    uint8_t *codes;  // E4M3 [outer, depth]
+    uint8_t *scales; // outer * depth / 32 bytes, ordered by packed_scale_index()
     int64_t outer, depth;
 } PackedMx;
 
-// It rounds both sizes up.
+// Rounds both sizes up to whole tiles.
 PackedMx take_packed(Workspace *workspace, int64_t outer, int64_t depth);
 
-// Its rows are aligned to 16 bytes.
+// Takes a matrix whose rows are aligned to 16 bytes.
 Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols);
 
-// As an output, or absent. FP8 products, unlike the others, must be aligned. A dry device's
-// addresses are aligned as a real one's, so plans see the same.
+// Returns whether `t` is absent, or aligned as the output of an FP8 GEMM must be. A dry run's
+// addresses have the same alignment as a real run's, so the planner gets the same answer.
 bool is_fp8_gemm_aligned(Tensor t, int64_t step);
 
-// The factor that starts `first` codes into `whole`. All three numbers are multiples of 128, and
-// `first` of 128 * 128.
+// Returns the operand that starts `first` codes into `whole`. The sizes are multiples of 128, and
+// `first` is a multiple of 128 * 128.
 ANYWHERE PackedMx packed_part(PackedMx whole, int64_t first, int64_t outer, int64_t depth) {
     const PackedMx part = {whole.codes + first, whole.scales + first / MX_BLOCK, outer, depth};
     return part;
 }
 
-// Where the scale of code [lane, at] is. Tiles of 128 lanes by 4 blocks follow each other along the
-// depth, and in a tile the lanes l, l + 32, l + 64 and l + 96 share 16 bytes.
+// Returns the index of the scale of code [outer, k]. Tiles of 128 outer indices by 4 blocks are
+// consecutive along K. Within a tile, outer indices i, i + 32, i + 64 and i + 96 share 16 bytes.
 ANYWHERE int64_t packed_scale_index(int64_t depth, int64_t outer, int64_t k) {
     const int64_t tile = (outer >> 7) * (depth >> 7) + (k >> 7);
     return tile * 512 + (outer & 31) * 16 + (outer >> 5 & 3) * 4 + (k >> 5 & 3);

@@ -25,7 +25,7 @@ static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other
                               .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
 }
 
-// BF16 must be rounded once, when the whole sum is there.
+// Returns whether to accumulate in an F32 buffer. A BF16 output must be rounded only once.
 static bool needs_sums(const MatmulArgs *a, const MatmulWorkspace *ws) {
     const int64_t step = a->batch > 1 ? a->out_step : 0;
     if (ws->a.format == FORMAT_PACKED &&

@@ -1,33 +1,34 @@
-// How a product is brought to a form that cuBLASLt has, and the workspace for that.
+// ---- Dense GEMMs, whose operands may need converting to a format that cuBLASLt supports
 #pragma once
 
 #include "engine/backend/cuda/workspace/library.h"
 
 typedef enum {
-    FORMAT_AS_IS,   // the library reads it where it is
-    FORMAT_ROUNDED, // BF16 [lanes, depth]: what its MXFP8 codes would decode to
-    FORMAT_PACKED,  // those codes
-    FORMAT_SLICED,  // F32 as BF16 slices, one after another along the depth
+    FORMAT_AS_IS,   // cuBLASLt reads the operand in place
+    FORMAT_ROUNDED, // BF16 [outer, depth]: quantized to MXFP8 and dequantized again
+    FORMAT_PACKED,  // MXFP8, as a PackedMx
+    FORMAT_SLICED,  // F32 split into BF16 slices, concatenated along K
 } OperandFormat;
 
-// An F32 is exactly the sum of three BF16 slices, so the tensor cores can take it. Beside a BF16
-// factor each slice makes a product. Two F32 factors make one, of the six pairs that FP32 can see.
+// An F32 value is exactly the sum of three BF16 slices, which the tensor cores can multiply. With a
+// BF16 operand, each slice takes one GEMM. Two F32 operands take a single GEMM over the six pairs
+// of slices that matter at FP32 precision.
 enum { SLICES = 3, SLICE_PAIRS = 6 };
 
 typedef struct {
     OperandFormat format;
-    Tensor copy; // rounded or sliced
+    Tensor copy; // holds a rounded or sliced operand
     int slices;
     PackedMx packed;
 } OperandWorkspace;
 
-// Unless the library takes the op as it is, it goes an item at a time, and in panels along the
-// longer side of `out`. Then no copy has more lanes than a panel or the shorter side.
+// Unless cuBLASLt can run the op directly, it runs one batch item at a time, in panels along the
+// longer side of `out`. That limits the outer size of each copy to a panel or the shorter side.
 typedef struct {
     bool direct;
-    int64_t rows, cols; // of a panel
+    int64_t rows, cols; // the size of a panel
     OperandWorkspace a, b;
-    Tensor sums; // F32, for a panel; it has no rows if the library writes to `out`
+    Tensor sums; // F32 output for one panel; it has no rows if cuBLASLt writes to `out`
     CublasWorkspace cublas;
 } MatmulWorkspace;
 

@@ -2,7 +2,7 @@
 
 #include "engine/backend/cuda/workspace/sizes.h"
 
-enum { COUNTING_BLOCKS = 1024 }; // enough to fill a GPU
+enum { COUNTING_BLOCKS = 1024 }; // thread blocks that are enough to fill a GPU
 
 QuantizeWorkspace quantize_workspace(const QuantizeArgs *a, Workspace *workspace) {
     const int64_t rows = quantized_rows(a);

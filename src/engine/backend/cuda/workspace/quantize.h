@@ -1,4 +1,4 @@
-// How quantize shares its tiles among blocks, and where each block leaves its statistics.
+// ---- The quantize op, which divides its tiles among thread blocks
 #pragma once
 
 #include "engine/backend/cuda/workspace/library.h"
@@ -8,9 +8,9 @@ extern "C" {
 #endif
 
 typedef struct {
-    int64_t groups, group_rows; // the most rows, if there are offsets
+    int64_t groups, group_rows; // with offsets, `group_rows` is an upper bound
     int64_t blocks_per_group;
-    double *parts; // [blocks, MX_STATISTICS], with statistics
+    double *parts; // [blocks, MX_STATISTICS]: partial sums, if statistics are wanted
 } QuantizeWorkspace;
 
 QuantizeWorkspace quantize_workspace(const QuantizeArgs *args, Workspace *workspace);

@@ -2,7 +2,7 @@
 
 #include "engine/backend/cuda/workspace/sizes.h"
 
-// A warp takes a chunk, so there are enough to fill a GPU unless their counts would pass 4 MiB.
+// Each warp takes one chunk. There are enough chunks to fill a GPU, unless the counts exceed 4 MiB.
 enum { MIN_CHUNK_CHOICES = 256, MAX_CHUNKS = 1024, MAX_COUNTS = 1 << 20 };
 
 static ChoiceCounts take_counts(Tensor choices, int64_t buckets, Workspace *workspace) {

@@ -1,4 +1,4 @@
-// The workspace of the ops that count tokens' choices of experts.
+// ---- MoE routing, which counts the tokens' choices of experts
 #pragma once
 
 #ifdef __cplusplus
@@ -7,9 +7,9 @@ extern "C" {
 
 #include "engine/backend/backend.h"
 
-// Choices are counted by bucket, in chunks of whole rows.
+// A histogram of the choices for each chunk of rows. A bucket is an expert, or a range of experts.
 typedef struct {
-    int32_t *before; // [buckets, chunks + 1]: how many there are in all earlier chunks
+    int32_t *before; // [buckets, chunks + 1]: the exclusive prefix sum over chunks
     int32_t buckets, chunks, chunk_rows;
 } ChoiceCounts;
 

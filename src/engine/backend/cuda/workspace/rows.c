@@ -17,7 +17,7 @@ void cuda_reduce_size(const Backend *backend, const ReduceArgs *a, Workspace *wo
 }
 
 int row_threads(int64_t cols) {
-    int size = 4; // which read 64 bytes together
+    int size = 4; // four threads read 64 contiguous bytes
     while (size < ROW_BLOCK && (int64_t)size * (MAX_CACHED_COLS / ROW_BLOCK) < cols)
         size *= 2;
     return size;
@@ -25,7 +25,7 @@ int row_threads(int64_t cols) {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
     enum { MAX_BLOCKS = 512 };
-    // Eight rows or more make a block's sums small beside what it reads.
+    // With eight rows or more, a thread block's partial sums are small next to what it reads.
     const int64_t cols = a->x.cols, rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
     NormWorkspace ws = {.blocks = min_i64(ceil_div(a->x.rows, rows_per_block), MAX_BLOCKS),
                         .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),

@@ -1,5 +1,4 @@
-// How the ops that sum over rows or elements divide their work. Shapes alone decide, so the order
-// of each sum is the same on every GPU.
+// ---- Reductions, norms, the embedding and the loss
 #pragma once
 
 #ifdef __cplusplus
@@ -10,40 +9,40 @@ extern "C" {
 
 typedef struct {
     int64_t blocks;
-    double *sums; // one for each block
+    double *sums; // one partial sum per thread block
 } ReduceWorkspace;
 
 ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace);
 
-// A team is the threads that share a row: a power of two, within one block. Up to MAX_CACHED_COLS,
-// each thread has at most MAX_CACHED_VEC8S runs of 8 columns.
+// A row group is the threads that share a row: a power of two, within one thread block of ROW_BLOCK
+// threads. In rows of up to MAX_CACHED_COLS, each thread has at most MAX_CACHED_VEC8S vectors of 8.
 enum { ROW_BLOCK = 256, MAX_CACHED_VEC8S = 4, MAX_CACHED_COLS = ROW_BLOCK * MAX_CACHED_VEC8S * 8 };
 
 int row_threads(int64_t cols);
 
-// Each block sums the gradients of the gain and the bias over its own rows.
+// Each thread block sums the gradients of the gain and the bias over its rows.
 typedef struct {
     int64_t blocks;
-    int gradients;          // how many of those two are summed; the gain's is first
-    int64_t running_floats; // of a block's running sums of one gradient
+    int gradients;          // how many of dgain and dbias are summed; dgain comes first
+    int64_t running_floats; // the size of one block's running sums for one gradient
     float *running;         // [blocks, gradients, running_floats]; NULL if in shared memory
     float *sums;            // [blocks, gradients, cols]
 } NormWorkspace;
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
-// Tokens are sorted by id. Where one id fills a whole bundle of places, that is summed ahead.
+// Tokens are sorted by id. An aligned block of this many tokens with one id is summed in advance.
 enum { TOKEN_BLOCK = 64 };
 
 typedef struct {
-    uint64_t *keys[2]; // [T] each, for sorting to and fro
+    uint64_t *keys[2]; // [T] each: the merge sort's ping-pong buffers
     int32_t *run_ends; // [T]
     Tensor block_sums; // F32 [T / TOKEN_BLOCK, d]
 } EmbedWorkspace;
 
 EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace);
 
-// A warp sums up each segment of a row of logits, as if it were a part of the vocabulary.
+// One warp reduces each segment of a row of logits, as if it were a shard of the vocabulary.
 enum { LOGIT_SEGMENT = 1024 };
 
 float *segment_totals_workspace(Tensor logits, Workspace *workspace); // [T, segments, PART_TOTALS]

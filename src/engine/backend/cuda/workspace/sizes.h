@@ -1,5 +1,5 @@
-// The ops that need workspace. This folder says how each divides it, in C and without CUDA, so that
-// any machine can plan for a GPU. A kernel's launcher calls the same function for its parts.
+// Lists the CUDA ops that need workspace. This folder lays out each workspace in C without CUDA, so
+// that any machine can plan for a GPU. An op's launcher calls the same function to get its buffers.
 #pragma once
 
 #include "engine/backend/cuda/cuda.h"

@@ -1,9 +1,9 @@
-// The backward pass on tensor cores: one kernel holds queries and another keys, so each sum has one
-// owner and a fixed order. Both find every pair's probability and its logit's gradient.
+// The backward pass of expanded MLA on tensor cores. One kernel computes dQ, and another dK and dV,
+// so each sum has one owner and a fixed order. Both recompute P and the logits' gradient dS.
 //
-// For that the first team multiplies queries by keys, and the second dout by values: a warp's
-// 32 x 32 pairs read a third less shared memory than 16 x 32 of both would. The second team also
-// fetches the passing tiles, which puts its product beside the first's exponentials.
+// Warpgroup 0 multiplies queries by keys, and warpgroup 1 dout by values: a 32 x 32 warp tile of
+// one GEMM reads a third less shared memory than 16 x 32 of both would. Warpgroup 1 also fetches
+// the streamed tiles, which makes its GEMM overlap with the exponentials of warpgroup 0.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
@@ -11,7 +11,7 @@
 
 namespace expanded {
 
-// Queries and dout, or keys and values.
+// Holds queries and dout, or keys and values.
 template <typename S> struct TilePair {
     Tile<TILE, S::KEY> first;
     Tile<TILE, S::VALUE> second;
@@ -34,12 +34,12 @@ template <typename S> struct TilePair {
 };
 
 template <typename S> struct BackwardTiles {
-    TilePair<S> resident; // and at the end, its gradients
+    TilePair<S> resident; // reused at the end for its gradients
     TilePair<S> streamed[2];
-    Tile<TILE, TILE> probabilities, dlogits; // [query, key]; `scale` is left to the end
+    Tile<TILE, TILE> probabilities, dlogits; // [query, key]; `scale` is applied at the end
 };
 
-// Of a lane's four rows: the logsumexp in the first team, and the mean in the second.
+// For each of a lane's four rows, this is the logsumexp in warpgroup 0 and delta in warpgroup 1.
 struct RowStatistics {
     float v[4];
 
@@ -54,8 +54,8 @@ struct RowStatistics {
     }
 };
 
-// On return all may read the probabilities, but dlogits need a barrier with the second team.
-// Until that team writes them, their place holds what rounding took from the probabilities.
+// On return any thread may read the probabilities, but dlogits needs a barrier with warpgroup 1.
+// Until warpgroup 1 writes dlogits, that tile holds the BF16 rounding error of the probabilities.
 template <typename S, int STEPS>
 __device__ __forceinline__ void
 compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSchedule &schedule,
@@ -148,12 +148,12 @@ __global__ void __launch_bounds__(THREADS, 1)
         store_view(p.d.q_rope, rows, tiles.resident.first, S::NOPE);
 }
 
-// In ExpandedWorkspace's dk_rope_partials. `head` and `key` count from the sweep's first.
+// Indexes ExpandedWorkspace's dk_rope_partials. `head` and `key` are relative to the launch.
 __device__ __forceinline__ int64_t dk_rope_offset(const TileSchedule &schedule, int head, int key) {
     return ((int64_t)head * schedule.tiles * TILE + key) * EXPANDED_MAX_ROPE;
 }
 
-// Those of the warp's columns that are the shared keys' stay in FP32.
+// Stores the warp's RoPE columns of dK. They stay in FP32 until they are summed over heads.
 template <typename S>
 __device__ __forceinline__ void store_dk_rope(float *partial, const Accum (&sums)[4][S::KEY / 64]) {
 #pragma unroll
@@ -172,8 +172,8 @@ __device__ __forceinline__ void store_dk_rope(float *partial, const Accum (&sums
     }
 }
 
-// The first team sums the values' gradients, and the second the keys'. Every block starts from its
-// last queries, so that blocks which run together read the same tiles together.
+// Warpgroup 0 accumulates dV, and warpgroup 1 dK. Every thread block starts from its last query
+// tile, so that concurrent blocks read the same tiles at the same time.
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
     expanded_backward_dkv(const __grid_constant__ ExpandedParams p,
@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         }
     }
 
-    cp_async_wait<0>(); // if no query sees them, the keys may still be on their way
+    cp_async_wait<0>(); // if no query attends to these keys, their copy may still be in flight
     __syncthreads();
     if (warpgroup_index() == 0) {
         store_accums<S::VALUE / 64>(tiles.resident.second, 0, first_col<S::VALUE>(), sums);
@@ -224,7 +224,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         store_view(p.d.values, rows, tiles.resident.second);
 }
 
-// A thread for each of the band's keys and each shared column. The heads are added in their order.
+// Sums the RoPE part of dK over heads in order, with one thread per key of the chunk and column.
 static __global__ void sum_dk_rope(Tensor out, SequenceLayout s, TileSchedule schedule,
                                    const float *partials) {
     const int index = (int)grid_index(), in_chunk = index / (int)out.cols,

@@ -1,12 +1,12 @@
-// The forward pass on tensor cores. Each team holds 64 queries, and takes two turns at a tile of
-// keys:
+// The forward pass of expanded MLA on tensor cores, with FlashAttention's online softmax. Each of
+// two warpgroups holds 64 queries, and processes a tile of keys in two phases:
 //
-// 1. A warp finds 32 x 32 logits, and each row's largest.
-// 2. It turns them into weights, and then adds the values to all 64 queries' sums, in a quarter of
-//    the columns. Passing the weights through shared memory halves what that reads from there.
+// 1. Each warp computes 32 x 32 logits, and the max of each row.
+// 2. It exponentiates them, and then accumulates P * V for all 64 queries in a quarter of the
+//    columns. Passing P through shared memory halves the shared memory traffic of that GEMM.
 //
-// The second team is a turn behind the first, so one's softmax runs during the other's product.
-// The first fetches keys for both, and the second values.
+// Warpgroup 1 runs one phase behind (ping-pong scheduling), so one warpgroup's softmax overlaps
+// with the other's GEMM. Warpgroup 0 fetches the keys for both, and warpgroup 1 the values.
 #pragma once
 
 #include <float.h>
@@ -18,21 +18,21 @@ namespace expanded {
 
 constexpr int QUERIES = EXPANDED_FORWARD_TILE;
 
-// For each query. Two warps share its logits.
+// The softmax state that warps exchange, because two warps share each query's logits.
 struct SoftmaxShared {
-    float halves[2][QUERIES]; // each warp's largest, and at the end its sum
-    float rescale[QUERIES];   // for the sums so far
+    float halves[2][QUERIES]; // each warp's row max, and at the end its row sum
+    float rescale[QUERIES];   // the online softmax's correction of the output
 };
 
 template <typename S> struct ForwardTiles {
-    Tile<TILE, S::KEY> queries[2]; // each team's, and at the end its result
-    Tile<TILE, TILE> weights[2];   // each team's
+    Tile<TILE, S::KEY> queries[2]; // one per warpgroup; reused at the end for its output
+    Tile<TILE, TILE> weights[2];   // one per warpgroup
     Tile<TILE, S::KEY> keys[2];
     Tile<TILE, S::VALUE> values[2];
     SoftmaxShared stats;
 };
 
-// Of a lane's four rows, in base 2. Each lane has its own part of a row's sum.
+// The running max (in base 2) and sum for a lane's four rows. Each lane has a partial sum of a row.
 struct OnlineSoftmax {
     float row_max[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, sums[4] = {};
 
@@ -68,7 +68,7 @@ struct OnlineSoftmax {
         });
     }
 
-    // For the whole block. It leaves the factors that finish the result.
+    // The whole block calls this. It stores the logsumexp, and leaves 1 / sum in stats.rescale.
     __device__ __forceinline__ void finish(const ExpandedParams &p, const ResidentTile &resident,
                                            SoftmaxShared &stats) const {
 #pragma unroll
@@ -117,7 +117,7 @@ __device__ __forceinline__ void fetch_streamed(ForwardTiles<S> &tiles, const Exp
     cp_async_commit();
 }
 
-// The teams reach it from different places, which __syncthreads() does not allow.
+// The warpgroups reach this barrier from different call sites, which __syncthreads() forbids.
 __device__ __forceinline__ void ping_pong_barrier() {
     barrier(3, THREADS);
 }

@@ -1,4 +1,4 @@
-// Expanded attention's tensors head by head, and its queries sequence by sequence.
+// The parameters of the expanded MLA kernels: per-head views of the tensors, and sequence bounds.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
@@ -6,11 +6,11 @@
 
 namespace expanded {
 
-// The same few columns of every head.
+// A view of the same range of columns in every head.
 struct HeadView {
-    Tensor first; // head's
+    Tensor first; // the columns of head 0
     int step;     // columns from one head to the next
-    bool aligned; // to 16 bytes, in every row and head
+    bool aligned; // every row of every head is aligned to 16 bytes
 
     template <typename T> __device__ __forceinline__ T *row(int64_t index, int head) const {
         return row_of<T>(first, index) + head * step;
@@ -23,7 +23,7 @@ inline HeadView head_view(Tensor t, int first_col, int cols, int step) {
     return {first, step, rows_aligned(first) && step % VEC8 == 0};
 }
 
-// The op's tensors, or their gradients.
+// Views of the op's tensors, or of their gradients.
 struct HeadViews {
     HeadView q_nope, q_rope, k_nope, k_rope, values, out;
 };
@@ -38,7 +38,7 @@ inline HeadViews head_views(HeadWidths w, Tensor queries, Tensor keys_values, Te
             head_view(out, 0, w.value, w.value)};
 }
 
-// A Sight in 32 bits and without divisions. Queries and keys are counted within their sequence.
+// A CausalMask in 32 bits, with no divisions. Query and key indices are relative to their sequence.
 struct SequenceLayout {
     const int32_t *starts;
     int count, queries, keys;
@@ -75,9 +75,8 @@ inline SequenceLayout sequences_of(const CausalMask *s) {
             {(int)s->run_starts[0], (int)s->run_starts[1]}};
 }
 
-// What every kernel is given.
 struct ExpandedParams {
-    HeadViews x, d; // values and gradients; the forward pass has no gradients
+    HeadViews x, d; // the tensors and their gradients; the forward pass sets only `x`
     SequenceLayout sequences;
     Tensor selection;
     float *logsumexp, *largest, *delta; // [T, H]

@@ -1,4 +1,4 @@
-// A head's tiles: how they are copied, and a warp's products of them.
+// Copies one head's tiles to and from shared memory, and runs warp-level GEMMs on them.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/sweep.cuh"
@@ -7,8 +7,8 @@ namespace expanded {
 
 constexpr float LN_2 = 0.6931471805599453F;
 
-// The widths that a kernel is compiled for. Narrower heads are padded with zeros. A tile of
-// queries or keys has their own part, and from column OWN the shared one.
+// The head dimensions that a kernel is compiled for. Smaller heads are zero-padded. A tile of
+// queries or keys holds the NoPE part first, and the RoPE part from column NOPE on.
 template <int NOPE_, int ROPE_, int VALUE_> struct HeadDims {
     static constexpr int NOPE = NOPE_, ROPE = ROPE_, KEY = NOPE + ROPE, VALUE = VALUE_;
     static_assert(KEY % 64 == 0 && VALUE % 64 == 0 && VALUE <= KEY);
@@ -18,7 +18,7 @@ template <int NOPE_, int ROPE_, int VALUE_> struct HeadDims {
     }
 };
 
-// Rows of one head. There may be fewer than a tile has, or more.
+// A range of rows of one head. `count` may be less or more than a tile's height.
 struct HeadRows {
     int first, count, head;
 };
@@ -33,10 +33,10 @@ __device__ __forceinline__ HeadRows key_rows(const SequenceLayout &s, const Resi
     return {s.key_row(resident.sequence, first), s.keys - first, resident.head};
 }
 
-// Some of a tile's columns, and their place in a tensor, which may have fewer rows or columns.
+// A range of a tile's columns, and the matching region of a tensor, which may be smaller.
 struct TileCopy {
     uint16_t *in_tile, *in_tensor;
-    int pitch, stride; // in each
+    int pitch, stride; // the row strides of the tile and of the tensor
     int width, rows, cols;
     bool aligned;
 };
@@ -54,7 +54,7 @@ __device__ __forceinline__ TileCopy tile_copy(Tile<TILE, COLS> &tile, int first,
             view.aligned};
 }
 
-// A team's threads take a tile's chunks eight to a row, which is 128 bytes.
+// A warpgroup copies a tile in 16-byte chunks, with eight threads covering 128 bytes of a row.
 constexpr int ACROSS = 8 * VEC8, DOWN = WARPGROUP / 8;
 
 __device__ __forceinline__ int chunk_row() {
@@ -65,7 +65,7 @@ __device__ __forceinline__ int chunk_col() {
     return thread_index() % 8 * VEC8;
 }
 
-// These two are not inlined, which keeps the kernels' loops short and their registers free.
+// The general copies are not inlined, which keeps the main loops short and register pressure low.
 
 static __device__ __attribute__((noinline)) void fetch_general(TileCopy w) {
 #pragma unroll 1
@@ -99,14 +99,14 @@ static __device__ __attribute__((noinline)) void store_general(TileCopy w) {
     }
 }
 
-// A team stores the tile's columns from `first` on.
+// One warpgroup stores the tile's columns from `first` on.
 template <int COLS>
 __device__ __forceinline__ void store_view(const HeadView &view, HeadRows rows,
                                            Tile<TILE, COLS> &tile, int first = 0) {
     store_general(tile_copy(tile, first, COLS - first, view, rows));
 }
 
-// A team starts to fill WIDTH columns from FIRST on, with zeros where the part has no more.
+// One warpgroup starts an async copy into WIDTH columns from FIRST on, zero-padding a smaller view.
 template <int FIRST, int WIDTH, int COLS>
 __device__ __forceinline__ void fetch_view(Tile<TILE, COLS> &tile, const HeadView &view,
                                            HeadRows rows) {
@@ -134,8 +134,8 @@ __device__ __forceinline__ void fetch_nope_and_rope(Tile<TILE, S::KEY> &tile, co
     fetch_view<S::NOPE, S::ROPE>(tile, rope, rows);
 }
 
-// Shared memory is what limits these kernels, so registers that are to spare keep the first STEPS
-// blocks of 32 rows that stay the same.
+// Shared memory bandwidth limits these kernels, so spare registers cache the A fragments of the
+// first STEPS steps along K, for 32 rows that the main loop reuses.
 template <int STEPS> struct CachedFragments {
     Fragment at[2][STEPS ? STEPS : 1];
 
@@ -148,7 +148,7 @@ template <int STEPS> struct CachedFragments {
     }
 };
 
-// dots += rows of `left` from m on, times rows of `right` from n on
+// Computes dots += A * B^T, for 32 rows of `left` from m on and 32 rows of `right` from n on.
 template <int STEPS, int DEPTH>
 __device__ __forceinline__ void mma_dots(Accum (&dots)[2][2], const CachedFragments<STEPS> &cached,
                                          const Tile<TILE, DEPTH> &left, int m,
@@ -167,12 +167,12 @@ __device__ __forceinline__ void mma_dots(Accum (&dots)[2][2], const CachedFragme
     }
 }
 
-// A team's warps divide a result's columns.
+// Returns the warp's first output column. The four warps of a warpgroup split the columns evenly.
 template <int COLS> __device__ __forceinline__ int first_col() {
     return warp_index() % 4 * (COLS / 4);
 }
 
-// sums += rows of `weights` from m on, or its columns if TRANSPOSED, times the warp's columns of x
+// Computes sums += weights * x (or weights^T * x) for rows from m on and the warp's columns.
 template <bool TRANSPOSED, int M, int N, int COLS>
 __device__ __forceinline__ void mma_weighted(Accum (&sums)[M][N], const Tile<TILE, TILE> &weights,
                                              int m, const Tile<TILE, COLS> &x) {
@@ -193,7 +193,7 @@ __device__ __forceinline__ void mma_weighted(Accum (&sums)[M][N], const Tile<TIL
     }
 }
 
-// Calls visit(element, r) for each, where accum_row(2 * r) is its row.
+// Calls callback(element, r) for each element, where accum_row(2 * r) is the element's row.
 template <int M, int N, typename Callback>
 __device__ __forceinline__ void for_each_accum(Accum (&sums)[M][N], Callback callback) {
 #pragma unroll
@@ -210,7 +210,7 @@ __device__ __forceinline__ Accum a_to_accum(const Fragment &f) {
     return {{{o.v[0], o.v[1], o.v[2], o.v[3]}, {o.v[4], o.v[5], o.v[6], o.v[7]}}};
 }
 
-// The first WIDE blocks of each row of them.
+// Stores the first WIDE accumulators of each row of `sums`.
 template <int WIDE, int M, int N, int COLS>
 __device__ __forceinline__ void store_accums(Tile<TILE, COLS> &tile, int m, int n,
                                              const Accum (&sums)[M][N]) {

@@ -1,5 +1,5 @@
-// Expanded attention in FP32 arithmetic, for F32 and for heads too wide for tiles. Each result is
-// a weighted sum of rows, and finds its weights afresh.
+// The FP32 fallback for expanded MLA, used for F32 and for heads too wide for the tensor-core
+// kernels. Each output is a weighted sum of rows, and recomputes its attention weights.
 #pragma once
 
 #include <float.h>
@@ -35,7 +35,7 @@ __device__ __forceinline__ float dot(const HeadView &of_query, const HeadView &o
                   of_key.row<uint16_t>(at.key_row, at.head), count);
 }
 
-// As unsigned numbers, the -1s that end a selection are in order too.
+// Compared as unsigned, the -1s that pad a selection sort last, so binary search works.
 __device__ __forceinline__ bool is_selected(const Tensor &selection, QueryKeyPair at) {
     if (!selection.data)
         return true;
@@ -51,14 +51,14 @@ __device__ __forceinline__ bool is_selected(const Tensor &selection, QueryKeyPai
     return keys[low] == (uint32_t)at.key_row;
 }
 
-// Of a key that is not after the query.
+// The key must not come after the query.
 __device__ __forceinline__ float logit(const ExpandedParams &p, QueryKeyPair at) {
     if (at.key_row < p.sequences.starts[at.query_row] || !is_selected(p.selection, at))
         return -INFINITY;
     return p.scale * (dot(p.x.q_nope, p.x.k_nope, at) + dot(p.x.q_rope, p.x.k_rope, at));
 }
 
-// A warp for each query and head.
+// Runs one warp per query and head.
 static __global__ void compute_logsumexp(const __grid_constant__ ExpandedParams p) {
     const SequenceLayout &s = p.sequences;
     const int row = (int)blockIdx.x / p.heads, head = (int)blockIdx.x % p.heads,
@@ -89,17 +89,17 @@ __device__ __forceinline__ float weight_of(const ExpandedParams &p, WeightKind w
     return p.scale * probability * (dot(p.d.out, p.x.values, at) - p.delta[statistic]);
 }
 
-// out = the weights times x. One has a row for each query, and the other for each key.
+// Describes out = weights * x. One of `out` and `x` has a row per query, and the other per key.
 struct WeightedSum {
     HeadView out, x;
     WeightKind weights;
     bool out_is_keys;
-    int summed_heads; // all, if they share `out`, and otherwise 1
+    int summed_heads; // the head count if all heads share `out`, and otherwise 1
 };
 
 constexpr int WARP_COLS = WARP * VEC8;
 
-// A warp for each row and head of `out`, and each WARP_COLS of its columns.
+// Runs one warp per row, head and WARP_COLS columns of `out`.
 static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
                                     const __grid_constant__ WeightedSum m) {
     float(&weights)[WARP] = shared<float[WARP]>();

@@ -1,7 +1,7 @@
-// Which tiles a block visits, and which pairs in them attend.
+// The tile schedule and the attention mask of the expanded MLA kernels.
 //
-// A block holds one tile of one head, of queries or of keys, and the tiles of the other kind pass
-// by it. No tile crosses the end of a sequence, but held tiles are numbered through all of them.
+// A thread block keeps one head's tile of queries resident and streams key tiles past it, or the
+// reverse. No tile crosses a sequence boundary, but resident tiles are numbered across sequences.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/heads.cuh"
@@ -10,9 +10,9 @@
 namespace expanded {
 
 constexpr int THREADS = 256, TILE = EXPANDED_TILE;
-constexpr int WORD = 32; // keys in a word of the mask
+constexpr int WORD = 32; // keys per word of the mask
 
-// A block is two teams. Each has one warp on each of the SM's four schedulers.
+// A thread block has two warpgroups. Each has one warp on each of the SM's four schedulers.
 constexpr int WARPGROUP = THREADS / 2;
 
 __device__ __forceinline__ int warpgroup_index() {
@@ -23,31 +23,30 @@ __device__ __forceinline__ void warpgroup_barrier() {
     barrier(1 + warpgroup_index(), WARPGROUP);
 }
 
-// A launch's blocks: one for each of some heads, and each held tile of a band.
+// The grid of one launch, with a thread block per head and resident tile of a chunk.
 struct TileSchedule {
     bool keys_resident;
-    int query_tile;                     // its rows
-    int resident_tiles, streamed_tiles; // in a sequence
+    int query_tile;                     // queries per tile
+    int resident_tiles, streamed_tiles; // per sequence
     int first_tile, tiles;
     int first_head, heads;
-    int heads_in_l2; // whose passing tiles fit in the L2 cache
+    int heads_in_l2; // how many heads' streamed tiles fit in the L2 cache
     uint32_t *mask;  // [tiles, streamed_tiles, TILE / WORD, query_tile], or NULL
 
-    // `tile` counts from the band's first.
+    // `tile` is relative to the chunk.
     __device__ __forceinline__ int64_t mask_offset(int tile, int streamed, int word) const {
         return (((int64_t)tile * streamed_tiles + streamed) * (TILE / WORD) + word) * query_tile;
     }
 };
 
-// What a block holds.
 struct ResidentTile {
     int head, sequence;
-    int first;    // query or key
-    int in_chunk; // its tile's number there
+    int first;    // the tile's first query or key
+    int in_chunk; // the tile's index in its chunk
 };
 
-// Blocks start in the order of their numbers. Within each few heads the longest come first, which
-// hold the last queries or the first keys.
+// Thread blocks start in index order. Within each group of heads, the longest-running blocks go
+// first: those with the last queries, or with the first keys.
 __device__ __forceinline__ ResidentTile resident_tile(const TileSchedule &s) {
     const int group_blocks = s.heads_in_l2 * s.tiles, index = (int)blockIdx.x % group_blocks,
               first_head = (int)blockIdx.x / group_blocks * s.heads_in_l2,
@@ -58,7 +57,7 @@ __device__ __forceinline__ ResidentTile resident_tile(const TileSchedule &s) {
             tile % s.resident_tiles * (s.keys_resident ? TILE : s.query_tile), in_chunk};
 }
 
-// Of passing tiles.
+// A range of streamed tiles.
 struct TileRange {
     int first, end;
 };
@@ -69,8 +68,8 @@ __device__ __forceinline__ TileRange visible_key_tiles(const SequenceLayout &s,
             s.last_key(min(resident.first + queries, s.queries) - 1) / TILE + 1};
 }
 
-// For the whole block. Documents start in order, so the tiles that reach back far enough are
-// the first so many.
+// The whole block calls this. Document starts never decrease, so the query tiles that reach back to
+// the resident keys form a contiguous range.
 __device__ __forceinline__ TileRange attending_query_tiles(const SequenceLayout &s,
                                                            const ResidentTile &resident) {
     const int query = s.queries_before(resident.first);
@@ -87,7 +86,7 @@ __device__ __forceinline__ uint32_t bits_below(int count) {
     return count >= WORD ? ~0U : (1U << max(count, 0)) - 1;
 }
 
-// Where a warp's 32 x 32 logits lie: the first query and key of their tile, and their own in it.
+// Locates a warp's 32 x 32 logits: the tile's first query and key, and the warp's offset in it.
 struct WarpTile {
     int tile_query, tile_key, m, n;
 };
@@ -96,10 +95,9 @@ __device__ __forceinline__ WarpTile warp_tile_of(int tile_query, int tile_key) {
     return {tile_query, tile_key, warp_index() / 2 % 2 * 32, warp_index() % 2 * 32};
 }
 
-// A patch's mask, with a lane for each row. It is read before the logits are found, which hides
-// the wait.
+// The mask of a warp tile, with one row per lane. It is loaded before the GEMM to hide the latency.
 struct WarpMask {
-    uint32_t word; // of the selection, or else the document's start
+    uint32_t word; // the selection's bits, or without a selection the document's start
 
     __device__ __forceinline__ WarpMask(const SequenceLayout &s, const TileSchedule &schedule,
                                         const ResidentTile &resident, int streamed,
@@ -113,7 +111,7 @@ struct WarpMask {
                                                   min(at.tile_query + row, s.queries - 1))];
     }
 
-    // Pairs that do not attend become -infinity.
+    // Sets the logits of masked pairs to -infinity.
     __device__ __forceinline__ void apply(Accum (&logits)[2][2], const SequenceLayout &s,
                                           const TileSchedule &schedule,
                                           const ResidentTile &resident, const WarpTile &at) const {
@@ -137,8 +135,8 @@ struct WarpMask {
     }
 };
 
-// A thread for each OCTET places of the selection, from `first_row` on. They ascend, so those that
-// share a word are marked together.
+// Turns the selection into a bit mask, with one thread per 8 entries from `first_row` on. Entries
+// ascend, so those that fall in one word are set with a single atomic.
 static __global__ void mark_selected(Tensor selection, SequenceLayout s, TileSchedule schedule,
                                      int first_row, int end_row) {
     const int64_t vec8s = ceil_div(selection.cols, VEC8), row = first_row + grid_index() / vec8s;
@@ -182,8 +180,8 @@ inline void make_mask(const ExpandedParams &p, const TileSchedule &schedule) {
            schedule, first_row, end_row);
 }
 
-// Calls run() with a sweep of all heads over each band, once its mask is made. Only workspace
-// limits a band, so queries without a selection are all in one.
+// Builds each chunk's mask, and calls callback() with a schedule of all heads for that chunk. Only
+// the workspace limits a chunk's size, so resident queries without a selection form a single chunk.
 template <typename Callback>
 void for_each_chunk(const ExpandedParams &p, bool keys_resident, int query_tile, uint32_t *mask,
                     Callback callback) {

@@ -1,5 +1,4 @@
-// SwiGLU on a tile of sums as it leaves shared memory. Sums are first rounded to BF16, as they
-// would be on their way through global memory.
+// ---- SwiGLU epilogues. They first round the GEMM's output to BF16, as the unfused ops would.
 #pragma once
 
 #include "engine/backend/cuda/kernels/grouped/tasks.cuh"
@@ -7,7 +6,7 @@
 #include "engine/backend/cuda/kernels/swiglu.cuh"
 #include "engine/backend/cuda/kernels/vec8.cuh"
 
-// That part of the columns of a BF16 tensor, which the compiler then knows to be one.
+// Returns one of `parts` equal column ranges of a BF16 tensor, with a compile-time dtype.
 __device__ __forceinline__ Tensor bf16_part(const Tensor &t, int part, int parts) {
     const int64_t cols = t.cols / parts;
     return {t.data + 2 * part * cols, DTYPE_BF16, t.rows, cols, t.stride};
@@ -23,7 +22,7 @@ __device__ __forceinline__ float scale_of(const Tensor &scale, int64_t row) {
     return tensor_present(scale) ? row_of<float>(scale, 0)[row] : 1;
 }
 
-// The tile's first half is gates, and its second the same columns of up.
+// The left half of the tile holds gate columns, and the right half the matching up columns.
 template <typename P>
 __device__ __forceinline__ void swiglu_epilogue(const SwigluArgs &a, const GemmTile &tile,
                                                 const typename P::Shared &s) {
@@ -41,8 +40,8 @@ __device__ __forceinline__ void swiglu_epilogue(const SwigluArgs &a, const GemmT
     }
 }
 
-// The tile is the activation's gradient. A warp takes a few rows at a time, and leaves each one's
-// part of the scale's gradient in this tile's column of `dscale_parts`.
+// The tile holds the gradient of SwiGLU's output. Each warp takes a few rows at a time, and writes
+// each row's partial sum of dscale to this tile's column of `dscale_parts`.
 template <typename P>
 __device__ __forceinline__ void dswiglu_epilogue(const Gating &g, const Tensor &dscale_parts,
                                                  const GemmTile &tile,

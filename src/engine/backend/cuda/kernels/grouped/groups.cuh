@@ -1,17 +1,17 @@
-// Finding the group of rows that a strip belongs to; see first_row_tile().
+// The tile scheduler of the grouped GEMMs: maps a tile number to an expert and an output tile.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 #include "engine/backend/cuda/workspace/grouped.h"
 
 struct ExpertGroup {
-    int number; // past the last group, it is their count, and there are no rows
+    int number; // past the last group, this is the group count and `rows` is 0
     int first_row, rows;
     int first_row_tile;
 };
 
-// The group that has the strip's number, though it may be the wasted one. For whole warps.
-// `offsets` may be a part of a longer list.
+// Returns the group that owns a row tile's number, which may be the group's unused one; see
+// first_row_tile(). The whole warp calls this. `offsets` may be a slice of a longer list.
 template <int HEIGHT>
 __device__ __forceinline__ ExpertGroup group_of_row_tile(const Tensor &offsets, int row_tile) {
     const int32_t *at = row_of<int32_t>(offsets, 0);

@@ -1,15 +1,15 @@
-// One task of the experts' products on tensor cores: a pipeline of copies through shared memory,
-// from which each warp makes 64 x 64 of the tile.
+// The main loop of the grouped GEMMs on tensor cores: a multistage cp.async pipeline through shared
+// memory, from which each warp computes 64 x 64 of the output tile.
 #pragma once
 
 #include "engine/backend/cuda/kernels/grouped/tasks.cuh"
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
-constexpr int TILE_K = 64; // of the depth, in each stage
+constexpr int TILE_K = 64; // the K extent of one pipeline stage
 constexpr int WARP_TILE = 64, FRAGMENTS = WARP_TILE / 16;
 
-// Feeds the stages with one factor, whose depth runs DOWN its rows or else along them. Eight
-// neighbouring threads copy 128 bytes of a row.
+// Loads one operand into the pipeline stages. With COLWISE, K runs down the columns, and otherwise
+// along the rows. Eight adjacent threads copy 128 bytes of a row.
 template <int OUTER, bool COLWISE, int THREADS> struct TileLoader {
     static constexpr int ROWS = COLWISE ? TILE_K : OUTER, COLS = COLWISE ? OUTER : TILE_K,
                          ROWS_AT_ONCE = THREADS / 8, THREAD_ROWS = ROWS / ROWS_AT_ONCE;
@@ -17,9 +17,9 @@ template <int OUTER, bool COLWISE, int THREADS> struct TileLoader {
 
     OperandPanel panel;
     bool aligned;
-    int rows[THREAD_ROWS]; // for the next fetch, so that no copy waits for its index
+    int rows[THREAD_ROWS]; // prefetched gather indices, so that no copy waits for its index
 
-    // Even a lone row's stride counts, since the rows that are not read have addresses too.
+    // The stride must be aligned even for a single row, since masked rows also form addresses.
     __device__ __forceinline__ explicit TileLoader(const OperandPanel &p)
         : panel(p), aligned(is_aligned(p.values->data, 16) &&
                             (p.values->stride | p.values->cols) % VEC8 == 0) {
@@ -116,10 +116,10 @@ template <int ROWS_, int COLS_, int STAGES, bool A_COLWISE, bool B_COLWISE> stru
         }
     }
 
-    // Leaves the task's product in s.sums, for any thread to read.
+    // Leaves the output tile in s.sums, where any thread may read it.
     static __device__ __forceinline__ void multiply(Shared &s, const GemmTile &tile) {
-        // Warps beyond a small task's edge only copy. Each row of warps is turned by two, so that
-        // whichever edge it is, the rest are on different schedulers.
+        // Warps beyond the edge of a partial tile only copy. Each row of warps is rotated by two,
+        // so that the busy warps are on different schedulers whichever edge is cut.
         const int warp = __shfl_sync(ALL_LANES, warp_index(), 0), warp_row = warp / WARPS_ACROSS,
                   m = warp_row * WARP_TILE, n = (warp + 2 * warp_row) % WARPS_ACROSS * WARP_TILE;
         const bool busy = m < tile.rows && (tile.right.up_offset ? n % GATE_ROWS : n) < tile.cols;
@@ -137,7 +137,7 @@ template <int ROWS_, int COLS_, int STAGES, bool A_COLWISE, bool B_COLWISE> stru
         cp_async_wait<STAGES - 2>();
         __syncthreads();
 
-        // Fragments are read one product ahead, even across the barrier between two stages.
+        // Fragments are loaded one mma step ahead, even across the barrier between two stages.
         Accum sums[FRAGMENTS][FRAGMENTS] = {};
         Fragments f[2] = {};
         if (busy && steps)

@@ -1,19 +1,19 @@
-// The experts' products as numbered tasks, each of which makes one tile of the output.
 #pragma once
 
 #include "engine/backend/cuda/kernels/grouped/groups.cuh"
 
 constexpr int GATE_ROWS = GROUPED_TILE_COLS / 2;
 
-// What a task reads of one factor.
+// The part of one operand that an output tile reads.
 struct OperandPanel {
     const Tensor *values;
-    const int32_t *index; // optional
+    const int32_t *index; // optional gather index
     int first_row, end_row, first_col;
-    int up_offset; // if not 0, its rows from GATE_ROWS on are its first ones, but this much further
-                   // down
+    // If this is not 0, the panel's rows from GATE_ROWS on are up rows, this far below the gate
+    // rows.
+    int up_offset;
 
-    // Where its row r is in `values`; -1 past the last.
+    // Returns the row of `values` for the panel's row r, or -1 past the end.
     __device__ __forceinline__ int source_row(int r) const {
         const bool second = up_offset && r >= GATE_ROWS;
         const int row = first_row + r - (second ? GATE_ROWS : 0);
@@ -25,15 +25,15 @@ struct GemmTile {
     OperandPanel left, right;
     int depth;
     int64_t out_row;
-    int out_col, rows, cols; // a task with no rows has nothing to do
-    bool last;               // and nor has any with a higher number
+    int out_col, rows, cols; // a tile with no rows is skipped
+    bool last;               // this tile number is past the end, as are all higher ones
 };
 
-// Tasks go down a band of this many tiles, and then across. So those that run at one time make a
-// near square of the output, and find most of their factors in L2.
+// Tiles are numbered down this many rows of tiles, and then across (thread block swizzling). So
+// concurrent tiles cover a nearly square region, and find most of their operands in L2.
 constexpr int SWIZZLE_ROWS = 16;
 
-// Sets the task's size and column, and returns its row. Tiles are ROWS x width.
+// Sets the tile's size and column, and returns its row. A full tile is ROWS x width.
 template <int ROWS>
 __device__ __forceinline__ int swizzle_tile(GemmTile &tile, int tile_index, int rows, int cols,
                                             int width) {
@@ -49,8 +49,8 @@ __device__ __forceinline__ int swizzle_tile(GemmTile &tile, int tile_index, int 
     return row;
 }
 
-// For whole warps. With `twins` the weights are transposed, and a task has the same columns of both
-// halves of the output. It is described by the first.
+// The whole warp calls this. With `gate_and_up`, the weights are transposed, and a tile covers the
+// same columns of both halves of the output. Its fields then describe the gate half.
 template <int ROWS, int COLS>
 __device__ __forceinline__ GemmTile find_tile(const GroupedMatmulArgs &a, int number,
                                               bool gate_and_up = false) {

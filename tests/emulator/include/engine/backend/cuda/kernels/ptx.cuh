@@ -1,4 +1,4 @@
-// The host twin of each function in the header of this name, which says what they do.
+// Host versions of the functions in the real kernels/ptx.cuh, which documents them.
 #pragma once
 
 #include "emulator/instructions.h"
