@@ -1,4 +1,4 @@
-# The CUDA back end. Its programs share the engine with the plain one, and are built only by name.
+# The CUDA back end. Its programs share the CPU build's engine, and are not in the default target.
 enable_language(CXX)
 set(CMAKE_CXX_STANDARD 20)
 find_package(CUDAToolkit 13.0 REQUIRED)
@@ -22,7 +22,7 @@ find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DI
 find_library(CUBLASLT_LIBRARY NAMES cublasLt libcublasLt.so.13 HINTS ${CUDAToolkit_LIBRARY_DIR}
              REQUIRED)
 
-# The kernels use nothing that Hopper's PTX lacks, so it is made once and assembled for each GPU.
+# The kernels need only Hopper's instructions, so their PTX is made once and assembled for each GPU.
 set(MOXIE_GPUS sm_90a,sm_100a,sm_103a CACHE STRING "The GPUs to build for")
 set(MOXIE_NVCC_FLAGS "" CACHE STRING "Further flags for nvcc, such as -lineinfo")
 set(NVCC_FLAGS ${MOXIE_NVCC_FLAGS} -std=c++20 -O3 --fmad=false --compress-mode=size
@@ -31,7 +31,7 @@ set(NVCC_FLAGS ${MOXIE_NVCC_FLAGS} -std=c++20 -O3 --fmad=false --compress-mode=s
                -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
                $<$<BOOL:${MOXIE_WERROR}>:-Werror=all-warnings>)
 
-# A library of those .cu files, compiled by nvcc.
+# Adds a static library of the given .cu files, compiled by nvcc.
 function(add_gpu_kernels name)
   foreach(source ${ARGN})
     get_filename_component(stem ${source} NAME_WE)

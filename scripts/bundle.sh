@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# bundle.sh PROGRAM TESTS_FOLDER OUT: packs what checks Moxie on a GPU machine into the folder OUT,
-# and OUT.tar.gz. There it needs only Python, the C and C++ libraries, NVIDIA's driver, cuBLASLt and
-# NCCL.
+# bundle.sh PROGRAM TESTS_FOLDER OUT: packs Moxie, its GPU tests and its benchmark into the folder OUT
+# and OUT.tar.gz. On the GPU machine, the bundle needs only Python, the C and C++ libraries, NVIDIA's
+# driver, cuBLASLt and NCCL.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh patchelf:patchelf
@@ -13,10 +13,11 @@ cp "$program" "$tests"/test_* "$out"
 mapfile -t programs < <(find "$out" -maxdepth 1 -type f)
 strip "${programs[@]}"
 
-hosts='^(libc|libm|libstdc\+\+|libgcc_s|libcuda|libcublasLt|libnccl|libdl|librt|libpthread)\.so'
-ldd "${programs[@]}" | awk '$2 == "=>" { print $1, $3 }' | sort -u | grep -vE "$hosts" |
+host_libraries='^(libc|libm|libstdc\+\+|libgcc_s|libcuda|libcublasLt|libnccl|libdl|librt|libpthread)\.so'
+ldd "${programs[@]}" | awk '$2 == "=>" { print $1, $3 }' | sort -u | grep -vE "$host_libraries" |
     while read -r name path; do cp -L "$path" "$out/lib/$name"; done
-# Unlike LD_LIBRARY_PATH this does not reach Python, and unlike a RUNPATH it holds for the libraries.
+# An RPATH does not affect Python, as LD_LIBRARY_PATH would, and unlike a RUNPATH it also applies to
+# the libraries' own dependencies.
 # shellcheck disable=SC2016
 patchelf --force-rpath --set-rpath '$ORIGIN/lib' "${programs[@]}"
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-"""Read the compiled kernels: each is there for every GPU, none keeps anything in local memory, and
-those that should use the tensor cores have their instructions.
+"""Check the compiled kernels: each must be built for every GPU, none may spill to local memory, and
+the tensor-core kernels must contain the expected SASS instructions.
 """
 
 import re
@@ -15,7 +15,7 @@ GPUS = ("sm_90a", "sm_100a", "sm_103a")
 MMA = ("HMMA.16816.F32.BF16",)
 PIPELINED = (*MMA, "LDSM", "LDGSTS")  # with ldmatrix and cp.async
 
-# The instructions that each kernel of that name must have.
+# The instructions that every kernel with this name must contain.
 ON_TENSOR_CORES = {
     "grouped_gemm_kernel": PIPELINED,
     "grouped_wgrad_kernel": PIPELINED,
@@ -46,7 +46,7 @@ def resources(cubin: Path) -> dict[str, dict[str, int]]:
 
 
 def tensor_core_name(kernel: str) -> str | None:
-    """A mangled name has each part's length before it."""
+    """Find the kernel in ON_TENSOR_CORES. Mangling prefixes each identifier with its length."""
     return next((name for name in ON_TENSOR_CORES if f"{len(name)}{name}" in kernel), None)
 
 
@@ -64,8 +64,8 @@ def problems_in(cubin: Path, kernels: dict[str, dict[str, int]]) -> list[str]:
 
 
 def aligned_barriers() -> list[str]:
-    """Warps meet at named barriers from different places, which `bar.sync` does not allow. The
-    assembled code does not show which form the PTX had, so this reads the sources.
+    """Warps reach named barriers from different call sites, which `bar.sync` does not allow. SASS
+    does not show which form the PTX used, so this checks the sources.
     """
     sources = Path(__file__).resolve().parent.parent / "src/engine/backend/cuda/kernels"
     aligned = re.compile(r'"\s*(bar\.|barrier\.[\w.]*aligned)')

@@ -6,7 +6,7 @@ file(GLOB GPU_TESTS CONFIGURE_DEPENDS test_*.c)
 add_library(gpu_support STATIC ${GPU_SUPPORT})
 target_link_libraries(gpu_support PUBLIC op_cases nvidia_headers)
 
-# Only `ctest -C KIND` runs it.
+# Adds a test that only `ctest -C KIND` runs.
 function(add_gpu_test kind title program)
   add_test(NAME ${kind}_${title} COMMAND ${kind}_${program} ${ARGN} CONFIGURATIONS ${kind})
   set_tests_properties(${kind}_${title} PROPERTIES TIMEOUT 900 ENVIRONMENT
@@ -26,7 +26,7 @@ function(add_gpu_tests kind)
     set_target_properties(${kind}_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY
                                                                          ${PROJECT_BINARY_DIR}/${kind})
     add_dependencies(${kind}_tests ${kind}_${name})
-    if(name STREQUAL test_ops) # the longest, so in halves
+    if(name STREQUAL test_ops) # it is the longest test, so it runs in two halves
       add_gpu_test(${kind} ${name}_1 ${name} 1/2)
       add_gpu_test(${kind} ${name}_2 ${name} 2/2)
     else()
@@ -54,7 +54,7 @@ if(MOXIE_EMULATOR)
                               ../emulator/instructions.c PROPERTIES COMPILE_OPTIONS
                               "-O3;-fno-sanitize=all;-fcf-protection=none")
 
-  # The shipped .cu files, compiled by the host's compiler.
+  # The emulator runs the real .cu files, compiled by the host's compiler.
   set_source_files_properties(${GPU_KERNELS} ${TEST_KERNELS} PROPERTIES LANGUAGE CXX)
   function(add_emulated_kernels name)
     add_library(${name} OBJECT ${ARGN})

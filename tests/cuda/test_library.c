@@ -123,17 +123,17 @@ static void invalid_gemms_are_rejected(void **state) {
     assert_refuses(good, c.at[LT_B].leading = 1 << 24, "B is not in the GPU's memory");
     assert_refuses(good, c.transpose_a = CUBLAS_OP_N, "shapes do not agree");
     assert_refuses(good, c.transpose_size = 1, "TRANSA has a size of 4 bytes");
-    assert_refuses(good, c.at[LT_B].type = CUDA_R_32F, "no product of those types");
-    assert_refuses(good, c.at[LT_C].type = CUDA_R_32F, "no product of those types");
-    assert_refuses(good, c.at[LT_A].type = c.at[LT_B].type = CUDA_R_32F, "no product of those");
+    assert_refuses(good, c.at[LT_B].type = CUDA_R_32F, "no GEMM of those types");
+    assert_refuses(good, c.at[LT_C].type = CUDA_R_32F, "no GEMM of those types");
+    assert_refuses(good, c.at[LT_A].type = c.at[LT_B].type = CUDA_R_32F, "no GEMM of those");
     assert_refuses(good, c.at[LT_B].start += 2, "B is less aligned");
     assert_refuses(good, c.at[LT_C].start = on_host, "C is not in the GPU's memory");
-    assert_refuses(good, c.at[LT_D].start = c.at[LT_A].start, "D is one of its factors");
+    assert_refuses(good, c.at[LT_D].start = c.at[LT_A].start, "D is one of its operands");
     assert_refuses(good, (c.at[LT_C] = c.at[LT_D], c.at[LT_C].leading += 8), "has another layout");
     assert_refuses(good, c.workspace += 16, "aligned to 256 bytes");
     assert_refuses(good, c.workspace_bytes--, "workspace is too small");
     assert_refuses(good, c.workspace = c.at[LT_D].start, "D overlaps the workspace");
-    assert_refuses(good, c.scales[0] = c.workspace, "only FP8 factors have scales");
+    assert_refuses(good, c.scales[0] = c.workspace, "only FP8 operands have scales");
     assert_refuses(good, c.changes_after_choice = true, "chosen for another problem");
     device_close(&gpu);
 }
@@ -224,7 +224,7 @@ static void a_large_unsupported_gemm_aborts_with_its_shape(void **state) {
     if (!emulation())
         skip();
     assert_string_equal(failure_output(decline_large_gemm, NULL), "Aborted");
-    assert_contains(read_file("errors", NULL), "product of 1100 x 1100 x 1100");
+    assert_contains(read_file("errors", NULL), "GEMM of 1100 x 1100 x 1100");
 }
 
 static void e4m3_conversion_matches_the_cpu(void **state) {

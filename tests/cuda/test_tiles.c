@@ -1,7 +1,7 @@
 // Compares a tensor-core matmul in each fragment layout with a scalar one. On a real GPU, this
 // shows whether the emulator follows the PTX manual correctly.
 #include "cuda/support/gpus.h"
-#include "cuda/support/tile_product.h"
+#include "cuda/support/tile_matmul.h"
 #include "support/check.h"
 
 enum { N = 16 };
@@ -10,7 +10,7 @@ static Tensor small_integers(Device *gpu, float values[N][N], uint64_t *counter)
     uint16_t narrow[N * N];
     for (int i = 0; i < N * N; i++)
         narrow[i] = bf16_from_f32(values[i / N][i % N] = (float)draw(counter, -4, 4));
-    const Tensor tensor = saved_tensor(gpu, "factor", DTYPE_BF16, N, N);
+    const Tensor tensor = saved_tensor(gpu, "operand", DTYPE_BF16, N, N);
     device_write(gpu, tensor, narrow);
     return tensor;
 }

@@ -4,7 +4,7 @@
 
 #include "cuda/support/gpus.h"
 #include "cuda/support/jobs.h"
-#include "emulator/nccl_stand_in.h"
+#include "emulator/nccl_mock.h"
 #include "engine/backend/cuda/gpu.h"
 #include "engine/comm/nccl/state.h"
 

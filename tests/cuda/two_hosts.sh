@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs a command as two ranks, on hosts that are network namespaces, as pods would: rank 0 has only a
-# name, which is an IPv6 address's and appears late. test_jobs.c gives it namespaces of its own.
+# Runs a command as two ranks, on two hosts that are simulated by network namespaces. As with pods,
+# rank 0 is known only by a host name, which starts to resolve late, and to an IPv6 address.
+# test_jobs.c runs this script in fresh namespaces.
 set -euo pipefail
 [ $$ -eq 1 ] || { echo "two_hosts.sh must run in its own namespaces" >&2; exit 2; }
 

@@ -36,12 +36,11 @@ void emulator_copy_start(void *to, const void *from, int size, int bytes) {
     RULE(emulator_in_shared(to, (size_t)size) &&
              (from ? emulator_on_device(from, (size_t)bytes) : !bytes),
          "cp.async must go from global to shared memory");
-    RULE(q->started - q->landed < MAX_COPIES, "a thread has too many copies under way");
+    RULE(q->started - q->landed < MAX_COPIES, "a thread has too many copies in flight");
     Copy *copy = &rings[q->started++ % MAX_COPIES][threadIdx.x];
     *copy = (Copy){.to = to, .size = size, .group = q->groups};
     if (bytes)
-        if (bytes)
-            memcpy(copy->bytes, from, (size_t)bytes);
+        memcpy(copy->bytes, from, (size_t)bytes);
     fill(to, &POISON, size);
 }
 

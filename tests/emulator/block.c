@@ -39,7 +39,7 @@ __attribute__((noinline, noreturn)) static void resume(Fiber *fiber) {
     __builtin_longjmp(fiber->jump, 1);
 }
 
-// With only noinline, GCC lets callers keep values in registers that other fibres overwrite.
+// With only noinline, GCC lets callers keep values in registers that other fibers overwrite.
 #if __has_attribute(noipa)
 __attribute__((noipa))
 #endif

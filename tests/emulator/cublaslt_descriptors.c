@@ -24,7 +24,7 @@ static void *create(Object contents) {
 
 static Object *object_of(void *pointer, Kind kind) {
     Object *object = pointer;
-    RULE(object && object->kind == kind, "cuBLASLt is given a handle or descriptor that is none");
+    RULE(object && object->kind == kind, "cuBLASLt is given an invalid handle or descriptor");
     return object;
 }
 
@@ -109,7 +109,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc,
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p->scales[LT_A]);
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p->scales[LT_B]);
     default:
-        emulator_fail("a product's attribute %d is not emulated", attribute);
+        emulator_fail("a matmul descriptor's attribute %d is not emulated", attribute);
     }
 }
 

@@ -12,7 +12,8 @@ typedef struct {
     LtPreference preference;
 } Algorithm;
 
-static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t), "it travels in one");
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t),
+              "it is stored in a cublasLtMatmulAlgo_t");
 
 static const char NAMES[] = "ABCD";
 
@@ -47,12 +48,12 @@ static bool is_scaled(const LtProblem *p) {
 // Compute capability 10 also supports other transposes, but other GPUs with FP8 support only TN.
 static void check_scaled(const LtProblem *p) {
     RULE(emulator_settings()->capability >= 100, "block scales need compute capability 10.0");
-    RULE(lt_depth_is_inner(p, LT_A) && lt_depth_is_inner(p, LT_B), "an FP8 product is not TN");
-    RULE(p->layouts[LT_D].batch == 1, "batches of FP8 products are not emulated");
+    RULE(lt_depth_is_inner(p, LT_A) && lt_depth_is_inner(p, LT_B), "an FP8 GEMM is not TN");
+    RULE(p->layouts[LT_D].batch == 1, "batches of FP8 GEMMs are not emulated");
     for (int i = 0; i < LT_OPERANDS; i++) {
         const LtLayout *l = &p->layouts[i];
         RULE(((int64_t)l->rows | l->leading) * lt_element_bytes(l) % 16 == 0,
-             "an FP8 product's %c needs rows and a leading dimension of whole 16 bytes", NAMES[i]);
+             "an FP8 GEMM's %c needs rows and a leading dimension of whole 16 bytes", NAMES[i]);
     }
     for (int i = LT_A; i <= LT_B; i++) {
         RULE(p->desc.scale_modes[i] == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
@@ -68,11 +69,11 @@ static void check_problem(const LtProblem *p) {
     const bool narrow = in == CUDA_R_16BF || in == CUDA_R_8F_E4M3;
     RULE(in == p->layouts[LT_B].type && out == p->layouts[LT_C].type &&
              (narrow ? out == CUDA_R_16BF || out == CUDA_R_32F : in == CUDA_R_32F && out == in),
-         "cuBLASLt has no product of those types");
+         "cuBLASLt has no GEMM of those types");
     if (is_scaled(p))
         check_scaled(p);
     for (int i = LT_A; i <= LT_B && !is_scaled(p); i++)
-        RULE(!p->desc.scales[i] && !p->desc.scale_modes[i], "only FP8 factors have scales");
+        RULE(!p->desc.scales[i] && !p->desc.scale_modes[i], "only FP8 operands have scales");
 }
 
 static uint64_t hash_of(LtProblem problem) {
@@ -149,7 +150,7 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
              "cuBLASLt's %c overlaps the workspace", NAMES[i]);
     }
     for (int i = LT_A; i <= LT_B; i++) {
-        RULE(call->operands[i] != call->d, "cuBLASLt's D is one of its factors");
+        RULE(call->operands[i] != call->d, "cuBLASLt's D is one of its operands");
         RULE(!is_scaled(p) || emulator_on_device(p->desc.scales[i], (size_t)lt_scale_bytes(p, i)),
              "the scales of %c are not whole tiles in the GPU's memory", NAMES[i]);
     }

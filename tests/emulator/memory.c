@@ -84,7 +84,7 @@ static cudaError_t release(void *memory, bool on_device) {
     if (!memory)
         return cudaSuccess;
     Allocation *a = find(memory, 1, on_device);
-    RULE(a && a->start == memory, "memory is freed that was not allocated so");
+    RULE(a && a->start == memory, "memory is freed that the matching call did not allocate");
     munmap(a->start - GUARD_BYTES, a->bytes + 2 * GUARD_BYTES);
     *a = (Allocation){0};
     return cudaSuccess;

@@ -8,7 +8,7 @@
 #include "base/util.h"
 #include "emulator/emulator.h"
 #include "emulator/nccl_comm.h"
-#include "emulator/nccl_stand_in.h"
+#include "emulator/nccl_mock.h"
 #include "emulator/streams.h"
 
 enum { POISON = 0xFF };

@@ -44,7 +44,7 @@ __attribute__((constructor)) static void read_settings(void) {
         int i = 0;
         while (fields[i].name && strncmp(text, fields[i].name, strlen(fields[i].name)) != 0)
             i++;
-        RULE(fields[i].name, "MOXIE_EMULATE has an unknown word: %s", text);
+        RULE(fields[i].name, "MOXIE_EMULATE has an unknown setting: %s", text);
         char *rest;
         *fields[i].value = (int)strtol(text + strlen(fields[i].name), &rest, 10);
         text = rest;

@@ -3,10 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
 #include "engine/backend/cuda/cuda.h"
 
 // All ops and copies use this stream, so a workspace can be reused as soon as its op is launched.
@@ -15,9 +11,9 @@ extern "C" {
 // A CUDA error cannot be recovered from, so these print the error message and abort.
 #define CUDA_CHECK(call) cuda_check(call, #call)
 void cuda_check(cudaError_t status, const char *call);
+__attribute__((noreturn)) void gpu_failed(const char *message, const char *call);
 
 typedef struct {
-    int multiprocessors; // the SM count, which must never change the order of a sum
     struct UploadRing *uploads;
     struct CublasLt *cublas;
 } Gpu;
@@ -38,7 +34,3 @@ Roofline cuda_measure(const Backend *backend, Effort effort);
 #define X(op, Args) void cuda_##op(const Backend *, const Args *, Workspace *);
 FOR_EACH_OP(X)
 #undef X
-
-#ifdef __cplusplus
-}
-#endif

@@ -1,10 +1,8 @@
 // The grouped GEMMs of the MoE experts. In MXFP8, the operands are first quantized into the
 // workspace. Rounding the weights inside the GEMM kernel would repeat that work for every 128 rows,
 // and would need shared memory, which the GEMM already nearly fills.
-#include "engine/backend/cuda/grouped.h"
-
-#include "engine/backend/cuda/library.h"
-#include "engine/backend/cuda/staging.h"
+#include "engine/backend/cuda/cublaslt.h"
+#include "engine/backend/cuda/gemm_kernels.h"
 #include "engine/backend/gating.h"
 
 static int64_t count_experts(Tensor offsets) {

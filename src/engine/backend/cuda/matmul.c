@@ -1,8 +1,6 @@
 // Dense GEMMs: converts the operands as matmul_workspace() decides, and then calls cuBLASLt.
-#include "engine/backend/cuda/workspace/matmul.h"
-
-#include "engine/backend/cuda/library.h"
-#include "engine/backend/cuda/staging.h"
+#include "engine/backend/cuda/cublaslt.h"
+#include "engine/backend/cuda/gemm_kernels.h"
 
 // Slice orders for convert_to_slices(). The smallest terms come first, so that they are accumulated
 // before the larger ones can swamp them.

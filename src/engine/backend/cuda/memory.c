@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/backend/cuda/library.h"
+#include "engine/backend/cuda/cublaslt.h"
 
 enum { PAGES = 8, PAGE_BYTES = 4 << 20 };
 
@@ -107,10 +107,6 @@ static bool open_gpu(Backend *backend, Error *error) {
     }
     Gpu *gpu = backend->state = allocate(1, sizeof *gpu);
     gpu->cublas = cublas;
-    int index;
-    CUDA_CHECK(cudaGetDevice(&index));
-    CUDA_CHECK(
-        cudaDeviceGetAttribute(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount, index));
     gpu->uploads = allocate(1, sizeof *gpu->uploads);
     gpu->uploads->memory = pinned;
     for (int page = 0; page < PAGES; page++)

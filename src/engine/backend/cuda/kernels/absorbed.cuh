@@ -2,9 +2,8 @@
 // thread block gathers those keys once and multiplies them with a group of heads.
 #pragma once
 
-#include "engine/backend/cuda/kernels/attended.cuh"
+#include "engine/backend/cuda/kernels/sparse.cuh"
 #include "engine/backend/cuda/kernels/tiles.cuh"
-#include "engine/backend/cuda/workspace/absorbed.h"
 
 constexpr int HEAD_BLOCKS = HEAD_GROUP / 16;
 constexpr int ROW_LANES = 8; // threads that copy one row together, a cache line at a time

@@ -3,7 +3,7 @@
 //
 // 1. Compute P and dP = dout . values for each head and slot, and each head's delta = sum(P * dP).
 // 2. Compute ddots = scale * P * (dP - delta), and dqueries = ddots * keys.
-// 3. Compute dkeys, in absorbed_keys.cu.
+// 3. Compute dkeys, in absorbed_dk.cu.
 //
 // No GEMM is repeated, and delta is exact because it does not use the rounded forward output.
 #include "engine/backend/cuda/kernels/absorbed.cuh"

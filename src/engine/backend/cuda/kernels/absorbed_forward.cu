@@ -4,13 +4,11 @@
 // each score 32 heads by 32 keys, while the other four start to gather the next tile. Then all
 // eight multiply the probabilities by the values, each warp taking 64 columns of all the heads.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
-#include "engine/backend/cuda/kernels/sums.cuh"
 
 namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP, SCORE_THREADS = 128, KEYS = 64;
 constexpr int COL_BLOCKS = ABSORBED_RANK / 16 / WARPS;
-constexpr float LN_2 = 0.693147181F;
 
 // After a tile is scored, the columns past its values hold the probabilities, one head per row.
 using ForwardKeyTile = Tile<KEYS, ABSORBED_WIDTH>;

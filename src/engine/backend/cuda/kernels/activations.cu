@@ -1,8 +1,6 @@
 // The kernels of RoPE and SwiGLU.
-#include "engine/backend/cuda/grouped.h"
+#include "engine/backend/cuda/kernels/elementwise.cuh"
 #include "engine/backend/cuda/kernels/swiglu.cuh"
-#include "engine/backend/cuda/kernels/teams.cuh"
-#include "engine/backend/cuda/kernels/vec8.cuh"
 
 namespace {
 

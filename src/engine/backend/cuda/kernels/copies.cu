@@ -1,8 +1,25 @@
 // The kernels that fill, convert, copy and add whole rows.
-#include "base/random.h"
-#include "engine/backend/cuda/kernels/vec8.cuh"
+#include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
+
+constexpr int CHUNK = 16;
+
+// Runs one thread per 16 bytes of a row. `pattern` repeats every four bytes.
+__global__ void fill_bytes(char *out, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
+                           uint32_t pattern) {
+    const int64_t chunks = ceil_div(row_bytes, CHUNK), row = grid_index() / chunks,
+                  first = grid_index() % chunks * CHUNK;
+    if (row >= rows)
+        return;
+    char *at = out + row * stride_bytes + first;
+    if (first + CHUNK <= row_bytes && is_aligned(at, CHUNK)) {
+        *reinterpret_cast<uint4 *>(at) = make_uint4(pattern, pattern, pattern, pattern);
+        return;
+    }
+    for (int i = 0; i < CHUNK && first + i < row_bytes; i++)
+        at[i] = (char)(pattern >> i % 4 * 8);
+}
 
 __global__ void fill_normal(const __grid_constant__ FillNormalArgs a, ElementGrid grid) {
     const GridPosition p = thread_position(grid);
@@ -93,6 +110,16 @@ __global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, Ele
 }
 
 } // namespace
+
+void cuda_fill(const Backend *, const FillArgs *a, Workspace *) {
+    const Tensor out = a->out;
+    const int64_t size = dtype_size(out.dtype), rows = tensor_contiguous(out) ? 1 : out.rows,
+                  row_bytes = rows ? tensor_bytes(out) / rows : 0;
+    const uint32_t pattern =
+        out.dtype == DTYPE_BF16 ? bf16_from_f32(a->value) * 0x10001U : f32_bits(a->value);
+    launch(fill_bytes, {{ceil_div(rows * ceil_div(row_bytes, CHUNK), GRID_THREADS)}, GRID_THREADS},
+           out.data, rows, row_bytes, out.stride * size, pattern);
+}
 
 void cuda_fill_normal(const Backend *, const FillNormalArgs *a, Workspace *) {
     const ElementGrid grid = element_grid(a->out.rows, a->out.cols);

@@ -2,7 +2,7 @@
 // kernel serves both dtypes.
 #pragma once
 
-#include "engine/backend/cuda/kernels/launch.cuh"
+#include "engine/backend/cuda/kernels/threads.cuh"
 
 ANYWHERE bool is_aligned(const void *pointer, int bytes) {
     return (uintptr_t)pointer % (unsigned)bytes == 0;
@@ -39,6 +39,12 @@ constexpr int VEC8 = 8;
 struct Vec8 {
     float v[VEC8];
 };
+
+__device__ __forceinline__ void add_to(Vec8 &sum, const Vec8 &o) {
+#pragma unroll
+    for (int i = 0; i < VEC8; i++)
+        sum.v[i] += o.v[i];
+}
 
 __device__ __forceinline__ Vec8 unpack_vec8(uint4 bits) {
     const float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z),

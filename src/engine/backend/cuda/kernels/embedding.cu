@@ -1,7 +1,6 @@
 // The embedding's backward pass. Tokens are sorted by id, so that each row of the gradient is
 // summed in a fixed order and rounded once, with no atomics.
-#include "engine/backend/cuda/kernels/vec8.cuh"
-#include "engine/backend/cuda/workspace/rows.h"
+#include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 

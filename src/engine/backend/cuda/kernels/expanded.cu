@@ -1,7 +1,7 @@
 // Launches attention in MLA's expanded form. The main kernels are in expanded/.
 #include "engine/backend/cuda/kernels/expanded/backward.cuh"
+#include "engine/backend/cuda/kernels/expanded/fallback.cuh"
 #include "engine/backend/cuda/kernels/expanded/forward.cuh"
-#include "engine/backend/cuda/kernels/expanded/plain.cuh"
 
 using namespace expanded;
 

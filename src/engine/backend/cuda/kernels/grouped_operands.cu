@@ -1,6 +1,5 @@
 // Quantizes the operands of grouped GEMMs. One pass gathers rows, applies SwiGLU and pads groups.
-#include "engine/backend/cuda/grouped.h"
-#include "engine/backend/cuda/kernels/grouped/groups.cuh"
+#include "engine/backend/cuda/kernels/grouped/scheduler.cuh"
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
 #include "engine/backend/cuda/kernels/swiglu.cuh"
 

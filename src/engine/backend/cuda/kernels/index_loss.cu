@@ -2,7 +2,6 @@
 // heads of a function of the query-key dot product, so one kernel computes either.
 #include "engine/backend/cuda/kernels/index_loss.cuh"
 
-#include "engine/backend/cuda/kernels/sums.cuh"
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
 namespace {
@@ -171,11 +170,6 @@ __global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
     float *out = row_of<float>(s.out, blockIdx.x) + blockIdx.y * BLOCK_SLOTS;
     for (int slot = thread_index(); slot < count; slot += THREADS)
         out[slot] = block.sums[slot] + (first_head ? out[slot] : 0);
-}
-
-// Returns the block size for the kernels that run one thread block per query.
-int threads_for(const IndexLossChunk &c) {
-    return c.ws.scores.cols > 512 ? THREADS : WARP;
 }
 
 void sum_heads(const IndexLossChunk &c, const HeadSum &s) {

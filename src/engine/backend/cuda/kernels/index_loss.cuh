@@ -1,8 +1,7 @@
 // Shared by the indexer's loss and its backward pass.
 #pragma once
 
-#include "engine/backend/cuda/kernels/attended.cuh"
-#include "engine/backend/cuda/workspace/indexer.h"
+#include "engine/backend/cuda/kernels/sparse.cuh"
 
 struct IndexLossChunk {
     IndexLossArgs args;
@@ -19,6 +18,11 @@ struct IndexLossChunk {
         return *row_of<int32_t>(args.real, first_query + query);
     }
 };
+
+// Returns the block size for the kernels that run one thread block per query.
+inline int threads_for(const IndexLossChunk &c) {
+    return c.ws.scores.cols > 512 ? 256 : WARP;
+}
 
 // Reads dscores from ws.scores, writes the chunk's dqueries and dweights, and adds to dkeys.
 void indexer_backward(const IndexLossChunk &c);

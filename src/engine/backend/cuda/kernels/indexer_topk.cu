@@ -2,7 +2,6 @@
 // kernel selects the highest.
 #include "engine/backend/cuda/kernels/tiles.cuh"
 #include "engine/backend/cuda/kernels/top_k.cuh"
-#include "engine/backend/cuda/workspace/indexer.h"
 
 namespace {
 

@@ -3,9 +3,7 @@
 // and target logit), one warp combines those, and an elementwise kernel writes the gradient.
 #include <float.h>
 
-#include "engine/backend/cuda/kernels/sums.cuh"
-#include "engine/backend/cuda/kernels/vec8.cuh"
-#include "engine/backend/cuda/workspace/rows.h"
+#include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 

@@ -5,8 +5,6 @@
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
-#include "engine/backend/cuda/kernels/sums.cuh"
-#include "engine/backend/cuda/workspace/library.h"
 
 // Returns the smallest scale that does not clip `largest`. The largest E4M3 value is 1.75 * 2^8.
 __device__ __forceinline__ int mx_scale_for(float largest) {

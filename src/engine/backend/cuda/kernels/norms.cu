@@ -1,8 +1,7 @@
 // RMSNorm and LayerNorm. With CACHED, a row stays in registers between passes. That needs whole,
 // aligned Vec8s: of dtypes X and DY in x and dy, and BF16 in the other activations. Without CACHED,
 // rows may have any dtype and alignment, and are read again. Both variants give the same bits.
-#include "engine/backend/cuda/kernels/teams.cuh"
-#include "engine/backend/cuda/kernels/vec8.cuh"
+#include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 

@@ -94,12 +94,6 @@ template <int PENDING> __device__ __forceinline__ void cp_async_wait() {
 // ---- Instructions that a single thread executes
 
 // A vector atomic add to global memory that is aligned to 16 bytes. It flushes subnormals to zero.
-__device__ __forceinline__ void add_atomically(float *to, float a, float b) {
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)),
-                 "f"(a), "f"(b)
-                 : "memory");
-}
-
 __device__ __forceinline__ void add_atomically(float *to, float a, float b, float c, float d) {
     asm volatile(
         "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "f"(a),

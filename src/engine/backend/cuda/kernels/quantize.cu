@@ -1,6 +1,4 @@
 // Quantizes to and from the MXFP8 tensors saved for the backward pass, and measures the error.
-#include "engine/backend/cuda/workspace/quantize.h"
-
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
 
 namespace {

@@ -1,9 +1,41 @@
 // The MoE router: its top-k, its gradients and its balance loss. Each warp handles one token.
-#include "engine/backend/cuda/kernels/ranking.cuh"
-#include "engine/backend/cuda/kernels/router_scores.cuh"
-#include "engine/backend/cuda/kernels/slots.cuh"
+#include "engine/backend/cuda/kernels/elements.cuh"
+#include "engine/backend/cuda/kernels/permute.cuh"
 
 namespace {
+
+constexpr float MIN_DIVISOR = 1e-20F;
+
+// Computes one token's router scores on demand. The whole warp must construct it together.
+template <typename Real> struct RouterScores {
+    const float *logits;
+    bool softmax;
+    Real largest = 0, sum = 0;
+
+    __device__ RouterScores(const RouteArgs &a, int64_t t)
+        : logits(row_of<float>(a.logits, t)), softmax(a.rule.softmax) {
+        if (!softmax)
+            return;
+        float lane_max = -INFINITY;
+        for (int e = lane_index(); e < a.logits.cols; e += WARP)
+            lane_max = fmaxf(lane_max, logits[e]);
+        largest = warp_max(lane_max);
+#pragma unroll 1
+        for (int e = lane_index(); e < a.logits.cols; e += WARP)
+            sum += exp(logits[e] - largest);
+        sum = warp_sum(sum);
+    }
+
+    __device__ Real operator[](int e) const {
+        const Real power = exp(softmax ? logits[e] - largest : -logits[e]);
+        return (softmax ? power : 1) / (softmax ? sum : 1 + power);
+    }
+
+    // Returns d(score) / d(logit) for one expert, leaving out the path through the softmax's sum.
+    __device__ Real derivative(Real score) const {
+        return softmax ? score : score * (1 - score);
+    }
+};
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 
@@ -171,6 +203,95 @@ __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
         row_of<int64_t>(a.load, 0)[e] += count;
 }
 
+// ---- The sequence-wise balance loss. The top-k indices are counted once, in chunks. A document's
+// counts are the difference of two prefix sums, plus the partial chunks at its ends.
+
+constexpr int LOSS_THREADS = 256, LOSS_WARPS = LOSS_THREADS / WARP, BLOCK_TOKENS = 32;
+
+// Counts the entries of an ascending column that are at most `limit`, by a warp's 32-way search.
+__device__ int count_up_to(const Tensor &column, int limit) {
+    int count = 0;
+    for (int left = (int)column.rows; left > 0;) {
+        const int step = (left + WARP - 1) / WARP, i = (lane_index() + 1) * step - 1;
+        const bool within = i < left && row_of<int32_t>(column, 0)[count + i] <= limit;
+        const int passed = __popc(__ballot_sync(ALL_LANES, within)) * step;
+        count += passed;
+        left = min(step - 1, left - passed);
+    }
+    return count;
+}
+
+__device__ void count_topk_indices(int *counts, const Tensor &topk_indices, const ChoiceCounts &all,
+                                   int first, int end) {
+    const int first_chunk = (first + all.chunk_rows - 1) / all.chunk_rows,
+              end_chunk = end / all.chunk_rows;
+    const bool has_chunks = first_chunk < end_chunk;
+    __syncthreads();
+    for (int e = thread_index(); e < all.buckets; e += LOSS_THREADS)
+        counts[e] =
+            has_chunks ? count_before(all, e, end_chunk) - count_before(all, e, first_chunk) : 0;
+    __syncthreads();
+    const auto add_rows = [&](int from, int to) {
+        for (int64_t i = from * topk_indices.cols + thread_index(); i < to * topk_indices.cols;
+             i += LOSS_THREADS)
+            atomicAdd(&counts[row_of<int32_t>(topk_indices, 0)[i]], 1);
+    };
+    add_rows(first, has_chunks ? first_chunk * all.chunk_rows : end);
+    add_rows(has_chunks ? end_chunk * all.chunk_rows : end, end);
+    __syncthreads();
+}
+
+// One warp adds token t's gradient to dlogits, and returns the token's term of the loss.
+__device__ float token_balance_loss(const BalanceLossArgs &a, int t, const int *counts,
+                                    float length) {
+    const RouterScores<float> scores(a.forward, t);
+    const int experts = (int)a.dlogits.cols;
+    const float load_scale = (float)experts / ((float)a.all_topk_indices.cols * length);
+    float sum = 0, loss = 0;
+    for (int e = lane_index(); e < experts; e += WARP) {
+        const float score = scores[e];
+        sum += score;
+        loss = fmaf(load_scale * (float)counts[e], score, loss);
+    }
+    sum = warp_sum(sum) + MIN_DIVISOR;
+    loss = warp_sum(loss) / sum;
+    // Scaling all scores leaves the loss unchanged, so the softmax's denominator gets no gradient.
+    const float factor = a.scale / (length * sum);
+    for (int e = lane_index(); e < experts; e += WARP)
+        row_of<float>(a.dlogits, t)[e] +=
+            factor * (load_scale * (float)counts[e] - loss) * scores.derivative(scores[e]);
+    return loss / length;
+}
+
+__global__ void __launch_bounds__(LOSS_THREADS)
+    balance_loss(const __grid_constant__ BalanceLossArgs a,
+                 const __grid_constant__ BalanceWorkspace ws) {
+    int *counts = reinterpret_cast<int *>(shared_memory());
+    const int end = (int)min_i64((blockIdx.x + 1) * BLOCK_TOKENS, a.starts.rows);
+    for (int first = (int)blockIdx.x * BLOCK_TOKENS, next; first < end; first = next) {
+        const int start = row_of<int32_t>(a.starts, 0)[first];
+        next = min(end, count_up_to(a.starts, start));
+        const bool real = row_of<int32_t>(a.real, 0)[count_up_to(a.starts, start - 1)];
+        const int length = real ? count_up_to(a.all_starts, start) - start : 0;
+        if (real)
+            count_topk_indices(counts, a.all_topk_indices, ws.counts, start, start + length);
+        for (int t = first + warp_index(); t < next; t += LOSS_WARPS) {
+            const float loss = real ? token_balance_loss(a, t, counts, (float)length) : 0;
+            if (lane_index() == 0)
+                ws.losses[t] = loss;
+        }
+    }
+}
+
+__global__ void add_losses(double *total, const float *losses, int count) {
+    double sum = 0;
+    for (int t = thread_index(); t < count; t += LOSS_THREADS)
+        sum += losses[t];
+    sum = block_sum(sum, shared<double[LOSS_WARPS]>());
+    if (thread_index() == 0)
+        *total += sum;
+}
+
 } // namespace
 
 void cuda_route(const Backend *, const RouteArgs *a, Workspace *workspace) {
@@ -190,4 +311,15 @@ void cuda_topk_indices(const Backend *, const TopkIndicesArgs *a, Workspace *) {
 void cuda_route_backward(const Backend *, const RouteBackwardArgs *a, Workspace *) {
     launch(route_gradients, {{ceil_div(a->dlogits.rows, WARPS)}, THREADS}, *a);
     launch(count_load, {{ceil_div(a->load.cols, WARPS)}, THREADS}, *a);
+}
+
+void cuda_balance_loss(const Backend *, const BalanceLossArgs *a, Workspace *workspace) {
+    const BalanceWorkspace ws = balance_workspace(a, workspace);
+    const int64_t tokens = a->starts.rows;
+    count_choices({{.experts = a->all_topk_indices, .experts_each = 1}, ws.counts, true});
+    launch(balance_loss,
+           {{ceil_div(tokens, BLOCK_TOKENS)}, LOSS_THREADS, (size_t)a->dlogits.cols * sizeof(int)},
+           *a, ws);
+    launch(add_losses, {{1}, LOSS_THREADS, sizeof(double[LOSS_WARPS])},
+           reinterpret_cast<double *>(a->total.data), ws.losses, (int)tokens);
 }

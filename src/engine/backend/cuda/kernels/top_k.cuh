@@ -2,7 +2,7 @@
 // twice: for the histogram of the leading digit, and to copy the candidates to shared memory.
 #pragma once
 
-#include "engine/backend/cuda/kernels/ranking.cuh"
+#include "engine/backend/cuda/kernels/threads.cuh"
 
 constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MAX_CANDIDATES = 4608;
 

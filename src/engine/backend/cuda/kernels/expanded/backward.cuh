@@ -7,7 +7,6 @@
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
-#include "engine/backend/cuda/kernels/sums.cuh"
 
 namespace expanded {
 

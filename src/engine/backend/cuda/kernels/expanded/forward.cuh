@@ -12,7 +12,6 @@
 #include <float.h>
 
 #include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
-#include "engine/backend/cuda/kernels/sums.cuh"
 
 namespace expanded {
 

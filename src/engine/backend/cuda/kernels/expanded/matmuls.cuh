@@ -1,11 +1,9 @@
 // Copies one head's tiles to and from shared memory, and runs warp-level GEMMs on them.
 #pragma once
 
-#include "engine/backend/cuda/kernels/expanded/sweep.cuh"
+#include "engine/backend/cuda/kernels/expanded/schedule.cuh"
 
 namespace expanded {
-
-constexpr float LN_2 = 0.6931471805599453F;
 
 // The head dimensions that a kernel is compiled for. Smaller heads are zero-padded. A tile of
 // queries or keys holds the NoPE part first, and the RoPE part from column NOPE on.

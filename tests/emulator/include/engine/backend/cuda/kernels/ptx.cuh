@@ -52,16 +52,11 @@ inline float flushed(float x) {
     return fabsf(x) < 0x1p-126F ? x * 0 : x;
 }
 
-inline void add_atomically(float *to, float a, float b) {
-    RULE((uintptr_t)to % 8 == 0 && emulator_on_device(to, 8), "red needs aligned global memory");
-    to[0] = flushed(flushed(to[0]) + flushed(a));
-    to[1] = flushed(flushed(to[1]) + flushed(b));
-}
-
 inline void add_atomically(float *to, float a, float b, float c, float d) {
-    RULE((uintptr_t)to % 16 == 0, "red needs aligned global memory");
-    add_atomically(to, a, b);
-    add_atomically(to + 2, c, d);
+    RULE((uintptr_t)to % 16 == 0 && emulator_on_device(to, 16), "red needs aligned global memory");
+    const float terms[4] = {a, b, c, d};
+    for (int i = 0; i < 4; i++)
+        to[i] = flushed(flushed(to[i]) + flushed(terms[i]));
 }
 
 inline uint32_t pack_bf16(float first, float second) {

@@ -1,0 +1,232 @@
+// cuBLASLt is column-major and our tensors are row-major, so it sees each of them transposed. We
+// ask it for out^T = b^T * a^T: its A is our b, and its B is our a.
+#include "engine/backend/cuda/cublaslt.h"
+
+#include <cublasLt.h>
+#include <stdlib.h>
+
+#include "engine/backend/cuda/gemm_kernels.h"
+
+enum { A, B, C, D, OPERANDS };
+
+// A column-major matrix. All fields are 64-bit, so an LtProblem has no padding and suits memcmp().
+typedef struct {
+    int64_t type, rows, cols, leading, batch_stride, transposed, alignment;
+} LtOperand;
+
+typedef struct {
+    LtOperand operands[OPERANDS];
+    int64_t batch, workspace_bytes;
+} LtProblem;
+
+typedef struct {
+    LtProblem problem;
+    cublasLtMatmulHeuristicResult_t best; // holds an algorithm only if its state is success
+    int64_t last_use;                     // 0 for an empty entry
+} CachedAlgorithm;
+
+enum { SETS = 1024, WAYS = 4 }; // the algorithm cache is set-associative, with LRU eviction
+
+// The descriptors are created once and rewritten for each call, which takes a few dozen stores.
+struct CublasLt {
+    cublasLtHandle_t handle;
+    cublasLtMatmulDesc_t plain, scaled;
+    cublasLtMatrixLayout_t layouts[OPERANDS];
+    cublasLtMatmulPreference_t preference;
+    int64_t calls;
+    CachedAlgorithm cache[SETS][WAYS];
+};
+
+static void check(cublasStatus_t status, const char *call) {
+    if (status != CUBLAS_STATUS_SUCCESS)
+        gpu_failed(cublasLtGetStatusString(status), call);
+}
+
+#define CHECKED(call) check(call, #call)
+
+// cuBLASLt rejects a value whose size is not exactly that of the attribute.
+#define SET(Kind, object, attribute, Type, value)                                                \
+    check(cublasLt##Kind##SetAttribute(object, attribute, &(Type){(Type)(value)}, sizeof(Type)), \
+          #attribute)
+
+struct CublasLt *cublaslt_open(Error *error) {
+    cublasLtHandle_t handle;
+    const cublasStatus_t status = cublasLtCreate(&handle);
+    if (status != CUBLAS_STATUS_SUCCESS) {
+        error_set(error, ERROR_RUN, "cuBLASLt cannot start: %s", cublasLtGetStatusString(status));
+        return NULL;
+    }
+    struct CublasLt *cublas = allocate(1, sizeof *cublas);
+    cublas->handle = handle;
+    // This compute type rules out TF32, and accumulation in less than FP32.
+    CHECKED(cublasLtMatmulDescCreate(&cublas->plain, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    CHECKED(cublasLtMatmulDescCreate(&cublas->scaled, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, int32_t,
+        CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0);
+    SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, int32_t,
+        CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0);
+    for (int i = 0; i < OPERANDS; i++)
+        CHECKED(cublasLtMatrixLayoutCreate(&cublas->layouts[i], CUDA_R_32F, 1, 1, 1));
+    CHECKED(cublasLtMatmulPreferenceCreate(&cublas->preference));
+    // Allow split-K only if the partial sums stay in FP32 and a separate pass reduces them.
+    SET(MatmulPreference, cublas->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
+        CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    return cublas;
+}
+
+void cublaslt_close(struct CublasLt *cublas) {
+    CHECKED(cublasLtMatmulPreferenceDestroy(cublas->preference));
+    for (int i = 0; i < OPERANDS; i++)
+        CHECKED(cublasLtMatrixLayoutDestroy(cublas->layouts[i]));
+    CHECKED(cublasLtMatmulDescDestroy(cublas->scaled));
+    CHECKED(cublasLtMatmulDescDestroy(cublas->plain));
+    CHECKED(cublasLtDestroy(cublas->handle));
+    free(cublas);
+}
+
+static LtOperand operand_of(Tensor t, int64_t batch_stride, bool transposed) {
+    REQUIRE(t.rows > 0 && t.cols > 0 && t.rows <= INT32_MAX && t.cols <= INT32_MAX &&
+            batch_stride >= 0);
+    // A single row may have any stride.
+    const int64_t leading = t.rows > 1 ? t.stride : max_i64(t.stride, t.cols);
+    const uintptr_t bits = (uintptr_t)t.data |
+                           (uintptr_t)((leading | batch_stride) * dtype_size(t.dtype)) |
+                           MEMORY_ALIGNMENT;
+    return (LtOperand){.type = t.dtype == DTYPE_F32    ? CUDA_R_32F
+                               : t.dtype == DTYPE_BF16 ? CUDA_R_16BF
+                                                       : CUDA_R_8F_E4M3,
+                       .rows = t.cols,
+                       .cols = t.rows,
+                       .leading = leading,
+                       .batch_stride = batch_stride,
+                       .transposed = transposed,
+                       .alignment = (int64_t)(bits & -bits)};
+}
+
+static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
+                            const LtProblem *p) {
+    SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_TRANSA, int32_t,
+        p->operands[A].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
+        p->operands[B].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    for (int i = 0; i < OPERANDS; i++) {
+        const LtOperand *o = &p->operands[i];
+        cublasLtMatrixLayout_t layout = cublas->layouts[i];
+        SET(MatrixLayout, layout, CUBLASLT_MATRIX_LAYOUT_TYPE, uint32_t, o->type);
+        SET(MatrixLayout, layout, CUBLASLT_MATRIX_LAYOUT_ROWS, uint64_t, o->rows);
+        SET(MatrixLayout, layout, CUBLASLT_MATRIX_LAYOUT_COLS, uint64_t, o->cols);
+        SET(MatrixLayout, layout, CUBLASLT_MATRIX_LAYOUT_LD, int64_t, o->leading);
+        SET(MatrixLayout, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t, p->batch);
+        SET(MatrixLayout, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, int64_t,
+            o->batch_stride);
+    }
+}
+
+// The descriptors must already hold `p`. Nothing is autotuned, so all runs choose alike.
+static cublasLtMatmulHeuristicResult_t
+query_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProblem *p) {
+    static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[OPERANDS] = {
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
+    const LtOperand *o = p->operands;
+    for (int i = 0; i < OPERANDS; i++)
+        SET(MatmulPreference, cublas->preference, ALIGNMENTS[i], uint32_t, o[i].alignment);
+    SET(MatmulPreference, cublas->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t,
+        p->workspace_bytes);
+    cublasLtMatmulHeuristicResult_t best = {0};
+    int found = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        cublas->handle, desc, cublas->layouts[A], cublas->layouts[B], cublas->layouts[C],
+        cublas->layouts[D], cublas->preference, 1, &best, &found);
+    if (status != CUBLAS_STATUS_SUCCESS || !found)
+        best.state = status ? status : CUBLAS_STATUS_NOT_SUPPORTED;
+    return best;
+}
+
+static CachedAlgorithm *set_of(struct CublasLt *cublas, const LtProblem *p) {
+    uint64_t words[sizeof *p / sizeof(uint64_t)], hash = 0;
+    memcpy(words, p, sizeof words);
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        hash = (hash ^ hash >> 32 ^ words[i]) * 0x9E3779B97F4A7C15;
+    return cublas->cache[(hash >> 32) % SETS];
+}
+
+static const cublasLtMatmulHeuristicResult_t *
+cached_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProblem *p) {
+    CachedAlgorithm *set = set_of(cublas, p), *oldest = set;
+    for (CachedAlgorithm *entry = set; entry < set + WAYS; entry++) {
+        if (memcmp(&entry->problem, p, sizeof *p) == 0) {
+            entry->last_use = ++cublas->calls;
+            return &entry->best;
+        }
+        oldest = entry->last_use < oldest->last_use ? entry : oldest;
+    }
+    *oldest = (CachedAlgorithm){*p, query_heuristic(cublas, desc, p), ++cublas->calls};
+    return &oldest->best;
+}
+
+// The fallback kernel would be so slow on a large GEMM that it is better to abort with a message.
+static void run_fallback(const MatmulArgs *a, const uint8_t *a_scales, const uint8_t *b_scales,
+                         cublasStatus_t status) {
+    enum { MAX_MULTIPLY_ADDS = 1 << 30 };
+    const int64_t depth = matmul_depth(a);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED ||
+        max_i64(a->batch, 1) * tensor_elements(a->out) > MAX_MULTIPLY_ADDS / depth)
+        gpu_failed(cublasLtGetStatusString(status),
+                   string_format("cuBLASLt's GEMM of %lld x %lld x %lld "
+                                 "(CUBLASLT_LOG_LEVEL=5 says more)",
+                                 (long long)a->out.rows, (long long)a->out.cols, (long long)depth));
+    fallback_gemm(a, a_scales, b_scales);
+}
+
+static void gemm(struct CublasLt *cublas, const MatmulArgs *a, const uint8_t *a_scales,
+                 const uint8_t *b_scales, CublasWorkspace ws) {
+    if (tensor_elements(a->out) == 0)
+        return;
+    const bool batched = a->batch > 1;
+    const Tensor addend = tensor_present(a->addend) ? a->addend : a->out;
+    REQUIRE(addend.dtype == a->out.dtype && a->batch <= INT32_MAX);
+    const LtProblem problem = {{[A] = operand_of(a->b, batched * a->b_step, a->transpose_b),
+                                [B] = operand_of(a->a, batched * a->a_step, a->transpose_a),
+                                [C] = operand_of(addend, batched * a->out_step, false),
+                                [D] = operand_of(a->out, batched * a->out_step, false)},
+                               max_i64(a->batch, 1),
+                               ws.bytes};
+    cublasLtMatmulDesc_t desc = a_scales ? cublas->scaled : cublas->plain;
+    set_descriptors(cublas, desc, &problem);
+    const float alpha = 1, beta = tensor_present(a->addend) ? 1 : 0;
+    const cublasLtMatmulHeuristicResult_t *best = cached_heuristic(cublas, desc, &problem);
+    const cublasLtMatrixLayout_t *layouts = cublas->layouts;
+    cublasStatus_t status = best->state;
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status = cublasLtMatmul(
+            cublas->handle, desc, &alpha, a->b.data, layouts[A], a->a.data, layouts[B], &beta,
+            addend.data, layouts[addend.data == a->out.data ? D : C], a->out.data, layouts[D],
+            &best->algo, ws.memory, (size_t)ws.bytes, COMPUTE_STREAM);
+    if (status != CUBLAS_STATUS_SUCCESS)
+        run_fallback(a, a_scales, b_scales, status);
+}
+
+void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspace ws) {
+    gemm(gpu_of(backend)->cublas, args, NULL, NULL, ws);
+}
+
+static Tensor codes_of(PackedMx packed, int64_t outer) {
+    REQUIRE(outer <= packed.outer);
+    return (Tensor){(char *)packed.codes, DTYPE_E4M3, outer, packed.depth, packed.depth};
+}
+
+void cublaslt_gemm_mxfp8(const Backend *backend, Tensor out, PackedMx a, PackedMx b, Tensor addend,
+                         CublasWorkspace ws) {
+    struct CublasLt *cublas = gpu_of(backend)->cublas;
+    // The heuristic also needs the scale pointers to be set, though it does not read the scales.
+    SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, void *, b.scales);
+    SET(MatmulDesc, cublas->scaled, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, void *, a.scales);
+    gemm(cublas,
+         &(MatmulArgs){.out = out,
+                       .a = codes_of(a, out.rows),
+                       .b = codes_of(b, out.cols),
+                       .addend = addend,
+                       .transpose_b = true},
+         a.scales, b.scales, ws);
+}

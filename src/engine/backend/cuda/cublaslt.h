@@ -1,0 +1,23 @@
+// GEMMs on cuBLASLt. Accumulation is in FP32, and repeating a call gives the same bits.
+//
+// The algorithms for the last few thousand shapes are cached. A new shape costs one heuristic
+// query, and no allocation on our side. cuBLASLt does not guarantee an algorithm for every shape
+// and alignment, so a small GEMM that it does not support runs on a fallback kernel.
+#pragma once
+
+#include "engine/backend/cuda/gpu.h"
+#include "engine/backend/cuda/workspace/gemm.h"
+
+struct CublasLt *cublaslt_open(Error *error); // NULL on failure
+void cublaslt_close(struct CublasLt *cublas);
+
+// Runs a matmul with no quantization. Both operands have one dtype, and `out` has that dtype or
+// F32. The addend has the dtype of `out`, and either is `out` or does not overlap it. Any alignment
+// works, but only 16-byte aligned rows are fast.
+void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspace ws);
+
+// Computes out = addend + a * b on a GPU with native MXFP8, using the first out.rows outer indices
+// of `a` and the first out.cols of `b`. `out` is BF16 or F32, and its rows start and end on 16-byte
+// boundaries. The optional addend follows the rules above, and is aligned like `out`.
+void cublaslt_gemm_mxfp8(const Backend *backend, Tensor out, PackedMx a, PackedMx b, Tensor addend,
+                         CublasWorkspace ws);

@@ -1,0 +1,51 @@
+// The kernels that the GEMM ops launch from C: operand conversion, fallback and grouped GEMMs.
+#pragma once
+
+#include "engine/backend/cuda/workspace/gemm.h"
+
+// With `colwise`, K runs down the columns of x, and otherwise along its rows. The row stride of a
+// BF16 `out` is a multiple of 16 bytes, and each row may be written up to the next such multiple.
+
+void convert_to_packed(PackedMx out, Tensor x, bool colwise);
+void convert_to_rounded(Tensor out, Tensor x, bool colwise); // BF16 [outer, depth]
+
+// Splits F32 x into `count` zero-padded BF16 slices, concatenated along K, in the orientation of x.
+// Hex digit i of `order`, from the lowest, names the i-th slice; slice 0 has the leading 8 bits.
+void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t order);
+
+// Computes out = addend + sums. Either input may be absent, or may alias `out`.
+void add_sums(Tensor out, Tensor sums, Tensor addend);
+
+// A slow substitute for cuBLASLt. An operand that has scales is the codes of a PackedMx.
+void fallback_gemm(const MatmulArgs *args, const uint8_t *a_scales, const uint8_t *b_scales);
+
+// Runs the grouped GEMM with no quantization, and with only the SwiGLU that `ws` puts in the
+// epilogue. `args` may cover a subset of the experts; `expected_rows` then estimates their rows.
+void grouped_gemm(const GroupedMatmulArgs *args, const GroupedWorkspace *ws, int64_t expected_rows);
+
+// Computes the experts' weight gradients with no quantization.
+void grouped_wgrad(const GroupedWeightGradArgs *args);
+
+// Sets out[i] to the sum of row i of `parts`, added in order. Both tensors are F32.
+void sum_rows(Tensor out, Tensor parts);
+
+// Runs SwiGLU's backward pass, and also recomputes its output into `activation` if that is present.
+void swiglu_backward_and_forward(const SwigluBackwardArgs *args, Tensor activation);
+
+// A BF16 operand to quantize. Its rows form groups, and no MXFP8 block crosses a group boundary.
+typedef struct {
+    Tensor values;
+    Tensor index; // optional gather index: the row of `values` for each row of the operand
+    int64_t rows;
+    bool colwise; // MXFP8 blocks run down the columns instead of along the rows
+
+    // The groups are given by `offsets`, or else each has `group_rows` rows. If both are set, the
+    // groups have `group_rows` rows, and a group is skipped if `offsets` shows that it is empty.
+    Tensor offsets;
+    int64_t group_rows;
+
+    bool gated; // the operand is SwiGLU applied to `values`
+    Tensor gate_scale;
+} GroupedOperand;
+
+void quantize_groups(QuantizedOperand out, const GroupedOperand *operand);

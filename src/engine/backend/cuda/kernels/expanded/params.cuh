@@ -1,0 +1,101 @@
+// The parameters of the expanded MLA kernels: per-head views of the tensors, and sequence bounds.
+#pragma once
+
+#include "engine/backend/cuda/kernels/elements.cuh"
+
+namespace expanded {
+
+// A view of the same range of columns in every head.
+struct HeadView {
+    Tensor first; // the columns of head 0
+    int step;     // columns from one head to the next
+    bool aligned; // every row of every head is aligned to 16 bytes
+
+    template <typename T> __device__ __forceinline__ T *row(int64_t index, int head) const {
+        return row_of<T>(first, index) + head * step;
+    }
+};
+
+inline HeadView head_view(Tensor t, int first_col, int cols, int step) {
+    REQUIRE(t.stride <= INT32_MAX);
+    const Tensor first = tensor_cols(t, first_col, cols);
+    return {first, step, rows_aligned(first) && step % VEC8 == 0};
+}
+
+// Views of the op's tensors, or of their gradients.
+struct HeadViews {
+    HeadView q_nope, q_rope, k_nope, k_rope, values, out;
+};
+
+inline HeadViews head_views(HeadWidths w, Tensor queries, Tensor keys_values, Tensor shared_keys,
+                            Tensor out) {
+    return {head_view(queries, 0, w.nope, w.nope + w.rope),
+            head_view(queries, w.nope, w.rope, w.nope + w.rope),
+            head_view(keys_values, 0, w.nope, w.nope + w.value),
+            head_view(shared_keys, 0, w.rope, 0),
+            head_view(keys_values, w.nope, w.value, w.nope + w.value),
+            head_view(out, 0, w.value, w.value)};
+}
+
+// A CausalMask in 32 bits, with no divisions. Query and key indices are relative to their sequence.
+struct SequenceLayout {
+    const int32_t *starts;
+    int count, queries, keys;
+    int run_len, run_starts[2];
+
+    __device__ __forceinline__ int query_row(int sequence, int query) const {
+        return sequence * queries + query;
+    }
+
+    __device__ __forceinline__ int key_row(int sequence, int key) const {
+        return sequence * keys + key;
+    }
+
+    __device__ __forceinline__ int first_key(int sequence, int query) const {
+        return starts[query_row(sequence, query)] - key_row(sequence, 0);
+    }
+
+    __device__ __forceinline__ int last_key(int query) const {
+        return query + (query < run_len ? run_starts[0] : run_starts[1] - run_len);
+    }
+
+    __device__ __forceinline__ int queries_before(int key) const {
+        return max(0, min(key - run_starts[0], run_len)) +
+               max(0, min(key - run_starts[1], queries - run_len));
+    }
+};
+
+inline SequenceLayout sequences_of(const CausalMask *s) {
+    return {reinterpret_cast<const int32_t *>(s->starts.data),
+            (int)causal_mask_sequences(s),
+            (int)causal_mask_queries(s),
+            (int)s->seq_len,
+            (int)causal_mask_run_len(s),
+            {(int)s->run_starts[0], (int)s->run_starts[1]}};
+}
+
+struct ExpandedParams {
+    HeadViews x, d; // the tensors and their gradients; the forward pass sets only `x`
+    SequenceLayout sequences;
+    Tensor selection;
+    float *logsumexp, *largest, *delta; // [T, H]
+    int heads;
+    float scale;
+
+    __device__ __forceinline__ int64_t statistic(int sequence, int query, int head) const {
+        return (int64_t)sequences.query_row(sequence, query) * heads + head;
+    }
+};
+
+inline ExpandedParams params_of(const ExpandedAttentionArgs *a) {
+    const HeadWidths w = expanded_widths(a);
+    return {.x = head_views(w, a->queries, a->keys_values, a->shared_keys, a->out),
+            .sequences = sequences_of(&a->causal_mask),
+            .selection = a->selection,
+            .logsumexp = reinterpret_cast<float *>(a->logsumexp.data),
+            .largest = reinterpret_cast<float *>(a->largest.data),
+            .heads = w.heads,
+            .scale = a->scale};
+}
+
+} // namespace expanded

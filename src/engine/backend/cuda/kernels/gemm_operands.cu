@@ -1,0 +1,166 @@
+// The kernels around cuBLASLt: operand conversion, the final addition, and a fallback GEMM.
+#include "engine/backend/cuda/kernels/mxfp8.cuh"
+
+namespace {
+
+// Each thread block reads one tile of x. Adjacent blocks read adjacent columns.
+template <bool COLWISE> class SourceTile {
+    const Tensor &x;
+    int64_t row, col;
+
+  public:
+    __device__ explicit SourceTile(const Tensor &source) : x(source) {
+        const auto across = (unsigned)ceil_div(x.cols, PACKED_TILE);
+        row = (int64_t)(blockIdx.x / across) * PACKED_TILE;
+        col = (int64_t)(blockIdx.x % across) * PACKED_TILE;
+    }
+
+    __device__ int64_t first_outer() const {
+        return COLWISE ? col : row;
+    }
+
+    __device__ int64_t first_k() const {
+        return COLWISE ? row : col;
+    }
+
+    __device__ uint4 operator()(int r, int c) const {
+        return load_bf16_bits(x, row + r, col + c);
+    }
+};
+
+LaunchShape over_tiles(const Tensor &x) {
+    return {{ceil_div(x.rows, PACKED_TILE) * ceil_div(x.cols, PACKED_TILE)}, MX_TILE_THREADS};
+}
+
+template <bool COLWISE>
+__global__ void __launch_bounds__(MX_TILE_THREADS)
+    pack_operand(const __grid_constant__ PackedMx out, const __grid_constant__ Tensor x) {
+    const SourceTile<COLWISE> tile(x);
+    pack_tile(out, tile.first_outer(), tile.first_k(), MxSubtile<COLWISE>(tile));
+}
+
+// The rows of `out` are aligned, and padded to whole Vec8s.
+template <bool COLWISE>
+__global__ void __launch_bounds__(MX_TILE_THREADS)
+    round_operand(const __grid_constant__ Tensor out, const __grid_constant__ Tensor x) {
+    const SourceTile<COLWISE> tile(x);
+    const MxSubtile<COLWISE> subtile(tile);
+    const int64_t outer = tile.first_outer() + subtile.outer, k = tile.first_k() + subtile.k;
+#pragma unroll
+    for (int i = 0; i < VEC8; i++) {
+        const Vec8 vec = subtile.vec(i);
+        const int scale = mx_block_scale(vec);
+        if (outer + i < out.rows && k < out.cols)
+            *reinterpret_cast<uint4 *>(row_of<uint16_t>(out, outer + i) + k) =
+                pack_vec8(mx_decode(mx_encode(vec, scale), scale));
+    }
+}
+
+// The next two kernels run one thread per eight adjacent elements of a row.
+constexpr int THREADS = 256;
+
+LaunchShape over_vec8s(int64_t rows, int64_t cols) {
+    return {{ceil_div(rows * ceil_div(cols, VEC8), THREADS)}, THREADS};
+}
+
+// Each truncation takes 8 of the 24 significant bits, so three slices are exact. A value that is
+// not finite goes wholly into slice 0, and a NaN stays a NaN.
+__device__ float slice_of(float value, unsigned number) {
+    if (!(fabsf(value) < INFINITY))
+        return number ? 0 : value;
+    const auto leading = [](float v) { return __uint_as_float(__float_as_uint(v) & 0xFFFF0000); };
+    const float rest = value - leading(value);
+    return number == 0 ? leading(value) : number == 1 ? leading(rest) : rest - leading(rest);
+}
+
+// `first` is the first slice, including its padding. Each further slice is `step` elements later.
+__global__ void slice_operand(const __grid_constant__ Tensor first,
+                              const __grid_constant__ Tensor x, int64_t step, int count,
+                              uint32_t order) {
+    const int64_t vec8s = ceil_div(first.cols, VEC8), row = grid_index() / vec8s,
+                  col = grid_index() % vec8s * VEC8;
+    if (row >= first.rows)
+        return;
+    const Vec8 values = row < x.rows ? load_vec8(x, row, col) : Vec8{};
+    for (int s = 0; s < count; s++) {
+        Vec8 slice;
+#pragma unroll
+        for (int i = 0; i < VEC8; i++)
+            slice.v[i] = slice_of(values.v[i], order >> 4 * s & 15);
+        *reinterpret_cast<uint4 *>(row_of<uint16_t>(first, row) + col + s * step) =
+            pack_vec8(slice);
+    }
+}
+
+__global__ void add_sums_kernel(const __grid_constant__ Tensor out,
+                                const __grid_constant__ Tensor sums,
+                                const __grid_constant__ Tensor addend) {
+    const int64_t vec8s = ceil_div(out.cols, VEC8), row = grid_index() / vec8s,
+                  col = grid_index() % vec8s * VEC8;
+    if (row >= out.rows)
+        return;
+    Vec8 total = tensor_present(sums) ? load_vec8(sums, row, col) : Vec8{};
+    if (tensor_present(addend))
+        add_to(total, load_vec8(addend, row, col));
+    store_vec8(out, row, col, total);
+}
+
+// ---- A GEMM of any shape and alignment, for small problems that cuBLASLt does not support
+
+constexpr int FALLBACK_THREADS = 128;
+
+__device__ __forceinline__ float element(const Tensor &t, const uint8_t *scales, int64_t shift,
+                                         bool colwise, int64_t outer, int64_t k) {
+    if (!scales)
+        return load(t, colwise ? k : outer, shift + (colwise ? outer : k));
+    return unpack_e4m3(row_of<uint8_t>(t, outer)[k]).x *
+           mx_scale_value(scales[packed_scale_index(t.cols, outer, k)]);
+}
+
+// Runs one warp per output element.
+__global__ void fallback_gemm_kernel(const __grid_constant__ MatmulArgs a, const uint8_t *a_scales,
+                                     const uint8_t *b_scales, int64_t count) {
+    const int64_t number = grid_index() / WARP, depth = a.transpose_a ? a.a.rows : a.a.cols;
+    if (number >= count)
+        return;
+    const int64_t item = number / tensor_elements(a.out), row = number / a.out.cols % a.out.rows,
+                  col = number % a.out.cols, out_col = item * a.out_step + col;
+    float sum = 0;
+#pragma unroll 1
+    for (int64_t k = lane_index(); k < depth; k += WARP)
+        sum = fmaf(element(a.a, a_scales, item * a.a_step, a.transpose_a, row, k),
+                   element(a.b, b_scales, item * a.b_step, !a.transpose_b, col, k), sum);
+    sum = warp_sum(sum);
+    if (lane_index() == 0)
+        store(a.out, row, out_col,
+              tensor_present(a.addend) ? load(a.addend, row, out_col) + sum : sum);
+}
+
+} // namespace
+
+void convert_to_packed(PackedMx out, Tensor x, bool colwise) {
+    REQUIRE(out.depth == round_up(colwise ? x.rows : x.cols, PACKED_TILE));
+    REQUIRE(out.outer >= (colwise ? x.cols : x.rows));
+    launch(colwise ? pack_operand<true> : pack_operand<false>, over_tiles(x), out, x);
+}
+
+void convert_to_rounded(Tensor out, Tensor x, bool colwise) {
+    launch(colwise ? round_operand<true> : round_operand<false>, over_tiles(x), out, x);
+}
+
+void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t order) {
+    const Tensor first =
+        colwise ? tensor_rows(out, 0, out.rows / count) : tensor_cols(out, 0, out.cols / count);
+    launch(slice_operand, over_vec8s(first.rows, first.cols), first, x,
+           colwise ? first.rows * first.stride : first.cols, count, order);
+}
+
+void add_sums(Tensor out, Tensor sums, Tensor addend) {
+    launch(add_sums_kernel, over_vec8s(out.rows, out.cols), out, sums, addend);
+}
+
+void fallback_gemm(const MatmulArgs *a, const uint8_t *a_scales, const uint8_t *b_scales) {
+    const int64_t count = max_i64(a->batch, 1) * tensor_elements(a->out);
+    launch(fallback_gemm_kernel, {{ceil_div(count, FALLBACK_THREADS / WARP)}, FALLBACK_THREADS}, *a,
+           a_scales, b_scales, count);
+}

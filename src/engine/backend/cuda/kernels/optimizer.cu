@@ -1,0 +1,271 @@
+// The optimizer's kernels. Their arithmetic is exactly that of the CPU kernels.
+#include "engine/backend/cuda/kernels/elementwise.cuh"
+#include "engine/backend/rounding.h"
+
+namespace {
+
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
+
+// Launches one thread per Vec8 of a flat tensor.
+LaunchShape vec8s_of(Tensor t, size_t shared_bytes = 0) {
+    return {{ceil_div(tensor_elements(t), (int64_t)THREADS * VEC8)}, THREADS, shared_bytes};
+}
+
+// ---- Sums and maxima
+
+// Adds short FP32 sums in double precision. A grid of one block adds straight to the total.
+__global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums) {
+    constexpr int BATCH = 4, STEP = THREADS * VEC8;
+    double total = 0;
+    for (int64_t first = (int64_t)blockIdx.x * BATCH * STEP + (int64_t)thread_index() * VEC8;
+         first < a.x.cols; first += (int64_t)gridDim.x * BATCH * STEP) {
+        RawVec8 fetched[BATCH];
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+            fetched[k] = fetch(a.x, 0, first + (int64_t)k * STEP);
+        float sum = 0;
+#pragma unroll
+        for (int k = 0; k < BATCH; k++) {
+            const Vec8 x = widen(a.x, fetched[k]);
+#pragma unroll
+            for (int i = 0; i < VEC8; i++)
+                sum = fmaf(x.v[i], a.squares ? x.v[i] : 1, sum);
+        }
+        total += sum;
+    }
+    total = block_sum(total, shared<double[WARPS]>());
+    if (thread_index() == 0 && gridDim.x == 1)
+        *row_of<double>(a.total, 0) += total;
+    else if (thread_index() == 0)
+        sums[blockIdx.x] = total;
+}
+
+__global__ void sum_block_partials(double *total, ReduceWorkspace ws) {
+    double sum = 0;
+    for (int64_t block = thread_index(); block < ws.blocks; block += THREADS)
+        sum += ws.sums[block];
+    sum = block_sum(sum, shared<double[WARPS]>());
+    if (thread_index() == 0)
+        *total += sum;
+}
+
+constexpr int MAX_ROWS = 32;
+
+// Each thread reduces one column of MAX_ROWS rows. Integer atomics finish the reduction, since
+// floats are ordered like their bit patterns, or in reverse if they are negative.
+__global__ void column_max(const __grid_constant__ ColumnMaxArgs a, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
+    if (!p.inside)
+        return;
+    float largest = -INFINITY;
+#pragma unroll 8
+    for (int k = 0; k < MAX_ROWS; k++) {
+        const int64_t row = min_i64(p.row * MAX_ROWS + k, a.x.rows - 1);
+        const float x = row_of<float>(a.x, row)[p.col];
+        largest = fmaxf(largest, row_of<int32_t>(a.real, 0)[row] ? x : -INFINITY);
+    }
+    const uint32_t bits = __float_as_uint(largest);
+    if (bits >> 31)
+        atomicMin(row_of<uint32_t>(a.out, 0) + p.col, bits);
+    else
+        atomicMax(row_of<int32_t>(a.out, 0) + p.col, (int32_t)bits);
+}
+
+__global__ void update_router_bias(float *bias, const int64_t *load, int64_t experts, float rate) {
+    long long total = 0;
+    for (int64_t e = lane_index(); e < experts; e += WARP)
+        total += load[e];
+    total = warp_sum(total);
+    for (int64_t e = lane_index(); e < experts; e += WARP)
+        bias[e] += rate * (float)((load[e] * experts < total) - (load[e] * experts > total));
+}
+
+__global__ void blend(const __grid_constant__ BlendArgs a) {
+    const int64_t first = grid_index() * VEC8;
+    const RawVec8 fetched_x = fetch(a.x, 0, first), fetched_y = fetch(a.y, 0, first);
+    float2 factors = make_float2(a.a, a.b);
+    if (a.squares.data) {
+        if (thread_index() == 0) { // one thread divides, since FP64 is slow on some GPUs
+            const double divisor = sqrt(*row_of<double>(a.squares, 0)) + 1e-7;
+            shared<float2>() = make_float2((float)(a.a / divisor), (float)(a.b / divisor));
+        }
+        __syncthreads();
+        factors = shared<float2>();
+    }
+    if (first >= a.x.cols)
+        return;
+    Vec8 x = widen(a.x, fetched_x);
+    const Vec8 y = widen(a.y, fetched_y);
+#pragma unroll
+    for (int i = 0; i < VEC8; i++)
+        x.v[i] = a.y.data ? x.v[i] * factors.x + y.v[i] * factors.y : x.v[i] * factors.x;
+    store_vec8(a.out, 0, first, x);
+}
+
+// ---- Weights
+
+// StoredWeights as flat tensors. The remainder is labeled BF16 only so that its bits can be loaded.
+struct FlatWeights {
+    Tensor value, master, remainder;
+    Tensor source; // the master weights if there are any, and otherwise `value`
+    bool stochastic;
+    uint32_t seeds[3]; // one per RoundingStream
+};
+
+FlatWeights weights_of(const StoredWeights &w) {
+    Tensor remainder = flat(w.remainder);
+    remainder.dtype = DTYPE_BF16;
+    return {flat(w.value),
+            flat(w.master),
+            remainder,
+            flat(tensor_present(w.master) ? w.master : w.value),
+            w.stochastic,
+            {rounding_seed(w.key, ROUNDING_VALUE), rounding_seed(w.key, ROUNDING_M),
+             rounding_seed(w.key, ROUNDING_V)}};
+}
+
+__device__ __forceinline__ Vec8 widen_weights(const FlatWeights &w, const RawVec8 &source,
+                                              const RawVec8 &remainder) {
+    Vec8 weights = widen(w.source, source);
+    const Vec8 lows = unpack_vec8(remainder.low);
+#pragma unroll
+    for (int i = 0; i < VEC8; i++)
+        weights.v[i] = __uint_as_float(__float_as_uint(weights.v[i]) +
+                                       (uint32_t)((int32_t)__float_as_uint(lows.v[i]) >> 16));
+    return weights;
+}
+
+// Stores the upper 16 bits of each word_of(i).
+template <typename WordOf>
+__device__ __forceinline__ void store_upper(const Tensor &t, int64_t first, WordOf word_of) {
+    uint32_t pairs[VEC8 / 2];
+#pragma unroll
+    for (int i = 0; i < VEC8; i += 2)
+        pairs[i / 2] = word_of(i) >> 16 | (word_of(i + 1) & 0xFFFF0000);
+    uint16_t *at = row_of<uint16_t>(t, 0) + first;
+    if (first + VEC8 <= t.cols && is_aligned(at, 16)) {
+        *reinterpret_cast<uint4 *>(at) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < VEC8; i++) {
+        if (first + i < t.cols)
+            at[i] = (uint16_t)(pairs[i / 2] >> i % 2 * 16);
+    }
+}
+
+__device__ __forceinline__ void store_rounded(const FlatWeights &w, RoundingStream stream,
+                                              const Tensor &t, int64_t first, const Vec8 &o) {
+    if (!w.stochastic || t.dtype != DTYPE_BF16) {
+        store_vec8(t, 0, first, o);
+        return;
+    }
+    store_upper(t, first, [&](int i) {
+        uint32_t noise = w.seeds[stream] + (uint32_t)first + (uint32_t)i;
+        RANDOM_MIX_32(noise);
+        return o.v[i] != o.v[i] ? 0x7FC00000 : __float_as_uint(o.v[i]) + (noise & 0xFFFF);
+    });
+}
+
+// The GPU's canonical NaN has every mantissa bit set, so rounding would carry into the sign bit.
+__device__ __forceinline__ uint32_t bits_to_split(float weight) {
+    return weight != weight ? 0x7FC00000 : __float_as_uint(weight);
+}
+
+__device__ __forceinline__ void store_weights(const FlatWeights &w, int64_t first, const Vec8 &o) {
+    if (w.remainder.data) {
+        store_upper(w.value, first, [&](int i) { return bits_to_split(o.v[i]) + 0x8000; });
+        store_upper(w.remainder, first, [&](int i) { return bits_to_split(o.v[i]) << 16; });
+        return;
+    }
+    if (w.master.data)
+        store_vec8(w.master, 0, first, o);
+    store_rounded(w, ROUNDING_VALUE, w.value, first, o);
+}
+
+// `x` is absent if `factor` is 0.
+__global__ void set_weights(const __grid_constant__ FlatWeights w, const __grid_constant__ Tensor x,
+                            float keep, float factor) {
+    const int64_t first = grid_index() * VEC8;
+    if (first >= w.value.cols)
+        return;
+    RawVec8 source = {}, remainder = {};
+    if (keep != 0) {
+        source = fetch(w.source, 0, first);
+        remainder = fetch(w.remainder, 0, first);
+    }
+    const Vec8 added = widen(x, fetch(x, 0, first));
+    Vec8 weights = widen_weights(w, source, remainder);
+#pragma unroll
+    for (int i = 0; i < VEC8; i++) {
+        const float kept = keep == 0 ? 0 : weights.v[i] * keep, term = added.v[i] * factor;
+        weights.v[i] = !x.data ? kept : keep == 0 ? term : kept + term;
+    }
+    store_weights(w, first, weights);
+}
+
+struct AdamwParams {
+    FlatWeights weights;
+    Tensor m, v, grad;
+    AdamwRule rule;
+};
+
+__global__ void adamw(const __grid_constant__ AdamwParams a) {
+    const FlatWeights &w = a.weights;
+    const AdamwRule &rule = a.rule;
+    const int64_t first = grid_index() * VEC8;
+    if (first >= w.value.cols)
+        return;
+    const RawVec8 source = fetch(w.source, 0, first), remainder = fetch(w.remainder, 0, first),
+                  old_m = fetch(a.m, 0, first), old_v = fetch(a.v, 0, first);
+    const Vec8 grad = widen(a.grad, fetch(a.grad, 0, first));
+    Vec8 weights = widen_weights(w, source, remainder), m = widen(a.m, old_m),
+         v = widen(a.v, old_v);
+#pragma unroll
+    for (int i = 0; i < VEC8; i++) {
+        const float g = grad.v[i] * rule.grad_scale, kept = rule.shrink * weights.v[i];
+        m.v[i] += rule.m_rate * (g - m.v[i]);
+        v.v[i] += rule.v_rate * (g * g - v.v[i]);
+        const float direction = m.v[i] / (sqrtf(v.v[i]) * rule.v_correction + rule.epsilon);
+        weights.v[i] = rule.step_size == 0 ? kept : kept - rule.step_size * direction;
+    }
+    store_rounded(w, ROUNDING_M, a.m, first, m);
+    store_rounded(w, ROUNDING_V, a.v, first, v);
+    store_weights(w, first, weights);
+}
+
+} // namespace
+
+void cuda_reduce(const Backend *, const ReduceArgs *a, Workspace *workspace) {
+    const ReduceWorkspace ws = reduce_workspace(a, workspace);
+    launch(sum_elements, {{ws.blocks}, THREADS, sizeof(double[WARPS])},
+           ReduceArgs{a->total, flat(a->x), a->squares}, ws.sums);
+    if (ws.blocks > 1)
+        launch(sum_block_partials, {{1}, THREADS, sizeof(double[WARPS])}, (double *)a->total.data,
+               ws);
+}
+
+void cuda_column_max(const Backend *, const ColumnMaxArgs *a, Workspace *) {
+    const ElementGrid grid = element_grid(ceil_div(a->x.rows, MAX_ROWS), a->x.cols, 1);
+    launch(column_max, launch_of(grid), *a, grid);
+}
+
+void cuda_balance_bias(const Backend *, const BalanceBiasArgs *a, Workspace *) {
+    launch(update_router_bias, {{1}, WARP}, (float *)a->bias.data, (const int64_t *)a->load.data,
+           a->load.cols, a->rate);
+}
+
+void cuda_blend(const Backend *, const BlendArgs *a, Workspace *) {
+    launch(blend, vec8s_of(a->x, sizeof(float2)),
+           BlendArgs{flat(a->out), flat(a->x), flat(a->y), a->a, a->b, a->squares});
+}
+
+void cuda_set_weights(const Backend *, const SetWeightsArgs *a, Workspace *) {
+    launch(set_weights, vec8s_of(a->weights.value), weights_of(a->weights),
+           a->factor == 0 ? Tensor{} : flat(a->x), a->keep, a->factor);
+}
+
+void cuda_adamw(const Backend *, const AdamwArgs *a, Workspace *) {
+    launch(adamw, vec8s_of(a->grad),
+           AdamwParams{weights_of(a->weights), flat(a->m), flat(a->v), flat(a->grad), a->rule});
+}

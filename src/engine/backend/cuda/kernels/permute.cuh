@@ -1,0 +1,22 @@
+// A stable counting sort of the tokens' choices of experts, shared by the router and sort_choices.
+#pragma once
+
+#include "engine/backend/cuda/kernels/threads.cuh"
+
+struct ChoiceSort {
+    SortChoicesArgs args; // `slot_choices` is optional
+    ChoiceCounts counts;
+    bool every_choice;    // if false, only a row's first choice in each bucket counts
+    const float *weights; // optional [T, K], scattered by slot into `slot_weights`
+    float *slot_weights;
+};
+
+// Fills `counts`, and writes nothing else.
+void count_choices(const ChoiceSort &sorting);
+
+void sort_into_slots(const ChoiceSort &sorting);
+
+__device__ __forceinline__ int32_t &count_before(const ChoiceCounts &counts, int bucket,
+                                                 int chunk) {
+    return counts.before[bucket * (counts.chunks + 1) + chunk];
+}

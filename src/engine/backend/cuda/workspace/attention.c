@@ -1,0 +1,154 @@
+#include "engine/backend/cuda/workspace/attention.h"
+
+enum {
+    WAVE = 128,              // thread blocks that roughly fill a GPU, one per SM
+    MIN_SPLIT_SLOTS = 128,   // the fewest keys that are worth a thread block
+    MAX_QUERIES = 256,       // per chunk
+    CHUNK_BYTES = 448 << 20, // fits a wave of queries with 2,048 of the widest keys each
+    FALLBACK_CHUNK_BYTES = 64 << 20,
+};
+
+static int64_t rank_of(const AttentionArgs *a) {
+    return a->out.cols / a->logsumexp.cols;
+}
+
+bool absorbed_on_tensor_cores(const AttentionArgs *a) {
+    return a->keys.dtype == DTYPE_BF16 && a->keys.cols <= ABSORBED_WIDTH &&
+           rank_of(a) <= ABSORBED_RANK && a->logsumexp.cols <= ABSORBED_HEADS;
+}
+
+KvSplits take_kv_splits(const AttentionArgs *a, Workspace *workspace) {
+    const int64_t heads = a->logsumexp.cols, blocks = a->queries.rows * ceil_div(heads, HEAD_GROUP),
+                  count =
+                      min_i64(ceil_div(max_slots(&a->selection, &a->causal_mask), MIN_SPLIT_SLOTS),
+                              WAVE / max_i64(blocks, 1)),
+                  rows = count * a->queries.rows * heads;
+    if (count <= 1)
+        return (KvSplits){.count = 1};
+    KvSplits splits = {.count = (int)count};
+    splits.out =
+        workspace_take(workspace, rows * round_up(rank_of(a), 16) * (int64_t)sizeof(float));
+    splits.totals = workspace_take(workspace, rows * 2 * (int64_t)sizeof(float));
+    return splits;
+}
+
+static int64_t chunk_queries(const AttentionArgs *a, int64_t budget, int64_t bytes_each) {
+    const int64_t fit = min_i64(max_i64(budget / bytes_each, 1), MAX_QUERIES);
+    return min_i64(fit > WAVE ? fit / WAVE * WAVE : fit, a->queries.rows);
+}
+
+BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a,
+                                  Workspace *workspace) {
+    BackwardChunk c = {.slots = (int)round_up(max_slots(&a->selection, &a->causal_mask), 32),
+                       .heads = (int)round_up(a->logsumexp.cols, 16)};
+    const int64_t pairs = (int64_t)c.slots * c.heads, weights = pairs * 2 * dtype_size(DTYPE_BF16),
+                  rows =
+                      backend->any_order ? 0 : tensor_bytes(dk_partials_like(a->keys, 1, c.slots)),
+                  p_dp = max_i64(pairs * 2 * dtype_size(DTYPE_F32), rows);
+    c.queries = chunk_queries(a, CHUNK_BYTES, p_dp + weights);
+    c.p_dp = workspace_take(workspace, c.queries * p_dp);
+    c.delta = workspace_take(workspace, c.queries * 2 * c.heads * (int64_t)sizeof(float));
+    c.weights = workspace_take(workspace, c.queries * weights);
+    if (!backend->any_order) {
+        c.dk_partials = dk_partials_like(a->keys, c.queries, c.slots);
+        c.dk_partials.data = c.p_dp;
+    }
+    return c;
+}
+
+FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspace *workspace) {
+    FallbackChunk c = {.slots = max_slots(&a->selection, &a->causal_mask)};
+    const int64_t weights = a->logsumexp.cols * c.slots * (int64_t)sizeof(float),
+                  rows = tensor_bytes(dk_partials_like(a->keys, 1, c.slots));
+    c.queries = chunk_queries(a, FALLBACK_CHUNK_BYTES, backward ? 2 * weights + rows : weights);
+    c.probabilities = workspace_take(workspace, c.queries * weights);
+    if (backward) {
+        c.ddots = workspace_take(workspace, c.queries * weights);
+        c.dk_partials = dk_partials_like(a->keys, c.queries, c.slots);
+        c.dk_partials.data = workspace_take(workspace, c.queries * rows);
+    }
+    return c;
+}
+
+HeadWidths expanded_widths(const ExpandedAttentionArgs *a) {
+    const int64_t heads = a->logsumexp.cols, rope = a->shared_keys.cols;
+    return (HeadWidths){(int)heads, (int)(a->queries.cols / heads - rope), (int)rope,
+                        (int)(a->out.cols / heads)};
+}
+
+bool expanded_on_tensor_cores(const ExpandedAttentionArgs *a) {
+    const HeadWidths w = expanded_widths(a);
+    return a->queries.dtype == DTYPE_BF16 && w.nope <= EXPANDED_MAX_NOPE &&
+           w.rope <= EXPANDED_MAX_ROPE && w.value <= EXPANDED_MAX_VALUE;
+}
+
+ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,
+                                     Workspace *workspace) {
+    ExpandedWorkspace ws = {0};
+    if (backward)
+        ws.delta = workspace_take(workspace, tensor_bytes(a->logsumexp));
+    if (!expanded_on_tensor_cores(a))
+        return ws;
+
+    // These lengths are per sequence, rounded up to whole tiles.
+    const int64_t keys = round_up(a->causal_mask.seq_len, EXPANDED_TILE),
+                  queries = round_up(causal_mask_queries(&a->causal_mask),
+                                     backward ? EXPANDED_TILE : EXPANDED_FORWARD_TILE);
+    const int64_t sequences = causal_mask_sequences(&a->causal_mask),
+                  chunk_queries = min_i64(sequences * queries, EXPANDED_CHUNK),
+                  chunk_keys = backward ? min_i64(sequences * keys, EXPANDED_CHUNK) : 0;
+    if (tensor_present(a->selection))
+        ws.mask =
+            workspace_take(workspace, max_i64(chunk_queries * keys, chunk_keys * queries) / 8);
+    if (backward)
+        ws.dk_rope_partials =
+            workspace_take(workspace, min_i64(a->logsumexp.cols, EXPANDED_HEADS_AT_ONCE) *
+                                          chunk_keys * EXPANDED_MAX_ROPE * (int64_t)sizeof(float));
+    return ws;
+}
+
+// At 128k keys this scores 512 queries per chunk, which is about as many as a GPU runs at once.
+enum { INDEXER_CHUNK_BYTES = 256 << 20 };
+
+TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace) {
+    const CausalMask *s = &a->causal_mask;
+    const int64_t cols = round_up(s->seq_len, 64), run = causal_mask_run_len(s);
+    TopkWorkspace ws = {.tiles = a->queries.rows / run * tiles_in_run(s)};
+    if (s->seq_len <= a->selection.cols) {
+        ws.chunk_tiles = ws.tiles;
+        return ws;
+    }
+    ws.chunk_tiles = max_i64(1, INDEXER_CHUNK_BYTES / (QUERY_TILE * cols * 4));
+    ws.radix_keys = workspace_tensor(workspace, DTYPE_I32,
+                                     min_i64(ws.chunk_tiles * QUERY_TILE, a->queries.rows), cols);
+    return ws;
+}
+
+static DkMethod choose_dk_method(const Backend *backend, const IndexLossArgs *a) {
+    const Tensor keys = a->index.keys;
+    if (keys.dtype != DTYPE_BF16 || keys.cols > MAX_INDEX_DIM ||
+        a->index.weights.cols > MAX_INDEX_HEADS)
+        return DK_FALLBACK;
+    if (!tensor_present(a->attention.selection))
+        return DK_KEY_TILES;
+    return backend->any_order ? DK_ATOMICS : DK_PARTIALS;
+}
+
+IndexLossWorkspace index_loss_workspace(const Backend *backend, const IndexLossArgs *a,
+                                        Workspace *workspace) {
+    enum { SUMMED_AT_ONCE = 256 }; // queries per launch of sum_dk_partials()
+    IndexLossWorkspace ws = {.dk_method = choose_dk_method(backend, a)};
+    const bool has_partials = ws.dk_method == DK_FALLBACK || ws.dk_method == DK_PARTIALS;
+    const int64_t slots = max_slots(&a->attention.selection, &a->attention.causal_mask),
+                  heads = ws.dk_method == DK_FALLBACK ? a->index.weights.cols : 0;
+    const Tensor rows = dk_partials_like(a->index.keys, has_partials, slots); // for one query
+    const int64_t fit =
+        max_i64(1, INDEXER_CHUNK_BYTES / (4 * slots * (2 + heads) + tensor_bytes(rows)));
+    const int64_t queries =
+        min_i64(a->losses.rows, has_partials ? min_i64(fit, SUMMED_AT_ONCE) : fit);
+    ws.targets = workspace_tensor(workspace, DTYPE_F32, queries, slots);
+    ws.scores = workspace_tensor(workspace, DTYPE_F32, queries, slots);
+    ws.dk_partials = workspace_tensor(workspace, rows.dtype, queries * rows.rows, rows.cols);
+    ws.ddots = workspace_tensor(workspace, DTYPE_F32, queries * slots, heads);
+    return ws;
+}

@@ -1,0 +1,137 @@
+// How the attention ops and the DSA indexer divide their work, and the workspace that they need.
+#pragma once
+
+#include "engine/backend/cuda/cuda.h"
+
+// ---- Deterministic dK
+
+// To avoid atomics, each query of a chunk writes one partial row of dK for each key that it attends
+// to, and sum_dk_partials() adds those rows in query order.
+
+// A slot is an index into the list of keys that a query attends to. Returns the longest such list.
+ANYWHERE int64_t max_slots(const Tensor *selection, const CausalMask *causal_mask) {
+    return tensor_present(*selection) ? min_i64(selection->cols, causal_mask->seq_len)
+                                      : causal_mask->seq_len;
+}
+
+// Returns the shape of the partials, with no data. Their rows are indexed by [query, slot]. For
+// BF16 keys they are packed into I16; see kernels/sparse.cuh.
+static inline Tensor dk_partials_like(Tensor keys, int64_t queries, int64_t slots) {
+    const int64_t cols = round_up(keys.cols, 8);
+    const Tensor rows = {NULL, keys.dtype == DTYPE_BF16 ? DTYPE_I16 : DTYPE_F32, queries * slots,
+                         cols, cols};
+    return rows;
+}
+
+// ---- Absorbed MLA, which attends in the latent space
+
+// The largest key width, latent rank and head count that the tensor-core kernels support.
+enum { ABSORBED_WIDTH = 576, ABSORBED_RANK = 512, ABSORBED_HEADS = 128 };
+
+enum { HEAD_GROUP = 64 }; // how many of a query's heads one thread block handles
+
+bool absorbed_on_tensor_cores(const AttentionArgs *a);
+
+// Split-KV, as in Flash-Decoding: a few queries would leave most of the GPU idle, so each query's
+// keys are split among thread blocks. Rows here are indexed by [split, query, head].
+typedef struct {
+    int count;     // if this is 1, the buffers are absent
+    float *out;    // [rows, rank rounded up to 16]: outputs that are not yet normalized
+    float *totals; // [rows, 2]: the max logit in base 2, and the sum of exp2(logit - max)
+} KvSplits;
+
+KvSplits take_kv_splits(const AttentionArgs *a, Workspace *workspace);
+
+// The backward pass works on one chunk of queries at a time. Its kernels exchange subtiles of 16
+// slots by 16 heads, stored in a warp's register layout and indexed by [query, slots, heads].
+typedef struct {
+    int64_t queries;
+    int slots, heads;   // per query, rounded up to multiples of 32 and 16
+    void *p_dp;         // F32 probabilities P and their gradients dP
+    float *delta;       // [queries, 2, heads]: two partial sums of P * dP
+    void *weights;      // BF16 probabilities, and the gradients of the query-key dot products
+    Tensor dk_partials; // reuses the memory of `p_dp`; absent if atomics are allowed
+} BackwardChunk;
+
+BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a,
+                                  Workspace *workspace);
+
+// The fallback kernels, which use no tensor cores, work in chunks in both passes.
+typedef struct {
+    int64_t queries, slots;
+    float *probabilities, *ddots; // [queries, heads, slots]
+    Tensor dk_partials;           // only the backward pass uses `dk_partials` and `ddots`
+} FallbackChunk;
+
+FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspace *workspace);
+
+// ---- Expanded MLA, in which each head has separate keys and values
+
+enum {
+    EXPANDED_TILE = 64,          // keys per tile, and queries per tile in the backward pass
+    EXPANDED_FORWARD_TILE = 128, // queries per tile in the forward pass
+    EXPANDED_CHUNK = 8192,       // the most tokens per launch, for kernels that need workspace
+    EXPANDED_HEADS_AT_ONCE = 16, // heads per launch of the dK and dV kernel
+    EXPANDED_MAX_NOPE = 192,     // the largest head dimensions for the tensor-core kernels
+    EXPANDED_MAX_ROPE = 64,
+    EXPANDED_MAX_VALUE = 256,
+};
+
+typedef struct {
+    int heads, nope, rope, value; // `rope` is the part of the key that all heads share
+} HeadWidths;
+
+HeadWidths expanded_widths(const ExpandedAttentionArgs *a);
+bool expanded_on_tensor_cores(const ExpandedAttentionArgs *a);
+
+typedef struct {
+    uint32_t *mask;          // one chunk's top-k selection, a bit per query-key pair, or NULL
+    float *delta;            // [T, H]: the dot product of dout and out, FlashAttention's D
+    float *dk_rope_partials; // [heads per launch, keys per chunk, EXPANDED_MAX_ROPE]
+} ExpandedWorkspace;
+
+ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,
+                                     Workspace *workspace);
+
+// ---- The DSA indexer. Its ops process the queries in chunks, which bounds their workspace.
+
+// The tensor-core kernels take BF16 heads up to this dimension; the backward ones, this many heads.
+enum { MAX_INDEX_DIM = 128, MAX_INDEX_HEADS = 64 };
+
+// Each run of consecutive queries in the causal mask is cut into tiles of this many queries.
+enum { QUERY_TILE = 64 };
+
+ANYWHERE int64_t tiles_in_run(const CausalMask *s) {
+    return ceil_div(causal_mask_run_len(s), QUERY_TILE);
+}
+
+ANYWHERE int64_t tile_first_query(const CausalMask *s, int64_t tile) {
+    return tile / tiles_in_run(s) * causal_mask_run_len(s) + tile % tiles_in_run(s) * QUERY_TILE;
+}
+
+typedef struct {
+    // The scores as I32 radix keys, [queries of a chunk, keys of a sequence]. It has no rows if
+    // every query selects all its visible keys.
+    Tensor radix_keys;
+    int64_t tiles, chunk_tiles;
+} TopkWorkspace;
+
+TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace);
+
+// How the indexer's backward pass accumulates dK.
+typedef enum {
+    DK_FALLBACK,  // through `dk_partials`, without tensor cores
+    DK_PARTIALS,  // through `dk_partials`, for a top-k selection
+    DK_ATOMICS,   // with atomics, for a top-k selection when determinism is not required
+    DK_KEY_TILES, // in registers, since without a selection adjacent keys have the same queries
+} DkMethod;
+
+typedef struct {
+    Tensor targets, scores; // F32 [chunk's queries, slots]; dscores later overwrite `scores`
+    Tensor dk_partials;     // for DK_FALLBACK and DK_PARTIALS
+    Tensor ddots;           // for DK_FALLBACK: F32 [chunk's queries * slots, heads]
+    DkMethod dk_method;
+} IndexLossWorkspace;
+
+IndexLossWorkspace index_loss_workspace(const Backend *backend, const IndexLossArgs *a,
+                                        Workspace *workspace);

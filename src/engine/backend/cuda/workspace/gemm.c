@@ -1,0 +1,179 @@
+#include "engine/backend/cuda/workspace/gemm.h"
+
+// The maximum is what NVIDIA recommends for Hopper and Blackwell. A GEMM of under a billion FLOPs
+// gets less, since the workspace could only serve to split an already short K.
+enum { MAX_CUBLAS_BYTES = 32 << 20, MIN_CUBLAS_BYTES = 16 << 10, MIN_FP8_CUBLAS_BYTES = 1 << 20 };
+
+CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
+                                      bool packed) {
+    int64_t bytes = packed ? MIN_FP8_CUBLAS_BYTES : MIN_CUBLAS_BYTES;
+    while (bytes < MAX_CUBLAS_BYTES && 16 * (double)bytes < (double)m * (double)n * (double)depth)
+        bytes *= 2;
+    return (CublasWorkspace){workspace_take(workspace, bytes), bytes};
+}
+
+PackedMx take_packed(Workspace *workspace, int64_t outer, int64_t depth) {
+    PackedMx packed = {.outer = round_up(outer, PACKED_TILE),
+                       .depth = round_up(depth, PACKED_TILE)};
+    packed.codes = workspace_take(workspace, packed.outer * packed.depth);
+    packed.scales = workspace_take(workspace, packed.outer * packed.depth / MX_BLOCK);
+    return packed;
+}
+
+Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols) {
+    const int64_t stride = round_up(cols, 8);
+    return (Tensor){workspace_take(workspace, rows * stride * dtype_size(dtype)), dtype, rows, cols,
+                    stride};
+}
+
+bool is_fp8_gemm_aligned(Tensor t, int64_t step) {
+    const uintptr_t bits = (uintptr_t)t.data | (uintptr_t)((t.stride | step) * dtype_size(t.dtype));
+    return !tensor_present(t) || (bits % 16 == 0 && t.cols % PACKED_COLS == 0);
+}
+
+enum { MAX_PANEL_SIZE = 16384 };
+
+static void take_operand(Workspace *workspace, OperandWorkspace *f, int64_t outer, int64_t depth,
+                         bool colwise) {
+    const int64_t sliced_depth = f->slices * slice_depth(depth);
+    if (f->format == FORMAT_PACKED)
+        f->packed = take_packed(workspace, outer, depth);
+    else if (f->format == FORMAT_ROUNDED)
+        f->copy = take_matrix(workspace, DTYPE_BF16, outer, depth);
+    else if (f->format == FORMAT_SLICED)
+        f->copy = take_matrix(workspace, DTYPE_BF16, colwise ? sliced_depth : outer,
+                              colwise ? outer : sliced_depth);
+}
+
+static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other, Tensor out) {
+    if (mxfp8)
+        return (OperandWorkspace){FORMAT_ROUNDED};
+    if (operand.dtype == DTYPE_BF16 || (other.dtype == DTYPE_F32 && out.dtype == DTYPE_F32))
+        return (OperandWorkspace){FORMAT_AS_IS};
+    return (OperandWorkspace){FORMAT_SLICED,
+                              .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
+}
+
+// Returns whether to accumulate in an F32 buffer. A BF16 output must be rounded only once.
+static bool needs_sums(const MatmulArgs *a, const MatmulWorkspace *ws) {
+    const int64_t step = a->batch > 1 ? a->out_step : 0;
+    if (ws->a.format == FORMAT_PACKED &&
+        !(is_fp8_gemm_aligned(a->out, step) && is_fp8_gemm_aligned(a->addend, step)))
+        return true;
+    return a->out.dtype == DTYPE_BF16 &&
+           (a->a.dtype != a->b.dtype ||
+            (tensor_present(a->addend) && a->addend.dtype == DTYPE_F32));
+}
+
+static int64_t panel_size(int64_t outer) {
+    const int64_t panels = max_i64(ceil_div(outer, MAX_PANEL_SIZE), 1);
+    return min_i64(round_up(ceil_div(outer, panels), 256), outer);
+}
+
+MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *a,
+                                 Workspace *workspace) {
+    const int64_t depth = matmul_depth(a);
+    const bool packed =
+        gpu_family(backend)->native_mxfp8 && a->mxfp8.a && (a->mxfp8.b || a->b_decoded);
+    MatmulWorkspace ws = {
+        .rows = a->out.rows, .cols = a->out.cols, .a = {FORMAT_PACKED}, .b = {FORMAT_PACKED}};
+    if (!packed) {
+        ws.a = unpacked_format(a->a, a->mxfp8.a, a->b, a->out);
+        ws.b = unpacked_format(a->b, a->mxfp8.b, a->a, a->out);
+    }
+    ws.direct = ws.a.format == FORMAT_AS_IS && ws.b.format == FORMAT_AS_IS && depth > 0 &&
+                (!tensor_present(a->addend) || a->addend.dtype == a->out.dtype) && a->a_step >= 0 &&
+                a->b_step >= 0 && a->out_step >= 0;
+    if (!ws.direct) {
+        int64_t *longer = ws.rows >= ws.cols ? &ws.rows : &ws.cols;
+        *longer = panel_size(*longer);
+        take_operand(workspace, &ws.a, ws.rows, depth, a->transpose_a);
+        take_operand(workspace, &ws.b, ws.cols, depth, !a->transpose_b);
+        if (needs_sums(a, &ws))
+            ws.sums = take_matrix(workspace, DTYPE_F32, ws.rows, round_up(ws.cols, PACKED_COLS));
+    }
+    ws.cublas = take_cublas_workspace(workspace, ws.rows * (ws.direct ? max_i64(a->batch, 1) : 1),
+                                      ws.cols, depth, packed);
+    return ws;
+}
+
+// Quantizing all experts' weights at once would take gigabytes. This much still gives many waves.
+enum { MAX_WEIGHT_BYTES = 256 << 20, MAX_EXPERTS_AT_ONCE = 32 };
+
+static QuantizedOperand take_quantized(Workspace *workspace, bool native, int64_t rows,
+                                       int64_t row_tiles, int64_t cols) {
+    if (native)
+        return (QuantizedOperand){.packed = take_packed(workspace, row_tiles * PACKED_TILE, cols)};
+    return (QuantizedOperand){.rounded = take_matrix(workspace, DTYPE_BF16, rows, cols)};
+}
+
+static NativeWorkspace take_native(Workspace *workspace, Tensor out, int64_t max_rows,
+                                   int64_t depth) {
+    NativeWorkspace ws = {take_cublas_workspace(workspace, max_rows, out.cols, depth, true)};
+    if (!is_fp8_gemm_aligned(out, 0))
+        ws.sums = take_matrix(workspace, DTYPE_F32, max_rows, round_up(out.cols, PACKED_COLS));
+    return ws;
+}
+
+static GroupedEpilogue choose_epilogue(const GroupedMatmulArgs *a) {
+    if (a->x.dtype != DTYPE_BF16 || a->weights.dtype != DTYPE_BF16 || a->out.dtype != DTYPE_BF16 ||
+        a->accumulate)
+        return EPILOGUE_NONE;
+    if (tensor_present(a->gating.backward.dy))
+        return a->transpose ? EPILOGUE_NONE : EPILOGUE_DSWIGLU;
+    return a->transpose && tensor_present(a->gating.after.out) ? EPILOGUE_SWIGLU : EPILOGUE_NONE;
+}
+
+GroupedWorkspace grouped_workspace(const Backend *backend, const GroupedMatmulArgs *a,
+                                   Workspace *workspace) {
+    const bool native = a->mxfp8 && gpu_family(backend)->native_mxfp8;
+    GroupedWorkspace ws = {.epilogue = native ? EPILOGUE_NONE : choose_epilogue(a)};
+    if (ws.epilogue == EPILOGUE_DSWIGLU && tensor_present(a->gating.backward.scale))
+        ws.dscale_parts = take_matrix(workspace, DTYPE_F32, a->out.rows,
+                                      ceil_div(a->out.cols, GROUPED_TILE_COLS));
+    if (!a->mxfp8)
+        return ws;
+
+    const int64_t experts = a->offsets.cols - 1, group_rows = a->weights.rows / experts,
+                  bytes_each = max_i64(group_rows * a->weights.cols * (native ? 1 : 2), 1),
+                  limit = min_i64(max_i64(MAX_WEIGHT_BYTES / bytes_each, 1), MAX_EXPERTS_AT_ONCE),
+                  at_once = ceil_div(experts, ceil_div(experts, limit));
+    ws.experts_at_once = at_once;
+    ws.weights = take_quantized(workspace, native, at_once * group_rows,
+                                at_once * ceil_div(group_rows, PACKED_TILE), a->weights.cols);
+    ws.x = take_quantized(workspace, native, a->x.rows,
+                          first_row_tile(a->out.rows, experts, PACKED_TILE), a->x.cols);
+    if (native)
+        ws.native = take_native(workspace, a->out, a->out.rows, a->x.cols);
+    return ws;
+}
+
+WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedWeightGradArgs *a,
+                                          Workspace *workspace) {
+    const bool native = gpu_family(backend)->native_mxfp8;
+    const int64_t rows = weight_grad_rows(a),
+                  row_tiles = first_row_tile(rows, a->offsets.cols - 1, PACKED_TILE);
+    WeightGradWorkspace ws = {take_quantized(workspace, native, rows, row_tiles, a->dy.cols)};
+    ws.x = take_quantized(workspace, native, rows, row_tiles, a->x.cols);
+    if (native)
+        ws.native = take_native(workspace, a->grad, a->dy.cols, rows);
+    return ws;
+}
+
+enum { COUNTING_BLOCKS = 1024 }; // thread blocks that are enough to fill a GPU
+
+QuantizeWorkspace quantize_workspace(const QuantizeArgs *a, Workspace *workspace) {
+    const int64_t rows = quantized_rows(a);
+    QuantizeWorkspace ws = {.groups = 1, .group_rows = rows};
+    if (tensor_present(a->offsets))
+        ws.groups = a->offsets.cols - 1;
+    else if (a->group_rows)
+        ws = (QuantizeWorkspace){rows / a->group_rows, a->group_rows};
+    ws.blocks_per_group = ceil_div(ws.group_rows, PACKED_TILE) * ceil_div(a->x.cols, PACKED_TILE);
+    if (tensor_present(a->statistics) && ws.groups > 0) {
+        ws.blocks_per_group = min_i64(ws.blocks_per_group, ceil_div(COUNTING_BLOCKS, ws.groups));
+        ws.parts = workspace_take(workspace, ws.groups * ws.blocks_per_group * MX_STATISTICS *
+                                                 (int64_t)sizeof(double));
+    }
+    return ws;
+}

@@ -1,0 +1,160 @@
+// How the GEMM ops and the quantize op divide their work, and the workspace that they need.
+#pragma once
+
+#include "engine/backend/cuda/cuda.h"
+
+// ---- cuBLASLt's workspace, and its layout for MXFP8 operands
+
+typedef struct {
+    void *memory;
+    int64_t bytes;
+} CublasWorkspace;
+
+// Takes at most 32 MiB, which serves any number of consecutive GEMMs of up to about this size.
+CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
+                                      bool packed);
+
+enum { PACKED_TILE = 128 };
+enum { PACKED_COLS = 16 }; // the N of a GEMM on packed operands is a multiple of this
+
+// An MXFP8 operand packed for cuBLASLt. `outer` is the GEMM's M or N, and `depth` is its K. Both
+// are zero-padded to whole tiles, so any tile-aligned range of `outer` is an operand too.
+typedef struct {
+    uint8_t *codes;  // E4M3 [outer, depth]
+    uint8_t *scales; // outer * depth / 32 bytes, ordered by packed_scale_index()
+    int64_t outer, depth;
+} PackedMx;
+
+// Rounds both sizes up to whole tiles.
+PackedMx take_packed(Workspace *workspace, int64_t outer, int64_t depth);
+
+// Takes a matrix whose rows are aligned to 16 bytes.
+Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols);
+
+// Returns whether `t` is absent, or aligned as the output of an FP8 GEMM must be. A dry run's
+// addresses have the same alignment as a real run's, so the planner gets the same answer.
+bool is_fp8_gemm_aligned(Tensor t, int64_t step);
+
+// Returns the operand that starts `first` codes into `whole`. The sizes are multiples of 128, and
+// `first` is a multiple of 128 * 128.
+ANYWHERE PackedMx packed_part(PackedMx whole, int64_t first, int64_t outer, int64_t depth) {
+    const PackedMx part = {whole.codes + first, whole.scales + first / MX_BLOCK, outer, depth};
+    return part;
+}
+
+// Returns the index of the scale of code [outer, k]. Tiles of 128 outer indices by 4 blocks are
+// consecutive along K. Within a tile, outer indices i, i + 32, i + 64 and i + 96 share 16 bytes.
+ANYWHERE int64_t packed_scale_index(int64_t depth, int64_t outer, int64_t k) {
+    const int64_t tile = (outer >> 7) * (depth >> 7) + (k >> 7);
+    return tile * 512 + (outer & 31) * 16 + (outer >> 5 & 3) * 4 + (k >> 5 & 3);
+}
+
+// ---- Dense GEMMs, whose operands may need converting to a format that cuBLASLt supports
+
+typedef enum {
+    FORMAT_AS_IS,   // cuBLASLt reads the operand in place
+    FORMAT_ROUNDED, // BF16 [outer, depth]: quantized to MXFP8 and dequantized again
+    FORMAT_PACKED,  // MXFP8, as a PackedMx
+    FORMAT_SLICED,  // F32 split into BF16 slices, concatenated along K
+} OperandFormat;
+
+// An F32 value is exactly the sum of three BF16 slices, which the tensor cores can multiply. With a
+// BF16 operand, each slice takes one GEMM. Two F32 operands take a single GEMM over the six pairs
+// of slices that matter at FP32 precision.
+enum { SLICES = 3, SLICE_PAIRS = 6 };
+
+typedef struct {
+    OperandFormat format;
+    Tensor copy; // holds a rounded or sliced operand
+    int slices;
+    PackedMx packed;
+} OperandWorkspace;
+
+// Unless cuBLASLt can run the op directly, it runs one batch item at a time, in panels along the
+// longer side of `out`. That limits the outer size of each copy to a panel or the shorter side.
+typedef struct {
+    bool direct;
+    int64_t rows, cols; // the size of a panel
+    OperandWorkspace a, b;
+    Tensor sums; // F32 output for one panel; it has no rows if cuBLASLt writes to `out`
+    CublasWorkspace cublas;
+} MatmulWorkspace;
+
+MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,
+                                 Workspace *workspace);
+
+static inline int64_t matmul_depth(const MatmulArgs *a) {
+    return a->transpose_a ? a->a.rows : a->a.cols;
+}
+
+// Pads K so that each slice starts on a 16-byte boundary.
+static inline int64_t slice_depth(int64_t depth) {
+    return round_up(depth, 8);
+}
+
+// ---- Grouped GEMMs
+
+// Returns the number of a group's first row tile. Only the GPU knows the group sizes. This formula
+// wastes at most one tile number per group, but needs no prefix sum to map a tile to its group.
+ANYWHERE int64_t first_row_tile(int64_t rows_before, int64_t group, int height) {
+    return rows_before / height + group;
+}
+
+// An MXFP8 operand has one of two forms. Without hardware support it is multiplied in BF16, which
+// represents the dequantized values exactly.
+typedef struct {
+    Tensor rounded;  // BF16, in the layout of the source
+    PackedMx packed; // each group is a separate operand; see packed_group()
+} QuantizedOperand;
+
+// Returns one group's operand, given its unpadded shape. With `colwise`, its rows are K.
+ANYWHERE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
+                               bool colwise) {
+    const int64_t height = round_up(rows, PACKED_TILE), width = round_up(cols, PACKED_TILE);
+    return packed_part(whole, row_tile * PACKED_TILE * width, colwise ? width : height,
+                       colwise ? height : width);
+}
+
+typedef struct {
+    CublasWorkspace cublas;
+    Tensor sums; // F32 output for one expert, used if cuBLASLt cannot write the real output
+} NativeWorkspace;
+
+// The part of Gating that the tensor-core kernel fuses into its epilogue.
+typedef enum { EPILOGUE_NONE, EPILOGUE_SWIGLU, EPILOGUE_DSWIGLU } GroupedEpilogue;
+
+enum { GROUPED_TILE_COLS = 256 };
+
+typedef struct {
+    GroupedEpilogue epilogue;
+    Tensor dscale_parts;     // F32 [R, column tiles]: partial sums of the gradient of the scale
+    int64_t experts_at_once; // how many experts' weights are quantized together
+    QuantizedOperand x, weights;
+    NativeWorkspace native;
+} GroupedWorkspace;
+
+GroupedWorkspace grouped_workspace(const Backend *backend, const GroupedMatmulArgs *args,
+                                   Workspace *workspace);
+
+typedef struct {
+    QuantizedOperand dy, x;
+    NativeWorkspace native;
+} WeightGradWorkspace;
+
+// The weight gradient needs a workspace only in MXFP8.
+WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedWeightGradArgs *args,
+                                          Workspace *workspace);
+
+ANYWHERE int64_t weight_grad_rows(const GroupedWeightGradArgs *a) {
+    return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+}
+
+// ---- The quantize op, which divides its tiles among thread blocks
+
+typedef struct {
+    int64_t groups, group_rows; // with offsets, `group_rows` is an upper bound
+    int64_t blocks_per_group;
+    double *parts; // [blocks, MX_STATISTICS]: partial sums, if statistics are wanted
+} QuantizeWorkspace;
+
+QuantizeWorkspace quantize_workspace(const QuantizeArgs *args, Workspace *workspace);

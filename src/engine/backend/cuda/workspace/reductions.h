@@ -1,0 +1,70 @@
+// How the ops that reduce over rows or elements divide their work. That depends only on shapes, so
+// the order of each sum is the same on every GPU.
+#pragma once
+
+#include "engine/backend/cuda/cuda.h"
+
+// ---- Reductions, norms, the embedding and the loss
+
+typedef struct {
+    int64_t blocks;
+    double *sums; // one partial sum per thread block
+} ReduceWorkspace;
+
+ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace);
+
+// A row group is the threads that share a row: a power of two, within one thread block of ROW_BLOCK
+// threads. In rows of up to MAX_CACHED_COLS, each thread has at most MAX_CACHED_VEC8S vectors of 8.
+enum { ROW_BLOCK = 256, MAX_CACHED_VEC8S = 4, MAX_CACHED_COLS = ROW_BLOCK * MAX_CACHED_VEC8S * 8 };
+
+int row_threads(int64_t cols);
+
+// Each thread block sums the gradients of the gain and the bias over its rows.
+typedef struct {
+    int64_t blocks;
+    int gradients;          // how many of dgain and dbias are summed; dgain comes first
+    int64_t running_floats; // the size of one block's running sums for one gradient
+    float *running;         // [blocks, gradients, running_floats]; NULL if in shared memory
+    float *sums;            // [blocks, gradients, cols]
+} NormWorkspace;
+
+NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
+
+// Tokens are sorted by id. An aligned block of this many tokens with one id is summed in advance.
+enum { TOKEN_BLOCK = 64 };
+
+typedef struct {
+    uint64_t *keys[2]; // [T] each: the merge sort's ping-pong buffers
+    int32_t *run_ends; // [T]
+    Tensor block_sums; // F32 [T / TOKEN_BLOCK, d]
+} EmbedWorkspace;
+
+EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace);
+
+// One warp reduces each segment of a row of logits, as if it were a shard of the vocabulary.
+enum { LOGIT_SEGMENT = 1024 };
+
+float *segment_totals_workspace(Tensor logits, Workspace *workspace); // [T, segments, PART_TOTALS]
+float *row_totals_workspace(Tensor logits, Workspace *workspace);     // [T, PART_TOTALS]
+
+// ---- MoE routing, which counts the tokens' choices of experts
+
+// A histogram of the choices for each chunk of rows. A bucket is an expert, or a range of experts.
+typedef struct {
+    int32_t *before; // [buckets, chunks + 1]: the exclusive prefix sum over chunks
+    int32_t buckets, chunks, chunk_rows;
+} ChoiceCounts;
+
+typedef struct {
+    ChoiceCounts counts;
+    float *weights; // [T, K]
+} RouteWorkspace;
+
+typedef struct {
+    ChoiceCounts counts;
+    float *losses; // [T]
+} BalanceWorkspace;
+
+RouteWorkspace route_workspace(const RouteArgs *a, Workspace *workspace);
+BalanceWorkspace balance_workspace(const BalanceLossArgs *a, Workspace *workspace);
+ChoiceCounts sort_workspace(const SortChoicesArgs *a, Workspace *workspace);

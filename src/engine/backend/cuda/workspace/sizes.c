@@ -1,0 +1,57 @@
+// Sizes the workspace of each CUDA op. This folder is plain C, so that any machine can plan for a
+// GPU. Each op's launcher gets its buffers by calling the same functions that are listed here.
+#include "engine/backend/cuda/workspace/attention.h"
+#include "engine/backend/cuda/workspace/gemm.h"
+#include "engine/backend/cuda/workspace/reductions.h"
+
+const GpuFamily GPU_HOPPER = {"hopper"}, GPU_BLACKWELL = {"blackwell", .native_mxfp8 = true};
+
+// Each entry has the op, the type of its arguments `a`, and the calls that take its workspace `w`.
+// clang-format off
+#define FOR_EACH_OP_WITH_WORKSPACE(X) \
+    X(matmul, MatmulArgs, matmul_workspace(backend, a, w)) \
+    X(quantize, QuantizeArgs, quantize_workspace(a, w)) \
+    X(grouped_matmul, GroupedMatmulArgs, grouped_workspace(backend, a, w)) \
+    X(grouped_weight_grad, GroupedWeightGradArgs, \
+      if (a->mxfp8) weight_grad_workspace(backend, a, w)) \
+    X(expanded_attention, ExpandedAttentionArgs, expanded_workspace(a, false, w)) \
+    X(expanded_backward, ExpandedBackwardArgs, expanded_workspace(&a->forward, true, w)) \
+    X(attention, AttentionArgs, take_absorbed(backend, a, false, w)) \
+    X(attention_backward, AttentionBackwardArgs, take_absorbed(backend, &a->forward, true, w)) \
+    X(indexer_topk, IndexerTopkArgs, topk_workspace(a, w)) \
+    X(index_loss, IndexLossArgs, index_loss_workspace(backend, a, w)) \
+    X(route, RouteArgs, route_workspace(a, w)) \
+    X(balance_loss, BalanceLossArgs, balance_workspace(a, w)) \
+    X(sort_choices, SortChoicesArgs, sort_workspace(a, w)) \
+    X(reduce, ReduceArgs, reduce_workspace(a, w)) \
+    X(embed_backward, EmbedBackwardArgs, embed_backward_workspace(a, w)) \
+    X(norm_backward, NormBackwardArgs, norm_backward_workspace(a, w)) \
+    X(cross_entropy, CrossEntropyArgs, \
+      segment_totals_workspace(a->logits, w); row_totals_workspace(a->logits, w)) \
+    X(part_softmax, PartSoftmaxArgs, segment_totals_workspace(a->logits, w)) \
+    X(part_cross_entropy, PartCrossEntropyArgs, row_totals_workspace(a->part.logits, w))
+// clang-format on
+
+static void take_absorbed(const Backend *backend, const AttentionArgs *a, bool backward,
+                          Workspace *workspace) {
+    if (!absorbed_on_tensor_cores(a))
+        take_fallback_chunk(a, backward, workspace);
+    else if (backward)
+        take_backward_chunk(backend, a, workspace);
+    else
+        take_kv_splits(a, workspace);
+}
+
+#define X(op, Args, take)                                                        \
+    static void op##_size(const Backend *backend, const Args *a, Workspace *w) { \
+        take;                                                                    \
+    }
+FOR_EACH_OP_WITH_WORKSPACE(X)
+#undef X
+
+Backend cuda_planned(const GpuFamily *family) {
+#define SIZE(op, Args, take) .op.size = op##_size,
+    static const OpTable OPS = {FOR_EACH_OP_WITH_WORKSPACE(SIZE)};
+    return (Backend){
+        .name = family->name, .ops = &OPS, .kernels = family, .threads = 1, .fuses_swiglu = true};
+}
