@@ -16,7 +16,7 @@ void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t o
 // Computes out = addend + sums. Either input may be absent, or may alias `out`.
 void add_sums(Tensor out, Tensor sums, Tensor addend);
 
-// A slow substitute for cuBLASLt. An operand that has scales is the codes of a PackedMx.
+// A slow substitute for cuBLASLt. If an operand has scales, its tensor holds a PackedMx's codes.
 void fallback_gemm(const MatmulArgs *args, const uint8_t *a_scales, const uint8_t *b_scales);
 
 // Runs the grouped GEMM with no quantization, and with only the SwiGLU that `ws` puts in the

@@ -41,7 +41,7 @@ constexpr int THREADS = 128, WARPS = THREADS / WARP;
 
 // ---- Top-k
 
-// Returns one warp's shared memory: a score per expert group, and then a radix key per expert.
+// Each warp's shared memory holds a score per expert group, and then a radix key per expert.
 ANYWHERE int64_t topk_shared_bytes(int64_t groups, int64_t experts) {
     return 8 * groups + round_up(4 * experts, 8);
 }

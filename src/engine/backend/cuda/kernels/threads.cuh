@@ -113,7 +113,7 @@ __device__ __forceinline__ float block_max(float x, float *parts) {
 
 // ---- Building blocks for top-k and sorting
 
-// Maps a float to an integer with the same order. A NaN sorts as -infinity, and no key is 0.
+// Maps a float to a radix key, an integer with the same order. NaN sorts as -infinity. No key is 0.
 __device__ __forceinline__ uint32_t to_radix_key(float x) {
     const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0F); // adding 0 turns -0 into +0
     return bits >> 31 ? ~bits : bits | 1U << 31;

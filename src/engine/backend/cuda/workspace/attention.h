@@ -8,7 +8,7 @@
 // To avoid atomics, each query of a chunk writes one partial row of dK for each key that it attends
 // to, and sum_dk_partials() adds those rows in query order.
 
-// A slot is an index into the list of keys that a query attends to. Returns the longest such list.
+// A slot is an index into the list of keys that a query attends to. Returns the largest slot count.
 ANYWHERE int64_t max_slots(const Tensor *selection, const CausalMask *causal_mask) {
     return tensor_present(*selection) ? min_i64(selection->cols, causal_mask->seq_len)
                                       : causal_mask->seq_len;

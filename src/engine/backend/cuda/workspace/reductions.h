@@ -13,8 +13,9 @@ typedef struct {
 
 ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace);
 
-// A row group is the threads that share a row: a power of two, within one thread block of ROW_BLOCK
-// threads. In rows of up to MAX_CACHED_COLS, each thread has at most MAX_CACHED_VEC8S vectors of 8.
+// The threads that share a row form a row group. Its size is a power of two, and at most ROW_BLOCK,
+// the size of the thread block. In a row of up to MAX_CACHED_COLS columns, each thread handles at
+// most MAX_CACHED_VEC8S vectors of 8 elements.
 enum { ROW_BLOCK = 256, MAX_CACHED_VEC8S = 4, MAX_CACHED_COLS = ROW_BLOCK * MAX_CACHED_VEC8S * 8 };
 
 int row_threads(int64_t cols);

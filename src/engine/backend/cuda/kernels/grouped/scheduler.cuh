@@ -9,8 +9,8 @@ struct ExpertGroup {
     int first_row_tile;
 };
 
-// Returns the group that owns a row tile's number, which may be the group's unused one; see
-// first_row_tile(). The whole warp calls this. `offsets` may be a slice of a longer list.
+// Returns the group to which first_row_tile() assigns this tile number, even if the group does not
+// use the number. The whole warp calls this. `offsets` may be a slice of a longer list.
 template <int HEIGHT>
 __device__ __forceinline__ ExpertGroup group_of_row_tile(const Tensor &offsets, int row_tile) {
     const int32_t *at = row_of<int32_t>(offsets, 0);
@@ -33,8 +33,8 @@ struct OperandPanel {
     const Tensor *values;
     const int32_t *index; // optional gather index
     int first_row, end_row, first_col;
-    // If this is not 0, the panel's rows from GATE_ROWS on are up rows, this far below the gate
-    // rows.
+    // For fused SwiGLU, the panel has GATE_ROWS rows of the gate projection and then the matching
+    // rows of the up projection, which are this many rows further down. Otherwise this is 0.
     int up_offset;
 
     // Returns the row of `values` for the panel's row r, or -1 past the end.
