@@ -1,15 +1,15 @@
-// Runs every op's cases on the GPU, against `ref`. Arguments choose some:
+// Runs every op's test cases on the GPU, and compares them with `ref`. Arguments select a subset:
 //
-//     OP, OP:CASE  those; a case that is named runs even if it is too large to emulate often
-//     I/N          every Nth case from the Ith on
-//     small        not the large ones, and each only once in each type, for compute-sanitizer
-//     list         none: it prints the ops' names
+//     OP, OP:CASE  that op or case; a named case runs even if it is normally too large to emulate
+//     I/N          every Nth case, starting with the Ith
+//     small        skips large cases, and runs the others once per dtype, for compute-sanitizer
+//     list         prints the ops' names and runs nothing
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
 enum { HOPPER = 90, BLACKWELL = 100 };
 
-// Under emulation the two runs of a case differ in the order of threads and the GPU's size.
+// In the emulator, the two runs of a case differ in thread order and in the number of SMs.
 static void emulate(int capability, bool second_run) {
     if (emulation()) {
         emulation()->capability = capability;
@@ -22,7 +22,7 @@ typedef struct {
     const Case *c;
     const char *label;
     Trial expected;
-    Tape tapes[2]; // by `aligns`
+    Tape tapes[2]; // indexed by `aligns`
     bool mxfp8;
 } Check;
 
@@ -30,7 +30,7 @@ static Trial run_once(Check *check, bool aligns, bool any_order) {
     Backend gpu = gpu_backend();
     gpu.any_order = any_order;
     Trial trial = {.dtype = check->expected.dtype, .aligns = aligns, .tape = &check->tapes[aligns]};
-    check->mxfp8 = trial_run_remotely(&trial, check->c, gpu);
+    check->mxfp8 = run_case_on_gpu(&trial, check->c, gpu);
     assert_trial_agrees(
         text_of("%s%s%s%s", check->label, aligns ? ", aligned" : "",
                 any_order ? ", in any order" : "",
@@ -50,7 +50,7 @@ static void check_on(Check *check, int capability) {
     }
     emulate(capability, true);
     Trial second = run_once(check, false, false);
-    if (!emulation()) { // the real library's sums depend on alignment
+    if (!emulation()) { // the real cuBLASLt's summation order depends on alignment
         device_close(&second.device);
         second = run_once(check, true, false);
     }
@@ -59,7 +59,7 @@ static void check_on(Check *check, int capability) {
     device_close(&second.device);
 }
 
-static bool has_faster_order(Op op) {
+static bool has_nondeterministic_path(Op op) {
     return op == OP_attention_backward || op == OP_index_loss;
 }
 
@@ -71,7 +71,7 @@ static void check_case(const Case *c, int number, Dtype dtype) {
     check_on(&check, HOPPER);
     if (check.mxfp8 && emulation())
         check_on(&check, BLACKWELL);
-    if (has_faster_order(c->op) && (!emulation() || (dtype == DTYPE_BF16 && number % 2))) {
+    if (has_nondeterministic_path(c->op) && (!emulation() || (dtype == DTYPE_BF16 && number % 2))) {
         Trial trial = run_once(&check, true, true);
         device_close(&trial.device);
     }
@@ -111,7 +111,7 @@ static void test_op(void **state) {
         skip();
 }
 
-static void products_of_random_shape(void **state) {
+static void matmuls_of_random_shape(void **state) {
     if (chooses_ops && !is_named("matmul"))
         skip();
     uint64_t counter = 0;
@@ -136,7 +136,7 @@ int main(int count, char **arguments) {
         else
             chooses_ops |= strcmp(*choice, "small") != 0;
     }
-    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(products_of_random_shape)};
+    struct CMUnitTest tests[OP_COUNT + 1] = {[OP_COUNT] = TEST(matmuls_of_random_shape)};
     for (int op = 0; op < OP_COUNT; op++) {
         tests[op] = (struct CMUnitTest)TEST(test_op);
         tests[op].name = op_name((Op)op);

@@ -1,11 +1,11 @@
-// What the ops' cases cannot see within their tolerance: exact bits, and values that are not
-// finite.
+// Tests what the ops' cases cannot detect within their tolerance: exact bits, and non-finite
+// values.
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
 static Trial run_on_gpu(const Case *c, Dtype dtype) {
     Trial trial = {.dtype = dtype};
-    trial_run_remotely(&trial, c, gpu_backend());
+    run_case_on_gpu(&trial, c, gpu_backend());
     return trial;
 }
 
@@ -23,7 +23,7 @@ static void random_numbers_have_the_same_bits_as_on_the_cpu(void **state) {
     compare_with_ref(*case_of(OP_fill_normal, 1), DTYPE_F32, assert_same_bits);
 }
 
-// elements, and how many lie before them
+// n[0] is the number of elements, and n[1] is their offset in the buffer.
 static void round_shifted(Trial *t, const int64_t *n) {
     const Tensor value = tensor_cols(blank(t, DTYPE_BF16, 1, n[0] + n[1], DENSE), n[1], n[0]),
                  x = tensor_cols(normal(t, DTYPE_F32, 1, n[0] + n[1], DENSE, 1), n[1], n[0]);
@@ -38,14 +38,14 @@ static void stochastic_rounding_has_the_same_bits_wherever_a_tensor_starts(void 
                          assert_same_bits);
 }
 
-static void far_turns(Trial *t, const int64_t *n) {
+static void large_positions(Trial *t, const int64_t *n) {
     const Tensor positions = integers(t, DTYPE_I32, 100, 1, 0, n[0]),
                  frequencies = normal(t, DTYPE_F32, 1, 32, DENSE, 1);
     op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, 100, 64, DENSE)),
                                                positions, frequencies, 1});
 }
 
-static void assert_within_last_place(const char *label, const Trial *trial, const Trial *expected) {
+static void assert_within_one_ulp(const char *label, const Trial *trial, const Trial *expected) {
     const float *got = tensor_at(trial->results[0], 0, 0),
                 *wanted = tensor_at(expected->results[0], 0, 0);
     for (int64_t i = 0; i < tensor_elements(trial->results[0]); i++)
@@ -55,11 +55,11 @@ static void assert_within_last_place(const char *label, const Trial *trial, cons
 
 static void angles_are_accurate_at_any_position(void **state) {
     for (int bits = 10; bits <= 30; bits += 10)
-        compare_with_ref((Case){OP_rope_table, far_turns, {1 << bits}}, DTYPE_F32,
-                         assert_within_last_place);
+        compare_with_ref((Case){OP_rope_table, large_positions, {1 << bits}}, DTYPE_F32,
+                         assert_within_one_ulp);
 }
 
-// Only the last few are possible, and one of those is the target.
+// All logits but the last ten are -infinity, and the target is among those ten.
 static void masked_logits(Trial *t, const int64_t *n) {
     const Tensor logits = normal(t, DTYPE_F32, 3, 2100, DENSE, 1);
     PREPARE(t, fill, (&(FillArgs){tensor_cols(logits, 0, 2090), -INFINITY}));
@@ -73,14 +73,14 @@ static void impossible_tokens_add_nothing_to_the_loss(void **state) {
     compare_with_ref((Case){OP_cross_entropy, masked_logits}, DTYPE_F32, assert_trial_agrees);
 }
 
-// with a remainder, or else stochastically
+// Stores with a remainder if n[0] is set, and otherwise with stochastic rounding.
 static void store_nan(Trial *t, const int64_t *n) {
     StoredWeights weights = {result(t, normal(t, DTYPE_BF16, 1, 9, DENSE, 1)), .stochastic = !n[0]};
     if (n[0])
         weights.remainder = blank(t, DTYPE_I16, 1, 9, DENSE);
     const Tensor x = blank(t, DTYPE_F32, 1, 9, DENSE);
     for (int64_t i = 0; i < x.cols; i++)
-        *(uint32_t *)tensor_at(x, 0, i) = 0x7FFFFFFF; // as a GPU's arithmetic makes it
+        *(uint32_t *)tensor_at(x, 0, i) = 0x7FFFFFFF; // the NaN that GPU arithmetic produces
     op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .x = x, .factor = 1});
 }
 
@@ -93,12 +93,12 @@ static void a_weight_that_is_not_a_number_stays_so(void **state) {
     }
 }
 
-// The last few are too large for the 16 bits in which kernels/key_rows.cuh hands gradients on.
+// The last five values do not fit the 16-bit format of the dK partials in kernels/sparse.cuh.
 static const float KEY_GRADIENTS[] = {0,        -1,        0x1p-100F, 0x1.FEp117F, -0x1.FEp117F,
                                       0x1p118F, -0x1p127F, INFINITY,  -INFINITY,   NAN};
 
 // Each token attends to itself alone, and its key is zero, so that key's gradient is its dout.
-static void lone_tokens(Trial *t, const int64_t *n) {
+static void self_attending_tokens(Trial *t, const int64_t *n) {
     const int64_t tokens = COUNT_OF(KEY_GRADIENTS);
     const Tensor zeros = integers(t, DTYPE_BF16, tokens, 8, 0, 0);
     const AttentionBackwardArgs args = {
@@ -117,7 +117,7 @@ static void lone_tokens(Trial *t, const int64_t *n) {
 }
 
 static void a_key_gradient_that_cannot_be_packed_is_not_a_number(void **state) {
-    Trial trial = run_on_gpu(&(Case){OP_attention_backward, lone_tokens}, DTYPE_BF16);
+    Trial trial = run_on_gpu(&(Case){OP_attention_backward, self_attending_tokens}, DTYPE_BF16);
     for (int64_t i = 0; i < trial.results[0].rows; i++) {
         const float got = *(float *)tensor_at(trial.results[0], i, i % 8), given = KEY_GRADIENTS[i];
         CHECK(fabsf(given) < 0x1p118F ? got == given : isnan(got), "%a became %a", given, got);

@@ -1,7 +1,7 @@
-// The tensor cores' fragments, in each layout, against a plain product. On a real GPU this shows
-// whether the emulator has read the PTX manual rightly.
+// Compares a tensor-core matmul in each fragment layout with a scalar one. On a real GPU, this
+// shows whether the emulator follows the PTX manual correctly.
 #include "cuda/support/gpus.h"
-#include "cuda/support/tile_product.h"
+#include "cuda/support/tile_matmul.h"
 #include "support/check.h"
 
 enum { N = 16 };
@@ -10,7 +10,7 @@ static Tensor small_integers(Device *gpu, float values[N][N], uint64_t *counter)
     uint16_t narrow[N * N];
     for (int i = 0; i < N * N; i++)
         narrow[i] = bf16_from_f32(values[i / N][i % N] = (float)draw(counter, -4, 4));
-    const Tensor tensor = saved_tensor(gpu, "factor", DTYPE_BF16, N, N);
+    const Tensor tensor = saved_tensor(gpu, "operand", DTYPE_BF16, N, N);
     device_write(gpu, tensor, narrow);
     return tensor;
 }
@@ -25,7 +25,7 @@ static void fragments_multiply_in_every_layout(void **state) {
                            .transpose_b = layout & 2};
         args.a = small_integers(&gpu, a, &counter);
         args.b = small_integers(&gpu, b, &counter);
-        gpu_tile_product(&args, tensor_rows(outs, N, N));
+        gpu_tile_matmul(&args, tensor_rows(outs, N, N));
         device_read(&gpu, out, outs);
         for (int i = 0; i < N * N; i++) {
             const int m = i / N, n = i % N;

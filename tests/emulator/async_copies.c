@@ -1,5 +1,5 @@
-// cp.async: each thread's copies that have started and not landed. This file is built without
-// sanitizers, for speed; AddressSanitizer still sees its calls of memcpy.
+// Emulates cp.async with a queue of pending copies per thread. This file is built without
+// sanitizers for speed, but AddressSanitizer still checks its calls of memcpy.
 #include <string.h>
 
 #include "emulator/block.h"
@@ -36,12 +36,11 @@ void emulator_copy_start(void *to, const void *from, int size, int bytes) {
     RULE(emulator_in_shared(to, (size_t)size) &&
              (from ? emulator_on_device(from, (size_t)bytes) : !bytes),
          "cp.async must go from global to shared memory");
-    RULE(q->started - q->landed < MAX_COPIES, "a thread has too many copies under way");
+    RULE(q->started - q->landed < MAX_COPIES, "a thread has too many copies in flight");
     Copy *copy = &rings[q->started++ % MAX_COPIES][threadIdx.x];
     *copy = (Copy){.to = to, .size = size, .group = q->groups};
     if (bytes)
-        if (bytes)
-            memcpy(copy->bytes, from, (size_t)bytes);
+        memcpy(copy->bytes, from, (size_t)bytes);
     fill(to, &POISON, size);
 }
 

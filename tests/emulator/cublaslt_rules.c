@@ -1,18 +1,19 @@
-// cuBLASLt's heuristic and product, with the rules of its manual.
+// The mock cuBLASLt's heuristic and matmul entry points, which enforce the rules of its manual.
 //
-// The algorithm that it chooses takes every liberty that the preference leaves: all the workspace,
-// all the alignment, and sums that are rounded halfway.
+// The chosen algorithm is the most demanding that the preference allows: it uses all the workspace,
+// relies on all the declared alignment, and rounds partial sums if that is permitted.
 #include <assert.h>
 #include <string.h>
 
 #include "emulator/cublaslt.h"
 
 typedef struct {
-    uint64_t problem; // a hash
+    uint64_t problem; // a hash of the LtProblem
     LtPreference preference;
 } Algorithm;
 
-static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t), "it travels in one");
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t),
+              "it is stored in a cublasLtMatmulAlgo_t");
 
 static const char NAMES[] = "ABCD";
 
@@ -31,7 +32,7 @@ static void check_shapes(const LtProblem *p) {
     for (int i = 0; i < LT_OPERANDS; i++)
         check_layout(p, i);
     for (int i = LT_A; i <= LT_B; i++)
-        RULE(p->product.transposes[i] == CUBLAS_OP_N || p->product.transposes[i] == CUBLAS_OP_T,
+        RULE(p->desc.transposes[i] == CUBLAS_OP_N || p->desc.transposes[i] == CUBLAS_OP_T,
              "cuBLASLt's %c has an unknown transpose", NAMES[i]);
     const LtLayout *c = &p->layouts[LT_C], *d = &p->layouts[LT_D];
     RULE(lt_depth(p, LT_A) == lt_depth(p, LT_B) && lt_outer(p, LT_A) == (int64_t)d->rows &&
@@ -44,20 +45,20 @@ static bool is_scaled(const LtProblem *p) {
     return p->layouts[LT_A].type == CUDA_R_8F_E4M3;
 }
 
-// Compute capability 10 takes other transposes too, but no other GPU with FP8 does.
+// Compute capability 10 also supports other transposes, but other GPUs with FP8 support only TN.
 static void check_scaled(const LtProblem *p) {
     RULE(emulator_settings()->capability >= 100, "block scales need compute capability 10.0");
-    RULE(lt_depth_is_inner(p, LT_A) && lt_depth_is_inner(p, LT_B), "an FP8 product is not TN");
-    RULE(p->layouts[LT_D].batch == 1, "batches of FP8 products are not emulated");
+    RULE(lt_depth_is_inner(p, LT_A) && lt_depth_is_inner(p, LT_B), "an FP8 GEMM is not TN");
+    RULE(p->layouts[LT_D].batch == 1, "batches of FP8 GEMMs are not emulated");
     for (int i = 0; i < LT_OPERANDS; i++) {
         const LtLayout *l = &p->layouts[i];
         RULE(((int64_t)l->rows | l->leading) * lt_element_bytes(l) % 16 == 0,
-             "an FP8 product's %c needs rows and a leading dimension of whole 16 bytes", NAMES[i]);
+             "an FP8 GEMM's %c needs rows and a leading dimension of whole 16 bytes", NAMES[i]);
     }
     for (int i = LT_A; i <= LT_B; i++) {
-        RULE(p->product.scale_modes[i] == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+        RULE(p->desc.scale_modes[i] == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
              "the scale mode of %c is not VEC32_UE8M0", NAMES[i]);
-        RULE(p->product.scales[i] && (uintptr_t)p->product.scales[i] % 16 == 0,
+        RULE(p->desc.scales[i] && (uintptr_t)p->desc.scales[i] % 16 == 0,
              "the scales of %c are missing or not aligned to 16 bytes", NAMES[i]);
     }
 }
@@ -68,15 +69,15 @@ static void check_problem(const LtProblem *p) {
     const bool narrow = in == CUDA_R_16BF || in == CUDA_R_8F_E4M3;
     RULE(in == p->layouts[LT_B].type && out == p->layouts[LT_C].type &&
              (narrow ? out == CUDA_R_16BF || out == CUDA_R_32F : in == CUDA_R_32F && out == in),
-         "cuBLASLt has no product of those types");
+         "cuBLASLt has no GEMM of those types");
     if (is_scaled(p))
         check_scaled(p);
     for (int i = LT_A; i <= LT_B && !is_scaled(p); i++)
-        RULE(!p->product.scales[i] && !p->product.scale_modes[i], "only FP8 factors have scales");
+        RULE(!p->desc.scales[i] && !p->desc.scale_modes[i], "only FP8 operands have scales");
 }
 
 static uint64_t hash_of(LtProblem problem) {
-    problem.product.scales[LT_A] = problem.product.scales[LT_B] = NULL; // they may move
+    problem.desc.scales[LT_A] = problem.desc.scales[LT_B] = NULL; // the pointers may change
     uint64_t hash = (uint64_t)emulator_settings()->capability;
     for (size_t i = 0; i < sizeof problem; i++)
         hash = (hash ^ ((const uint8_t *)&problem)[i]) * 0x100000001B3;
@@ -95,13 +96,13 @@ void lt_decline(LtDeclines step) {
     declines = step;
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int *found) {
-    const LtProblem problem = lt_problem(handle, product, (cublasLtMatrixLayout_t[]){a, b, c, d});
+    const LtProblem problem = lt_problem(handle, desc, (cublasLtMatrixLayout_t[]){a, b, c, d});
     check_problem(&problem);
     RULE(wanted > 0, "cuBLASLt is asked for no algorithm");
     const Algorithm algorithm = {hash_of(problem), lt_preference(preference)};
@@ -119,7 +120,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// From its first element to its last.
+// Returns the bytes from the matrix's first element to its last.
 static size_t span_of(const LtLayout *l) {
     return (size_t)(((l->batch - 1) * l->step + ((int64_t)l->cols - 1) * l->leading +
                      (int64_t)l->rows) *
@@ -149,9 +150,8 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
              "cuBLASLt's %c overlaps the workspace", NAMES[i]);
     }
     for (int i = LT_A; i <= LT_B; i++) {
-        RULE(call->operands[i] != call->d, "cuBLASLt's D is one of its factors");
-        RULE(!is_scaled(p) ||
-                 emulator_on_device(p->product.scales[i], (size_t)lt_scale_bytes(p, i)),
+        RULE(call->operands[i] != call->d, "cuBLASLt's D is one of its operands");
+        RULE(!is_scaled(p) || emulator_on_device(p->desc.scales[i], (size_t)lt_scale_bytes(p, i)),
              "the scales of %c are not whole tiles in the GPU's memory", NAMES[i]);
     }
     RULE(call->operands[LT_C] != call->d ||
@@ -159,8 +159,9 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
          "cuBLASLt's C is D, but has another layout");
 }
 
-// Both ends, which shows a workspace that is too short or still in use, and costs little.
-static void spoil(char *workspace, size_t bytes) {
+// Overwrites both ends of the workspace, which cheaply reveals one that is too short or still in
+// use.
+static void poison_workspace(char *workspace, size_t bytes) {
     const size_t end = bytes < 4096 ? bytes : 4096;
     if (end) {
         memset(workspace, 0xFF, end);
@@ -168,10 +169,10 @@ static void spoil(char *workspace, size_t bytes) {
     }
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
-                              const void *alpha, const void *a, cublasLtMatrixLayout_t a_layout,
-                              const void *b, cublasLtMatrixLayout_t b_layout, const void *beta,
-                              const void *c, cublasLtMatrixLayout_t c_layout, void *d,
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, const void *alpha,
+                              const void *a, cublasLtMatrixLayout_t a_layout, const void *b,
+                              cublasLtMatrixLayout_t b_layout, const void *beta, const void *c,
+                              cublasLtMatrixLayout_t c_layout, void *d,
                               cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *chosen,
                               void *workspace, size_t workspace_bytes, cudaStream_t stream) {
     RULE(alpha && beta && !emulator_on_device(alpha, 0) && !emulator_on_device(beta, 0),
@@ -180,7 +181,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     Algorithm algorithm;
     memcpy(&algorithm, chosen, sizeof algorithm);
     const LtCall call = {
-        lt_problem(handle, product,
+        lt_problem(handle, desc,
                    (cublasLtMatrixLayout_t[]){a_layout, b_layout, c_layout, d_layout}),
         {a, b, c},
         d,
@@ -196,7 +197,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t prod
     if (declines == LT_DECLINES_TO_RUN)
         return CUBLAS_STATUS_NOT_SUPPORTED;
     emulator_begin_work(stream);
-    spoil(workspace, algorithm.preference.workspace_bytes);
+    poison_workspace(workspace, algorithm.preference.workspace_bytes);
     lt_multiply(&call);
     emulator_end_work(stream);
     return CUBLAS_STATUS_SUCCESS;

@@ -1,4 +1,4 @@
-// The warp's collective instructions and the 8-bit conversions, from the PTX manual.
+// Emulates warp-wide instructions and FP8 conversions, following the PTX manual.
 #pragma once
 
 #include "emulator/block.h"
@@ -7,10 +7,10 @@
 extern "C" {
 #endif
 
-// Each lane gives a value, and names the lane whose value it gets.
+// Each lane supplies a value, and receives the value of lane `source`.
 uint64_t emulator_shuffle(unsigned mask, uint64_t value, int source);
 
-typedef enum { VOTE_BALLOT, VOTE_MATCH, VOTE_SUM, VOTE_LEAST, VOTE_MOST } Vote;
+typedef enum { VOTE_BALLOT, VOTE_MATCH, VOTE_SUM, VOTE_MIN, VOTE_MAX } Vote;
 int64_t emulator_vote(unsigned mask, Vote kind, int64_t value);
 
 void emulator_mma(float d[4], const uint32_t a[4], uint32_t b0, uint32_t b1);

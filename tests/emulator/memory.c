@@ -1,4 +1,5 @@
-// The runtime's memory. The GPU's is mapped with no access, except while work runs.
+// Mocks the CUDA runtime's memory calls. GPU memory is mapped with no access except while work
+// runs.
 #include <cuda_runtime_api.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -6,7 +7,7 @@
 #include "emulator/emulator.h"
 
 typedef struct {
-    char *start; // NULL for a free place
+    char *start; // NULL for an unused entry
     size_t bytes;
     bool on_device;
 } Allocation;
@@ -49,7 +50,7 @@ void emulator_open_memory(void) {
         protect(PROT_READ | PROT_WRITE);
 }
 
-void emulator_shut_memory(void) {
+void emulator_close_memory(void) {
     if (--openings == 0)
         protect(PROT_NONE);
 }
@@ -79,11 +80,11 @@ static cudaError_t take(void **memory, size_t bytes, bool on_device) {
     return cudaSuccess;
 }
 
-static cudaError_t give_back(void *memory, bool on_device) {
+static cudaError_t release(void *memory, bool on_device) {
     if (!memory)
         return cudaSuccess;
     Allocation *a = find(memory, 1, on_device);
-    RULE(a && a->start == memory, "memory is freed that was not allocated so");
+    RULE(a && a->start == memory, "memory is freed that the matching call did not allocate");
     munmap(a->start - GUARD_BYTES, a->bytes + 2 * GUARD_BYTES);
     *a = (Allocation){0};
     return cudaSuccess;
@@ -96,7 +97,7 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *memory) {
-    return give_back(memory, true);
+    return release(memory, true);
 }
 
 cudaError_t cudaMallocHost(void **memory, size_t bytes) {
@@ -104,7 +105,7 @@ cudaError_t cudaMallocHost(void **memory, size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void *memory) {
-    return give_back(memory, false);
+    return release(memory, false);
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,

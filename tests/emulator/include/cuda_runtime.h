@@ -1,4 +1,4 @@
-// CUDA C++ for the host's compiler: the keywords, built-in functions and launch that kernels use.
+// Lets the host compiler build CUDA C++, by defining the keywords, intrinsics and launch call.
 #pragma once
 
 #include <math.h>
@@ -7,7 +7,7 @@
 
 #include "emulator/instructions.h"
 
-#undef __shared__ // it could be neither poisoned nor guarded
+#undef __shared__ // static shared memory could be neither poisoned nor guarded
 #undef __forceinline__
 #undef __launch_bounds__
 #undef __grid_constant__
@@ -98,11 +98,11 @@ template <typename T> T __reduce_add_sync(unsigned mask, T value) {
 }
 
 template <typename T> T __reduce_min_sync(unsigned mask, T value) {
-    return (T)emulator_vote(mask, VOTE_LEAST, value);
+    return (T)emulator_vote(mask, VOTE_MIN, value);
 }
 
 template <typename T> T __reduce_max_sync(unsigned mask, T value) {
-    return (T)emulator_vote(mask, VOTE_MOST, value);
+    return (T)emulator_vote(mask, VOTE_MAX, value);
 }
 
 template <typename T> T min(T a, T b) {

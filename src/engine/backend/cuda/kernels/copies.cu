@@ -1,11 +1,28 @@
-// Ops that make, move or add up whole rows.
-#include "base/random.h"
-#include "engine/backend/cuda/kernels/vec8.cuh"
+// The kernels that fill, convert, copy and add whole rows.
+#include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 
-__global__ void draw_normal(const __grid_constant__ FillNormalArgs a, Sweep sweep) {
-    const Place p = own_place(sweep);
+constexpr int CHUNK = 16;
+
+// Runs one thread per 16 bytes of a row. `pattern` repeats every four bytes.
+__global__ void fill_bytes(char *out, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
+                           uint32_t pattern) {
+    const int64_t chunks = ceil_div(row_bytes, CHUNK), row = grid_index() / chunks,
+                  first = grid_index() % chunks * CHUNK;
+    if (row >= rows)
+        return;
+    char *at = out + row * stride_bytes + first;
+    if (first + CHUNK <= row_bytes && is_aligned(at, CHUNK)) {
+        *reinterpret_cast<uint4 *>(at) = make_uint4(pattern, pattern, pattern, pattern);
+        return;
+    }
+    for (int i = 0; i < CHUNK && first + i < row_bytes; i++)
+        at[i] = (char)(pattern >> i % 4 * 8);
+}
+
+__global__ void fill_normal(const __grid_constant__ FillNormalArgs a, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     const int64_t first = a.first + p.row * (a.out.cols + a.skipped) + p.col;
@@ -18,20 +35,20 @@ __global__ void draw_normal(const __grid_constant__ FillNormalArgs a, Sweep swee
 
 constexpr int CONVERTED_EACH = 2;
 
-// Without ids, each row comes from the table's row of the same number.
-__global__ void convert_rows(const __grid_constant__ EmbedArgs a, Sweep sweep) {
-    Place places[CONVERTED_EACH];
+// Gathers rows by id and converts their dtype. Without ids, row i comes from row i of the table.
+__global__ void convert_rows(const __grid_constant__ EmbedArgs a, ElementGrid grid) {
+    GridPosition places[CONVERTED_EACH];
     int64_t from[CONVERTED_EACH];
-    Fetched fetched[CONVERTED_EACH];
+    RawVec8 fetched[CONVERTED_EACH];
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
-        const Place p = places[k] = own_place(sweep, k, CONVERTED_EACH);
+        const GridPosition p = places[k] = thread_position(grid, k, CONVERTED_EACH);
         from[k] = p.inside && a.ids.data ? row_of<int32_t>(a.ids, 0)[p.row] - a.first_id : p.row;
     }
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
         const bool found = places[k].inside && from[k] >= 0 && from[k] < a.table.rows;
-        fetched[k] = found ? fetch(a.table, from[k], places[k].col) : Fetched{};
+        fetched[k] = found ? fetch(a.table, from[k], places[k].col) : RawVec8{};
     }
 #pragma unroll
     for (int k = 0; k < CONVERTED_EACH; k++) {
@@ -42,49 +59,49 @@ __global__ void convert_rows(const __grid_constant__ EmbedArgs a, Sweep sweep) {
 
 constexpr int COPIED_EACH = 4;
 
-// Strides and the sweep count in units.
-template <typename Unit>
-__global__ void copy_units(Unit *out, int64_t out_stride, const Unit *x, int64_t x_stride,
-                           const int32_t *from, const int32_t *to, Sweep sweep) {
-    Place places[COPIED_EACH];
+// The strides and the grid are measured in Words.
+template <typename Word>
+__global__ void copy_words(Word *out, int64_t out_stride, const Word *x, int64_t x_stride,
+                           const int32_t *from, const int32_t *to, ElementGrid grid) {
+    GridPosition places[COPIED_EACH];
     int64_t sources[COPIED_EACH];
-    Unit units[COPIED_EACH];
+    Word words[COPIED_EACH];
 #pragma unroll
     for (int k = 0; k < COPIED_EACH; k++) {
-        Place &p = places[k] = own_place(sweep, k, COPIED_EACH);
+        GridPosition &p = places[k] = thread_position(grid, k, COPIED_EACH);
         sources[k] = !p.inside ? -1 : from ? from[p.row] : p.row;
         if (p.inside && to)
             p.row = to[p.row];
     }
 #pragma unroll
     for (int k = 0; k < COPIED_EACH; k++) {
-        units[k] = {};
+        words[k] = {};
         if (sources[k] >= 0)
-            units[k] = x[sources[k] * x_stride + places[k].col];
+            words[k] = x[sources[k] * x_stride + places[k].col];
     }
 #pragma unroll
     for (int k = 0; k < COPIED_EACH; k++) {
         if (places[k].inside)
-            out[places[k].row * out_stride + places[k].col] = units[k];
+            out[places[k].row * out_stride + places[k].col] = words[k];
     }
 }
 
-// Does nothing, and returns false, unless every row is of whole and aligned units.
-template <typename Unit> bool copy_as(const CopyRowsArgs *a) {
-    const int64_t size = dtype_size(a->x.dtype), unit = sizeof(Unit);
-    if (!is_aligned(a->out.data, sizeof(Unit)) || !is_aligned(a->x.data, sizeof(Unit)) ||
-        (a->x.cols | a->x.stride | a->out.stride) * size % unit)
+// Returns false without copying, unless every row consists of whole, aligned Words.
+template <typename Word> bool copy_as(const CopyRowsArgs *a) {
+    const int64_t size = dtype_size(a->x.dtype), word = sizeof(Word);
+    if (!is_aligned(a->out.data, sizeof(Word)) || !is_aligned(a->x.data, sizeof(Word)) ||
+        (a->x.cols | a->x.stride | a->out.stride) * size % word)
         return false;
-    const Sweep sweep =
-        sweep_of(tensor_present(a->to) ? a->x.rows : a->out.rows, a->x.cols * size / unit, 1);
-    launch(copy_units<Unit>, launch_of(sweep, COPIED_EACH), (Unit *)a->out.data,
-           a->out.stride * size / unit, (const Unit *)a->x.data, a->x.stride * size / unit,
-           (const int32_t *)a->from.data, (const int32_t *)a->to.data, sweep);
+    const ElementGrid grid =
+        element_grid(tensor_present(a->to) ? a->x.rows : a->out.rows, a->x.cols * size / word, 1);
+    launch(copy_words<Word>, launch_of(grid, COPIED_EACH), (Word *)a->out.data,
+           a->out.stride * size / word, (const Word *)a->x.data, a->x.stride * size / word,
+           (const int32_t *)a->from.data, (const int32_t *)a->to.data, grid);
     return true;
 }
 
-__global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, Sweep sweep) {
-    const Place p = own_place(sweep);
+__global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
     Vec8 sum = widen(a.addend, fetch(a.addend, p.row, p.col));
@@ -94,14 +111,24 @@ __global__ void add_parts(const __grid_constant__ AddPartsArgs a, int parts, Swe
 
 } // namespace
 
+void cuda_fill(const Backend *, const FillArgs *a, Workspace *) {
+    const Tensor out = a->out;
+    const int64_t size = dtype_size(out.dtype), rows = tensor_contiguous(out) ? 1 : out.rows,
+                  row_bytes = rows ? tensor_bytes(out) / rows : 0;
+    const uint32_t pattern =
+        out.dtype == DTYPE_BF16 ? bf16_from_f32(a->value) * 0x10001U : f32_bits(a->value);
+    launch(fill_bytes, {{ceil_div(rows * ceil_div(row_bytes, CHUNK), GRID_THREADS)}, GRID_THREADS},
+           out.data, rows, row_bytes, out.stride * size, pattern);
+}
+
 void cuda_fill_normal(const Backend *, const FillNormalArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(draw_normal, launch_of(sweep), *a, sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(fill_normal, launch_of(grid), *a, grid);
 }
 
 void cuda_embed(const Backend *, const EmbedArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(convert_rows, launch_of(sweep, CONVERTED_EACH), *a, sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(convert_rows, launch_of(grid, CONVERTED_EACH), *a, grid);
 }
 
 void cuda_convert(const Backend *backend, const ConvertArgs *a, Workspace *workspace) {
@@ -116,6 +143,6 @@ void cuda_copy_rows(const Backend *, const CopyRowsArgs *a, Workspace *) {
 }
 
 void cuda_add_parts(const Backend *, const AddPartsArgs *a, Workspace *) {
-    const Sweep sweep = sweep_of(a->out.rows, a->out.cols);
-    launch(add_parts, launch_of(sweep), *a, (int)(a->parts.rows / a->out.rows), sweep);
+    const ElementGrid grid = element_grid(a->out.rows, a->out.cols);
+    launch(add_parts, launch_of(grid), *a, (int)(a->parts.rows / a->out.rows), grid);
 }

@@ -1,14 +1,14 @@
-// Reading and writing F32 and BF16 tensors as floats. The type is a test that all threads agree on,
-// so one kernel serves both.
+// Loads and stores F32 and BF16 tensors as floats. The dtype test is a uniform branch, so one
+// kernel serves both dtypes.
 #pragma once
 
-#include "engine/backend/cuda/kernels/launch.cuh"
+#include "engine/backend/cuda/kernels/threads.cuh"
 
 ANYWHERE bool is_aligned(const void *pointer, int bytes) {
     return (uintptr_t)pointer % (unsigned)bytes == 0;
 }
 
-// Whether every row starts on a multiple of 16 bytes.
+// Returns whether every row starts on a 16-byte boundary.
 ANYWHERE bool rows_aligned(Tensor t) {
     return is_aligned(t.data, 16) && (t.rows == 1 || t.stride * dtype_size(t.dtype) % 16 == 0);
 }
@@ -33,12 +33,18 @@ __device__ __forceinline__ void store(const Tensor &t, int64_t row, int64_t col,
         row_of<float>(t, row)[col] = value;
 }
 
-// Neighbours in a row, which move 16 bytes at a time where they are aligned.
+// Eight adjacent elements of a row. When aligned, they are moved with 16-byte loads and stores.
 constexpr int VEC8 = 8;
 
 struct Vec8 {
     float v[VEC8];
 };
+
+__device__ __forceinline__ void add_to(Vec8 &sum, const Vec8 &o) {
+#pragma unroll
+    for (int i = 0; i < VEC8; i++)
+        sum.v[i] += o.v[i];
+}
 
 __device__ __forceinline__ Vec8 unpack_vec8(uint4 bits) {
     const float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z),
@@ -51,12 +57,12 @@ __device__ __forceinline__ uint4 pack_vec8(const Vec8 &o) {
                       pack_bf16(o.v[4], o.v[5]), pack_bf16(o.v[6], o.v[7]));
 }
 
-// Zeros past the last column.
+// Elements past the last column are read as zeros.
 __device__ __forceinline__ Vec8 load_vec8(const Tensor &t, int64_t row, int64_t col) {
-    const bool narrow = t.dtype == DTYPE_BF16;
-    const char *at = t.data + (row * t.stride + col) * (narrow ? 2 : 4);
+    const bool is_bf16 = t.dtype == DTYPE_BF16;
+    const char *at = t.data + (row * t.stride + col) * (is_bf16 ? 2 : 4);
     if (col + VEC8 <= t.cols && is_aligned(at, 16)) {
-        if (narrow)
+        if (is_bf16)
             return unpack_vec8(*reinterpret_cast<const uint4 *>(at));
         const float4 a = reinterpret_cast<const float4 *>(at)[0],
                      b = reinterpret_cast<const float4 *>(at)[1];
@@ -72,15 +78,15 @@ __device__ __forceinline__ Vec8 load_vec8(const Tensor &t, int64_t row, int64_t 
 // Nothing is written past the last column.
 __device__ __forceinline__ void store_vec8(const Tensor &t, int64_t row, int64_t col,
                                            const Vec8 &o) {
-    const bool narrow = t.dtype == DTYPE_BF16;
-    char *at = t.data + (row * t.stride + col) * (narrow ? 2 : 4);
+    const bool is_bf16 = t.dtype == DTYPE_BF16;
+    char *at = t.data + (row * t.stride + col) * (is_bf16 ? 2 : 4);
     if (col + VEC8 > t.cols || !is_aligned(at, 16)) {
 #pragma unroll
         for (int i = 0; i < VEC8; i++) {
             if (col + i < t.cols)
                 store(t, row, col + i, o.v[i]);
         }
-    } else if (narrow) {
+    } else if (is_bf16) {
         *reinterpret_cast<uint4 *>(at) = pack_vec8(o);
     } else {
         reinterpret_cast<float4 *>(at)[0] = make_float4(o.v[0], o.v[1], o.v[2], o.v[3]);
