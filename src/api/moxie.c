@@ -7,7 +7,7 @@
 
 #include "base/build.h"
 #include "run/train/trainer.h"
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 #include "tools/plan/plan_json.h"
 
 typedef struct {

@@ -29,7 +29,7 @@ void batch_find_documents(Batch *batch) {
     for (int64_t first = 0; first < batch->sequences * batch->seq_len; first += batch->seq_len) {
         for (int64_t t = first, start = first; t < first + batch->seq_len; t++) {
             const int32_t position = batch->positions[t];
-            batch->real[t] = position != PADDING;
+            batch->token_mask[t] = position != PADDING;
             batch->starts[t] = (int32_t)(position <= 0 ? t : start);
             start = position == PADDING ? t + 1 : position <= 0 ? t : start;
         }

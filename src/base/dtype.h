@@ -5,8 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "base/anywhere.h"
 #include "base/error.h"
+#include "base/host_device.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files and kernels are little-endian");
 
@@ -22,7 +22,7 @@ typedef enum {
     DTYPE_E4M3 // only in files
 } Dtype;
 
-ANYWHERE int64_t dtype_size(Dtype dtype) {
+HOST_DEVICE int64_t dtype_size(Dtype dtype) {
     switch (dtype) {
     case DTYPE_U8:
     case DTYPE_E4M3:
@@ -43,32 +43,32 @@ ANYWHERE int64_t dtype_size(Dtype dtype) {
 const char *dtype_name(Dtype dtype);
 bool dtype_from_name(const char *name, Dtype *dtype);
 
-ANYWHERE uint32_t f32_bits(float value) {
+HOST_DEVICE uint32_t f32_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-ANYWHERE float f32_from_bits(uint32_t bits) {
+HOST_DEVICE float f32_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-ANYWHERE float bf16_to_f32(uint16_t value) {
+HOST_DEVICE float bf16_to_f32(uint16_t value) {
     return f32_from_bits((uint32_t)value << 16);
 }
 
 // Rounds to nearest, ties to even. A NaN is handled apart, since rounding could carry its payload
 // into the sign bit.
-ANYWHERE uint16_t bf16_from_f32(float value) {
+HOST_DEVICE uint16_t bf16_from_f32(float value) {
     const uint32_t bits = f32_bits(value);
     if (value != value)
         return 0x7FC0;
     return (uint16_t)((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
-enum { E4M3_LARGEST = 448 };
+enum { E4M3_MAX = 448 };
 
 bool dtype_widens_to_f32(Dtype dtype);
 

@@ -97,6 +97,6 @@ void note(const Notes *notes, const char *format, ...) {
 }
 
 void note_alive(const Notes *notes) {
-    if (notes && notes->on_progress)
-        atomic_fetch_add_explicit(notes->on_progress, 1, memory_order_relaxed);
+    if (notes && notes->progress_counter)
+        atomic_fetch_add_explicit(notes->progress_counter, 1, memory_order_relaxed);
 }

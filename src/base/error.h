@@ -54,7 +54,7 @@ void set_memory_handler(void (*handler)(void));
 typedef struct {
     void (*write)(void *context, const char *message);
     void *context;
-    atomic_llong *on_progress; // optional: the progress counter that the watchdog reads
+    atomic_llong *progress_counter; // optional: the progress counter that the watchdog reads
 } Notes;
 
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);

@@ -167,7 +167,7 @@ bool atomic_file_finish(AtomicFile *file, Error *error) {
     return result == 0 || fail_to_write(file->path, error);
 }
 
-bool atomic_file_store(AtomicFile *file, Error *error) {
+bool atomic_file_sync(AtomicFile *file, Error *error) {
     return fsync(file->fd) == 0 ? atomic_file_finish(file, error)
                                 : fail_to_write(file->path, error);
 }
@@ -206,8 +206,8 @@ static bool copy_file(const char *from, const char *to, Error *error) {
 }
 
 bool file_move(const char *from, const char *to, Error *error) {
-    if (rename(from, to) == 0 ||
-        (errno == ENOENT && path_is_on_bucket(from) && path_appears(from) && rename(from, to) == 0))
+    if (rename(from, to) == 0 || (errno == ENOENT && path_is_on_bucket(from) &&
+                                  path_exists_fresh(from) && rename(from, to) == 0))
         return true;
     const int cause = errno;
     if (cause == ENOSYS || cause == EOPNOTSUPP)
@@ -218,7 +218,7 @@ bool file_move(const char *from, const char *to, Error *error) {
 }
 
 bool atomic_file_commit(AtomicFile *file, Error *error) {
-    if ((file->fd >= 0 && !atomic_file_store(file, error)) ||
+    if ((file->fd >= 0 && !atomic_file_sync(file, error)) ||
         (file->partial_path && !file_move(file->partial_path, file->path, error)))
         return false;
     free(file->partial_path);
@@ -297,7 +297,7 @@ bool folder_create(const char *path, Error *error) {
         } else {
             const int cause = errno;
             // Another host may have created the folder just after this host cached it as missing.
-            ok = path_is_folder(prefix) || (path_appears(prefix) && path_is_folder(prefix));
+            ok = path_is_folder(prefix) || (path_exists_fresh(prefix) && path_is_folder(prefix));
             if (!ok && cause == EEXIST)
                 error_set(error, ERROR_INPUT, "cannot create the folder %s: a file has that name",
                           prefix);

@@ -39,7 +39,7 @@ bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error)
 bool atomic_file_finish(AtomicFile *file, Error *error);
 
 // Like atomic_file_finish(), but syncs first, so that the commit is only a rename.
-bool atomic_file_store(AtomicFile *file, Error *error);
+bool atomic_file_sync(AtomicFile *file, Error *error);
 
 // Writes a new file under its final name, without syncing it.
 bool file_create(const char *path, const char *text, Error *error);

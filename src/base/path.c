@@ -57,7 +57,7 @@ bool folder_has(const char *folder, const char *name) {
     return exists;
 }
 
-char *path_among_neighbours(const char *path) {
+char *path_absolute_keep_link(const char *path) {
     char *absolute = path_absolute(path);
     if (!path_is_file(absolute))
         return absolute;
@@ -234,7 +234,7 @@ bool path_find(const char *path, bool *exists, Error *error) {
     return ok;
 }
 
-bool path_appears(const char *path) {
+bool path_exists_fresh(const char *path) {
     bool exists;
     return path_find(path, &exists, &(Error){0}) && exists;
 }

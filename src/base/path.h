@@ -19,7 +19,7 @@ char *path_absolute(const char *path);
 
 // Like path_absolute(), but a link to a file is not followed. A model's or dataset's file is read
 // together with the files beside it, and in the hub's cache its link leads away from them.
-char *path_among_neighbours(const char *path);
+char *path_absolute_keep_link(const char *path);
 
 const char *last_component(const char *path);
 
@@ -39,7 +39,7 @@ bool bucket_retries(const char *path, int cause, Backoff *backoff);
 // Like path_exists(), but also finds a path that another host has just created. It fails if the
 // storage cannot answer.
 bool path_find(const char *path, bool *exists, Error *error);
-bool path_appears(const char *path); // the same, but a failure counts as absent
+bool path_exists_fresh(const char *path); // the same, but a failure counts as absent
 
 // Like path_find(), but lists the parent folder, so that a cached "exists" is not trusted either.
 bool path_find_listed(const char *path, bool *exists, Error *error);

@@ -73,9 +73,9 @@ void environment_set(StringList *environment, const char *format, ...) {
     string_list_take(environment, entry);
 }
 
-void signals_hold(Signals *signals) {
+void signals_hold(StopSignals *signals) {
     static const int STOPS[] = {SIGINT, SIGTERM, SIGHUP};
-    *signals = (Signals){0};
+    *signals = (StopSignals){0};
     sigemptyset(&signals->stops);
     for (size_t i = 0; i < COUNT_OF(STOPS); i++) {
         struct sigaction action;
@@ -90,13 +90,13 @@ void signals_hold(Signals *signals) {
     sigprocmask(SIG_BLOCK, &held, &signals->former_mask);
 }
 
-int signals_caught(Signals *signals) {
+int signals_caught(StopSignals *signals) {
     for (int number; (number = sigtimedwait(&signals->stops, NULL, &(struct timespec){0})) > 0;)
         signals->caught = signals->caught ? signals->caught : number;
     return signals->caught;
 }
 
-void signals_release(Signals *signals) {
+void signals_release(StopSignals *signals) {
     signals_caught(signals);
     sigprocmask(SIG_SETMASK, &signals->former_mask, NULL);
 }
@@ -219,7 +219,7 @@ pid_t process_start_detached(const ProcessSpec *spec, int *output, Error *error)
 }
 
 static bool wait_for(pid_t child, const ProcessSpec *spec, int *status, Error *error) {
-    Signals *signals = spec->signals;
+    StopSignals *signals = spec->signals;
     pid_t ended;
     while (!(ended = (pid_t)TEMP_FAILURE_RETRY(waitpid(child, status, signals ? WNOHANG : 0))) &&
            signals) {
@@ -247,7 +247,7 @@ static char *read_and_close(int fd, int64_t offset) {
 }
 
 // The streams are in-memory files. Unlike pipes they never fill up, so neither side has to wait.
-bool process_run(const ProcessSpec *spec, Finished *finished, Error *error) {
+bool process_run(const ProcessSpec *spec, ProcessResult *finished, Error *error) {
     const int input = spec->input ? memfd_create("input", MFD_CLOEXEC) : -1,
               output = memfd_create("output", MFD_CLOEXEC),
               errors = spec->log ? open(spec->log, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666)
@@ -263,7 +263,7 @@ bool process_run(const ProcessSpec *spec, Finished *finished, Error *error) {
     const pid_t child = ok ? start(spec, (int[]){input, output, errors}, false, error) : 0;
     if (!child) // a missing helper program is not the user's bad input
         error->kind = ERROR_RUN;
-    *finished = (Finished){.status = EXIT_FAILURE};
+    *finished = (ProcessResult){.status = EXIT_FAILURE};
     ok = child && wait_for(child, spec, &finished->status, error);
     close(input);
     finished->output = read_and_close(output, 0);
@@ -271,8 +271,8 @@ bool process_run(const ProcessSpec *spec, Finished *finished, Error *error) {
     return ok;
 }
 
-void finished_free(Finished *finished) {
+void process_result_free(ProcessResult *finished) {
     free(finished->output);
     free(finished->errors);
-    *finished = (Finished){0};
+    *finished = (ProcessResult){0};
 }

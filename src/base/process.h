@@ -27,11 +27,11 @@ void environment_set(StringList *environment, const char *format, ...) PRINTF_LI
 typedef struct {
     sigset_t stops, former_mask;
     int caught; // the first stop signal that arrived, or 0
-} Signals;
+} StopSignals;
 
-void signals_hold(Signals *signals);
-int signals_caught(Signals *signals);
-void signals_release(Signals *signals);
+void signals_hold(StopSignals *signals);
+int signals_caught(StopSignals *signals);
+void signals_release(StopSignals *signals);
 
 // How to run a program. Only `command` is required. No shell is involved.
 typedef struct {
@@ -42,20 +42,20 @@ typedef struct {
     int parent_death_signal;       // the child gets this signal if the calling thread ends
 
     // These apply only to process_run().
-    const char *input; // standard input, which never reaches a disk; by default it is inherited
-    const char *log;   // a file to which the command and its standard error are appended
-    Signals *signals;  // the first stop signal sends the child SIGTERM, and later ones SIGKILL
+    const char *input;    // standard input, which never reaches a disk; by default it is inherited
+    const char *log;      // a file to which the command and its standard error are appended
+    StopSignals *signals; // the first stop signal sends the child SIGTERM, and later ones SIGKILL
 } ProcessSpec;
 
 typedef struct {
     int status;            // as a shell reports it: 128 + N if signal N ended the process
     char *output, *errors; // its standard output and standard error
-} Finished;
+} ProcessResult;
 
 // Runs the program and waits for it. This fails only if the program cannot be started. Free
 // `finished` whether or not this succeeds.
-bool process_run(const ProcessSpec *spec, Finished *finished, Error *error);
-void finished_free(Finished *finished);
+bool process_run(const ProcessSpec *spec, ProcessResult *finished, Error *error);
+void process_result_free(ProcessResult *finished);
 
 // Starts the program in a process group of its own, with no input and no blocked signals.
 // `*output` is a non-blocking pipe with its standard output and error. Returns 0 on failure.

@@ -8,13 +8,13 @@
 #include "base/dtype.h"
 
 // The SplitMix64 finalizer.
-ANYWHERE uint64_t random_mix(uint64_t x) {
+HOST_DEVICE uint64_t random_mix(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
     x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;
     return x ^ (x >> 31);
 }
 
-ANYWHERE uint64_t random_bits(uint64_t key, uint64_t index) {
+HOST_DEVICE uint64_t random_bits(uint64_t key, uint64_t index) {
     return random_mix(key + (index + 1) * 0x9E3779B97F4A7C15U);
 }
 
@@ -32,7 +32,7 @@ static inline uint64_t random_key(uint64_t seed, const char *name) {
 
 // The Box-Muller transform of two 24-bit numbers. The logarithm and cosine are branch-free series,
 // so they give the same bits on every platform and vectorize.
-ANYWHERE float box_muller(int32_t radial, int32_t angle) {
+HOST_DEVICE float box_muller(int32_t radial, int32_t angle) {
     // log(m * 2^n) with m near 1, by the series of 2 atanh((m - 1) / (m + 1))
     const uint32_t bits = f32_bits((float)(radial + 1) * 0x1p-24F);
     const int32_t n = ((int32_t)bits - 0x3F3504F3) >> 23; // the constant is the bits of sqrt(1/2)
@@ -47,18 +47,18 @@ ANYWHERE float box_muller(int32_t radial, int32_t angle) {
     return sqrtf(-2 * logarithm) * (x + x * xx * series);
 }
 
-ANYWHERE int32_t radial_bits(uint64_t bits) {
+HOST_DEVICE int32_t radial_bits(uint64_t bits) {
     return (int32_t)(bits >> 40);
 }
 
-ANYWHERE int32_t turn_bits(uint64_t bits) {
+HOST_DEVICE int32_t angle_bits(uint64_t bits) {
     return (int32_t)(bits & 0xFFFFFF);
 }
 
 // A sample of the standard normal distribution.
-ANYWHERE float random_normal(uint64_t key, uint64_t index) {
+HOST_DEVICE float random_normal(uint64_t key, uint64_t index) {
     const uint64_t bits = random_bits(key, index);
-    return box_muller(radial_bits(bits), turn_bits(bits));
+    return box_muller(radial_bits(bits), angle_bits(bits));
 }
 
 // Element `index` of a random permutation of [0, count), in constant memory: a Feistel network

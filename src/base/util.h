@@ -5,28 +5,28 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/anywhere.h"
 #include "base/error.h"
+#include "base/host_device.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-ANYWHERE int64_t min_i64(int64_t a, int64_t b) {
+HOST_DEVICE int64_t min_i64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-ANYWHERE int64_t max_i64(int64_t a, int64_t b) {
+HOST_DEVICE int64_t max_i64(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-ANYWHERE int64_t ceil_div(int64_t a, int64_t b) {
+HOST_DEVICE int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-ANYWHERE int64_t round_up(int64_t a, int64_t multiple) {
+HOST_DEVICE int64_t round_up(int64_t a, int64_t multiple) {
     return ceil_div(a, multiple) * multiple;
 }
 
-static inline int64_t common_divisor(int64_t a, int64_t b) {
+static inline int64_t gcd_i64(int64_t a, int64_t b) {
     while (b) {
         const int64_t rest = a % b;
         a = b;
@@ -35,8 +35,8 @@ static inline int64_t common_divisor(int64_t a, int64_t b) {
     return a;
 }
 
-static inline int64_t common_multiple(int64_t a, int64_t b) {
-    const int64_t multiple = a / common_divisor(a, b) * b;
+static inline int64_t lcm_i64(int64_t a, int64_t b) {
+    const int64_t multiple = a / gcd_i64(a, b) * b;
     REQUIRE(multiple > 0);
     return multiple;
 }
@@ -62,7 +62,7 @@ static inline Range range_overlap(Range a, Range b) {
 
 // Splits `total` items into `parts` ranges whose sizes differ by at most one, and returns range
 // `index`.
-static inline Range share_of(int64_t total, int64_t parts, int64_t index) {
+static inline Range split_range(int64_t total, int64_t parts, int64_t index) {
     const int64_t first = total * index / parts;
     return (Range){first, total * (index + 1) / parts - first};
 }

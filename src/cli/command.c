@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "base/nearest.h"
 #include "base/text.h"
 #include "cli/outputs.h"
 

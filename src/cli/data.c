@@ -219,7 +219,7 @@ static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool 
     if (!is_split && samples.of_sequences)
         return false;
     if (is_split)
-        recipe_resolve_epochs(recipe, dataset_epoch(dataset), recipe_data_ranks(recipe));
+        recipe_resolve_epochs(recipe, dataset_epoch(dataset), recipe_dp_size(recipe));
     else
         note(notes, "training would need other settings: %s", error->message);
     print_report(dataset, recipe, is_split ? NULL : error->message, samples, as_json);

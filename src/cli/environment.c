@@ -10,12 +10,12 @@
 #include "config/variables.h"
 
 // A batch job's recipe leaves out its private variables. They arrive in the job's environment
-// instead, with CARRIED_PREFIX before their names.
+// instead, with PRIVATE_VARIABLE_PREFIX before their names.
 static void add_carried_variables(StringList *variables) {
     for (char **entry = environ; *entry; entry++) {
-        if (!starts_with(*entry, CARRIED_PREFIX) || !strchr(*entry, '='))
+        if (!starts_with(*entry, PRIVATE_VARIABLE_PREFIX) || !strchr(*entry, '='))
             continue;
-        const char *variable = *entry + strlen(CARRIED_PREFIX);
+        const char *variable = *entry + strlen(PRIVATE_VARIABLE_PREFIX);
         char *name = string_format("%.*s", (int)strcspn(variable, "="), variable);
         if (!variables_find(variables, name))
             string_list_take(variables, string_copy(variable));

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "cli/command.h"
 #include "run/infer/evaluation.h"
-#include "run/infer/trained.h"
+#include "run/infer/inference_recipe.h"
 
 enum { JSON };
 
@@ -32,12 +32,12 @@ static bool run_eval(Invocation *call, Error *error) {
     Recipe *recipe = &call->recipe;
     Evaluation result;
     bool held_out = false;
-    const bool loaded = trained_recipe_load(recipe, &call->draft, &held_out, call->notes, error);
+    const bool loaded = inference_recipe_load(recipe, &call->draft, &held_out, call->notes, error);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
                     evaluate(&result, recipe, held_out, call->job, call->notes, error) &&
                     (isfinite(result.loss) ||
                      fail_run(error, "the loss of %s is not finite", recipe->model_weights));
-    if (ok && job_leads(call->job)) {
+    if (ok && job_is_rank_zero(call->job)) {
         console_line(call->console, "model   %s", recipe->model_weights);
         print_result(&result, recipe, held_out, call->options[JSON].value);
     }

@@ -8,10 +8,10 @@
 #include "cli/command.h"
 #include "cli/outputs.h"
 #include "engine/comm/bootstrap/launcher_env.h"
-#include "run/infer/defaults.h"
+#include "run/infer/generation_defaults.h"
 #include "run/infer/generator.h"
+#include "run/infer/inference_recipe.h"
 #include "run/infer/prompts.h"
-#include "run/infer/trained.h"
 #include "run/recipe/load.h"
 
 enum {
@@ -42,18 +42,18 @@ static bool is_chat(const Option *o) {
 }
 
 // Options take precedence over the model's defaults.
-static bool read_request(Request *request, const Defaults *defaults, const Option *o,
-                         const Notes *notes, Error *error) {
+static bool read_request(GenerationRequest *request, const GenerationDefaults *defaults,
+                         const Option *o, const Notes *notes, Error *error) {
     const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;
-    *request = (Request){.most_tokens = defaults->max_tokens,
-                         .sampling = defaults->sampling,
-                         .stops = &defaults->stop_texts,
-                         .stop_ids = defaults->stop_ids,
-                         .repetition_penalty = defaults->repetition_penalty};
+    *request = (GenerationRequest){.max_tokens = defaults->max_tokens,
+                                   .sampling = defaults->sampling,
+                                   .stops = &defaults->stop_texts,
+                                   .stop_ids = defaults->stop_ids,
+                                   .repetition_penalty = defaults->repetition_penalty};
     if (!samples && !defaults->samples)
         request->sampling.temperature = 0;
     int64_t seed = 0;
-    if (!option_integer(&o[MAX_TOKENS], 1, MAX_NEW_TOKENS, &request->most_tokens, error) ||
+    if (!option_integer(&o[MAX_TOKENS], 1, MAX_NEW_TOKENS, &request->max_tokens, error) ||
         !read_real(&o[TEMPERATURE], 100, &request->sampling.temperature, error) ||
         !option_integer(&o[TOP_K], 0, INT32_MAX, &request->sampling.top_k, error) ||
         !read_real(&o[TOP_P], 1, &request->sampling.top_p, error) ||
@@ -104,7 +104,7 @@ static void print_completion(const Completion *completion, const Prompt *prompt)
     json_decref(line);
 }
 
-static bool complete_all(Generator *generator, const Prompts *prompts, Request request,
+static bool complete_all(Generator *generator, const Prompts *prompts, GenerationRequest request,
                          const Option *o, Error *error) {
     const bool as_json = o[JSON].value || o[INPUT].value;
     const uint64_t key = request.key;
@@ -143,8 +143,8 @@ static bool generate(Recipe *recipe, const Option *options, const Notes *notes, 
         return false;
     Prompts prompts = {encoder_create(tokenizer), recipe->data.chat, recipe->model.vocab_size,
                        version == 1 ? NULL : &recipe->data.ignore_keys};
-    Defaults defaults;
-    Request request;
+    GenerationDefaults defaults;
+    GenerationRequest request;
     Generator generator = {0};
     Job job = job_open(NULL);
     const bool ok =
@@ -152,8 +152,8 @@ static bool generate(Recipe *recipe, const Option *options, const Notes *notes, 
                       error) &&
         read_request(&request, &defaults, options, notes, error) &&
         read_prompts(&prompts, options, error) &&
-        generator_open(&generator, recipe, tokenizer,
-                       (int64_t)prompts.longest + request.most_tokens, &job, notes, error) &&
+        generator_open(&generator, recipe, tokenizer, (int64_t)prompts.longest + request.max_tokens,
+                       &job, notes, error) &&
         complete_all(&generator, &prompts, request, options, error);
     generator_close(&generator);
     job_close(&job);
@@ -167,7 +167,7 @@ static bool generate(Recipe *recipe, const Option *options, const Notes *notes, 
 static bool run_generate(Invocation *call, Error *error) {
     Recipe *recipe = &call->recipe;
     return check_options(call->options, error) &&
-           trained_recipe_load(recipe, &call->draft, NULL, call->notes, error) &&
+           inference_recipe_load(recipe, &call->draft, NULL, call->notes, error) &&
            recipe_locate_for_prompts(recipe, call->notes, error) &&
            generate(recipe, call->options, call->notes, error);
 }

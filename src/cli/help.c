@@ -133,7 +133,7 @@ static void print_settings(bool markdown) {
     for (const Setting *s = SETTINGS; s->key; s++)
         (markdown ? print_setting_as_markdown : print_setting)(s);
     printf("\nOther keys of a config.json are carried along. A recipe may have these too:");
-    for (const char *const *key = INERT_MODEL_KEYS; *key; key++)
+    for (const char *const *key = IGNORED_MODEL_KEYS; *key; key++)
         printf(" `%s`%c", *key, key[1] ? ',' : '.');
     putchar('\n');
 }

@@ -60,7 +60,7 @@ static bool write_or_submit(Console *console, const Option *options, Launch *lau
     char *text = launcher->write(launch, &console->notes, error);
     if (!text)
         return false;
-    recipe_note_open_seq_len(launch->recipe, &console->notes);
+    recipe_note_unset_seq_len(launch->recipe, &console->notes);
     print_job(console, launch);
     const bool has_data = dataset_check_source(launch->recipe, error);
     if (launch->is_dry_run && !has_data)

@@ -10,7 +10,7 @@
 #include "engine/backend/choose.h"
 #include "engine/step/engine.h"
 #include "tools/plan/calibrate.h"
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 
 enum { JSON, SAVE, OUT };
 

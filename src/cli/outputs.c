@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "io/storage/report_file.h"
-#include "run/train/probe_file.h"
+#include "run/train/probe.h"
 
 // These headings tell the kinds of output apart. A job's script or manifest has neither.
 #define RECIPE_HEADING "# Written by `moxie "

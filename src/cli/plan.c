@@ -9,8 +9,8 @@
 #include "cli/outputs.h"
 #include "cli/plan_text.h"
 #include "tools/plan/forecast.h"
+#include "tools/plan/hardware.h"
 #include "tools/plan/largest.h"
-#include "tools/plan/local.h"
 #include "tools/plan/plan_json.h"
 #include "tools/plan/sweep.h"
 
@@ -183,7 +183,7 @@ static const Setting *find_growing_setting(const char *key, Error *error) {
 // The search starts from the recipe's own value (or its default), which is known to meet the
 // divisibility rules.
 static Bounds bounds_of(const Setting *s, Recipe recipe) {
-    recipe.train.global_batch = global_batch_size(&recipe.engine, recipe_data_ranks(&recipe));
+    recipe.train.global_batch = global_batch_size(&recipe.engine, recipe_dp_size(&recipe));
     return (Bounds){(int64_t)s->min, (int64_t)fmin(s->max, 0x1p40),
                     *(const int64_t *)((const char *)&recipe + s->offset)};
 }
@@ -204,8 +204,8 @@ static bool run_largest(const Invocation *call, Error *error) {
         return false;
     Draft draft = draft_copy(&call->draft);
     unset_layout_to_vary(&draft, s->key, call->notes);
-    const Largest found =
-        largest_value(&draft, s->key, bounds_of(s, call->recipe), memory_judge(&call->hardware));
+    const Largest found = largest_value(&draft, s->key, bounds_of(s, call->recipe),
+                                        memory_fit_check(&call->hardware));
     if (found.value != NONE_FITS)
         draft_set_integer(&draft, s->key, found.value);
     if (!call->options[JSON].value)
@@ -221,7 +221,7 @@ static bool run_largest(const Invocation *call, Error *error) {
 }
 
 static bool run_search(const Invocation *call, Error *error) {
-    Search search;
+    LayoutSearch search;
     bool ok = search_layouts(&search, &call->draft, &call->recipe, &call->hardware,
                              USUAL_SEARCH_BUDGET, error);
     if (ok) {
@@ -251,7 +251,7 @@ static bool run_plan(Invocation *call, Error *error) {
         !draft_load(&call->draft, &call->recipe, call->notes, error) ||
         !hardware_for(&call->hardware, &call->recipe, call->notes, error))
         return false;
-    recipe_note_open_seq_len(&call->recipe, call->notes);
+    recipe_note_unset_seq_len(&call->recipe, call->notes);
     return o[LARGEST].value  ? run_largest(call, error)
            : o[SEARCH].value ? run_search(call, error)
                              : plan_and_report(call, &call->draft, NULL, NULL, error);

@@ -28,7 +28,7 @@ static ShortText describe(const Recipe *recipe, const char *key) {
 
 static void print_model(const Plan *plan) {
     const Recipe *r = &plan->recipe;
-    const Counts *c = &plan->counts;
+    const ParameterCounts *c = &plan->counts;
     result_line("model     %s parameters in %s tensors, %s of them active; %lld layers, %s",
                 format_grouped(c->parameters).text, format_grouped(c->tensors).text,
                 format_count((double)c->active).text, (long long)r->model.num_hidden_layers,
@@ -73,7 +73,7 @@ static void print_job(const Plan *plan) {
 static void print_memory(const Plan *plan) {
     const bool small = plan_peak_bytes(plan) < 1 << 30;
     const double unit = small ? 0x1p20 : 0x1p30;
-    const bool stages_saves = plan->stages[plan->peak_rank].staging_bytes;
+    const bool stages_saves = plan->stages[plan->peak_stage].staging_bytes;
     printf("\nmemory, %s ", small ? "MiB" : "GiB");
     for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
         printf(" %11s", memory_kind_name(kind));
@@ -87,7 +87,7 @@ static void print_memory(const Plan *plan) {
             printf(" %9.2f", (double)s->staging_bytes / unit);
         printf(" %9.2f %9.2f\n", (double)s->runtime_bytes / unit, (double)s->peak_bytes / unit);
     }
-    const int64_t nccl = plan->stages[plan->peak_rank].nccl_bytes;
+    const int64_t nccl = plan->stages[plan->peak_stage].nccl_bytes;
     printf("* an allowance");
     if (nccl)
         printf(", with %s of NCCL's buffers", format_bytes((double)nccl).text);
@@ -113,7 +113,7 @@ static void print_fit(const Plan *plan, const Suggestions *suggestions) {
 
 static void print_traffic(const Plan *plan) {
     printf("\n%-29s %12s %12s\n", "a device sends in a step", "scale-up", "scale-out");
-    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++) {
         double max_bytes[LINK_COUNT] = {0};
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
             const Traffic traffic = plan->stages[stage].sent[kind];
@@ -121,7 +121,7 @@ static void print_traffic(const Plan *plan) {
                 max_bytes[link] = fmax(max_bytes[link], traffic.bytes[link]);
         }
         if (max_bytes[LINK_SCALE_UP] + max_bytes[LINK_SCALE_OUT] > 0)
-            printf("  %-27s %12s %12s\n", payload_name(kind),
+            printf("  %-27s %12s %12s\n", message_kind_name(kind),
                    format_bytes(max_bytes[LINK_SCALE_UP]).text,
                    format_bytes(max_bytes[LINK_SCALE_OUT]).text);
     }
@@ -156,7 +156,7 @@ void print_sweep_heading(const char *key, int width) {
 }
 
 void print_sweep_row(const char *value, int width, const Plan *plan) {
-    const int64_t *bytes = plan->stages[plan->peak_rank].arena.by_kind;
+    const int64_t *bytes = plan->stages[plan->peak_stage].arena.by_kind;
     const double state = (double)plan_state_bytes(plan) / 0x1p30,
                  gradients = (double)bytes[MEMORY_GRADIENTS] / 0x1p30,
                  activations = (double)bytes[MEMORY_SAVED] / 0x1p30,
@@ -177,7 +177,7 @@ void print_sweep_footer(const StringList *bases) {
         result_line("  %s", bases->items[i]);
 }
 
-void print_search(const Search *search) {
+void print_search(const LayoutSearch *search) {
     if (search->finalists[0].plan.fits)
         result_line("the fastest that fit, of %d candidates planned:\n", search->tried);
     else

@@ -13,4 +13,4 @@ void print_sweep_heading(const char *key, int width);
 void print_sweep_row(const char *value, int width, const Plan *plan);
 void print_sweep_footer(const StringList *bases);
 
-void print_search(const Search *search);
+void print_search(const LayoutSearch *search);

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "cli/command.h"
 #include "cli/outputs.h"
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 
 enum { PARAMETERS, MEMORY, HARDWARE, DEVICES, OUT };
 

@@ -66,7 +66,7 @@ static bool run_rendezvous(Rendezvous *r, JobId *id, const Notes *notes, Error *
                            r->own.size);
     if (binds_to_numa_node())
         bind_to_gpu(notes);
-    return nccl_meet(r, id, notes, error) || fail_within(error, "rank %d", r->own.rank);
+    return nccl_rendezvous(r, id, notes, error) || fail_within(error, "rank %d", r->own.rank);
 }
 
 static Transport *join_by_rendezvous(const Notes *notes, Error *error) {
@@ -76,7 +76,7 @@ static Transport *join_by_rendezvous(const Notes *notes, Error *error) {
         return NULL;
     set_startup_timeout(report_unconnected_ranks);
     return nccl_join(rendezvous.own.rank, rendezvous.own.size, &id,
-                     (Alarm){report_fault, exit_now});
+                     (FaultHandler){report_fault, exit_now});
 }
 
 // Returns NULL on failure.
@@ -99,7 +99,7 @@ static void note_progress(void *context, const char *message) {
 static void leave(Transport *transport, Watchdog *watchdog) {
     Transport *gpus = transport->gpus;
     const bool has_mpi = gpus != transport;
-    watchdog_relax(watchdog);
+    watchdog_allow_exit(watchdog);
     if (gpus)
         nccl_leave(gpus);
     if (has_mpi)
@@ -125,12 +125,13 @@ int run_as_rank(Invocation *call, bool parsed, Error *error) {
         bind_to_gpu(call->notes);
     Job job = job_open(transport);
     call->job = &job;
-    console->is_silent = !job_leads(&job);
+    console->is_silent = !job_is_rank_zero(&job);
     Watchdog *watchdog =
-        transport ? watchdog_start(&job, (Alarm){report_fault, exit_now}, call->notes) : NULL;
+        transport ? watchdog_start(&job, (FaultHandler){report_fault, exit_now}, call->notes)
+                  : NULL;
     if (transport) {
         alarm(0);
-        console->notes = (Notes){note_progress, console, &transport->health.on_progress};
+        console->notes = (Notes){note_progress, console, &transport->health.progress_counter};
     }
     const int status = invocation_run(call, comm_all_ok(&job.comm, parsed, error), error);
     console->notes = (Notes){console_note, console};

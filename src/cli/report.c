@@ -5,7 +5,7 @@
 #include "base/file.h"
 #include "cli/command.h"
 #include "cli/outputs.h"
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 #include "tools/report/report.h"
 
 enum { HARDWARE, DEVICES, OUT };

@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "cli/help.h"
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 
 // Each file's first line is a comment that says what it is.
 static void list(const ShippedFile *files) {

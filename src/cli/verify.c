@@ -5,21 +5,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tools/verify/card.h"
 #include "tools/verify/compare.h"
 #include "tools/verify/compose.h"
 #include "tools/verify/items.h"
 #include "tools/verify/record.h"
-#include "tools/verify/validate.h"
-#include "tools/verify/view.h"
 
 bool verify_print_item(Console *console, const Card *card, const char *name) {
     const json_t *entry =
         starts_with(name, TUNING)
             ? json_object_get(json_object_get(card->stated, "tuning"), name + strlen(TUNING))
             : json_object_get(json_object_get(card->stated, "items"), name);
-    char *outline = item_outline(entry);
-    console_line(console, "%-17s  %-10s  %s", name, text_in(entry, "status"), outline);
-    free(outline);
+    char *summary = item_summary(entry);
+    console_line(console, "%-17s  %-10s  %s", name, text_in(entry, "status"), summary);
+    free(summary);
     return has_status(entry, "failed");
 }
 
@@ -34,7 +33,7 @@ static int check_one(Console *console, const char *path) {
     int status = EXIT_SUCCESS;
     if (card_open(&card, path, &error))
         problems = card_problems(&card);
-    else if (card.is_foreign)
+    else if (card.is_unsupported)
         status = console_fail(console, &error);
     else
         string_list_take(&problems, string_copy(error.message));
@@ -96,7 +95,7 @@ static bool run_compare(Invocation *call, Error *error) {
                     open_valid(&earlier, call->operands.items[0], error) &&
                     open_valid(&later, call->operands.items[1], error);
     if (ok) {
-        tolerance.forces = call->options[FORCE].value;
+        tolerance.force = call->options[FORCE].value;
         Comparison comparison = cards_compare(&earlier, &later, &tolerance);
         call->status = print_comparison(call->console, &comparison);
         string_list_free(&comparison.lines);

@@ -8,11 +8,9 @@
 #include "cli/verify.h"
 #include "config/variables.h"
 #include "engine/comm/bootstrap/launcher_env.h"
-#include "tools/verify/changes.h"
+#include "tools/verify/checks.h"
 #include "tools/verify/compare.h"
-#include "tools/verify/logits.h"
 #include "tools/verify/portable.h"
-#include "tools/verify/verification.h"
 
 // The subcommands have only the first two or three of these options.
 enum { CHATS, REFERENCE, WORK, OUT, ONLY, STEPS, LONG_CONTEXT, REPEATS, TITLE, SUMMARY };
@@ -66,16 +64,16 @@ static int run_one(VerifyRun *v, WorkFolder *work, const char *name, bool *conti
     json_t *earlier =
         was_recorded ? NULL
                      : json_incref(json_object_get(json_object_get(v->card.stated, "items"), name));
-    const TrialResult result = verify_item(&v->card, work, name, v->error);
-    *continues = result != TRIAL_ABORTED;
-    if (result == TRIAL_RECORDED)
+    const CheckResult result = verify_item(&v->card, work, name, v->error);
+    *continues = result != CHECK_ABORTED;
+    if (result == CHECK_RECORDED)
         return report_item(v, name, earlier);
     json_decref(earlier);
-    if (result == TRIAL_ABORTED)
+    if (result == CHECK_ABORTED)
         return signals_caught(&work->signals) ? 0 : console_fail(v->call->console, v->error);
     console_line(v->call->console, "%-17s  %-10s  %s", name, had_run ? "kept" : "unverified",
                  v->error->message);
-    return result == TRIAL_REFUSED || (had_run && v->are_named) ? EXIT_BAD_INPUT : EXIT_SUCCESS;
+    return result == CHECK_REFUSED || (had_run && v->are_named) ? EXIT_BAD_INPUT : EXIT_SUCCESS;
 }
 
 static int run_all(VerifyRun *v, WorkFolder *work) {
@@ -98,11 +96,11 @@ static bool run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) 
     ok = ok &&
          (launched_ranks() <= 1 ||
           fail_input(v->error, "verify starts its own ranks; run it without mpirun or srun")) &&
-         bench_open(&work, &v->card, &v->inputs, v->call->options[WORK].value, v->error) &&
+         work_open(&work, &v->card, &v->inputs, v->call->options[WORK].value, v->error) &&
          (!save || save(&v->card, v->error));
     if (ok && save)
         v->call->status = run_all(v, &work);
-    bench_close(&work);
+    work_close(&work);
     string_list_free(&v->tuning);
     string_list_free(&v->names);
     card_inputs_free(&v->inputs);
@@ -236,7 +234,7 @@ static bool continue_card(VerifyRun *v, const Recipe *recipe) {
         return false;
     char *text = portable_card_recipe(recipe);
     json_t *setup = json_copy(card->setup),
-           *changes = recipe_changes(card->recipe_text, text, (ChangeRule){.counts_open = true});
+           *changes = recipe_changes(card->recipe_text, text, (ChangeRule){.counts_null = true});
     bool ok = put_options(v, setup, recipe->train.seq_len);
     if (!json_equal(setup, card->setup))
         append_text(changes, "--steps, --repeats or --long-context differs");

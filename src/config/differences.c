@@ -97,7 +97,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     *items = all_listed(entries);
     for (const Setting *s = SETTINGS; names_a_model(recipe) && s->key; s++) {
         if (s->flags & (MODEL_SIZE | MODEL_PATTERN) && recipe_gives(recipe, s->key) &&
-            !recipe_unmet_need(recipe, s) && !differences_mention(items, s))
+            !recipe_missing_prerequisite(recipe, s) && !differences_mention(items, s))
             add_model_difference(recipe, entries, s);
     }
     for (size_t i = 0; i < items->count; i++) {

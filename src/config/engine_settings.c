@@ -67,7 +67,7 @@ bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error
                           "train.micro_batch (%lld) must divide the %lld sequences that each of "
                           "%lld data-parallel ranks gets; train.micro_batch=%lld does",
                           (long long)t->micro_batch, (long long)each, (long long)dp_size,
-                          (long long)common_divisor(each, t->micro_batch));
+                          (long long)gcd_i64(each, t->micro_batch));
     const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit indices
     if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / settings->model.num_experts_per_tok))
         return fail_input(

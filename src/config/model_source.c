@@ -10,7 +10,7 @@
 #include "config/shipped.h"
 #include "config/stored_run.h"
 
-const char *const INERT_MODEL_KEYS[] = {
+const char *const IGNORED_MODEL_KEYS[] = {
     "_name_or_path",
     "architectures",
     "auto_map",
@@ -151,7 +151,7 @@ json_t *config_unknown_keys(json_t *config) {
     }
     for (size_t i = 0; i < COUNT_OF(OTHER_NAMES); i++)
         json_object_del(rest, OTHER_NAMES[i]);
-    for (const char *const *inert = INERT_MODEL_KEYS; *inert; inert++)
+    for (const char *const *inert = IGNORED_MODEL_KEYS; *inert; inert++)
         json_object_del(rest, *inert);
     return rest;
 }
@@ -164,9 +164,9 @@ static const char *after_head(const char *key, const char *head) {
                : NULL;
 }
 
-bool model_key_is_inert(const char *key) {
+bool model_key_is_ignored(const char *key) {
     const char *rest = after_head(key, "model");
-    for (const char *const *inert = INERT_MODEL_KEYS; rest && *rest && *inert; inert++) {
+    for (const char *const *inert = IGNORED_MODEL_KEYS; rest && *rest && *inert; inert++) {
         if (after_head(rest + 1, *inert))
             return true;
     }

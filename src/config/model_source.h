@@ -24,8 +24,8 @@ void model_config_normalize_keys(Entries *entries);
 
 // Keys that most config.json files have and that do not affect training. Unlike other unknown keys,
 // a recipe may have them too, with anything nested under them.
-extern const char *const INERT_MODEL_KEYS[]; // ends with NULL
-bool model_key_is_inert(const char *key);
+extern const char *const IGNORED_MODEL_KEYS[]; // ends with NULL
+bool model_key_is_ignored(const char *key);
 
 // Fills in the per-layer lists, and checks that the shapes fit together. Reports every problem.
 bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,

@@ -24,8 +24,8 @@ Source recipe_source(const Recipe *recipe, const char *key) {
     return recipe->sources[setting - SETTINGS];
 }
 
-bool recipe_leaves_open(const Recipe *recipe, const char *key) {
-    return recipe->is_open[setting_find(SETTINGS, key) - SETTINGS];
+bool recipe_leaves_unset(const Recipe *recipe, const char *key) {
+    return recipe->is_unset[setting_find(SETTINGS, key) - SETTINGS];
 }
 
 bool recipe_gives(const Recipe *recipe, const char *key) {
@@ -51,10 +51,10 @@ bool recipe_on_bucket(const Recipe *recipe, const char *path) {
 int64_t recipe_devices(const Recipe *recipe) {
     const ParallelSettings *p = &recipe->parallel;
     return recipe->cluster.devices ? recipe->cluster.devices
-                                   : common_multiple(p->tp * p->cp, p->ep) * p->pp;
+                                   : lcm_i64(p->tp * p->cp, p->ep) * p->pp;
 }
 
-int64_t recipe_data_ranks(const Recipe *recipe) {
+int64_t recipe_dp_size(const Recipe *recipe) {
     const ParallelSettings *p = &recipe->parallel;
     return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }
@@ -84,7 +84,7 @@ bool recipe_check_mounted(const Recipe *recipe, Error *error) {
 bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error) {
     char changes[1400] = "";
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->flags & (MAY_CHANGE | INPUT_ONLY) || recipe_unmet_need(stored, s))
+        if (s->flags & (MAY_CHANGE | INPUT_ONLY) || recipe_missing_prerequisite(stored, s))
             continue;
         char *before = setting_describe(s, stored), *after = setting_describe(s, wanted);
         const size_t length = strlen(changes);

@@ -102,7 +102,7 @@ typedef struct {
     GkeSettings gke;
     bool is_resumed;               // settings that were not given again come from the run in `out`
     uint8_t sources[MAX_SETTINGS]; // see recipe_source()
-    bool is_open[MAX_SETTINGS];    // see recipe_leaves_open()
+    bool is_unset[MAX_SETTINGS];   // see recipe_leaves_unset()
 } Recipe;
 
 // The recipe that contains these settings. They must be the `engine` field of a Recipe.
@@ -126,7 +126,7 @@ Source recipe_source(const Recipe *recipe, const char *key);
 bool recipe_gives(const Recipe *recipe, const char *key);
 
 // Whether the key is unset, even in a resumed run, so that the data or the weights may decide it.
-bool recipe_leaves_open(const Recipe *recipe, const char *key);
+bool recipe_leaves_unset(const Recipe *recipe, const char *key);
 
 // Whether the command line gives the key. A layout search or a proxy leaves such keys unchanged.
 static inline bool recipe_pins(const Recipe *recipe, const char *key) {
@@ -134,7 +134,7 @@ static inline bool recipe_pins(const Recipe *recipe, const char *key) {
 }
 
 // Describes the missing prerequisite without which the setting has no effect, or returns NULL.
-const char *recipe_unmet_need(const Recipe *recipe, const Setting *setting);
+const char *recipe_missing_prerequisite(const Recipe *recipe, const Setting *setting);
 
 // Resolves the values that depend on other settings, and checks that they are consistent.
 bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
@@ -153,7 +153,7 @@ void recipe_note_length(const Recipe *recipe, const Notes *notes);
 
 // Warns that a plan, which reads no data, may assume another train.seq_len than the run will
 // choose.
-void recipe_note_open_seq_len(const Recipe *recipe, const Notes *notes);
+void recipe_note_unset_seq_len(const Recipe *recipe, const Notes *notes);
 
 // Sets train.steps from train.epochs, if that gives the length. `sequences` is the size of an
 // epoch.
@@ -174,7 +174,7 @@ bool recipe_check_mounted(const Recipe *recipe, Error *error);
 int64_t recipe_devices(const Recipe *recipe);
 
 // The data-parallel size on recipe_devices(). It is at least 1, even if the layout does not fit.
-int64_t recipe_data_ranks(const Recipe *recipe);
+int64_t recipe_dp_size(const Recipe *recipe);
 
 // The start of a run folder's recipe.yaml, which distinguishes it from a user's own file.
 extern const char RUN_RECIPE_HEADING[];
@@ -183,7 +183,7 @@ extern const char RUN_RECIPE_HEADING[];
 char *recipe_to_yaml(const Recipe *recipe);
 
 // The YAML for the nodes of a launched job, without the defaults that the nodes resolve themselves.
-char *recipe_to_carried_yaml(const Recipe *recipe);
+char *recipe_to_node_yaml(const Recipe *recipe);
 
 // The YAML with only the settings that a recipe or the command line gave.
 char *recipe_to_short_yaml(const Recipe *recipe);

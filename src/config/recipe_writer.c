@@ -27,7 +27,7 @@ static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
 static bool is_resolved(const void *recipe, const Setting *s) {
     if (s->flags & WITH_CHECKPOINTS && !has_fallback_value(recipe, s))
         return true;
-    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
+    return !(s->flags & INPUT_ONLY) && !recipe_missing_prerequisite(recipe, s) &&
            !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
 }
 
@@ -66,7 +66,7 @@ char *recipe_to_yaml(const Recipe *recipe) {
 
 // launch.command_line lists the keys from the command line, since resuming treats those differently
 // from a recipe's keys.
-char *recipe_to_carried_yaml(const Recipe *recipe) {
+char *recipe_to_node_yaml(const Recipe *recipe) {
     Recipe for_nodes = *recipe;
     StringList *keys = &for_nodes.launch.command_line;
     *keys = (StringList){0};
@@ -99,7 +99,7 @@ static bool is_in_short_form(const void *context, const Setting *s) {
         {"model.num_key_value_heads", false},
         {"model.qk_head_dim", false},
     };
-    if (recipe_unmet_need(r, s))
+    if (recipe_missing_prerequisite(r, s))
         return false;
     for (size_t i = 0; i < COUNT_OF(exceptions); i++) {
         if (strcmp(exceptions[i].key, s->key) == 0)

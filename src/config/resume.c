@@ -21,9 +21,9 @@ Resume resume_open(const Entries *entries, int ranks) {
     Resume resume = {.ranks = ranks};
     char *out = stored_run_folder(entries), *checkpoints = string_format("%s/checkpoints", out),
          *recipe = string_format("%s/recipe.yaml", out);
-    if (is_scheduled_without_out(entries, ranks) || !path_appears(recipe) ||
+    if (is_scheduled_without_out(entries, ranks) || !path_exists_fresh(recipe) ||
         !stored_run_read(&resume.stored, out, SOURCE_RECIPE, &(Error){0}) ||
-        (!stored_integer(&resume.stored, "checkpoint.every", 0) && !path_appears(checkpoints)))
+        (!stored_integer(&resume.stored, "checkpoint.every", 0) && !path_exists_fresh(checkpoints)))
         entries_free(&resume.stored);
     const Entry *list = entries_find(&resume.stored, "superseded");
     for (size_t i = 0; list && i < list->values.count; i++)
@@ -240,10 +240,10 @@ void resume_fit_micro_batch(const Resume *resume, Recipe *recipe, const Notes *n
     const ParallelSettings *p = &recipe->parallel;
     const long long own = stored_integer(&resume->stored, "train.micro_batch", 0),
                     dp_size = resume->ranks ? resume->ranks / (p->tp * p->cp * p->pp)
-                                            : recipe_data_ranks(recipe);
+                                            : recipe_dp_size(recipe);
     if (!own || train->micro_batch != own || dp_size < 2 || train->global_batch % dp_size)
         return;
-    train->micro_batch = common_divisor(train->global_batch / dp_size, own);
+    train->micro_batch = gcd_i64(train->global_batch / dp_size, own);
     if (train->micro_batch != own)
         note(notes,
              "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "

@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "config/recipe.h"
 
-const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
+const char *recipe_missing_prerequisite(const Recipe *r, const Setting *setting) {
     const struct {
         unsigned flag;
         bool met;
@@ -20,7 +20,7 @@ const char *recipe_unmet_need(const Recipe *r, const Setting *setting) {
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
         {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
-        {WITH_EXPERT_RANKS, r->parallel.ep > 1, "parallel.ep"},
+        {WITH_EXPERT_PARALLEL, r->parallel.ep > 1, "parallel.ep"},
         {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
         {WITH_LORA, r->lora.rank > 0, "lora.rank"},
         {WITH_GKE, r->launch.target == TARGET_GKE, "launch.target=gke"},
@@ -149,8 +149,8 @@ void recipe_note_length(const Recipe *r, const Notes *notes) {
                     "and indexer.warmup_steps");
 }
 
-void recipe_note_open_seq_len(const Recipe *r, const Notes *notes) {
-    if (r->data.path.count && !r->data.mock && recipe_leaves_open(r, "train.seq_len"))
+void recipe_note_unset_seq_len(const Recipe *r, const Notes *notes) {
+    if (r->data.path.count && !r->data.mock && recipe_leaves_unset(r, "train.seq_len"))
         note(notes,
              "this is planned for %lld tokens in a sequence, and the run will choose by its data; "
              "`moxie data` shows its choice, and setting train.seq_len fixes both",
@@ -201,15 +201,15 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
 }
 
 void recipe_leave_out_default_losses(Recipe *r) {
-    if (r->model_weights && recipe_leaves_open(r, "loss.indexer") && !r->indexer.warmup_steps)
+    if (r->model_weights && recipe_leaves_unset(r, "loss.indexer") && !r->indexer.warmup_steps)
         r->loss.indexer = 0;
     if (recipe_tunes_mtp_by_default(r))
         r->loss.mtp = 0, r->mtp.depth = 0;
 }
 
 bool recipe_tunes_mtp_by_default(const Recipe *r) {
-    return r->model_weights && r->mtp.depth && recipe_leaves_open(r, "loss.mtp") &&
-           recipe_leaves_open(r, "mtp.depth");
+    return r->model_weights && r->mtp.depth && recipe_leaves_unset(r, "loss.mtp") &&
+           recipe_leaves_unset(r, "mtp.depth");
 }
 
 // A short run is validated after each epoch, so that the best epoch's checkpoint is kept, but at
@@ -219,7 +219,7 @@ void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t dp_size) {
         return;
     const double batch = (double)global_batch_size(&r->engine, dp_size);
     r->train.steps = (int64_t)fmin(ceil(r->train.epochs * (double)sequences / batch), 1e11);
-    if (recipe_leaves_open(r, "eval.every"))
+    if (recipe_leaves_unset(r, "eval.every"))
         r->eval.every = min_i64(r->eval.every, max_i64(llround((double)sequences / batch),
                                                        ceil_div(r->train.steps, 10)));
 }

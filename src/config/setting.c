@@ -38,13 +38,13 @@ static bool parse_flag(const char *text, bool *value) {
 }
 
 static bool check_range(const Setting *s, double value, const char *text, Error *error) {
-    if (value < s->min || (value == s->min && s->flags & ABOVE_LEAST))
+    if (value < s->min || (value == s->min && s->flags & ABOVE_MIN))
         return fail_input(error, "must be %s %s, not %s",
-                          s->flags & ABOVE_LEAST ? "above" : "at least", format_real(s->min).text,
+                          s->flags & ABOVE_MIN ? "above" : "at least", format_real(s->min).text,
                           text);
-    if (value > s->max || (value == s->max && s->flags & BELOW_MOST))
+    if (value > s->max || (value == s->max && s->flags & BELOW_MAX))
         return fail_input(error, "must be %s %s, not %s",
-                          s->flags & BELOW_MOST ? "below" : "at most", format_real(s->max).text,
+                          s->flags & BELOW_MAX ? "below" : "at most", format_real(s->max).text,
                           text);
     return true;
 }
@@ -96,7 +96,7 @@ static char *text_value(const Setting *s, const char *text) {
     if (s->kind != SETTING_PATH ||
         (of_model && (hub_is_name(text) || strcasecmp(text, "bytes") == 0)))
         return string_copy(text);
-    return of_model ? path_among_neighbours(text) : path_absolute(text);
+    return of_model ? path_absolute_keep_link(text) : path_absolute(text);
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {
@@ -134,7 +134,7 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
     if (s->kind == SETTING_PATHS) {
         if (!*text)
             return fail_input(error, "a path in the list is empty");
-        char *path = path_among_neighbours(text);
+        char *path = path_absolute_keep_link(text);
         string_list_take(field, path);
         return check_utf8(path, error);
     }

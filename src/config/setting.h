@@ -21,16 +21,16 @@ typedef enum {
 } SettingKind;
 
 enum {
-    MAY_CHANGE = 1 << 0,  // a resumed run may have another value
-    OPTIONAL = 1 << 1,    // a number that may be null or "auto", stored as `min` - 1
-    ABOVE_LEAST = 1 << 2, // the bound itself is excluded
-    BELOW_MOST = 1 << 3,
+    MAY_CHANGE = 1 << 0, // a resumed run may have another value
+    OPTIONAL = 1 << 1,   // a number that may be null or "auto", stored as `min` - 1
+    ABOVE_MIN = 1 << 2,  // the bound itself is excluded
+    BELOW_MAX = 1 << 3,
     INPUT_ONLY = 1 << 4,    // folded into other settings, and not written out
     PER_RANK = 1 << 5,      // the ranks of a job may differ in it
     MODEL_SIZE = 1 << 6,    // an integer; a value below the config's shrinks the model
     MODEL_PATTERN = 1 << 7, // a layer or routing pattern; any change alters the model
 
-    // Prerequisites, without which the setting has no effect. See recipe_unmet_need().
+    // Prerequisites, without which the setting has no effect. See recipe_missing_prerequisite().
     WITH_INDEXER = 1 << 8,
     WITH_YARN = 1 << 9,
     WITH_WSD = 1 << 10,
@@ -43,7 +43,7 @@ enum {
     WITH_MUON = 1 << 17,
     WITH_MXFP8 = 1 << 18,
     WITH_PIPELINE = 1 << 19,
-    WITH_EXPERT_RANKS = 1 << 20,
+    WITH_EXPERT_PARALLEL = 1 << 20,
     WITH_LORA = 1 << 21,
     WITH_GKE = 1 << 22,
     WITH_SLURM = 1 << 23,

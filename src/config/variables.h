@@ -9,7 +9,7 @@
 
 // A batch job receives a private variable under this prefix, so that it affects only the job's
 // ranks.
-#define CARRIED_PREFIX "MOXIE_ENV_"
+#define PRIVATE_VARIABLE_PREFIX "MOXIE_ENV_"
 
 // Whether `variable`, which is NAME=VALUE, is shareable, so that it may be written into a file.
 bool variable_is_shareable(const char *variable);

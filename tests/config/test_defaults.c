@@ -1,5 +1,5 @@
 // Defaults that follow from what else is given: weights, data, and cores that are shared.
-#include "engine/backend/cpu/thread_team.h"
+#include "engine/backend/cpu/parallel.h"
 #include "support/process.h"
 #include "support/rig.h"
 

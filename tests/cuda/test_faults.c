@@ -13,15 +13,15 @@ typedef struct {
 static void run_without_barrier(const void *context) {
     const Drop *drop = context;
     const Case *c = case_of(drop->op, drop->number);
-    Trial expected = {.dtype = DTYPE_BF16};
-    trial_run(&expected, c, ref_backend());
+    CaseRun expected = {.dtype = DTYPE_BF16};
+    run_op_case(&expected, c, ref_backend());
     setenv("CMOCKA_TEST_ABORT", "1", 1);
     emulation()->dropped_barrier = drop->barrier;
     for (int reversed = 0; reversed < 2; reversed++) {
         emulation()->reversed = reversed;
-        Trial trial = {.dtype = DTYPE_BF16, .aligns = true};
+        CaseRun trial = {.dtype = DTYPE_BF16, .aligns = true};
         run_case_on_gpu(&trial, c, gpu_backend());
-        assert_trial_agrees("without a barrier", &trial, &expected);
+        assert_results_agree("without a barrier", &trial, &expected);
     }
 }
 

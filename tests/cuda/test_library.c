@@ -202,10 +202,10 @@ static void unsupported_gemms_use_the_fallback_kernel(void **state) {
         if (c->n[0] * c->n[1] > 1500 || c->n[2] > 1000)
             continue;
         lt_decline(number % 2 ? LT_DECLINES_TO_CHOOSE : LT_DECLINES_TO_RUN);
-        Trial trial = {.dtype = DTYPE_BF16}, expected = trial;
+        CaseRun trial = {.dtype = DTYPE_BF16}, expected = trial;
         run_case_on_gpu(&trial, c, gpu_backend());
-        trial_run(&expected, c, ref_backend());
-        assert_trial_agrees(text_of("case %d", number), &trial, &expected);
+        run_op_case(&expected, c, ref_backend());
+        assert_results_agree(text_of("case %d", number), &trial, &expected);
         device_close(&trial.device);
         device_close(&expected.device);
     }

@@ -21,19 +21,20 @@ static void emulate(int capability, bool second_run) {
 typedef struct {
     const Case *c;
     const char *label;
-    Trial expected;
-    Tape tapes[2]; // indexed by `aligns`
+    CaseRun expected;
+    InputCache tapes[2]; // indexed by `aligns`
     bool mxfp8;
 } Check;
 
-static Trial run_once(Check *check, bool aligns, bool any_order) {
+static CaseRun run_once(Check *check, bool aligns, bool nondeterministic) {
     Backend gpu = gpu_backend();
-    gpu.any_order = any_order;
-    Trial trial = {.dtype = check->expected.dtype, .aligns = aligns, .tape = &check->tapes[aligns]};
+    gpu.nondeterministic = nondeterministic;
+    CaseRun trial = {
+        .dtype = check->expected.dtype, .aligns = aligns, .cache = &check->tapes[aligns]};
     check->mxfp8 = run_case_on_gpu(&trial, check->c, gpu);
-    assert_trial_agrees(
+    assert_results_agree(
         text_of("%s%s%s%s", check->label, aligns ? ", aligned" : "",
-                any_order ? ", in any order" : "",
+                nondeterministic ? ", in any order" : "",
                 emulation() && emulation()->capability != HOPPER ? ", Blackwell" : ""),
         &trial, &check->expected);
     return trial;
@@ -43,13 +44,13 @@ static bool small;
 
 static void check_on(Check *check, int capability) {
     emulate(capability, false);
-    Trial first = run_once(check, true, false);
+    CaseRun first = run_once(check, true, false);
     if (small) {
         device_close(&first.device);
         return;
     }
     emulate(capability, true);
-    Trial second = run_once(check, false, false);
+    CaseRun second = run_once(check, false, false);
     if (!emulation()) { // the real cuBLASLt's summation order depends on alignment
         device_close(&second.device);
         second = run_once(check, true, false);
@@ -66,13 +67,13 @@ static bool has_nondeterministic_path(Op op) {
 static void check_case(const Case *c, int number, Dtype dtype) {
     Check check = {c, text_of("%s case %d in %s", op_name(c->op), number, dtype_name(dtype)),
                    .expected.dtype = dtype};
-    check.expected.tape = &check.tapes[false];
-    trial_run(&check.expected, c, ref_backend());
+    check.expected.cache = &check.tapes[false];
+    run_op_case(&check.expected, c, ref_backend());
     check_on(&check, HOPPER);
     if (check.mxfp8 && emulation())
         check_on(&check, BLACKWELL);
     if (has_nondeterministic_path(c->op) && (!emulation() || (dtype == DTYPE_BF16 && number % 2))) {
-        Trial trial = run_once(&check, true, true);
+        CaseRun trial = run_once(&check, true, true);
         device_close(&trial.device);
     }
     device_close(&check.expected.device);
@@ -101,7 +102,8 @@ static void test_op(void **state) {
     const Case *c;
     for (int number = 0; (c = case_of(op, number)); number++) {
         const bool suits = c->reach != ON_REAL_GPUS || !(emulation() || small);
-        if (is_named(text_of("%s:%d", op_name(op), number)) || (whole && suits && is_ours())) {
+        if (is_named(text_of("%s:%d", op_name(op), number)) ||
+            (whole && suits && is_in_test_shard())) {
             cases_run++;
             check_case(c, number, DTYPE_F32);
             check_case(c, number, DTYPE_BF16);
@@ -117,7 +119,7 @@ static void matmuls_of_random_shape(void **state) {
     uint64_t counter = 0;
     for (int trial = 0; trial < (emulation() || small ? 20 : 200); trial++) {
         const Case c = random_matmul(&counter);
-        if (is_ours())
+        if (is_in_test_shard())
             check_case(&c, trial, trial % 3 ? DTYPE_BF16 : DTYPE_F32);
     }
 }
@@ -132,7 +134,7 @@ int main(int count, char **arguments) {
     small = is_named("small");
     for (char **choice = choices; *choice; choice++) {
         if (strchr(*choice, '/'))
-            take_share(*choice);
+            select_test_shard(*choice);
         else
             chooses_ops |= strcmp(*choice, "small") != 0;
     }

@@ -3,17 +3,17 @@
 #include "cuda/support/gpus.h"
 #include "cuda/support/remote.h"
 
-static Trial run_on_gpu(const Case *c, Dtype dtype) {
-    Trial trial = {.dtype = dtype};
+static CaseRun run_on_gpu(const Case *c, Dtype dtype) {
+    CaseRun trial = {.dtype = dtype};
     run_case_on_gpu(&trial, c, gpu_backend());
     return trial;
 }
 
-typedef void Comparison(const char *label, const Trial *trial, const Trial *expected);
+typedef void Comparison(const char *label, const CaseRun *trial, const CaseRun *expected);
 
 static void compare_with_ref(Case c, Dtype dtype, Comparison *compare) {
-    Trial trial = run_on_gpu(&c, dtype), expected = {.dtype = dtype};
-    trial_run(&expected, &c, ref_backend());
+    CaseRun trial = run_on_gpu(&c, dtype), expected = {.dtype = dtype};
+    run_op_case(&expected, &c, ref_backend());
     compare(op_name(c.op), &trial, &expected);
     device_close(&trial.device);
     device_close(&expected.device);
@@ -24,7 +24,7 @@ static void random_numbers_have_the_same_bits_as_on_the_cpu(void **state) {
 }
 
 // n[0] is the number of elements, and n[1] is their offset in the buffer.
-static void round_shifted(Trial *t, const int64_t *n) {
+static void round_shifted(CaseRun *t, const int64_t *n) {
     const Tensor value = tensor_cols(blank(t, DTYPE_BF16, 1, n[0] + n[1], DENSE), n[1], n[0]),
                  x = tensor_cols(normal(t, DTYPE_F32, 1, n[0] + n[1], DENSE, 1), n[1], n[0]);
     const StoredWeights weights = {
@@ -38,14 +38,15 @@ static void stochastic_rounding_has_the_same_bits_wherever_a_tensor_starts(void 
                          assert_same_bits);
 }
 
-static void large_positions(Trial *t, const int64_t *n) {
+static void large_positions(CaseRun *t, const int64_t *n) {
     const Tensor positions = integers(t, DTYPE_I32, 100, 1, 0, n[0]),
                  frequencies = normal(t, DTYPE_F32, 1, 32, DENSE, 1);
     op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, 100, 64, DENSE)),
                                                positions, frequencies, 1});
 }
 
-static void assert_within_one_ulp(const char *label, const Trial *trial, const Trial *expected) {
+static void assert_within_one_ulp(const char *label, const CaseRun *trial,
+                                  const CaseRun *expected) {
     const float *got = tensor_at(trial->results[0], 0, 0),
                 *wanted = tensor_at(expected->results[0], 0, 0);
     for (int64_t i = 0; i < tensor_elements(trial->results[0]); i++)
@@ -60,7 +61,7 @@ static void angles_are_accurate_at_any_position(void **state) {
 }
 
 // All logits but the last ten are -infinity, and the target is among those ten.
-static void masked_logits(Trial *t, const int64_t *n) {
+static void masked_logits(CaseRun *t, const int64_t *n) {
     const Tensor logits = normal(t, DTYPE_F32, 3, 2100, DENSE, 1);
     PREPARE(t, fill, (&(FillArgs){tensor_cols(logits, 0, 2090), -INFINITY}));
     op_cross_entropy(&t->device,
@@ -70,11 +71,11 @@ static void masked_logits(Trial *t, const int64_t *n) {
 }
 
 static void impossible_tokens_add_nothing_to_the_loss(void **state) {
-    compare_with_ref((Case){OP_cross_entropy, masked_logits}, DTYPE_F32, assert_trial_agrees);
+    compare_with_ref((Case){OP_cross_entropy, masked_logits}, DTYPE_F32, assert_results_agree);
 }
 
 // Stores with a remainder if n[0] is set, and otherwise with stochastic rounding.
-static void store_nan(Trial *t, const int64_t *n) {
+static void store_nan(CaseRun *t, const int64_t *n) {
     StoredWeights weights = {result(t, normal(t, DTYPE_BF16, 1, 9, DENSE, 1)), .stochastic = !n[0]};
     if (n[0])
         weights.remainder = blank(t, DTYPE_I16, 1, 9, DENSE);
@@ -86,7 +87,7 @@ static void store_nan(Trial *t, const int64_t *n) {
 
 static void a_weight_that_is_not_a_number_stays_so(void **state) {
     for (int64_t form = 0; form < 2; form++) {
-        Trial trial = run_on_gpu(&(Case){OP_set_weights, store_nan, {form}}, DTYPE_BF16);
+        CaseRun trial = run_on_gpu(&(Case){OP_set_weights, store_nan, {form}}, DTYPE_BF16);
         for (int64_t i = 0; i < trial.results[0].cols; i++)
             assert_true(isnan(bf16_to_f32(*(uint16_t *)tensor_at(trial.results[0], 0, i))));
         device_close(&trial.device);
@@ -98,7 +99,7 @@ static const float KEY_GRADIENTS[] = {0,        -1,        0x1p-100F, 0x1.FEp117
                                       0x1p118F, -0x1p127F, INFINITY,  -INFINITY,   NAN};
 
 // Each token attends to itself alone, and its key is zero, so that key's gradient is its dout.
-static void self_attending_tokens(Trial *t, const int64_t *n) {
+static void self_attending_tokens(CaseRun *t, const int64_t *n) {
     const int64_t tokens = COUNT_OF(KEY_GRADIENTS);
     const Tensor zeros = integers(t, DTYPE_BF16, tokens, 8, 0, 0);
     const AttentionBackwardArgs args = {
@@ -117,7 +118,7 @@ static void self_attending_tokens(Trial *t, const int64_t *n) {
 }
 
 static void a_key_gradient_that_cannot_be_packed_is_not_a_number(void **state) {
-    Trial trial = run_on_gpu(&(Case){OP_attention_backward, self_attending_tokens}, DTYPE_BF16);
+    CaseRun trial = run_on_gpu(&(Case){OP_attention_backward, self_attending_tokens}, DTYPE_BF16);
     for (int64_t i = 0; i < trial.results[0].rows; i++) {
         const float got = *(float *)tensor_at(trial.results[0], i, i % 8), given = KEY_GRADIENTS[i];
         CHECK(fabsf(given) < 0x1p118F ? got == given : isnan(got), "%a became %a", given, got);

@@ -15,7 +15,7 @@
 
 typedef struct {
     Comm *comm;
-    Group world;
+    ProcessGroup world;
     char *memory; // GPU memory, divided into slots
     int64_t slot_bytes;
 } RankState;
@@ -166,7 +166,8 @@ static void changed_receive(const RankState *s) {
 }
 
 static void unsynchronized_send(const RankState *s) {
-    const Line *line = nccl_find_line((Nccl *)s->comm->transport, CHANNEL_MODEL, s->world);
+    const Communicator *line =
+        nccl_find_communicator((Nccl *)s->comm->transport, CHANNEL_MODEL, s->world);
     compute(s, 0, 7);
     ncclSend(slot(s, 0), 1, ncclUint8, !s->world.index, line->comm, line->stream);
 }
@@ -184,13 +185,13 @@ static void exit_on_fault(void) {
 }
 
 static int run_scenario(void (*scenario)(const RankState *)) {
-    const Alarm callbacks = {report, exit_on_fault};
+    const FaultHandler callbacks = {report, exit_on_fault};
     Rendezvous r;
     JobId id;
     Error error;
     alarm(240);
     if (!rendezvous_read(&r, &error) || !cuda_select(r.local_rank, &error) ||
-        !nccl_meet(&r, &id, NULL, &error))
+        !nccl_rendezvous(&r, &id, NULL, &error))
         return puts(error.message), 2;
     Transport *transport = nccl_join(r.own.rank, r.own.size, &id, callbacks);
     Job job = job_open(transport);
@@ -203,7 +204,7 @@ static int run_scenario(void (*scenario)(const RankState *)) {
     CUDA_CHECK(cudaMalloc((void **)&state.memory, (size_t)(SLOTS * state.slot_bytes)));
     scenario(&state);
     CUDA_CHECK(cudaFree(state.memory));
-    watchdog_relax(watchdog);
+    watchdog_allow_exit(watchdog);
     nccl_leave(transport);
     watchdog_stop(watchdog);
     nccl_free(transport);

@@ -1,4 +1,5 @@
-// Files past the limits in docs/limits.md are refused by name, and those well within them are read.
+// Files past the limits in docs/reference/limits.md are refused by name, and those well within them
+// are read.
 #include "base/bytes.h"
 #include "base/json.h"
 #include "run/checkpoint/archive.h"

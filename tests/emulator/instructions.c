@@ -156,7 +156,7 @@ void emulator_stmatrix(void *row, const uint32_t r[4]) {
 uint8_t emulator_to_e4m3(float value) {
     if (isnan(value))
         return 0x7F;
-    const float magnitude = fminf(fabsf(value), E4M3_LARGEST);
+    const float magnitude = fminf(fabsf(value), E4M3_MAX);
     const int exponent = magnitude < 0x1p-6F ? -6 : ilogbf(magnitude);
     // A binade has eight steps. Rounding up to 16 carries into the exponent.
     const int steps = (int)nearbyintf(ldexpf(magnitude, 3 - exponent));

@@ -2,12 +2,12 @@
 #include "io/data/batch_file.h"
 #include "io/data/json_lines.h"
 #include "run/recipe/load.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 #include "run/train/trainer.h"
 #include "support/check.h"
 #include "tools/report/report.h"
+#include "tools/verify/card.h"
 #include "tools/verify/compare.h"
-#include "tools/verify/validate.h"
 
 #define MIN_RECIPE ROOT "/tests/fuzz/least.yaml"
 

@@ -2,9 +2,8 @@
 
 #include "base/file.h"
 #include "fuzz/fuzz.h"
-#include "run/checkpoint/checksum.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "tools/verify/evidence.h"
-#include "tools/verify/files.h"
 
 // An odd length is left unchanged, so that wrong lengths are tested too.
 static void repair_header(const char *path) {

@@ -5,7 +5,7 @@
 
 #include "engine/backend/cpu/scores.h"
 #include "engine/backend/device.h"
-#include "engine/backend/ref/attending.h"
+#include "engine/backend/ref/internal.h"
 #include "support/check.h"
 
 typedef enum { KEYS, EXPERTS, TOPK_INDICES, RELU, KINDS } Kind;

@@ -77,7 +77,7 @@ static void send_body(const Request *r, const char *bytes, int64_t size) {
     enum { PIECES = 20 };
     size = r->fault.cut_after ? min_i64(size, r->fault.cut_after) : size;
     for (int i = 0; i < PIECES; i++) {
-        const Range piece = share_of(size, PIECES, i);
+        const Range piece = split_range(size, PIECES, i);
         usleep((useconds_t)(1e6 * r->fault.seconds / PIECES));
         send(r->socket, bytes + piece.first, (size_t)piece.count, MSG_NOSIGNAL);
     }
@@ -161,7 +161,7 @@ static int bind_loopback(char text[32]) {
     return fd;
 }
 
-int hub_put_out_of_reach(void) {
+int hub_make_unreachable(void) {
     char address[32];
     const int fd = bind_loopback(address);
     setenv("HF_ENDPOINT", address, 1);

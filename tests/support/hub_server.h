@@ -28,7 +28,7 @@ HubServer *hub_server_start(void);
 HubServer *hub_server_add_store(HubServer *hub);
 
 // Points this process at a port that refuses connections, and is held by the socket returned.
-int hub_put_out_of_reach(void);
+int hub_make_unreachable(void);
 
 int leave_hub_folder(void **state);
 #define HUB_TEST(function) \

@@ -1,6 +1,6 @@
 #include "support/launches.h"
 
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "run/checkpoint/store.h"
 
 static void gather(void *context, const char *message) {

@@ -127,7 +127,7 @@ void model_files_write(const ModelFiles *model, const char *folder, int shards) 
     write_text(text_of("%s/config.json", folder), model->config);
     json_t *files = json_object();
     for (int shard = 0; shard < shards; shard++) {
-        const Range run = share_of((int64_t)model->count, shards, shard);
+        const Range run = split_range((int64_t)model->count, shards, shard);
         const Blob *blobs = model->items + run.first;
         const char *file = text_of("%d.safetensors", shard);
         SafetensorsWriter writer = {0};

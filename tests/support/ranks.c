@@ -8,7 +8,7 @@
 enum { MAX_RANKS = 16, MAX_EXCHANGES = 256, MAX_MESSAGES = 512, MAX_CONNECTED = 256 };
 
 typedef struct {
-    Message message;
+    P2pMessage message;
     uint64_t checksum;
     bool done;
 } PendingMessage;
@@ -17,7 +17,7 @@ typedef struct {
     bool in_use;
     int64_t order; // its position among the rank's exchanges; 0 until it has started
     Channel channel;
-    Group group;
+    ProcessGroup group;
     PendingMessage *messages;
     int count, left;
 } PendingExchange;
@@ -54,7 +54,7 @@ static bool same_stream(const PendingExchange *a, const PendingExchange *b) {
            a->group.stride == b->group.stride && a->group.size == b->group.size;
 }
 
-static bool is_connected(const Rank *rank, Channel channel, Group group) {
+static bool is_connected(const Rank *rank, Channel channel, ProcessGroup group) {
     for (int i = 0; i < rank->connected_count; i++) {
         if (same_stream(&rank->connected[i],
                         &(PendingExchange){.channel = channel, .group = group}))
@@ -64,7 +64,7 @@ static bool is_connected(const Rank *rank, Channel channel, Group group) {
 }
 
 // Connecting is collective, so the group's ranks synchronize here.
-static void connect_group(Transport *transport, Channel channel, Group group) {
+static void connect_group(Transport *transport, Channel channel, ProcessGroup group) {
     Rank *rank = (Rank *)transport;
     if (is_connected(rank, channel, group))
         return;
@@ -75,7 +75,7 @@ static void connect_group(Transport *transport, Channel channel, Group group) {
                     &(double){0}, 1);
 }
 
-static int open_exchange(Transport *transport, Channel channel, Group group) {
+static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     Rank *rank = (Rank *)transport;
     CHECK(group_rank(group, group.index) == transport->rank, "a rank is not in its own group");
     CHECK(channel == CHANNEL_HOST || is_connected(rank, channel, group),
@@ -94,13 +94,13 @@ static int open_exchange(Transport *transport, Channel channel, Group group) {
     return handle;
 }
 
-static void add_message(Transport *transport, int handle, Message message) {
+static void add_message(Transport *transport, int handle, P2pMessage message) {
     PendingExchange *exchange = &((Rank *)transport)->exchanges[handle];
     CHECK(exchange->count < MAX_MESSAGES, "too many messages");
     exchange->messages[exchange->count++] = (PendingMessage){message};
 }
 
-static uint64_t checksum(const Message *message) {
+static uint64_t checksum(const P2pMessage *message) {
     return XXH3_64bits(message->data, (size_t)message->bytes);
 }
 
@@ -167,7 +167,7 @@ static bool deliver_all(Network *network) {
 static bool waits_for_peer_to_start(const Rank *rank) {
     const PendingExchange *t = rank->starting;
     for (int i = 0; t && i < t->count; i++) {
-        const Message *m = &t->messages[i].message;
+        const P2pMessage *m = &t->messages[i].message;
         if (rank->network->ranks[m->rank].started[t->channel][rank->transport.rank][!m->sends] <
             rank->started[t->channel][m->rank][m->sends])
             return true;

@@ -2,7 +2,7 @@
 #include "engine/backend/choose.h"
 #include "io/data/batch_file.h"
 #include "run/recipe/load.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 
 StringList with_seed_and_kernels(const char *file, const char *settings) {
     return split_words(

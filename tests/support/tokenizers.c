@@ -1,11 +1,11 @@
 #include "support/tokenizers.h"
 
-#include "io/tokenizer/spelling.h"
+#include "io/tokenizer/vocabulary.h"
 
 static const char *spelled(const char *bytes, size_t size) {
     char *text = keep(allocate(2 * size + 1, 1));
     for (size_t i = 0; i < size; i++)
-        spell_byte((uint8_t)bytes[i], text + strlen(text));
+        encode_byte_level((uint8_t)bytes[i], text + strlen(text));
     return text;
 }
 

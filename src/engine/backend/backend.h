@@ -19,7 +19,7 @@ typedef struct {
 enum { MEMORY_ALIGNMENT = 256 }; // the alignment that NVIDIA's libraries are fastest with
 
 // The bytes that a tensor occupies in a buffer that holds several.
-static inline int64_t tensor_room(Tensor tensor) {
+static inline int64_t tensor_aligned_bytes(Tensor tensor) {
     return round_up(tensor_bytes(tensor), MEMORY_ALIGNMENT);
 }
 
@@ -59,7 +59,7 @@ typedef struct {
 } Roofline;
 
 // The quick measurement takes about 50 ms and little memory. The full one takes a second or two.
-typedef enum { EFFORT_GLANCE, EFFORT_FULL } Effort;
+typedef enum { EFFORT_QUICK, EFFORT_FULL } Effort;
 
 struct Backend {
     const char *name;
@@ -71,7 +71,7 @@ struct Backend {
     int threads;
     int64_t cache_bytes;   // the size of each thread's L2 cache
     bool adaptive_threads; // use fewer threads while other programs compete for the cores
-    bool any_order;        // sums may run in a nondeterministic order, where that is faster
+    bool nondeterministic; // sums may run in a nondeterministic order, where that is faster
     bool fuses_swiglu;     // a grouped matmul with FusedSwiglu is faster than separate ops
 };
 
@@ -86,14 +86,14 @@ static inline Tensor workspace_tensor(Workspace *workspace, Dtype dtype, int64_t
 
 // These run a grouped matmul's SwiGLU as separate ops, for a back end that does not fuse it. The
 // SwiGLU ops need no workspace.
-static inline void gate_before(const Backend *backend, const Gating *gating) {
-    if (tensor_present(gating->before.out))
-        backend->ops->swiglu.run(backend, &gating->before, NULL);
+static inline void run_swiglu_before(const Backend *backend, const FusedSwiglu *fused_swiglu) {
+    if (tensor_present(fused_swiglu->before.out))
+        backend->ops->swiglu.run(backend, &fused_swiglu->before, NULL);
 }
 
-static inline void gate_after(const Backend *backend, const Gating *gating) {
-    if (tensor_present(gating->after.out))
-        backend->ops->swiglu.run(backend, &gating->after, NULL);
-    if (tensor_present(gating->backward.dy))
-        backend->ops->swiglu_backward.run(backend, &gating->backward, NULL);
+static inline void run_swiglu_after(const Backend *backend, const FusedSwiglu *fused_swiglu) {
+    if (tensor_present(fused_swiglu->after.out))
+        backend->ops->swiglu.run(backend, &fused_swiglu->after, NULL);
+    if (tensor_present(fused_swiglu->backward.dy))
+        backend->ops->swiglu_backward.run(backend, &fused_swiglu->backward, NULL);
 }

@@ -13,25 +13,25 @@ typedef struct {
     int64_t run_starts[2]; // positions in a sequence; the second is 0 if there is one run
 } CausalMask;
 
-ANYWHERE int64_t causal_mask_run_len(const CausalMask *s) {
+HOST_DEVICE int64_t causal_mask_run_len(const CausalMask *s) {
     return s->run_len ? s->run_len : s->seq_len;
 }
 
 // The number of runs in one sequence.
-ANYWHERE int64_t causal_mask_runs(const CausalMask *s) {
+HOST_DEVICE int64_t causal_mask_runs(const CausalMask *s) {
     return s->run_starts[1] ? 2 : 1;
 }
 
-ANYWHERE int64_t causal_mask_queries(const CausalMask *s) {
+HOST_DEVICE int64_t causal_mask_queries(const CausalMask *s) {
     return causal_mask_runs(s) * causal_mask_run_len(s);
 }
 
-ANYWHERE int64_t causal_mask_sequences(const CausalMask *s) {
+HOST_DEVICE int64_t causal_mask_sequences(const CausalMask *s) {
     return s->starts.rows / causal_mask_queries(s);
 }
 
 // The token that the query in `row` belongs to.
-ANYWHERE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
+HOST_DEVICE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
     if (!s->run_len)
         return row;
     const int64_t place = row % causal_mask_queries(s);
@@ -40,6 +40,6 @@ ANYWHERE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
 }
 
 // The first key that the query in `row` attends to. It reads device memory, so it is for back ends.
-ANYWHERE int64_t causal_mask_start(const CausalMask *s, int64_t row) {
+HOST_DEVICE int64_t causal_mask_start(const CausalMask *s, int64_t row) {
     return *(const int32_t *)tensor_at(s->starts, row, 0);
 }

@@ -14,7 +14,7 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, int ranks_s
     if (settings->device == DEVICE_CUDA) {
         if (!cuda_backend(backend, error))
             return fail_within(error, "device=cuda");
-        backend->any_order = !settings->repeatable;
+        backend->nondeterministic = !settings->repeatable;
         return true;
     }
     if (strcasecmp(settings->backend, "ref") == 0) {

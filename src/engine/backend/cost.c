@@ -108,7 +108,7 @@ static bool is_same(Tensor t, Tensor other) {
 }
 
 static double fused_swiglu_bytes(const GroupedMatmulArgs *a, Tensor used) {
-    const Gating *g = &a->gating;
+    const FusedSwiglu *g = &a->fused_swiglu;
     const bool backward = tensor_present(g->backward.dy);
     double bytes = 0;
     if (tensor_present(g->before.out)) {
@@ -137,14 +137,14 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
     REQUIRE(supplies_rows(a->x, a->x_rows, a->out.rows));
     REQUIRE(a->transpose ? is_float_shaped(a->weights, experts * n, depth)
                          : is_float_shaped(a->weights, experts * depth, n));
-    const Tensor used = tensor_rows(a->out, 0, a->out.rows - a->spare_rows);
-    const double gating = fused_swiglu_bytes(a, used);
+    const Tensor used = tensor_rows(a->out, 0, a->out.rows - a->unused_rows);
+    const double fused_swiglu = fused_swiglu_bytes(a, used);
     return (OpCost){2 * (double)tensor_elements(used) * (double)depth,
-                    (1 + a->accumulate) * BYTES(used) + BYTES(a->x, a->weights) + gating,
+                    (1 + a->accumulate) * BYTES(used) + BYTES(a->x, a->weights) + fused_swiglu,
                     are_bf16(a->x, a->weights),
                     {experts, used.rows / experts, n, depth},
                     a->mxfp8,
-                    .gating = gating};
+                    .fused_swiglu = fused_swiglu};
 }
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
@@ -154,10 +154,10 @@ OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
     REQUIRE(!a->mxfp8 || are_bf16(a->dy, a->x));
     REQUIRE(is_float_shaped(a->grad, experts * a->dy.cols, a->x.cols));
-    return (OpCost){2 * (double)(rows - a->spare_rows) * (double)(a->dy.cols * a->x.cols),
+    return (OpCost){2 * (double)(rows - a->unused_rows) * (double)(a->dy.cols * a->x.cols),
                     BYTES(a->dy, a->x) + (1 + a->accumulate) * BYTES(a->grad),
                     are_bf16(a->dy, a->x),
-                    {experts, a->dy.cols, a->x.cols, (rows - a->spare_rows) / experts},
+                    {experts, a->dy.cols, a->x.cols, (rows - a->unused_rows) / experts},
                     a->mxfp8};
 }
 
@@ -365,7 +365,8 @@ OpCost index_loss_cost(const IndexLossArgs *a) {
     check_index_inputs(index);
     const OpCost attention = attention_cost(&a->attention);
     REQUIRE(a->attention.out.rows == tokens);
-    REQUIRE(is_array(a->losses, DTYPE_F32, tokens, 1) && is_array(a->real, DTYPE_I32, tokens, 1));
+    REQUIRE(is_array(a->losses, DTYPE_F32, tokens, 1) &&
+            is_array(a->token_mask, DTYPE_I32, tokens, 1));
     REQUIRE(is_array(a->dqueries, index->queries.dtype, tokens, index->queries.cols));
     REQUIRE(is_array(a->dkeys, DTYPE_F32, index->keys.rows, index->keys.cols));
     REQUIRE(is_array(a->dweights, DTYPE_F32, tokens, index->weights.cols));
@@ -398,7 +399,7 @@ OpCost route_backward_cost(const RouteBackwardArgs *a) {
     REQUIRE(is_array(a->dlogits, DTYPE_F32, f->logits.rows, f->logits.cols));
     REQUIRE(is_array(a->dslot_weights, DTYPE_F32, f->slot_weights.rows, 1));
     REQUIRE(is_array(a->load, DTYPE_I64, 1, f->logits.cols));
-    REQUIRE(is_array(a->real, DTYPE_I32, f->logits.rows, 1));
+    REQUIRE(is_array(a->token_mask, DTYPE_I32, f->logits.rows, 1));
     return (OpCost){0, route_cost(f).bytes + BYTES(a->dlogits)};
 }
 
@@ -414,7 +415,7 @@ OpCost balance_loss_cost(const BalanceLossArgs *a) {
     REQUIRE(is_array(a->total, DTYPE_F64, 1, 1) &&
             is_array(a->dlogits, DTYPE_F32, logits.rows, logits.cols));
     REQUIRE(is_array(a->starts, DTYPE_I32, logits.rows, 1) &&
-            is_array(a->real, DTYPE_I32, logits.rows, 1));
+            is_array(a->token_mask, DTYPE_I32, logits.rows, 1));
     REQUIRE(is_array(a->all_starts, DTYPE_I32, a->all_topk_indices.rows, 1) &&
             is_array(a->all_topk_indices, DTYPE_I32, a->all_starts.rows, a->forward.experts.cols));
     return (OpCost){0, BYTES(logits, a->dlogits, a->dlogits)};
@@ -422,7 +423,7 @@ OpCost balance_loss_cost(const BalanceLossArgs *a) {
 
 OpCost sort_choices_cost(const SortChoicesArgs *a) {
     const Tensor experts = a->experts;
-    REQUIRE(is_array(experts, DTYPE_I32, experts.rows, experts.cols) && a->experts_each > 0);
+    REQUIRE(is_array(experts, DTYPE_I32, experts.rows, experts.cols) && a->experts_per_bucket > 0);
     REQUIRE(is_array(a->offsets, DTYPE_I32, 1, a->offsets.cols));
     REQUIRE(!tensor_present(a->slots) || (is_array_like(a->slots, experts) &&
                                           is_array(a->slot_rows, DTYPE_I32, a->slot_rows.rows, 1) &&
@@ -456,7 +457,7 @@ OpCost blend_cost(const BlendArgs *a) {
 
 OpCost column_max_cost(const ColumnMaxArgs *a) {
     REQUIRE(a->x.dtype == DTYPE_F32 && is_array(a->out, DTYPE_F32, 1, a->x.cols) &&
-            is_array(a->real, DTYPE_I32, a->x.rows, 1));
+            is_array(a->token_mask, DTYPE_I32, a->x.rows, 1));
     return (OpCost){0, BYTES(a->x)};
 }
 

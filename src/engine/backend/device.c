@@ -52,11 +52,11 @@ Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dt
     Arena *arena =
         kind == MEMORY_SAVED && device->slot_memory ? device->slot_memory : &device->arena;
     const Tensor tensor = arena_tensor(arena, kind, name, dtype, rows, cols);
-    device_renew(device, tensor);
+    device_poison(device, tensor);
     return tensor;
 }
 
-void device_renew(Device *device, Tensor tensor) {
+void device_poison(Device *device, Tensor tensor) {
     if (device->poison && tensor_bytes(tensor) >= 2) {
         // Two adjacent BF16 NaNs also read as an F32 NaN, and as an out-of-range index.
         const int64_t halves = tensor_bytes(tensor) / 2;
@@ -66,8 +66,8 @@ void device_renew(Device *device, Tensor tensor) {
 }
 
 static void count_progress(Device *device) {
-    if (device->on_progress)
-        atomic_fetch_add_explicit(device->on_progress, 1, memory_order_relaxed);
+    if (device->progress_counter)
+        atomic_fetch_add_explicit(device->progress_counter, 1, memory_order_relaxed);
 }
 
 void device_write(Device *device, Tensor to, const void *from) {
@@ -98,7 +98,7 @@ double span_start(Device *device) {
     return monotonic_seconds();
 }
 
-static void end_event(Device *device, Event event) {
+static void end_event(Device *device, TraceEvent event) {
     Timeline *timeline = device->timeline;
     if (!timeline)
         return;
@@ -117,7 +117,7 @@ void timeline_free(Timeline *timeline) {
 }
 
 void span_end(Device *device, double start, const char *name, int64_t number) {
-    end_event(device, (Event){.span = name, .number = number, .start = start});
+    end_event(device, (TraceEvent){.span = name, .number = number, .start = start});
 }
 
 static void count_call(Device *device, Op op, const OpCost *cost) {
@@ -125,8 +125,8 @@ static void count_call(Device *device, Op op, const OpCost *cost) {
     total->calls++;
     total->cost.flops += cost->flops;
     total->cost.bytes += cost->bytes;
-    if (device->meter.count)
-        device->meter.count(device->meter.context, op, cost);
+    if (device->observer.count)
+        device->observer.count(device->observer.context, op, cost);
 }
 
 // Allocates the memory that a size query asked for, and resets the workspace for the op itself.
@@ -141,7 +141,7 @@ static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
 #define X(name, Args)                                                                 \
     void op_##name(Device *device, const Args *args) {                                \
         const Backend *backend = &device->backend;                                    \
-        const Event event = {                                                         \
+        const TraceEvent event = {                                                    \
             .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
         count_call(device, event.op, &event.cost);                                    \
         const ArenaMark mark = scratch_mark(device);                                  \

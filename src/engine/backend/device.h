@@ -15,11 +15,11 @@ typedef struct {
     Op op;
     OpCost cost;
     double start, seconds;
-} Event;
+} TraceEvent;
 
 // A profile: the ops and named spans, in the order in which they ended. All zeros is empty.
 typedef struct {
-    Event *events;
+    TraceEvent *events;
     size_t count, capacity;
 } Timeline;
 
@@ -34,17 +34,17 @@ typedef struct {
 typedef struct {
     void (*count)(void *context, Op op, const OpCost *cost);
     void *context;
-} Meter;
+} OpObserver;
 
 typedef struct {
     Backend backend;
     Arena arena;
     Arena *slot_memory; // optional: the current micro-batch's slot, which takes saved tensors
     OpTotal totals[OP_COUNT];
-    atomic_llong *on_progress; // optional: counts ops and copies, for the watchdog
-    Timeline *timeline;        // optional; not owned
-    Meter meter;               // optional
-    bool poison;               // for tests: fills each new tensor and workspace with NaN
+    atomic_llong *progress_counter; // optional: counts ops and copies, for the watchdog
+    Timeline *timeline;             // optional; not owned
+    OpObserver observer;            // optional
+    bool poison;                    // for tests: fills each new tensor and workspace with NaN
 } Device;
 
 Device device_dry(Backend backend);
@@ -55,7 +55,7 @@ Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dt
                      int64_t cols);
 
 // If `poison` is set, fills the tensor with NaN. Call it when reusing memory outside the arena.
-void device_renew(Device *device, Tensor tensor);
+void device_poison(Device *device, Tensor tensor);
 
 static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
                                   int64_t cols) {

@@ -54,15 +54,15 @@ typedef enum {
 const char *op_name(Op op);
 
 typedef struct {
-    double flops;     // 2 for each matmul multiply-add, leaving out recomputed and masked ones
-    double bytes;     // memory traffic: each argument counts once per read and once per write
-    bool bf16;        // both matmul operands are BF16
-    int64_t shape[4]; // for a matmul: batch, M, N and depth
-    bool mxfp8;       // the matmul's operands are quantized to MXFP8
-    double masked;    // extra FLOPs spent on query-key pairs that a sparse selection masks out
-    double scores;    // attention logits computed: query-key pairs times heads
-    double gathered;  // key elements that are gathered separately for each query
-    double gating;    // the part of `bytes` that belongs to a fused SwiGLU
+    double flops;        // 2 for each matmul multiply-add, leaving out recomputed and masked ones
+    double bytes;        // memory traffic: each argument counts once per read and once per write
+    bool bf16;           // both matmul operands are BF16
+    int64_t shape[4];    // for a matmul: batch, M, N and depth
+    bool mxfp8;          // the matmul's operands are quantized to MXFP8
+    double masked;       // extra FLOPs spent on query-key pairs that a sparse selection masks out
+    double scores;       // attention logits computed: query-key pairs times heads
+    double gathered;     // key elements that are gathered separately for each query
+    double fused_swiglu; // the part of `bytes` that belongs to a fused SwiGLU
 } OpCost;
 
 // These return an op's cost, and abort if its arguments' shapes do not match.

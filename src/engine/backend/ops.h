@@ -56,7 +56,7 @@ typedef struct {
 typedef struct {
     Tensor out; // F32 [1, n]
     Tensor x;   // F32 [T, n]
-    Tensor real;
+    Tensor token_mask;
 } ColumnMaxArgs;
 
 // total += the sum of x, or of its squares
@@ -89,7 +89,7 @@ typedef struct {
     SwigluArgs before;           // computes the matmul's x, which must not be gathered
     SwigluArgs after;            // its input is `out`, or with `backward`, that op's gate_up
     SwigluBackwardArgs backward; // its dy is the matmul's `out`
-} Gating;
+} FusedSwiglu;
 
 // ---- Matmuls
 
@@ -117,10 +117,10 @@ typedef struct {
     Tensor weights; // [E * depth, N], or [E * N, depth] if transposed
     Tensor offsets; // I32 [1, E + 1], rising from 0 to R - unused_rows
     bool transpose;
-    bool mxfp8;         // quantizes both operands, as in MatmulArgs
-    int64_t spare_rows; // the last rows are skipped; this does not change the workspace size
+    bool mxfp8;          // quantizes both operands, as in MatmulArgs
+    int64_t unused_rows; // the last rows are skipped; this does not change the workspace size
     bool accumulate;
-    Gating gating; // its tensors have the types of x and `out`
+    FusedSwiglu fused_swiglu; // its tensors have the types of x and `out`
 } GroupedMatmulArgs;
 
 // The experts' wgrad: expert e's matrix in grad is dy^T * x over its rows, or zero if it has none.
@@ -133,7 +133,7 @@ typedef struct {
     Tensor offsets;
     bool accumulate;
     bool mxfp8; // quantizes both operands; each expert's rows start a new block
-    int64_t spare_rows;
+    int64_t unused_rows;
 } GroupedWeightGradArgs;
 
 // ---- Row-wise ops
@@ -251,7 +251,7 @@ typedef struct {
     MxTensor mx;
 } DequantizeArgs;
 
-ANYWHERE int64_t quantized_rows(const QuantizeArgs *a) {
+HOST_DEVICE int64_t quantized_rows(const QuantizeArgs *a) {
     return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
 }
 
@@ -320,7 +320,7 @@ typedef struct {
     Tensor dweights;         // F32
     IndexerTopkArgs index;   // its selection is not used
     AttentionArgs attention; // the attention op's arguments; its `out` is not read
-    Tensor real;             // padding has no loss
+    Tensor token_mask;       // padding has no loss
     float score_scale, grad_scale;
 } IndexLossArgs;
 
@@ -353,7 +353,7 @@ typedef struct {
     Tensor dlogits; // F32
     Tensor load;    // I64 [1, E], accumulates
     Tensor dslot_weights;
-    Tensor real; // padding is not counted
+    Tensor token_mask; // padding is not counted
     RouteArgs forward;
 } RouteBackwardArgs;
 
@@ -368,9 +368,9 @@ typedef struct {
 // tokens with e among their top-k indices. No gradient flows through f. If the T routed tokens are
 // only some of the S in their sequences, the result is their share of the loss.
 typedef struct {
-    Tensor total;        // F64 [1, 1]: accumulates the sum over documents
-    Tensor dlogits;      // F32; accumulates the gradient of scale * that sum
-    Tensor starts, real; // I32 [T, 1]; a document that starts with padding has no loss
+    Tensor total;              // F64 [1, 1]: accumulates the sum over documents
+    Tensor dlogits;            // F32; accumulates the gradient of scale * that sum
+    Tensor starts, token_mask; // I32 [T, 1]; a document that starts with padding has no loss
     Tensor all_starts, all_topk_indices; // I32 [S, 1] and [S, K]
     RouteArgs forward;
     float scale;
@@ -385,7 +385,7 @@ typedef struct {
     Tensor slot_rows; // I32 [n, 1], with `slots`: each slot's row; the rest is not written
     Tensor slot_choices; // like slot_rows, but holds row * K + k for the slot's choice
     Tensor experts;      // I32 [T, K]
-    int64_t first_expert, experts_each;
+    int64_t first_expert, experts_per_bucket;
 } SortChoicesArgs;
 
 // Unpermutes expert outputs: out[t] = addend[t] + sum_k rows[slots[t, k]], skipping negative slots.
@@ -421,7 +421,7 @@ typedef struct {
 // bit, then truncate. Element i's bits are the low half of RANDOM_MIX_32(rounding_seed() + i).
 typedef enum { ROUNDING_VALUE, ROUNDING_M, ROUNDING_V } RoundingStream;
 
-ANYWHERE uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
+HOST_DEVICE uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
     return (uint32_t)random_bits(key, stream);
 }
 

@@ -11,11 +11,11 @@ typedef struct {
     int64_t stride; // elements from one row to the next
 } Tensor;
 
-ANYWHERE bool tensor_present(Tensor t) {
+HOST_DEVICE bool tensor_present(Tensor t) {
     return t.data != NULL;
 }
 
-ANYWHERE int64_t tensor_elements(Tensor t) {
+HOST_DEVICE int64_t tensor_elements(Tensor t) {
     return t.rows * t.cols;
 }
 
@@ -27,7 +27,7 @@ static inline bool tensor_contiguous(Tensor t) {
     return t.stride == t.cols || t.rows == 1;
 }
 
-ANYWHERE void *tensor_at(Tensor t, int64_t row, int64_t col) {
+HOST_DEVICE void *tensor_at(Tensor t, int64_t row, int64_t col) {
     return t.data + (row * t.stride + col) * dtype_size(t.dtype);
 }
 
@@ -62,7 +62,7 @@ static inline Tensor tensor_advance(Tensor t, int64_t elements) {
 }
 
 // A contiguous view that starts `offset` bytes into `memory`, with the type and shape of `like`.
-static inline Tensor tensor_carve(Tensor memory, int64_t offset, Tensor like) {
+static inline Tensor tensor_view_at(Tensor memory, int64_t offset, Tensor like) {
     REQUIRE(offset >= 0 && offset + tensor_bytes(like) <= tensor_bytes(memory));
     return (Tensor){memory.data + offset, like.dtype, like.rows, like.cols, like.cols};
 }

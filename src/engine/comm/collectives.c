@@ -6,7 +6,8 @@
 
 #include "base/util.h"
 
-static void transfer(Comm *comm, Group group, int member, bool sends, void *data, int64_t bytes) {
+static void transfer(Comm *comm, ProcessGroup group, int member, bool sends, void *data,
+                     int64_t bytes) {
     Exchange exchange = exchange_open(comm, CHANNEL_HOST, group);
     if (sends)
         exchange_send(&exchange, member, data, bytes);
@@ -33,7 +34,7 @@ static int lowest_bit_of(int position, int size) {
     return lowest_bit;
 }
 
-void comm_broadcast_in_group(Comm *comm, Group group, int root, void *data, int64_t bytes) {
+void comm_broadcast_in_group(Comm *comm, ProcessGroup group, int root, void *data, int64_t bytes) {
     const int size = group.size, position = (group.index - root + size) % size,
               lowest_bit = lowest_bit_of(position, size);
     if (position)
@@ -44,7 +45,8 @@ void comm_broadcast_in_group(Comm *comm, Group group, int root, void *data, int6
     }
 }
 
-void comm_all_reduce(Comm *comm, Group group, ReduceOp reduce_op, double *values, int64_t count) {
+void comm_all_reduce(Comm *comm, ProcessGroup group, ReduceOp reduce_op, double *values,
+                     int64_t count) {
     enum { PIECE = 2048 };
     const int position = group.index, lowest_bit = lowest_bit_of(position, group.size);
     for (int64_t first = 0; group.size > 1 && first < count; first += PIECE) {
@@ -63,7 +65,7 @@ void comm_all_reduce(Comm *comm, Group group, ReduceOp reduce_op, double *values
     }
 }
 
-void comm_all_gather(Comm *comm, Group group, void *all, int64_t bytes) {
+void comm_all_gather(Comm *comm, ProcessGroup group, void *all, int64_t bytes) {
     Exchange exchange = exchange_open(comm, CHANNEL_HOST, group);
     for (int member = 0; member < group.size; member++) {
         if (member != group.index) {

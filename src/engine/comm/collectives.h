@@ -15,13 +15,14 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes);
 typedef enum { ALL_REDUCE_SUM, ALL_REDUCE_MAX } ReduceOp;
 
 // Every rank gets a bit-identical result.
-void comm_all_reduce(Comm *comm, Group group, ReduceOp reduce_op, double *values, int64_t count);
+void comm_all_reduce(Comm *comm, ProcessGroup group, ReduceOp reduce_op, double *values,
+                     int64_t count);
 
 // In place: `all` has `bytes` for each member, and the caller has filled in this rank's part.
-void comm_all_gather(Comm *comm, Group group, void *all, int64_t bytes);
+void comm_all_gather(Comm *comm, ProcessGroup group, void *all, int64_t bytes);
 
 // Broadcasts from the member whose index in the group is `root`.
-void comm_broadcast_in_group(Comm *comm, Group group, int root, void *data, int64_t bytes);
+void comm_broadcast_in_group(Comm *comm, ProcessGroup group, int root, void *data, int64_t bytes);
 
 // The collectives below span all ranks. Except for a broadcast from a rank other than 0, they share
 // one binomial tree, because each connected pair of ranks costs NCCL setup time and GPU memory.

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-Exchange exchange_open(Comm *comm, Channel channel, Group group) {
+Exchange exchange_open(Comm *comm, Channel channel, ProcessGroup group) {
     return (Exchange){comm, channel, group};
 }
 
@@ -21,7 +21,7 @@ static void add(Exchange *exchange, int member, bool sends, void *data, int64_t 
         exchange->handle = transport->open(transport, exchange->channel, exchange->group);
     exchange->has_messages = true;
     transport->add(transport, exchange->handle,
-                   (Message){group_rank(exchange->group, member), sends, data, bytes});
+                   (P2pMessage){group_rank(exchange->group, member), sends, data, bytes});
 }
 
 void exchange_send(Exchange *exchange, int member, const void *data, int64_t bytes) {

@@ -9,23 +9,23 @@ typedef struct {
     Transport *transport;
     int rank, size;
     int64_t bytes_sent;
-    bool uncounted; // this dry pass only measures memory, so loops over many peers may be skipped
+    bool memory_only; // this dry pass only measures memory, so loops over many peers may be skipped
 } Comm;
 
-static inline Group comm_world(const Comm *comm) {
-    return (Group){0, 1, comm->size, comm->rank};
+static inline ProcessGroup comm_world(const Comm *comm) {
+    return (ProcessGroup){0, 1, comm->size, comm->rank};
 }
 
 // A batch of sends and receives; see transport.h for the rules. All zeros is a finished exchange.
 typedef struct {
     Comm *comm;
     Channel channel;
-    Group group;
+    ProcessGroup group;
     int handle;
     bool has_messages;
 } Exchange;
 
-Exchange exchange_open(Comm *comm, Channel channel, Group group);
+Exchange exchange_open(Comm *comm, Channel channel, ProcessGroup group);
 
 // `member` is the peer's index in the group. The buffer is in use until exchange_wait() returns.
 void exchange_send(Exchange *exchange, int member, const void *data, int64_t bytes);

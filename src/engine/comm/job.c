@@ -23,7 +23,7 @@ static bool same_host(const Job *job, int rank, int other) {
     return strcmp(job->placements[rank].host.text, job->placements[other].host.text) == 0;
 }
 
-double job_host_total(Job *job, double value) {
+double job_host_sum(Job *job, double value) {
     double *values = allocate((size_t)job->comm.size, sizeof *values), total = 0;
     values[job->comm.rank] = value;
     comm_all_reduce(&job->comm, comm_world(&job->comm), ALL_REDUCE_SUM, values, job->comm.size);
@@ -33,14 +33,14 @@ double job_host_total(Job *job, double value) {
     return total;
 }
 
-int job_host_place(const Job *job) {
+int job_local_rank(const Job *job) {
     int place = 0;
     for (int rank = 0; rank < job->comm.rank; rank++)
         place += same_host(job, rank, job->comm.rank);
     return place;
 }
 
-int job_core_sharers(const Job *job) {
+int job_ranks_sharing_cores(const Job *job) {
     const int own = job->comm.rank;
     int count = 0;
     for (int rank = 0; rank < job->comm.size; rank++)
@@ -49,9 +49,9 @@ int job_core_sharers(const Job *job) {
     return count;
 }
 
-int job_host_block(const Job *job) {
+int job_ranks_per_host(const Job *job) {
     int64_t block = job->comm.size;
     for (int rank = 1; rank < job->comm.size; rank++)
-        block = same_host(job, rank, rank - 1) ? block : common_divisor(block, rank);
+        block = same_host(job, rank, rank - 1) ? block : gcd_i64(block, rank);
     return (int)block;
 }

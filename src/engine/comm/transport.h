@@ -22,9 +22,9 @@
 typedef struct {
     int first, stride, size;
     int index; // this rank's index in the group
-} Group;
+} ProcessGroup;
 
-static inline int group_rank(Group group, int index) {
+static inline int group_rank(ProcessGroup group, int index) {
     return group.first + index * group.stride;
 }
 
@@ -44,16 +44,16 @@ typedef struct {
     bool sends;
     void *data;
     int64_t bytes; // always positive
-} Message;
+} P2pMessage;
 
 enum { NO_RANK = -1 };
 
 // The state that a rank publishes to its watchdog thread; see engine/comm/bootstrap/watchdog.h.
 typedef struct {
-    atomic_llong on_progress; // incremented by each op, copy and completed wait
-    atomic_int awaited;       // a rank that the host is now waiting for
-    atomic_int unreachable;   // a rank to or from which a message has failed
-    _Atomic double timeout;   // in seconds; 0 until the watchdog starts
+    atomic_llong progress_counter; // incremented by each op, copy and completed wait
+    atomic_int awaited;            // a rank that the host is now waiting for
+    atomic_int unreachable;        // a rank to or from which a message has failed
+    _Atomic double timeout;        // in seconds; 0 until the watchdog starts
 
     // A GPU waits asynchronously, so the host may block on it in any later call.
     atomic_int gpu_awaited;        // a rank that the GPU is waiting for
@@ -67,14 +67,14 @@ typedef struct Transport Transport;
 
 struct Transport {
     int rank, size;
-    int (*open)(Transport *, Channel, Group); // returns the handle that the next three take
-    void (*add)(Transport *, int handle, Message);
+    int (*open)(Transport *, Channel, ProcessGroup); // returns the handle that the next three take
+    void (*add)(Transport *, int handle, P2pMessage);
     void (*start)(Transport *, int handle);
     void (*wait)(Transport *, int handle);
     RankHealth health;
 
     // Optional. All ranks of a group call it before the group's first exchange on a device channel.
-    void (*connect)(Transport *, Channel, Group);
+    void (*connect)(Transport *, Channel, ProcessGroup);
 
     Transport *gpus; // on GPUs, the transport of the device channels; it may be this one
 };

@@ -58,7 +58,7 @@ static Pass start_pass(const Decoder *decoder, Range places) {
                         .run_len = count,
                         .run_starts = {places.first}}};
     info.causal_mask.starts = counting(device, "document starts", count, 0, 0);
-    info.real = counting(device, "padding mask", count, 1, 0);
+    info.token_mask = counting(device, "padding mask", count, 1, 0);
     info.rope_table =
         saved_tensor(device, "rope table", DTYPE_F32, count, 2 * model->rope.frequencies.cols);
     op_rope_table(device, &(RopeTableArgs){info.rope_table,
@@ -106,7 +106,7 @@ static void run_pass(const Decoder *decoder, const int32_t *ids, Range places, f
     device_release(device, mark);
 }
 
-void decoder_rehearse(Decoder *decoder) {
+void decoder_dry_run(Decoder *decoder) {
     const int32_t ids[BLOCK] = {0};
     float *logits = allocate((size_t)decoder->model->head->rows, sizeof *logits);
     for (int64_t first = 0; first < decoder->capacity; first += BLOCK) {

@@ -14,7 +14,7 @@ Decoder decoder_create(Model *model, int64_t capacity);
 void decoder_free(Decoder *decoder);
 
 // On a dry device, runs every shape of pass, so that the arena records decoding's peak memory.
-void decoder_rehearse(Decoder *decoder);
+void decoder_dry_run(Decoder *decoder);
 
 // Runs the tokens at positions `places`, and writes the logits of the next token. The KV cache must
 // hold all earlier positions. Its entries from places.first on are replaced or discarded.

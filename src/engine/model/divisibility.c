@@ -118,8 +118,8 @@ static NearbyLayouts find_nearby(const EngineSettings *settings, ParallelSizes w
         const int64_t stage_size = ranks / pp,
                       max_vp =
                           given ? given / pp : min_i64(wanted.n[VP], chunks_limit(settings) / pp);
-        const int64_t experts = common_divisor(stage_size, settings->model.n_routed_experts);
-        for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage_size, heads), tp)) {
+        const int64_t experts = gcd_i64(stage_size, settings->model.n_routed_experts);
+        for (int64_t tp = 1; tp; tp = next_divisor(gcd_i64(stage_size, heads), tp)) {
             for (int64_t cp = 1; cp; cp = next_divisor(stage_size / tp, cp)) {
                 for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
                     const ParallelSizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(max_vp, 1) : 1}};
@@ -142,7 +142,7 @@ static void print_layout(FILE *text, const EngineSettings *settings, ParallelSiz
     const int64_t each = settings->train.global_batch / data_parallel_size(sizes, ranks),
                   micro = settings->train.micro_batch;
     if (micro && each % micro)
-        fprintf(text, " train.micro_batch=%lld", (long long)common_divisor(each, micro));
+        fprintf(text, " train.micro_batch=%lld", (long long)gcd_i64(each, micro));
 }
 
 // Suggests rank counts and a global batch with which the requested layout would be valid.

@@ -42,7 +42,7 @@ static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selec
     const ArenaMark mark = scratch_mark(pass->device);
     r->middle = saved_residual(pass, "attention output");
     Tensor x = attention_input(pass, layer, r);
-    r->attention_input = linear_keep(pass, layer->attention.input, x);
+    r->attention_input = linear_save_input(pass, layer->attention.input, x);
     layer->attention.kind->forward(pass, &layer->attention, &r->attention, r->middle, x, r->input,
                                    (Selection){r->selection, selection_known});
     device_release(pass->device, mark);
@@ -51,7 +51,7 @@ static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selec
     if (layer->has_experts) {
         r->moe = moe_forward(pass, &layer->moe, r->output, x, r->middle);
     } else {
-        r->mlp_input = linear_keep(pass, layer->mlp.gate_up, x);
+        r->mlp_input = linear_save_input(pass, layer->mlp.gate_up, x);
         r->mlp = mlp_forward(pass, &layer->mlp, r->output, x, r->middle);
     }
     device_release(pass->device, mark);
@@ -65,7 +65,7 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           .kept = keep};
     if (pass->phase == PHASE_SPARSE && layer->attention.has_indexer)
         record.selection =
-            saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->gathered.real.rows,
+            saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->gathered.token_mask.rows,
                          selection_width(pass->config, pass->local.causal_mask.seq_len));
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);

@@ -16,7 +16,7 @@ Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name
                                          : recomputable_rows(pass, name, weight->cols.count);
 }
 
-LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
+LinearInput linear_save_input(const Pass *pass, const Param *weight, Tensor x) {
     if (!saves_quantized_input(weight) || pass->selective)
         return plain(x);
     MxTensor mx = {.codes = saved_tensor(pass->device, "input codes", DTYPE_U8, x.rows, x.cols),
@@ -30,8 +30,8 @@ LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x) {
     return (LinearInput){.mx = mx};
 }
 
-static Tensor rows_in_use(Tensor t, int64_t spare_rows) {
-    return tensor_rows(t, 0, t.rows - spare_rows);
+static Tensor rows_in_use(Tensor t, int64_t unused_rows) {
+    return tensor_rows(t, 0, t.rows - unused_rows);
 }
 
 Tensor activation_buffer(const Pass *pass, Tensor gate_up) {
@@ -40,8 +40,9 @@ Tensor activation_buffer(const Pass *pass, Tensor gate_up) {
 }
 
 static SwigluArgs gating_of(LinearInput x, Tensor activation) {
-    return (SwigluArgs){rows_in_use(activation, x.spare_rows), rows_in_use(x.values, x.spare_rows),
-                        rows_in_use(x.gate_scale, x.spare_rows)};
+    return (SwigluArgs){rows_in_use(activation, x.unused_rows),
+                        rows_in_use(x.values, x.unused_rows),
+                        rows_in_use(x.gate_scale, x.unused_rows)};
 }
 
 // Dequantizes or gates the input if needed, in scratch memory, so that a GEMM can read it.
@@ -54,11 +55,11 @@ static MatmulOperand materialize(const Pass *pass, LinearInput x) {
         return (MatmulOperand){.values = decoded, .quantized = true};
     }
     if (!x.gated)
-        return (MatmulOperand){x.values, x.index, x.spare_rows};
+        return (MatmulOperand){x.values, x.index, x.unused_rows};
     const Tensor activation = activation_buffer(pass, x.values);
     const SwigluArgs gate = gating_of(x, activation);
     op_swiglu(device, &gate);
-    return (MatmulOperand){.values = activation, .spare_rows = x.spare_rows};
+    return (MatmulOperand){.values = activation, .unused_rows = x.unused_rows};
 }
 
 // Computes fprop, out = addend + x W^T, if `forward`, and otherwise dgrad, out = addend + x W.
@@ -135,51 +136,52 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
 
 // LoRA adapters read the GEMM's input and add to its output, so they rule out a fused SwiGLU.
 static void apply_gated(MatmulContext g, const Param *weights, Tensor out, LinearInput x,
-                        const Gating *gating, bool forward) {
+                        const FusedSwiglu *fused_swiglu, bool forward) {
     Device *device = g.pass->device;
     if (device->backend.fuses_swiglu && !weights->adapter_count) {
-        g.gating = gating;
+        g.fused_swiglu = fused_swiglu;
         apply(g, weights, out, x, (Tensor){0}, forward);
         return;
     }
-    if (tensor_present(gating->before.out))
-        op_swiglu(device, &gating->before);
+    if (tensor_present(fused_swiglu->before.out))
+        op_swiglu(device, &fused_swiglu->before);
     apply(g, weights, out, x, (Tensor){0}, forward);
-    if (tensor_present(gating->after.out))
-        op_swiglu(device, &gating->after);
-    if (tensor_present(gating->backward.dy))
-        op_swiglu_backward(device, &gating->backward);
+    if (tensor_present(fused_swiglu->after.out))
+        op_swiglu(device, &fused_swiglu->after);
+    if (tensor_present(fused_swiglu->backward.dy))
+        op_swiglu_backward(device, &fused_swiglu->backward);
 }
 
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
                      LinearInput x, SwigluArgs then) {
     const ArenaMark mark = scratch_mark(pass->device);
-    Gating gating = {.after = then};
+    FusedSwiglu fused_swiglu = {.after = then};
     if (x.gated) {
         const Tensor activation = activation_buffer(pass, x.values);
-        gating.before = gating_of(x, activation);
-        x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};
+        fused_swiglu.before = gating_of(x, activation);
+        x = (LinearInput){.values = activation, .unused_rows = x.unused_rows};
     }
-    apply_gated((MatmulContext){pass, offsets}, weights, out, x, &gating, true);
+    apply_gated((MatmulContext){pass, offsets}, weights, out, x, &fused_swiglu, true);
     device_release(pass->device, mark);
 }
 
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
                       LinearInput x, Tensor dgate_scale) {
     const GradHold hold = grad_hold(weights);
-    Gating gating = {0};
+    FusedSwiglu fused_swiglu = {0};
     if (x.gated) {
         const SwigluArgs gate = gating_of(x, dx);
-        gating.backward = (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.spare_rows),
-                                               gate.out, gate.gate_up, gate.scale};
+        fused_swiglu.backward =
+            (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.unused_rows), gate.out,
+                                 gate.gate_up, gate.scale};
     }
     // wgrad needs the SwiGLU's output, so dgrad recomputes it before overwriting its input.
     if (x.gated && has_gradients(weights)) {
         const Tensor activation = activation_buffer(pass, x.values);
-        gating.after = gating_of(x, activation);
-        x = (LinearInput){.values = activation, .spare_rows = x.spare_rows};
+        fused_swiglu.after = gating_of(x, activation);
+        x = (LinearInput){.values = activation, .unused_rows = x.unused_rows};
     }
-    apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &gating, false);
+    apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &fused_swiglu, false);
     add_weight_grad(pass, weights, offsets, dy, x);
     grad_release(hold);
 }

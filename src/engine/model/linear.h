@@ -17,8 +17,8 @@ typedef struct {
     Tensor index; // optional: the rows of `values` to use, for experts
     bool gated;   // the input is swiglu(values, gate_scale)
     Tensor gate_scale;
-    MxTensor mx;        // if present, the saved MXFP8 input, which replaces the fields above
-    int64_t spare_rows; // for experts: the number of unused rows at the end
+    MxTensor mx;         // if present, the saved MXFP8 input, which replaces the fields above
+    int64_t unused_rows; // for experts: the number of unused rows at the end
 } LinearInput;
 
 static inline LinearInput plain(Tensor values) {
@@ -30,7 +30,7 @@ static inline LinearInput plain(Tensor values) {
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name);
 
 // Returns what the backward pass needs of that input: the tensor itself, or a saved MXFP8 copy.
-LinearInput linear_keep(const Pass *pass, const Param *weight, Tensor x);
+LinearInput linear_save_input(const Pass *pass, const Param *weight, Tensor x);
 
 // out = addend + x W^T. The addend is optional.
 void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInput x,

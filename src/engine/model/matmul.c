@@ -26,9 +26,9 @@ static void measure(MatmulContext g, const Param *weight, LinearOperand operand,
 void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperand x, Tensor addend,
                   bool forward) {
     Device *device = g.pass->device;
-    const Gating gating = g.gating ? *g.gating : (Gating){0};
-    if (g.pass->measures && tensor_present(gating.before.out))
-        op_swiglu(device, &gating.before); // a fused GEMM may never write x to memory
+    const FusedSwiglu fused_swiglu = g.fused_swiglu ? *g.fused_swiglu : (FusedSwiglu){0};
+    if (g.pass->measures && tensor_present(fused_swiglu.before.out))
+        op_swiglu(device, &fused_swiglu.before); // a fused GEMM may never write x to memory
     measure(g, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS);
     measure(g, weight, OPERAND_WEIGHT, (MatmulOperand){weight->value},
             forward ? SUM_ACROSS : SUM_DOWN);
@@ -40,9 +40,9 @@ void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperan
                                                        .offsets = g.offsets,
                                                        .transpose = forward,
                                                        .mxfp8 = weight->mxfp8,
-                                                       .spare_rows = x.spare_rows,
+                                                       .unused_rows = x.unused_rows,
                                                        .accumulate = tensor_present(addend),
-                                                       .gating = gating});
+                                                       .fused_swiglu = fused_swiglu});
     else
         op_matmul(device, &(MatmulArgs){.out = out,
                                         .a = x.values,
@@ -66,7 +66,7 @@ void matmul_wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperan
                                                                 .offsets = g.offsets,
                                                                 .accumulate = accumulate,
                                                                 .mxfp8 = weight->mxfp8,
-                                                                .spare_rows = x.spare_rows});
+                                                                .unused_rows = x.unused_rows});
     else
         op_matmul(device, &(MatmulArgs){.out = weight->grad,
                                         .a = dy.values,

@@ -10,17 +10,17 @@
 // The operand of a GEMM that holds activations or their gradients.
 typedef struct {
     Tensor values;
-    Tensor index;       // optional: the rows of `values` to use, for experts
-    int64_t spare_rows; // for experts: the number of unused rows at the end
-    bool quantized;     // the values were dequantized from MXFP8 blocks along the tokens
-    bool shifted;       // an all-gather has moved those blocks off multiples of 32 rows
+    Tensor index;        // optional: the rows of `values` to use, for experts
+    int64_t unused_rows; // for experts: the number of unused rows at the end
+    bool quantized;      // the values were dequantized from MXFP8 blocks along the tokens
+    bool shifted;        // an all-gather has moved those blocks off multiples of 32 rows
 } MatmulOperand;
 
 // Rows offsets[e] to offsets[e + 1] belong to expert e. Without experts, `offsets` is absent.
 typedef struct {
     const Pass *pass;
     Tensor offsets;
-    const Gating *gating; // optional, for the experts' matmul_apply()
+    const FusedSwiglu *fused_swiglu; // optional, for the experts' matmul_apply()
 } MatmulContext;
 
 // Computes fprop, out = addend + x W^T, if `forward`, and otherwise dgrad, out = addend + x W. The

@@ -53,8 +53,8 @@ static TokenInfo upload_token_info(Model *model, const Batch *batch, CausalMask 
     Device *device = model->device;
     TokenInfo info = {runs};
     info.causal_mask.starts = upload(device, "document starts", batch, batch->starts, &runs);
-    info.real = upload(device, "padding mask", batch, batch->real, &runs);
-    info.rope_table = saved_tensor(device, "rope table", DTYPE_F32, info.real.rows,
+    info.token_mask = upload(device, "padding mask", batch, batch->token_mask, &runs);
+    info.rope_table = saved_tensor(device, "rope table", DTYPE_F32, info.token_mask.rows,
                                    2 * model->rope.frequencies.cols);
     op_rope_table(device,
                   &(RopeTableArgs){info.rope_table,
@@ -65,7 +65,7 @@ static TokenInfo upload_token_info(Model *model, const Batch *batch, CausalMask 
 
 static void divide_tokens(Pass *pass, Model *model, const Batch *batch) {
     const Layout *layout = model->layout;
-    const Group all = layout->sequence;
+    const ProcessGroup all = layout->sequence;
     const int runs = batch->seq_len % (2 * all.size) ? 1 : 2, tp = layout->tensor.size;
     pass->tensor = (TokenSplit){model->device, model->comm, layout->tensor, batch->sequences, runs};
     pass->sequence = (TokenSplit){model->device, model->comm, all, batch->sequences, runs};

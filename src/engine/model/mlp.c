@@ -30,7 +30,7 @@ Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t expe
 
 MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual) {
     const int64_t tokens =
-        mlp->down->spec.shard == SHARD_COLS ? pass->gathered.real.rows : pass->tokens;
+        mlp->down->spec.shard == SHARD_COLS ? pass->gathered.token_mask.rows : pass->tokens;
     const MlpSaved saved = {
         saved_tensor(pass->device, "mlp gate and up", pass->dtype, tokens, 2 * mlp->width)};
     linear_forward(pass, mlp->gate_up, saved.gate_up, plain(x), (Tensor){0});

@@ -25,7 +25,7 @@ MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, Tensor embedded, Tensor 
     MtpRecord r = {.embedded = embedded, .state = state};
     const Tensor joined = join(pass, mtp, &r), merged = saved_residual(pass, "mtp merged inputs");
     linear_forward(pass, mtp->merge, merged, plain(joined), (Tensor){0});
-    r.joined = linear_keep(pass, mtp->merge, joined);
+    r.joined = linear_save_input(pass, mtp->merge, joined);
     device_release(pass->device, mark);
     r.layer = layer_forward(pass, mtp->layer, merged, (Tensor){0}, keep);
     return r;

@@ -31,16 +31,16 @@ static bool is_streamed(const Param *param) {
     return param->table->stream.take && !param->spec.frozen && !param_is_small(param);
 }
 
-static Range part_of(int64_t total, bool divided, Group group) {
-    return divided ? share_of(total, group.size, group.index) : (Range){0, total};
+static Range part_of(int64_t total, bool divided, ProcessGroup group) {
+    return divided ? split_range(total, group.size, group.index) : (Range){0, total};
 }
 
 static void find_part(Param *param, bool on_other_stage) {
-    static const Group ALONE = {.stride = 1, .size = 1};
+    static const ProcessGroup ALONE = {.stride = 1, .size = 1};
     const Layout *layout = param->table->layout;
     const ParamSpec *spec = &param->spec;
     const ShardAxis axis = spec->shard;
-    const Group tensor = layout ? layout->tensor : ALONE;
+    const ProcessGroup tensor = layout ? layout->tensor : ALONE;
     param->experts =
         part_of(max_i64(spec->experts, 1), axis == SHARD_EXPERTS, layout ? layout->experts : ALONE);
     param->part_rows[0] = part_of(max_i64(spec->parts[0].rows, 1), axis == SHARD_ROWS, tensor);
@@ -59,7 +59,7 @@ static void find_part(Param *param, bool on_other_stage) {
 // The order of the shards rotates from parameter to parameter, so that no rank owns all vectors.
 Range param_share(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
-    return share_of(param->rows, size, (replica + (int64_t)param->index) % size);
+    return split_range(param->rows, size, (replica + (int64_t)param->index) % size);
 }
 
 // Allocates `rows` rows of the parameter's width. The result is absent if `rows` is 0.

@@ -61,7 +61,7 @@ struct Param {
     // the shard `own` of those rows.
     Range experts, part_rows[2], cols;
     int64_t rows;
-    Group replicas;
+    ProcessGroup replicas;
     Range own;
 
     // With FSDP, `value` and `grad` have memory only while their block runs, but keep their shapes.

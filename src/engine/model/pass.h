@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     CausalMask causal_mask;
-    Tensor real;       // I32, a row for each token: 0 for padding
+    Tensor token_mask; // I32, a row for each token: 0 for padding
     Tensor rope_table; // F32, of width rotary_dim
 } TokenInfo;
 
@@ -56,7 +56,7 @@ typedef struct {
 static inline Pass gathered_pass(const Pass *pass) {
     Pass gathered = *pass;
     gathered.local = pass->gathered;
-    gathered.tokens = pass->gathered.real.rows;
+    gathered.tokens = pass->gathered.token_mask.rows;
     return gathered;
 }
 

@@ -73,7 +73,7 @@ static void all_reduce_max_logits(Model *model, Tensor largest) {
 }
 
 void model_all_reduce_statistics(Model *model) {
-    if (model->layout->world.size == 1 || model->comm->uncounted)
+    if (model->layout->world.size == 1 || model->comm->memory_only)
         return;
     all_reduce_expert_loads(model);
     for (int64_t i = 0; i < model->layer_count; i++) {

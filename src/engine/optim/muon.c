@@ -36,7 +36,7 @@ static Tensor orthogonalized(const Muon *muon, Tensor direction) {
 // ranks all-gather the rows, and each repeats the same computation.
 static void gather_rows(const Muon *muon, Range rows, Tensor matrix) {
     const Param *param = muon->param;
-    const Group group = param->replicas;
+    const ProcessGroup group = param->replicas;
     const Range own = range_overlap(rows, param->own);
     Exchange exchange = exchange_open(muon->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0; replica < group.size; replica++) {
@@ -52,7 +52,7 @@ static void gather_rows(const Muon *muon, Range rows, Tensor matrix) {
 // All-gathers a tensor-parallel matrix, orthogonalizes it, and returns this rank's shard.
 static Tensor orthogonalized_across_tp(const Muon *muon, ShardAxis axis, Tensor part) {
     Device *device = muon->param->table->device;
-    const Group group = muon->param->table->layout->tensor;
+    const ProcessGroup group = muon->param->table->layout->tensor;
     const Tensor stacked = all_gather_rows(device, muon->comm, group, "muon parts", part);
     if (axis == SHARD_ROWS)
         return tensor_rows(orthogonalized(muon, stacked), group.index * part.rows, part.rows);

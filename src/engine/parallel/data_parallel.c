@@ -21,9 +21,9 @@ static Tensor parts_shape(const Param *param) {
 static Tensor carve(const DataParallel *dp, Tensor buffer, int64_t *used, Tensor like) {
     if (!like.rows)
         return (Tensor){0};
-    const Tensor tensor = tensor_carve(buffer, *used, like);
-    *used += tensor_room(like);
-    device_renew(dp->model->device, tensor);
+    const Tensor tensor = tensor_view_at(buffer, *used, like);
+    *used += tensor_aligned_bytes(like);
+    device_poison(dp->model->device, tensor);
     return tensor;
 }
 
@@ -35,7 +35,7 @@ static Tensor take_buffer(Model *model, const char *name, int64_t bytes) {
 static int64_t gathered_bytes(const DataParallel *dp, int64_t block) {
     int64_t bytes = 0;
     FOR_EACH_PARAM_OF (param, dp, block)
-        bytes += param->fsdp_sharded ? tensor_room(param->value) : 0;
+        bytes += param->fsdp_sharded ? tensor_aligned_bytes(param->value) : 0;
     return bytes;
 }
 
@@ -47,8 +47,8 @@ void data_parallel_create(DataParallel *dp, Model *model) {
         const int64_t weights = gathered_bytes(dp, block);
         int64_t parts = 0, grads = 0;
         FOR_EACH_PARAM_OF (param, dp, block) {
-            parts += is_reduced(param) ? tensor_room(parts_shape(param)) : 0;
-            grads += param->fsdp_sharded ? tensor_room(param->grad) : 0;
+            parts += is_reduced(param) ? tensor_aligned_bytes(parts_shape(param)) : 0;
+            grads += param->fsdp_sharded ? tensor_aligned_bytes(param->grad) : 0;
         }
         max_parts = max_i64(max_parts, parts);
         second_max_weights = max_i64(second_max_weights, min_i64(max_weights, weights));
@@ -73,11 +73,11 @@ static Tensor share_in(const Param *param, Tensor all, int replica) {
 
 static void start_all_gather(DataParallel *dp, const Param *param) {
     Exchange *exchange = &dp->comms[param->index].weights;
-    const Group group = param->replicas;
+    const ProcessGroup group = param->replicas;
     const Tensor own = share_in(param, param->value, group.index);
     if (param->fsdp_sharded && own.rows)
         device_copy(dp->model->device, own, param->own_value);
-    if (dp->model->comm->uncounted)
+    if (dp->model->comm->memory_only)
         return;
     *exchange = exchange_open(dp->model->comm, CHANNEL_WEIGHTS, group);
     for (int replica = 0; replica < group.size; replica++) {
@@ -165,12 +165,12 @@ void data_parallel_before_block(DataParallel *dp, const BlockCall *call) {
 // received terms in rank order, so the sum is deterministic.
 static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *received_used) {
     ParamComm *t = &dp->comms[param->index];
-    const Group group = param->replicas;
+    const ProcessGroup group = param->replicas;
     t->sent = param->grad;
     t->parts = carve(dp, dp->received, received_used, parts_shape(param));
     t->accumulates = param->fsdp_sharded && param->own_grad_started;
     param->own_grad_started = true;
-    if (dp->model->comm->uncounted)
+    if (dp->model->comm->memory_only)
         return;
     t->gradients = exchange_open(dp->model->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0, part = 0; replica < group.size; replica++) {

@@ -56,7 +56,7 @@ static void count_local(Dispatcher *d, Tensor experts, DispatchCount count) {
     const Tensor offsets = scratch_tensor(d->device, "dispatch counts", DTYPE_I32, 1, buckets + 1);
     op_sort_choices(d->device, &(SortChoicesArgs){.offsets = offsets,
                                                   .experts = experts,
-                                                  .experts_each = total / buckets});
+                                                  .experts_per_bucket = total / buckets});
     device_read(d->device, d->offsets, offsets);
     device_release(d->device, mark);
     for (int64_t i = 0; i < places; i++)
@@ -126,7 +126,7 @@ static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
     for (;;) {
         for (DispatchCount count = DOMAIN_ROWS; count <= RANK_SLOTS; count++)
             count_local(d, tensor_rows(experts, tokens.first, tokens.count), count);
-        if (!d->comm->uncounted)
+        if (!d->comm->memory_only)
             comm_all_gather(d->comm, d->ranks, d->counts,
                             counts_each(d) * (int64_t)sizeof *d->counts);
         if (d->device->arena.dry)
@@ -159,7 +159,7 @@ static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, doub
 Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
                              const EngineSettings *settings, int64_t tokens) {
     const ModelConfig *config = &settings->model;
-    const Group ranks = layout->experts;
+    const ProcessGroup ranks = layout->experts;
     const int domain = layout->domain, domains = ranks.size / domain, own = ranks.index / domain;
     const int64_t each = config->n_routed_experts / ranks.size,
                   chosen = config->num_experts_per_tok;
@@ -211,7 +211,7 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
         SortChoicesArgs *sorted = &round.sorted[h];
         *sorted = (SortChoicesArgs){.experts = round.choices,
                                     .first_expert = hop->first_expert,
-                                    .experts_each = hop->experts_each};
+                                    .experts_per_bucket = hop->experts_per_bucket};
         sorted->offsets =
             scratch_tensor(d->device, "dispatch offsets", DTYPE_I32, 1, hop->group.size + 1);
         sorted->slots = buffer(d, "dispatch slots", h ? d->hops[0].capacity : d->tokens,

@@ -15,10 +15,10 @@
 #include "engine/parallel/p2p.h"
 
 typedef struct {
-    Group group;
+    ProcessGroup group;
     bool between_domains;
-    int64_t first_expert, experts_each; // member 0's first expert, and the experts per member
-    int64_t capacity;                   // the most rows that a rank can send or receive
+    int64_t first_expert, experts_per_bucket; // member 0's first expert, and the experts per member
+    int64_t capacity;                         // the most rows that a rank can send or receive
 } DispatchHop;
 
 enum { MAX_HOPS = 2, MAX_PAYLOADS = 4 };
@@ -27,7 +27,7 @@ typedef struct {
     Device *device;
     Comm *comm;
     const ModelConfig *config;
-    Group ranks;
+    ProcessGroup ranks;
     int domain, hop_count;
     DispatchHop hops[MAX_HOPS];
     int64_t tokens, slot_capacity; // a slot is a token at one expert

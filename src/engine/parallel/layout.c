@@ -5,9 +5,9 @@
 #include "engine/comm/collectives.h"
 
 // Returns the group of `size` ranks, `stride` apart, that contains `rank`.
-static Group group_around(int rank, int64_t stride, int64_t size) {
+static ProcessGroup group_around(int rank, int64_t stride, int64_t size) {
     const int index = (int)(rank / stride % size);
-    return (Group){rank - index * (int)stride, (int)stride, (int)size, index};
+    return (ProcessGroup){rank - index * (int)stride, (int)stride, (int)size, index};
 }
 
 void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks, int host_ranks) {
@@ -23,8 +23,7 @@ void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks
     layout->expert_replicas = group_around(rank, p->ep, stage / p->ep);
     const int64_t domain = p->domain ? p->domain : host_ranks;
     layout->domain =
-        (int)(domain >= ranks || (p->domain && domain >= p->ep) ? p->ep
-                                                                : common_divisor(domain, p->ep));
+        (int)(domain >= ranks || (p->domain && domain >= p->ep) ? p->ep : gcd_i64(domain, p->ep));
 }
 
 bool layout_has_block(const Layout *layout, int64_t block) {
@@ -43,30 +42,31 @@ char *layout_describe(const Layout *l) {
                          l->data.size, l->pipeline.size, l->experts.size, l->domain);
 }
 
-Group across_domains(const Layout *layout) {
-    const Group ranks = layout->experts;
+ProcessGroup across_domains(const Layout *layout) {
+    const ProcessGroup ranks = layout->experts;
     const int domain = layout->domain;
-    return (Group){ranks.first + ranks.index % domain, domain, ranks.size / domain,
-                   ranks.index / domain};
+    return (ProcessGroup){ranks.first + ranks.index % domain, domain, ranks.size / domain,
+                          ranks.index / domain};
 }
 
-Group within_domain(const Layout *layout) {
+ProcessGroup within_domain(const Layout *layout) {
     const int place = layout->experts.index % layout->domain;
-    return (Group){layout->world.index - place, 1, layout->domain, place};
+    return (ProcessGroup){layout->world.index - place, 1, layout->domain, place};
 }
 
-static int neighbor(Group stages, bool next) {
+static int neighbor(ProcessGroup stages, bool next) {
     return (stages.index + stages.size + (next ? 1 : -1)) % stages.size;
 }
 
-Group pipeline_link(const Layout *layout, bool forward, bool sends) {
-    const Group stages = layout->pipeline;
+ProcessGroup pipeline_link(const Layout *layout, bool forward, bool sends) {
+    const ProcessGroup stages = layout->pipeline;
     const int own = group_rank(stages, stages.index),
               other = group_rank(stages, neighbor(stages, forward == sends));
-    return sends ? (Group){own, other - own, 2, 0} : (Group){other, own - other, 2, 1};
+    return sends ? (ProcessGroup){own, other - own, 2, 0}
+                 : (ProcessGroup){other, own - other, 2, 1};
 }
 
-static void connect_group(Comm *comm, Channel channel, Group group) {
+static void connect_group(Comm *comm, Channel channel, ProcessGroup group) {
     Transport *transport = transport_for(comm->transport, channel);
     if (group.size > 1)
         transport->connect(transport, channel, group);
@@ -74,7 +74,7 @@ static void connect_group(Comm *comm, Channel channel, Group group) {
 
 // Even senders connect first, so that the links are set up in parallel and not one after another.
 static void connect_links(const Layout *layout, Comm *comm, bool forward) {
-    const Group stages = layout->pipeline;
+    const ProcessGroup stages = layout->pipeline;
     const int last = forward ? stages.size - 1 : 0;
     const bool is_ring = layout->chunks.count > stages.size;
     for (int parity = 0; parity < 2; parity++) {
@@ -90,9 +90,10 @@ static void connect_links(const Layout *layout, Comm *comm, bool forward) {
 void groups_connect(const Layout *layout, Comm *comm) {
     if (!comm->transport || !transport_for(comm->transport, CHANNEL_MODEL)->connect)
         return;
-    const Group model[] = {layout->tensor, layout->sequence, across_domains(layout),
-                           within_domain(layout)};
-    const Group replicas[] = {layout->stage, layout->tensor_replicas, layout->expert_replicas};
+    const ProcessGroup model[] = {layout->tensor, layout->sequence, across_domains(layout),
+                                  within_domain(layout)};
+    const ProcessGroup replicas[] = {layout->stage, layout->tensor_replicas,
+                                     layout->expert_replicas};
     for (size_t i = 0; i < COUNT_OF(model); i++)
         connect_group(comm, CHANNEL_MODEL, model[i]);
     for (size_t i = 0; i < COUNT_OF(replicas); i++) {

@@ -7,14 +7,14 @@
 #include "engine/parallel/model_chunks.h"
 
 typedef struct {
-    Group world, stage, pipeline;
-    Group tensor;   // tensor parallelism, with sequence parallelism
-    Group sequence; // tensor x context parallelism: the ranks that split the same sequences
-    Group data;     // data parallelism
-    Group experts;  // expert parallelism
+    ProcessGroup world, stage, pipeline;
+    ProcessGroup tensor;   // tensor parallelism, with sequence parallelism
+    ProcessGroup sequence; // tensor x context parallelism: the ranks that split the same sequences
+    ProcessGroup data;     // data parallelism
+    ProcessGroup experts;  // expert parallelism
 
     // The data-parallel replicas of a tensor-parallel weight, and of a rank's experts.
-    Group tensor_replicas, expert_replicas;
+    ProcessGroup tensor_replicas, expert_replicas;
 
     int domain;    // consecutive ranks with fast links, such as NVLink; it divides experts.size
     Chunks chunks; // chunk c is on stage c % stages; only `count` is set unless chunks_given
@@ -31,12 +31,12 @@ char *layout_describe(const Layout *layout);
 
 // The groups of the two hops of expert dispatch: the ranks with this rank's index in each domain,
 // and the ranks of this rank's domain.
-Group across_domains(const Layout *layout);
-Group within_domain(const Layout *layout);
+ProcessGroup across_domains(const Layout *layout);
+ProcessGroup within_domain(const Layout *layout);
 
 // The group of a pipeline sender and its receiver, one of which is this rank. Each direction of
 // each link has a separate group, so that a send never blocks a receive.
-Group pipeline_link(const Layout *layout, bool forward, bool sends);
+ProcessGroup pipeline_link(const Layout *layout, bool forward, bool sends);
 
 // Collective. Creates all communicators that a step will use, to allocate their memory up front.
 void groups_connect(const Layout *layout, Comm *comm);

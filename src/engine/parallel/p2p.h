@@ -42,8 +42,8 @@ static inline void exchange_now(Device *device, Exchange *exchange) {
 }
 
 // All-gathers `own` along the rows, into scratch memory.
-static inline Tensor all_gather_rows(Device *device, Comm *comm, Group group, const char *name,
-                                     Tensor own) {
+static inline Tensor all_gather_rows(Device *device, Comm *comm, ProcessGroup group,
+                                     const char *name, Tensor own) {
     const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
     Exchange exchange = exchange_open(comm, CHANNEL_MODEL, group);
     for (int member = 0; member < group.size; member++)

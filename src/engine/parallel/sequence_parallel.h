@@ -13,7 +13,7 @@
 typedef struct {
     Device *device;
     Comm *comm;
-    Group group;
+    ProcessGroup group;
     int64_t sequences;
     int runs; // runs per rank and sequence: 2, or 1 if the length does not divide that finely
 } TokenSplit;

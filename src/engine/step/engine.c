@@ -11,14 +11,14 @@ static void build(Engine *engine) {
                  engine->trains
                      ? optimizer_stream(&engine->optimizer, engine->settings, engine->comm.size)
                      : (GradientStream){0});
-    data_parallel_create(&engine->replicas, &engine->model);
+    data_parallel_create(&engine->data_parallel, &engine->model);
     if (engine->trains)
         optimizer_create(&engine->optimizer, &engine->model);
 }
 
 static void destroy(Engine *engine) {
     optimizer_free(&engine->optimizer);
-    data_parallel_free(&engine->replicas);
+    data_parallel_free(&engine->data_parallel);
     model_free(&engine->model);
     device_close(&engine->device);
 }
@@ -109,7 +109,7 @@ void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layou
         engine->layout.chunks = chunks_by_flops(settings, layout->chunks.count);
     engine->batch = batch_create(settings->train.micro_batch, settings->train.seq_len);
     build(engine);
-    pipeline_create(&engine->pipeline, &engine->model, &engine->replicas, &engine->batch);
+    pipeline_create(&engine->pipeline, &engine->model, &engine->data_parallel, &engine->batch);
 }
 
 void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
@@ -123,7 +123,7 @@ bool engine_allocate(Engine *engine, Transport *transport, Error *error) {
     destroy(engine);
     if (!device_open(&engine->device, backend, engine->plan.bytes, error))
         return false;
-    engine->device.on_progress = transport ? &transport->health.on_progress : NULL;
+    engine->device.progress_counter = transport ? &transport->health.progress_counter : NULL;
     engine->comm.transport = transport;
     engine->comm.bytes_sent = 0;
     build(engine);
@@ -168,7 +168,7 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
         optimizer_qk_clip(&engine->optimizer, &engine->model);
     }
     if (!result.skipped)
-        data_parallel_all_gather_weights(&engine->replicas, false);
+        data_parallel_all_gather_weights(&engine->data_parallel, false);
     device_finish(&engine->device); // so that no queued work is timed with the next step
     span_end(&engine->device, start, "update", -1);
     result.bytes_sent = engine->comm.bytes_sent - sent_before;

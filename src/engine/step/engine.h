@@ -14,7 +14,7 @@ typedef struct {
     Comm comm; // its byte count covers only the steps
     Device device;
     Model model;
-    DataParallel replicas;
+    DataParallel data_parallel;
     Pipeline pipeline;
     Optimizer optimizer;
     Batch batch;

@@ -8,7 +8,7 @@ int64_t global_batch_micro_batches(const GlobalBatch *batch, const Model *model)
 
 int64_t global_batch_fetch(const GlobalBatch *batch, const Model *model, int64_t micro,
                            Batch *out) {
-    const Group data = model->layout->data;
+    const ProcessGroup data = model->layout->data;
     const int64_t first = (micro * data.size + data.index) * out->sequences;
     for (int64_t i = 0; i < out->sequences; i++) {
         const Batch sequence = batch_sequence(out, i);
@@ -32,8 +32,8 @@ static void batch_add_counts(const Batch *batch, int64_t mtp_depth, BatchCounts 
             counts->targets[depth] += targets[t] != NO_TARGET;
     }
     for (int64_t t = 0; t < tokens; t++) {
-        counts->tokens += batch->real[t];
-        counts->documents += batch->real[t] && batch->starts[t] == t;
+        counts->tokens += batch->token_mask[t];
+        counts->documents += batch->token_mask[t] && batch->starts[t] == t;
     }
 }
 

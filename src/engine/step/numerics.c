@@ -13,7 +13,7 @@ typedef struct {
     double underflow[OPERANDS], error[OPERANDS];
 } LayerNumerics;
 
-void numerics_join(const ParamTable *params, Comm *comm) {
+void numerics_all_reduce(const ParamTable *params, Comm *comm) {
     for (size_t p = 0; p < params->count; p++) {
         const Tensor numerics = params->items[p]->numerics;
         double sums[OPERANDS * MX_STATISTICS];

@@ -4,7 +4,7 @@
 #include "engine/step/engine.h"
 
 // Collective. All-reduces the quantization statistics of the step that was just measured.
-void numerics_join(const ParamTable *params, Comm *comm);
+void numerics_all_reduce(const ParamTable *params, Comm *comm);
 
 // Returns {LAYER: {OPERAND: {"underflow": fraction of non-zero values that became zero, "error":
 // relative error}}} as JSON text. The caller frees it.

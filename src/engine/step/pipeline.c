@@ -25,8 +25,8 @@ static int64_t lay_out(StageTensors *tensors, Tensor memory) {
     int64_t bytes = 0;
     for (Tensor *part = tensors->parts; part < tensors->parts + STAGE_TENSOR_COUNT; part++) {
         if (part->rows && tensor_present(memory))
-            *part = tensor_carve(memory, bytes, *part);
-        bytes += tensor_room(*part);
+            *part = tensor_view_at(memory, bytes, *part);
+        bytes += tensor_aligned_bytes(*part);
     }
     return bytes;
 }
@@ -53,7 +53,7 @@ static Tensor p2p_buffer(const PipelineRun *run, int number) {
 }
 
 static void post(const PipelineRun *run, int number, bool forward, bool sends, int64_t bytes) {
-    const Group link = pipeline_link(run->model->layout, forward, sends);
+    const ProcessGroup link = pipeline_link(run->model->layout, forward, sends);
     Exchange *exchange = &run->exchanges[number];
     *exchange = exchange_open(run->model->comm, forward ? CHANNEL_FORWARD : CHANNEL_BACKWARD, link);
     (sends ? send_tensor : receive_tensor)(exchange, sends,
@@ -67,7 +67,7 @@ static StageTensors input_shapes(const PipelineRun *run, const Action *action) {
 
 static void reclaim(const PipelineRun *run, int number) {
     await(run->model->device, &run->exchanges[number]);
-    device_renew(run->model->device, p2p_buffer(run, number));
+    device_poison(run->model->device, p2p_buffer(run, number));
 }
 
 static void start_receive(const PipelineRun *run, const Action *action) {
@@ -273,7 +273,7 @@ static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *s
 void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parallel, Batch *buffer) {
     const EngineSettings *settings = model->settings;
     const Layout *layout = model->layout;
-    const Group stages = layout->pipeline;
+    const ProcessGroup stages = layout->pipeline;
     *pipeline = (Pipeline){model, data_parallel, buffer};
     allocate_in_flight(pipeline, 1);
     for (DsaPhase phase = 0; stages.size > 1 && phase < PHASE_COUNT; phase++) {

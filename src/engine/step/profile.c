@@ -47,7 +47,7 @@ void profile_end_step(Profile *profile, Device *device, double start, int64_t st
     profile->steps++;
     profile->page_faults += host_page_faults();
     profile->seconds += timeline->events[timeline->count - 1].seconds;
-    for (const Event *e = timeline->events; e < timeline->events + timeline->count; e++) {
+    for (const TraceEvent *e = timeline->events; e < timeline->events + timeline->count; e++) {
         if (!e->span)
             add_profile(&profile->ops[e->op],
                         (OpProfile){1, e->seconds, e->cost.flops, e->cost.bytes,
@@ -113,7 +113,7 @@ char *profile_table(const Profile *profile) {
     return text;
 }
 
-static void print_event(FILE *stream, const Profile *profile, const Event *e, double origin) {
+static void print_event(FILE *stream, const Profile *profile, const TraceEvent *e, double origin) {
     fprintf(stream, ",\n{\"ph\":\"X\",\"pid\":1,\"tid\":1,\"ts\":%.3f,\"dur\":%.3f,\"name\":\"%s",
             1e6 * (e->start - origin), 1e6 * e->seconds, e->span ? e->span : op_name(e->op));
     if (e->span && e->number >= 0)

@@ -59,18 +59,18 @@ static void shift_labels(Batch *batch) {
 }
 
 static bool read_padding(Batch *batch, const SafetensorsReader *reader, Error *error) {
-    if (!read_field(reader, (BatchField){"attention_mask", 2, false, false}, batch, batch->real,
-                    error))
+    if (!read_field(reader, (BatchField){"attention_mask", 2, false, false}, batch,
+                    batch->token_mask, error))
         return false;
     bool begun = false;
     for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++) {
         begun &= t % batch->seq_len != 0;
-        if (begun && batch->real[t] && !batch->real[t - 1] && batch->positions[t] != 0)
+        if (begun && batch->token_mask[t] && !batch->token_mask[t - 1] && batch->positions[t] != 0)
             return fail_input(error,
                               "%s: attention_mask has padding inside a document, in row %lld",
                               reader->path, (long long)(t / batch->seq_len));
-        begun |= batch->real[t];
-        batch->positions[t] = batch->real[t] ? batch->positions[t] : PADDING;
+        begun |= batch->token_mask[t];
+        batch->positions[t] = batch->token_mask[t] ? batch->positions[t] : PADDING;
     }
     return true;
 }

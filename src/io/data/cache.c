@@ -12,11 +12,11 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
+#include "io/data/indexed_files.h"
 #include "io/data/lock.h"
 #include "io/data/permissions.h"
-#include "io/data/sidecar.h"
 
 enum { LARGE = 4 << 20, KEY_DIGITS = 16 };
 
@@ -106,17 +106,18 @@ static bool is_stored_value(void *path) {
 static bool compute_and_store(DataContext *context, const CachedValue *m, char *path,
                               uint64_t *value, Error *error) {
     char *lock_path = string_format("%s.lock", path);
-    Lock lock;
+    DataLock lock;
     Error unused; // an unwritable cache costs time, but is not an error
-    const bool locked = cache_create(context, &unused) &&
-                        lock_take(&lock, context, lock_path,
-                                  (LockedWork){m->files.items[0], is_stored_value, path}, &unused);
+    const bool locked =
+        cache_create(context, &unused) &&
+        data_lock_take(&lock, context, lock_path,
+                       (LockedWork){m->files.items[0], is_stored_value, path}, &unused);
     const bool known = read_stored(path, value),
                ok = known || m->compute(context, m->argument, value, error);
     if (locked && ok && !known && prepare_mode(path, PRIVATE_FILE, &unused))
         file_replace(path, format_hash(*value).text, &unused);
     if (locked)
-        lock_release(&lock, ok ? NULL : error);
+        data_lock_release(&lock, ok ? NULL : error);
     free(lock_path);
     return ok;
 }
@@ -285,8 +286,8 @@ static void list_folder(CacheListing *listing) {
 static bool remove_entry(const CacheFiles *entry) {
     char *index = dataset_file_path(entry->prefix, FILE_IDX),
          *lock_path = string_format("%s.lock", index);
-    Lock lock;
-    bool is_free = lock_try(&lock, lock_path);
+    DataLock lock;
+    bool is_free = data_lock_try(&lock, lock_path);
     if (is_free) {
         const int fd = open(index, O_RDWR | O_CLOEXEC | O_NONBLOCK);
         is_free = fd < 0 ? !path_exists(index) : flock(fd, LOCK_EX | LOCK_NB) == 0;
@@ -294,7 +295,7 @@ static bool remove_entry(const CacheFiles *entry) {
             unlink(entry->files.items[i]);
         if (fd >= 0)
             close(fd);
-        lock_release(&lock, NULL);
+        data_lock_release(&lock, NULL);
     }
     free(lock_path);
     free(index);

@@ -211,7 +211,7 @@ static int64_t fit_text(const Corpus *corpus, const Recipe *recipe) {
         return MIN_SEQ_LEN;
     double lengths[SAMPLES];
     for (int64_t i = 0; i < SAMPLES; i++) {
-        const Range range = share_of(corpus->size, SAMPLES, i);
+        const Range range = split_range(corpus->size, SAMPLES, i);
         const int64_t document = corpus_document_at(corpus, range.first + range.count / 2);
         lengths[i] = (double)corpus_document(corpus, document).count;
     }

@@ -141,7 +141,7 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
     if (!count)
         return true;
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
-    if (recipe_leaves_open(recipe, "train.seq_len") && !data_is_version_1(&context))
+    if (recipe_leaves_unset(recipe, "train.seq_len") && !data_is_version_1(&context))
         recipe->train.seq_len =
             choose_seq_len(dataset->components, dataset->component_count, &context);
     for (size_t i = 0; i < count; i++) {
@@ -181,7 +181,7 @@ bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
 // The byte tokenizer is the default only for toy models and proxies, not for a real vocabulary.
 static bool is_tokenizer_missing(const Recipe *recipe) {
     enum { LARGEST_TOY_VOCABULARY = 16384 };
-    return recipe_leaves_open(recipe, "data.tokenizer") && !recipe->model_weights &&
+    return recipe_leaves_unset(recipe, "data.tokenizer") && !recipe->model_weights &&
            !recipe->proxy.differences.count && recipe->model.vocab_size > LARGEST_TOY_VOCABULARY;
 }
 

@@ -5,7 +5,7 @@
 #include <xxhash.h>
 
 #include "io/data/cache.h"
-#include "io/data/sidecar.h"
+#include "io/data/indexed_files.h"
 #include "io/data/stream.h"
 
 typedef struct {

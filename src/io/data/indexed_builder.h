@@ -6,7 +6,7 @@
 #include "base/bytes.h"
 #include "base/file.h"
 #include "io/data/context.h"
-#include "io/data/sidecar.h"
+#include "io/data/indexed_files.h"
 
 // A file that is written sequentially, with a buffer and a running checksum.
 typedef struct {

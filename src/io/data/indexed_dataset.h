@@ -2,8 +2,8 @@
 #pragma once
 
 #include "io/data/context.h"
+#include "io/data/indexed_files.h"
 #include "io/data/mapping.h"
-#include "io/data/sidecar.h"
 
 typedef struct {
     char *path; // for messages

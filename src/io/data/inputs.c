@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "config/stored_run.h"
 #include "io/data/cache.h"
-#include "io/data/sidecar.h"
+#include "io/data/indexed_files.h"
 #include "io/storage/report_file.h"
 
 enum { MAX_FOLDER_DEPTH = 32 };

@@ -22,7 +22,7 @@ static bool fail_as(const char *text, Error *error) {
     return false;
 }
 
-bool lock_try(Lock *lock, const char *path) {
+bool data_lock_try(DataLock *lock, const char *path) {
     const int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0)
         return false;
@@ -30,7 +30,7 @@ bool lock_try(Lock *lock, const char *path) {
         close(fd);
         return false;
     }
-    *lock = (Lock){{true, fd}, string_copy(path)};
+    *lock = (DataLock){{true, fd}, string_copy(path)};
     return true;
 }
 
@@ -38,7 +38,7 @@ bool lock_try(Lock *lock, const char *path) {
 static char *find_failure(const char *folder) {
     StringList names = {0};
     char *found = NULL;
-    if (path_appears(folder))
+    if (path_exists_fresh(folder))
         folder_list(folder, &names, &(Error){0});
     for (size_t i = 0; !found && i < names.count; i++)
         found = starts_with(names.items[i], FAILURE_PREFIX) ? string_copy(names.items[i]) : NULL;
@@ -80,8 +80,8 @@ static bool is_still_wanted(void *context, Error *error) {
     return is_wanted;
 }
 
-bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
-               Error *error) {
+bool data_lock_take(DataLock *lock, DataContext *data_context, const char *path, LockedWork work,
+                    Error *error) {
     char *folder = string_format("%s.d", path); // `path` may be a file copied from a disk
     Waiter waiter = {data_context, folder, work, find_failure(folder)};
     const LockRequest request = {path,
@@ -104,7 +104,7 @@ static void leave_failure(const char *folder, const char *text) {
     free(path);
 }
 
-void lock_release(Lock *lock, const Error *failure) {
+void data_lock_release(DataLock *lock, const Error *failure) {
     char *text = failure ? failure_to_text(failure) : NULL;
     const bool had_lease = lock->held.lease;
     // Once the file is unlinked, only the processes that are already waiting can read the message.

@@ -7,7 +7,7 @@
 typedef struct {
     StorageLock held; // holds nothing if the work turned out to be done
     char *path;       // the lock file, or the lease's folder
-} Lock;
+} DataLock;
 
 typedef struct {
     const char *what; // for messages
@@ -19,11 +19,11 @@ typedef struct {
 
 // Waits for the lock. If the previous holder failed meanwhile, this fails with the same error, so
 // that the ranks do not each repeat the failing work.
-bool lock_take(Lock *lock, DataContext *data_context, const char *path, LockedWork work,
-               Error *error);
+bool data_lock_take(DataLock *lock, DataContext *data_context, const char *path, LockedWork work,
+                    Error *error);
 
 // Takes the lock on a disk without waiting. Returns false if another process holds it.
-bool lock_try(Lock *lock, const char *path);
+bool data_lock_try(DataLock *lock, const char *path);
 
 // `failure` is passed to the waiting processes. It is NULL if the work succeeded.
-void lock_release(Lock *lock, const Error *failure);
+void data_lock_release(DataLock *lock, const Error *failure);

@@ -8,7 +8,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
 
 // Returns S_IRGRP if `group` has `right` (S_IROTH or S_IXOTH) to the path, and S_IROTH if all do.

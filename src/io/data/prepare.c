@@ -66,10 +66,10 @@ static bool write_dataset(const char *prefix, mode_t mode, DataContext *context,
     return ok;
 }
 
-static bool lock_dataset(Lock *lock, DataContext *context, const char *prefix, LockedWork work,
+static bool lock_dataset(DataLock *lock, DataContext *context, const char *prefix, LockedWork work,
                          Error *error) {
     char *path = string_format("%s.idx.lock", prefix);
-    const bool ok = lock_take(lock, context, path, work, error);
+    const bool ok = data_lock_take(lock, context, path, work, error);
     free(path);
     return ok;
 }
@@ -153,7 +153,7 @@ static bool fill_cache(IndexedDataset *file, DataContext *context, Inputs inputs
                        const ChatFormat *chat, const char *prefix, Error *error) {
     const char *first = inputs.items->path;
     const LockedWork work = {first, is_complete, &(CacheEntry){file, context, prefix}};
-    Lock lock;
+    DataLock lock;
     if (!cache_create(context, error) || !lock_dataset(&lock, context, prefix, work, error))
         return false;
     bool ok = reopen(file, context, prefix, error);
@@ -164,7 +164,7 @@ static bool fill_cache(IndexedDataset *file, DataContext *context, Inputs inputs
                            &(int64_t){0}, error) &&
              reopen(file, context, prefix, error);
     }
-    lock_release(&lock, ok ? NULL : error);
+    data_lock_release(&lock, ok ? NULL : error);
     return ok;
 }
 
@@ -292,7 +292,7 @@ bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error
     *prepared = (Prepared){absolute_prefix(out)};
     FileSets sets = {0};
     const ChatFormat *chat = NULL;
-    Lock lock;
+    DataLock lock;
     bool ok = check_destination(out, prepared->prefix, error) &&
               list_unprepared(&sets, context, prepared->prefix, error) &&
               choose_chat(context, sets.items->inputs, &chat, error) &&
@@ -305,7 +305,8 @@ bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error
              write_dataset(prepared->prefix, mode_for(inputs, folder), context, inputs, chat,
                            &prepared->tokens, error);
         free(folder);
-        lock_release(&lock, NULL); // a waiting process may have other inputs, so it gets no error
+        data_lock_release(&lock,
+                          NULL); // a waiting process may have other inputs, so it gets no error
     }
     file_sets_free(&sets);
     return ok;

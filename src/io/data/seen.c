@@ -120,7 +120,7 @@ void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext
             continue;
         const int64_t pieces = corpus->chat ? 1 : ceil_div(document.count, PIECE);
         for (int64_t i = 0; i < pieces; i++) {
-            const Range piece = share_of(document.count, pieces, i);
+            const Range piece = split_range(document.count, pieces, i);
             if (seen_has(seen, component, d, piece))
                 ranges_add(&component->unused, component_units(component, d, piece));
         }

@@ -109,8 +109,8 @@ static void choose_text(const CandidatePicker *c, double share, Range tokens) {
                   pieces = max_i64(max_i64(wanted / LONG_PIECE, 1),
                                    min_i64(wanted / MIN_PIECE, MIN_PIECES));
     for (int64_t piece_index = 0, at = 1, remaining = 0; piece_index < pieces; piece_index++) {
-        const Range range = share_of(tokens.count, pieces, piece_index);
-        const int64_t piece = share_of(wanted, pieces, piece_index).count;
+        const Range range = split_range(tokens.count, pieces, piece_index);
+        const int64_t piece = split_range(wanted, pieces, piece_index).count;
         at = max_i64(at, tokens.first + range.first + (range.count - piece) / 2);
         for (remaining += piece; remaining > 0 && at < range_end(tokens);)
             at = take_text(c, at, wanted / 2, &remaining);

@@ -100,7 +100,7 @@ static json_t *component_json(const Dataset *dataset, const Recipe *recipe, size
     if (is_split)
         put_split(object, dataset, index,
                   share * (double)recipe->train.steps *
-                      (double)global_batch_size(&recipe->engine, recipe_data_ranks(recipe)));
+                      (double)global_batch_size(&recipe->engine, recipe_dp_size(recipe)));
     return object;
 }
 

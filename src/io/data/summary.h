@@ -1,4 +1,5 @@
-// Describes a dataset and its samples as JSON, for `moxie data`. docs/data.md lists the fields.
+// Describes a dataset and its samples as JSON, for `moxie data`. docs/reference/data.md lists the
+// fields.
 #pragma once
 
 #include <jansson.h>

@@ -59,7 +59,7 @@ static void *work(void *context) {
         pthread_mutex_unlock(&writer->lock);
         clear(taken);
         segments_compact(&writer->segments, &error);
-        segments_sweep(&writer->segments, writer->segments.format->spared);
+        segments_remove_replaced(&writer->segments, writer->segments.format->spared);
         pthread_mutex_lock(&writer->lock);
     }
     pthread_mutex_unlock(&writer->lock);
@@ -88,7 +88,7 @@ void async_writer_add(AsyncWriter *writer, const Bytes *records, int64_t step) {
     pthread_mutex_unlock(&writer->lock);
 }
 
-void async_writer_ask(AsyncWriter *writer) {
+void async_writer_request_flush(AsyncWriter *writer) {
     pthread_mutex_lock(&writer->lock);
     writer->asked++;
     pthread_cond_broadcast(&writer->changed);
@@ -102,7 +102,7 @@ void async_writer_wait(AsyncWriter *writer) {
     pthread_mutex_unlock(&writer->lock);
 }
 
-bool async_writer_is_well(AsyncWriter *writer, Error *error) {
+bool async_writer_check(AsyncWriter *writer, Error *error) {
     pthread_mutex_lock(&writer->lock);
     const bool well = !writer->failing;
     if (!well)

@@ -34,11 +34,11 @@ bool async_writer_start(AsyncWriter *writer, double interval_s, Error *error);
 void async_writer_add(AsyncWriter *writer, const Bytes *records, int64_t step);
 
 // Requests a flush now. async_writer_wait() returns once that flush has been attempted.
-void async_writer_ask(AsyncWriter *writer);
+void async_writer_request_flush(AsyncWriter *writer);
 void async_writer_wait(AsyncWriter *writer);
 
 // Whether the last flush succeeded.
-bool async_writer_is_well(AsyncWriter *writer, Error *error);
+bool async_writer_check(AsyncWriter *writer, Error *error);
 
 // Ends the thread without a flush, which leaves `segments` to the caller.
 void async_writer_stop(AsyncWriter *writer);

@@ -64,7 +64,7 @@ static bool admit_name(Segments *segments, const char *name, Error *error) {
         return true;
     char *path = segment_path(segments, &segment);
     if (strcmp(strrchr(path, '/') + 1, name) == 0 && segment.first > 0)
-        segments_admit(segments, segment);
+        segments_register(segments, segment);
     free(path);
     return true;
 }
@@ -95,7 +95,7 @@ Segment segments_next(Segments *segments, int64_t first, int64_t last) {
     return (Segment){segments->next_serial++, first, last, .bytes = -1};
 }
 
-void segments_admit(Segments *segments, Segment segment) {
+void segments_register(Segments *segments, Segment segment) {
     for (size_t i = segments->count; i-- && segments->items[i].replaced_from > segment.first;)
         segments->items[i].replaced_from = segment.first;
     segment.replaced_from = INT64_MAX;
@@ -208,7 +208,7 @@ static bool output_open(SegmentOutput *output, const Segments *segments, const c
 // Commits the file if `ok`. A writer that stalls after the lease check cannot rename its segment
 // later, since the next holder of the lease first removes the unfinished files.
 static bool output_close(SegmentOutput *output, bool ok, Error *error) {
-    ok = ok && output_drain(output, error) && atomic_file_store(&output->file, error) &&
+    ok = ok && output_drain(output, error) && atomic_file_sync(&output->file, error) &&
          lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
     atomic_file_close(&output->file);
     bytes_free(&output->waiting);
@@ -225,8 +225,8 @@ static bool begin_segment(SegmentOutput *output, const Segments *segments, const
     free(name);
     free(output->file.path);
     output->file.path = segment_path(segments, segment);
-    if (segments->format->add_heading)
-        segments->format->add_heading(&output->waiting, segment->first);
+    if (segments->format->add_file_header)
+        segments->format->add_file_header(&output->waiting, segment->first);
     return ok;
 }
 
@@ -237,7 +237,7 @@ static bool end_segment(SegmentOutput *output, Segments *segments, Segment segme
     if (!output_close(output, ok, error))
         return false;
     segment.bytes = output->size;
-    segments_admit(segments, segment);
+    segments_register(segments, segment);
     return true;
 }
 
@@ -343,7 +343,7 @@ static bool remove_segment(const Segments *segments, const Segment *segment, Err
     return ok;
 }
 
-void segments_sweep(Segments *segments, size_t spared) {
+void segments_remove_replaced(Segments *segments, size_t spared) {
     size_t kept = 0;
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];

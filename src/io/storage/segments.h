@@ -20,7 +20,7 @@ typedef struct {
     const char *folder, *prefix, *suffix; // name the segments, within a run's folder
     // Reads one record. Returns false at the end, at a truncated record, and if the stream fails.
     bool (*read)(FILE *stream, Record *record);
-    void (*add_heading)(Bytes *buffer, int64_t first_step); // optional: a file header
+    void (*add_file_header)(Bytes *buffer, int64_t first_step); // optional: a file header
     size_t spared; // while a job runs, this many newest segments are kept even if replaced
 } LogFormat;
 
@@ -64,9 +64,9 @@ void segments_free(Segments *segments);
 
 char *segment_path(const Segments *segments, const Segment *segment); // the caller frees it
 
-// Allocates the next serial. The segment joins the list when it is passed to segments_admit().
+// Allocates the next serial. The segment joins the list when it is passed to segments_register().
 Segment segments_next(Segments *segments, int64_t first, int64_t last);
-void segments_admit(Segments *segments, Segment segment);
+void segments_register(Segments *segments, Segment segment);
 
 int64_t segments_last_step(const Segments *segments);
 bool segments_have_every_step(const Segments *segments); // from 1 to the last
@@ -106,7 +106,7 @@ bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 bool segments_compact(Segments *segments, Error *error);
 
 // Removes the replaced segments, unless they are among the newest `spared`.
-void segments_sweep(Segments *segments, size_t spared);
+void segments_remove_replaced(Segments *segments, size_t spared);
 
 // Removes the folder too. segments_last_step() does not change until the last segment is removed.
 bool segments_remove_all(Segments *segments, Error *error);

@@ -200,7 +200,7 @@ char *bytes_as_json(void) {
     json_t *vocab = json_object();
     for (int byte = 0; byte < 256; byte++) {
         char text[3];
-        spell_byte((uint8_t)byte, text);
+        encode_byte_level((uint8_t)byte, text);
         json_object_set_new(vocab, text, json_integer(byte));
     }
     json_t *step = json_pack("{ss sb sb sb}", "type", "ByteLevel", "add_prefix_space", false,

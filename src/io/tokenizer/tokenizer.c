@@ -176,7 +176,7 @@ static bool load_folder(Tokenizer *tokenizer, const char *name, const Notes *not
 
 // The hub's cache links files to blobs, so config files are sought beside the link, not its target.
 static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes, Error *error) {
-    char *path = path_among_neighbours(name), *parent = path_beside(path, ".");
+    char *path = path_absolute_keep_link(name), *parent = path_beside(path, ".");
     ModelFolder folder;
     const bool ok = model_folder_open(&folder, parent, notes, error) &&
                     load_file(tokenizer, path, &folder, error);

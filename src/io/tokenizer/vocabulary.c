@@ -115,7 +115,7 @@ static uint8_t byte_of(uint32_t character) {
     return (uint8_t)(character >= FOR_127 ? character - FOR_127 + 127 : character);
 }
 
-void spell_byte(uint8_t byte, char text[static 3]) {
+void encode_byte_level(uint8_t byte, char text[static 3]) {
     const uint32_t character = character_of(byte);
     const bool is_ascii = character < 0x80;
     text[0] = (char)(is_ascii ? character : 0xC0 | character >> 6);

@@ -48,7 +48,7 @@ int32_t vocabulary_find(const Vocabulary *vocabulary, const char *bytes, size_t 
 const char *vocabulary_text(const Vocabulary *vocabulary, int32_t id, size_t *size);
 
 // Writes the printable character that stands for `byte` in GPT-2's byte-level encoding, and a NUL.
-void spell_byte(uint8_t byte, char text[static 3]);
+void encode_byte_level(uint8_t byte, char text[static 3]);
 
 // Decodes byte-level text into at most `size` bytes. Returns false if it is not in that encoding.
 bool decode_byte_level(const char *text, size_t size, char *bytes, size_t *count);

@@ -51,7 +51,7 @@ void archive_close(Archive *archive) {
     *archive = (Archive){0};
 }
 
-Archived *archive_lookup(const Archive *archive, const char *name) {
+ArchiveTensor *archive_lookup(const Archive *archive, const char *name) {
     const json_t *number = json_object_get(archive->tensor_numbers, name);
     return number ? &archive->tensors[json_integer_value(number)] : NULL;
 }
@@ -66,14 +66,15 @@ static size_t file_number(Archive *archive, const char *name) {
     return archive->file_count++;
 }
 
-Archived *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice) {
-    Archived *tensor = archive_lookup(archive, name);
+ArchiveTensor *archive_add(Archive *archive, const char *name, const char *file,
+                           StoredSlice slice) {
+    ArchiveTensor *tensor = archive_lookup(archive, name);
     if (!tensor) {
         json_object_set_new(archive->tensor_numbers, name,
                             json_integer((json_int_t)archive->tensor_count));
         archive->tensors = grow(archive->tensors, archive->tensor_count, sizeof *tensor);
         tensor = &archive->tensors[archive->tensor_count++];
-        *tensor = (Archived){string_copy(name)};
+        *tensor = (ArchiveTensor){string_copy(name)};
     }
     slice.file = file_number(archive, file);
     tensor->slices = grow(tensor->slices, tensor->slice_count, sizeof slice);
@@ -132,7 +133,7 @@ bool archive_open_model(Archive *archive, const char *name, const Notes *notes, 
 }
 
 void archive_expect_checksums(Archive *archive, json_t *checksums) {
-    for (Archived *t = archive->tensors; t < archive->tensors + archive->tensor_count; t++) {
+    for (ArchiveTensor *t = archive->tensors; t < archive->tensors + archive->tensor_count; t++) {
         const json_t *checksum = json_object_get(checksums, t->name);
         t->slices->checksum =
             json_is_string(checksum) ? strtoull(json_string_value(checksum), NULL, 16) : 0;
@@ -146,7 +147,7 @@ static int compare_files(const void *file, const void *slice) {
 }
 
 static bool read_header_entry(const Archive *archive, const SafetensorsReader *reader,
-                              Archived *tensor, StoredSlice *slice, Error *error) {
+                              ArchiveTensor *tensor, StoredSlice *slice, Error *error) {
     StoredTensor stored;
     if (!safetensors_find(reader, tensor->name, &stored, error))
         return false;
@@ -171,7 +172,7 @@ static void read_all_header_entries(const Archive *archive, const SafetensorsRea
     const char *name;
     json_t *entry;
     json_object_foreach (reader->tensors, name, entry) {
-        Archived *tensor = archive_lookup(archive, name);
+        ArchiveTensor *tensor = archive_lookup(archive, name);
         StoredSlice *slice = tensor ? bsearch(&file, tensor->slices, tensor->slice_count,
                                               sizeof *slice, compare_files)
                                     : NULL;
@@ -188,7 +189,7 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
     bool ok = fd >= 0;
     for (int64_t i = 0; ok && i < SAMPLES; i++) {
         char bytes[SAMPLE_BYTES];
-        const Range part = share_of(size, SAMPLES, i);
+        const Range part = split_range(size, SAMPLES, i);
         const int64_t count = min_i64(part.count, SAMPLE_BYTES);
         ok = file_read_at(fd, path, range_end(part) - count, bytes, count, error);
         hash = ok ? XXH3_64bits_withSeed(bytes, (size_t)count, hash) : 0;
@@ -220,7 +221,7 @@ static bool find_path(Archive *archive, ArchiveFile *file, Error *error) {
     return true;
 }
 
-static bool locate(Archive *archive, Archived *tensor, StoredSlice *slice, Error *error) {
+static bool locate(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice, Error *error) {
     if (slice->start)
         return true;
     ArchiveFile *file = &archive->files[slice->file];
@@ -236,8 +237,8 @@ static bool locate(Archive *archive, Archived *tensor, StoredSlice *slice, Error
     return ok;
 }
 
-Archived *archive_find(Archive *archive, const char *name, Error *error) {
-    Archived *tensor = archive_lookup(archive, name);
+ArchiveTensor *archive_find(Archive *archive, const char *name, Error *error) {
+    ArchiveTensor *tensor = archive_lookup(archive, name);
     if (!tensor)
         error_set(error, ERROR_INPUT, "%s has no tensor %s", archive->folder.name, name);
     return tensor && (archive->is_checkpoint || locate(archive, tensor, tensor->slices, error))
@@ -245,7 +246,7 @@ Archived *archive_find(Archive *archive, const char *name, Error *error) {
                : NULL;
 }
 
-const char *archive_path(const Archive *archive, const Archived *tensor) {
+const char *archive_path(const Archive *archive, const ArchiveTensor *tensor) {
     const char *path = archive->files[tensor->slices->file].path;
     return path ? path : archive->folder.name;
 }
@@ -260,13 +261,13 @@ static bool read_bytes(Archive *archive, const StoredSlice *slice, int64_t offse
             return false;
         archive->open_file = file;
     }
-    if (archive->on_progress)
-        atomic_fetch_add_explicit(archive->on_progress, 1, memory_order_relaxed);
+    if (archive->progress_counter)
+        atomic_fetch_add_explicit(archive->progress_counter, 1, memory_order_relaxed);
     return file_read_at(archive->fd, file->path, slice->start + offset, out, size, error);
 }
 
-bool archive_scan(Archive *archive, Archived *tensor, StoredSlice *slice, ChunkConsumer consume,
-                  void *context, Error *error) {
+bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
+                  ChunkConsumer consume, void *context, Error *error) {
     bool ok = locate(archive, tensor, slice, error);
     const Box box = slice->box;
     const int64_t step = box_chunk_rows(box), size = dtype_size(tensor->dtype);
@@ -298,7 +299,7 @@ bool archive_scan(Archive *archive, Archived *tensor, StoredSlice *slice, ChunkC
     return ok;
 }
 
-bool archive_verify(Archive *archive, Archived *tensor, Box box, Error *error) {
+bool archive_verify(Archive *archive, ArchiveTensor *tensor, Box box, Error *error) {
     for (StoredSlice *slice = tensor->slices; slice < tensor->slices + tensor->slice_count;
          slice++) {
         if (slice->unverified && box_elements(box_overlap(box, slice->box)) &&
@@ -308,7 +309,7 @@ bool archive_verify(Archive *archive, Archived *tensor, Box box, Error *error) {
     return true;
 }
 
-bool archive_read(Archive *archive, Archived *tensor, Box box, void *out, Error *error) {
+bool archive_read(Archive *archive, ArchiveTensor *tensor, Box box, void *out, Error *error) {
     REQUIRE(box_elements(box_overlap(box, box_of_shape(tensor->shape))) == box_elements(box));
     const int64_t size = dtype_size(tensor->dtype);
     bool ok = archive_verify(archive, tensor, box, error);

@@ -53,7 +53,7 @@ typedef struct {
     Shape shape;
     StoredSlice *slices; // sorted by file
     size_t slice_count;
-} Archived;
+} ArchiveTensor;
 
 typedef struct {
     char *name;
@@ -63,15 +63,15 @@ typedef struct {
 // All zeros is an empty archive.
 typedef struct {
     ModelFolder folder;
-    Archived *tensors;
+    ArchiveTensor *tensors;
     ArchiveFile *files;
     size_t tensor_count, file_count;
     json_t *tensor_numbers, *file_numbers; // map names to indices in the two arrays
-    const json_t *fingerprints; // optional, borrowed: maps file names to expected fingerprints
-    bool is_local;              // made by archive_create()
-    bool is_checkpoint;         // the dtypes and shapes come from a manifest
-    bool damaged;               // a listed slice was missing, unreadable or corrupt
-    atomic_llong *on_progress;  // optional: incremented on each read, for the watchdog
+    const json_t *fingerprints;     // optional, borrowed: maps file names to expected fingerprints
+    bool is_local;                  // made by archive_create()
+    bool is_checkpoint;             // the dtypes and shapes come from a manifest
+    bool damaged;                   // a listed slice was missing, unreadable or corrupt
+    atomic_llong *progress_counter; // optional: incremented on each read, for the watchdog
 
     // Only one file is kept open, since a model may have more files than a process can open.
     const ArchiveFile *open_file;
@@ -88,18 +88,18 @@ void archive_close(Archive *archive);
 
 // An archive of a local folder with no tensors yet. Add each file's slices together.
 Archive archive_create(const char *folder);
-Archived *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice);
+ArchiveTensor *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice);
 
 // Both return NULL for an unknown name. The first opens no file; the second may, and sets `error`.
-Archived *archive_lookup(const Archive *archive, const char *name);
-Archived *archive_find(Archive *archive, const char *name, Error *error);
+ArchiveTensor *archive_lookup(const Archive *archive, const char *name);
+ArchiveTensor *archive_find(Archive *archive, const char *name, Error *error);
 
 static inline bool archive_has(const Archive *archive, const char *name) {
     return archive_lookup(archive, name) != NULL;
 }
 
 // The path of the file with the tensor's first slice, for messages and hard links.
-const char *archive_path(const Archive *archive, const Archived *tensor);
+const char *archive_path(const Archive *archive, const ArchiveTensor *tensor);
 
 // Gives a model's tensors the checksums in a JSON object from names to hex digests, or NULL.
 void archive_expect_checksums(Archive *archive, json_t *checksums);
@@ -107,14 +107,14 @@ void archive_expect_checksums(Archive *archive, json_t *checksums);
 // Reads a whole slice in chunks, passes each to `consume` unless that is NULL, and then checks the
 // slice's checksum. A slice that had no checksum gets one.
 typedef void (*ChunkConsumer)(void *context, Box chunk, const char *bytes);
-bool archive_scan(Archive *archive, Archived *tensor, StoredSlice *slice, ChunkConsumer consume,
-                  void *context, Error *error);
+bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
+                  ChunkConsumer consume, void *context, Error *error);
 
 // Checks the checksums of the slices that overlap the box. Each slice is checked only once.
-bool archive_verify(Archive *archive, Archived *tensor, Box box, Error *error);
+bool archive_verify(Archive *archive, ArchiveTensor *tensor, Box box, Error *error);
 
 // Verifies a box, and assembles it in its stored dtype from the slices that overlap it.
-bool archive_read(Archive *archive, Archived *tensor, Box box, void *out, Error *error);
+bool archive_read(Archive *archive, ArchiveTensor *tensor, Box box, void *out, Error *error);
 
 // A hash of a file's size and of samples spread through it, which shows if it was rewritten.
 bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error);

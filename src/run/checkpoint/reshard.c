@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/optim/optimizer.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 
 static bool is_moment(const char *name) {
     return starts_with(name, ADAM_M_PREFIX) || starts_with(name, ADAM_V_PREFIX) ||
@@ -26,7 +26,7 @@ static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t
         .box = box_of_shape(shape), .checksum = strtoull(checksum, NULL, 16), .unverified = true};
     slice.box.rows.first = whole.rank == 2 ? offset.sizes[0] : 0;
     slice.box.cols.first = offset.sizes[whole.rank - 1];
-    Archived *tensor = archive_add(archive, name, file, slice);
+    ArchiveTensor *tensor = archive_add(archive, name, file, slice);
     tensor->dtype = dtype;
     tensor->shape = whole;
     return true;
@@ -69,7 +69,7 @@ bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t 
     for (size_t shard = 0; ok && shard < shard_count(manifest); shard++)
         ok = list_shard(archive, manifest, shard, false, error);
     for (size_t i = 0; ok && i < archive->tensor_count; i++) {
-        const Archived *tensor = &archive->tensors[i];
+        const ArchiveTensor *tensor = &archive->tensors[i];
         int64_t missing = shape_elements(tensor->shape);
         for (size_t j = 0; j < tensor->slice_count; j++)
             missing -= box_elements(tensor->slices[j].box);
@@ -101,7 +101,7 @@ static void upload_overlap(void *context, Box chunk, const char *bytes) {
 
 static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
     const Slice *slice = target->slice;
-    Archived *tensor = archive_lookup(archive, slice->name);
+    ArchiveTensor *tensor = archive_lookup(archive, slice->name);
     if (!tensor)
         return true;
     if (tensor->dtype != slice->tensor.dtype ||

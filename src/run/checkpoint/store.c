@@ -12,8 +12,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "io/storage/lock.h"
-#include "run/checkpoint/checkpoint.h"
-#include "run/checkpoint/names.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 
 // Twelve digits, so that names sort as steps do.
 static const char PREFIX[] = "step-";
@@ -86,9 +85,9 @@ static char *write_marker(const char *folder) {
     return path;
 }
 
-Hold store_hold(const char *root, int64_t step, bool is_leader) {
+CheckpointHold store_hold(const char *root, int64_t step, bool is_leader) {
     char *folder = store_step_folder(root, step);
-    Hold hold = {0};
+    CheckpointHold hold = {0};
     if (path_is_on_bucket(root))
         hold.marker = is_leader ? write_marker(folder) : NULL;
     else if ((hold.is_locked = (hold.fd = open_manifest(folder, O_RDONLY)) >= 0))
@@ -97,13 +96,13 @@ Hold store_hold(const char *root, int64_t step, bool is_leader) {
     return hold;
 }
 
-void store_release(Hold *hold) {
+void store_release(CheckpointHold *hold) {
     if (hold->is_locked)
         close(hold->fd);
     if (hold->marker)
         unlink(hold->marker);
     free(hold->marker);
-    *hold = (Hold){0};
+    *hold = (CheckpointHold){0};
 }
 
 static bool has_live_marker(const StringList *names) {
@@ -207,7 +206,7 @@ static bool move_files(const char *folder, const char *aside, Lease *lease, Erro
 
 bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error) {
     char *folder = store_step_folder(root, step), *aside = string_format("%s.damaged", folder);
-    for (int copy = 2; path_appears(aside); copy++) {
+    for (int copy = 2; path_exists_fresh(aside); copy++) {
         free(aside);
         aside = string_format("%s.damaged-%d", folder, copy);
     }

@@ -15,12 +15,12 @@ typedef struct {
     bool is_locked;
     int fd;
     char *marker;
-} Hold;
+} CheckpointHold;
 
 // On a bucket only the job's leader writes a marker, and a reader without write access gets no
 // hold.
-Hold store_hold(const char *root, int64_t step, bool is_leader);
-void store_release(Hold *hold);
+CheckpointHold store_hold(const char *root, int64_t step, bool is_leader);
+void store_release(CheckpointHold *hold);
 
 // Which checkpoints to keep. All zeros keeps every complete checkpoint.
 typedef struct {

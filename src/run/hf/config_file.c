@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "config/config_keys.h"
-#include "config/problems.h"
+#include "base/error.h"
+#include "config/model_source.h"
 #include "run/recipe/load.h"
 
 static const char MODEL[] = "model.", ROPE[] = "model.rope_parameters.";
@@ -21,7 +21,7 @@ typedef struct {
 static bool is_stored(const Recipe *recipe, const Setting *s, const char *section) {
     return strncmp(s->key, section, strlen(section)) == 0 && !(s->flags & INPUT_ONLY) &&
            s->offset - offsetof(Recipe, model) < sizeof(ModelConfig) &&
-           !recipe_unmet_need(recipe, s);
+           !recipe_missing_prerequisite(recipe, s);
 }
 
 static json_t *item_to_json(const Setting *s, const char *text) {

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
 #include "run/hf/config_file.h"
@@ -337,7 +337,7 @@ static bool write_metadata(const ExportPlan *plan, const Staging *staging, const
 }
 
 static bool check_shared(const Staging *staging, Error *error) {
-    return path_appears(staging->draft) ||
+    return path_exists_fresh(staging->draft) ||
            fail_input(
                error,
                "its %s is not the same folder as rank 0's; export to a folder that all hosts share",

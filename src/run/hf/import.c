@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "config/config_keys.h"
+#include "config/model_source.h"
 
 static TensorName layer_tensor(int64_t layer, const char *rest) {
     return tensor_name("model.layers.%lld%s", (long long)layer, rest);
@@ -82,7 +82,7 @@ const char *tied_tensor_name(const char *name) {
 static bool is_extra(Archive *archive, const char *name) {
     if (strstr(name, ".rotary_emb.inv_freq") || tied_tensor_name(name))
         return true;
-    const Archived *tensor = archive_find(archive, name, &(Error){0});
+    const ArchiveTensor *tensor = archive_find(archive, name, &(Error){0});
     return tensor && shape_elements(tensor->shape) == 0;
 }
 
@@ -209,7 +209,7 @@ bool import_find(const Import *import, const char *name, const Shape *shape, Sou
     if (!weight_find(weight, import->source, import_name(import, name).text,
                      !import->takes_adapters, error))
         return false;
-    const Archived *stored = weight->own.values;
+    const ArchiveTensor *stored = weight->own.values;
     if (!shape || shape_equal(stored->shape, *shape))
         return true;
     Shape uncut = *shape; // a router has one row and one bias per expert

@@ -7,7 +7,7 @@
 #include "engine/backend/ref/ref.h"
 #include "engine/model/flops.h"
 #include "engine/model/model.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 
 static TensorRole role_of(const Param *param, const char *name) {
     if (strstr(name, ".lora_"))

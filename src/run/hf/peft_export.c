@@ -57,10 +57,10 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
     bool same = true;
     if (checksums && path_is_folder(folder) &&
         archive_open_model(&archive, folder, NULL, &unused)) {
-        archive.on_progress = source->files.on_progress;
+        archive.progress_counter = source->files.progress_counter;
         archive_expect_checksums(&archive, checksums);
         for (size_t i = 0; same && i < archive.tensor_count; i++) {
-            Archived *tensor = &archive.tensors[i];
+            ArchiveTensor *tensor = &archive.tensors[i];
             if (tensor->slices->unverified && archive_find(&archive, tensor->name, &unused))
                 same = archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
         }

@@ -7,9 +7,9 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "config/hub_name.h"
-#include "config/problems.h"
 #include "run/hf/inventory.h"
 
 const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
@@ -324,14 +324,14 @@ void adapter_close(PeftAdapter *adapter) {
 }
 
 static bool find_role(PeftAdapter *adapter, const json_t *change, const char *role,
-                      Archived **tensor, Error *error) {
+                      ArchiveTensor **tensor, Error *error) {
     const char *name = json_string_value(json_object_get(change, role));
     return !name || (*tensor = archive_find(&adapter->tensors, name, error));
 }
 
 // With n experts, each has `rank` rows of A and every n-th column of B. The gate and up projections
 // share those, and each has half of B's rows.
-static bool lay_out_fused(const PeftAdapter *adapter, const Archived *weight,
+static bool lay_out_fused(const PeftAdapter *adapter, const ArchiveTensor *weight,
                           const FusedExpert *fused, AdapterChange *change) {
     const LoraSize size = adapter_size(adapter->config, fused->parameter.text);
     const int64_t rows = weight->shape.sizes[0], experts = change->a->shape.sizes[0] / size.rank,
@@ -357,7 +357,7 @@ static bool keeps_scale_when_fused(const PeftAdapter *adapter, const FusedExpert
                                    !json_is_true(json_object_get(adapter->config, "use_rslora")));
 }
 
-static bool lay_out_plain(const PeftAdapter *adapter, const Archived *weight,
+static bool lay_out_plain(const PeftAdapter *adapter, const ArchiveTensor *weight,
                           const FusedExpert *fused, AdapterChange *change) {
     TensorName key = tensor_name("%s", weight->name);
     if (!adapter_targets_parameter(adapter->config, key.text, "") &&
@@ -374,7 +374,7 @@ static bool lay_out_plain(const PeftAdapter *adapter, const Archived *weight,
            (fused->expert < 0 || keeps_scale_when_fused(adapter, fused, size));
 }
 
-bool adapter_find(PeftAdapter *adapter, const Archived *weight, AdapterChange *change,
+bool adapter_find(PeftAdapter *adapter, const ArchiveTensor *weight, AdapterChange *change,
                   Error *error) {
     *change = (AdapterChange){0};
     const FusedExpert fused = fused_of(weight->name);

@@ -24,8 +24,8 @@ typedef struct {
 
 // What the adapter does to one weight. Each tensor may be NULL.
 typedef struct {
-    Archived *replacement; // a whole new weight, as modules_to_save gives
-    Archived *a, *b;
+    ArchiveTensor *replacement; // a whole new weight, as modules_to_save gives
+    ArchiveTensor *a, *b;
     LoraLayout layout;
 } AdapterChange;
 
@@ -34,5 +34,5 @@ typedef struct {
 bool adapter_open(PeftAdapter *adapter, Archive *model, Error *error);
 void adapter_close(PeftAdapter *adapter);
 
-bool adapter_find(PeftAdapter *adapter, const Archived *weight, AdapterChange *change,
+bool adapter_find(PeftAdapter *adapter, const ArchiveTensor *weight, AdapterChange *change,
                   Error *error);

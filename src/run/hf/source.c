@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "config/model_source.h"
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "run/recipe/load.h"
 
 const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
@@ -165,8 +165,8 @@ static CheckpointStatus try_open(WeightSource *source, SourceRequest request,
     ok = ok && (source->step ? open_step(source, root, comm->rank == 0, error)
                              : open_model(source, request.name, notes, error));
     free(root);
-    source->files.on_progress = source->trained.on_progress =
-        comm->transport ? &comm->transport->health.on_progress : NULL;
+    source->files.progress_counter = source->trained.progress_counter =
+        comm->transport ? &comm->transport->health.progress_counter : NULL;
     if (ok && request.check(request.context, source, error))
         return CHECKPOINT_OK;
     if (ok && !source->step && error->kind == ERROR_INPUT)

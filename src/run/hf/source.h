@@ -26,7 +26,7 @@ typedef struct {
     uint64_t data_fingerprint;
     json_t *record; // its base's moxie-base.json
     json_t *copies; // from the record: maps each tied tensor to the name of its original
-    Hold hold;
+    CheckpointHold hold;
 } WeightSource;
 
 typedef struct {

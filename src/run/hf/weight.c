@@ -17,7 +17,7 @@ static bool is_plain_float(Dtype dtype) {
     return dtype_widens_to_f32(dtype) && dtype != DTYPE_E4M3;
 }
 
-static bool check_scales(const WeightSource *source, const Archived *scales, Shape shape,
+static bool check_scales(const WeightSource *source, const ArchiveTensor *scales, Shape shape,
                          Error *error) {
     const char *path = archive_path(&source->files, scales);
     const Shape wanted = shape_of_scales(shape, source->block);
@@ -32,7 +32,7 @@ static bool check_scales(const WeightSource *source, const Archived *scales, Sha
 }
 
 static bool find_scales(EncodedTensor *encoded, WeightSource *source, Error *error) {
-    const Archived *values = encoded->values;
+    const ArchiveTensor *values = encoded->values;
     const TensorName name = tensor_name("%s%s", values->name, SCALES_SUFFIX);
     if (values->shape.rank != 2)
         return fail_input(error, "%s: %s is FP8, which only a matrix may be", source->name,
@@ -48,7 +48,7 @@ static Range blocks_touched(Range items, int64_t block) {
     return (Range){items.first / block, ceil_div(range_end(items), block) - items.first / block};
 }
 
-float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error) {
+float *scales_read(WeightSource *source, ArchiveTensor *scales, Box box, Error *error) {
     const Box blocks = {blocks_touched(box.rows, source->block[0]),
                         blocks_touched(box.cols, source->block[1])};
     float *values = reallocate(NULL, (size_t)box_elements(blocks), sizeof *values);
@@ -63,7 +63,7 @@ float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error
 // Refuses FP8 values that were cast to a wider dtype without being scaled. They would train without
 // any error, but are noise.
 static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
-    const Archived *values = encoded->values;
+    const ArchiveTensor *values = encoded->values;
     const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);
     return !archive_has(encoded->archive, scales.text) ||
            fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
@@ -72,7 +72,7 @@ static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
 }
 
 static bool find_remainder(EncodedTensor *encoded, Error *error) {
-    const Archived *low = encoded->remainder = archive_lookup(
+    const ArchiveTensor *low = encoded->remainder = archive_lookup(
         encoded->archive, tensor_name("%s%s", REMAINDER_PREFIX, encoded->values->name).text);
     return !low || (low->dtype == DTYPE_I16 && shape_equal(low->shape, encoded->values->shape)) ||
            fail_input(error, "%s has the wrong type or shape", low->name);
@@ -85,7 +85,7 @@ static bool find_encoded(EncodedTensor *encoded, WeightSource *source, const cha
     name = source_resolve(source, name);
     Archive *archive = archive_has(&source->files, name) ? &source->files : &source->trained;
     *encoded = (EncodedTensor){archive, archive_find(archive, name, error)};
-    const Archived *values = encoded->values;
+    const ArchiveTensor *values = encoded->values;
     if (!values)
         return false;
     if (values->dtype == DTYPE_E4M3)
@@ -113,7 +113,7 @@ static bool find_adapter(SourceWeight *weight, const char *name, Error *error) {
              fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
 }
 
-static bool take_from_adapter(EncodedTensor *encoded, PeftAdapter *adapter, Archived *tensor,
+static bool take_from_adapter(EncodedTensor *encoded, PeftAdapter *adapter, ArchiveTensor *tensor,
                               Error *error) {
     if (tensor)
         *encoded = (EncodedTensor){&adapter->tensors, tensor};
@@ -195,7 +195,7 @@ bool weight_verify(const SourceWeight *weight, Box box, Error *error) {
            verify_encoded(&weight->lora_b, box_of_b(weight, box), error);
 }
 
-static bool apply_scales(WeightSource *source, Archived *stored, Box box, float *values,
+static bool apply_scales(WeightSource *source, ArchiveTensor *stored, Box box, float *values,
                          Error *error) {
     float *scales = scales_read(source, stored, box, error);
     const int64_t height = source->block[0], width = source->block[1];

@@ -12,9 +12,9 @@ extern const char FORMER_SCALES_PREFIX[];
 
 typedef struct {
     Archive *archive;
-    Archived *values;
-    Archived *scales;    // only for FP8 values
-    Archived *remainder; // the low 16 bits of an FP32 master weight stored as BF16
+    ArchiveTensor *values;
+    ArchiveTensor *scales;    // only for FP8 values
+    ArchiveTensor *remainder; // the low 16 bits of an FP32 master weight stored as BF16
 } EncodedTensor;
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     struct {
         bool is_known;
         Dtype dtype;
-        Archived *scales;
+        ArchiveTensor *scales;
     } former;
 } SourceWeight;
 
@@ -49,4 +49,4 @@ bool name_is_auxiliary(const WeightSource *source, const char *name);
 Shape shape_of_scales(Shape shape, const int64_t block[2]);
 
 // Returns the scales of the blocks that overlap the box, or NULL. The caller frees them.
-float *scales_read(WeightSource *source, Archived *scales, Box box, Error *error);
+float *scales_read(WeightSource *source, ArchiveTensor *scales, Box box, Error *error);

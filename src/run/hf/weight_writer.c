@@ -122,7 +122,7 @@ static bool write_chunk(WritePass *pass, size_t number, Box box, const void *dat
                              box_elements(box), data, error);
 }
 
-static bool copy_tensor(WritePass *pass, size_t number, Archive *archive, Archived *tensor,
+static bool copy_tensor(WritePass *pass, size_t number, Archive *archive, ArchiveTensor *tensor,
                         Error *error) {
     if (!is_in_pass(pass, number))
         return true;
@@ -155,9 +155,9 @@ static uint32_t amax_bits(const float *values, int64_t stride, int64_t rows, int
 // A block keeps the scale that it was imported with while its values still fit. So unchanged
 // weights get their original FP8 codes back, even if they have been rounded to BF16 in between.
 static float choose_scale(float amax, float former, bool is_power_of_two) {
-    if (former >= FLT_MIN && amax <= former * (E4M3_LARGEST + 4))
+    if (former >= FLT_MIN && amax <= former * (E4M3_MAX + 4))
         return former;
-    const float scale = amax > 0 ? fmaxf(amax / E4M3_LARGEST, FLT_MIN) : 1;
+    const float scale = amax > 0 ? fmaxf(amax / E4M3_MAX, FLT_MIN) : 1;
     return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 
@@ -196,7 +196,7 @@ static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, 
     const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
     const char *format = json_string_value(
         json_object_get(json_object_get(source->config, "quantization_config"), "scale_fmt"));
-    Archived *former = item->weight.former.scales;
+    ArchiveTensor *former = item->weight.former.scales;
     float *scales =
         former ? scales_read(source, former, box, error) : allocate((size_t)blocks, sizeof *scales);
     bool ok = scales;

@@ -2,7 +2,7 @@
 
 #include "base/host.h"
 #include "io/data/dataset.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 
 enum { MICRO_BATCHES_PER_STAGE = 16, SECONDS_BETWEEN_NOTES = 30 };
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/random.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 
 bool generator_open(Generator *generator, Recipe *recipe, const Tokenizer *tokenizer,
                     int64_t capacity, Job *job, const Notes *notes, Error *error) {
@@ -18,7 +18,7 @@ bool generator_open(Generator *generator, Recipe *recipe, const Tokenizer *token
     if (!job_plan_engine(engine, recipe, job, false, notes, error))
         return false;
     Decoder dry = decoder_create(&engine->model, capacity);
-    decoder_rehearse(&dry);
+    decoder_dry_run(&dry);
     decoder_free(&dry);
     engine->plan = engine->device.arena.peak;
     if (!job_start_engine(engine, job, notes, error))
@@ -34,7 +34,7 @@ void generator_close(Generator *generator) {
     engine_close(&generator->engine);
 }
 
-static bool is_stop(const Request *request, int32_t id) {
+static bool is_stop(const GenerationRequest *request, int32_t id) {
     bool found = false;
     for (size_t i = 0; i < request->stop_ids.count; i++)
         found |= request->stop_ids.ids[i] == id;
@@ -67,15 +67,15 @@ static size_t find_stop(Completion *completion, const StringList *stops, size_t 
     return undecided;
 }
 
-bool generator_complete(Generator *generator, const Request *request, Completion *completion,
-                        Error *error) {
+bool generator_complete(Generator *generator, const GenerationRequest *request,
+                        Completion *completion, Error *error) {
     const int64_t start = (int64_t)request->prompt->count;
-    int32_t *sequence = allocate((size_t)(start + request->most_tokens), sizeof *sequence);
+    int32_t *sequence = allocate((size_t)(start + request->max_tokens), sizeof *sequence);
     memcpy(sequence, request->prompt->ids, (size_t)start * sizeof *sequence);
     *completion = (Completion){.text = allocate(1, 1)};
     size_t shown = 0;
     int32_t id = 0;
-    for (int64_t n = 0; n < request->most_tokens && !completion->stopped; n++) {
+    for (int64_t n = 0; n < request->max_tokens && !completion->stopped; n++) {
         decoder_read(&generator->decoder, sequence,
                      n ? (Range){start + n - 1, 1} : (Range){0, start}, generator->logits);
         const int64_t vocab_size = generator->engine.settings->model.vocab_size;
@@ -92,7 +92,7 @@ bool generator_complete(Generator *generator, const Request *request, Completion
             append_text(completion, generator->tokenizer, id);
         const size_t undecided = find_stop(completion, request->stops, shown);
         const size_t settled =
-            completion->stopped || n + 1 == request->most_tokens ? completion->size : undecided;
+            completion->stopped || n + 1 == request->max_tokens ? completion->size : undecided;
         if (request->show)
             request->show(request->context, completion->text + shown, settled - shown);
         shown = settled;

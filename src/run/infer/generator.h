@@ -23,8 +23,8 @@ void generator_close(Generator *generator);
 
 typedef struct {
     const Tokens *prompt; // not empty
-    int64_t most_tokens;
-    Sampling sampling;
+    int64_t max_tokens;
+    SamplingParams sampling;
     uint64_t key;            // the RNG key for sampling
     const StringList *stops; // stop strings
 
@@ -34,7 +34,7 @@ typedef struct {
 
     Tokens stop_ids;
     double repetition_penalty; // 0 or 1 for none
-} Request;
+} GenerationRequest;
 
 typedef struct {
     Tokens tokens; // includes the stop token or stop string
@@ -44,6 +44,6 @@ typedef struct {
 } Completion;
 
 // Free the completion whether or not this succeeds.
-bool generator_complete(Generator *generator, const Request *request, Completion *completion,
-                        Error *error);
+bool generator_complete(Generator *generator, const GenerationRequest *request,
+                        Completion *completion, Error *error);
 void completion_free(Completion *completion);

@@ -41,7 +41,7 @@ void penalize_repetition(float *logits, int64_t count, const int32_t *ids, int64
     free(seen);
 }
 
-int32_t sample_token(const Sampling *s, const float *logits, int64_t count, uint64_t bits) {
+int32_t sample_token(const SamplingParams *s, const float *logits, int64_t count, uint64_t bits) {
     int32_t best = 0;
     for (int32_t id = 0; id < count; id++) {
         if (!isfinite(logits[id]))

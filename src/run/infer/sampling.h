@@ -8,14 +8,15 @@ typedef struct {
     int64_t top_k;      // 0 for no limit
     double top_p;       // nucleus sampling, applied after top-k
     double min_p;       // drops tokens below this fraction of the highest probability
-} Sampling;
+} SamplingParams;
 
 // Applies a repetition penalty once to each token in `ids`. A penalty above 1 makes it less likely.
 void penalize_repetition(float *logits, int64_t count, const int32_t *ids, int64_t id_count,
                          double penalty);
 
 // `bits` is a uniform random number. Returns -1 if a logit is not finite.
-int32_t sample_token(const Sampling *sampling, const float *logits, int64_t count, uint64_t bits);
+int32_t sample_token(const SamplingParams *sampling, const float *logits, int64_t count,
+                     uint64_t bits);
 
 // The RNG key from which each prompt's key is derived by its index.
 uint64_t sampling_key(uint64_t seed);

@@ -150,7 +150,7 @@ static void event_end(EventBuilder *event) {
 
 // At a session-start event, TensorBoard's Python readers purge everything from that step on. Its
 // data server ignores that event, but purges a tag's later steps when it sees an earlier step.
-static void add_heading(Bytes *buffer, int64_t first_step) {
+static void add_file_header(Bytes *buffer, int64_t first_step) {
     size_t record = begin_record(buffer, 0);
     put_string(buffer, EVENT_VERSION, "brain.Event:2");
     end_record(buffer, record);
@@ -202,7 +202,7 @@ const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .prefix = "events.out.tfevents.",
                                 .suffix = "",
                                 .read = read_event,
-                                .add_heading = add_heading,
+                                .add_file_header = add_file_header,
                                 .spared = 8};
 
 // A layer's imbalance is its busiest expert's tokens over the mean.

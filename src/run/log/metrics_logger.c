@@ -52,7 +52,7 @@ static bool resume_events_on_disk(Segments *segments, const char *out, int64_t s
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
     if (ok)
-        segments_sweep(segments, EVENT_FORMAT.spared);
+        segments_remove_replaced(segments, EVENT_FORMAT.spared);
     for (size_t i = 0; ok && i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
         char *path = segment_path(segments, segment);
@@ -94,7 +94,7 @@ static bool open_async_writer(MetricsLogger *logger, Log *log, ResumeSegments re
         if (!should_retry(logger, &backoff))
             return false;
     }
-    segments_sweep(segments, segments->format->spared);
+    segments_remove_replaced(segments, segments->format->spared);
     return async_writer_start(&log->async_writer, logger->recipe->log.flush_seconds, error);
 }
 
@@ -163,14 +163,14 @@ static bool add_records(MetricsLogger *logger, Log *log, int64_t step, Error *er
     else
         bytes_append(&log->pending, records->data, records->size);
     records->size = 0;
-    return logger->on_bucket ? async_writer_is_well(&log->async_writer, error)
+    return logger->on_bucket ? async_writer_check(&log->async_writer, error)
                              : write_pending(log, error);
 }
 
 static void add_events(MetricsLogger *logger, const StepMetrics *m) {
     if (m->step == logger->first_step) {
         if (!logger->on_bucket)
-            EVENT_FORMAT.add_heading(&logger->records, m->step);
+            EVENT_FORMAT.add_file_header(&logger->records, m->step);
         events_add_recipe(&logger->records, logger->recipe, m->step);
     }
     events_add_step(&logger->records, m);
@@ -203,14 +203,14 @@ static bool sync_async_writers(MetricsLogger *logger, Error *error) {
     Error problem;
     Backoff backoff = STORAGE_BACKOFF;
     do {
-        async_writer_ask(metrics);
+        async_writer_request_flush(metrics);
         if (logger->events.active) {
-            async_writer_ask(events);
+            async_writer_request_flush(events);
             async_writer_wait(events);
-            events_ok = async_writer_is_well(events, &problem);
+            events_ok = async_writer_check(events, &problem);
         }
         async_writer_wait(metrics);
-        ok = async_writer_is_well(metrics, error);
+        ok = async_writer_check(metrics, error);
     } while ((!ok || (!events_ok && !(logger->events.warned && backoff.retries))) &&
              should_retry(logger, &backoff));
     if (!events_ok)
@@ -232,7 +232,7 @@ bool metrics_logger_sync(MetricsLogger *logger, Error *error) {
 static void finish_async_writer(Log *log) {
     async_writer_stop(&log->async_writer);
     if (log->active)
-        segments_sweep(&log->async_writer.segments, 0);
+        segments_remove_replaced(&log->async_writer.segments, 0);
     log->active = false;
 }
 

@@ -133,7 +133,7 @@ static bool check_key(const Entries *entries, const Entry *entry, const Notes *n
         return !entry->values.count ||
                fail_input(error, "%s: %s is a section; set a key in it, such as %s", entry->origin,
                           entry->key, inside->key);
-    if (model_key_is_inert(entry->key)) {
+    if (model_key_is_ignored(entry->key)) {
         if (entry->source > SOURCE_MODEL_CONFIG)
             note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
         return true;
@@ -160,9 +160,9 @@ static bool check_keys(const Entries *entries, bool of_config, const Notes *note
 static void note_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
-        const char *need = recipe_unmet_need(recipe, s);
+        const char *need = recipe_missing_prerequisite(recipe, s);
         recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
-        recipe->is_open[s - SETTINGS] = !entry || !entry->values.count;
+        recipe->is_unset[s - SETTINGS] = !entry || !entry->values.count;
         if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && need)
             note(notes, "%s: %s has no effect without %s", entry->origin, s->key, need);
     }

@@ -4,19 +4,19 @@
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "run/checkpoint/store.h"
-#include "run/train/footprint.h"
+#include "run/train/memory_footprint.h"
 
 bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder, const Notes *notes,
                 Error *error) {
     const Recipe *recipe = recipe_of(engine->settings);
     *saver = (Saver){engine, &job->comm, folder, notes};
     // If the model itself does not fit, this returns early and check_engine_fits() reports it.
-    if (!may_stage_saves(recipe) ||
+    if (!may_save_async(recipe) ||
         comm_all_reduce_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
-    const int64_t bytes = staging_bytes(engine), claim = staging_claim(recipe, bytes);
+    const int64_t bytes = staging_bytes(engine), claim = staging_headroom(recipe, bytes);
     void *memory = memory_left(engine, job, claim) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
     if (memory)
         saver->staging = (Tensor){memory, DTYPE_U8, 1, bytes, bytes};
@@ -43,7 +43,7 @@ void saver_close(Saver *saver) {
 
 static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
-           host = {.backend.memory = &HOST_MEMORY, .on_progress = device->on_progress};
+           host = {.backend.memory = &HOST_MEMORY, .progress_counter = device->progress_counter};
     return checkpoint_write_shard(folder, saver->comm->rank, saver->in_background ? &host : device,
                                   &saver->slices, saver->tensors, saver->listings, &saver->error);
 }
@@ -103,10 +103,10 @@ void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async)
     int64_t used = 0;
     for (size_t i = 0; saver->in_background && i < saver->slices.count; i++) {
         Slice *slice = &saver->slices.items[i];
-        const Tensor copy = tensor_carve(saver->staging, used, slice->tensor);
+        const Tensor copy = tensor_view_at(saver->staging, used, slice->tensor);
         device_read(&engine->device, copy.data, slice->tensor);
         slice->tensor = copy;
-        used += tensor_room(copy);
+        used += tensor_aligned_bytes(copy);
     }
     start_phase(saver, SAVER_WRITING);
 }

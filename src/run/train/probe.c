@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "io/data/batch_file.h"
-#include "run/checkpoint/checkpoint.h"
-#include "run/train/start.h"
+#include "run/checkpoint/distributed_checkpoint.h"
+#include "run/train/engine_setup.h"
 
 // The output file, which has whole FP32 tensors. Rank 0 writes it one block at a time, so no rank
 // holds more than its own share and the hosts need no shared folder.

@@ -38,8 +38,8 @@ static void put_memory(json_t *entry, Job *job, const Saver *saver) {
         json_put_integer(kinds, memory_kind_name(kind), device->arena.peak.by_kind[kind]);
     json_object_set_new(entry, "memory", kinds);
     const int64_t arena = device->arena.capacity, spare = device->backend.memory->available();
-    const double held = job_host_total(job, (double)(arena + tensor_bytes(saver->staging))),
-                 share = ((double)spare + held) / job_host_total(job, 1);
+    const double held = job_host_sum(job, (double)(arena + tensor_bytes(saver->staging))),
+                 share = ((double)spare + held) / job_host_sum(job, 1);
     json_put_integer(entry, "capacity_bytes",
                      saver->engine->settings->train.device == DEVICE_CPU ? (int64_t)share
                                                                          : arena + spare);
@@ -75,7 +75,7 @@ bool rank_report_write(Job *job, const Saver *saver, Range steps, int64_t bytes_
     comm_gather_json(&job->comm, ranks);
     char *text = json_dumps(rank_report, JSON_INDENT(1)),
          *path = string_format("%s/ranks.json", recipe_of(saver->engine->settings)->out);
-    const bool ok = !job_leads(job) || file_replace(path, text, error);
+    const bool ok = !job_is_rank_zero(job) || file_replace(path, text, error);
     free(path);
     free(text);
     json_decref(rank_report);

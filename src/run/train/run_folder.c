@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "config/stored_run.h"
-#include "run/hf/base.h"
+#include "run/hf/base_folder.h"
 #include "run/log/history.h"
 #include "run/recipe/load.h"
 
@@ -57,7 +57,7 @@ static bool check_stored_recipe(const char *path, const char *checkpoints, const
          fail_input(error,
                     "it has a recipe.yaml that Moxie did not write; choose another `out`")) &&
         recipe_parse(&stored, text, path, error) && recipe_check_resume(&stored, recipe, error) &&
-        (stored.checkpoint.every || stored.data.mock || path_appears(checkpoints) ||
+        (stored.checkpoint.every || stored.data.mock || path_exists_fresh(checkpoints) ||
          check_unsaved_run(&stored, recipe, error));
     free(text);
     recipe_free(&stored);
@@ -69,12 +69,12 @@ static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error
     bool ok = path_find(path, &folder->had_run, error);
     if (ok && folder->had_run)
         ok = check_stored_recipe(path, folder->checkpoints, recipe, error);
-    else if (ok && (history_exists(recipe->out) || path_appears(folder->checkpoints) ||
+    else if (ok && (history_exists(recipe->out) || path_exists_fresh(folder->checkpoints) ||
                     folder_has(recipe->out, LAST_SAVE) || folder_has(recipe->out, "ranks.json") ||
                     folder_has(recipe->out, "trace.json")))
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
     free(path);
-    return ok && (!recipe->checkpoint.every || base_check_place(recipe->out, error));
+    return ok && (!recipe->checkpoint.every || base_check_ownership(recipe->out, error));
 }
 
 bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error) {
@@ -93,7 +93,7 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     char *path = string_format("%s/.shared-%016llx", out, number);
     bool found;
     const bool ok =
-        comm_all_ok(&job->comm, !job_leads(job) || file_replace(path, "\n", error), error) &&
+        comm_all_ok(&job->comm, !job_is_rank_zero(job) || file_replace(path, "\n", error), error) &&
         comm_all_ok(&job->comm,
                     path_find(path, &found, error) &&
                         (found || fail_input(error,
@@ -101,7 +101,7 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
                                              "to be a folder that all hosts share",
                                              out)),
                     error);
-    if (job_leads(job))
+    if (job_is_rank_zero(job))
         unlink(path);
     free(path);
     return ok;

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "engine/comm/collectives.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "run/checkpoint/store.h"
 #include "run/recipe/load.h"
 
@@ -156,6 +156,6 @@ bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engi
     for (; ok && engine->comm.rank == 0 && count < steps->count; count++)
         ok = store_set_aside(root, steps->items[count], run->on_bucket, run->lease, error);
     optimizer_restore(&engine->optimizer);
-    data_parallel_all_gather_weights(&engine->replicas, true);
+    data_parallel_all_gather_weights(&engine->data_parallel, true);
     return comm_all_ok(&engine->comm, ok, error);
 }

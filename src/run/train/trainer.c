@@ -6,7 +6,6 @@
 #include "engine/comm/collectives.h"
 #include "engine/model/flops.h"
 #include "engine/optim/lr_schedule.h"
-#include "engine/step/diagnosis.h"
 #include "engine/step/numerics.h"
 #include "run/train/rank_report.h"
 
@@ -42,8 +41,9 @@ void trainer_close(Trainer *trainer) {
 // The metrics are flushed first, so that no checkpoint is ever ahead of them.
 static bool begin_save(Trainer *trainer, bool may_be_async, Error *error) {
     if (!all_ok(trainer,
-                !job_leads(trainer->job) || (run_folder_is_ours(&trainer->folder, error) &&
-                                             metrics_logger_sync(&trainer->metrics_logger, error)),
+                !job_is_rank_zero(trainer->job) ||
+                    (run_folder_is_ours(&trainer->folder, error) &&
+                     metrics_logger_sync(&trainer->metrics_logger, error)),
                 error))
         return false;
     saver_begin(&trainer->saver, &trainer->progress, may_be_async);
@@ -223,7 +223,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
         m->expert_load = trainer->expert_load;
     }
     if (reports_numerics(recipe, m->step)) {
-        numerics_join(&trainer->engine.model.params, &trainer->job->comm);
+        numerics_all_reduce(&trainer->engine.model.params, &trainer->job->comm);
         m->numerics = numerics_json(&trainer->engine.model.params);
         if (m->step == recipe->train.steps)
             numerics_note_worst(&trainer->engine.model.params, trainer->notes);
@@ -233,7 +233,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const bool recorded = all_ok(
         trainer, dataset_check_reads(dataset, error) && run_folder_is_ours(&trainer->folder, error),
         error);
-    if (recorded && job_leads(trainer->job))
+    if (recorded && job_is_rank_zero(trainer->job))
         metrics_logger_add(&trainer->metrics_logger, m);
     free(m->numerics);
     m->numerics = NULL;

@@ -1,15 +1,15 @@
 // Opens a trainer: checks the inputs, then starts a new run or resumes from a checkpoint.
 #include <stdlib.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "engine/comm/collectives.h"
 #include "io/data/permissions.h"
 #include "run/checkpoint/store.h"
-#include "run/hf/base.h"
+#include "run/hf/base_folder.h"
 #include "run/log/history.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 #include "run/train/trainer.h"
 
 // A run that has saved before, but whose checkpoints are missing, must not restart from step 1.
@@ -222,14 +222,14 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
     InitialWeights initial = {0};
     const bool ok =
         comm_all_ok(&job->comm,
-                    !job_leads(job) ||
+                    !job_is_rank_zero(job) ||
                         (path_find(recipe->out, &existed, error) &&
                          (!existed || run_folder_claim(&trainer->folder, recipe, notes, error))),
                     error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
         start_or_resume(trainer, &initial, error) &&
         comm_all_ok(&trainer->job->comm,
-                    !job_leads(job) || take_over_folder(trainer, existed, error), error) &&
+                    !job_is_rank_zero(job) || take_over_folder(trainer, existed, error), error) &&
         (!recipe->checkpoint.every || prepare_to_save(trainer, &initial, error));
     initial_weights_close(&initial);
     return ok;

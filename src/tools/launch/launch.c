@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 #include "tools/plan/suggestions.h"
 
 enum { DEFAULT_NODE_GPUS = 8, MAX_DEFAULT_NAME_LENGTH = 30 };

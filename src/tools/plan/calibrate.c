@@ -6,7 +6,7 @@
 #include "base/host.h"
 #include "io/data/dataset.h"
 #include "run/recipe/draft.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 
 #define COMMON                                                                             \
     "data.mock=true loss.indexer=0 model.first_k_dense_replace=0 model.index_topk_freq=1 " \

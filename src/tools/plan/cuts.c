@@ -38,10 +38,9 @@ static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
     double best_score = -INFINITY;
     for (int64_t pp = 1; pp; pp = next_divisor(devices, pp)) {
         const int64_t stage = devices / pp;
-        for (int64_t tp = 1; tp; tp = next_divisor(common_divisor(stage, wanted.n[TP]), tp)) {
-            for (int64_t cp = 1; cp;
-                 cp = next_divisor(common_divisor(stage / tp, wanted.n[CP]), cp)) {
-                const ParallelSizes s = {{tp, cp, pp, common_divisor(stage, wanted.n[EP]),
+        for (int64_t tp = 1; tp; tp = next_divisor(gcd_i64(stage, wanted.n[TP]), tp)) {
+            for (int64_t cp = 1; cp; cp = next_divisor(gcd_i64(stage / tp, wanted.n[CP]), cp)) {
+                const ParallelSizes s = {{tp, cp, pp, gcd_i64(stage, wanted.n[EP]),
                                           pp > 1 ? min_i64(wanted.n[VP], 2) : 1}};
                 if (similarity(recipe, devices, s, wanted) > best_score) {
                     best_score = similarity(recipe, devices, s, wanted);
@@ -127,14 +126,14 @@ static int64_t experts_at(const Cuts *c, int level) {
     const ModelConfig *m = &c->original->model;
     return min_i64(m->n_routed_experts,
                    round_up(max_i64(m->n_routed_experts >> level, c->min_experts),
-                            common_multiple(m->n_group, c->sizes.n[EP])));
+                            lcm_i64(m->n_group, c->sizes.n[EP])));
 }
 
 // Published runs of these models use sequences about as long as the hidden size. The limit is the
 // context length that the model was trained on, before any extension by YaRN.
 int64_t cuts_whole_length(const Recipe *original) {
     const ModelConfig *m = &original->model;
-    if (!recipe_leaves_open(original, "train.seq_len"))
+    if (!recipe_leaves_unset(original, "train.seq_len"))
         return original->train.seq_len;
     int64_t length = MIN_SEQUENCE;
     while (length < m->hidden_size)
@@ -187,7 +186,7 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     SCALE(hidden_size, scale, MX_BLOCK);
     SCALE(intermediate_size, scale, MX_BLOCK * tp);
     SCALE(moe_intermediate_size, scale, MX_BLOCK);
-    SCALE(num_attention_heads, scale, common_multiple(2, tp));
+    SCALE(num_attention_heads, scale, lcm_i64(2, tp));
     const AttentionShape a = attention_shape(m);
     for (const struct AttentionKey *k = a.keys; k < a.keys + MAX_ATTENTION_KEYS && k->key; k++)
         change(c, draft, k->key, k->value,
@@ -254,16 +253,16 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
 static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const int64_t parts = c->sizes.n[TP] * c->sizes.n[CP],
-                  multiple = common_multiple(SEQUENCE_MULTIPLE, 2 * parts);
+                  multiple = lcm_i64(SEQUENCE_MULTIPLE, 2 * parts);
     int64_t length =
         min_i64(r->train.seq_len, max_i64(scaled(r->train.seq_len, width_scale(c, cut), multiple),
                                           round_up(MIN_SEQUENCE, multiple)));
     if (cut.saving >= SAVING_SHORT_SEQUENCES ||
-        (c->is_for_cpu && recipe_leaves_open(r, "train.seq_len")))
+        (c->is_for_cpu && recipe_leaves_unset(r, "train.seq_len")))
         length = min_i64(length, round_up(SHORT_SEQUENCE, multiple));
     if (length % parts)
         length = round_up(length, multiple);
-    if (recipe_leaves_open(r, "train.seq_len"))
+    if (recipe_leaves_unset(r, "train.seq_len"))
         draft_set_integer(draft, "train.seq_len", length);
     else if (recipe_pins(r, "train.seq_len"))
         length = r->train.seq_len;
@@ -294,12 +293,12 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
                axis == VP && rechunks && c->sizes.n[VP] > 1 ? 0 : before.n[axis], c->sizes.n[axis]);
     if (c->spreads_experts)
         change(c, draft, "parallel.ep", 1,
-               common_divisor(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
-                                                               ? r->model.n_routed_experts
-                                                               : experts_at(c, cut.level)));
+               gcd_i64(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
+                                                        ? r->model.n_routed_experts
+                                                        : experts_at(c, cut.level)));
     if (moves && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
-                      each = r->train.global_batch / recipe_data_ranks(r) / micro;
+                      each = r->train.global_batch / recipe_dp_size(r) / micro;
         change(c, draft, "train.global_batch", r->train.global_batch,
                data_parallel_size(c->sizes, c->devices) * micro *
                    max_i64(1, min_i64(each, 2 * c->sizes.n[PP])));

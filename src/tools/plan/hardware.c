@@ -13,12 +13,12 @@
 #include "config/table_rows.h"
 #include "engine/backend/choose.h"
 #include "engine/backend/cuda/cuda.h"
-#include "run/train/footprint.h"
+#include "run/train/memory_footprint.h"
 
 #define AT(field) offsetof(Hardware, field)
 #define RATE(field, flags, help) REAL(#field, field, NULL, 1e-6, 1e9, OPTIONAL | (flags), help)
 #define SHARE(field, fallback, help) \
-    REAL("achieved." #field, achieved.field, fallback, 0, 1, ABOVE_LEAST, help)
+    REAL("achieved." #field, achieved.field, fallback, 0, 1, ABOVE_MIN, help)
 #define AMOUNT(field, fallback, most, help) \
     REAL("achieved." #field, achieved.field, fallback, 0, most, 0, help)
 
@@ -278,7 +278,7 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     if (stored && !read)
         return fail_within(error, "`moxie machine --save` can replace this machine's profile");
     if (!stored || !suits(hardware, backend, notes)) {
-        const Roofline roofline = backend->measure(backend, EFFORT_GLANCE);
+        const Roofline roofline = backend->measure(backend, EFFORT_QUICK);
         if (roofline.bytes == 0)
             return fail_run(error, "the system refused the memory to measure the bandwidth in");
         hardware_free(hardware);

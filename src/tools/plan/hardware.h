@@ -1,4 +1,5 @@
-// Hardware profiles: shipped, the user's, or measured on this machine. See docs/hardware.md.
+// Hardware profiles: shipped, the user's, or measured on this machine. See
+// docs/reference/hardware.md.
 #pragma once
 
 #include "config/recipe.h"

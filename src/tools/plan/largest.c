@@ -13,7 +13,7 @@ static FitResult check_memory(const void *hardware, const Draft *draft) {
     return result;
 }
 
-FitCheck memory_judge(const Hardware *hardware) {
+FitCheck memory_fit_check(const Hardware *hardware) {
     return (FitCheck){check_memory, hardware};
 }
 

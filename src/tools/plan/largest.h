@@ -11,7 +11,7 @@ typedef struct {
 } FitCheck;
 
 // Checks whether a recipe fits in the hardware's memory.
-FitCheck memory_judge(const Hardware *hardware);
+FitCheck memory_fit_check(const Hardware *hardware);
 
 enum { NONE_FITS = -1 };
 

@@ -5,7 +5,7 @@
 #include "engine/backend/choose.h"
 #include "engine/backend/cuda/cuda.h"
 #include "engine/model/flops.h"
-#include "run/train/footprint.h"
+#include "run/train/memory_footprint.h"
 #include "tools/plan/forecast.h"
 
 enum {
@@ -22,10 +22,10 @@ static void add_elements(int64_t *sum, int64_t elements) {
     *sum = min_i64(*sum + elements, (int64_t)1 << 62);
 }
 
-static Counts count(const Model *model) {
+static ParameterCounts count(const Model *model) {
     const ModelConfig *config = &model->settings->model;
     const size_t *mtp_block = &model->block_starts[block_count(config) - 2];
-    Counts c = {0};
+    ParameterCounts c = {0};
     for (size_t i = 0; i < model->params.count; i++) {
         const Param *param = model->params.items[i];
         const int64_t elements = param_global_elements(param), experts = param->spec.experts;
@@ -43,13 +43,13 @@ static Counts count(const Model *model) {
     return c;
 }
 
-Counts count_parameters(const Recipe *recipe) {
+ParameterCounts count_parameters(const Recipe *recipe) {
     Layout layout = {.chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
     layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
     model_create(&model, &device, NULL, &layout, &recipe->engine, (GradientStream){0});
-    const Counts counts = count(&model);
+    const ParameterCounts counts = count(&model);
     model_free(&model);
     return counts;
 }
@@ -61,7 +61,7 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
         return (int)devices;
     int64_t best = 1;
     for (int64_t size = 1; size <= hardware->domain; size++) {
-        if (devices % size == 0 && common_divisor(size, ep) >= common_divisor(best, ep))
+        if (devices % size == 0 && gcd_i64(size, ep) >= gcd_i64(best, ep))
             best = size;
     }
     return (int)best;
@@ -132,7 +132,7 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
     const Family family = plan->hardware->family;
     *backend = family ? cuda_planned(family == FAMILY_HOPPER ? &GPU_HOPPER : &GPU_BLACKWELL)
                       : (Backend){.ops = &NO_WORKSPACE};
-    backend->any_order = !settings.repeatable;
+    backend->nondeterministic = !settings.repeatable;
     return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
 }
 
@@ -143,7 +143,7 @@ typedef struct {
 } RankMemory;
 
 static void add_param(const Engine *engine, const Param *param, RankMemory *memory) {
-    const Group replicas = param->replicas;
+    const ProcessGroup replicas = param->replicas;
     const int64_t grad = param->spec.frozen ? 0 : dtype_size(param->grad.dtype);
     const int64_t kept = optimizer_bytes_per_element(&engine->optimizer, param) +
                          (param->fsdp_sharded ? dtype_size(param->value.dtype) + grad : 0);
@@ -160,7 +160,7 @@ static void add_param(const Engine *engine, const Param *param, RankMemory *memo
 // rank needs the most, for jobs that are too large to dry-run every rank.
 static int likely_peak_rank(const Engine *engine) {
     const Model *model = &engine->model;
-    const Group stage = engine->layout.stage;
+    const ProcessGroup stage = engine->layout.stage;
     RankMemory *memory = allocate((size_t)stage.size, sizeof *memory);
     for (int64_t block = 0; block < block_count(&engine->settings->model); block++) {
         for (size_t i = model->block_starts[block]; i < model->block_starts[block + 1]; i++) {
@@ -229,14 +229,14 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
         s->nccl_bytes = nccl_buffer_bytes(&engine->layout, plan->domain);
     s->runtime_bytes += s->nccl_bytes;
     s->peak_bytes = s->arena.bytes + s->runtime_bytes;
-    if (on_cpu && may_stage_saves(&plan->recipe) &&
+    if (on_cpu && may_save_async(&plan->recipe) &&
         (s->peak_bytes <= plan->capacity_bytes * plan->devices))
         s->staging_bytes = staging_bytes(engine);
     if (stage == 0)
         plan->counts = count(&engine->model);
     if (parts & PLAN_FORECAST) {
         s->step_costs = step_costs_record(engine, plan->phase, plan->domain);
-        for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++)
+        for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++)
             s->sent[kind] = step_costs_traffic(&s->step_costs, kind);
     }
     // A step waits for its slowest rank. When ranks split a sequence, that is the last rank, whose
@@ -256,7 +256,7 @@ static void decide_fit(Plan *plan) {
     double needed = 0, claimed = 0;
     for (const StagePlan *s = plan->stages; s < plan->stages + stages; s++) {
         needed += (double)s->peak_bytes / stages;
-        claimed += (double)staging_claim(&plan->recipe, s->staging_bytes) / stages;
+        claimed += (double)staging_headroom(&plan->recipe, s->staging_bytes) / stages;
     }
     const double capacity = (double)plan->capacity_bytes;
     const bool copies =
@@ -266,7 +266,7 @@ static void decide_fit(Plan *plan) {
         s->staging_bytes *= copies;
         s->peak_bytes += s->staging_bytes;
         if (s->peak_bytes > plan_peak_bytes(plan))
-            plan->peak_rank = i;
+            plan->peak_stage = i;
     }
     plan->fits = plan->hardware->kind == HARDWARE_CPU
                      ? needed + copies * claimed <= capacity

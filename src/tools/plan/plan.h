@@ -17,17 +17,17 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
 void plan_free(Plan *plan);
 
 // Counts the whole model's parameters, which do not depend on the layout.
-Counts count_parameters(const Recipe *recipe);
+ParameterCounts count_parameters(const Recipe *recipe);
 
 // Checks whether plan_create() would succeed, in far less time.
 bool plan_is_possible(const Draft *draft, const Hardware *hardware, Error *error);
 
 static inline int64_t plan_peak_bytes(const Plan *plan) {
-    return plan->stages[plan->peak_rank].peak_bytes;
+    return plan->stages[plan->peak_stage].peak_bytes;
 }
 
 // The bytes of weights and optimizer state on the peak rank.
 static inline int64_t plan_state_bytes(const Plan *plan) {
-    const int64_t *bytes = plan->stages[plan->peak_rank].arena.by_kind;
+    const int64_t *bytes = plan->stages[plan->peak_stage].arena.by_kind;
     return bytes[MEMORY_WEIGHTS] + bytes[MEMORY_OPTIMIZER];
 }

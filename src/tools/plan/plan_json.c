@@ -38,9 +38,9 @@ static json_t *stage_json(const StagePlan *stage) {
     json_put_integer(object, "nccl_buffer_bytes", stage->nccl_bytes);
     json_object_set_new(object, "memory", memory);
     Traffic all = {0};
-    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++) {
         const Traffic traffic = stage->sent[kind];
-        json_object_set_new(sent, payload_name(kind), links_json(&traffic));
+        json_object_set_new(sent, message_kind_name(kind), links_json(&traffic));
         traffic_add(&all, &traffic);
     }
     json_object_set_new(sent, "total", links_json(&all));
@@ -49,7 +49,7 @@ static json_t *stage_json(const StagePlan *stage) {
 }
 
 static void put_model(json_t *object, const Plan *plan) {
-    const Counts *c = &plan->counts;
+    const ParameterCounts *c = &plan->counts;
     json_put_integer(object, "parameters", c->parameters);
     json_put_integer(object, "active_parameters", c->active);
     json_put_integer(object, "trained_parameters", c->trained);
@@ -105,7 +105,7 @@ json_t *plan_json(const Plan *plan, const Suggestions *suggestions) {
     json_put_integer(object, "devices", plan->devices);
     json_object_set_new(object, "layout", layout_json(plan));
     json_put_integer(object, "state_bytes", plan_state_bytes(plan));
-    json_put_integer(object, "arena_bytes", plan->stages[plan->peak_rank].arena.bytes);
+    json_put_integer(object, "arena_bytes", plan->stages[plan->peak_stage].arena.bytes);
     json_put_integer(object, "peak_bytes", plan_peak_bytes(plan));
     json_put_integer(object, "capacity_bytes", plan->capacity_bytes);
     json_object_set_new(object, "fits", json_boolean(plan->fits));

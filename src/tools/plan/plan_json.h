@@ -1,4 +1,5 @@
-// A plan as JSON, for `moxie plan --json` and the C API. docs/planning.md lists the fields.
+// A plan as JSON, for `moxie plan --json` and the C API. docs/reference/planning.md lists the
+// fields.
 #pragma once
 
 #include <jansson.h>

@@ -9,7 +9,7 @@ typedef struct {
     int64_t parameters, tensors; // including MTP, if it is trained
     int64_t trained, active;     // the trainable parameters, and those that one token uses
     int64_t mtp_parameters, mtp_tensors, mtp_active;
-} Counts;
+} ParameterCounts;
 
 // The memory and traffic of a pipeline stage's peak rank, the one that uses the most memory.
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
     int64_t nccl_bytes;          // the buffers of NCCL's connections
     int64_t staging_bytes;       // for asynchronous checkpoints, if they use the device's memory
     int64_t peak_bytes;          // the arena, the allowance and the staging
-    Traffic sent[PAYLOAD_COUNT]; // per step
+    Traffic sent[MESSAGE_KINDS]; // per step
     StepCosts step_costs;        // of the stage's slowest rank, for the forecast
 } StagePlan;
 
@@ -37,9 +37,9 @@ typedef struct {
     int devices, domain; // `domain` devices share scale-up links
     int threads;         // of a rank on a CPU
     DsaPhase phase;      // of the run's last step
-    Counts counts;
+    ParameterCounts counts;
     StagePlan *stages;
-    int peak_rank;          // the index of the stage that uses the most memory
+    int peak_stage;         // the index of the stage that uses the most memory
     int64_t capacity_bytes; // of a device
     bool fits;
     Forecast forecast;

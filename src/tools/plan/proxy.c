@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "config/differences.h"
-#include "run/train/footprint.h"
+#include "run/train/memory_footprint.h"
 #include "tools/plan/largest.h"
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";
@@ -18,7 +18,7 @@ static FitResult check_budget(const void *context, const Draft *draft) {
     const bool few_enough =
         !budget->parameters || count_parameters(&recipe).parameters <= budget->parameters;
     recipe_free(&recipe);
-    const FitCheck memory = memory_judge(budget->hardware);
+    const FitCheck memory = memory_fit_check(budget->hardware);
     return !few_enough ? FIT_TOO_LARGE : budget->memory ? memory.of(memory.context, draft) : FIT_OK;
 }
 
@@ -34,7 +34,7 @@ static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
 // The global batch may differ even if neither recipe sets it, as its default depends on the ranks.
 static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
-    original.train.global_batch = global_batch_size(&original.engine, recipe_data_ranks(&original));
+    original.train.global_batch = global_batch_size(&original.engine, recipe_dp_size(&original));
     for (const Setting *s = SETTINGS; s->key; s++) {
         char *before = setting_describe(s, &original), *after = setting_describe(s, proxy);
         const bool is_set = recipe_pins(proxy, s->key) || strcmp(s->key, "train.global_batch") == 0;
@@ -82,7 +82,7 @@ static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, E
     if (!plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error))
         return false;
     if (!budget->memory || budget->hardware->kind != HARDWARE_CPU ||
-        !may_stage_saves(&plan->recipe) || plan->stages[0].staging_bytes ||
+        !may_save_async(&plan->recipe) || plan->stages[0].staging_bytes ||
         recipe_pins(&plan->recipe, "checkpoint.background"))
         return true;
     plan_free(plan);

@@ -37,7 +37,7 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     if (!recipe->cluster.devices)
         draft_set_integer(&s.base, "cluster.devices", devices);
     if (!recipe->train.global_batch) { // its default would differ from layout to layout
-        s.recipe.train.global_batch = global_batch_size(&recipe->engine, recipe_data_ranks(recipe));
+        s.recipe.train.global_batch = global_batch_size(&recipe->engine, recipe_dp_size(recipe));
         draft_set_integer(&s.base, "train.global_batch", s.recipe.train.global_batch);
     }
     s.knobs[KNOB_TP] = divisors(devices, attention_shape(c).tp_heads);
@@ -282,7 +282,7 @@ static bool is_ahead(const Plan *a, const Plan *b) {
 }
 
 // Plans the draft exactly, and keeps it if it is among the best. It takes ownership of the draft.
-static void consider(Search *search, Draft draft, const Hardware *hardware) {
+static void consider(LayoutSearch *search, Draft draft, const Hardware *hardware) {
     Finalist added = {draft};
     const bool planned = plan_create(&added.plan, &draft, hardware, PLAN_WHOLE, &(Error){0});
     for (Finalist *f = search->finalists; planned && f < search->finalists + search->count; f++) {
@@ -298,13 +298,13 @@ static void consider(Search *search, Draft draft, const Hardware *hardware) {
         free_finalist(&added);
 }
 
-bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
+bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error) {
     Space space = space_create(draft, recipe);
     SearchState state = {&space, hardware, allocate((size_t)budget, sizeof(LayoutCandidate)),
                          .budget = budget, .deadline = monotonic_seconds() + MAX_SECONDS};
     explore(&state);
-    *search = (Search){.tried = state.planned};
+    *search = (LayoutSearch){.tried = state.planned};
     qsort(state.candidates, (size_t)state.count, sizeof(LayoutCandidate), fitting_and_best_first);
     for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, state.candidates[i].point), hardware);
@@ -324,7 +324,7 @@ bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
     return search->count > 0;
 }
 
-void search_free(Search *search) {
+void search_free(LayoutSearch *search) {
     for (int i = 0; i < search->count; i++)
         free_finalist(&search->finalists[i]);
     search->count = 0;

@@ -51,12 +51,12 @@ typedef struct {
     Finalist finalists[MAX_FINALISTS]; // fastest first; if none fits, the smallest
     int count;
     int tried;
-} Search;
+} LayoutSearch;
 
 // `recipe` is the draft's. The global batch and all command-line settings stay fixed. It plans at
 // most `budget` candidates, and stops within about 20 seconds. Free the search even if this fails.
-bool search_layouts(Search *search, const Draft *draft, const Recipe *recipe,
+bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error);
-void search_free(Search *search);
+void search_free(LayoutSearch *search);
 
 enum { USUAL_SEARCH_BUDGET = 600 };

@@ -19,40 +19,40 @@ typedef struct {
 static void count_op(void *context, Op op, const OpCost *cost) {
     const CountingTransport *counting = context;
     OpCost own = *cost;
-    own.bytes -= cost->gating;
+    own.bytes -= cost->fused_swiglu;
     terms_add(counting->work->ops.of[op], &own, counting->times);
-    if (cost->gating > 0) // unit times are fitted with SwiGLU as a separate op
-        terms_add(counting->work->ops.of[OP_swiglu], &(OpCost){.bytes = cost->gating},
+    if (cost->fused_swiglu > 0) // unit times are fitted with SwiGLU as a separate op
+        terms_add(counting->work->ops.of[OP_swiglu], &(OpCost){.bytes = cost->fused_swiglu},
                   counting->times);
 }
 
-static int open_exchange(Transport *transport, Channel channel, Group group) {
+static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     CountingTransport *counting = (CountingTransport *)transport;
     const int64_t near = min_i64(group.size, counting->domain.count / abs(group.stride));
     counting->hierarchical_share[channel] = 1 / (double)max_i64(near, 1);
     return (int)channel;
 }
 
-static void count_message(Transport *transport, int ticket, Message message) {
+static void count_message(Transport *transport, int handle, P2pMessage message) {
     const CountingTransport *counting = (CountingTransport *)transport;
-    Traffic *traffic = &counting->work->traffic[ticket];
+    Traffic *traffic = &counting->work->traffic[handle];
     const double bytes = counting->times * (double)message.bytes;
-    if (!message.sends && ticket == CHANNEL_HOST)
+    if (!message.sends && handle == CHANNEL_HOST)
         memset(message.data, 0, (size_t)message.bytes);
     if (message.sends && range_has(counting->domain, message.rank)) {
         traffic->bytes[LINK_SCALE_UP] += bytes;
     } else if (message.sends) {
         traffic->bytes[LINK_SCALE_OUT] += bytes;
-        traffic->hierarchical_bytes += bytes * counting->hierarchical_share[ticket];
+        traffic->hierarchical_bytes += bytes * counting->hierarchical_share[handle];
     }
 }
 
-static void count_exchange(Transport *transport, int ticket) {
+static void count_exchange(Transport *transport, int handle) {
     const CountingTransport *counting = (CountingTransport *)transport;
-    counting->work->traffic[ticket].exchanges += counting->times;
+    counting->work->traffic[handle].exchanges += counting->times;
 }
 
-static void wait_for_nothing(Transport *transport, int ticket) {
+static void wait_for_nothing(Transport *transport, int handle) {
 }
 
 static bool accept_first(void *context, const PipelineSchedule *schedule, const Action *action) {
@@ -78,9 +78,9 @@ static bool accept_samples(void *context, const PipelineSchedule *schedule, cons
 
 void measure_memory_quickly(Engine *engine) {
     engine->pipeline.filter = (ActionFilter){accept_first};
-    engine->comm.uncounted = true;
+    engine->comm.memory_only = true;
     engine_measure_memory(engine);
-    engine->comm.uncounted = false;
+    engine->comm.memory_only = false;
     engine->pipeline.filter = (ActionFilter){0};
 }
 
@@ -98,11 +98,11 @@ StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain) {
         .work = &costs.update,
         .times = 1};
     engine->pipeline.filter = (ActionFilter){accept_samples, &counting};
-    engine->device.meter = (Meter){count_op, &counting};
+    engine->device.observer = (OpObserver){count_op, &counting};
     engine->comm.transport = &counting.transport;
     engine_dry_step(engine, phase);
     engine->comm.transport = NULL;
-    engine->device.meter = (Meter){0};
+    engine->device.observer = (OpObserver){0};
     engine->pipeline.filter = (ActionFilter){0};
     return costs;
 }
@@ -113,8 +113,8 @@ void step_costs_free(StepCosts *costs) {
     *costs = (StepCosts){0};
 }
 
-const char *payload_name(MessageKind kind) {
-    static const char *const NAMES[PAYLOAD_COUNT] = {"tokens", "pipeline", "weights", "gradients",
+const char *message_kind_name(MessageKind kind) {
+    static const char *const NAMES[MESSAGE_KINDS] = {"tokens", "pipeline", "weights", "gradients",
                                                      "control"};
     return NAMES[kind];
 }
@@ -151,7 +151,7 @@ enum {
 
 typedef struct {
     Channel channel;
-    Group group;
+    ProcessGroup group;
 } Communicator;
 
 typedef struct {
@@ -163,7 +163,7 @@ typedef struct {
     int64_t bytes;
 } NcclCounter;
 
-static void count_communicator(Transport *transport, Channel channel, Group group) {
+static void count_communicator(Transport *transport, Channel channel, ProcessGroup group) {
     NcclCounter *c = (NcclCounter *)transport;
     for (size_t i = 0; i < c->count; i++) {
         const Communicator *known = &c->communicators[i];
@@ -182,7 +182,7 @@ static void count_communicator(Transport *transport, Channel channel, Group grou
 }
 
 // Without MPI, host messages also go over NCCL, which connects two ranks at their first message.
-static void count_host_peer(Transport *transport, int ticket, Message message) {
+static void count_host_peer(Transport *transport, int handle, P2pMessage message) {
     NcclCounter *c = (NcclCounter *)transport;
     if (!message.sends)
         memset(message.data, 0, (size_t)message.bytes);
@@ -192,7 +192,7 @@ static void count_host_peer(Transport *transport, int ticket, Message message) {
     c->bytes += (int64_t)nccl_max_blocks(CHANNEL_HOST) * CONNECTION_BYTES;
 }
 
-static int open_nothing(Transport *transport, Channel channel, Group group) {
+static int open_nothing(Transport *transport, Channel channel, ProcessGroup group) {
     return 0;
 }
 

@@ -37,10 +37,10 @@ typedef enum {
     MESSAGE_WEIGHTS,
     MESSAGE_GRADIENTS,
     MESSAGE_CONTROL,
-    PAYLOAD_COUNT
+    MESSAGE_KINDS
 } MessageKind;
 
-const char *payload_name(MessageKind kind);
+const char *message_kind_name(MessageKind kind);
 
 // Returns a whole step's traffic of one kind.
 Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind);

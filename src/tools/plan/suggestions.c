@@ -31,7 +31,7 @@ static bool set_if(bool helps, Draft *draft, const char *setting) {
 // Returns false if the option does not apply to this recipe.
 static bool apply_option(MemoryOption option, const Recipe *r, int64_t devices, Draft *draft) {
     const int64_t stage = devices / r->parallel.pp,
-                  max_ep = common_divisor(stage, r->model.n_routed_experts);
+                  max_ep = gcd_i64(stage, r->model.n_routed_experts);
     const bool has_experts = recipe_has_experts(r);
     switch (option) {
     case OPTION_MICRO_BATCH: // the default global batch would shrink with the micro-batch
@@ -124,8 +124,9 @@ static void try_fewer_layers(SuggestionSearch *search) {
     if (plan->layout.chunks_given)
         draft_set(&candidate, "parallel.layout=null");
     const Bounds fewer = {1, plan->recipe.model.num_hidden_layers - 1};
-    draft_set_integer(&candidate, KEY,
-                      largest_value(&candidate, KEY, fewer, memory_judge(plan->hardware)).value);
+    draft_set_integer(
+        &candidate, KEY,
+        largest_value(&candidate, KEY, fewer, memory_fit_check(plan->hardware)).value);
     keep_if_it_fits(search, candidate);
 }
 

@@ -1,7 +1,7 @@
 // Counts of the work in part of a step, as the terms that its time is a linear function of.
 #pragma once
 
-#include "engine/backend/cost.h"
+#include "engine/backend/op_list.h"
 #include "engine/comm/transport.h"
 
 typedef enum {

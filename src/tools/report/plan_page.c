@@ -98,14 +98,14 @@ static void draw_traffic(Html *page, const Plan *plan) {
                           "--devices N");
         return;
     }
-    double bytes[PAYLOAD_COUNT][LINK_COUNT] = {0}, totals[PAYLOAD_COUNT] = {0};
+    double bytes[MESSAGE_KINDS][LINK_COUNT] = {0}, totals[MESSAGE_KINDS] = {0};
     BarChart chart = {page,
                       "Bytes sent per device",
                       "per step, on the pipeline stage that sends the most",
                       .names = (const char *[]){"scale-up links", "scale-out links"},
                       .parts = LINK_COUNT,
                       .format = format_bytes};
-    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++) {
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
             const Traffic t = plan->stages[stage].sent[kind];
             if (t.bytes[LINK_SCALE_UP] + t.bytes[LINK_SCALE_OUT] <= totals[kind])
@@ -116,9 +116,9 @@ static void draw_traffic(Html *page, const Plan *plan) {
         chart.full = fmax(chart.full, totals[kind]);
     }
     bar_chart_begin(&chart);
-    for (MessageKind kind = 0; kind < PAYLOAD_COUNT; kind++) {
+    for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++) {
         if (totals[kind] > 0)
-            bar_chart_add(&chart, (Bar){payload_name(kind), bytes[kind],
+            bar_chart_add(&chart, (Bar){message_kind_name(kind), bytes[kind],
                                         .figure = format_bytes(totals[kind]).text});
     }
     bar_chart_end(&chart);

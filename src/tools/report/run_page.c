@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "tools/plan/local.h"
+#include "tools/plan/hardware.h"
 #include "tools/report/report.h"
 #include "tools/report/sections.h"
 

@@ -14,7 +14,7 @@ static void draw_value(Html *page, const Recipe *recipe, const char *key) {
 
 static void draw_model(Html *page, const Recipe *r) {
     const ModelConfig *m = &r->model;
-    const Counts counts = count_parameters(r);
+    const ParameterCounts counts = count_parameters(r);
     html(page, "<dt>Model</dt><dd>");
     draw_value(page, r, "model.model_type");
     html(page, ", %s parameters, %s active; %lld layers of width %s",

@@ -6,10 +6,9 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/yaml_text.h"
+#include "base/yaml_tree.h"
 #include "io/storage/lock.h"
 #include "tools/verify/portable.h"
-#include "tools/verify/yaml_value.h"
 
 static void card_init(Card *card, const char *path) {
     const bool is_file = strcmp(last_component(path), "card.yaml") == 0 && path_is_file(path);
@@ -29,25 +28,25 @@ static bool take_lock(Card *card, Error *error) {
 }
 
 static bool read_stated(Card *card, Error *error) {
-    card->is_foreign = !folder_has(card->folder, "card.yaml");
-    if (card->is_foreign)
+    card->is_unsupported = !folder_has(card->folder, "card.yaml");
+    if (card->is_unsupported)
         return fail_input(error, "%s is not a card's folder: it has no card.yaml", card->folder);
     char *text = card_file_read(card->folder, "card.yaml", error),
          *name = string_format("%s/card.yaml", card->folder);
     card->stated = text ? yaml_mapping_parse(text, name, error) : NULL;
     const bool is_ours = strcmp(text_in(card->stated, "format"), CARD_FORMAT) == 0;
-    card->is_foreign =
+    card->is_unsupported =
         card->stated && (!is_ours || number_in(card->stated, "version") > CARD_VERSION);
-    if (card->is_foreign && is_ours)
+    if (card->is_unsupported && is_ours)
         error_set(error, ERROR_INPUT, "%s has version %g, which needs a newer Moxie", name,
                   number_in(card->stated, "version"));
-    else if (card->is_foreign)
+    else if (card->is_unsupported)
         error_set(error, ERROR_INPUT, "%s does not have `format: " CARD_FORMAT "`", name);
     if (number_in(card->stated, "version") == 1)
         card->version = 1;
     free(name);
     free(text);
-    return card->stated && !card->is_foreign;
+    return card->stated && !card->is_unsupported;
 }
 
 static bool is_within(const Card *card, const char *key, int64_t min, int64_t max) {

@@ -21,7 +21,7 @@ typedef struct {
     json_t *stated;   // the contents of card.yaml
     int version;      // selects the evaluation rules; opening the card to change it upgrades this
     int lock;
-    bool is_foreign; // opening failed because this is no card, or is a newer release's card
+    bool is_unsupported; // opening failed because this is no card, or is a newer release's card
 } Card;
 
 static inline int64_t card_setup(const Card *card, const char *key) {

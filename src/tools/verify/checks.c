@@ -177,24 +177,24 @@ static bool record_not_run(Card *card, json_t *evidence, const Error *reason, Er
     return card_put(card, evidence, error);
 }
 
-static TrialResult record_outcome(Card *card, WorkFolder *work, bool ended, Error *error) {
+static CheckResult record_outcome(Card *card, WorkFolder *work, bool ended, Error *error) {
     json_t *evidence = work->evidence;
     if (!ended && work->failure == FAILURE_STOPPED)
-        return TRIAL_ABORTED;
+        return CHECK_ABORTED;
     if (!json_object_size(json_object_get(evidence, "hardware"))) // No run has recorded it.
         json_object_set_new(evidence, "hardware", hardware_here(&card->recipe.train));
     if (ended ||
         (work->failure == FAILURE_RUN && json_array_size(json_object_get(evidence, "commands")))) {
         if (!ended)
             put_message(evidence, "error", error);
-        return card_put(card, evidence, error) ? TRIAL_RECORDED : TRIAL_ABORTED;
+        return card_put(card, evidence, error) ? CHECK_RECORDED : CHECK_ABORTED;
     }
     const Error reason = *error;
     if (!record_not_run(card, evidence, &reason, error))
-        return TRIAL_ABORTED;
+        return CHECK_ABORTED;
     return work->failure == FAILURE_UNSUPPORTED || work->failure == FAILURE_MISSING_INPUT
-               ? TRIAL_NOT_RUN
-               : TRIAL_REFUSED;
+               ? CHECK_NOT_RUN
+               : CHECK_REFUSED;
 }
 
 static bool run_check(WorkFolder *work, const Item *item, Error *error) {
@@ -206,13 +206,13 @@ static bool run_check(WorkFolder *work, const Item *item, Error *error) {
                           : CHECKS[item - ITEMS](work, error);
 }
 
-TrialResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error) {
+CheckResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error) {
     work->evidence = evidence_create(name, card->recipe_text);
     work->failure = FAILURE_RUN;
     const bool ended = work_require_input(work, IN_WEIGHTS, error) &&
                        work_require_input(work, IN_TOKENIZER, error) &&
                        run_check(work, item_for(name), error);
-    const TrialResult result = record_outcome(card, work, ended, error);
+    const CheckResult result = record_outcome(card, work, ended, error);
     work_remove_files(work, name);
     json_decref(work->evidence);
     work->evidence = NULL;
@@ -228,8 +228,9 @@ static bool check_loads(const Card *card, const StringList *settings, const Note
         (!recipe_pins(&recipe, "train.steps") || recipe.train.steps > TIMED_STEPS ||
          fail_input(error, "a tuning run needs train.steps to be above %d", TIMED_STEPS));
     for (const Setting *s = SETTINGS; ok && s->key; s++) {
-        if (recipe_pins(&recipe, s->key) && recipe_unmet_need(&recipe, s))
-            note(notes, "%s has no effect without %s", s->key, recipe_unmet_need(&recipe, s));
+        if (recipe_pins(&recipe, s->key) && recipe_missing_prerequisite(&recipe, s))
+            note(notes, "%s has no effect without %s", s->key,
+                 recipe_missing_prerequisite(&recipe, s));
     }
     recipe_free(&recipe);
     free(path);

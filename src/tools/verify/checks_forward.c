@@ -153,7 +153,7 @@ static bool batch_write_ids(const char *path, const int32_t *ids, int64_t count,
 static bool could_draw(const LogitsFile *logits, uint64_t bits, int32_t id) {
     const uint64_t margin = UINT64_MAX / 100000, low = bits > margin ? bits - margin : 0,
                    high = bits < UINT64_MAX - margin ? bits + margin : UINT64_MAX;
-    const Sampling plain = {.temperature = 1, .top_p = 1};
+    const SamplingParams plain = {.temperature = 1, .top_p = 1};
     return sample_token(&plain, logits->row, logits->width, low) <= id &&
            id <= sample_token(&plain, logits->row, logits->width, high);
 }

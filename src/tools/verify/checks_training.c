@@ -17,7 +17,7 @@ static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same,
     *same = false;
     if (!archive_has(b, name))
         return true;
-    Archived *x = archive_find(a, name, error), *y = x ? archive_find(b, name, error) : NULL;
+    ArchiveTensor *x = archive_find(a, name, error), *y = x ? archive_find(b, name, error) : NULL;
     if (!y)
         return false;
     *same = x->dtype == y->dtype && shape_equal(x->shape, y->shape);
@@ -209,7 +209,7 @@ bool check_long_context(WorkFolder *work, Error *error) {
     Draft settings = settings_for_learning(work, model, IN_TEXT, long_context_steps(work->card));
     draft_set_integer(&settings, "train.seq_len", length);
     // Keep about the same tokens per step, with a batch that is a multiple of DP x PP.
-    const int64_t dp_size = recipe_data_ranks(recipe),
+    const int64_t dp_size = recipe_dp_size(recipe),
                   tokens = global_batch_size(&recipe->engine, dp_size) * recipe->train.seq_len;
     draft_set_integer(&settings, "train.global_batch",
                       round_up(ceil_div(tokens, length), dp_size * recipe->parallel.pp));

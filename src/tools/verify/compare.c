@@ -67,7 +67,7 @@ static bool has_same_inputs(const Card *a, const Card *b) {
 
 // Returns why figures of this kind cannot be compared, or NULL. The caller frees the text.
 static char *mismatch(const ComparedItem *was, const ComparedItem *is, ToleranceKind kind) {
-    json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_open = true});
+    json_t *changes = recipe_changes(was->recipe, is->recipe, (ChangeRule){.counts_null = true});
     char *change = value_text(json_array_get(changes, 0)),
          *reason = json_array_size(changes) ? string_format("another recipe (%s)", change) : NULL;
     free(change);
@@ -103,7 +103,7 @@ static void compare_figure(Comparison *c, const char *item, const ComparedItem *
     const double noise = kind == TOLERANCE_SPEED ? noise_of(was, is) : 0;
     if (!reason && noise > tolerance->fractions[kind] && fabs(change) <= noise)
         reason = string_format("a spread of %.1f%%", 100 * noise);
-    const bool compared = !reason || tolerance->forces,
+    const bool compared = !reason || tolerance->force,
                regressed = compared && (kind == TOLERANCE_SPEED ? -change : change) >
                                            tolerance->fractions[kind];
     c->regressions += regressed;

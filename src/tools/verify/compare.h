@@ -7,7 +7,7 @@ typedef enum { TOLERANCE_SPEED, TOLERANCE_MEMORY, TOLERANCE_LOSS, TOLERANCE_KIND
 
 typedef struct {
     double fractions[TOLERANCE_KINDS]; // how much worse each kind of figure may be
-    bool forces;                       // compare even if the recipe or the hardware differs
+    bool force;                        // compare even if the recipe or the hardware differs
 } Tolerance;
 
 // `text` is NULL for the defaults, or "10%", or a list such as "speed=10%,loss=0".

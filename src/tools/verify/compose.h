@@ -22,4 +22,4 @@ char *card_view(const json_t *card);
 
 // Returns a line with an item's main figures, or with the reason why it is not verified. The caller
 // frees it.
-char *item_outline(const json_t *entry);
+char *item_summary(const json_t *entry);

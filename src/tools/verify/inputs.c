@@ -7,8 +7,8 @@
 
 #include "base/sha.h"
 #include "config/stored_run.h"
+#include "io/data/indexed_files.h"
 #include "io/data/inputs.h"
-#include "io/data/sidecar.h"
 #include "run/checkpoint/archive.h"
 #include "tools/verify/portable.h"
 

@@ -8,7 +8,7 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/nearest.h"
+#include "base/text.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 
@@ -357,7 +357,7 @@ static void evaluate_performance(ItemEvaluation *e) {
 static void evaluate_tuning(ItemEvaluation *e) {
     json_object_set_new(e->figures, "settings",
                         recipe_changes(e->card->recipe_text, text_in(e->evidence, "recipe"),
-                                       (ChangeRule){"train.steps", .counts_open = true}));
+                                       (ChangeRule){"train.steps", .counts_null = true}));
     evaluate_speed(e);
     if (e->card->version > 1)
         note_changes(e, "train.steps");

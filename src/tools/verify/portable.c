@@ -81,12 +81,12 @@ static bool is_card_setting(const void *recipe, const Setting *s) {
         (is_mtp && ((const Recipe *)recipe)->model_weights))
         return recipe_gives(recipe, s->key);
     return !(s->flags & INPUT_ONLY) && !is_path(s) &&
-           (!recipe_unmet_need(recipe, s) || s->flags & WITH_MXFP8 ||
+           (!recipe_missing_prerequisite(recipe, s) || s->flags & WITH_MXFP8 ||
             (s->flags & WITH_TEXT && recipe_gives(recipe, s->key)));
 }
 
 static bool is_run_setting(const void *recipe, const Setting *s) {
-    return !(s->flags & INPUT_ONLY) && !recipe_unmet_need(recipe, s) &&
+    return !(s->flags & INPUT_ONLY) && !recipe_missing_prerequisite(recipe, s) &&
            (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
 }
 
@@ -182,7 +182,7 @@ static void add_change(json_t *changes, const char *key, const Entry *before, co
     char *variable = string_format("%s=%s", key + (is_variable ? strlen("env.") : 0), was);
     const bool is_unrecorded = is_variable && !after && !variable_is_shareable(variable);
     free(variable);
-    if (!is_unrecorded && strcmp(was, is) != 0 && (*was || rule.counts_open || is_variable))
+    if (!is_unrecorded && strcmp(was, is) != 0 && (*was || rule.counts_null || is_variable))
         append_text(changes, "%s is %s%s%s", key, *is ? is : "null", *was ? ", not " : "", was);
     free(is);
     free(was);

@@ -24,7 +24,7 @@ bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, E
 
 typedef struct {
     const char *ignored; // keys, and sections that end in a dot, separated by spaces
-    bool counts_open;    // whether setting a value that is null in `base` counts as a change
+    bool counts_null;    // whether setting a value that is null in `base` counts as a change
 } ChangeRule;
 
 // Appends "KEY is VALUE, not VALUE" for each setting in which two stored recipes differ. Their

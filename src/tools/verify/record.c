@@ -135,7 +135,7 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
         json_equal(json_object_get(first, "hardware"), json_object_get(evidence, "hardware")) &&
         json_equal(json_object_get(first, "commit"), json_object_get(evidence, "commit"));
     return refuse_changes(recipe_changes(text_in(first, "recipe"), text_in(evidence, "recipe"),
-                                         (ChangeRule){.counts_open = true}),
+                                         (ChangeRule){.counts_null = true}),
                           "its settings differ from the first run's", "record it separately",
                           error) &&
            (same_origin ||

@@ -66,7 +66,7 @@ static void print_rows(FILE *out, const json_t *mapping) {
     }
 }
 
-char *item_outline(const json_t *entry) {
+char *item_summary(const json_t *entry) {
     const json_t *f = json_object_get(entry, "figures");
     if (!has_status(entry, "verified"))
         return string_copy(text_in(entry, "reason"));
@@ -110,12 +110,12 @@ static void print_claims(FILE *out, const json_t *card) {
     fputs("\n| Item | Status | Result |\n|---|---|---|\n", out);
     for (const Item *item = ITEMS; item < ITEMS + ITEM_COUNT; item++) {
         const json_t *entry = json_object_get(json_object_get(card, "items"), item->name);
-        char *outline = item_outline(entry);
+        char *summary = item_summary(entry);
         fprintf(out, has_status(entry, "failed") ? "| %s | **%s** | " : "| %s | %s | ", item->title,
                 text_in(entry, "status"));
-        print_text(out, outline);
+        print_text(out, summary);
         fputs(" |\n", out);
-        free(outline);
+        free(summary);
     }
 }
 

@@ -129,8 +129,8 @@ static char *prompt_line(const ModelConfig *model) {
     return line;
 }
 
-bool bench_open(WorkFolder *work, const Card *card, const CardInputs *inputs, const char *folder,
-                Error *error) {
+bool work_open(WorkFolder *work, const Card *card, const CardInputs *inputs, const char *folder,
+               Error *error) {
     *work =
         (WorkFolder){.card = card, .inputs = inputs, .is_kept = folder, .outcomes = json_object()};
     signals_hold(&work->signals);
@@ -149,7 +149,7 @@ bool bench_open(WorkFolder *work, const Card *card, const CardInputs *inputs, co
                            error));
 }
 
-void bench_close(WorkFolder *work) {
+void work_close(WorkFolder *work) {
     if (work->folder && !work->is_kept)
         tree_remove(work->folder, "");
     if (work->outcomes)
@@ -172,7 +172,7 @@ void work_remove_files(const WorkFolder *work, const char *item) {
 
 // Returns the text after the first "moxie: " in a command's standard error, with its indented
 // continuation lines. The caller frees it.
-static char *error_message(const Finished *finished) {
+static char *error_message(const ProcessResult *finished) {
     const char *log = finished->errors, *start = strstr(log, "moxie: ");
     if (!start)
         start = strstr(log, "moxie, rank");
@@ -208,8 +208,8 @@ static bool check_outcome(WorkFolder *work, const char *name, const json_t *outc
     return !status || fail_run(error, "moxie %s ended with status %d: %s", name, status, message);
 }
 
-static bool run_uncached(WorkFolder *work, const StringList *words, const char *command, char **output,
-                     Error *error) {
+static bool run_uncached(WorkFolder *work, const StringList *words, const char *command,
+                         char **output, Error *error) {
     char *program = own_program(), *log = string_format("%s/commands.log", work->folder);
     const ProcessSpec spec = {words,
                               program,
@@ -217,7 +217,7 @@ static bool run_uncached(WorkFolder *work, const StringList *words, const char *
                               .parent_death_signal = SIGTERM,
                               .log = log,
                               .signals = &work->signals};
-    Finished finished = {0};
+    ProcessResult finished = {0};
     const bool ran = !signals_caught(&work->signals) && process_run(&spec, &finished, error);
     free(log);
     free(program);
@@ -233,7 +233,7 @@ static bool run_uncached(WorkFolder *work, const StringList *words, const char *
     }
     if (ok && output)
         *output = string_copy(finished.output);
-    finished_free(&finished);
+    process_result_free(&finished);
     return ok;
 }
 

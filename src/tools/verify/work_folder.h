@@ -21,7 +21,7 @@ typedef struct {
     const StringList *tuning; // the settings of a tuning run
     char *folder;
     bool is_kept;
-    Signals signals;
+    StopSignals signals;
     StringList paths; // owns the results of work_path()
     json_t *outcomes; // each command's status and message, so that a shared command runs only once
     json_t *evidence; // of the check that is running
@@ -30,9 +30,9 @@ typedef struct {
 
 // `folder` must be new or empty, and is kept afterwards. If it is NULL, a temporary folder is used.
 // Close the work folder whether or not this succeeds.
-bool bench_open(WorkFolder *work, const Card *card, const CardInputs *inputs, const char *folder,
-                Error *error);
-void bench_close(WorkFolder *work);
+bool work_open(WorkFolder *work, const Card *card, const CardInputs *inputs, const char *folder,
+               Error *error);
+void work_close(WorkFolder *work);
 
 // Removes the files whose names start with the item's name and a hyphen, unless the folder is kept.
 void work_remove_files(const WorkFolder *work, const char *item);

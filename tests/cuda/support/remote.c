@@ -7,7 +7,7 @@ enum { GAP_BYTES = 4096, CANARY = 0xFF };
 // Each copy is followed by a guard gap, which AddressSanitizer watches and which must stay
 // unchanged.
 typedef struct {
-    Trial *trial;
+    CaseRun *trial;
     Device gpu;
     Tensor copies[MAX_TENSORS], gaps[MAX_TENSORS];
     bool mxfp8;
@@ -42,7 +42,8 @@ static void send_tensors(GpuCopies *state) {
             ASAN_UNPOISON_MEMORY_REGION(gap.data, GAP_BYTES);
             device_write(gpu, gap, memset(canaries, CANARY, GAP_BYTES));
             ASAN_POISON_MEMORY_REGION(
-                gap.data, (size_t)(tensor_room(tensor) - tensor_bytes(tensor)) + GAP_BYTES);
+                gap.data,
+                (size_t)(tensor_aligned_bytes(tensor) - tensor_bytes(tensor)) + GAP_BYTES);
         }
     }
 }
@@ -84,11 +85,11 @@ static void fetch_and_close(GpuCopies *state) {
 FOR_EACH_OP(X)
 #undef X
 
-bool run_case_on_gpu(Trial *trial, const Case *c, Backend gpu) {
+bool run_case_on_gpu(CaseRun *trial, const Case *c, Backend gpu) {
 #define RUN(op, Args) .op.run = remote_##op,
     static const OpTable OPS = {FOR_EACH_OP(RUN)};
     GpuCopies state = {trial, device_dry(gpu)};
-    trial_run(trial, c, (Backend){.ops = &OPS, .memory = &HOST_MEMORY, .state = &state});
+    run_op_case(trial, c, (Backend){.ops = &OPS, .memory = &HOST_MEMORY, .state = &state});
     trial->device.backend.state = NULL;
     return state.mxfp8;
 }

@@ -5,4 +5,4 @@
 
 // Copies the case's tensors to `gpu`, runs the op there, and copies them back. Returns whether the
 // op had MXFP8 operands. The caller must close the device afterwards.
-bool run_case_on_gpu(Trial *trial, const Case *c, Backend gpu);
+bool run_case_on_gpu(CaseRun *trial, const Case *c, Backend gpu);

@@ -155,7 +155,7 @@ static void check_matmuls(Device *device) {
     device_write(device, offsets, (int32_t[]){0, 37, 70});
 
     linear_forward(&pass, weight, y, plain(x), none);
-    const LinearInput kept = linear_keep(&pass, weight, x);
+    const LinearInput kept = linear_save_input(&pass, weight, x);
     assert_true(!tensor_present(kept.values) && tensor_bytes(kept.mx.codes) == tensor_elements(x));
     linear_backward(&pass, weight, dx, dy, kept, none);
     assert_matches("linear.y", y);

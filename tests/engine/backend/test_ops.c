@@ -24,32 +24,32 @@ static const CpuKernels *tested_kernels(int index) {
 }
 
 // Some kernel sets differ from the previous one only in their GEMM for BF16 operands.
-static bool same_as_previous_set(int set, const Trial *expected, Op op) {
+static bool same_as_previous_set(int set, const CaseRun *expected, Op op) {
     return set > 0 && tested_kernels(set)->rows == tested_kernels(set - 1)->rows &&
            (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
 }
 
 static void check_case(const Case *c, int number, Dtype dtype) {
-    Tape tape = {0};
-    const Trial fresh = {.dtype = dtype, .tape = &tape};
-    Trial expected = fresh;
-    trial_run(&expected, c, ref_backend());
+    InputCache cache = {0};
+    const CaseRun fresh = {.dtype = dtype, .cache = &cache};
+    CaseRun expected = fresh;
+    run_op_case(&expected, c, ref_backend());
     const CpuKernels *kernels;
     for (int i = 0; (kernels = tested_kernels(i)); i++) {
         if (same_as_previous_set(i, &expected, c->op))
             continue;
-        Trial one = fresh, many = fresh;
-        trial_run(&one, c, cpu_backend(kernels, 1));
-        trial_run(&many, c, many_threads(kernels));
+        CaseRun one = fresh, many = fresh;
+        run_op_case(&one, c, cpu_backend(kernels, 1));
+        run_op_case(&many, c, many_threads(kernels));
         const char *label = text_of("%s case %d in %s on %s", op_name(c->op), number,
                                     dtype_name(dtype), cpu_kernels_name(kernels));
-        assert_trial_agrees(label, &one, &expected);
+        assert_results_agree(label, &one, &expected);
         assert_same_bits(label, &one, &many);
         device_close(&one.device);
         device_close(&many.device);
     }
     device_close(&expected.device);
-    free(tape.bytes);
+    free(cache.bytes);
 }
 
 static Op next_op;
@@ -58,7 +58,7 @@ static void test_op(void **state) {
     const Op op = next_op++;
     int count = 0;
     for (const Case *c; (c = case_of(op, count)); count++) {
-        if (c->reach == EVERYWHERE && is_ours()) {
+        if (c->reach == EVERYWHERE && is_in_test_shard()) {
             check_case(c, count, DTYPE_F32);
             check_case(c, count, DTYPE_BF16);
         }
@@ -70,14 +70,14 @@ static void matmuls_of_random_shape(void **state) {
     uint64_t counter = 0;
     for (int number = 0; number < 60; number++) {
         const Case c = random_matmul(&counter);
-        if (is_ours())
+        if (is_in_test_shard())
             check_case(&c, number, number % 3 ? DTYPE_BF16 : DTYPE_F32);
     }
 }
 
 int main(int count, char **arguments) {
     if (count > 1)
-        take_share(arguments[1]);
+        select_test_shard(arguments[1]);
     if (count > 2)
         chosen_kernels = arguments[2];
     REQUIRE(tested_kernels(0));

@@ -31,7 +31,7 @@ static Address loopback(int port) {
 static void *run_rank(void *context) {
     RankThread *rank_thread = context;
     rank_thread->ok =
-        rendezvous_meet(&rank_thread->rendezvous, &rank_thread->id, NULL, &rank_thread->error);
+        rendezvous_share_id(&rank_thread->rendezvous, &rank_thread->id, NULL, &rank_thread->error);
     return NULL;
 }
 
@@ -78,10 +78,10 @@ static int connect_to(int port, Challenge *challenge) {
 static Session join_as(int rank, int size, int port) {
     Session session;
     close(connect_to(port, &(Challenge){0}));
-    assert_int_equal(session_call(&session, &(AddressList){1, {loopback(port)}},
-                                  &(Credentials){SECRET, rank, size},
-                                  monotonic_seconds() + LONG_TIMEOUT, &(SessionMessage){0}),
-                     CALL_ADMITTED);
+    assert_int_equal(session_connect(&session, &(AddressList){1, {loopback(port)}},
+                                     &(Credentials){SECRET, rank, size},
+                                     monotonic_seconds() + LONG_TIMEOUT, &(SessionMessage){0}),
+                     CONNECT_ADMITTED);
     return session;
 }
 
@@ -186,9 +186,9 @@ static void a_restarted_job_waits_for_its_port_and_ranks_to_be_released(void **s
 static void *connect_with_retries(void *context) {
     RankThread *rank_thread = context;
     Session session;
-    rank_thread->ok =
-        session_insist(&session, &(AddressList){1, {loopback(rank_thread->rendezvous.port)}},
-                       &rank_thread->rendezvous.own, monotonic_seconds() + LONG_TIMEOUT);
+    rank_thread->ok = session_connect_with_retries(
+        &session, &(AddressList){1, {loopback(rank_thread->rendezvous.port)}},
+        &rank_thread->rendezvous.own, monotonic_seconds() + LONG_TIMEOUT);
     return NULL;
 }
 
@@ -223,7 +223,7 @@ static void the_id_is_encrypted_and_a_response_cannot_be_replayed(void **state) 
     const double deadline = monotonic_seconds() + LONG_TIMEOUT;
     RankThread *rank_zero = start_rank(0, 2, port);
     Challenge challenge;
-    Claim response = {"a number used once", htonl(1), htonl(2)};
+    ChallengeResponse response = {"a number used once", htonl(1), htonl(2)};
     const int socket = connect_to(port, &challenge), other = connect_to(port, &(Challenge){0});
     Session session = session_begin(socket, SECRET, &challenge, &response);
     response.proof = session_proof(&session);
@@ -244,7 +244,7 @@ static void the_id_is_encrypted_and_a_response_cannot_be_replayed(void **state) 
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, pair), 0);
     session.socket = pair[0];
     EncryptedMessage changed = wire[0];
-    changed.letter.body[7] ^= 1;
+    changed.ciphertext.body[7] ^= 1;
     assert_true(send_at_once(pair[1], &changed, sizeof changed));
     assert_true(send_at_once(pair[1], wire, sizeof wire));
     assert_true(!session_receive(&session, &message, deadline) && errno == EBADMSG);

@@ -14,7 +14,7 @@ static void report(int rank, const char *fault) {
     snprintf(faults[rank], sizeof faults[rank], "%s", fault);
 }
 
-static void give_up(void) {
+static void terminate(void) {
     terminated++;
     pthread_exit(NULL);
 }
@@ -23,11 +23,11 @@ static void give_up(void) {
 static void wait_for_rank_two(Job *job, void *unused) {
     RankHealth *health = &job->comm.transport->health;
     health->awaited = job->comm.rank < 2 ? 2 : NO_RANK;
-    Watchdog *watchdog = watchdog_start(job, (Alarm){report, give_up}, NULL);
+    Watchdog *watchdog = watchdog_start(job, (FaultHandler){report, terminate}, NULL);
     health->timeout = TIMEOUT;
     for (const double start = monotonic_seconds(); monotonic_seconds() - start < 4 * TIMEOUT;
          usleep(10000))
-        health->on_progress += job->comm.rank == 2;
+        health->progress_counter += job->comm.rank == 2;
     CHECK(!*faults[job->comm.rank], "a false alarm: %s", faults[job->comm.rank]);
     if (job->comm.rank == 2)
         health->awaited = 0;

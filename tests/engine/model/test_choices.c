@@ -78,7 +78,7 @@ static bool pass_relu(Device *device, float first, float second) {
                                               .keys = FLOATS(2, 2, 0),
                                               .causal_mask = index.causal_mask,
                                               .scale = 1},
-                                .real = filled(device, DTYPE_I32, 2, 1, (int32_t[]){1, 1}),
+                                .token_mask = filled(device, DTYPE_I32, 2, 1, (int32_t[]){1, 1}),
                                 .score_scale = 1,
                                 .grad_scale = 1};
     op_index_loss(device, &loss);

@@ -98,7 +98,7 @@ static void tokens_are_drawn_with_their_probabilities(void **state) {
     enum { DRAWS = 20000 };
     const float logits[] = {logf(0.1F), logf(0.4F), logf(0.2F), logf(0.3F)};
     static const struct {
-        Sampling sampling;
+        SamplingParams sampling;
         double shares[4];
     } CASES[] = {
         {{0, 0, 1}, {0, 1, 0, 0}},
@@ -129,8 +129,9 @@ static Completion complete(Generation *s, uint64_t key, const char *stop, int32_
     char *shown;
     size_t size;
     const StringList stops = stop ? split_words(stop) : (StringList){0};
-    Request request = {&(Tokens){(int32_t[]){'a'}, 1}, 60, {1, 0, 1}, key, &stops, collect,
-                       open_memstream(&shown, &size)};
+    GenerationRequest request = {
+        &(Tokens){(int32_t[]){'a'}, 1}, 60, {1, 0, 1}, key, &stops, collect,
+        open_memstream(&shown, &size)};
     request.stop_ids = (Tokens){&stop_id, 1};
     Completion c;
     assert_ok(generator_complete(&s->generator, &request, &c, &error));

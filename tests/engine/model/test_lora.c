@@ -1,6 +1,6 @@
 // LoRA, compared with the merged model, in every layout and precision.
 #include "engine/model/flops.h"
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 #include "support/choices.h"
 #include "support/layouts.h"
 #include "support/model_files.h"
@@ -29,7 +29,7 @@ static void randomize_lora_b(Rig *rig) {
                 param_initial_rows(&engine->device, param, &slice, 0, 1, 0, slice.tensor);
         }
     }
-    data_parallel_all_gather_weights(&engine->replicas, true);
+    data_parallel_all_gather_weights(&engine->data_parallel, true);
 }
 
 static Rig *open_randomized(const char *settings) {

@@ -1,5 +1,5 @@
 // No layout changes a result: raw gradients, norms and loss curves against those of one rank.
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "support/random_layouts.h"
 #include "support/ranks.h"
 #include "support/rig.h"

@@ -200,29 +200,29 @@ typedef struct {
     bool counts[256];
 } CrossingCounter;
 
-static int counter_open(Transport *t, Channel channel, Group group) {
+static int counter_open(Transport *t, Channel channel, ProcessGroup group) {
     CrossingCounter *counter = (CrossingCounter *)t;
-    const int ticket = counter->inner->open(counter->inner, channel, group);
-    counter->counts[ticket] = channel == CHANNEL_MODEL;
-    return ticket;
+    const int handle = counter->inner->open(counter->inner, channel, group);
+    counter->counts[handle] = channel == CHANNEL_MODEL;
+    return handle;
 }
 
-static void counter_add(Transport *t, int ticket, Message message) {
+static void counter_add(Transport *t, int handle, P2pMessage message) {
     CrossingCounter *counter = (CrossingCounter *)t;
-    if (counter->counts[ticket] && message.sends && message.rank / 2 != t->rank / 2)
+    if (counter->counts[handle] && message.sends && message.rank / 2 != t->rank / 2)
         counter->crossing += message.bytes;
-    counter->inner->add(counter->inner, ticket, message);
+    counter->inner->add(counter->inner, handle, message);
 }
 
-static void counter_start(Transport *t, int ticket) {
-    ((CrossingCounter *)t)->inner->start(((CrossingCounter *)t)->inner, ticket);
+static void counter_start(Transport *t, int handle) {
+    ((CrossingCounter *)t)->inner->start(((CrossingCounter *)t)->inner, handle);
 }
 
-static void counter_wait(Transport *t, int ticket) {
-    ((CrossingCounter *)t)->inner->wait(((CrossingCounter *)t)->inner, ticket);
+static void counter_wait(Transport *t, int handle) {
+    ((CrossingCounter *)t)->inner->wait(((CrossingCounter *)t)->inner, handle);
 }
 
-static void counter_connect(Transport *t, Channel channel, Group group) {
+static void counter_connect(Transport *t, Channel channel, ProcessGroup group) {
     ((CrossingCounter *)t)->inner->connect(((CrossingCounter *)t)->inner, channel, group);
 }
 

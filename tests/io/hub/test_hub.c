@@ -355,7 +355,7 @@ static void the_cache_serves_when_the_hub_does_not(void **state) {
     assert_string_equal(hub_server_log(hub), "");
 
     unsetenv("HF_HUB_OFFLINE");
-    const int port = hub_put_out_of_reach();
+    const int port = hub_make_unreachable();
     assert_contains(get("config.json"), "cannot be reached");
     assert_null(strstr(fail_to_get(WEIGHTS, ERROR_RUN, "it is not in the cache, and the hub"),
                        "trying again"));
@@ -365,7 +365,7 @@ static void the_cache_serves_when_the_hub_does_not(void **state) {
 
 static void a_launched_job_waits_for_its_network_and_may_be_restarted(void **state) {
     start_hub();
-    const int port = hub_put_out_of_reach();
+    const int port = hub_make_unreachable();
     assert_null(strstr(fail_to_get(WEIGHTS, ERROR_INPUT, "cannot be reached"), "trying again"));
     setenv("MOXIE_RETRY_SECONDS", "1", 1);
     const Fetched fetched = fetch_as(true, "org/model", WEIGHTS);

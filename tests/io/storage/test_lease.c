@@ -51,14 +51,14 @@ static void a_dead_holders_lease_is_waited_out(void **state) {
     leave_dead_lease("lease", "v1-00000000000000ab-3-300ms.json");
     write_text("lease/notes.txt", "not a lease");
     const char *said = "";
-    atomic_llong on_progress = 0;
-    const Notes notes = {keep_note, &said, &on_progress};
+    atomic_llong progress_counter = 0;
+    const Notes notes = {keep_note, &said, &progress_counter};
     const double start = monotonic_seconds();
     Lease *lease;
     assert_ok(lease = lease_take((LeaseRequest){"lease", 1e6, &notes}, &error));
     assert_true(monotonic_seconds() - start >= 0.3);
     assert_contains(said, "waiting for the lease of process 7 on gone? ");
-    assert_true(on_progress > 0);
+    assert_true(progress_counter > 0);
     lease_release(lease);
     assert_int_equal(names_in("lease").count, 1);
 }

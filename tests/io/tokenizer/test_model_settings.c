@@ -132,7 +132,7 @@ static void the_penalty_and_min_p_are_applied(void **state) {
     float logits[] = {4, -1, 3};
     penalize_repetition(logits, 3, (int32_t[]){0, 1, 0}, 3, 2);
     assert_memory_equal(logits, ((float[]){2, -2, 3}), sizeof logits);
-    const Sampling sampling = {.temperature = 1, .top_p = 1, .min_p = 0.3};
+    const SamplingParams sampling = {.temperature = 1, .top_p = 1, .min_p = 0.3};
     bool drawn[3] = {0};
     for (uint64_t i = 0; i < 1024; i++)
         drawn[sample_token(&sampling, logits, 3, i << 54)] = true;

@@ -2,7 +2,7 @@
 #include <errno.h>
 
 #include "engine/backend/ref/ref.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "support/arrays.h"
 
 static void narrow_floats_convert_exactly(void **state) {

@@ -1,6 +1,6 @@
 // `moxie eval` and `moxie generate` as users see them.
 #include "run/infer/evaluation.h"
-#include "run/infer/trained.h"
+#include "run/infer/inference_recipe.h"
 #include "support/choices.h"
 #include "support/process.h"
 #include "support/ranks.h"
@@ -134,9 +134,9 @@ static void evaluate_as_rank(Job *job, void *context) {
     Recipe recipe;
     Evaluation result;
     bool held_out;
-    assert_ok(trained_recipe_load(&recipe, &draft, &held_out, NULL, &error) &&
+    assert_ok(inference_recipe_load(&recipe, &draft, &held_out, NULL, &error) &&
               evaluate(&result, &recipe, held_out, job, NULL, &error));
-    if (job_leads(job))
+    if (job_is_rank_zero(job))
         evaluation->result = result;
     recipe_free(&recipe);
 }

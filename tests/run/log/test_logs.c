@@ -228,7 +228,7 @@ static void flush_step(Segments *segments, int64_t step) {
         (size_t)snprintf(line, sizeof line, "{\"step\": %lld, \"loss\": 1}\n", (long long)step)};
     assert_ok(segments_add(segments, &buffer, step, step, &error) &&
               segments_compact(segments, &error));
-    segments_sweep(segments, 0);
+    segments_remove_replaced(segments, 0);
 }
 
 static Segments flushed_steps(int64_t steps) {

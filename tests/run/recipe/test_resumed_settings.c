@@ -76,7 +76,7 @@ static void write_node_recipe(const char *settings) {
     const StringList words = split_words(text_of("out=elsewhere %s", settings));
     Recipe recipe;
     assert_ok(recipe_load_to_resume(&recipe, "tiny", &words, 0, NULL, &error));
-    write_text("job.yaml", keep(recipe_to_carried_yaml(&recipe)));
+    write_text("job.yaml", keep(recipe_to_node_yaml(&recipe)));
     recipe_free(&recipe);
 }
 

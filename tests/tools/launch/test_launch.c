@@ -1,6 +1,6 @@
 // What every target of `moxie launch` shares: the plan, the nodes, `env`, and the ways of quoting.
 #include "base/process.h"
-#include "base/yaml_text.h"
+#include "base/yaml_tree.h"
 #include "config/variables.h"
 #include "run/recipe/load.h"
 #include "support/process.h"
@@ -137,11 +137,11 @@ static void bad_variables_are_refused(void **state) {
 static void a_shell_reads_each_word_back(void **state) {
     for (size_t i = 0; i < COUNT_OF(AWKWARD); i++) {
         const char *script = text_of("printf '[%%s]' %s", (char *)keep(shell_word(AWKWARD[i])));
-        Finished finished;
+        ProcessResult finished;
         const StringList bash = split_words("bash");
         assert_ok(process_run(&(ProcessSpec){&bash, .input = script}, &finished, &error));
         assert_string_equal(finished.output, text_of("[%s]", AWKWARD[i]));
-        finished_free(&finished);
+        process_result_free(&finished);
     }
     assert_false(path_exists("made"));
 }

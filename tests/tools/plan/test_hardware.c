@@ -2,7 +2,7 @@
 // speed.
 #include "config/shipped.h"
 #include "engine/backend/choose.h"
-#include "engine/backend/cuda/cublas_versions.h"
+#include "engine/backend/cuda/cuda.h"
 #include "support/plans.h"
 #include "tools/plan/calibrate.h"
 
@@ -139,7 +139,7 @@ static void this_machines_measured_profile_sets_the_forecast(void **state) {
     Backend backend;
     assert_ok(backend_choose(&backend, &(TrainSettings){.backend = "auto"}, 1, &error));
     assert_contains(run_moxie(0, "plan tiny"), "rough, from the machine's peaks");
-    Hardware hardware = local_hardware(&backend, backend.measure(&backend, EFFORT_GLANCE));
+    Hardware hardware = local_hardware(&backend, backend.measure(&backend, EFFORT_QUICK));
     assert_ok(calibrate(&hardware, &backend, &(Calibration){SHAPES, 2, 0}, NULL, &error));
     assert_true(hardware.seconds.of[OP_matmul][TERM_BF16_FLOPS] > 0 &&
                 hardware.seconds.of[OP_matmul][TERM_FP8_FLOPS] < 0);

@@ -27,7 +27,7 @@ static void counts_are_the_released_models(void **state) {
     };
     for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
         Planned *p = planned_open(MODELS[i].name, ON(H100, 16) "parallel.pp=2 parallel.ep=8", true);
-        const Counts c = p->plan.counts;
+        const ParameterCounts c = p->plan.counts;
         assert_int_equal(c.tensors - c.mtp_tensors, MODELS[i].tensors);
         assert_int_equal(c.parameters - c.mtp_parameters, MODELS[i].parameters);
         assert_int_equal(count_parameters(&p->plan.recipe).parameters, c.parameters);
@@ -92,7 +92,7 @@ static void the_sweep_of_layers_has_the_published_state(void **state) {
 
 static double bytes_sent(const StagePlan *stage) {
     Traffic all = {0};
-    for (MessageKind payload = 0; payload < PAYLOAD_COUNT; payload++) {
+    for (MessageKind payload = 0; payload < MESSAGE_KINDS; payload++) {
         const Traffic traffic = stage->sent[payload];
         traffic_add(&all, &traffic);
     }
@@ -171,7 +171,7 @@ static void the_peak_rank_of_a_large_job_is_found(void **state) {
             free(engine);
         }
         assert_true(least < most);
-        assert_int_equal(p->plan.stages[p->plan.peak_rank].arena.bytes, most);
+        assert_int_equal(p->plan.stages[p->plan.peak_stage].arena.bytes, most);
         planned_close(p);
     }
 }
@@ -220,7 +220,7 @@ static void an_even_pipeline_has_the_textbook_bubble(void **state) {
 static bool fits_with(const Planned *p, const char *settings) {
     Draft draft = draft_copy(&p->draft);
     draft_set_words(&draft, settings);
-    const FitCheck check = memory_judge(&p->hardware);
+    const FitCheck check = memory_fit_check(&p->hardware);
     const FitResult result = check.of(check.context, &draft);
     CHECK(result != FIT_INVALID, "%s is impossible", settings);
     draft_free(&draft);
@@ -238,13 +238,13 @@ static void the_largest_value_fits_and_the_next_that_divides_does_not(void **sta
         const char *key = KEYS[i].key;
         const long long value =
             largest_value(&p->draft, key, (Bounds){1, (int64_t)setting_find(SETTINGS, key)->most},
-                          memory_judge(&p->hardware))
+                          memory_fit_check(&p->hardware))
                 .value;
         assert_true(fits_with(p, text_of("%s=%lld", key, value)));
         assert_false(fits_with(p, text_of("%s=%lld", key, value + KEYS[i].step)));
     }
     assert_int_equal(largest_value(&p->draft, "model.num_hidden_layers", (Bounds){70, 78},
-                                   memory_judge(&p->hardware))
+                                   memory_fit_check(&p->hardware))
                          .value,
                      NONE_FITS);
     planned_close(p);
@@ -298,7 +298,7 @@ static void the_search_finds_the_fastest_of_all_from_a_few(void **state) {
         ON(H100, 4) "model.num_hidden_layers=5 model.n_routed_experts=32 "
                     "train.seq_len=16384 train.global_batch=4 train.micro_batch=1 data.mock=true",
         true);
-    Search search;
+    LayoutSearch search;
     int candidates = 0;
     const double fastest = fastest_of_all(p, &candidates);
     assert_false(p->plan.fits);

@@ -173,7 +173,7 @@ static void token_loss(const IndexLossJob *job, const LossBuffers *buffers, cons
     const Range visible = visible_keys(&job->blocks, block, t);
     const float *logsumexp = tensor_at(a->attention.logsumexp, t, 0),
                 *weights = tensor_at(a->index.weights, t, 0);
-    const bool is_token = *(const int32_t *)tensor_at(a->real, t, 0);
+    const bool is_token = *(const int32_t *)tensor_at(a->token_mask, t, 0);
 
     memset(buffers->target, 0, (size_t)visible.count * sizeof *buffers->target);
     for (int64_t h = 0; h < job->heads; h++)

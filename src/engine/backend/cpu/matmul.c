@@ -166,9 +166,9 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
         }
     }
     job.plan.tasks = count * job.plan.col_blocks;
-    gate_before(backend, &a->gating);
+    run_swiglu_before(backend, &a->fused_swiglu);
     parallel_tasks(backend, grouped_task, &job, job.plan.tasks, job.plan.workspaces);
-    gate_after(backend, &a->gating);
+    run_swiglu_after(backend, &a->fused_swiglu);
 }
 
 // In a wgrad the depth is the expert's rows, and one thread must sum over all of them. To balance

@@ -151,12 +151,12 @@ static void route_backward_rows(const void *args, int64_t first, int64_t end) {
 
 void cpu_route_backward(const Backend *backend, const RouteBackwardArgs *a, Workspace *workspace) {
     parallel_ranges(backend, route_backward_rows, a, a->dlogits.rows, a->dlogits.cols);
-    const int32_t *real = tensor_at(a->real, 0, 0);
+    const int32_t *token_mask = tensor_at(a->token_mask, 0, 0);
     int64_t *load = tensor_at(a->load, 0, 0);
-    for (int64_t t = 0; t < a->real.rows; t++) {
+    for (int64_t t = 0; t < a->token_mask.rows; t++) {
         const int32_t *experts = tensor_at(a->forward.experts, t, 0);
         for (int64_t k = 0; k < a->forward.experts.cols; k++)
-            load[experts[k]] += real[t] != 0;
+            load[experts[k]] += token_mask[t] != 0;
     }
 }
 
@@ -237,13 +237,14 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
     job.fractions = workspace_take(workspace, a->dlogits.cols * 4);
     if (workspace->sizing)
         return;
-    const int32_t *starts = tensor_at(a->starts, 0, 0), *real = tensor_at(a->real, 0, 0);
+    const int32_t *starts = tensor_at(a->starts, 0, 0),
+                  *token_mask = tensor_at(a->token_mask, 0, 0);
     double *total = tensor_at(a->total, 0, 0);
     for (int64_t end = a->dlogits.rows; end > 0; end = job.first) {
         job.first = end - 1;
         while (job.first > 0 && starts[job.first - 1] == starts[end - 1])
             job.first--;
-        if (!real[job.first])
+        if (!token_mask[job.first])
             continue;
         count_fractions(&job, starts[job.first]);
         parallel_ranges(backend, balance_tokens, &job, end - job.first, a->dlogits.cols);
@@ -256,11 +257,11 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
 
 // The bucket of choice k, or -1 if it is in no bucket or shares one with an earlier choice.
 static int64_t new_bucket(const SortChoicesArgs *a, const int32_t *choices, int64_t k) {
-    const Range all = {a->first_expert, (a->offsets.cols - 1) * a->experts_each};
+    const Range all = {a->first_expert, (a->offsets.cols - 1) * a->experts_per_bucket};
     if (!range_has(all, choices[k]))
         return -1;
-    const int64_t bucket = (choices[k] - all.first) / a->experts_each;
-    const Range experts = {all.first + bucket * a->experts_each, a->experts_each};
+    const int64_t bucket = (choices[k] - all.first) / a->experts_per_bucket;
+    const Range experts = {all.first + bucket * a->experts_per_bucket, a->experts_per_bucket};
     while (k-- > 0) {
         if (range_has(experts, choices[k]))
             return -1;

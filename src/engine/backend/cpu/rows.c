@@ -218,11 +218,11 @@ void cpu_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace)
 }
 
 void cpu_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *workspace) {
-    const int32_t *real = tensor_at(a->real, 0, 0);
+    const int32_t *token_mask = tensor_at(a->token_mask, 0, 0);
     float *out = tensor_at(a->out, 0, 0);
     for (int64_t t = 0; t < a->x.rows; t++) {
         const float *row = tensor_at(a->x, t, 0);
-        for (int64_t j = 0; j < a->x.cols && real[t]; j++)
+        for (int64_t j = 0; j < a->x.cols && token_mask[t]; j++)
             out[j] = row[j] > out[j] ? row[j] : out[j];
     }
 }

@@ -1,4 +1,4 @@
-// The CUDA back end, which uses one GPU per process. See docs/cuda.md.
+// The CUDA back end, which uses one GPU per process. See docs/reference/cuda.md.
 #pragma once
 
 #include "engine/backend/backend.h"

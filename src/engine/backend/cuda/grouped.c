@@ -1,21 +1,21 @@
 // The grouped GEMMs of the MoE experts. In MXFP8, the operands are first quantized into the
 // workspace. Rounding the weights inside the GEMM kernel would repeat that work for every 128 rows,
 // and would need shared memory, which the GEMM already nearly fills.
+#include "engine/backend/backend.h"
 #include "engine/backend/cuda/cublaslt.h"
 #include "engine/backend/cuda/gemm_kernels.h"
-#include "engine/backend/gating.h"
 
 static int64_t count_experts(Tensor offsets) {
     return offsets.cols - 1;
 }
 
 static int64_t used_rows(const GroupedMatmulArgs *a) {
-    return a->out.rows - a->spare_rows;
+    return a->out.rows - a->unused_rows;
 }
 
 // Describes the operand x. If SwiGLU comes before the GEMM, the quantizer computes x from gate_up.
 static GroupedOperand input_of(const GroupedMatmulArgs *a) {
-    const SwigluArgs *before = &a->gating.before;
+    const SwigluArgs *before = &a->fused_swiglu.before;
     const bool gated = tensor_present(before->out);
     return (GroupedOperand){.values = gated ? before->gate_up : a->x,
                             .gated = gated,
@@ -95,11 +95,11 @@ static void grouped_gemm_native(const Backend *backend, const GroupedMatmulArgs 
 
 void cuda_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Workspace *workspace) {
     const GroupedWorkspace ws = grouped_workspace(backend, a, workspace);
-    const Gating *gating = &a->gating;
+    const FusedSwiglu *fused_swiglu = &a->fused_swiglu;
     if (!used_rows(a))
         return;
     if (!a->mxfp8) {
-        gate_before(backend, gating);
+        run_swiglu_before(backend, fused_swiglu);
         grouped_gemm(a, &ws, used_rows(a));
     } else if (gpu_family(backend)->native_mxfp8) {
         grouped_gemm_native(backend, a, &ws);
@@ -107,15 +107,15 @@ void cuda_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Wor
         grouped_gemm_rounded(a, &ws);
     }
     if (tensor_present(ws.dscale_parts))
-        sum_rows(gating->backward.dscale, ws.dscale_parts);
-    else if (ws.epilogue == EPILOGUE_NONE && tensor_present(gating->backward.dy))
-        swiglu_backward_and_forward(&gating->backward, gating->after.out);
+        sum_rows(fused_swiglu->backward.dscale, ws.dscale_parts);
+    else if (ws.epilogue == EPILOGUE_NONE && tensor_present(fused_swiglu->backward.dy))
+        swiglu_backward_and_forward(&fused_swiglu->backward, fused_swiglu->after.out);
     else if (ws.epilogue == EPILOGUE_NONE)
-        gate_after(backend, gating);
+        run_swiglu_after(backend, fused_swiglu);
 }
 
 static void quantize_both(const GroupedWeightGradArgs *a, const WeightGradWorkspace *ws) {
-    const int64_t rows = weight_grad_rows(a) - a->spare_rows;
+    const int64_t rows = weight_grad_rows(a) - a->unused_rows;
     quantize_groups(ws->dy, &(GroupedOperand){a->dy, a->dy_rows, rows, true, a->offsets});
     quantize_groups(ws->x, &(GroupedOperand){a->x, a->x_rows, rows, true, a->offsets});
 }

@@ -169,7 +169,7 @@ static double divergence(const IndexLossArgs *a, int64_t t, double *p, double *q
             p[i] += temporary[i] / (double)heads;
     }
     memcpy(temporary, q, (size_t)count * sizeof *q);
-    const double logsumexp = softmax(q, count), is_token = *index_at(a->real, t, 0) != 0;
+    const double logsumexp = softmax(q, count), is_token = *index_at(a->token_mask, t, 0) != 0;
     double loss = 0;
     for (int64_t i = 0; i < count; i++) {
         loss += is_token * p[i] * (log(fmax(p[i], 1e-10)) - (temporary[i] - logsumexp));

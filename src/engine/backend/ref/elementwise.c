@@ -70,7 +70,7 @@ void ref_blend(const Backend *backend, const BlendArgs *a, Workspace *workspace)
 
 void ref_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *workspace) {
     for (int64_t i = 0; i < a->x.rows; i++) {
-        for (int64_t j = 0; j < a->x.cols && *index_at(a->real, i, 0); j++)
+        for (int64_t j = 0; j < a->x.cols && *index_at(a->token_mask, i, 0); j++)
             set(a->out, 0, j, fmax(get(a->out, 0, j), get(a->x, i, j)));
     }
 }

@@ -107,7 +107,7 @@ void ref_route_backward(const Backend *backend, const RouteBackwardArgs *a, Work
             const double dweight = get(a->dslot_weights, *index_at(f->slots, t, k), 0);
             const double dscore = (f->rule.scale * dweight - through_sum) / normalizer(f, t);
             score_backward(f, a->dlogits, t, e, dscore);
-            *(int64_t *)tensor_at(a->load, 0, e) += *index_at(a->real, t, 0) != 0;
+            *(int64_t *)tensor_at(a->load, 0, e) += *index_at(a->token_mask, t, 0) != 0;
         }
     }
 }
@@ -155,7 +155,7 @@ void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
     for (int64_t t = 0, document = -1; t < a->starts.rows; t++) {
         if (*index_at(a->starts, t, 0) != document) {
             document = *index_at(a->starts, t, 0);
-            length = *index_at(a->real, t, 0) ? find_fractions(a, document, fractions) : 0;
+            length = *index_at(a->token_mask, t, 0) ? find_fractions(a, document, fractions) : 0;
         }
         if (length == 0)
             continue;
@@ -185,8 +185,8 @@ void ref_sort_choices(const Backend *backend, const SortChoicesArgs *a, Workspac
     int32_t slot = *index_at(a->offsets, 0, 0) = 0;
     for (int64_t b = 0; b + 1 < a->offsets.cols; b++) {
         for (int64_t t = 0; t < a->experts.rows; t++) {
-            const int64_t k =
-                first_choice(a, t, (Range){a->first_expert + b * a->experts_each, a->experts_each});
+            const int64_t k = first_choice(
+                a, t, (Range){a->first_expert + b * a->experts_per_bucket, a->experts_per_bucket});
             if (k >= 0 && tensor_present(a->slots)) {
                 *index_at(a->slots, t, k) = slot;
                 *index_at(a->slot_rows, slot, 0) = (int32_t)t;

@@ -165,7 +165,7 @@ void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
         return;
     const int64_t experts = a->offsets.cols - 1, rows_each = a->weights.rows / experts;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
-    gate_before(backend, &a->gating);
+    run_swiglu_before(backend, &a->fused_swiglu);
     for (int64_t e = 0; e < experts; e++) {
         const Tensor out = tensor_rows(a->out, offsets[e], offsets[e + 1] - offsets[e]);
         multiply(out, a->accumulate ? out : (Tensor){0},
@@ -173,7 +173,7 @@ void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
                  (RefOperand){a->weights, {0}, e * rows_each, a->transpose, a->mxfp8}, a->x.cols,
                  vectors);
     }
-    gate_after(backend, &a->gating);
+    run_swiglu_after(backend, &a->fused_swiglu);
 }
 
 void ref_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,

@@ -50,7 +50,7 @@ void set_transport_defaults(bool on_one_host) {
     setenv("NCCL_NET", "Socket", false);
 }
 
-bool is_launchers_variable(const char *entry) {
+bool is_launcher_variable(const char *entry) {
     static const char *const STARTS[] = {"OMPI_COMM_WORLD_",
                                          "PMI_",
                                          "PMIX_",

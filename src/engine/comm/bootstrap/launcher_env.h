@@ -12,7 +12,7 @@ int launched_ranks(void);
 int launched_local_rank(int otherwise);
 
 // Whether the NAME=VALUE entry is one that a launcher sets to tell a process its place in a job.
-bool is_launchers_variable(const char *entry);
+bool is_launcher_variable(const char *entry);
 
 // Whether mpirun or srun says that all the ranks are on this host.
 bool launched_on_one_host(void);

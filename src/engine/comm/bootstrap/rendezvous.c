@@ -199,7 +199,7 @@ static bool run_server(const Rendezvous *r, const JobId *id, const Notes *notes,
     while (!(all = rendezvous_server_serve(&server,
                                            fmin(deadline, monotonic_seconds() + STATUS_SECONDS))) &&
            monotonic_seconds() < deadline) {
-        const SessionMessage status = missing_ranks(&server, MESSAGE_NEWS);
+        const SessionMessage status = missing_ranks(&server, MESSAGE_STATUS);
         rendezvous_server_broadcast(&server, status);
         note_periodically(notes, &noted, status.body);
     }
@@ -217,8 +217,8 @@ static bool run_server(const Rendezvous *r, const JobId *id, const Notes *notes,
 
 // Returns rank 0's last message: the id, a failure, or a status if the connection ended first.
 static SessionMessage await_id(Session *session, double deadline) {
-    SessionMessage last = {MESSAGE_NEWS, "some other rank has not joined"}, next;
-    while (last.kind == MESSAGE_NEWS &&
+    SessionMessage last = {MESSAGE_STATUS, "some other rank has not joined"}, next;
+    while (last.kind == MESSAGE_STATUS &&
            session_receive(session, &next, fmin(deadline, monotonic_seconds() + SILENCE_SECONDS)))
         last = next;
     close(session->socket);
@@ -229,21 +229,21 @@ static SessionMessage await_id(Session *session, double deadline) {
 static SessionMessage connect_once(const Rendezvous *r, double deadline) {
     AddressList addresses;
     Session session;
-    SessionMessage why, message = {MESSAGE_NEWS};
+    SessionMessage why, message = {MESSAGE_STATUS};
     const char *unknown = resolve(r, 0, &addresses);
     if (unknown) {
         snprintf(message.body, sizeof message.body, "MASTER_ADDR=%s has no address: %s", r->host,
                  unknown);
         return message;
     }
-    const CallResult result = session_call(
+    const ConnectResult result = session_connect(
         &session, &addresses, &r->own, fmin(deadline, monotonic_seconds() + CONNECT_SECONDS), &why);
-    if (result == CALL_ADMITTED)
+    if (result == CONNECT_ADMITTED)
         return await_id(&session, deadline);
-    message.kind = result == CALL_REFUSED ? MESSAGE_REFUSED : MESSAGE_NEWS;
+    message.kind = result == CONNECT_REFUSED ? MESSAGE_REFUSED : MESSAGE_STATUS;
     snprintf(message.body, sizeof message.body, "rank 0 %s at %.255s, port %d: %.160s",
-             result == CALL_REFUSED ? "refuses this rank" : "cannot be reached", r->host, r->port,
-             why.body);
+             result == CONNECT_REFUSED ? "refuses this rank" : "cannot be reached", r->host,
+             r->port, why.body);
     return message;
 }
 
@@ -256,8 +256,8 @@ static bool run_client(const Rendezvous *r, JobId *id, const Notes *notes, Error
         message = connect_once(r, deadline);
         const double now = monotonic_seconds();
         refused = message.kind == MESSAGE_REFUSED ? fmin(refused, now) : INFINITY;
-        const bool may_retry = message.kind == MESSAGE_NEWS || (message.kind == MESSAGE_REFUSED &&
-                                                                now - refused < r->retry_seconds);
+        const bool may_retry = message.kind == MESSAGE_STATUS || (message.kind == MESSAGE_REFUSED &&
+                                                                  now - refused < r->retry_seconds);
         if (!may_retry || now + 2 * LAST_ATTEMPT_SECONDS >= deadline)
             break;
         note_periodically(notes, &noted, message.body);
@@ -273,6 +273,6 @@ static bool run_client(const Rendezvous *r, JobId *id, const Notes *notes, Error
     return true;
 }
 
-bool rendezvous_meet(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+bool rendezvous_share_id(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
     return r->own.rank == 0 ? run_server(r, id, notes, error) : run_client(r, id, notes, error);
 }

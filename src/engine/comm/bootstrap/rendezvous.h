@@ -29,4 +29,4 @@ bool rendezvous_read(Rendezvous *rendezvous, Error *error);
 bool rendezvous_on_one_host(const Rendezvous *rendezvous);
 
 // Runs the rendezvous. `id` is an input on rank 0, and an output on the other ranks.
-bool rendezvous_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);
+bool rendezvous_share_id(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);

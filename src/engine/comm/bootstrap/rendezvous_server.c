@@ -24,7 +24,7 @@ struct PendingClient {
     int socket;
     int64_t serial;
     Challenge challenge;
-    Claim response;
+    ChallengeResponse response;
     size_t received;
 };
 

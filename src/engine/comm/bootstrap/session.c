@@ -12,10 +12,10 @@
 #include "base/host.h"
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
-                      const Claim *claim) {
-    uint8_t transcript[sizeof *challenge + offsetof(Claim, proof)];
+                      const ChallengeResponse *claim) {
+    uint8_t transcript[sizeof *challenge + offsetof(ChallengeResponse, proof)];
     memcpy(transcript, challenge, sizeof *challenge);
-    memcpy(transcript + sizeof *challenge, claim, offsetof(Claim, proof));
+    memcpy(transcript + sizeof *challenge, claim, offsetof(ChallengeResponse, proof));
     return (Session){socket, hmac_sha256(secret, strlen(secret), transcript, sizeof transcript)};
 }
 
@@ -41,7 +41,8 @@ static struct chacha_poly1305_ctx begin_cipher(const Session *session) {
 bool session_send(Session *session, SessionMessage message) {
     struct chacha_poly1305_ctx cipher = begin_cipher(session);
     EncryptedMessage wire;
-    chacha_poly1305_encrypt(&cipher, sizeof message, (uint8_t *)&wire.letter, (uint8_t *)&message);
+    chacha_poly1305_encrypt(&cipher, sizeof message, (uint8_t *)&wire.ciphertext,
+                            (uint8_t *)&message);
     FINISH_DIGEST(chacha_poly1305_digest, &cipher, sizeof wire.tag, wire.tag);
     session->messages++;
     return send_at_once(session->socket, &wire, sizeof wire);
@@ -54,7 +55,7 @@ bool session_receive(Session *session, SessionMessage *message, double deadline)
     struct chacha_poly1305_ctx cipher = begin_cipher(session);
     SessionMessage plain;
     uint8_t tag[sizeof wire.tag];
-    chacha_poly1305_decrypt(&cipher, sizeof plain, (uint8_t *)&plain, (uint8_t *)&wire.letter);
+    chacha_poly1305_decrypt(&cipher, sizeof plain, (uint8_t *)&plain, (uint8_t *)&wire.ciphertext);
     FINISH_DIGEST(chacha_poly1305_digest, &cipher, sizeof tag, tag);
     if (!memeql_sec(tag, wire.tag, sizeof tag)) {
         errno = EBADMSG;
@@ -66,32 +67,33 @@ bool session_receive(Session *session, SessionMessage *message, double deadline)
     return true;
 }
 
-static CallResult explain(CallResult result, SessionMessage *why, const char *reason) {
+static ConnectResult explain(ConnectResult result, SessionMessage *why, const char *reason) {
     snprintf(why->body, sizeof why->body, "%s", reason);
     return result;
 }
 
-static CallResult answer_challenge(Session *session, int socket, const Credentials *own,
-                                   double deadline, SessionMessage *why) {
+static ConnectResult answer_challenge(Session *session, int socket, const Credentials *own,
+                                      double deadline, SessionMessage *why) {
     Challenge challenge;
-    Claim claim = {.rank = htonl((uint32_t)own->rank), .size = htonl((uint32_t)own->size)};
+    ChallengeResponse claim = {.rank = htonl((uint32_t)own->rank),
+                               .size = htonl((uint32_t)own->size)};
     if (!receive_by(socket, &challenge, sizeof challenge, deadline))
-        return explain(CALL_UNANSWERED, why, strerror(errno));
+        return explain(CONNECT_UNANSWERED, why, strerror(errno));
     if (memcmp(challenge.protocol, SESSION_PROTOCOL, sizeof challenge.protocol) != 0)
-        return explain(CALL_UNANSWERED, why, "another program is listening there");
+        return explain(CONNECT_UNANSWERED, why, "another program is listening there");
     entropy_fill(claim.nonce, sizeof claim.nonce);
     *session = session_begin(socket, own->secret, &challenge, &claim);
     claim.proof = session_proof(session);
     if (send_at_once(socket, &claim, sizeof claim) && session_receive(session, why, deadline))
-        return why->kind == MESSAGE_ADMITTED ? CALL_ADMITTED : CALL_REFUSED;
-    return errno == EBADMSG ? explain(CALL_REFUSED, why, "the two have different secrets")
-                            : explain(CALL_UNANSWERED, why, strerror(errno));
+        return why->kind == MESSAGE_ADMITTED ? CONNECT_ADMITTED : CONNECT_REFUSED;
+    return errno == EBADMSG ? explain(CONNECT_REFUSED, why, "the two have different secrets")
+                            : explain(CONNECT_UNANSWERED, why, strerror(errno));
 }
 
-CallResult session_call(Session *session, const AddressList *addresses, const Credentials *own,
-                        double deadline, SessionMessage *why) {
+ConnectResult session_connect(Session *session, const AddressList *addresses,
+                              const Credentials *own, double deadline, SessionMessage *why) {
     struct pollfd calls[MAX_ADDRESSES];
-    CallResult result = explain(CALL_UNANSWERED, why, "nothing answers there");
+    ConnectResult result = explain(CONNECT_UNANSWERED, why, "nothing answers there");
     int open = 0;
     for (int i = 0; i < addresses->count; i++) {
         calls[open] = (struct pollfd){start_connecting(&addresses->items[i]), POLLIN};
@@ -100,15 +102,15 @@ CallResult session_call(Session *session, const AddressList *addresses, const Cr
         else
             explain(result, why, strerror(errno));
     }
-    while (open && result != CALL_ADMITTED && poll_until(calls, open, deadline)) {
+    while (open && result != CONNECT_ADMITTED && poll_until(calls, open, deadline)) {
         int i = 0;
         while (!calls[i].revents)
             i++;
         SessionMessage reason;
-        const CallResult next = answer_challenge(session, calls[i].fd, own, deadline, &reason);
+        const ConnectResult next = answer_challenge(session, calls[i].fd, own, deadline, &reason);
         if (next >= result)
             result = explain(next, why, reason.body);
-        if (next != CALL_ADMITTED)
+        if (next != CONNECT_ADMITTED)
             close(calls[i].fd);
         calls[i] = calls[--open];
     }
@@ -118,13 +120,13 @@ CallResult session_call(Session *session, const AddressList *addresses, const Cr
 }
 
 // A server that many ranks connect to at once, on several addresses each, drops some connections.
-bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,
-                    double deadline) {
+bool session_connect_with_retries(Session *session, const AddressList *addresses,
+                                  const Credentials *own, double deadline) {
     Backoff backoff = {0.02, 1};
-    CallResult result;
-    while ((result = session_call(session, addresses, own, deadline, &(SessionMessage){0})) ==
-               CALL_UNANSWERED &&
+    ConnectResult result;
+    while ((result = session_connect(session, addresses, own, deadline, &(SessionMessage){0})) ==
+               CONNECT_UNANSWERED &&
            addresses->count && monotonic_seconds() < deadline)
         backoff_wait(&backoff, deadline);
-    return result == CALL_ADMITTED;
+    return result == CONNECT_ADMITTED;
 }

@@ -30,12 +30,12 @@ typedef struct {
     uint8_t nonce[32];
     uint32_t rank, size; // in network order
     Mac proof;
-} Claim;
+} ChallengeResponse;
 
 typedef enum {
     MESSAGE_ADMITTED,
     MESSAGE_REFUSED,
-    MESSAGE_NEWS,
+    MESSAGE_STATUS,
     MESSAGE_ID,
     MESSAGE_FAILED
 } SessionMessageKind;
@@ -46,7 +46,7 @@ typedef struct {
 } SessionMessage;
 
 typedef struct {
-    SessionMessage letter;
+    SessionMessage ciphertext;
     uint8_t tag[CHACHA_POLY1305_DIGEST_SIZE];
 } EncryptedMessage;
 
@@ -57,7 +57,7 @@ typedef struct {
 } Session;
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
-                      const Claim *claim);
+                      const ChallengeResponse *claim);
 Mac session_proof(const Session *session);
 
 bool session_send(Session *session, SessionMessage message);
@@ -66,16 +66,16 @@ bool session_send(Session *session, SessionMessage message);
 bool session_receive(Session *session, SessionMessage *message, double deadline);
 
 typedef enum {
-    CALL_UNANSWERED, // worth another try
-    CALL_REFUSED,
-    CALL_ADMITTED,
-} CallResult;
+    CONNECT_UNANSWERED, // worth another try
+    CONNECT_REFUSED,
+    CONNECT_ADMITTED,
+} ConnectResult;
 
 // Connects to rank 0's server at all these addresses at once. If it is not admitted, `why` has the
 // reason.
-CallResult session_call(Session *session, const AddressList *addresses, const Credentials *own,
-                        double deadline, SessionMessage *why);
+ConnectResult session_connect(Session *session, const AddressList *addresses,
+                              const Credentials *own, double deadline, SessionMessage *why);
 
 // Retries that until the server answers or the deadline passes. Returns whether it was admitted.
-bool session_insist(Session *session, const AddressList *addresses, const Credentials *own,
-                    double deadline);
+bool session_connect_with_retries(Session *session, const AddressList *addresses,
+                                  const Credentials *own, double deadline);

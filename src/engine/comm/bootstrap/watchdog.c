@@ -72,7 +72,8 @@ static bool accept_all(int listener, const ServerInfo *info, int *sockets, int r
 static bool connect_to_rank_zero(const ServerInfo *info, const Comm *comm, int *socket) {
     const Credentials own = {info->secret.text, comm->rank, comm->size};
     Session session;
-    if (!session_insist(&session, &info->addresses, &own, monotonic_seconds() + CONNECT_SECONDS))
+    if (!session_connect_with_retries(&session, &info->addresses, &own,
+                                      monotonic_seconds() + CONNECT_SECONDS))
         return false;
     *socket = session.socket;
     return true;
@@ -104,7 +105,7 @@ static int *try_connect(Comm *comm, bool loopback) {
 // A single-host job tries loopback first, so that it opens no port to the network. That fails if
 // its ranks are in separate containers that only share a host name.
 static int *heartbeat_connect(Job *job) {
-    int *sockets = job_host_block(job) == job->comm.size ? try_connect(&job->comm, true) : NULL;
+    int *sockets = job_ranks_per_host(job) == job->comm.size ? try_connect(&job->comm, true) : NULL;
     return sockets ? sockets : try_connect(&job->comm, false);
 }
 
@@ -125,7 +126,7 @@ typedef struct {
 struct Watchdog {
     Job *job;
     RankHealth *health;
-    Alarm handler;
+    FaultHandler handler;
     pthread_t thread;
     atomic_bool peers_may_exit, stopping;
     int *sockets;
@@ -134,7 +135,7 @@ struct Watchdog {
 
     // `now` leaves out any time for which this process was suspended.
     double now, clock, timeout, heartbeat_sent, last_progress, others_busy;
-    long long on_progress;
+    long long progress_counter;
 };
 
 static void send_to_peers(const Watchdog *watchdog, const char *bytes, size_t count) {
@@ -151,7 +152,7 @@ static void end_job(const Watchdog *watchdog, const char *fault) {
     send_to_peers(watchdog, text, (size_t)snprintf(text, sizeof text, "%s\n", fault));
     watchdog->handler.report(watchdog->job->comm.rank, fault);
     usleep(EXIT_DELAY_MICROSECONDS);
-    watchdog->handler.give_up();
+    watchdog->handler.terminate();
 }
 
 static void blame(const Watchdog *watchdog, int rank, const char *what, double seconds) {
@@ -201,7 +202,7 @@ static void check_for_faults(const Watchdog *watchdog) {
     if (unreachable != NO_RANK)
         blame(watchdog, unreachable, "cannot be reached: a message has failed", 0);
     if (awaited == NO_RANK && idle > timeout &&
-        watchdog->on_progress == watchdog->health->on_progress)
+        watchdog->progress_counter == watchdog->health->progress_counter)
         blame(watchdog, watchdog->job->comm.rank, "has stalled: it has done nothing", timeout);
     // A waiting rank allows twice the timeout, because the checks above identify the culprit
     // better.
@@ -211,12 +212,12 @@ static void check_for_faults(const Watchdog *watchdog) {
 
 static void tick(Watchdog *watchdog) {
     const double clock = monotonic_seconds(), timeout = watchdog->health->timeout;
-    const long long on_progress = watchdog->health->on_progress;
+    const long long progress_counter = watchdog->health->progress_counter;
     watchdog->now += fmin(clock - watchdog->clock, fmin(timeout / 4, 1));
     watchdog->clock = clock;
-    if (on_progress != watchdog->on_progress || timeout != watchdog->timeout)
+    if (progress_counter != watchdog->progress_counter || timeout != watchdog->timeout)
         watchdog->last_progress = watchdog->now;
-    watchdog->on_progress = on_progress;
+    watchdog->progress_counter = progress_counter;
     watchdog->timeout = timeout;
 }
 
@@ -224,7 +225,7 @@ static void *run_watchdog(void *context) {
     static const double HEARTBEAT_SECONDS = 0.2;
     Watchdog *watchdog = context;
     // Other ranks poll only rank 0, as poll() rejects a list longer than their open-file limit.
-    const int ranks = job_leads(watchdog->job) ? watchdog->job->comm.size : 1;
+    const int ranks = job_is_rank_zero(watchdog->job) ? watchdog->job->comm.size : 1;
     while (!watchdog->stopping) {
         const int ready = poll(watchdog->polls, (nfds_t)ranks, POLL_MILLISECONDS);
         tick(watchdog);
@@ -234,7 +235,7 @@ static void *run_watchdog(void *context) {
         }
         check_for_faults(watchdog);
         if (watchdog->now - watchdog->heartbeat_sent >= HEARTBEAT_SECONDS) {
-            const double busy = job_leads(watchdog->job)
+            const double busy = job_is_rank_zero(watchdog->job)
                                     ? fmax(watchdog->last_progress, watchdog->others_busy)
                                     : watchdog->last_progress;
             send_to_peers(
@@ -246,7 +247,7 @@ static void *run_watchdog(void *context) {
     return NULL;
 }
 
-Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes) {
+Watchdog *watchdog_start(Job *job, FaultHandler handler, const Notes *notes) {
     const size_t ranks = (size_t)job->comm.size;
     Watchdog *watchdog = allocate(1, sizeof *watchdog);
     *watchdog = (Watchdog){job,
@@ -267,7 +268,7 @@ Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes) {
     return watchdog;
 }
 
-void watchdog_relax(Watchdog *watchdog) {
+void watchdog_allow_exit(Watchdog *watchdog) {
     Comm *comm = &watchdog->job->comm;
     comm_barrier(comm);
     watchdog->peers_may_exit = true;

@@ -12,12 +12,12 @@ typedef struct Watchdog Watchdog;
 // Both functions are called from the watchdog's thread.
 typedef struct {
     void (*report)(int rank, const char *fault);
-    void (*give_up)(void); // must not return
-} Alarm;
+    void (*terminate)(void); // must not return
+} FaultHandler;
 
 // Collective. The job and its transport must outlive the watchdog.
-Watchdog *watchdog_start(Job *job, Alarm handler, const Notes *notes);
+Watchdog *watchdog_start(Job *job, FaultHandler handler, const Notes *notes);
 
 // Collective. Call it after all work and output. From then on, a rank's exit is not a fault.
-void watchdog_relax(Watchdog *watchdog);
+void watchdog_allow_exit(Watchdog *watchdog);
 void watchdog_stop(Watchdog *watchdog);

@@ -16,7 +16,7 @@ enum { MAX_MESSAGE_BYTES = 1 << 30, PROGRESS_MICROSECONDS = 1000 };
 typedef struct {
     bool in_use, started;
     Channel channel;
-    Message *messages;
+    P2pMessage *messages;
     MPI_Request *requests;
     int count, capacity;
     int ended; // the number of leading messages that have finished
@@ -32,7 +32,7 @@ typedef struct {
     int exchange_count;
 } Mpi;
 
-static int open_exchange(Transport *transport, Channel channel, Group group) {
+static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     Mpi *mpi = (Mpi *)transport;
     pthread_mutex_lock(&mpi->lock);
     int handle = 0;
@@ -55,24 +55,24 @@ static int open_exchange(Transport *transport, Channel channel, Group group) {
 }
 
 // This needs no lock, because the progress thread reads only exchanges that have started.
-static void add_message(Transport *transport, int handle, Message message) {
+static void add_message(Transport *transport, int handle, P2pMessage message) {
     PendingExchange *exchange = &((Mpi *)transport)->exchanges[handle];
     for (int64_t done = 0; done < message.bytes; done += MAX_MESSAGE_BYTES) {
         if (exchange->count == exchange->capacity) {
             exchange->capacity = 2 * exchange->capacity + 16;
             exchange->messages =
-                reallocate(exchange->messages, (size_t)exchange->capacity, sizeof(Message));
+                reallocate(exchange->messages, (size_t)exchange->capacity, sizeof(P2pMessage));
             exchange->requests =
                 reallocate(exchange->requests, (size_t)exchange->capacity, sizeof(MPI_Request));
         }
         exchange->messages[exchange->count++] =
-            (Message){message.rank, message.sends, (char *)message.data + done,
-                      min_i64(message.bytes - done, MAX_MESSAGE_BYTES)};
+            (P2pMessage){message.rank, message.sends, (char *)message.data + done,
+                         min_i64(message.bytes - done, MAX_MESSAGE_BYTES)};
     }
 }
 
 // On an error, this reports the peer to the watchdog and waits for it to end the process.
-static void check(Mpi *mpi, int status, const Message *message) {
+static void check(Mpi *mpi, int status, const P2pMessage *message) {
     if (status == MPI_SUCCESS)
         return;
     mpi->transport.health.unreachable = message->rank;
@@ -86,7 +86,7 @@ static void start_exchange(Transport *transport, int handle) {
     pthread_mutex_lock(&mpi->lock);
     for (int sends = 0; sends < 2; sends++) { // receives first, so that MPI buffers nothing
         for (int i = 0; i < exchange->count; i++) {
-            const Message *m = &exchange->messages[i];
+            const P2pMessage *m = &exchange->messages[i];
             const int tag = (int)exchange->channel;
             MPI_Request *request = &exchange->requests[i];
             if (m->sends != sends)
@@ -127,7 +127,7 @@ static void wait_for_exchange(Transport *transport, int handle) {
             usleep(50);
         pthread_mutex_lock(&mpi->lock);
     }
-    transport->health.on_progress++;
+    transport->health.progress_counter++;
     transport->health.awaited = NO_RANK;
     exchange->in_use = exchange->started = false;
     pthread_mutex_unlock(&mpi->lock);

@@ -20,7 +20,8 @@ static inline Channel nccl_shared_channel(Channel channel) {
 }
 
 // Host exchanges never overlap one another, so one communicator serves all their process groups.
-static inline bool nccl_share_communicator(Channel channel, Group a, Channel other, Group b) {
+static inline bool nccl_share_communicator(Channel channel, ProcessGroup a, Channel other,
+                                           ProcessGroup b) {
     return nccl_shared_channel(channel) == nccl_shared_channel(other) &&
            (channel == CHANNEL_HOST ||
             (a.first == b.first && a.stride == b.stride && a.size == b.size));

@@ -24,7 +24,7 @@ static _Noreturn void end_job(Nccl *nccl, char *failure) {
         snprintf(fault, sizeof fault, "rank %d on %s %s", nccl->transport.rank, host_name().text,
                  failure);
         nccl->handler.report(nccl->transport.rank, fault);
-        nccl->handler.give_up();
+        nccl->handler.terminate();
     }
     for (;;)
         pause();
@@ -65,7 +65,7 @@ static void poll_launches(Nccl *nccl, int64_t *ended) {
     *ended = max_i64(*ended, launched - LAUNCH_RING);
     for (; *ended < launched && has_completed(nccl, nccl->launches[*ended % LAUNCH_RING].done);
          ++*ended)
-        nccl->health->on_progress++;
+        nccl->health->progress_counter++;
     const NcclLaunch *next = &nccl->launches[*ended % LAUNCH_RING];
     const int peer = next->peer;
     nccl->health->gpu_awaited =

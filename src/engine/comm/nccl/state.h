@@ -17,7 +17,7 @@
 // NCCL serializes a communicator's operations, so overlapping traffic needs separate communicators.
 typedef struct {
     Channel channel;
-    Group group;
+    ProcessGroup group;
     ncclComm_t comm;
     cudaStream_t stream;
 } Communicator;
@@ -38,7 +38,7 @@ typedef struct {
     Transport transport;
     Comm host; // uses the job's host transport, which may be this one
     RankHealth *health;
-    Alarm handler;
+    FaultHandler handler;
     int gpu;
 
     Communicator communicators[MAX_COMMUNICATORS];
@@ -50,7 +50,7 @@ typedef struct {
 
     // The exchange that is currently open.
     const Communicator *communicator;
-    Message *messages, *pieces;
+    P2pMessage *messages, *pieces;
     int count, capacity;
 
     char *staging; // pinned host memory, which NCCL's kernels can access
@@ -62,7 +62,7 @@ typedef struct {
 
 // Returns NULL if the group has not been connected on that channel.
 static inline const Communicator *nccl_find_communicator(const Nccl *nccl, Channel channel,
-                                                         Group group) {
+                                                         ProcessGroup group) {
     for (const Communicator *c = nccl->communicators;
          c < nccl->communicators + nccl->communicator_count; c++) {
         if (nccl_share_communicator(channel, group, c->channel, c->group))

@@ -14,7 +14,7 @@
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
 // The handle is the launch's sequence number, or -1 for a host exchange, which is synchronous.
-static int open_exchange(Transport *transport, Channel channel, Group group) {
+static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     Nccl *nccl = (Nccl *)transport;
     REQUIRE(!nccl->communicator);
     nccl->communicator = nccl_find_communicator(nccl, channel, group);
@@ -22,18 +22,18 @@ static int open_exchange(Transport *transport, Channel channel, Group group) {
     return channel == CHANNEL_HOST ? -1 : (int)(nccl->launched & INT32_MAX);
 }
 
-static void add_message(Transport *transport, int handle, Message message) {
+static void add_message(Transport *transport, int handle, P2pMessage message) {
     Nccl *nccl = (Nccl *)transport;
     if (nccl->count == nccl->capacity) {
         nccl->capacity = 2 * nccl->capacity + 256;
-        nccl->messages = reallocate(nccl->messages, (size_t)nccl->capacity, sizeof(Message));
-        nccl->pieces = reallocate(nccl->pieces, (size_t)nccl->capacity, sizeof(Message));
+        nccl->messages = reallocate(nccl->messages, (size_t)nccl->capacity, sizeof(P2pMessage));
+        nccl->pieces = reallocate(nccl->pieces, (size_t)nccl->capacity, sizeof(P2pMessage));
     }
     nccl->messages[nccl->count++] = message;
 }
 
 // NCCL does not say which peer it is waiting for, so a hang is blamed on the first sender.
-static int blamed_peer(const Message *messages, int count) {
+static int blamed_peer(const P2pMessage *messages, int count) {
     for (int i = 0; i < count; i++) {
         if (!messages[i].sends)
             return messages[i].rank;
@@ -46,16 +46,16 @@ static void begin_waiting(Nccl *nccl, int peer) {
 }
 
 static void end_waiting(Nccl *nccl) {
-    nccl->health->on_progress++;
+    nccl->health->progress_counter++;
     nccl->health->awaited = NO_RANK;
 }
 
-static void enqueue(Nccl *nccl, const Communicator *communicator, const Message *messages,
+static void enqueue(Nccl *nccl, const Communicator *communicator, const P2pMessage *messages,
                     int count) {
     const int peer = blamed_peer(messages, count);
     pthread_mutex_lock(&nccl->lock);
     nccl_check(nccl, ncclGroupStart(), "ncclGroupStart", peer);
-    for (const Message *m = messages; m < messages + count; m++) {
+    for (const P2pMessage *m = messages; m < messages + count; m++) {
         const int member = (m->rank - communicator->group.first) / communicator->group.stride;
         if (m->sends)
             CALL_NCCL(nccl, m->rank, ncclSend, m->data, (size_t)m->bytes, ncclUint8, member,
@@ -86,7 +86,7 @@ static void launch(Nccl *nccl, const Communicator *communicator) {
     end_waiting(nccl);
 }
 
-static int64_t piece_bytes(const Message *message, int64_t offset) {
+static int64_t piece_bytes(const P2pMessage *message, int64_t offset) {
     return max_i64(0, min_i64(message->bytes - offset, PIECE_BYTES));
 }
 
@@ -105,13 +105,13 @@ static void grow_staging(Nccl *nccl) {
 // Transfers the piece at `offset` of each host message, through the pinned staging buffer. Returns
 // whether any message had such a piece.
 static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
-    const Message *const end = nccl->messages + nccl->count;
+    const P2pMessage *const end = nccl->messages + nccl->count;
     char *place = nccl->staging;
     int count = 0;
-    for (const Message *m = nccl->messages; m < end; m++) {
+    for (const P2pMessage *m = nccl->messages; m < end; m++) {
         const int64_t bytes = piece_bytes(m, offset);
         if (bytes)
-            nccl->pieces[count++] = (Message){m->rank, m->sends, place, bytes};
+            nccl->pieces[count++] = (P2pMessage){m->rank, m->sends, place, bytes};
         if (bytes && m->sends)
             memcpy(place, (char *)m->data + offset, (size_t)bytes);
         place += round_up(bytes, PIECE_ALIGNMENT);
@@ -122,8 +122,8 @@ static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t of
     enqueue(nccl, communicator, nccl->pieces, count);
     CALL_CUDA(nccl, cudaStreamSynchronize, communicator->stream);
     end_waiting(nccl);
-    const Message *piece = nccl->pieces;
-    for (const Message *m = nccl->messages; m < end; m++) {
+    const P2pMessage *piece = nccl->pieces;
+    for (const P2pMessage *m = nccl->messages; m < end; m++) {
         if (piece_bytes(m, offset) && !m->sends)
             memcpy((char *)m->data + offset, piece->data, (size_t)piece->bytes);
         piece += piece_bytes(m, offset) > 0;
@@ -155,7 +155,7 @@ static void wait_for_exchange(Transport *transport, int handle) {
 // Sends one byte between every pair that will use the communicator, so that NCCL connects them and
 // allocates their buffers now. On a pipeline link, only the first rank sends.
 static void connect_peers(Nccl *nccl, const Communicator *communicator) {
-    const Group group = communicator->group;
+    const ProcessGroup group = communicator->group;
     const bool one_way =
         communicator->channel == CHANNEL_FORWARD || communicator->channel == CHANNEL_BACKWARD;
     char byte = 0;
@@ -163,7 +163,7 @@ static void connect_peers(Nccl *nccl, const Communicator *communicator) {
         for (int sends = 0; member != group.index && sends < 2; sends++) {
             if (!one_way || sends == (group.index == 0))
                 add_message(&nccl->transport, -1,
-                            (Message){group_rank(group, member), sends, &byte, 1});
+                            (P2pMessage){group_rank(group, member), sends, &byte, 1});
         }
     }
     move_host_memory(nccl, communicator);
@@ -174,7 +174,7 @@ static void connect_peers(Nccl *nccl, const Communicator *communicator) {
 
 _Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
 
-static const Communicator *add_communicator(Nccl *nccl, Channel channel, Group group,
+static const Communicator *add_communicator(Nccl *nccl, Channel channel, ProcessGroup group,
                                             ncclUniqueId id) {
     REQUIRE(nccl->communicator_count < MAX_COMMUNICATORS);
     Communicator *communicator = &nccl->communicators[nccl->communicator_count];
@@ -196,7 +196,7 @@ static const Communicator *add_communicator(Nccl *nccl, Channel channel, Group g
     return communicator;
 }
 
-static void connect_group(Transport *transport, Channel channel, Group group) {
+static void connect_group(Transport *transport, Channel channel, ProcessGroup group) {
     Nccl *nccl = (Nccl *)transport;
     if (nccl_find_communicator(nccl, channel, group))
         return;
@@ -208,7 +208,7 @@ static void connect_group(Transport *transport, Channel channel, Group group) {
 }
 
 // If `host` is NULL, the new transport also carries the host channel.
-static Nccl *create(int rank, int size, Transport *host, Alarm handler) {
+static Nccl *create(int rank, int size, Transport *host, FaultHandler handler) {
     Nccl *nccl = allocate(1, sizeof *nccl);
     nccl->transport = (Transport){rank,        size,           open_exchange,
                                   add_message, start_exchange, wait_for_exchange,
@@ -230,24 +230,24 @@ static Nccl *create(int rank, int size, Transport *host, Alarm handler) {
 bool nccl_attach(Job *job, Error *error) {
     Comm *comm = &job->comm;
     REQUIRE(comm->transport->health.timeout > 0); // the watchdog is running, and reports faults
-    const int local_rank = launched_local_rank(job_host_place(job));
+    const int local_rank = launched_local_rank(job_local_rank(job));
     if (!comm_all_ok(comm, cuda_select(local_rank, error), error))
         return false;
-    create(comm->rank, comm->size, comm->transport, (Alarm){0});
+    create(comm->rank, comm->size, comm->transport, (FaultHandler){0});
     return true;
 }
 
-bool nccl_meet(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error) {
+bool nccl_rendezvous(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error) {
     ncclUniqueId unique = {0};
     const ncclResult_t status = rendezvous->own.rank == 0 ? ncclGetUniqueId(&unique) : ncclSuccess;
     if (status != ncclSuccess)
         return fail_run(error, "NCCL cannot start: %s: %s", ncclGetErrorString(status),
                         ncclGetLastError(NULL));
     memcpy(id, &unique, sizeof unique);
-    return rendezvous_meet(rendezvous, id, notes, error);
+    return rendezvous_share_id(rendezvous, id, notes, error);
 }
 
-Transport *nccl_join(int rank, int size, const JobId *id, Alarm handler) {
+Transport *nccl_join(int rank, int size, const JobId *id, FaultHandler handler) {
     Nccl *nccl = create(rank, size, NULL, handler);
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
@@ -265,7 +265,7 @@ void nccl_leave(Transport *transport) {
     // All work is done, so an error here, such as from a peer that has already exited, is harmless.
     for (const Communicator *communicator = nccl->communicators;
          communicator < nccl->communicators + nccl->communicator_count; communicator++) {
-        nccl->health->on_progress++;
+        nccl->health->progress_counter++;
         (ncclCommFinalize(communicator->comm) == ncclSuccess ? ncclCommDestroy
                                                              : ncclCommAbort)(communicator->comm);
         cudaStreamDestroy(communicator->stream);

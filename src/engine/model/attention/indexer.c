@@ -127,7 +127,7 @@ void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs
     IndexLossArgs loss = {
         .index = p->index,
         .attention = with_all_heads(pass, p, *attention),
-        .real = pass->local.real,
+        .token_mask = pass->local.token_mask,
         .score_scale = (float)(1 / sqrt((double)p->index.queries.cols)),
         .grad_scale = pass->indexer_loss.scale,
     };

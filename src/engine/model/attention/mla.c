@@ -104,7 +104,7 @@ static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
         n.query_rank ? linear_input_rows(pass, mla->query_up, "mla query latent") : x;
     if (n.query_rank) {
         norm_forward(pass, &mla->query_norm, source, tensor_cols(s->down, 0, n.query_rank));
-        s->query_latent = linear_keep(pass, mla->query_up, source);
+        s->query_latent = linear_save_input(pass, mla->query_up, source);
     }
     const Pass gathered = gathered_pass(pass);
     s->queries = recomputable_rows(&gathered, "mla queries", n.heads * (n.nope + n.rope));
@@ -131,7 +131,7 @@ static void attend(const Pass *pass, const Attention *attention, MlaSaved *s, Te
     mla->forms[pass->phase]->attend(&gathered, s, largest);
     if (tensor_present(largest))
         op_column_max(pass->device,
-                      &(ColumnMaxArgs){attention->max_logits, largest, gathered.local.real});
+                      &(ColumnMaxArgs){attention->max_logits, largest, gathered.local.token_mask});
     if (learns)
         indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
 }

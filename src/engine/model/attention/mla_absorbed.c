@@ -74,7 +74,7 @@ static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
                    leading_cols(n, s->absorbed.out, n.rank),
                    value_rows(n, adapter_merged(pass, mla->latent_up)));
     device_release(pass->device, mark);
-    s->values = linear_keep(pass, mla->output, values);
+    s->values = linear_save_input(pass, mla->output, values);
     return values;
 }
 

@@ -10,14 +10,14 @@ static Tensor in_use(const ExpertSlots *s, Tensor all) {
 }
 
 static LinearInput by_slot(const ExpertSlots *s, Tensor rows) {
-    return (LinearInput){.values = rows, .index = s->slot_rows, .spare_rows = s->unused};
+    return (LinearInput){.values = rows, .index = s->slot_rows, .unused_rows = s->unused};
 }
 
 // The routing weight is applied before the down projection, not after it. The result is the same,
 // and the routing weight's gradient then needs no saved expert outputs.
 static LinearInput activation(const ExpertSlots *s, Tensor gate_up) {
     return (LinearInput){
-        .values = gate_up, .gated = true, .gate_scale = s->slot_weights, .spare_rows = s->unused};
+        .values = gate_up, .gated = true, .gate_scale = s->slot_weights, .unused_rows = s->unused};
 }
 
 static void sum_slots(const Pass *pass, const ExpertSlots *s, Tensor out, Tensor rows,
@@ -46,7 +46,7 @@ void routed_down(const Pass *pass, const Mlp *experts, const ExpertSlots *s, Ten
     const Tensor outputs = scratch_slots(pass, s, "expert outputs", out.cols);
     experts_forward(pass, experts->down, s->offsets, outputs,
                     tensor_present(a.gated)
-                        ? (LinearInput){.values = a.gated, .spare_rows = s->unused}
+                        ? (LinearInput){.values = a.gated, .unused_rows = s->unused}
                         : activation(s, a.gate_up),
                     (SwigluArgs){0});
     sum_slots(pass, s, out, outputs, addend);
@@ -64,7 +64,7 @@ void routed_backward(const Pass *pass, const Mlp *experts, const ExpertSlots *s,
 
     const Tensor dinputs = scratch_slots(pass, s, "expert input gradients", g->dx.cols);
     experts_backward(pass, experts->gate_up, s->offsets, dinputs,
-                     (LinearInput){.values = dgate_up, .spare_rows = s->unused}, by_slot(s, g->x),
+                     (LinearInput){.values = dgate_up, .unused_rows = s->unused}, by_slot(s, g->x),
                      (Tensor){0});
     sum_slots(pass, s, g->dx, dinputs, g->addend);
     device_release(pass->device, mark);

@@ -314,7 +314,7 @@ static void add_balance_loss(const Pass *pass, const RouteArgs *route, Tensor dl
                     &(BalanceLossArgs){.total = pass->balance_loss.total,
                                        .dlogits = dlogits,
                                        .starts = pass->local.causal_mask.starts,
-                                       .real = pass->local.real,
+                                       .token_mask = pass->local.token_mask,
                                        .all_starts = pass->all_starts,
                                        .all_topk_indices = tokens_all_gather(
                                            &pass->sequence, "top-k indices", topk_indices),
@@ -344,7 +344,7 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     op_route_backward(device, &(RouteBackwardArgs){.dlogits = dlogits,
                                                    .load = moe->load,
                                                    .dslot_weights = dweights,
-                                                   .real = pass->local.real,
+                                                   .token_mask = pass->local.token_mask,
                                                    .forward = *routed});
     if (pass->balance_loss.scale > 0)
         add_balance_loss(pass, routed, dlogits);

@@ -7,7 +7,7 @@
 #include "base/entropy.h"
 #include "base/process.h"
 #include "base/text.h"
-#include "base/yaml_text.h"
+#include "base/yaml_tree.h"
 #include "tools/launch/command.h"
 #include "tools/launch/gke/objects.h"
 
@@ -78,7 +78,7 @@ static char *documents_of(const json_t *objects) {
 }
 
 static char *manifest_of(const GkeJob *job, Error *error) {
-    char *recipe = recipe_to_carried_yaml(job->launch->recipe), *script = pod_script(job);
+    char *recipe = recipe_to_node_yaml(job->launch->recipe), *script = pod_script(job);
     char *text = NULL;
     const size_t bytes = strlen(recipe) + strlen(script);
     if (bytes > MAX_CONFIG_MAP_BYTES) {
@@ -113,7 +113,7 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
     StringList words = {0};
     for (char *rest = whole; rest;)
         string_list_take(&words, string_copy(strsep(&rest, " ")));
-    Finished done;
+    ProcessResult done;
     bool ok = process_run(&(ProcessSpec){&words, .input = input ? input : ""}, &done, error) ||
               fail_within(error, "the job is not submitted (--out writes its manifest)");
     if (ok && done.status) {
@@ -123,7 +123,7 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
     }
     if (output)
         *output = string_copy(done.output);
-    finished_free(&done);
+    process_result_free(&done);
     string_list_free(&words);
     free(whole);
     free(line);

@@ -156,8 +156,7 @@ static int best_slice(const GkeJob *job) {
     const int64_t ep = launch->recipe->parallel.ep, ranks = launch->node_ranks;
     int best = 1;
     for (int nodes = 1; nodes <= job->machine->rack_nodes; nodes++) {
-        if (launch->nodes % nodes == 0 &&
-            common_divisor(nodes * ranks, ep) >= common_divisor(best * ranks, ep))
+        if (launch->nodes % nodes == 0 && gcd_i64(nodes * ranks, ep) >= gcd_i64(best * ranks, ep))
             best = nodes;
     }
     return best;

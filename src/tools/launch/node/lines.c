@@ -42,7 +42,8 @@ void secrets_collect(StringList *secrets, const StringList *environment,
                      const StringList *recipe_env) {
     for (size_t i = 0; i < environment->count; i++) {
         char *value = string_copy(environment->items[i]), *name = strsep(&value, "=");
-        if (value && (starts_with(name, CARRIED_PREFIX) || is_inherited_secret(name, value)))
+        if (value &&
+            (starts_with(name, PRIVATE_VARIABLE_PREFIX) || is_inherited_secret(name, value)))
             add_value(secrets, value);
         free(name);
     }

@@ -17,7 +17,7 @@
 #include "base/host.h"
 #include "base/text.h"
 #include "engine/comm/bootstrap/sockets.h"
-#include "io/storage/segment_writer.h"
+#include "io/storage/segments.h"
 
 enum { BACKLOG_BYTES = 1 << 20, WRITER_BUFFER_BYTES = 256 << 10 };
 static const double HEARTBEAT_SECONDS = 1, DISK_WRITE_SECONDS = 0.1, MAX_RETRY_SECONDS = 60;
@@ -97,7 +97,7 @@ static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
         consume(w, size);
         segments->next_serial = 1;
     }
-    segments_sweep(segments, 0);
+    segments_remove_replaced(segments, 0);
     return true;
 }
 

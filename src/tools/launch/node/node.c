@@ -70,7 +70,7 @@ static void append_words(StringList *list, const StringList *words) {
 }
 
 static StringList job_environment(const NodeConfig *node) {
-    StringList environment = environment_inherit(is_launchers_variable);
+    StringList environment = environment_inherit(is_launcher_variable);
     const char *secret = variables_find(&environment, "MOXIE_JOB_SECRET");
     environment_set(&environment, "WORLD_SIZE=%d", node->nodes * node->ranks);
     environment_set(&environment, "LOCAL_WORLD_SIZE=%d", node->ranks);
@@ -100,7 +100,7 @@ static void add_ranks(SupervisorConfig *config, const NodeConfig *node) {
 
 // With Slurm's variables, mpirun would spread the ranks over the whole allocation.
 static bool misleads_mpirun(const char *entry) {
-    return is_launchers_variable(entry) || starts_with(entry, "SLURM_");
+    return is_launcher_variable(entry) || starts_with(entry, "SLURM_");
 }
 
 // Preloads a library into mpirun that keeps its sockets on the loopback address. The library is an

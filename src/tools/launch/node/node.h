@@ -1,5 +1,5 @@
 // Starts one node's ranks with the environment that tells each its place in the job. See
-// docs/nodes.md.
+// docs/reference/nodes.md.
 #pragma once
 
 #include "engine/comm/mpi/transport.h"

@@ -6,13 +6,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
 #include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "config/variables.h"
 #include "engine/comm/bootstrap/launcher_env.h"
-#include "io/data/sidecar.h"
+#include "io/data/indexed_files.h"
 #include "run/recipe/load.h"
 #include "tools/launch/command.h"
 #include "tools/launch/slurm/container.h"
@@ -125,7 +124,7 @@ static void put_step(FILE *script, const Launch *launch, const Container *contai
 }
 
 static void put_recipe(FILE *script, const Recipe *recipe) {
-    char *yaml = recipe_to_carried_yaml(recipe), *end = string_copy("END_OF_RECIPE");
+    char *yaml = recipe_to_node_yaml(recipe), *end = string_copy("END_OF_RECIPE");
     for (int number = 2; strstr(yaml, end); number++) {
         free(end);
         end = string_format("END_OF_RECIPE_%d", number);
@@ -282,7 +281,7 @@ static bool carry_private_variables(const Draft *draft, Error *error) {
         if (variable_is_shareable(variables.items[i]))
             continue;
         char *value = variables.items[i];
-        char *name = string_format(CARRIED_PREFIX "%s", strsep(&value, "="));
+        char *name = string_format(PRIVATE_VARIABLE_PREFIX "%s", strsep(&value, "="));
         setenv(name, value, true);
         free(name);
     }
@@ -297,7 +296,7 @@ static char *without_last_break(char *text) {
 }
 
 // With --parsable, sbatch prints ID or ID;CLUSTER. A site's wrapper may print other lines first.
-static bool read_job_id(Finished *sbatch, long long *id, const Notes *notes, Error *error) {
+static bool read_job_id(ProcessResult *sbatch, long long *id, const Notes *notes, Error *error) {
     const char *errors = without_last_break(sbatch->errors),
                *printed = without_last_break(sbatch->output);
     if (sbatch->status)
@@ -327,7 +326,7 @@ static char *describe_job(long long id, const SlurmOutput *output, const Recipe 
 
 // The options are repeated on the command line, where they override the shell's SBATCH_ variables.
 static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
-                       Finished *sbatch, Error *error) {
+                       ProcessResult *sbatch, Error *error) {
     StringList words = {0};
     string_list_take(&words, string_copy("sbatch"));
     string_list_take(&words, string_copy("--parsable"));
@@ -342,7 +341,7 @@ static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutp
 static char *submit_script(const Launch *launch, const char *script, const Notes *notes,
                            Error *error) {
     SlurmOutput output = {0};
-    Finished sbatch = {0};
+    ProcessResult sbatch = {0};
     long long id = 0;
     withhold_tokens(launch->recipe, notes);
     const bool ok = carry_private_variables(&launch->draft, error) &&
@@ -350,7 +349,7 @@ static char *submit_script(const Launch *launch, const char *script, const Notes
                     run_sbatch(launch, script, &output, &sbatch, error) &&
                     read_job_id(&sbatch, &id, notes, error);
     char *answer = ok ? describe_job(id, &output, launch->recipe) : NULL;
-    finished_free(&sbatch);
+    process_result_free(&sbatch);
     free(output.option);
     free(output.folder);
     return answer;

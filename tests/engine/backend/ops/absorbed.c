@@ -4,7 +4,7 @@
 #include "engine/backend/ops/cases.h"
 
 // Selects up to `count` keys uniformly from 0 to `last`, and pads the row with -1.
-static void select_keys(Trial *t, Tensor selection, int64_t query, int64_t last, int64_t count) {
+static void select_keys(CaseRun *t, Tensor selection, int64_t query, int64_t last, int64_t count) {
     const uint64_t seed = t->counter++ << 32;
     int32_t *row = tensor_at(selection, query, 0);
     int64_t taken = 0;
@@ -19,7 +19,7 @@ static void select_keys(Trial *t, Tensor selection, int64_t query, int64_t last,
 
 // queries, keys, top-k (0 for dense), heads, rank, rotary width, sharpness. Every other query
 // leaves a third of its selection empty.
-static AttentionArgs inputs(Trial *t, const int64_t *n) {
+static AttentionArgs inputs(CaseRun *t, const int64_t *n) {
     const int64_t queries = n[0], first = n[1] - queries, heads = n[3], width = n[4] + n[5];
     AttentionArgs args = {
         .causal_mask = {integers(t, DTYPE_I32, queries, 1, 0, 0), n[1], queries, {first}},
@@ -36,7 +36,7 @@ static AttentionArgs inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void forward(Trial *t, const int64_t *n) {
+static void forward(CaseRun *t, const int64_t *n) {
     AttentionArgs args = inputs(t, n);
     args.largest = result(t, blank(t, DTYPE_F32, n[0], n[3], DENSE));
     result(t, args.out);
@@ -44,7 +44,7 @@ static void forward(Trial *t, const int64_t *n) {
     op_attention(&t->device, &args);
 }
 
-static void backward(Trial *t, const int64_t *n) {
+static void backward(CaseRun *t, const int64_t *n) {
     AttentionBackwardArgs args = {.forward = inputs(t, n)};
     const AttentionArgs *f = &args.forward;
     PREPARE(t, attention, f);

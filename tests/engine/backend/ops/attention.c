@@ -7,7 +7,7 @@
 // second rank's queries: as two runs, or as one if the number is negative.
 enum { PARTS = 8 };
 
-static CausalMask causal_mask_of(Trial *t, const int64_t *n) {
+static CausalMask causal_mask_of(CaseRun *t, const int64_t *n) {
     const Tensor all = document_starts(t, n[0], n[1], n[3]);
     CausalMask causal_mask =
         token_runs(n[1], n[PARTS] < 0 ? 1 : 2, (int)max_i64(labs(n[PARTS]), 1), 1);
@@ -19,7 +19,7 @@ static CausalMask causal_mask_of(Trial *t, const int64_t *n) {
 }
 
 // Whole numbers make every score exact, so selections must match to the last tie.
-static IndexerTopkArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+static IndexerTopkArgs index_inputs(CaseRun *t, const int64_t *n, int64_t heads, int64_t width,
                                     int64_t range) {
     IndexerTopkArgs args = {.causal_mask = causal_mask_of(t, n)};
     const int64_t tokens = args.causal_mask.starts.rows;
@@ -32,14 +32,14 @@ static IndexerTopkArgs index_inputs(Trial *t, const int64_t *n, int64_t heads, i
 }
 
 // heads, width, range of the values
-static void indexer_topk(Trial *t, const int64_t *n) {
+static void indexer_topk(CaseRun *t, const int64_t *n) {
     const IndexerTopkArgs args = index_inputs(t, n, n[4], n[5], n[6]);
     result(t, args.selection);
     op_indexer_topk(&t->device, &args);
 }
 
 // The same, when a run has diverged.
-static void indexer_topk_with_nan(Trial *t, const int64_t *n) {
+static void indexer_topk_with_nan(CaseRun *t, const int64_t *n) {
     const IndexerTopkArgs args = index_inputs(t, n, n[4], n[5], n[6]);
     for (int64_t row = 0; row < args.weights.rows; row += 3) {
         *(float *)tensor_at(args.weights, row, 0) = NAN;
@@ -50,7 +50,7 @@ static void indexer_topk_with_nan(Trial *t, const int64_t *n) {
 }
 
 // heads, rank, rotary width, sharpness
-static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
+static AttentionArgs attention_inputs(CaseRun *t, const int64_t *n) {
     const IndexerTopkArgs index = index_inputs(t, n, 2, 4, 9);
     if (n[2])
         PREPARE(t, indexer_topk, &index);
@@ -66,7 +66,7 @@ static AttentionArgs attention_inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void attention(Trial *t, const int64_t *n) {
+static void attention(CaseRun *t, const int64_t *n) {
     AttentionArgs args = attention_inputs(t, n);
     if (n[3])
         args.largest =
@@ -76,7 +76,7 @@ static void attention(Trial *t, const int64_t *n) {
     op_attention(&t->device, &args);
 }
 
-static void attention_backward(Trial *t, const int64_t *n) {
+static void attention_backward(CaseRun *t, const int64_t *n) {
     AttentionBackwardArgs args = {.forward = attention_inputs(t, n)};
     const AttentionArgs *f = &args.forward;
     PREPARE(t, attention, f);
@@ -97,7 +97,7 @@ static int64_t value_width(int64_t own) {
 }
 
 // heads, own width, shared width, sharpness
-static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
+static ExpandedAttentionArgs expanded_inputs(CaseRun *t, const int64_t *n) {
     const AttentionArgs like = attention_inputs(t, n);
     const int64_t tokens = like.out.rows, heads = n[4], value = value_width(n[5]);
     ExpandedAttentionArgs args = {.logsumexp = like.logsumexp,
@@ -111,7 +111,7 @@ static ExpandedAttentionArgs expanded_inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void expanded_attention(Trial *t, const int64_t *n) {
+static void expanded_attention(CaseRun *t, const int64_t *n) {
     ExpandedAttentionArgs args = expanded_inputs(t, n);
     if (n[3])
         args.largest = result(t, blank(t, DTYPE_F32, args.out.rows, n[4], DENSE));
@@ -120,7 +120,7 @@ static void expanded_attention(Trial *t, const int64_t *n) {
     op_expanded_attention(&t->device, &args);
 }
 
-static void expanded_backward(Trial *t, const int64_t *n) {
+static void expanded_backward(CaseRun *t, const int64_t *n) {
     ExpandedBackwardArgs args = {.forward = expanded_inputs(t, n)};
     const ExpandedAttentionArgs *f = &args.forward;
     const int64_t tokens = f->out.rows;
@@ -134,14 +134,14 @@ static void expanded_backward(Trial *t, const int64_t *n) {
 }
 
 // The indexer's whole numbers keep its ReLU from flipping on a rounding error.
-static void index_loss_with(Trial *t, const int64_t *n, int64_t heads, int64_t width,
+static void index_loss_with(CaseRun *t, const int64_t *n, int64_t heads, int64_t width,
                             float score_scale) {
     IndexLossArgs args = {
         .attention = attention_inputs(t, n), .score_scale = score_scale, .grad_scale = 0.3F};
     PREPARE(t, attention, &args.attention);
     const int64_t tokens = args.attention.out.rows;
     args.index = index_inputs(t, n, heads, width, 2);
-    args.real = integers(t, DTYPE_I32, tokens, 1, 0, 7);
+    args.token_mask = integers(t, DTYPE_I32, tokens, 1, 0, 7);
     args.losses = result(t, blank(t, DTYPE_F32, tokens, 1, DENSE));
     args.dqueries = result(t, blank(t, t->dtype, tokens, heads * width, DENSE));
     args.dkeys = result(t, blank(t, DTYPE_F32, args.index.keys.rows, width, DENSE));
@@ -150,12 +150,12 @@ static void index_loss_with(Trial *t, const int64_t *n, int64_t heads, int64_t w
 }
 
 // as attention
-static void index_loss(Trial *t, const int64_t *n) {
+static void index_loss(CaseRun *t, const int64_t *n) {
     index_loss_with(t, n, n[4] / 2 + 1, n[6] + 3, 0.5F);
 }
 
 // With the published models' proportions, and scores that vary by about 1.
-static void index_loss_as_published(Trial *t, const int64_t *n) {
+static void index_loss_as_published(CaseRun *t, const int64_t *n) {
     const int64_t heads = n[4] / 2, width = 2 * n[6];
     index_loss_with(t, n, heads, width, 0.5F / sqrtf((float)(heads * width)));
 }

@@ -15,14 +15,14 @@ enum { MAX_RESULTS = 8, MAX_TENSORS = 48 };
 typedef struct {
     char *bytes;
     size_t size;
-} Tape;
+} InputCache;
 
 typedef struct {
     Device device;
     Dtype dtype;
-    bool aligns; // padded rows start on multiples of 16 bytes, which they otherwise avoid
-    Tape *tape;  // optional: shared by runs with the same case, `dtype` and `aligns`
-    size_t played;
+    bool aligns;       // padded rows start on multiples of 16 bytes, which they otherwise avoid
+    InputCache *cache; // optional: shared by runs with the same case, `dtype` and `aligns`
+    size_t restored;
     uint64_t counter;
     Tensor tensors[MAX_TENSORS]; // every tensor of the run, including padding
     int tensor_count;
@@ -30,11 +30,11 @@ typedef struct {
     int result_count;
     bool exact;         // its BF16 results must be equal
     bool rounds_inside; // the op may round intermediate values to `dtype`
-} Trial;
+} CaseRun;
 
 typedef struct {
     Op op;
-    void (*run)(Trial *trial, const int64_t *n);
+    void (*run)(CaseRun *case_run, const int64_t *n);
     int64_t n[9]; // sizes and flags, as each `run` describes
     enum {
         EVERYWHERE,
@@ -53,48 +53,49 @@ const Case *case_of(Op op, int number);
 Case random_matmul(uint64_t *counter);
 
 // Parses an argument I/N, which makes this process run every Nth case, starting with the Ith.
-void take_share(const char *argument);
-bool is_ours(void); // whether this process runs the next case
+void select_test_shard(const char *argument);
+bool is_in_test_shard(void); // whether this process runs the next case
 
 // Runs a case. Set `dtype` and `aligns` first, and close the device afterwards.
-void trial_run(Trial *trial, const Case *c, Backend backend);
+void run_op_case(CaseRun *case_run, const Case *c, Backend backend);
 
-void assert_trial_agrees(const char *label, const Trial *trial, const Trial *expected);
-void assert_same_bits(const char *label, const Trial *trial, const Trial *other);
+void assert_results_agree(const char *label, const CaseRun *case_run, const CaseRun *expected);
+void assert_same_bits(const char *label, const CaseRun *case_run, const CaseRun *other);
 
 typedef enum { DENSE, PADDED } Spacing;
 
-Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing);
-Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
+Tensor blank(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing);
+Tensor normal(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
               float deviation);
 
 // Integers in [min, max], in any type. As floats their sums are exact, and often tie.
-Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t min, int64_t max);
+Tensor integers(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, int64_t min,
+                int64_t max);
 
 // With a mean length of 0, each sequence is one document.
-Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t mean_length);
+Tensor document_starts(CaseRun *case_run, int64_t sequences, int64_t seq_len, int64_t mean_length);
 
 // Uneven groups, a third of them empty; or with `collapsed`, all rows in one.
-Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed);
+Tensor group_offsets(CaseRun *t, int64_t experts, int64_t rows, bool collapsed);
 
 // Marks the tensor for comparison, and returns it.
-Tensor result(Trial *trial, Tensor tensor);
+Tensor result(CaseRun *case_run, Tensor tensor);
 
 // These restore and save the tensors from `first` on. Restoring fails if none are left to restore.
-bool tape_play(Trial *trial, int first);
-void tape_record(Trial *trial, int first);
+bool restore_inputs(CaseRun *case_run, int first);
+void save_inputs(CaseRun *case_run, int first);
 
 // Runs an op on `ref`, to make inputs that are the same for every back end.
-#define PREPARE(trial, op, args) PREPARE_FROM(trial, 0, op, args)
+#define PREPARE(case_run, op, args) PREPARE_FROM(case_run, 0, op, args)
 
 // Like PREPARE, for an op that writes to none of the tensors before `first`.
-#define PREPARE_FROM(trial, first, op, args)            \
-    do {                                                \
-        if (tape_play(trial, first))                    \
-            break;                                      \
-        const Backend tested = (trial)->device.backend; \
-        (trial)->device.backend = ref_backend();        \
-        op_##op(&(trial)->device, args);                \
-        (trial)->device.backend = tested;               \
-        tape_record(trial, first);                      \
+#define PREPARE_FROM(case_run, first, op, args)            \
+    do {                                                   \
+        if (restore_inputs(case_run, first))               \
+            break;                                         \
+        const Backend tested = (case_run)->device.backend; \
+        (case_run)->device.backend = ref_backend();        \
+        op_##op(&(case_run)->device, args);                \
+        (case_run)->device.backend = tested;               \
+        save_inputs(case_run, first);                      \
     } while (0)

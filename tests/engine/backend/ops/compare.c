@@ -32,10 +32,10 @@ static double largest_magnitude(Tensor t) {
     return largest;
 }
 
-static void compare(const char *label, const Trial *trial, Tensor got, Tensor expected) {
-    const bool exact = (trial->exact && got.dtype == DTYPE_BF16) || got.dtype == DTYPE_U8 ||
+static void compare(const char *label, const CaseRun *case_run, Tensor got, Tensor expected) {
+    const bool exact = (case_run->exact && got.dtype == DTYPE_BF16) || got.dtype == DTYPE_U8 ||
                        got.dtype == DTYPE_I32 || got.dtype == DTYPE_I64;
-    const bool rounded_inside = trial->rounds_inside && trial->dtype == DTYPE_BF16;
+    const bool rounded_inside = case_run->rounds_inside && case_run->dtype == DTYPE_BF16;
     const double absolute =
         exact ? 0 : largest_magnitude(expected) * (rounded_inside ? BF16_STEP / 2 : SUM_TOLERANCE);
     for (int64_t row = 0; row < got.rows; row++) {
@@ -51,15 +51,16 @@ static void compare(const char *label, const Trial *trial, Tensor got, Tensor ex
     }
 }
 
-void assert_trial_agrees(const char *label, const Trial *trial, const Trial *expected) {
+void assert_results_agree(const char *label, const CaseRun *case_run, const CaseRun *expected) {
     for (int r = 0; r < expected->result_count; r++)
-        compare(text_of("%s: result %d", label, r), trial, trial->results[r], expected->results[r]);
+        compare(text_of("%s: result %d", label, r), case_run, case_run->results[r],
+                expected->results[r]);
 }
 
-void assert_same_bits(const char *label, const Trial *trial, const Trial *other) {
-    for (int r = 0; r < trial->result_count; r++) {
-        const Tensor ours = trial->results[r];
-        const int64_t width = trial->aligns == other->aligns ? ours.stride : ours.cols;
+void assert_same_bits(const char *label, const CaseRun *case_run, const CaseRun *other) {
+    for (int r = 0; r < case_run->result_count; r++) {
+        const Tensor ours = case_run->results[r];
+        const int64_t width = case_run->aligns == other->aligns ? ours.stride : ours.cols;
         for (int64_t row = 0; row < ours.rows; row++)
             CHECK(memcmp(tensor_at(ours, row, 0), tensor_at(other->results[r], row, 0),
                          (size_t)(width * dtype_size(ours.dtype))) == 0,

@@ -2,7 +2,7 @@
 #include "engine/backend/ops/cases.h"
 
 // tokens, experts, chosen, groups, kept groups, normalize, with ties, DeepSeek-V2's rule
-static RouteArgs route_inputs(Trial *t, const int64_t *n) {
+static RouteArgs route_inputs(CaseRun *t, const int64_t *n) {
     RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F, n[7], n[7]}};
     args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1)
                        : normal(t, DTYPE_F32, n[0], n[1], DENSE, 2);
@@ -17,13 +17,13 @@ static RouteArgs route_inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void route(Trial *t, const int64_t *n) {
+static void route(CaseRun *t, const int64_t *n) {
     const RouteArgs args = route_inputs(t, n);
     op_route(&t->device, &args);
 }
 
 // Even with the NaN logits of a diverged run, the choices and slots must be valid.
-static void route_with_nan(Trial *t, const int64_t *n) {
+static void route_with_nan(CaseRun *t, const int64_t *n) {
     const RouteArgs args = route_inputs(t, n);
     for (int64_t row = 0; row < n[0]; row += 2)
         memset(tensor_at(args.logits, row, 0), 0xFF, (size_t)n[1] * sizeof(float));
@@ -32,38 +32,38 @@ static void route_with_nan(Trial *t, const int64_t *n) {
     op_route(&t->device, &args);
 }
 
-static void route_backward(Trial *t, const int64_t *n) {
+static void route_backward(CaseRun *t, const int64_t *n) {
     RouteBackwardArgs args = {.forward = route_inputs(t, n)};
     PREPARE(t, route, &args.forward);
     args.dslot_weights = normal(t, DTYPE_F32, n[0] * n[2], 1, DENSE, 1);
     args.dlogits = result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE));
     args.load = result(t, integers(t, DTYPE_I64, 1, n[1], 0, 9));
-    args.real = integers(t, DTYPE_I32, n[0], 1, 0, 3);
+    args.token_mask = integers(t, DTYPE_I32, n[0], 1, 0, 3);
     op_route_backward(&t->device, &args);
 }
 
-static void topk_indices(Trial *t, const int64_t *n) {
+static void topk_indices(CaseRun *t, const int64_t *n) {
     const RouteArgs route = route_inputs(t, n);
     t->result_count = 0;
     op_topk_indices(&t->device, &(TopkIndicesArgs){result(t, route.experts), route.logits});
 }
 
 // The routed tokens are the middle of three times as many.
-static void balance_loss(Trial *t, const int64_t *n) {
+static void balance_loss(CaseRun *t, const int64_t *n) {
     BalanceLossArgs args = {.forward = route_inputs(t, n), .scale = 3};
     PREPARE(t, route, &args.forward);
     args.all_starts = document_starts(t, 1, 3 * n[0], n[0] / 4);
     args.all_topk_indices = integers(t, DTYPE_I32, 3 * n[0], n[2], 0, n[1] - 1);
     args.starts = tensor_rows(args.all_starts, n[0], n[0]);
-    args.real = integers(t, DTYPE_I32, n[0], 1, 0, 4);
+    args.token_mask = integers(t, DTYPE_I32, n[0], 1, 0, 4);
     args.total = result(t, integers(t, DTYPE_F64, 1, 1, 1, 1));
     args.dlogits = result(t, normal(t, DTYPE_F32, n[0], n[1], DENSE, 0.02F));
     op_balance_loss(&t->device, &args);
 }
 
 // rows, chosen, buckets, experts in each, only counts. Some choices lie outside the buckets.
-static void sort_choices(Trial *t, const int64_t *n) {
-    SortChoicesArgs args = {.first_expert = 3, .experts_each = n[3]};
+static void sort_choices(CaseRun *t, const int64_t *n) {
+    SortChoicesArgs args = {.first_expert = 3, .experts_per_bucket = n[3]};
     args.experts = integers(t, DTYPE_I32, n[0], n[1], 0, n[2] * n[3] + 5);
     args.offsets = result(t, blank(t, DTYPE_I32, 1, n[2] + 1, DENSE));
     if (!n[4]) {
@@ -75,7 +75,7 @@ static void sort_choices(Trial *t, const int64_t *n) {
 }
 
 // tokens, width, chosen, in place, without an addend
-static void combine(Trial *t, const int64_t *n) {
+static void combine(CaseRun *t, const int64_t *n) {
     CombineArgs args = {.rows = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1)};
     args.slots = integers(t, DTYPE_I32, n[0], n[2], -(n[0] > 1), n[0] * n[2] - 1);
     if (!n[4])

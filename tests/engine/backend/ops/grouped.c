@@ -14,22 +14,22 @@ enum {
     UNSCALED = 512
 };
 
-static bool quantizes(const Trial *t, int64_t flags) {
+static bool quantizes(const CaseRun *t, int64_t flags) {
     return flags & MXFP8 && t->dtype == DTYPE_BF16;
 }
 
-static Tensor maybe_gathered(Trial *t, int64_t rows, int64_t cols, bool gather, Tensor *index) {
+static Tensor maybe_gathered(CaseRun *t, int64_t rows, int64_t cols, bool gather, Tensor *index) {
     if (gather)
         *index = integers(t, DTYPE_I32, rows, 1, 0, 36);
     return normal(t, t->dtype, gather ? 37 : rows, cols, PADDED, 1);
 }
 
 // experts, rows, outputs, inputs, flags, collapsed, spare rows
-static void grouped_matmul(Trial *t, const int64_t *n) {
+static void grouped_matmul(CaseRun *t, const int64_t *n) {
     GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
                               .mxfp8 = quantizes(t, n[4]),
                               .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
-                              .spare_rows = n[6],
+                              .unused_rows = n[6],
                               .accumulate = n[4] & IN_PLACE};
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_A, &args.x_rows);
     args.weights =
@@ -41,7 +41,7 @@ static void grouped_matmul(Trial *t, const int64_t *n) {
 }
 
 // Integers from -max to max, whose sums and roundings are almost always exact.
-static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t max) {
+static Tensor padded_integers(CaseRun *t, int64_t rows, int64_t cols, int64_t max) {
     const ConvertArgs args = {blank(t, t->dtype, rows, cols, PADDED),
                               integers(t, DTYPE_F32, rows, cols, -max, max)};
     PREPARE(t, convert, &args);
@@ -49,17 +49,17 @@ static Tensor padded_integers(Trial *t, int64_t rows, int64_t cols, int64_t max)
 }
 
 // As above. The matmuls are exact, so that SwiGLU starts from the same values on every back end.
-static void gated_matmul(Trial *t, const int64_t *n) {
+static void gated_matmul(CaseRun *t, const int64_t *n) {
     const int64_t flags = n[4], used = n[1] - n[6];
     GroupedMatmulArgs args = {.transpose = flags & TRANSPOSE_B,
                               .mxfp8 = quantizes(t, flags),
                               .offsets = group_offsets(t, n[0], used, n[5]),
-                              .spare_rows = n[6]};
+                              .unused_rows = n[6]};
     args.x = padded_integers(t, n[1], n[3], 1);
     args.weights =
         padded_integers(t, n[0] * n[args.transpose ? 2 : 3], n[args.transpose ? 3 : 2], 1);
     args.out = padded_integers(t, n[1], n[2], 9);
-    Gating *g = &args.gating;
+    FusedSwiglu *g = &args.fused_swiglu;
     const Tensor scale = flags & UNSCALED ? (Tensor){0} : integers(t, DTYPE_F32, used, 1, 1, 3);
     Tensor gate_up = tensor_rows(args.out, 0, used);
     if (flags & BEFORE)
@@ -82,11 +82,11 @@ static void gated_matmul(Trial *t, const int64_t *n) {
 }
 
 // as above
-static void grouped_weight_grad(Trial *t, const int64_t *n) {
+static void grouped_weight_grad(CaseRun *t, const int64_t *n) {
     GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
                                   .mxfp8 = quantizes(t, n[4]),
                                   .offsets = group_offsets(t, n[0], n[1] - n[6], n[5]),
-                                  .spare_rows = n[6]};
+                                  .unused_rows = n[6]};
     args.dy = maybe_gathered(t, n[1], n[2], n[4] & GATHER_A, &args.dy_rows);
     args.x = maybe_gathered(t, n[1], n[3], n[4] & GATHER_B, &args.x_rows);
     const Dtype dtype = n[4] & F32_OUT ? DTYPE_F32 : t->dtype;

@@ -16,17 +16,17 @@ enum {
 };
 
 // A [rows, cols] matrix for each of `batch` items, side by side like heads.
-static Tensor items(Trial *t, Dtype dtype, int64_t rows, int64_t cols, int64_t batch,
+static Tensor items(CaseRun *t, Dtype dtype, int64_t rows, int64_t cols, int64_t batch,
                     bool transpose) {
     return normal(t, dtype, transpose ? cols : rows, (transpose ? rows : cols) * batch, PADDED, 1);
 }
 
-static bool quantizes(const Trial *t, int64_t flags) {
+static bool quantizes(const CaseRun *t, int64_t flags) {
     return flags & MXFP8 && t->dtype == DTYPE_BF16;
 }
 
 // Quantizes and dequantizes x, with blocks that run down its columns.
-static void round_down_columns(Trial *t, Tensor x) {
+static void round_down_columns(CaseRun *t, Tensor x) {
     const QuantizeArgs args = {.mx = {blank(t, DTYPE_U8, x.rows, x.cols, DENSE),
                                       blank(t, DTYPE_U8, ceil_div(x.rows, MX_BLOCK), x.cols, DENSE),
                                       true},
@@ -37,7 +37,7 @@ static void round_down_columns(Trial *t, Tensor x) {
 }
 
 // m, n, depth, flags, batch
-static void matmul(Trial *t, const int64_t *n) {
+static void matmul(CaseRun *t, const int64_t *n) {
     const int64_t flags = n[3], batch = max_i64(n[4], 1);
     MatmulArgs args = {.transpose_a = flags & TRANSPOSE_A,
                        .transpose_b = flags & TRANSPOSE_B,
@@ -72,13 +72,13 @@ static void matmul(Trial *t, const int64_t *n) {
 }
 
 // m, n
-static void no_depth(Trial *t, const int64_t *n) {
+static void no_depth(CaseRun *t, const int64_t *n) {
     const Tensor x = normal(t, t->dtype, n[0], n[1], PADDED, 1);
     op_matmul(&t->device, &(MatmulArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)),
                                         tensor_cols(x, 0, 0), tensor_rows(x, 0, 0), x});
 }
 
-static Tensor pair_of(Trial *t, Dtype dtype, float first, float second) {
+static Tensor pair_of(CaseRun *t, Dtype dtype, float first, float second) {
     const Tensor pair = blank(t, dtype, 1, 2, DENSE);
     float values[] = {first, second};
     narrow_from_f32(values, dtype, 2);
@@ -87,7 +87,7 @@ static Tensor pair_of(Trial *t, Dtype dtype, float first, float second) {
 }
 
 // flags. All but the last bits of an F32 operand cancel, so the op must not lose any of them.
-static void last_bits(Trial *t, const int64_t *n) {
+static void last_bits(CaseRun *t, const int64_t *n) {
     const bool both = n[0] & F32_A && n[0] & F32_B;
     const float fine = 1 + 0x1p-9F + 0x1p-18F, coarse = both ? 1 + 0x1p-8F : 1 + 0x1p-9F;
     const Tensor wide = pair_of(t, DTYPE_F32, fine, coarse),

@@ -4,7 +4,7 @@
 enum { STORED, GATHERED_GROUPS, EQUAL_GROUPS };
 
 // Magnitudes spread so widely that some underflow.
-static Tensor spread_values(Trial *t, int64_t rows, int64_t cols) {
+static Tensor spread_values(CaseRun *t, int64_t rows, int64_t cols) {
     const Tensor x = normal(t, DTYPE_BF16, rows, cols, PADDED, 1);
     for (int64_t i = 0; i < tensor_elements(x); i++) {
         uint16_t *value = tensor_at(x, i / x.cols, i % x.cols);
@@ -13,7 +13,7 @@ static Tensor spread_values(Trial *t, int64_t rows, int64_t cols) {
     return x;
 }
 
-static MxTensor blank_mx(Trial *t, const int64_t *n) {
+static MxTensor blank_mx(CaseRun *t, const int64_t *n) {
     const Tensor codes = blank(t, DTYPE_U8, n[0], n[1], DENSE);
     return (MxTensor){codes,
                       blank(t, DTYPE_U8, n[2] ? ceil_div(n[0], MX_BLOCK) : n[0],
@@ -22,7 +22,7 @@ static MxTensor blank_mx(Trial *t, const int64_t *n) {
 }
 
 // rows, columns, blocks run down, kind
-static void quantize(Trial *t, const int64_t *n) {
+static void quantize(CaseRun *t, const int64_t *n) {
     QuantizeArgs args = {.mx.down_columns = n[2], .x = spread_values(t, n[0], n[1])};
     if (n[3] == STORED) {
         args.mx = blank_mx(t, n);
@@ -46,7 +46,7 @@ static void quantize(Trial *t, const int64_t *n) {
 // rows, columns, blocks run down. Quantizes every BF16 value. One run has them in order, so that
 // each block has one magnitude. The other scatters them, so that NaN and infinity share blocks with
 // all the other values.
-static void every_value(Trial *t, const int64_t *n) {
+static void every_value(CaseRun *t, const int64_t *n) {
     const QuantizeArgs args = {.mx = blank_mx(t, n), .x = blank(t, DTYPE_BF16, n[0], n[1], PADDED)};
     for (int64_t i = 0; i < n[0] * n[1]; i++) {
         const float value = bf16_to_f32((uint16_t)(t->dtype == DTYPE_F32 ? i + 1 : i * 37));
@@ -60,7 +60,7 @@ static void every_value(Trial *t, const int64_t *n) {
 }
 
 // rows, columns, blocks run down. A matmul with the identity shows each value as it was rounded.
-static void rounded_operand(Trial *t, const int64_t *n) {
+static void rounded_operand(CaseRun *t, const int64_t *n) {
     const bool on_the_left = t->dtype == DTYPE_F32, down = n[2];
     const int64_t depth = n[down ? 0 : 1], lanes = n[down ? 1 : 0];
     const Tensor x = spread_values(t, n[0], n[1]),
@@ -78,7 +78,7 @@ static void rounded_operand(Trial *t, const int64_t *n) {
     op_matmul(&t->device, &args);
 }
 
-static void dequantize(Trial *t, const int64_t *n) {
+static void dequantize(CaseRun *t, const int64_t *n) {
     const QuantizeArgs made = {.mx = blank_mx(t, n), .x = spread_values(t, n[0], n[1])};
     PREPARE(t, quantize, &made);
     t->exact = true;

@@ -5,19 +5,19 @@
 // Every case here starts with rows, columns.
 
 // value
-static void fill(Trial *t, const int64_t *n) {
+static void fill(CaseRun *t, const int64_t *n) {
     op_fill(&t->device,
             &(FillArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)), (float)n[2]});
     device_zero(&t->device, result(t, blank(t, DTYPE_I64, n[0], n[1], DENSE)));
 }
 
 // skipped columns
-static void fill_normal(Trial *t, const int64_t *n) {
+static void fill_normal(CaseRun *t, const int64_t *n) {
     op_fill_normal(&t->device, &(FillNormalArgs){result(t, blank(t, t->dtype, n[0], n[1], PADDED)),
                                                  5, (int64_t)1 << 33, 0.02F, n[2]});
 }
 
-static void convert(Trial *t, const int64_t *n) {
+static void convert(CaseRun *t, const int64_t *n) {
     const Tensor x = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1),
                  rounded = result(t, blank(t, t->dtype, n[0], n[1], DENSE));
     op_convert(&t->device, &(ConvertArgs){rounded, x});
@@ -26,7 +26,7 @@ static void convert(Trial *t, const int64_t *n) {
 }
 
 // 1 to gather, or 2 to scatter
-static void copy_rows(Trial *t, const int64_t *n) {
+static void copy_rows(CaseRun *t, const int64_t *n) {
     CopyRowsArgs args = {.x = normal(t, t->dtype, n[0], n[1], PADDED, 1)};
     args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
     if (n[2] == 1)
@@ -41,7 +41,7 @@ static void copy_rows(Trial *t, const int64_t *n) {
 }
 
 // parts, in place on an addend
-static void add_parts(Trial *t, const int64_t *n) {
+static void add_parts(CaseRun *t, const int64_t *n) {
     AddPartsArgs args = {.parts = normal(t, t->dtype, n[0] * n[2], n[1], DENSE, 1)};
     if (n[3])
         args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
@@ -50,7 +50,7 @@ static void add_parts(Trial *t, const int64_t *n) {
 }
 
 // vocabulary, ids before it and after it
-static void embed(Trial *t, const int64_t *n) {
+static void embed(CaseRun *t, const int64_t *n) {
     const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1),
                  ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] + 2 * n[3] - 1);
     op_embed(&t->device,
@@ -58,7 +58,7 @@ static void embed(Trial *t, const int64_t *n) {
 }
 
 // vocabulary, skipped id, ids before it and after it
-static void embed_backward(Trial *t, const int64_t *n) {
+static void embed_backward(CaseRun *t, const int64_t *n) {
     const Tensor dy = normal(t, t->dtype, n[0], n[1], PADDED, 1),
                  ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] + 2 * n[4] - 1);
     op_embed_backward(&t->device,
@@ -70,7 +70,7 @@ enum { F32_X = 1, F32_DY = 2 }; // F32 regardless of the run's type
 
 // LayerNorm, inputs so small that epsilon matters. n[6] gives the gains the run's type, and n[7]
 // holds the flags above.
-static NormArgs norm_inputs(Trial *t, const int64_t *n) {
+static NormArgs norm_inputs(CaseRun *t, const int64_t *n) {
     const Dtype dtype = n[7] & F32_X ? DTYPE_F32 : t->dtype;
     NormArgs args = {.x = normal(t, dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
     args.gain = normal(t, n[6] ? t->dtype : DTYPE_F32, 1, n[1], DENSE, 1);
@@ -79,14 +79,14 @@ static NormArgs norm_inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void norm(Trial *t, const int64_t *n) {
+static void norm(CaseRun *t, const int64_t *n) {
     NormArgs args = norm_inputs(t, n);
     args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
     op_norm(&t->device, &args);
 }
 
 // as in norm_inputs(), with n[4]: in place on dy (1) or on the addend (2), and n[5]: frozen gains
-static void norm_backward(Trial *t, const int64_t *n) {
+static void norm_backward(CaseRun *t, const int64_t *n) {
     const NormArgs forward = norm_inputs(t, n);
     NormBackwardArgs args = {
         .x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
@@ -103,7 +103,7 @@ static void norm_backward(Trial *t, const int64_t *n) {
     op_norm_backward(&t->device, &args);
 }
 
-static void rope_table(Trial *t, const int64_t *n) {
+static void rope_table(CaseRun *t, const int64_t *n) {
     const Tensor positions = integers(t, DTYPE_I32, n[0], 1, 0, 1 << 20),
                  frequencies = normal(t, DTYPE_F32, 1, n[1] / 2, DENSE, 0.3F);
     op_rope_table(&t->device, &(RopeTableArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE)),
@@ -111,7 +111,7 @@ static void rope_table(Trial *t, const int64_t *n) {
 }
 
 // heads, interleaved, inverse and in place
-static void rope(Trial *t, const int64_t *n) {
+static void rope(CaseRun *t, const int64_t *n) {
     const Tensor x = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1),
                  table = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
     op_rope(&t->device, &(RopeArgs){result(t, n[4] ? x : blank(t, t->dtype, x.rows, n[1], PADDED)),
@@ -119,20 +119,20 @@ static void rope(Trial *t, const int64_t *n) {
 }
 
 // scaled, deviation
-static SwigluArgs swiglu_inputs(Trial *t, const int64_t *n) {
+static SwigluArgs swiglu_inputs(CaseRun *t, const int64_t *n) {
     SwigluArgs args = {.gate_up = normal(t, t->dtype, n[0], 2 * n[1], PADDED, (float)n[3])};
     if (n[2])
         args.scale = normal(t, DTYPE_F32, n[0], 1, DENSE, 1);
     return args;
 }
 
-static void swiglu(Trial *t, const int64_t *n) {
+static void swiglu(CaseRun *t, const int64_t *n) {
     SwigluArgs args = swiglu_inputs(t, n);
     args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
     op_swiglu(&t->device, &args);
 }
 
-static void swiglu_backward(Trial *t, const int64_t *n) {
+static void swiglu_backward(CaseRun *t, const int64_t *n) {
     const SwigluArgs forward = swiglu_inputs(t, n);
     SwigluBackwardArgs args = {
         .dgate_up = result(t, forward.gate_up), .gate_up = forward.gate_up, .scale = forward.scale};
@@ -143,7 +143,7 @@ static void swiglu_backward(Trial *t, const int64_t *n) {
 }
 
 // deviation, with gradient
-static void cross_entropy(Trial *t, const int64_t *n) {
+static void cross_entropy(CaseRun *t, const int64_t *n) {
     CrossEntropyArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
                              .scale = 0.3F};
     args.targets = integers(t, DTYPE_I32, n[0], 1, -1, n[1] - 1);
@@ -154,7 +154,7 @@ static void cross_entropy(Trial *t, const int64_t *n) {
 }
 
 // deviation, with gradient. The vocabulary shard is the second of three.
-static PartSoftmaxArgs part_inputs(Trial *t, const int64_t *n) {
+static PartSoftmaxArgs part_inputs(CaseRun *t, const int64_t *n) {
     PartSoftmaxArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
                             .first_id = n[1]};
     args.targets = integers(t, DTYPE_I32, n[0], 1, -n[1] / 2, 3 * n[1] - 1);
@@ -162,14 +162,14 @@ static PartSoftmaxArgs part_inputs(Trial *t, const int64_t *n) {
     return args;
 }
 
-static void part_softmax(Trial *t, const int64_t *n) {
+static void part_softmax(CaseRun *t, const int64_t *n) {
     const PartSoftmaxArgs args = part_inputs(t, n);
     result(t, args.logits);
     result(t, args.totals);
     op_part_softmax(&t->device, &args);
 }
 
-static void part_cross_entropy(Trial *t, const int64_t *n) {
+static void part_cross_entropy(CaseRun *t, const int64_t *n) {
     PartCrossEntropyArgs args = {.part = part_inputs(t, n), .scale = 0.3F};
     args.all_totals = blank(t, DTYPE_F32, 3 * n[0], PART_TOTALS, DENSE);
     args.part.totals = tensor_rows(args.all_totals, n[0], n[0]);

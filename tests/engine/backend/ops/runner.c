@@ -16,75 +16,77 @@ const Case *case_of(Op op, int number) {
 
 static long share = 1, shares = 1;
 
-void take_share(const char *argument) {
+void select_test_shard(const char *argument) {
     char *rest;
     share = strtol(argument, &rest, 10);
     shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
     REQUIRE(share >= 1 && share <= shares);
 }
 
-bool is_ours(void) {
+bool is_in_test_shard(void) {
     static long seen;
     return seen++ % shares == share - 1;
 }
 
-void trial_run(Trial *trial, const Case *c, Backend backend) {
+void run_op_case(CaseRun *case_run, const Case *c, Backend backend) {
     static const int64_t MIB[] = {[EVERYWHERE] = 32, [ON_GPUS] = 64, [ON_REAL_GPUS] = 512};
-    assert_ok(device_open(&trial->device, backend, MIB[c->reach] << 20, &error));
-    trial->device.poison = true;
-    c->run(trial, c->n);
-    CHECK(trial->device.totals[c->op].calls > 0 && trial->result_count > 0,
+    assert_ok(device_open(&case_run->device, backend, MIB[c->reach] << 20, &error));
+    case_run->device.poison = true;
+    c->run(case_run, c->n);
+    CHECK(case_run->device.totals[c->op].calls > 0 && case_run->result_count > 0,
           "a case of %s tests nothing", op_name(c->op));
 }
 
-bool tape_play(Trial *trial, int first) {
-    if (!trial->tape || trial->played == trial->tape->size)
+bool restore_inputs(CaseRun *case_run, int first) {
+    if (!case_run->cache || case_run->restored == case_run->cache->size)
         return false;
-    for (const Tensor *t = trial->tensors + first; t < trial->tensors + trial->tensor_count; t++) {
+    for (const Tensor *t = case_run->tensors + first;
+         t < case_run->tensors + case_run->tensor_count; t++) {
         const size_t size = (size_t)tensor_bytes(*t);
-        CHECK(trial->played + size <= trial->tape->size, "the runs of a case differ");
-        memcpy(t->data, trial->tape->bytes + trial->played, size);
-        trial->played += size;
+        CHECK(case_run->restored + size <= case_run->cache->size, "the runs of a case differ");
+        memcpy(t->data, case_run->cache->bytes + case_run->restored, size);
+        case_run->restored += size;
     }
     return true;
 }
 
-void tape_record(Trial *trial, int first) {
-    Tape *tape = trial->tape;
-    for (int i = first; tape && i < trial->tensor_count; i++) {
-        const size_t size = (size_t)tensor_bytes(trial->tensors[i]);
-        tape->bytes = reallocate(tape->bytes, tape->size + size, 1);
-        memcpy(tape->bytes + tape->size, trial->tensors[i].data, size);
-        trial->played = tape->size += size;
+void save_inputs(CaseRun *case_run, int first) {
+    InputCache *cache = case_run->cache;
+    for (int i = first; cache && i < case_run->tensor_count; i++) {
+        const size_t size = (size_t)tensor_bytes(case_run->tensors[i]);
+        cache->bytes = reallocate(cache->bytes, cache->size + size, 1);
+        memcpy(cache->bytes + cache->size, case_run->tensors[i].data, size);
+        case_run->restored = cache->size += size;
     }
 }
 
-Tensor blank(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing) {
-    const int64_t stride = spacing == DENSE ? cols
-                           : trial->aligns  ? round_up(cols + 1, 8)
-                                            : cols + 3;
-    const Backend tested = trial->device.backend;
-    trial->device.backend = ref_backend(); // which poisons it
-    CHECK(trial->tensor_count < MAX_TENSORS, "too many tensors");
-    const Tensor whole = trial->tensors[trial->tensor_count++] =
-        saved_tensor(&trial->device, "case", dtype, rows, stride);
-    trial->device.backend = tested;
+Tensor blank(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing) {
+    const int64_t stride = spacing == DENSE   ? cols
+                           : case_run->aligns ? round_up(cols + 1, 8)
+                                              : cols + 3;
+    const Backend tested = case_run->device.backend;
+    case_run->device.backend = ref_backend(); // which poisons it
+    CHECK(case_run->tensor_count < MAX_TENSORS, "too many tensors");
+    const Tensor whole = case_run->tensors[case_run->tensor_count++] =
+        saved_tensor(&case_run->device, "case", dtype, rows, stride);
+    case_run->device.backend = tested;
     return tensor_cols(whole, 0, cols);
 }
 
-Tensor normal(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
+Tensor normal(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
               float deviation) {
-    const FillNormalArgs args = {blank(trial, dtype, rows, cols, spacing), trial->counter++ << 32,
-                                 0, deviation};
-    PREPARE_FROM(trial, trial->tensor_count - 1, fill_normal, &args);
+    const FillNormalArgs args = {blank(case_run, dtype, rows, cols, spacing),
+                                 case_run->counter++ << 32, 0, deviation};
+    PREPARE_FROM(case_run, case_run->tensor_count - 1, fill_normal, &args);
     return args.out;
 }
 
-Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t min, int64_t max) {
-    const Tensor tensor = blank(trial, dtype, rows, cols, DENSE);
+Tensor integers(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, int64_t min,
+                int64_t max) {
+    const Tensor tensor = blank(case_run, dtype, rows, cols, DENSE);
     void *values = allocate((size_t)(rows * cols), 8);
     for (int64_t i = 0; i < rows * cols; i++) {
-        const int64_t value = draw(&trial->counter, min, max);
+        const int64_t value = draw(&case_run->counter, min, max);
         if (dtype == DTYPE_I32)
             ((int32_t *)values)[i] = (int32_t)value;
         else if (dtype == DTYPE_I64)
@@ -96,30 +98,30 @@ Tensor integers(Trial *trial, Dtype dtype, int64_t rows, int64_t cols, int64_t m
         else
             ((float *)values)[i] = (float)value;
     }
-    device_write(&trial->device, tensor, values);
+    device_write(&case_run->device, tensor, values);
     free(values);
     return tensor;
 }
 
-Tensor result(Trial *trial, Tensor tensor) {
-    CHECK(trial->result_count < MAX_RESULTS, "too many results");
-    return trial->results[trial->result_count++] = tensor;
+Tensor result(CaseRun *case_run, Tensor tensor) {
+    CHECK(case_run->result_count < MAX_RESULTS, "too many results");
+    return case_run->results[case_run->result_count++] = tensor;
 }
 
-Tensor document_starts(Trial *trial, int64_t sequences, int64_t seq_len, int64_t mean_length) {
-    const Tensor tensor = blank(trial, DTYPE_I32, sequences * seq_len, 1, DENSE);
+Tensor document_starts(CaseRun *case_run, int64_t sequences, int64_t seq_len, int64_t mean_length) {
+    const Tensor tensor = blank(case_run, DTYPE_I32, sequences * seq_len, 1, DENSE);
     int32_t *starts = allocate((size_t)tensor.rows, sizeof *starts);
     for (int32_t i = 0; i < tensor.rows; i++) {
         const bool begins =
-            i % seq_len == 0 || (mean_length && draw(&trial->counter, 1, mean_length) == 1);
+            i % seq_len == 0 || (mean_length && draw(&case_run->counter, 1, mean_length) == 1);
         starts[i] = begins ? i : starts[i - 1];
     }
-    device_write(&trial->device, tensor, starts);
+    device_write(&case_run->device, tensor, starts);
     free(starts);
     return tensor;
 }
 
-Tensor group_offsets(Trial *t, int64_t experts, int64_t rows, bool collapsed) {
+Tensor group_offsets(CaseRun *t, int64_t experts, int64_t rows, bool collapsed) {
     int32_t offsets[257] = {0};
     for (int64_t e = 1; e < experts; e++) {
         const int64_t left = rows - offsets[e - 1];

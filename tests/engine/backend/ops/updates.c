@@ -2,14 +2,14 @@
 #include "engine/backend/ops/cases.h"
 
 // rows, columns, squares
-static void reduce(Trial *t, const int64_t *n) {
+static void reduce(CaseRun *t, const int64_t *n) {
     const Tensor x =
         n[2] ? normal(t, t->dtype, n[0], n[1], DENSE, 1) : integers(t, t->dtype, n[0], n[1], -3, 9);
     op_reduce(&t->device, &(ReduceArgs){result(t, integers(t, DTYPE_F64, 1, 1, 2, 2)), x, n[2]});
 }
 
 // experts, largest load
-static void balance_bias(Trial *t, const int64_t *n) {
+static void balance_bias(CaseRun *t, const int64_t *n) {
     const Tensor load = integers(t, DTYPE_I64, 1, n[0], 0, n[1]);
     op_balance_bias(
         &t->device,
@@ -17,7 +17,7 @@ static void balance_bias(Trial *t, const int64_t *n) {
 }
 
 // rows, columns, with y and the divisor
-static void blend(Trial *t, const int64_t *n) {
+static void blend(CaseRun *t, const int64_t *n) {
     BlendArgs args = {.x = normal(t, t->dtype, n[0], n[1], DENSE, 1), .a = 3, .b = -2};
     args.out = result(t, n[2] ? args.x : blank(t, DTYPE_F32, n[0], n[1], DENSE));
     if (n[2]) {
@@ -27,17 +27,17 @@ static void blend(Trial *t, const int64_t *n) {
     op_blend(&t->device, &args);
 }
 
-static void column_max(Trial *t, const int64_t *n) {
+static void column_max(CaseRun *t, const int64_t *n) {
     const Tensor x = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1),
-                 real = integers(t, DTYPE_I32, n[0], 1, 0, 1);
-    op_column_max(&t->device,
-                  &(ColumnMaxArgs){result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1)), x, real});
+                 token_mask = integers(t, DTYPE_I32, n[0], 1, 0, 1);
+    op_column_max(&t->device, &(ColumnMaxArgs){result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1)),
+                                               x, token_mask});
 }
 
 enum { MASTER, REMAINDER, STOCHASTIC };
 
 // rows, columns, how BF16 weights are kept
-static StoredWeights stored_weights(Trial *t, const int64_t *n, Tensor start) {
+static StoredWeights stored_weights(CaseRun *t, const int64_t *n, Tensor start) {
     StoredWeights weights = {.value = result(t, blank(t, t->dtype, n[0], n[1], DENSE)), .key = 9};
     if (t->dtype == DTYPE_BF16 && n[2] == MASTER)
         weights.master = result(t, blank(t, DTYPE_F32, n[0], n[1], DENSE));
@@ -50,7 +50,7 @@ static StoredWeights stored_weights(Trial *t, const int64_t *n, Tensor start) {
 
 // Subtracting the initial value again leaves only what the storage format lost: nothing, or the
 // exact error of each stochastic rounding.
-static void set_weights(Trial *t, const int64_t *n) {
+static void set_weights(CaseRun *t, const int64_t *n) {
     const Tensor start = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
     const StoredWeights weights = stored_weights(t, n, start);
     op_set_weights(&t->device, &(SetWeightsArgs){.weights = weights, .keep = 2});
@@ -59,7 +59,7 @@ static void set_weights(Trial *t, const int64_t *n) {
                                                  1, 0x1p-12F});
 }
 
-static void adamw(Trial *t, const int64_t *n) {
+static void adamw(CaseRun *t, const int64_t *n) {
     AdamwArgs args = {.weights = stored_weights(t, n, normal(t, DTYPE_F32, n[0], n[1], DENSE, 1)),
                       .rule = {0.5F, 0.1F, 0.05F, 0.99F, 0.1F, 3, 0.01F}};
     const Dtype narrow = n[2] == MASTER ? DTYPE_F32 : t->dtype;

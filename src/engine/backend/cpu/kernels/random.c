@@ -17,7 +17,7 @@ static void fill_normal(const void *args, int64_t first, int64_t end) {
             for (uint64_t i = 0; i < BATCH; i++) {
                 const uint64_t bits = random_bits(a->key, index + i);
                 radials[i] = radial_bits(bits);
-                turns[i] = turn_bits(bits);
+                turns[i] = angle_bits(bits);
             }
             for (int i = 0; i < BATCH; i++)
                 values[i] = box_muller(radials[i], turns[i]);

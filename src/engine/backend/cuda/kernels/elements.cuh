@@ -4,12 +4,12 @@
 
 #include "engine/backend/cuda/kernels/threads.cuh"
 
-ANYWHERE bool is_aligned(const void *pointer, int bytes) {
+HOST_DEVICE bool is_aligned(const void *pointer, int bytes) {
     return (uintptr_t)pointer % (unsigned)bytes == 0;
 }
 
 // Returns whether every row starts on a 16-byte boundary.
-ANYWHERE bool rows_aligned(Tensor t) {
+HOST_DEVICE bool rows_aligned(Tensor t) {
     return is_aligned(t.data, 16) && (t.rows == 1 || t.stride * dtype_size(t.dtype) % 16 == 0);
 }
 

@@ -44,7 +44,7 @@ __device__ __forceinline__ void swiglu_epilogue(const SwigluArgs &a, const GemmT
 // The tile holds the gradient of SwiGLU's output. Each warp takes a few rows at a time, and writes
 // each row's partial sum of dscale to this tile's column of `dscale_parts`.
 template <typename P>
-__device__ __forceinline__ void dswiglu_epilogue(const Gating &g, const Tensor &dscale_parts,
+__device__ __forceinline__ void dswiglu_epilogue(const FusedSwiglu &g, const Tensor &dscale_parts,
                                                  const GemmTile &tile,
                                                  const typename P::Shared &s) {
     static_assert(P::COLS == WARP * VEC8);
@@ -173,9 +173,9 @@ __global__ void __launch_bounds__(P::THREADS, 1)
         if (!fuses)
             store_epilogue<P>(a.out, tile, s, a.accumulate);
         else if constexpr (P::TRANSPOSES)
-            swiglu_epilogue<P>(a.gating.after, tile, s);
+            swiglu_epilogue<P>(a.fused_swiglu.after, tile, s);
         else
-            dswiglu_epilogue<P>(a.gating, dscale_parts, tile, s);
+            dswiglu_epilogue<P>(a.fused_swiglu, dscale_parts, tile, s);
         __syncthreads();
     }
 }
@@ -273,7 +273,7 @@ void launch_grouped_gemm(const GroupedMatmulArgs *a, const GroupedWorkspace *ws,
 void grouped_gemm(const GroupedMatmulArgs *a, const GroupedWorkspace *ws, int64_t expected_rows) {
     if (!suits_tensor_cores(a->x, a->weights))
         launch(grouped_gemm_fallback,
-               {{max_tiles(a, a->out.rows - a->spare_rows, FALLBACK_TILE, FALLBACK_TILE)},
+               {{max_tiles(a, a->out.rows - a->unused_rows, FALLBACK_TILE, FALLBACK_TILE)},
                 FALLBACK_THREADS},
                *a);
     else if (a->transpose)

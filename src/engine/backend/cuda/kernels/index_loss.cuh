@@ -15,7 +15,7 @@ struct IndexLossChunk {
     }
 
     __device__ __forceinline__ bool is_unmasked(int64_t query) const {
-        return *row_of<int32_t>(args.real, first_query + query);
+        return *row_of<int32_t>(args.token_mask, first_query + query);
     }
 };
 

@@ -1,6 +1,6 @@
 // The optimizer's kernels. Their arithmetic is exactly that of the CPU kernels.
 #include "engine/backend/cuda/kernels/elementwise.cuh"
-#include "engine/backend/rounding.h"
+#include "engine/backend/ops.h"
 
 namespace {
 
@@ -62,7 +62,7 @@ __global__ void column_max(const __grid_constant__ ColumnMaxArgs a, ElementGrid 
     for (int k = 0; k < MAX_ROWS; k++) {
         const int64_t row = min_i64(p.row * MAX_ROWS + k, a.x.rows - 1);
         const float x = row_of<float>(a.x, row)[p.col];
-        largest = fmaxf(largest, row_of<int32_t>(a.real, 0)[row] ? x : -INFINITY);
+        largest = fmaxf(largest, row_of<int32_t>(a.token_mask, 0)[row] ? x : -INFINITY);
     }
     const uint32_t bits = __float_as_uint(largest);
     if (bits >> 31)

@@ -12,7 +12,7 @@ constexpr int THREADS = 256, WARPS = THREADS / WARP;
 template <typename Callback>
 __device__ void for_each_choice(const ChoiceSort &s, Callback callback) {
     const Tensor &experts = s.args.experts;
-    const int chosen = (int)experts.cols, each = (int)s.args.experts_each;
+    const int chosen = (int)experts.cols, each = (int)s.args.experts_per_bucket;
     const int64_t first_row = (int64_t)blockIdx.x * s.counts.chunk_rows;
     const int count = (int)min_i64(s.counts.chunk_rows, experts.rows - first_row) * chosen;
     const int32_t *choices = row_of<int32_t>(experts, 0) + first_row * chosen;

@@ -42,7 +42,7 @@ constexpr int THREADS = 128, WARPS = THREADS / WARP;
 // ---- Top-k
 
 // Each warp's shared memory holds a score per expert group, and then a radix key per expert.
-ANYWHERE int64_t topk_shared_bytes(int64_t groups, int64_t experts) {
+HOST_DEVICE int64_t topk_shared_bytes(int64_t groups, int64_t experts) {
     return 8 * groups + round_up(4 * experts, 8);
 }
 
@@ -197,7 +197,7 @@ __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
                   *tokens = row_of<int32_t>(a.forward.slot_tokens, 0);
     int count = 0;
     for (int slot = offsets[e] + lane_index(); slot < offsets[e + 1]; slot += WARP)
-        count += row_of<int32_t>(a.real, 0)[tokens[slot]] != 0;
+        count += row_of<int32_t>(a.token_mask, 0)[tokens[slot]] != 0;
     count = __reduce_add_sync(ALL_LANES, count);
     if (lane_index() == 0)
         row_of<int64_t>(a.load, 0)[e] += count;
@@ -271,12 +271,12 @@ __global__ void __launch_bounds__(LOSS_THREADS)
     for (int first = (int)blockIdx.x * BLOCK_TOKENS, next; first < end; first = next) {
         const int start = row_of<int32_t>(a.starts, 0)[first];
         next = min(end, count_up_to(a.starts, start));
-        const bool real = row_of<int32_t>(a.real, 0)[count_up_to(a.starts, start - 1)];
-        const int length = real ? count_up_to(a.all_starts, start) - start : 0;
-        if (real)
+        const bool token_mask = row_of<int32_t>(a.token_mask, 0)[count_up_to(a.starts, start - 1)];
+        const int length = token_mask ? count_up_to(a.all_starts, start) - start : 0;
+        if (token_mask)
             count_topk_indices(counts, a.all_topk_indices, ws.counts, start, start + length);
         for (int t = first + warp_index(); t < next; t += LOSS_WARPS) {
-            const float loss = real ? token_balance_loss(a, t, counts, (float)length) : 0;
+            const float loss = token_mask ? token_balance_loss(a, t, counts, (float)length) : 0;
             if (lane_index() == 0)
                 ws.losses[t] = loss;
         }
@@ -316,7 +316,7 @@ void cuda_route_backward(const Backend *, const RouteBackwardArgs *a, Workspace 
 void cuda_balance_loss(const Backend *, const BalanceLossArgs *a, Workspace *workspace) {
     const BalanceWorkspace ws = balance_workspace(a, workspace);
     const int64_t tokens = a->starts.rows;
-    count_choices({{.experts = a->all_topk_indices, .experts_each = 1}, ws.counts, true});
+    count_choices({{.experts = a->all_topk_indices, .experts_per_bucket = 1}, ws.counts, true});
     launch(balance_loss,
            {{ceil_div(tokens, BLOCK_TOKENS)}, LOSS_THREADS, (size_t)a->dlogits.cols * sizeof(int)},
            *a, ws);

@@ -42,14 +42,15 @@ BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a
     BackwardChunk c = {.slots = (int)round_up(max_slots(&a->selection, &a->causal_mask), 32),
                        .heads = (int)round_up(a->logsumexp.cols, 16)};
     const int64_t pairs = (int64_t)c.slots * c.heads, weights = pairs * 2 * dtype_size(DTYPE_BF16),
-                  rows =
-                      backend->any_order ? 0 : tensor_bytes(dk_partials_like(a->keys, 1, c.slots)),
+                  rows = backend->nondeterministic
+                             ? 0
+                             : tensor_bytes(dk_partials_like(a->keys, 1, c.slots)),
                   p_dp = max_i64(pairs * 2 * dtype_size(DTYPE_F32), rows);
     c.queries = chunk_queries(a, CHUNK_BYTES, p_dp + weights);
     c.p_dp = workspace_take(workspace, c.queries * p_dp);
     c.delta = workspace_take(workspace, c.queries * 2 * c.heads * (int64_t)sizeof(float));
     c.weights = workspace_take(workspace, c.queries * weights);
-    if (!backend->any_order) {
+    if (!backend->nondeterministic) {
         c.dk_partials = dk_partials_like(a->keys, c.queries, c.slots);
         c.dk_partials.data = c.p_dp;
     }
@@ -131,7 +132,7 @@ static DkMethod choose_dk_method(const Backend *backend, const IndexLossArgs *a)
         return DK_FALLBACK;
     if (!tensor_present(a->attention.selection))
         return DK_KEY_TILES;
-    return backend->any_order ? DK_ATOMICS : DK_PARTIALS;
+    return backend->nondeterministic ? DK_ATOMICS : DK_PARTIALS;
 }
 
 IndexLossWorkspace index_loss_workspace(const Backend *backend, const IndexLossArgs *a,

@@ -9,7 +9,7 @@
 // to, and sum_dk_partials() adds those rows in query order.
 
 // A slot is an index into the list of keys that a query attends to. Returns the largest slot count.
-ANYWHERE int64_t max_slots(const Tensor *selection, const CausalMask *causal_mask) {
+HOST_DEVICE int64_t max_slots(const Tensor *selection, const CausalMask *causal_mask) {
     return tensor_present(*selection) ? min_i64(selection->cols, causal_mask->seq_len)
                                       : causal_mask->seq_len;
 }
@@ -101,11 +101,11 @@ enum { MAX_INDEX_DIM = 128, MAX_INDEX_HEADS = 64 };
 // Each run of consecutive queries in the causal mask is cut into tiles of this many queries.
 enum { QUERY_TILE = 64 };
 
-ANYWHERE int64_t tiles_in_run(const CausalMask *s) {
+HOST_DEVICE int64_t tiles_in_run(const CausalMask *s) {
     return ceil_div(causal_mask_run_len(s), QUERY_TILE);
 }
 
-ANYWHERE int64_t tile_first_query(const CausalMask *s, int64_t tile) {
+HOST_DEVICE int64_t tile_first_query(const CausalMask *s, int64_t tile) {
     return tile / tiles_in_run(s) * causal_mask_run_len(s) + tile % tiles_in_run(s) * QUERY_TILE;
 }
 

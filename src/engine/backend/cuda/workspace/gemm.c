@@ -119,16 +119,17 @@ static GroupedEpilogue choose_epilogue(const GroupedMatmulArgs *a) {
     if (a->x.dtype != DTYPE_BF16 || a->weights.dtype != DTYPE_BF16 || a->out.dtype != DTYPE_BF16 ||
         a->accumulate)
         return EPILOGUE_NONE;
-    if (tensor_present(a->gating.backward.dy))
+    if (tensor_present(a->fused_swiglu.backward.dy))
         return a->transpose ? EPILOGUE_NONE : EPILOGUE_DSWIGLU;
-    return a->transpose && tensor_present(a->gating.after.out) ? EPILOGUE_SWIGLU : EPILOGUE_NONE;
+    return a->transpose && tensor_present(a->fused_swiglu.after.out) ? EPILOGUE_SWIGLU
+                                                                     : EPILOGUE_NONE;
 }
 
 GroupedWorkspace grouped_workspace(const Backend *backend, const GroupedMatmulArgs *a,
                                    Workspace *workspace) {
     const bool native = a->mxfp8 && gpu_family(backend)->native_mxfp8;
     GroupedWorkspace ws = {.epilogue = native ? EPILOGUE_NONE : choose_epilogue(a)};
-    if (ws.epilogue == EPILOGUE_DSWIGLU && tensor_present(a->gating.backward.scale))
+    if (ws.epilogue == EPILOGUE_DSWIGLU && tensor_present(a->fused_swiglu.backward.scale))
         ws.dscale_parts = take_matrix(workspace, DTYPE_F32, a->out.rows,
                                       ceil_div(a->out.cols, GROUPED_TILE_COLS));
     if (!a->mxfp8)

@@ -37,14 +37,14 @@ bool is_fp8_gemm_aligned(Tensor t, int64_t step);
 
 // Returns the operand that starts `first` codes into `whole`. The sizes are multiples of 128, and
 // `first` is a multiple of 128 * 128.
-ANYWHERE PackedMx packed_part(PackedMx whole, int64_t first, int64_t outer, int64_t depth) {
+HOST_DEVICE PackedMx packed_part(PackedMx whole, int64_t first, int64_t outer, int64_t depth) {
     const PackedMx part = {whole.codes + first, whole.scales + first / MX_BLOCK, outer, depth};
     return part;
 }
 
 // Returns the index of the scale of code [outer, k]. Tiles of 128 outer indices by 4 blocks are
 // consecutive along K. Within a tile, outer indices i, i + 32, i + 64 and i + 96 share 16 bytes.
-ANYWHERE int64_t packed_scale_index(int64_t depth, int64_t outer, int64_t k) {
+HOST_DEVICE int64_t packed_scale_index(int64_t depth, int64_t outer, int64_t k) {
     const int64_t tile = (outer >> 7) * (depth >> 7) + (k >> 7);
     return tile * 512 + (outer & 31) * 16 + (outer >> 5 & 3) * 4 + (k >> 5 & 3);
 }
@@ -96,7 +96,7 @@ static inline int64_t slice_depth(int64_t depth) {
 
 // Returns the number of a group's first row tile. Only the GPU knows the group sizes. This formula
 // wastes at most one tile number per group, but needs no prefix sum to map a tile to its group.
-ANYWHERE int64_t first_row_tile(int64_t rows_before, int64_t group, int height) {
+HOST_DEVICE int64_t first_row_tile(int64_t rows_before, int64_t group, int height) {
     return rows_before / height + group;
 }
 
@@ -108,8 +108,8 @@ typedef struct {
 } QuantizedOperand;
 
 // Returns one group's operand, given its unpadded shape. With `colwise`, its rows are K.
-ANYWHERE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
-                               bool colwise) {
+HOST_DEVICE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
+                                  bool colwise) {
     const int64_t height = round_up(rows, PACKED_TILE), width = round_up(cols, PACKED_TILE);
     return packed_part(whole, row_tile * PACKED_TILE * width, colwise ? width : height,
                        colwise ? height : width);
@@ -145,7 +145,7 @@ typedef struct {
 WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedWeightGradArgs *args,
                                           Workspace *workspace);
 
-ANYWHERE int64_t weight_grad_rows(const GroupedWeightGradArgs *a) {
+HOST_DEVICE int64_t weight_grad_rows(const GroupedWeightGradArgs *a) {
     return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
 }
 

@@ -1,10 +1,10 @@
-#include "io/data/sidecar.h"
+#include "io/data/indexed_files.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/bucket.h"
 #include "base/bytes.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "io/data/mapping.h"
@@ -20,7 +20,7 @@ char *dataset_file_path(const char *prefix, DatasetFile file) {
 
 bool dataset_file_exists(const char *prefix, DatasetFile file) {
     char *path = dataset_file_path(prefix, file);
-    const bool exists = path_appears(path) && !path_is_folder(path);
+    const bool exists = path_exists_fresh(path) && !path_is_folder(path);
     free(path);
     return exists;
 }

@@ -1,10 +1,10 @@
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/bucket.h"
+#include "base/file.h"
 #include "base/json.h"
 
 const char CHECKPOINT_MANIFEST[] = "manifest.json";
@@ -135,7 +135,7 @@ bool checkpoint_check_present(const char *folder, const json_t *listings, Error 
         char *path =
             string_format("%s/%s", folder,
                           json_string_value(json_object_get(json_array_get(listings, i), "file")));
-        ok = path_appears(path) ||
+        ok = path_exists_fresh(path) ||
              fail_run(error, "another rank wrote %s, but this one cannot see it", path);
         free(path);
     }

@@ -1,7 +1,7 @@
 // Distributed checkpointing. A checkpoint is a folder with one safetensors shard per rank, and a
 // manifest that says where each stored slice lies in its global tensor. The manifest is written
 // last and atomically, so an unfinished folder is never mistaken for a checkpoint.
-// docs/checkpoints.md has the format.
+// docs/reference/checkpoints.md has the format.
 #pragma once
 
 #include "engine/model/slices.h"

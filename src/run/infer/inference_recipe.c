@@ -1,4 +1,4 @@
-#include "run/infer/trained.h"
+#include "run/infer/inference_recipe.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -149,8 +149,8 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
     return ok;
 }
 
-bool trained_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data, const Notes *notes,
-                         Error *error) {
+bool inference_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data,
+                           const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
     Draft expanded = expand_model_name(asked);
     Recipe first;

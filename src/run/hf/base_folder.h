@@ -1,5 +1,5 @@
 // Writes a run's base/ folder: a Hugging Face model folder with what the checkpoints leave out,
-// such as the tokenizer and the frozen weights. docs/checkpoints.md has its format.
+// such as the tokenizer and the frozen weights. docs/reference/checkpoints.md has its format.
 #pragma once
 
 #include "engine/step/engine.h"
@@ -17,7 +17,7 @@ typedef struct {
 } BaseRequest;
 
 // Refuses a run folder that has a base/ which Moxie did not write.
-bool base_check_place(const char *out, Error *error);
+bool base_check_ownership(const char *out, Error *error);
 
 // Collective. Replaces any earlier base, so the run must have no checkpoint.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error);

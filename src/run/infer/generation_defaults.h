@@ -11,12 +11,12 @@ typedef struct {
     Tokens stop_ids;
     StringList stop_texts;
     bool samples;
-    Sampling sampling; // used if `samples` is set
+    SamplingParams sampling; // used if `samples` is set
     double repetition_penalty;
     int64_t max_tokens;
-} Defaults;
+} GenerationDefaults;
 
 // With `only_stop_ids`, the other fields get Moxie's defaults. Free the result even if this fails.
-bool defaults_read(Defaults *defaults, const Recipe *recipe, const Tokenizer *tokenizer,
+bool defaults_read(GenerationDefaults *defaults, const Recipe *recipe, const Tokenizer *tokenizer,
                    bool only_stop_ids, const Notes *notes, Error *error);
-void defaults_free(Defaults *defaults);
+void defaults_free(GenerationDefaults *defaults);

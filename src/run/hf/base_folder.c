@@ -1,16 +1,16 @@
-#include "run/hf/base.h"
+#include "run/hf/base_folder.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/bucket.h"
-#include "config/config_keys.h"
+#include "base/file.h"
 #include "config/hub_name.h"
+#include "config/model_source.h"
 #include "config/shipped.h"
 #include "engine/comm/collectives.h"
-#include "run/checkpoint/checkpoint.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "run/hf/support_files.h"
 #include "run/hf/weight_writer.h"
 
@@ -36,12 +36,12 @@ static json_t *part(const BaseWriter *writer, size_t which) {
     return json_array_get(writer->parts, which);
 }
 
-bool base_check_place(const char *out, Error *error) {
+bool base_check_ownership(const char *out, Error *error) {
     char *base = string_format("%s/%s", out, BASE_FOLDER),
          *record = string_format("%s/%s", base, BASE_RECORD);
     StringList files = {0};
     const bool ok =
-        !path_appears(base) || path_appears(record) ||
+        !path_exists_fresh(base) || path_exists_fresh(record) ||
         (folder_list(base, &files, &(Error){0}) && !files.count) ||
         fail_input(error, "it has a `%s` that Moxie did not write; choose another `out`",
                    BASE_FOLDER);
@@ -84,7 +84,7 @@ static void choose_links(BaseWriter *writer) {
             !name_is_auxiliary(import->source, files->tensors[i].name);
     for (size_t i = 0; i < import->inventory.count; i++) {
         const TensorSpec *item = &import->inventory.items[i];
-        const Archived *stored = archive_lookup(files, item->name);
+        const ArchiveTensor *stored = archive_lookup(files, item->name);
         if (stored && belongs_in_base(writer, item))
             balance[stored->slices->file] += 2;
     }
@@ -121,7 +121,7 @@ static bool link_file(const BaseWriter *writer, const char *from, const char *to
     return linked;
 }
 
-static bool link_tensor(BaseWriter *writer, const Archived *tensor) {
+static bool link_tensor(BaseWriter *writer, const ArchiveTensor *tensor) {
     FileUse *use = &writer->uses[tensor->slices->file];
     char *file = string_format("linked-%05zu.safetensors", tensor->slices->file),
          *path = staging_path(&writer->staging, file);
@@ -158,7 +158,7 @@ static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
                        : is_exact    ? DTYPE_F32
                                      : DTYPE_BF16);
     WeightSource *source = weight->source;
-    Archived *scales = weight->former.scales;
+    ArchiveTensor *scales = weight->former.scales;
     if (scales && !(is_kept && is_unmodified && weight->own.scales))
         write_list_add(&writer->outputs, string_format("%s%s", FORMER_SCALES_PREFIX, name),
                        &(SourceWeight){source, {&source->files, scales}},
@@ -276,14 +276,14 @@ static bool write_copies(BaseWriter *writer, Error *error) {
 // Reads back every tensor that this rank has linked or copied.
 static bool take_checksums(BaseWriter *writer, Error *error) {
     Archive written = archive_create(writer->staging.draft);
-    written.on_progress = writer->import->source->files.on_progress;
+    written.progress_counter = writer->import->source->files.progress_counter;
     const char *name;
     json_t *file;
     json_object_foreach (part(writer, FILES), name, file)
         archive_add(&written, name, json_string_value(file), (StoredSlice){0});
     bool ok = true;
     for (size_t i = 0; ok && i < written.tensor_count; i++) {
-        Archived *tensor = &written.tensors[i];
+        ArchiveTensor *tensor = &written.tensors[i];
         ok = archive_scan(&written, tensor, tensor->slices, NULL, NULL, error);
         json_object_set_new(part(writer, CHECKSUMS), tensor->name,
                             json_string(format_hash(tensor->slices->checksum).text));

@@ -13,11 +13,11 @@ int64_t runtime_allowance(const Engine *engine);
 int64_t gpu_allowance(int ranks);
 
 // Whether the recipe would save asynchronously, from a host copy of the state, given enough memory.
-bool may_stage_saves(const Recipe *recipe);
+bool may_save_async(const Recipe *recipe);
 
 // The size of that copy, and the memory that must be free before it is allocated.
 int64_t staging_bytes(const Engine *engine);
-int64_t staging_claim(const Recipe *recipe, int64_t bytes);
+int64_t staging_headroom(const Recipe *recipe, int64_t bytes);
 
 // Collective. The host memory that would remain, possibly negative, if each rank on this host
 // allocated `bytes`, its runtime allowance and, on a CPU, its arena.

@@ -3,7 +3,7 @@
 
 // Marks an inline function that kernels may call too.
 #ifdef __CUDACC__
-#define ANYWHERE static inline __host__ __device__
+#define HOST_DEVICE static inline __host__ __device__
 #else
-#define ANYWHERE static inline
+#define HOST_DEVICE static inline
 #endif

@@ -1,4 +1,4 @@
-#include "run/train/start.h"
+#include "run/train/engine_setup.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -7,10 +7,10 @@
 
 #include "engine/backend/choose.h"
 #include "engine/comm/nccl/transport.h"
-#include "engine/parallel/process_groups.h"
-#include "run/checkpoint/checkpoint.h"
+#include "engine/parallel/layout.h"
+#include "run/checkpoint/distributed_checkpoint.h"
 #include "run/recipe/load.h"
-#include "run/train/footprint.h"
+#include "run/train/memory_footprint.h"
 
 // Returns one line for each setting that all ranks must agree on.
 static char *describe_job(const Recipe *recipe, bool trains) {
@@ -104,7 +104,7 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
 
 static bool lay_out(Layout *layout, Recipe *recipe, Job *job, Error *error) {
     return layout_create(layout, &recipe->engine, job->comm.rank, job->comm.size,
-                         job_host_block(job), error);
+                         job_ranks_per_host(job), error);
 }
 
 bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
@@ -116,7 +116,7 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
         return false;
     const int64_t micro_batch = recipe->train.micro_batch; // its default depends on train.seq_len
     const bool ok = lay_out(&layout, recipe, job, error) &&
-                    backend_choose(backend, &recipe->train, job_core_sharers(job), error);
+                    backend_choose(backend, &recipe->train, job_ranks_sharing_cores(job), error);
     if (!comm_all_ok(comm, ok, error))
         return false;
     recipe->train.micro_batch = micro_batch;
@@ -292,7 +292,7 @@ bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWe
     if (!job_allocate_engine(engine, job, error) ||
         !comm_all_ok(&job->comm, init_parameters(engine, initial, error), error))
         return false;
-    data_parallel_all_gather_weights(&engine->replicas, true);
+    data_parallel_all_gather_weights(&engine->data_parallel, true);
     return true;
 }
 

@@ -1,4 +1,4 @@
-#include "run/infer/defaults.h"
+#include "run/infer/generation_defaults.h"
 
 #include <stdlib.h>
 
@@ -57,7 +57,7 @@ static bool read_number(const json_t *config, const char *key, double min, doubl
            fail_input(error, "%s must be a number from %g to %g", key, min, max);
 }
 
-static bool read_sampling(Defaults *defaults, const json_t *config, Error *error) {
+static bool read_sampling(GenerationDefaults *defaults, const json_t *config, Error *error) {
     const char *unsupported = generation_unsupported_key(config);
     if (unsupported)
         return fail_input(error, "%s is not supported", unsupported);
@@ -67,7 +67,7 @@ static bool read_sampling(Defaults *defaults, const json_t *config, Error *error
             string_list_take(&defaults->stop_texts,
                              string_copy(json_string_value(json_array_get(texts, i))));
     json_decref(texts);
-    Sampling *sampling = &defaults->sampling;
+    SamplingParams *sampling = &defaults->sampling;
     defaults->samples = json_is_true(json_object_get(config, "do_sample"));
     double top_k = defaults->samples ? TRANSFORMERS_TOP_K : 0;
     double max_tokens = (double)defaults->max_tokens;
@@ -84,9 +84,9 @@ static bool read_sampling(Defaults *defaults, const json_t *config, Error *error
     return true;
 }
 
-bool defaults_read(Defaults *defaults, const Recipe *recipe, const Tokenizer *tokenizer,
+bool defaults_read(GenerationDefaults *defaults, const Recipe *recipe, const Tokenizer *tokenizer,
                    bool only_stop_ids, const Notes *notes, Error *error) {
-    *defaults = (Defaults){
+    *defaults = (GenerationDefaults){
         .sampling = {.temperature = 1, .top_p = 1}, .repetition_penalty = 1, .max_tokens = 256};
     json_t *config = read_config(recipe, notes, error);
     if (!config)
@@ -98,7 +98,7 @@ bool defaults_read(Defaults *defaults, const Recipe *recipe, const Tokenizer *to
                                     "--no-model-defaults leaves out");
 }
 
-void defaults_free(Defaults *defaults) {
+void defaults_free(GenerationDefaults *defaults) {
     tokens_free(&defaults->stop_ids);
     string_list_free(&defaults->stop_texts);
 }

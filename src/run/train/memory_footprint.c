@@ -1,4 +1,4 @@
-#include "run/train/footprint.h"
+#include "run/train/memory_footprint.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -33,7 +33,7 @@ int64_t gpu_allowance(int ranks) {
 }
 
 // A run's last save is synchronous, since there is no training left to overlap it with.
-bool may_stage_saves(const Recipe *recipe) {
+bool may_save_async(const Recipe *recipe) {
     return recipe->checkpoint.background != BACKGROUND_NEVER && recipe->checkpoint.every &&
            recipe->checkpoint.every < recipe_last_step(recipe);
 }
@@ -42,13 +42,13 @@ int64_t staging_bytes(const Engine *engine) {
     SliceList slices = optimizer_state(&engine->optimizer);
     int64_t bytes = MEMORY_ALIGNMENT;
     for (size_t i = 0; i < slices.count; i++)
-        bytes += tensor_room(slices.items[i].tensor);
+        bytes += tensor_aligned_bytes(slices.items[i].tensor);
     slices_free(&slices);
     return bytes;
 }
 
 // By default the copy may take only half of the free memory, since other programs' needs change.
-int64_t staging_claim(const Recipe *recipe, int64_t bytes) {
+int64_t staging_headroom(const Recipe *recipe, int64_t bytes) {
     return recipe->checkpoint.background == BACKGROUND_AUTO ? 2 * bytes : bytes;
 }
 
@@ -59,9 +59,9 @@ static bool on_gpu(const Engine *engine) {
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
     const double available = (double)host_available_memory(),
                  arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
-    return (int64_t)fmax(
-        available - job_host_total(job, arena + (double)(bytes + runtime_allowance(engine))),
-        -0x1p62);
+    return (int64_t)fmax(available -
+                             job_host_sum(job, arena + (double)(bytes + runtime_allowance(engine))),
+                         -0x1p62);
 }
 
 static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *error) {

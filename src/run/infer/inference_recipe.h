@@ -7,5 +7,5 @@
 // a run in its `out`. Settings that it does not give are inherited from the run. `*of_runs_data` is
 // set if the data is inherited too; pass NULL if the command reads no data. Free the recipe even if
 // this fails.
-bool trained_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data, const Notes *notes,
-                         Error *error);
+bool inference_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data,
+                           const Notes *notes, Error *error);

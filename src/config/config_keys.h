@@ -1,2 +1,0 @@
-#pragma once
-#include "config/model_source.h"

@@ -1,2 +1,0 @@
-#pragma once
-#include "engine/backend/cuda/cuda.h"

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "engine/parallel/layout.h"

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "engine/step/numerics.h"

@@ -1,2 +1,0 @@
-#pragma once
-#include "run/checkpoint/checkpoint.h"

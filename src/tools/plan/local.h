@@ -1,3 +1,0 @@
-#pragma once
-
-#include "tools/plan/hardware.h"

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "tools/verify/checks.h"
