@@ -167,9 +167,9 @@ static void help_and_the_manual_list_every_setting(void **state) {
     const char *help = run_moxie(0, "help settings");
     for (const Setting *s = SETTINGS; s->key; s++)
         assert_contains(help, s->key);
-    CHECK(
-        strstr(read_file(ROOT "/docs/reference/settings.md", NULL), run_moxie(0, "help settings --markdown")),
-        "docs/reference/settings.md is out of date: run `make format`");
+    CHECK(strstr(read_file(ROOT "/docs/reference/settings.md", NULL),
+                 run_moxie(0, "help settings --markdown")),
+          "docs/reference/settings.md is out of date: run `make format`");
 }
 
 // `words` are the command line so far, and the last is being typed.

@@ -54,7 +54,11 @@ class Error(ctypes.Structure):
 
 
 def build_library(folder: Path) -> ctypes.CDLL:
-    sources = [p for part in ("base", "io/hub", "io/tokenizer", "io/chat") for p in (SOURCE / part).glob("*.c")]
+    sources = [
+        p
+        for part in ("base", "io/hub", "io/tokenizer", "io/chat")
+        for p in (SOURCE / part).glob("*.c")
+    ]
     query = ["pkg-config", "--cflags", "--libs", "jansson", "libxxhash", "libpcre2-8"]
     flags = subprocess.check_output([*query, "yaml-0.1", "zlib", "libzstd"], text=True).split()
     sources.append(SOURCE / "config/hub_name.c")
