@@ -152,12 +152,12 @@ enum {
 typedef struct {
     Channel channel;
     ProcessGroup group;
-} Communicator;
+} TrafficGroup;
 
 typedef struct {
     Transport transport;
     Range domain; // the ranks of this rank's domain
-    Communicator *communicators;
+    TrafficGroup *communicators;
     size_t count;
     bool *is_host_peer; // by index in the domain
     int64_t bytes;
@@ -166,12 +166,12 @@ typedef struct {
 static void count_communicator(Transport *transport, Channel channel, ProcessGroup group) {
     NcclCounter *c = (NcclCounter *)transport;
     for (size_t i = 0; i < c->count; i++) {
-        const Communicator *known = &c->communicators[i];
+        const TrafficGroup *known = &c->communicators[i];
         if (nccl_share_communicator(channel, group, known->channel, known->group))
             return;
     }
     c->communicators = grow(c->communicators, c->count, sizeof *c->communicators);
-    c->communicators[c->count++] = (Communicator){channel, group};
+    c->communicators[c->count++] = (TrafficGroup){channel, group};
     int64_t near = 0;
     for (int member = 0; member < group.size; member++)
         near += member != group.index && range_has(c->domain, group_rank(group, member));

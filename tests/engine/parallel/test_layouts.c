@@ -79,8 +79,9 @@ static void imported_weights_are_divided_as_random_ones_are(void **state) {
         slices_add_param(&slices, rig->engine.model.params.items[i],
                          rig->engine.model.params.items[i]->value, "");
     json_t *unused = json_object();
-    assert_ok(checkpoint_write_shard("model", "model.safetensors", &rig->engine.device, &slices,
-                                     unused, &error));
+    assert_ok(
+        checkpoint_write_shard("model", 0, &rig->engine.device, &slices, unused, NULL, &error));
+    assert_int_equal(rename("model/rank-00000.safetensors", "model/model.safetensors"), 0);
     json_decref(unused);
     slices_free(&slices);
     rig_close(rig);

@@ -237,7 +237,7 @@ static void the_largest_value_fits_and_the_next_that_divides_does_not(void **sta
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
         const char *key = KEYS[i].key;
         const long long value =
-            largest_value(&p->draft, key, (Bounds){1, (int64_t)setting_find(SETTINGS, key)->most},
+            largest_value(&p->draft, key, (Bounds){1, (int64_t)setting_find(SETTINGS, key)->max},
                           memory_fit_check(&p->hardware))
                 .value;
         assert_true(fits_with(p, text_of("%s=%lld", key, value)));

@@ -7,11 +7,11 @@ using namespace expanded;
 
 namespace {
 
-// Calls callback() with the smallest HeadDims that fits the heads.
+// Calls callback() with the smallest PaddedHeadDims that fits the heads.
 template <typename Callback> void with_shape(HeadWidths widths, Callback callback) {
-    using Narrow = HeadDims<32, 32, 64>;
-    using Middle = HeadDims<128, 64, 128>;
-    using Wide = HeadDims<EXPANDED_MAX_NOPE, EXPANDED_MAX_ROPE, EXPANDED_MAX_VALUE>;
+    using Narrow = PaddedHeadDims<32, 32, 64>;
+    using Middle = PaddedHeadDims<128, 64, 128>;
+    using Wide = PaddedHeadDims<EXPANDED_MAX_NOPE, EXPANDED_MAX_ROPE, EXPANDED_MAX_VALUE>;
     if (Narrow::fits(widths))
         callback(Narrow());
     else if (Middle::fits(widths))

@@ -32,7 +32,7 @@ template <typename S> struct ForwardTiles {
 };
 
 // The running max (in base 2) and sum for a lane's four rows. Each lane has a partial sum of a row.
-struct OnlineSoftmax {
+struct WarpSoftmax {
     float row_max[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}, sums[4] = {};
 
     static __device__ __forceinline__ int row(int r) {
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     warp_tile.m += warpgroup * TILE;
     CachedFragments<S::VALUE <= 128 ? 6 : 0> cached;
     cached.load(queries, m);
-    OnlineSoftmax softmax;
+    WarpSoftmax softmax;
     Accum out[4][S::VALUE / 64] = {};
     // A vote shows the compiler that a warp does not diverge here. Without it, registers spill.
     if (__any_sync(ALL_LANES, warpgroup == 1))

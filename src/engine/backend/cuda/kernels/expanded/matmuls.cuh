@@ -7,7 +7,7 @@ namespace expanded {
 
 // The head dimensions that a kernel is compiled for. Smaller heads are zero-padded. A tile of
 // queries or keys holds the NoPE part first, and the RoPE part from column NOPE on.
-template <int NOPE_, int ROPE_, int VALUE_> struct HeadDims {
+template <int NOPE_, int ROPE_, int VALUE_> struct PaddedHeadDims {
     static constexpr int NOPE = NOPE_, ROPE = ROPE_, KEY = NOPE + ROPE, VALUE = VALUE_;
     static_assert(KEY % 64 == 0 && VALUE % 64 == 0 && VALUE <= KEY);
 
