@@ -9,7 +9,6 @@
 #include "cli/command.h"
 #include "io/data/prepare.h"
 #include "io/data/summary.h"
-#include "run/recipe/load.h"
 
 enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON };
 

@@ -12,7 +12,6 @@
 #include "run/infer/generator.h"
 #include "run/infer/inference_recipe.h"
 #include "run/infer/prompts.h"
-#include "run/recipe/load.h"
 
 enum {
     PROMPT,

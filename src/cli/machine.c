@@ -8,7 +8,6 @@
 #include "cli/command.h"
 #include "cli/outputs.h"
 #include "engine/backend/choose.h"
-#include "engine/step/engine.h"
 #include "tools/plan/calibrate.h"
 #include "tools/plan/hardware.h"
 

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "base/text.h"
 #include "cli/help.h"
 #include "tools/plan/hardware.h"
 

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "base/file.h"
 #include "config/hub_name.h"
 #include "run/hf/config_file.h"
 

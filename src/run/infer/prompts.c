@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "base/text.h"
 #include "io/chat/keys.h"
 
 // Takes ownership of the tokens.

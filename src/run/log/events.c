@@ -5,8 +5,6 @@
 #include <string.h>
 #include <time.h>
 
-#include "base/json.h"
-
 // The field numbers come from event.proto, summary.proto, tensor.proto and types.proto.
 enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
 enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };

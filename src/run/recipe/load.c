@@ -6,7 +6,6 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "config/defaults.h"
 #include "config/differences.h"

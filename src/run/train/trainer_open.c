@@ -1,7 +1,6 @@
 // Opens a trainer: checks the inputs, then starts a new run or resumes from a checkpoint.
 #include <stdlib.h>
 
-#include "base/file.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "engine/comm/collectives.h"

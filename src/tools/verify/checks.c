@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "tools/plan/plan.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 #include "tools/verify/record.h"

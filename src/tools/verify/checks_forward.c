@@ -11,7 +11,6 @@
 #include "io/storage/safetensors.h"
 #include "io/tokenizer/tokenizer.h"
 #include "run/infer/sampling.h"
-#include "run/recipe/load.h"
 #include "tools/verify/checks.h"
 
 // A file of logits, which is read one token at a time.

@@ -6,7 +6,6 @@
 #include "config/stored_run.h"
 #include "run/checkpoint/archive.h"
 #include "run/hf/weight.h"
-#include "tools/plan/plan.h"
 #include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
 

@@ -12,7 +12,6 @@
 #include "config/variables.h"
 #include "io/data/cache.h"
 #include "io/hub/environment.h"
-#include "io/hub/model_folder.h"
 #include "tools/launch/launch.h"
 
 #define PLAIN_MARKS "/._-+=@%~"
