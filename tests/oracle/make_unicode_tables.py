@@ -1,4 +1,4 @@
-"""Rewrites src/io/tokenizer/unicode_tables.c from what the `tokenizers` library's patterns match."""
+"""Rewrites unicode_tables.c from what the `tokenizers` library's patterns match."""
 
 import itertools
 import textwrap
