@@ -3,15 +3,7 @@
 // vocabulary shrinks, and finally the widths and the sequence length do.
 #pragma once
 
-#include "tools/plan/plan.h"
-
-typedef struct {
-    int64_t parameters; // the most parameters, or 0 for no limit
-    bool memory;        // whether it must fit the hardware
-    const Hardware *hardware;
-    const char *hardware_name; // for cluster.hardware; NULL for the machine that runs the proxy
-    int64_t devices;           // 0 for the fewest that the command line's layout needs
-} Budget;
+#include "tools/plan/largest.h"
 
 typedef struct {
     const Draft *draft;

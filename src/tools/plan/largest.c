@@ -3,30 +3,34 @@
 // After this many invalid values in a row, all larger values are assumed to be invalid too.
 enum { MAX_GAP = 2048 };
 
-static FitResult check_memory(const void *hardware, const Draft *draft) {
+FitResult check_budget(const Budget *budget, const Draft *draft) {
+    if (!plan_is_possible(draft, budget->hardware, &(Error){0}))
+        return FIT_INVALID;
+    Recipe recipe;
+    REQUIRE(draft_load(draft, &recipe, NULL, &(Error){0}));
+    const bool few_enough =
+        !budget->parameters || count_parameters(&recipe).parameters <= budget->parameters;
+    recipe_free(&recipe);
+    if (!few_enough || !budget->memory)
+        return few_enough ? FIT_OK : FIT_TOO_LARGE;
     Plan plan;
-    const FitResult result = !plan_create(&plan, draft, hardware, PLAN_PEAK_RANK, &(Error){0})
-                                 ? FIT_INVALID
-                             : plan.fits ? FIT_OK
-                                         : FIT_TOO_LARGE;
+    const bool planned = plan_create(&plan, draft, budget->hardware, PLAN_PEAK_RANK, &(Error){0});
+    const bool fits = plan.fits;
     plan_free(&plan);
-    return result;
+    return !planned ? FIT_INVALID : fits ? FIT_OK : FIT_TOO_LARGE;
 }
 
-FitCheck memory_fit_check(const Hardware *hardware) {
-    return (FitCheck){check_memory, hardware};
-}
-
-static FitResult check_value(const Draft *draft, const char *key, int64_t value, FitCheck check) {
+static FitResult check_value(const Draft *draft, const char *key, int64_t value,
+                             const Budget *budget) {
     Draft candidate = draft_copy(draft);
     draft_set_integer(&candidate, key, value);
-    const FitResult result = check.of(check.context, &candidate);
+    const FitResult result = check_budget(budget, &candidate);
     draft_free(&candidate);
     return result;
 }
 
 // Doubles the value until it is too large, and then bisects.
-Largest largest_value(const Draft *draft, const char *key, Bounds bounds, FitCheck check) {
+Largest largest_value(const Draft *draft, const char *key, Bounds bounds, const Budget *budget) {
     Largest found = {NONE_FITS};
     int64_t least = bounds.least, most = bounds.most, power = max_i64(bounds.start, 1);
     for (bool bounded = false; least <= most;) {
@@ -36,7 +40,7 @@ Largest largest_value(const Draft *draft, const char *key, Bounds bounds, FitChe
         int64_t value = aim + 1;
         FitResult result = FIT_INVALID;
         while (result == FIT_INVALID && value > max_i64(least, aim + 1 - MAX_GAP))
-            result = check_value(draft, key, --value, check);
+            result = check_value(draft, key, --value, budget);
         if (result == FIT_OK)
             found.value = value;
         found.overflows |= result == FIT_TOO_LARGE;

@@ -5,13 +5,16 @@
 
 typedef enum { FIT_INVALID, FIT_TOO_LARGE, FIT_OK } FitResult;
 
+// The limits that a recipe must fit within.
 typedef struct {
-    FitResult (*of)(const void *context, const Draft *draft);
-    const void *context;
-} FitCheck;
+    const Hardware *hardware;
+    bool memory;               // whether it must fit in the hardware's memory
+    int64_t parameters;        // the most parameters, or 0 for no limit
+    const char *hardware_name; // a proxy's cluster.hardware; NULL for the machine that runs it
+    int64_t devices;           // a proxy's devices; 0 for the fewest that the command line needs
+} Budget;
 
-// Checks whether a recipe fits in the hardware's memory.
-FitCheck memory_fit_check(const Hardware *hardware);
+FitResult check_budget(const Budget *budget, const Draft *draft);
 
 enum { NONE_FITS = -1 };
 
@@ -27,4 +30,4 @@ typedef struct {
 
 // Invalid values, such as those that do not divide, are skipped. The search assumes that all valid
 // values up to some limit fit.
-Largest largest_value(const Draft *draft, const char *key, Bounds bounds, FitCheck check);
+Largest largest_value(const Draft *draft, const char *key, Bounds bounds, const Budget *budget);

@@ -5,28 +5,13 @@
 #include "base/text.h"
 #include "config/differences.h"
 #include "run/train/memory_footprint.h"
-#include "tools/plan/largest.h"
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";
-
-static FitResult check_budget(const void *context, const Draft *draft) {
-    const Budget *budget = context;
-    if (!plan_is_possible(draft, budget->hardware, &(Error){0}))
-        return FIT_INVALID;
-    Recipe recipe;
-    REQUIRE(draft_load(draft, &recipe, NULL, &(Error){0}));
-    const bool few_enough =
-        !budget->parameters || count_parameters(&recipe).parameters <= budget->parameters;
-    recipe_free(&recipe);
-    const FitCheck memory = memory_fit_check(budget->hardware);
-    return !few_enough ? FIT_TOO_LARGE : budget->memory ? memory.of(memory.context, draft) : FIT_OK;
-}
 
 // Gives the draft as many layers as the budget allows. Returns false if even the fewest exceed it.
 static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     const Bounds bounds = {layers.first, range_end(layers) - 1, layers.first};
-    const int64_t most =
-        largest_value(draft, LAYERS_KEY, bounds, (FitCheck){check_budget, budget}).value;
+    const int64_t most = largest_value(draft, LAYERS_KEY, bounds, budget).value;
     draft_set_integer(draft, LAYERS_KEY, most == NONE_FITS ? layers.first : most);
     return most != NONE_FITS;
 }

@@ -124,9 +124,8 @@ static void try_fewer_layers(SuggestionSearch *search) {
     if (plan->layout.chunks_given)
         draft_set(&candidate, "parallel.layout=null");
     const Bounds fewer = {1, plan->recipe.model.num_hidden_layers - 1};
-    draft_set_integer(
-        &candidate, KEY,
-        largest_value(&candidate, KEY, fewer, memory_fit_check(plan->hardware)).value);
+    const Budget budget = {plan->hardware, .memory = true};
+    draft_set_integer(&candidate, KEY, largest_value(&candidate, KEY, fewer, &budget).value);
     keep_if_it_fits(search, candidate);
 }
 

@@ -220,8 +220,7 @@ static void an_even_pipeline_has_the_textbook_bubble(void **state) {
 static bool fits_with(const Planned *p, const char *settings) {
     Draft draft = draft_copy(&p->draft);
     draft_set_words(&draft, settings);
-    const FitCheck check = memory_fit_check(&p->hardware);
-    const FitResult result = check.of(check.context, &draft);
+    const FitResult result = check_budget(&(Budget){&p->hardware, .memory = true}, &draft);
     CHECK(result != FIT_INVALID, "%s is impossible", settings);
     draft_free(&draft);
     return result == FIT_OK;
@@ -238,13 +237,13 @@ static void the_largest_value_fits_and_the_next_that_divides_does_not(void **sta
         const char *key = KEYS[i].key;
         const long long value =
             largest_value(&p->draft, key, (Bounds){1, (int64_t)setting_find(SETTINGS, key)->max},
-                          memory_fit_check(&p->hardware))
+                          &(Budget){&p->hardware, .memory = true})
                 .value;
         assert_true(fits_with(p, text_of("%s=%lld", key, value)));
         assert_false(fits_with(p, text_of("%s=%lld", key, value + KEYS[i].step)));
     }
     assert_int_equal(largest_value(&p->draft, "model.num_hidden_layers", (Bounds){70, 78},
-                                   memory_fit_check(&p->hardware))
+                                   &(Budget){&p->hardware, .memory = true})
                          .value,
                      NONE_FITS);
     planned_close(p);
