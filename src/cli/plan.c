@@ -205,7 +205,7 @@ static bool run_largest(const Invocation *call, Error *error) {
     Draft draft = draft_copy(&call->draft);
     unset_layout_to_vary(&draft, s->key, call->notes);
     const Largest found = largest_value(&draft, s->key, bounds_of(s, call->recipe),
-                                        memory_fit_check(&call->hardware));
+                                        &(Budget){&call->hardware, .memory = true});
     if (found.value != NONE_FITS)
         draft_set_integer(&draft, s->key, found.value);
     if (!call->options[JSON].value)
