@@ -42,8 +42,9 @@ static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
             for (int64_t cp = 1; cp; cp = next_divisor(gcd_i64(stage / tp, wanted.n[CP]), cp)) {
                 const ParallelSizes s = {{tp, cp, pp, gcd_i64(stage, wanted.n[EP]),
                                           pp > 1 ? min_i64(wanted.n[VP], 2) : 1}};
-                if (similarity(recipe, devices, s, wanted) > best_score) {
-                    best_score = similarity(recipe, devices, s, wanted);
+                const double score = similarity(recipe, devices, s, wanted);
+                if (score > best_score) {
+                    best_score = score;
                     best = s;
                 }
             }
@@ -329,11 +330,11 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
 }
 
 Range cuts_layers(const Cuts *c, Cut cut) {
-    const ModelConfig *m = &c->original->model;
+    const Recipe *r = c->original;
+    const ModelConfig *m = &r->model;
     const int64_t dropped = cut.level >= c->expert_levels ? c->dropped_layers : 0;
     if (recipe_pins(c->original, "model.num_hidden_layers"))
         return (Range){m->num_hidden_layers, 1};
-    const Recipe *r = c->original;
     const int64_t most = m->num_hidden_layers - dropped;
     int64_t least =
         min_i64(most, 1 + bf16_layers(c, "mxfp8.bf16_first_layers", r->mxfp8.bf16_first_layers) +

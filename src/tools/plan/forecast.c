@@ -100,10 +100,8 @@ double forecast_op_seconds(const Plan *plan, Op op) {
     double seconds = 0;
     for (int stage = 0; stage < stages; stage++) {
         const StepCosts *costs = &plan->stages[stage].step_costs;
-        seconds += op_seconds(plan->hardware, &unit_times, &costs->update, (int)op);
-        for (int i = 0; i < 2 * costs->chunks; i++)
-            seconds +=
-                op_seconds(plan->hardware, &unit_times, &costs->passes[i / 2][i % 2], (int)op);
+        for (int i = 0; i <= 2 * costs->chunks; i++)
+            seconds += op_seconds(plan->hardware, &unit_times, &costs->work[i], (int)op);
     }
     return seconds / stages;
 }
@@ -147,7 +145,7 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
     StageTime time = {0};
     for (int i = 0; i < 2 * costs->chunks; i++) {
         const int backward = i % 2, chunk = i / 2 * plan->layout.pipeline.size + stage;
-        const WorkCounts *work = &costs->passes[i / 2][backward];
+        const WorkCounts *work = &costs->work[1 + i];
         const Traffic *onward = &work->traffic[backward ? CHANNEL_BACKWARD : CHANNEL_FORWARD];
         const double compute = compute_seconds(h, unit_times, work);
         const double waits = exposed(traffic_seconds(plan, h, &work->traffic[CHANNEL_MODEL], false),
@@ -165,7 +163,7 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
         time.compute / (plan->recipe.parallel.shard == SHARD_PARAMETERS ? 1 : count);
     time.after_passes = exposed(traffic_seconds(plan, h, &data_parallel, true), overlap,
                                 h->achieved.hidden_replicas);
-    time.update = compute_seconds(h, unit_times, &costs->update);
+    time.update = compute_seconds(h, unit_times, &costs->work[0]);
     return time;
 }
 

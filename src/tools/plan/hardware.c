@@ -82,15 +82,6 @@ static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Erro
     return ok;
 }
 
-static Hardware hardware_default(HardwareKind kind) {
-    Hardware hardware = {0};
-    Entries entries = {0};
-    Error error;
-    REQUIRE(assign(&hardware, &entries, kind, &error));
-    entries_free(&entries);
-    return hardware;
-}
-
 // The set of ops changes between releases, so an unknown op gives a note and not an error.
 static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
                          const Notes *notes, Error *error) {
@@ -244,9 +235,10 @@ static double available_gib(const Backend *backend) {
 }
 
 Hardware local_hardware(const Backend *backend, Roofline roofline) {
-    Hardware h = hardware_default(HARDWARE_CPU);
-    h.name = string_copy(LOCAL_HARDWARE);
-    h.is_local = true;
+    Hardware h = {.name = string_copy(LOCAL_HARDWARE), .is_local = true};
+    Entries defaults = {0};
+    REQUIRE(assign(&h, &defaults, HARDWARE_CPU, &(Error){0}));
+    entries_free(&defaults);
     h.memory_gib = four_digits(available_gib(backend));
     h.memory_gb_per_s = four_digits(roofline.bytes / 1e9);
     h.bf16_tflops = four_digits(roofline.bf16_flops / 1e12);

@@ -65,11 +65,11 @@ static bool accept_samples(void *context, const PipelineSchedule *schedule, cons
     const int64_t last = schedule->micro_batches - 1;
     counting->times = action && action->micro == 1 && last > 1 ? (double)(last - 1) : 1;
     if (!action) {
-        counting->work = &costs->update;
+        counting->work = costs->work;
         return false;
     }
     const bool backward = action->serves == ACTION_BACKWARD;
-    counting->work = &costs->passes[action->chunk / counting->stages][backward];
+    counting->work = &costs->work[1 + 2 * (action->chunk / counting->stages) + backward];
     if (action->kind != ACTION_RECEIVE)
         costs->order[costs->order_count++] =
             (PassId){(int32_t)action->micro, (int16_t)action->chunk, backward};
@@ -88,14 +88,14 @@ StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain) {
     const int stages = engine->layout.pipeline.size, rank = engine->comm.rank;
     StepCosts costs = {engine->pipeline.schedules[true].micro_batches,
                        engine->layout.chunks.count / stages};
-    costs.passes = allocate((size_t)costs.chunks, sizeof *costs.passes);
+    costs.work = allocate(1 + 2 * (size_t)costs.chunks, sizeof *costs.work);
     costs.order = allocate((size_t)(2 * costs.micro_batches * costs.chunks), sizeof(PassId));
     CountingTransport counting = {
         {rank, engine->comm.size, open_exchange, count_message, count_exchange, wait_for_nothing},
         &costs,
         stages,
         .domain = {rank - rank % domain, domain},
-        .work = &costs.update,
+        .work = costs.work,
         .times = 1};
     engine->pipeline.filter = (ActionFilter){accept_samples, &counting};
     engine->device.observer = (OpObserver){count_op, &counting};
@@ -108,7 +108,7 @@ StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain) {
 }
 
 void step_costs_free(StepCosts *costs) {
-    free(costs->passes);
+    free(costs->work);
     free(costs->order);
     *costs = (StepCosts){0};
 }
@@ -119,23 +119,17 @@ const char *message_kind_name(MessageKind kind) {
     return NAMES[kind];
 }
 
-static void add_messages(Traffic *sum, const WorkCounts *work, MessageKind kind) {
+Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind) {
     static const MessageKind CARRIED[CHANNEL_COUNT] = {
         [CHANNEL_HOST] = MESSAGE_CONTROL,     [CHANNEL_MODEL] = MESSAGE_TOKENS,
         [CHANNEL_WEIGHTS] = MESSAGE_WEIGHTS,  [CHANNEL_GRADIENTS] = MESSAGE_GRADIENTS,
         [CHANNEL_FORWARD] = MESSAGE_PIPELINE, [CHANNEL_BACKWARD] = MESSAGE_PIPELINE};
-    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
-        if (CARRIED[channel] == kind)
-            traffic_add(sum, &work->traffic[channel]);
-    }
-}
-
-Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind) {
     Traffic sum = {0};
-    add_messages(&sum, &costs->update, kind);
-    for (int chunk = 0; chunk < costs->chunks; chunk++) {
-        add_messages(&sum, &costs->passes[chunk][0], kind);
-        add_messages(&sum, &costs->passes[chunk][1], kind);
+    for (int i = 0; i <= 2 * costs->chunks; i++) {
+        for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+            if (CARRIED[channel] == kind)
+                traffic_add(&sum, &costs->work[i].traffic[channel]);
+        }
     }
     return sum;
 }

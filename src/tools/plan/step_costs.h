@@ -16,10 +16,11 @@ typedef struct {
 
 typedef struct {
     int64_t micro_batches;
-    int chunks;              // the number of chunks on this stage
-    WorkCounts (*passes)[2]; // per chunk, forward and backward, summed over the micro-batches
-    WorkCounts update;       // the optimizer step, and everything else outside the passes
-    PassId *order;           // the stage's passes, in the order of its schedule
+    int chunks; // the number of chunks on this stage
+    // [1 + 2 * chunks]. The first has the optimizer step, and everything else outside the passes.
+    // Each chunk's forward and backward passes follow, summed over the micro-batches.
+    WorkCounts *work;
+    PassId *order; // the stage's passes, in the order of its schedule
     int64_t order_count;
 } StepCosts;
 
