@@ -107,11 +107,7 @@ void data_parallel_all_gather_weights(DataParallel *dp, bool all) {
 }
 
 bool data_parallel_gathers(const DataParallel *dp, int64_t block) {
-    FOR_EACH_PARAM_OF (param, dp, block) {
-        if (param->fsdp_sharded)
-            return true;
-    }
-    return false;
+    return gathered_bytes(dp, block) > 0;
 }
 
 static void evict(DataParallel *dp, int buffer) {

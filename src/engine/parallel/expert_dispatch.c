@@ -85,9 +85,19 @@ static int64_t rows_between(const Dispatcher *d, const DispatchHop *hop, int fro
     return rows;
 }
 
-static int expert_rank_of(const Dispatcher *d, const DispatchHop *hop, int rank, int member) {
-    return hop->between_domains ? member * d->domain + rank % d->domain
-                                : rank - rank % d->domain + member;
+// The rows that `rank` sends to one member of its group in this hop, or receives from it.
+static int64_t rows_with(const Dispatcher *d, const DispatchHop *hop, int rank, int member,
+                         bool sends) {
+    const int peer = hop->between_domains ? member * d->domain + rank % d->domain
+                                          : rank - rank % d->domain + member;
+    return sends ? rows_between(d, hop, rank, peer) : rows_between(d, hop, peer, rank);
+}
+
+static int64_t total_rows(const Dispatcher *d, const DispatchHop *hop, int rank, bool sends) {
+    int64_t rows = 0;
+    for (int member = 0; member < hop->group.size; member++)
+        rows += rows_with(d, hop, rank, member, sends);
+    return rows;
 }
 
 static int64_t slots_on(const Dispatcher *d, int rank) {
@@ -106,11 +116,8 @@ static double buffer_usage(const Dispatcher *d) {
     for (int rank = 0; rank < distinct; rank++) {
         most = fmax(most, (double)slots_on(d, rank) / (double)d->slot_capacity);
         for (const DispatchHop *hop = d->hops; hop < d->hops + d->hop_count; hop++) {
-            int64_t sent = 0, received = 0;
-            for (int member = 0; member < hop->group.size; member++) {
-                sent += rows_between(d, hop, rank, expert_rank_of(d, hop, rank, member));
-                received += rows_between(d, hop, expert_rank_of(d, hop, rank, member), rank);
-            }
+            const int64_t sent = total_rows(d, hop, rank, true),
+                          received = total_rows(d, hop, rank, false);
             most = fmax(most, (double)max_i64(sent, received) / (double)hop->capacity);
         }
     }
@@ -139,14 +146,6 @@ static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
     }
 }
 
-static int64_t rows_to(const Dispatcher *d, const DispatchHop *hop, int member) {
-    return rows_between(d, hop, d->ranks.index, expert_rank_of(d, hop, d->ranks.index, member));
-}
-
-static int64_t rows_from(const Dispatcher *d, const DispatchHop *hop, int member) {
-    return rows_between(d, hop, expert_rank_of(d, hop, d->ranks.index, member), d->ranks.index);
-}
-
 // The capacity is at least one token from every rank, and at most the worst case of the routing.
 static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double balanced_each,
                             int64_t max_each) {
@@ -166,12 +165,12 @@ Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
     Dispatcher d = {device, comm, config, ranks, domain, .tokens = tokens};
     if (domains > 1)
         d.hops[d.hop_count++] =
-            (DispatchHop){across_domains(layout), true, 0, each * domain,
+            (DispatchHop){layout->across_domains, true, 0, each * domain,
                           capacity_for(settings, tokens,
                                        domains * balanced_share(config, each * domain), domains)};
     if (domain > 1)
         d.hops[d.hop_count++] = (DispatchHop){
-            within_domain(layout), false, own * each * domain, each,
+            layout->within_domain, false, own * each * domain, each,
             capacity_for(settings, tokens, ranks.size * balanced_share(config, each), ranks.size)};
     d.slot_capacity =
         capacity_for(settings, tokens, (double)chosen, ranks.size * min_i64(chosen, each));
@@ -186,14 +185,6 @@ void dispatcher_free(Dispatcher *dispatcher) {
     *dispatcher = (Dispatcher){0};
 }
 
-static int64_t total_rows(const Dispatcher *d, const DispatchHop *hop,
-                          int64_t (*traffic)(const Dispatcher *, const DispatchHop *, int)) {
-    int64_t rows = 0;
-    for (int member = 0; member < hop->group.size; member++)
-        rows += traffic(d, hop, member);
-    return rows;
-}
-
 // Allocates the full capacity, so that memory use does not depend on the routing.
 static Tensor buffer(const Dispatcher *d, const char *name, int64_t capacity, int64_t rows,
                      Tensor like) {
@@ -206,7 +197,7 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
     round.choices = tensor_rows(experts, first, round.tokens.count);
     for (int h = 0; h < d->hop_count; h++) {
         const DispatchHop *hop = &d->hops[h];
-        const int64_t sent = total_rows(d, hop, rows_to);
+        const int64_t sent = total_rows(d, hop, d->ranks.index, true);
         const Tensor index = {.dtype = DTYPE_I32, .cols = 1};
         SortChoicesArgs *sorted = &round.sorted[h];
         *sorted = (SortChoicesArgs){.experts = round.choices,
@@ -218,7 +209,7 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
                                round.choices.rows, experts);
         sorted->slot_rows = buffer(d, "dispatch rows", hop->capacity, sent, index);
         sorted->slot_choices = buffer(d, "dispatch rows", hop->capacity, sent, index);
-        round.rows = total_rows(d, hop, rows_from);
+        round.rows = total_rows(d, hop, d->ranks.index, false);
         round.choices = buffer(d, "dispatched choices", hop->capacity, round.rows, experts);
     }
     return round;
@@ -229,10 +220,13 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
 static void all_to_all_rows(DispatchRound *round, const DispatchHop *hop, Tensor near, Tensor far,
                             bool going_out) {
     const Dispatcher *d = round->dispatcher;
-    for (int64_t member = 0, sent = 0, received = 0; member < hop->group.size; member++) {
-        const Tensor ours = tensor_rows(near, sent, rows_to(d, hop, (int)member)),
-                     theirs = tensor_rows(far, received, rows_from(d, hop, (int)member));
-        send_and_receive(d->device, &round->exchange, (int)member, going_out ? theirs : ours,
+    int64_t sent = 0, received = 0;
+    for (int member = 0; member < hop->group.size; member++) {
+        const Tensor ours =
+            tensor_rows(near, sent, rows_with(d, hop, d->ranks.index, member, true));
+        const Tensor theirs =
+            tensor_rows(far, received, rows_with(d, hop, d->ranks.index, member, false));
+        send_and_receive(d->device, &round->exchange, member, going_out ? theirs : ours,
                          going_out ? ours : theirs);
         sent += ours.rows;
         received += theirs.rows;

@@ -24,6 +24,8 @@ void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks
     const int64_t domain = p->domain ? p->domain : host_ranks;
     layout->domain =
         (int)(domain >= ranks || (p->domain && domain >= p->ep) ? p->ep : gcd_i64(domain, p->ep));
+    layout->across_domains = group_around(rank, layout->domain, p->ep / layout->domain);
+    layout->within_domain = group_around(rank, 1, layout->domain);
 }
 
 bool layout_has_block(const Layout *layout, int64_t block) {
@@ -40,18 +42,6 @@ char *layout_describe(const Layout *l) {
                          "domains of %d",
                          l->world.size, l->tensor.size, l->sequence.size / l->tensor.size,
                          l->data.size, l->pipeline.size, l->experts.size, l->domain);
-}
-
-ProcessGroup across_domains(const Layout *layout) {
-    const ProcessGroup ranks = layout->experts;
-    const int domain = layout->domain;
-    return (ProcessGroup){ranks.first + ranks.index % domain, domain, ranks.size / domain,
-                          ranks.index / domain};
-}
-
-ProcessGroup within_domain(const Layout *layout) {
-    const int place = layout->experts.index % layout->domain;
-    return (ProcessGroup){layout->world.index - place, 1, layout->domain, place};
 }
 
 static int neighbor(ProcessGroup stages, bool next) {
@@ -90,8 +80,8 @@ static void connect_links(const Layout *layout, Comm *comm, bool forward) {
 void groups_connect(const Layout *layout, Comm *comm) {
     if (!comm->transport || !transport_for(comm->transport, CHANNEL_MODEL)->connect)
         return;
-    const ProcessGroup model[] = {layout->tensor, layout->sequence, across_domains(layout),
-                                  within_domain(layout)};
+    const ProcessGroup model[] = {layout->tensor, layout->sequence, layout->across_domains,
+                                  layout->within_domain};
     const ProcessGroup replicas[] = {layout->stage, layout->tensor_replicas,
                                      layout->expert_replicas};
     for (size_t i = 0; i < COUNT_OF(model); i++)

@@ -15,6 +15,9 @@ typedef struct {
 
     // The data-parallel replicas of a tensor-parallel weight, and of a rank's experts.
     ProcessGroup tensor_replicas, expert_replicas;
+    // The two hops of expert dispatch: the ranks with this rank's index in each domain, and the
+    // ranks of this rank's domain.
+    ProcessGroup across_domains, within_domain;
 
     int domain;    // consecutive ranks with fast links, such as NVLink; it divides experts.size
     Chunks chunks; // chunk c is on stage c % stages; only `count` is set unless chunks_given
@@ -28,11 +31,6 @@ bool layout_has_block(const Layout *layout, int64_t block);
 
 // Describes the sizes of the axes in words. The caller frees the result.
 char *layout_describe(const Layout *layout);
-
-// The groups of the two hops of expert dispatch: the ranks with this rank's index in each domain,
-// and the ranks of this rank's domain.
-ProcessGroup across_domains(const Layout *layout);
-ProcessGroup within_domain(const Layout *layout);
 
 // The group of a pipeline sender and its receiver, one of which is this rank. Each direction of
 // each link has a separate group, so that a send never blocks a receive.
