@@ -8,18 +8,14 @@ Exchange exchange_open(Comm *comm, Channel channel, ProcessGroup group) {
     return (Exchange){comm, channel, group};
 }
 
-static Transport *transport_of(const Exchange *exchange) {
-    return transport_for(exchange->comm->transport, exchange->channel);
-}
-
 static void add(Exchange *exchange, int member, bool sends, void *data, int64_t bytes) {
     REQUIRE(member >= 0 && member < exchange->group.size && member != exchange->group.index);
     if (!bytes || !exchange->comm->transport)
         return;
-    Transport *transport = transport_of(exchange);
-    if (!exchange->has_messages)
+    Transport *transport = transport_for(exchange->comm->transport, exchange->channel);
+    if (!exchange->transport)
         exchange->handle = transport->open(transport, exchange->channel, exchange->group);
-    exchange->has_messages = true;
+    exchange->transport = transport;
     transport->add(transport, exchange->handle,
                    (P2pMessage){group_rank(exchange->group, member), sends, data, bytes});
 }
@@ -36,12 +32,12 @@ void exchange_receive(Exchange *exchange, int member, void *data, int64_t bytes)
 }
 
 void exchange_start(Exchange *exchange) {
-    if (exchange->has_messages)
-        transport_of(exchange)->start(transport_of(exchange), exchange->handle);
+    if (exchange->transport)
+        exchange->transport->start(exchange->transport, exchange->handle);
 }
 
 void exchange_wait(Exchange *exchange) {
-    if (exchange->has_messages)
-        transport_of(exchange)->wait(transport_of(exchange), exchange->handle);
+    if (exchange->transport)
+        exchange->transport->wait(exchange->transport, exchange->handle);
     *exchange = (Exchange){0};
 }

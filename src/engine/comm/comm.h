@@ -22,7 +22,7 @@ typedef struct {
     Channel channel;
     ProcessGroup group;
     int handle;
-    bool has_messages;
+    Transport *transport; // NULL until the exchange has a message
 } Exchange;
 
 Exchange exchange_open(Comm *comm, Channel channel, ProcessGroup group);

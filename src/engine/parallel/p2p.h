@@ -29,7 +29,7 @@ static inline void send_and_receive(Device *device, Exchange *exchange, int memb
 #define WAIT_SPAN "wait"
 
 static inline void await(Device *device, Exchange *exchange) {
-    const bool waits = exchange->has_messages;
+    const bool waits = exchange->transport;
     const double start = span_start(device);
     exchange_wait(exchange);
     if (waits)

@@ -56,13 +56,13 @@ static int start_listening(ServerInfo *info, bool loopback) {
     return listener;
 }
 
-static bool accept_all(int listener, const ServerInfo *info, int *sockets, int ranks) {
+static bool accept_all(int listener, const ServerInfo *info, struct pollfd *polls, int ranks) {
     RendezvousServer server =
         rendezvous_server_open(listener, (Credentials){info->secret.text, 0, ranks});
     const bool ok = info->addresses.count &&
                     rendezvous_server_serve(&server, monotonic_seconds() + CONNECT_SECONDS);
     for (int rank = 0; rank < ranks; rank++) {
-        sockets[rank] = server.peers[rank].socket;
+        polls[rank].fd = server.peers[rank].socket;
         server.peers[rank].socket = -1;
     }
     rendezvous_server_close(&server);
@@ -79,34 +79,35 @@ static bool connect_to_rank_zero(const ServerInfo *info, const Comm *comm, int *
     return true;
 }
 
-static void heartbeat_close(int *sockets, int count) {
-    for (int i = 0; sockets && i < count; i++) {
-        if (sockets[i] >= 0)
-            close(sockets[i]);
+static void heartbeat_close(struct pollfd *polls, int count) {
+    for (int i = 0; i < count; i++) {
+        if (polls[i].fd >= 0)
+            close(polls[i].fd);
+        polls[i].fd = -1;
     }
-    free(sockets);
 }
 
-static int *try_connect(Comm *comm, bool loopback) {
-    int *sockets = allocate((size_t)comm->size, sizeof *sockets);
-    memset(sockets, -1, (size_t)comm->size * sizeof *sockets);
+// Puts the sockets in `polls`, by rank. Unless every rank has connected, it closes them again.
+static bool try_connect(Comm *comm, struct pollfd *polls, bool loopback) {
+    for (int rank = 0; rank < comm->size; rank++)
+        polls[rank] = (struct pollfd){-1, POLLIN};
     ServerInfo info = {0};
     const int listener = comm->rank == 0 ? start_listening(&info, loopback) : -1;
     comm_broadcast(comm, 0, &info, sizeof info);
     const bool ok = comm->rank == 0
-                        ? listener >= 0 && accept_all(listener, &info, sockets, comm->size)
-                        : connect_to_rank_zero(&info, comm, &sockets[0]);
+                        ? listener >= 0 && accept_all(listener, &info, polls, comm->size)
+                        : connect_to_rank_zero(&info, comm, &polls[0].fd);
     if (comm_all_reduce_max(comm, !ok) == 0)
-        return sockets;
-    heartbeat_close(sockets, comm->size);
-    return NULL;
+        return true;
+    heartbeat_close(polls, comm->size);
+    return false;
 }
 
 // A single-host job tries loopback first, so that it opens no port to the network. That fails if
 // its ranks are in separate containers that only share a host name.
-static int *heartbeat_connect(Job *job) {
-    int *sockets = job_ranks_per_host(job) == job->comm.size ? try_connect(&job->comm, true) : NULL;
-    return sockets ? sockets : try_connect(&job->comm, false);
+static bool heartbeat_connect(Job *job, struct pollfd *polls) {
+    return (job_ranks_per_host(job) == job->comm.size && try_connect(&job->comm, polls, true)) ||
+           try_connect(&job->comm, polls, false);
 }
 
 // ---- The watchdog thread
@@ -129,7 +130,6 @@ struct Watchdog {
     FaultHandler handler;
     pthread_t thread;
     atomic_bool peers_may_exit, stopping;
-    int *sockets;
     struct pollfd *polls; // `polls` and `peers` are indexed by rank
     PeerState *peers;
 
@@ -171,7 +171,7 @@ static void receive_from(Watchdog *watchdog, int rank) {
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return;
     if (count <= 0 && watchdog->peers_may_exit)
-        watchdog->polls[rank].fd = -1;
+        heartbeat_close(&watchdog->polls[rank], 1);
     else if (count <= 0)
         blame(watchdog, rank,
               count == 0 || errno == ECONNRESET || errno == EPIPE ? "has died" : "has been cut off",
@@ -250,18 +250,12 @@ static void *run_watchdog(void *context) {
 Watchdog *watchdog_start(Job *job, FaultHandler handler, const Notes *notes) {
     const size_t ranks = (size_t)job->comm.size;
     Watchdog *watchdog = allocate(1, sizeof *watchdog);
-    *watchdog = (Watchdog){job,
-                           &job->comm.transport->health,
-                           handler,
-                           .sockets = heartbeat_connect(job),
+    *watchdog = (Watchdog){job, &job->comm.transport->health, handler,
                            .polls = allocate(ranks, sizeof(struct pollfd)),
                            .peers = allocate(ranks, sizeof(PeerState))};
-    if (!watchdog->sockets)
+    if (!heartbeat_connect(job, watchdog->polls))
         note(notes, "not every rank can reach rank 0 by TCP, so a fault will take twice "
                     "parallel.timeout to find, and may be blamed on another rank");
-    for (size_t rank = 0; rank < ranks; rank++)
-        watchdog->polls[rank] =
-            (struct pollfd){watchdog->sockets ? watchdog->sockets[rank] : -1, POLLIN};
     watchdog->health->timeout = START_UP_SECONDS;
     watchdog->clock = monotonic_seconds();
     REQUIRE(pthread_create(&watchdog->thread, NULL, run_watchdog, watchdog) == 0);
@@ -278,7 +272,7 @@ void watchdog_allow_exit(Watchdog *watchdog) {
 void watchdog_stop(Watchdog *watchdog) {
     watchdog->stopping = true;
     pthread_join(watchdog->thread, NULL);
-    heartbeat_close(watchdog->sockets, watchdog->job->comm.size);
+    heartbeat_close(watchdog->polls, watchdog->job->comm.size);
     free(watchdog->polls);
     free(watchdog->peers);
     free(watchdog);
