@@ -67,6 +67,10 @@ static inline Tensor scratch_tensor(Device *device, const char *name, Dtype dtyp
     return device_tensor(device, MEMORY_SCRATCH, name, dtype, rows, cols);
 }
 
+static inline Tensor saved_like(Device *device, const char *name, Tensor like) {
+    return saved_tensor(device, name, like.dtype, like.rows, like.cols);
+}
+
 static inline Tensor scratch_like(Device *device, const char *name, Tensor like) {
     return scratch_tensor(device, name, like.dtype, like.rows, like.cols);
 }

@@ -91,7 +91,7 @@ static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_
            (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, phase) : 0);
 }
 
-double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
+static double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
     const ModelConfig *c = &settings->model;
     const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
     const double each = phase == PHASE_INDEXER_WARMUP ? 2 : 6; // the warm-up is forward only

@@ -5,7 +5,6 @@
 #include "engine/parallel/model_chunks.h"
 
 double model_flops_per_token(const EngineSettings *settings, DsaPhase phase);
-double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block);
 
 // The count for the last phase of training, which is sparse if the model has DSA.
 double final_flops_per_token(const EngineSettings *settings);

@@ -18,24 +18,20 @@ Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexe
     return layer;
 }
 
-static Tensor normalized(const Pass *pass, const Norm *norm, Tensor out, Tensor x) {
-    norm_forward(pass, norm, out, x);
-    return out;
-}
-
 static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
-    return normalized(pass, &layer->attention_norm,
-                      linear_input_rows(pass, layer->attention.input, "branch input"), r->input);
+    const Tensor x = linear_input_rows(pass, layer->attention.input, "branch input");
+    norm_forward(pass, &layer->attention_norm, x, r->input);
+    return x;
 }
 
 // An MoE block's input is never saved, because the router and the experts each need it in a
 // different form. The backward pass recomputes it.
 static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
-    return normalized(pass, &layer->mlp_norm,
-                      layer->has_experts
-                          ? scratch_rows(pass, "moe input", r->middle.cols)
-                          : linear_input_rows(pass, layer->mlp.gate_up, "branch input"),
-                      r->middle);
+    const Tensor x = layer->has_experts
+                         ? scratch_rows(pass, "moe input", r->middle.cols)
+                         : linear_input_rows(pass, layer->mlp.gate_up, "branch input");
+    norm_forward(pass, &layer->mlp_norm, x, r->middle);
+    return x;
 }
 
 static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selection_known) {
@@ -52,7 +48,7 @@ static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selec
         r->moe = moe_forward(pass, &layer->moe, r->output, x, r->middle);
     } else {
         r->mlp_input = linear_save_input(pass, layer->mlp.gate_up, x);
-        r->mlp = mlp_forward(pass, &layer->mlp, r->output, x, r->middle);
+        r->mlp_gate_up = mlp_forward(pass, &layer->mlp, r->output, x, r->middle);
     }
     device_release(pass->device, mark);
 }
@@ -97,7 +93,7 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
     if (layer->has_experts)
         moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x.values);
     else
-        mlp_backward(pass, &layer->mlp, &r->mlp, dnormed, dhidden, x);
+        mlp_backward(pass, &layer->mlp, r->mlp_gate_up, dnormed, dhidden, x);
     norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, r->middle, dhidden);
     device_release(device, branch);
 

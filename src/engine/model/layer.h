@@ -23,10 +23,10 @@ typedef struct {
     ArenaMark before;
     bool kept; // if false, the fields below were freed, and the backward pass recomputes them
 
-    Tensor middle;
+    Tensor middle; // the residual stream between the attention and the MLP
     LinearInput attention_input, mlp_input;
     AttentionSaved attention;
-    MlpSaved mlp;
+    Tensor mlp_gate_up;
     MoeSaved moe;
 } LayerRecord;
 

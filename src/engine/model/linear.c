@@ -45,6 +45,14 @@ static SwigluArgs gating_of(LinearInput x, Tensor activation) {
                         rows_in_use(x.gate_scale, x.unused_rows)};
 }
 
+// Replaces a gated input by a scratch buffer, and returns the SwiGLU that must fill that buffer.
+static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
+    const Tensor activation = activation_buffer(pass, x->values);
+    const SwigluArgs swiglu = gating_of(*x, activation);
+    *x = (LinearInput){.values = activation, .unused_rows = x->unused_rows};
+    return swiglu;
+}
+
 // Dequantizes or gates the input if needed, in scratch memory, so that a GEMM can read it.
 static MatmulOperand materialize(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
@@ -54,12 +62,11 @@ static MatmulOperand materialize(const Pass *pass, LinearInput x) {
         op_dequantize(device, &(DequantizeArgs){decoded, x.mx});
         return (MatmulOperand){.values = decoded, .quantized = true};
     }
-    if (!x.gated)
-        return (MatmulOperand){x.values, x.index, x.unused_rows};
-    const Tensor activation = activation_buffer(pass, x.values);
-    const SwigluArgs gate = gating_of(x, activation);
-    op_swiglu(device, &gate);
-    return (MatmulOperand){.values = activation, .unused_rows = x.unused_rows};
+    if (x.gated) {
+        const SwigluArgs swiglu = split_off_swiglu(pass, &x);
+        op_swiglu(device, &swiglu);
+    }
+    return (MatmulOperand){x.values, x.index, x.unused_rows};
 }
 
 // Computes fprop, out = addend + x W^T, if `forward`, and otherwise dgrad, out = addend + x W.
@@ -156,11 +163,8 @@ void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Ten
                      LinearInput x, SwigluArgs then) {
     const ArenaMark mark = scratch_mark(pass->device);
     FusedSwiglu fused_swiglu = {.after = then};
-    if (x.gated) {
-        const Tensor activation = activation_buffer(pass, x.values);
-        fused_swiglu.before = gating_of(x, activation);
-        x = (LinearInput){.values = activation, .unused_rows = x.unused_rows};
-    }
+    if (x.gated)
+        fused_swiglu.before = split_off_swiglu(pass, &x);
     apply_gated((MatmulContext){pass, offsets}, weights, out, x, &fused_swiglu, true);
     device_release(pass->device, mark);
 }
@@ -176,11 +180,8 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
                                  gate.gate_up, gate.scale};
     }
     // wgrad needs the SwiGLU's output, so dgrad recomputes it before overwriting its input.
-    if (x.gated && has_gradients(weights)) {
-        const Tensor activation = activation_buffer(pass, x.values);
-        fused_swiglu.after = gating_of(x, activation);
-        x = (LinearInput){.values = activation, .unused_rows = x.unused_rows};
-    }
+    if (x.gated && has_gradients(weights))
+        fused_swiglu.after = split_off_swiglu(pass, &x);
     apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &fused_swiglu, false);
     add_weight_grad(pass, weights, offsets, dy, x);
     grad_release(hold);

@@ -133,10 +133,6 @@ static Tensor at_depth(const MicroBatch *m, Tensor all, int64_t depth) {
     return tensor_rows(all, depth * m->pass.tokens, m->pass.tokens);
 }
 
-static Tensor saved_like(const MicroBatch *m, const char *name, Tensor like) {
-    return saved_tensor(m->pass.device, name, like.dtype, like.rows, like.cols);
-}
-
 static bool saves_activations(const MicroBatch *m) {
     return step_runs_backward(m->step) && m->model->settings->train.recompute != RECOMPUTE_FULL;
 }
@@ -148,7 +144,7 @@ static void embed(MicroBatch *m) {
     embedding_forward(&m->pass, m->model->embedding, parts[STAGE_HIDDEN], m->ids[0]);
     if (depths)
         parts[STAGE_MTP_EMBEDDINGS] =
-            saved_like(m, "mtp embeddings",
+            saved_like(m->pass.device, "mtp embeddings",
                        stage_tensors_before(m->model, m->step, 1).parts[STAGE_MTP_EMBEDDINGS]);
     for (int64_t j = 0; j < depths; j++)
         embedding_forward(&m->pass, m->model->embedding,
@@ -179,7 +175,8 @@ static GradHold hold_shared_layer(const MicroBatch *m, int64_t block, ParamGroup
 
 static void norm_and_mtp_forward(MicroBatch *m, int64_t block) {
     const Model *model = m->model;
-    const Tensor states = saved_like(m, "head inputs", stage_gradient_shape(model, m->step));
+    const Tensor states =
+        saved_like(m->pass.device, "head inputs", stage_gradient_shape(model, m->step));
     const GradHold hold = hold_shared_layer(m, block, GROUP_INDEXER);
     m->trunk_output = m->tensors.parts[STAGE_HIDDEN];
     norm_forward(&m->pass, &model->final_norm, at_depth(m, states, 0), m->trunk_output);

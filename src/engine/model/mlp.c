@@ -28,28 +28,27 @@ Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t expe
     return declare(scope, hidden, width, experts, axis, axis);
 }
 
-MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual) {
+Tensor mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual) {
     const int64_t tokens =
         mlp->down->spec.shard == SHARD_COLS ? pass->gathered.token_mask.rows : pass->tokens;
-    const MlpSaved saved = {
-        saved_tensor(pass->device, "mlp gate and up", pass->dtype, tokens, 2 * mlp->width)};
-    linear_forward(pass, mlp->gate_up, saved.gate_up, plain(x), (Tensor){0});
-    linear_forward(pass, mlp->down, out, (LinearInput){.values = saved.gate_up, .gated = true},
-                   residual);
-    return saved;
+    const Tensor gate_up =
+        saved_tensor(pass->device, "mlp gate and up", pass->dtype, tokens, 2 * mlp->width);
+    linear_forward(pass, mlp->gate_up, gate_up, plain(x), (Tensor){0});
+    linear_forward(pass, mlp->down, out, (LinearInput){.values = gate_up, .gated = true}, residual);
+    return gate_up;
 }
 
-void mlp_backward(const Pass *pass, const Mlp *mlp, const MlpSaved *saved, Tensor dx, Tensor dy,
+void mlp_backward(const Pass *pass, const Mlp *mlp, Tensor gate_up, Tensor dx, Tensor dy,
                   LinearInput x) {
     const ArenaMark mark = scratch_mark(pass->device);
-    const Tensor dgate_up = saved->gate_up,
+    const Tensor dgate_up = gate_up,
                  dactivation = scratch_tensor(pass->device, "mlp activation gradient", pass->dtype,
                                               dgate_up.rows, mlp->width);
     linear_backward(pass, mlp->down, dactivation, dy,
-                    (LinearInput){.values = saved->gate_up, .gated = true}, (Tensor){0});
+                    (LinearInput){.values = gate_up, .gated = true}, (Tensor){0});
     op_swiglu_backward(
         pass->device,
-        &(SwigluBackwardArgs){.dgate_up = dgate_up, .dy = dactivation, .gate_up = saved->gate_up});
+        &(SwigluBackwardArgs){.dgate_up = dgate_up, .dy = dactivation, .gate_up = gate_up});
     device_release(pass->device, mark);
     linear_backward(pass, mlp->gate_up, dx, dgate_up, x, (Tensor){0});
 }

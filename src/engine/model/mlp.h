@@ -8,10 +8,6 @@ typedef struct {
     int64_t width; // on this rank
 } Mlp;
 
-typedef struct {
-    Tensor gate_up; // [T, 2 * width]; the backward pass recomputes the SwiGLU from it
-} MlpSaved;
-
 // Tensor parallelism shards a dense MLP. A shared expert is replicated instead, so that it needs no
 // collective and can overlap with the expert dispatch.
 Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width);
@@ -19,7 +15,8 @@ Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width);
 // Declares the weights of `experts` routed experts, or of a shared expert if `experts` is 0.
 Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts);
 
-// out = residual + MLP(x)
-MlpSaved mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual);
-void mlp_backward(const Pass *pass, const Mlp *mlp, const MlpSaved *saved, Tensor dx, Tensor dy,
+// out = residual + MLP(x). Returns the only saved activation, the [T, 2 * width] output of gate_up,
+// from which the backward pass recomputes the SwiGLU.
+Tensor mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual);
+void mlp_backward(const Pass *pass, const Mlp *mlp, Tensor gate_up, Tensor dx, Tensor dy,
                   LinearInput x);

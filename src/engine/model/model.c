@@ -1,5 +1,6 @@
 #include "engine/model/model.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static Param *declare_over_vocabulary(Scope scope, const char *name, const ModelConfig *config) {
@@ -12,7 +13,9 @@ static Param *declare_over_vocabulary(Scope scope, const char *name, const Model
 static Scope layer_scope(Scope trunk, const EngineSettings *settings, int64_t layer) {
     const int64_t last = settings->model.num_hidden_layers - 1,
                   place = min_i64(layer, last); // MTP layers take the last layer's precision
-    Scope scope = scope_numbered(trunk, "layers", layer);
+    char name[32];
+    snprintf(name, sizeof name, "layers.%lld", (long long)layer);
+    Scope scope = scope_within(trunk, name);
     scope.mxfp8 = settings->precision == PRECISION_MXFP8 &&
                   place >= settings->mxfp8.bf16_first_layers &&
                   place <= last - settings->mxfp8.bf16_last_layers;

@@ -13,12 +13,6 @@ Scope scope_within(Scope outer, const char *name) {
     return inner;
 }
 
-Scope scope_numbered(Scope outer, const char *name, int64_t number) {
-    char digits[24];
-    snprintf(digits, sizeof digits, "%lld", (long long)number);
-    return scope_within(scope_within(outer, name), digits);
-}
-
 static bool is_vector(const ParamSpec *spec) {
     return spec->parts[0].rows == 0;
 }

@@ -107,13 +107,12 @@ typedef struct {
 } Scope;
 
 Scope scope_within(Scope outer, const char *name);
-Scope scope_numbered(Scope outer, const char *name, int64_t number);
 
 // Allocates the value and the gradient. The table owns the result.
 Param *param_add(Scope scope, ParamSpec spec);
 void params_free(ParamTable *table);
 
-// vectors and `fp32` matrices: FP32, and never FSDP-sharded
+// Vectors and `fp32` matrices are small. They stay in FP32, and FSDP never shards them.
 bool param_is_small(const Param *param);
 bool param_decays(const Param *param);
 

@@ -152,8 +152,8 @@ static void run_forward(const PipelineRun *run, const Action *action, int64_t fi
              part++) {
             const Tensor received = micro_batch->tensors.parts[part];
             if (tensor_present(received)) {
-                micro_batch->tensors.parts[part] = saved_tensor(
-                    model->device, "stage input", received.dtype, received.rows, received.cols);
+                micro_batch->tensors.parts[part] =
+                    saved_like(model->device, "stage input", received);
                 device_copy(model->device, micro_batch->tensors.parts[part], received);
             }
         }

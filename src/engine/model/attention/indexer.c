@@ -6,30 +6,23 @@
 
 static const float KEY_NORM_EPSILON = 1e-6F;
 
-static Param *declare(Scope scope, ParamSpec spec, bool frozen) {
-    spec.frozen = frozen;
-    spec.group = GROUP_INDEXER;
-    return param_add(scope, spec);
-}
-
 Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_dim, bool frozen) {
     const int64_t heads = config->index_n_heads, width = config->index_head_dim,
                   hidden = config->hidden_size;
-    Indexer indexer;
-    indexer.query = declare(
-        scope, (ParamSpec){.parts = {{"wq_b.weight", heads * width}}, .cols = query_dim}, frozen);
-    indexer.key =
-        declare(scope, (ParamSpec){.parts = {{"wk.weight", width}}, .cols = hidden}, frozen);
-    indexer.key_gain = declare(
-        scope, (ParamSpec){.parts = {{"k_norm.weight", 0}}, .cols = width, .init = INIT_ONES},
-        frozen);
-    indexer.key_bias = declare(
-        scope, (ParamSpec){.parts = {{"k_norm.bias", 0}}, .cols = width, .init = INIT_ZEROS},
-        frozen);
-    indexer.head_weights = declare(
-        scope, (ParamSpec){.parts = {{"weights_proj.weight", heads}}, .cols = hidden, .fp32 = true},
-        frozen);
-    return indexer;
+    ParamSpec specs[] = {
+        {.parts = {{"wq_b.weight", heads * width}}, .cols = query_dim},
+        {.parts = {{"wk.weight", width}}, .cols = hidden},
+        {.parts = {{"k_norm.weight", 0}}, .cols = width, .init = INIT_ONES},
+        {.parts = {{"k_norm.bias", 0}}, .cols = width, .init = INIT_ZEROS},
+        {.parts = {{"weights_proj.weight", heads}}, .cols = hidden, .fp32 = true},
+    };
+    Param *params[COUNT_OF(specs)];
+    for (size_t i = 0; i < COUNT_OF(specs); i++) {
+        specs[i].frozen = frozen;
+        specs[i].group = GROUP_INDEXER;
+        params[i] = param_add(scope, specs[i]);
+    }
+    return (Indexer){params[0], params[1], params[2], params[3], params[4]};
 }
 
 // Applies RoPE. Unlike MLA, the indexer rotates the first columns of each head.

@@ -165,8 +165,8 @@ static void forward_round(const DispatchedForward *f, DispatchRound *round) {
     const Moe *moe = f->moe;
     const ArenaMark mark = scratch_mark(pass->device);
     send_tokens(pass, moe, round, f->received, f->x, f->weights);
-    if (moe->shared.width && !tensor_present(f->saved->shared.gate_up))
-        f->saved->shared = mlp_forward(pass, &moe->shared, f->so_far, f->x, f->residual);
+    if (moe->shared.width && !tensor_present(f->saved->shared_gate_up))
+        f->saved->shared_gate_up = mlp_forward(pass, &moe->shared, f->so_far, f->x, f->residual);
     dispatch_finish(round);
     device_release(pass->device, mark);
 
@@ -237,7 +237,7 @@ static void backward_round(const DispatchedBackward *b, DispatchRound *round) {
         scratch_dispatched(pass, "dispatched gradients", pass->dtype, b->dy.cols);
     dispatch_start(round, (Payload[]){{b->dy, gradients}, b->weights, NO_PAYLOAD});
     if (moe->shared.width && !overflow)
-        mlp_backward(pass, &moe->shared, &b->saved->shared, b->dx, b->dy, plain(b->x));
+        mlp_backward(pass, &moe->shared, b->saved->shared_gate_up, b->dx, b->dy, plain(b->x));
     dispatch_finish(round);
 
     const ExpertSlots slots = sort_received(pass, moe, round, b->weights.remote);
@@ -293,7 +293,7 @@ MoeSaved moe_forward(const Pass *pass, const Moe *moe, Tensor out, Tensor x, Ten
     Tensor so_far = residual;
     if (moe->shared.width) {
         so_far = scratch_like(device, "shared expert output", residual);
-        saved.shared = mlp_forward(pass, &moe->shared, so_far, x, residual);
+        saved.shared_gate_up = mlp_forward(pass, &moe->shared, so_far, x, residual);
     }
     saved.gate_up = saved_tensor(device, "expert gate and up", pass->dtype, slots.slot_rows.rows,
                                  2 * moe->experts.width);
@@ -334,7 +334,7 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     } else {
         const ExpertSlots slots = slots_of(routed);
         if (moe->shared.width)
-            mlp_backward(pass, &moe->shared, &saved->shared, dx, dy, plain(x));
+            mlp_backward(pass, &moe->shared, saved->shared_gate_up, dx, dy, plain(x));
         routed_backward(pass, &moe->experts, &slots,
                         &(RoutedGradients){dx, moe->shared.width ? dx : (Tensor){0}, dweights, dy,
                                            x, saved->gate_up});

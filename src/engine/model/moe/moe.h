@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     RouteArgs route;
     Tensor gate_up; // [slots, 2 * width]
-    MlpSaved shared;
+    Tensor shared_gate_up;
     DispatchedTokens received; // absent if the backward pass will dispatch the tokens again
 } MoeSaved;
 
