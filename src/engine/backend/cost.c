@@ -88,7 +88,7 @@ static bool are_bf16(Tensor a, Tensor b) {
 }
 
 OpCost matmul_cost(const MatmulArgs *a) {
-    const int64_t m = a->out.rows, n = a->out.cols, depth = a->transpose_a ? a->a.rows : a->a.cols;
+    const int64_t m = a->out.rows, n = a->out.cols, depth = matmul_depth(a);
     REQUIRE(is_float(a->out) && is_absent_or_like(a->addend, a->out));
     REQUIRE(a->transpose_a ? is_float_shaped(a->a, depth, m) : is_float_shaped(a->a, m, depth));
     REQUIRE(a->transpose_b ? is_float_shaped(a->b, n, depth) : is_float_shaped(a->b, depth, n));
@@ -149,7 +149,7 @@ OpCost grouped_matmul_cost(const GroupedMatmulArgs *a) {
 
 OpCost grouped_weight_grad_cost(const GroupedWeightGradArgs *a) {
     const int64_t experts = a->offsets.cols - 1;
-    const int64_t rows = tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+    const int64_t rows = weight_grad_rows(a);
     REQUIRE(is_array(a->offsets, DTYPE_I32, 1, experts + 1));
     REQUIRE(supplies_rows(a->x, a->x_rows, rows) && supplies_rows(a->dy, a->dy_rows, rows));
     REQUIRE(!a->mxfp8 || are_bf16(a->dy, a->x));

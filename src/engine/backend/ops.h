@@ -108,6 +108,10 @@ typedef struct {
     bool b_decoded; // b was dequantized from such blocks, so quantizing it changes no value
 } MatmulArgs;
 
+static inline int64_t matmul_depth(const MatmulArgs *a) {
+    return a->transpose_a ? a->a.rows : a->a.cols;
+}
+
 // The experts' fprop and dgrad: rows offsets[e] to offsets[e + 1] of out are the same rows of x
 // times expert e's matrix.
 typedef struct {
@@ -135,6 +139,10 @@ typedef struct {
     bool mxfp8; // quantizes both operands; each expert's rows start a new block
     int64_t unused_rows;
 } GroupedWeightGradArgs;
+
+HOST_DEVICE int64_t weight_grad_rows(const GroupedWeightGradArgs *a) {
+    return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
+}
 
 // ---- Row-wise ops
 

@@ -87,8 +87,8 @@ static void matmul_task(const void *job, int64_t index, Workspace *scratch) {
 
 void cpu_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
     const int64_t batch = max_i64(a->batch, 1);
-    const GemmBounds whole = {a->out.rows, a->out.cols, a->transpose_a ? a->a.rows : a->a.cols,
-                              a->out.dtype, a->mxfp8.a || a->mxfp8.b};
+    const GemmBounds whole = {a->out.rows, a->out.cols, matmul_depth(a), a->out.dtype,
+                              a->mxfp8.a || a->mxfp8.b};
     MatmulJob job = {a, plan_blocks(backend, gemm_kernels(backend, a->a.dtype, a->b.dtype), whole,
                                     batch, workspace)};
     if (workspace->sizing)
@@ -187,20 +187,6 @@ typedef struct {
     WgradPiece *pieces;
 } WeightGradJob;
 
-static WeightGradJob plan_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
-                                      Workspace *workspace) {
-    const int64_t experts = a->offsets.cols - 1;
-    const int64_t rows = tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
-    const GemmBounds whole = {a->dy.cols, a->x.cols, rows, a->grad.dtype, a->mxfp8};
-    WeightGradJob job = {.args = a};
-    job.plan = plan_blocks(backend, gemm_kernels(backend, a->dy.dtype, a->x.dtype), whole, experts,
-                           workspace);
-    job.groups = workspace_take(workspace, experts * (int64_t)sizeof(ExpertRows));
-    const int64_t max_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
-    job.pieces = workspace_take(workspace, max_pieces * (int64_t)sizeof(WgradPiece));
-    return job;
-}
-
 static Gemm half_of(const Gemm *gemm, const GemmKernels *kernels, bool second) {
     const int64_t rows = gemm->target.rows, cols = gemm->target.cols;
     if (rows >= cols) {
@@ -243,11 +229,16 @@ static void weight_grad_task(const void *context, int64_t index, Workspace *scra
 
 void cpu_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
                              Workspace *workspace) {
-    WeightGradJob job = plan_weight_grad(backend, a, workspace);
+    const int64_t experts = a->offsets.cols - 1;
+    const GemmBounds whole = {a->dy.cols, a->x.cols, weight_grad_rows(a), a->grad.dtype, a->mxfp8};
+    WeightGradJob job = {a, plan_blocks(backend, gemm_kernels(backend, a->dy.dtype, a->x.dtype),
+                                        whole, experts, workspace)};
+    job.groups = workspace_take(workspace, experts * (int64_t)sizeof(ExpertRows));
+    const int64_t max_pieces = experts + 2 * (int64_t)PIECES_PER_THREAD * backend->threads;
+    job.pieces = workspace_take(workspace, max_pieces * (int64_t)sizeof(WgradPiece));
     if (workspace->sizing)
         return;
     const int32_t *offsets = tensor_at(a->offsets, 0, 0);
-    const int64_t experts = a->offsets.cols - 1;
     for (int32_t e = 0; e < experts; e++)
         insert_sorted(job.groups, e, (ExpertRows){e, offsets[e], offsets[e + 1] - offsets[e]});
     const int64_t blocks = job.plan.row_blocks * job.plan.col_blocks;

@@ -22,20 +22,9 @@ static double softmax(double *values, int64_t count) {
 
 // ---- The indexer's top-k, absorbed attention and the indexer's loss
 
-typedef struct {
-    double *scores;
-    bool *taken;
-} TopkBuffers;
-
-static TopkBuffers take_ranking(const IndexerTopkArgs *a, Workspace *workspace) {
-    TopkBuffers ranking;
-    ranking.scores = workspace_take(workspace, a->keys.rows * (int64_t)sizeof(double));
-    ranking.taken = workspace_take(workspace, a->keys.rows);
-    return ranking;
-}
-
 void ref_indexer_topk(const Backend *backend, const IndexerTopkArgs *a, Workspace *workspace) {
-    const TopkBuffers ranking = take_ranking(a, workspace);
+    double *scores = workspace_take(workspace, a->keys.rows * (int64_t)sizeof(double));
+    bool *taken = workspace_take(workspace, a->keys.rows);
     if (workspace->sizing)
         return;
     const int64_t heads = a->weights.cols, width = a->keys.cols, top_k = a->selection.cols;
@@ -44,19 +33,18 @@ void ref_indexer_topk(const Backend *backend, const IndexerTopkArgs *a, Workspac
         const int64_t start = causal_mask_start(&a->causal_mask, t),
                       visible = count_keys((Tensor){0}, &a->causal_mask, t);
         for (int64_t s = 0; s < visible; s++) {
-            ranking.scores[s] = 0;
-            ranking.taken[s] = false;
+            scores[s] = 0;
+            taken[s] = false;
             for (int64_t j = 0; j < heads; j++)
-                ranking.scores[s] +=
-                    get(a->weights, t, j) *
-                    fmax(0, dot(queries, t * heads + j, a->keys, start + s, width));
+                scores[s] += get(a->weights, t, j) *
+                             fmax(0, dot(queries, t * heads + j, a->keys, start + s, width));
         }
         for (int64_t i = 0; i < min_i64(top_k, visible); i++)
-            take_best(ranking.scores, ranking.taken, visible);
+            take_best(scores, taken, visible);
 
         int64_t count = 0;
         for (int64_t s = 0; s < visible; s++) {
-            if (ranking.taken[s])
+            if (taken[s])
                 *index_at(a->selection, t, count++) = (int32_t)(start + s);
         }
         while (count < top_k)

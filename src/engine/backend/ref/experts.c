@@ -27,15 +27,6 @@ typedef struct {
     bool *taken, *kept;
 } RouteBuffers;
 
-static RouteBuffers take_route_buffers(const RouteArgs *a, Workspace *workspace) {
-    RouteBuffers buffers;
-    buffers.scores = workspace_take(workspace, a->logits.cols * (int64_t)sizeof(double));
-    buffers.group_scores = workspace_take(workspace, a->rule.groups * (int64_t)sizeof(double));
-    buffers.taken = workspace_take(workspace, a->logits.cols);
-    buffers.kept = workspace_take(workspace, a->rule.groups);
-    return buffers;
-}
-
 static void choose_experts(const RouteArgs *a, int64_t t, RouteBuffers c) {
     const int64_t experts = a->logits.cols, group_size = experts / a->rule.groups;
     REQUIRE(group_size > 0);
@@ -70,7 +61,11 @@ static double normalizer(const RouteArgs *a, int64_t t) {
 }
 
 void ref_route(const Backend *backend, const RouteArgs *a, Workspace *workspace) {
-    const RouteBuffers buffers = take_route_buffers(a, workspace);
+    RouteBuffers buffers;
+    buffers.scores = workspace_take(workspace, a->logits.cols * (int64_t)sizeof(double));
+    buffers.group_scores = workspace_take(workspace, a->rule.groups * (int64_t)sizeof(double));
+    buffers.taken = workspace_take(workspace, a->logits.cols);
+    buffers.kept = workspace_take(workspace, a->rule.groups);
     if (workspace->sizing)
         return;
     for (int64_t t = 0; t < a->logits.rows; t++)
@@ -128,10 +123,6 @@ void ref_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspac
     }
 }
 
-static double *take_fractions(const BalanceLossArgs *a, Workspace *workspace) {
-    return workspace_take(workspace, a->forward.logits.cols * (int64_t)sizeof(double));
-}
-
 // Computes the expert fractions f of the document that starts at `first`, and returns its length.
 static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fractions) {
     const int64_t experts = a->dlogits.cols, chosen = a->all_topk_indices.cols;
@@ -149,7 +140,8 @@ static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fr
 
 void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspace *workspace) {
     const RouteArgs *f = &a->forward;
-    double *fractions = take_fractions(a, workspace), length = 0;
+    double *fractions = workspace_take(workspace, f->logits.cols * (int64_t)sizeof(double));
+    double length = 0;
     if (workspace->sizing)
         return;
     for (int64_t t = 0, document = -1; t < a->starts.rows; t++) {

@@ -145,7 +145,7 @@ static void multiply(Tensor out, Tensor addend, RefOperand a, RefOperand b, int6
 }
 
 void ref_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    const int64_t depth = a->transpose_a ? a->a.rows : a->a.cols;
+    const int64_t depth = matmul_depth(a);
     float *vectors = take_vectors(workspace, a->out.cols, depth);
     if (workspace->sizing)
         return;
@@ -178,8 +178,7 @@ void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
 
 void ref_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
                              Workspace *workspace) {
-    float *vectors =
-        take_vectors(workspace, a->x.cols, tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows);
+    float *vectors = take_vectors(workspace, a->x.cols, weight_grad_rows(a));
     if (workspace->sizing)
         return;
     const int32_t *offsets = index_at(a->offsets, 0, 0);

@@ -10,10 +10,6 @@ typedef struct {
     int64_t bytes;
 } CublasWorkspace;
 
-// Takes at most 32 MiB, which serves any number of consecutive GEMMs of up to about this size.
-CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, int64_t n, int64_t depth,
-                                      bool packed);
-
 enum { PACKED_TILE = 128 };
 enum { PACKED_COLS = 16 }; // the N of a GEMM on packed operands is a multiple of this
 
@@ -24,23 +20,6 @@ typedef struct {
     uint8_t *scales; // outer * depth / 32 bytes, ordered by packed_scale_index()
     int64_t outer, depth;
 } PackedMx;
-
-// Rounds both sizes up to whole tiles.
-PackedMx take_packed(Workspace *workspace, int64_t outer, int64_t depth);
-
-// Takes a matrix whose rows are aligned to 16 bytes.
-Tensor take_matrix(Workspace *workspace, Dtype dtype, int64_t rows, int64_t cols);
-
-// Returns whether `t` is absent, or aligned as the output of an FP8 GEMM must be. A dry run's
-// addresses have the same alignment as a real run's, so the planner gets the same answer.
-bool is_fp8_gemm_aligned(Tensor t, int64_t step);
-
-// Returns the operand that starts `first` codes into `whole`. The sizes are multiples of 128, and
-// `first` is a multiple of 128 * 128.
-HOST_DEVICE PackedMx packed_part(PackedMx whole, int64_t first, int64_t outer, int64_t depth) {
-    const PackedMx part = {whole.codes + first, whole.scales + first / MX_BLOCK, outer, depth};
-    return part;
-}
 
 // Returns the index of the scale of code [outer, k]. Tiles of 128 outer indices by 4 blocks are
 // consecutive along K. Within a tile, outer indices i, i + 32, i + 64 and i + 96 share 16 bytes.
@@ -83,10 +62,6 @@ typedef struct {
 MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,
                                  Workspace *workspace);
 
-static inline int64_t matmul_depth(const MatmulArgs *a) {
-    return a->transpose_a ? a->a.rows : a->a.cols;
-}
-
 // Pads K so that each slice starts on a 16-byte boundary.
 static inline int64_t slice_depth(int64_t depth) {
     return round_up(depth, 8);
@@ -111,8 +86,10 @@ typedef struct {
 HOST_DEVICE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
                                   bool colwise) {
     const int64_t height = round_up(rows, PACKED_TILE), width = round_up(cols, PACKED_TILE);
-    return packed_part(whole, row_tile * PACKED_TILE * width, colwise ? width : height,
-                       colwise ? height : width);
+    const int64_t first = row_tile * PACKED_TILE * width; // a multiple of 128 * 128 codes
+    const PackedMx group = {whole.codes + first, whole.scales + first / MX_BLOCK,
+                            colwise ? width : height, colwise ? height : width};
+    return group;
 }
 
 typedef struct {
@@ -144,10 +121,6 @@ typedef struct {
 // The weight gradient needs a workspace only in MXFP8.
 WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedWeightGradArgs *args,
                                           Workspace *workspace);
-
-HOST_DEVICE int64_t weight_grad_rows(const GroupedWeightGradArgs *a) {
-    return tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows;
-}
 
 // ---- The quantize op, which divides its tiles among thread blocks
 
