@@ -72,6 +72,14 @@ void plan_alone(Engine *engine, Recipe *recipe, const char *settings) {
     job_close(&job);
 }
 
+OpTotals planned_ops(Engine *engine) {
+    OpTotals totals;
+    count_ops(&engine->device, &totals);
+    engine_measure_memory(engine);
+    engine->device.observer = (OpObserver){0};
+    return totals;
+}
+
 void rig_close(Rig *rig) {
     engine_close(&rig->engine);
     batch_free(&rig->batch);

@@ -5,6 +5,7 @@
 #include "engine/comm/job.h"
 #include "engine/step/engine.h"
 #include "support/arrays.h"
+#include "support/op_totals.h"
 
 typedef struct {
     Recipe recipe;
@@ -26,6 +27,8 @@ void rig_close(Rig *rig);
 
 // Does only the dry run, for one rank.
 void plan_alone(Engine *engine, Recipe *recipe, const char *settings);
+// Repeats that dry run, and counts its ops.
+OpTotals planned_ops(Engine *engine);
 
 // What `moxie probe` would write, on one rank.
 Arrays rig_probe(Rig *rig);

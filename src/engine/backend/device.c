@@ -121,10 +121,6 @@ void span_end(Device *device, double start, const char *name, int64_t number) {
 }
 
 static void count_call(Device *device, Op op, const OpCost *cost) {
-    OpTotal *total = &device->totals[op];
-    total->calls++;
-    total->cost.flops += cost->flops;
-    total->cost.bytes += cost->bytes;
     if (device->observer.count)
         device->observer.count(device->observer.context, op, cost);
 }

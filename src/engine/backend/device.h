@@ -25,11 +25,6 @@ typedef struct {
 
 void timeline_free(Timeline *timeline);
 
-typedef struct {
-    int64_t calls;
-    OpCost cost;
-} OpTotal;
-
 // A callback that receives the cost of each op.
 typedef struct {
     void (*count)(void *context, Op op, const OpCost *cost);
@@ -40,7 +35,6 @@ typedef struct {
     Backend backend;
     Arena arena;
     Arena *slot_memory; // optional: the current micro-batch's slot, which takes saved tensors
-    OpTotal totals[OP_COUNT];
     atomic_llong *progress_counter; // optional: counts ops and copies, for the watchdog
     Timeline *timeline;             // optional; not owned
     OpObserver observer;            // optional

@@ -34,19 +34,18 @@ static void find_part(Param *param, bool on_other_stage) {
     const Layout *layout = param->table->layout;
     const ParamSpec *spec = &param->spec;
     const ShardAxis axis = spec->shard;
-    const ProcessGroup tensor = layout ? layout->tensor : ALONE;
-    param->experts =
-        part_of(max_i64(spec->experts, 1), axis == SHARD_EXPERTS, layout ? layout->experts : ALONE);
+    const ProcessGroup tensor = layout->tensor;
+    param->experts = part_of(max_i64(spec->experts, 1), axis == SHARD_EXPERTS, layout->experts);
     param->part_rows[0] = part_of(max_i64(spec->parts[0].rows, 1), axis == SHARD_ROWS, tensor);
     param->part_rows[1] = part_of(spec->parts[1].rows, axis == SHARD_ROWS, tensor);
     param->cols = part_of(spec->cols, axis == SHARD_COLS, tensor);
     param->rows = on_other_stage ? 0
                                  : param->experts.count *
                                        (param->part_rows[0].count + param->part_rows[1].count);
-    param->replicas = !layout || on_other_stage ? ALONE
-                      : axis == SHARD_NONE      ? layout->stage
-                      : axis == SHARD_EXPERTS   ? layout->expert_replicas
-                                                : layout->tensor_replicas;
+    param->replicas = on_other_stage          ? ALONE
+                      : axis == SHARD_NONE    ? layout->stage
+                      : axis == SHARD_EXPERTS ? layout->expert_replicas
+                                              : layout->tensor_replicas;
     param->own = param_share(param, param->replicas.index);
 }
 

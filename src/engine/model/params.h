@@ -88,9 +88,9 @@ typedef struct {
 
 struct ParamTable {
     Device *device;
-    Dtype dtype, grad_dtype;  // of the matrices
-    GradientStream stream;    // optional; makes the matrices' gradients scratch memory
-    const Layout *layout;     // NULL for one rank
+    Dtype dtype, grad_dtype; // of the matrices
+    GradientStream stream;   // optional; makes the matrices' gradients scratch memory
+    const Layout *layout;
     bool fsdp;                // FSDP: a rank stores only its shard of each matrix
     bool trains;              // if false, every parameter is frozen
     const LoraSettings *lora; // optional; freezes everything but the adapters

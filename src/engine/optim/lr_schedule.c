@@ -32,10 +32,6 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
     return (ScheduleStart){step, bottom + (top - bottom) * height, true};
 }
 
-double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t steps) {
-    return settings->lr * position(settings, (ScheduleStart){0}, step, steps).share;
-}
-
 ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step) {
     const int64_t before = settings->indexer.dense_steps, steps = settings->train.steps;
     const int64_t pause = max_i64(0, min_i64(settings->indexer.warmup_steps, steps - before));

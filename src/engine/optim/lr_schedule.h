@@ -11,10 +11,7 @@ typedef struct {
     bool is_warm; // the warm-up is over, and a longer run does not restart it
 } ScheduleStart;
 
-// `step` counts from 1 to `steps`.
-double learning_rate(const OptimizerSettings *settings, int64_t step, int64_t steps);
-
-// The indexer's warm-up uses indexer.warmup_lr, and the main schedule pauses during it.
+// `step` counts from 1. The indexer's warm-up uses indexer.warmup_lr, and pauses the main schedule.
 double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step);
 
 // Returns the state after `step` of the schedule that continues from `start`.

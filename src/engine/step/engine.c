@@ -76,7 +76,6 @@ void engine_measure_memory(Engine *engine) {
         if (dsa_has_phase(engine->settings, phase))
             dry_run_rare_passes(engine, phase);
     }
-    memset(engine->device.totals, 0, sizeof engine->device.totals);
     for (DsaPhase phase = 0; phase < PHASE_COUNT; phase++) {
         if (!dsa_has_phase(engine->settings, phase))
             continue;

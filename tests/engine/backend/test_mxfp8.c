@@ -138,8 +138,13 @@ static void assert_matches(const char *name, Tensor got) {
 }
 
 static void check_matmuls(Device *device) {
-    ParamTable table = {
-        .device = device, .dtype = DTYPE_BF16, .grad_dtype = DTYPE_F32, .trains = true};
+    Layout layout;
+    layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
+    ParamTable table = {.device = device,
+                        .layout = &layout,
+                        .dtype = DTYPE_BF16,
+                        .grad_dtype = DTYPE_F32,
+                        .trains = true};
     const Scope scope = {&table, .mxfp8 = true};
     Param *weight = linear_declare(scope, "w", 36, 40, SHARD_NONE);
     Param *experts = param_add(scope, (ParamSpec){.parts = {{"w", 36}}, .cols = 40, .experts = 2});
@@ -209,10 +214,12 @@ static void fusing_swiglu_into_the_matmuls_changes_no_bit(void **state) {
     Backend backend = apart->engine.device.backend;
     backend.fuses_swiglu = true;
     Rig *fused = rig_open(settings, NULL, &backend);
+    OpTotals fewer, more;
+    count_ops(&fused->engine.device, &fewer);
+    count_ops(&apart->engine.device, &more);
     assert_arrays_agree(rig_probe(fused), rig_probe(apart), 0);
-    const OpTotal *fewer = fused->engine.device.totals, *more = apart->engine.device.totals;
-    assert_true(fewer[OP_swiglu].calls < more[OP_swiglu].calls);
-    assert_true(fewer[OP_swiglu_backward].calls < more[OP_swiglu_backward].calls);
+    assert_true(fewer.calls[OP_swiglu] < more.calls[OP_swiglu]);
+    assert_true(fewer.calls[OP_swiglu_backward] < more.calls[OP_swiglu_backward]);
 
     measure_a_step(fused);
     measure_a_step(apart);

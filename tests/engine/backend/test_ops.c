@@ -26,7 +26,7 @@ static const CpuKernels *tested_kernels(int index) {
 // Some kernel sets differ from the previous one only in their GEMM for BF16 operands.
 static bool same_as_previous_set(int set, const CaseRun *expected, Op op) {
     return set > 0 && tested_kernels(set)->rows == tested_kernels(set - 1)->rows &&
-           (expected->dtype == DTYPE_F32 || expected->device.totals[op].cost.flops == 0);
+           (expected->dtype == DTYPE_F32 || expected->totals.flops[op] == 0);
 }
 
 static void check_case(const Case *c, int number, Dtype dtype) {

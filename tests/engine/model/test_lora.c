@@ -267,10 +267,10 @@ static double matmul_flops_of(const char *settings, double *formula) {
     Recipe recipe;
     plan_alone(&engine, &recipe,
                text_of("%s train.micro_batch=4 train.attention=expanded", settings));
-    const OpTotal *totals = engine.device.totals;
+    const OpTotals totals = planned_ops(&engine);
     *formula = model_flops_per_token(&recipe.engine, PHASE_SPARSE) * 4 * 24;
-    const double counted = totals[OP_matmul].cost.flops + totals[OP_grouped_matmul].cost.flops +
-                           totals[OP_grouped_weight_grad].cost.flops;
+    const double counted = totals.flops[OP_matmul] + totals.flops[OP_grouped_matmul] +
+                           totals.flops[OP_grouped_weight_grad];
     engine_close(&engine);
     recipe_free(&recipe);
     return counted;

@@ -334,10 +334,12 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
             rig_open(text_of(MODEL "train.attention=absorbed model.index_topk=%d loss.indexer=%d",
                              top_k, top_k != 16),
                      NULL, NULL);
+        OpTotals totals;
+        count_ops(&rig->engine.device, &totals);
         rig_probe(rig);
         double counted = 0;
         for (int op = 0; op < OP_COUNT; op++)
-            counted += rig->engine.device.totals[op].cost.flops / (8 * 16);
+            counted += totals.flops[op] / (8 * 16);
         // The convention leaves out the 3 routers, and counts the 4 layers' latent norms.
         assert_near(model_flops_per_token(&rig->recipe.engine, PHASE_SPARSE),
                     counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
@@ -364,9 +366,9 @@ static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
         const char *settings = text_of(
             "model.config=glm-5.2 model.num_hidden_layers=4 loss.mtp=0 %s", CASES[i].settings);
         plan_alone(&engine, &recipe, settings);
-        assert_int_equal(engine.device.totals[OP_expanded_attention].calls,
-                         CASES[i].expanded_layers);
-        assert_int_equal(engine.device.totals[OP_attention].calls, 4 - CASES[i].expanded_layers);
+        const OpTotals totals = planned_ops(&engine);
+        assert_int_equal(totals.calls[OP_expanded_attention], CASES[i].expanded_layers);
+        assert_int_equal(totals.calls[OP_attention], 4 - CASES[i].expanded_layers);
         engine_close(&engine);
         recipe_free(&recipe);
     }

@@ -108,6 +108,8 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
                                 "optimizer.router_bias_rate=1e-3 %s",
                                 settings),
                         FIXTURES "/glm/steps_batch.safetensors", NULL);
+    EngineSettings schedule = rig->recipe.engine;
+    schedule.train.steps = STEPS;
     float losses[STEPS], norms[STEPS];
     for (int64_t i = 0; i < STEPS; i++) {
         const GlobalBatch batch = {.source = batch_source(&rig->batch),
@@ -115,8 +117,8 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
                                    .count = SEQUENCES,
                                    .step = i + 1,
                                    .learns = true};
-        const StepResult result =
-            engine_step(&rig->engine, batch, learning_rate(&rig->recipe.optimizer, i + 1, STEPS));
+        const StepResult result = engine_step(
+            &rig->engine, batch, learning_rate_at(&schedule, (ScheduleStart){0}, i + 1));
         losses[i] = (float)result.losses.total;
         norms[i] = (float)result.grad_norm;
     }

@@ -8,6 +8,7 @@
 #include "engine/backend/device.h"
 #include "engine/backend/ref/ref.h"
 #include "support/check.h"
+#include "support/op_totals.h"
 
 enum { MAX_RESULTS = 8, MAX_TENSORS = 48 };
 
@@ -19,6 +20,7 @@ typedef struct {
 
 typedef struct {
     Device device;
+    OpTotals totals;
     Dtype dtype;
     bool aligns;       // padded rows start on multiples of 16 bytes, which they otherwise avoid
     InputCache *cache; // optional: shared by runs with the same case, `dtype` and `aligns`

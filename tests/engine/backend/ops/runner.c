@@ -32,8 +32,9 @@ void run_op_case(CaseRun *case_run, const Case *c, Backend backend) {
     static const int64_t MIB[] = {[EVERYWHERE] = 32, [ON_GPUS] = 64, [ON_REAL_GPUS] = 512};
     assert_ok(device_open(&case_run->device, backend, MIB[c->reach] << 20, &error));
     case_run->device.poison = true;
+    count_ops(&case_run->device, &case_run->totals);
     c->run(case_run, c->n);
-    CHECK(case_run->device.totals[c->op].calls > 0 && case_run->result_count > 0,
+    CHECK(case_run->totals.calls[c->op] > 0 && case_run->result_count > 0,
           "a case of %s tests nothing", op_name(c->op));
 }
 
