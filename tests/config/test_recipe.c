@@ -214,11 +214,14 @@ static void schedules_have_their_shapes(void **state) {
         [SCHEDULE_WSD] = {0.05, 1, 1, 1, 0.55, 0.1},
     };
     for (size_t kind = 0; kind < COUNT_OF(RATES); kind++) {
-        OptimizerSettings settings = {
+        EngineSettings settings = {.train.steps = 100};
+        settings.optimizer = (OptimizerSettings){
             .lr = 1, .min_lr_ratio = 0.1, .warmup = 0.2, .decay = 20, .schedule = (LrSchedule)kind};
         for (size_t i = 0; i < COUNT_OF(STEPS); i++)
-            assert_near(learning_rate(&settings, STEPS[i], 100), RATES[kind][i], 1e-6);
-        assert_true(learning_rate(&settings, 1, 1) == 1);
+            assert_near(learning_rate_at(&settings, (ScheduleStart){0}, STEPS[i]), RATES[kind][i],
+                        1e-6);
+        settings.train.steps = 1;
+        assert_true(learning_rate_at(&settings, (ScheduleStart){0}, 1) == 1);
     }
 }
 
