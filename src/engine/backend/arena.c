@@ -64,7 +64,7 @@ Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype
         arena->peak.by_kind[kind] = DRY_CAPACITY;
         return (Tensor){arena->base, dtype, rows, cols, cols};
     }
-    REQUIRE(bytes <= scratch_start(arena) - bottom); // or the dry pass was wrong
+    REQUIRE(bytes <= scratch_start(arena) - bottom); // or the dry run was wrong
     arena->used[kind] += round_up(bytes, MEMORY_ALIGNMENT);
 
     const int64_t total = bottom_end(arena) + arena->used[MEMORY_SCRATCH];

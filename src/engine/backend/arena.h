@@ -3,7 +3,7 @@
 //     | persistent tensors | saved activations ->      <- scratch |
 //
 // A dry arena has no memory. It does the same accounting, and hands out addresses that are never
-// dereferenced. The peak of a dry pass is therefore exactly the size that the real run needs.
+// dereferenced. The peak of a dry run is therefore exactly the size that the real run needs.
 #pragma once
 
 #include "engine/backend/tensor.h"

@@ -13,33 +13,33 @@ typedef struct {
     int64_t run_starts[2]; // positions in a sequence; the second is 0 if there is one run
 } CausalMask;
 
-HOST_DEVICE int64_t causal_mask_run_len(const CausalMask *s) {
-    return s->run_len ? s->run_len : s->seq_len;
+HOST_DEVICE int64_t causal_mask_run_len(const CausalMask *mask) {
+    return mask->run_len ? mask->run_len : mask->seq_len;
 }
 
 // The number of runs in one sequence.
-HOST_DEVICE int64_t causal_mask_runs(const CausalMask *s) {
-    return s->run_starts[1] ? 2 : 1;
+HOST_DEVICE int64_t causal_mask_runs(const CausalMask *mask) {
+    return mask->run_starts[1] ? 2 : 1;
 }
 
-HOST_DEVICE int64_t causal_mask_queries(const CausalMask *s) {
-    return causal_mask_runs(s) * causal_mask_run_len(s);
+HOST_DEVICE int64_t causal_mask_queries(const CausalMask *mask) {
+    return causal_mask_runs(mask) * causal_mask_run_len(mask);
 }
 
-HOST_DEVICE int64_t causal_mask_sequences(const CausalMask *s) {
-    return s->starts.rows / causal_mask_queries(s);
+HOST_DEVICE int64_t causal_mask_sequences(const CausalMask *mask) {
+    return mask->starts.rows / causal_mask_queries(mask);
 }
 
 // The token that the query in `row` belongs to.
-HOST_DEVICE int64_t causal_mask_token(const CausalMask *s, int64_t row) {
-    if (!s->run_len)
+HOST_DEVICE int64_t causal_mask_token(const CausalMask *mask, int64_t row) {
+    if (!mask->run_len)
         return row;
-    const int64_t place = row % causal_mask_queries(s);
-    return row / causal_mask_queries(s) * s->seq_len + s->run_starts[place >= s->run_len] +
-           place % s->run_len;
+    const int64_t place = row % causal_mask_queries(mask);
+    return row / causal_mask_queries(mask) * mask->seq_len +
+           mask->run_starts[place >= mask->run_len] + place % mask->run_len;
 }
 
 // The first key that the query in `row` attends to. It reads device memory, so it is for back ends.
-HOST_DEVICE int64_t causal_mask_start(const CausalMask *s, int64_t row) {
-    return *(const int32_t *)tensor_at(s->starts, row, 0);
+HOST_DEVICE int64_t causal_mask_start(const CausalMask *mask, int64_t row) {
+    return *(const int32_t *)tensor_at(mask->starts, row, 0);
 }

@@ -108,24 +108,24 @@ static bool is_same(Tensor t, Tensor other) {
 }
 
 static double fused_swiglu_bytes(const GroupedMatmulArgs *a, Tensor used) {
-    const FusedSwiglu *g = &a->fused_swiglu;
-    const bool backward = tensor_present(g->backward.dy);
+    const FusedSwiglu *fused = &a->fused_swiglu;
+    const bool backward = tensor_present(fused->backward.dy);
     double bytes = 0;
-    if (tensor_present(g->before.out)) {
-        REQUIRE(!tensor_present(a->x_rows) && g->before.gate_up.dtype == a->x.dtype);
-        REQUIRE(is_same(g->before.out, tensor_rows(a->x, 0, used.rows)));
-        bytes += swiglu_cost(&g->before).bytes;
+    if (tensor_present(fused->before.out)) {
+        REQUIRE(!tensor_present(a->x_rows) && fused->before.gate_up.dtype == a->x.dtype);
+        REQUIRE(is_same(fused->before.out, tensor_rows(a->x, 0, used.rows)));
+        bytes += swiglu_cost(&fused->before).bytes;
     }
-    if (tensor_present(g->after.out)) {
-        REQUIRE(is_same(g->after.gate_up, backward ? g->backward.gate_up : used));
-        REQUIRE(!backward || g->after.scale.data == g->backward.scale.data);
-        REQUIRE(g->after.out.dtype == used.dtype);
-        bytes += swiglu_cost(&g->after).bytes;
+    if (tensor_present(fused->after.out)) {
+        REQUIRE(is_same(fused->after.gate_up, backward ? fused->backward.gate_up : used));
+        REQUIRE(!backward || fused->after.scale.data == fused->backward.scale.data);
+        REQUIRE(fused->after.out.dtype == used.dtype);
+        bytes += swiglu_cost(&fused->after).bytes;
     }
     if (backward) {
-        REQUIRE(is_same(g->backward.dy, used) && g->backward.gate_up.dtype == used.dtype &&
-                g->backward.dgate_up.dtype == used.dtype);
-        bytes += swiglu_backward_cost(&g->backward).bytes;
+        REQUIRE(is_same(fused->backward.dy, used) && fused->backward.gate_up.dtype == used.dtype &&
+                fused->backward.dgate_up.dtype == used.dtype);
+        bytes += swiglu_backward_cost(&fused->backward).bytes;
     }
     return bytes;
 }
@@ -258,11 +258,14 @@ OpCost dequantize_cost(const DequantizeArgs *a) {
     return (OpCost){0, BYTES(a->out, a->mx.codes, a->mx.scales)};
 }
 
-static void check_causal_mask(const CausalMask *s, int64_t queries, int64_t keys) {
-    REQUIRE(s->seq_len > 0 && is_array(s->starts, DTYPE_I32, queries, 1));
-    REQUIRE(queries % causal_mask_queries(s) == 0 && keys == causal_mask_sequences(s) * s->seq_len);
-    REQUIRE(s->run_starts[causal_mask_runs(s) - 1] + causal_mask_run_len(s) <= s->seq_len);
-    REQUIRE(causal_mask_runs(s) == 1 || s->run_starts[0] + s->run_len <= s->run_starts[1]);
+static void check_causal_mask(const CausalMask *mask, int64_t queries, int64_t keys) {
+    REQUIRE(mask->seq_len > 0 && is_array(mask->starts, DTYPE_I32, queries, 1));
+    REQUIRE(queries % causal_mask_queries(mask) == 0 &&
+            keys == causal_mask_sequences(mask) * mask->seq_len);
+    REQUIRE(mask->run_starts[causal_mask_runs(mask) - 1] + causal_mask_run_len(mask) <=
+            mask->seq_len);
+    REQUIRE(causal_mask_runs(mask) == 1 ||
+            mask->run_starts[0] + mask->run_len <= mask->run_starts[1]);
 }
 
 // The query-key pairs of the tokens before `token`, if each attends to at most `top_k` keys.
@@ -272,13 +275,13 @@ static double pairs_before(int64_t token, int64_t top_k) {
 }
 
 // Counts query-key pairs as if each sequence were one document. Packed documents have fewer.
-static double causal_pairs(const CausalMask *s, Tensor selection) {
-    const int64_t top_k = tensor_present(selection) ? selection.cols : s->seq_len;
+static double causal_pairs(const CausalMask *mask, Tensor selection) {
+    const int64_t top_k = tensor_present(selection) ? selection.cols : mask->seq_len;
     double pairs = 0;
-    for (int64_t run = 0; run < causal_mask_runs(s); run++)
-        pairs += pairs_before(s->run_starts[run] + causal_mask_run_len(s), top_k) -
-                 pairs_before(s->run_starts[run], top_k);
-    return (double)causal_mask_sequences(s) * pairs;
+    for (int64_t run = 0; run < causal_mask_runs(mask); run++)
+        pairs += pairs_before(mask->run_starts[run] + causal_mask_run_len(mask), top_k) -
+                 pairs_before(mask->run_starts[run], top_k);
+    return (double)causal_mask_sequences(mask) * pairs;
 }
 
 static void check_index_inputs(const IndexerTopkArgs *a) {

@@ -38,8 +38,8 @@ void decoder_free(Decoder *decoder) {
 }
 
 // Uploads the column first, first + step, first + 2 * step, and so on.
-static Tensor counting(Device *device, const char *name, int64_t rows, int64_t first,
-                       int64_t step) {
+static Tensor upload_arange(Device *device, const char *name, int64_t rows, int64_t first,
+                            int64_t step) {
     int32_t values[BLOCK];
     for (int64_t i = 0; i < rows; i++)
         values[i] = (int32_t)(first + i * step);
@@ -48,22 +48,23 @@ static Tensor counting(Device *device, const char *name, int64_t rows, int64_t f
     return tensor;
 }
 
-static Pass start_pass(const Decoder *decoder, Range places) {
+static Pass start_pass(const Decoder *decoder, Range positions) {
     Model *model = decoder->model;
     Device *device = model->device;
-    const int64_t count = places.count;
+    const int64_t count = positions.count;
     const TokenSplit alone = {device, model->comm, model->layout->world, 1, 1};
-    TokenInfo info = {
-        .causal_mask = {.seq_len = min_i64(round_up(range_end(places), BLOCK), decoder->capacity),
-                        .run_len = count,
-                        .run_starts = {places.first}}};
-    info.causal_mask.starts = counting(device, "document starts", count, 0, 0);
-    info.token_mask = counting(device, "padding mask", count, 1, 0);
+    TokenInfo info = {.causal_mask = {.seq_len = min_i64(round_up(range_end(positions), BLOCK),
+                                                         decoder->capacity),
+                                      .run_len = count,
+                                      .run_starts = {positions.first}}};
+    info.causal_mask.starts = upload_arange(device, "document starts", count, 0, 0);
+    info.token_mask = upload_arange(device, "padding mask", count, 1, 0);
     info.rope_table =
         saved_tensor(device, "rope table", DTYPE_F32, count, 2 * model->rope.frequencies.cols);
-    op_rope_table(device, &(RopeTableArgs){info.rope_table,
-                                           counting(device, "positions", count, places.first, 1),
-                                           model->rope.frequencies, model->rope.gain});
+    op_rope_table(device,
+                  &(RopeTableArgs){info.rope_table,
+                                   upload_arange(device, "positions", count, positions.first, 1),
+                                   model->rope.frequencies, model->rope.gain});
     return (Pass){.device = device,
                   .config = &model->settings->model,
                   .dtype = model->params.dtype,
@@ -76,7 +77,7 @@ static Pass start_pass(const Decoder *decoder, Range places) {
                   .phase = dsa_phase_at(model->settings, 1)};
 }
 
-static void predict(Pass pass, const Model *model, Tensor hidden, float *logits) {
+static void run_head(Pass pass, const Model *model, Tensor hidden, float *logits) {
     pass.tokens = 1;
     const Tensor x = saved_rows(&pass, "head input", hidden.cols);
     const Tensor out = saved_tensor(pass.device, "logits", DTYPE_F32, 1, model->head->rows);
@@ -86,12 +87,12 @@ static void predict(Pass pass, const Model *model, Tensor hidden, float *logits)
 }
 
 // `logits` is optional.
-static void run_pass(const Decoder *decoder, const int32_t *ids, Range places, float *logits) {
+static void run_pass(const Decoder *decoder, const int32_t *ids, Range positions, float *logits) {
     const Model *model = decoder->model;
     Device *device = model->device;
     const ArenaMark mark = saved_mark(device);
-    Pass pass = start_pass(decoder, places);
-    const Tensor tokens = saved_tensor(device, "token ids", DTYPE_I32, places.count, 1);
+    Pass pass = start_pass(decoder, positions);
+    const Tensor tokens = saved_tensor(device, "token ids", DTYPE_I32, positions.count, 1);
     device_write(device, tokens, ids);
     LayerRecord record = {.output = saved_residual(&pass, "embedded tokens")};
     embedding_forward(&pass, model->embedding, record.output, tokens);
@@ -102,7 +103,7 @@ static void run_pass(const Decoder *decoder, const int32_t *ids, Range places, f
         record = layer_forward(&pass, &model->layers[i], record.output, record.selection, false);
     }
     if (logits)
-        predict(pass, model, record.output, logits);
+        run_head(pass, model, record.output, logits);
     device_release(device, mark);
 }
 
@@ -116,10 +117,10 @@ void decoder_dry_run(Decoder *decoder) {
     free(logits);
 }
 
-void decoder_read(Decoder *decoder, const int32_t *sequence, Range places, float *logits) {
-    const int64_t end = range_end(places);
-    REQUIRE(places.count > 0 && end <= decoder->capacity);
-    for (int64_t first = places.first, count; first < end; first += count) {
+void decoder_read(Decoder *decoder, const int32_t *sequence, Range positions, float *logits) {
+    const int64_t end = range_end(positions);
+    REQUIRE(positions.count > 0 && end <= decoder->capacity);
+    for (int64_t first = positions.first, count; first < end; first += count) {
         for (count = BLOCK; count > min_i64(end - first, BLOCK - first % BLOCK);)
             count /= 2;
         run_pass(decoder, sequence + first, (Range){first, count},

@@ -16,6 +16,6 @@ void decoder_free(Decoder *decoder);
 // On a dry device, runs every shape of pass, so that the arena records decoding's peak memory.
 void decoder_dry_run(Decoder *decoder);
 
-// Runs the tokens at positions `places`, and writes the logits of the next token. The KV cache must
-// hold all earlier positions. Its entries from places.first on are replaced or discarded.
-void decoder_read(Decoder *decoder, const int32_t *sequence, Range places, float *logits);
+// Runs the tokens at `positions`, and writes the logits of the next token. The KV cache must hold
+// all earlier positions. Its entries from positions.first on are replaced or discarded.
+void decoder_read(Decoder *decoder, const int32_t *sequence, Range positions, float *logits);

@@ -39,7 +39,7 @@ Tensor activation_buffer(const Pass *pass, Tensor gate_up) {
                           gate_up.cols / 2);
 }
 
-static SwigluArgs gating_of(LinearInput x, Tensor activation) {
+static SwigluArgs swiglu_of(LinearInput x, Tensor activation) {
     return (SwigluArgs){rows_in_use(activation, x.unused_rows),
                         rows_in_use(x.values, x.unused_rows),
                         rows_in_use(x.gate_scale, x.unused_rows)};
@@ -48,7 +48,7 @@ static SwigluArgs gating_of(LinearInput x, Tensor activation) {
 // Replaces a gated input by a scratch buffer, and returns the SwiGLU that must fill that buffer.
 static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     const Tensor activation = activation_buffer(pass, x->values);
-    const SwigluArgs swiglu = gating_of(*x, activation);
+    const SwigluArgs swiglu = swiglu_of(*x, activation);
     *x = (LinearInput){.values = activation, .unused_rows = x->unused_rows};
     return swiglu;
 }
@@ -174,7 +174,7 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
     const GradHold hold = grad_hold(weights);
     FusedSwiglu fused_swiglu = {0};
     if (x.gated) {
-        const SwigluArgs gate = gating_of(x, dx);
+        const SwigluArgs gate = swiglu_of(x, dx);
         fused_swiglu.backward =
             (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.unused_rows), gate.out,
                                  gate.gate_up, gate.scale};

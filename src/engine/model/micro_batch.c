@@ -209,7 +209,7 @@ static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient)
 
 // Runs the head and the losses. They fuse forward and backward, so in training they run at the
 // start of the backward pass.
-static void predict(MicroBatch *m, Tensor gradient) {
+static void run_head(MicroBatch *m, Tensor gradient) {
     Model *model = m->model;
     const EngineSettings *settings = model->settings;
     const size_t head = model->head->index;
@@ -251,7 +251,7 @@ void micro_batch_forward(MicroBatch *m, int64_t block) {
         break;
     case BLOCK_HEAD:
         if (!step_runs_backward(m->step)) {
-            predict(m, (Tensor){0});
+            run_head(m, (Tensor){0});
             span_end(device, start, "head and losses", -1);
         }
         break;
@@ -275,7 +275,7 @@ void micro_batch_backward(MicroBatch *m, int64_t block, Tensor gradient) {
         span_end(device, start, "backward, ending", -1);
         break;
     case BLOCK_HEAD:
-        predict(m, gradient);
+        run_head(m, gradient);
         span_end(device, start, "head and losses", -1);
         break;
     }

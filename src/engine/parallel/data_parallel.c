@@ -160,22 +160,22 @@ void data_parallel_before_block(DataParallel *dp, const BlockCall *call) {
 // Sends each replica its shard of the local gradient. finish_reduce_scatter() then adds the
 // received terms in rank order, so the sum is deterministic.
 static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *received_used) {
-    ParamComm *t = &dp->comms[param->index];
+    ParamComm *comm = &dp->comms[param->index];
     const ProcessGroup group = param->replicas;
-    t->sent = param->grad;
-    t->parts = carve(dp, dp->received, received_used, parts_shape(param));
-    t->accumulates = param->fsdp_sharded && param->own_grad_started;
+    comm->sent = param->grad;
+    comm->parts = carve(dp, dp->received, received_used, parts_shape(param));
+    comm->accumulates = param->fsdp_sharded && param->own_grad_started;
     param->own_grad_started = true;
     if (dp->model->comm->memory_only)
         return;
-    t->gradients = exchange_open(dp->model->comm, CHANNEL_GRADIENTS, group);
+    comm->gradients = exchange_open(dp->model->comm, CHANNEL_GRADIENTS, group);
     for (int replica = 0, part = 0; replica < group.size; replica++) {
         if (replica != group.index)
-            send_and_receive(dp->model->device, &t->gradients, replica,
-                             tensor_rows(t->parts, part++ * param->own.count, param->own.count),
-                             share_in(param, t->sent, replica));
+            send_and_receive(dp->model->device, &comm->gradients, replica,
+                             tensor_rows(comm->parts, part++ * param->own.count, param->own.count),
+                             share_in(param, comm->sent, replica));
     }
-    exchange_start(&t->gradients);
+    exchange_start(&comm->gradients);
 }
 
 static void finish_reduce_scatter(DataParallel *dp) {
@@ -183,16 +183,17 @@ static void finish_reduce_scatter(DataParallel *dp) {
     if (dp->reducing == NO_BLOCK)
         return;
     FOR_EACH_PARAM_OF (param, dp, dp->reducing) {
-        ParamComm *t = &dp->comms[param->index];
-        await(device, &t->gradients);
-        if (tensor_present(t->parts)) {
-            const Tensor ours = share_in(param, t->sent, param->replicas.index),
+        ParamComm *comm = &dp->comms[param->index];
+        await(device, &comm->gradients);
+        if (tensor_present(comm->parts)) {
+            const Tensor ours = share_in(param, comm->sent, param->replicas.index),
                          total = param_own_grad(param);
-            op_add_parts(device, &(AddPartsArgs){t->accumulates ? ours : total, t->parts, ours});
-            if (t->accumulates)
+            op_add_parts(device,
+                         &(AddPartsArgs){comm->accumulates ? ours : total, comm->parts, ours});
+            if (comm->accumulates)
                 op_add_parts(device, &(AddPartsArgs){total, ours, total});
         }
-        t->parts = (Tensor){0};
+        comm->parts = (Tensor){0};
     }
     dp->reducing = NO_BLOCK;
 }

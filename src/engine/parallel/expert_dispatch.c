@@ -215,19 +215,19 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
     return round;
 }
 
-// Dispatch (`going_out`) sends `near` and receives `far`, and combine does the reverse. Both
+// Dispatch (`dispatches`) sends `local` and receives `remote`, and combine does the reverse. Both
 // tensors are ordered by peer.
-static void all_to_all_rows(DispatchRound *round, const DispatchHop *hop, Tensor near, Tensor far,
-                            bool going_out) {
+static void all_to_all_rows(DispatchRound *round, const DispatchHop *hop, Tensor local,
+                            Tensor remote, bool dispatches) {
     const Dispatcher *d = round->dispatcher;
     int64_t sent = 0, received = 0;
     for (int member = 0; member < hop->group.size; member++) {
         const Tensor ours =
-            tensor_rows(near, sent, rows_with(d, hop, d->ranks.index, member, true));
+            tensor_rows(local, sent, rows_with(d, hop, d->ranks.index, member, true));
         const Tensor theirs =
-            tensor_rows(far, received, rows_with(d, hop, d->ranks.index, member, false));
-        send_and_receive(d->device, &round->exchange, member, going_out ? theirs : ours,
-                         going_out ? ours : theirs);
+            tensor_rows(remote, received, rows_with(d, hop, d->ranks.index, member, false));
+        send_and_receive(d->device, &round->exchange, member, dispatches ? theirs : ours,
+                         dispatches ? ours : theirs);
         sent += ours.rows;
         received += theirs.rows;
     }
@@ -258,7 +258,7 @@ static void start_hop(DispatchRound *round, int h) {
     exchange_start(&round->exchange);
 }
 
-static void load(DispatchRound *round, const Payload *payloads) {
+static void set_payloads(DispatchRound *round, const Payload *payloads) {
     const Dispatcher *d = round->dispatcher;
     round->mark = scratch_mark(d->device);
     for (round->payload_count = 0; tensor_present(payloads->local); payloads++) {
@@ -272,7 +272,7 @@ static void load(DispatchRound *round, const Payload *payloads) {
 }
 
 void dispatch_start(DispatchRound *round, const Payload *payloads) {
-    load(round, payloads);
+    set_payloads(round, payloads);
     round->packed = scratch_mark(round->dispatcher->device);
     start_hop(round, 0);
 }
@@ -291,17 +291,17 @@ void dispatch_finish(DispatchRound *round) {
 void dispatch_combine(DispatchRound *round, const Payload *payloads, Tensor addend) {
     const Dispatcher *d = round->dispatcher;
     const Range tokens = round->tokens;
-    load(round, payloads);
+    set_payloads(round, payloads);
     for (int h = d->hop_count - 1; h >= 0; h--) {
         const DispatchHop *hop = &d->hops[h];
         const ArenaMark mark = scratch_mark(d->device);
         Tensor returned[MAX_PAYLOADS];
         round->exchange = exchange_open(d->comm, CHANNEL_MODEL, hop->group);
         for (int i = 0; i < round->payload_count; i++) {
-            const Tensor far = h + 1 == d->hop_count ? payloads[i].remote : round->forwarded[i];
-            returned[i] =
-                buffer(d, "returned tokens", hop->capacity, round->sorted[h].slot_rows.rows, far);
-            all_to_all_rows(round, hop, returned[i], far, false);
+            const Tensor remote = h + 1 == d->hop_count ? payloads[i].remote : round->forwarded[i];
+            returned[i] = buffer(d, "returned tokens", hop->capacity,
+                                 round->sorted[h].slot_rows.rows, remote);
+            all_to_all_rows(round, hop, returned[i], remote, false);
         }
         exchange_now(d->device, &round->exchange);
         for (int i = 0; i < round->payload_count; i++)

@@ -147,8 +147,8 @@ static void run_forward(const PipelineRun *run, const Action *action, int64_t fi
         micro_batch->tensors = await_input(run, action);
         // The p2p buffer is reused after this action, so the inputs that backward needs are copied
         // out. The MTP embeddings only pass through, except in the chunk that has the MTP layers.
-        const bool ends = range_has(blocks, block_count(&model->settings->model) - 2);
-        for (StageTensor part = 0; part < (ends ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
+        const bool has_mtp = range_has(blocks, block_count(&model->settings->model) - 2);
+        for (StageTensor part = 0; part < (has_mtp ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
              part++) {
             const Tensor received = micro_batch->tensors.parts[part];
             if (tensor_present(received)) {

@@ -50,7 +50,7 @@ static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_t
     for (int op = 0; op < OP_COUNT; op++) {
         const bool sparse = is_sparse(plan, h, (Op)op);
         const double share = sparse ? sparse_share(plan, h, (Op)op) : a->products;
-        const double modelled[TERM_COUNT] = {
+        const double modeled[TERM_COUNT] = {
             [TERM_CALLS] = a->call_us * 1e-6,
             [TERM_FP32_FLOPS] = 1e-12 / (h->fp32_tflops * share),
             [TERM_BF16_FLOPS] = 1e-12 / (h->bf16_tflops * share),
@@ -62,7 +62,7 @@ static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_t
         for (int term = 0; term < TERM_COUNT; term++) {
             const double measured = h->seconds.of[op][term];
             unit_time[term] = (term == TERM_CALLS ? 1 : slowdown_ratio) *
-                              (measured >= 0 ? measured : modelled[term]);
+                              (measured >= 0 ? measured : modeled[term]);
         }
         if (h->kind == HARDWARE_ACCELERATOR) // its kernels skip masked pairs
             unit_time[TERM_MASKED_FLOPS] =

@@ -15,14 +15,14 @@ static const char *const KEYS[KNOB_COUNT] = {
 
 static KnobValues divisors(int64_t number, int64_t most) {
     KnobValues p = {{1}, 1};
-    for (int64_t d = 2; d <= min_i64(number, most) && p.count < MAX_POSITIONS; d++) {
+    for (int64_t d = 2; d <= min_i64(number, most) && p.count < MAX_KNOB_VALUES; d++) {
         if (number % d == 0)
             p.values[p.count++] = d;
     }
     return p;
 }
 
-static KnobValues counting(int64_t first, int64_t last) {
+static KnobValues values_between(int64_t first, int64_t last) {
     KnobValues p = {{first}, 1};
     for (; first + p.count <= last; p.count++)
         p.values[p.count] = first + p.count;
@@ -44,12 +44,12 @@ Space space_create(const Draft *draft, const Recipe *recipe) {
     s.knobs[KNOB_CP] = divisors(devices, length);
     s.knobs[KNOB_PP] = divisors(devices, chunks_limit(&recipe->engine));
     s.knobs[KNOB_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);
-    s.knobs[KNOB_VP] = counting(1, MAX_VIRTUAL_STAGES);
+    s.knobs[KNOB_VP] = values_between(1, MAX_VIRTUAL_STAGES);
     s.knobs[KNOB_MICRO_BATCH] =
         divisors(s.recipe.train.global_batch, MAX_MICRO_BATCH_TOKENS / length);
-    s.knobs[KNOB_RECOMPUTE] = counting(RECOMPUTE_NONE, RECOMPUTE_FULL);
+    s.knobs[KNOB_RECOMPUTE] = values_between(RECOMPUTE_NONE, RECOMPUTE_FULL);
     s.knobs[KNOB_SHARD] =
-        counting(SHARD_OPTIMIZER, devices > 1 ? SHARD_PARAMETERS : SHARD_OPTIMIZER);
+        values_between(SHARD_OPTIMIZER, devices > 1 ? SHARD_PARAMETERS : SHARD_OPTIMIZER);
 
     const int64_t given[KNOB_COUNT] = {p->tp,
                                        p->cp,
@@ -223,10 +223,10 @@ static bool is_better(const LayoutCandidate *a, const LayoutCandidate *b) {
 // `stages` is an index into the values of KNOB_PP, or -1 for any.
 static LayoutCandidate *find_best(const SearchState *state, int stages, bool unexpanded) {
     LayoutCandidate *best = NULL;
-    for (LayoutCandidate *t = state->candidates; t < state->candidates + state->planned; t++) {
-        if (!(unexpanded && t->expanded) && (stages < 0 || t->point.at[KNOB_PP] == stages) &&
-            (!best || is_better(t, best)))
-            best = t;
+    for (LayoutCandidate *c = state->candidates; c < state->candidates + state->planned; c++) {
+        if (!(unexpanded && c->expanded) && (stages < 0 || c->point.at[KNOB_PP] == stages) &&
+            (!best || is_better(c, best)))
+            best = c;
     }
     return best;
 }

@@ -16,10 +16,10 @@ typedef enum {
     KNOB_COUNT
 } Knob;
 
-enum { MAX_POSITIONS = 64, MAX_NEIGHBORS = 2 * KNOB_COUNT };
+enum { MAX_KNOB_VALUES = 64, MAX_NEIGHBORS = 2 * KNOB_COUNT };
 
 typedef struct {
-    int64_t values[MAX_POSITIONS]; // in ascending order
+    int64_t values[MAX_KNOB_VALUES]; // in ascending order
     int count;
     bool pinned; // the command line sets it, so it has one value
 } KnobValues;

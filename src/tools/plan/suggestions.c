@@ -75,12 +75,11 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
     const Recipe *recipe = &search->plan->recipe;
     Draft candidate = draft_copy(search->draft);
     if (devices != search->plan->devices) {
-        const int64_t data_ranks =
-            search->plan->layout.data.size * (devices / search->plan->devices);
+        const int64_t dp_size = search->plan->layout.data.size * (devices / search->plan->devices);
         draft_set_integer(&candidate, "cluster.devices", devices);
-        if (recipe_gives(recipe, "train.global_batch") && recipe->train.global_batch % data_ranks)
+        if (recipe_gives(recipe, "train.global_batch") && recipe->train.global_batch % dp_size)
             draft_set_integer(&candidate, "train.global_batch",
-                              round_up(recipe->train.global_batch, data_ranks));
+                              round_up(recipe->train.global_batch, dp_size));
     }
     if (options & 1U << OPTION_FULL_RECOMPUTE)
         options &= ~(1U << OPTION_SELECTIVE);

@@ -111,7 +111,7 @@ static void a_stored_profile_of_format_1_opens(void **state) {
     assert_near(planned(arguments, "step_time_s"), 0.03, 0.02);
 }
 
-static void least_squares_recovers_prices_and_keeps_its_bounds(void **state) {
+static void least_squares_recovers_unit_times_and_keeps_its_bounds(void **state) {
     LeastSquares fit = {0};
     uint64_t counter = 0;
     for (int i = 0; i < 50; i++) {
@@ -178,7 +178,7 @@ int main(void) {
         TEST(a_plan_counts_the_buffers_of_nccl),
         TEST(faulty_releases_of_cublas_are_known),
         TEST(a_stored_profile_of_format_1_opens),
-        TEST(least_squares_recovers_prices_and_keeps_its_bounds),
+        TEST(least_squares_recovers_unit_times_and_keeps_its_bounds),
         TEST(this_machines_measured_profile_sets_the_forecast),
         TEST(every_shape_of_the_full_calibration_can_run),
     };

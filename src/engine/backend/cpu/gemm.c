@@ -126,7 +126,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     const int64_t height =
         few ? round_up(ceil_div(rows, ceil_div(rows, k->tile_rows)), k->tile_row_step)
             : k->tile_rows;
-    PackingPlan layout = {
+    PackingPlan plan = {
         .a = {buffers->a, height, words, by_rows ? height * ROW_WORDS : panel_words(height, words),
               by_rows},
         .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
@@ -134,15 +134,15 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     };
     // A shallow A is packed in taller blocks, so that each strip can prefetch the next's output.
     if (by_rows && !few && words >= 128)
-        layout.block_rows = height;
+        plan.block_rows = height;
     else if (by_rows || words > 32)
-        layout.block_rows = BLOCK_LANES;
+        plan.block_rows = BLOCK_LANES;
     else
-        layout.block_rows = A_WORDS / layout.a.step * height / BLOCK_LANES * BLOCK_LANES;
+        plan.block_rows = A_WORDS / plan.a.step * height / BLOCK_LANES * BLOCK_LANES;
     const int64_t b_words = few ? min_i64(L1_BLOCK_WORDS, buffers->b_words) : buffers->b_words;
-    layout.block_cols =
+    plan.block_cols =
         min_i64(max_i64(b_words / (k->tile_cols * words), 1) * k->tile_cols, MAX_BLOCK_COLS);
-    return layout;
+    return plan;
 }
 
 // Prepares to prefetch the first `lanes` by `depth` elements of an operand, in `slices` steps.
@@ -152,28 +152,26 @@ static Prefetch prefetch_of(PackSource from, int64_t lanes, int64_t depth, int64
     return (Prefetch){from.rows, 0, rows, ceil_div(rows, slices), bytes};
 }
 
-static Prefetch prefetch_a(const Gemm *gemm, const PackingPlan *layout, int64_t row,
-                           int64_t slices) {
+static Prefetch prefetch_a(const Gemm *gemm, const PackingPlan *plan, int64_t row, int64_t slices) {
     return prefetch_of(operand_from(gemm->a, row, 0),
-                       min_i64(layout->block_rows, gemm->target.rows - row),
-                       min_i64(layout->depth, gemm->depth), slices);
+                       min_i64(plan->block_rows, gemm->target.rows - row),
+                       min_i64(plan->depth, gemm->depth), slices);
 }
 
-static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *layout, int64_t col,
-                           int64_t slices) {
+static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *plan, int64_t col, int64_t slices) {
     return prefetch_of(operand_from(gemm->b, col, 0),
-                       min_i64(layout->block_cols, gemm->target.cols - col),
-                       min_i64(layout->depth, gemm->depth), slices);
+                       min_i64(plan->block_cols, gemm->target.cols - col),
+                       min_i64(plan->depth, gemm->depth), slices);
 }
 
 // Runs a GEMM of at most one depth block. `after` is prefetched as if it had the same blocking.
-static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan layout,
+static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan plan,
                         const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
     const int64_t rows = gemm->target.rows, cols = gemm->target.cols, depth = gemm->depth;
-    const int64_t block_rows = layout.block_rows, block_cols = layout.block_cols;
-    const Panels *a = &layout.a, *b = &layout.b;
-    layout.a.words = layout.b.words = words_for(k, depth);
+    const int64_t block_rows = plan.block_rows, block_cols = plan.block_cols;
+    const Panels *a = &plan.a, *b = &plan.b;
+    plan.a.words = plan.b.words = words_for(k, depth);
     // With so few rows of A, a gathered B is read only once or twice, so packing would not pay.
     if (k->multiply_unpacked && rows <= 2 * a->width && a->by_rows && gemm->b.rows.index &&
         !gemm->b.k_major && !gemm->b.mxfp8) {
@@ -191,16 +189,16 @@ static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan layout,
         pack(buffers, k->pack_b, b, operand_from(gemm->b, col, 0), width, depth);
         Prefetch prefetches[2] = {0};
         if (!last || after)
-            prefetches[1] = prefetch_b(last ? after : gemm, &layout, last ? 0 : col + block_cols,
+            prefetches[1] = prefetch_b(last ? after : gemm, &plan, last ? 0 : col + block_cols,
                                        strips * slices);
         for (int64_t row = 0; row < rows; row += block_rows) {
             const GemmTarget block = target_block(&gemm->target, row, col, block_rows, width);
             if (col == 0 || repacks)
                 pack(buffers, k->pack_a, a, operand_from(gemm->a, row, 0), block.rows, depth);
             if (row + block_rows < rows)
-                prefetches[0] = prefetch_a(gemm, &layout, row + block_rows, block_strips * slices);
+                prefetches[0] = prefetch_a(gemm, &plan, row + block_rows, block_strips * slices);
             else if (last ? after != NULL : repacks)
-                prefetches[0] = prefetch_a(last ? after : gemm, &layout, 0, block_strips * slices);
+                prefetches[0] = prefetch_a(last ? after : gemm, &plan, 0, block_strips * slices);
             k->multiply(a, b, &block, prefetches);
         }
     }
@@ -208,20 +206,20 @@ static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan layout,
 
 void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
     const GemmTarget *target = &gemm->target;
-    const PackingPlan layout = plan_packing(gemm, buffers);
+    const PackingPlan plan = plan_packing(gemm, buffers);
     const RowView partial =
         target->out.dtype == DTYPE_F32
             ? target->out
             : (RowView){(char *)buffers->partial, DTYPE_F32, round_up(target->cols, 16) * 4, NULL};
     Gemm rest = *gemm;
-    while (rest.depth > layout.depth) {
+    while (rest.depth > plan.depth) {
         Gemm block = rest;
-        block.depth = layout.depth;
+        block.depth = plan.depth;
         block.target.out = rest.target.addend = partial;
-        rest.a = operand_from(rest.a, 0, layout.depth);
-        rest.b = operand_from(rest.b, 0, layout.depth);
-        rest.depth -= layout.depth;
-        run_shallow(&block, &rest, layout, buffers);
+        rest.a = operand_from(rest.a, 0, plan.depth);
+        rest.b = operand_from(rest.b, 0, plan.depth);
+        rest.depth -= plan.depth;
+        run_shallow(&block, &rest, plan, buffers);
     }
-    run_shallow(&rest, next, layout, buffers);
+    run_shallow(&rest, next, plan, buffers);
 }

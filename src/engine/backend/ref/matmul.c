@@ -113,13 +113,14 @@ typedef struct {
     bool k_major, mxfp8;
 } RefOperand;
 
-static void read_vector(float *to, const RefOperand *f, int64_t index, int64_t depth) {
+static void read_vector(float *to, const RefOperand *operand, int64_t index, int64_t depth) {
     for (int64_t p = 0; p < depth; p++) {
-        const int64_t row = f->first_row + (f->k_major ? index : p);
-        to[p] = (float)get(f->values, tensor_present(f->rows) ? *index_at(f->rows, row, 0) : row,
-                           f->k_major ? p : index);
+        const int64_t row = operand->first_row + (operand->k_major ? index : p);
+        to[p] = (float)get(operand->values,
+                           tensor_present(operand->rows) ? *index_at(operand->rows, row, 0) : row,
+                           operand->k_major ? p : index);
     }
-    for (int64_t p = 0; f->mxfp8 && p < depth; p += MX_BLOCK)
+    for (int64_t p = 0; operand->mxfp8 && p < depth; p += MX_BLOCK)
         round_to_mxfp8(to + p, min_i64(MX_BLOCK, depth - p));
 }
 

@@ -58,8 +58,8 @@ static bool read_number(const char *name, const char *meaning, int min, int max,
 
 // torchrun's own store may be listening on MASTER_PORT. In that case, use the port next to it.
 static int port_beside_torchrun(int port) {
-    const char *holds_it = getenv("TORCHELASTIC_USE_AGENT_STORE");
-    if (!holds_it || strcmp(holds_it, "True") != 0)
+    const char *agent_store = getenv("TORCHELASTIC_USE_AGENT_STORE");
+    if (!agent_store || strcmp(agent_store, "True") != 0)
         return port;
     return port < MAX_PORT ? port + 1 : port - 1;
 }

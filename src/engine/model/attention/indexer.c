@@ -113,8 +113,8 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Ind
     linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
 }
 
-void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
-                   const AttentionArgs *attention) {
+void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
+                      const AttentionArgs *attention) {
     Device *device = pass->device;
     const ArenaMark mark = scratch_mark(device);
     IndexLossArgs loss = {

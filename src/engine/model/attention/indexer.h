@@ -28,5 +28,5 @@ IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x
 void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
 // Adds the indexer's loss and gradients. The target is `attention`, run on the gathered tokens.
-void indexer_learn(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
-                   const AttentionArgs *attention);
+void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
+                      const AttentionArgs *attention);

@@ -48,8 +48,8 @@ static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase phase
     const bool expands = settings->train.attention == ATTENTION_AUTO
                              ? expanded < absorbed
                              : settings->train.attention == ATTENTION_EXPANDED;
-    const bool learns = has_indexer && settings->loss.indexer > 0 && phase != PHASE_DENSE;
-    return expands && !learns ? &MLA_EXPANDED : &MLA_ABSORBED;
+    const bool trains_indexer = has_indexer && settings->loss.indexer > 0 && phase != PHASE_DENSE;
+    return expands && !trains_indexer ? &MLA_EXPANDED : &MLA_ABSORBED;
 }
 
 static Param *declare_projection(Scope scope, const char *name, int64_t outputs, int64_t inputs,
@@ -117,9 +117,9 @@ static void attend(const Pass *pass, const Attention *attention, MlaSaved *s, Te
                    Tensor query_latent, bool selection_known) {
     const Mla *mla = attention->weights;
     const bool selects = attention->has_indexer && pass->phase == PHASE_SPARSE && !selection_known;
-    const bool learns = attention->has_indexer && pass->indexer_loss.scale > 0;
+    const bool trains_indexer = attention->has_indexer && pass->indexer_loss.scale > 0;
     const Pass gathered = gathered_pass(pass);
-    IndexerInputs projected = selects || learns
+    IndexerInputs projected = selects || trains_indexer
                                   ? indexer_project(pass, &mla->indexer, x, query_latent)
                                   : (IndexerInputs){0};
     if (selects)
@@ -132,8 +132,8 @@ static void attend(const Pass *pass, const Attention *attention, MlaSaved *s, Te
     if (tensor_present(largest))
         op_column_max(pass->device,
                       &(ColumnMaxArgs){attention->max_logits, largest, gathered.local.token_mask});
-    if (learns)
-        indexer_learn(pass, &mla->indexer, &projected, &s->absorbed);
+    if (trains_indexer)
+        indexer_add_loss(pass, &mla->indexer, &projected, &s->absorbed);
 }
 
 // Returns the keys of whole sequences. Context parallelism all-gathers them, and the backward pass

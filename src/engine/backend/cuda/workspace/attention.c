@@ -112,10 +112,10 @@ ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backwa
 enum { INDEXER_CHUNK_BYTES = 256 << 20 };
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace) {
-    const CausalMask *s = &a->causal_mask;
-    const int64_t cols = round_up(s->seq_len, 64), run = causal_mask_run_len(s);
-    TopkWorkspace ws = {.tiles = a->queries.rows / run * tiles_in_run(s)};
-    if (s->seq_len <= a->selection.cols) {
+    const CausalMask *mask = &a->causal_mask;
+    const int64_t cols = round_up(mask->seq_len, 64), run = causal_mask_run_len(mask);
+    TopkWorkspace ws = {.tiles = a->queries.rows / run * tiles_in_run(mask)};
+    if (mask->seq_len <= a->selection.cols) {
         ws.chunk_tiles = ws.tiles;
         return ws;
     }

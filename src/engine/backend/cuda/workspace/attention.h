@@ -101,12 +101,13 @@ enum { MAX_INDEX_DIM = 128, MAX_INDEX_HEADS = 64 };
 // Each run of consecutive queries in the causal mask is cut into tiles of this many queries.
 enum { QUERY_TILE = 64 };
 
-HOST_DEVICE int64_t tiles_in_run(const CausalMask *s) {
-    return ceil_div(causal_mask_run_len(s), QUERY_TILE);
+HOST_DEVICE int64_t tiles_in_run(const CausalMask *mask) {
+    return ceil_div(causal_mask_run_len(mask), QUERY_TILE);
 }
 
-HOST_DEVICE int64_t tile_first_query(const CausalMask *s, int64_t tile) {
-    return tile / tiles_in_run(s) * causal_mask_run_len(s) + tile % tiles_in_run(s) * QUERY_TILE;
+HOST_DEVICE int64_t tile_first_query(const CausalMask *mask, int64_t tile) {
+    return tile / tiles_in_run(mask) * causal_mask_run_len(mask) +
+           tile % tiles_in_run(mask) * QUERY_TILE;
 }
 
 typedef struct {

@@ -38,16 +38,16 @@ static bool is_fp8_gemm_aligned(Tensor t, int64_t step) {
 
 enum { MAX_PANEL_SIZE = 16384 };
 
-static void take_operand(Workspace *workspace, OperandWorkspace *f, int64_t outer, int64_t depth,
-                         bool colwise) {
-    const int64_t sliced_depth = f->slices * slice_depth(depth);
-    if (f->format == FORMAT_PACKED)
-        f->packed = take_packed(workspace, outer, depth);
-    else if (f->format == FORMAT_ROUNDED)
-        f->copy = take_matrix(workspace, DTYPE_BF16, outer, depth);
-    else if (f->format == FORMAT_SLICED)
-        f->copy = take_matrix(workspace, DTYPE_BF16, colwise ? sliced_depth : outer,
-                              colwise ? outer : sliced_depth);
+static void take_operand(Workspace *workspace, OperandWorkspace *operand, int64_t outer,
+                         int64_t depth, bool colwise) {
+    const int64_t sliced_depth = operand->slices * slice_depth(depth);
+    if (operand->format == FORMAT_PACKED)
+        operand->packed = take_packed(workspace, outer, depth);
+    else if (operand->format == FORMAT_ROUNDED)
+        operand->copy = take_matrix(workspace, DTYPE_BF16, outer, depth);
+    else if (operand->format == FORMAT_SLICED)
+        operand->copy = take_matrix(workspace, DTYPE_BF16, colwise ? sliced_depth : outer,
+                                    colwise ? outer : sliced_depth);
 }
 
 static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other, Tensor out) {

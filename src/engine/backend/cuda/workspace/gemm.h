@@ -97,7 +97,7 @@ typedef struct {
     Tensor sums; // F32 output for one expert, used if cuBLASLt cannot write the real output
 } NativeWorkspace;
 
-// The part of Gating that the tensor-core kernel fuses into its epilogue.
+// The part of FusedSwiglu that the tensor-core kernel fuses into its epilogue.
 typedef enum { EPILOGUE_NONE, EPILOGUE_SWIGLU, EPILOGUE_DSWIGLU } GroupedEpilogue;
 
 enum { GROUPED_TILE_COLS = 256 };
