@@ -120,11 +120,6 @@ void span_end(Device *device, double start, const char *name, int64_t number) {
     end_event(device, (TraceEvent){.span = name, .number = number, .start = start});
 }
 
-static void count_call(Device *device, Op op, const OpCost *cost) {
-    if (device->observer.count)
-        device->observer.count(device->observer.context, op, cost);
-}
-
 // Allocates the memory that a size query asked for, and resets the workspace for the op itself.
 static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
     if (workspace->used)
@@ -139,7 +134,8 @@ static void allocate_workspace(Device *device, Op op, Workspace *workspace) {
         const Backend *backend = &device->backend;                                    \
         const TraceEvent event = {                                                    \
             .op = OP_##name, .cost = name##_cost(args), .start = span_start(device)}; \
-        count_call(device, event.op, &event.cost);                                    \
+        if (device->observer.count)                                                   \
+            device->observer.count(device->observer.context, event.op, &event.cost);  \
         const ArenaMark mark = scratch_mark(device);                                  \
         Workspace workspace = {.sizing = true};                                       \
         if (backend->ops->name.size)                                                  \

@@ -59,12 +59,8 @@ static Pass start_pass(const Decoder *decoder, Range positions) {
                                       .run_starts = {positions.first}}};
     info.causal_mask.starts = upload_arange(device, "document starts", count, 0, 0);
     info.token_mask = upload_arange(device, "padding mask", count, 1, 0);
-    info.rope_table =
-        saved_tensor(device, "rope table", DTYPE_F32, count, 2 * model->rope.frequencies.cols);
-    op_rope_table(device,
-                  &(RopeTableArgs){info.rope_table,
-                                   upload_arange(device, "positions", count, positions.first, 1),
-                                   model->rope.frequencies, model->rope.gain});
+    info.rope_table = rope_table(device, &model->rope,
+                                 upload_arange(device, "positions", count, positions.first, 1));
     return (Pass){.device = device,
                   .config = &model->settings->model,
                   .dtype = model->params.dtype,

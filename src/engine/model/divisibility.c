@@ -191,8 +191,8 @@ static void suggest_layouts(const EngineSettings *settings, ParallelSizes wanted
     fclose(text);
 }
 
-static bool create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                   bool suggests, Error *error) {
+bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
+                bool suggests, Error *error) {
     const ParallelSettings *p = &settings->parallel;
     layout->chunks_given = p->layout && p->pp > 1;
     if (layout->chunks_given && !chunks_parse(&layout->chunks, p->layout, settings, error))
@@ -212,10 +212,5 @@ static bool create(Layout *layout, EngineSettings *settings, int rank, int ranks
 
 bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                    Error *error) {
-    return create(layout, settings, rank, ranks, host_ranks, true, error);
-}
-
-bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
-                Error *error) {
-    return create(layout, settings, rank, ranks, host_ranks, false, error);
+    return layout_try(layout, settings, rank, ranks, host_ranks, true, error);
 }

@@ -54,12 +54,8 @@ static TokenInfo upload_token_info(Model *model, const Batch *batch, CausalMask 
     TokenInfo info = {runs};
     info.causal_mask.starts = upload(device, "document starts", batch, batch->starts, &runs);
     info.token_mask = upload(device, "padding mask", batch, batch->token_mask, &runs);
-    info.rope_table = saved_tensor(device, "rope table", DTYPE_F32, info.token_mask.rows,
-                                   2 * model->rope.frequencies.cols);
-    op_rope_table(device,
-                  &(RopeTableArgs){info.rope_table,
-                                   upload(device, "positions", batch, batch->positions, &runs),
-                                   model->rope.frequencies, model->rope.gain});
+    info.rope_table = rope_table(device, &model->rope,
+                                 upload(device, "positions", batch, batch->positions, &runs));
     return info;
 }
 

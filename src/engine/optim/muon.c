@@ -1,6 +1,7 @@
 #include "engine/optim/muon.h"
 
 #include "engine/parallel/p2p.h"
+#include "engine/parallel/sequence_parallel.h"
 
 // Five Newton-Schulz iterations, X = a X + (b A + c A^2) X with A = X X^T, starting from X divided
 // by its norm. For a tall matrix it uses A = X^T X, which is smaller.

@@ -215,8 +215,8 @@ DispatchRound dispatch_plan(Dispatcher *d, Tensor experts, int64_t first) {
     return round;
 }
 
-// Dispatch (`dispatches`) sends `local` and receives `remote`, and combine does the reverse. Both
-// tensors are ordered by peer.
+// The dispatch sends `local` and receives `remote`, and the combine does the reverse. Both tensors
+// are ordered by peer.
 static void all_to_all_rows(DispatchRound *round, const DispatchHop *hop, Tensor local,
                             Tensor remote, bool dispatches) {
     const Dispatcher *d = round->dispatcher;

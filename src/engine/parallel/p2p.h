@@ -41,18 +41,6 @@ static inline void exchange_now(Device *device, Exchange *exchange) {
     await(device, exchange);
 }
 
-// All-gathers `own` along the rows, into scratch memory.
-static inline Tensor all_gather_rows(Device *device, Comm *comm, ProcessGroup group,
-                                     const char *name, Tensor own) {
-    const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
-    Exchange exchange = exchange_open(comm, CHANNEL_MODEL, group);
-    for (int member = 0; member < group.size; member++)
-        send_and_receive(device, &exchange, member, tensor_rows(all, member * own.rows, own.rows),
-                         own);
-    exchange_now(device, &exchange);
-    return all;
-}
-
 // Copies `count` equal blocks of rows into new scratch memory, side by side.
 static inline Tensor concatenate_columns(Device *device, const char *name, Tensor parts,
                                          int count) {

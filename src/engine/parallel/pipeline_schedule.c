@@ -172,24 +172,21 @@ static void add_work(Simulation *sim, ChunkPass work) {
     action->slot_offset = sim->slots[action->slot].bytes.first;
 }
 
-// Posts a receive if the pass that stage `from` runs in this tick produces an input for this stage.
-static void post_receive(Simulation *sim, int from, bool backward) {
-    const ChunkPass *work = sim->states[from].running;
-    ChunkPass next;
-    if (work && work->backward == backward && work->micro < sim->spec->micro_batches &&
-        neighbor_pass(sim, *work, 1, &next))
-        add_action(sim, true, next)->in = take_p2p_buffer(sim, next, INT64_MAX);
-}
-
-// Posts the receives from the neighboring stages in [first, end), in the order of the stages.
+// Posts a receive for each neighboring stage in [first, end) whose pass in this tick produces an
+// input for this stage. The receives are in the order of those stages.
 static void post_receives(Simulation *sim, int first, int end) {
     const PipelineScheduleSpec *s = sim->spec;
     const int senders[2] = {s->stage ? s->stage - 1 : s->stages - 1,
                             s->stage + 1 < s->stages ? s->stage + 1 : 0};
     for (int i = 0; i < 2; i++) {
         const bool backward = i != (senders[true] < senders[false]);
-        if (senders[backward] >= first && senders[backward] < end)
-            post_receive(sim, senders[backward], backward);
+        const int sender = senders[backward];
+        const ChunkPass *work =
+            sender >= first && sender < end ? sim->states[sender].running : NULL;
+        ChunkPass next;
+        if (work && work->backward == backward && work->micro < s->micro_batches &&
+            neighbor_pass(sim, *work, 1, &next))
+            add_action(sim, true, next)->in = take_p2p_buffer(sim, next, INT64_MAX);
     }
 }
 

@@ -31,6 +31,12 @@ void tokens_all_gather_into(const TokenSplit *split, Tensor all, Tensor own);
 // Returns the all-gather in scratch memory, or `own` itself if the tokens are not split.
 Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own);
 
+// The same for any tensor: stacks the rows of each member's `own` in member order.
+static inline Tensor all_gather_rows(Device *device, Comm *comm, ProcessGroup group,
+                                     const char *name, Tensor own) {
+    return tokens_all_gather(&(TokenSplit){device, comm, group, 1, 1}, name, own);
+}
+
 // Reduce-scatter: own = addend + this rank's rows of the sum of `all`. The addend is optional.
 void tokens_reduce_scatter_into(const TokenSplit *split, Tensor own, Tensor all, Tensor addend);
 

@@ -130,17 +130,6 @@ static void hardware_complete(Hardware *h) {
         h->tera_exps_per_s = h->bf16_tflops / 250;
 }
 
-static bool resolve(Hardware *h, const char *name, Error *error) {
-    for (const Setting *s = HARDWARE_SETTINGS; s->key; s++) {
-        if (s->flags & REQUIRED && *(const double *)((const char *)h + s->offset) <= 0)
-            return fail_input(error, "%s: the profile has no %s", name, s->key);
-    }
-    hardware_complete(h);
-    return h->domain == 1 || h->scale_up_gb_per_s > 0 ||
-           fail_input(error, "%s: a domain of %lld devices needs scale_up_gb_per_s", name,
-                      (long long)h->domain);
-}
-
 static bool load(Hardware *hardware, Entries *entries, const char *name, const Notes *notes,
                  Error *error) {
     // The kind chooses some defaults, so it is read first.
@@ -152,7 +141,14 @@ static bool load(Hardware *hardware, Entries *entries, const char *name, const N
         if (!check_entry(hardware, entries, &entries->items[i], notes, error))
             return false;
     }
-    return resolve(hardware, name, error);
+    for (const Setting *s = HARDWARE_SETTINGS; s->key; s++) {
+        if (s->flags & REQUIRED && *(const double *)((const char *)hardware + s->offset) <= 0)
+            return fail_input(error, "%s: the profile has no %s", name, s->key);
+    }
+    hardware_complete(hardware);
+    return hardware->domain == 1 || hardware->scale_up_gb_per_s > 0 ||
+           fail_input(error, "%s: a domain of %lld devices needs scale_up_gb_per_s", name,
+                      (long long)hardware->domain);
 }
 
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error) {

@@ -106,8 +106,8 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                           "%s needs scale_out_gbit_per_s for %d devices, since its domain "
                           "has %lld",
                           hardware->name, plan->devices, (long long)hardware->domain);
-    if (!(explains ? layout_create : layout_try)(&plan->layout, &recipe->engine, 0, plan->devices,
-                                                 plan->domain, error))
+    if (!layout_try(&plan->layout, &recipe->engine, 0, plan->devices, plan->domain, explains,
+                    error))
         return false;
     const int64_t passes = recipe->train.global_batch / recipe->train.micro_batch /
                            plan->layout.data.size * plan->layout.chunks.count;
@@ -184,7 +184,8 @@ static Engine *open_rank(const Plan *plan, int rank, Backend backend) {
     Engine *engine = allocate(1, sizeof *engine);
     Recipe resolved = plan->recipe;
     Layout layout;
-    REQUIRE(layout_try(&layout, &resolved.engine, rank, plan->devices, plan->domain, &(Error){0}));
+    REQUIRE(
+        layout_create(&layout, &resolved.engine, rank, plan->devices, plan->domain, &(Error){0}));
     layout.chunks = plan->layout.chunks;
     layout.chunks_given = true;
     engine_open_dry(engine, &plan->recipe.engine, &layout, backend, true);

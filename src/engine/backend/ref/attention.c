@@ -74,12 +74,13 @@ static void weighted_sum_of_keys(Tensor out, Tensor keys, const AttentionArgs *a
     }
 }
 
-static double *take_key_weights(const AttentionArgs *a, Workspace *workspace) {
-    return workspace_take(workspace, a->causal_mask.seq_len * (int64_t)sizeof(double));
+// Workspace for `rows` rows of weights, each with an entry for every key of a sequence.
+static double *take_rows(const CausalMask *mask, int64_t rows, Workspace *workspace) {
+    return workspace_take(workspace, rows * mask->seq_len * (int64_t)sizeof(double));
 }
 
 void ref_attention(const Backend *backend, const AttentionArgs *a, Workspace *workspace) {
-    double *probabilities = take_key_weights(a, workspace);
+    double *probabilities = take_rows(&a->causal_mask, 1, workspace);
     if (workspace->sizing)
         return;
     const int64_t heads = a->logsumexp.cols, rank = a->out.cols / heads;
@@ -101,8 +102,8 @@ void ref_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
 void ref_attention_backward(const Backend *backend, const AttentionBackwardArgs *a,
                             Workspace *workspace) {
     const AttentionArgs *f = &a->forward;
-    double *probabilities = take_key_weights(f, workspace),
-           *dlogits = take_key_weights(f, workspace);
+    double *probabilities = take_rows(&f->causal_mask, 1, workspace),
+           *dlogits = take_rows(&f->causal_mask, 1, workspace);
     if (workspace->sizing)
         return;
     const int64_t heads = f->logsumexp.cols, rank = f->out.cols / heads, width = f->keys.cols;
@@ -168,8 +169,9 @@ static double divergence(const IndexLossArgs *a, int64_t t, double *p, double *q
 
 void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *workspace) {
     const AttentionArgs *f = &a->attention;
-    double *p = take_key_weights(f, workspace), *dscores = take_key_weights(f, workspace);
-    double *ddots = take_key_weights(f, workspace);
+    double *p = take_rows(&f->causal_mask, 1, workspace),
+           *dscores = take_rows(&f->causal_mask, 1, workspace);
+    double *ddots = take_rows(&f->causal_mask, 1, workspace);
     if (workspace->sizing)
         return;
     const int64_t width = a->index.keys.cols;
@@ -259,14 +261,10 @@ static void apply_weights(Tensor out, const double *weights, bool transposed, Te
     }
 }
 
-static double *take_rows(const ExpandedAttentionArgs *a, int64_t rows, Workspace *workspace) {
-    return workspace_take(workspace, rows * a->causal_mask.seq_len * (int64_t)sizeof(double));
-}
-
 void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs *a,
                             Workspace *workspace) {
     const int64_t length = a->causal_mask.seq_len;
-    double *p = take_rows(a, length + 1, workspace);
+    double *p = take_rows(&a->causal_mask, length + 1, workspace);
     if (workspace->sizing)
         return;
     for (int64_t index = 0; index < causal_mask_sequences(&a->causal_mask); index++) {
@@ -293,7 +291,7 @@ void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
                            Workspace *workspace) {
     const ExpandedAttentionArgs *f = &a->forward;
     const int64_t length = f->causal_mask.seq_len;
-    double *all_p = take_rows(f, 2 * length, workspace);
+    double *all_p = take_rows(&f->causal_mask, 2 * length, workspace);
     if (workspace->sizing)
         return;
     double *all_dlogits = all_p + length * length;

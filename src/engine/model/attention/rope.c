@@ -57,3 +57,10 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     free(frequencies);
     return rope;
 }
+
+Tensor rope_table(Device *device, const Rope *rope, Tensor positions) {
+    const Tensor table =
+        saved_tensor(device, "rope table", DTYPE_F32, positions.rows, 2 * rope->frequencies.cols);
+    op_rope_table(device, &(RopeTableArgs){table, positions, rope->frequencies, rope->gain});
+    return table;
+}

@@ -11,3 +11,5 @@ typedef struct {
 } Rope;
 
 Rope rope_create(Device *device, const ModelConfig *config);
+// Returns the cosines and sines of the I32 `positions`, in saved memory.
+Tensor rope_table(Device *device, const Rope *rope, Tensor positions);
