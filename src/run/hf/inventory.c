@@ -31,7 +31,7 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     alone.mtp.depth = with_mtp ? recipe->model.num_nextn_predict_layers : 0;
     Layout layout;
     Error error;
-    REQUIRE(layout_try(&layout, &alone.engine, 0, 1, 1, &error));
+    REQUIRE(layout_create(&layout, &alone.engine, 0, 1, 1, &error));
     layout.chunks = chunks_by_flops(&alone.engine, 1);
     Device device = device_dry(ref_backend());
     Model model;
