@@ -14,19 +14,19 @@ static const char *const KEYS[KNOB_COUNT] = {
     "parallel.vp", "train.micro_batch", "train.recompute", "parallel.shard"};
 
 static KnobValues divisors(int64_t number, int64_t most) {
-    KnobValues p = {{1}, 1};
-    for (int64_t d = 2; d <= min_i64(number, most) && p.count < MAX_KNOB_VALUES; d++) {
+    KnobValues knob = {{1}, 1};
+    for (int64_t d = 2; d <= min_i64(number, most) && knob.count < MAX_KNOB_VALUES; d++) {
         if (number % d == 0)
-            p.values[p.count++] = d;
+            knob.values[knob.count++] = d;
     }
-    return p;
+    return knob;
 }
 
 static KnobValues values_between(int64_t first, int64_t last) {
-    KnobValues p = {{first}, 1};
-    for (; first + p.count <= last; p.count++)
-        p.values[p.count] = first + p.count;
-    return p;
+    KnobValues knob = {{first}, 1};
+    for (; first + knob.count <= last; knob.count++)
+        knob.values[knob.count] = first + knob.count;
+    return knob;
 }
 
 Space space_create(const Draft *draft, const Recipe *recipe) {

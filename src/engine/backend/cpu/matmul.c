@@ -100,12 +100,6 @@ void cpu_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspac
 // ---- Grouped matmul, for the experts. Group sizes are known only after routing, so each op
 // lists its tasks when it starts.
 
-static RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
-    RowView rows = rows_of(x);
-    rows.index = (const int32_t *)index.data;
-    return rows_from(rows, first, 0);
-}
-
 // A range of one expert's rows.
 typedef struct {
     int32_t expert, first, count;

@@ -30,10 +30,9 @@ static MxBand find_band(const QuantizeJob *job, int64_t number) {
         end = (number / job->bands_per_group + 1) * job->group_rows;
         first = end - job->group_rows + number % job->bands_per_group * MX_BLOCK;
     }
-    RowView x = rows_of(a->x);
-    x.index = (const int32_t *)a->x_rows.data;
     first = min_i64(first, end);
-    return (MxBand){rows_from(x, first, 0), first, min_i64(MX_BLOCK, end - first), a->x.cols,
+    return (MxBand){indexed_rows(a->x, a->x_rows, first), first, min_i64(MX_BLOCK, end - first),
+                    a->x.cols,
                     tensor_present(a->statistics) ? tensor_at(job->statistics, number, 0) : NULL};
 }
 

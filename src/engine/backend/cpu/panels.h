@@ -30,6 +30,13 @@ static inline RowView rows_from(RowView rows, int64_t row, int64_t col) {
     return rows;
 }
 
+// The rows of x from `first` on, gathered by `index` if that is present.
+static inline RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
+    RowView rows = rows_of(x);
+    rows.index = (const int32_t *)index.data;
+    return rows_from(rows, first, 0);
+}
+
 // A GEMM operand before packing. Its "lanes" are the vectors that run along the depth (K): the rows
 // of A, or the columns of B.
 typedef struct {
