@@ -25,11 +25,6 @@ typedef struct {
 
 void timeline_free(Timeline *timeline);
 
-typedef struct {
-    int64_t calls;
-    OpCost cost;
-} OpTotal;
-
 // A callback that receives the cost of each op.
 typedef struct {
     void (*count)(void *context, Op op, const OpCost *cost);
@@ -40,7 +35,6 @@ typedef struct {
     Backend backend;
     Arena arena;
     Arena *slot_memory; // optional: the current micro-batch's slot, which takes saved tensors
-    OpTotal totals[OP_COUNT];
     atomic_llong *progress_counter; // optional: counts ops and copies, for the watchdog
     Timeline *timeline;             // optional; not owned
     OpObserver observer;            // optional
@@ -65,6 +59,10 @@ static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype,
 static inline Tensor scratch_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,
                                     int64_t cols) {
     return device_tensor(device, MEMORY_SCRATCH, name, dtype, rows, cols);
+}
+
+static inline Tensor saved_like(Device *device, const char *name, Tensor like) {
+    return saved_tensor(device, name, like.dtype, like.rows, like.cols);
 }
 
 static inline Tensor scratch_like(Device *device, const char *name, Tensor like) {

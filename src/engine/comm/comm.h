@@ -9,7 +9,7 @@ typedef struct {
     Transport *transport;
     int rank, size;
     int64_t bytes_sent;
-    bool memory_only; // this dry pass only measures memory, so loops over many peers may be skipped
+    bool memory_only; // this dry run only measures memory, so loops over many peers may be skipped
 } Comm;
 
 static inline ProcessGroup comm_world(const Comm *comm) {
@@ -22,7 +22,7 @@ typedef struct {
     Channel channel;
     ProcessGroup group;
     int handle;
-    bool has_messages;
+    Transport *transport; // NULL until the exchange has a message
 } Exchange;
 
 Exchange exchange_open(Comm *comm, Channel channel, ProcessGroup group);

@@ -54,12 +54,8 @@ static TokenInfo upload_token_info(Model *model, const Batch *batch, CausalMask 
     TokenInfo info = {runs};
     info.causal_mask.starts = upload(device, "document starts", batch, batch->starts, &runs);
     info.token_mask = upload(device, "padding mask", batch, batch->token_mask, &runs);
-    info.rope_table = saved_tensor(device, "rope table", DTYPE_F32, info.token_mask.rows,
-                                   2 * model->rope.frequencies.cols);
-    op_rope_table(device,
-                  &(RopeTableArgs){info.rope_table,
-                                   upload(device, "positions", batch, batch->positions, &runs),
-                                   model->rope.frequencies, model->rope.gain});
+    info.rope_table = rope_table(device, &model->rope,
+                                 upload(device, "positions", batch, batch->positions, &runs));
     return info;
 }
 
@@ -133,10 +129,6 @@ static Tensor at_depth(const MicroBatch *m, Tensor all, int64_t depth) {
     return tensor_rows(all, depth * m->pass.tokens, m->pass.tokens);
 }
 
-static Tensor saved_like(const MicroBatch *m, const char *name, Tensor like) {
-    return saved_tensor(m->pass.device, name, like.dtype, like.rows, like.cols);
-}
-
 static bool saves_activations(const MicroBatch *m) {
     return step_runs_backward(m->step) && m->model->settings->train.recompute != RECOMPUTE_FULL;
 }
@@ -148,7 +140,7 @@ static void embed(MicroBatch *m) {
     embedding_forward(&m->pass, m->model->embedding, parts[STAGE_HIDDEN], m->ids[0]);
     if (depths)
         parts[STAGE_MTP_EMBEDDINGS] =
-            saved_like(m, "mtp embeddings",
+            saved_like(m->pass.device, "mtp embeddings",
                        stage_tensors_before(m->model, m->step, 1).parts[STAGE_MTP_EMBEDDINGS]);
     for (int64_t j = 0; j < depths; j++)
         embedding_forward(&m->pass, m->model->embedding,
@@ -179,7 +171,8 @@ static GradHold hold_shared_layer(const MicroBatch *m, int64_t block, ParamGroup
 
 static void norm_and_mtp_forward(MicroBatch *m, int64_t block) {
     const Model *model = m->model;
-    const Tensor states = saved_like(m, "head inputs", stage_gradient_shape(model, m->step));
+    const Tensor states =
+        saved_like(m->pass.device, "head inputs", stage_gradient_shape(model, m->step));
     const GradHold hold = hold_shared_layer(m, block, GROUP_INDEXER);
     m->trunk_output = m->tensors.parts[STAGE_HIDDEN];
     norm_forward(&m->pass, &model->final_norm, at_depth(m, states, 0), m->trunk_output);
@@ -212,7 +205,7 @@ static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient)
 
 // Runs the head and the losses. They fuse forward and backward, so in training they run at the
 // start of the backward pass.
-static void predict(MicroBatch *m, Tensor gradient) {
+static void run_head(MicroBatch *m, Tensor gradient) {
     Model *model = m->model;
     const EngineSettings *settings = model->settings;
     const size_t head = model->head->index;
@@ -254,7 +247,7 @@ void micro_batch_forward(MicroBatch *m, int64_t block) {
         break;
     case BLOCK_HEAD:
         if (!step_runs_backward(m->step)) {
-            predict(m, (Tensor){0});
+            run_head(m, (Tensor){0});
             span_end(device, start, "head and losses", -1);
         }
         break;
@@ -278,7 +271,7 @@ void micro_batch_backward(MicroBatch *m, int64_t block, Tensor gradient) {
         span_end(device, start, "backward, ending", -1);
         break;
     case BLOCK_HEAD:
-        predict(m, gradient);
+        run_head(m, gradient);
         span_end(device, start, "head and losses", -1);
         break;
     }

@@ -88,9 +88,9 @@ typedef struct {
 
 struct ParamTable {
     Device *device;
-    Dtype dtype, grad_dtype;  // of the matrices
-    GradientStream stream;    // optional; makes the matrices' gradients scratch memory
-    const Layout *layout;     // NULL for one rank
+    Dtype dtype, grad_dtype; // of the matrices
+    GradientStream stream;   // optional; makes the matrices' gradients scratch memory
+    const Layout *layout;
     bool fsdp;                // FSDP: a rank stores only its shard of each matrix
     bool trains;              // if false, every parameter is frozen
     const LoraSettings *lora; // optional; freezes everything but the adapters
@@ -107,13 +107,12 @@ typedef struct {
 } Scope;
 
 Scope scope_within(Scope outer, const char *name);
-Scope scope_numbered(Scope outer, const char *name, int64_t number);
 
 // Allocates the value and the gradient. The table owns the result.
 Param *param_add(Scope scope, ParamSpec spec);
 void params_free(ParamTable *table);
 
-// vectors and `fp32` matrices: FP32, and never FSDP-sharded
+// Vectors and `fp32` matrices are small. They stay in FP32, and FSDP never shards them.
 bool param_is_small(const Param *param);
 bool param_decays(const Param *param);
 

@@ -29,7 +29,7 @@ static inline void send_and_receive(Device *device, Exchange *exchange, int memb
 #define WAIT_SPAN "wait"
 
 static inline void await(Device *device, Exchange *exchange) {
-    const bool waits = exchange->has_messages;
+    const bool waits = exchange->transport;
     const double start = span_start(device);
     exchange_wait(exchange);
     if (waits)
@@ -39,18 +39,6 @@ static inline void await(Device *device, Exchange *exchange) {
 static inline void exchange_now(Device *device, Exchange *exchange) {
     exchange_start(exchange);
     await(device, exchange);
-}
-
-// All-gathers `own` along the rows, into scratch memory.
-static inline Tensor all_gather_rows(Device *device, Comm *comm, ProcessGroup group,
-                                     const char *name, Tensor own) {
-    const Tensor all = scratch_tensor(device, name, own.dtype, group.size * own.rows, own.cols);
-    Exchange exchange = exchange_open(comm, CHANNEL_MODEL, group);
-    for (int member = 0; member < group.size; member++)
-        send_and_receive(device, &exchange, member, tensor_rows(all, member * own.rows, own.rows),
-                         own);
-    exchange_now(device, &exchange);
-    return all;
 }
 
 // Copies `count` equal blocks of rows into new scratch memory, side by side.

@@ -82,15 +82,6 @@ static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Erro
     return ok;
 }
 
-static Hardware hardware_default(HardwareKind kind) {
-    Hardware hardware = {0};
-    Entries entries = {0};
-    Error error;
-    REQUIRE(assign(&hardware, &entries, kind, &error));
-    entries_free(&entries);
-    return hardware;
-}
-
 // The set of ops changes between releases, so an unknown op gives a note and not an error.
 static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
                          const Notes *notes, Error *error) {
@@ -139,17 +130,6 @@ static void hardware_complete(Hardware *h) {
         h->tera_exps_per_s = h->bf16_tflops / 250;
 }
 
-static bool resolve(Hardware *h, const char *name, Error *error) {
-    for (const Setting *s = HARDWARE_SETTINGS; s->key; s++) {
-        if (s->flags & REQUIRED && *(const double *)((const char *)h + s->offset) <= 0)
-            return fail_input(error, "%s: the profile has no %s", name, s->key);
-    }
-    hardware_complete(h);
-    return h->domain == 1 || h->scale_up_gb_per_s > 0 ||
-           fail_input(error, "%s: a domain of %lld devices needs scale_up_gb_per_s", name,
-                      (long long)h->domain);
-}
-
 static bool load(Hardware *hardware, Entries *entries, const char *name, const Notes *notes,
                  Error *error) {
     // The kind chooses some defaults, so it is read first.
@@ -161,7 +141,14 @@ static bool load(Hardware *hardware, Entries *entries, const char *name, const N
         if (!check_entry(hardware, entries, &entries->items[i], notes, error))
             return false;
     }
-    return resolve(hardware, name, error);
+    for (const Setting *s = HARDWARE_SETTINGS; s->key; s++) {
+        if (s->flags & REQUIRED && *(const double *)((const char *)hardware + s->offset) <= 0)
+            return fail_input(error, "%s: the profile has no %s", name, s->key);
+    }
+    hardware_complete(hardware);
+    return hardware->domain == 1 || hardware->scale_up_gb_per_s > 0 ||
+           fail_input(error, "%s: a domain of %lld devices needs scale_up_gb_per_s", name,
+                      (long long)hardware->domain);
 }
 
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error) {
@@ -244,9 +231,10 @@ static double available_gib(const Backend *backend) {
 }
 
 Hardware local_hardware(const Backend *backend, Roofline roofline) {
-    Hardware h = hardware_default(HARDWARE_CPU);
-    h.name = string_copy(LOCAL_HARDWARE);
-    h.is_local = true;
+    Hardware h = {.name = string_copy(LOCAL_HARDWARE), .is_local = true};
+    Entries defaults = {0};
+    REQUIRE(assign(&h, &defaults, HARDWARE_CPU, &(Error){0}));
+    entries_free(&defaults);
     h.memory_gib = four_digits(available_gib(backend));
     h.memory_gb_per_s = four_digits(roofline.bytes / 1e9);
     h.bf16_tflops = four_digits(roofline.bf16_flops / 1e12);

@@ -75,12 +75,11 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
     const Recipe *recipe = &search->plan->recipe;
     Draft candidate = draft_copy(search->draft);
     if (devices != search->plan->devices) {
-        const int64_t data_ranks =
-            search->plan->layout.data.size * (devices / search->plan->devices);
+        const int64_t dp_size = search->plan->layout.data.size * (devices / search->plan->devices);
         draft_set_integer(&candidate, "cluster.devices", devices);
-        if (recipe_gives(recipe, "train.global_batch") && recipe->train.global_batch % data_ranks)
+        if (recipe_gives(recipe, "train.global_batch") && recipe->train.global_batch % dp_size)
             draft_set_integer(&candidate, "train.global_batch",
-                              round_up(recipe->train.global_batch, data_ranks));
+                              round_up(recipe->train.global_batch, dp_size));
     }
     if (options & 1U << OPTION_FULL_RECOMPUTE)
         options &= ~(1U << OPTION_SELECTIVE);
@@ -124,9 +123,8 @@ static void try_fewer_layers(SuggestionSearch *search) {
     if (plan->layout.chunks_given)
         draft_set(&candidate, "parallel.layout=null");
     const Bounds fewer = {1, plan->recipe.model.num_hidden_layers - 1};
-    draft_set_integer(
-        &candidate, KEY,
-        largest_value(&candidate, KEY, fewer, memory_fit_check(plan->hardware)).value);
+    const Budget budget = {plan->hardware, .memory = true};
+    draft_set_integer(&candidate, KEY, largest_value(&candidate, KEY, fewer, &budget).value);
     keep_if_it_fits(search, candidate);
 }
 

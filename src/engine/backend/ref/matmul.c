@@ -113,13 +113,14 @@ typedef struct {
     bool k_major, mxfp8;
 } RefOperand;
 
-static void read_vector(float *to, const RefOperand *f, int64_t index, int64_t depth) {
+static void read_vector(float *to, const RefOperand *operand, int64_t index, int64_t depth) {
     for (int64_t p = 0; p < depth; p++) {
-        const int64_t row = f->first_row + (f->k_major ? index : p);
-        to[p] = (float)get(f->values, tensor_present(f->rows) ? *index_at(f->rows, row, 0) : row,
-                           f->k_major ? p : index);
+        const int64_t row = operand->first_row + (operand->k_major ? index : p);
+        to[p] = (float)get(operand->values,
+                           tensor_present(operand->rows) ? *index_at(operand->rows, row, 0) : row,
+                           operand->k_major ? p : index);
     }
-    for (int64_t p = 0; f->mxfp8 && p < depth; p += MX_BLOCK)
+    for (int64_t p = 0; operand->mxfp8 && p < depth; p += MX_BLOCK)
         round_to_mxfp8(to + p, min_i64(MX_BLOCK, depth - p));
 }
 
@@ -145,7 +146,7 @@ static void multiply(Tensor out, Tensor addend, RefOperand a, RefOperand b, int6
 }
 
 void ref_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    const int64_t depth = a->transpose_a ? a->a.rows : a->a.cols;
+    const int64_t depth = matmul_depth(a);
     float *vectors = take_vectors(workspace, a->out.cols, depth);
     if (workspace->sizing)
         return;
@@ -178,8 +179,7 @@ void ref_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
 
 void ref_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArgs *a,
                              Workspace *workspace) {
-    float *vectors =
-        take_vectors(workspace, a->x.cols, tensor_present(a->x_rows) ? a->x_rows.rows : a->x.rows);
+    float *vectors = take_vectors(workspace, a->x.cols, weight_grad_rows(a));
     if (workspace->sizing)
         return;
     const int32_t *offsets = index_at(a->offsets, 0, 0);
