@@ -11,22 +11,26 @@
 
 #include "base/utf8.h"
 
-// iconv takes the byte order from the mark, and drops the mark. Returns NULL for invalid UTF-16.
-static char *utf8_from_utf16(char *bytes, size_t *size) {
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+const char *utf16_by_mark(const char *bytes, size_t size) {
+    return bytes_start_with(bytes, size, "\xFF\xFE")   ? "UTF-16LE"
+           : bytes_start_with(bytes, size, "\xFE\xFF") ? "UTF-16BE"
+                                                       : NULL;
+}
+
+const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Bytes *text) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
     if ((intptr_t)converter == -1 && errno == ENOMEM)
         memory_ran_out();
     if ((intptr_t)converter == -1)
-        return NULL;
-    size_t unread = *size, capacity = unread * 2;
-    char *text = allocate(capacity + 1, 1), *end = text;
-    const bool ok = iconv(converter, &bytes, &unread, &end, &capacity) != (size_t)-1;
+        return "is UTF-16, which this system cannot convert";
+    size_t unread = input->size, space_left = 2 * unread;
+    char *from = input->data, *to = bytes_reserve(text, space_left);
+    const bool ok = iconv(converter, &from, &unread, &to, &space_left) != (size_t)-1 ||
+                    (errno == EINVAL && !is_last);
     iconv_close(converter);
-    *size = (size_t)(end - text);
-    if (ok)
-        return text;
-    free(text);
-    return NULL;
+    text->size = (size_t)(to - text->data);
+    bytes_drop(input, input->size - unread);
+    return ok ? NULL : "starts as UTF-16, but is not valid as that";
 }
 
 const char *past_byte_order_mark(const char *text) {
@@ -34,15 +38,19 @@ const char *past_byte_order_mark(const char *text) {
 }
 
 char *text_from_bytes(char *bytes, size_t size) {
-    const bool is_utf16 = starts_with(bytes, "\xFF\xFE") || starts_with(bytes, "\xFE\xFF");
-    char *text = is_utf16 ? utf8_from_utf16(bytes, &size) : bytes;
-    if (is_utf16)
+    Bytes text = {bytes, size};
+    const char *encoding = utf16_by_mark(bytes, size), *problem = NULL;
+    if (encoding) {
+        text = (Bytes){0};
+        problem = utf16_convert(encoding, &(Bytes){bytes + 2, size - 2}, true, &text);
+        *bytes_reserve(&text, 1) = '\0';
         free(bytes);
-    if (text && strlen(text) == size) {
-        const char *start = past_byte_order_mark(text);
-        return memmove(text, start, strlen(start) + 1);
     }
-    free(text);
+    if (!problem && strlen(text.data) == text.size) {
+        const char *start = past_byte_order_mark(text.data);
+        return memmove(text.data, start, strlen(start) + 1);
+    }
+    free(text.data);
     return NULL;
 }
 
@@ -199,6 +207,16 @@ bool text_is_among(const char *text, const char *const *words) {
     while (*words && strcmp(*words, text) != 0)
         words++;
     return *words;
+}
+
+bool text_is_among_any_case(const char *text, const char *const *words) {
+    while (*words && strcasecmp(*words, text) != 0)
+        words++;
+    return *words;
+}
+
+bool text_is_hexadecimal(const char *text, size_t length) {
+    return strspn(text, "0123456789abcdef") == length && !text[length];
 }
 
 bool starts_with(const char *text, const char *start) {

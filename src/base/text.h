@@ -1,9 +1,15 @@
 // String helpers, and the parsing and formatting of numbers with units.
 #pragma once
 
-#include <stdint.h>
+#include "base/bytes.h"
 
-#include "base/util.h"
+// Returns "UTF-16LE" or "UTF-16BE" if the bytes start with that byte-order mark, or else NULL.
+const char *utf16_by_mark(const char *bytes, size_t size);
+
+// Converts `input` from that encoding, appends the UTF-8 to `text`, and removes it from `input`.
+// Unless `is_last`, a character that is cut short is left for the next call. Returns NULL, or a
+// problem to print after the file's name.
+const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Bytes *text);
 
 // Converts a file's bytes to UTF-8 without a byte-order mark. They are UTF-16 if they start with
 // its mark, and otherwise UTF-8. Takes ownership of `bytes`, which a NUL must follow. Returns NULL
@@ -13,7 +19,11 @@ const char *past_byte_order_mark(const char *text);
 
 bool text_is_utf8(const char *text);
 
+// Whether `text` is exactly `length` lower-case hexadecimal digits.
+bool text_is_hexadecimal(const char *text, size_t length);
+
 bool text_is_among(const char *text, const char *const *words); // the list ends with NULL
+bool text_is_among_any_case(const char *text, const char *const *words);
 bool starts_with(const char *text, const char *start);
 bool ends_with(const char *text, const char *end);
 bool starts_with_any_case(const char *text, const char *start);

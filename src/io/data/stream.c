@@ -1,12 +1,12 @@
 #include "io/data/stream.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <zstd_errors.h>
 
 #include "base/file.h"
+#include "base/text.h"
 
 static bool refill(InputStream *s, Error *error) {
     if (s->input.pos < s->input.size)
@@ -52,8 +52,6 @@ void stream_close(InputStream *s) {
         close(s->fd);
     if (s->is_gzip)
         inflateEnd(&s->gzip);
-    if (s->converter)
-        iconv_close(s->converter);
     ZSTD_freeDCtx(s->zstd);
     bytes_free(&s->block);
     free(s);
@@ -121,32 +119,16 @@ static bool unpack_block(InputStream *s, Error *error) {
 }
 
 static bool choose_decoding(InputStream *s, Error *error) {
-    const char *text = s->block.data, *encoding = NULL;
+    const char *text = s->block.data;
     const size_t size = s->block.size;
     if (size >= 4 && (memcmp(text, "\xFF\xFE\0\0", 4) == 0 || memcmp(text, "\0\0\xFE\xFF", 4) == 0))
         return fail_input(error, "%s is UTF-32; save it as UTF-8", s->path);
     if (bytes_start_with(text, size, "\xEF\xBB\xBF"))
         bytes_drop(&s->block, 3);
-    else if (bytes_start_with(text, size, "\xFF\xFE") || bytes_start_with(text, size, "\xFE\xFF"))
-        encoding = "UTF-16"; // iconv takes the byte order from the mark, and drops the mark
-    else if (size >= 2 && !text[0] != !text[1])
-        encoding = text[0] ? "UTF-16LE" : "UTF-16BE";
-    iconv_t converter = encoding ? iconv_open("UTF-8", encoding) : NULL;
-    if ((intptr_t)converter == -1)
-        return fail_input(error, "%s is UTF-16, which this system cannot convert", s->path);
-    s->converter = converter;
-    return true;
-}
-
-// A character that straddles the end of the block is left for the next call.
-static bool convert_block(InputStream *s, Bytes *bytes, Error *error) {
-    size_t unread = s->block.size, space_left = 2 * unread;
-    char *from = s->block.data, *to = bytes_reserve(bytes, space_left);
-    if (iconv(s->converter, &from, &unread, &to, &space_left) == (size_t)-1 &&
-        (errno != EINVAL || s->has_ended))
-        return fail_input(error, "%s starts as UTF-16, but is not valid as that", s->path);
-    bytes->size = (size_t)(to - bytes->data);
-    bytes_drop(&s->block, s->block.size - unread);
+    else if ((s->utf16 = utf16_by_mark(text, size)))
+        bytes_drop(&s->block, 2);
+    else if (size >= 2 && !text[0] != !text[1]) // no mark, but an ASCII character in UTF-16
+        s->utf16 = text[0] ? "UTF-16LE" : "UTF-16BE";
     return true;
 }
 
@@ -156,11 +138,13 @@ bool stream_fill(InputStream *s, Bytes *bytes, size_t size, Error *error) {
         if (!unpack_block(s, error) || (s->decodes && !s->has_begun && !choose_decoding(s, error)))
             return false;
         s->has_begun = true;
-        if (!s->converter) {
+        const char *problem =
+            s->utf16 ? utf16_convert(s->utf16, &s->block, s->has_ended, bytes) : NULL;
+        if (problem)
+            return fail_input(error, "%s %s", s->path, problem);
+        if (!s->utf16) {
             bytes_append(bytes, s->block.data, s->block.size);
             s->block.size = 0;
-        } else if (!convert_block(s, bytes, error)) {
-            return false;
         }
     }
     return true;

@@ -1,7 +1,6 @@
 // Reads a file sequentially, decompressing gzip and zstd.
 #pragma once
 
-#include <iconv.h>
 #include <zlib.h>
 #include <zstd.h>
 
@@ -20,7 +19,7 @@ typedef struct {
     bool is_gzip, within_member, decodes, has_begun;
     z_stream gzip;
     ZSTD_DCtx *zstd;
-    iconv_t converter; // NULL unless the file is UTF-16
+    const char *utf16; // the encoding's name, or NULL unless the file is UTF-16
     Bytes block;       // decompressed bytes that the caller has not received yet
     unsigned char raw[STREAM_BLOCK];
 } InputStream;
