@@ -16,7 +16,7 @@ typedef struct {
     // batch_find_documents() fills in the index at which each token's document starts, and the
     // token mask, which is 0 for padding. Each padding token counts as a document.
     int32_t *starts, *token_mask;
-    int32_t *shifted, *picked; // buffers for the results of batch_shift() and batch_pick()
+    int32_t *shifted, *picked; // batch_shift()'s result, and a buffer for one rank's tokens
 } Batch;
 
 Batch batch_create(int64_t sequences, int64_t seq_len);

@@ -288,11 +288,15 @@ bool file_remove(const char *folder, const char *name, Error *error) {
 }
 
 bool folder_create(const char *path, Error *error) {
+    return folder_create_with_mode(path, 0777, error);
+}
+
+bool folder_create_with_mode(const char *path, unsigned mode, Error *error) {
     char *prefix = string_format("%s/", path);
     bool ok = true;
     for (char *slash = strchr(prefix + 1, '/'); slash && ok; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        if (mkdir(prefix, 0777) == 0) {
+        if (mkdir(prefix, mode) == 0) {
             sync_parent(prefix);
         } else {
             const int cause = errno;

@@ -62,7 +62,9 @@ bool file_remove(const char *folder, const char *name, Error *error); // it need
 // Removes a folder and all that it holds, if it exists. Links are removed, not followed.
 void tree_remove(const char *folder, const char *name);
 
-bool folder_create(const char *path, Error *error); // with its parents
+// These create a folder with its parents. The umask applies to `mode`.
+bool folder_create(const char *path, Error *error);
+bool folder_create_with_mode(const char *path, unsigned mode, Error *error);
 
 // Lists the names in byte order, without those that start with a dot.
 bool folder_list(const char *path, StringList *names, Error *error);

@@ -130,6 +130,19 @@ double monotonic_seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+void condition_init(pthread_cond_t *condition) {
+    pthread_condattr_t attributes;
+    REQUIRE(pthread_condattr_init(&attributes) == 0 &&
+            pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC) == 0 &&
+            pthread_cond_init(condition, &attributes) == 0);
+    pthread_condattr_destroy(&attributes);
+}
+
+void condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline) {
+    const struct timespec time = {(time_t)deadline, (long)((deadline - floor(deadline)) * 1e9)};
+    pthread_cond_timedwait(condition, mutex, &time);
+}
+
 ShortText date_now(void) {
     ShortText date;
     struct tm parts;

@@ -1,6 +1,7 @@
 // The cores, memory and clocks that this process can use on its host.
 #pragma once
 
+#include <pthread.h>
 #include <stdint.h>
 
 #include "base/text.h"
@@ -33,6 +34,10 @@ int64_t host_page_faults(void);
 double thread_waited_seconds(void);
 
 double monotonic_seconds(void);
+
+// A condition variable whose deadlines are in monotonic_seconds().
+void condition_init(pthread_cond_t *condition);
+void condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline);
 
 // The time in UTC, in ISO 8601 format.
 ShortText date_now(void);

@@ -55,6 +55,15 @@ json_t *json_object_read(const char *path, int64_t size_limit, Error *error) {
     return root;
 }
 
+const char *json_get_string(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}
+
+bool json_string_is(const json_t *object, const char *key, const char *value) {
+    const char *text = json_get_string(object, key);
+    return text && strcmp(text, value) == 0;
+}
+
 void json_put_integer(json_t *object, const char *key, int64_t value) {
     json_object_set_new(object, key, json_integer(value));
 }

@@ -18,6 +18,10 @@ bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *e
 json_t *json_object_parse(const char *text, const char *name, int64_t size_limit, Error *error);
 json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
 
+// A member's text, or NULL if it is absent or is not a string.
+const char *json_get_string(const json_t *object, const char *key);
+bool json_string_is(const json_t *object, const char *key, const char *value);
+
 void json_put_integer(json_t *object, const char *key, int64_t value);
 
 // Returns a new array. The strings must be UTF-8.

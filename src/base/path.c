@@ -70,11 +70,10 @@ char *path_absolute_keep_link(const char *path) {
 }
 
 char *path_beside(const char *file, const char *name) {
-    const char *slash = strrchr(file, '/');
-    if (strncmp(name, "~/", 2) == 0)
+    if (starts_with(name, "~/"))
         return path_absolute(name);
-    return string_format("%.*s%s", slash && name[0] != '/' ? (int)(slash + 1 - file) : 0, file,
-                         name);
+    const int folder_size = name[0] == '/' ? 0 : (int)(last_component(file) - file);
+    return string_format("%.*s%s", folder_size, file, name);
 }
 
 // gcsfuse caches a missing name for 5 s, and its older versions for 60 s.
@@ -156,7 +155,7 @@ static int read_names(const char *path, bool with_hidden, StringList *names) {
         return errno;
     for (const struct dirent *entry; errno = 0, (entry = readdir(folder));) {
         if (with_hidden || entry->d_name[0] != '.')
-            string_list_take(names, string_copy(entry->d_name));
+            string_list_add(names, entry->d_name);
     }
     const int cause = errno;
     closedir(folder);
@@ -186,12 +185,9 @@ static bool look_up(const char *path, bool *exists, Error *error) {
 
 static bool is_listed(const char *path, bool *listed, Error *error) {
     char *parent = parent_of(path), *copy = string_copy(path);
-    const char *name = basename(copy);
     StringList names = {0};
     const int cause = parent ? folder_read(parent, true, &names) : 0;
-    *listed = false;
-    for (size_t i = 0; i < names.count; i++)
-        *listed |= strcmp(names.items[i], name) == 0;
+    *listed = string_list_has(&names, basename(copy));
     string_list_free(&names);
     free(copy);
     free(parent);

@@ -53,7 +53,7 @@ StringList environment_inherit(bool (*excludes)(const char *entry)) {
     StringList environment = {0};
     for (char **entry = environ; *entry; entry++) {
         if (!excludes(*entry))
-            string_list_take(&environment, string_copy(*entry));
+            string_list_add(&environment, *entry);
     }
     return environment;
 }

@@ -106,6 +106,13 @@ bool text_to_integer(const char *text, int64_t *value) {
     return true;
 }
 
+bool text_to_hash(const char *text, uint64_t *hash) {
+    if (!text || !text_is_hexadecimal(text, 16))
+        return false;
+    *hash = strtoull(text, NULL, 16);
+    return true;
+}
+
 typedef struct {
     const char *name;
     double size;

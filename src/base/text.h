@@ -32,6 +32,9 @@ bool starts_with_any_case(const char *text, const char *start);
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);
 
+// Reads what format_hash() wrote. `text` may be NULL.
+bool text_to_hash(const char *text, uint64_t *hash);
+
 // These also accept a unit in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or 80GB for
 // bytes. For bytes, a bare G is 2^30.
 bool text_to_count(const char *text, int64_t *value);

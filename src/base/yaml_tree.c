@@ -19,11 +19,10 @@ YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text) {
 
 // libyaml quotes what the syntax requires, but not a string that would read back as another type.
 static YamlNode *new_string(const char *text) {
-    static const char *const WORDS[] = {"y",   "n",    "yes",   "no",  "on",
-                                        "off", "true", "false", "null"};
-    bool is_plain = ((*text | ' ') >= 'a' && (*text | ' ') <= 'z') || *text == '/';
-    for (size_t i = 0; i < COUNT_OF(WORDS); i++)
-        is_plain &= strcasecmp(text, WORDS[i]) != 0;
+    static const char *const WORDS[] = {"y",   "n",    "yes",   "no",   "on",
+                                        "off", "true", "false", "null", NULL};
+    const bool is_letter = (*text | ' ') >= 'a' && (*text | ' ') <= 'z',
+               is_plain = (is_letter || *text == '/') && !text_is_among_any_case(text, WORDS);
     // YAML readers differ on whether these characters end a line.
     const bool has_odd_breaks = strchr(text, '\r') || strstr(text, "\xC2\x85") ||
                                 strstr(text, "\u2028") || strstr(text, "\u2029");

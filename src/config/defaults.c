@@ -46,8 +46,7 @@ static bool share_a_path(const Entry *given, const Entry *stored) {
     bool found = false;
     for (size_t i = 0; given && stored && i < given->values.count; i++) {
         char *path = path_absolute(given->values.items[i]);
-        for (size_t j = 0; j < stored->values.count; j++)
-            found |= strcmp(path, stored->values.items[j]) == 0;
+        found |= string_list_has(&stored->values, path);
         free(path);
     }
     return found;

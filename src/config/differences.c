@@ -85,7 +85,7 @@ static StringList all_listed(const Entries *entries) {
             string_list_free(&items);
         for (size_t i = 0; entry && entry->source == source && i < entry->values.count; i++) {
             if (!has_item(&items, entry->values.items[i]))
-                string_list_take(&items, string_copy(entry->values.items[i]));
+                string_list_add(&items, entry->values.items[i]);
         }
     }
     return items;
@@ -102,7 +102,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     }
     for (size_t i = 0; i < items->count; i++) {
         if (!is_undone(recipe, items->items[i]))
-            string_list_take(&kept, string_copy(items->items[i]));
+            string_list_add(&kept, items->items[i]);
     }
     string_list_free(items);
     *items = kept;
@@ -129,9 +129,9 @@ void differences_add_losses_off(StringList *items, const Recipe *r) {
 StringList recipe_caveats(const Recipe *recipe) {
     StringList caveats = {0};
     if (recipe->data.mock)
-        string_list_take(&caveats, string_copy("mock data"));
+        string_list_add(&caveats, "mock data");
     if (recipe->train.force_balance)
-        string_list_take(&caveats, string_copy("forced balance"));
+        string_list_add(&caveats, "forced balance");
     for (size_t i = 0; i < recipe->proxy.differences.count; i++) {
         const char *item = recipe->proxy.differences.items[i];
         const Setting *s = difference_setting(item);

@@ -92,7 +92,7 @@ static bool add_yaml_item(const YamlFlattener *f, Entry *entry, const YamlNode *
         return refuse(f, item, "the list is too long");
     if (item->kind != YAML_KIND_SCALAR)
         return refuse(f, item, "a list may hold only single values");
-    string_list_take(&entry->values, string_copy(item->text));
+    string_list_add(&entry->values, item->text);
     return strlen(item->text) <= 4096 || refuse(f, item, "a value may be at most 4096 bytes");
 }
 
@@ -140,20 +140,13 @@ bool entries_add_yaml(Entries *entries, const char *text, const char *name, cons
 }
 
 static char *json_scalar_text(const json_t *value) {
-    switch (json_typeof(value)) {
-    case JSON_STRING:
+    if (json_is_string(value))
         return string_copy(json_string_value(value));
-    case JSON_INTEGER:
-        return string_format("%" JSON_INTEGER_FORMAT, json_integer_value(value));
-    case JSON_REAL:
+    if (json_is_real(value))
         return string_copy(format_real(json_real_value(value)).text);
-    case JSON_TRUE:
-        return string_copy("true");
-    case JSON_FALSE:
-        return string_copy("false");
-    default: // only inside a list, where no setting accepts it
-        return string_copy(json_is_null(value) ? "null" : "(nested value)");
-    }
+    if (json_is_array(value) || json_is_object(value)) // inside a list; no setting accepts it
+        return string_copy("(nested value)");
+    return allocated(json_dumps(value, JSON_ENCODE_ANY));
 }
 
 static bool add_json_value(Entries *entries, const char *key, json_t *value, const char *name,
@@ -208,7 +201,7 @@ bool entries_add_argument(Entries *entries, const char *argument, Error *error) 
     }
     Entry *entry = entries_append(entries, key, SOURCE_COMMAND_LINE, string_copy("command line"));
     if (*value && strcasecmp(value, "null") != 0)
-        string_list_take(&entry->values, string_copy(value));
+        string_list_add(&entry->values, value);
     return true;
 }
 

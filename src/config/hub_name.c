@@ -1,9 +1,9 @@
 #include "config/hub_name.h"
 
-#include <stdio.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
+
+#include "base/text.h"
 
 #define WORD "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
@@ -39,20 +39,16 @@ bool hub_name_parse(HubName *name, const char *text) {
            !strstr(text, "..") && count_parts(revision, ".-+=") > 0;
 }
 
-static bool is_hexadecimal(const char *text, size_t length) {
-    return strspn(text, "0123456789abcdef") == length && !text[length];
-}
-
 bool is_commit(const char *text) {
-    return is_hexadecimal(text, COMMIT_LENGTH);
+    return text_is_hexadecimal(text, COMMIT_LENGTH);
 }
 
 bool is_sha1(const char *text) {
-    return is_hexadecimal(text, 40);
+    return text_is_hexadecimal(text, 40);
 }
 
 bool is_sha256(const char *text) {
-    return is_hexadecimal(text, 64);
+    return text_is_hexadecimal(text, 64);
 }
 
 bool is_etag(const char *text) {
@@ -64,30 +60,10 @@ bool is_file_name(const char *text) {
     return *text && !strchr(text, '/') && strcmp(text, ".") != 0 && strcmp(text, "..") != 0;
 }
 
-char *url_escape(const char *text) {
-    char *escaped = allocate(3 * strlen(text) + 1, 1), *end = escaped;
-    for (; *text; text++) {
-        if (strchr(WORD ".-~", *text))
-            *end++ = *text;
-        else
-            end += snprintf(end, 4, "%%%02X", (unsigned char)*text);
-    }
-    return escaped;
-}
-
-static bool has_file_extension(const char *text) {
-    static const char *const EXTENSIONS[] = {".json",  ".yaml",     ".yml",
-                                             ".model", ".tiktoken", ".safetensors"};
-    const char *dot = strrchr(text, '.');
-    for (size_t i = 0; dot && i < COUNT_OF(EXTENSIONS); i++) {
-        if (strcasecmp(dot, EXTENSIONS[i]) == 0)
-            return true;
-    }
-    return false;
-}
-
 bool hub_is_name(const char *text) {
-    struct stat status;
-    return hub_name_parse(&(HubName){0}, text) && !has_file_extension(text) &&
-           lstat(text, &status) != 0;
+    static const char *const EXTENSIONS[] = {".json",     ".yaml",        ".yml", ".model",
+                                             ".tiktoken", ".safetensors", NULL};
+    const char *dot = strrchr(text, '.');
+    return hub_name_parse(&(HubName){0}, text) &&
+           !(dot && text_is_among_any_case(dot, EXTENSIONS)) && lstat(text, &(struct stat){0}) != 0;
 }

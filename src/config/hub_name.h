@@ -7,14 +7,14 @@
 enum { COMMIT_LENGTH = 40 };
 
 typedef struct {
-    char repository[200]; // ORGANISATION/MODEL
+    char repository[200]; // ORGANIZATION/MODEL
     char revision[200];   // a branch, a tag or a commit
 } HubName;
 
-// Reads ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION. The default revision is main.
+// Reads ORGANIZATION/MODEL or ORGANIZATION/MODEL@REVISION. The default revision is main.
 bool hub_name_parse(HubName *name, const char *text);
 
-// Whether `text` is ORGANISATION/MODEL or ORGANISATION/MODEL@REVISION, and no file has that path. A
+// Whether `text` is ORGANIZATION/MODEL or ORGANIZATION/MODEL@REVISION, and no file has that path. A
 // text that ends in a file extension such as .json or .yaml is always a path.
 bool hub_is_name(const char *text);
 
@@ -23,6 +23,3 @@ bool is_sha1(const char *text);
 bool is_sha256(const char *text);
 bool is_etag(const char *text);
 bool is_file_name(const char *text); // with no folder
-
-// Percent-encodes one segment of a URL's path. The caller frees the result.
-char *url_escape(const char *text);

@@ -23,16 +23,14 @@ static char *locate(const ConfigLibrary *library, const char *child, const char 
     return string_copy(name);
 }
 
-static bool read_own(const ConfigLibrary *library, Entries *own, const char *name,
-                     const ShippedFile *shipped, Source source, Error *error) {
+static bool read_document(const ConfigLibrary *library, Entries *own, const char *name,
+                          const ShippedFile *shipped, Source source, Error *error) {
     if (shipped)
         return entries_add_yaml(own, shipped->text, shipped->name, "", source, error);
     if (library->stand_in && library->stand_in(own, name, source))
         return true;
-    if (!path_exists(name) && !strchr(name, '/')) {
-        shipped_report_missing(library->shipped, library->kind, name, error);
-        return false;
-    }
+    if (!path_exists(name) && !strchr(name, '/'))
+        return shipped_report_missing(library->shipped, library->kind, name, error);
     char *text = text_read(name, 1 << 20, error);
     const bool ok = text && entries_add_yaml(own, text, name, "", source, error);
     if (ok && library->adapt)
@@ -51,7 +49,7 @@ bool config_library_read(const ConfigLibrary *library, Entries *entries, const c
         char *path = next;
         next = NULL;
         ok = source > SOURCE_MODEL_CONFIG
-                 ? read_own(library, &own, path, shipped, source, error)
+                 ? read_document(library, &own, path, shipped, source, error)
                  : fail_input(error, "files extend each other in a circle, or over %d deep",
                               MAX_EXTENDS);
         if (!ok && named_at)

@@ -126,7 +126,7 @@ static void resolve_yarn(ModelConfig *model, Error *problems) {
 }
 
 // A redundant key must match the keys that it derives from, unless a later source overrode those.
-static void check_repeats(const ModelConfig *m, const Entries *entries, Error *problems) {
+static void check_redundant_keys(const ModelConfig *m, const Entries *entries, Error *problems) {
     if (m->num_key_value_heads && m->num_key_value_heads != m->num_attention_heads &&
         LATEST(entries, "model.num_key_value_heads") >=
             LATEST(entries, "model.num_attention_heads"))
@@ -193,7 +193,7 @@ void model_config_derive(ModelConfig *model, const Entries *entries, const Notes
     if ((model->model_type == GLM_MOE_DSA || model->model_type == GLM4_MOE_LITE) &&
         !entries_find(entries, "model.latent_norm_eps"))
         model->latent_norm_eps = model->rms_norm_eps;
-    check_repeats(model, entries, problems);
+    check_redundant_keys(model, entries, problems);
     resolve_routing(model, entries, notes, problems);
     check_shapes(model, problems);
     if (model->rope_type == ROPE_YARN)

@@ -151,8 +151,8 @@ json_t *config_unknown_keys(json_t *config) {
     }
     for (size_t i = 0; i < COUNT_OF(OTHER_NAMES); i++)
         json_object_del(rest, OTHER_NAMES[i]);
-    for (const char *const *inert = IGNORED_MODEL_KEYS; *inert; inert++)
-        json_object_del(rest, *inert);
+    for (const char *const *ignored = IGNORED_MODEL_KEYS; *ignored; ignored++)
+        json_object_del(rest, *ignored);
     return rest;
 }
 
@@ -165,9 +165,9 @@ static const char *after_head(const char *key, const char *head) {
 }
 
 bool model_key_is_ignored(const char *key) {
-    const char *rest = after_head(key, "model");
-    for (const char *const *inert = IGNORED_MODEL_KEYS; rest && *rest && *inert; inert++) {
-        if (after_head(rest + 1, *inert))
+    const char *name = name_in_section(key, "model");
+    for (const char *const *ignored = IGNORED_MODEL_KEYS; name && *ignored; ignored++) {
+        if (after_head(name, *ignored))
             return true;
     }
     return false;
@@ -197,7 +197,7 @@ void model_config_normalize_keys(Entries *entries) {
         if (strcasecmp(entry->key, "model.rope_parameters") == 0 && !entry->values.count) {
             free(entry->key);
             entry->key = string_copy("model.rope_parameters.rope_type");
-            string_list_take(&entry->values, string_copy("default"));
+            string_list_add(&entry->values, "default");
         }
     }
 }
@@ -218,17 +218,15 @@ void model_config_add_defaults(Entries *entries) {
          "indexer_rope_interleave: false}"},
         {"glm4_moe_lite",
          "{hidden_size: 2048, intermediate_size: 10240, moe_intermediate_size: 1536, "
-         "num_hidden_layers: 47, first_k_dense_replace: 1, num_attention_heads: 20, q_lora_rank: "
-         "768, "
-         "n_routed_experts: 64, num_experts_per_tok: 4, routed_scaling_factor: 1.8}"},
+         "num_hidden_layers: 47, first_k_dense_replace: 1, num_attention_heads: 20, "
+         "q_lora_rank: 768, n_routed_experts: 64, num_experts_per_tok: 4, "
+         "routed_scaling_factor: 1.8}"},
         {"deepseek_v2",
-         "{vocab_size: 102400, hidden_size: 4096, intermediate_size: 11008, moe_intermediate_size: "
-         "1407, "
-         "num_hidden_layers: 32, first_k_dense_replace: 0, num_attention_heads: 32, q_lora_rank: "
-         "1536, "
-         "qk_nope_head_dim: 128, v_head_dim: 128, n_routed_experts: 64, n_shared_experts: 2, "
-         "num_experts_per_tok: 6, routed_scaling_factor: 1, norm_topk_prob: false, scoring_func: "
-         "softmax, "
+         "{vocab_size: 102400, hidden_size: 4096, intermediate_size: 11008, "
+         "moe_intermediate_size: 1407, num_hidden_layers: 32, first_k_dense_replace: 0, "
+         "num_attention_heads: 32, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "
+         "n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6, "
+         "routed_scaling_factor: 1, norm_topk_prob: false, scoring_func: softmax, "
          "topk_method: greedy, rms_norm_eps: 1e-6, max_position_embeddings: 2048}"},
     };
     const char *type = entry_scalar(entries_find(entries, "model.model_type"));
@@ -265,7 +263,7 @@ json_t *config_json_read(const char *path, Error *error) {
 // The type is read first, so that an unsupported architecture is reported as such.
 static bool read_type(Entries *entries, const json_t *config, const char *path, ModelType *type,
                       Error *error) {
-    const char *name = json_string_value(json_object_get(config, "model_type"));
+    const char *name = json_get_string(config, "model_type");
     if (!name)
         return fail_input(error, "%s has no model_type, so it is not a model's config.json", path);
     const Setting *setting = setting_find(SETTINGS, "model.model_type");
@@ -292,12 +290,10 @@ static bool add_run(Entries *entries, const char *folder, Error *error) {
     Entries stored = {0};
     const bool ok = stored_run_read(&stored, folder, SOURCE_MODEL_CONFIG, error);
     for (size_t i = 0; ok && i < stored.count; i++) {
-        Entry *entry = &stored.items[i];
+        const Entry *entry = &stored.items[i];
         if (after_head(entry->key, "model") && !after_head(entry->key, "model.config") &&
-            !after_head(entry->key, "model.weights")) {
-            *entries_append(entries, NULL, 0, NULL) = *entry;
-            *entry = (Entry){0};
-        }
+            !after_head(entry->key, "model.weights"))
+            entries_add_copy(entries, entry, SOURCE_MODEL_CONFIG);
     }
     entries_free(&stored);
     return ok;
@@ -318,10 +314,8 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
                         path);
     else if (path_exists(path) || strchr(name, '/'))
         ok = add_config_file(entries, path_is_folder(path) ? inside : path, error);
-    else {
-        shipped_report_missing(SHIPPED_PRESETS, "preset", name, error);
-        ok = false;
-    }
+    else
+        ok = shipped_report_missing(SHIPPED_PRESETS, "preset", name, error);
     free(inside);
     free(path);
     return ok;

@@ -72,7 +72,7 @@ char *recipe_to_node_yaml(const Recipe *recipe) {
     *keys = (StringList){0};
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (recipe_pins(recipe, s->key) && is_sent_to_nodes(recipe, s))
-            string_list_take(keys, string_copy(s->key));
+            string_list_add(keys, s->key);
     }
     char *text = standalone_yaml(&for_nodes, is_sent_to_nodes);
     string_list_free(keys);

@@ -26,8 +26,7 @@ Resume resume_open(const Entries *entries, int ranks) {
         (!stored_integer(&resume.stored, "checkpoint.every", 0) && !path_exists_fresh(checkpoints)))
         entries_free(&resume.stored);
     const Entry *list = entries_find(&resume.stored, "superseded");
-    for (size_t i = 0; list && i < list->values.count; i++)
-        string_list_take(&resume.superseded, string_copy(list->values.items[i]));
+    resume.superseded = list ? list->values : (StringList){0};
     resume.is_older = stored_integer(&resume.stored, "version", RECIPE_VERSION) < RECIPE_VERSION;
     free(recipe);
     free(checkpoints);
@@ -37,7 +36,6 @@ Resume resume_open(const Entries *entries, int ranks) {
 
 void resume_close(Resume *resume) {
     entries_free(&resume->stored);
-    string_list_free(&resume->superseded);
 }
 
 // Formats an entry as KEY=VALUE. The caller frees it.
@@ -70,7 +68,7 @@ static char *as_item(const Entry *entry) {
 }
 
 // The entry that decides a setting. A run's length may also be given in epochs.
-static const Entry *deciding(const Entries *entries, const char *key, Source latest) {
+static const Entry *deciding_entry(const Entries *entries, const char *key, Source latest) {
     const Entry *entry = entries_find_up_to(entries, key, latest),
                 *epochs = strcmp(key, "train.steps") == 0
                               ? entries_find_up_to(entries, "train.epochs", latest)
@@ -134,9 +132,9 @@ static bool differs_from_default(const Setting *setting, const Entry *entry) {
 
 // Restores the run's value of a setting, unless it is given again. Returns whether the restored
 // value differs from the one that the recipe or the default would give.
-static bool keep(const Resume *resume, Entries *entries, const Setting *setting) {
+static bool restore(const Resume *resume, Entries *entries, const Setting *setting) {
     const Entry *stored = entries_find(&resume->stored, setting->key),
-                *given = deciding(entries, setting->key, SOURCE_COMMAND_LINE);
+                *given = deciding_entry(entries, setting->key, SOURCE_COMMAND_LINE);
     if (!stored || is_given_again(resume, entries, given) ||
         (given && is_same_value(given, stored)))
         return false;
@@ -159,7 +157,7 @@ static bool is_kept(const Setting *setting) {
 // The first LAYOUT_AXES keys are the sizes of the parallel axes. The first LAYOUT_KEYS define the
 // layout, and the others are only kept together with it.
 enum { LAYOUT_AXES = 4, LAYOUT_KEYS = 7 };
-static const char *const OF_LAYOUT[] = {
+static const char *const LAYOUT_SETTINGS[] = {
     "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
     "parallel.layout", "cluster.devices", "train.micro_batch", "parallel.domain", NULL};
 
@@ -167,22 +165,22 @@ static const char *const OF_LAYOUT[] = {
 // ranks and none of the keys that define it has changed.
 static bool keeps_layout(const Resume *resume, const Entries *entries) {
     const Entries *stored = &resume->stored;
-    for (const char *const *key = OF_LAYOUT; key < OF_LAYOUT + LAYOUT_KEYS; key++) {
+    for (const char *const *key = LAYOUT_SETTINGS; key < LAYOUT_SETTINGS + LAYOUT_KEYS; key++) {
         const Entry *given = entries_find(entries, *key), *before = entries_find(stored, *key);
         if (is_given_again(resume, entries, given) && !(before && is_same_value(given, before)))
             return false;
     }
     int64_t sizes[LAYOUT_AXES];
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        sizes[i] = min_i64(max_i64(stored_integer(stored, OF_LAYOUT[i], 1), 1), MAX_RANKS);
+        sizes[i] = min_i64(max_i64(stored_integer(stored, LAYOUT_SETTINGS[i], 1), 1), MAX_RANKS);
     return resume->ranks % (sizes[0] * sizes[1] * sizes[2]) == 0 &&
            resume->ranks % (sizes[2] * sizes[3]) == 0;
 }
 
 void resume_keep_origin(const Resume *resume, Entries *entries) {
     if (entries_find(entries, "model.config") || !entries_find(entries, "model.weights"))
-        keep(resume, entries, setting_find(SETTINGS, "model.config"));
-    keep(resume, entries, setting_find(SETTINGS, "model.weights"));
+        restore(resume, entries, setting_find(SETTINGS, "model.config"));
+    restore(resume, entries, setting_find(SETTINGS, "model.weights"));
 }
 
 void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *notes) {
@@ -193,7 +191,7 @@ void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *n
         string_list_take(&kept, describe(weights));
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (is_kept(s) && strcmp(s->key, "model.config") != 0 &&
-            (with_layout || !text_is_among(s->key, OF_LAYOUT)) && keep(resume, entries, s))
+            (with_layout || !text_is_among(s->key, LAYOUT_SETTINGS)) && restore(resume, entries, s))
             string_list_take(&kept, describe(entries_find(entries, s->key)));
     }
     resume_keep_variables(resume, entries);
@@ -223,11 +221,11 @@ void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe)
     StringList *list = &recipe->superseded;
     for (size_t i = 0; i < resume->superseded.count; i++) {
         if (!string_list_has(list, resume->superseded.items[i]))
-            string_list_take(list, string_copy(resume->superseded.items[i]));
+            string_list_add(list, resume->superseded.items[i]);
     }
     for (const Setting *s = SETTINGS; s->key; s++) {
-        const Entry *winner = deciding(entries, s->key, SOURCE_COMMAND_LINE),
-                    *below = deciding(entries, s->key, SOURCE_RECIPE);
+        const Entry *winner = deciding_entry(entries, s->key, SOURCE_COMMAND_LINE),
+                    *below = deciding_entry(entries, s->key, SOURCE_RECIPE);
         if (!is_kept(s) || !winner || winner->source != SOURCE_COMMAND_LINE)
             continue;
         supersede(list, below && below->source > SOURCE_MODEL_TYPE ? below : NULL, winner);

@@ -10,7 +10,7 @@
 
 typedef struct {
     Entries stored;        // the run's recipe; empty if there is no run to resume
-    StringList superseded; // as stored in the run's recipe
+    StringList superseded; // borrowed from `stored`
     bool is_older;         // written by an earlier release, with other defaults and recipes
     int ranks;             // the job's size; 0 if it will be the fewest that the layout needs
 } Resume;

@@ -157,7 +157,7 @@ void recipe_note_unset_seq_len(const Recipe *r, const Notes *notes) {
              (long long)r->train.seq_len);
 }
 
-static void note_surprises(const Recipe *r, const Notes *notes) {
+static void note_ineffective_settings(const Recipe *r, const Notes *notes) {
     const bool has_experts = recipe_has_experts(r);
     if (r->train.epochs <= 0)
         recipe_note_length(r, notes);
@@ -196,7 +196,7 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
           check_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
           resolve_indexer(r, error)))
         return false;
-    note_surprises(r, notes);
+    note_ineffective_settings(r, notes);
     return true;
 }
 

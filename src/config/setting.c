@@ -128,7 +128,7 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
 
 static bool append_item(const Setting *s, void *field, const char *text, Error *error) {
     if (s->kind == SETTING_TEXTS) {
-        string_list_take(field, string_copy(text));
+        string_list_add(field, text);
         return check_utf8(text, error);
     }
     if (s->kind == SETTING_PATHS) {
@@ -194,21 +194,17 @@ bool setting_assign(const Setting *setting, void *record, const Entry *entry, Er
            fail_within(error, "%s: %s", entry->origin, entry->key);
 }
 
-// A default path can be invalid, since it includes the working directory.
-static bool assign_default(const Setting *setting, void *record, Error *error) {
-    setting_free(setting, record);
-    return is_list(setting) || setting->kind == SETTING_FIXED ||
-           assign_scalar(setting, (char *)record + setting->offset, setting->fallback, error) ||
-           fail_within(error, "%s", setting->key);
-}
-
 static bool assign_from(const Setting *s, void *record, const Entries *entries, Error *error) {
-    if (s->kind == SETTING_VARIABLES) {
-        setting_free(s, record);
-        return variables_read((void *)((char *)record + s->offset), entries, s->key, error);
-    }
+    void *field = (char *)record + s->offset;
+    setting_free(s, record);
+    if (s->kind == SETTING_VARIABLES)
+        return variables_read(field, entries, error);
     const Entry *entry = entries_find(entries, s->key);
-    return entry ? setting_assign(s, record, entry, error) : assign_default(s, record, error);
+    if (entry)
+        return setting_assign(s, record, entry, error);
+    // A default path can be invalid, since it includes the working directory.
+    return is_list(s) || s->kind == SETTING_FIXED || assign_scalar(s, field, s->fallback, error) ||
+           fail_within(error, "%s", s->key);
 }
 
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
@@ -240,17 +236,14 @@ const Setting *setting_find(const Setting *table, const char *key) {
     return NULL;
 }
 
-void settings_refuse_key(const Setting *table, const char *origin, const char *key,
+bool settings_refuse_key(const Setting *table, const char *origin, const char *key,
                          const char *listing, Error *error) {
     Nearest nearest = {.typed = key};
     for (const Setting *s = table; s->key; s++)
         nearest_offer(&nearest, s->key);
     if (nearest.best)
-        error_set(error, ERROR_INPUT, "%s: unknown key %s; did you mean %s?", origin, key,
-                  nearest.best);
-    else
-        error_set(error, ERROR_INPUT, "%s: unknown key %s; `%s` lists the keys", origin, key,
-                  listing);
+        return fail_input(error, "%s: unknown key %s; did you mean %s?", origin, key, nearest.best);
+    return fail_input(error, "%s: unknown key %s; `%s` lists the keys", origin, key, listing);
 }
 
 static char *item_text(const Setting *s, int64_t value) {
@@ -267,10 +260,10 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
         break;
     case SETTING_REAL:
         if (*(const double *)field >= s->min)
-            string_list_take(values, string_copy(format_real(*(const double *)field).text));
+            string_list_add(values, format_real(*(const double *)field).text);
         break;
     case SETTING_FLAG:
-        string_list_take(values, string_copy(*(const bool *)field ? "true" : "false"));
+        string_list_add(values, *(const bool *)field ? "true" : "false");
         break;
     case SETTING_CHOICE:
         string_list_take(values, item_text(s, *(const int *)field));
@@ -278,7 +271,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
     case SETTING_TEXT:
     case SETTING_PATH:
         if (*(char *const *)field)
-            string_list_take(values, string_copy(*(char *const *)field));
+            string_list_add(values, *(char *const *)field);
         break;
     case SETTING_PATHS:
     case SETTING_TEXTS:
@@ -292,8 +285,7 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
         break;
     case SETTING_REALS:
         for (size_t i = 0; i < ((const RealList *)field)->count; i++)
-            string_list_take(values,
-                             string_copy(format_real(((const RealList *)field)->items[i]).text));
+            string_list_add(values, format_real(((const RealList *)field)->items[i]).text);
         break;
     case SETTING_FIXED:
         if (s->fallback)

@@ -88,8 +88,8 @@ int choice_index(const char *choices, const char *word);
 // `table` ends with a NULL key. Ignores letter case; NULL if there is none.
 const Setting *setting_find(const Setting *table, const char *key);
 
-// Sets the error for a key that the table lacks. `listing` is the command that lists its keys.
-void settings_refuse_key(const Setting *table, const char *origin, const char *key,
+// Fails for a key that the table lacks. `listing` is the command that lists the table's keys.
+bool settings_refuse_key(const Setting *table, const char *origin, const char *key,
                          const char *listing, Error *error);
 
 // `record` is what the table describes, such as the Recipe. This replaces the field's value.

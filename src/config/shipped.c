@@ -12,13 +12,13 @@ const ShippedFile *shipped_find(const ShippedFile *files, const char *name) {
     return NULL;
 }
 
-void shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
+bool shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
                             Error *error) {
     char names[1024] = "";
     for (; files->name; files++) {
         const size_t length = strlen(names);
         snprintf(names + length, sizeof names - length, "%s%s", length ? ", " : "", files->name);
     }
-    error_set(error, ERROR_INPUT, "there is no file or %s called '%s' (the %ss are %s)", kind, name,
-              kind, names);
+    return fail_input(error, "there is no file or %s called '%s' (the %ss are %s)", kind, name,
+                      kind, names);
 }

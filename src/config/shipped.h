@@ -17,6 +17,6 @@ extern const ShippedFile SHIPPED_ASSETS[];
 const ShippedFile *shipped_find(const ShippedFile *files, const char *name);
 
 // Sets an error saying that `name` is neither a file nor one of `files`. `kind` is what the message
-// calls those, such as "preset".
-void shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
+// calls those, such as "preset". Returns false.
+bool shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
                             Error *error);

@@ -54,3 +54,13 @@ bool stored_run_read(Entries *entries, const char *folder, Source source, Error 
     free(path);
     return ok;
 }
+
+char *stored_run_value(const char *folder, const char *key) {
+    Entries stored = {0};
+    const char *value = stored_run_read(&stored, folder, SOURCE_RECIPE, &(Error){0})
+                            ? entry_scalar(entries_find(&stored, key))
+                            : NULL;
+    char *copy = value ? string_copy(value) : NULL;
+    entries_free(&stored);
+    return copy;
+}

@@ -23,5 +23,8 @@ bool stored_recipe_read(Entries *entries, const char *text, const char *name, So
 // Like stored_recipe_read(), from the recipe.yaml in a run's folder.
 bool stored_run_read(Entries *entries, const char *folder, Source source, Error *error);
 
+// One scalar setting of the run in `folder`, or NULL. The caller frees it.
+char *stored_run_value(const char *folder, const char *key);
+
 // An integer setting's value, or `otherwise` if it is absent or invalid.
 int64_t stored_integer(const Entries *entries, const char *key, int64_t otherwise);

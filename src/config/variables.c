@@ -106,20 +106,19 @@ static int compare_variables(const void *first, const void *second) {
     return (a->entry > b->entry) - (a->entry < b->entry);
 }
 
-bool variables_read_all(StringList *variables, const Entries *entries, const char *section,
-                        Error *error) {
+bool variables_read_all(StringList *variables, const Entries *entries, Error *error) {
     VariableEntry *found = allocate(entries->count, sizeof *found);
     size_t count = 0;
     bool ok = true;
     for (const Entry *e = entries->items; ok && e < entries->items + entries->count; e++) {
-        const char *name = name_in_section(e->key, section);
+        const char *name = name_in_section(e->key, "env");
         if (name) {
             found[count++] = (VariableEntry){name, e};
             ok = check_variable(e, name, error) || fail_within(error, "%s: %s", e->origin, e->key);
-        } else if (is_same_key(e->key, section) && e->values.count) {
+        } else if (is_same_key(e->key, "env") && e->values.count) {
             ok = fail_input(error,
-                            "%s: %s is a section; write %s.NAME=VALUE, or `NAME: VALUE` in it",
-                            e->origin, section, section);
+                            "%s: env is a section; write env.NAME=VALUE, or `NAME: VALUE` in it",
+                            e->origin);
         }
     }
     qsort(found, count, sizeof *found, compare_variables);
@@ -132,9 +131,8 @@ bool variables_read_all(StringList *variables, const Entries *entries, const cha
     return ok;
 }
 
-bool variables_read(StringList *variables, const Entries *entries, const char *section,
-                    Error *error) {
-    const bool ok = variables_read_all(variables, entries, section, error);
+bool variables_read(StringList *variables, const Entries *entries, Error *error) {
+    const bool ok = variables_read_all(variables, entries, error);
     for (size_t i = 0; i < variables->count; i++) {
         char *variable = variables->items[i];
         if (!variable_is_shareable(variable))
@@ -147,7 +145,7 @@ bool argument_is_shareable(const char *argument) {
     Entries entries = {0};
     StringList variables = {0};
     const bool is_shareable = entries_add_argument(&entries, argument, &(Error){0}) &&
-                              variables_read(&variables, &entries, "env", &(Error){0}) &&
+                              variables_read(&variables, &entries, &(Error){0}) &&
                               !variables_first_private(&variables);
     string_list_free(&variables);
     entries_free(&entries);

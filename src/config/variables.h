@@ -21,12 +21,10 @@ bool argument_is_shareable(const char *argument);
 bool text_has_credential(const char *text);
 
 // Appends NAME=VALUE for each variable, sorted by name. A null value removes the variable.
-bool variables_read_all(StringList *variables, const Entries *entries, const char *section,
-                        Error *error);
+bool variables_read_all(StringList *variables, const Entries *entries, Error *error);
 
 // Like variables_read_all(), but a private variable gives only its NAME.
-bool variables_read(StringList *variables, const Entries *entries, const char *section,
-                    Error *error);
+bool variables_read(StringList *variables, const Entries *entries, Error *error);
 
 // `item` comes from variables_read().
 bool variable_is_private(const char *item);

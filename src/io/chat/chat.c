@@ -41,7 +41,7 @@ static const ChatFormat *deepseek_format(const Tokenizer *tokenizer, const char 
 static const ChatFormat *refuse(const char *name, Error *error) {
     StringList names = {0};
     for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
-        string_list_take(&names, string_copy((*format)->name));
+        string_list_add(&names, (*format)->name);
     char *choices = string_list_join(&names, ", ");
     if (name)
         error_set(error, ERROR_INPUT, "data.chat: '%s' is not one of auto, glm, deepseek, %s", name,

@@ -6,7 +6,6 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "io/chat/messages.h"
-#include "io/tokenizer/config_files.h"
 
 // clang-format off
 // The keys that chat_read() uses at each level.
@@ -65,13 +64,6 @@ typedef struct {
     bool is_prompt;
     json_t *refused; // maps each refused key to its message
 } KeyCheck;
-
-static bool is_metadata_key(const char *key) {
-    for (const char *const *known = METADATA_KEYS; *known; known++)
-        if (strcasecmp(key, *known) == 0)
-            return true;
-    return ends_with(key, "_id");
-}
 
 // An item of data.ignore_keys may list several keys, separated by commas.
 static bool is_ignored(const KeyCheck *check, const char *key) {
@@ -145,8 +137,8 @@ static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        if (text_is_among(key, used) || is_metadata_key(key) ||
-            (location.message && flag_of(key, value)))
+        if (text_is_among(key, used) || text_is_among_any_case(key, METADATA_KEYS) ||
+            ends_with(key, "_id") || (location.message && flag_of(key, value)))
             continue;
         if (is_empty(value))
             json_object_del(object, key);
@@ -205,7 +197,7 @@ static void check_piece(KeyCheck *check, json_t *piece, const char *const *used,
 }
 
 static bool has_role(const json_t *message, const char *role) {
-    const char *own = json_string_value(json_object_get(message, "role"));
+    const char *own = json_get_string(message, "role");
     return own && strcasecmp(own, role) == 0;
 }
 
@@ -263,10 +255,7 @@ static bool is_repeated(const json_t *prompt, const json_t *messages) {
 }
 
 // These JSON Schema keywords hold example values, in which a null is meaningful.
-static bool holds_instances(const char *keyword) {
-    return strcmp(keyword, "default") == 0 || strcmp(keyword, "const") == 0 ||
-           strcmp(keyword, "enum") == 0 || strcmp(keyword, "examples") == 0;
-}
+static const char *const INSTANCE_KEYWORDS[] = {"default", "const", "enum", "examples", NULL};
 
 // Arrow pads each object in a column with null for the keys of the other objects. This removes such
 // nulls from a tool's schema. `has_names` means that the keys are parameter names, not keywords.
@@ -281,7 +270,7 @@ static void drop_from_schema(json_t *schema, bool has_names) {
         const bool may_be_null = strcmp(key, "default") == 0 || strcmp(key, "const") == 0;
         if (json_is_null(value) && (has_names || !may_be_null))
             json_object_del(schema, key);
-        else if (has_names || !holds_instances(key))
+        else if (has_names || !text_is_among(key, INSTANCE_KEYWORDS))
             drop_from_schema(value, !has_names && strcmp(key, "properties") == 0);
     }
 }
@@ -302,7 +291,7 @@ static const json_t *tools_drop_padding(json_t *line) {
 
 static bool allows_null(const json_t *schema) {
     const json_t *type = json_object_get(schema, "type");
-    bool allows = !type || json_says(schema, "type", "null") ||
+    bool allows = !type || json_string_is(schema, "type", "null") ||
                   json_is_true(json_object_get(schema, "nullable"));
     for (size_t i = 0; i < json_array_size(type); i++) {
         const char *name = json_string_value(json_array_get(type, i));
@@ -332,7 +321,7 @@ static void drop_from_arguments(json_t *arguments, const json_t *schema, bool is
 static void calls_drop_padding(json_t *calls, const json_t *tools) {
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *call = (json_t *)function_of(json_array_get(calls, i));
-        if (json_says(call, "arguments", "")) // servers log this for a call without arguments
+        if (json_string_is(call, "arguments", "")) // servers log this for a call without arguments
             json_object_set_new(call, "arguments", json_object());
         for (size_t t = 0; t < json_array_size(tools); t++) {
             const json_t *tool = function_of(json_array_get(tools, t));
@@ -362,24 +351,23 @@ static char *setting_for(const StringList *keys) {
 // Fails if any key was refused, and frees `check` in either case.
 static bool finish_check(KeyCheck *check, Error *error) {
     const size_t count = json_object_size(check->refused);
-    StringList problems = {0}, keys = {0};
-    for (size_t i = 0; count && i < check->ignored->count; i++)
-        string_list_take(&keys, string_copy(check->ignored->items[i]));
-    const char *key;
-    const json_t *problem;
-    json_object_foreach (check->refused, key, problem) {
-        string_list_take(&keys, string_copy(key));
-        string_list_take(&problems, string_copy(json_string_value(problem)));
-    }
     if (count) {
+        StringList problems = {0}, keys = {0};
+        string_list_extend(&keys, check->ignored);
+        const char *key;
+        const json_t *problem;
+        json_object_foreach (check->refused, key, problem) {
+            string_list_add(&keys, key);
+            string_list_add(&problems, json_string_value(problem));
+        }
         char *listed = string_list_join(&problems, "; "), *setting = setting_for(&keys);
         error_set(error, ERROR_INPUT, "%.1000s. Change the data or, if %s not matter, set %s",
                   listed, count > 1 ? "those keys do" : "that key does", setting);
         free(setting);
         free(listed);
+        string_list_free(&problems);
+        string_list_free(&keys);
     }
-    string_list_free(&problems);
-    string_list_free(&keys);
     json_decref(check->refused);
     return !count;
 }

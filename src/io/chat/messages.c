@@ -3,12 +3,15 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/bytes.h"
+
 static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
 
 // No format renders these keys. From data.version 2 on, chat_normalize() handles them earlier.
-static const char *const LOST_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images", NULL};
-static const char *const LOST_IN_LINE[] = {"system", "functions", "image", "images",
-                                           "videos", "audios",    NULL};
+static const char *const UNRENDERED_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images",
+                                                    NULL};
+static const char *const UNRENDERED_IN_LINE[] = {"system", "functions", "image", "images",
+                                                 "videos", "audios",    NULL};
 
 static const char *const SPACES[] = {" ",        "\t",     "\n",     "\v",     "\f",     "\r",
                                      "\x1c",     "\x1d",   "\x1e",   "\x1f",   "\u00a0", "\u1680",
@@ -96,10 +99,6 @@ static bool check_functions(const json_t *list, bool are_calls, Error *error) {
     return true;
 }
 
-static const json_t *text_of_part(const json_t *part) {
-    return json_is_string(part) ? part : field(part, "text");
-}
-
 static bool read_content(const json_t *content, Chat *chat, StringView *view, Error *error) {
     if (!content || json_is_string(content)) {
         *view = content ? view_of(content) : (StringView){"", 0};
@@ -107,25 +106,22 @@ static bool read_content(const json_t *content, Chat *chat, StringView *view, Er
     }
     if (!json_is_array(content))
         return fail_input(error, "`content` must be a string or a list of text parts");
-    size_t size = 0;
-    for (size_t i = 0; i < json_array_size(content); i++) {
+    Bytes joined = {0};
+    bytes_reserve(&joined, 0);
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(content); i++) {
         const json_t *part = json_array_get(content, i);
-        if (!type_is(part, "text", error))
-            return fail_within(error, "part %zu", i + 1);
-        if (!json_is_string(text_of_part(part)))
-            return fail_input(error, "part %zu: `text` must be a string", i + 1);
-        size += json_string_length(text_of_part(part));
+        const StringView text = view_of(json_is_string(part) ? part : field(part, "text"));
+        ok = (type_is(part, "text", error) &&
+              (text.bytes || fail_input(error, "`text` must be a string"))) ||
+             fail_within(error, "part %zu", i + 1);
+        bytes_append(&joined, text.bytes, text.size);
     }
-    char *joined = allocate(size, 1), *end = joined;
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const StringView text = view_of(text_of_part(json_array_get(content, i)));
-        end = mempcpy(end, text.bytes, text.size);
-    }
-    json_t *string = json_stringn_nocheck(joined, size);
-    free(joined);
+    json_t *string = json_stringn_nocheck(joined.data, joined.size);
+    bytes_free(&joined);
     json_array_append_new(chat->owned, string);
     *view = view_of(string);
-    return true;
+    return ok;
 }
 
 static bool read_role(const json_t *object, ChatRole *role, Error *error) {
@@ -188,7 +184,8 @@ static bool read_reasoning(const json_t *object, ChatMessage *message, Error *er
 
 static bool read_message(const json_t *object, bool may_have_loss, Chat *chat, Error *error) {
     ChatMessage *message = &chat->messages[chat->count];
-    if (!read_role(object, &message->role, error) || !has_none_of(object, LOST_IN_MESSAGE, error) ||
+    if (!read_role(object, &message->role, error) ||
+        !has_none_of(object, UNRENDERED_IN_MESSAGE, error) ||
         !read_reasoning(object, message, error))
         return false;
     const bool is_reply = message->role == ROLE_ASSISTANT;
@@ -252,7 +249,7 @@ static void split_reasoning_from_content(ChatMessage *reply) {
     reply->reasoning = (StringView){reply->content.bytes, (size_t)(end - reply->content.bytes)};
     reply->content = view_from(reply->content, end + closing);
     const StringView bare = view_trimmed(reply->reasoning);
-    if (bare.size >= opening && memcmp(bare.bytes, "<think>", opening) == 0)
+    if (bytes_start_with(bare.bytes, bare.size, "<think>"))
         reply->reasoning = view_from(reply->reasoning, bare.bytes + opening);
 }
 
@@ -337,7 +334,7 @@ bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt,
         return fail_input(error, "expected `messages`, or `prompt` and `completion`");
     if (!is_pair && completes)
         return fail_input(error, "it has both `messages` and `completion`");
-    if (!has_none_of(example, LOST_IN_LINE, error) ||
+    if (!has_none_of(example, UNRENDERED_IN_LINE, error) ||
         !read_tools(filled_field(example, "tools"), chat, error))
         return false;
 

@@ -32,7 +32,7 @@ static bool starts_with_marker(const Rendering *rendering, const char *bytes, si
     if (*bytes != '<' && *bytes != '[')
         return false;
     for (const char *const *marker = rendering->markers; *marker; marker++)
-        if (strlen(*marker) <= size && memcmp(bytes, *marker, strlen(*marker)) == 0)
+        if (bytes_start_with(bytes, size, *marker))
             return true;
     return false;
 }

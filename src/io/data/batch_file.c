@@ -59,8 +59,7 @@ static void shift_labels(Batch *batch) {
 }
 
 static bool read_padding(Batch *batch, const SafetensorsReader *reader, Error *error) {
-    if (!read_field(reader, (BatchField){"attention_mask", 2, false, false}, batch,
-                    batch->token_mask, error))
+    if (!read_field(reader, (BatchField){"attention_mask", 2}, batch, batch->token_mask, error))
         return false;
     bool begun = false;
     for (int64_t t = 0; t < batch->sequences * batch->seq_len; t++) {
@@ -89,24 +88,24 @@ static bool read_batch(Batch *batch, const SafetensorsReader *reader, int64_t vo
         batch->positions[t] = (int32_t)(t % batch->seq_len);
 
     const char *labels = safetensors_has(reader, "labels") ? "labels" : "input_ids";
-    if (!read_field(reader, (BatchField){"input_ids", vocab_size, false, false}, batch, batch->ids,
-                    error) ||
-        !read_field(reader, (BatchField){labels, vocab_size, true, false}, batch, batch->targets,
-                    error))
+    if (!read_field(reader, (BatchField){"input_ids", vocab_size}, batch, batch->ids, error) ||
+        !read_field(reader, (BatchField){labels, vocab_size, .may_be_ignored = true}, batch,
+                    batch->targets, error))
         return false;
     if (safetensors_has(reader, "position_ids") &&
-        !read_field(reader, (BatchField){"position_ids", INT32_MAX, false, true}, batch,
+        !read_field(reader, (BatchField){"position_ids", INT32_MAX, .may_be_one_row = true}, batch,
                     batch->positions, error))
         return false;
     if (safetensors_has(reader, "attention_mask") && !read_padding(batch, reader, error))
         return false;
     shift_labels(batch);
 
+    static const char *const USED[] = {"input_ids", "labels", "position_ids", "attention_mask",
+                                       NULL};
     const char *name;
     json_t *entry;
     json_object_foreach (reader->tensors, name, entry) {
-        if (strcmp(name, "input_ids") != 0 && strcmp(name, "labels") != 0 &&
-            strcmp(name, "position_ids") != 0 && strcmp(name, "attention_mask") != 0)
+        if (!text_is_among(name, USED))
             note(notes,
                  "%s: %s is not used; a batch has input_ids, labels, position_ids and "
                  "attention_mask",

@@ -18,7 +18,7 @@
 #include "io/data/lock.h"
 #include "io/data/permissions.h"
 
-enum { LARGE = 4 << 20, KEY_DIGITS = 16 };
+enum { LARGE_BYTES = 4 << 20, KEY_DIGITS = 16 };
 
 char *cache_folder(const DataContext *context) {
     const char *given = context->recipe->data.cache, *caches = getenv("XDG_CACHE_HOME");
@@ -38,16 +38,6 @@ char *cache_path(const DataContext *context, uint64_t key, const char *extension
     return path;
 }
 
-// Errors are ignored here, because folder_create() runs next and reports them.
-static void create_privately(char *folder) {
-    for (char *slash = strchr(folder + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(folder, PRIVATE_FOLDER);
-        *slash = '/';
-    }
-    mkdir(folder, PRIVATE_FOLDER);
-}
-
 bool cache_is_shared(const char *folder) {
     struct stat s;
     return stat(folder, &s) == 0 && s.st_mode & S_ISGID && s.st_mode & S_IWGRP;
@@ -55,9 +45,8 @@ bool cache_is_shared(const char *folder) {
 
 bool cache_create(const DataContext *context, Error *error) {
     char *folder = cache_folder(context);
-    if (!path_is_on_bucket(folder))
-        create_privately(folder);
-    const bool ok = folder_create(folder, error) &&
+    const mode_t mode = path_is_on_bucket(folder) ? 0777 : PRIVATE_FOLDER;
+    const bool ok = folder_create_with_mode(folder, mode, error) &&
                     (access(folder, W_OK) == 0 ||
                      fail_input(error, "cannot write in %s: %s", folder, strerror(errno)));
     free(folder);
@@ -70,31 +59,29 @@ static void cache_mark_used(const char *path) {
 }
 
 // Hashes the files' paths and stat() fields into a cache key, and returns their total size.
-static int64_t hash_file_metadata(const CachedValue *m, uint64_t *key) {
+static int64_t hash_file_metadata(const CachedValue *cached, uint64_t *key) {
     int64_t total = 0;
-    *key = XXH3_64bits_withSeed(m->name, strlen(m->name), m->variant);
-    for (size_t i = 0; i < m->files.count; i++) {
+    *key = XXH3_64bits_withSeed(cached->name, strlen(cached->name), cached->variant);
+    for (size_t i = 0; i < cached->files.count; i++) {
         struct stat s;
-        if (stat(m->files.items[i], &s) != 0)
+        if (stat(cached->files.items[i], &s) != 0)
             return 0;
-        if (path_is_on_bucket(m->files.items[i])) { // inode and ctime differ on every mount
+        if (path_is_on_bucket(cached->files.items[i])) { // inode and ctime differ on every mount
             s.st_ino = 0;
             s.st_ctim = s.st_mtim;
         }
         const int64_t metadata[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
                                     s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
         *key = XXH3_64bits_withSeed(metadata, sizeof metadata, *key);
-        *key = XXH3_64bits_withSeed(m->files.items[i], strlen(m->files.items[i]), *key);
+        *key = XXH3_64bits_withSeed(cached->files.items[i], strlen(cached->files.items[i]), *key);
         total += s.st_size;
     }
     return total;
 }
 
 static bool read_stored(const char *path, uint64_t *value) {
-    char *text = file_read(path, KEY_DIGITS, &(int64_t){0}, &(Error){0}), *end = text;
-    if (text)
-        *value = strtoull(text, &end, 16);
-    const bool found = text && end == text + KEY_DIGITS;
+    char *text = file_read(path, KEY_DIGITS, &(int64_t){0}, &(Error){0});
+    const bool found = text_to_hash(text, value);
     free(text);
     return found;
 }
@@ -103,7 +90,7 @@ static bool is_stored_value(void *path) {
     return read_stored(path, &(uint64_t){0});
 }
 
-static bool compute_and_store(DataContext *context, const CachedValue *m, char *path,
+static bool compute_and_store(DataContext *context, const CachedValue *cached, char *path,
                               uint64_t *value, Error *error) {
     char *lock_path = string_format("%s.lock", path);
     DataLock lock;
@@ -111,9 +98,9 @@ static bool compute_and_store(DataContext *context, const CachedValue *m, char *
     const bool locked =
         cache_create(context, &unused) &&
         data_lock_take(&lock, context, lock_path,
-                       (LockedWork){m->files.items[0], is_stored_value, path}, &unused);
+                       (LockedWork){cached->files.items[0], is_stored_value, path}, &unused);
     const bool known = read_stored(path, value),
-               ok = known || m->compute(context, m->argument, value, error);
+               ok = known || cached->compute(context, cached->argument, value, error);
     if (locked && ok && !known && prepare_mode(path, PRIVATE_FILE, &unused))
         file_replace(path, format_hash(*value).text, &unused);
     if (locked)
@@ -122,13 +109,14 @@ static bool compute_and_store(DataContext *context, const CachedValue *m, char *
     return ok;
 }
 
-bool cache_get_or_compute(DataContext *context, const CachedValue *m, uint64_t *value,
+bool cache_get_or_compute(DataContext *context, const CachedValue *cached, uint64_t *value,
                           Error *error) {
     uint64_t key;
-    if (hash_file_metadata(m, &key) < LARGE)
-        return m->compute(context, m->argument, value, error);
-    char *path = cache_path(context, key, m->name);
-    const bool ok = read_stored(path, value) || compute_and_store(context, m, path, value, error);
+    if (hash_file_metadata(cached, &key) < LARGE_BYTES)
+        return cached->compute(context, cached->argument, value, error);
+    char *path = cache_path(context, key, cached->name);
+    const bool ok =
+        read_stored(path, value) || compute_and_store(context, cached, path, value, error);
     cache_mark_used(path);
     free(path);
     return ok;
@@ -155,9 +143,10 @@ bool cache_hash_files(DataContext *context, StringList files, uint64_t *hash, Er
 
 Mapping cache_scratch(const DataContext *context, int64_t size) {
     char *path = cache_path(context, 0, ".XXXXXX");
-    const int fd = size >= LARGE && !path_is_on_bucket(path) && cache_create(context, &(Error){0})
-                       ? mkstemp(path)
-                       : -1;
+    const int fd =
+        size >= LARGE_BYTES && !path_is_on_bucket(path) && cache_create(context, &(Error){0})
+            ? mkstemp(path)
+            : -1;
     void *bytes = MAP_FAILED;
     if (fd >= 0) {
         unlink(path);
@@ -247,7 +236,7 @@ static void list_entry(CacheListing *listing, char *const *names, size_t count) 
         if (is_stored ||
             (is_mine && dataset_file_is_temporary(path) && ends_with(path, ".partial"))) {
             make_private(listing, path, &s);
-            string_list_take(&entry.files, string_copy(path));
+            string_list_add(&entry.files, path);
             entry.size += s.st_size;
             entry.last_use =
                 fmax(entry.last_use, (double)s.st_mtim.tv_sec + 1e-9 * (double)s.st_mtim.tv_nsec);

@@ -108,45 +108,46 @@ typedef struct {
     StringView rest;
 } FirstLines;
 
-static bool read_first_lines(const char *path, FirstLines *o, Error *error) {
+static bool read_first_lines(const char *path, FirstLines *lines, Error *error) {
     InputStream *stream = stream_open(path, true, error);
     bool ok = stream, found = false;
-    while (ok && !found && (ok = stream_fill(stream, &o->text, 2 * o->text.size + 1, error))) {
-        o->rest = (StringView){o->text.data, o->text.size};
-        o->line = (StringView){0};
-        for (o->number = 0; o->rest.size && !o->line.size; o->number++)
-            o->line = line_next(&o->rest);
-        found = stream->has_ended || o->text.size > MAX_LINE_BYTES ||
-                (o->line.size && (o->rest.size || *o->line.bytes != '{'));
+    while (ok && !found &&
+           (ok = stream_fill(stream, &lines->text, 2 * lines->text.size + 1, error))) {
+        lines->rest = (StringView){lines->text.data, lines->text.size};
+        lines->line = (StringView){0};
+        for (lines->number = 0; lines->rest.size && !lines->line.size; lines->number++)
+            lines->line = line_next(&lines->rest);
+        found = stream->has_ended || lines->text.size > MAX_LINE_BYTES ||
+                (lines->line.size && (lines->rest.size || *lines->line.bytes != '{'));
     }
     stream_close(stream);
     return ok;
 }
 
 // A file whose first two lines are objects is JSON Lines, even if it lacks the keys that we need.
-static bool classify_first_lines(const DataContext *context, FirstLines o, InputKind *kind,
+static bool classify_first_lines(const DataContext *context, FirstLines lines, InputKind *kind,
                                  Error *error) {
-    if (*o.line.bytes == '[')
+    if (*lines.line.bytes == '[')
         return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
                                  "line; `jq -c '.[]'` converts it");
-    json_t *object = line_parse(o.line, error);
+    json_t *object = line_parse(lines.line, error);
     if (!object)
         return false;
     const bool is_conversation = line_is_conversation(context, object),
                ok = is_conversation || line_text(context, object, &(StringView){0}, error);
     json_decref(object);
     StringView next = {0};
-    while (o.rest.size && !next.size)
-        next = line_next(&o.rest);
+    while (lines.rest.size && !next.size)
+        next = line_next(&lines.rest);
     if (ok || (next.size && *next.bytes == '{'))
         *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
     return ok;
 }
 
 // Whether the file starts with brackets and then a string, as JSON does and prose does not.
-static bool begins_as_json(const FirstLines *o) {
-    const char *at = o->line.bytes, *end = o->text.data + o->text.size;
-    if (!o->line.size || (*at != '[' && *at != '{'))
+static bool begins_as_json(const FirstLines *lines) {
+    const char *at = lines->line.bytes, *end = lines->text.data + lines->text.size;
+    if (!lines->line.size || (*at != '[' && *at != '{'))
         return false;
     while (at < end && (*at == '[' || *at == '{' || isspace((unsigned char)*at)))
         at++;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
+#include "base/text.h"
 #include "config/stored_run.h"
 
 bool component_is_searched(const BlendComponent *component, size_t count) {
@@ -169,8 +170,8 @@ static int64_t length_with_reply(const Corpus *corpus, DataContext *context, int
 // as long as all the rest. One in 200 may be outliers, or a single one if max_dropped() allows.
 static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t limit) {
     enum { NEVER_AN_OUTLIER = 1024 };
-    const int64_t last =
-        limit / SEQ_LEN_MULTIPLE + 1; // the histogram bin for lengths above `limit`
+    // The histogram's last bin is for lengths above `limit`.
+    const int64_t last = limit / SEQ_LEN_MULTIPLE + 1;
     int64_t *counts = allocate((size_t)last + 1, sizeof *counts);
     for (int64_t d = 0; d < corpus->documents; d++)
         counts[min_i64(ceil_div(length_with_reply(corpus, context, d), SEQ_LEN_MULTIPLE), last)]++;
@@ -223,12 +224,11 @@ static int64_t fit_text(const Corpus *corpus, const Recipe *recipe) {
 }
 
 int64_t trained_seq_len(const char *weights) {
-    Entries stored = {0};
-    const bool is_run =
-        folder_is_run(weights) && stored_run_read(&stored, weights, SOURCE_RECIPE, &(Error){0});
-    const int64_t seq_len = is_run ? stored_integer(&stored, "train.seq_len", 0) : 0;
-    entries_free(&stored);
-    return seq_len > 0 && seq_len <= INT32_MAX ? seq_len : 0;
+    char *text = folder_is_run(weights) ? stored_run_value(weights, "train.seq_len") : NULL;
+    int64_t seq_len;
+    const bool is_valid = text && text_to_integer(text, &seq_len);
+    free(text);
+    return is_valid && seq_len > 0 && seq_len <= INT32_MAX ? seq_len : 0;
 }
 
 int64_t choose_seq_len(const BlendComponent *components, size_t count, DataContext *context) {

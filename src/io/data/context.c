@@ -37,8 +37,8 @@ int32_t data_context_document_end(const DataContext *context, bool of_json_lines
     return tokenizer_eos(context->tokenizer);
 }
 
-const char *data_context_tokenizer_name(const DataContext *context) {
-    return context->recipe->data.tokenizer ? context->recipe->data.tokenizer : "bytes";
+const char *data_tokenizer_name(const Recipe *recipe) {
+    return recipe->data.tokenizer ? recipe->data.tokenizer : "bytes";
 }
 
 const char *data_context_field(const DataContext *context) {

@@ -40,5 +40,5 @@ bool data_context_check_id(const DataContext *context, const char *path, int64_t
 // Returns the end-of-document token for a text file or a JSON Lines document, or NO_TOKEN.
 int32_t data_context_document_end(const DataContext *context, bool of_json_lines);
 
-const char *data_context_tokenizer_name(const DataContext *context);
+const char *data_tokenizer_name(const Recipe *recipe);
 const char *data_context_field(const DataContext *context);

@@ -29,7 +29,7 @@ static bool check_chat(Corpus *corpus, const DataContext *context, const Indexed
 
 // A dataset from Megatron's own tools has no sidecar, so only its ids can reveal a wrong tokenizer.
 static bool check_external(const DataContext *context, const IndexedDataset *file, Error *error) {
-    const char *name = data_context_tokenizer_name(context);
+    const char *name = data_tokenizer_name(context->recipe);
     if (tokenizer_is_bytes(context->tokenizer)) {
         note(context->notes,
              "%s does not say which tokenizer made it; name that in data.tokenizer, "
@@ -55,14 +55,11 @@ static bool check_external(const DataContext *context, const IndexedDataset *fil
     return true;
 }
 
-static bool can_map_as_bytes(const DataContext *context, const InputFile *input) {
-    return input->kind == INPUT_TEXT && !input->is_compressed && !input->is_encoded &&
-           tokenizer_is_bytes(context->tokenizer);
-}
-
 // Whether the input can be memory-mapped directly, without tokenizing it into the cache.
 static bool can_map(const DataContext *context, const InputFile *input, bool maps_text) {
-    return input->kind == INPUT_PREPARED || (maps_text && can_map_as_bytes(context, input));
+    return input->kind == INPUT_PREPARED ||
+           (maps_text && input->kind == INPUT_TEXT && !input->is_compressed && !input->is_encoded &&
+            tokenizer_is_bytes(context->tokenizer));
 }
 
 // A dataset whose sidecar lists no inputs counts as a single input.

@@ -111,11 +111,10 @@ typedef enum { TO_TRAIN, TO_EVALUATE, TO_INSPECT } Purpose;
 
 static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpose,
                            const Notes *notes, Error *error) {
-    const char *name = recipe->data.tokenizer;
     dataset->key = random_key((uint64_t)recipe->train.seed, "data");
     dataset->vocab_size = purpose == TO_INSPECT ? ANY_VOCAB_SIZE : recipe->model.vocab_size;
     dataset->tokenizer =
-        tokenizer_open_for(name ? name : "bytes", recipe->data.version, notes, error);
+        tokenizer_open_for(data_tokenizer_name(recipe), recipe->data.version, notes, error);
     if (!dataset->tokenizer)
         return fail_within(error, "data.tokenizer");
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
@@ -213,12 +212,12 @@ bool dataset_open_whole(Dataset *dataset, Recipe *recipe, const Notes *notes, Er
 
 // The split depends on train.seq_len, so it is first made with the earlier run's value.
 bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
-    Recipe runs = *recipe;
+    Recipe earlier = *recipe;
     const int64_t seq_len = trained_seq_len(recipe->model_weights);
-    runs.train.seq_len = seq_len ? seq_len : recipe->train.seq_len;
-    if (!dataset_open(dataset, &runs, notes, error))
+    earlier.train.seq_len = seq_len ? seq_len : recipe->train.seq_len;
+    if (!dataset_open(dataset, &earlier, notes, error))
         return false;
-    if (runs.train.seq_len == recipe->train.seq_len)
+    if (earlier.train.seq_len == recipe->train.seq_len)
         return true;
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
     for (size_t i = 0; i < dataset->total_count; i++)

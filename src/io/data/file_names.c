@@ -18,12 +18,19 @@ static bool is_among(const char *word, size_t size, const char *const *words) {
     return false;
 }
 
+const char *const COMPRESSED_EXTENSIONS[] = {".gz", ".zst", ".zstd", NULL};
+
 bool has_extension(const char *path, const char *extension) {
     const char *dot = strrchr(path, '.');
-    const bool compressed = dot && (strcasecmp(dot, ".gz") == 0 || strcasecmp(dot, ".zst") == 0 ||
-                                    strcasecmp(dot, ".zstd") == 0);
+    const bool compressed = dot && text_is_among_any_case(dot, COMPRESSED_EXTENSIONS);
     const size_t end = compressed ? (size_t)(dot - path) : strlen(path), size = strlen(extension);
     return end > size && strncasecmp(path + end - size, extension, size) == 0;
+}
+
+bool has_any_extension(const char *path, const char *const *extensions) {
+    while (*extensions && !has_extension(path, *extensions))
+        extensions++;
+    return *extensions;
 }
 
 bool is_metadata(const char *name, bool is_folder) {
@@ -49,8 +56,8 @@ bool is_metadata(const char *name, bool is_folder) {
             return true;
     }
     const size_t stem = strcspn(name, ".");
-    return is_among(name, strlen(name), NAMES) ||
-           (is_among(name, stem, STEMS) && is_among(name + stem, strlen(name + stem), EXTENSIONS));
+    return text_is_among_any_case(name, NAMES) ||
+           (is_among(name, stem, STEMS) && text_is_among_any_case(name + stem, EXTENSIONS));
 }
 
 static bool matches(const char *pattern, const char *text) {

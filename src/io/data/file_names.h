@@ -8,6 +8,9 @@ typedef enum { SPLIT_NONE, SPLIT_TRAIN, SPLIT_VALIDATION, SPLIT_TEST, SPLIT_COUN
 
 // Ignores letter case, and a compression extension such as .gz after `extension`.
 bool has_extension(const char *path, const char *extension);
+bool has_any_extension(const char *path, const char *const *extensions); // the list ends with NULL
+
+extern const char *const COMPRESSED_EXTENSIONS[]; // ends with NULL
 
 // Whether a file or folder name marks something that is not data, such as a README or a log.
 bool is_metadata(const char *name, bool is_folder);

@@ -173,16 +173,15 @@ static IndexedDataset unopened(const char *path, const DataContext *context) {
 }
 
 static bool read_sidecar(IndexedDataset *f, const DataContext *context, Error *error) {
-    if (!dataset_file_exists(f->path, FILE_SIDECAR) && dataset_file_exists(f->path, FILE_MASK))
-        return fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
     if (!dataset_file_exists(f->path, FILE_SIDECAR))
-        return true;
+        return !dataset_file_exists(f->path, FILE_MASK) ||
+               fail_input(error, "%s has a loss mask, but its .moxie.json is missing", f->path);
     return sidecar_read(&f->sidecar, f->path, error) &&
            (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(context->tokenizer) ||
             fail_input(error,
                        "%s was made with another tokenizer (%s) than data.tokenizer (%s); set that "
                        "to the same, or prepare the data again",
-                       f->path, f->sidecar.tokenizer, data_context_tokenizer_name(context)));
+                       f->path, f->sidecar.tokenizer, data_tokenizer_name(context->recipe)));
 }
 
 static bool check_inputs(const IndexedDataset *f, Error *error) {
@@ -262,8 +261,7 @@ bool indexed_check_reads(const IndexedDataset *f, Error *error) {
     return *f->first_invalid < 0 ||
            fail_input(error,
                       "%s has the token id %lld at position %lld, but the model and data.tokenizer "
-                      "have only %lld; "
-                      "it is damaged, or was made with another tokenizer",
+                      "have only %lld; it is damaged, or was made with another tokenizer",
                       f->path,
                       (long long)integer_at(f->maps[FILE_BIN].bytes, f->type, *f->first_invalid),
                       (long long)*f->first_invalid, (long long)f->id_limit);

@@ -25,13 +25,10 @@ bool dataset_file_exists(const char *prefix, DatasetFile file) {
     return exists;
 }
 
-// Returns `path` without `extension` and `suffix` at its end, or NULL if it does not end so.
-static char *strip_extension(const char *path, const char *extension, const char *suffix) {
-    char *tail = string_format("%s%s", extension, suffix);
-    const size_t size = strlen(path), cut = strlen(tail);
-    const bool has = size > cut && strcmp(path + size - cut, tail) == 0;
-    free(tail);
-    return has ? string_format("%.*s", (int)(size - cut), path) : NULL;
+// Returns `path` without `extension`, or NULL if it does not end with that.
+static char *strip_extension(const char *path, const char *extension) {
+    const int size = (int)strlen(path) - (int)strlen(extension);
+    return size > 0 && ends_with(path, extension) ? string_format("%.*s", size, path) : NULL;
 }
 
 static bool starts_as_index(const char *prefix) {
@@ -54,7 +51,7 @@ char *dataset_file_prefix(const char *path) {
     if (!path_exists(path) && (is_dataset(path) || dataset_file_exists(path, FILE_BIN)))
         return string_copy(path);
     for (DatasetFile file = 0; file < FILE_KINDS; file++) {
-        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file], "");
+        char *prefix = strip_extension(path, DATASET_EXTENSIONS[file]);
         if (prefix && is_dataset(prefix))
             return prefix;
         free(prefix);
@@ -63,40 +60,31 @@ char *dataset_file_prefix(const char *path) {
 }
 
 bool dataset_file_is_temporary(const char *path) {
-    char *prefix = strip_extension(path, ".lengths", ".partial");
-    prefix = prefix ? prefix : strip_extension(path, ".idx", ".lock");
-    for (DatasetFile file = 0; !prefix && file < FILE_KINDS; file++)
-        prefix = strip_extension(path, DATASET_EXTENSIONS[file], ".partial");
-    const bool is_unfinished = prefix;
-    free(prefix);
-    return is_unfinished;
-}
-
-static bool hash_from_json(const json_t *json, uint64_t *hash) {
-    const char *text = json_string_value(json);
-    if (!text || strlen(text) != 16 || strspn(text, "0123456789abcdef") != 16)
-        return false;
-    *hash = strtoull(text, NULL, 16);
-    return true;
+    char *final = strip_extension(path, PARTIAL_SUFFIX);
+    bool is_temporary = ends_with(path, ".idx.lock") || (final && ends_with(final, ".lengths"));
+    for (DatasetFile file = 0; final && file < FILE_KINDS; file++)
+        is_temporary |= ends_with(final, DATASET_EXTENSIONS[file]);
+    free(final);
+    return is_temporary;
 }
 
 static bool unpack(Sidecar *sidecar, json_t *root) {
-    const char *tokenizer;
-    json_t *fingerprint, *chat, *checksums;
+    const char *tokenizer, *fingerprint;
+    json_t *chat, *checksums;
     json_int_t empty;
-    if (json_unpack(root, "{s:{s:s, s:o}, s:o, s:I, s:o}", "tokenizer", "name", &tokenizer,
+    if (json_unpack(root, "{s:{s:s, s:s}, s:o, s:I, s:o}", "tokenizer", "name", &tokenizer,
                     "fingerprint", &fingerprint, "chat", &chat, "empty_documents", &empty,
                     "checksums", &checksums) != 0)
         return false;
     sidecar->tokenizer = string_copy(tokenizer);
     sidecar->chat = json_is_string(chat) ? string_copy(json_string_value(chat)) : NULL;
     sidecar->empty_documents = empty;
-    bool ok = hash_from_json(fingerprint, &sidecar->tokenizer_fingerprint);
+    bool ok = text_to_hash(fingerprint, &sidecar->tokenizer_fingerprint);
     for (DatasetFile file = 0; ok && file < FILE_SIDECAR; file++) {
         const json_t *checksum = json_object_get(checksums, DATASET_EXTENSIONS[file] + 1);
         ok = file == FILE_MASK && !sidecar->chat
                  ? !checksum
-                 : hash_from_json(checksum, &sidecar->checksums[file]);
+                 : text_to_hash(json_string_value(checksum), &sidecar->checksums[file]);
     }
     return ok;
 }
@@ -138,9 +126,9 @@ bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Erro
             json_object_set_new(checksums, DATASET_EXTENSIONS[file] + 1,
                                 json_string(format_hash(sidecar->checksums[file]).text));
     }
-    json_t *root = json_pack("{s:i, s:{s:s, s:o}, s:s?, s:I, s:o, s:o}", "version", SIDECAR_VERSION,
+    json_t *root = json_pack("{s:i, s:{s:s, s:s}, s:s?, s:I, s:o, s:o}", "version", SIDECAR_VERSION,
                              "tokenizer", "name", sidecar->tokenizer, "fingerprint",
-                             json_string(format_hash(sidecar->tokenizer_fingerprint).text), "chat",
+                             format_hash(sidecar->tokenizer_fingerprint).text, "chat",
                              sidecar->chat, "empty_documents", (json_int_t)sidecar->empty_documents,
                              "checksums", checksums, "inputs", inputs);
     REQUIRE(root);

@@ -62,15 +62,18 @@ typedef struct {
     SkippedFiles empty, metadata, secrets;
 } FileWalk;
 
+static bool is_of_dataset(const char *path) {
+    char *prefix = dataset_file_prefix(path);
+    const bool found = prefix;
+    free(prefix);
+    return found;
+}
+
 // An empty file of an indexed dataset is not skipped, so that opening it reports the damage.
 static bool is_empty(const char *path) {
     struct stat status;
-    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > 0)
-        return false;
-    char *prefix = dataset_file_prefix(path);
-    const bool is_alone = !prefix;
-    free(prefix);
-    return is_alone;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && !status.st_size &&
+           !is_of_dataset(path);
 }
 
 // Whether the dataset was already found. Names are sorted, so only the last few need checking.
@@ -141,10 +144,7 @@ static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) 
 
 // Shells do not expand the pattern in data.path=shards/*.gz, so Moxie does.
 static bool is_pattern(const char *path) {
-    char *prefix = dataset_file_prefix(path);
-    const bool is_name = prefix || path_exists(path);
-    free(prefix);
-    return !is_name && strpbrk(path, "*?[");
+    return strpbrk(path, "*?[") && !path_exists(path) && !is_of_dataset(path);
 }
 
 // Returns the existing folder that a pattern starts with. It is literal, even in "data [old]/*".
@@ -195,10 +195,8 @@ static FileType data_type(const InputFile *input) {
     if (input->kind == INPUT_PREPARED)
         return TYPE_TOKENS;
     for (FileType type = TYPE_JSON; type < COUNT_OF(EXTENSIONS); type++) {
-        for (const char *const *extension = EXTENSIONS[type]; *extension; extension++) {
-            if (has_extension(input->path, *extension))
-                return type;
-        }
+        if (has_any_extension(input->path, EXTENSIONS[type]))
+            return type;
     }
     // A name with no extension is text, as is one whose extension is a split, like wiki.valid.
     const char *dot = strrchr(last_component(input->path), '.');
@@ -208,18 +206,10 @@ static FileType data_type(const InputFile *input) {
                : TYPE_OTHER;
 }
 
-static bool is_script(const InputFile *input) {
-    static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
-                                             ".yml", ".toml",  ".cfg", ".ini"};
-    for (size_t i = 0; i < COUNT_OF(EXTENSIONS); i++) {
-        if (has_extension(input->path, EXTENSIONS[i]))
-            return true;
-    }
-    return false;
-}
-
 // Skips scripts if most of the folder's bytes are data. A folder of source code keeps them.
 static void skip_scripts(Inputs *found, const DataContext *context) {
+    static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
+                                             ".yml", ".toml",  ".cfg", ".ini",    NULL};
     int64_t balance = 0; // bytes of data files minus bytes of other files
     for (const InputFile *input = found->items; input < found->items + found->count; input++) {
         struct stat status;
@@ -228,7 +218,7 @@ static void skip_scripts(Inputs *found, const DataContext *context) {
     }
     SkippedFiles scripts = {0};
     for (InputFile *input = found->items; input < found->items + found->count; input++) {
-        if (balance > 0 && is_script(input)) {
+        if (balance > 0 && has_any_extension(input->path, EXTENSIONS)) {
             record_skipped(&scripts, input->path);
             input->is_skipped = true;
         }
@@ -368,7 +358,7 @@ bool inputs_add(Inputs *inputs, DataContext *context, const char *path, const ch
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
     note_skipped(context, &walk.empty, "empty files are not data");
     note_skipped(context, &walk.metadata,
-                 "a README, a licence, metadata, a log, a backup or a key is not data");
+                 "a README, a license, metadata, a log, a backup or a key is not data");
     note_skipped(context, &walk.secrets,
                  "it seems to hold a key or a password; name it in data.path to train on it");
     if (has_splits && !walk.is_pattern && context->recipe->data.format != DATA_TEXT)

@@ -83,7 +83,7 @@ bool line_is_conversation(const DataContext *context, const json_t *object) {
 }
 
 static bool check_split(const DataContext *context, const json_t *object, Error *error) {
-    const char *name = json_string_value(json_object_get(object, "split"));
+    const char *name = json_get_string(object, "split");
     return !name || context->is_held_out ||
            split_of_words(name, name + strlen(name)) <= SPLIT_TRAIN ||
            refuse_key("split",
@@ -94,7 +94,7 @@ static bool check_split(const DataContext *context, const json_t *object, Error 
 // Refuses a reply key beside `text`, unless the text already contains the reply, as it often does.
 static bool check_no_lost_reply(const DataContext *context, const json_t *object, Error *error) {
     static const char *const KEYS[] = {"completion", "response", "answer", "output"};
-    const char *text = json_string_value(json_object_get(object, data_context_field(context)));
+    const char *text = json_get_string(object, data_context_field(context));
     for (size_t i = 0; text && !context->recipe->data.field && i < COUNT_OF(KEYS); i++) {
         const StringView reply = view_trimmed(view_of(json_object_get(object, KEYS[i])));
         if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
@@ -109,7 +109,7 @@ static bool check_no_lost_reply(const DataContext *context, const json_t *object
 
 bool line_check_keys(const DataContext *context, json_t *object, Error *error) {
     const DataSettings *data = &context->recipe->data;
-    if (data->version == 1) // version 1 ignores every key that it does not read
+    if (data_is_version_1(context)) // version 1 ignores every key that it does not read
         return true;
     return check_split(context, object, error) &&
            (line_is_conversation(context, object)
@@ -125,7 +125,7 @@ static bool refuse_missing_text(const char *field, json_t *object, Error *error)
                           "to learn the better reply, rename `chosen` to `completion`");
     StringList keys = {0};
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
-        string_list_take(&keys, string_copy(json_object_iter_key(at)));
+        string_list_add(&keys, json_object_iter_key(at));
     char *listed = string_list_join(&keys, ", ");
     error_set(error, ERROR_INPUT,
               "there is no \"%s\" among its keys (%.300s); data.field names the key of the text, a "

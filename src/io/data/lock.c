@@ -13,10 +13,7 @@
 // On a bucket, a holder that fails leaves its message beside the lease, under a new name.
 static const char FAILURE_PREFIX[] = "failure-";
 
-static char *failure_to_text(const Error *failure) {
-    return string_format("%c%s", failure->kind == ERROR_INPUT ? 'I' : 'R', failure->message);
-}
-
+// A failure is stored as a letter for its kind, followed by its message.
 static bool fail_as(const char *text, Error *error) {
     error_set(error, text[0] == 'I' ? ERROR_INPUT : ERROR_RUN, "%s", text + 1);
     return false;
@@ -98,20 +95,19 @@ bool data_lock_take(DataLock *lock, DataContext *data_context, const char *path,
     return ok;
 }
 
-static void leave_failure(const char *folder, const char *text) {
-    char *path = string_format("%s/%s%016llx", folder, FAILURE_PREFIX, entropy_bits());
-    file_create(path, text, &(Error){0});
-    free(path);
-}
-
 void data_lock_release(DataLock *lock, const Error *failure) {
-    char *text = failure ? failure_to_text(failure) : NULL;
+    char *text =
+        failure ? string_format("%c%s", failure->kind == ERROR_INPUT ? 'I' : 'R', failure->message)
+                : NULL;
     const bool had_lease = lock->held.lease;
     // Once the file is unlinked, only the processes that are already waiting can read the message.
     if (lock->held.has_fd && unlink(lock->path) == 0 && text)
         dprintf(lock->held.fd, "%s", text);
-    if (had_lease && text)
-        leave_failure(lock->path, text);
+    if (had_lease && text) {
+        char *path = string_format("%s/%s%016llx", lock->path, FAILURE_PREFIX, entropy_bits());
+        file_create(path, text, &(Error){0});
+        free(path);
+    }
     storage_lock_release(&lock->held);
     if (had_lease)
         rmdir(lock->path);

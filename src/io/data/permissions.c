@@ -49,7 +49,7 @@ mode_t mode_like_inputs(StringList inputs, const char *folder) {
 void restrict_like_weights(const char *folder, const char *weights) {
     StringList names = {0}, files = {0};
     if (!path_is_folder(weights))
-        string_list_take(&files, string_copy(weights));
+        string_list_add(&files, weights);
     else if (folder_list(weights, &names, &(Error){0}))
         for (size_t i = 0; i < names.count; i++)
             string_list_take(&files, string_format("%s/%s", weights, names.items[i]));
@@ -65,7 +65,7 @@ void restrict_like_weights(const char *folder, const char *weights) {
 bool prepare_mode(const char *path, mode_t mode, Error *error) {
     if (path_is_on_bucket(path)) // the bucket's policy controls access
         return true;
-    char *partial = string_format("%s.partial", path);
+    char *partial = string_format("%s" PARTIAL_SUFFIX, path);
     unlink(partial);
     const int fd = open(partial, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (fd < 0)

@@ -35,7 +35,7 @@ static bool choose_chat(const DataContext *context, Inputs inputs, const ChatFor
 static StringList paths_of(Inputs inputs) {
     StringList paths = {0};
     for (size_t i = 0; i < inputs.count; i++)
-        string_list_take(&paths, string_copy(inputs.items[i].path));
+        string_list_add(&paths, inputs.items[i].path);
     return paths;
 }
 
@@ -48,7 +48,7 @@ static mode_t mode_for(Inputs inputs, const char *folder) {
 
 static bool write_dataset(const char *prefix, mode_t mode, DataContext *context, Inputs inputs,
                           const ChatFormat *chat, int64_t *tokens, Error *error) {
-    Sidecar sidecar = {string_copy(data_context_tokenizer_name(context)),
+    Sidecar sidecar = {string_copy(data_tokenizer_name(context->recipe)),
                        tokenizer_fingerprint(context->tokenizer),
                        chat ? string_copy(chat_format_name(chat)) : NULL};
     if (!chat && data_context_document_end(context, true) == NO_TOKEN)
@@ -87,8 +87,8 @@ static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs input
         return key;
     for (size_t i = 0; i < inputs.count; i++)
         key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
-    key = add_to_key(key, &context->is_held_out,
-                     sizeof(bool)); // this allows lines of a test split
+    // Held-out files may have lines that are marked as a test split, and training files may not.
+    key = add_to_key(key, &context->is_held_out, sizeof(bool));
     return add_to_key(key, &data->version, sizeof data->version);
 }
 
@@ -223,7 +223,8 @@ static bool check_replaceable(DataContext *context, const char *prefix, Error *e
     return ok;
 }
 
-// A .partial file is Moxie's, from a running or killed process, only if a lock lies beside it.
+// A .partial file is Moxie's, from a running or killed process, only if a lock lies beside it. The
+// file is checked again after the lock, since its writer may have finished meanwhile.
 static bool check_unfinished_files(const char *prefix, Error *error) {
     static const char *const NAMES[] = {".bin.partial", ".mask.partial", ".idx.partial"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
@@ -268,8 +269,7 @@ static bool list_unprepared(FileSets *sets, DataContext *context, const char *pr
 // Resolves symbolic links in the folder, so that the prefix can be compared with input paths.
 static char *absolute_prefix(const char *out) {
     char *beside = path_beside(out, "."), *folder = path_absolute(beside);
-    const char *slash = strrchr(out, '/'), *name = slash ? slash + 1 : out,
-               *dot = strrchr(name, '.');
+    const char *name = last_component(out), *dot = strrchr(name, '.');
     const bool is_of_file =
         dot && dot > name && (strcmp(dot, ".bin") == 0 || strcmp(dot, ".idx") == 0);
     char *prefix = string_format("%s/%.*s", folder,
@@ -305,8 +305,8 @@ bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error
              write_dataset(prepared->prefix, mode_for(inputs, folder), context, inputs, chat,
                            &prepared->tokens, error);
         free(folder);
-        data_lock_release(&lock,
-                          NULL); // a waiting process may have other inputs, so it gets no error
+        // A waiting process may have other inputs, so it gets no error.
+        data_lock_release(&lock, NULL);
     }
     file_sets_free(&sets);
     return ok;

@@ -307,10 +307,8 @@ static void hold_out_evenly(DatasetSplitter *s, size_t component_count, Excerpts
     }
     drop_seen_candidates(s);
     list_excerpts(s, component_count);
-    if (!s->excerpts.count) {
-        free(s->candidates.items);
+    if (!s->excerpts.count)
         return;
-    }
     form_groups(s);
     find_copies(s);
     s->limits = allocate(s->training_count, sizeof *s->limits);
@@ -328,7 +326,6 @@ static void hold_out_evenly(DatasetSplitter *s, size_t component_count, Excerpts
     free(s->groups);
     free(s->group_of);
     free(s->is_held);
-    free(s->candidates.items);
 }
 
 bool split_components(BlendComponent *components, size_t training_count, size_t count,
@@ -344,9 +341,10 @@ bool split_components(BlendComponent *components, size_t training_count, size_t 
         if (is_version_1)
             hold_out_the_end(component, context);
     }
+    DatasetSplitter splitter = {components, training_count, context, seen};
     if (!is_version_1)
-        hold_out_evenly(&(DatasetSplitter){components, training_count, context, seen}, count,
-                        held_out);
+        hold_out_evenly(&splitter, count, held_out);
+    free(splitter.candidates.items);
     for (BlendComponent *component = components; component < components + training_count;
          component++) {
         ranges_sort(&component->validation);

@@ -104,26 +104,21 @@ static json_t *component_json(const Dataset *dataset, const Recipe *recipe, size
     return object;
 }
 
-static int64_t sum_over(const json_t *components, const char *key) {
-    int64_t sum = 0;
-    for (size_t i = 0; i < json_array_size(components); i++)
-        sum += json_integer_value(json_object_get(json_array_get(components, i), key));
-    return sum;
-}
-
 json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char *problem) {
     static const char *const TOTALS[] = {"documents", "tokens", "learned_tokens"};
     json_t *components = json_array();
     for (size_t i = 0; i < dataset->component_count; i++)
         json_array_append_new(components, component_json(dataset, recipe, i, !problem));
-    const DataContext context = data_context_for(recipe, dataset->tokenizer, NULL);
     json_t *summary = json_pack("{s:i, s:s, s:I, s:s?}", "version", SUMMARY_VERSION, "tokenizer",
-                                data_context_tokenizer_name(&context), "tokenizer_size",
+                                data_tokenizer_name(recipe), "tokenizer_size",
                                 (json_int_t)tokenizer_size(dataset->tokenizer), "chat",
                                 dataset->chat ? chat_format_name(dataset->chat) : NULL);
     REQUIRE(summary);
-    for (size_t i = 0; i < COUNT_OF(TOTALS); i++)
-        json_put_integer(summary, TOTALS[i], sum_over(components, TOTALS[i]));
+    for (size_t c = 0; c < dataset->component_count; c++) {
+        for (size_t i = 0; i < COUNT_OF(TOTALS); i++)
+            add_to(summary, TOTALS[i],
+                   json_integer_value(json_object_get(json_array_get(components, c), TOTALS[i])));
+    }
     json_put_integer(summary, "seq_len", recipe->train.seq_len);
     json_put_integer(summary, "steps", recipe->train.steps);
     json_object_set_new(summary, "problem",

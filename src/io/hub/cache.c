@@ -54,6 +54,8 @@ bool cache_has_files(const ModelCache *cache, const char *commit) {
 }
 
 char *cache_read_ref(const ModelCache *cache, const char *revision) {
+    if (is_commit(revision))
+        return string_copy(revision);
     char *path = string_format("%s/refs/%s", cache->folder, revision);
     char *commit = file_read(path, 1 << 10, &(int64_t){0}, &(Error){0});
     free(path);
@@ -82,7 +84,7 @@ static bool write_ref(const ModelCache *cache, const char *revision, const char 
 bool cache_add_commit(const ModelCache *cache, const char *revision, const char *commit,
                       Error *error) {
     char *inside = string_format("%s/snapshots/%s/", cache->folder, commit),
-         *known = is_commit(revision) ? string_copy(revision) : cache_read_ref(cache, revision);
+         *known = cache_read_ref(cache, revision);
     const bool ok =
         create_parent(inside, error) &&
         ((known && strcmp(known, commit) == 0) || write_ref(cache, revision, commit, error) ||

@@ -1,11 +1,11 @@
 // A model's folder in the cache that is shared with Hugging Face's own tools:
 //
-//   models--ORGANISATION--MODEL/refs/REVISION            holds a commit
+//   models--ORGANIZATION--MODEL/refs/REVISION            holds a commit
 //                              /blobs/ETAG               a file's bytes
 //                              /blobs/ETAG.incomplete    the bytes so far
 //                              /snapshots/COMMIT/FILE    a link to its blob
 //                              /.no_exist/COMMIT/FILE    empty: the commit has no such file
-//   .locks/models--ORGANISATION--MODEL/ETAG.lock         held with flock() to write that blob
+//   .locks/models--ORGANIZATION--MODEL/ETAG.lock         held with flock() to write that blob
 //
 // Every name that is passed to these functions must have been validated by config/hub_name.h.
 #pragma once
@@ -26,7 +26,7 @@ char *cache_blob(const ModelCache *cache, const char *etag);
 // Whether any of the commit's files is in the cache.
 bool cache_has_files(const ModelCache *cache, const char *commit);
 
-// The commit that the revision last resolved to, or NULL. The caller frees it.
+// The commit that the revision is, or last resolved to, or NULL. The caller frees it.
 char *cache_read_ref(const ModelCache *cache, const char *revision);
 
 // Creates the commit's snapshot folder, and records that the revision now points to that commit.

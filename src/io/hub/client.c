@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/host.h"
@@ -10,20 +9,11 @@
 
 enum { MAX_WAIT_SECONDS = 300 };
 
-static Reply request(HubClient *client, const char *revision, const char *file,
+Reply client_request(HubClient *client, const char *revision, const char *file,
                      const HttpSink *sink) {
-    char *at = url_escape(revision), *name = url_escape(file);
-    char *path = string_format("/%s/resolve/%s/%s", client->name.repository, at, name);
-    const Reply reply = http_request(client->http, path, sink);
+    const Reply reply = http_request(client->http, client->name.repository, revision, file, sink);
     client->reached |= reply.last.status > 0;
-    free(path);
-    free(name);
-    free(at);
     return reply;
-}
-
-Reply client_get(HubClient *client, const char *commit, const char *file, const HttpSink *sink) {
-    return request(client, commit, file, sink);
 }
 
 static bool is_transient_status(int status) {
@@ -155,11 +145,12 @@ HubResult client_head(HubClient *client, const char *revision, const char *file,
     client->opened = client->http ? client->opened : monotonic_seconds();
     if (!client->http && !(client->http = http_open(&client->environment, client->notes, error)))
         return HUB_UNREACHABLE;
-    Reply reply = request(client, revision, file, NULL);
+    Reply reply;
     Backoff backoff = client_backoff(client);
+    do
+        reply = client_request(client, revision, file, NULL);
     while (!has_metadata(&reply) && !has_cached_copy &&
-           client_retry(client, file, &reply, &backoff))
-        reply = request(client, revision, file, NULL);
+           client_retry(client, file, &reply, &backoff));
     const bool is_absent_at_commit =
         says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
     if (!has_metadata(&reply) && !is_absent_at_commit)

@@ -34,8 +34,10 @@ typedef enum {
 HubResult client_head(HubClient *client, const char *revision, const char *file,
                       bool has_cached_copy, RemoteFile *remote, Error *error);
 
-// Makes one attempt to download a file. Call client_head() first.
-Reply client_get(HubClient *client, const char *commit, const char *file, const HttpSink *sink);
+// Makes one attempt at a request, which downloads the file if there is a sink. Call client_head()
+// first.
+Reply client_request(HubClient *client, const char *revision, const char *file,
+                     const HttpSink *sink);
 
 // After a failed reply, waits and returns true if a retry is worthwhile. `backoff` starts as
 // client_backoff(), and counts the consecutive failures.

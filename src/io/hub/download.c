@@ -140,7 +140,7 @@ static bool receive(Download *d) {
     const int64_t size = d->remote->size;
     for (Backoff backoff = client_backoff(d->client); d->downloaded != size;) {
         const HttpSink sink = {d->downloaded, take_bytes, d};
-        Reply reply = client_get(d->client, d->remote->commit, d->file, &sink);
+        Reply reply = client_request(d->client, d->remote->commit, d->file, &sink);
         const bool ended = reply.end == REPLY_COMPLETE && reply_is_good(&reply);
         if (d->write_failed)
             return false;

@@ -3,11 +3,11 @@
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include "base/backoff.h"
 #include "base/file.h"
+#include "base/text.h"
 
 // The first of `names` (ending with NULL) that is set and not empty, or NULL.
 static const char *first_set(const char *const *names) {
@@ -22,8 +22,7 @@ static const char *first_set(const char *const *names) {
 #define VARIABLE(...) first_set((const char *const[]){__VA_ARGS__, NULL})
 
 static bool is_true(const char *value) {
-    return value && (strcmp(value, "1") == 0 || strcasecmp(value, "on") == 0 ||
-                     strcasecmp(value, "yes") == 0 || strcasecmp(value, "true") == 0);
+    return value && text_is_among_any_case(value, (const char *[]){"1", "on", "yes", "true", NULL});
 }
 
 static char *default_home(void) {

@@ -16,7 +16,8 @@
     X(global_init) X(global_cleanup) X(free) X(slist_append) X(slist_free_all)             \
     X(easy_init) X(easy_setopt) X(easy_getinfo) X(easy_strerror) X(easy_cleanup)           \
     X(multi_init) X(multi_add_handle) X(multi_perform) X(multi_poll) X(multi_info_read)    \
-    X(multi_remove_handle) X(multi_cleanup) X(url) X(url_set) X(url_get) X(url_cleanup)
+    X(multi_remove_handle) X(multi_cleanup) X(url) X(url_set) X(url_get) X(url_cleanup)    \
+    X(easy_escape)
 // clang-format on
 
 typedef struct {
@@ -220,7 +221,7 @@ static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
 
 static struct curl_slist *make_headers(const Http *http, const HttpExchange *exchange) {
     StringList lines = {0};
-    string_list_take(&lines, string_copy("Accept-Encoding: identity"));
+    string_list_add(&lines, "Accept-Encoding: identity");
     if (exchange->sink && exchange->sink->first_byte)
         string_list_take(
             &lines, string_format("Range: bytes=%lld-", (long long)exchange->sink->first_byte));
@@ -329,10 +330,16 @@ static bool follow(const Http *http, const char *url, bool wants_body, int redir
     return true;
 }
 
-Reply http_request(Http *http, const char *path, const HttpSink *sink) {
+Reply http_request(Http *http, const char *repository, const char *revision, const char *file,
+                   const HttpSink *sink) {
     Reply reply = reply_begin();
     reply.from_hub = true;
-    char *url = string_format("%s%s", http->environment->endpoint, path);
+    char *at = allocated(http->curl.easy_escape(NULL, revision, 0)),
+         *name = allocated(http->curl.easy_escape(NULL, file, 0)),
+         *url = string_format("%s/%s/resolve/%s/%s", http->environment->endpoint, repository, at,
+                              name);
+    http->curl.free(at);
+    http->curl.free(name);
     for (int redirects = 1;; redirects++) {
         char *next = send_request(http, url, sink, &reply);
         free(url);

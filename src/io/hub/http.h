@@ -54,5 +54,6 @@ typedef struct {
     void *context;
 } HttpSink;
 
-// `path` is appended to the endpoint. Without a sink, this is a HEAD request.
-Reply http_request(Http *http, const char *path, const HttpSink *sink);
+// Requests a file of a model. Without a sink, this is a HEAD request.
+Reply http_request(Http *http, const char *repository, const char *revision, const char *file,
+                   const HttpSink *sink);

@@ -12,23 +12,16 @@ struct HubModel {
     Error unreachable_error; // once this is set, no more requests are sent
 };
 
-// The revision's commit, if the cache has any of its files; otherwise NULL. The caller frees it.
-static char *cached_commit(const HubModel *hub) {
-    const char *revision = hub->client.name.revision;
-    char *commit =
-        is_commit(revision) ? string_copy(revision) : cache_read_ref(&hub->cache, revision);
-    if (commit && cache_has_files(&hub->cache, commit))
-        return commit;
-    free(commit);
-    return NULL;
-}
-
 // Resolves the revision to a commit. The metadata of any file names the commit, and every model has
 // a config.json.
 static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *error) {
     HubClient *client = &hub->client;
     const char *revision = client->name.revision;
-    hub->commit = cached_commit(hub);
+    hub->commit = cache_read_ref(&hub->cache, revision);
+    if (hub->commit && !cache_has_files(&hub->cache, hub->commit)) { // of no use offline
+        free(hub->commit);
+        hub->commit = NULL;
+    }
     if (hub->commit && (trusts_cache || client->environment.offline || is_commit(revision)))
         return true;
     RemoteFile remote;

@@ -7,7 +7,7 @@ typedef struct HubModel HubModel;
 
 typedef struct {
     char *path; // the folder itself, or the model's snapshot in the cache
-    char *name; // for messages: the folder, or ORGANISATION/MODEL@COMMIT
+    char *name; // for messages: the folder, or ORGANIZATION/MODEL@COMMIT
     const Notes *notes;
     HubModel *hub; // NULL for a folder
     bool guessed;  // a file was assumed absent because the hub was unreachable

@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/host.h"
 
@@ -19,10 +18,9 @@ static void clear(PendingRecords *pending) {
 
 // Call this with the mutex held. Returns false if the thread should stop.
 static bool wait_until_due(AsyncWriter *writer, double due) {
-    const struct timespec deadline = {(time_t)due, (long)((due - floor(due)) * 1e9)};
-    while (!writer->stopping && writer->asked == writer->answered) {
+    while (!writer->stopping && writer->requested == writer->attempted) {
         if (monotonic_seconds() < due)
-            pthread_cond_timedwait(&writer->changed, &writer->lock, &deadline);
+            condition_wait_until(&writer->changed, &writer->lock, due);
         else if (writer->waiting.first || writer->taken.first)
             break;
         else
@@ -36,7 +34,7 @@ static void *work(void *context) {
     PendingRecords *taken = &writer->taken;
     pthread_mutex_lock(&writer->lock);
     for (double due = 0; wait_until_due(writer, due);) {
-        const int64_t asked = writer->asked;
+        const int64_t requested = writer->requested;
         join(taken, &writer->waiting.records, writer->waiting.first, writer->waiting.last);
         clear(&writer->waiting);
         pthread_mutex_unlock(&writer->lock);
@@ -48,13 +46,11 @@ static void *work(void *context) {
         due = start + (ok ? writer->interval_s : fmax(writer->interval_s, 1));
 
         pthread_mutex_lock(&writer->lock);
-        writer->failing = !ok;
-        writer->answered = asked;
+        writer->error = ok ? (Error){0} : error;
+        writer->attempted = requested;
         pthread_cond_broadcast(&writer->changed);
-        if (!ok) {
-            writer->error = error;
+        if (!ok)
             continue;
-        }
         // No caller waits for compaction, and if it fails the next one does its work.
         pthread_mutex_unlock(&writer->lock);
         clear(taken);
@@ -67,12 +63,8 @@ static void *work(void *context) {
 }
 
 bool async_writer_start(AsyncWriter *writer, double interval_s, Error *error) {
-    pthread_condattr_t monotonic;
-    REQUIRE(pthread_condattr_init(&monotonic) == 0 &&
-            pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC) == 0 &&
-            pthread_cond_init(&writer->changed, &monotonic) == 0 &&
-            pthread_mutex_init(&writer->lock, NULL) == 0);
-    pthread_condattr_destroy(&monotonic);
+    condition_init(&writer->changed);
+    pthread_mutex_init(&writer->lock, NULL);
     writer->interval_s = interval_s;
     const int failure = pthread_create(&writer->thread, NULL, work, writer);
     writer->running = !failure;
@@ -90,25 +82,23 @@ void async_writer_add(AsyncWriter *writer, const Bytes *records, int64_t step) {
 
 void async_writer_request_flush(AsyncWriter *writer) {
     pthread_mutex_lock(&writer->lock);
-    writer->asked++;
+    writer->requested++;
     pthread_cond_broadcast(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
 }
 
 void async_writer_wait(AsyncWriter *writer) {
     pthread_mutex_lock(&writer->lock);
-    while (writer->answered < writer->asked)
+    while (writer->attempted < writer->requested)
         pthread_cond_wait(&writer->changed, &writer->lock);
     pthread_mutex_unlock(&writer->lock);
 }
 
 bool async_writer_check(AsyncWriter *writer, Error *error) {
     pthread_mutex_lock(&writer->lock);
-    const bool well = !writer->failing;
-    if (!well)
-        *error = writer->error;
+    const bool ok = problems_check(&writer->error, error);
     pthread_mutex_unlock(&writer->lock);
-    return well;
+    return ok;
 }
 
 void async_writer_stop(AsyncWriter *writer) {

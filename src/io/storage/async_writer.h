@@ -22,10 +22,9 @@ typedef struct {
     pthread_mutex_t lock; // guards the fields below
     pthread_cond_t changed;
     PendingRecords waiting;
-    int64_t asked, answered; // the number of flushes requested, and attempted
+    int64_t requested, attempted; // counts of flushes
     bool stopping;
-    bool failing; // whether the last flush failed
-    Error error;  // why it failed
+    Error error; // why the last flush failed, or all zeros
 } AsyncWriter;
 
 // The caller must first call segments_list() and segments_prepare() on `segments`.

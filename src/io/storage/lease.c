@@ -146,12 +146,7 @@ static double now(void) {
 }
 
 static void wait_for_change(Lease *lease, double seconds) {
-    struct timespec until;
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    const long long nanoseconds = until.tv_nsec + (long long)(fmax(seconds, 0) * 1e9);
-    until.tv_sec += nanoseconds / 1000000000;
-    until.tv_nsec = nanoseconds % 1000000000;
-    pthread_cond_timedwait(&lease->changed, &lease->mutex, &until);
+    condition_wait_until(&lease->changed, &lease->mutex, monotonic_seconds() + fmax(seconds, 0));
 }
 
 // Another process that has files in the folder, as seen by a process that wants the lease.
@@ -339,11 +334,7 @@ static void lease_free(Lease *lease) {
 Lease *lease_take(LeaseRequest request, Error *error) {
     Lease *lease = allocate(1, sizeof *lease);
     *lease = (Lease){string_copy(request.folder), request.seconds, request.notes};
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&lease->changed, &attributes);
-    pthread_condattr_destroy(&attributes);
+    condition_init(&lease->changed);
     pthread_mutex_init(&lease->mutex, NULL);
     LeaseView view = {0};
     const bool won = acquire(lease, &request, &view, error);

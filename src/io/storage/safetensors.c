@@ -73,8 +73,7 @@ bool safetensors_open(SafetensorsReader *reader, const char *path, Error *error)
             error_prefix(error, "%s is not a safetensors file", path);
     }
     free(header);
-    const char *kind = json_string_value(
-        json_object_get(json_object_get(reader->tensors, "__metadata__"), "moxie"));
+    const char *kind = json_get_string(json_object_get(reader->tensors, "__metadata__"), "moxie");
     snprintf(reader->kind.text, sizeof reader->kind.text, "%s", kind ? kind : "");
     json_object_del(reader->tensors, "__metadata__");
     return reader->tensors != NULL;
@@ -133,7 +132,7 @@ bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *t
 
 size_t safetensors_declare(SafetensorsWriter *writer, const char *name, Dtype dtype, Shape shape) {
     const size_t number = writer->names.count;
-    string_list_take(&writer->names, string_copy(name));
+    string_list_add(&writer->names, name);
     writer->tensors = grow(writer->tensors, number, sizeof *writer->tensors);
     writer->tensors[number] = (StoredTensor){dtype, shape, 0};
     return number;

@@ -51,8 +51,21 @@ char *segment_path(const Segments *segments, const Segment *segment) {
                          (long long)segment->first, (long long)segment->last, format->suffix);
 }
 
+static bool is_replaced(const Segment *segment) {
+    return segment->replaced_from <= segment->first;
+}
+
+static void register_segment(Segments *segments, Segment segment) {
+    for (size_t i = segments->count; i-- && segments->items[i].replaced_from > segment.first;)
+        segments->items[i].replaced_from = segment.first;
+    segment.replaced_from = INT64_MAX;
+    segments->items = reallocate(segments->items, segments->count + 1, sizeof segment);
+    segments->items[segments->count++] = segment;
+    segments->next_serial = max_i64(segments->next_serial, segment.serial + 1);
+}
+
 // A file of any other name is not ours, and is left alone.
-static bool admit_name(Segments *segments, const char *name, Error *error) {
+static bool register_file(Segments *segments, const char *name, Error *error) {
     const char *prefix = segments->format->prefix;
     Segment segment = {.bytes = -1};
     int64_t version = 0;
@@ -63,8 +76,8 @@ static bool admit_name(Segments *segments, const char *name, Error *error) {
     if (!after_number(after_number(rest, ".steps-", &segment.first), "-", &segment.last))
         return true;
     char *path = segment_path(segments, &segment);
-    if (strcmp(strrchr(path, '/') + 1, name) == 0 && segment.first > 0)
-        segments_register(segments, segment);
+    if (strcmp(last_component(path), name) == 0 && segment.first > 0)
+        register_segment(segments, segment);
     free(path);
     return true;
 }
@@ -80,7 +93,7 @@ bool segments_list(Segments *segments, const LogFormat *format, const char *run,
     StringList names;
     bool ok = folder_list(segments->folder, &names, error);
     for (size_t i = 0; ok && i < names.count; i++)
-        ok = admit_name(segments, names.items[i], error);
+        ok = register_file(segments, names.items[i], error);
     string_list_free(&names);
     return ok;
 }
@@ -95,15 +108,6 @@ Segment segments_next(Segments *segments, int64_t first, int64_t last) {
     return (Segment){segments->next_serial++, first, last, .bytes = -1};
 }
 
-void segments_register(Segments *segments, Segment segment) {
-    for (size_t i = segments->count; i-- && segments->items[i].replaced_from > segment.first;)
-        segments->items[i].replaced_from = segment.first;
-    segment.replaced_from = INT64_MAX;
-    segments->items = reallocate(segments->items, segments->count + 1, sizeof segment);
-    segments->items[segments->count++] = segment;
-    segments->next_serial = max_i64(segments->next_serial, segment.serial + 1);
-}
-
 int64_t segments_last_step(const Segments *segments) {
     return segments->count ? segments->items[segments->count - 1].last : 0;
 }
@@ -112,7 +116,7 @@ bool segments_have_every_step(const Segments *segments) {
     int64_t reached = 0;
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
-        if (segment_is_replaced(segment))
+        if (is_replaced(segment))
             continue;
         if (segment->first != reached + 1)
             return false;
@@ -173,6 +177,7 @@ typedef struct {
     AtomicFile file;
     Bytes waiting;
     int64_t size;
+    Segment segment; // set by begin_segment()
 } SegmentOutput;
 
 static bool output_drain(SegmentOutput *output, Error *error) {
@@ -216,28 +221,29 @@ static bool output_close(SegmentOutput *output, bool ok, Error *error) {
 }
 
 // TensorBoard reads any file with "tfevents" in its name, so the temporary name must not have that.
-static bool begin_segment(SegmentOutput *output, const Segments *segments, const Segment *segment,
+static bool begin_segment(SegmentOutput *output, Segments *segments, int64_t first, int64_t last,
                           Error *error) {
-    char *name = segments->path_of ? segment_path(segments, segment)
+    const Segment segment = segments_next(segments, first, last);
+    char *name = segments->path_of ? segment_path(segments, &segment)
                                    : string_format("%s/" UNFINISHED "%lld", segments->folder,
-                                                   (long long)segment->serial);
+                                                   (long long)segment.serial);
     const bool ok = output_open(output, segments, name, error);
     free(name);
     free(output->file.path);
-    output->file.path = segment_path(segments, segment);
+    output->file.path = segment_path(segments, &segment);
+    output->segment = segment;
     if (segments->format->add_file_header)
-        segments->format->add_file_header(&output->waiting, segment->first);
+        segments->format->add_file_header(&output->waiting, first);
     return ok;
 }
 
 // A write that is reported to have failed may yet have made the file. That does no harm, since the
 // next attempt has a later serial.
-static bool end_segment(SegmentOutput *output, Segments *segments, Segment segment, bool ok,
-                        Error *error) {
+static bool end_segment(SegmentOutput *output, Segments *segments, bool ok, Error *error) {
     if (!output_close(output, ok, error))
         return false;
-    segment.bytes = output->size;
-    segments_register(segments, segment);
+    output->segment.bytes = output->size;
+    register_segment(segments, output->segment);
     return true;
 }
 
@@ -256,28 +262,26 @@ bool segments_prepare(Segments *segments, Error *error) {
 
 bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
                   Error *error) {
-    const Segment segment = segments_next(segments, first, last);
     SegmentOutput output;
     const bool ok =
-        begin_segment(&output, segments, &segment, error) && output_add(&output, records, error);
-    return end_segment(&output, segments, segment, ok, error);
+        begin_segment(&output, segments, first, last, error) && output_add(&output, records, error);
+    return end_segment(&output, segments, ok, error);
 }
 
 bool segments_import(Segments *segments, const char *path, int64_t last, Error *error) {
     FILE *stream = fopen(path, "re");
     if (!stream)
         return fail_run(error, "cannot read %s: %s", path, strerror(errno));
-    const Segment segment = segments_next(segments, 1, last);
     SegmentOutput output;
     Record record = {0};
-    bool ok = begin_segment(&output, segments, &segment, error);
+    bool ok = begin_segment(&output, segments, 1, last, error);
     while (ok && segments->format->read(stream, &record) && record.step <= last)
         ok = !record.step || output_add(&output, &record.bytes, error);
     if (ok && ferror(stream))
         ok = fail_run(error, "cannot read %s: %s", path, strerror(errno));
     bytes_free(&record.bytes);
     fclose(stream);
-    return end_segment(&output, segments, segment, ok, error);
+    return end_segment(&output, segments, ok, error);
 }
 
 bool segments_export(const Segments *segments, const char *path, Error *error) {
@@ -289,17 +293,16 @@ bool segments_export(const Segments *segments, const char *path, Error *error) {
 
 // Copies steps `first` to `last` into one new segment, at which the log then ends.
 static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
-    const Segment segment = segments_next(segments, first, last);
     SegmentOutput output;
-    const bool ok = begin_segment(&output, segments, &segment, error) &&
+    const bool ok = begin_segment(&output, segments, first, last, error) &&
                     output_copy(&output, (SegmentReader){segments, first, last}, error);
-    return end_segment(&output, segments, segment, ok, error);
+    return end_segment(&output, segments, ok, error);
 }
 
 bool segments_drop_after(Segments *segments, int64_t step, Error *error) {
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
-        if (!segment_is_replaced(segment) && segment_end(segment) > step)
+        if (!is_replaced(segment) && segment_end(segment) > step)
             return rewrite(segments, min_i64(segment->first, step + 1), step, error);
     }
     return true;
@@ -322,7 +325,7 @@ bool segments_compact(Segments *segments, Error *error) {
     int64_t total = 0, first = 0;
     for (size_t i = segments->count; i--;) {
         Segment *segment = &segments->items[i];
-        if (segment_is_replaced(segment))
+        if (is_replaced(segment))
             continue;
         if (!measure(segments, segment, error))
             return false;
@@ -338,7 +341,7 @@ bool segments_compact(Segments *segments, Error *error) {
 static bool remove_segment(const Segments *segments, const Segment *segment, Error *error) {
     char *path = segment_path(segments, segment);
     const bool ok = lease_check(segments->lease, error) &&
-                    file_remove(segments->folder, strrchr(path, '/') + 1, error);
+                    file_remove(segments->folder, last_component(path), error);
     free(path);
     return ok;
 }
@@ -348,7 +351,7 @@ void segments_remove_replaced(Segments *segments, size_t spared) {
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
         Error unused; // the next sweep tries again
-        if (!segment_is_replaced(segment) || i + spared >= segments->count ||
+        if (!is_replaced(segment) || i + spared >= segments->count ||
             !remove_segment(segments, segment, &unused))
             segments->items[kept++] = *segment;
     }

@@ -37,10 +37,6 @@ typedef struct {
     int64_t bytes;               // -1 until it is needed
 } Segment;
 
-static inline bool segment_is_replaced(const Segment *segment) {
-    return segment->replaced_from <= segment->first;
-}
-
 // The segment's last step that no later segment replaces.
 static inline int64_t segment_end(const Segment *segment) {
     return min_i64(segment->last, segment->replaced_from - 1);
@@ -64,9 +60,8 @@ void segments_free(Segments *segments);
 
 char *segment_path(const Segments *segments, const Segment *segment); // the caller frees it
 
-// Allocates the next serial. The segment joins the list when it is passed to segments_register().
+// Allocates the next serial. It does not add the segment to the list.
 Segment segments_next(Segments *segments, int64_t first, int64_t last);
-void segments_register(Segments *segments, Segment segment);
 
 int64_t segments_last_step(const Segments *segments);
 bool segments_have_every_step(const Segments *segments); // from 1 to the last

@@ -11,7 +11,7 @@
 enum { MAX_LONG_NUMBERS = 8 };
 
 void config_files_keep(ConfigFiles *files, const char *name, char *text) {
-    string_list_take(&files->names, string_copy(name));
+    string_list_add(&files->names, name);
     string_list_take(&files->texts, text);
 }
 
@@ -112,7 +112,7 @@ static json_t *templates_of_config(const json_t *config) {
         const json_t *entry = json_array_get(given, i);
         json_t *text = json_object_get(entry, "template");
         if (json_is_string(text))
-            json_object_set(templates, json_string_value(json_object_get(entry, "name")), text);
+            json_object_set(templates, json_get_string(entry, "name"), text);
     }
     return templates;
 }
@@ -204,9 +204,8 @@ bool config_files_save(const ConfigFiles *files, json_t *templates, const char *
                        Error *error) {
     json_t *list = json_array(), *text;
     json_t *config = files->config ? json_copy(files->config) : json_object();
-    const char *single = json_object_size(templates) == 1
-                             ? json_string_value(json_object_get(templates, "default"))
-                             : NULL;
+    const char *single =
+        json_object_size(templates) == 1 ? json_get_string(templates, "default") : NULL;
     const char *name;
     json_object_foreach (templates, name, text)
         json_array_append_new(list, json_pack("{s:s, s:O}", "name", name, "template", text));

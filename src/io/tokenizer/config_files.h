@@ -3,7 +3,6 @@
 #pragma once
 
 #include <jansson.h>
-#include <string.h>
 
 #include "io/hub/model_folder.h"
 
@@ -50,8 +49,3 @@ bool config_files_read_all(ConfigFiles *files, ModelFolder *model, Error *error)
 // NULL, and this function releases it.
 bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error);
-
-static inline bool json_says(const json_t *object, const char *key, const char *value) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text && strcmp(text, value) == 0;
-}

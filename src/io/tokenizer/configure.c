@@ -1,6 +1,8 @@
 // Applies a tokenizer's config files: the added tokens that they list, and BOS and EOS.
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "io/tokenizer/internal.h"
 
@@ -91,7 +93,7 @@ json_t *configured_tokens(const ConfigFiles *files, json_t *own) {
     StringList ids = {0};
     const char *id;
     json_object_foreach (listed, id, token)
-        string_list_take(&ids, string_copy(id));
+        string_list_add(&ids, id);
     if (ids.count)
         qsort(ids.items, ids.count, sizeof *ids.items, by_id);
     for (size_t i = 0; i < ids.count; i++) {
@@ -162,9 +164,9 @@ static int32_t find_named(const Tokenizer *tokenizer, const char *key, const cha
 // Names a generic tokenizer class. A model-specific class would replace the steps in tokenizer.json
 // with its own, and with no class transformers would choose one by the model type.
 static void name_plain_class(json_t *config) {
-    if (!json_says(config, "tokenizer_class", "TokenizersBackend") &&
-        !json_says(config, "tokenizer_class", "PreTrainedTokenizer") &&
-        !json_says(config, "tokenizer_class", "PreTrainedTokenizerFast")) {
+    if (!json_string_is(config, "tokenizer_class", "TokenizersBackend") &&
+        !json_string_is(config, "tokenizer_class", "PreTrainedTokenizer") &&
+        !json_string_is(config, "tokenizer_class", "PreTrainedTokenizerFast")) {
         json_object_set_new(config, "tokenizer_class", json_string("PreTrainedTokenizerFast"));
         json_object_set_new(config, "clean_up_tokenization_spaces", json_false());
     }

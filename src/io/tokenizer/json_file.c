@@ -1,5 +1,6 @@
 // Reads the tokenizer.json format of Hugging Face's tokenizers library.
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/json.h"
 #include "io/tokenizer/internal.h"
@@ -12,7 +13,7 @@ static bool is_set(const json_t *value) {
 static bool check_model(const json_t *model, Error *error) {
     static const char *const REFUSED[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
                                           "end_of_word_suffix"};
-    const char *type = json_string_value(json_object_get(model, "type"));
+    const char *type = json_get_string(model, "type");
     if (!type && !json_object_get(model, "merges")) // older files leave the type out
         type = json_is_array(json_object_get(model, "vocab"))       ? "Unigram"
                : json_object_get(model, "max_input_chars_per_word") ? "WordPiece"
@@ -31,13 +32,14 @@ static bool check_model(const json_t *model, Error *error) {
 
 // An empty Sequence does nothing.
 static bool check_normalizer(const json_t *normalizer, Error *error) {
-    while (json_says(normalizer, "type", "Sequence")) {
+    while (json_string_is(normalizer, "type", "Sequence")) {
         const json_t *steps = json_object_get(normalizer, "normalizers");
-        if (json_array_size(steps) > 1 && json_says(json_array_get(steps, 0), "type", "Sequence"))
+        if (json_array_size(steps) > 1 &&
+            json_string_is(json_array_get(steps, 0), "type", "Sequence"))
             break;
         normalizer = json_array_get(steps, 0);
     }
-    const char *type = json_string_value(json_object_get(normalizer, "type"));
+    const char *type = json_get_string(normalizer, "type");
     return !is_set(normalizer) ||
            fail_input(error, "the normalizer %s is not supported", type ? type : "without a type");
 }
@@ -112,7 +114,7 @@ static bool read_model(Tokenizer *tokenizer, const json_t *model, size_t file_si
 static bool read_added_token(Tokenizer *tokenizer, const json_t *token, const json_t *vocab,
                              bool *is_renumbered, Error *error) {
     static const char *const REFUSED[] = {"lstrip", "rstrip", "single_word"};
-    const char *text = json_string_value(json_object_get(token, "content"));
+    const char *text = json_get_string(token, "content");
     if (!text || !*text)
         return fail_input(error, "it has no content");
     for (size_t i = 0; i < COUNT_OF(REFUSED); i++) {
@@ -145,8 +147,7 @@ static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *v
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(own); i++) {
         token = json_array_get(own, i);
-        const json_t *changed =
-            json_object_get(configured, json_string_value(json_object_get(token, "content")));
+        const json_t *changed = json_object_get(configured, json_get_string(token, "content"));
         ok = read_added_token(tokenizer, changed ? changed : token, vocab, is_renumbered, error) ||
              fail_within(error, "added_tokens[%zu]", i);
     }

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/utf8.h"
-#include "io/tokenizer/config_files.h"
 
 // Sizes of PCRE2's JIT stack. Only a regex that repeats a group needs more than the minimum.
 enum { MIN_STACK = 32 << 10, MAX_STACK = 64 << 20 };
@@ -205,10 +205,9 @@ static const char GPT2_PATTERN[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
 static bool read_split(PreTokenizer *pre, const json_t *step, Error *error) {
-    const char *behavior = json_string_value(json_object_get(step, "behavior"));
-    const char *pattern =
-        json_string_value(json_object_get(json_object_get(step, "pattern"), "Regex"));
-    if (!json_says(step, "behavior", "Isolated")) // `invert` has no effect on Isolated
+    const char *behavior = json_get_string(step, "behavior");
+    const char *pattern = json_get_string(json_object_get(step, "pattern"), "Regex");
+    if (!json_string_is(step, "behavior", "Isolated")) // `invert` has no effect on Isolated
         return fail_input(error, "a Split with the behavior %s is not supported, only Isolated",
                           behavior ? behavior : "null");
     if (!pattern)
@@ -225,7 +224,7 @@ static bool read_byte_level(PreTokenizer *pre, const json_t *step, Error *error)
 
 // NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the depth
 static bool read_step(PreTokenizer *pre, const json_t *step, bool *has_bytes, Error *error) {
-    const char *type = json_string_value(json_object_get(step, "type"));
+    const char *type = json_get_string(step, "type");
     if (!type)
         return fail_input(error, "a step has no type");
     if (strcmp(type, "Sequence") == 0) {

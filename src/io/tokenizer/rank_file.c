@@ -1,7 +1,10 @@
 // Reads Kimi's tiktoken.model. Each line has a token in Base64 and its rank, which is also its id.
+#include <nettle/base64.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "io/tokenizer/internal.h"
 
@@ -15,20 +18,14 @@ static const char KIMI_PATTERN[] = "[\\p{Han}]+|" WORD(CAPITAL "*" SMALL "+")
                  "*") "\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 enum { SPECIAL_TOKENS = 256 };
 
-// Decodes Base64 into `bytes`, and returns the end of the encoded text.
+// Decodes Base64 into `bytes`, and returns the end of the encoded text. Padding is optional.
 static const char *read_base64(const char *text, char *bytes, size_t *size) {
     static const char DIGITS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    uint32_t bits = 0, count = 0;
-    *size = 0;
-    for (const char *digit; *text && (digit = strchr(DIGITS, *text)); text++) {
-        bits = bits << 6 | (uint32_t)(digit - DIGITS);
-        count += 6;
-        if (count >= 8) {
-            count -= 8;
-            bytes[(*size)++] = (char)(bits >> count);
-        }
-    }
-    return text + strspn(text, "=");
+    const size_t length = *size = strspn(text, DIGITS);
+    struct base64_decode_ctx state;
+    base64_decode_init(&state);
+    REQUIRE(base64_decode_update(&state, size, (uint8_t *)bytes, length, text));
+    return text + length + strspn(text + length, "=");
 }
 
 static bool read_line(Vocabulary *vocabulary, const char *line, char *scratch, Error *error) {
@@ -91,8 +88,7 @@ static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error 
         char key[24], reserved[48];
         snprintf(key, sizeof key, "%lld", (long long)id);
         snprintf(reserved, sizeof reserved, "<|reserved_token_%s|>", key);
-        const char *name =
-            json_string_value(json_object_get(json_object_get(names, key), "content"));
+        const char *name = json_get_string(json_object_get(names, key), "content");
         if (!name && id >= first + SPECIAL_TOKENS)
             break;
         named += name != NULL;
@@ -112,7 +108,7 @@ bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *pa
                           const json_t *config, const Notes *notes, Error *error) {
     if (!read_lines(&tokenizer->vocabulary, text, path, error))
         return false;
-    const char *kind = json_string_value(json_object_get(config, "tokenizer_class"));
+    const char *kind = json_get_string(config, "tokenizer_class");
     if (!kind && !ends_with(path, "/tiktoken.model") && !tokenizer->is_version_1)
         return fail_input(
             error,

@@ -100,21 +100,7 @@ static void end_record(Bytes *buffer, size_t start) {
     bytes_append(buffer, &of_data, CHECKSUM_BYTES);
 }
 
-// Builds one record with a step's values. Nothing else may be added to the buffer until
-// event_end().
-typedef struct {
-    Bytes *buffer;
-    size_t record_start, summary_start;
-} EventBuilder;
-
-static EventBuilder event_begin(Bytes *buffer, int64_t step) {
-    const size_t start = begin_record(buffer, step);
-    return (EventBuilder){buffer, start, begin_field(buffer, EVENT_SUMMARY)};
-}
-
-static void event_add_scalar(EventBuilder *event, const char *group, const char *name,
-                             double value) {
-    Bytes *buffer = event->buffer;
+static void put_scalar(Bytes *buffer, const char *group, const char *name, double value) {
     const float single = (float)value;
     const size_t entry = begin_field(buffer, SUMMARY_VALUE), tag = begin_field(buffer, VALUE_TAG);
     bytes_append(buffer, group, strlen(group));
@@ -125,8 +111,7 @@ static void event_add_scalar(EventBuilder *event, const char *group, const char 
     end_field(buffer, entry);
 }
 
-static void event_add_text(EventBuilder *event, const char *tag, const char *markdown) {
-    Bytes *buffer = event->buffer;
+static void put_text(Bytes *buffer, const char *tag, const char *markdown) {
     const size_t entry = begin_field(buffer, SUMMARY_VALUE);
     put_string(buffer, VALUE_TAG, tag);
     const size_t tensor = begin_field(buffer, VALUE_TENSOR);
@@ -139,11 +124,6 @@ static void event_add_text(EventBuilder *event, const char *tag, const char *mar
     end_field(buffer, plugin);
     end_field(buffer, metadata);
     end_field(buffer, entry);
-}
-
-static void event_end(EventBuilder *event) {
-    end_field(event->buffer, event->summary_start);
-    end_record(event->buffer, event->record_start);
 }
 
 // At a session-start event, TensorBoard's Python readers purge everything from that step on. Its
@@ -204,7 +184,7 @@ const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .spared = 8};
 
 // A layer's imbalance is its busiest expert's tokens over the mean.
-static void add_expert_load(EventBuilder *event, const StepMetrics *m) {
+static void add_expert_load(Bytes *buffer, const StepMetrics *m) {
     double worst = 0, sum = 0;
     int64_t layers = 0, idle = 0;
     for (int64_t layer = 0; layer < m->moe_layers; layer++) {
@@ -220,7 +200,7 @@ static void add_expert_load(EventBuilder *event, const StepMetrics *m) {
         const double imbalance = (double)busiest * (double)m->experts / (double)total;
         char name[40];
         snprintf(name, sizeof name, "moe_layer_%02lld", (long long)layer);
-        event_add_scalar(event, "imbalance", name, imbalance);
+        put_scalar(buffer, "imbalance", name, imbalance);
         worst = fmax(worst, imbalance);
         sum += imbalance;
         idle += unused;
@@ -228,13 +208,12 @@ static void add_expert_load(EventBuilder *event, const StepMetrics *m) {
     }
     if (!layers)
         return;
-    event_add_scalar(event, "experts", "imbalance_max", worst);
-    event_add_scalar(event, "experts", "imbalance_mean", per(sum, layers));
-    event_add_scalar(event, "experts", "idle_share", per((double)idle, layers * m->experts));
+    put_scalar(buffer, "experts", "imbalance_max", worst);
+    put_scalar(buffer, "experts", "imbalance_mean", per(sum, layers));
+    put_scalar(buffer, "experts", "idle_share", per((double)idle, layers * m->experts));
 }
 
-static void add_numeric(EventBuilder *event, json_t *layers, const char *operand,
-                        const char *measure) {
+static void add_numeric(Bytes *buffer, json_t *layers, const char *operand, const char *measure) {
     double worst = 0, sum = 0;
     const char *layer;
     json_t *operands;
@@ -246,42 +225,44 @@ static void add_numeric(EventBuilder *event, json_t *layers, const char *operand
     }
     char name[40];
     snprintf(name, sizeof name, "%s_%s_max", operand, measure);
-    event_add_scalar(event, "mxfp8", name, worst);
+    put_scalar(buffer, "mxfp8", name, worst);
     snprintf(name, sizeof name, "%s_%s_mean", operand, measure);
-    event_add_scalar(event, "mxfp8", name, per(sum, (int64_t)json_object_size(layers)));
+    put_scalar(buffer, "mxfp8", name, per(sum, (int64_t)json_object_size(layers)));
 }
 
-static void add_numerics(EventBuilder *event, const char *numerics) {
+static void add_numerics(Bytes *buffer, const char *numerics) {
     static const char *const OPERAND_KEYS[] = {"input", "weight", "gradient"};
     json_t *layers = json_loads(numerics, 0, NULL);
     for (size_t i = 0; json_object_size(layers) && i < COUNT_OF(OPERAND_KEYS); i++) {
-        add_numeric(event, layers, OPERAND_KEYS[i], "underflow");
-        add_numeric(event, layers, OPERAND_KEYS[i], "error");
+        add_numeric(buffer, layers, OPERAND_KEYS[i], "underflow");
+        add_numeric(buffer, layers, OPERAND_KEYS[i], "error");
     }
     json_decref(layers);
 }
 
 void events_add_step(Bytes *buffer, const StepMetrics *m) {
-    EventBuilder event = event_begin(buffer, m->step);
+    const size_t record = begin_record(buffer, m->step),
+                 summary = begin_field(buffer, EVENT_SUMMARY);
     for (int i = 0; i < LOSS_COUNT; i++) {
         const NamedLoss loss = named_loss(&m->losses, i);
-        event_add_scalar(&event, "loss", loss.name, loss.value);
+        put_scalar(buffer, "loss", loss.name, loss.value);
     }
     if (m->validated)
-        event_add_scalar(&event, "loss", "val_loss", m->val_loss);
-    event_add_scalar(&event, "optimizer", "grad_norm", m->grad_norm);
-    event_add_scalar(&event, "optimizer", "lr", m->lr);
-    event_add_scalar(&event, "optimizer", "skipped_steps", (double)m->skipped_steps);
-    event_add_scalar(&event, "speed", "step_time_s", m->step_time_s);
-    event_add_scalar(&event, "speed", "tokens_per_s", m->tokens_per_s);
-    event_add_scalar(&event, "speed", "model_tflops_per_device", m->model_tflops_per_device);
-    event_add_scalar(&event, "use", "tokens", (double)m->tokens);
-    event_add_scalar(&event, "use", "peak_bytes", (double)m->peak_bytes);
-    event_add_scalar(&event, "use", "bytes_sent", (double)m->bytes_sent);
-    add_expert_load(&event, m);
+        put_scalar(buffer, "loss", "val_loss", m->val_loss);
+    put_scalar(buffer, "optimizer", "grad_norm", m->grad_norm);
+    put_scalar(buffer, "optimizer", "lr", m->lr);
+    put_scalar(buffer, "optimizer", "skipped_steps", (double)m->skipped_steps);
+    put_scalar(buffer, "speed", "step_time_s", m->step_time_s);
+    put_scalar(buffer, "speed", "tokens_per_s", m->tokens_per_s);
+    put_scalar(buffer, "speed", "model_tflops_per_device", m->model_tflops_per_device);
+    put_scalar(buffer, "use", "tokens", (double)m->tokens);
+    put_scalar(buffer, "use", "peak_bytes", (double)m->peak_bytes);
+    put_scalar(buffer, "use", "bytes_sent", (double)m->bytes_sent);
+    add_expert_load(buffer, m);
     if (m->numerics)
-        add_numerics(&event, m->numerics);
-    event_end(&event);
+        add_numerics(buffer, m->numerics);
+    end_field(buffer, summary);
+    end_record(buffer, record);
 }
 
 // Each line is indented, so that Markdown shows it as code whatever it holds.
@@ -293,9 +274,10 @@ void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
         bytes_append(&text, line, strlen(line));
     }
     bytes_append(&text, "", 1);
-    EventBuilder event = event_begin(buffer, step);
-    event_add_text(&event, "recipe", text.data);
-    event_end(&event);
+    const size_t record = begin_record(buffer, step), summary = begin_field(buffer, EVENT_SUMMARY);
+    put_text(buffer, "recipe", text.data);
+    end_field(buffer, summary);
+    end_record(buffer, record);
     bytes_free(&text);
     free(yaml);
 }

@@ -78,76 +78,74 @@ typedef struct {
 } HistoryReader;
 
 // Returns false if the line is malformed.
-static bool take_line(HistoryReader *history_reader, Error *error) {
-    const Record *record = &history_reader->record;
+static bool take_line(HistoryReader *reader, Error *error) {
+    const Record *record = &reader->record;
     const char *text = past_byte_order_mark(record->bytes.data),
                *end = record->bytes.data + record->bytes.size;
     while (end > text && end[-1] && strchr(" \t\r\n", end[-1]))
         end--;
-    if (end == text || (record->step && record->step <= history_reader->reached))
+    if (end == text || (record->step && record->step <= reader->reached))
         return true;
     const size_t size = (size_t)(end - text);
     json_t *line = record->step ? json_loadb(text, size, 0, NULL) : NULL;
     const bool good = json_is_integer(json_object_get(line, "step"));
     if (good) {
-        history_reader->reached = record->step;
-        history_reader->refused =
-            history_reader->visit_step
-                ? !history_reader->visit_step(history_reader->context, line, error)
-                : !history_reader->visit_line(history_reader->context, text, size, error);
+        reader->reached = record->step;
+        reader->refused = reader->visit_step
+                              ? !reader->visit_step(reader->context, line, error)
+                              : !reader->visit_line(reader->context, text, size, error);
     }
     json_decref(line);
     return good;
 }
 
-static bool read_file(HistoryReader *history_reader, const char *path, Error *error) {
+static bool read_file(HistoryReader *reader, const char *path, Error *error) {
     FILE *stream = fopen(path, "re");
     if (!stream)
         return fail_input(error, "cannot read %s: %s", path, strerror(errno));
     bool ok = true, whole = true;
-    for (size_t number = 1; ok && whole && !history_reader->refused; number++) {
-        whole = METRICS_FORMAT.read(stream, &history_reader->record);
+    for (size_t number = 1; ok && whole && !reader->refused; number++) {
+        whole = METRICS_FORMAT.read(stream, &reader->record);
         if (ferror(stream))
             ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
-        else if (history_reader->record.bytes.size && !take_line(history_reader, error) && whole)
+        else if (reader->record.bytes.size && !take_line(reader, error) && whole)
             ok = fail_input(error, "%s:%zu: this is not a step's metrics", path, number);
     }
     fclose(stream);
     return ok;
 }
 
-static bool read_segments(HistoryReader *history_reader, const Segments *segments, Error *error) {
-    SegmentReader reader = {segments, history_reader->reached + 1, OPEN_END};
+static bool read_segments(HistoryReader *reader, const Segments *segments, Error *error) {
+    SegmentReader input = {segments, reader->reached + 1, OPEN_END};
     bool ok = true;
-    while (ok && !history_reader->refused &&
-           segment_reader_next(&reader, &history_reader->record, error)) {
-        if (!take_line(history_reader, error))
+    while (ok && !reader->refused && segment_reader_next(&input, &reader->record, error)) {
+        if (!take_line(reader, error))
             ok = fail_input(error, "%s: the line of step %lld is damaged", segments->folder,
-                            (long long)history_reader->record.step);
+                            (long long)reader->record.step);
     }
-    segment_reader_close(&reader);
-    return ok && !reader.failed;
+    segment_reader_close(&input);
+    return ok && !input.failed;
 }
 
 // A live run may merge or remove the segments that are being read, and a listing made meanwhile may
 // have a gap. So this lists again and continues, until several attempts in a row make no progress.
-static bool read_history(HistoryReader history_reader, const char *run_folder, Error *error) {
+static bool read_history(HistoryReader reader, const char *run_folder, Error *error) {
     bool ok = false;
-    for (int attempt = 1; !ok && !history_reader.refused && attempt <= ATTEMPTS; attempt++) {
-        const int64_t before = history_reader.reached;
+    for (int attempt = 1; !ok && !reader.refused && attempt <= ATTEMPTS; attempt++) {
+        const int64_t before = reader.reached;
         History history;
         ok = history_locate(&history, run_folder, error);
         if (ok && history.in_segments)
             ok = (attempt == ATTEMPTS || segments_have_every_step(&history.segments)) &&
-                 read_segments(&history_reader, &history.segments, error);
+                 read_segments(&reader, &history.segments, error);
         else if (ok)
-            ok = read_file(&history_reader, history.path, error);
+            ok = read_file(&reader, history.path, error);
         history_close(&history);
-        if (history_reader.reached > before)
+        if (reader.reached > before)
             attempt = 0;
     }
-    bytes_free(&history_reader.record.bytes);
-    return ok && !history_reader.refused;
+    bytes_free(&reader.record.bytes);
+    return ok && !reader.refused;
 }
 
 bool history_read(const char *run_folder, StepVisitor visit, void *context, Error *error) {

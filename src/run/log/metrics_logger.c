@@ -227,8 +227,7 @@ bool metrics_logger_sync(MetricsLogger *logger, Error *error) {
     return write_pending(&logger->metrics, error) && sync_file(&logger->metrics, error);
 }
 
-// A finished job leaves each step in exactly one file, for tools that do not know the replacement
-// rule.
+// A finished job leaves each step in exactly one file, for tools that would read replaced segments.
 static void finish_async_writer(Log *log) {
     async_writer_stop(&log->async_writer);
     if (log->active)

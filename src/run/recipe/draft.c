@@ -48,7 +48,7 @@ char *draft_changes(const Draft *draft, const Draft *base) {
     StringList changes = {0};
     for (size_t i = base->overrides.count; i < draft->overrides.count; i++) {
         if (!is_overridden(&draft->overrides, i))
-            string_list_take(&changes, string_copy(draft->overrides.items[i]));
+            string_list_add(&changes, draft->overrides.items[i]);
     }
     char *text = string_list_join(&changes, " ");
     string_list_free(&changes);

@@ -142,8 +142,7 @@ static bool check_key(const Entries *entries, const Entry *entry, const Notes *n
                           "%s: there is no parallel.dp: the data-parallel size is the number of "
                           "ranks divided by tp x cp x pp",
                           entry->origin);
-    settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
-    return false;
+    return settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
 }
 
 static bool check_keys(const Entries *entries, bool of_config, const Notes *notes, Error *error) {
@@ -156,7 +155,7 @@ static bool check_keys(const Entries *entries, bool of_config, const Notes *note
     return true;
 }
 
-static void note_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
+static void record_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
         const char *need = recipe_missing_prerequisite(recipe, s);
@@ -210,7 +209,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
         !recipe_resolve_training(recipe, notes, error))
         return false;
     recipe->version = RECIPE_VERSION;
-    note_sources(recipe, entries, notes);
+    record_sources(recipe, entries, notes);
     variables_note_private(&recipe->env, notes);
     differences_update(recipe, entries);
     if (resume) {
@@ -221,22 +220,21 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     return true;
 }
 
-static bool read_entries(Entries *entries, const char *name, const char *const *overrides,
-                         size_t override_count, Error *error) {
+static bool read_entries(Entries *entries, const char *name, const StringList *overrides,
+                         Error *error) {
     bool ok = !name || config_library_read(&RECIPES, entries, name, error);
-    for (size_t i = 0; ok && i < override_count; i++)
-        ok = entries_add_argument(entries, overrides[i], error);
+    for (size_t i = 0; ok && i < overrides->count; i++)
+        ok = entries_add_argument(entries, overrides->items[i], error);
     return ok;
 }
 
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
                      bool resumes, Error *error) {
     Entries entries = {0};
-    bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
-                           error);
+    bool ok = read_entries(&entries, name, overrides, error);
     Resume resume = resumes ? resume_open(&entries, 0) : (Resume){0};
     resume_keep_variables(&resume, &entries);
-    ok = ok && variables_read_all(variables, &entries, "env", error);
+    ok = ok && variables_read_all(variables, &entries, error);
     resume_close(&resume);
     entries_free(&entries);
     return ok;
@@ -246,8 +244,9 @@ bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
     Entries entries = {0};
-    const bool ok = read_entries(&entries, name, overrides, override_count, error) &&
-                    load(recipe, &entries, NULL, notes, error);
+    const StringList words = {(char **)overrides, override_count};
+    const bool ok =
+        read_entries(&entries, name, &words, error) && load(recipe, &entries, NULL, notes, error);
     entries_free(&entries);
     return ok;
 }
@@ -256,8 +255,7 @@ bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *o
                            const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
     Entries entries = {0};
-    bool ok = read_entries(&entries, name, (const char *const *)overrides->items, overrides->count,
-                           error);
+    bool ok = read_entries(&entries, name, overrides, error);
     Resume resume = resume_open(&entries, ranks);
     ok = ok && load(recipe, &entries, &resume, notes, error);
     resume_close(&resume);

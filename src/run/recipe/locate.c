@@ -10,15 +10,10 @@
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
 
-// One of a run's settings, or NULL. The caller frees it.
-static char *stored_value(const char *run, const char *key) {
-    Entries stored = {0};
-    const char *value = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})
-                            ? entry_scalar(entries_find(&stored, key))
-                            : NULL;
-    char *copy = value ? string_copy(value) : NULL;
-    entries_free(&stored);
-    return copy;
+static void replace(char **field, const char *value) {
+    char *copy = string_copy(value);
+    free(*field);
+    *field = copy;
 }
 
 static void pin_entries(Entries *entries, const char *name, const char *pinned) {
@@ -26,24 +21,23 @@ static void pin_entries(Entries *entries, const char *name, const char *pinned) 
     char *unpinned = string_copy(name); // it is one of the values that are freed
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
         const Entry *entry = entries_find(entries, KEYS[i]);
-        if (entry_scalar(entry) && strcmp(entry_scalar(entry), unpinned) == 0) {
-            free(entry->values.items[0]);
-            entry->values.items[0] = string_copy(pinned);
-        }
+        if (entry_scalar(entry) && strcmp(entry_scalar(entry), unpinned) == 0)
+            replace(entry->values.items, pinned);
     }
     free(unpinned);
 }
 
-static bool may_move(const char *text, HubName *name) {
+// Whether `text` names a branch or a tag on the hub, and not a commit.
+static bool is_unpinned(const char *text, HubName *name) {
     return text && hub_is_name(text) && hub_name_parse(name, text) && !is_commit(name->revision);
 }
 
 static void adopt(Entries *entries, const char *key, const char *out, const Notes *notes) {
     const char *text = entry_scalar(entries_find(entries, key));
     HubName name, theirs;
-    if (!may_move(text, &name))
+    if (!is_unpinned(text, &name))
         return;
-    char *before = stored_value(out, key);
+    char *before = stored_run_value(out, key);
     char *as_path = path_absolute(text);
     if (before && strcmp(before, as_path) == 0) { // not a hub name, but a folder that was removed
         pin_entries(entries, text, before);
@@ -78,17 +72,9 @@ bool pins_read_config(Entries *entries, const char *name, bool trusts_cache, con
     return ok;
 }
 
-static void replace(char **field, const char *value) {
-    char *copy = string_copy(value);
-    free(*field);
-    *field = copy;
-}
-
 // Pins `field`, and `other` too if it is the same name.
 static bool pin(char **field, char **other, const char *key, const Notes *notes, Error *error) {
-    HubName name;
-    if (!*field || !hub_is_name(*field) ||
-        (hub_name_parse(&name, *field) && is_commit(name.revision)))
+    if (!is_unpinned(*field, &(HubName){0}))
         return true;
     ModelFolder folder;
     const bool ok = model_folder_open(&folder, *field, notes, error);
@@ -104,7 +90,7 @@ static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     const char *name = recipe->data.tokenizer, *out = recipe->out;
     if (*name != '/' || path_exists(name))
         return;
-    char *stored = stored_value(out, "data.tokenizer"), *base = string_format("%s/base", out);
+    char *stored = stored_run_value(out, "data.tokenizer"), *base = string_format("%s/base", out);
     if (stored && (strcmp(stored, name) == 0 || strcmp(stored, out) == 0) && path_is_folder(base)) {
         note(notes, "%s is gone, so the tokenizer is the run's own copy", name);
         replace(&recipe->data.tokenizer, out);
@@ -130,7 +116,7 @@ static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *
     if (path)
         replace(&recipe->data.tokenizer, weights);
     else if (is_run) // base/ has no tokenizer, but the run's recipe names one
-        recipe->data.tokenizer = stored_value(weights, "data.tokenizer");
+        recipe->data.tokenizer = stored_run_value(weights, "data.tokenizer");
     else if (needs_one && folder.guessed)
         ok = fail_input(error,
                         "the cache has no tokenizer of %s, and the hub cannot be asked for "
