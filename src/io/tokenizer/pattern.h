@@ -2,7 +2,18 @@
 // Syntax that PCRE2 might interpret differently is refused.
 #pragma once
 
-#include "io/tokenizer/character_set.h"
+#include "base/util.h"
+
+// A set of Unicode code points, stored as an inversion list. A zeroed struct is the empty set.
+typedef struct {
+    uint32_t *edges; // ascending; ranges of members start at even indices and end at odd ones
+    size_t count;
+} CharacterSet;
+
+bool character_set_has(const CharacterSet *set, uint32_t character);
+
+// Returns the next code point after `character` where membership changes, or CODE_POINT_END.
+uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character);
 
 enum { SET_MARK = '@' };
 

@@ -6,7 +6,15 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-#include "io/tokenizer/alphabet.h"
+#include "io/tokenizer/pattern.h"
+
+// Maps Unicode to one-byte symbols, one for each class of code points that the regexes treat alike.
+// PCRE2 matches the symbols, so its Unicode version is irrelevant and a class test is one lookup.
+typedef struct {
+    uint8_t *symbols;       // indexed by code point; ASCII maps to itself
+    uint32_t examples[256]; // a representative code point for each symbol
+    int size;
+} Alphabet;
 
 enum { MAX_PATTERNS = 16 };
 
