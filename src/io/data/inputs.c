@@ -3,7 +3,6 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
@@ -200,7 +199,7 @@ static FileType data_type(const InputFile *input) {
     }
     // A name with no extension is text, as is one whose extension is a split, like wiki.valid.
     const char *dot = strrchr(last_component(input->path), '.');
-    return !dot || strcasecmp(dot, ".gz") == 0 || strcasecmp(dot, ".zst") == 0 ||
+    return !dot || text_is_among_any_case(dot, COMPRESSED_EXTENSIONS) ||
                    split_of_words(dot, dot + strlen(dot))
                ? TYPE_TEXT
                : TYPE_OTHER;

@@ -220,6 +220,7 @@ static void a_folders_splits_go_by_their_names(void **state) {
          "data/test-00000-of-00001.jsonl"},
         {"my_Training1.json", "my.val.json", "my eval.json"},
         {"train/test.jsonl", "valid_2/a.jsonl", "more/testing/train.jsonl"},
+        {"train.zstd", "valid.zstd", "test.zstd"},
         {"contest.jsonl", "val.jsonl", "evaluation.jsonl"}};
     static const char *const OTHERS[] = {"README.md", "LICENSE", "licence.txt",
                                          "dataset_info.json"};
