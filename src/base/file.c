@@ -320,13 +320,11 @@ static int compare_names(const void *a, const void *b) {
 
 bool folder_list(const char *path, StringList *names, Error *error) {
     const int cause = folder_read(path, false, names);
-    if (cause) {
+    if (cause)
         error_set(error, kind_of(cause), "cannot list %s: %s", path, strerror(cause));
-        return false;
-    }
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
-    return true;
+    return !cause;
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {

@@ -15,9 +15,8 @@ Entry *entries_append(Entries *entries, char *key, Source source, char *origin) 
 
 void entries_add_value(Entries *entries, const char *key, const char *value, Source source,
                        const char *origin) {
-    string_list_take(
-        &entries_append(entries, string_copy(key), source, string_copy(origin))->values,
-        string_copy(value));
+    Entry *entry = entries_append(entries, string_copy(key), source, string_copy(origin));
+    string_list_add(&entry->values, value);
 }
 
 void entries_add_copy(Entries *entries, const Entry *entry, Source source) {
