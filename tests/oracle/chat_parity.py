@@ -50,7 +50,11 @@ class Conversation(ctypes.Structure):
 
 
 class Error(ctypes.Structure):
-    _fields_ = (("kind", ctypes.c_int), ("message", ctypes.c_char * 2048))
+    _fields_ = (
+        ("kind", ctypes.c_int),
+        ("message", ctypes.c_char * 2048),
+        ("errno_value", ctypes.c_int),
+    )
 
 
 def build_library(folder: Path) -> ctypes.CDLL:
@@ -59,11 +63,13 @@ def build_library(folder: Path) -> ctypes.CDLL:
         for part in ("base", "io/hub", "io/tokenizer", "io/chat")
         for p in (SOURCE / part).glob("*.c")
     ]
-    query = ["pkg-config", "--cflags", "--libs", "jansson", "libxxhash", "libpcre2-8"]
+    query = ["pkg-config", "--cflags", "--libs", "jansson", "libxxhash", "libpcre2-8", "nettle"]
     flags = subprocess.check_output([*query, "yaml-0.1", "zlib", "libzstd"], text=True).split()
-    sources.append(SOURCE / "config/hub_name.c")
+    others = ("config/hub_name.c", "io/storage/lock.c", "io/storage/lease.c")
+    sources += [SOURCE / name for name in others]
     options = ["-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{SOURCE}"]
-    subprocess.run(["cc", *options, *sources, *flags, "-lm", "-o", folder / "chat.so"], check=True)
+    flags += ["-fopenmp", "-lm"]
+    subprocess.run(["cc", *options, *sources, *flags, "-o", folder / "chat.so"], check=True)
     library = ctypes.CDLL(str(folder / "chat.so"))
     for name in ("tokenizer_open", "encoder_create", "chat_format_find", "json_loads"):
         getattr(library, name).restype = type("Handle", (ctypes.c_void_p,), {})
