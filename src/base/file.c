@@ -288,11 +288,15 @@ bool file_remove(const char *folder, const char *name, Error *error) {
 }
 
 bool folder_create(const char *path, Error *error) {
+    return folder_create_with_mode(path, 0777, error);
+}
+
+bool folder_create_with_mode(const char *path, unsigned mode, Error *error) {
     char *prefix = string_format("%s/", path);
     bool ok = true;
     for (char *slash = strchr(prefix + 1, '/'); slash && ok; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        if (mkdir(prefix, 0777) == 0) {
+        if (mkdir(prefix, mode) == 0) {
             sync_parent(prefix);
         } else {
             const int cause = errno;
@@ -316,13 +320,11 @@ static int compare_names(const void *a, const void *b) {
 
 bool folder_list(const char *path, StringList *names, Error *error) {
     const int cause = folder_read(path, false, names);
-    if (cause) {
+    if (cause)
         error_set(error, kind_of(cause), "cannot list %s: %s", path, strerror(cause));
-        return false;
-    }
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
-    return true;
+    return !cause;
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {

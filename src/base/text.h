@@ -1,9 +1,15 @@
 // String helpers, and the parsing and formatting of numbers with units.
 #pragma once
 
-#include <stdint.h>
+#include "base/bytes.h"
 
-#include "base/util.h"
+// Returns "UTF-16LE" or "UTF-16BE" if the bytes start with that byte-order mark, or else NULL.
+const char *utf16_by_mark(const char *bytes, size_t size);
+
+// Converts `input` from that encoding, appends the UTF-8 to `text`, and removes it from `input`.
+// Unless `is_last`, a character that is cut short is left for the next call. Returns NULL, or a
+// problem to print after the file's name.
+const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Bytes *text);
 
 // Converts a file's bytes to UTF-8 without a byte-order mark. They are UTF-16 if they start with
 // its mark, and otherwise UTF-8. Takes ownership of `bytes`, which a NUL must follow. Returns NULL
@@ -13,7 +19,11 @@ const char *past_byte_order_mark(const char *text);
 
 bool text_is_utf8(const char *text);
 
+// Whether `text` is exactly `length` lower-case hexadecimal digits.
+bool text_is_hexadecimal(const char *text, size_t length);
+
 bool text_is_among(const char *text, const char *const *words); // the list ends with NULL
+bool text_is_among_any_case(const char *text, const char *const *words);
 bool starts_with(const char *text, const char *start);
 bool ends_with(const char *text, const char *end);
 bool starts_with_any_case(const char *text, const char *start);
@@ -21,6 +31,9 @@ bool starts_with_any_case(const char *text, const char *start);
 // Accepts 1000, 1_000, 1e3 and 1000.0, with spaces around. The number must be finite.
 bool text_to_real(const char *text, double *value);
 bool text_to_integer(const char *text, int64_t *value);
+
+// Reads what format_hash() wrote. `text` may be NULL.
+bool text_to_hash(const char *text, uint64_t *hash);
 
 // These also accept a unit in any letter case: 50B or 1.5M for a count, and 24GiB, 24G or 80GB for
 // bytes. For bytes, a bare G is 2^30.
