@@ -259,6 +259,13 @@ bool file_replace(const char *path, const char *text, Error *error) {
     }
 }
 
+bool file_replace_in(const char *folder, const char *name, const char *text, Error *error) {
+    char *path = string_format("%s/%s", folder, name);
+    const bool ok = file_replace(path, text, error);
+    free(path);
+    return ok;
+}
+
 bool file_reflink(const char *from, const char *to) {
     Error unused;
     AtomicFile copy = {.fd = -1};

@@ -46,6 +46,7 @@ bool file_create(const char *path, const char *text, Error *error);
 
 // Writes a whole file atomically, with retries on a bucket.
 bool file_replace(const char *path, const char *text, Error *error);
+bool file_replace_in(const char *folder, const char *name, const char *text, Error *error);
 
 // Renames a file, or copies and removes it where the mount has no renames.
 bool file_move(const char *from, const char *to, Error *error);

@@ -55,6 +55,26 @@ json_t *json_object_read(const char *path, int64_t size_limit, Error *error) {
     return root;
 }
 
+json_t *json_object_read_in(const char *folder, const char *name, int64_t size_limit,
+                            Error *error) {
+    char *path = string_format("%s/%s", folder, name);
+    json_t *root = json_object_read(path, size_limit, error);
+    free(path);
+    return root;
+}
+
+const char *json_get_string(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}
+
+int64_t json_get_integer(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+double json_get_number(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
 void json_put_integer(json_t *object, const char *key, int64_t value) {
     json_object_set_new(object, key, json_integer(value));
 }

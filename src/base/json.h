@@ -17,7 +17,12 @@ bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *e
 // These return a new reference to a JSON object, or NULL. `name` is for messages.
 json_t *json_object_parse(const char *text, const char *name, int64_t size_limit, Error *error);
 json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
+json_t *json_object_read_in(const char *folder, const char *name, int64_t size_limit, Error *error);
 
+// These return NULL or 0 if `object` is NULL, or if the key is missing or has another type.
+const char *json_get_string(const json_t *object, const char *key);
+int64_t json_get_integer(const json_t *object, const char *key);
+double json_get_number(const json_t *object, const char *key);
 void json_put_integer(json_t *object, const char *key, int64_t value);
 
 // Returns a new array. The strings must be UTF-8.

@@ -55,9 +55,13 @@ void string_list_take(StringList *list, char *item) {
     list->items[list->count++] = item;
 }
 
+void string_list_add(StringList *list, const char *item) {
+    string_list_take(list, string_copy(item));
+}
+
 void string_list_extend(StringList *list, const StringList *more) {
     for (size_t i = 0; i < more->count; i++)
-        string_list_take(list, string_copy(more->items[i]));
+        string_list_add(list, more->items[i]);
 }
 
 bool string_list_has(const StringList *list, const char *item) {

@@ -91,6 +91,7 @@ typedef struct {
 } StringList;
 
 void string_list_take(StringList *list, char *item);
+void string_list_add(StringList *list, const char *item);          // appends a copy
 void string_list_extend(StringList *list, const StringList *more); // appends copies
 bool string_list_has(const StringList *list, const char *item);
 char *string_list_join(const StringList *list, const char *separator); // the caller frees it
