@@ -62,7 +62,7 @@ char *command_usage(const Command *command) {
     StringList parts = {0};
     string_list_take(&parts, string_format("moxie %s", command->name));
     if (command->usage || command->flags & TAKES_RECIPE)
-        string_list_take(&parts, string_copy(command->usage ? command->usage : RECIPE_USAGE));
+        string_list_add(&parts, command->usage ? command->usage : RECIPE_USAGE);
     for (const Option *option = command->options; option->name; option++) {
         const bool is_required = option->flags & OPTION_REQUIRED;
         char *syntax = option_syntax(option);
@@ -71,7 +71,7 @@ char *command_usage(const Command *command) {
         free(syntax);
     }
     if (!lists_all)
-        string_list_take(&parts, string_copy("[OPTION ...]"));
+        string_list_add(&parts, "[OPTION ...]");
     char *usage = string_list_join(&parts, " ");
     string_list_free(&parts);
     return usage;
@@ -161,7 +161,7 @@ static bool read_word(Invocation *call, const char *word, Error *error) {
     }
     if (!accepts_operand(call) || (!*word && !takes_recipe))
         return fail_operands(call, word, error);
-    string_list_take(&call->operands, string_copy(word));
+    string_list_add(&call->operands, word);
     if (takes_recipe)
         call->draft.name = word;
     return true;

@@ -17,7 +17,7 @@ static void add_carried_variables(StringList *variables) {
         const char *variable = *entry + strlen(PRIVATE_VARIABLE_PREFIX);
         char *name = string_format("%.*s", (int)strcspn(variable, "="), variable);
         if (!variables_find(variables, name))
-            string_list_take(variables, string_copy(variable));
+            string_list_add(variables, variable);
         free(name);
     }
 }
@@ -48,7 +48,7 @@ static void restart(int count, char **words, Error *error) {
     StringList command = {0};
     string_list_take(&command, own_program());
     for (int i = 0; i < count; i++)
-        string_list_take(&command, string_copy(words[i]));
+        string_list_add(&command, words[i]);
     process_exec(&command, error);
     string_list_free(&command);
 }

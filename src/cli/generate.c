@@ -116,11 +116,10 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Generatio
         StringList stops = {0};
         for (const char *const *stop = prompt->is_chat ? chat_stops(prompts->chat) : NULL;
              stop && *stop; stop++)
-            string_list_take(&stops, string_copy(*stop));
-        for (size_t s = 0; s < model_stops->count; s++)
-            string_list_take(&stops, string_copy(model_stops->items[s]));
+            string_list_add(&stops, *stop);
+        string_list_extend(&stops, model_stops);
         if (o[STOP].value)
-            string_list_take(&stops, string_copy(o[STOP].value));
+            string_list_add(&stops, o[STOP].value);
         request.prompt = &prompt->tokens;
         request.stops = &stops;
         request.key = random_bits(key, i);

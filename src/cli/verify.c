@@ -36,7 +36,7 @@ static int check_one(Console *console, const char *path) {
     else if (card.is_unsupported)
         status = console_fail(console, &error);
     else
-        string_list_take(&problems, string_copy(error.message));
+        string_list_add(&problems, error.message);
     for (size_t i = 0; i < problems.count; i++)
         console_line(console, "%s: %s", path, problems.items[i]);
     if (problems.count)

@@ -129,7 +129,7 @@ static bool choose_items(VerifyRun *v, char *const *typed, size_t count) {
     v->are_named = count;
     for (size_t i = 0; i < ITEM_COUNT; i++) {
         if (chosen[i] || !count)
-            string_list_take(&v->names, string_copy(ITEMS[i].name));
+            string_list_add(&v->names, ITEMS[i].name);
     }
     return true;
 }
@@ -152,7 +152,7 @@ static bool match_inputs(VerifyRun *v) {
 // Leaves the setup's value unchanged if the option was not given.
 static bool put_option(json_t *setup, const char *key, const Option *option, int64_t min,
                        int64_t max, Error *error) {
-    int64_t value = json_integer_value(json_object_get(setup, key));
+    int64_t value = json_get_integer(setup, key);
     if (!option_integer(option, min, max, &value, error))
         return false;
     json_put_integer(setup, key, value);
@@ -221,7 +221,7 @@ static void skip_verified(VerifyRun *v) {
         if (array_has(verified, name))
             verify_print_item(v->call->console, &v->card, v->names.items[i]);
         else
-            string_list_take(&left, string_copy(v->names.items[i]));
+            string_list_add(&left, v->names.items[i]);
         json_decref(name);
     }
     string_list_free(&v->names);
@@ -283,7 +283,7 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
         else if (tunes && !argument_is_shareable(text))
             ok = fail_input(v->error, "%s may be a secret, so a card cannot hold it", key);
         else if (tunes)
-            string_list_take(&v->tuning, string_copy(text));
+            string_list_add(&v->tuning, text);
         else
             ok = fail_input(v->error,
                             "%s would change the card's recipe; make a new card, or try "

@@ -60,7 +60,7 @@ static size_t file_number(Archive *archive, const char *name) {
     const json_t *number = json_object_get(archive->file_numbers, name);
     if (number)
         return (size_t)json_integer_value(number);
-    json_object_set_new(archive->file_numbers, name, json_integer((json_int_t)archive->file_count));
+    json_put_integer(archive->file_numbers, name, (int64_t)archive->file_count);
     archive->files = grow(archive->files, archive->file_count, sizeof *archive->files);
     archive->files[archive->file_count] = (ArchiveFile){string_copy(name)};
     return archive->file_count++;
@@ -70,8 +70,7 @@ ArchiveTensor *archive_add(Archive *archive, const char *name, const char *file,
                            StoredSlice slice) {
     ArchiveTensor *tensor = archive_lookup(archive, name);
     if (!tensor) {
-        json_object_set_new(archive->tensor_numbers, name,
-                            json_integer((json_int_t)archive->tensor_count));
+        json_put_integer(archive->tensor_numbers, name, (int64_t)archive->tensor_count);
         archive->tensors = grow(archive->tensors, archive->tensor_count, sizeof *tensor);
         tensor = &archive->tensors[archive->tensor_count++];
         *tensor = (ArchiveTensor){string_copy(name)};
@@ -202,7 +201,7 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
 
 // A base of version 1 may hold hard links, which change if the model is overwritten in place.
 static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, Error *error) {
-    const char *expected = json_string_value(json_object_get(archive->fingerprints, file->name));
+    const char *expected = json_get_string(archive->fingerprints, file->name);
     ShortText found;
     return !expected || (file_fingerprint(file->path, &found, error) &&
                          (strcmp(found.text, expected) == 0 ||

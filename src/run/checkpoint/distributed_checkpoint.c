@@ -108,9 +108,8 @@ static bool write_shard_file(const char *folder, const char *file, Device *devic
 }
 
 static bool write_json(const char *folder, const char *file, const json_t *json, Error *error) {
-    char *text = json_dumps(json, JSON_COMPACT), *path = string_format("%s/%s", folder, file);
-    const bool ok = file_replace(path, text, error);
-    free(path);
+    char *text = json_dumps(json, JSON_COMPACT);
+    const bool ok = file_replace_in(folder, file, text, error);
     free(text);
     return ok;
 }
@@ -133,8 +132,7 @@ bool checkpoint_check_present(const char *folder, const json_t *listings, Error 
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(listings); i++) {
         char *path =
-            string_format("%s/%s", folder,
-                          json_string_value(json_object_get(json_array_get(listings, i), "file")));
+            string_format("%s/%s", folder, json_get_string(json_array_get(listings, i), "file"));
         ok = path_exists_fresh(path) ||
              fail_run(error, "another rank wrote %s, but this one cannot see it", path);
         free(path);
@@ -164,7 +162,7 @@ static CheckpointStatus check_manifest(json_t *manifest, const char *path, Error
         error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
         return CHECKPOINT_DAMAGED;
     }
-    const json_int_t version = json_integer_value(json_object_get(manifest, "version"));
+    const json_int_t version = json_get_integer(manifest, "version");
     if (version > CHECKPOINT_VERSION) {
         error_set(error, ERROR_INPUT, "%s has format version %lld, which needs a newer Moxie", path,
                   (long long)version);

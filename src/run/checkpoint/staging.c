@@ -94,13 +94,6 @@ void staging_close(Staging *staging) {
     *staging = (Staging){0};
 }
 
-bool staging_write_text(const Staging *staging, const char *file, const char *text, Error *error) {
-    char *path = staging_path(staging, file);
-    const bool ok = file_replace(path, text, error);
-    free(path);
-    return ok;
-}
-
 // Numbers get 15 digits if that is exact, so that 1e-5 is not written as 1.0000000000000001e-5.
 bool staging_write_json(const Staging *staging, const char *file, const json_t *json,
                         Error *error) {
@@ -111,7 +104,7 @@ bool staging_write_json(const Staging *staging, const char *file, const json_t *
         text = json_dumps(json, JSON_INDENT(2));
     }
     char *line = string_format("%s\n", text);
-    const bool ok = staging_write_text(staging, file, line, error);
+    const bool ok = file_replace_in(staging->draft, file, line, error);
     free(line);
     json_decref(read_back);
     free(text);

@@ -27,8 +27,7 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
 // Discards what was not committed.
 void staging_close(Staging *staging);
 
-// These write a file in the hidden subfolder.
-bool staging_write_text(const Staging *staging, const char *file, const char *text, Error *error);
+// Writes an indented JSON file in the hidden subfolder.
 bool staging_write_json(const Staging *staging, const char *file, const json_t *json, Error *error);
 
 // The path of a file in the hidden subfolder. The caller frees it.

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "config/hub_name.h"
 #include "config/model_source.h"
 #include "config/shipped.h"
@@ -99,7 +100,7 @@ static void choose_links(BaseWriter *writer) {
 // is the exception, since it may hold hard links to the user's files.
 static bool is_immutable(const WeightSource *source, const char *path) {
     if (source->step)
-        return json_integer_value(json_object_get(source->record, "version")) > 1;
+        return json_get_integer(source->record, "version") > 1;
     char *resolved = path_absolute(path);
     const bool is_blob = strstr(resolved, "/blobs/") &&
                          (is_sha256(last_component(resolved)) || is_sha1(last_component(resolved)));

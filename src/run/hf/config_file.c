@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "config/model_source.h"
 #include "run/recipe/load.h"
 
@@ -19,7 +20,7 @@ typedef struct {
 } ConfigRewrite;
 
 static bool is_stored(const Recipe *recipe, const Setting *s, const char *section) {
-    return strncmp(s->key, section, strlen(section)) == 0 && !(s->flags & INPUT_ONLY) &&
+    return starts_with(s->key, section) && !(s->flags & INPUT_ONLY) &&
            s->offset - offsetof(Recipe, model) < sizeof(ModelConfig) &&
            !recipe_missing_prerequisite(recipe, s);
 }
@@ -55,10 +56,6 @@ static bool has_changed(const ConfigRewrite *r, const char *key) {
     return changed;
 }
 
-static void set_integer(json_t *json, const char *key, int64_t value) {
-    json_object_set_new(json, key, json_integer(value));
-}
-
 static void write_plain_keys(const ConfigRewrite *r) {
     static const char *const OTHER_SPELLINGS[][2] = {
         {"model.n_routed_experts", "num_experts"},
@@ -76,9 +73,9 @@ static void write_plain_keys(const ConfigRewrite *r) {
             json_object_del(r->json, OTHER_SPELLINGS[i][1]);
     }
     const ModelConfig *m = &r->recipe->model;
-    set_integer(r->json, "num_key_value_heads", m->num_attention_heads);
+    json_put_integer(r->json, "num_key_value_heads", m->num_attention_heads);
     if (has_changed(r, "model.qk_nope_head_dim") || has_changed(r, "model.qk_rope_head_dim")) {
-        set_integer(r->json, "qk_head_dim", m->qk_nope_head_dim + m->qk_rope_head_dim);
+        json_put_integer(r->json, "qk_head_dim", m->qk_nope_head_dim + m->qk_rope_head_dim);
         json_object_del(r->json, "head_dim");
     }
 }
@@ -88,10 +85,10 @@ static void fix_stale_keys(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const size_t layers = (size_t)m->num_hidden_layers;
     json_object_del(r->json, "transformers_weights");
-    if (json_integer_value(json_object_get(r->json, "pad_token_id")) >= m->vocab_size)
+    if (json_get_integer(r->json, "pad_token_id") >= m->vocab_size)
         json_object_set_new(r->json, "pad_token_id", json_null());
     if ((m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2) &&
-        json_integer_value(json_object_get(r->json, "head_dim")) != m->qk_rope_head_dim)
+        json_get_integer(r->json, "head_dim") != m->qk_rope_head_dim)
         json_object_del(r->json, "head_dim");
     if (json_array_size(json_object_get(r->json, "layer_types")) != layers)
         json_object_del(r->json, "layer_types");
@@ -158,7 +155,7 @@ static void write_layer_rules(const ConfigRewrite *r) {
     const int64_t dense = leading_dense_layers(m);
     if (has_changed(r, "model.mlp_layer_types") ||
         (ignores_mlp_list(m) && json_object_get(r->json, "mlp_layer_types")))
-        set_integer(r->json, "first_k_dense_replace", dense);
+        json_put_integer(r->json, "first_k_dense_replace", dense);
     if (m->model_type == GLM4_MOE_LITE && dense != 1) // transformers reads only the list here
         json_object_set_new(
             r->json, "mlp_layer_types",
@@ -189,9 +186,7 @@ static json_t *new_config(ModelType type, json_t *former) {
         json_pack("{s:[s+], s:s, s:b, s:f, s:i, s:b, s:b}", "architectures", CLASSES[type],
                   "ForCausalLM", "hidden_act", "silu", "attention_bias", false, "attention_dropout",
                   0.0, "moe_layer_freq", 1, "tie_word_embeddings", false, "use_cache", true);
-    json_t *unknown = config_unknown_keys(former);
-    json_object_update(config, unknown);
-    json_decref(unknown);
+    json_object_update_new(config, config_unknown_keys(former));
     return config;
 }
 
@@ -316,7 +311,7 @@ json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const W
 // Kimi K2 is DeepSeek-V3's architecture, and transformers knows it only by that name.
 void config_file_drop_code(json_t *config) {
     json_object_del(config, "auto_map");
-    if (strcasecmp(json_string_value(json_object_get(config, "model_type")), "kimi_k2") == 0)
+    if (strcasecmp(json_get_string(config, "model_type"), "kimi_k2") == 0)
         json_object_set_new(config, "model_type", json_string("deepseek_v3"));
 }
 

@@ -30,20 +30,17 @@ bool export_record_write(const Staging *staging, Error *error) {
 
 // Returns NULL if the folder has no record that this version of Moxie can read.
 static json_t *read_record(const char *folder) {
-    char *path = string_format("%s/%s", folder, EXPORT_RECORD);
-    json_t *record = json_object_read(path, 16 << 20, &(Error){0});
-    free(path);
-    const char *format = json_string_value(json_object_get(record, "format"));
+    json_t *record = json_object_read_in(folder, EXPORT_RECORD, 16 << 20, &(Error){0});
+    const char *format = json_get_string(record, "format");
     if (format && strcmp(format, FORMAT) == 0 &&
-        json_integer_value(json_object_get(record, "version")) == EXPORT_RECORD_VERSION)
+        json_get_integer(record, "version") == EXPORT_RECORD_VERSION)
         return record;
     json_decref(record);
     return NULL;
 }
 
 static bool is_recorded(const json_t *record, const char *folder, const char *file) {
-    const char *expected =
-        json_string_value(json_object_get(json_object_get(record, "fingerprints"), file));
+    const char *expected = json_get_string(json_object_get(record, "fingerprints"), file);
     char *path = string_format("%s/%s", folder, file);
     ShortText found;
     const bool same = expected && file_fingerprint(path, &found, &(Error){0}) &&
@@ -62,7 +59,7 @@ bool export_record_check(const Staging *staging, bool (*is_stale)(const char *fi
         const char *file = files.items[i];
         const bool is_replaced = is_stale(file) || folder_has(staging->draft, file);
         if (is_replaced != is_recorded(record, staging->folder, file))
-            string_list_take(is_replaced ? &foreign : obsolete, string_copy(file));
+            string_list_add(is_replaced ? &foreign : obsolete, file);
     }
     if (foreign.count) {
         char *names = string_list_join(&foreign, ", ");

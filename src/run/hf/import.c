@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/json.h"
 #include "config/model_source.h"
 
 static TensorName layer_tensor(int64_t layer, const char *rest) {
@@ -37,9 +38,8 @@ static int64_t count_layers(const WeightSource *source, int64_t wanted) {
 
 static int64_t count_experts(const WeightSource *source, ModelType type) {
     json_t *settings = config_settings(source->config, type);
-    int64_t experts = source->step
-                          ? source->recipe.model.n_routed_experts
-                          : json_integer_value(json_object_get(settings, "n_routed_experts"));
+    int64_t experts = source->step ? source->recipe.model.n_routed_experts
+                                   : json_get_integer(settings, "n_routed_experts");
     json_decref(settings);
     const bool is_stated = experts;
     for (size_t i = 0; !is_stated && i < source->files.tensor_count; i++)
@@ -102,8 +102,7 @@ static bool check_unwanted_tensor(Import *import, Archive *archive, const char *
         return fail_input(error, "%s has a tensor that the model's config does not: %s",
                           import->source->name, name);
     if (layer < 0 || !layer_is_dropped)
-        string_list_take(&import->extras,
-                         string_copy(layer < 0 ? name : layer_tensor(kept, rest).text));
+        string_list_add(&import->extras, layer < 0 ? name : layer_tensor(kept, rest).text);
     return true;
 }
 

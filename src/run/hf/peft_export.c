@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/json.h"
 #include "config/hub_name.h"
 #include "run/hf/config_file.h"
 
@@ -44,7 +45,7 @@ bool peft_check_targets(const Recipe *run, Error *error) {
 }
 
 const char *peft_base(const WeightSource *source) {
-    return json_string_value(json_object_get(source->record, "origin"));
+    return json_get_string(source->record, "origin");
 }
 
 // A missing base folder is acceptable, since the user may have it elsewhere. A folder whose weights

@@ -98,7 +98,7 @@ static bool is_supported(const char *key, json_t *value) {
 
 // Reports every key that makes the adapter more than a low-rank change to the weights.
 static bool adapter_config_check(json_t *config, Error *error) {
-    const char *type = json_string_value(json_object_get(config, "peft_type"));
+    const char *type = json_get_string(config, "peft_type");
     if (!IS_AMONG(type, "LORA"))
         return fail_input(error, "peft_type must be LORA, not %s", type ? type : "null");
     Error problems = {0};
@@ -284,8 +284,7 @@ static bool add_tensor(PeftAdapter *adapter, const Archive *model, const char *t
 // For a name on the hub, transformers loads the weights of the base model that the adapter names.
 // If that is another model, the weights here may already include the adapter.
 static bool check_base(const PeftAdapter *adapter, const ModelFolder *folder, Error *error) {
-    const char *base =
-        json_string_value(json_object_get(adapter->config, "base_model_name_or_path"));
+    const char *base = json_get_string(adapter->config, "base_model_name_or_path");
     HubName own, other;
     return !folder->hub || !base || !hub_is_name(base) || !hub_name_parse(&other, base) ||
            !hub_name_parse(&own, folder->name) ||
@@ -325,7 +324,7 @@ void adapter_close(PeftAdapter *adapter) {
 
 static bool find_role(PeftAdapter *adapter, const json_t *change, const char *role,
                       ArchiveTensor **tensor, Error *error) {
-    const char *name = json_string_value(json_object_get(change, role));
+    const char *name = json_get_string(change, role);
     return !name || (*tensor = archive_find(&adapter->tensors, name, error));
 }
 

@@ -14,7 +14,7 @@ const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
 enum { RELEASED_BLOCK = 128, MAX_BLOCK = 1 << 16 };
 
 const char *source_resolve(const WeightSource *source, const char *name) {
-    const char *original = json_string_value(json_object_get(source->copies, name));
+    const char *original = json_get_string(source->copies, name);
     return original ? original : name;
 }
 
@@ -30,8 +30,8 @@ bool source_find_file(WeightSource *source, const char *file, char **path, Error
 }
 
 bool source_has_fp8_config(const WeightSource *source) {
-    const char *method = json_string_value(
-        json_object_get(json_object_get(source->config, "quantization_config"), "quant_method"));
+    const char *method =
+        json_get_string(json_object_get(source->config, "quantization_config"), "quant_method");
     return method && strcmp(method, "fp8") == 0;
 }
 
@@ -60,7 +60,7 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
         return false;
     if (source->step)
         return archive_list(&source->files, NULL, error);
-    const char *file = json_string_value(json_object_get(source->config, "transformers_weights"));
+    const char *file = json_get_string(source->config, "transformers_weights");
     if (file && !ends_with(file, ".safetensors") && !ends_with(file, ".safetensors.index.json"))
         return fail_input(error,
                           "%s: transformers_weights must be a safetensors file or an index of "
@@ -76,9 +76,9 @@ static void name_quantization(const WeightSource *source, Error *error) {
     const json_t *config = json_object_get(source->config, "quantization_config");
     StringList words = {0};
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
-        const char *word = json_string_value(json_object_get(config, KEYS[i]));
+        const char *word = json_get_string(config, KEYS[i]);
         if (word)
-            string_list_take(&words, string_copy(word));
+            string_list_add(&words, word);
     }
     char *kind = words.count ? string_list_join(&words, ", ") : string_copy("no method is named");
     if (json_object_size(config) && !source_has_fp8_config(source))
@@ -97,7 +97,7 @@ static bool open_base(WeightSource *source, Error *error) {
     bool ok = source->record ||
               fail_within(error, "a run's `%s` folder must be copied along with its checkpoints",
                           BASE_FOLDER);
-    if (json_integer_value(json_object_get(source->record, "version")) > BASE_VERSION)
+    if (json_get_integer(source->record, "version") > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", path);
     ok = ok && open_model(source, base, NULL, error);
     archive_expect_checksums(&source->files, json_object_get(source->record, "checksums"));
@@ -116,9 +116,9 @@ static bool open_step(WeightSource *source, const char *root, bool is_rank_0, Er
     const CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
     source->trained.damaged = status == CHECKPOINT_DAMAGED;
     const json_t *state = json_object_get(manifest, "state");
-    const char *recipe = json_string_value(json_object_get(state, "recipe")),
-               *fingerprint = json_string_value(json_object_get(state, "data_fingerprint"));
-    source->best_step = json_integer_value(json_object_get(json_object_get(state, "best"), "step"));
+    const char *recipe = json_get_string(state, "recipe"),
+               *fingerprint = json_get_string(state, "data_fingerprint");
+    source->best_step = json_get_integer(json_object_get(state, "best"), "step");
     source->data_fingerprint = fingerprint ? strtoull(fingerprint, NULL, 16) : 0;
     const bool ok = status == CHECKPOINT_OK &&
                     (recipe || fail_input(error, "the manifest in %s has no recipe", folder)) &&

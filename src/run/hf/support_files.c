@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "base/file.h"
 #include "config/hub_name.h"
 #include "run/hf/generation_config.h"
 
@@ -21,7 +22,7 @@ static bool copy_if_present(const Staging *staging, WeightSource *source, const 
     const bool ok = source_find_file(source, file, &path, error) &&
                     (!path || !path_is_file(path) || is_empty_file(path) ||
                      ((text = file_read(path, 1 << 30, &(int64_t){0}, error)) &&
-                      staging_write_text(staging, file, text, error)));
+                      file_replace_in(staging->draft, file, text, error)));
     free(text);
     free(path);
     return ok;
@@ -56,7 +57,7 @@ static bool copy_others(const Staging *staging, WeightSource *source, Error *err
     static const char *const OTHERS[] = {GENERATION_CONFIG, "LICENSE", "LICENSE-MODEL"};
     StringList files = code_files(source->config);
     for (size_t i = 0; i < COUNT_OF(OTHERS); i++)
-        string_list_take(&files, string_copy(OTHERS[i]));
+        string_list_add(&files, OTHERS[i]);
     bool ok = true;
     for (size_t i = 0; ok && i < files.count; i++)
         ok = copy_if_present(staging, source, files.items[i], error);

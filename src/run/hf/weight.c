@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "engine/optim/optimizer.h"
 #include "run/hf/inventory.h"
 
@@ -136,8 +137,7 @@ static bool find_peft_adapter(SourceWeight *weight, Error *error) {
 
 static bool find_former(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
-    const char *type =
-        json_string_value(json_object_get(json_object_get(source->record, "types"), name));
+    const char *type = json_get_string(json_object_get(source->record, "types"), name);
     weight->former.dtype = weight->own.values->dtype;
     weight->former.scales = weight->own.scales;
     weight->former.is_known =

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "run/hf/inventory.h"
 
 void write_list_add(WriteList *outputs, char *name, const SourceWeight *weight, Shape shape,
@@ -194,8 +195,8 @@ static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, 
                          float min_amax, float *values, Error *error) {
     WeightSource *source = item->weight.source;
     const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
-    const char *format = json_string_value(
-        json_object_get(json_object_get(source->config, "quantization_config"), "scale_fmt"));
+    const char *format =
+        json_get_string(json_object_get(source->config, "quantization_config"), "scale_fmt");
     ArchiveTensor *former = item->weight.former.scales;
     float *scales =
         former ? scales_read(source, former, box, error) : allocate((size_t)blocks, sizeof *scales);

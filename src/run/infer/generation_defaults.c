@@ -64,8 +64,7 @@ static bool read_sampling(GenerationDefaults *defaults, const json_t *config, Er
     json_t *texts = generation_list(config, "stop_strings");
     for (size_t i = 0; i < json_array_size(texts); i++)
         if (json_string_length(json_array_get(texts, i)))
-            string_list_take(&defaults->stop_texts,
-                             string_copy(json_string_value(json_array_get(texts, i))));
+            string_list_add(&defaults->stop_texts, json_string_value(json_array_get(texts, i)));
     json_decref(texts);
     SamplingParams *sampling = &defaults->sampling;
     defaults->samples = json_is_true(json_object_get(config, "do_sample"));

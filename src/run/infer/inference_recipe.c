@@ -27,8 +27,7 @@ static Draft expand_model_name(const Draft *asked) {
         draft.name = NULL;
         draft_set(&draft, "model.weights=%s", name);
     }
-    for (size_t i = 0; i < asked->overrides.count; i++)
-        draft_set(&draft, "%s", asked->overrides.items[i]);
+    string_list_extend(&draft.overrides, &asked->overrides);
     return draft;
 }
 

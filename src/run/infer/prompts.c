@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "io/chat/keys.h"
 
 // Takes ownership of the tokens.
@@ -79,7 +80,7 @@ static bool add_example(Prompts *prompts, json_t *example, Error *error) {
         return (!prompts->ignored_keys ||
                 chat_normalize(example, prompts->ignored_keys, true, error)) &&
                add_conversation(prompts, example, error);
-    const char *text = json_string_value(json_object_get(example, "text"));
+    const char *text = json_get_string(example, "text");
     return text ? prompts_add_text(prompts, text, error)
                 : fail_input(error, "it has no text, prompt or messages");
 }

@@ -73,23 +73,19 @@ bool rank_report_write(Job *job, const Saver *saver, Range steps, int64_t bytes_
                                     "commit", build_commit(), "date", date_now().text, "first_step",
                                     (json_int_t)steps.first, "ranks", ranks);
     comm_gather_json(&job->comm, ranks);
-    char *text = json_dumps(rank_report, JSON_INDENT(1)),
-         *path = string_format("%s/ranks.json", recipe_of(saver->engine->settings)->out);
-    const bool ok = !job_is_rank_zero(job) || file_replace(path, text, error);
-    free(path);
+    char *text = json_dumps(rank_report, JSON_INDENT(1));
+    const char *out = recipe_of(saver->engine->settings)->out;
+    const bool ok = !job_is_rank_zero(job) || file_replace_in(out, "ranks.json", text, error);
     free(text);
     json_decref(rank_report);
     return comm_all_ok(&job->comm, ok, error);
 }
 
 json_t *rank_report_read(const char *folder, Error *error) {
-    char *path = string_format("%s/ranks.json", folder);
-    json_t *rank_report = json_object_read(path, 256 << 20, error);
-    if (json_number_value(json_object_get(rank_report, "version")) > RANK_REPORT_VERSION) {
-        error_set(error, ERROR_INPUT, "%s needs a newer Moxie", path);
-        json_decref(rank_report);
-        rank_report = NULL;
-    }
-    free(path);
-    return rank_report;
+    json_t *rank_report = json_object_read_in(folder, "ranks.json", 256 << 20, error);
+    if (json_get_number(rank_report, "version") <= RANK_REPORT_VERSION)
+        return rank_report;
+    error_set(error, ERROR_INPUT, "%s/ranks.json needs a newer Moxie", folder);
+    json_decref(rank_report);
+    return NULL;
 }

@@ -108,16 +108,14 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
 }
 
 void run_folder_record_save(const char *out, int64_t step) {
-    char *path = string_format("%s/%s", out, LAST_SAVE),
-         *text = string_format("{\"version\": %d, \"step\": %lld}\n", LAST_SAVE_VERSION,
-                               (long long)step);
-    file_replace(path, text, &(Error){0});
+    char *text =
+        string_format("{\"version\": %d, \"step\": %lld}\n", LAST_SAVE_VERSION, (long long)step);
+    file_replace_in(out, LAST_SAVE, text, &(Error){0});
     free(text);
-    free(path);
 }
 
 static bool take_step(void *last_step, json_t *line, Error *error) {
-    *(int64_t *)last_step = json_integer_value(json_object_get(line, "step"));
+    *(int64_t *)last_step = json_get_integer(line, "step");
     return true;
 }
 
@@ -145,23 +143,22 @@ bool run_folder_last_save(const char *out, int64_t *step, Error *error) {
     bool ok = path_find(path, &found, error) &&
               (found ? (record = json_object_read(path, 1 << 10, error)) != NULL
                      : infer_last_save(out, step, error));
-    const double version = json_number_value(json_object_get(record, "version"));
+    const double version = json_get_number(record, "version");
     if (version > LAST_SAVE_VERSION)
         ok = fail_input(error, "%s has version %g, which needs a newer Moxie", path, version);
     else if (record)
-        *step = json_integer_value(json_object_get(record, "step"));
+        *step = json_get_integer(record, "step");
     json_decref(record);
     free(path);
     return ok;
 }
 
 bool run_folder_write_recipe(const Recipe *recipe, Error *error) {
-    char *yaml = recipe_to_yaml(recipe), *path = string_format("%s/recipe.yaml", recipe->out);
+    char *yaml = recipe_to_yaml(recipe);
     char *text = string_format("%s Give this file to `moxie train` to resume the run.\n%s",
                                RUN_RECIPE_HEADING, yaml);
-    const bool ok = file_replace(path, text, error);
+    const bool ok = file_replace_in(recipe->out, "recipe.yaml", text, error);
     free(text);
-    free(path);
     free(yaml);
     return ok;
 }

@@ -1,6 +1,7 @@
 // Opens a trainer: checks the inputs, then starts a new run or resumes from a checkpoint.
 #include <stdlib.h>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "engine/comm/collectives.h"
@@ -44,8 +45,7 @@ typedef struct {
 static bool keep_if_best(void *context, json_t *line, Error *error) {
     BestSearch *search = context;
     const json_t *loss = json_object_get(line, "val_loss");
-    const BestCheckpoint found = {json_integer_value(json_object_get(line, "step")),
-                                  json_number_value(loss)};
+    const BestCheckpoint found = {json_get_integer(line, "step"), json_number_value(loss)};
     if (json_is_number(loss) && found.step <= search->resumed_step &&
         (!search->best.step || found.loss < search->best.loss) &&
         integer_list_has(search->saved, found.step))

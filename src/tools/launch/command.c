@@ -23,15 +23,15 @@ void note_unused_keys(const Recipe *recipe, const char *command, const Notes *no
 
 StringList command_for(const char *program, const char *command, const Draft *draft) {
     StringList words = {0};
-    string_list_take(&words, string_copy(program));
-    string_list_take(&words, string_copy(command));
+    string_list_add(&words, program);
+    string_list_add(&words, command);
     if (draft->name)
-        string_list_take(&words, string_copy(draft->name));
+        string_list_add(&words, draft->name);
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *setting = draft->overrides.items[i];
         char *key = string_format("%.*s", (int)strcspn(setting, "="), setting);
         if (!is_unused_key(key, command))
-            string_list_take(&words, string_copy(setting));
+            string_list_add(&words, setting);
         free(key);
     }
     return words;
@@ -45,8 +45,8 @@ bool mpirun_command(StringList *words, const Mpirun *mpirun, int ranks, Error *e
                           "rank, which takes every core",
                           ranks);
     for (const char *const *word = mpirun->words; *word; word++)
-        string_list_take(words, string_copy(*word));
-    string_list_take(words, string_copy("-n"));
+        string_list_add(words, *word);
+    string_list_add(words, "-n");
     string_list_take(words, string_format("%d", ranks));
     return true;
 }

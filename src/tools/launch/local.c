@@ -14,7 +14,7 @@ static StringList local_command(const Launch *launch) {
     const bool alone = launch->node_ranks == 1;
     StringList words = command_for(launch->program, alone ? "train" : "node", &launch->draft);
     if (!alone) {
-        string_list_take(&words, string_copy("--ranks"));
+        string_list_add(&words, "--ranks");
         string_list_take(&words, string_format("%d", launch->node_ranks));
     }
     return words;

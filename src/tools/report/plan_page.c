@@ -135,7 +135,7 @@ char *report_plan(const char *name, const StringList *overrides, const Plan *pla
     StringList shown = {0};
     for (size_t i = 0; i < overrides->count; i++) {
         if (argument_is_shareable(overrides->items[i]))
-            string_list_take(&shown, string_copy(overrides->items[i]));
+            string_list_add(&shown, overrides->items[i]);
     }
     if (shown.count) {
         char *settings = string_list_join(&shown, " ");

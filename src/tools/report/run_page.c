@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/json.h"
 #include "tools/plan/hardware.h"
 #include "tools/report/report.h"
 #include "tools/report/sections.h"
@@ -102,18 +103,14 @@ static void draw_throughput(Html *page, const Runs *runs) {
                "sparse attention counts only the selected keys.</p>\n");
 }
 
-static double field(const json_t *object, const char *key) {
-    return json_number_value(json_object_get(object, key));
-}
-
 // Returns the rank with the highest peak memory in a pipeline stage, or in any stage if `stage` is
 // -1. Returns NULL if there is none.
 static const json_t *peak_rank(const ReportedRun *run, int64_t stage) {
     const json_t *peak = NULL;
     for (size_t i = 0; i < json_array_size(run->ranks); i++) {
         const json_t *rank = json_array_get(run->ranks, i);
-        if ((stage < 0 || field(rank, "stage") == (double)stage) &&
-            field(rank, "peak_bytes") > field(peak, "peak_bytes"))
+        if ((stage < 0 || json_get_number(rank, "stage") == (double)stage) &&
+            json_get_number(rank, "peak_bytes") > json_get_number(peak, "peak_bytes"))
             peak = rank;
     }
     return peak;
@@ -140,10 +137,10 @@ static double capacity_in_recipe(const ReportedRun *run) {
 
 static MemoryRow row_of(const json_t *rank, double peak_bytes) {
     const json_t *kinds = json_object_get(rank, "memory");
-    MemoryRow row = {.capacity = field(rank, "capacity_bytes")};
+    MemoryRow row = {.capacity = json_get_number(rank, "capacity_bytes")};
     for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
-        row.bytes[kind] = field(kinds, memory_kind_name(kind));
-    row.bytes[USE_STAGING] = field(rank, "staging_bytes");
+        row.bytes[kind] = json_get_number(kinds, memory_kind_name(kind));
+    row.bytes[USE_STAGING] = json_get_number(rank, "staging_bytes");
     row.bytes[USE_OTHER] = kinds ? 0 : peak_bytes;
     return row;
 }
@@ -152,13 +149,13 @@ static MemoryRow row_of(const json_t *rank, double peak_bytes) {
 static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
     const ReportedRun *run = &runs->items[index];
     // A running job may have another parallel layout than the job that last wrote ranks.json.
-    const bool by_rank = field(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
+    const bool by_rank = json_get_number(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
     const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
     const double planned = hardware ? 0 : capacity_in_recipe(run);
     for (int64_t stage = 0; stage < stages; stage++) {
         const json_t *rank = by_rank ? peak_rank(run, stage) : NULL;
         MemoryRow *row = &rows[stage];
-        *row = row_of(rank, by_rank ? field(rank, "peak_bytes") : run->peak_bytes);
+        *row = row_of(rank, by_rank ? json_get_number(rank, "peak_bytes") : run->peak_bytes);
         if (run->recipe.train.device != DEVICE_CPU) // A GPU's checkpoint is staged in host memory.
             row->bytes[USE_STAGING] = 0;
         if (hardware || row->capacity <= 0)

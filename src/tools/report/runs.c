@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "config/stored_run.h"
 #include "engine/parallel/p2p.h"
 #include "run/log/history.h"
@@ -168,7 +169,7 @@ static void compare_loss(MetricsReader *reader, StepLoss own) {
 static bool take_step(void *context, json_t *line, Error *error) {
     MetricsReader *reader = context;
     ReportedRun *run = reader->run;
-    const int64_t step = json_integer_value(json_object_get(line, "step"));
+    const int64_t step = json_get_integer(line, "step");
     if (step <= run->last_step || step > MAX_STEPS)
         return fail_input(error, "%s: step %lld cannot follow step %lld in the metrics",
                           run->folder, (long long)step, (long long)run->last_step);
@@ -182,8 +183,8 @@ static bool take_step(void *context, json_t *line, Error *error) {
     }
     if (json_is_true(json_object_get(line, "skipped")) && !run->skipped++)
         run->first_skipped = step;
-    run->tokens = json_number_value(json_object_get(line, "tokens"));
-    run->peak_bytes = json_number_value(json_object_get(line, "peak_bytes"));
+    run->tokens = json_get_number(line, "tokens");
+    run->peak_bytes = json_get_number(line, "peak_bytes");
     loads_add(&run->loads, step, json_object_get(line, "expert_load"));
     quantization_log_add(&run->quantization, step, json_object_get(line, "mxfp8"));
     if (reader->baseline)
@@ -243,18 +244,17 @@ static bool op_times_read(OpTimes *times, const char *path, Error *error) {
 
 // A job writes trace.json and ranks.json when it ends. The report is still useful without them.
 static void read_extras(ReportedRun *run, const Notes *notes) {
-    char *trace = string_format("%s/trace.json", run->folder),
-         *path = string_format("%s/ranks.json", run->folder);
+    char *trace = string_format("%s/trace.json", run->folder);
     Error error;
     if (path_exists(trace) && !op_times_read(&run->op_times, trace, &error))
         note(notes, "%s; the report leaves it out", error.message);
     json_t *rank_report = NULL;
-    if (path_exists(path) && !(rank_report = rank_report_read(run->folder, &error)))
+    if (folder_has(run->folder, "ranks.json") &&
+        !(rank_report = rank_report_read(run->folder, &error)))
         note(notes, "%s; the report leaves it out", error.message);
     if (json_array_size(json_object_get(rank_report, "ranks")))
         run->ranks = json_incref(json_object_get(rank_report, "ranks"));
     json_decref(rank_report);
-    free(path);
     free(trace);
 }
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "config/differences.h"
 #include "tools/plan/plan.h"
 #include "tools/report/sections.h"
@@ -169,8 +170,7 @@ static SummaryFigure figure_of(const ReportedRun *run, FigureKind kind) {
 
 static void draw_hardware(Html *page, const ReportedRun *run) {
     const size_t ranks = json_array_size(run->ranks);
-    const char *processor =
-        json_string_value(json_object_get(json_array_get(run->ranks, 0), "processor"));
+    const char *processor = json_get_string(json_array_get(run->ranks, 0), "processor");
     const char *device = run->recipe.train.device == DEVICE_CUDA ? "GPU" : "CPU";
     if (ranks)
         html(page, "%zu rank%s on ", ranks, ranks > 1 ? "s" : "");

@@ -131,7 +131,7 @@ bool card_write_new(Card *card, Error *error) {
                                     card->folder, names.items[0])) &&
         folder_create(card->evidence_folder, error) &&
         card_json_write(card->evidence_folder, "setup.json", card->setup, error) &&
-        card_file_write(card->folder, "recipe.yaml", card->recipe_text, error) &&
+        file_replace_in(card->folder, "recipe.yaml", card->recipe_text, error) &&
         card_save(card, error);
     string_list_free(&names);
     return ok;
@@ -160,8 +160,8 @@ bool card_save(Card *card, Error *error) {
         *text = string_format(
             "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
             yaml);
-    const bool ok = card_file_write(card->folder, "card.yaml", text, error) &&
-                    card_file_write(card->folder, "card.md", view, error);
+    const bool ok = file_replace_in(card->folder, "card.yaml", text, error) &&
+                    file_replace_in(card->folder, "card.md", view, error);
     json_decref(card->stated);
     card->stated = composed;
     free(text);

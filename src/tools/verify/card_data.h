@@ -1,6 +1,7 @@
 // A verification card in memory. card.h reads and writes one, and items.h evaluates its evidence.
 #pragma once
 
+#include "base/json.h"
 #include "config/recipe.h"
 #include "tools/verify/evidence.h"
 
@@ -25,7 +26,7 @@ typedef struct {
 } Card;
 
 static inline int64_t card_setup(const Card *card, const char *key) {
-    return json_integer_value(json_object_get(card->setup, key));
+    return json_get_integer(card->setup, key);
 }
 
 // Returns the name and fingerprint of the user's input with that role, or NULL if none was given.

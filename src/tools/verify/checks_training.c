@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "config/differences.h"
 #include "config/stored_run.h"
 #include "run/checkpoint/archive.h"

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/json.h"
 #include "config/differences.h"
 #include "tools/plan/plan.h"
 #include "tools/verify/figures.h"
@@ -211,7 +212,7 @@ bool mentions_convergence(const char *text) {
 
 static bool check_author_text(const json_t *card, const char *key, const char *why_not,
                               Error *error) {
-    const char *text = json_string_value(json_object_get(card, key));
+    const char *text = json_get_string(card, key);
     if (!text)
         return fail_input(error, "%s must be text, in quotes if necessary", key);
     if (has_absolute_path(text))

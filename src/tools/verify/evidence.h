@@ -14,7 +14,6 @@ enum { CARD_VERSION = 2 };
 
 // Returns a file's text with CRLF turned into LF, or NULL. The caller frees it.
 char *card_file_read(const char *folder, const char *name, Error *error);
-bool card_file_write(const char *folder, const char *name, const char *text, Error *error);
 
 json_t *card_json_read(const char *folder, const char *name, Error *error);
 bool card_json_write(const char *folder, const char *name, const json_t *object, Error *error);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/json.h"
 #include "engine/model/flops.h"
 
 static const char *const NUMERICS[] = {"loss", "lm_loss", "mtp_loss", "grad_norm"};
@@ -26,8 +27,7 @@ RunFigures run_figures(const json_t *lines, const Recipe *recipe) {
             finite &= isfinite(number_in(line, NUMERICS[k])) != 0;
         f.nan_steps += !finite;
         f.skipped += json_is_true(json_object_get(line, "skipped"));
-        f.peak_bytes =
-            max_i64(f.peak_bytes, json_integer_value(json_object_get(line, "peak_bytes")));
+        f.peak_bytes = max_i64(f.peak_bytes, json_get_integer(line, "peak_bytes"));
         if (i >= count - window) {
             f.step_time_s += number_in(line, "step_time_s");
             f.flops_per_token += flops_at(recipe, i + 1);
@@ -66,7 +66,7 @@ static bool check_line(const json_t *line, size_t step, const Recipe *recipe, do
     const double time = number_in(line, "step_time_s"), rate = tokens_per_s(recipe, time);
     if (number_in(line, "step") != (double)step)
         return fail_input(error, "its line is missing");
-    if (!(time > 0) || json_integer_value(json_object_get(line, "peak_bytes")) <= 0 ||
+    if (!(time > 0) || json_get_integer(line, "peak_bytes") <= 0 ||
         !json_is_boolean(json_object_get(line, "skipped")))
         return fail_input(error, "it needs step_time_s, peak_bytes and skipped");
     // A run that failed has not recorded its number of devices.

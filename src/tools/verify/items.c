@@ -8,6 +8,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/host.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "config/entries.h"
@@ -94,8 +95,8 @@ static bool is_run_setting(const void *recipe, const Setting *s) {
 static char *portable_name(const char *path, const json_t *names, StringList *held) {
     if (!path)
         return NULL;
-    const char *name = json_string_value(json_object_get(names, path));
-    string_list_take(held, string_copy(name ? name : *path == '/' ? last_component(path) : path));
+    const char *name = json_get_string(names, path);
+    string_list_add(held, name ? name : *path == '/' ? last_component(path) : path);
     return held->items[held->count - 1];
 }
 
@@ -110,8 +111,7 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
         copy.cluster.hardware = (char *)last_component(recipe->cluster.hardware);
     copy.data.path = copy.proxy.differences = copy.env = (StringList){0};
     for (size_t i = 0; i < recipe->data.path.count; i++)
-        string_list_take(&copy.data.path,
-                         string_copy(portable_name(recipe->data.path.items[i], names, &held)));
+        string_list_add(&copy.data.path, portable_name(recipe->data.path.items[i], names, &held));
     for (size_t i = 0; i < recipe->proxy.differences.count; i++)
         string_list_take(&copy.proxy.differences,
                          without_paths(recipe->proxy.differences.items[i]));
@@ -119,7 +119,7 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
         differences_add_losses_off(&copy.proxy.differences, recipe);
     for (size_t i = 0; i < recipe->env.count; i++) {
         if (!has_absolute_path(recipe->env.items[i]))
-            string_list_take(&copy.env, string_copy(recipe->env.items[i]));
+            string_list_add(&copy.env, recipe->env.items[i]);
     }
     char *text = settings_to_yaml(SETTINGS, &copy, includes);
     string_list_free(&copy.env);

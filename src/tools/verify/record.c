@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/json.h"
 #include "engine/backend/choose.h"
 #include "run/log/history.h"
 #include "run/recipe/load.h"
@@ -45,9 +46,8 @@ static json_t *hardware_of(const json_t *ranks) {
     json_t *processors = distinct(ranks, "processor"), *kernels = distinct(ranks, "kernels"),
            *hosts = distinct(ranks, "host");
     char *processor = value_text(processors), *kernel = value_text(kernels);
-    json_t *hardware =
-        describe(processor, kernel, json_array_size(ranks), json_array_size(hosts),
-                 json_integer_value(json_object_get(json_array_get(ranks, 0), "threads")));
+    json_t *hardware = describe(processor, kernel, json_array_size(ranks), json_array_size(hosts),
+                                json_get_integer(json_array_get(ranks, 0), "threads"));
     free(kernel);
     free(processor);
     json_decref(hosts);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "tools/verify/card.h"
 
 // Appends the facts of a text in order, in lower case. They are the statuses, the two terms below,
@@ -26,7 +27,7 @@ static void add_facts(StringList *facts, const char *text) {
             free(word);
     }
     if (mentions_convergence(text))
-        string_list_take(facts, string_copy("convergence"));
+        string_list_add(facts, "convergence");
 }
 
 // "KEY is VALUE, not VALUE" is a fixed notation, whose values may be any words.
@@ -40,9 +41,9 @@ static bool starts_with_setting(const char *text) {
 // Returns the facts of a sentence after `prefix`, as one string that the caller frees.
 static char *sentence_facts(const char *prefix, const char *sentence) {
     StringList facts = {0};
-    string_list_take(&facts, string_copy(prefix));
+    string_list_add(&facts, prefix);
     if (starts_with_setting(sentence))
-        string_list_take(&facts, string_copy(sentence));
+        string_list_add(&facts, sentence);
     else
         add_facts(&facts, sentence);
     char *joined = string_list_join(&facts, " ");
@@ -52,7 +53,7 @@ static char *sentence_facts(const char *prefix, const char *sentence) {
 
 static void count_facts(json_t *counts, const char *prefix, const char *sentence) {
     char *facts = sentence_facts(prefix, sentence ? sentence : "");
-    json_put_integer(counts, facts, json_integer_value(json_object_get(counts, facts)) + 1);
+    json_put_integer(counts, facts, json_get_integer(counts, facts) + 1);
     free(facts);
 }
 
@@ -140,7 +141,7 @@ static void add_line_claims(StringList *claims, const char *line, bool is_header
     if (is_summary_row && !is_header) // Its second cell is the status.
         string_list_take(claims, string_format("%.*s", (int)(third - second), second));
     if (is_data_row || starts_with(line, "# ") || starts_with(line, "    ") || strchr(line, '<'))
-        string_list_take(claims, string_copy(line));
+        string_list_add(claims, line);
     else if (starts_with(line, "- [x] ") || starts_with(line, "- [ ] "))
         string_list_take(claims, sentence_facts(line[3] == 'x' ? "[x]" : "[ ]", line + 6));
     else if (starts_with(line, "- "))
@@ -157,11 +158,11 @@ static StringList view_claims(char *text, bool has_summary) {
     for (int number = 1; rest; number++) {
         const char *line = strsep(&rest, "\n");
         if (has_summary && number == SUMMARY_LINE)
-            string_list_take(&claims, string_copy(line));
+            string_list_add(&claims, line);
         else
             add_line_claims(&claims, line, rest && starts_with(rest, "|-"));
     }
-    string_list_take(&claims, string_copy("(end of file)"));
+    string_list_add(&claims, "(end of file)");
     free(text);
     return claims;
 }
@@ -190,11 +191,11 @@ StringList card_problems(const Card *card) {
     Error error;
     json_t *composed = card_compose(card, &error);
     if (!composed || !claims_check(composed, &error))
-        string_list_take(&problems, string_copy(error.message));
+        string_list_add(&problems, error.message);
     if (composed)
         compare_mappings(&problems, "", card->stated, composed);
     if (!problems.count && !check_view(card, composed, &error))
-        string_list_take(&problems, string_copy(error.message));
+        string_list_add(&problems, error.message);
     json_decref(composed);
     return problems;
 }

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/random.h"
 
 // A card that is given no data trains on sentences and chats generated from these words. The data
@@ -111,7 +112,7 @@ static bool make_links(WorkFolder *work, Error *error) {
 }
 
 static bool write_and_free(const WorkFolder *work, const char *name, char *text, Error *error) {
-    const bool ok = card_file_write(work->folder, name, text, error);
+    const bool ok = file_replace_in(work->folder, name, text, error);
     free(text);
     return ok;
 }
@@ -136,7 +137,7 @@ bool work_open(WorkFolder *work, const Card *card, const CardInputs *inputs, con
     signals_hold(&work->signals);
     const Recipe *recipe = &card->recipe;
     return make_folder(work, folder, error) && make_links(work, error) &&
-           card_file_write(work->folder, "recipe.yaml", card->recipe_text, error) &&
+           file_replace_in(work->folder, "recipe.yaml", card->recipe_text, error) &&
            write_and_free(work, "prompt.jsonl", prompt_line(&recipe->model), error) &&
            (work_has_input(work, IN_TEXT) ||
             write_and_free(work, "text.txt",
@@ -199,7 +200,7 @@ static bool is_unsupported_here(const char *message) {
 }
 
 static bool check_outcome(WorkFolder *work, const char *name, const json_t *outcome, Error *error) {
-    const int status = (int)json_integer_value(json_object_get(outcome, "status"));
+    const int status = (int)json_get_integer(outcome, "status");
     const char *message = text_in(outcome, "message");
     if (status == EXIT_BAD_INPUT) {
         work->failure = is_unsupported_here(message) ? FAILURE_UNSUPPORTED : FAILURE_BAD_INPUT;

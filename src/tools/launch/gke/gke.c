@@ -112,7 +112,7 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
                                 name_space ? name_space : "");
     StringList words = {0};
     for (char *rest = whole; rest;)
-        string_list_take(&words, string_copy(strsep(&rest, " ")));
+        string_list_add(&words, strsep(&rest, " "));
     ProcessResult done;
     bool ok = process_run(&(ProcessSpec){&words, .input = input ? input : ""}, &done, error) ||
               fail_within(error, "the job is not submitted (--out writes its manifest)");

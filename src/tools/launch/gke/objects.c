@@ -24,8 +24,7 @@ static json_t *object(const GkeJob *job, const char *version, const char *kind, 
     json_t *whole = gke_pack("{ss ss s{ss+ ss* so}}", "apiVersion", version, "kind", kind,
                              "metadata", "name", job->launch->name, suffix, "namespace",
                              job->settings->name_space, "labels", gke_labels(job));
-    json_object_update(whole, contents);
-    json_decref(contents);
+    json_object_update_new(whole, contents);
     return whole;
 }
 

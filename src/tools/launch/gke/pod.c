@@ -143,8 +143,8 @@ static void give_devices_to_daemon(PodBuilder *pod) {
     StringList lines = {0};
     for (int gpu = 0; gpu < pod->job->machine->gpus; gpu++)
         string_list_take(&lines, string_format("- path: /dev/nvidia%d\n", gpu));
-    string_list_take(&lines, string_copy("- path: /dev/nvidiactl\n- path: /dev/nvidia-uvm\n"
-                                         "- path: /dev/dmabuf_import_helper\n"));
+    string_list_add(&lines, "- path: /dev/nvidiactl\n- path: /dev/nvidia-uvm\n"
+                            "- path: /dev/dmabuf_import_helper\n");
     char *text = string_list_join(&lines, "");
     annotate(pod, "devices.gke.io/container." TCPXO_DAEMON, text);
     free(text);
@@ -306,8 +306,7 @@ static json_t *pod_spec(const PodBuilder *pod) {
         unless_empty(json_incref(job->node_labels)), "affinity", affinity(job), "tolerations",
         tolerations(job), "resourceClaims", unless_empty(pod->claims), "initContainers",
         unless_empty(pod->sidecars), "containers", container(pod), "volumes", pod->volumes);
-    json_object_update(spec, rest);
-    json_decref(rest);
+    json_object_update_new(spec, rest);
     return spec;
 }
 

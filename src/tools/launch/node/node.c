@@ -64,11 +64,6 @@ static int choose_port(const NodeConfig *node) {
     return address_port(&address);
 }
 
-static void append_words(StringList *list, const StringList *words) {
-    for (size_t i = 0; i < words->count; i++)
-        string_list_take(list, string_copy(words->items[i]));
-}
-
 static StringList job_environment(const NodeConfig *node) {
     StringList environment = environment_inherit(is_launcher_variable);
     const char *secret = variables_find(&environment, "MOXIE_JOB_SECRET");
@@ -88,8 +83,8 @@ static void add_ranks(SupervisorConfig *config, const NodeConfig *node) {
         const int rank = node->index * node->ranks + local;
         ChildSpec *child = &config->children[config->count++];
         *child = (ChildSpec){string_format("rank %d", rank), .is_rank_zero = rank == 0};
-        append_words(&child->command, &node->train);
-        append_words(&child->environment, &environment);
+        string_list_extend(&child->command, &node->train);
+        string_list_extend(&child->environment, &environment);
         environment_set(&child->environment, "RANK=%d", rank);
         environment_set(&child->environment, "LOCAL_RANK=%d", local);
     }
@@ -113,9 +108,9 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
     const char *given = variables_find(&child->environment, "LD_PRELOAD");
     char *process = path_absolute("/proc/self");
     // A shell restores LD_PRELOAD, because mpirun's -x would clash with a site's mca_base_env_list.
-    string_list_take(&child->command, string_copy("sh"));
-    string_list_take(&child->command, string_copy("-c"));
-    string_list_take(&child->command, string_copy("export \"$0\"; exec \"$@\""));
+    string_list_add(&child->command, "sh");
+    string_list_add(&child->command, "-c");
+    string_list_add(&child->command, "export \"$0\"; exec \"$@\"");
     string_list_take(&child->command, string_format("LD_PRELOAD=%s", given ? given : ""));
     environment_set(&child->environment, "LD_PRELOAD=%s/fd/%d", process, *fd);
     free(process);
@@ -134,7 +129,7 @@ static bool add_mpirun(SupervisorConfig *config, const NodeConfig *node, int *pr
     config->kill_signal = SIGTERM;
     const bool ok = mpirun_command(&child->command, node->mpirun, node->ranks, error) &&
                     keep_on_loopback(child, node->mpirun, preload, error);
-    append_words(&child->command, &node->train);
+    string_list_extend(&child->command, &node->train);
     return ok;
 }
 

@@ -130,7 +130,7 @@ static bool need_input(StringList *needed, const char *key, const char *path, Er
 
 static bool need_created_folder(Container *container, StringList *needed, const char *key,
                                 const char *path, Error *error) {
-    string_list_take(&container->folders, string_copy(path));
+    string_list_add(&container->folders, path);
     return need_folder(needed, key, path, error);
 }
 
@@ -240,17 +240,17 @@ static void add_words(StringList *words, Containers tool, const char *image, con
     if (tool == CONTAINERS_PYXIS) {
         string_list_take(words, string_format("--container-image=%s", image));
         string_list_take(words, string_format("--container-mounts=%s", mounts));
-        string_list_take(words, string_copy("--no-container-mount-home"));
-        string_list_take(words, string_copy("--no-container-entrypoint"));
+        string_list_add(words, "--no-container-mount-home");
+        string_list_add(words, "--no-container-entrypoint");
         return;
     }
-    string_list_take(words, string_copy("apptainer"));
-    string_list_take(words, string_copy("exec"));
-    string_list_take(words, string_copy("--no-eval")); // or a shell would expand variables' values
+    string_list_add(words, "apptainer");
+    string_list_add(words, "exec");
+    string_list_add(words, "--no-eval"); // or a shell would expand variables' values
     if (on_gpus)
-        string_list_take(words, string_copy("--nv"));
+        string_list_add(words, "--nv");
     string_list_take(words, string_format("--bind=%s", mounts));
-    string_list_take(words, string_copy(image));
+    string_list_add(words, image);
 }
 
 bool container_open(Container *container, Recipe *recipe, Error *error) {

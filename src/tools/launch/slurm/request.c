@@ -76,7 +76,7 @@ static void add_resources(StringList *options, const Launch *launch) {
     const int64_t cores =
         on_gpus ? (int64_t)CORES_PER_GPU * launch->node_ranks : recipe->train.threads;
     if (request_is_exclusive(launch)) {
-        string_list_take(options, string_copy("--exclusive"));
+        string_list_add(options, "--exclusive");
         if (!GIVES(recipe, "--mem", "--mem-per-cpu", "--mem-per-gpu"))
             add_number(options, "--mem", 0); // 0 means all memory, which --exclusive does not imply
     } else if (cores && !GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu")) {
@@ -176,11 +176,11 @@ bool request_options(StringList *options, const Launch *launch, const Notes *not
     add_resources(options, launch);
     ok = ok && add_segment(options, launch, notes, error) &&
          add_time(options, launch->recipe, error);
-    string_list_take(options, string_copy("--requeue"));
-    string_list_take(options, string_copy("--open-mode=append"));
+    string_list_add(options, "--requeue");
+    string_list_add(options, "--open-mode=append");
     for (size_t i = 0; ok && i < slurm->options.count; i++) {
         ok = check_given(slurm->options.items[i], error);
-        string_list_take(options, string_copy(slurm->options.items[i]));
+        string_list_add(options, slurm->options.items[i]);
     }
     return ok;
 }

@@ -328,10 +328,10 @@ static char *describe_job(long long id, const SlurmOutput *output, const Recipe 
 static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        ProcessResult *sbatch, Error *error) {
     StringList words = {0};
-    string_list_take(&words, string_copy("sbatch"));
-    string_list_take(&words, string_copy("--parsable"));
+    string_list_add(&words, "sbatch");
+    string_list_add(&words, "--parsable");
     if (output->option)
-        string_list_take(&words, string_copy(output->option));
+        string_list_add(&words, output->option);
     const bool ok = request_options(&words, launch, NULL, error) &&
                     process_run(&(ProcessSpec){&words, .input = script}, sbatch, error);
     string_list_free(&words);
