@@ -59,6 +59,11 @@ void console_status(Console *console, const char *text) {
     console->status_shown = true;
 }
 
+void exit_with_message(const char *message) {
+    (void)!write(STDERR_FILENO, message, strlen(message));
+    _exit(EXIT_FAILURE);
+}
+
 int console_fail(Console *console, const Error *error) {
     console_line(console, "moxie: %s", error->message);
     return error->kind == ERROR_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE;

@@ -18,5 +18,8 @@ void console_status(Console *console, const char *text);
 // Prints the error, and returns the exit status for it.
 int console_fail(Console *console, const Error *error);
 
+// Prints the message and exits with EXIT_FAILURE. A signal handler may call this.
+_Noreturn void exit_with_message(const char *message);
+
 // Prints a line to standard output.
 void result_line(const char *format, ...) PRINTF_LIKE(1);

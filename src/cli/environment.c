@@ -38,26 +38,19 @@ bool set_recipe_env(const Draft *draft) {
     return changed;
 }
 
-// Returns only on failure.
-static void restart(int count, char **words, Error *error) {
-    // In secure-execution mode libc removes some variables again, so the restarts would never end.
-    if (getauxval(AT_SECURE)) {
-        error_set(error, ERROR_RUN, "this program runs with elevated privileges");
-        return;
-    }
-    StringList command = {0};
-    string_list_take(&command, own_program());
-    for (int i = 0; i < count; i++)
-        string_list_add(&command, words[i]);
-    process_exec(&command, error);
-    string_list_free(&command);
-}
-
 void restart_with_recipe_env(const Draft *draft, int count, char **words, const Notes *notes) {
     if (!set_recipe_env(draft))
         return;
+    StringList command = {0};
+    string_list_take(&command, own_program());
+    string_list_extend(&command, &(StringList){words, (size_t)count});
     Error error;
-    restart(count, words, &error);
+    // In secure-execution mode libc removes some variables again, so the restarts would never end.
+    if (getauxval(AT_SECURE))
+        error_set(&error, ERROR_RUN, "this program runs with elevated privileges");
+    else
+        process_exec(&command, &error); // returns only on failure
+    string_list_free(&command);
     note(notes, "the OMP_, GOMP_, LD_ and MALLOC_ variables of `env` are not in force: %s",
          error.message);
 }

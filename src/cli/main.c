@@ -16,14 +16,12 @@ static bool has_finished;
 
 // Several threads may run out of memory at once. Only the first prints the message.
 static void stop_for_memory(void) {
-    static const char MESSAGE[] =
-        "moxie: memory ran out; give the process more (see `ulimit -v` and the job's limits), or "
-        "use fewer threads (train.threads) or shorter lines of data\n";
     static atomic_flag is_stopping = ATOMIC_FLAG_INIT;
     while (atomic_flag_test_and_set(&is_stopping))
         pause();
-    fputs(MESSAGE, stderr);
-    _exit(EXIT_FAILURE);
+    exit_with_message(
+        "moxie: memory ran out; give the process more (see `ulimit -v` and the job's limits), or "
+        "use fewer threads (train.threads) or shorter lines of data\n");
 }
 
 // OpenMP's runtime exits when it cannot map a thread's stack, and does not name the cause.

@@ -41,15 +41,6 @@ static void stop_at_once(int number) {
     _exit(EXIT_STOPPED);
 }
 
-// In a container this process is PID 1, which ignores signals that it does not catch. They are
-// caught this early because loading a recipe may wait for the network.
-static void catch_early_signals(const sigset_t *signals) {
-    for (int number = 1; number < SIGRTMIN; number++) {
-        if (sigismember(signals, number))
-            signal(number, stop_at_once);
-    }
-}
-
 // Rank 0 loads the same recipe, and prints the same notes.
 static void drop_note(void *context, const char *message) {
 }
@@ -69,9 +60,9 @@ static void record_failure(const Error *error) {
 }
 
 static bool run_node(Invocation *call, Error *error) {
-    sigset_t signals;
-    stop_signals(&signals);
-    catch_early_signals(&signals);
+    // In a container this process is PID 1, which ignores signals that it does not catch. They are
+    // caught this early because loading a recipe may wait for the network.
+    catch_stop_signals(stop_at_once);
     // This is longer than rank 0 takes to drop a peer whose host has vanished, so that the peer's
     // replacement can still join.
     setenv(RETRY_VARIABLE, "45", false);
@@ -90,6 +81,8 @@ static bool run_node(Invocation *call, Error *error) {
     if (ok)
         note_unused_keys(recipe, "node", call->notes);
     // The signals stay blocked until exit, so that a late one cannot change the exit status.
+    sigset_t signals;
+    stop_signals(&signals);
     sigprocmask(SIG_BLOCK, &signals, NULL);
     ok = ok && node_run(&node, &(Notes){print_line}, &call->status, error);
     string_list_free(&node.train);

@@ -108,10 +108,9 @@ static bool has_a_plan(SweepTable *t, Error *error) {
 
 static void remember_basis(SweepTable *t) {
     char *basis = string_format("for %s, %s", t->hardware.name, forecast_basis(&t->hardware));
-    if (string_list_has(&t->bases, basis))
-        free(basis);
-    else
-        string_list_take(&t->bases, basis);
+    if (!string_list_has(&t->bases, basis))
+        string_list_add(&t->bases, basis);
+    free(basis);
 }
 
 static void add_row(SweepTable *t, const char *value) {
@@ -170,8 +169,8 @@ static const Setting *find_growing_setting(const char *key, Error *error) {
     const Setting *s = setting_find(SETTINGS, key);
     if (!s)
         settings_refuse_key(SETTINGS, "--largest", key, "moxie help settings", error);
-    else if (s->kind != SETTING_INTEGER || strncmp(s->key, "parallel.", 9) == 0 ||
-             strncmp(s->key, "cluster.", 8) == 0)
+    else if (s->kind != SETTING_INTEGER || starts_with(s->key, "parallel.") ||
+             starts_with(s->key, "cluster."))
         error_set(error, ERROR_INPUT,
                   "--largest needs a whole number that memory grows with; use --sweep for %s",
                   s->key);

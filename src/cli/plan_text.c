@@ -103,10 +103,10 @@ static void print_fit(const Plan *plan, const Suggestions *suggestions) {
                     plan->fits ? "yes" : "no");
     else
         result_line("\nfits      no, by %s", format_bytes((double)-spare).text);
-    for (int i = 0; suggestions && i < suggestions->count; i++)
+    for (int i = 0; i < suggestions->count; i++)
         result_line("%-10swith %s, in %s", i ? "" : "would fit", suggestions->items[i].settings,
                     format_bytes((double)suggestions->items[i].peak_bytes).text);
-    if (suggestions && !plan->fits)
+    if (!plan->fits)
         result_line("          see also --search, which varies the layout, and `moxie proxy`, "
                     "which cuts the model");
 }

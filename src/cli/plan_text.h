@@ -4,7 +4,6 @@
 #include "tools/plan/search.h"
 #include "tools/plan/suggestions.h"
 
-// `suggestions` may be NULL.
 void print_plan(const Plan *plan, const Suggestions *suggestions);
 
 // These print the table of a sweep. `width` is that of the first column, which has the key and its

@@ -20,7 +20,7 @@ static Draft split_off_cluster(Draft *draft) {
     Draft cluster = {0}, rest = {draft->name};
     for (size_t i = 0; i < draft->overrides.count; i++) {
         const char *setting = draft->overrides.items[i];
-        draft_set(strncasecmp(setting, "cluster.", 8) == 0 ? &cluster : &rest, "%s", setting);
+        draft_set(starts_with_any_case(setting, "cluster.") ? &cluster : &rest, "%s", setting);
         if (starts_with_any_case(setting, "device="))
             draft_set(&cluster, "%s", setting);
     }

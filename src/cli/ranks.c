@@ -24,19 +24,14 @@ static void exit_now(void) {
 
 // The watchdog starts only once all ranks have joined, so an alarm limits the time until then.
 static void report_missing_ranks(int number) {
-    static const char MESSAGE[] =
-        "moxie: not all of the job's ranks have started after ten minutes\n";
     _Static_assert(START_UP_SECONDS == 10 * 60, "the message says so");
-    (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
-    exit_now();
+    exit_with_message("moxie: not all of the job's ranks have started after ten minutes\n");
 }
 
 static void report_unconnected_ranks(int number) {
-    static const char MESSAGE[] =
+    exit_with_message(
         "moxie: the job's ranks have found each other, but NCCL has not connected them "
-        "after ten minutes; NCCL_DEBUG=INFO shows how far it gets\n";
-    (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
-    exit_now();
+        "after ten minutes; NCCL_DEBUG=INFO shows how far it gets\n");
 }
 
 static void set_startup_timeout(void (*on_timeout)(int)) {

@@ -14,33 +14,21 @@ static void list(const ShippedFile *files) {
         printf("%-24s%.*s\n", files->name, (int)strcspn(files->text + 2, "\n"), files->text + 2);
 }
 
-static bool show(const ShippedFile *files, const char *kind, const char *name, Error *error) {
-    const ShippedFile *file = shipped_find(files, name);
-    if (file)
-        fputs(file->text, stdout);
-    else
-        shipped_report_missing(files, kind, name, error);
-    return file;
-}
-
-static bool show_resolved(Invocation *call, Error *error) {
-    if (!draft_load(&call->draft, &call->recipe, call->notes, error))
-        return false;
-    char *text = recipe_to_yaml(&call->recipe);
-    fputs(text, stdout);
-    free(text);
-    return true;
-}
-
 static bool run_recipes(Invocation *call, Error *error) {
     const Draft *draft = &call->draft;
+    const ShippedFile *shipped = draft->name ? shipped_find(SHIPPED_RECIPES, draft->name) : NULL;
     const bool asks_resolved = call->options[0].value;
-    if (asks_resolved || draft->overrides.count ||
-        (draft->name && !shipped_find(SHIPPED_RECIPES, draft->name)))
-        return show_resolved(call, error);
-    if (draft->name)
-        return show(SHIPPED_RECIPES, "shipped recipe", draft->name, error);
-    list(SHIPPED_RECIPES);
+    if (asks_resolved || draft->overrides.count || (draft->name && !shipped)) {
+        if (!draft_load(draft, &call->recipe, call->notes, error))
+            return false;
+        char *text = recipe_to_yaml(&call->recipe);
+        fputs(text, stdout);
+        free(text);
+    } else if (shipped) {
+        fputs(shipped->text, stdout);
+    } else {
+        list(SHIPPED_RECIPES);
+    }
     return true;
 }
 
@@ -60,7 +48,7 @@ static void list_user_profiles(void) {
     if (folder && folder_list(folder, &names, &(Error){0})) {
         for (size_t i = 0; i < names.count; i++) {
             const char *name = names.items[i], *dot = strrchr(name, '.');
-            if (dot && strcmp(dot, ".yaml") == 0)
+            if (ends_with(name, ".yaml"))
                 result_line("%-23.*s %s/%s", (int)(dot - name), name, folder, name);
         }
     }
@@ -68,19 +56,29 @@ static void list_user_profiles(void) {
     free(folder);
 }
 
+static bool show_shipped_profile(const char *name, Error *error) {
+    if (strcmp(name, LOCAL_HARDWARE) == 0)
+        return fail_input(error,
+                          "this machine has no profile yet; `moxie machine --save` makes it");
+    const ShippedFile *file = shipped_find(SHIPPED_HARDWARE, name);
+    if (file)
+        fputs(file->text, stdout);
+    else
+        shipped_report_missing(SHIPPED_HARDWARE, "hardware profile", name, error);
+    return file;
+}
+
 static bool show_profile(const char *name, Error *error) {
     char *path = path_is_file(name) ? string_copy(name) : hardware_own_file(name);
+    if (!path)
+        return show_shipped_profile(name, error);
     Hardware checked = {0};
     char *text =
-        path && hardware_read(&checked, path, NULL, error) ? text_read(path, 1 << 20, error) : NULL;
-    hardware_free(&checked);
-    const bool ok =
-        path ? text != NULL
-        : strcmp(name, LOCAL_HARDWARE) == 0
-            ? fail_input(error, "this machine has no profile yet; `moxie machine --save` makes it")
-            : show(SHIPPED_HARDWARE, "hardware profile", name, error);
-    if (text)
+        hardware_read(&checked, path, NULL, error) ? text_read(path, 1 << 20, error) : NULL;
+    const bool ok = text;
+    if (ok)
         fputs(text, stdout);
+    hardware_free(&checked);
     free(text);
     free(path);
     return ok;

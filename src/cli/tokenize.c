@@ -5,19 +5,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/bytes.h"
 #include "cli/command.h"
 #include "io/tokenizer/tokenizer.h"
 
 enum { TOKENIZER, DECODE };
 
-// The caller frees `*text` whether or not this succeeds.
-static bool read_input(char **text, size_t *size, Error *error) {
-    for (size_t capacity = 1 << 16;; capacity *= 2) {
-        *text = reallocate(*text, capacity, 1);
-        *size += fread(*text + *size, 1, capacity - *size, stdin);
-        if (*size < capacity)
-            break;
-    }
+static bool read_input(Bytes *input, Error *error) {
+    enum { BLOCK_BYTES = 1 << 16 };
+    while (!feof(stdin) && !ferror(stdin))
+        input->size += fread(bytes_reserve(input, BLOCK_BYTES), 1, BLOCK_BYTES, stdin);
     return !ferror(stdin) || fail_input(error, "cannot read it: %s", strerror(errno));
 }
 
@@ -82,11 +79,10 @@ static bool run_tokenize(Invocation *call, Error *error) {
     Tokenizer *tokenizer = tokenizer_open(call->options[TOKENIZER].value, call->notes, error);
     if (!tokenizer)
         return false;
-    char *text = NULL;
-    size_t size = 0;
-    const bool ok = read_input(&text, &size, error) &&
-                    (call->options[DECODE].value ? decode : encode)(tokenizer, text, size, error);
-    free(text);
+    Bytes input = {0};
+    const bool ok = read_input(&input, error) && (call->options[DECODE].value ? decode : encode)(
+                                                     tokenizer, input.data, input.size, error);
+    bytes_free(&input);
     tokenizer_close(tokenizer);
     return ok || fail_within(error, "standard input");
 }

@@ -11,6 +11,7 @@
 #include "engine/backend/cuda/cuda.h"
 #include "run/train/trainer.h"
 #include "tools/launch/command.h"
+#include "tools/launch/node/supervisor.h"
 
 // This is a global because a signal handler can reach nothing else.
 static volatile sig_atomic_t stop_signal;
@@ -22,22 +23,14 @@ static void request_stop(int number) {
 
 // Data files are memory-mapped, so reading a file that has been truncated raises SIGBUS.
 static void report_truncated_data(int number) {
-    static const char MESSAGE[] =
-        "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n";
-    (void)!write(STDERR_FILENO, MESSAGE, sizeof MESSAGE - 1);
-    _exit(EXIT_FAILURE);
+    exit_with_message(
+        "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n");
 }
 
 // A repeated signal has no further effect, because launchers often signal both a process and its
 // group.
 static void catch_signals(void) {
-    const struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    sigaction(SIGUSR1, &action, NULL);
-    struct sigaction before; // under nohup, SIGHUP stays ignored
-    if (sigaction(SIGHUP, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
-        sigaction(SIGHUP, &action, NULL);
+    catch_stop_signals(request_stop);
     signal(SIGBUS, report_truncated_data);
     // Ctrl-C also ends a `tee` that reads the output, and the checkpoint must still be saved.
     signal(SIGPIPE, SIG_IGN);

@@ -88,9 +88,8 @@ static int run_all(VerifyRun *v, WorkFolder *work) {
     return stop ? 128 + stop : status;
 }
 
-// Runs the chosen items unless `ok` is false, and frees `v`. `save` makes
-// the first change to the card, after every check has passed. If it is NULL, this only prepares the
-// work folder.
+// Runs the chosen items unless `ok` is false, and frees `v`. `save` makes the first change to the
+// card, after every check has passed. If it is NULL, this only prepares the work folder.
 static bool run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) {
     WorkFolder work = {0};
     ok = ok &&
@@ -143,10 +142,6 @@ static bool find_inputs(VerifyRun *v, const Recipe *recipe, int64_t vocab_size) 
         (!given || reference_check(reference, vocab_size, &is_exact, v->error));
     free(reference);
     return ok;
-}
-
-static bool match_inputs(VerifyRun *v) {
-    return card_inputs_match(&v->inputs, json_object_get(v->card.setup, "inputs"), v->error);
 }
 
 // Leaves the setup's value unchanged if the option was not given.
@@ -214,15 +209,13 @@ static bool begin_card(VerifyRun *v, const Recipe *recipe, const char *name) {
 }
 
 static void skip_verified(VerifyRun *v) {
-    const json_t *verified = json_object_get(json_object_get(v->card.stated, "claims"), "verified");
+    const json_t *items = json_object_get(v->card.stated, "items");
     StringList left = {0};
     for (size_t i = 0; i < v->names.count; i++) {
-        json_t *name = json_string(v->names.items[i]);
-        if (array_has(verified, name))
+        if (has_status(json_object_get(items, v->names.items[i]), "verified"))
             verify_print_item(v->call->console, &v->card, v->names.items[i]);
         else
             string_list_add(&left, v->names.items[i]);
-        json_decref(name);
     }
     string_list_free(&v->names);
     v->names = left;
@@ -244,7 +237,7 @@ static bool continue_card(VerifyRun *v, const Recipe *recipe) {
         (!json_array_size(changes) ||
          fail_input(v->error, "%s holds the card of another recipe (%.1200s); choose another --out",
                     card->folder, list)) &&
-        match_inputs(v) && put_title_and_summary(v);
+        card_inputs_match(&v->inputs, &v->card, v->error) && put_title_and_summary(v);
     if (ok && !v->are_named)
         skip_verified(v);
     free(list);
@@ -291,7 +284,8 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
                             key);
         free(key);
     }
-    ok = ok && find_inputs(v, &places, v->card.recipe.model.vocab_size) && match_inputs(v);
+    ok = ok && find_inputs(v, &places, v->card.recipe.model.vocab_size) &&
+         card_inputs_match(&v->inputs, &v->card, v->error);
     recipe_free(&places);
     entries_free(&entries);
     return ok;

@@ -207,7 +207,7 @@ static void note_types(const ExportPlan *plan, const Notes *notes) {
     if (widened)
         note(notes,
              "weights that were imported as FP8 are exported as BF16, which keeps more of what was "
-             "learned; --precision fp8 quantises them again");
+             "learned; --precision fp8 quantizes them again");
     else if (rounded && plan->source.recipe.precision == PRECISION_FP32)
         note(notes,
              "the weights are rounded to the types that they were imported in; --precision fp32 "

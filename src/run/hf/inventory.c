@@ -65,7 +65,7 @@ TensorName tensor_name(const char *format, ...) {
 
 int64_t name_layer(const char *name, const char **rest) {
     static const char LAYERS[] = "model.layers.";
-    if (strncmp(name, LAYERS, strlen(LAYERS)) != 0 || !isdigit((unsigned char)name[strlen(LAYERS)]))
+    if (!starts_with(name, LAYERS) || !isdigit((unsigned char)name[strlen(LAYERS)]))
         return -1;
     char *end;
     const int64_t layer = strtoll(name + strlen(LAYERS), &end, 10);

@@ -101,8 +101,7 @@ static bool open_base(WeightSource *source, Error *error) {
         ok = fail_input(error, "%s has a format that needs a newer Moxie", path);
     ok = ok && open_model(source, base, NULL, error);
     archive_expect_checksums(&source->files, json_object_get(source->record, "checksums"));
-    source->files.fingerprints =
-        json_object_get(source->record, "fingerprints"); // only in version 1
+    source->files.fingerprints = json_object_get(source->record, "fingerprints"); // version 1 only
     source->copies = json_object_get(source->record, "copies");
     free(path);
     free(base);

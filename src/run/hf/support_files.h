@@ -1,5 +1,5 @@
 // The files of a model folder other than its weights and config: the tokenizer, chat template,
-// generation config, licence and custom code.
+// generation config, license and custom code.
 #pragma once
 
 #include "io/chat/chat.h"

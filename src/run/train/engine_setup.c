@@ -16,8 +16,7 @@
 static char *describe_job(const Recipe *recipe, bool trains) {
     char *text = NULL;
     size_t size = 0;
-    FILE *stream = open_memstream(&text, &size);
-    REQUIRE(stream);
+    FILE *stream = allocated(open_memstream(&text, &size));
     fprintf(stream, "a command that %s\n", trains ? "trains" : "does not train");
     for (const Setting *s = SETTINGS; s->key; s++) {
         char *value = setting_describe(s, recipe);

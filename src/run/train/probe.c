@@ -204,11 +204,9 @@ static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, 
     train->seq_len = batch->seq_len;
     train->global_batch = batch->sequences;
     train->micro_batch = max_i64(train->micro_batch, 1);
-    if (batch->sequences % train->micro_batch)
-        return fail_input(error,
-                          "train.micro_batch (%lld) must divide the batch file's %lld sequences",
-                          (long long)train->micro_batch, (long long)batch->sequences);
-    return true;
+    return batch->sequences % train->micro_batch == 0 ||
+           fail_input(error, "train.micro_batch (%lld) must divide the batch file's %lld sequences",
+                      (long long)train->micro_batch, (long long)batch->sequences);
 }
 
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,

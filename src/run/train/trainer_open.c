@@ -203,11 +203,10 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                          .job = job,
                          .folder = run_folder_of(recipe),
                          .caveats = recipe_caveats(recipe)};
-    if (!comm_all_ok(&trainer->job->comm,
+    if (!comm_all_ok(&job->comm,
                      recipe_check_mounted(recipe, error) && check_storage(&recipe->data, error),
-                     error))
-        return false;
-    if (!open_data_and_plan(trainer, recipe, error))
+                     error) ||
+        !open_data_and_plan(trainer, recipe, error))
         return false;
     if (recipe->train.profile)
         trainer->profile = profile_open(&trainer->engine.device.backend);
@@ -227,8 +226,8 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                     error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
         start_or_resume(trainer, &initial, error) &&
-        comm_all_ok(&trainer->job->comm,
-                    !job_is_rank_zero(job) || take_over_folder(trainer, existed, error), error) &&
+        comm_all_ok(&job->comm, !job_is_rank_zero(job) || take_over_folder(trainer, existed, error),
+                    error) &&
         (!recipe->checkpoint.every || prepare_to_save(trainer, &initial, error));
     initial_weights_close(&initial);
     return ok;

@@ -91,8 +91,8 @@ static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *er
     launch->node_gpus = (int)gpus;
     if (!gpus) // a CPU profile describes one host
         hardware->memory_gib *= launch->nodes;
-    else if (hardware->domain > ranks &&
-             launch->nodes > 1) // unused GPUs take up places in an NVLink domain too
+    // Unused GPUs take up places in an NVLink domain too.
+    if (gpus && hardware->domain > ranks && launch->nodes > 1)
         hardware->domain = max_i64(hardware->domain / gpus, 1) * ranks;
     return true;
 }

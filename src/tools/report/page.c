@@ -1,6 +1,7 @@
 #include "tools/report/page.h"
 
 #include <math.h>
+#include <nettle/base64.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -129,32 +130,24 @@ static const char *asset(const char *name) {
 }
 
 typedef struct {
-    char text[45];
+    char text[BASE64_ENCODE_RAW_LENGTH(SHA256_DIGEST_SIZE) + 1];
 } PolicyHash;
 
 // A Content-Security-Policy allows an inline script or style sheet by its SHA-256 in Base64.
 static PolicyHash policy_hash(const char *text) {
-    static const char DIGITS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     Sha hash = sha256_begin();
     sha_add(&hash, text, strlen(text));
-    const Digest hex = sha_digest(hash);
+    uint8_t digest[SHA256_DIGEST_SIZE];
+    FINISH_DIGEST(sha256_digest, &hash.sha256, sizeof digest, digest);
     PolicyHash out = {""};
-    for (size_t i = 0; i < 22; i++) { // three hexadecimal digits make two of Base64
-        char three[] = "000";
-        memcpy(three, hex.text + 3 * i, i < 21 ? 3 : 1);
-        const unsigned long bits = strtoul(three, NULL, 16);
-        out.text[2 * i] = DIGITS[bits >> 6];
-        out.text[2 * i + 1] = DIGITS[bits & 63];
-    }
-    out.text[43] = '=';
+    base64_encode_raw(out.text, sizeof digest, digest);
     return out;
 }
 
 void page_begin(Html *page, const char *kind, const char *title, const Section *sections,
                 size_t count) {
     *page = (Html){0};
-    page->stream = open_memstream(&page->text, &page->size);
-    REQUIRE(page->stream);
+    page->stream = allocated(open_memstream(&page->text, &page->size));
     html(page,
          "<!DOCTYPE html>\n<html lang=en>\n<head>\n<meta charset=utf-8>\n" REPORT_GENERATOR "1\">\n"
          "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; base-uri 'none'; "

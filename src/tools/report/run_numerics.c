@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "run/hf/inventory.h"
 #include "tools/report/sections.h"
 
 enum { MAX_MATRIX_KINDS = 32, NO_LAYER = -1 };
@@ -15,13 +16,10 @@ typedef struct {
 } MatrixName;
 
 static MatrixName split_matrix_name(const char *name) {
-    static const char PREFIX[] = "model.layers.";
-    char *end = NULL;
-    const int64_t layer =
-        starts_with(name, PREFIX) ? strtoll(name + sizeof PREFIX - 1, &end, 10) : NO_LAYER;
-    return end && *end == '.' && layer >= 0 && layer < MAX_LAYERS + MAX_MTP_DEPTH
-               ? (MatrixName){end + 1, layer}
-               : (MatrixName){name, NO_LAYER};
+    const char *rest;
+    const int64_t layer = name_layer(name, &rest);
+    return layer >= 0 && layer < MAX_LAYERS + MAX_MTP_DEPTH ? (MatrixName){rest + 1, layer}
+                                                            : (MatrixName){name, NO_LAYER};
 }
 
 static void draw_by_step(Html *page, const Runs *runs, const QuantizationLog *log,

@@ -154,12 +154,10 @@ bool card_save(Card *card, Error *error) {
     json_t *composed = card_compose(card, error);
     if (!composed)
         return false;
-    char
-        *yaml = json_to_yaml(composed),
-        *view = card_view(composed),
-        *text = string_format(
-            "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
-            yaml);
+    char *yaml = json_to_yaml(composed), *view = card_view(composed);
+    char *text = string_format(
+        "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
+        yaml);
     const bool ok = file_replace_in(card->folder, "card.yaml", text, error) &&
                     file_replace_in(card->folder, "card.md", view, error);
     json_decref(card->stated);

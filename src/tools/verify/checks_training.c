@@ -10,8 +10,6 @@
 #include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
 
-enum { BUFFER_BYTES = 4 << 20 };
-
 // Sets `*same`. It fails only if a tensor cannot be read.
 static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same, Error *error) {
     *same = false;
@@ -22,13 +20,12 @@ static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same,
         return false;
     *same = x->dtype == y->dtype && shape_equal(x->shape, y->shape);
     const Box whole = box_of_shape(x->shape);
-    const int64_t row_bytes = whole.cols.count * dtype_size(x->dtype),
-                  rows = max_i64(1, BUFFER_BYTES / max_i64(row_bytes, 1));
-    const size_t capacity = (size_t)(min_i64(rows, whole.rows.count) * row_bytes) + 1;
-    char *ours = allocate(capacity, 1), *theirs = allocate(capacity, 1);
+    const int64_t row_bytes = whole.cols.count * dtype_size(x->dtype), rows = box_chunk_rows(whole);
+    char *ours = allocate((size_t)(rows * row_bytes), 1),
+         *theirs = allocate((size_t)(rows * row_bytes), 1);
     bool ok = true;
     for (int64_t row = 0; ok && *same && row_bytes && row < whole.rows.count; row += rows) {
-        const Box box = {{row, min_i64(rows, whole.rows.count - row)}, whole.cols};
+        const Box box = box_chunk(whole, row, rows);
         ok = archive_read(a, x, box, ours, error) && archive_read(b, y, box, theirs, error);
         *same = memcmp(ours, theirs, (size_t)(box.rows.count * row_bytes)) == 0;
     }
@@ -248,8 +245,8 @@ bool check_speed(WorkFolder *work, const char *precision, Error *error) {
     if (recipe->train.steps <= TIMED_STEPS)
         draft_set_integer(&settings, "train.steps", TIMED_STEPS + 1);
     settings_override(&settings, work, "checkpoint.every=0");
-    for (size_t i = 0; work->tuning && i < work->tuning->count; i++)
-        draft_set(&settings, "%s", work->tuning->items[i]);
+    if (work->tuning)
+        string_list_extend(&settings.overrides, work->tuning);
     draft_set_integer(&settings, "train.stop_after", TIMED_STEPS);
     bool ok = recipe->data.mock || work_require_input(work, IN_TEXT, error);
     for (long long i = 1; ok && i <= card_setup(work->card, "repeats"); i++) {

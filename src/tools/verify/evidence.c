@@ -57,8 +57,7 @@ json_t *evidence_create(const char *item, const char *card_recipe) {
 static char *lines_text(const json_t *lines) {
     char *text = NULL;
     size_t size = 0;
-    FILE *stream = open_memstream(&text, &size);
-    REQUIRE(stream);
+    FILE *stream = allocated(open_memstream(&text, &size));
     for (size_t i = 0; i < json_array_size(lines); i++) {
         const char *key, *separator = "";
         json_t *value;

@@ -189,10 +189,9 @@ bool card_inputs_are_same(const json_t *a, const json_t *b) {
     return json_equal(json_object_get(a, key), json_object_get(b, key));
 }
 
-bool card_inputs_match(CardInputs *inputs, const json_t *described, Error *error) {
+bool card_inputs_match(CardInputs *inputs, const Card *card, Error *error) {
     for (InputRole role = 0; role < IN_REFERENCE; role++) {
-        json_t *stored = json_object_get(described, role_name(role)),
-               **given = &inputs->given[role];
+        json_t *stored = card_input(card, role_name(role)), **given = &inputs->given[role];
         if (*given && !card_inputs_are_same(*given, stored))
             return fail_input(error, "%s is not what the card was made with; make a new card",
                               role_option(role));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "config/recipe.h"
+#include "tools/verify/card_data.h"
 #include "tools/verify/values.h"
 
 typedef enum { IN_WEIGHTS, IN_TOKENIZER, IN_TEXT, IN_CHATS, IN_REFERENCE, IN_ROLES } InputRole;
@@ -29,6 +30,6 @@ json_t *card_inputs_describe(const CardInputs *inputs);
 // Compares two described inputs by fingerprint where they have one, since files may be renamed.
 bool card_inputs_are_same(const json_t *a, const json_t *b);
 
-// Fails unless each given input matches `described`. An input that is not a file, such as a model
-// on the hub, is copied from `described` if it was not given.
-bool card_inputs_match(CardInputs *inputs, const json_t *described, Error *error);
+// Fails unless each given input is what the card was made with. An input that is not a file, such
+// as a model on the hub, is taken from the card if it was not given.
+bool card_inputs_match(CardInputs *inputs, const Card *card, Error *error);

@@ -51,9 +51,7 @@ static char *item_text(const json_t *value) {
         return string_copy(format_real(json_real_value(value)).text);
     if (!value || json_is_string(value))
         return string_copy(value ? json_string_value(value) : "null");
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(6));
-    REQUIRE(text);
-    return text;
+    return allocated(json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(6)));
 }
 
 char *value_text(const json_t *value) {

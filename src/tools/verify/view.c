@@ -129,8 +129,7 @@ static void print_speeds(FILE *out, const json_t *entries, const char *heading) 
         if (heading)
             fprintf(out,
                     "\n%s\n\n| Run | Status | Step time (s) | Tokens/s | Model TFLOP/s per device "
-                    "| Runs "
-                    "| Spread | Peak memory (MiB) |\n|---|---|--:|--:|--:|--:|--:|--:|\n",
+                    "| Runs | Spread | Peak memory (MiB) |\n|---|---|--:|--:|--:|--:|--:|--:|\n",
                     heading);
         heading = NULL;
         fputs("| ", out);
@@ -222,8 +221,7 @@ char *card_view(const json_t *card) {
     const json_t *items = json_object_get(card, "items"), *tuning = json_object_get(card, "tuning");
     char *text = NULL;
     size_t size = 0;
-    FILE *out = open_memstream(&text, &size);
-    REQUIRE(out);
+    FILE *out = allocated(open_memstream(&text, &size));
     fputs("<!-- A view of card.yaml, written by moxie verify. -->\n", out);
     print_claims(out, card);
     print_speeds(out, items,

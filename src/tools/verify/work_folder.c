@@ -44,8 +44,7 @@ static char *generate(void (*print)(FILE *, uint64_t), int64_t min_count, int64_
     const uint64_t key = random_key(0, "samples");
     char *text = NULL;
     size_t size = 0;
-    FILE *out = open_memstream(&text, &size);
-    REQUIRE(out);
+    FILE *out = allocated(open_memstream(&text, &size));
     for (int64_t i = 0; i < min_count || ftell(out) < min_bytes; i++)
         print(out, random_bits(key, (uint64_t)i));
     fclose(out);

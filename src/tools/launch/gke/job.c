@@ -106,16 +106,13 @@ static bool read_node_label(json_t *labels, const char *pair, Error *error) {
 
 static bool read_request(json_t *requests, const char *pair, Error *error) {
     static const char *const RESOURCES[] = {"cpu", "memory", "ephemeral-storage"};
-    static const char UNITS[] = "||m|k|M|G|T|Ki|Mi|Gi|Ti|";
+    static const char *const UNITS[] = {"", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti", NULL};
     for (size_t i = 0; i < COUNT_OF(RESOURCES); i++) {
         const size_t length = strlen(RESOURCES[i]) + 1;
         if (!starts_with(pair, RESOURCES[i]) || pair[length - 1] != '=')
             continue;
         const size_t digits = strspn(pair + length, "0123456789");
-        char *unit = string_format("|%s|", pair + length + digits);
-        const bool ok = digits && !strchr(pair, '|') && strstr(UNITS, unit);
-        free(unit);
-        if (ok) {
+        if (digits && text_is_among(pair + length + digits, UNITS)) {
             json_object_set_new(requests, RESOURCES[i], json_string(pair + length));
             return true;
         }
@@ -180,8 +177,7 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     if (ranks % ep)
         note(notes,
              "a slice of %lld ranks does not hold whole expert-parallel groups of %lld ranks, so "
-             "some of "
-             "their tokens will leave NVLink",
+             "some of their tokens will leave NVLink",
              ranks, ep);
     if (s->topology == TOPOLOGY_NONE || (!s->queue && job->slice_nodes < launch->nodes))
         note(notes,

@@ -1,5 +1,6 @@
 #include "tools/launch/gke/names.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,16 +35,12 @@ static const NameRule RULES[] = {
                            "letters, digits and any of -_./:=" PLAIN_ENDS},
 };
 
-static bool is_alphanumeric(char c) {
-    return c && strchr(ANY_CASE DIGITS, c);
-}
-
 static bool follows_rule(NameKind kind, const char *name) {
     const NameRule *rule = &RULES[kind];
     const size_t length = strlen(name);
     if (length < rule->min_length || length > rule->max_length ||
-        name[strspn(name, rule->characters)] || !is_alphanumeric(name[0]) ||
-        !is_alphanumeric(name[length - 1]))
+        name[strspn(name, rule->characters)] || !isalnum((unsigned char)name[0]) ||
+        !isalnum((unsigned char)name[length - 1]))
         return false;
     if (kind == NAME_OBJECT)
         return !strstr(name, "..") && !strstr(name, ".-") && !strstr(name, "-.");

@@ -92,7 +92,7 @@ static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
         const int64_t kept = w->settings->kept_segments, expired = w->number++ - kept;
         for (size_t i = 0; expired > kept && i < segments->count; i++) {
             if (segments->items[i].first == expired)
-                segments->items[i].replaced_from = expired; // so that the sweep removes it
+                segments->items[i].replaced_from = expired; // marks it for removal below
         }
         consume(w, size);
         segments->next_serial = 1;
@@ -191,10 +191,11 @@ LogSettings log_settings(const Recipe *recipe, const char *folder, const char *n
                          .kept_segments = 500};
 }
 
-static ShortText format_utc_now(const char *format) {
+// The time in UTC, in ISO 8601's basic format, which suits a file name.
+static ShortText compact_date_now(void) {
     ShortText now = {0};
     struct tm parts;
-    strftime(now.text, sizeof now.text, format, gmtime_r(&(time_t){time(NULL)}, &parts));
+    strftime(now.text, sizeof now.text, "%Y%m%dT%H%M%SZ", gmtime_r(&(time_t){time(NULL)}, &parts));
     return now;
 }
 
@@ -215,10 +216,10 @@ static void disconnect(NodeLog *log) {
 void node_log_open(NodeLog *log, LogSettings settings, const Notes *notes) {
     unsigned short id = 0;
     entropy_fill(&id, sizeof id);
-    *log = (NodeLog){settings, notes,
-                     string_format("%s/%s.%s-%04x", settings.folder, settings.name,
-                                   format_utc_now("%Y%m%dT%H%M%SZ").text, id),
-                     .last_heartbeat = monotonic_seconds(), .backlog = allocate(BACKLOG_BYTES, 1)};
+    *log = (NodeLog){
+        settings, notes,
+        string_format("%s/%s.%s-%04x", settings.folder, settings.name, compact_date_now().text, id),
+        .last_heartbeat = monotonic_seconds()};
     int pair[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair) == 0);
     log->socket = pair[0];
@@ -235,23 +236,22 @@ void node_log_open(NodeLog *log, LogSettings settings, const Notes *notes) {
 }
 
 static bool queue(NodeLog *log, const char *line) {
-    char *text = string_format("%s %s\n", format_utc_now("%Y-%m-%dT%H:%M:%SZ").text, line);
+    char *text = string_format("%s %s\n", date_now().text, line);
     const size_t size = strlen(text);
-    const bool fits = log->backlog_size + size <= BACKLOG_BYTES;
-    if (fits) {
-        memcpy(log->backlog + log->backlog_size, text, size);
-        log->backlog_size += size;
-    }
+    const bool fits = log->backlog.size + size <= BACKLOG_BYTES;
+    if (fits)
+        bytes_append(&log->backlog, text, size);
     free(text);
     return fits;
 }
 
 static void send_backlog(NodeLog *log) {
-    const ssize_t sent =
-        log->backlog_size ? send(log->socket, log->backlog, log->backlog_size, MSG_NOSIGNAL) : 0;
+    const ssize_t sent = log->backlog.size
+                             ? send(log->socket, log->backlog.data, log->backlog.size, MSG_NOSIGNAL)
+                             : 0;
     if (sent > 0)
-        memmove(log->backlog, log->backlog + sent, log->backlog_size -= (size_t)sent);
-    if (!log->lost_lines || log->backlog_size > BACKLOG_BYTES / 2)
+        bytes_drop(&log->backlog, (size_t)sent);
+    if (!log->lost_lines || log->backlog.size > BACKLOG_BYTES / 2)
         return;
     char *gap = string_format("note: this log could not keep up, and lacks %lld lines here",
                               (long long)log->lost_lines);
@@ -309,9 +309,9 @@ static bool wait_for_writer(NodeLog *log) {
         if (monotonic_seconds() > deadline)
             return false;
         send_backlog(log);
-        if (!log->backlog_size)
+        if (!log->backlog.size)
             shutdown(log->socket, SHUT_WR);
-        poll_until(&(struct pollfd){log->socket, log->backlog_size ? POLLIN | POLLOUT : POLLIN}, 1,
+        poll_until(&(struct pollfd){log->socket, log->backlog.size ? POLLIN | POLLOUT : POLLIN}, 1,
                    deadline);
     }
     return true;
@@ -327,7 +327,7 @@ void node_log_close(NodeLog *log) {
         }
         disconnect(log);
     }
-    free(log->backlog);
+    bytes_free(&log->backlog);
     free(log->stem);
     *log = (NodeLog){.socket = -1};
 }

@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include "base/bytes.h"
 #include "config/recipe.h"
 
 typedef struct {
@@ -13,8 +14,7 @@ typedef struct {
     double upload_seconds; // the minimum time between two writes to a bucket
     double hang_seconds;   // a write that takes longer than this counts as hung
     int64_t segment_bytes; // the size at which a segment is full
-    int64_t
-        kept_segments; // this many of the first full segments are kept, and as many of the latest
+    int64_t kept_segments; // how many of the first full segments are kept, and of the latest
 } LogSettings;
 
 LogSettings log_settings(const Recipe *recipe, const char *folder, const char *name);
@@ -27,8 +27,7 @@ typedef struct {
     int socket; // carries lines to the writer and heartbeats back; -1 once the writer has ended
     double last_heartbeat;
     bool warned;
-    char *backlog; // lines that have not yet been sent to the writer
-    size_t backlog_size;
+    Bytes backlog; // lines that have not yet been sent to the writer
     int64_t lost_lines;
 } NodeLog;
 

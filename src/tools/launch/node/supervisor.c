@@ -58,6 +58,16 @@ void stop_signals(sigset_t *signals) {
         sigaddset(signals, SIGHUP);
 }
 
+void catch_stop_signals(void (*handler)(int)) {
+    sigset_t signals;
+    stop_signals(&signals);
+    for (int number = 1; number < SIGRTMIN; number++) {
+        if (sigismember(&signals, number))
+            sigaction(number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART},
+                      NULL);
+    }
+}
+
 static bool is_stop_signal(int number) {
     return number == SIGTERM || number == SIGINT || number == SIGUSR1 || number == SIGHUP;
 }

@@ -28,6 +28,7 @@ typedef struct {
 
 // Fills in the signals that request a graceful stop.
 void stop_signals(sigset_t *signals);
+void catch_stop_signals(void (*handler)(int));
 
 // Returns the exit status. It reaps every child of this process, as PID 1 must. The caller must
 // have only one thread.

@@ -88,8 +88,8 @@ static char *link_target(const char *path) {
 }
 
 // A symbolic link works in a container only if every link in its chain is mounted. `depth` counts
-// the links followed and the folders entered. NOLINTNEXTLINE(misc-no-recursion): bounded by
-// MAX_DEPTH
+// the links followed and the folders entered.
+// NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
 static bool need_link_targets(StringList *needed, const char *key, const char *path, int depth,
                               Error *error) {
     enum { MAX_DEPTH = 12 };

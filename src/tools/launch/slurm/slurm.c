@@ -143,8 +143,7 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
         request_options(&options, launch, notes, error) &&
         container_open(&container, launch->recipe, error)) {
         size_t size;
-        FILE *script = open_memstream(&text, &size);
-        REQUIRE(script);
+        FILE *script = allocated(open_memstream(&text, &size));
         put_heading(script, &options);
         put_settings(script, launch, &container);
         put_step(script, launch, &container);
