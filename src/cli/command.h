@@ -88,6 +88,10 @@ void invocation_free(Invocation *call);
 // Runs the command if `parsed` is true, prints any error, and returns the exit status.
 int invocation_run(Invocation *call, bool parsed, Error *error);
 
+// The same, in the job that a launcher or the environment names, or else as a single rank. It sets
+// `call->job`, and silences the console of every rank except rank 0.
+int run_as_rank(Invocation *call, bool parsed, Error *error);
+
 // Leaves `*value` unchanged if the option was not given.
 bool option_integer(const Option *option, int64_t min, int64_t max, int64_t *value, Error *error);
 

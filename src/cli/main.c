@@ -10,7 +10,6 @@
 #include "base/json.h"
 #include "cli/environment.h"
 #include "cli/help.h"
-#include "cli/ranks.h"
 
 static bool has_finished;
 

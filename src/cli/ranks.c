@@ -1,11 +1,11 @@
-#include "cli/ranks.h"
-
+// Runs a command as one rank of a job.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/command.h"
 #include "engine/backend/cuda/cuda.h"
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/bootstrap/watchdog.h"

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "config/stored_run.h"
 #include "engine/comm/collectives.h"
 #include "run/hf/config_file.h"
-#include "run/hf/export_record.h"
 #include "run/hf/peft_export.h"
 #include "run/hf/support_files.h"
 
@@ -232,11 +232,83 @@ static bool export_plan(ExportPlan *plan, const ExportRequest *request, Comm *co
     return true;
 }
 
+// This file lists the files that an export wrote. A later export overwrites only those.
+static const char EXPORT_RECORD[] = "moxie-export.json", RECORD_FORMAT[] = "moxie-export";
+enum { EXPORT_RECORD_VERSION = 1 };
+
 static bool is_model_file(const char *file) {
     return fnmatch("model-*-of-*.safetensors", file, 0) == 0 || strcmp(file, MODEL_FILE) == 0 ||
            strcmp(file, MODEL_INDEX) == 0 || strcmp(file, MODEL_CONFIG) == 0 ||
            strcmp(file, PEFT_CONFIG) == 0 || strcmp(file, PEFT_WEIGHTS) == 0 ||
            strcmp(file, EXPORT_RECORD) == 0 || is_support_file(file);
+}
+
+// Writes the record into the staging folder, with a fingerprint of each file there.
+static bool export_record_write(const Staging *staging, Error *error) {
+    StringList files;
+    json_t *fingerprints = json_object();
+    bool ok = folder_list(staging->draft, &files, error);
+    for (size_t i = 0; ok && i < files.count; i++) {
+        char *path = staging_path(staging, files.items[i]);
+        ShortText fingerprint = {""};
+        ok = file_fingerprint(path, &fingerprint, error);
+        json_object_set_new(fingerprints, files.items[i], json_string(fingerprint.text));
+        free(path);
+    }
+    json_t *record = json_pack("{s:s, s:i, s:o}", "format", RECORD_FORMAT, "version",
+                               EXPORT_RECORD_VERSION, "fingerprints", fingerprints);
+    ok = ok && staging_write_json(staging, EXPORT_RECORD, record, error);
+    json_decref(record);
+    string_list_free(&files);
+    return ok;
+}
+
+// Returns NULL if the folder has no record that this version of Moxie can read.
+static json_t *read_record(const char *folder) {
+    json_t *record = json_object_read_in(folder, EXPORT_RECORD, 16 << 20, &(Error){0});
+    const char *format = json_get_string(record, "format");
+    if (format && strcmp(format, RECORD_FORMAT) == 0 &&
+        json_get_integer(record, "version") == EXPORT_RECORD_VERSION)
+        return record;
+    json_decref(record);
+    return NULL;
+}
+
+static bool is_recorded(const json_t *record, const char *folder, const char *file) {
+    const char *expected = json_get_string(json_object_get(record, "fingerprints"), file);
+    char *path = string_format("%s/%s", folder, file);
+    ShortText found;
+    const bool same = expected && file_fingerprint(path, &found, &(Error){0}) &&
+                      strcmp(found.text, expected) == 0;
+    free(path);
+    return same || (record && strcmp(file, EXPORT_RECORD) == 0);
+}
+
+// Refuses to replace a file, or to remove a model's file, unless an export wrote it and it is
+// unchanged. Sets `obsolete` to the earlier export's other unchanged files.
+static bool export_record_check(const Staging *staging, StringList *obsolete, Error *error) {
+    StringList files, foreign = {0};
+    json_t *record = read_record(staging->folder);
+    bool ok = folder_list(staging->folder, &files, error);
+    string_list_free(obsolete);
+    for (size_t i = 0; ok && i < files.count; i++) {
+        const char *file = files.items[i];
+        const bool is_replaced = is_model_file(file) || folder_has(staging->draft, file);
+        if (is_replaced != is_recorded(record, staging->folder, file))
+            string_list_add(is_replaced ? &foreign : obsolete, file);
+    }
+    if (foreign.count) {
+        char *names = string_list_join(&foreign, ", ");
+        ok = fail_input(error,
+                        "%s has files that no export wrote, or that have changed since; choose "
+                        "another folder, or remove them: %s",
+                        staging->folder, names);
+        free(names);
+    }
+    string_list_free(&foreign);
+    string_list_free(&files);
+    json_decref(record);
+    return ok;
 }
 
 static bool check_folder(const ExportRequest *request, Error *error) {
@@ -347,7 +419,7 @@ static bool check_shared(const Staging *staging, Error *error) {
 // Checks the folder again, since writing the shards may have taken hours.
 static bool commit(Staging *staging, const char *key, StringList *obsolete, Error *error) {
     bool ok = export_record_write(staging, error) &&
-              export_record_check(staging, is_model_file, obsolete, error) &&
+              export_record_check(staging, obsolete, error) &&
               staging_commit(staging, is_model_file, key, false, error);
     for (size_t i = 0; ok && i < obsolete->count; i++)
         ok = file_remove(staging->folder, obsolete->items[i], error);
@@ -371,7 +443,7 @@ bool export_write(const ExportRequest *request, Comm *comm, ExportResult *result
         export_plan(&plan, request, comm, notes, error) &&
         comm_all_ok(comm,
                     !is_rank_0 || (write_metadata(&plan, &staging, notes, error) &&
-                                   export_record_check(&staging, is_model_file, &obsolete, error)),
+                                   export_record_check(&staging, &obsolete, error)),
                     error) &&
         comm_all_ok(comm, write_shards(&plan, &staging, notes, error), error) &&
         comm_all_ok(comm, !is_rank_0 || commit(&staging, key, &obsolete, error), error);
