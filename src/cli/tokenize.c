@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/bytes.h"
 #include "cli/command.h"
 #include "io/tokenizer/tokenizer.h"
 

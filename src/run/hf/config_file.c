@@ -202,7 +202,7 @@ static json_t *unquantized_modules(const WriteList *outputs) {
     json_t *modules = json_array();
     for (const WriteItem *item = outputs->items; item < outputs->items + outputs->count; item++) {
         const char *last = strrchr(item->name, '.');
-        if (item->dtype != DTYPE_E4M3 && last && strcmp(last, ".weight") == 0)
+        if (item->dtype != DTYPE_E4M3 && ends_with(item->name, ".weight"))
             json_array_append_new(modules, json_stringn(item->name, (size_t)(last - item->name)));
     }
     return modules;

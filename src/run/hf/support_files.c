@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "base/file.h"
 #include "config/hub_name.h"
 #include "run/hf/generation_config.h"
 

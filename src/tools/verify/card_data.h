@@ -1,7 +1,6 @@
 // A verification card in memory. card.h reads and writes one, and items.h evaluates its evidence.
 #pragma once
 
-#include "base/json.h"
 #include "config/recipe.h"
 #include "tools/verify/evidence.h"
 

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
 #include "base/random.h"
 #include "config/stored_run.h"
 #include "io/data/batch_file.h"

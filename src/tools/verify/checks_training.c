@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
 #include "config/differences.h"
 #include "config/stored_run.h"
 #include "run/checkpoint/archive.h"

@@ -5,7 +5,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/json.h"
 #include "config/differences.h"
 #include "tools/plan/plan.h"
 #include "tools/verify/figures.h"

@@ -9,7 +9,6 @@
 #include "base/build.h"
 #include "base/file.h"
 #include "base/host.h"
-#include "base/json.h"
 
 // A run's metrics take about 300 bytes per step.
 enum { MAX_CARD_FILE_BYTES = 4 << 20, MAX_METRICS_BYTES = 512 << 20 };

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "base/json.h"
 #include "engine/model/flops.h"
 
 static const char *const NUMERICS[] = {"loss", "lm_loss", "mtp_loss", "grad_norm"};

@@ -8,7 +8,6 @@
 #include <strings.h>
 
 #include "base/file.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"

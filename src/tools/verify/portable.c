@@ -6,7 +6,6 @@
 
 #include "base/file.h"
 #include "base/host.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "config/differences.h"
 #include "config/entries.h"

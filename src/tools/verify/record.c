@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/json.h"
 #include "engine/backend/choose.h"
 #include "run/log/history.h"
 #include "run/recipe/load.h"

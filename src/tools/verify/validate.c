@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
 #include "tools/verify/card.h"
 
 // Appends the facts of a text in order, in lower case. They are the statuses, the two terms below,

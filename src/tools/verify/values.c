@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
-
 const char *text_in(const json_t *object, const char *key) {
     const char *text = json_get_string(object, key);
     return text ? text : "";

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/json.h"
 #include "base/random.h"
 
 // A card that is given no data trains on sentences and chats generated from these words. The data
