@@ -83,18 +83,18 @@ static double percent(int64_t part, int64_t whole) {
     return 100 * (double)part / (double)whole;
 }
 
-static void print_side(const char *label, const json_t *side, int64_t seq_len) {
-    const int64_t sequences = json_get_integer(side, "sequences");
+static void print_split(const char *label, const json_t *split, int64_t seq_len) {
+    const int64_t sequences = json_get_integer(split, "sequences");
     if (!sequences)
         result_line("%-15snothing", label);
-    else if (json_object_get(side, "conversations"))
+    else if (json_object_get(split, "conversations"))
         result_line("%-15s%s conversations in %s sequences of %lld, %.1f%% full", label,
-                    grouped(side, "conversations").text, grouped(side, "sequences").text,
+                    grouped(split, "conversations").text, grouped(split, "sequences").text,
                     (long long)seq_len,
-                    percent(json_get_integer(side, "tokens"), sequences * seq_len));
+                    percent(json_get_integer(split, "tokens"), sequences * seq_len));
     else
-        result_line("%-15s%s tokens in %s sequences of %lld", label, grouped(side, "tokens").text,
-                    grouped(side, "sequences").text, (long long)seq_len);
+        result_line("%-15s%s tokens in %s sequences of %lld", label, grouped(split, "tokens").text,
+                    grouped(split, "sequences").text, (long long)seq_len);
 }
 
 // Prints one dataset of the blend, or one set of validation files.
@@ -129,8 +129,8 @@ static void print_part(const char *label, const json_t *part, const json_t *summ
                     grouped(part, "too_long").text, grouped(part, "without_reply").text);
     if (json_get_integer(part, "truncated"))
         result_line("truncated      %s", grouped(part, "truncated").text);
-    print_side("training", training, seq_len);
-    print_side("held out", json_object_get(part, "held_out"), seq_len);
+    print_split("training", training, seq_len);
+    print_split("held out", json_object_get(part, "held_out"), seq_len);
     result_line("epochs         %.4g in %s steps", json_get_number(part, "epochs"),
                 grouped(summary, "steps").text);
 }

@@ -73,17 +73,17 @@ static void print_job(const Plan *plan) {
 static void print_memory(const Plan *plan) {
     const bool small = plan_peak_bytes(plan) < 1 << 30;
     const double unit = small ? 0x1p20 : 0x1p30;
-    const bool stages_saves = plan->stages[plan->peak_stage].staging_bytes;
+    const bool has_staging = plan->stages[plan->peak_stage].staging_bytes;
     printf("\nmemory, %s ", small ? "MiB" : "GiB");
     for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
         printf(" %11s", memory_kind_name(kind));
-    printf("%s %9s %9s\n", stages_saves ? "   staging" : "", "runtime*", "peak");
+    printf("%s %9s %9s\n", has_staging ? "   staging" : "", "runtime*", "peak");
     for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
         const StagePlan *s = &plan->stages[stage];
         printf("stage %-6d", stage);
         for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
             printf(" %11.2f", (double)s->arena.by_kind[kind] / unit);
-        if (stages_saves)
+        if (has_staging)
             printf(" %9.2f", (double)s->staging_bytes / unit);
         printf(" %9.2f %9.2f\n", (double)s->runtime_bytes / unit, (double)s->peak_bytes / unit);
     }

@@ -47,10 +47,12 @@ static bool check_settings(const Invocation *call, Error *error) {
 
 static char *page_of_runs(Invocation *call, Error *error) {
     const char *profile = call->options[HARDWARE].value;
-    const Recipe naming = {.cluster.hardware = (char *)profile, .train.backend = (char[]){"auto"}};
+    const Recipe with_profile = {.cluster.hardware = (char *)profile,
+                                 .train.backend = (char[]){"auto"}};
     Runs runs = {0};
-    const bool ok = (!profile || hardware_for(&call->hardware, &naming, call->notes, error)) &&
-                    runs_read(&runs, &call->operands, call->notes, error);
+    const bool ok =
+        (!profile || hardware_for(&call->hardware, &with_profile, call->notes, error)) &&
+        runs_read(&runs, &call->operands, call->notes, error);
     char *page = ok ? report_runs(&runs, profile ? &call->hardware : NULL) : NULL;
     runs_free(&runs);
     return page;

@@ -263,7 +263,7 @@ static bool run_verify(Invocation *call, Error *error) {
 // run.
 static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
     Entries entries = {0};
-    Recipe places = {0};
+    Recipe paths = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < settings->overrides.count; i++) {
         const char *text = settings->overrides.items[i];
@@ -272,7 +272,7 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
         if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS) &&
             strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
             ok = entries_add_argument(&entries, text, v->error) &&
-                 setting_assign(s, &places, &entries.items[entries.count - 1], v->error);
+                 setting_assign(s, &paths, &entries.items[entries.count - 1], v->error);
         else if (tunes && !argument_is_shareable(text))
             ok = fail_input(v->error, "%s may be a secret, so a card cannot hold it", key);
         else if (tunes)
@@ -284,9 +284,9 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
                             key);
         free(key);
     }
-    ok = ok && find_inputs(v, &places, v->card.recipe.model.vocab_size) &&
+    ok = ok && find_inputs(v, &paths, v->card.recipe.model.vocab_size) &&
          card_inputs_match(&v->inputs, &v->card, v->error);
-    recipe_free(&places);
+    recipe_free(&paths);
     entries_free(&entries);
     return ok;
 }

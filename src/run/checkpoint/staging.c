@@ -12,7 +12,7 @@ Staging staging_at(const char *folder) {
 }
 
 char *staging_path(const Staging *staging, const char *file) {
-    return string_format("%s/%s", staging->draft, file);
+    return string_format("%s/%s", staging->partial, file);
 }
 
 // If `is_stale` is NULL, removes every file but `except`.
@@ -45,8 +45,8 @@ bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, E
         return fail_within(error, "cannot write to %s", staging->folder);
     staging->lease = staging->lease ? staging->lease : staging->lock.lease;
     staging->created = !existed;
-    return lease_check(staging->lease, error) && folder_create(staging->draft, error) &&
-           remove_files(staging->draft, NULL, "", error);
+    return lease_check(staging->lease, error) && folder_create(staging->partial, error) &&
+           remove_files(staging->partial, NULL, "", error);
 }
 
 static bool move_in(const Staging *staging, const char *file, Error *error) {
@@ -64,7 +64,7 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
         lease_check(staging->lease, error) &&
         (key_first ? move_in(staging, key, error) : file_remove(staging->folder, key, error)) &&
         remove_files(staging->folder, is_stale, key, error) &&
-        folder_list(staging->draft, &files, error);
+        folder_list(staging->partial, &files, error);
     for (size_t i = 0; ok && i < files.count; i++)
         ok = strcmp(files.items[i], key) == 0 || move_in(staging, files.items[i], error);
     string_list_free(&files);
@@ -76,7 +76,7 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
 void staging_close(Staging *staging) {
     if (staging->lock.has_fd) {
         if (lease_check(staging->lease, &(Error){0}))
-            remove_files(staging->draft, NULL, "", &(Error){0});
+            remove_files(staging->partial, NULL, "", &(Error){0});
         if (staging->lock.lease) {
             char *folder = lease_folder(staging);
             lease_release(staging->lock.lease);
@@ -84,12 +84,12 @@ void staging_close(Staging *staging) {
             rmdir(folder);
             free(folder);
         }
-        rmdir(staging->draft);
+        rmdir(staging->partial);
         if (staging->created)
             rmdir(staging->folder); // if it is still empty
         storage_lock_release(&staging->lock);
     }
-    free(staging->draft);
+    free(staging->partial);
     free(staging->folder);
     *staging = (Staging){0};
 }
@@ -104,7 +104,7 @@ bool staging_write_json(const Staging *staging, const char *file, const json_t *
         text = json_dumps(json, JSON_INDENT(2));
     }
     char *line = string_format("%s\n", text);
-    const bool ok = file_replace_in(staging->draft, file, line, error);
+    const bool ok = file_replace_in(staging->partial, file, line, error);
     free(line);
     json_decref(read_back);
     free(text);

@@ -9,7 +9,7 @@
 
 typedef struct {
     char *folder;
-    char *draft;      // the hidden subfolder
+    char *partial;    // the hidden subfolder
     StorageLock lock; // not held by a process that only writes files
     bool created, on_bucket;
     Lease *lease; // the caller may set an enclosing folder's lease; otherwise it is the lock's

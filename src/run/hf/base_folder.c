@@ -267,7 +267,7 @@ static bool write_copies(BaseWriter *writer, Error *error) {
     write_list_index(outputs->items, outputs->count, file, part(writer, FILES));
     // Rank 0 has made the folder, but a bucket may not yet show it to this host.
     const bool ok =
-        (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
+        (!writer->staging.on_bucket || folder_create(writer->staging.partial, error)) &&
         write_list_save(outputs->items, outputs->count, path, writer->staging.on_bucket, error);
     free(path);
     free(file);
@@ -276,7 +276,7 @@ static bool write_copies(BaseWriter *writer, Error *error) {
 
 // Reads back every tensor that this rank has linked or copied.
 static bool take_checksums(BaseWriter *writer, Error *error) {
-    Archive written = archive_create(writer->staging.draft);
+    Archive written = archive_create(writer->staging.partial);
     written.progress_counter = writer->import->source->files.progress_counter;
     const char *name;
     json_t *file;

@@ -247,7 +247,7 @@ static bool is_model_file(const char *file) {
 static bool export_record_write(const Staging *staging, Error *error) {
     StringList files;
     json_t *fingerprints = json_object();
-    bool ok = folder_list(staging->draft, &files, error);
+    bool ok = folder_list(staging->partial, &files, error);
     for (size_t i = 0; ok && i < files.count; i++) {
         char *path = staging_path(staging, files.items[i]);
         ShortText fingerprint = {""};
@@ -293,7 +293,7 @@ static bool export_record_check(const Staging *staging, StringList *obsolete, Er
     string_list_free(obsolete);
     for (size_t i = 0; ok && i < files.count; i++) {
         const char *file = files.items[i];
-        const bool is_replaced = is_model_file(file) || folder_has(staging->draft, file);
+        const bool is_replaced = is_model_file(file) || folder_has(staging->partial, file);
         if (is_replaced != is_recorded(record, staging->folder, file))
             string_list_add(is_replaced ? &foreign : obsolete, file);
     }
@@ -409,7 +409,7 @@ static bool write_metadata(const ExportPlan *plan, const Staging *staging, const
 }
 
 static bool check_shared(const Staging *staging, Error *error) {
-    return path_exists_fresh(staging->draft) ||
+    return path_exists_fresh(staging->partial) ||
            fail_input(
                error,
                "its %s is not the same folder as rank 0's; export to a folder that all hosts share",

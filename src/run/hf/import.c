@@ -211,11 +211,11 @@ bool import_find(const Import *import, const char *name, const Shape *shape, Sou
     const ArchiveTensor *stored = weight->own.values;
     if (!shape || shape_equal(stored->shape, *shape))
         return true;
-    Shape uncut = *shape; // a router has one row and one bias per expert
+    Shape untruncated = *shape; // a router has one row and one bias per expert
     if (strstr(name, ".mlp.gate."))
-        uncut.sizes[0] = max_i64(uncut.sizes[0], import->source_experts);
-    return shape_equal(stored->shape, uncut) ||
+        untruncated.sizes[0] = max_i64(untruncated.sizes[0], import->source_experts);
+    return shape_equal(stored->shape, untruncated) ||
            fail_input(error, "%s: %s has shape %s, but the model's config needs %s",
                       archive_path(weight->own.archive, stored), stored->name,
-                      format_shape(stored->shape).text, format_shape(uncut).text);
+                      format_shape(stored->shape).text, format_shape(untruncated).text);
 }

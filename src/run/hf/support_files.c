@@ -21,7 +21,7 @@ static bool copy_if_present(const Staging *staging, WeightSource *source, const 
     const bool ok = source_find_file(source, file, &path, error) &&
                     (!path || !path_is_file(path) || is_empty_file(path) ||
                      ((text = file_read(path, 1 << 30, &(int64_t){0}, error)) &&
-                      file_replace_in(staging->draft, file, text, error)));
+                      file_replace_in(staging->partial, file, text, error)));
     free(text);
     free(path);
     return ok;
@@ -47,7 +47,7 @@ bool support_files_have_code(const Staging *staging, const json_t *config) {
     StringList files = code_files(config);
     bool all = true;
     for (size_t i = 0; i < files.count; i++)
-        all &= folder_has(staging->draft, files.items[i]);
+        all &= folder_has(staging->partial, files.items[i]);
     string_list_free(&files);
     return all;
 }
@@ -73,7 +73,7 @@ static bool write_stops(const Staging *staging, WeightSource *source, const Mode
     json_t *config = generation_config_read(exists ? path : NULL, source->config, model, error);
     // A model with no stop token gets its tokenizer's EOS, if Moxie can read the tokenizer.
     Tokenizer *copied = config && !tokenizer && !generation_has_stops(config)
-                            ? tokenizer_open(staging->draft, NULL, &(Error){0})
+                            ? tokenizer_open(staging->partial, NULL, &(Error){0})
                             : NULL;
     if (config && (tokenizer || copied))
         generation_add_stop(config, tokenizer_eos(tokenizer ? tokenizer : copied), model);
@@ -91,8 +91,8 @@ static bool write_stops(const Staging *staging, WeightSource *source, const Mode
 }
 
 void support_files_note_stop_string(const Staging *staging, const Notes *notes) {
-    Tokenizer *tokenizer = folder_has(staging->draft, "chat_template.jinja")
-                               ? tokenizer_open(staging->draft, NULL, &(Error){0})
+    Tokenizer *tokenizer = folder_has(staging->partial, "chat_template.jinja")
+                               ? tokenizer_open(staging->partial, NULL, &(Error){0})
                                : NULL;
     const ChatFormat *chat = tokenizer ? chat_format_find("auto", tokenizer, &(Error){0}) : NULL;
     const char *stop = chat ? *chat_stops(chat) : NULL;
@@ -114,8 +114,8 @@ static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *
                                folder_has(source->files.folder.path, "tokenizer.json")
                            ? tokenizer_open(source->name, NULL, &(Error){0})
                            : NULL;
-    const bool ok = older ? tokenizer_save(older, NULL, staging->draft, error)
-                          : tokenizer_copy(&source->files.folder, staging->draft, error);
+    const bool ok = older ? tokenizer_save(older, NULL, staging->partial, error)
+                          : tokenizer_copy(&source->files.folder, staging->partial, error);
     tokenizer_close(older);
     return ok;
 }
@@ -125,7 +125,7 @@ bool support_files_write(const Staging *staging, WeightSource *source, const Mod
     REQUIRE(tokenizer || !chat);
     return tokenizer_check_destination(staging->folder, error) &&
            copy_others(staging, source, error) &&
-           (tokenizer ? tokenizer_save(tokenizer, chat, staging->draft, error)
+           (tokenizer ? tokenizer_save(tokenizer, chat, staging->partial, error)
                       : copy_tokenizer(staging, source, error)) &&
            write_stops(staging, source, model, tokenizer, chat, error);
 }

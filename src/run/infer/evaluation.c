@@ -32,11 +32,11 @@ static bool check_held_out(const Dataset *dataset, const Recipe *recipe, const W
 
 static Evaluation run_all(Engine *engine, const Dataset *dataset, const Notes *notes) {
     const int64_t all = dataset->validation_sequences;
-    const int64_t each = MICRO_BATCHES_PER_STAGE * engine->settings->train.micro_batch *
-                         engine->layout.data.size * engine->layout.pipeline.size;
+    const int64_t batch_size = MICRO_BATCHES_PER_STAGE * engine->settings->train.micro_batch *
+                               engine->layout.data.size * engine->layout.pipeline.size;
     Evaluation total = {.sequences = all};
     double last_note = monotonic_seconds();
-    for (int64_t first = 0; first < all; first += each) {
+    for (int64_t first = 0; first < all; first += batch_size) {
         if (monotonic_seconds() - last_note > SECONDS_BETWEEN_NOTES) {
             note(notes, "evaluated %lld of %lld sequences", (long long)first, (long long)all);
             last_note = monotonic_seconds();
@@ -44,7 +44,7 @@ static Evaluation run_all(Engine *engine, const Dataset *dataset, const Notes *n
         const Losses losses =
             engine_run(engine, &(GlobalBatch){.source = dataset_validation(dataset),
                                               .first = first,
-                                              .count = min_i64(each, all - first),
+                                              .count = min_i64(batch_size, all - first),
                                               .step = 1});
         total.loss += losses.lm * (double)losses.targets;
         total.tokens += losses.targets;

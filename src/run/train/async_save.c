@@ -16,8 +16,8 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
     if (!may_save_async(recipe) ||
         comm_all_reduce_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
-    const int64_t bytes = staging_bytes(engine), claim = staging_headroom(recipe, bytes);
-    void *memory = memory_left(engine, job, claim) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
+    const int64_t bytes = staging_bytes(engine), headroom = staging_headroom(recipe, bytes);
+    void *memory = memory_left(engine, job, headroom) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
     if (memory)
         saver->staging = (Tensor){memory, DTYPE_U8, 1, bytes, bytes};
     else

@@ -54,7 +54,7 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, TrainP
 static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress *progress,
                                    Error *error) {
     json_int_t step, sequences, updates, indexer_updates, skipped, in_a_row;
-    json_int_t schedule_step = 0, seen = 0, high = 0, best_step = 0;
+    json_int_t schedule_step = 0, loss_steps = 0, high = 0, best_step = 0;
     int is_warm = 0, is_extra = 0;
     const char *stored_fingerprint, *recipe;
     TrainProgress read = {.data_fingerprint = progress->data_fingerprint};
@@ -65,15 +65,15 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
                     &engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint",
                     &stored_fingerprint, "recipe", &recipe) != 0 ||
         json_unpack(state, OPTIONAL_FORMAT("s?"), "schedule", "step", &schedule_step, "share",
-                    &read.schedule.share, "is_warm", &is_warm, "divergence", "steps", &seen, "mean",
-                    &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
+                    &read.schedule.share, "is_warm", &is_warm, "divergence", "steps", &loss_steps,
+                    "mean", &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
                     &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
                     "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
         error_set(error, ERROR_INPUT, "its manifest does not have the run's state");
         return CHECKPOINT_DAMAGED;
     }
     const json_int_t counts[] = {step,    sequences, updates,       indexer_updates,
-                                 skipped, in_a_row,  schedule_step, seen,
+                                 skipped, in_a_row,  schedule_step, loss_steps,
                                  high,    best_step};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         if (counts[i] < 0 || counts[i] > INT64_MAX / 2) {
@@ -87,7 +87,7 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
     read.skipped_in_a_row = in_a_row;
     read.schedule.step = schedule_step;
     read.schedule.is_warm = is_warm;
-    read.divergence.steps = seen;
+    read.divergence.steps = loss_steps;
     read.divergence.high_in_a_row = high;
     read.best.step = best_step;
     read.best.is_extra = is_extra;

@@ -22,9 +22,9 @@ static bool parse_fraction(Tolerance *tolerance, char *part) {
     if (!text_to_real(number, &value) || value < 0 || (!percent && value >= 1))
         return false;
     bool known = false;
-    for (ToleranceKind m = 0; m < TOLERANCE_KINDS; m++) {
-        if (!equals || strcasecmp(part + strspn(part, " "), TOLERANCE_NAMES[m]) == 0)
-            tolerance->fractions[m] = percent ? value / 100 : value, known = true;
+    for (ToleranceKind kind = 0; kind < TOLERANCE_KINDS; kind++) {
+        if (!equals || strcasecmp(part + strspn(part, " "), TOLERANCE_NAMES[kind]) == 0)
+            tolerance->fractions[kind] = percent ? value / 100 : value, known = true;
     }
     return known;
 }

@@ -10,15 +10,15 @@
 
 #define SCHEME "gs://"
 
-static bool has_component(const char *path, const char *step) {
+static bool has_component(const char *path, const char *component) {
     for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
-        if (path_is_within(slash + 1, step))
+        if (path_is_within(slash + 1, component))
             return true;
     }
     return false;
 }
 
-static char *without_last_slashes(const char *text) {
+static char *without_trailing_slashes(const char *text) {
     size_t length = strlen(text);
     while (length && text[length - 1] == '/')
         length--;
@@ -54,8 +54,8 @@ bool gke_read_volumes(GkeJob *job, Error *error) {
     if (s->bucket) {
         const char *name = s->bucket + (starts_with(s->bucket, SCHEME) ? strlen(SCHEME) : 0);
         GkeVolume *bucket = &job->volumes[job->volume_count++];
-        *bucket = (GkeVolume){without_last_slashes(name),
-                              without_last_slashes(s->mount ? s->mount : ""), true};
+        *bucket = (GkeVolume){without_trailing_slashes(name),
+                              without_trailing_slashes(s->mount ? s->mount : ""), true};
         if (!gke_check_name(NAME_BUCKET, "gke.bucket", bucket->name, error) ||
             !check_mount(job, bucket, "gke.mount", error))
             return false;
@@ -66,7 +66,7 @@ bool gke_read_volumes(GkeJob *job, Error *error) {
             return fail_input(error, "gke.volumes: '%s' must be CLAIM:PATH", pair);
         GkeVolume *volume = &job->volumes[job->volume_count++];
         *volume = (GkeVolume){string_format("%.*s", (int)(colon - pair), pair),
-                              without_last_slashes(colon + 1)};
+                              without_trailing_slashes(colon + 1)};
         if (!gke_check_name(NAME_OBJECT, "gke.volumes", volume->name, error) ||
             !check_mount(job, volume, "gke.volumes", error))
             return false;
@@ -89,22 +89,22 @@ static void replace(char **field, char *value) {
 
 // Turns a gs:// URL on the job's bucket into a path under its mount point. Loading the recipe took
 // the URL for a relative path and made it absolute, so it is searched for within the path.
-static bool mount_address(const GkeJob *job, const char *key, char **path, Error *error) {
-    const char *address = *path ? strstr(*path, SCHEME) : NULL;
-    if (!address)
+static bool map_bucket_url(const GkeJob *job, const char *key, char **path, Error *error) {
+    const char *url = *path ? strstr(*path, SCHEME) : NULL;
+    if (!url)
         return true;
     const GkeVolume *bucket = job->volumes;
-    const char *rest = address + strlen(SCHEME);
+    const char *rest = url + strlen(SCHEME);
     if (!job->settings->bucket || !path_is_within(rest, bucket->name))
         return fail_input(error, "%s is %s, but the pods see only the bucket that gke.bucket names",
-                          key, address);
+                          key, url);
     replace(path, string_format("%s%s", bucket->path, rest + strlen(bucket->name)));
     return true;
 }
 
 static bool place_input(const GkeJob *job, const char *key, char **path, const Notes *notes,
                         Error *error) {
-    if (!mount_address(job, key, path, error))
+    if (!map_bucket_url(job, key, path, error))
         return false;
     if (*path && **path == '/' && !strstr(*path, "://") && !volume_with(job, *path))
         note(notes,
@@ -114,7 +114,8 @@ static bool place_input(const GkeJob *job, const char *key, char **path, const N
     return true;
 }
 
-static bool keep_in_pods(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
+static bool check_unshared_output(const GkeJob *job, Recipe *recipe, const Notes *notes,
+                                  Error *error) {
     if (job_must_save(recipe))
         return fail_input(error, "the job would train on data.path, and nothing would outlast its "
                                  "pods; give gke.bucket or gke.volumes for its checkpoints");
@@ -133,10 +134,10 @@ static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, 
     const char *home = job->volume_count ? job->volumes->path : GKE_LOCAL_FOLDER "/runs";
     if (!recipe_gives(recipe, "out"))
         replace(&recipe->out, string_format("%s/%s", home, job->launch->name));
-    if (!mount_address(job, "out", &recipe->out, error))
+    if (!map_bucket_url(job, "out", &recipe->out, error))
         return false;
     if (!job->volume_count)
-        return keep_in_pods(job, recipe, notes, error);
+        return check_unshared_output(job, recipe, notes, error);
     const GkeVolume *volume = volume_with(job, recipe->out);
     if (!volume)
         return fail_input(error,
@@ -166,7 +167,7 @@ bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Erro
     bool ok = place_output(job, recipe, notes, error) &&
               place_input(job, "model.weights", &recipe->model_weights, notes, error) &&
               place_input(job, "data.tokenizer", &data->tokenizer, notes, error) &&
-              mount_address(job, "data.cache", &data->cache, error);
+              map_bucket_url(job, "data.cache", &data->cache, error);
     for (size_t i = 0; ok && i < data->path.count; i++)
         ok = place_input(job, "data.path", &data->path.items[i], notes, error);
     for (size_t i = 0; ok && i < data->validation_path.count; i++)

@@ -89,21 +89,21 @@ static void log_note(void *supervisor, const char *message) {
 }
 
 static void forward_line(void *context, const char *line) {
-    ChildState *r = context;
-    if (r->child->is_rank_zero)
-        log_line(r->supervisor, "%s", line);
+    ChildState *c = context;
+    if (c->child->is_rank_zero)
+        log_line(c->supervisor, "%s", line);
     else
-        log_line(r->supervisor, "[%s] %s", r->child->name, line);
+        log_line(c->supervisor, "[%s] %s", c->child->name, line);
     if (starts_with(line, "moxie:") || starts_with(line, "moxie,")) {
-        free(r->last_error);
-        r->last_error = string_copy(line);
+        free(c->last_error);
+        c->last_error = string_copy(line);
     }
 }
 
 static void signal_all(const Supervisor *s, int number) {
-    for (const ChildState *r = s->children; r < s->children + s->config->count; r++) {
-        if (r->id > 0)
-            kill(-r->id, number);
+    for (const ChildState *c = s->children; c < s->children + s->config->count; c++) {
+        if (c->id > 0)
+            kill(-c->id, number);
     }
 }
 
@@ -111,19 +111,19 @@ static void limit_deadline(Supervisor *s, double seconds) {
     s->deadline = fmin(s->deadline, monotonic_seconds() + seconds);
 }
 
-static void record_failure(Supervisor *s, const ChildState *r, int status, const char *what) {
+static void record_failure(Supervisor *s, const ChildState *c, int status, const char *what) {
     s->status = status;
-    s->failed_child = r;
+    s->failed_child = c;
     // Ranks also exit with status 1 when they lose a peer, and the peer that really failed may be
     // reaped after them. So status 1 may still be replaced.
     s->status_is_final = status != EXIT_FAILURE;
-    snprintf(s->failure, sizeof s->failure, "%s %s", r->child->name, what);
+    snprintf(s->failure, sizeof s->failure, "%s %s", c->child->name, what);
     s->tell_survivors_at = fmin(
         s->tell_survivors_at, monotonic_seconds() + SELF_EXIT_FRACTION * s->config->failure_grace);
     limit_deadline(s, s->config->failure_grace);
 }
 
-static void handle_exit(Supervisor *s, const ChildState *r, bool signaled, int code) {
+static void handle_exit(Supervisor *s, const ChildState *c, bool signaled, int code) {
     char what[128];
     const bool stopped = is_stop_signal(signaled ? code : code - 128);
     limit_deadline(s, s->config->grace);
@@ -132,14 +132,14 @@ static void handle_exit(Supervisor *s, const ChildState *r, bool signaled, int c
     if (stopped && !signaled) {
         s->status = EXIT_STOPPED;
     } else if (stopped && (s->asked_to_stop || !s->told_survivors)) {
-        record_failure(s, r, EXIT_STOPPED, "was stopped as it started, with nothing to save");
+        record_failure(s, c, EXIT_STOPPED, "was stopped as it started, with nothing to save");
     } else if (!stopped && signaled) {
         snprintf(what, sizeof what, "was killed by signal %d (%s)%s", code, strsignal(code),
                  code == SIGKILL ? ", as when memory runs out" : "");
-        record_failure(s, r, 128 + code, what);
+        record_failure(s, c, 128 + code, what);
     } else if (!stopped) {
         snprintf(what, sizeof what, "exited with status %d", code);
-        record_failure(s, r, code, what);
+        record_failure(s, c, code, what);
     }
 }
 
@@ -148,14 +148,14 @@ static void reap(Supervisor *s) {
     for (siginfo_t end;
          end.si_pid = 0, waitid(P_ALL, 0, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid;
          waitpid(end.si_pid, NULL, 0)) {
-        for (ChildState *r = s->children; r < s->children + s->config->count; r++) {
-            if (r->id != end.si_pid)
+        for (ChildState *c = s->children; c < s->children + s->config->count; c++) {
+            if (c->id != end.si_pid)
                 continue;
-            kill(-r->id, SIGKILL);
-            r->id = 0;
+            kill(-c->id, SIGKILL);
+            c->id = 0;
             s->alive--;
-            lines_close(&r->reader, &(Notes){forward_line, r});
-            handle_exit(s, r, end.si_code != CLD_EXITED, end.si_status);
+            lines_close(&c->reader, &(Notes){forward_line, c});
+            handle_exit(s, c, end.si_code != CLD_EXITED, end.si_status);
         }
     }
 }
@@ -183,11 +183,11 @@ static void handle_signals(Supervisor *s, int signals) {
 }
 
 static void kill_survivors(Supervisor *s) {
-    for (const ChildState *r = s->children; r < s->children + s->config->count; r++) {
-        if (r->id > 0 && !s->failed_child)
-            record_failure(s, r, 128 + SIGKILL, "did not end within launch.grace, and was killed");
-        else if (r->id > 0)
-            log_line(s, "note: %s did not end, and was killed", r->child->name);
+    for (const ChildState *c = s->children; c < s->children + s->config->count; c++) {
+        if (c->id > 0 && !s->failed_child)
+            record_failure(s, c, 128 + SIGKILL, "did not end within launch.grace, and was killed");
+        else if (c->id > 0)
+            log_line(s, "note: %s did not end, and was killed", c->child->name);
     }
     signal_all(s, s->config->kill_signal);
     s->killed = true;
@@ -222,20 +222,20 @@ static void monitor(Supervisor *s, int signals) {
 
 static void start_all(Supervisor *s) {
     for (size_t i = 0; i < s->config->count; i++) {
-        ChildState *r = &s->children[i];
+        ChildState *c = &s->children[i];
         const ChildSpec *child = &s->config->children[i];
-        *r = (ChildState){s, child, .reader = {-1, &s->secrets}};
+        *c = (ChildState){s, child, .reader = {-1, &s->secrets}};
         if (s->failed_child)
             continue;
         const ProcessSpec spec = {&child->command, .environment = &child->environment,
                                   .parent_death_signal = s->config->kill_signal};
         Error error;
-        r->id = process_start_detached(&spec, &r->reader.fd, &error);
-        s->alive += r->id > 0;
-        if (!r->id) {
-            r->last_error = string_format("moxie: %s", error.message);
-            log_line(s, "%s", r->last_error);
-            record_failure(s, r, error.kind == ERROR_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE,
+        c->id = process_start_detached(&spec, &c->reader.fd, &error);
+        s->alive += c->id > 0;
+        if (!c->id) {
+            c->last_error = string_format("moxie: %s", error.message);
+            log_line(s, "%s", c->last_error);
+            record_failure(s, c, error.kind == ERROR_INPUT ? EXIT_BAD_INPUT : EXIT_FAILURE,
                            "could not be started");
         }
     }
@@ -254,8 +254,8 @@ void write_termination_log(const char *path, const char *message) {
 // nothing.
 static void explain_failure(Supervisor *s) {
     const char *last_error = s->failed_child->last_error;
-    for (const ChildState *r = s->children; !last_error && r < s->children + s->config->count; r++)
-        last_error = r->last_error;
+    for (const ChildState *c = s->children; !last_error && c < s->children + s->config->count; c++)
+        last_error = c->last_error;
     const bool reported_elsewhere =
         !last_error && s->status <= 2 && !s->children->child->is_rank_zero;
     char *failure = string_format("moxie: %s%s", s->failure,
@@ -294,8 +294,8 @@ int supervise(const SupervisorConfig *config) {
 
     start_all(&s);
     monitor(&s, signals);
-    for (ChildState *r = s.children; r < s.children + config->count; r++)
-        lines_close(&r->reader, &(Notes){forward_line, r});
+    for (ChildState *c = s.children; c < s.children + config->count; c++)
+        lines_close(&c->reader, &(Notes){forward_line, c});
     if (s.failed_child)
         explain_failure(&s);
     node_log_close(&s.log);

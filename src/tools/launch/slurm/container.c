@@ -14,14 +14,14 @@
 #include "io/hub/environment.h"
 #include "tools/launch/launch.h"
 
-#define PLAIN_MARKS "/._-+=@%~"
+#define SAFE_SYMBOLS "/._-+=@%~"
 
 // Returns the length of the prefix that is safe in a mount. Pyxis and Apptainer split their mount
 // lists at commas and colons. Pyxis also writes them into an fstab, and some versions into a shell
 // script.
-static size_t plain_length(const char *text, const char *marks) {
+static size_t safe_length(const char *text, const char *symbols) {
     const unsigned char *c = (const unsigned char *)text;
-    while (*c && (*c >= 0x80 || isalnum(*c) || strchr(marks, *c)))
+    while (*c && (*c >= 0x80 || isalnum(*c) || strchr(symbols, *c)))
         c++;
     return (size_t)((const char *)c - text);
 }
@@ -29,7 +29,7 @@ static size_t plain_length(const char *text, const char *marks) {
 // Returns the longest leading part of an absolute path that can be mounted, which may be empty. For
 // a glob pattern, that is its folder. The caller frees it.
 static char *mountable_part(const char *path) {
-    size_t length = plain_length(path, PLAIN_MARKS);
+    size_t length = safe_length(path, SAFE_SYMBOLS);
     while (path[length] && path[length] != '/')
         length--;
     while (length && path[length - 1] == '/')
@@ -47,7 +47,7 @@ static bool need_folder(StringList *needed, const char *key, const char *path, E
     return *part || fail_input(error,
                                "%s: %s cannot be mounted in a container; put it below a folder "
                                "whose path has only letters, digits and %s",
-                               key, path, PLAIN_MARKS);
+                               key, path, SAFE_SYMBOLS);
 }
 
 // Mounts a file's whole folder, because the file may need its neighbors. In the Hugging Face cache,
@@ -186,14 +186,14 @@ static bool is_covered(const StringList *needed, size_t index) {
 }
 
 static bool add_given_mount(StringList *mounts, const char *mount, Error *error) {
-    const size_t outside = plain_length(mount, PLAIN_MARKS);
+    const size_t outside = safe_length(mount, SAFE_SYMBOLS);
     const char *inside = mount[outside] == ':' ? mount + outside + 1 : mount;
-    const char *rest = inside + plain_length(inside, PLAIN_MARKS);
+    const char *rest = inside + safe_length(inside, SAFE_SYMBOLS);
     if (*mount != '/' || *inside != '/' || (*rest && strcmp(rest, ":ro") != 0))
         return fail_input(error,
                           "slurm.mounts: '%s' is not PATH, OUTSIDE:INSIDE or OUTSIDE:INSIDE:ro, "
                           "with absolute paths of letters, digits and %s",
-                          mount, PLAIN_MARKS);
+                          mount, SAFE_SYMBOLS);
     string_list_take(mounts, string_format("%.*s:%s", (int)outside, mount, inside));
     return true;
 }
@@ -264,11 +264,11 @@ bool container_open(Container *container, Recipe *recipe, Error *error) {
     container->uses_pyxis = tool == CONTAINERS_PYXIS;
     char *image = image_argument(given, tool);
     StringList mounts = {0};
-    const bool ok = ((*given != '-' && !image[plain_length(image, PLAIN_MARKS ":#")]) ||
+    const bool ok = ((*given != '-' && !image[safe_length(image, SAFE_SYMBOLS ":#")]) ||
                      fail_input(error,
                                 "launch.image: '%s' is not the name or path of an image, in "
                                 "letters, digits and %s:#",
-                                given, PLAIN_MARKS)) &&
+                                given, SAFE_SYMBOLS)) &&
                     find_mounts(container, &mounts, recipe, error);
     char *list = string_list_join(&mounts, ",");
     add_words(&container->words, tool, image, list, recipe->train.device == DEVICE_CUDA);

@@ -288,7 +288,7 @@ static bool carry_private_variables(const Draft *draft, Error *error) {
     return ok;
 }
 
-static char *without_last_break(char *text) {
+static char *trim_newlines(char *text) {
     for (size_t end = strlen(text); end && text[end - 1] == '\n';)
         text[--end] = '\0';
     return text;
@@ -296,8 +296,7 @@ static char *without_last_break(char *text) {
 
 // With --parsable, sbatch prints ID or ID;CLUSTER. A site's wrapper may print other lines first.
 static bool read_job_id(ProcessResult *sbatch, long long *id, const Notes *notes, Error *error) {
-    const char *errors = without_last_break(sbatch->errors),
-               *printed = without_last_break(sbatch->output);
+    const char *errors = trim_newlines(sbatch->errors), *printed = trim_newlines(sbatch->output);
     if (sbatch->status)
         return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, errors,
                         strstr(errors, "segment")
