@@ -41,7 +41,8 @@ static void stop_at_once(int number) {
     _exit(EXIT_STOPPED);
 }
 
-// Rank 0 loads the same recipe, and prints the same notes.
+// Rank 0 loads the same recipe, and prints the same notes. A NULL Notes would not do, since the
+// load would then trust the cache of a hub model's config.
 static void drop_note(void *context, const char *message) {
 }
 

@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     WeightSource *source;
-    EncodedTensor own;
+    EncodedTensor own;            // the weight itself
     EncodedTensor lora_a, lora_b; // absent unless they are to be merged in
     LoraLayout lora;
 

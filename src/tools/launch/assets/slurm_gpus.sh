@@ -3,7 +3,7 @@
 start_ranks() {
     local places order='' leader=localhost
     if [ "$nodes" -gt 1 ]; then
-        # Slurm numbers nodes by their names, but neighbouring ranks should share a rack or a switch.
+        # Slurm numbers nodes by their names, but neighboring ranks should share a rack or a switch.
         places=$(srun --export=ALL --mpi=none --ntasks="$nodes" --ntasks-per-node=1 --kill-on-bad-exit=1 \
             --wait=0 sh -c 'echo "place ${SLURM_TOPOLOGY_ADDR:-none} $SLURMD_NODENAME $(uname -n)"' |
             grep '^place ' | LC_ALL=C sort -V) || return
