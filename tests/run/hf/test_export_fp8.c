@@ -35,8 +35,8 @@ static ModelFiles fp8_model(void) {
              SMALL_MODEL NO_UPDATES "train.steps=1 model.num_hidden_layers=1 model.hidden_size=256 "
                                     "model.kv_lora_rank=560 model.vocab_size=20 precision=fp32",
              "wide");
-    run_moxie(0, "export wide quantised --precision fp8");
-    ModelFiles model = model_files_read("quantised");
+    run_moxie(0, "export wide quantized --precision fp8");
+    ModelFiles model = model_files_read("quantized");
     Blob *codes = blob_named(&model, PROJECTION),
          *scales = blob_named(&model, PROJECTION "_scale_inv");
     assert_true(shape_equal(scales->shape, (Shape){2, {5, 2}}));
@@ -83,7 +83,7 @@ static void fp8_is_read_with_its_scales(void **state) {
 static void fp8_is_written_within_half_a_step(void **state) {
     fp8_model();
     run_moxie(0, "export wide exact");
-    const ModelFiles exact = model_files_read("exact"), fp8 = model_files_read("quantised");
+    const ModelFiles exact = model_files_read("exact"), fp8 = model_files_read("quantized");
     const float *values = blob_values(blob_named(&exact, PROJECTION)).values,
                 *codes = blob_values(blob_named(&fp8, PROJECTION)).values,
                 *scales = blob_values(blob_named(&fp8, PROJECTION "_scale_inv")).values;
@@ -100,7 +100,7 @@ static void fp8_is_written_within_half_a_step(void **state) {
     assert_int_equal(
         blob_named(&fp8, "model.layers.0.self_attn.indexer.weights_proj.weight")->dtype,
         DTYPE_BF16);
-    assert_contains(json_key("quantised/config.json", "quantization_config"), "\"lm_head\"");
+    assert_contains(json_key("quantized/config.json", "quantization_config"), "\"lm_head\"");
 }
 
 int main(void) {
