@@ -88,9 +88,8 @@ static int run_all(VerifyRun *v, WorkFolder *work) {
     return stop ? 128 + stop : status;
 }
 
-// Runs the chosen items unless `ok` is false, and frees `v`. `save` makes
-// the first change to the card, after every check has passed. If it is NULL, this only prepares the
-// work folder.
+// Runs the chosen items unless `ok` is false, and frees `v`. `save` makes the first change to the
+// card, after every check has passed. If it is NULL, this only prepares the work folder.
 static bool run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) {
     WorkFolder work = {0};
     ok = ok &&
@@ -129,7 +128,7 @@ static bool choose_items(VerifyRun *v, char *const *typed, size_t count) {
     v->are_named = count;
     for (size_t i = 0; i < ITEM_COUNT; i++) {
         if (chosen[i] || !count)
-            string_list_take(&v->names, string_copy(ITEMS[i].name));
+            string_list_add(&v->names, ITEMS[i].name);
     }
     return true;
 }
@@ -145,14 +144,10 @@ static bool find_inputs(VerifyRun *v, const Recipe *recipe, int64_t vocab_size) 
     return ok;
 }
 
-static bool match_inputs(VerifyRun *v) {
-    return card_inputs_match(&v->inputs, json_object_get(v->card.setup, "inputs"), v->error);
-}
-
 // Leaves the setup's value unchanged if the option was not given.
 static bool put_option(json_t *setup, const char *key, const Option *option, int64_t min,
                        int64_t max, Error *error) {
-    int64_t value = json_integer_value(json_object_get(setup, key));
+    int64_t value = json_get_integer(setup, key);
     if (!option_integer(option, min, max, &value, error))
         return false;
     json_put_integer(setup, key, value);
@@ -214,15 +209,13 @@ static bool begin_card(VerifyRun *v, const Recipe *recipe, const char *name) {
 }
 
 static void skip_verified(VerifyRun *v) {
-    const json_t *verified = json_object_get(json_object_get(v->card.stated, "claims"), "verified");
+    const json_t *items = json_object_get(v->card.stated, "items");
     StringList left = {0};
     for (size_t i = 0; i < v->names.count; i++) {
-        json_t *name = json_string(v->names.items[i]);
-        if (array_has(verified, name))
+        if (has_status(json_object_get(items, v->names.items[i]), "verified"))
             verify_print_item(v->call->console, &v->card, v->names.items[i]);
         else
-            string_list_take(&left, string_copy(v->names.items[i]));
-        json_decref(name);
+            string_list_add(&left, v->names.items[i]);
     }
     string_list_free(&v->names);
     v->names = left;
@@ -244,7 +237,7 @@ static bool continue_card(VerifyRun *v, const Recipe *recipe) {
         (!json_array_size(changes) ||
          fail_input(v->error, "%s holds the card of another recipe (%.1200s); choose another --out",
                     card->folder, list)) &&
-        match_inputs(v) && put_title_and_summary(v);
+        card_inputs_match(&v->inputs, &v->card, v->error) && put_title_and_summary(v);
     if (ok && !v->are_named)
         skip_verified(v);
     free(list);
@@ -270,7 +263,7 @@ static bool run_verify(Invocation *call, Error *error) {
 // run.
 static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
     Entries entries = {0};
-    Recipe places = {0};
+    Recipe paths = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < settings->overrides.count; i++) {
         const char *text = settings->overrides.items[i];
@@ -279,11 +272,11 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
         if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS) &&
             strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
             ok = entries_add_argument(&entries, text, v->error) &&
-                 setting_assign(s, &places, &entries.items[entries.count - 1], v->error);
+                 setting_assign(s, &paths, &entries.items[entries.count - 1], v->error);
         else if (tunes && !argument_is_shareable(text))
             ok = fail_input(v->error, "%s may be a secret, so a card cannot hold it", key);
         else if (tunes)
-            string_list_take(&v->tuning, string_copy(text));
+            string_list_add(&v->tuning, text);
         else
             ok = fail_input(v->error,
                             "%s would change the card's recipe; make a new card, or try "
@@ -291,8 +284,9 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
                             key);
         free(key);
     }
-    ok = ok && find_inputs(v, &places, v->card.recipe.model.vocab_size) && match_inputs(v);
-    recipe_free(&places);
+    ok = ok && find_inputs(v, &paths, v->card.recipe.model.vocab_size) &&
+         card_inputs_match(&v->inputs, &v->card, v->error);
+    recipe_free(&paths);
     entries_free(&entries);
     return ok;
 }

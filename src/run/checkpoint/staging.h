@@ -9,7 +9,7 @@
 
 typedef struct {
     char *folder;
-    char *draft;      // the hidden subfolder
+    char *partial;    // the hidden subfolder
     StorageLock lock; // not held by a process that only writes files
     bool created, on_bucket;
     Lease *lease; // the caller may set an enclosing folder's lease; otherwise it is the lock's
@@ -18,8 +18,8 @@ typedef struct {
 Staging staging_at(const char *folder);
 
 // Only one process calls these two. staging_begin() creates and locks the folder. staging_commit()
-// removes the files that `is_stale` accepts, and moves the new files in. It moves the file `key`
-// last, or first if `key_first` is set.
+// removes the files that `is_stale` accepts, and moves the new files in. The file `key` is the one
+// by which readers recognize the folder. It is moved last, or first if `key_first` is set.
 bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error);
 bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
                     bool key_first, Error *error);
@@ -27,8 +27,7 @@ bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const 
 // Discards what was not committed.
 void staging_close(Staging *staging);
 
-// These write a file in the hidden subfolder.
-bool staging_write_text(const Staging *staging, const char *file, const char *text, Error *error);
+// Writes an indented JSON file in the hidden subfolder.
 bool staging_write_json(const Staging *staging, const char *file, const json_t *json, Error *error);
 
 // The path of a file in the hidden subfolder. The caller frees it.

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "config/hub_name.h"
 #include "config/model_source.h"
 #include "config/shipped.h"
@@ -99,7 +100,7 @@ static void choose_links(BaseWriter *writer) {
 // is the exception, since it may hold hard links to the user's files.
 static bool is_immutable(const WeightSource *source, const char *path) {
     if (source->step)
-        return json_integer_value(json_object_get(source->record, "version")) > 1;
+        return json_get_integer(source->record, "version") > 1;
     char *resolved = path_absolute(path);
     const bool is_blob = strstr(resolved, "/blobs/") &&
                          (is_sha256(last_component(resolved)) || is_sha1(last_component(resolved)));
@@ -266,7 +267,7 @@ static bool write_copies(BaseWriter *writer, Error *error) {
     write_list_index(outputs->items, outputs->count, file, part(writer, FILES));
     // Rank 0 has made the folder, but a bucket may not yet show it to this host.
     const bool ok =
-        (!writer->staging.on_bucket || folder_create(writer->staging.draft, error)) &&
+        (!writer->staging.on_bucket || folder_create(writer->staging.partial, error)) &&
         write_list_save(outputs->items, outputs->count, path, writer->staging.on_bucket, error);
     free(path);
     free(file);
@@ -275,7 +276,7 @@ static bool write_copies(BaseWriter *writer, Error *error) {
 
 // Reads back every tensor that this rank has linked or copied.
 static bool take_checksums(BaseWriter *writer, Error *error) {
-    Archive written = archive_create(writer->staging.draft);
+    Archive written = archive_create(writer->staging.partial);
     written.progress_counter = writer->import->source->files.progress_counter;
     const char *name;
     json_t *file;

@@ -131,7 +131,7 @@ bool card_write_new(Card *card, Error *error) {
                                     card->folder, names.items[0])) &&
         folder_create(card->evidence_folder, error) &&
         card_json_write(card->evidence_folder, "setup.json", card->setup, error) &&
-        card_file_write(card->folder, "recipe.yaml", card->recipe_text, error) &&
+        file_replace_in(card->folder, "recipe.yaml", card->recipe_text, error) &&
         card_save(card, error);
     string_list_free(&names);
     return ok;
@@ -154,14 +154,12 @@ bool card_save(Card *card, Error *error) {
     json_t *composed = card_compose(card, error);
     if (!composed)
         return false;
-    char
-        *yaml = json_to_yaml(composed),
-        *view = card_view(composed),
-        *text = string_format(
-            "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
-            yaml);
-    const bool ok = card_file_write(card->folder, "card.yaml", text, error) &&
-                    card_file_write(card->folder, "card.md", view, error);
+    char *yaml = json_to_yaml(composed), *view = card_view(composed);
+    char *text = string_format(
+        "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
+        yaml);
+    const bool ok = file_replace_in(card->folder, "card.yaml", text, error) &&
+                    file_replace_in(card->folder, "card.md", view, error);
     json_decref(card->stated);
     card->stated = composed;
     free(text);

@@ -25,7 +25,7 @@ typedef struct {
 } Card;
 
 static inline int64_t card_setup(const Card *card, const char *key) {
-    return json_integer_value(json_object_get(card->setup, key));
+    return json_get_integer(card->setup, key);
 }
 
 // Returns the name and fingerprint of the user's input with that role, or NULL if none was given.

@@ -28,23 +28,13 @@ char *card_file_read(const char *folder, const char *name, Error *error) {
     return text;
 }
 
-bool card_file_write(const char *folder, const char *name, const char *text, Error *error) {
-    char *path = string_format("%s/%s", folder, name);
-    const bool ok = file_replace(path, text, error);
-    free(path);
-    return ok;
-}
-
 json_t *card_json_read(const char *folder, const char *name, Error *error) {
-    char *path = string_format("%s/%s", folder, name);
-    json_t *object = json_object_read(path, MAX_CARD_FILE_BYTES, error);
-    free(path);
-    return object;
+    return json_object_read_in(folder, name, MAX_CARD_FILE_BYTES, error);
 }
 
 bool card_json_write(const char *folder, const char *name, const json_t *object, Error *error) {
     char *json = json_dumps(object, JSON_INDENT(1)), *text = string_format("%s\n", json);
-    const bool ok = card_file_write(folder, name, text, error);
+    const bool ok = file_replace_in(folder, name, text, error);
     free(text);
     free(json);
     return ok;
@@ -66,8 +56,7 @@ json_t *evidence_create(const char *item, const char *card_recipe) {
 static char *lines_text(const json_t *lines) {
     char *text = NULL;
     size_t size = 0;
-    FILE *stream = open_memstream(&text, &size);
-    REQUIRE(stream);
+    FILE *stream = allocated(open_memstream(&text, &size));
     for (size_t i = 0; i < json_array_size(lines); i++) {
         const char *key, *separator = "";
         json_t *value;
@@ -88,7 +77,7 @@ static char *lines_text(const json_t *lines) {
 static bool write_listed(const char *folder, const char *name, const char *text, json_t *files,
                          Error *error) {
     put_text(files, name, text_digest(text).text);
-    return card_file_write(folder, name, text, error);
+    return file_replace_in(folder, name, text, error);
 }
 
 static bool write_files(const char *folder, const json_t *evidence, Error *error) {

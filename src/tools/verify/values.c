@@ -7,7 +7,7 @@
 #include <string.h>
 
 const char *text_in(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
+    const char *text = json_get_string(object, key);
     return text ? text : "";
 }
 
@@ -49,9 +49,7 @@ static char *item_text(const json_t *value) {
         return string_copy(format_real(json_real_value(value)).text);
     if (!value || json_is_string(value))
         return string_copy(value ? json_string_value(value) : "null");
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(6));
-    REQUIRE(text);
-    return text;
+    return allocated(json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(6)));
 }
 
 char *value_text(const json_t *value) {

@@ -43,8 +43,7 @@ static char *generate(void (*print)(FILE *, uint64_t), int64_t min_count, int64_
     const uint64_t key = random_key(0, "samples");
     char *text = NULL;
     size_t size = 0;
-    FILE *out = open_memstream(&text, &size);
-    REQUIRE(out);
+    FILE *out = allocated(open_memstream(&text, &size));
     for (int64_t i = 0; i < min_count || ftell(out) < min_bytes; i++)
         print(out, random_bits(key, (uint64_t)i));
     fclose(out);
@@ -111,7 +110,7 @@ static bool make_links(WorkFolder *work, Error *error) {
 }
 
 static bool write_and_free(const WorkFolder *work, const char *name, char *text, Error *error) {
-    const bool ok = card_file_write(work->folder, name, text, error);
+    const bool ok = file_replace_in(work->folder, name, text, error);
     free(text);
     return ok;
 }
@@ -136,7 +135,7 @@ bool work_open(WorkFolder *work, const Card *card, const CardInputs *inputs, con
     signals_hold(&work->signals);
     const Recipe *recipe = &card->recipe;
     return make_folder(work, folder, error) && make_links(work, error) &&
-           card_file_write(work->folder, "recipe.yaml", card->recipe_text, error) &&
+           file_replace_in(work->folder, "recipe.yaml", card->recipe_text, error) &&
            write_and_free(work, "prompt.jsonl", prompt_line(&recipe->model), error) &&
            (work_has_input(work, IN_TEXT) ||
             write_and_free(work, "text.txt",
@@ -199,7 +198,7 @@ static bool is_unsupported_here(const char *message) {
 }
 
 static bool check_outcome(WorkFolder *work, const char *name, const json_t *outcome, Error *error) {
-    const int status = (int)json_integer_value(json_object_get(outcome, "status"));
+    const int status = (int)json_get_integer(outcome, "status");
     const char *message = text_in(outcome, "message");
     if (status == EXIT_BAD_INPUT) {
         work->failure = is_unsupported_here(message) ? FAILURE_UNSUPPORTED : FAILURE_BAD_INPUT;

@@ -143,8 +143,7 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
         request_options(&options, launch, notes, error) &&
         container_open(&container, launch->recipe, error)) {
         size_t size;
-        FILE *script = open_memstream(&text, &size);
-        REQUIRE(script);
+        FILE *script = allocated(open_memstream(&text, &size));
         put_heading(script, &options);
         put_settings(script, launch, &container);
         put_step(script, launch, &container);
@@ -289,7 +288,7 @@ static bool carry_private_variables(const Draft *draft, Error *error) {
     return ok;
 }
 
-static char *without_last_break(char *text) {
+static char *trim_newlines(char *text) {
     for (size_t end = strlen(text); end && text[end - 1] == '\n';)
         text[--end] = '\0';
     return text;
@@ -297,8 +296,7 @@ static char *without_last_break(char *text) {
 
 // With --parsable, sbatch prints ID or ID;CLUSTER. A site's wrapper may print other lines first.
 static bool read_job_id(ProcessResult *sbatch, long long *id, const Notes *notes, Error *error) {
-    const char *errors = without_last_break(sbatch->errors),
-               *printed = without_last_break(sbatch->output);
+    const char *errors = trim_newlines(sbatch->errors), *printed = trim_newlines(sbatch->output);
     if (sbatch->status)
         return fail_run(error, "sbatch failed with status %d: %s%s", sbatch->status, errors,
                         strstr(errors, "segment")
@@ -328,10 +326,10 @@ static char *describe_job(long long id, const SlurmOutput *output, const Recipe 
 static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        ProcessResult *sbatch, Error *error) {
     StringList words = {0};
-    string_list_take(&words, string_copy("sbatch"));
-    string_list_take(&words, string_copy("--parsable"));
+    string_list_add(&words, "sbatch");
+    string_list_add(&words, "--parsable");
     if (output->option)
-        string_list_take(&words, string_copy(output->option));
+        string_list_add(&words, output->option);
     const bool ok = request_options(&words, launch, NULL, error) &&
                     process_run(&(ProcessSpec){&words, .input = script}, sbatch, error);
     string_list_free(&words);
