@@ -72,9 +72,10 @@ static bool matches(const char *pattern, const char *text) {
 bool is_secret(const char *path) {
     enum { MAX_BYTES = 4096, MAX_BYTES_BY_NAME = 512 };
     static const char NAMES[] =
-        "(^|[^a-z]|api)(keys?|token|secrets?|passwords?|passwd|credentials?)([^a-z]|$)",
-                      KEYS[] = "(^|[^a-z0-9])(sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[bp]-|AKIA|"
-                               "AIza)[a-z0-9_-]{16}|BEGIN [A-Z ]*PRIVATE KEY";
+        "(^|[^a-z]|api)(keys?|token|secrets?|passwords?|passwd|credentials?|netrc)([^a-z]|$)";
+    static const char KEYS[] =
+        "(^|[^a-z0-9])(sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[bp]-|AKIA|AIza)[a-z0-9_-]{16}"
+        "|BEGIN [A-Z ]*PRIVATE KEY|://[a-z0-9_.-]+:[^@/ ]+@";
     int64_t size = 0;
     char *text = path_is_file(path) ? file_read(path, MAX_BYTES, &size, &(Error){0}) : NULL;
     const bool found = text && (matches(KEYS, text) || (size <= MAX_BYTES_BY_NAME &&

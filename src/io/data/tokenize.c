@@ -325,6 +325,7 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
                           .error = error};
     for (size_t i = 0; i < inputs.count; i++)
         pool.total_bytes += inputs.items[i].size;
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): the pragma reads it
     const int threads = (int)context->recipe->train.threads;
 #pragma omp parallel num_threads(threads ? threads : host_cores())
     work(&pool);

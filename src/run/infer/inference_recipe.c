@@ -105,9 +105,10 @@ static void leave_out_training(Recipe *recipe) {
         SOURCE_MODEL_TYPE; // these commands write nothing to `out`
 }
 
-// A recipe file with the run's own data.path selects the run's validation split, not all the data.
+// The recipe and settings that trained a run select its validation split, although they have a
+// data.path. `moxie eval RUN data.path=FILE` always means the whole file.
 static bool names_other_data(const Recipe *asked, const char *run) {
-    if (!asked->data.path.count || recipe_pins(asked, "data.path"))
+    if (!asked->data.path.count || (recipe_pins(asked, "data.path") && run != asked->out))
         return asked->data.path.count;
     Entries stored = {0};
     const Entry *own = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})

@@ -120,6 +120,8 @@ static void validation_files_lose_what_was_trained_on(void **state) {
     run_moxie(0, NEXT "model.weights=first data.path=set out=second");
     const char *held_out = strstr(run_moxie(0, "eval second"), "loss");
     assert_contains(run_moxie(0, "eval second/recipe.yaml"), held_out);
+    assert_contains(run_moxie(0, "eval model.weights=first data.path=set out=second"), held_out);
+    assert_lacks(run_moxie(0, "eval second data.path=set data.cache=.cache"), "held-out tokens");
     assert_contains(run_moxie(2, "eval model.weights=first data.path=set out=secnod"),
                     "no trained model");
 }

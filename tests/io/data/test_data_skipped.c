@@ -92,6 +92,7 @@ static void logs_backups_keys_scripts_and_tests_are_not_trained_on(void **state)
     write_corpus("all/book.txt");
     for (size_t i = 0; i < COUNT_OF(PATTERNS); i++)
         write_text(text_of("all/%s", PATTERNS[i]), text_of("STRAY %zu", i));
+    write_text("all/database.txt", "postgres://STRAY:word@db/main");
     write_text("all/openai_key.txt", "STRAY");
     write_text("all/todo.txt", "STRAY: use sk-0000aaaa0000aaaa0000");
     assert_lacks(run_moxie(0, DATA "data.path=all --show 9"), "STRAY");
