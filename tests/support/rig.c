@@ -101,7 +101,7 @@ static GlobalBatch whole_batch(const Rig *rig) {
     return (GlobalBatch){.source = batch_source(&rig->batch),
                          .count = rig->batch.sequences,
                          .step = rig->steps + 1,
-                         .learns = true};
+                         .computes_grads = true};
 }
 
 Arrays rig_probe(Rig *rig) {

@@ -4,7 +4,7 @@
 #include "engine/model/embedding.h"
 
 static int64_t depths_of(const Model *model, const StepContext *step) {
-    return step->learns ? model->settings->mtp.depth : 0;
+    return step->computes_grads ? model->settings->mtp.depth : 0;
 }
 
 static Tensor shape_of(Dtype dtype, int64_t rows, int64_t cols) {
@@ -82,7 +82,9 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
                        int64_t first_sequence) {
     const EngineSettings *settings = model->settings;
     const double indexer_weight =
-        step->learns && group_learns(GROUP_INDEXER, step->phase) ? settings->loss.indexer : 0;
+        step->computes_grads && group_is_trainable(GROUP_INDEXER, step->phase)
+            ? settings->loss.indexer
+            : 0;
     Pass pass = {
         .device = model->device,
         .config = &settings->model,

@@ -9,14 +9,14 @@
 typedef struct {
     BatchCounts counts; // of the global batch, so that losses do not depend on how it is split
     DsaPhase phase;
-    bool learns;   // if false, only the next-token loss is computed, with no gradients
-    bool measures; // collect MXFP8 quantization statistics
+    bool computes_grads; // if false, only the next-token loss is computed, with no gradients
+    bool measures;       // collect MXFP8 quantization statistics
     uint64_t random_key;
     LogitSink sink;
 } StepContext;
 
 static inline bool step_runs_backward(const StepContext *step) {
-    return step->learns && group_learns(GROUP_MAIN, step->phase);
+    return step->computes_grads && group_is_trainable(GROUP_MAIN, step->phase);
 }
 
 // The tensors that pass from block to block, and between pipeline stages. D is the MTP depth.

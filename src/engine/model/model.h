@@ -40,6 +40,6 @@ static inline int64_t model_tokens(const Model *model) {
 }
 
 // Whether the group's trainable parameters get gradients in this DSA phase.
-static inline bool group_learns(ParamGroup group, DsaPhase phase) {
+static inline bool group_is_trainable(ParamGroup group, DsaPhase phase) {
     return phase != (group == GROUP_INDEXER ? PHASE_DENSE : PHASE_INDEXER_WARMUP);
 }

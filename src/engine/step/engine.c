@@ -31,7 +31,7 @@ static GlobalBatch dry_batch(const Engine *engine, DsaPhase phase, int64_t micro
                          .count = micro_batches * engine->settings->train.micro_batch *
                                   engine->layout.data.size,
                          .step = dsa_first_step(engine->settings, phase),
-                         .learns = true,
+                         .computes_grads = true,
                          .measures = true};
 }
 
@@ -47,7 +47,7 @@ static void dry_run_rare_passes(Engine *engine, DsaPhase phase) {
     if (engine->layout.experts.size > 1 && !only_infers)
         engine_run(engine, &batch);
     batch = dry_batch(engine, phase, 4 * engine->layout.pipeline.size);
-    batch.learns = batch.measures = false;
+    batch.computes_grads = batch.measures = false;
     if (only_infers || (engine->trains && engine->settings->validates))
         engine_run(engine, &batch);
     engine->model.dispatcher.dry_overflow = false;
@@ -140,7 +140,7 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
     const StepContext context = {
         .counts = global_batch_counts(batch, &engine->model, &engine->batch),
         .phase = dsa_phase_at(settings, batch->step),
-        .learns = batch->learns,
+        .computes_grads = batch->computes_grads,
         .measures = batch->measures,
         .random_key =
             random_bits(random_key((uint64_t)settings->train.seed, "step"), (uint64_t)batch->step),
@@ -154,7 +154,7 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
 }
 
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
-    batch.learns = true;
+    batch.computes_grads = true;
     const bool indexer_alone = dsa_phase_at(engine->settings, batch.step) == PHASE_INDEXER_WARMUP;
     const int64_t sent_before = engine->comm.bytes_sent;
     optimizer_start_step(&engine->optimizer, rate, indexer_alone ? GROUP_INDEXER : GROUP_MAIN);

@@ -277,7 +277,7 @@ void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parall
     *pipeline = (Pipeline){model, data_parallel, buffer};
     allocate_in_flight(pipeline, 1);
     for (DsaPhase phase = 0; stages.size > 1 && phase < PHASE_COUNT; phase++) {
-        const StepContext step = {.phase = phase, .learns = true};
+        const StepContext step = {.phase = phase, .computes_grads = true};
         for (int chunk = stages.index; dsa_has_phase(settings, phase) &&
                                        step_runs_backward(&step) && chunk < layout->chunks.count;
              chunk += stages.size)

@@ -12,12 +12,12 @@ const char MODEL_FILE[] = "model.safetensors", MODEL_INDEX[] = "model.safetensor
 
 enum { CHUNK_ELEMENTS = 1 << 18 };
 
-int64_t box_chunk_rows(Box box) {
-    return max_i64(1, min_i64(box.rows.count, CHUNK_ELEMENTS / max_i64(box.cols.count, 1)));
+int64_t region_chunk_rows(Region region) {
+    return max_i64(1, min_i64(region.rows.count, CHUNK_ELEMENTS / max_i64(region.cols.count, 1)));
 }
 
-Box box_chunk(Box box, int64_t row, int64_t rows) {
-    return (Box){range_overlap((Range){row, rows}, box.rows), box.cols};
+Region region_chunk(Region region, int64_t row, int64_t rows) {
+    return (Region){range_overlap((Range){row, rows}, region.rows), region.cols};
 }
 
 Archive archive_create(const char *folder) {
@@ -150,13 +150,14 @@ static bool read_header_entry(const Archive *archive, const SafetensorsReader *r
     StoredTensor stored;
     if (!safetensors_find(reader, tensor->name, &stored, error))
         return false;
-    const Box box = box_of_shape(stored.shape);
+    const Region region = region_of_shape(stored.shape);
     if (!archive->is_checkpoint) {
         tensor->dtype = stored.dtype;
         tensor->shape = stored.shape;
-        slice->box = box;
+        slice->region = region;
     } else if (stored.dtype != tensor->dtype || stored.shape.rank != tensor->shape.rank ||
-               box.rows.count != slice->box.rows.count || box.cols.count != slice->box.cols.count) {
+               region.rows.count != slice->region.rows.count ||
+               region.cols.count != slice->region.cols.count) {
         return fail_input(error, "%s: %s has the wrong type or shape", reader->path, tensor->name);
     }
     slice->start = stored.start;
@@ -268,17 +269,17 @@ static bool read_bytes(Archive *archive, const StoredSlice *slice, int64_t offse
 bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
                   ChunkConsumer consume, void *context, Error *error) {
     bool ok = locate(archive, tensor, slice, error);
-    const Box box = slice->box;
-    const int64_t step = box_chunk_rows(box), size = dtype_size(tensor->dtype);
-    char *buffer = ok ? reallocate(NULL, (size_t)(step * box.cols.count), (size_t)size) : NULL;
+    const Region region = slice->region;
+    const int64_t step = region_chunk_rows(region), size = dtype_size(tensor->dtype);
+    char *buffer = ok ? reallocate(NULL, (size_t)(step * region.cols.count), (size_t)size) : NULL;
     XXH3_state_t *hash = XXH3_createState();
     REQUIRE(XXH3_64bits_reset(hash) == XXH_OK);
-    for (int64_t row = box.rows.first; ok && box.cols.count && row < range_end(box.rows);
+    for (int64_t row = region.rows.first; ok && region.cols.count && row < range_end(region.rows);
          row += step) {
-        const Box chunk = box_chunk(box, row, step);
-        const int64_t bytes = box_elements(chunk) * size;
-        ok = read_bytes(archive, slice, box_index(box, row, box.cols.first) * size, buffer, bytes,
-                        error);
+        const Region chunk = region_chunk(region, row, step);
+        const int64_t bytes = region_elements(chunk) * size;
+        ok = read_bytes(archive, slice, region_index(region, row, region.cols.first) * size, buffer,
+                        bytes, error);
         if (ok)
             XXH3_64bits_update(hash, buffer, (size_t)bytes);
         if (ok && consume)
@@ -298,30 +299,31 @@ bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
     return ok;
 }
 
-bool archive_verify(Archive *archive, ArchiveTensor *tensor, Box box, Error *error) {
+bool archive_verify(Archive *archive, ArchiveTensor *tensor, Region region, Error *error) {
     for (StoredSlice *slice = tensor->slices; slice < tensor->slices + tensor->slice_count;
          slice++) {
-        if (slice->unverified && box_elements(box_overlap(box, slice->box)) &&
+        if (slice->unverified && region_elements(region_overlap(region, slice->region)) &&
             !archive_scan(archive, tensor, slice, NULL, NULL, error))
             return false;
     }
     return true;
 }
 
-bool archive_read(Archive *archive, ArchiveTensor *tensor, Box box, void *out, Error *error) {
-    REQUIRE(box_elements(box_overlap(box, box_of_shape(tensor->shape))) == box_elements(box));
+bool archive_read(Archive *archive, ArchiveTensor *tensor, Region region, void *out, Error *error) {
+    REQUIRE(region_elements(region_overlap(region, region_of_shape(tensor->shape))) ==
+            region_elements(region));
     const int64_t size = dtype_size(tensor->dtype);
-    bool ok = archive_verify(archive, tensor, box, error);
+    bool ok = archive_verify(archive, tensor, region, error);
     for (const StoredSlice *slice = tensor->slices; slice < tensor->slices + tensor->slice_count;
          slice++) {
-        const Box shared = box_overlap(box, slice->box);
+        const Region shared = region_overlap(region, slice->region);
         const int64_t col = shared.cols.first, cols = shared.cols.count;
         const int64_t step =
-            cols == box.cols.count && cols == slice->box.cols.count ? shared.rows.count : 1;
+            cols == region.cols.count && cols == slice->region.cols.count ? shared.rows.count : 1;
         for (int64_t row = shared.rows.first; ok && cols && row < range_end(shared.rows);
              row += step)
-            ok = read_bytes(archive, slice, box_index(slice->box, row, col) * size,
-                            (char *)out + box_index(box, row, col) * size, step * cols * size,
+            ok = read_bytes(archive, slice, region_index(slice->region, row, col) * size,
+                            (char *)out + region_index(region, row, col) * size, step * cols * size,
                             error);
     }
     return ok;

@@ -13,35 +13,35 @@ extern const char MODEL_FILE[], MODEL_INDEX[], MODEL_CONFIG[];
 // A rectangular part of a matrix. A vector counts as a matrix with one row.
 typedef struct {
     Range rows, cols;
-} Box;
+} Region;
 
-static inline Box box_of_shape(Shape shape) {
+static inline Region region_of_shape(Shape shape) {
     const int64_t cols = shape.rank ? shape.sizes[shape.rank - 1] : 1;
-    return (Box){{0, cols ? shape_elements(shape) / cols : 0}, {0, cols}};
+    return (Region){{0, cols ? shape_elements(shape) / cols : 0}, {0, cols}};
 }
 
-static inline int64_t box_elements(Box box) {
-    return box.rows.count * box.cols.count;
+static inline int64_t region_elements(Region region) {
+    return region.rows.count * region.cols.count;
 }
 
-static inline Box box_overlap(Box a, Box b) {
-    return (Box){range_overlap(a.rows, b.rows), range_overlap(a.cols, b.cols)};
+static inline Region region_overlap(Region a, Region b) {
+    return (Region){range_overlap(a.rows, b.rows), range_overlap(a.cols, b.cols)};
 }
 
-// The row-major index within the box of a row and column of the whole tensor.
-static inline int64_t box_index(Box box, int64_t row, int64_t col) {
-    return (row - box.rows.first) * box.cols.count + col - box.cols.first;
+// The row-major index within the region of a row and column of the whole tensor.
+static inline int64_t region_index(Region region, int64_t row, int64_t col) {
+    return (row - region.rows.first) * region.cols.count + col - region.cols.first;
 }
 
-// Large boxes are processed in chunks of box_chunk_rows() rows. This is the chunk that starts at
-// `row`.
-Box box_chunk(Box box, int64_t row, int64_t rows);
-int64_t box_chunk_rows(Box box);
+// Large regions are processed in chunks of region_chunk_rows() rows. This is the chunk that starts
+// at `row`.
+Region region_chunk(Region region, int64_t row, int64_t rows);
+int64_t region_chunk_rows(Region region);
 
 // The part of a tensor that is stored in one file. A Hugging Face model has one slice per tensor.
 typedef struct {
     size_t file;
-    Box box;
+    Region region;
     int64_t start; // offset in the file; 0 until the file's header has been parsed
     uint64_t checksum;
     bool unverified; // it has a checksum that has not been checked yet
@@ -106,15 +106,15 @@ void archive_expect_checksums(Archive *archive, json_t *checksums);
 
 // Reads a whole slice in chunks, passes each to `consume` unless that is NULL, and then checks the
 // slice's checksum. A slice that had no checksum gets one.
-typedef void (*ChunkConsumer)(void *context, Box chunk, const char *bytes);
+typedef void (*ChunkConsumer)(void *context, Region chunk, const char *bytes);
 bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
                   ChunkConsumer consume, void *context, Error *error);
 
-// Checks the checksums of the slices that overlap the box. Each slice is checked only once.
-bool archive_verify(Archive *archive, ArchiveTensor *tensor, Box box, Error *error);
+// Checks the checksums of the slices that overlap the region. Each slice is checked only once.
+bool archive_verify(Archive *archive, ArchiveTensor *tensor, Region region, Error *error);
 
-// Verifies a box, and assembles it in its stored dtype from the slices that overlap it.
-bool archive_read(Archive *archive, ArchiveTensor *tensor, Box box, void *out, Error *error);
+// Verifies a region, and assembles it in its stored dtype from the slices that overlap it.
+bool archive_read(Archive *archive, ArchiveTensor *tensor, Region region, void *out, Error *error);
 
 // A hash of a file's size and of samples spread through it, which shows if it was rewritten.
 bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error);

@@ -28,8 +28,8 @@ Shape slice_global_shape(const Slice *slice) {
     return stored_shape(slice, slice->shape[0], slice->shape[1]);
 }
 
-Box slice_box(const Slice *slice) {
-    return (Box){{slice->offset[0], slice->tensor.rows}, {slice->offset[1], slice->tensor.cols}};
+Region slice_region(const Slice *slice) {
+    return (Region){{slice->offset[0], slice->tensor.rows}, {slice->offset[1], slice->tensor.cols}};
 }
 
 static void list_slice(json_t *tensors, const Slice *slice, const char *file, uint64_t checksum) {

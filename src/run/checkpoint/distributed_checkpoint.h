@@ -15,7 +15,7 @@ extern const char CHECKPOINT_MANIFEST[];
 
 // The shape of the global tensor that a slice belongs to, and the slice's position in that tensor.
 Shape slice_global_shape(const Slice *slice);
-Box slice_box(const Slice *slice);
+Region slice_region(const Slice *slice);
 
 // Writes one rank's shard, and describes its slices in the JSON object `tensors`. Ranks other than
 // 0 also write that object to a listing file, so that no rank has to hold all the descriptions, and

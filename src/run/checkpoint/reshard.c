@@ -22,10 +22,11 @@ static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t
         !shape_from_json(offset_json, &offset) || !shape_from_json(shape_json, &shape) ||
         whole.rank < 1 || whole.rank > 2 || offset.rank != whole.rank || shape.rank != whole.rank)
         return false;
-    StoredSlice slice = {
-        .box = box_of_shape(shape), .checksum = strtoull(checksum, NULL, 16), .unverified = true};
-    slice.box.rows.first = whole.rank == 2 ? offset.sizes[0] : 0;
-    slice.box.cols.first = offset.sizes[whole.rank - 1];
+    StoredSlice slice = {.region = region_of_shape(shape),
+                         .checksum = strtoull(checksum, NULL, 16),
+                         .unverified = true};
+    slice.region.rows.first = whole.rank == 2 ? offset.sizes[0] : 0;
+    slice.region.cols.first = offset.sizes[whole.rank - 1];
     ArchiveTensor *tensor = archive_add(archive, name, file, slice);
     tensor->dtype = dtype;
     tensor->shape = whole;
@@ -72,7 +73,7 @@ bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t 
         const ArchiveTensor *tensor = &archive->tensors[i];
         int64_t missing = shape_elements(tensor->shape);
         for (size_t j = 0; j < tensor->slice_count; j++)
-            missing -= box_elements(tensor->slices[j].box);
+            missing -= region_elements(tensor->slices[j].region);
         ok = check_covered(tensor->name, missing, error);
     }
     archive->damaged = !ok;
@@ -86,17 +87,17 @@ typedef struct {
     int64_t missing; // elements that are still to be filled
 } LoadTarget;
 
-static void upload_overlap(void *context, Box chunk, const char *bytes) {
+static void upload_overlap(void *context, Region chunk, const char *bytes) {
     LoadTarget *target = context;
     const Tensor tensor = target->slice->tensor;
-    const Box wanted = slice_box(target->slice), shared = box_overlap(chunk, wanted);
+    const Region wanted = slice_region(target->slice), shared = region_overlap(chunk, wanted);
     const int64_t col = shared.cols.first, cols = shared.cols.count,
                   step = cols == chunk.cols.count && cols == tensor.stride ? shared.rows.count : 1;
     const Tensor columns = tensor_cols(tensor, col - wanted.cols.first, cols);
     for (int64_t row = shared.rows.first; row < range_end(shared.rows); row += step)
         device_write(target->device, tensor_rows(columns, row - wanted.rows.first, step),
-                     bytes + box_index(chunk, row, col) * dtype_size(tensor.dtype));
-    target->missing -= box_elements(shared);
+                     bytes + region_index(chunk, row, col) * dtype_size(tensor.dtype));
+    target->missing -= region_elements(shared);
 }
 
 static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
@@ -109,7 +110,7 @@ static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
         return fail_input(error, "%s has the wrong type or shape", slice->name);
     bool ok = true;
     for (StoredSlice *s = tensor->slices; ok && s < tensor->slices + tensor->slice_count; s++)
-        ok = !box_elements(box_overlap(s->box, slice_box(slice))) ||
+        ok = !region_elements(region_overlap(s->region, slice_region(slice))) ||
              archive_scan(archive, tensor, s, upload_overlap, target, error);
     return ok;
 }

@@ -191,17 +191,18 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
 
 static bool compare_weights(const SourceWeight *a, const SourceWeight *b, bool *same,
                             Error *error) {
-    const Box whole = box_of_shape(a->own.values->shape);
-    const int64_t step = box_chunk_rows(whole), capacity = step * whole.cols.count;
+    const Region whole = region_of_shape(a->own.values->shape);
+    const int64_t step = region_chunk_rows(whole), capacity = step * whole.cols.count;
     float *values = reallocate(NULL, (size_t)capacity, 2 * sizeof *values);
     bool ok = true;
     *same = shape_equal(a->own.values->shape, b->own.values->shape);
     for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
          row += step) {
-        const Box box = box_chunk(whole, row, step);
-        ok = weight_read(a, box, values, error) && weight_read(b, box, values + capacity, error);
-        *same =
-            ok && !memcmp(values, values + capacity, (size_t)box_elements(box) * sizeof *values);
+        const Region region = region_chunk(whole, row, step);
+        ok = weight_read(a, region, values, error) &&
+             weight_read(b, region, values + capacity, error);
+        *same = ok && !memcmp(values, values + capacity,
+                              (size_t)region_elements(region) * sizeof *values);
     }
     free(values);
     return ok;

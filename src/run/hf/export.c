@@ -60,7 +60,7 @@ static Dtype choose_dtype(ExportPrecision precision, bool was_fp8, const SourceW
 static bool keep_bias_exact(WriteItem *bias, Error *error) {
     const int64_t count = shape_elements(bias->shape);
     float *values = allocate((size_t)count, 2 * sizeof *values), *rounded = values + count;
-    const bool ok = weight_read(&bias->weight, box_of_shape(bias->shape), values, error);
+    const bool ok = weight_read(&bias->weight, region_of_shape(bias->shape), values, error);
     memcpy(rounded, values, (size_t)count * sizeof *values);
     narrow_from_f32(rounded, bias->dtype, count);
     widen_to_f32(rounded, bias->dtype, count);
@@ -159,7 +159,7 @@ static bool verify_own_shards(const ExportPlan *plan, Error *error) {
     bool ok = true;
     for (const PlannedShard *s = plan->shards; s < plan->shards + plan->shard_count; s++) {
         for (size_t i = 0; ok && s->is_own && i < s->count; i++)
-            ok = weight_verify(&s->items[i].weight, box_of_shape(s->items[i].shape), error);
+            ok = weight_verify(&s->items[i].weight, region_of_shape(s->items[i].shape), error);
     }
     return ok;
 }

@@ -62,7 +62,7 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
         for (size_t i = 0; same && i < archive.tensor_count; i++) {
             ArchiveTensor *tensor = &archive.tensors[i];
             if (tensor->slices->unverified && archive_find(&archive, tensor->name, &unused))
-                same = archive_verify(&archive, tensor, box_of_shape(tensor->shape), &unused);
+                same = archive_verify(&archive, tensor, region_of_shape(tensor->shape), &unused);
         }
     }
     archive_close(&archive);

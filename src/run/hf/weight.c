@@ -49,15 +49,15 @@ static Range blocks_touched(Range items, int64_t block) {
     return (Range){items.first / block, ceil_div(range_end(items), block) - items.first / block};
 }
 
-float *scales_read(WeightSource *source, ArchiveTensor *scales, Box box, Error *error) {
-    const Box blocks = {blocks_touched(box.rows, source->block[0]),
-                        blocks_touched(box.cols, source->block[1])};
-    float *values = reallocate(NULL, (size_t)box_elements(blocks), sizeof *values);
+float *scales_read(WeightSource *source, ArchiveTensor *scales, Region region, Error *error) {
+    const Region blocks = {blocks_touched(region.rows, source->block[0]),
+                           blocks_touched(region.cols, source->block[1])};
+    float *values = reallocate(NULL, (size_t)region_elements(blocks), sizeof *values);
     if (!archive_read(&source->files, scales, blocks, values, error)) {
         free(values);
         return NULL;
     }
-    widen_to_f32(values, scales->dtype, box_elements(blocks));
+    widen_to_f32(values, scales->dtype, region_elements(blocks));
     return values;
 }
 
@@ -102,7 +102,7 @@ static bool find_adapter(SourceWeight *weight, const char *name, Error *error) {
     const int stem = (int)(strlen(name) - strlen(WEIGHT_SUFFIX));
     const TensorName a = tensor_name("%.*slora_A.weight", stem, name),
                      b = tensor_name("%.*slora_B.weight", stem, name);
-    const Box whole = box_of_shape(weight->own.values->shape);
+    const Region whole = region_of_shape(weight->own.values->shape);
     const int64_t rank = source->recipe.lora.rank;
     weight->lora =
         (LoraLayout){rank, (float)(source->recipe.lora.alpha / (double)rank), .b_stride = 1};
@@ -172,41 +172,42 @@ bool name_is_auxiliary(const WeightSource *source, const char *name) {
            source_has(source, tensor_name("%.*s", stem, name).text);
 }
 
-static bool verify_encoded(const EncodedTensor *encoded, Box box, Error *error) {
-    return (!encoded->values || archive_verify(encoded->archive, encoded->values, box, error)) &&
+static bool verify_encoded(const EncodedTensor *encoded, Region region, Error *error) {
+    return (!encoded->values || archive_verify(encoded->archive, encoded->values, region, error)) &&
            (!encoded->remainder ||
-            archive_verify(encoded->archive, encoded->remainder, box, error));
+            archive_verify(encoded->archive, encoded->remainder, region, error));
 }
 
-static Box box_of_a(const SourceWeight *weight, Box box) {
+static Region region_of_a(const SourceWeight *weight, Region region) {
     const LoraLayout *lora = &weight->lora;
-    return (Box){{lora->a_row, lora->rank}, lora->is_transposed ? box.rows : box.cols};
+    return (Region){{lora->a_row, lora->rank}, lora->is_transposed ? region.rows : region.cols};
 }
 
-static Box box_of_b(const SourceWeight *weight, Box box) {
+static Region region_of_b(const SourceWeight *weight, Region region) {
     const LoraLayout *lora = &weight->lora;
-    const Range rows = lora->is_transposed ? box.cols : box.rows;
-    return (Box){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
+    const Range rows = lora->is_transposed ? region.cols : region.rows;
+    return (Region){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
 }
 
-bool weight_verify(const SourceWeight *weight, Box box, Error *error) {
-    return verify_encoded(&weight->own, box, error) &&
-           verify_encoded(&weight->lora_a, box_of_a(weight, box), error) &&
-           verify_encoded(&weight->lora_b, box_of_b(weight, box), error);
+bool weight_verify(const SourceWeight *weight, Region region, Error *error) {
+    return verify_encoded(&weight->own, region, error) &&
+           verify_encoded(&weight->lora_a, region_of_a(weight, region), error) &&
+           verify_encoded(&weight->lora_b, region_of_b(weight, region), error);
 }
 
-static bool apply_scales(WeightSource *source, ArchiveTensor *stored, Box box, float *values,
+static bool apply_scales(WeightSource *source, ArchiveTensor *stored, Region region, float *values,
                          Error *error) {
-    float *scales = scales_read(source, stored, box, error);
+    float *scales = scales_read(source, stored, region, error);
     const int64_t height = source->block[0], width = source->block[1];
-    const Range down = blocks_touched(box.rows, height), across = blocks_touched(box.cols, width);
-    for (int64_t row = 0; scales && row < box.rows.count; row++) {
+    const Range down = blocks_touched(region.rows, height),
+                across = blocks_touched(region.cols, width);
+    for (int64_t row = 0; scales && row < region.rows.count; row++) {
         const float *of_row =
-            scales + ((box.rows.first + row) / height - down.first) * across.count;
+            scales + ((region.rows.first + row) / height - down.first) * across.count;
         for (int64_t block = 0; block < across.count; block++) {
             const Range cols =
-                range_overlap((Range){(across.first + block) * width, width}, box.cols);
-            float *part = values + row * box.cols.count + cols.first - box.cols.first;
+                range_overlap((Range){(across.first + block) * width, width}, region.cols);
+            float *part = values + row * region.cols.count + cols.first - region.cols.first;
             const float scale = of_row[block];
             for (int64_t i = 0; i < cols.count; i++)
                 part[i] *= scale;
@@ -217,10 +218,11 @@ static bool apply_scales(WeightSource *source, ArchiveTensor *stored, Box box, f
     return ok;
 }
 
-static bool add_remainder(const EncodedTensor *encoded, Box box, float *values, Error *error) {
-    int16_t *low = reallocate(NULL, (size_t)box_elements(box), sizeof *low);
-    const bool ok = archive_read(encoded->archive, encoded->remainder, box, low, error);
-    for (int64_t i = 0; ok && i < box_elements(box); i++) {
+static bool add_remainder(const EncodedTensor *encoded, Region region, float *values,
+                          Error *error) {
+    int16_t *low = reallocate(NULL, (size_t)region_elements(region), sizeof *low);
+    const bool ok = archive_read(encoded->archive, encoded->remainder, region, low, error);
+    for (int64_t i = 0; ok && i < region_elements(region); i++) {
         const uint32_t change = (uint32_t)low[i];
         values[i] = f32_from_bits(f32_bits(values[i]) + change);
     }
@@ -228,13 +230,13 @@ static bool add_remainder(const EncodedTensor *encoded, Box box, float *values, 
     return ok;
 }
 
-static bool read_encoded(WeightSource *source, const EncodedTensor *encoded, Box box, float *out,
-                         Error *error) {
-    if (!archive_read(encoded->archive, encoded->values, box, out, error))
+static bool read_encoded(WeightSource *source, const EncodedTensor *encoded, Region region,
+                         float *out, Error *error) {
+    if (!archive_read(encoded->archive, encoded->values, region, out, error))
         return false;
-    widen_to_f32(out, encoded->values->dtype, box_elements(box));
-    return (!encoded->scales || apply_scales(source, encoded->scales, box, out, error)) &&
-           (!encoded->remainder || add_remainder(encoded, box, out, error));
+    widen_to_f32(out, encoded->values->dtype, region_elements(region));
+    return (!encoded->scales || apply_scales(source, encoded->scales, region, out, error)) &&
+           (!encoded->remainder || add_remainder(encoded, region, out, error));
 }
 
 // The update is accumulated separately and added last, so that the weight is rounded only once.
@@ -250,20 +252,20 @@ static void add_low_rank_update(float *restrict row, const float *a, const float
         row[j] -= 0 - scale * change[j]; // unlike +=, this preserves a negative zero
 }
 
-static float *transposed(float *matrix, Box box) {
-    float *result = reallocate(NULL, (size_t)box_elements(box), sizeof *result);
-    for (int64_t i = 0; i < box_elements(box); i++)
-        result[i % box.cols.count * box.rows.count + i / box.cols.count] = matrix[i];
+static float *transposed(float *matrix, Region region) {
+    float *result = reallocate(NULL, (size_t)region_elements(region), sizeof *result);
+    for (int64_t i = 0; i < region_elements(region); i++)
+        result[i % region.cols.count * region.rows.count + i / region.cols.count] = matrix[i];
     free(matrix);
     return result;
 }
 
-static bool merge_adapter(const SourceWeight *weight, Box box, float *values, Error *error) {
+static bool merge_adapter(const SourceWeight *weight, Region region, float *values, Error *error) {
     const LoraLayout *lora = &weight->lora;
-    const Box of_a = box_of_a(weight, box), of_b = box_of_b(weight, box);
-    const int64_t cols = box.cols.count;
-    float *a = reallocate(NULL, (size_t)box_elements(of_a), sizeof *a),
-          *b = reallocate(NULL, (size_t)box_elements(of_b), sizeof *b),
+    const Region of_a = region_of_a(weight, region), of_b = region_of_b(weight, region);
+    const int64_t cols = region.cols.count;
+    float *a = reallocate(NULL, (size_t)region_elements(of_a), sizeof *a),
+          *b = reallocate(NULL, (size_t)region_elements(of_b), sizeof *b),
           *change = reallocate(NULL, (size_t)cols, sizeof *change);
     const bool ok = read_encoded(weight->source, &weight->lora_a, of_a, a, error) &&
                     read_encoded(weight->source, &weight->lora_b, of_b, b, error);
@@ -272,7 +274,7 @@ static bool merge_adapter(const SourceWeight *weight, Box box, float *values, Er
         a = transposed(b, of_b);
         b = left;
     }
-    for (int64_t row = 0; ok && row < box.rows.count; row++)
+    for (int64_t row = 0; ok && row < region.rows.count; row++)
         add_low_rank_update(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
                             lora->b_stride, lora->rank, cols, lora->scale, change);
     free(change);
@@ -281,7 +283,7 @@ static bool merge_adapter(const SourceWeight *weight, Box box, float *values, Er
     return ok;
 }
 
-bool weight_read(const SourceWeight *weight, Box box, float *out, Error *error) {
-    return read_encoded(weight->source, &weight->own, box, out, error) &&
-           (!weight->lora_a.values || merge_adapter(weight, box, out, error));
+bool weight_read(const SourceWeight *weight, Region region, float *out, Error *error) {
+    return read_encoded(weight->source, &weight->own, region, out, error) &&
+           (!weight->lora_a.values || merge_adapter(weight, region, out, error));
 }

@@ -40,13 +40,13 @@ bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, b
 // adapter.
 bool weight_is_unmodified(const SourceWeight *weight);
 
-bool weight_verify(const SourceWeight *weight, Box box, Error *error);
-bool weight_read(const SourceWeight *weight, Box box, float *out, Error *error);
+bool weight_verify(const SourceWeight *weight, Region region, Error *error);
+bool weight_read(const SourceWeight *weight, Region region, float *out, Error *error);
 
 // Whether a stored tensor only supplements a weight: its scales, its low bits or a run's adapter.
 bool name_is_auxiliary(const WeightSource *source, const char *name);
 
 Shape shape_of_scales(Shape shape, const int64_t block[2]);
 
-// Returns the scales of the blocks that overlap the box, or NULL. The caller frees them.
-float *scales_read(WeightSource *source, ArchiveTensor *scales, Box box, Error *error);
+// Returns the scales of the blocks that overlap the region, or NULL. The caller frees them.
+float *scales_read(WeightSource *source, ArchiveTensor *scales, Region region, Error *error);

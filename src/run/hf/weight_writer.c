@@ -113,29 +113,30 @@ static bool is_finite(const void *data, Dtype dtype, int64_t count) {
     return !found;
 }
 
-static bool write_chunk(WritePass *pass, size_t number, Box box, const void *data, Error *error) {
+static bool write_chunk(WritePass *pass, size_t number, Region region, const void *data,
+                        Error *error) {
     const Dtype dtype = pass->file.tensors[number].dtype;
-    if (!is_finite(data, dtype, box_elements(box)))
+    if (!is_finite(data, dtype, region_elements(region)))
         return fail_input(error, "%s: %s is not finite as %s%s", pass->source->name,
                           pass->file.names.items[number], dtype_name(dtype),
                           pass->source->step ? "; use an earlier checkpoint" : "");
-    return safetensors_write(&pass->file, number, box.rows.first * box.cols.count,
-                             box_elements(box), data, error);
+    return safetensors_write(&pass->file, number, region.rows.first * region.cols.count,
+                             region_elements(region), data, error);
 }
 
 static bool copy_tensor(WritePass *pass, size_t number, Archive *archive, ArchiveTensor *tensor,
                         Error *error) {
     if (!is_in_pass(pass, number))
         return true;
-    const Box whole = box_of_shape(pass->file.tensors[number].shape);
-    const int64_t step = box_chunk_rows(whole);
+    const Region whole = region_of_shape(pass->file.tensors[number].shape);
+    const int64_t step = region_chunk_rows(whole);
     void *bytes =
         reallocate(NULL, (size_t)(step * whole.cols.count), (size_t)dtype_size(tensor->dtype));
     bool ok = true;
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
-        const Box box = box_chunk(whole, row, step);
-        ok = archive_read(archive, tensor, box, bytes, error) &&
-             write_chunk(pass, number, box, bytes, error);
+        const Region region = region_chunk(whole, row, step);
+        ok = archive_read(archive, tensor, region, bytes, error) &&
+             write_chunk(pass, number, region, bytes, error);
     }
     free(bytes);
     return ok;
@@ -162,16 +163,16 @@ static float choose_scale(float amax, float former, bool is_power_of_two) {
     return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 
-static bool read_item(const WriteItem *item, Box box, float *out, Error *error) {
+static bool read_item(const WriteItem *item, Region region, float *out, Error *error) {
     const bool is_vector = item->shape.rank == 1;
-    const Range places = is_vector ? box.cols : box.rows;
-    bool ok = weight_read(&item->weight, box, out, error);
+    const Range places = is_vector ? region.cols : region.rows;
+    bool ok = weight_read(&item->weight, region, out, error);
     for (int64_t i = 0; ok && item->order.head && i < places.count; i++) {
         const Range from = {rope_order_source(item->order, places.first + i), 1};
         if (from.first != places.first + i)
             ok = weight_read(&item->weight,
-                             is_vector ? (Box){box.rows, from} : (Box){from, box.cols},
-                             out + i * (is_vector ? 1 : box.cols.count), error);
+                             is_vector ? (Region){region.rows, from} : (Region){from, region.cols},
+                             out + i * (is_vector ? 1 : region.cols.count), error);
     }
     return ok;
 }
@@ -191,23 +192,24 @@ static bool needs_one_scale(const WriteItem *item) {
 
 // Divides one row of blocks by their scales, and writes the scales. Each block's amax is taken to
 // be at least `min_amax`.
-static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, Box box,
+static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, Region region,
                          float min_amax, float *values, Error *error) {
     WeightSource *source = item->weight.source;
-    const int64_t width = source->block[1], cols = box.cols.count, blocks = ceil_div(cols, width);
+    const int64_t width = source->block[1], cols = region.cols.count,
+                  blocks = ceil_div(cols, width);
     const char *format =
         json_get_string(json_object_get(source->config, "quantization_config"), "scale_fmt");
     ArchiveTensor *former = item->weight.former.scales;
-    float *scales =
-        former ? scales_read(source, former, box, error) : allocate((size_t)blocks, sizeof *scales);
+    float *scales = former ? scales_read(source, former, region, error)
+                           : allocate((size_t)blocks, sizeof *scales);
     bool ok = scales;
     for (int64_t block = 0; ok && block < blocks; block++) {
         float *first = values + block * width;
         const int64_t count = min_i64(width, cols - block * width);
-        const float amax = f32_from_bits(amax_bits(first, cols, box.rows.count, count)),
+        const float amax = f32_from_bits(amax_bits(first, cols, region.rows.count, count)),
                     scale = choose_scale(fmaxf(amax, min_amax), scales[block],
                                          format && !strcmp(format, "ue8m0"));
-        for (int64_t row = 0; row < box.rows.count; row++) {
+        for (int64_t row = 0; row < region.rows.count; row++) {
             for (int64_t col = 0; col < count; col++)
                 first[row * cols + col] /= scale;
         }
@@ -215,9 +217,10 @@ static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, 
         ok = isfinite(amax) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
                                           source->name, item->name);
     }
-    ok = ok && (!is_in_pass(pass, number) ||
-                safetensors_write(&pass->file, number, box.rows.first / source->block[0] * blocks,
-                                  blocks, scales, error));
+    ok =
+        ok && (!is_in_pass(pass, number) ||
+               safetensors_write(&pass->file, number, region.rows.first / source->block[0] * blocks,
+                                 blocks, scales, error));
     free(scales);
     return ok;
 }
@@ -226,26 +229,26 @@ static bool convert_tensor(WritePass *pass, size_t number, const WriteItem *item
     const bool is_fp8 = item->dtype == DTYPE_E4M3;
     if (!is_in_pass(pass, number) && !(is_fp8 && is_in_pass(pass, number + 1)))
         return true;
-    const Box whole = box_of_shape(item->shape);
-    const int64_t step =
-        is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count) : box_chunk_rows(whole);
+    const Region whole = region_of_shape(item->shape);
+    const int64_t step = is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count)
+                                : region_chunk_rows(whole);
     float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
     float amax = 0;
     bool ok = true;
     for (int64_t row = 0; ok && is_fp8 && needs_one_scale(item) && row < whole.rows.count;
          row += step) {
-        const Box box = box_chunk(whole, row, step);
-        ok = weight_read(&item->weight, box, values, error);
+        const Region region = region_chunk(whole, row, step);
+        ok = weight_read(&item->weight, region, values, error);
         if (ok)
-            amax = fmaxf(amax, f32_from_bits(amax_bits(values, 0, 1, box_elements(box))));
+            amax = fmaxf(amax, f32_from_bits(amax_bits(values, 0, 1, region_elements(region))));
     }
     for (int64_t row = 0; ok && row < whole.rows.count; row += step) {
-        const Box box = box_chunk(whole, row, step);
-        ok = read_item(item, box, values, error) &&
-             (!is_fp8 || scale_blocks(pass, number + 1, item, box, amax, values, error));
+        const Region region = region_chunk(whole, row, step);
+        ok = read_item(item, region, values, error) &&
+             (!is_fp8 || scale_blocks(pass, number + 1, item, region, amax, values, error));
         if (ok && is_in_pass(pass, number)) {
-            narrow_from_f32(values, item->dtype, box_elements(box));
-            ok = write_chunk(pass, number, box, values, error);
+            narrow_from_f32(values, item->dtype, region_elements(region));
+            ok = write_chunk(pass, number, region, values, error);
         }
     }
     free(values);

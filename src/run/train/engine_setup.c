@@ -169,7 +169,7 @@ static bool check_untrained_mtp(const Import *import, Error *error) {
         SourceWeight weight;
         ok = !import_is_mtp(import, item->name) || item->role == ROLE_ADAPTER ||
              (import_find(import, item->name, &item->shape, &weight, error) &&
-              weight_verify(&weight, box_of_shape(item->shape), error));
+              weight_verify(&weight, region_of_shape(item->shape), error));
     }
     return ok;
 }
@@ -186,8 +186,9 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
             const Slice slice = param_slice(param, j, param_own_value(param), "");
             SourceWeight weight;
-            ok = !is_imported(import, &slice) || (find_slice(import, &slice, &weight, error) &&
-                                                  weight_verify(&weight, slice_box(&slice), error));
+            ok = !is_imported(import, &slice) ||
+                 (find_slice(import, &slice, &weight, error) &&
+                  weight_verify(&weight, slice_region(&slice), error));
         }
     }
     return ok && (!check->is_rank_0 || mtp_layer_count(engine->settings) ||
@@ -216,11 +217,11 @@ void initial_weights_close(InitialWeights *initial) {
     source_close(&initial->source);
 }
 
-static bool read_rows(const SourceWeight *weight, Box box, bool must_be_finite, Device *device,
-                      Tensor out, Error *error) {
-    float *values = reallocate(NULL, (size_t)box_elements(box), sizeof *values);
-    bool ok = weight_read(weight, box, values, error);
-    for (int64_t i = 0; ok && must_be_finite && i < box_elements(box); i++)
+static bool read_rows(const SourceWeight *weight, Region region, bool must_be_finite,
+                      Device *device, Tensor out, Error *error) {
+    float *values = reallocate(NULL, (size_t)region_elements(region), sizeof *values);
+    bool ok = weight_read(weight, region, values, error);
+    for (int64_t i = 0; ok && must_be_finite && i < region_elements(region); i++)
         ok =
             isfinite(values[i]) || fail_input(error, "%s: %s is not finite",
                                               archive_path(weight->own.archive, weight->own.values),
@@ -247,7 +248,8 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
         if (!imported)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);
-        else if (!read_rows(&weight, box_chunk(slice_box(slice), slice->offset[0] + row, rows),
+        else if (!read_rows(&weight,
+                            region_chunk(slice_region(slice), slice->offset[0] + row, rows),
                             param->spec.frozen, &engine->device, weights, error))
             return false;
         if (engine->trains)

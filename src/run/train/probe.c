@@ -65,14 +65,14 @@ static void write_block(ProbeFile *file, const ProbeBlock *p, const float *value
 
 // Adds a block to tensor `number`, which is viewed as a matrix as wide as its last dimension.
 static void probe_file_add(ProbeFile *file, size_t number, int64_t row, int64_t col, Device *device,
-                           Tensor box) {
-    const int64_t step = min_i64(transfer_rows(box.cols), box.rows);
-    float *values = reallocate(NULL, (size_t)(step * box.cols), sizeof *values);
-    for (int64_t done = 0; file->ok && done < box.rows; done += step) {
-        const ProbeBlock block = {(int64_t)number, row + done, col, min_i64(step, box.rows - done),
-                                  box.cols};
-        device_read(device, values, tensor_rows(box, done, block.rows));
-        widen_to_f32(values, box.dtype, block.rows * block.cols);
+                           Tensor region) {
+    const int64_t step = min_i64(transfer_rows(region.cols), region.rows);
+    float *values = reallocate(NULL, (size_t)(step * region.cols), sizeof *values);
+    for (int64_t done = 0; file->ok && done < region.rows; done += step) {
+        const ProbeBlock block = {(int64_t)number, row + done, col,
+                                  min_i64(step, region.rows - done), region.cols};
+        device_read(device, values, tensor_rows(region, done, block.rows));
+        widen_to_f32(values, region.dtype, block.rows * block.cols);
         if (!file->temporary)
             write_block(file, &block, values);
         else if (fwrite(&block, sizeof block, 1, file->temporary) != 1 ||
@@ -142,10 +142,10 @@ static void list_gradients(Probe *probe, bool declares) {
     size_t number = 0;
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
-        const bool learns =
+        const bool computes_grads =
             !param->spec.frozen &&
-            group_learns(param->spec.group, dsa_phase_at(probe->engine.settings, 1));
-        for (int64_t j = 0; learns && j < param_slice_count(param); j++, number++) {
+            group_is_trainable(param->spec.group, dsa_phase_at(probe->engine.settings, 1));
+        for (int64_t j = 0; computes_grads && j < param_slice_count(param); j++, number++) {
             const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
             if (declares)
                 safetensors_declare(&probe->file.writer, s.name, DTYPE_F32, slice_global_shape(&s));
@@ -181,7 +181,7 @@ static bool run_and_write(Probe *probe, const Batch *batch, const char *path, do
     const Losses losses = engine_run(engine, &(GlobalBatch){.source = batch_source(batch),
                                                             .count = batch->sequences,
                                                             .step = 1,
-                                                            .learns = true,
+                                                            .computes_grads = true,
                                                             .sink = {add_logits, probe}});
     *loss = losses.total;
     if (engine->comm.rank == 0)

@@ -18,13 +18,14 @@ static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same,
     if (!y)
         return false;
     *same = x->dtype == y->dtype && shape_equal(x->shape, y->shape);
-    const Box whole = box_of_shape(x->shape);
-    const int64_t row_bytes = whole.cols.count * dtype_size(x->dtype), rows = box_chunk_rows(whole);
+    const Region whole = region_of_shape(x->shape);
+    const int64_t row_bytes = whole.cols.count * dtype_size(x->dtype),
+                  rows = region_chunk_rows(whole);
     char *ours = allocate((size_t)(rows * row_bytes), 1),
          *theirs = allocate((size_t)(rows * row_bytes), 1);
     bool ok = true;
     for (int64_t row = 0; ok && *same && row_bytes && row < whole.rows.count; row += rows) {
-        const Box box = box_chunk(whole, row, rows);
+        const Region box = region_chunk(whole, row, rows);
         ok = archive_read(a, x, box, ours, error) && archive_read(b, y, box, theirs, error);
         *same = memcmp(ours, theirs, (size_t)(box.rows.count * row_bytes)) == 0;
     }

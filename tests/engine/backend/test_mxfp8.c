@@ -203,7 +203,7 @@ static void the_model_is_near_bf16_and_saves_less(void **state) {
 
 static void measure_a_step(Rig *rig) {
     const GlobalBatch batch = {batch_source(&rig->batch), .count = rig->batch.sequences, .step = 1,
-                               .learns = true, .measures = true};
+                               .computes_grads = true, .measures = true};
     engine_step(&rig->engine, batch, 0);
 }
 

@@ -116,7 +116,7 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
                                    .first = i * SEQUENCES,
                                    .count = SEQUENCES,
                                    .step = i + 1,
-                                   .learns = true};
+                                   .computes_grads = true};
         const StepResult result = engine_step(
             &rig->engine, batch, learning_rate_at(&schedule, (ScheduleStart){0}, i + 1));
         losses[i] = (float)result.losses.total;

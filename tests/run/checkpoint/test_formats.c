@@ -90,10 +90,10 @@ static void a_checkpoint_loads_under_another_layout(void **state) {
     static const int64_t WANTED[][4] = {
         {0, ROWS, 0, COLS}, {0, ROWS, 500, 503}, {299, 2, 0, COLS}, {650, 1, 799, 2}};
     for (size_t i = 0; i < COUNT_OF(WANTED); i++) {
-        const int64_t *box = WANTED[i];
-        Slice loaded = part(&device, box[0], box[1], box[2], box[3], false);
+        const int64_t *region = WANTED[i];
+        Slice loaded = part(&device, region[0], region[1], region[2], region[3], false);
         assert_ok(checkpoint_load("saved", manifest, 0, &device, &(SliceList){&loaded, 1}, &error));
-        const Slice expected = part(&device, box[0], box[1], box[2], box[3], true);
+        const Slice expected = part(&device, region[0], region[1], region[2], region[3], true);
         assert_true(memcmp(loaded.tensor.data, expected.tensor.data,
                            (size_t)tensor_bytes(loaded.tensor)) == 0);
     }
