@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "cli/environment.h"
 #include "cli/help.h"
+#include "cli/outputs.h"
 
 static bool has_finished;
 
@@ -37,6 +38,11 @@ static bool asks_for_help(int count, char **arguments) {
     return false;
 }
 
+static int finish_printing(Console *console) {
+    Error error;
+    return output_flush(&error) ? EXIT_SUCCESS : console_fail(console, &error);
+}
+
 // `words` are the arguments after the program's name.
 static int run(int count, char **words) {
     Console console;
@@ -45,11 +51,11 @@ static int run(int count, char **words) {
 
     if (count < 1 || asks_for_help(1, words)) {
         print_overview();
-        return count < 1 ? EXIT_BAD_INPUT : EXIT_SUCCESS;
+        return count < 1 ? EXIT_BAD_INPUT : finish_printing(&console);
     }
     if (strcmp(words[0], "--version") == 0) {
         printf("moxie %s\n", build_version());
-        return EXIT_SUCCESS;
+        return finish_printing(&console);
     }
     Error error;
     const Command *command = command_find(words[0], &error);
@@ -58,14 +64,14 @@ static int run(int count, char **words) {
     // What follows --complete is another, unfinished command line, so it is not parsed.
     if (command == &HELP_COMMAND && count > 1 && strcmp(words[1], "--complete") == 0) {
         print_completions(count - 2, words + 2);
-        return EXIT_SUCCESS;
+        return finish_printing(&console);
     }
     const Command *sub = count > 1 ? subcommand_find(command, words[1]) : NULL;
     const int first = sub ? 2 : 1;
     command = sub ? sub : command;
     if (asks_for_help(count - first, words + first)) {
         print_command_help(command);
-        return EXIT_SUCCESS;
+        return finish_printing(&console);
     }
     Invocation call;
     const bool parsed =

@@ -23,6 +23,7 @@ static void request_stop(int number) {
 
 // Data files are memory-mapped, so reading a file that has been truncated raises SIGBUS.
 static void report_truncated_data(int number) {
+    // NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c): it calls only write() and _exit()
     exit_with_message(
         "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n");
 }

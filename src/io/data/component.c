@@ -34,7 +34,7 @@ static void plan_text(BlendComponent *component, const DataContext *context) {
     component->train_tokens = component->training.total + !component->is_all_held_out;
     component->held_out_tokens =
         component->validation.total +
-        (component->is_all_held_out || (!component->wraps && component->held_out));
+        (component->held_out && (component->is_all_held_out || !component->wraps));
     // Without wrapping, the epoch is one window short so that the windows can shift by any offset.
     component->epoch = component->wraps ? ceil_div(component->training.total, seq_len)
                                         : max_i64(component->training.total / seq_len - 1, 1);

@@ -108,6 +108,7 @@ static void validation_files_lose_what_was_trained_on(void **state) {
         append_items("set/valid", KINDS[i], 1500, 2000);
         Data data = data_open(dataset_open, USUAL "model.weights=first data.path=set");
         assert_int_equal(data.dataset.validation_sequences, 0);
+        assert_int_equal(dataset_counts(&data.dataset).held_out_tokens, 0);
         data_close(&data);
         append_items("set/valid", KINDS[i], 2000, 2500);
         data = data_open(dataset_open, USUAL "model.weights=first data.path=set");
