@@ -220,8 +220,19 @@ static void every_command_refuses_a_bad_command_line_alike(void **state) {
     assert_contains(run_moxie(0, "recipes train.seed=77 lr=3/my.yaml"), "steps: 123");
 }
 
+static void output_that_cannot_be_written_is_a_failure(void **state) {
+    static const char *const ARGUMENTS[] = {"--help", "--version", "train --help", "recipes"};
+    for (size_t i = 0; i < COUNT_OF(ARGUMENTS); i++) {
+        write_text("full.sh", text_of("exec '%s' %s >/dev/full", MOXIE, ARGUMENTS[i]));
+        const Outcome outcome = finish(start_command("sh full.sh"));
+        assert_int_equal(outcome.status, 1);
+        assert_contains(outcome.output, "cannot write to standard output");
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        TEST(output_that_cannot_be_written_is_a_failure),
         TEST(training_learns_and_records_each_step),
         TEST(validation_does_not_depend_on_the_micro_batch),
         TEST(a_non_finite_step_is_skipped_and_counted),
