@@ -26,7 +26,7 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
 }
 
 // In a binomial tree, the parent of position p is p minus its lowest set bit, and its children are
-// p plus each lower power of two. For the root, this returns `size` rounded up to a power of two.
+// p plus each lower power of two. Returns that bit, or for the root, `size` rounded up to 2^n.
 static int lowest_bit_of(int position, int size) {
     int lowest_bit = 1;
     while (lowest_bit < size && !(position & lowest_bit))

@@ -47,8 +47,8 @@ void comm_gather_json(Comm *comm, json_t *array);
 // Returns the lowest rank among those with the greatest value.
 int comm_argmax(Comm *comm, int value);
 
-// Returns the highest severity of any rank, and gives every rank the error of the first rank that
-// has it. A severity of 0 means success, and needs no error.
+// Returns the highest severity of any rank, and gives every rank the error of the first rank with
+// that severity. A severity of 0 means success, and needs no error.
 int comm_sync_error(Comm *comm, int severity, Error *error);
 
 // Returns whether every rank succeeded. If not, every rank gets the first failing rank's error.

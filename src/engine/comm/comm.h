@@ -4,7 +4,7 @@
 
 #include "engine/comm/transport.h"
 
-// A Comm without a transport is dry: it counts the bytes that it would send, and moves nothing.
+// Without a transport, as in a dry run, a Comm only counts the bytes that it would send.
 typedef struct {
     Transport *transport;
     int rank, size;
@@ -16,7 +16,7 @@ static inline ProcessGroup comm_world(const Comm *comm) {
     return (ProcessGroup){0, 1, comm->size, comm->rank};
 }
 
-// A batch of sends and receives; see transport.h for the rules. All zeros is a finished exchange.
+// A batch of sends and receives; see transport.h for the rules. A zeroed Exchange is finished.
 typedef struct {
     Comm *comm;
     Channel channel;

@@ -7,7 +7,7 @@
 // - A send might not finish until its receive has started.
 // - An exchange might not start until earlier ones on the same channel and group have finished.
 // - Starting an exchange may block until the other ranks start theirs. So there must be one global
-//   order of all exchanges, across channels, in which every rank starts its own.
+//   order of all exchanges, across channels, and every rank must start its exchanges in that order.
 // - A rank opens and starts one exchange at a time.
 //
 // No call returns an error. A transport that loses a peer waits for the watchdog to end the
@@ -55,7 +55,7 @@ typedef struct {
     atomic_int unreachable;        // a rank to or from which a message has failed
     _Atomic double timeout;        // in seconds; 0 until the watchdog starts
 
-    // A GPU waits asynchronously, so the host may block on it in any later call.
+    // The GPU waits asynchronously, so the host may block on the GPU in any later CUDA call.
     atomic_int gpu_awaited;        // a rank that the GPU is waiting for
     _Atomic(const char *) failure; // a one-line description of this rank's failure
 } RankHealth;
@@ -76,7 +76,7 @@ struct Transport {
     // Optional. All ranks of a group call it before the group's first exchange on a device channel.
     void (*connect)(Transport *, Channel, ProcessGroup);
 
-    Transport *gpus; // on GPUs, the transport of the device channels; it may be this one
+    Transport *gpus; // on GPUs, the transport of the device channels; may be this transport
 };
 
 static inline Transport *transport_for(Transport *transport, Channel channel) {

@@ -4,15 +4,15 @@
 
 #include "engine/model/embedding.h"
 
-// A pass runs a power-of-two number of tokens inside one block of positions, and gets the keys up
-// to that block's end. That leaves few enough shapes for the dry run to cover them all.
+// A pass runs a power-of-two number of tokens inside one block of positions, and reads the KV cache
+// up to that block's end. That leaves few enough shapes for the dry run to cover them all.
 enum { BLOCK = 256 };
 
 static Tensor allocate_cache(const Decoder *decoder, const char *name, int64_t width) {
     Device *device = decoder->model->device;
     const Tensor cache = device_tensor(device, MEMORY_BUFFERS, name, decoder->model->params.dtype,
                                        decoder->capacity, width);
-    device_zero(device, cache); // a kernel may multiply keys that it then masks
+    device_zero(device, cache); // a kernel may read unwritten keys before masking them
     return cache;
 }
 

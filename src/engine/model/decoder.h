@@ -13,7 +13,7 @@ typedef struct {
 Decoder decoder_create(Model *model, int64_t capacity);
 void decoder_free(Decoder *decoder);
 
-// On a dry device, runs every shape of pass, so that the arena records decoding's peak memory.
+// On a dry device, runs a pass of every possible shape, so that the arena records the peak memory.
 void decoder_dry_run(Decoder *decoder);
 
 // Runs the tokens at `positions`, and writes the logits of the next token. The KV cache must hold

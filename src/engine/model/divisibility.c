@@ -60,9 +60,9 @@ static bool check_pipeline(const EngineSettings *settings, int64_t pp, int64_t v
 
 bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
                      int64_t given, Error *error) {
-    const int64_t *n = sizes.n, copy = model_parallel_size(sizes);
-    return divides("parallel.tp x parallel.cp x parallel.pp", copy, "the number of ranks", ranks,
-                   error) &&
+    const int64_t *n = sizes.n, replica_size = model_parallel_size(sizes);
+    return divides("parallel.tp x parallel.cp x parallel.pp", replica_size, "the number of ranks",
+                   ranks, error) &&
            divides("parallel.ep", n[EP], "the number of ranks in a pipeline stage", ranks / n[PP],
                    error) &&
            divides("parallel.ep", n[EP], "model.n_routed_experts", settings->model.n_routed_experts,
@@ -71,7 +71,7 @@ bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_
            divides("parallel.tp x parallel.cp", n[TP] * n[CP], "the sequence length",
                    settings->train.seq_len, error) &&
            check_pipeline(settings, n[PP], n[VP], given, error) &&
-           divides("the data-parallel size", ranks / copy, "the global batch",
+           divides("the data-parallel size", ranks / replica_size, "the global batch",
                    settings->train.global_batch, error);
 }
 

@@ -25,6 +25,6 @@ bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_
 bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                    Error *error);
 
-// Like layout_create(), but saves milliseconds on failure unless it `suggests` layouts.
+// Like layout_create(), but suggests layouts, which takes milliseconds, only if `suggests` is true.
 bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                 bool suggests, Error *error);

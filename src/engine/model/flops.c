@@ -20,7 +20,7 @@ static double core_attention(const EngineSettings *settings, DsaPhase phase) {
     return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
-// This includes the indexer's loss and backward pass, which do not cost twice its forward pass.
+// Unlike the others, this includes the loss and the backward pass, which is not 2x the forward.
 static double indexer(const EngineSettings *settings, DsaPhase phase) {
     const ModelConfig *c = &settings->model;
     const AttentionShape a = attention_shape(c);
@@ -72,37 +72,38 @@ static double adapters(const EngineSettings *settings, bool dense) {
 }
 
 // A weight costs 2 FLOPs in each of fprop, dgrad and wgrad. LoRA freezes it, which skips wgrad.
-static double flops_per_weight(const EngineSettings *settings, double each) {
-    return settings->lora.rank ? 4 : each;
+static double flops_per_weight(const EngineSettings *settings, double flops_per_mac) {
+    return settings->lora.rank ? 4 : flops_per_mac;
 }
 
-// `layer` may be an MTP layer. `each` is the FLOPs per multiply-add of the forward pass.
+// `layer` may be an MTP layer. `flops_per_mac` is 6, or 2 if there is no backward pass.
 static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_t layer,
-                          double each) {
+                          double flops_per_mac) {
     const ModelConfig *c = &settings->model;
     const bool is_mtp = layer >= c->num_hidden_layers,
                dense = !is_mtp && c->mlp_layer_types.items[layer] == MLP_DENSE;
     const int64_t width =
         dense ? c->intermediate_size
               : (c->num_experts_per_tok + c->n_shared_experts) * c->moe_intermediate_size;
-    return flops_per_weight(settings, each) *
+    return flops_per_weight(settings, flops_per_mac) *
                (projections(c) + 3 * (double)(c->hidden_size * width)) +
-           each * (core_attention(settings, phase) + adapters(settings, dense)) +
+           flops_per_mac * (core_attention(settings, phase) + adapters(settings, dense)) +
            (is_mtp || layer_has_indexer(c, layer) ? 2 * indexer(settings, phase) : 0);
 }
 
 static double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
     const ModelConfig *c = &settings->model;
     const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
-    const double each = phase == PHASE_INDEXER_WARMUP ? 2 : 6; // the warm-up is forward only
+    const double flops_per_mac = phase == PHASE_INDEXER_WARMUP ? 2 : 6; // warm-up has no backward
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
-        return layer_flops(settings, phase, block - 1, each);
+        return layer_flops(settings, phase, block - 1, flops_per_mac);
     case BLOCK_NORM_AND_MTP:
-        return depth * (each * hidden * (2 * hidden + 3) +
-                        layer_flops(settings, phase, c->num_hidden_layers, each));
+        return depth * (flops_per_mac * hidden * (2 * hidden + 3) +
+                        layer_flops(settings, phase, c->num_hidden_layers, flops_per_mac));
     case BLOCK_HEAD:
-        return flops_per_weight(settings, each) * (1 + depth) * hidden * (double)c->vocab_size;
+        return flops_per_weight(settings, flops_per_mac) * (1 + depth) * hidden *
+               (double)c->vocab_size;
     default:
         return 0;
     }

@@ -6,7 +6,7 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
-// Only the wgrad of a trained MXFP8 weight can use a quantized input. LoRA needs it unquantized.
+// Only the wgrad of a trained MXFP8 weight can use a quantized input. LoRA needs the original.
 static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
 }
@@ -45,7 +45,7 @@ static SwigluArgs swiglu_of(LinearInput x, Tensor activation) {
                         rows_in_use(x.gate_scale, x.unused_rows)};
 }
 
-// Replaces a gated input by a scratch buffer, and returns the SwiGLU that must fill that buffer.
+// Points a gated input at a new scratch buffer, and returns the SwiGLU call that must fill it.
 static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     const Tensor activation = activation_buffer(pass, x->values);
     const SwigluArgs swiglu = swiglu_of(*x, activation);
@@ -53,7 +53,7 @@ static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     return swiglu;
 }
 
-// Dequantizes or gates the input if needed, in scratch memory, so that a GEMM can read it.
+// Returns the input as a GEMM operand. Any dequantization or SwiGLU goes to scratch memory.
 static MatmulOperand materialize(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
     if (tensor_present(x.mx.codes)) {
@@ -106,7 +106,7 @@ static int64_t rows_in(LinearInput x) {
     return tensor_present(x.mx.codes) ? x.mx.codes.rows : x.values.rows;
 }
 
-// Runs apply(), and reduce-scatters the result if x has the gathered tokens and `out` the local.
+// Runs apply(), and reduce-scatters the result if x has gathered tokens and `out` has local tokens.
 static void apply_and_reduce_scatter(const Pass *pass, const Param *weight, Tensor out,
                                      LinearInput x, Tensor addend, bool forward) {
     if (rows_in(x) == out.rows) {
@@ -179,7 +179,7 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
             (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.unused_rows), gate.out,
                                  gate.gate_up, gate.scale};
     }
-    // wgrad needs the SwiGLU's output, so dgrad recomputes it before overwriting its input.
+    // wgrad needs the SwiGLU's output, so dgrad recomputes it before overwriting x.values.
     if (x.gated && has_gradients(weights))
         fused_swiglu.after = split_off_swiglu(pass, &x);
     apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &fused_swiglu, false);

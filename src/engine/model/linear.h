@@ -44,7 +44,7 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
 Tensor activation_buffer(const Pass *pass, Tensor gate_up);
 
 // A grouped GEMM, in which rows offsets[e] to offsets[e + 1] belong to expert e. `then` is
-// optional: a SwiGLU to apply to `out`, fused into the GEMM where the back end can.
+// optional: a SwiGLU to apply to `out`, fused into the GEMM if the back end supports that.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
                      LinearInput x, SwigluArgs then);
 

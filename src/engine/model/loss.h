@@ -5,7 +5,7 @@
 #include "engine/model/params.h"
 #include "engine/model/pass.h"
 
-// A callback for the F32 logits. Each call has a range of the global batch's tokens and of ids.
+// A callback for the F32 logits. Each call gets a range of tokens and a range of the vocabulary.
 typedef struct {
     void (*receive)(void *context, Tensor logits, int64_t first_token, int64_t first_id);
     void *context;

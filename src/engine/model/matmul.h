@@ -13,7 +13,7 @@ typedef struct {
     Tensor index;        // optional: the rows of `values` to use, for experts
     int64_t unused_rows; // for experts: the number of unused rows at the end
     bool quantized;      // the values were dequantized from MXFP8 blocks along the tokens
-    bool shifted;        // an all-gather has moved those blocks off multiples of 32 rows
+    bool shifted;        // an all-gather left those blocks unaligned to multiples of 32 rows
 } MatmulOperand;
 
 // Rows offsets[e] to offsets[e + 1] belong to expert e. Without experts, `offsets` is absent.

@@ -163,7 +163,7 @@ static Pass pass_of_depth(const MicroBatch *m, int64_t j) {
     return pass;
 }
 
-// MTP depths that share a layer all add to its gradients, so one hold must span all the depths.
+// MTP depths that share a layer all add to its gradients, so one GradHold must span all the depths.
 static GradHold hold_shared_layer(const MicroBatch *m, int64_t block, ParamGroup group) {
     Model *model = m->model;
     const size_t *starts = &model->block_starts[block];

@@ -21,7 +21,7 @@ static inline bool step_runs_backward(const StepContext *step) {
 
 // The tensors that pass from block to block, and between pipeline stages. D is the MTP depth.
 typedef enum {
-    STAGE_HIDDEN,         // F32 [T, d]; before the head, its [(1 + D) * T, d] inputs
+    STAGE_HIDDEN,         // F32 [T, d]; for the head, all depths' states: [(1 + D) * T, d]
     STAGE_SELECTION,      // DSA's selected keys, for a layer without an indexer
     STAGE_MTP_EMBEDDINGS, // [D * T, d], passed on so that only one stage has the embedding table
     STAGE_TENSOR_COUNT,
@@ -50,7 +50,7 @@ typedef struct {
     MtpRecord depths[MAX_MTP_DEPTH];
 } MicroBatch;
 
-// Uploads the batch, which may then be reused. `first_sequence` is its index in the global batch.
+// Uploads `batch`, which the caller may then reuse. `first_sequence` is its global batch offset.
 void micro_batch_begin(MicroBatch *micro_batch, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence);
 

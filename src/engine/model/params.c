@@ -29,7 +29,7 @@ static Range part_of(int64_t total, bool divided, ProcessGroup group) {
     return divided ? split_range(total, group.size, group.index) : (Range){0, total};
 }
 
-static void find_part(Param *param, bool on_other_stage) {
+static void set_local_part(Param *param, bool on_other_stage) {
     static const ProcessGroup ALONE = {.stride = 1, .size = 1};
     const Layout *layout = param->table->layout;
     const ParamSpec *spec = &param->spec;
@@ -49,7 +49,7 @@ static void find_part(Param *param, bool on_other_stage) {
     param->own = param_share(param, param->replicas.index);
 }
 
-// The order of the shards rotates from parameter to parameter, so that no rank owns all vectors.
+// A vector is a single row. The shard order rotates by parameter, so that no rank owns all vectors.
 Range param_share(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
     return split_range(param->rows, size, (replica + (int64_t)param->index) % size);
@@ -91,7 +91,7 @@ Param *param_add(Scope scope, ParamSpec spec) {
     table->items = grow(table->items, table->count, sizeof(Param *));
     table->items[table->count++] = param;
 
-    find_part(param, scope.on_other_stage);
+    set_local_part(param, scope.on_other_stage);
     allocate_part(param);
     param->mxfp8 = scope.mxfp8 && !param_is_small(param);
     if (param->mxfp8)
@@ -157,7 +157,7 @@ GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup
     for (size_t i = first; i < end; i++) {
         Param *param = table->items[i];
         if (is_streamed(param) && param->spec.group == group && param->holds++ == 0) {
-            REQUIRE(!param->grad_started); // or an incomplete gradient reached the optimizer
+            REQUIRE(!param->grad_started); // else the optimizer got an incomplete gradient
             param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
                                          param->value.rows, param->value.cols);
         }

@@ -20,7 +20,7 @@ typedef enum { SHARD_NONE, SHARD_ROWS, SHARD_COLS, SHARD_EXPERTS } ShardAxis;
 typedef enum { GROUP_MAIN, GROUP_INDEXER, GROUP_COUNT } ParamGroup;
 
 // A parameter is one matrix in memory, but may be several tensors on disk. Parts with the same
-// input, such as gate_proj and up_proj, are stacked so that one GEMM serves both. So are experts.
+// input, such as gate_proj and up_proj, are stacked to share one GEMM. Experts are stacked too.
 typedef struct {
     struct {
         const char *name; // a string literal
@@ -33,7 +33,7 @@ typedef struct {
     bool fp32;   // stays FP32 at any precision, as vectors do
     bool frozen; // no gradient and no optimizer state
     ParamGroup group;
-    bool over_vocabulary;    // the embedding or the LM head, which Muon leaves to AdamW
+    bool over_vocabulary;    // the embedding or the LM head, which use AdamW even under Muon
     const char *lora_matrix; // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
     float deviation;         // for INIT_NORMAL; 0 means model.initializer_range
     int64_t head_rows[2];    // if not 0, each head has one or two blocks of this many rows
@@ -57,8 +57,8 @@ struct Param {
     char prefix[NAME_SIZE / 2];
     size_t index; // its index in the table
 
-    // The local part has `rows` rows, which are `part_rows` of each of `experts`. This rank owns
-    // the shard `own` of those rows.
+    // The local part has `rows` rows: the `part_rows` ranges, repeated for each expert in
+    // `experts`. `own` is this rank's shard of those rows.
     Range experts, part_rows[2], cols;
     int64_t rows;
     ProcessGroup replicas;
@@ -66,11 +66,11 @@ struct Param {
 
     // With FSDP, `value` and `grad` have memory only while their block runs, but keep their shapes.
     Tensor value; // what the model computes with
-    Tensor grad;  // absent if frozen, or if streamed and not held
+    Tensor grad;  // absent if frozen, or if streamed and outside a GradHold
     bool fsdp_sharded;
     Tensor own_value, own_grad; // with FSDP, the shards that stay in memory
 
-    Adapter adapters[2]; // one per part, or NULLs; they follow the weight in the table
+    Adapter adapters[2]; // one per part, or NULLs; declared right after the weight
     int adapter_count;
 
     bool mxfp8;      // whether its GEMMs run in MXFP8
@@ -112,7 +112,7 @@ Scope scope_within(Scope outer, const char *name);
 Param *param_add(Scope scope, ParamSpec spec);
 void params_free(ParamTable *table);
 
-// Vectors and `fp32` matrices are small. They stay in FP32, and FSDP never shards them.
+// Returns true for vectors and `fp32` matrices. They stay in FP32, and FSDP never shards them.
 bool param_is_small(const Param *param);
 bool param_decays(const Param *param);
 
@@ -129,7 +129,7 @@ int64_t param_global_elements(const Param *param);
 // zeroing and reading it. Later micro-batches add to it.
 void params_start_step(ParamTable *table);
 bool param_grad_accumulates(Param *param);              // false on a step's first call
-Tensor param_grad_to_add(Device *device, Param *param); // for ops that can only add
+Tensor param_grad_to_add(Device *device, Param *param); // zeroes it on a step's first call
 
 // Code that writes a gradient brackets the writes with grad_hold() and grad_release(). Holds nest.
 // With streamed gradients, the outermost hold allocates the gradient, and its release calls the

@@ -5,7 +5,7 @@
 //   the saved activations.
 // - Both free all the scratch memory that they allocate.
 // - Sequence and context parallelism split the micro-batch's tokens. T counts this rank's local
-//   tokens. Tensor-parallel modules all-gather their group's tokens: the gathered tokens.
+//   tokens. The "gathered tokens" are the tensor-parallel group's tokens, after an all-gather.
 #pragma once
 
 #include "engine/parallel/expert_dispatch.h"
@@ -14,7 +14,7 @@
 // An auxiliary loss, which a module computes as it runs.
 typedef struct {
     Tensor total; // F64 [1, 1]: accumulates the unweighted sum
-    float scale;  // the loss weight divided by its count in the global batch; 0 turns it off
+    float scale;  // the loss weight over the global batch's token or document count; 0 is off
 } AuxLoss;
 
 typedef struct {
@@ -52,7 +52,7 @@ typedef struct {
     int64_t first_token; // the micro-batch's offset in the global batch
 } Pass;
 
-// Returns the same pass with the gathered tokens as its T.
+// Returns a copy of the pass in which the gathered tokens count as the local tokens.
 static inline Pass gathered_pass(const Pass *pass) {
     Pass gathered = *pass;
     gathered.local = pass->gathered;

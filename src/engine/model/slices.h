@@ -14,8 +14,8 @@ typedef struct {
 // The number of global tensors that the parameter has on disk, over all ranks.
 int64_t param_slice_count(const Param *param);
 
-// Returns slice `index` of `own`, a tensor shaped like this rank's shard, named with prefix
-// `label`.
+// Returns slice `index` of `own`, which is a tensor shaped like this rank's shard. The slice's name
+// starts with `label`.
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label);
 
 typedef struct {
@@ -28,7 +28,7 @@ void slices_add_param(SliceList *list, const Param *param, Tensor own, const cha
 void slices_free(SliceList *list);
 
 // Writes the initial values of the slice's rows, from `first_row` on, to `out`. They depend only on
-// the seed, the name and the position in the global tensor, so every layout starts equal.
+// the seed, the name and the position in the global tensor, and not on the parallel layout.
 void param_initial_rows(Device *device, const Param *param, const Slice *slice, int64_t first_row,
                         uint64_t seed, float deviation, Tensor out);
 

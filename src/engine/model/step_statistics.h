@@ -23,7 +23,7 @@ typedef struct {
     int64_t targets; // the number of tokens that `lm` averages over
 } Losses;
 
-// A loss under the name that metrics.jsonl and `moxie probe` give it.
+// A loss with its name in metrics.jsonl and `moxie probe`.
 typedef struct {
     const char *name;
     double value;
@@ -45,7 +45,7 @@ Losses model_losses(Model *model, const BatchCounts *counts);
 // Collective. All-reduces the expert loads and the maximum logits, to cover the global batch.
 void model_all_reduce_statistics(Model *model);
 
-// Auxiliary-loss-free load balancing: moves each router's bias towards an even load. Call it once
+// Auxiliary-loss-free load balancing: moves each router's bias toward an even load. Call it once
 // per optimizer step. It does nothing under LoRA.
 void model_balance_routers(Model *model);
 

@@ -18,18 +18,18 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
         return (ScheduleStart){step, start.share + (1 - start.share) * progress, step == warmup};
     }
 
-    const double top = start.step && warmup <= start.step ? start.share : 1,
-                 bottom = fmin(settings->min_lr_ratio, top);
-    int64_t last_at_top = max_i64(max_i64(warmup, start.step), 1);
+    const double peak = start.step && warmup <= start.step ? start.share : 1,
+                 minimum = fmin(settings->min_lr_ratio, peak);
+    int64_t last_at_peak = max_i64(max_i64(warmup, start.step), 1);
     if (settings->schedule == SCHEDULE_WSD)
-        last_at_top = max_i64(last_at_top, steps - length_in_steps(settings->decay, steps));
-    if (settings->schedule == SCHEDULE_CONSTANT || step <= last_at_top)
-        return (ScheduleStart){step, top, true};
+        last_at_peak = max_i64(last_at_peak, steps - length_in_steps(settings->decay, steps));
+    if (settings->schedule == SCHEDULE_CONSTANT || step <= last_at_peak)
+        return (ScheduleStart){step, peak, true};
 
-    const double progress = (double)(step - last_at_top) / (double)(steps - last_at_top);
+    const double progress = (double)(step - last_at_peak) / (double)(steps - last_at_peak);
     const double height =
         settings->schedule == SCHEDULE_COSINE ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
-    return (ScheduleStart){step, bottom + (top - bottom) * height, true};
+    return (ScheduleStart){step, minimum + (peak - minimum) * height, true};
 }
 
 ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step) {

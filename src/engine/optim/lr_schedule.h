@@ -4,7 +4,7 @@
 #include "config/engine_settings.h"
 
 // The schedule's state when the run's length last changed. The schedule continues from there to the
-// new last step, so the rate does not jump. All zeros is the start of a run.
+// new last step, so the rate does not jump. A zeroed struct is the start of a run.
 typedef struct {
     int64_t step; // not counting the steps of the indexer's warm-up
     double share; // the learning rate as a fraction of optimizer.lr

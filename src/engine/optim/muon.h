@@ -1,4 +1,4 @@
-// Muon: a hidden matrix steps along its momentum, orthogonalized by Newton-Schulz iterations.
+// Muon updates each hidden-layer weight matrix with its momentum, orthogonalized by Newton-Schulz.
 #pragma once
 
 #include "engine/comm/comm.h"

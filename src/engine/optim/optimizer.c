@@ -125,7 +125,7 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
 static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range rows, ShardAxis axis) {
     const ArenaMark mark = scratch_mark(optimizer->params->device);
     const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
-    // Kimi's scaling gives the update AdamW's size, so that one learning rate serves both.
+    // Kimi's scaling matches the RMS of AdamW's updates, so that one learning rate serves both.
     const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
     optimizer_change_rows(optimizer, muon->param, rows.first, rows.count,
                           1 - optimizer->rate * muon->settings->weight_decay,

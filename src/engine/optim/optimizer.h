@@ -32,13 +32,13 @@ typedef struct {
     const Param *first_bad; // the first streamed gradient that was not finite
 } Optimizer;
 
-// Returns the hook for model_create(), which is empty unless the run has one rank, one micro-batch
-// and optimizer.state=lean. It updates each tensor as soon as its gradient is complete, clipping by
-// the previous step's norm, and skips just that tensor if its gradient is not finite.
+// Returns the hook for model_create(), or no hook unless the run has one rank, one micro-batch and
+// optimizer.state=lean. The hook updates each tensor once its gradient is complete, clipping by the
+// previous step's norm, and skips just that tensor if its gradient is not finite.
 GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks);
 
-// A LoRA run's checkpoints omit the frozen weights if those came from files, as the run keeps them
-// as its base model. Randomly initialized weights come from no file, so they are saved.
+// A LoRA run's checkpoints omit the frozen weights if they came from files, because the run keeps
+// those files as its base model. Randomly initialized weights come from no file, so they are saved.
 static inline bool saves_only_adapters(const EngineSettings *settings) {
     return settings->lora.rank && settings->model_weights;
 }
@@ -53,8 +53,8 @@ int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *par
 void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                           Tensor weights);
 
-// `trained_group` is GROUP_INDEXER while only the indexer trains. That gradient's norm says nothing
-// about the whole model's, so it is remembered separately.
+// `trained_group` is GROUP_INDEXER while only the indexer trains. The indexer's gradient norm is
+// unrelated to the whole model's norm, so it is stored separately.
 void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group);
 
 // Collective. Clips the gradients and updates every parameter that has one, unless the gradient

@@ -18,7 +18,7 @@ static Tensor parts_shape(const Param *param) {
 }
 
 // Returns the next piece of `buffer`, with the shape of `like`.
-static Tensor carve(const DataParallel *dp, Tensor buffer, int64_t *used, Tensor like) {
+static Tensor suballocate(const DataParallel *dp, Tensor buffer, int64_t *used, Tensor like) {
     if (!like.rows)
         return (Tensor){0};
     const Tensor tensor = tensor_view_at(buffer, *used, like);
@@ -27,7 +27,7 @@ static Tensor carve(const DataParallel *dp, Tensor buffer, int64_t *used, Tensor
     return tensor;
 }
 
-static Tensor take_buffer(Model *model, const char *name, int64_t bytes) {
+static Tensor allocate_buffer(Model *model, const char *name, int64_t bytes) {
     return bytes ? device_tensor(model->device, MEMORY_BUFFERS, name, DTYPE_U8, 1, bytes)
                  : (Tensor){0};
 }
@@ -55,10 +55,10 @@ void data_parallel_create(DataParallel *dp, Model *model) {
         max_weights = max_i64(max_weights, weights);
         max_grads = max_i64(max_grads, grads);
     }
-    dp->received = take_buffer(model, "received gradients", max_parts);
-    dp->gathered = take_buffer(model, "gathered weights", max_weights + second_max_weights);
+    dp->received = allocate_buffer(model, "received gradients", max_parts);
+    dp->gathered = allocate_buffer(model, "gathered weights", max_weights + second_max_weights);
     for (int i = 0; i < 2; i++)
-        dp->grad_buffers[i] = take_buffer(model, "a block's gradients", max_grads);
+        dp->grad_buffers[i] = allocate_buffer(model, "a block's gradients", max_grads);
 }
 
 void data_parallel_free(DataParallel *dp) {
@@ -121,7 +121,7 @@ static void evict(DataParallel *dp, int buffer) {
 }
 
 // Starts FSDP's all-gather of the block's weights, unless it has started already. Returns which end
-// of the buffer they go to.
+// of dp->gathered receives them: 0 or 1.
 static int fetch(DataParallel *dp, int64_t block) {
     const int buffer = !dp->weights_in_use;
     if (dp->resident[0] == block || dp->resident[1] == block)
@@ -131,7 +131,7 @@ static int fetch(DataParallel *dp, int64_t block) {
     int64_t used = buffer ? tensor_bytes(dp->gathered) - gathered_bytes(dp, block) : 0;
     FOR_EACH_PARAM_OF (param, dp, block) {
         if (param->fsdp_sharded) {
-            param->value = carve(dp, dp->gathered, &used, param->value);
+            param->value = suballocate(dp, dp->gathered, &used, param->value);
             start_all_gather(dp, param);
         }
     }
@@ -151,7 +151,7 @@ void data_parallel_before_block(DataParallel *dp, const BlockCall *call) {
     int64_t used = 0;
     FOR_EACH_PARAM_OF (param, dp, call->block) {
         if (param->fsdp_sharded && gets_gradient_in(param, call)) {
-            param->grad = carve(dp, dp->grad_buffers[dp->free_grads], &used, param->grad);
+            param->grad = suballocate(dp, dp->grad_buffers[dp->free_grads], &used, param->grad);
             param->grad_started = false;
         }
     }
@@ -163,7 +163,7 @@ static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *receiv
     ParamComm *comm = &dp->comms[param->index];
     const ProcessGroup group = param->replicas;
     comm->sent = param->grad;
-    comm->parts = carve(dp, dp->received, received_used, parts_shape(param));
+    comm->parts = suballocate(dp, dp->received, received_used, parts_shape(param));
     comm->accumulates = param->fsdp_sharded && param->own_grad_started;
     param->own_grad_started = true;
     if (dp->model->comm->memory_only)

@@ -1,5 +1,5 @@
 // Data parallelism: the gradient reduce-scatter and the weight all-gather, one block at a time. A
-// block's reduce-scatter starts after its backward pass, and overlaps with the next block's.
+// block's reduce-scatter starts after its backward pass, and runs while the next block computes.
 //
 // With parallel.shard=optimizer (ZeRO-1), gradients are reduce-scattered after the last
 // micro-batch, and weights are all-gathered after the optimizer step. With

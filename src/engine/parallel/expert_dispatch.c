@@ -65,12 +65,13 @@ static void count_local(Dispatcher *d, Tensor experts, DispatchCount count) {
 
 // A dry run reads only zeros from the device, so it assumes balanced routing.
 static void assume_balanced(Dispatcher *d, int64_t tokens) {
-    const int64_t each = d->config->n_routed_experts / d->ranks.size;
+    const int64_t per_rank = d->config->n_routed_experts / d->ranks.size;
     if (d->assumed.tokens == tokens)
         return;
     d->assumed.tokens = tokens;
-    d->assumed.domain_rows = lround((double)tokens * balanced_share(d->config, each * d->domain));
-    d->assumed.rank_rows = lround((double)tokens * balanced_share(d->config, each));
+    d->assumed.domain_rows =
+        lround((double)tokens * balanced_share(d->config, per_rank * d->domain));
+    d->assumed.rank_rows = lround((double)tokens * balanced_share(d->config, per_rank));
 }
 
 // `from` and `to` are indices in the expert-parallel group.
@@ -146,7 +147,7 @@ static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
     }
 }
 
-// The capacity is at least one token from every rank, and at most the worst case of the routing.
+// Returns a buffer's rows: enough for one token from every rank, and at most the worst-case need.
 static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double balanced_each,
                             int64_t max_each) {
     const double wanted = ceil(settings->parallel.capacity * balanced_each * (double)tokens);
@@ -160,20 +161,21 @@ Dispatcher dispatcher_create(Device *device, Comm *comm, const Layout *layout,
     const ModelConfig *config = &settings->model;
     const ProcessGroup ranks = layout->experts;
     const int domain = layout->domain, domains = ranks.size / domain, own = ranks.index / domain;
-    const int64_t each = config->n_routed_experts / ranks.size,
+    const int64_t per_rank = config->n_routed_experts / ranks.size,
                   chosen = config->num_experts_per_tok;
     Dispatcher d = {device, comm, config, ranks, domain, .tokens = tokens};
     if (domains > 1)
-        d.hops[d.hop_count++] =
-            (DispatchHop){layout->across_domains, true, 0, each * domain,
-                          capacity_for(settings, tokens,
-                                       domains * balanced_share(config, each * domain), domains)};
-    if (domain > 1)
         d.hops[d.hop_count++] = (DispatchHop){
-            layout->within_domain, false, own * each * domain, each,
-            capacity_for(settings, tokens, ranks.size * balanced_share(config, each), ranks.size)};
+            layout->across_domains, true, 0, per_rank * domain,
+            capacity_for(settings, tokens, domains * balanced_share(config, per_rank * domain),
+                         domains)};
+    if (domain > 1)
+        d.hops[d.hop_count++] =
+            (DispatchHop){layout->within_domain, false, own * per_rank * domain, per_rank,
+                          capacity_for(settings, tokens,
+                                       ranks.size * balanced_share(config, per_rank), ranks.size)};
     d.slot_capacity =
-        capacity_for(settings, tokens, (double)chosen, ranks.size * min_i64(chosen, each));
+        capacity_for(settings, tokens, (double)chosen, ranks.size * min_i64(chosen, per_rank));
     d.counts = allocate((size_t)(ranks.size * counts_each(&d)), sizeof *d.counts);
     d.offsets = allocate((size_t)config->n_routed_experts + 1, sizeof *d.offsets);
     return d;

@@ -2,9 +2,9 @@
 // combine brings the results back.
 //
 // The all-to-all is hierarchical, as in DeepEP. A domain is a set of ranks with fast links, such as
-// NVLink. In the first hop a token goes at most once to each other domain, to the rank with the
-// sender's index there. In the second, that rank forwards it once to each rank of the domain that
-// needs it. Results return along the same path, and are summed at each hop.
+// NVLink. In the first hop a token goes at most once to each other domain, to the rank whose index
+// in that domain equals the sender's. In the second hop, that rank forwards it once to each rank of
+// the domain that needs it. Results return along the same path, and are summed at each hop.
 //
 // Buffers have a fixed size, set by the capacity factor parallel.capacity. A round dispatches as
 // many of each rank's tokens as fit, nearly always all. Overflow takes extra rounds; no token is
@@ -30,7 +30,7 @@ typedef struct {
     ProcessGroup ranks;
     int domain, hop_count;
     DispatchHop hops[MAX_HOPS];
-    int64_t tokens, slot_capacity; // a slot is a token at one expert
+    int64_t tokens, slot_capacity; // a slot is one (token, expert) pair
     int32_t *counts;               // every rank's send counts for this round
     int32_t *offsets;              // a host buffer for the sort's offsets
     bool dry_overflow;             // makes a dry run take two rounds instead of one
@@ -69,7 +69,7 @@ typedef struct {
     Tensor forwarded[MAX_PAYLOADS];
     int payload_count;
     Exchange exchange;
-    ArenaMark mark, packed; // taken before all of its buffers, and before the send buffers
+    ArenaMark mark, packed; // before all its buffers, and before its send buffers, respectively
 } DispatchRound;
 
 // Collective. Plans the round that begins with token `first`. `experts` is I32 [T, K].
@@ -81,5 +81,5 @@ void dispatch_start(DispatchRound *round, const Payload *payloads);
 void dispatch_finish(DispatchRound *round);
 
 // The combine all-to-all, which must follow the round's dispatch. It sets the round's rows of each
-// `local` to the sum of their `remote` rows. The first payload also gets the optional addend.
+// `local` to the sum of their `remote` rows. The optional addend is added to the first payload.
 void dispatch_combine(DispatchRound *round, const Payload *payloads, Tensor addend);

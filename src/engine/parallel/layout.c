@@ -62,7 +62,7 @@ static void connect_group(Comm *comm, Channel channel, ProcessGroup group) {
         transport->connect(transport, channel, group);
 }
 
-// Even senders connect first, so that the links are set up in parallel and not one after another.
+// Even-numbered stages connect as senders first, so that the links are set up in parallel.
 static void connect_links(const Layout *layout, Comm *comm, bool forward) {
     const ProcessGroup stages = layout->pipeline;
     const int last = forward ? stages.size - 1 : 0;

@@ -71,7 +71,7 @@ static int64_t count_of(const Symbols *s, char symbol) {
     return count;
 }
 
-// A layout may keep its m even if the run turns MTP off.
+// A layout string may list MTP layers (m) even if the run turns MTP off.
 static bool check_symbols(const Symbols *s, const EngineSettings *settings, Error *error) {
     const long long layers = count_of(s, 't'), mtp = count_of(s, 'm');
     if (s->text[0] != 'E' || s->text[s->length - 1] != 'L' || count_of(s, 'E') > 1 ||

@@ -14,7 +14,7 @@ static inline void receive_tensor(Exchange *exchange, int member, Tensor tensor)
     exchange_receive(exchange, member, tensor.data, tensor_bytes(tensor));
 }
 
-// Sends `outgoing` to a group member and receives `incoming` from it. For this rank it is a copy.
+// Sends `outgoing` to `member` and receives `incoming` from it, or copies if `member` is this rank.
 static inline void send_and_receive(Device *device, Exchange *exchange, int member, Tensor incoming,
                                     Tensor outgoing) {
     if (member == exchange->group.index) {

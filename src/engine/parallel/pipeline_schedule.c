@@ -47,15 +47,15 @@ typedef struct {
 } Simulation;
 
 static StageState initial_state(const PipelineScheduleSpec *s, int stage) {
-    const int each = s->chunks / s->stages, later = s->stages - 1 - stage;
+    const int vp = s->chunks / s->stages, later = s->stages - 1 - stage;
     return (StageState){{{{false, stage}}, {{true, s->chunks - s->stages + stage}}},
                         !s->backward ? INT64_MAX
-                        : each == 1  ? later
-                                     : 2 * later + (each - 1) * s->stages};
+                        : vp == 1    ? later
+                                     : 2 * later + (vp - 1) * s->stages};
 }
 
-// Micro-batches go through a stage's chunks in groups of as many as there are stages. The planner
-// simulates thousands of layouts, so this avoids integer division.
+// Micro-batches go through a stage's chunks in groups whose size is the number of stages. The
+// planner simulates thousands of layouts, so this avoids integer division.
 static void advance(const PipelineScheduleSpec *s, PassCursor *c) {
     c->passed++;
     c->next.micro++;
@@ -119,8 +119,8 @@ static int use_p2p_buffer(Simulation *sim, ChunkPass work) {
     return NO_P2P_BUFFER;
 }
 
-// 1F1B frees activations out of stack order, so each micro-batch in flight has its own slot. The
-// slot takes the first gap that is large enough.
+// 1F1B frees activations out of stack order, so each micro-batch in flight has its own slot. A slot
+// is a range of activation memory, placed in the first gap that is large enough.
 static int take_slot(Simulation *sim, ChunkPass work) {
     Range bytes = {0, sim->spec->chunk_bytes ? sim->spec->chunk_bytes[work.chunk] : 0};
     int number = sim->schedule.slots;
@@ -217,17 +217,17 @@ static bool simulate_tick(Simulation *sim) {
 }
 
 PipelineSchedule pipeline_schedule_create(const PipelineScheduleSpec *spec) {
-    const int64_t each = spec->chunks / spec->stages;
+    const int64_t vp = spec->chunks / spec->stages;
     const int64_t max_actions =
-        spec->micro_batches * each * (1 + spec->backward) * (1 + (spec->stages > 1));
-    Simulation sim = {.spec = spec,
-                      .passes = each * (each > 1 ? round_up(spec->micro_batches, spec->stages)
-                                                 : spec->micro_batches),
-                      .states = allocate((size_t)spec->stages, sizeof(StageState)),
-                      .done = allocate(2 * (size_t)spec->chunks, sizeof(int64_t)),
-                      .schedule = {.actions = allocate((size_t)max_actions, sizeof(Action)),
-                                   .micro_batches = spec->micro_batches,
-                                   .backward = spec->backward}};
+        spec->micro_batches * vp * (1 + spec->backward) * (1 + (spec->stages > 1));
+    Simulation sim = {
+        .spec = spec,
+        .passes = vp * (vp > 1 ? round_up(spec->micro_batches, spec->stages) : spec->micro_batches),
+        .states = allocate((size_t)spec->stages, sizeof(StageState)),
+        .done = allocate(2 * (size_t)spec->chunks, sizeof(int64_t)),
+        .schedule = {.actions = allocate((size_t)max_actions, sizeof(Action)),
+                     .micro_batches = spec->micro_batches,
+                     .backward = spec->backward}};
     for (int stage = 0; stage < spec->stages; stage++)
         sim.states[stage] = initial_state(spec, stage);
     while (simulate_tick(&sim))

@@ -3,8 +3,8 @@
 //
 // Later tokens attend to more keys, so the split is a zigzag that balances the load: each sequence
 // is cut into two runs of tokens per rank, and rank i gets the i-th run from the start and the i-th
-// from the end. The tokens of several consecutive ranks, taken together, are again split by that
-// rule. So the same code serves a tensor-parallel group and all the ranks of a sequence.
+// from the end. The combined tokens of consecutive ranks follow the same zigzag pattern, so the
+// same code serves a tensor-parallel group and all the ranks that share a sequence.
 #pragma once
 
 #include "engine/parallel/p2p.h"
@@ -15,7 +15,7 @@ typedef struct {
     Comm *comm;
     ProcessGroup group;
     int64_t sequences;
-    int runs; // runs per rank and sequence: 2, or 1 if the length does not divide that finely
+    int runs; // runs per rank and sequence: 2, or 1 if 2 * ranks does not divide seq_len
 } TokenSplit;
 
 static inline bool is_split(const TokenSplit *split) {
@@ -25,13 +25,13 @@ static inline bool is_split(const TokenSplit *split) {
 // Returns the token runs of rank `index` of `parts`, as a causal mask without document starts.
 CausalMask token_runs(int64_t seq_len, int runs, int parts, int index);
 
-// All-gathers every rank's `own` into `all`. It and the reduce-scatter are each other's backward.
+// All-gathers every rank's `own` into `all`. Its backward pass is the reduce-scatter.
 void tokens_all_gather_into(const TokenSplit *split, Tensor all, Tensor own);
 
 // Returns the all-gather in scratch memory, or `own` itself if the tokens are not split.
 Tensor tokens_all_gather(const TokenSplit *split, const char *name, Tensor own);
 
-// The same for any tensor: stacks the rows of each member's `own` in member order.
+// An all-gather for any tensor: stacks the rows of each member's `own` in member order.
 static inline Tensor all_gather_rows(Device *device, Comm *comm, ProcessGroup group,
                                      const char *name, Tensor own) {
     return tokens_all_gather(&(TokenSplit){device, comm, group, 1, 1}, name, own);

@@ -63,7 +63,7 @@ Tensor engine_take_staging_buffer(Engine *engine) {
     return scratch_tensor(&engine->device, "initial weights", DTYPE_F32, 1, elements);
 }
 
-// On one rank, one micro-batch is enough: the others are the same, and validation does a subset.
+// On one rank, one training micro-batch is enough: all are alike, and validation needs less memory.
 void engine_measure_memory(Engine *engine) {
     const ArenaMark mark = scratch_mark(&engine->device);
     engine_take_staging_buffer(engine);

@@ -26,7 +26,7 @@ typedef struct {
 void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
                  Backend backend, bool trains);
 
-// The two halves of engine_plan(). The second dry-runs every kind of pass, and sets `plan`.
+// engine_plan() calls these two. engine_measure_memory() dry-runs all passes, and sets `plan`.
 void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layout *layout,
                      Backend backend, bool trains);
 void engine_measure_memory(Engine *engine);

@@ -25,7 +25,7 @@ void numerics_all_reduce(const ParamTable *params, Comm *comm) {
     }
 }
 
-// Returns false if the step did not quantize the parameter. Stacked parts take the first's name.
+// Returns false if the step did not quantize the parameter. Stacked parts use part 0's name.
 static bool read_numerics(const Param *param, LayerNumerics *numerics) {
     if (!tensor_present(param->numerics))
         return false;

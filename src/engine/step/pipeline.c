@@ -76,7 +76,7 @@ static void start_receive(const PipelineRun *run, const Action *action) {
     post(run, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
 }
 
-// Waits for the action's input. In a backward pass that is only parts[0], the gradient.
+// Waits for the action's input tensors. A backward pass has only parts[0], the gradient.
 static StageTensors await_input(const PipelineRun *run, const Action *action) {
     StageTensors tensors = input_shapes(run, action);
     await(run->model->device, &run->exchanges[action->in]);

@@ -6,8 +6,8 @@
 #include "engine/parallel/pipeline_schedule.h"
 #include "engine/step/global_batch.h"
 
-// Lets a dry run skip micro-batches that repeat others. It is called before each action, and once
-// more with NULL after the last.
+// Lets a dry run skip micro-batches that have the same cost as others. `accepts` is called before
+// each action, and once more with a NULL action at the end.
 typedef struct {
     bool (*accepts)(void *context, const PipelineSchedule *schedule, const Action *action);
     void *context;

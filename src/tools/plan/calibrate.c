@@ -30,8 +30,8 @@
 #define LENGTHY SHAPE(2048, 384, 1, 16, 4, 256, 1, 5120) HEADS(6, 192, 96, 64, 32, 96, 6, 384)
 #define HEADY SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
 
-// Together these shapes use every op of a one-rank run. Each cost term dominates in some and is
-// small in others, so the fit can tell the terms apart.
+// Together these model shapes use every op of a one-rank run. Each cost term dominates in some
+// shapes and is small in others, so the fit can tell the terms apart.
 static const char *const SHAPES[] = {
     MIDDLE,
     MIDDLE "precision=mxfp8 train.attention=absorbed model.index_head_dim=64",

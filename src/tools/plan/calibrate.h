@@ -18,7 +18,7 @@ bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *ca
 
 enum { MAX_UNKNOWNS = 8 };
 
-// The normal equations of a weighted least-squares fit. All zeros is a fit with no samples.
+// The normal equations of a weighted least-squares fit. A zeroed struct has no samples.
 typedef struct {
     double gram[MAX_UNKNOWNS][MAX_UNKNOWNS], targets[MAX_UNKNOWNS];
 } LeastSquares;

@@ -30,8 +30,8 @@ static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
     return score;
 }
 
-// The layout on `devices` that is most like the recipe's. No axis grows, and those that the command
-// line sets stay as they are.
+// Returns the parallel sizes for `devices` that are closest to the recipe's sizes. No size grows,
+// and sizes that the command line sets do not change.
 static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
     const ParallelSizes wanted = sizes_of(recipe);
     ParallelSizes best = wanted;
@@ -107,7 +107,8 @@ static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
                max_i64(m->index_skip_topk_offset - count, 1));
 }
 
-// This loads the result to check it, because the config's per-layer lists may follow no rule.
+// Returns whether dropping the first `count` layers keeps every kind of layer, and each remaining
+// layer's kind. It loads the cut recipe, because the config's per-layer lists may be irregular.
 static bool can_drop(const Cuts *c, int64_t count) {
     const ModelConfig *m = &c->original->model;
     const int64_t layers = m->num_hidden_layers;
@@ -154,7 +155,7 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
                             !recipe_gives(original, "parallel.ep");
     }
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
-    // Keep enough experts that a token selects at most half of those in its groups.
+    // The experts available to a token must be at least twice the router's top-k.
     c.min_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
     c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
     while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
@@ -181,7 +182,7 @@ static int64_t scaled(int64_t size, double scale, int64_t multiple) {
 static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
     const int64_t tp = c->sizes.n[TP];
-    const double later = 4 * scale;
+    const double head_dim_scale = 4 * scale;
 #define SCALE(field, by, multiple) \
     change(c, draft, "model." #field, m->field, scaled(m->field, by, multiple))
     SCALE(hidden_size, scale, MX_BLOCK);
@@ -191,10 +192,10 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     const AttentionShape a = attention_shape(m);
     for (const struct AttentionKey *k = a.keys; k < a.keys + MAX_ATTENTION_KEYS && k->key; k++)
         change(c, draft, k->key, k->value,
-               scaled(k->value, k->is_head_dim ? later : scale, k->multiple));
+               scaled(k->value, k->is_head_dim ? head_dim_scale : scale, k->multiple));
     if (model_has_indexer(m)) {
         SCALE(index_n_heads, scale, 2);
-        SCALE(index_head_dim, later,
+        SCALE(index_head_dim, head_dim_scale,
               recipe_pins(c->original, "model.qk_rope_head_dim") ? m->index_head_dim : MX_BLOCK);
     }
 #undef SCALE
@@ -230,7 +231,7 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ModelConfig *m = &r->model;
     const double scale = width_scale(c, cut);
-    if (r->model_weights) { // the weights would not fit the smaller model
+    if (r->model_weights) { // the weights' shapes would not match the smaller model
         if (!r->model_config)
             draft_set(draft, "model.config=%s", r->model_weights);
         draft_set(draft, "model.weights=null");
@@ -280,24 +281,25 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
 static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ParallelSizes before = sizes_of(r);
-    const bool moves = c->devices != recipe_devices(r);
-    const bool rechunks =
-        r->parallel.layout && (moves || cut.reshapes) && !recipe_pins(r, "parallel.layout");
+    const bool changes_devices = c->devices != recipe_devices(r);
+    const bool resets_layout = r->parallel.layout && (changes_devices || cut.reshapes) &&
+                               !recipe_pins(r, "parallel.layout");
     if (c->hardware || r->cluster.hardware)
         draft_set(draft, "cluster.hardware=%s", c->hardware ? c->hardware : "null");
     if (c->devices > 1 || r->cluster.devices)
         draft_set_integer(draft, "cluster.devices", c->devices);
-    if (rechunks)
+    if (resets_layout)
         draft_set(draft, "parallel.layout=null");
     for (ParallelAxis axis = 0; axis < AXES; axis++)
         change(c, draft, AXIS_KEYS[axis],
-               axis == VP && rechunks && c->sizes.n[VP] > 1 ? 0 : before.n[axis], c->sizes.n[axis]);
+               axis == VP && resets_layout && c->sizes.n[VP] > 1 ? 0 : before.n[axis],
+               c->sizes.n[axis]);
     if (c->spreads_experts)
         change(c, draft, "parallel.ep", 1,
                gcd_i64(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
                                                         ? r->model.n_routed_experts
                                                         : experts_at(c, cut.level)));
-    if (moves && r->train.global_batch) {
+    if (changes_devices && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
                       each = r->train.global_batch / recipe_dp_size(r) / micro;
         change(c, draft, "train.global_batch", r->train.global_batch,

@@ -1,6 +1,6 @@
 // The reductions (cuts) that turn a recipe into a small proxy. Each level adds to the levels before
 // it: the experts are halved repeatedly, then the leading dense layers are dropped, then the
-// vocabulary shrinks, and finally the widths and the sequence length do.
+// vocabulary shrinks, and finally the widths and the sequence length shrink.
 #pragma once
 
 #include "tools/plan/largest.h"
@@ -11,10 +11,10 @@ typedef struct {
     const char *hardware;
     int64_t devices;
     ParallelSizes sizes;  // of the proxy's layout
-    bool spreads_experts; // the recipe has no parallel.ep, so use the largest that divides
+    bool spreads_experts; // the recipe has no parallel.ep, so use the largest valid size
     bool is_for_cpu;      // the budget is a CPU's memory, so the proxy is meant to run there
     int64_t min_experts;
-    int64_t dropped_layers; // leading dense layers that can go without changing the layer patterns
+    int64_t dropped_layers; // leading dense layers to drop; the rest keep their layer kinds
     int expert_levels, levels;
 } Cuts;
 
@@ -30,7 +30,7 @@ typedef struct {
 // Returns the recipe's train.seq_len, or if that is not set, a length that suits the full model.
 int64_t cuts_whole_length(const Recipe *original);
 
-// `original` is the draft's recipe, with that length. Both must outlive the result.
+// `original` is loaded from `draft`, with cuts_whole_length() applied. Both must outlive the Cuts.
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget);
 
 // Applies the cut to a copy of the draft. The caller still has to choose the number of layers.

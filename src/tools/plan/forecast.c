@@ -71,7 +71,7 @@ static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_t
     }
 }
 
-// Op time = launch overhead + max(compute time, memory time). On a CPU the last two add up instead.
+// Op time = launch overhead + max(compute time, memory time). On a CPU, the max is a sum instead.
 static double op_seconds(const Hardware *h, const OpTerms *unit_times, const WorkCounts *work,
                          int op) {
     const double *unit_time = unit_times->of[op], *amount = work->ops.of[op];
@@ -155,7 +155,7 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
         time.compute += compute;
         time.traffic += waits;
     }
-    // FSDP's collectives overlap with all micro-batches, but ZeRO-1's with only one.
+    // FSDP's collectives overlap with all micro-batches. ZeRO-1's overlap with just one of them.
     Traffic data_parallel = step_costs_traffic(costs, MESSAGE_WEIGHTS);
     const Traffic gradients = step_costs_traffic(costs, MESSAGE_GRADIENTS);
     traffic_add(&data_parallel, &gradients);
@@ -167,8 +167,8 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
     return time;
 }
 
-// Runs the stage's passes for as long as their inputs have arrived. `arrivals` is [2, chunks,
-// micro-batches]: when each pass's output reaches the next chunk, or 0. Returns whether it ran any.
+// Simulates the stage's passes until one has no input yet, and returns whether any pass ran.
+// `arrivals` is [2, chunks, micro-batches]: when each pass's output reaches the next chunk, or 0.
 static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
                     StageTime *time) {
     const StepCosts *costs = &plan->stages[stage].step_costs;

@@ -4,7 +4,7 @@
 
 #include "tools/plan/plan_types.h"
 
-// `hardware` may have other speeds than the plan's hardware.
+// `hardware` may differ from plan->hardware in its speeds.
 Forecast forecast_step(const Plan *plan, const Hardware *hardware);
 
 // Returns one op's part of the forecast's `compute_seconds`.

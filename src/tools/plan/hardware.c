@@ -279,7 +279,7 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     return true;
 }
 
-// Loads the shipped profile named by a word of the GPU's name, with the memory that is free now.
+// Loads the shipped profile whose name occurs in the GPU's name. Its memory is what is free now.
 static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes *notes,
                            Error *error) {
     Backend backend;

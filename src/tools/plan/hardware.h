@@ -18,7 +18,7 @@ typedef struct {
     double hidden_tokens, hidden_replicas; // the fractions of communication that overlap compute
 } Achieved;
 
-// An accelerator's profile describes one device. A CPU's describes a host, which its ranks share.
+// An accelerator's profile describes one device. A CPU profile describes a whole host.
 typedef struct {
     char *name;
     bool is_local;
@@ -40,8 +40,8 @@ typedef struct {
 
 extern const Setting HARDWARE_SETTINGS[]; // ends with a NULL key
 
-// `name` is a file, a profile in hardware_folder(), or a shipped one. Free the hardware whether or
-// not this succeeds.
+// `name` is a file, a profile in hardware_folder(), or a shipped profile. Free the hardware whether
+// or not this succeeds.
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error);
 void hardware_free(Hardware *hardware);
 

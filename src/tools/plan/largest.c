@@ -36,16 +36,16 @@ Largest largest_value(const Draft *draft, const char *key, Bounds bounds, const 
     for (bool bounded = false; least <= most;) {
         while (power < least)
             power *= 2;
-        const int64_t aim = bounded ? least + (most - least + 1) / 2 : min_i64(power, most);
-        int64_t value = aim + 1;
+        const int64_t target = bounded ? least + (most - least + 1) / 2 : min_i64(power, most);
+        int64_t value = target + 1;
         FitResult result = FIT_INVALID;
-        while (result == FIT_INVALID && value > max_i64(least, aim + 1 - MAX_GAP))
+        while (result == FIT_INVALID && value > max_i64(least, target + 1 - MAX_GAP))
             result = check_value(draft, key, --value, budget);
         if (result == FIT_OK)
             found.value = value;
         found.overflows |= result == FIT_TOO_LARGE;
         if (result == FIT_OK || (result == FIT_INVALID && value == least)) {
-            least = aim + 1;
+            least = target + 1;
         } else {
             most = value - 1;
             bounded = true;

@@ -28,6 +28,6 @@ typedef struct {
     bool overflows; // whether some larger value was too large, and not just invalid
 } Largest;
 
-// Invalid values, such as those that do not divide, are skipped. The search assumes that all valid
-// values up to some limit fit.
+// Invalid values, such as those that fail a divisibility check, are skipped. The search assumes
+// that all valid values up to some limit fit.
 Largest largest_value(const Draft *draft, const char *key, Bounds bounds, const Budget *budget);

@@ -14,7 +14,7 @@ enum {
     MAX_DEVICES = 1 << 17,
 };
 
-// Stands in for an accelerator with no back end, whose workspace the runtime allowance covers.
+// The op table for an accelerator with no back end. The runtime allowance covers its workspace.
 static const OpTable NO_WORKSPACE;
 
 // Saturates, because the settings allow models whose parameter count would overflow.
@@ -68,7 +68,7 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
 }
 
 // The hardware decides the `device` setting, on which some defaults depend. If the recipe did not
-// set it, it still counts as unset when the recipe is written out.
+// set `device`, it still counts as unset when the recipe is written out.
 static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware *hardware,
                               Error *error) {
     if (!draft_load(draft, recipe, NULL, error))
@@ -251,7 +251,7 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     close_rank(engine);
 }
 
-// CPU ranks share their host's memory, so on a CPU only their mean has to fit.
+// CPU ranks share their host's memory, so on a CPU only the mean memory per rank has to fit.
 static void decide_fit(Plan *plan) {
     const int stages = plan->layout.pipeline.size;
     double needed = 0, claimed = 0;

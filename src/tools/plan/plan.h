@@ -5,7 +5,7 @@
 #include "tools/plan/plan_types.h"
 
 typedef enum {
-    PLAN_PEAK_RANK = 1 << 0, // find each stage's peak rank; other ranks differ by a few rows
+    PLAN_PEAK_RANK = 1 << 0, // find each stage's peak rank: the rank that uses the most memory
     PLAN_FORECAST = 1 << 1,  // record the step costs, and forecast the step time
     PLAN_WHOLE = PLAN_PEAK_RANK | PLAN_FORECAST,
     PLAN_EXPLAINED = 1 << 2, // if the layout is invalid, the error suggests valid ones

@@ -8,7 +8,7 @@
 
 static const char LAYERS_KEY[] = "model.num_hidden_layers";
 
-// Gives the draft as many layers as the budget allows. Returns false if even the fewest exceed it.
+// Gives the draft as many layers as the budget allows. Returns false if no layer count fits.
 static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     const Bounds bounds = {layers.first, range_end(layers) - 1, layers.first};
     const int64_t most = largest_value(draft, LAYERS_KEY, bounds, budget).value;
@@ -16,7 +16,7 @@ static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     return most != NONE_FITS;
 }
 
-// The global batch may differ even if neither recipe sets it, as its default depends on the ranks.
+// The global batch may differ even if neither recipe sets it, as its default depends on rank count.
 static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
     original.train.global_batch = global_batch_size(&original.engine, recipe_dp_size(&original));
@@ -62,7 +62,7 @@ static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *b
 }
 
 // On a machine with more memory than the budget, a run would use the excess to copy its state for
-// asynchronous checkpoints. So they are turned off if the budget has no space for that copy.
+// asynchronous checkpoints. So asynchronous saving is turned off if the budget has no room for it.
 static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
     if (!plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error))
         return false;

@@ -86,7 +86,7 @@ static bool divides(const Space *s, Point p) {
                0;
 }
 
-// If any value of one of these knobs is valid, so is its lowest, whatever the other two are.
+// If one of these knobs has a valid value, its lowest value is valid, regardless of the other two.
 static const Knob DEPENDENT_KNOBS[] = {KNOB_EP, KNOB_VP, KNOB_MICRO_BATCH};
 
 // Lowers the dependent knobs other than `kept` as little as it takes to make the point valid.
@@ -281,7 +281,7 @@ static bool is_ahead(const Plan *a, const Plan *b) {
                               : plan_peak_bytes(a) < plan_peak_bytes(b);
 }
 
-// Plans the draft exactly, and keeps it if it is among the best. It takes ownership of the draft.
+// Plans the draft in full, and keeps it if it is among the best. Takes ownership of the draft.
 static void consider(LayoutSearch *search, Draft draft, const Hardware *hardware) {
     Finalist added = {draft};
     const bool planned = plan_create(&added.plan, &draft, hardware, PLAN_WHOLE, &(Error){0});
@@ -308,7 +308,7 @@ bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *reci
     qsort(state.candidates, (size_t)state.count, sizeof(LayoutCandidate), fitting_and_best_first);
     for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, state.candidates[i].point), hardware);
-    // The grid has no layout strings, so the recipe's own is considered separately.
+    // The grid has no layout strings, so the recipe's parallel.layout is tried separately.
     if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout"))
         consider(search, draft_copy(&space.base), hardware);
 

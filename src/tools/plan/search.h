@@ -35,7 +35,7 @@ typedef struct {
     uint8_t at[KNOB_COUNT];
 } Point;
 
-// `recipe` is the draft's, and must outlive the space.
+// `recipe` was loaded from `draft`, and must outlive the space.
 Space space_create(const Draft *draft, const Recipe *recipe);
 void space_free(Space *space);
 Draft space_draft(const Space *space, Point point);
@@ -48,13 +48,13 @@ typedef struct {
 } Finalist;
 
 typedef struct {
-    Finalist finalists[MAX_FINALISTS]; // fastest first; if none fits, the smallest
+    Finalist finalists[MAX_FINALISTS]; // fastest first; if none fits, the one with least memory
     int count;
     int tried;
 } LayoutSearch;
 
-// `recipe` is the draft's. The global batch and all command-line settings stay fixed. It plans at
-// most `budget` candidates, and stops within about 20 seconds. Free the search even if this fails.
+// `recipe` was loaded from `draft`. The global batch and all command-line settings stay fixed.
+// Plans at most `budget` candidates, for at most about 20 s. Free the search even on failure.
 bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error);
 void search_free(LayoutSearch *search);

@@ -5,7 +5,7 @@
 
 #include "engine/comm/nccl/channels.h"
 
-// A transport that only counts messages, and also counts ops. An exchange's handle is its channel.
+// A transport that counts messages and ops, and sends nothing. An exchange's handle is its channel.
 typedef struct {
     Transport transport;
     StepCosts *costs;
@@ -137,7 +137,7 @@ Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind) {
 enum {
     // For each of NCCL's channels to a peer on NVLink: 10 MiB to receive in, and 2 MiB to send.
     CONNECTION_BYTES = 12 << 20,
-    // A communicator's peers across the network share one pool, of this much for each channel.
+    // A communicator's peers across the network share one pool, with this many bytes per channel.
     NETWORK_BYTES = 4 << 20,
     // NCCL gives every peer as many channels as the slowest peer gets, which across a network is 2.
     NETWORK_CHANNELS = 2,

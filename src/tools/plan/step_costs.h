@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     int64_t micro_batches;
     int chunks; // the number of chunks on this stage
-    // [1 + 2 * chunks]. The first has the optimizer step, and everything else outside the passes.
+    // [1 + 2 * chunks]. Entry 0 has the optimizer step, and everything else outside the passes.
     // Each chunk's forward and backward passes follow, summed over the micro-batches.
     WorkCounts *work;
     PassId *order; // the stage's passes, in the order of its schedule

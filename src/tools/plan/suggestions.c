@@ -4,7 +4,8 @@
 
 #include "tools/plan/largest.h"
 
-// Ways to save memory, in order of cost. The first cost little or no speed, and the last precision.
+// Ways to save memory, cheapest first. The early options cost at most some speed, and the last two
+// cost precision.
 typedef enum {
     OPTION_MICRO_BATCH,
     OPTION_EXPERT_PARALLEL,
@@ -70,7 +71,7 @@ static bool keep_if_it_fits(SuggestionSearch *search, Draft candidate) {
     return fits;
 }
 
-// `options` is a bit mask. A stronger option replaces its milder form.
+// Returns whether the recipe fits with the `options` bit mask. Strong options override mild ones.
 static bool try_options(SuggestionSearch *search, unsigned options, int64_t devices) {
     const Recipe *recipe = &search->plan->recipe;
     Draft candidate = draft_copy(search->draft);
@@ -85,7 +86,7 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
         options &= ~(1U << OPTION_SELECTIVE);
     if (options & 1U << OPTION_LEAN_STATE)
         options &= ~(1U << OPTION_BF16_STATE);
-    bool applied = false; // whether the last option applies; if not, this was tried already
+    bool applied = false; // if the last option does not apply, this set was tried already
     for (MemoryOption option = 0; option < MEMORY_OPTIONS; option++) {
         if (options & 1U << option)
             applied = apply_option(option, recipe, devices, &candidate);

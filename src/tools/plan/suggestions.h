@@ -15,7 +15,7 @@ typedef struct {
     int count;
 } Suggestions;
 
-// Every suggestion has been planned, and fits. The cheapest come first, and fewer layers last.
+// Every suggestion has been planned, and fits. The cheapest come first; removing layers is last.
 // `draft` is the plan's draft: a copy of what the user `asked`, possibly with more settings.
 Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan *plan);
 void suggestions_free(Suggestions *suggestions);

@@ -1,4 +1,4 @@
-// Counts of the work in part of a step, as the terms that its time is a linear function of.
+// Counts of the work in part of a step, split into terms. Time is modeled as linear in the terms.
 #pragma once
 
 #include "engine/backend/op_list.h"

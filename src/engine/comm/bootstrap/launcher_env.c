@@ -22,8 +22,8 @@ int launched_ranks(void) {
 }
 
 int launched_local_rank(int otherwise) {
-    // SLURM_LOCALID is last, because under an mpirun inside a Slurm job it numbers mpirun's
-    // daemons.
+    // SLURM_LOCALID is last, because under an mpirun inside a Slurm job it is the index of mpirun's
+    // daemon, not of this rank.
     static const char *const NAMES[] = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
                                         "SLURM_LOCALID"};
     return first_number(NAMES, COUNT_OF(NAMES), 0, otherwise);

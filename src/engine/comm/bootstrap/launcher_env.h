@@ -11,7 +11,7 @@ int launched_ranks(void);
 // The local rank that the launcher reports, or `otherwise` if it reports none.
 int launched_local_rank(int otherwise);
 
-// Whether the NAME=VALUE entry is one that a launcher sets to tell a process its place in a job.
+// Whether NAME=VALUE is a variable that a launcher sets, such as a rank or the world size.
 bool is_launcher_variable(const char *entry);
 
 // Whether mpirun or srun says that all the ranks are on this host.

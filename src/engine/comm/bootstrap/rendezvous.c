@@ -15,7 +15,7 @@
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/bootstrap/rendezvous_server.h"
 
-// Rank 0 regularly tells the joined ranks which are missing, which also shows that it is alive.
+// Rank 0 regularly sends the joined ranks a list of the missing ranks, which is also a heartbeat.
 static const double STATUS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
 static const double CONNECT_SECONDS = 10, LAST_ATTEMPT_SECONDS = 0.02;
 static const Backoff BETWEEN_ATTEMPTS = {0.02, 2};
@@ -171,7 +171,7 @@ static void note_periodically(const Notes *notes, double *last, const char *reas
 }
 
 // Returns the listening socket, or -1. It retries while the port is in use.
-static int take_port(const Rendezvous *r, Error *error) {
+static int listen_with_retries(const Rendezvous *r, Error *error) {
     const double deadline = monotonic_seconds() + r->retry_seconds;
     Backoff backoff = BETWEEN_ATTEMPTS;
     int listener;
@@ -189,7 +189,7 @@ static int take_port(const Rendezvous *r, Error *error) {
 }
 
 static bool run_server(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
-    const int listener = take_port(r, error);
+    const int listener = listen_with_retries(r, error);
     if (listener < 0)
         return false;
     RendezvousServer server = rendezvous_server_open(listener, r->own);
@@ -225,7 +225,7 @@ static SessionMessage await_id(Session *session, double deadline) {
     return last;
 }
 
-// Returns what await_id() does, or a refusal, or a status that says why rank 0 was not reached.
+// Returns await_id()'s result, a refusal, or a status that says why rank 0 was not reached.
 static SessionMessage connect_once(const Rendezvous *r, double deadline) {
     AddressList addresses;
     Session session;

@@ -12,8 +12,8 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// All ranks may connect at once, on several addresses each. Beyond that, the oldest client is
-// dropped.
+// There is room for all ranks to connect at once, on several addresses each. When the table of
+// clients is full, the oldest client is dropped.
 enum { CLIENTS_PER_RANK = 2, SPARE_CLIENTS = 64 };
 
 // A rank whose host has vanished is dropped after this long, so that its replacement can join.
@@ -149,7 +149,7 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
         if (!poll_until(polls, count, deadline))
             break;
         const struct pollfd *next = polls;
-        // A joined rank sends nothing, so it has disconnected.
+        // A joined rank sends nothing, so any event on its socket means that it has disconnected.
         for (int rank = 1; rank < size; rank++) {
             if (server->peers[rank].socket >= 0 && next++->revents)
                 drop_peer(server, rank);

@@ -12,14 +12,14 @@
 #include "base/host.h"
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
-                      const ChallengeResponse *claim) {
+                      const ChallengeResponse *response) {
     uint8_t transcript[sizeof *challenge + offsetof(ChallengeResponse, proof)];
     memcpy(transcript, challenge, sizeof *challenge);
-    memcpy(transcript + sizeof *challenge, claim, offsetof(ChallengeResponse, proof));
+    memcpy(transcript + sizeof *challenge, response, offsetof(ChallengeResponse, proof));
     return (Session){socket, hmac_sha256(secret, strlen(secret), transcript, sizeof transcript)};
 }
 
-// Derives an independent key for each purpose from the session's.
+// Derives an independent key for each purpose from the session key.
 static Mac derive_key(const Session *session, const char *purpose) {
     return hmac_sha256(&session->key, sizeof session->key, purpose, strlen(purpose));
 }
@@ -75,16 +75,16 @@ static ConnectResult explain(ConnectResult result, SessionMessage *why, const ch
 static ConnectResult answer_challenge(Session *session, int socket, const Credentials *own,
                                       double deadline, SessionMessage *why) {
     Challenge challenge;
-    ChallengeResponse claim = {.rank = htonl((uint32_t)own->rank),
-                               .size = htonl((uint32_t)own->size)};
+    ChallengeResponse response = {.rank = htonl((uint32_t)own->rank),
+                                  .size = htonl((uint32_t)own->size)};
     if (!receive_by(socket, &challenge, sizeof challenge, deadline))
         return explain(CONNECT_UNANSWERED, why, strerror(errno));
     if (memcmp(challenge.protocol, SESSION_PROTOCOL, sizeof challenge.protocol) != 0)
         return explain(CONNECT_UNANSWERED, why, "another program is listening there");
-    entropy_fill(claim.nonce, sizeof claim.nonce);
-    *session = session_begin(socket, own->secret, &challenge, &claim);
-    claim.proof = session_proof(session);
-    if (send_at_once(socket, &claim, sizeof claim) && session_receive(session, why, deadline))
+    entropy_fill(response.nonce, sizeof response.nonce);
+    *session = session_begin(socket, own->secret, &challenge, &response);
+    response.proof = session_proof(session);
+    if (send_at_once(socket, &response, sizeof response) && session_receive(session, why, deadline))
         return why->kind == MESSAGE_ADMITTED ? CONNECT_ADMITTED : CONNECT_REFUSED;
     return errno == EBADMSG ? explain(CONNECT_REFUSED, why, "the two have different secrets")
                             : explain(CONNECT_UNANSWERED, why, strerror(errno));
@@ -92,30 +92,31 @@ static ConnectResult answer_challenge(Session *session, int socket, const Creden
 
 ConnectResult session_connect(Session *session, const AddressList *addresses,
                               const Credentials *own, double deadline, SessionMessage *why) {
-    struct pollfd calls[MAX_ADDRESSES];
+    struct pollfd connections[MAX_ADDRESSES];
     ConnectResult result = explain(CONNECT_UNANSWERED, why, "nothing answers there");
     int open = 0;
     for (int i = 0; i < addresses->count; i++) {
-        calls[open] = (struct pollfd){start_connecting(&addresses->items[i]), POLLIN};
-        if (calls[open].fd >= 0)
+        connections[open] = (struct pollfd){start_connecting(&addresses->items[i]), POLLIN};
+        if (connections[open].fd >= 0)
             open++;
         else
             explain(result, why, strerror(errno));
     }
-    while (open && result != CONNECT_ADMITTED && poll_until(calls, open, deadline)) {
+    while (open && result != CONNECT_ADMITTED && poll_until(connections, open, deadline)) {
         int i = 0;
-        while (!calls[i].revents)
+        while (!connections[i].revents)
             i++;
         SessionMessage reason;
-        const ConnectResult next = answer_challenge(session, calls[i].fd, own, deadline, &reason);
+        const ConnectResult next =
+            answer_challenge(session, connections[i].fd, own, deadline, &reason);
         if (next >= result)
             result = explain(next, why, reason.body);
         if (next != CONNECT_ADMITTED)
-            close(calls[i].fd);
-        calls[i] = calls[--open];
+            close(connections[i].fd);
+        connections[i] = connections[--open];
     }
     while (open)
-        close(calls[--open].fd);
+        close(connections[--open].fd);
     return result;
 }
 

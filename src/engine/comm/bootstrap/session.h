@@ -57,7 +57,7 @@ typedef struct {
 } Session;
 
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
-                      const ChallengeResponse *claim);
+                      const ChallengeResponse *response);
 Mac session_proof(const Session *session);
 
 bool session_send(Session *session, SessionMessage message);
@@ -71,11 +71,11 @@ typedef enum {
     CONNECT_ADMITTED,
 } ConnectResult;
 
-// Connects to rank 0's server at all these addresses at once. If it is not admitted, `why` has the
-// reason.
+// Connects to rank 0's server at all these addresses at once. If this rank is not admitted, `why`
+// has the reason.
 ConnectResult session_connect(Session *session, const AddressList *addresses,
                               const Credentials *own, double deadline, SessionMessage *why);
 
-// Retries that until the server answers or the deadline passes. Returns whether it was admitted.
+// Retries until the server answers or the deadline passes. Returns whether this rank was admitted.
 bool session_connect_with_retries(Session *session, const AddressList *addresses,
                                   const Credentials *own, double deadline);

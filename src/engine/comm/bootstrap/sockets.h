@@ -1,4 +1,4 @@
-// Non-blocking TCP sockets over IPv4 or IPv6. Deadlines are times of monotonic_seconds().
+// Non-blocking TCP sockets over IPv4 or IPv6. Deadlines use the clock of monotonic_seconds().
 #pragma once
 
 #include <netinet/in.h>

@@ -20,7 +20,7 @@
 // ---- Heartbeat connections
 //
 // Each rank has a TCP connection to rank 0 that is separate from the transport, because once a rank
-// has died, MPI may hang or crash in any other.
+// has died, MPI may hang or crash in the other ranks.
 
 static const double CONNECT_SECONDS = 15;
 
@@ -112,9 +112,9 @@ static bool heartbeat_connect(Job *job, struct pollfd *polls) {
 
 // ---- The watchdog thread
 
-// A connection carries one-byte heartbeats, and at the end possibly a fault, as a line of text. A
-// busy heartbeat means that the sender has made progress since its last one. From rank 0, it means
-// that some rank has.
+// A connection carries one-byte heartbeats, and may end with a line of text that describes a fault.
+// A busy heartbeat means that the sender has made progress since its last heartbeat. From rank 0,
+// it means that at least one rank has made progress.
 enum { IDLE_HEARTBEAT = 1, BUSY_HEARTBEAT = 2 };
 enum { FAULT_SIZE = 512, POLL_MILLISECONDS = 50, EXIT_DELAY_MICROSECONDS = 300000 };
 

@@ -1,5 +1,5 @@
 // The watchdog is a thread that detects a rank that has died, stalled or lost its network, and ends
-// every rank with a message that names it.
+// every rank with a message that names the faulty rank.
 //
 // Each rank exchanges heartbeats with rank 0 in both directions, so both sides notice a broken
 // link. Each rank also checks its own RankHealth. Rank 0 relays any fault to all the others.

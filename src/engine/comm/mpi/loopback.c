@@ -1,14 +1,15 @@
 // A shared library that `moxie node` preloads into mpirun. Open MPI's launcher listens on every
 // interface even for a single-host job, and has no option to prevent that. This wrapper of bind()
 // replaces the wildcard address with the loopback address.
-#undef _GNU_SOURCE // with it, bind() takes a union
+#undef _GNU_SOURCE // with _GNU_SOURCE, bind() takes a union
 #define _DEFAULT_SOURCE
 #include <netinet/in.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's are reserved
+// libc's declaration of bind() uses reserved parameter names.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 __attribute__((visibility("default"))) int bind(int fd, const struct sockaddr *address,
                                                 socklen_t size) {
     union {

@@ -71,7 +71,7 @@ static void add_message(Transport *transport, int handle, P2pMessage message) {
     }
 }
 
-// On an error, this reports the peer to the watchdog and waits for it to end the process.
+// On an error, this reports the peer to the watchdog and waits for the watchdog to end the process.
 static void check(Mpi *mpi, int status, const P2pMessage *message) {
     if (status == MPI_SUCCESS)
         return;

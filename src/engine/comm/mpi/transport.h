@@ -10,10 +10,10 @@ typedef struct {
     const char *preload, *preload_end; // a shared library to preload into mpirun, or NULL
 } Mpirun;
 
-// NULL in a build without MPI.
+// Returns NULL in a build without MPI.
 const Mpirun *mpi_launcher(void);
 
-// NULL on failure, as in a build without MPI.
+// Returns NULL on failure, and always in a build without MPI.
 Transport *mpi_join(Error *error);
 
 // Collective. The watchdog may still be running during mpi_leave(), so freeing is a separate call.

@@ -1,11 +1,11 @@
-// How channels map to NCCL communicators. The planner uses this too, so it does not include NCCL.
+// How channels map to NCCL communicators. The planner uses this too, so it includes no NCCL header.
 #pragma once
 
 #include "engine/comm/transport.h"
 
 // The communicator's maxCTAs. Each block of an NCCL kernel occupies an SM while it waits. At most
-// one model exchange, three data-parallel ones, four pipeline ones and one host exchange run at
-// once. That is 97 blocks, which fit on every supported GPU.
+// one model-parallel, three data-parallel, four pipeline and one host exchange run at once. That is
+// 97 blocks, which fit on every supported GPU.
 static inline int nccl_max_blocks(Channel channel) {
     static const int BLOCKS[] = {
         [CHANNEL_HOST] = 1,       [CHANNEL_MODEL] = 32,  [CHANNEL_WEIGHTS] = 16,

@@ -58,8 +58,8 @@ static bool has_completed(Nccl *nccl, cudaEvent_t event) {
     return status == cudaSuccess;
 }
 
-// Advances `ended` past the launches that have finished. If the next launch is not yet ready, the
-// GPU is still running this rank's own ops, and is not waiting for a peer.
+// Advances `ended` past the launches that have finished. Until the next launch's `ready` event
+// fires, the GPU is still running this rank's own ops, and is not waiting for a peer.
 static void poll_launches(Nccl *nccl, int64_t *ended) {
     const int64_t launched = nccl->launched;
     *ended = max_i64(*ended, launched - LAUNCH_RING);
@@ -72,7 +72,7 @@ static void poll_launches(Nccl *nccl, int64_t *ended) {
         *ended < launched && has_completed(nccl, next->ready) ? peer : NO_RANK;
 }
 
-// This skips the check while the main thread is inside NCCL, where it gets any error directly.
+// Skips the check while the main thread is in an NCCL call, because that call returns any error.
 static void poll_errors(Nccl *nccl) {
     if (pthread_mutex_trylock(&nccl->lock) != 0)
         return;

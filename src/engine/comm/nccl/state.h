@@ -1,11 +1,11 @@
 // The state that the NCCL transport shares with its monitor thread.
 //
-// An NCCL kernel spins until its peers' kernels run, and meanwhile the host may block on it in many
-// places. CUDA may synchronize before it loads a kernel or allocates, streams may share a hardware
-// queue, and NCCL blocks while two ranks first connect. None of this can deadlock, because all
-// exchanges start in one global order (engine/comm/transport.h). The earliest unfinished exchange
-// has therefore been started by all its ranks, and waits for nothing later. NCCL guarantees this
-// only with NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
+// An NCCL kernel spins until its peers' kernels run, and meanwhile the host may block on that
+// kernel in many places. CUDA may synchronize before it loads a kernel or allocates, streams may
+// share a hardware queue, and NCCL blocks while two ranks first connect. None of this can deadlock,
+// because all exchanges start in one global order (engine/comm/transport.h). The earliest
+// unfinished exchange has therefore been started by all its ranks, and waits for nothing later.
+// NCCL guarantees this only with NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
 #pragma once
 
 #include <nccl.h>
@@ -29,14 +29,14 @@ typedef struct {
     atomic_int peer;
 } NcclLaunch;
 
-// The host may run LAUNCH_RING launches ahead of the oldest unfinished one. That is often a
-// pipeline receive, with all of a model chunk's launches queued behind it: two per FSDP-sharded
+// The host may run LAUNCH_RING launches ahead of the oldest unfinished launch. The oldest is often
+// a pipeline receive, with all of a model chunk's launches queued behind it: two per FSDP-sharded
 // weight.
 enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
-    Comm host; // uses the job's host transport, which may be this one
+    Comm host; // uses the job's host transport, which may be `transport` itself
     RankHealth *health;
     FaultHandler handler;
     int gpu;

@@ -32,7 +32,7 @@ static void add_message(Transport *transport, int handle, P2pMessage message) {
     nccl->messages[nccl->count++] = message;
 }
 
-// NCCL does not say which peer it is waiting for, so a hang is blamed on the first sender.
+// NCCL does not say which peer it is waiting for, so a hang is blamed on the first receive's peer.
 static int blamed_peer(const P2pMessage *messages, int count) {
     for (int i = 0; i < count; i++) {
         if (!messages[i].sends)
@@ -81,7 +81,7 @@ static void launch(Nccl *nccl, const Communicator *communicator) {
     enqueue(nccl, communicator, nccl->messages, nccl->count);
     CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
     nccl->launched++;
-    // The monitor also sets this, but cannot query the driver if this thread hangs inside it.
+    // The monitor sets this too, but it is blocked if this thread hangs inside the CUDA driver.
     atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
     end_waiting(nccl);
 }

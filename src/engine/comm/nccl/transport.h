@@ -15,6 +15,6 @@ bool nccl_attach(Job *job, Error *error);
 bool nccl_rendezvous(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);
 Transport *nccl_join(int rank, int size, const JobId *id, FaultHandler handler);
 
-// These act like mpi_leave() and mpi_free(), and take a transport's `gpus`.
+// These act like mpi_leave() and mpi_free(), but their argument is Transport.gpus.
 void nccl_leave(Transport *transport);
 void nccl_free(Transport *transport);

@@ -7,12 +7,12 @@
 
 enum { MAX_PROJECTIONS = 5, MAX_ATTENTION_KEYS = 5, MAX_CLIPPED_RANGES = 3 };
 
-// The widths that one head multiplies for one pair of a query and a key.
+// One head's query-key and value dimensions, which give the cost of one query-key pair.
 typedef struct {
     int64_t qk_dim, v_dim;
 } HeadDims;
 
-// Everything that follows from the config alone. A list ends early at a NULL name or key.
+// The sizes that depend only on the model's config. A NULL name or key ends an array early.
 typedef struct {
     int64_t heads, rotary_dim;
     HeadDims dense, sparse;    // `sparse` applies when DSA selects the keys
@@ -20,7 +20,7 @@ typedef struct {
     int64_t indexer_query_dim; // input width of the DSA indexer's query projection
     int64_t tp_heads;          // the head count that parallel.tp must divide
     const char *tp_heads_key;  // the setting that gives tp_heads, for error messages
-    int64_t norm_weights;      // these and the projections give the parameter and adapter counts
+    int64_t norm_weights; // elements in the norms' weights; the other weights are `projections`
     struct {
         const char *name;
         int64_t inputs, outputs;
@@ -38,12 +38,12 @@ typedef struct AttentionKind AttentionKind;
 typedef struct {
     const AttentionKind *kind;
     bool has_indexer;
-    Tensor max_logits; // F32 [1, local heads]: the step's maximum; present only for QK-clip
+    Tensor max_logits; // F32 [1, local heads]: maximum logits in this step; only for QK-clip
     void *weights;     // the kind's own struct, from allocate(); model_free() frees it
-    Param *input;      // the projection of the input; its precision decides how the input is saved
+    Param *input;      // the first projection; its precision decides how the input is saved
 } Attention;
 
-// Storage for the struct in which a kind saves its activations for the backward pass.
+// Storage for the struct in which an AttentionKind saves its activations for the backward pass.
 typedef struct {
     char bytes[1280];
 } AttentionSaved;

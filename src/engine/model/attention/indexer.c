@@ -79,8 +79,8 @@ void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection
         tokens_all_gather_into(&pass->tensor, selection, index->selection);
 }
 
-// The target is the mean over all heads, so an all-to-all within the tensor-parallel group gives
-// each rank all heads of its local tokens.
+// The loss's target is the mean attention over all heads, so an all-to-all within the
+// tensor-parallel group gives each rank all heads of its local tokens.
 static AttentionArgs with_all_heads(const Pass *pass, const IndexerInputs *p, AttentionArgs a) {
     const int64_t rank = a.out.cols / a.logsumexp.cols;
     a.queries = tokens_all_to_all(&pass->tensor, "all heads' queries", a.queries);
@@ -101,16 +101,16 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Ind
     linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
     const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", loss->dkeys);
     rotate(pass, dkeys, true);
-    const Tensor draw_keys = tensor_rows(p->index.keys, 0, pass->tokens); // reuses the keys' memory
+    const Tensor raw_keys_grad = tensor_rows(p->index.keys, 0, pass->tokens); // reuses memory
     op_norm_backward(device,
-                     &(NormBackwardArgs){.dx = draw_keys,
+                     &(NormBackwardArgs){.dx = raw_keys_grad,
                                          .dgain = param_grad_to_add(device, indexer->key_gain),
                                          .dbias = param_grad_to_add(device, indexer->key_bias),
                                          .dy = dkeys,
                                          .x = p->raw_keys,
                                          .gain = indexer->key_gain->value,
                                          .epsilon = KEY_NORM_EPSILON});
-    linear_backward(pass, indexer->key, none, draw_keys, plain(p->x), none);
+    linear_backward(pass, indexer->key, none, raw_keys_grad, plain(p->x), none);
 }
 
 void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,
@@ -132,7 +132,7 @@ void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInp
     op_index_loss(device, &loss);
     op_reduce(device, &(ReduceArgs){.total = pass->indexer_loss.total, .x = loss.losses});
 
-    if (!indexer->query->spec.frozen) // under LoRA the loss is only measured
+    if (!indexer->query->spec.frozen) // under LoRA the loss is only reported
         add_weight_grads(pass, indexer, p, &loss);
     device_release(device, mark);
 }

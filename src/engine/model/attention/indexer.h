@@ -2,7 +2,7 @@
 // query's top-k keys. The selection passes no gradient, so the indexer trains on a separate loss.
 // That loss needs nothing from later layers, so its gradients are computed in the forward pass.
 //
-// The indexer is replicated. Each rank scores its local queries against all their sequences' keys.
+// The indexer is replicated. Each rank scores its local queries against whole sequences of keys.
 #pragma once
 
 #include "engine/model/params.h"
@@ -27,6 +27,6 @@ IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x
 // Fills `selection` for the gathered tokens. It may allocate more scratch memory.
 void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
-// Adds the indexer's loss and gradients. The target is `attention`, run on the gathered tokens.
+// Adds the indexer's loss and gradients. The target is the gathered tokens' `attention`.
 void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
                       const AttentionArgs *attention);

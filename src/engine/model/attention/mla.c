@@ -96,7 +96,7 @@ static void mla_declare(Attention *attention, Scope scope, const EngineSettings 
     attention->input = mla->down;
 }
 
-// Computes the queries and the core attention's other inputs. They are large and cheap, so
+// Computes the queries and the core attention's other inputs. They are large but cheap, so
 // selective checkpointing recomputes them. Returns the query latent, or x if the model has none.
 static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
     const MlaSizes n = mla_sizes(pass);
@@ -219,8 +219,8 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
     device_release(device, mark);
 }
 
-// A head's query and key each take the square root of the scale. All heads share the rotary key, so
-// the rotary part of the query takes the whole scale.
+// A head's query and key weights are each multiplied by sqrt(scale). All heads share the rotary
+// key, so it is left unchanged, and the query's rotary rows are multiplied by `scale`.
 static int mla_clip_head(const Attention *attention, const ModelConfig *config, int64_t head,
                          double scale, ClippedRows out[MAX_CLIPPED_RANGES]) {
     const Mla *mla = attention->weights;

@@ -41,13 +41,13 @@ typedef struct {
     LinearInput values; // [W, H * d_v]
 } MlaSaved;
 
-// These functions get the result of gathered_pass().
+// In these functions, `pass` is the result of gathered_pass().
 struct MlaForm {
     // Computes the core attention's inputs, in scratch memory under selective checkpointing.
     void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // `largest` is optional: F32 [T, H], for each query's maximum logit.
     void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);
-    // Returns o_proj's input, possibly in scratch memory, and sets s->values. Backward may redo it.
+    // Returns o_proj's input, possibly in scratch memory, and sets s->values. May run in backward.
     Tensor (*find_values)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // Returns the queries' gradient, perhaps in scratch memory. `dkeys` is F32.
     Tensor (*backward)(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,

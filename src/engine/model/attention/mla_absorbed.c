@@ -1,7 +1,7 @@
 // MLA's absorbed form, in which all heads attend to the shared latent. mla.h compares the forms.
 #include "engine/model/attention/mla.h"
 
-// The matrices of a batched GEMM over heads: the first, and the stride between them in elements.
+// An operand of a GEMM batched over heads: head 0's matrix, and the batch stride in elements.
 typedef struct {
     Tensor first;
     int64_t step;

@@ -11,7 +11,7 @@ static double pair_with_rotations(const ModelConfig *config, int64_t dim, double
     return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
 }
 
-// High frequencies stay, low ones are divided by YaRN's factor, and a linear ramp joins the two.
+// Keeps high frequencies, divides low frequencies by YaRN's factor, and interpolates in between.
 static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencies) {
     const double low = fmax(floor(pair_with_rotations(config, dim, config->yarn.beta_fast)), 0);
     const double high =
@@ -43,7 +43,8 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 
-    // The softmax scale follows the head's width, even in MLA's wider absorbed form.
+    // The softmax scale is 1/sqrt(qk_dim) of the unabsorbed head, even when absorbed MLA uses a
+    // larger dimension.
     double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
     if (config->rope_type == ROPE_YARN) {
         apply_yarn(config, shape.rotary_dim, frequencies);

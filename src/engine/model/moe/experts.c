@@ -26,8 +26,9 @@ static void sum_slots(const Pass *pass, const ExpertSlots *s, Tensor out, Tensor
                                             s->slots, addend});
 }
 
-// SwiGLU is cheapest where the values are already in registers: fused into the quantization of the
-// down projection's input in MXFP8, and otherwise into the up projection's epilogue.
+// SwiGLU is cheapest where the values are already in registers. In MXFP8 it is fused into the
+// quantization of the down projection's input. In other precisions it is fused into the up
+// projection's epilogue.
 ExpertActivations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up) {
     const bool early = pass->device->backend.fuses_swiglu && !experts->down->mxfp8;
     return (ExpertActivations){gate_up, early ? activation_buffer(pass, gate_up) : (Tensor){0}};

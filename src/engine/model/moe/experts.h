@@ -1,4 +1,4 @@
-// A rank's routed experts, as grouped GEMMs. A slot is one token at one expert, and slots are
+// A rank's routed experts, as grouped GEMMs. A slot is one (token, expert) pair, and slots are
 // sorted by expert (Megatron's permute). Summing each token's slots undoes the permutation.
 #pragma once
 
@@ -29,7 +29,7 @@ void routed_down(const Pass *pass, const Mlp *experts, const ExpertSlots *slots,
                  ExpertActivations activations, Tensor addend);
 
 typedef struct {
-    Tensor dx, addend; // dx may be either dy or the addend, which is optional
+    Tensor dx, addend; // dx may alias dy or the addend; the addend is optional
     Tensor dslot_weights;
     Tensor dy, x, gate_up; // gate_up is overwritten
 } RoutedGradients;

@@ -67,7 +67,7 @@ static ExpertSlots slots_of(const RouteArgs *route) {
 //
 // Tokens that overflow the buffers take extra rounds, and only the first round saves activations.
 // All rounds use the same buffers, so the forward pass runs the first round last. The backward pass
-// runs it first, and then dispatches and recomputes each overflow round.
+// runs that round first, and then dispatches and recomputes each overflow round.
 static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *moe,
                                                    MemoryKind kind, int64_t rows) {
     Device *device = pass->device;
@@ -119,7 +119,7 @@ static Tensor column(Tensor t) {
     return tensor_reshape(t, 1);
 }
 
-// Returns the local tokens' routing weights, with a buffer for those of the received tokens.
+// Returns the local tokens' routing weights, with a buffer for the received tokens' weights.
 static Payload weights_payload(const Pass *pass, const RouteArgs *route) {
     const int64_t chosen = route->slots.cols;
     const Tensor local =
