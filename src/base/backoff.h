@@ -3,16 +3,16 @@
 
 #include "base/error.h"
 
-// Each pause is twice the last, up to the longest.
+// `seconds` is the next pause. It doubles after each retry, up to `longest`.
 typedef struct {
     double seconds, longest;
     int retries; // the pauses so far
 } Backoff;
 
-// How often an operation without a deadline is retried.
+// How many times an operation without a deadline is retried.
 enum { BACKOFF_RETRIES = 5 };
 
-// For a failing bucket. The five pauses add up to at least 3 seconds.
+// The backoff for failed storage calls. Its five pauses add up to at least 3 seconds.
 #define STORAGE_BACKOFF ((Backoff){0.15, 2.4})
 
 // Returns the next pause. Up to a third is taken off at random, so that ranks that failed together
@@ -25,7 +25,7 @@ void backoff_wait(Backoff *backoff, double deadline);
 // Sleeps for the next pause and returns true, unless BACKOFF_RETRIES have been used up.
 bool backoff_retry(Backoff *backoff, const Notes *notes);
 
-// Sleeps, and meanwhile calls note_alive() so that the watchdog does not see a stall.
+// Sleeps, and meanwhile calls note_alive() so that the watchdog does not report a hang.
 void sleep_alive(double seconds, const Notes *notes);
 
 // In a job that a scheduler starts, some failures are likely to be transient: the network is not up
@@ -35,5 +35,5 @@ void sleep_alive(double seconds, const Notes *notes);
 
 bool retry_seconds_read(double *seconds, Error *error);
 
-// Reads any variable that holds seconds. One that is unset, empty or 0 gives the fallback.
+// Reads seconds from an environment variable. Gives `fallback` if it is unset, empty or 0.
 bool seconds_variable_read(const char *name, double fallback, double *seconds, Error *error);

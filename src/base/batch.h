@@ -11,7 +11,7 @@ typedef struct {
     int64_t sequences, seq_len;
     int32_t *ids;
     int32_t *targets;   // the next token to predict, or NO_TARGET
-    int32_t *positions; // PADDING, or the position; 0 or a new sequence starts a document
+    int32_t *positions; // position ids, or PADDING; a document starts at 0 and at each sequence
 
     // batch_find_documents() fills in the index at which each token's document starts, and the
     // token mask, which is 0 for padding. Each padding token counts as a document.

@@ -11,7 +11,7 @@ typedef struct {
 
 // Reserves `more` bytes past the end, and returns their address. The size does not change.
 char *bytes_reserve(Bytes *bytes, size_t more);
-char *bytes_extend(Bytes *bytes, size_t more); // also adds them to the size
+char *bytes_extend(Bytes *bytes, size_t more); // like bytes_reserve(), but increases the size
 void bytes_append(Bytes *bytes, const void *data, size_t size);
 void bytes_drop(Bytes *bytes, size_t count); // removes the first `count` bytes
 void bytes_free(Bytes *bytes);

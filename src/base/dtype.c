@@ -87,7 +87,7 @@ typedef union {
 void widen_to_f32(float *buffer, Dtype dtype, int64_t count) {
     REQUIRE(dtype_widens_to_f32(dtype));
     const int64_t size = dtype_size(dtype);
-    // Go backwards, so that each block of floats lands past the elements that are still unread.
+    // Go backwards, so that the floats do not overwrite elements that are still unread.
     for (int64_t end = count; dtype != DTYPE_F32 && end > 0; end -= BLOCK) {
         const int64_t length = min_i64(end, BLOCK);
         float *values = buffer + end - length;

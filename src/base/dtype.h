@@ -59,8 +59,8 @@ HOST_DEVICE float bf16_to_f32(uint16_t value) {
     return f32_from_bits((uint32_t)value << 16);
 }
 
-// Rounds to nearest, ties to even. A NaN is handled apart, since rounding could carry its payload
-// into the sign bit.
+// Rounds to nearest, ties to even. A NaN is handled separately, since rounding could carry its
+// payload into the sign bit.
 HOST_DEVICE uint16_t bf16_from_f32(float value) {
     const uint32_t bits = f32_bits(value);
     if (value != value)

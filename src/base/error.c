@@ -38,7 +38,7 @@ void problems_add(Error *all, const Error *problem) {
         *all = *problem;
         return;
     }
-    // A file's name is not repeated on each line.
+    // Drop the "FILE: " prefix if the first problem has the same prefix.
     const char *text = problem->message, *colon = strstr(text, ": ");
     if (colon && strncmp(text, all->message, (size_t)(colon + 2 - text)) == 0)
         text = colon + 2;

@@ -28,7 +28,7 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 #define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
 
 // These collect several problems into one error, a line for each, so that the user can fix them all
-// at once. `all` starts as zeros, and its kind is set once it holds a problem.
+// at once. Zero-initialize `all`. Its `kind` is set once it holds a problem.
 void problems_add(Error *all, const Error *problem);
 void problems_add_input(Error *all, const char *format, ...) PRINTF_LIKE(2);
 
@@ -59,6 +59,6 @@ typedef struct {
 
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);
 
-// Tells the watchdog that a long wait or task is not a stall. The task needs its own time limit.
+// Tells the watchdog that a long wait or task is not a hang. The task needs its own time limit.
 void note_alive(const Notes *notes);
 #endif

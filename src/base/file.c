@@ -23,7 +23,7 @@ static ErrorKind kind_of(int cause) {
 static int open_with_status(const char *path, int *fd, struct stat *status) {
     Backoff backoff = STORAGE_BACKOFF;
     for (bool is_first = true;; is_first = false) {
-        *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not block us
+        *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // opening a FIFO must not block
         if (*fd >= 0 && fstat(*fd, status) == 0)
             return 0;
         const int cause = errno;
@@ -124,7 +124,7 @@ bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64
     return true;
 }
 
-// Makes the entry for `path` durable. Some file systems cannot sync a folder, which is no error.
+// Syncs the folder that contains `path`. Errors are ignored, as some file systems cannot do this.
 static void sync_parent(const char *path) {
     char *copy = string_copy(path);
     const int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);

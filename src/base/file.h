@@ -13,7 +13,7 @@ char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *erro
 // Reads a text file through text_from_bytes(). Returns NULL on failure.
 char *text_read(const char *path, int64_t size_limit, Error *error);
 
-// These transfer all `size` bytes. `path` is for messages.
+// These read or write exactly `size` bytes at offset `at`. `path` is only for error messages.
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error);
 bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
                    Error *error);
@@ -31,8 +31,8 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error);
 bool atomic_file_commit(AtomicFile *file, Error *error);
 void atomic_file_close(AtomicFile *file); // discards the file unless it was committed
 
-// For a file that is not trusted until a manifest lists it. A new file is written under its final
-// name, so a failure or a kill may leave it incomplete.
+// Like atomic_file_open(), but writes a new file under its final name, so a crash may leave it
+// incomplete. Use it for files that readers ignore until a manifest lists them.
 bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error);
 
 // Closes the descriptor, so that the file can be read, but does not commit it.
@@ -48,17 +48,17 @@ bool file_create(const char *path, const char *text, Error *error);
 bool file_replace(const char *path, const char *text, Error *error);
 bool file_replace_in(const char *folder, const char *name, const char *text, Error *error);
 
-// Renames a file, or copies and removes it where the mount has no renames.
+// Renames a file, or copies and removes it if the file system does not support renaming.
 bool file_move(const char *from, const char *to, Error *error);
 
 // Makes `to` a reflink, which is a copy-on-write clone, of `from`. Returns false if the file system
-// cannot.
+// does not support reflinks.
 bool file_reflink(const char *from, const char *to);
 
 // The bytes that this user may still write on the disk that holds `path`, or INT64_MAX if unknown.
 int64_t disk_free_bytes(const char *path);
 
-bool file_remove(const char *folder, const char *name, Error *error); // it need not exist
+bool file_remove(const char *folder, const char *name, Error *error); // succeeds if it is missing
 
 // Removes a folder and all that it holds, if it exists. Links are removed, not followed.
 void tree_remove(const char *folder, const char *name);

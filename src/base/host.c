@@ -14,7 +14,7 @@
 
 #include "base/util.h"
 
-// The rest of the first line that contains `label`, or NULL.
+// Returns the text after `label` on the first line of the file that contains it, or NULL.
 static char *line_after(const char *path, const char *label) {
     FILE *file = fopen(path, "re");
     char line[4096], *rest = NULL;
@@ -29,7 +29,7 @@ static char *line_after(const char *path, const char *label) {
     return rest;
 }
 
-// Reads a limit from a control file. "max", -1 and a missing file all give infinity.
+// Reads a limit from a cgroup, /proc or /sys file. "max", -1 and a missing file all give infinity.
 static double read_limit(const char *folder, const char *name, const char *label) {
     char *path = string_format("%s/%s", folder, name), *text = line_after(path, label);
     const double limit = text ? strtod(text, NULL) : 0;

@@ -14,10 +14,10 @@ typedef struct {
 
 HostName host_name(void);
 
-// A hash of the affinity mask.
+// Returns a hash of the calling thread's CPU affinity mask.
 uint64_t host_affinity(void);
 
-// Cores allowed by the affinity mask and by cgroup quotas.
+// Returns the number of cores that the affinity mask and cgroup quotas allow.
 int host_cores(void);
 
 // The bytes that can be allocated now without swapping, or the cgroup's limit if that is less.

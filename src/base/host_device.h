@@ -1,4 +1,4 @@
-// Headers that GPU kernels include are read as C and as CUDA C++.
+// Headers that GPU kernels include are compiled both as C and as CUDA C++.
 #pragma once
 
 // Marks an inline function that kernels may call too.

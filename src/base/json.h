@@ -5,16 +5,16 @@
 
 #include "base/util.h"
 
-// Makes Jansson's failed allocations call memory_ran_out(). Its lexer ignores a failure to grow its
-// buffer: it tries again for each byte, and then copies a string that has no closing quotation mark
-// over the heap. It reports other failures as invalid JSON.
+// Makes Jansson's failed allocations call memory_ran_out(). Otherwise Jansson's lexer ignores a
+// failure to grow its buffer, loses a string's closing quotation mark, and overflows the heap when
+// it copies that string. Jansson reports other failed allocations as invalid JSON.
 void json_check_allocations(void);
 
 // A parsed value takes up to 70 times the memory of its text. So this counts the values before
-// parsing, and allows one for every 16 bytes of `size_limit`.
+// parsing, and fails if there are more than size_limit / 16.
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error);
 
-// These return a new reference to a JSON object, or NULL. `name` is for messages.
+// These return a new reference to a JSON object, or NULL. `name` is for error messages.
 json_t *json_object_parse(const char *text, const char *name, int64_t size_limit, Error *error);
 json_t *json_object_read(const char *path, int64_t size_limit, Error *error);
 json_t *json_object_read_in(const char *folder, const char *name, int64_t size_limit, Error *error);

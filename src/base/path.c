@@ -76,7 +76,7 @@ char *path_beside(const char *file, const char *name) {
     return string_format("%.*s%s", folder_size, file, name);
 }
 
-// gcsfuse caches a missing name for 5 s, and its older versions for 60 s.
+// gcsfuse caches a failed lookup for 5 s, and its older versions for 60 s.
 static const double MAX_STALE_SECONDS = 70;
 
 // GKE's driver and Mountpoint for S3 report only the type "fuse", so that type counts as a bucket.

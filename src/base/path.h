@@ -17,8 +17,8 @@ bool folder_has(const char *folder, const char *name);
 // since shells do not expand it in `key=~/file`.
 char *path_absolute(const char *path);
 
-// Like path_absolute(), but a link to a file is not followed. A model's or dataset's file is read
-// together with the files beside it, and in the hub's cache its link leads away from them.
+// Like path_absolute(), but a link to a file is not followed. Model and dataset files must be found
+// beside each other, but in the Hugging Face cache each is a link into a folder of blobs.
 char *path_absolute_keep_link(const char *path);
 
 const char *last_component(const char *path);
@@ -26,22 +26,22 @@ const char *last_component(const char *path);
 // Resolves `name` relative to the folder that holds `file`. The caller frees the result.
 char *path_beside(const char *file, const char *name);
 
-// Decides by the type of the mount that holds the path, which need not exist yet.
+// Returns whether the path is on a bucket, judging by the mount's type. The path need not exist.
 bool path_is_on_bucket(const char *path);
 
-// Whether an errno means that the storage failed, and says nothing about the file.
+// Returns whether an errno is a failure of the storage itself, such as EIO, and not of the file.
 bool is_storage_fault(int cause);
 
 // After a transient failure on a bucket, waits and returns true if the call should be retried.
 // `backoff` starts as STORAGE_BACKOFF. errno is preserved.
 bool bucket_retries(const char *path, int cause, Backoff *backoff);
 
-// Like path_exists(), but also finds a path that another host has just created. It fails if the
-// storage cannot answer.
+// Like path_exists(), but also finds a path that another host has just created. Sets `*exists`, and
+// returns false only if the storage fails.
 bool path_find(const char *path, bool *exists, Error *error);
-bool path_exists_fresh(const char *path); // the same, but a failure counts as absent
+bool path_exists_fresh(const char *path); // like path_find(), but a failure counts as absent
 
-// Like path_find(), but lists the parent folder, so that a cached "exists" is not trusted either.
+// Like path_find(), but lists the parent folder, so it also notices a file that was just removed.
 bool path_find_listed(const char *path, bool *exists, Error *error);
 
 // Lists a folder's names, in any order. Returns 0, or an errno.

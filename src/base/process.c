@@ -120,7 +120,7 @@ static ExecArguments exec_prepare(const ProcessSpec *spec) {
                           null_terminated(spec->command),
                           spec->environment ? null_terminated(spec->environment) : NULL};
     // With OMP_PROC_BIND, OpenMP has pinned this thread to its first place. The new program would
-    // take that place for the whole machine, so it gets the cores of all the places back.
+    // inherit that affinity, so it is given the cores of all the OpenMP places instead.
     for (int place = 0; place < omp_get_num_places(); place++) {
         const int count = omp_get_place_num_procs(place);
         int *ids = allocate((size_t)count, sizeof *ids);
@@ -138,7 +138,7 @@ static void exec_now(const ExecArguments *exec) {
     execvpe(exec->program, exec->words, exec->environment ? exec->environment : environ);
 }
 
-// Frees `exec`. `cause` is the errno of a failure, which this reports, or 0.
+// Frees `exec`. If `cause`, an errno, is not 0, sets `error` and returns false.
 static bool exec_finish(ExecArguments *exec, int cause, Error *error) {
     if (cause)
         error_set(error, cause == ENOENT || cause == EACCES ? ERROR_INPUT : ERROR_RUN,
@@ -179,9 +179,9 @@ static bool set_up_child(const ProcessSpec *spec, const int *streams, bool detac
     return !spec->folder || chdir(spec->folder) == 0;
 }
 
-// `streams` become the child's standard input, output and error; -1 leaves one as it is. The child
-// sends the errno of a failure through a pipe, which a successful exec closes. Returns 0 on
-// failure.
+// `streams` become the child's standard input, output and error; -1 inherits that stream. The child
+// sends the errno of a failure through a pipe, which a successful exec closes. Returns the child's
+// pid, or 0 on failure.
 static pid_t start(const ProcessSpec *spec, const int *streams, bool detaches, Error *error) {
     ExecArguments exec = exec_prepare(spec);
     int report[2] = {-1, -1};

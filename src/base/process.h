@@ -58,7 +58,7 @@ bool process_run(const ProcessSpec *spec, ProcessResult *finished, Error *error)
 void process_result_free(ProcessResult *finished);
 
 // Starts the program in a process group of its own, with no input and no blocked signals.
-// `*output` is a non-blocking pipe with its standard output and error. Returns 0 on failure.
+// `*output` is a non-blocking pipe with its standard output and error. Returns its pid, or 0.
 pid_t process_start_detached(const ProcessSpec *spec, int *output, Error *error);
 
 // Replaces this process with the command. It returns only on failure.

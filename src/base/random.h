@@ -62,7 +62,7 @@ HOST_DEVICE float random_normal(uint64_t key, uint64_t index) {
 }
 
 // Element `index` of a random permutation of [0, count), in constant memory: a Feistel network
-// over the next even power of two, applied until the result falls in range.
+// over the next power of four, applied until the result falls in range.
 static inline uint64_t random_permute(uint64_t key, uint64_t index, uint64_t count) {
     int half_bits = 1;
     while ((count - 1) >> (2 * half_bits))

@@ -238,7 +238,7 @@ bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
-// Levenshtein distance, blind to letter case.
+// Levenshtein distance, ignoring letter case.
 static size_t edit_distance(const char *a, const char *b) {
     const size_t length = strlen(b);
     size_t *row = allocate(length + 1, sizeof *row);
@@ -268,7 +268,7 @@ void nearest_offer(Nearest *nearest, const char *candidate) {
     size_t distance = edit_distance(nearest->typed, candidate);
     bool close = distance <= 1 + strlen(last_part(nearest->typed)) / 2;
 
-    // Also match the right name in the wrong section, or in none: "lr" for "optimizer.lr".
+    // Also match a key whose section is wrong or missing: "lr" for "optimizer.lr".
     const char *leaf = last_part(nearest->typed);
     const size_t leaf_distance = edit_distance(leaf, last_part(candidate));
     if (leaf_distance <= strlen(leaf) / 3 && leaf_distance + 1 <= distance) {

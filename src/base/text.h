@@ -6,9 +6,9 @@
 // Returns "UTF-16LE" or "UTF-16BE" if the bytes start with that byte-order mark, or else NULL.
 const char *utf16_by_mark(const char *bytes, size_t size);
 
-// Converts `input` from that encoding, appends the UTF-8 to `text`, and removes it from `input`.
-// Unless `is_last`, a character that is cut short is left for the next call. Returns NULL, or a
-// problem to print after the file's name.
+// Converts `input` from `encoding` to UTF-8, appends the result to `text`, and removes the
+// converted bytes from `input`. Unless `is_last` is set, an incomplete last character stays for the
+// next call. Returns NULL on success, or an error message to print after the file's name.
 const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Bytes *text);
 
 // Converts a file's bytes to UTF-8 without a byte-order mark. They are UTF-16 if they start with
@@ -52,7 +52,7 @@ ShortText format_count(double count);
 ShortText format_grouped(int64_t count); // 1,234,567
 ShortText format_duration(double seconds);
 
-// For "did you mean": set `typed`, offer each candidate, and then read `best`.
+// Finds a "did you mean" suggestion. Set `typed`, call nearest_offer() per candidate, read `best`.
 typedef struct {
     const char *typed;
     const char *best; // NULL while nothing is close

@@ -67,7 +67,7 @@ static inline Range split_range(int64_t total, int64_t parts, int64_t index) {
     return (Range){first, total * (index + 1) / parts - first};
 }
 
-// Sorts `values`, which must not be empty.
+// Returns the median of `values`, which must not be empty. It sorts them in place.
 double median_of(double *values, size_t count);
 
 // Returns an allocator's result, or calls memory_ran_out() if that is NULL.
@@ -76,8 +76,8 @@ void *allocated(void *memory) __attribute__((returns_nonnull));
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
-// Makes space for one more item in an array of `count`. Only this function may have allocated the
-// array: it doubles the capacity whenever `count` is a power of two.
+// Makes space for one more item in an array of `count` items. The array must be NULL or come from
+// grow(), which doubles the capacity whenever `count` is a power of two.
 void *grow(void *items, size_t count, size_t size) __attribute__((returns_nonnull));
 char *string_copy(const char *text) __attribute__((returns_nonnull));
 char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));

@@ -1,4 +1,4 @@
-// The one YAML reader and writer. Both work on a tree of nodes, which keep their line numbers.
+// Reads and writes YAML as a tree of nodes, which keep their line numbers.
 #pragma once
 
 #include <jansson.h>
@@ -13,18 +13,18 @@ typedef enum { YAML_PLAIN, YAML_QUOTED, YAML_LITERAL, YAML_FLOW } YamlStyle;
 typedef struct YamlNode {
     YamlKind kind;
     YamlStyle style;
-    char *text;           // a scalar's
-    size_t line;          // from 1, in the text that was parsed
+    char *text;           // NULL unless the node is a scalar
+    size_t line;          // the 1-based line number in the parsed text
     struct YamlNode *key; // a scalar, if this node is a value in a mapping
     struct YamlNode **items;
     size_t count;
 } YamlNode;
 
-// YAML_STRICT refuses anchors, aliases, tags and empty documents, so the text hides nothing from a
-// person who reads it. YAML_NO_LINES leaves line numbers out of messages.
+// YAML_STRICT refuses anchors, aliases, tags and empty documents, so every value is written out
+// where it is used. YAML_NO_LINES leaves line numbers out of messages.
 enum { YAML_STRICT = 1, YAML_NO_LINES = 2 };
 
-// Parses a text that holds one mapping. Returns NULL on failure. `name` is for messages.
+// Parses a text that holds one mapping. Returns NULL on failure. `name` is for error messages.
 YamlNode *yaml_parse(const char *text, const char *name, unsigned flags, Error *error);
 bool yaml_is_null(const YamlNode *node);
 void yaml_free(YamlNode *node);
@@ -35,7 +35,7 @@ json_t *yaml_mapping_parse(const char *text, const char *name, Error *error);
 // `text` is NULL unless the node is a scalar.
 YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text);
 
-// Writes 1e-05 as 1.0e-05, since YAML 1.1 readers take the first for a string.
+// Writes 1e-05 as 1.0e-05, since YAML 1.1 readers parse 1e-05 as a string.
 YamlNode *yaml_new_real(const char *number);
 
 // Appends `child` to a mapping under `key`, or to a list if `key` is NULL. Returns the child.
@@ -44,6 +44,6 @@ YamlNode *yaml_append(YamlNode *parent, const char *key, YamlNode *child);
 // Frees the tree, and returns its text, which the caller frees.
 char *yaml_finish(YamlNode *root);
 
-// One document, with the keys in their order. Every string reads back as that string, in YAML 1.1
-// and 1.2. The caller frees the text.
+// Returns `value` as YAML, keeping the key order. Every string reads back as that string, in YAML
+// 1.1 and 1.2. The caller frees the text.
 char *json_to_yaml(const json_t *value);

@@ -4,7 +4,7 @@
 #include "engine/backend/backend.h"
 #include "engine/backend/poison.h"
 
-// Larger than any model, yet so far below the top of the address space that views cannot wrap.
+// Larger than any model, but small enough that pointer arithmetic on a tensor cannot overflow.
 static const int64_t DRY_CAPACITY = (int64_t)1 << 62;
 
 const char *memory_kind_name(MemoryKind kind) {
@@ -64,7 +64,7 @@ Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype
         arena->peak.by_kind[kind] = DRY_CAPACITY;
         return (Tensor){arena->base, dtype, rows, cols, cols};
     }
-    REQUIRE(bytes <= scratch_start(arena) - bottom); // or the dry run was wrong
+    REQUIRE(bytes <= scratch_start(arena) - bottom); // the dry run's peak guarantees this
     arena->used[kind] += round_up(bytes, MEMORY_ALIGNMENT);
 
     const int64_t total = bottom_end(arena) + arena->used[MEMORY_SCRATCH];

@@ -36,7 +36,7 @@ const char *memory_kind_name(MemoryKind kind);
 
 Arena arena_dry(void);
 Arena arena_over(void *memory, int64_t capacity);
-Arena arena_inside(const Arena *outer, Tensor memory); // dry if the outer one is
+Arena arena_inside(const Arena *outer, Tensor memory); // dry if `outer` is dry
 void arena_close(Arena *arena);
 
 // The contents are undefined. `name` must be a literal.

@@ -30,7 +30,7 @@ static void *reserve(int64_t bytes) {
         mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
         return NULL;
-    madvise(memory, (size_t)bytes, MADV_HUGEPAGE); // or row gathers would miss the TLB
+    madvise(memory, (size_t)bytes, MADV_HUGEPAGE); // avoids TLB misses when gathering rows
     return memory;
 }
 

@@ -8,8 +8,8 @@
 
 typedef struct Backend Backend;
 
-// Temporary memory for one op, handed out by workspace_take(). A size query makes the same calls as
-// the op will, and only adds up their sizes.
+// Temporary memory for one op, handed out by workspace_take(). Before the op runs, a size query
+// makes the same workspace_take() calls, which then only add up the sizes.
 typedef struct {
     char *base; // NULL in a size query
     int64_t used;
@@ -26,7 +26,7 @@ static inline int64_t tensor_aligned_bytes(Tensor tensor) {
 void *workspace_take(Workspace *workspace, int64_t bytes);
 
 // `size` is the op's workspace size query. It may read shapes but no data, and is NULL if the op
-// needs no workspace. It can be the same function as `run`, if that returns early when `sizing`.
+// needs no workspace. It can be `run` itself, if `run` returns early when `sizing` is set.
 typedef struct {
 #define X(op, Args)                                               \
     struct {                                                      \

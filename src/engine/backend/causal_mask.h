@@ -9,8 +9,8 @@
 typedef struct {
     Tensor starts;         // I32, a row for each query: the first token of its document
     int64_t seq_len;       // a document starts at every multiple of this
-    int64_t run_len;       // 0 if every token has a query
-    int64_t run_starts[2]; // positions in a sequence; the second is 0 if there is one run
+    int64_t run_len;       // tokens in each run; 0 if every token has a query
+    int64_t run_starts[2]; // each run's position in a sequence; the second is 0 if there is one run
 } CausalMask;
 
 HOST_DEVICE int64_t causal_mask_run_len(const CausalMask *mask) {
@@ -39,7 +39,7 @@ HOST_DEVICE int64_t causal_mask_token(const CausalMask *mask, int64_t row) {
            mask->run_starts[place >= mask->run_len] + place % mask->run_len;
 }
 
-// The first key that the query in `row` attends to. It reads device memory, so it is for back ends.
+// The first key that the query in `row` attends to. Only back ends may call it: it reads a tensor.
 HOST_DEVICE int64_t causal_mask_start(const CausalMask *mask, int64_t row) {
     return *(const int32_t *)tensor_at(mask->starts, row, 0);
 }

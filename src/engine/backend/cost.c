@@ -268,7 +268,7 @@ static void check_causal_mask(const CausalMask *mask, int64_t queries, int64_t k
             mask->run_starts[0] + mask->run_len <= mask->run_starts[1]);
 }
 
-// The query-key pairs of the tokens before `token`, if each attends to at most `top_k` keys.
+// Counts the query-key pairs of the tokens before `token`, if each attends to at most `top_k` keys.
 static double pairs_before(int64_t token, int64_t top_k) {
     const int64_t k = min_i64(top_k, token);
     return (double)k * ((double)token - (double)(k - 1) / 2);

@@ -11,7 +11,7 @@ const char *op_name(Op op) {
         FOR_EACH_OP(X)
 #undef X
     };
-    // Traces and stored hardware profiles know two ops by these names.
+    // Traces and stored hardware profiles use different names for these two ops.
     return op == OP_indexer_topk   ? "index_select"
            : op == OP_topk_indices ? "favourites"
                                    : NAMES[op];

@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
     Backend backend;
     Arena arena;
-    Arena *slot_memory; // optional: the current micro-batch's slot, which takes saved tensors
+    Arena *slot_memory; // optional: the arena for the current micro-batch's saved tensors
     atomic_llong *progress_counter; // optional: counts ops and copies, for the watchdog
     Timeline *timeline;             // optional; not owned
     OpObserver observer;            // optional
@@ -48,7 +48,7 @@ void device_close(Device *device);
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols);
 
-// If `poison` is set, fills the tensor with NaN. Call it when reusing memory outside the arena.
+// If `poison` is set, fills the tensor with NaN. Call it before reusing an allocated buffer.
 void device_poison(Device *device, Tensor tensor);
 
 static inline Tensor saved_tensor(Device *device, const char *name, Dtype dtype, int64_t rows,

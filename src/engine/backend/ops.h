@@ -81,13 +81,13 @@ typedef struct {
     Tensor dy, gate_up, scale;
 } SwigluBackwardArgs;
 
-// SwiGLU ops fused with a grouped matmul, over the rows that it uses. Each is optional, and they
+// SwiGLU ops fused with a grouped matmul, on the matmul's used rows. Each is optional, and they
 // behave as if run in the order before, matmul, after, backward. A GPU keeps intermediates out of
 // memory, so the x that `before` computes and the `out` that `backward` consumes end up undefined.
 // If both `after` and `backward` are present, they must have the same scale.
 typedef struct {
     SwigluArgs before;           // computes the matmul's x, which must not be gathered
-    SwigluArgs after;            // its input is `out`, or with `backward`, that op's gate_up
+    SwigluArgs after;            // reads backward.gate_up if present, or else the matmul's `out`
     SwigluBackwardArgs backward; // its dy is the matmul's `out`
 } FusedSwiglu;
 
@@ -104,8 +104,8 @@ typedef struct {
     int64_t out_step, a_step, b_step;
     struct {
         bool a, b;
-    } mxfp8;        // that operand is BF16, and is quantized to MXFP8 along the depth
-    bool b_decoded; // b was dequantized from such blocks, so quantizing it changes no value
+    } mxfp8;        // which operands are quantized from BF16 to MXFP8 along the depth
+    bool b_decoded; // b was dequantized from MXFP8, so quantizing it again changes no value
 } MatmulArgs;
 
 static inline int64_t matmul_depth(const MatmulArgs *a) {
@@ -116,13 +116,13 @@ static inline int64_t matmul_depth(const MatmulArgs *a) {
 // times expert e's matrix.
 typedef struct {
     Tensor out;     // [R, N]
-    Tensor x;       // [R, depth], or any number of rows with `x_rows`
+    Tensor x;       // [R, depth]; any number of rows if `x_rows` is present
     Tensor x_rows;  // optional I32 [R, 1]: gathers x, so row i of out uses row x_rows[i]
     Tensor weights; // [E * depth, N], or [E * N, depth] if transposed
     Tensor offsets; // I32 [1, E + 1], rising from 0 to R - unused_rows
     bool transpose;
     bool mxfp8;          // quantizes both operands, as in MatmulArgs
-    int64_t unused_rows; // the last rows are skipped; this does not change the workspace size
+    int64_t unused_rows; // the number of last rows to skip; does not affect the workspace size
     bool accumulate;
     FusedSwiglu fused_swiglu; // its tensors have the types of x and `out`
 } GroupedMatmulArgs;
@@ -136,7 +136,7 @@ typedef struct {
     Tensor x_rows;
     Tensor offsets;
     bool accumulate;
-    bool mxfp8; // quantizes both operands; each expert's rows start a new block
+    bool mxfp8; // quantizes both operands; each expert's rows start a new MX block
     int64_t unused_rows;
 } GroupedWeightGradArgs;
 
@@ -339,7 +339,7 @@ typedef struct {
     bool normalize;              // the chosen scores are divided by their sum
     float scale;
     bool softmax;       // scores are the logits' softmax, not their sigmoid
-    bool group_by_best; // a group scores its best expert, not the sum of its best two
+    bool group_by_best; // a group's score is its top expert score, not the sum of its top two
 } RoutingRule;
 
 // Top-k routing. Experts are chosen by score + bias, with ties going to the lower expert, but are
@@ -356,7 +356,7 @@ typedef struct {
     RoutingRule rule;
 } RouteArgs;
 
-// This op also counts each expert's tokens, because it runs only once even under recomputation.
+// The router's backward pass. It also counts tokens per expert, as it is never recomputed.
 typedef struct {
     Tensor dlogits; // F32
     Tensor load;    // I64 [1, E], accumulates
@@ -373,8 +373,8 @@ typedef struct {
 
 // The sequence-wise balance loss. Let p be a token's scores divided by their sum. A document of n
 // tokens has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its
-// tokens with e among their top-k indices. No gradient flows through f. If the T routed tokens are
-// only some of the S in their sequences, the result is their share of the loss.
+// tokens with e among their top-k indices. No gradient flows through f. If this rank has only T of
+// its sequences' S tokens, the result is those tokens' share of the loss.
 typedef struct {
     Tensor total;              // F64 [1, 1]: accumulates the sum over documents
     Tensor dlogits;            // F32; accumulates the gradient of scale * that sum
@@ -390,7 +390,7 @@ typedef struct {
 typedef struct {
     Tensor offsets;   // I32 [1, buckets + 1]: each bucket's first slot
     Tensor slots;     // optional I32 [T, K]: the slot of a row's first choice in a bucket, else -1
-    Tensor slot_rows; // I32 [n, 1], with `slots`: each slot's row; the rest is not written
+    Tensor slot_rows; // I32 [n, 1], if `slots` is present: each used slot's row
     Tensor slot_choices; // like slot_rows, but holds row * K + k for the slot's choice
     Tensor experts;      // I32 [T, K]
     int64_t first_expert, experts_per_bucket;
@@ -413,7 +413,7 @@ typedef struct {
 } BalanceBiasArgs;
 
 // How weights are stored between updates, which compute in FP32. All tensors are contiguous.
-// - With `master`, that is the weight, and `value` is its nearest BF16.
+// - With `master`, the weight is that FP32 copy, and `value` is its nearest BF16.
 // - With `remainder`, the weight's FP32 bits are (value << 16) + remainder. This is as exact as a
 //   master copy, in half the extra memory.
 // - With neither, `value` is the weight.
@@ -433,7 +433,7 @@ HOST_DEVICE uint32_t rounding_seed(uint64_t key, RoundingStream stream) {
     return (uint32_t)random_bits(key, stream);
 }
 
-// weights = keep * weights + factor * x. If keep is 0 the weights are not read, and x is optional.
+// weights = keep * weights + factor * x. `x` is optional. If keep is 0 the weights are not read.
 // Here and in AdamW, a term with a zero coefficient is skipped, which preserves negative zeros.
 typedef struct {
     StoredWeights weights;

@@ -75,7 +75,7 @@ void cpu_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
 
 typedef struct {
     KeyBuffers keys;
-    Tensor dots; // inputs * keys^T: the logits, and below them the probabilities' gradients
+    Tensor dots; // inputs * keys^T = [logits; dprobabilities]
 } AbsorbedBackwardBuffers;
 
 static AbsorbedBackwardBuffers take_backward_buffers(const AttentionJob *at, Workspace *workspace) {

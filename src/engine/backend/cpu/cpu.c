@@ -55,8 +55,8 @@ static void stream_task(const void *context, int64_t index, Workspace *scratch) 
     job->kernel(&job->halve, index * job->step, (index + 1) * job->step);
 }
 
-// Scales a buffer that is far larger than the caches. It works in place, as an optimizer update
-// does, so the hardware reads no cache line that the op did not ask for.
+// Measures memory bandwidth by scaling a buffer that is far larger than the caches. It works in
+// place, as an optimizer update does, so there are no uncounted write-allocate reads.
 static double bandwidth(const Backend *backend, Effort effort) {
     const int64_t tasks = tasks_for(backend, effort);
     const int64_t wanted = min_i64(
@@ -84,7 +84,7 @@ static Roofline cpu_measure(const Backend *backend, Effort effort) {
 }
 
 #define RUN(op, Args) .op.run = cpu_##op,
-// An op that takes workspace answers its own size query; see Workspace.
+// An op that needs workspace uses its `run` function as its size query too; see Workspace.
 #define SIZE(op) .op.size = cpu_##op
 static const OpTable OPS = {SIZE(reduce),
                             SIZE(matmul),

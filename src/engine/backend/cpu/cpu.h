@@ -6,7 +6,7 @@
 
 typedef struct CpuKernels CpuKernels; // defined in kernels.h
 
-// The kernel sets that this processor can run, fastest first. Returns NULL past the last.
+// Returns the index-th kernel set that this processor can run, fastest first, or NULL past the end.
 const CpuKernels *cpu_kernels_supported(int index);
 const char *cpu_kernels_name(const CpuKernels *kernels);
 

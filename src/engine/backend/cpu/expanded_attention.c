@@ -14,7 +14,7 @@ typedef struct {
     Tensor selected; // I16 [T, seq_len / 16]: a bitmap of selected keys; absent if dense
 } HeadTiles;
 
-// A block of queries. Blocks start at the beginning of each run, so a run's last may be short.
+// A block of queries. No block spans two runs (see CausalMask), so a run's last may be shorter.
 typedef struct {
     Range rows, tokens;
 } QueryBlock;
@@ -136,8 +136,8 @@ static void copy_keys_values(const HeadTiles *tiles, const TileBuffers *buffers,
     }
 }
 
-// Applies the selection to one row of the logits, and returns the row's causally visible columns.
-// The other columns of that row are zeroed in each of the `weights`.
+// Masks the unselected keys in one row of the logits, and returns the row's causally visible
+// columns. The other columns of that row are zeroed in each of the `weights`.
 static Range mask_row(const HeadTiles *tiles, const TileBuffers *buffers, QueryBlock queries,
                       Range keys, int64_t row, const Tensor *weights, int weight_count) {
     const int64_t token = queries.tokens.first + row, query = queries.rows.first + row;
@@ -263,10 +263,10 @@ void cpu_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
 
 // ---- Backward
 //
-// Each tile contributes to the gradients of both its queries and its keys. A task that has a whole
-// head computes both in one pass, with five GEMMs per tile. If there are too few heads for the
-// threads, each task takes one key block or one query block instead, and the two passes cost seven
-// GEMMs per tile. The sums are the same either way.
+// Each tile contributes to the gradients of both its queries and its keys. A task that handles a
+// whole head computes both in one pass, with five GEMMs per tile. If there are too few heads for
+// the threads, each task takes one key block or one query block instead, and the two passes cost
+// seven GEMMs per tile. The sums are the same either way.
 
 typedef struct {
     const ExpandedBackwardArgs *args;
@@ -333,7 +333,7 @@ static void backward_tile(const ExpandedBackwardJob *job, const ExpandedBackward
         gemm_run(&sums[i], NULL, &tile->gemm);
 }
 
-// `dqueries` is optional, and has a row for each query of the sequence.
+// Computes one key block's gradients. If present, `dqueries` accumulates, for the whole sequence.
 static void finish_key_block(const ExpandedBackwardJob *job, const ExpandedBackwardBuffers *buffers,
                              int64_t head, int64_t first_key, Tensor dqueries) {
     const HeadTiles *t = &job->tiles;

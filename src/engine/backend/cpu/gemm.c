@@ -6,8 +6,8 @@ enum {
     BLOCK_LANES = 96, // rows in a packed block of A: whole tiles and whole cache lines
     A_WORDS = BLOCK_LANES * ROW_WORDS,
     MAX_BLOCK_COLS = 1024,
-    FEW_ROWS = 32,         // with so few rows of A, B is reused too little to gain from L2
-    L1_BLOCK_WORDS = 5120, // so its blocks are limited to this size, which fits in L1
+    FEW_ROWS = 32,         // if A has at most this many rows, B is reused too little for L2,
+    L1_BLOCK_WORDS = 5120, // so B's blocks are then limited to this size, which fits in L1
     ROUNDED_COLS = 2 * BLOCK_WORDS + MX_BLOCK,
 };
 
@@ -82,8 +82,8 @@ Gemm gemm_block(const Gemm *gemm, int64_t row, int64_t col, int64_t rows, int64_
                   operand_from(gemm->b, col, 0), gemm->depth};
 }
 
-// An MXFP8 operand is first rounded into a buffer that fits in L1, and packed from there. Each
-// round takes one panel, or if the operand is not K-major, MX_BLOCK rows of several panels.
+// An MXFP8 operand is first rounded into a buffer that fits in L1, and packed from there. Each pass
+// handles one panel of a K-major operand, or else MX_BLOCK rows of several panels.
 static void pack(const GemmBuffers *buffers, Pack *kernel, const Panels *to, PackSource from,
                  int64_t lanes, int64_t depth) {
     if (!from.mxfp8) {
@@ -122,7 +122,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     const int64_t rows = gemm->target.rows, depth = block_depth(k, gemm->depth);
     const int64_t words = words_for(k, depth);
     const bool few = rows <= FEW_ROWS, by_rows = k->takes_rows && gemm->a.k_major;
-    // Few rows are split into tiles of equal height: 16 rows run faster as 8 + 8 than as 12 + 4.
+    // A short A is split into tiles of equal height: 16 rows run faster as 8 + 8 than as 12 + 4.
     const int64_t height =
         few ? round_up(ceil_div(rows, ceil_div(rows, k->tile_rows)), k->tile_row_step)
             : k->tile_rows;
@@ -132,7 +132,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
         .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
         .depth = depth,
     };
-    // A shallow A is packed in taller blocks, so that each strip can prefetch the next's output.
+    // If the depth is small, pack more rows at once, so a strip can prefetch the next one's output.
     if (by_rows && !few && words >= 128)
         plan.block_rows = height;
     else if (by_rows || words > 32)
@@ -164,7 +164,7 @@ static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *plan, int64_t co
                        min_i64(plan->depth, gemm->depth), slices);
 }
 
-// Runs a GEMM of at most one depth block. `after` is prefetched as if it had the same blocking.
+// Runs a GEMM of at most one depth block. It prefetches `after`, assuming the same block sizes.
 static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan plan,
                         const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
@@ -172,7 +172,7 @@ static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan plan,
     const int64_t block_rows = plan.block_rows, block_cols = plan.block_cols;
     const Panels *a = &plan.a, *b = &plan.b;
     plan.a.words = plan.b.words = words_for(k, depth);
-    // With so few rows of A, a gathered B is read only once or twice, so packing would not pay.
+    // If A has at most two panels, a gathered B is read at most twice, so it is not worth packing.
     if (k->multiply_unpacked && rows <= 2 * a->width && a->by_rows && gemm->b.rows.index &&
         !gemm->b.k_major && !gemm->b.mxfp8) {
         pack(buffers, k->pack_a, a, gemm->a, rows, depth);

@@ -28,7 +28,7 @@ typedef struct {
 
 const GemmKernels *gemm_kernels(const Backend *backend, Dtype a, Dtype b);
 
-// The most columns whose packed panels stay in the L2 cache.
+// Returns the most columns of B whose packed panels fit in the L2 cache.
 int64_t gemm_block_cols(const Backend *backend, const GemmKernels *kernels, int64_t depth);
 
 GemmBuffers gemm_take_buffers(const Backend *backend, const GemmKernels *kernels, GemmBounds bounds,

@@ -16,7 +16,7 @@ typedef struct {
     RangeKernel *norm_backward; // adds to dgain and dbias, so ranges must not share them
 } RowKernels;
 
-// These work on elements [first, end) of contiguous tensors.
+// These kernels work on elements [first, end) of contiguous tensors.
 typedef struct {
     RangeKernel *blend, *set_weights, *adamw;
     double (*reduce)(const ReduceArgs *args, int64_t first, int64_t end);
@@ -44,7 +44,7 @@ typedef struct {
     // target += weight * exp(scale * logits - logsumexp)
     void (*add_probabilities)(float *target, const float *logits, int64_t count, float scale,
                               float logsumexp, float weight);
-    // Returns KL(target || softmax(scale * scores)). The scores become factor * their gradient.
+    // Returns KL(target || softmax(scale * scores)). Overwrites `scores` with factor * dKL/dscores.
     float (*divergence)(float *scores, const float *target, int64_t count, float scale,
                         float factor);
     // The backward pass of index_scores() for one head. Returns the gradient of the head's weight.
@@ -65,7 +65,7 @@ typedef struct {
     void (*scale_row)(void *out, Dtype dtype, const float *x, int64_t count, float factor);
 } AttentionKernels;
 
-// The candidates for the k best scores, in the order of arrival. Ties go to the earlier one.
+// The candidates for the k best scores, in the order they were added. The earlier one wins a tie.
 typedef struct {
     int32_t *sort_keys, *positions; // each holds capacity + PANEL_SLACK entries
     int64_t k, capacity, count;
@@ -78,7 +78,7 @@ typedef struct {
     void (*finish)(TopK *top); // prunes the candidates to the best k
 } TopKKernels;
 
-// A band of up to MX_BLOCK rows. If blocks run down the columns, each of its columns is a block.
+// A band is up to MX_BLOCK consecutive rows. With columnwise scaling, each column is one MX block.
 typedef struct {
     RowView x;     // starts at the band's first row
     int64_t first; // the index of that row in the outputs
@@ -101,7 +101,7 @@ typedef struct {
 
 typedef struct CpuKernels {
     const char *name;
-    const GemmKernels *gemm_f32, *gemm_bf16; // the second is for two BF16 operands
+    const GemmKernels *gemm_f32, *gemm_bf16; // gemm_bf16 is used if both operands are BF16
     const RowKernels *rows;
     const UpdateKernels *updates;
     const AttentionKernels *attention;
@@ -131,7 +131,7 @@ typedef struct CpuKernels {
 DECLARE_KERNELS(PORTABLE);
 
 // Sets whether this thread flushes subnormal numbers to zero, and returns the mode to restore. They
-// are normally flushed: each costs about a hundred cycles, and Adam's moments for unused rows decay
-// into them. Code whose results must be exact turns flushing off.
+// are normally flushed, since an operation on one costs about a hundred cycles, and Adam's moments
+// for unused rows decay to subnormals. Code whose results must be exact turns flushing off.
 uint32_t subnormals_flush(bool flush);
 void subnormals_restore(uint32_t mode);

@@ -119,7 +119,7 @@ enum {
     CHUNK_BYTES_PER_THREAD = 2 << 20,
     MIN_BLOCKS_PER_THREAD = 2,
     MAX_BLOCKS_PER_THREAD = 64,
-    EFFICIENT_KEYS = 48, // per block and range; with fewer, packing the inputs dominates
+    EFFICIENT_KEYS = 48, // keys per block in a key range; with fewer, packing dominates the time
     MIN_KEYS = 8,
     COLUMN_STEP = 32,
 };

@@ -10,7 +10,7 @@ typedef struct {
     Tensor selection;
     CausalMask causal_mask;
     int64_t block_tokens, blocks_per_run, count;
-    int64_t max_keys; // the most keys of any block, rounded up to whole tiles
+    int64_t max_keys; // the largest key count of any block, rounded up to whole tiles
 } KeyBlocks;
 
 typedef struct {

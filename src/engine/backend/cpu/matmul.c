@@ -105,7 +105,7 @@ typedef struct {
     int32_t expert, first, count;
 } ExpertRows;
 
-// An insertion sort, as the lists are short. Longest come first, so the last tasks are quick.
+// An insertion sort, as the lists are short. Large groups go first, so the last tasks are quick.
 static void insert_sorted(ExpertRows *groups, int64_t count, ExpertRows group) {
     for (; count > 0 && groups[count - 1].count < group.count; count--)
         groups[count] = groups[count - 1];
@@ -166,7 +166,7 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
 }
 
 // In a wgrad the depth is the expert's rows, and one thread must sum over all of them. To balance
-// the load, a busy expert's output blocks are halved until none has more than its share of work.
+// the load, a busy expert's output blocks are halved until each is a small part of a thread's work.
 enum { PIECES_PER_THREAD = 3 };
 
 typedef struct {

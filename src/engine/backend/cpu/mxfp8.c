@@ -8,12 +8,12 @@ typedef struct {
     Tensor statistics; // F64, a row for each band
 } QuantizeJob;
 
-// The number of group e's first band. Adding e leaves a number for each group's partial last band.
+// The index of group e's first band. Adding e reserves an index for each group's partial last band.
 static int64_t first_band(const int32_t *offsets, int64_t e) {
     return offsets[e] / MX_BLOCK + e;
 }
 
-// If no group uses that number, the band has no rows.
+// Returns the band with index `number`. It has no rows if no group uses that index.
 static MxBand find_band(const QuantizeJob *job, int64_t number) {
     const QuantizeArgs *a = job->args;
     int64_t first, end;

@@ -41,7 +41,7 @@ static inline RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
 // of A, or the columns of B.
 typedef struct {
     RowView rows;
-    bool k_major; // each stored row is a lane; otherwise each stored column is
+    bool k_major; // if true, the lanes are the stored rows; otherwise the stored columns
     bool mxfp8;   // it is BF16, and is rounded to MXFP8 along the depth while it is packed
 } PackSource;
 
@@ -84,8 +84,8 @@ typedef struct {
 typedef void Pack(const Panels *to, const PackSource *from, int64_t lanes, int64_t depth);
 
 typedef struct {
-    int64_t tile_rows, tile_row_step, tile_cols; // a tile may be shorter, by multiples of the step
-    int64_t word_elements, word_step; // panels are padded with zeros to a multiple of the step
+    int64_t tile_rows, tile_row_step, tile_cols; // tile heights are multiples of tile_row_step
+    int64_t word_elements, word_step; // panels are zero-padded to a multiple of word_step words
 
     bool takes_rows; // whether A's panels may be `by_rows`
     Pack *pack_a, *pack_b;

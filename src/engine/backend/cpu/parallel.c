@@ -7,10 +7,12 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// Trying a larger team while the cores are still busy wastes one window, 1% of the longest pause.
+// Wait times are checked once per window. A failed attempt to add threads slows one window, which
+// is 1% of the longest pause between attempts.
 static const double WINDOW_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
 
-// As a fraction of one core. A thread that shares its core with a busy process waits half the time.
+// The run-queue wait that the team tolerates, in seconds per second. A thread that shares its core
+// with a busy process waits 0.5.
 static const double TOLERATED_WAIT = 0.25;
 
 void thread_team_review(ThreadTeam *team, int threads, double now, double waited) {
@@ -85,7 +87,7 @@ static void run_tasks(const Backend *backend, TaskSet tasks, int self) {
     if (gemm->enter)
         gemm->enter();
     char *base = workspaces.base ? workspaces.base + self * workspaces.bytes_each : NULL;
-    for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // own queue, then steal
+    for (int turn = 0; self < tasks.busy && turn < tasks.busy; turn++) { // own queue, then others'
         _Atomic int64_t *next = &tasks.queues[(self + turn) % tasks.busy].next;
         for (int64_t index; atomic_load_explicit(next, memory_order_relaxed) < tasks.count &&
                             (index = atomic_fetch_add(next, backend->threads)) < tasks.count;) {

@@ -17,7 +17,7 @@ ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *works
 typedef void Task(const void *job, int64_t index, Workspace *scratch);
 
 // Tasks start roughly in order. A thread usually runs task i + backend->threads after task i, so it
-// can prefetch for that task, and similar ops give it the same data.
+// can prefetch for that task, and tends to get the same rows in consecutive ops.
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces);
 
@@ -35,5 +35,5 @@ typedef struct {
     double pause, retry; // the backoff before the team may grow, and the time when it ends
 } ThreadTeam;
 
-// Sets the size for the next time window, given the threads' total wait for cores in the last one.
+// Updates team->size, given the seconds that its threads `waited` for a core since the last review.
 void thread_team_review(ThreadTeam *team, int threads, double now, double waited);

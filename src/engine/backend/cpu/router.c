@@ -86,7 +86,7 @@ static void assign_slots(const RouteArgs *a) {
         offsets[experts[i]]++;
     for (int64_t e = 1; e < a->offsets.cols; e++)
         offsets[e] += offsets[e - 1];
-    // Filling each expert's slots from the end leaves its offset at its first slot.
+    // Each expert's slots are filled backward, so its offset ends up at its first slot.
     for (int64_t t = a->experts.rows - 1, i = a->slot_tokens.rows - 1; t >= 0; t--) {
         for (int64_t k = 0; k < a->experts.cols; k++, i--) {
             slots[i] = --offsets[experts[i]];
@@ -191,7 +191,7 @@ typedef struct {
     const BalanceLossArgs *args;
     float *losses;         // [T]
     float *fractions;      // [E]: the expert fractions f of the current document
-    int64_t first, length; // the document's first local row, and its full length
+    int64_t first, length; // the document's first row on this rank, and its length over all ranks
 } BalanceJob;
 
 static void count_fractions(BalanceJob *job, int64_t start) {
@@ -209,7 +209,7 @@ static void count_fractions(BalanceJob *job, int64_t start) {
         job->fractions[e] *= (float)experts / (float)choices;
 }
 
-// Softmax scores already sum to 1, so the gradient has the term 1 - score only for a sigmoid.
+// Computes each token's loss and gradient. The factor 1 - score applies only to sigmoid scores.
 static void balance_tokens(const void *context, int64_t first, int64_t end) {
     const BalanceJob *job = context;
     const BalanceLossArgs *a = job->args;
@@ -255,7 +255,7 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
 
 // ---- A counting sort of rows into buckets of experts
 
-// The bucket of choice k, or -1 if it is in no bucket or shares one with an earlier choice.
+// The bucket of choice k, or -1 if it is in no bucket or an earlier choice has the same bucket.
 static int64_t new_bucket(const SortChoicesArgs *a, const int32_t *choices, int64_t k) {
     const Range all = {a->first_expert, (a->offsets.cols - 1) * a->experts_per_bucket};
     if (!range_has(all, choices[k]))
@@ -286,7 +286,7 @@ void cpu_sort_choices(const Backend *backend, const SortChoicesArgs *a, Workspac
         offsets[bucket] += offsets[bucket - 1];
     if (!slots)
         return;
-    // Filling each bucket from the end leaves its offset at its first slot.
+    // Each bucket is filled backward, so its offset ends up at its first slot.
     REQUIRE(offsets[a->offsets.cols - 1] <= a->slot_rows.rows);
     for (int64_t i = tensor_elements(a->experts) - 1; i >= 0; i--) {
         if (slots[i] < 0)

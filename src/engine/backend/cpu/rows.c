@@ -78,7 +78,7 @@ typedef struct {
     int32_t *first, *next; // [V] and [T]
 } EmbedJob;
 
-// The table's row that token t adds to, or -1.
+// Returns the row of the embedding gradient that token t adds to, or -1.
 static int64_t row_to_add_to(const EmbedBackwardArgs *a, int64_t t) {
     const int64_t id = *(const int32_t *)tensor_at(a->ids, t, 0);
     return id != a->skipped_id && range_has((Range){a->first_id, a->grad.rows}, id)

@@ -3,7 +3,7 @@
 #include "engine/backend/ref/internal.h"
 
 #define RUN(op, Args) .op.run = ref_##op,
-// An op that takes workspace answers its own size query; see Workspace.
+// An op that needs workspace uses its `run` function as its size query too; see Workspace.
 #define SIZE(op) .op.size = ref_##op
 static const OpTable OPS = {SIZE(indexer_topk),
                             SIZE(attention),

@@ -1,5 +1,5 @@
 // The reference back end, which the others are tested against. It is plain scalar loops that sum in
-// double precision, written to be checked by reading.
+// double precision, written to be easy to review.
 #pragma once
 
 #include "engine/backend/backend.h"

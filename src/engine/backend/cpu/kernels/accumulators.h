@@ -1,10 +1,10 @@
 // The accumulators of a GEMM micro-kernel. Each function is unrolled over a constant tile height,
-// so that they stay in registers.
+// so that the accumulators stay in registers.
 #pragma once
 
 #include "engine/backend/cpu/kernels/strip.h"
 
-// The instruction that multiplies words and adds into FP32 lanes. Each GEMM source defines it.
+// Returns sum + a * b in FP32, where a and b hold panel words. Each GEMM source file defines it.
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum);
 
 typedef struct {

@@ -1,5 +1,5 @@
-// MXFP8 kernels: E4M3 codes and E8M0 scales. Their floating-point steps must run with subnormal
-// numbers kept.
+// MXFP8 kernels: E4M3 codes and E8M0 scales. Their floating-point steps must run with flush-to-zero
+// off.
 #include "engine/backend/cpu/kernels/vector.h"
 
 INLINE VecI pick(VecI mask, VecI yes, VecI no) {
@@ -36,7 +36,7 @@ INLINE Vec nearest_e4m3(Vec x, VecI scale) {
 
 // Dequantizes: returns the E4M3 magnitude times the scale, with the sign of x.
 INLINE Vec decoded_value(Vec x, Vec magnitude, VecI scale) {
-    // Zeros skip the scale, which for a block of zeros is subnormal and slow to multiply by.
+    // Zeros are multiplied by 0 instead, as an all-zero block's subnormal scale would be slow.
     return (Vec)((VecI)(magnitude * (Vec)((VecI)power_of_two(scale) & (magnitude != 0))) |
                  ((VecI)x & INT32_MIN));
 }
@@ -181,12 +181,12 @@ INLINE VecH keep_three_bits(VecH x) {
     return (x + 7 + ((x >> 4) & 1)) & 0xFFF0;
 }
 
-// Subtracting one makes zero wrap around to a huge value, since zero is exact at any scale.
+// Subtracting 1 wraps zero to the maximum, so zeros, which are always exact, stay on the fast path.
 INLINE VecH magnitude_less_one(VecH x) {
     return (x & MAGNITUDE) - 1;
 }
 
-// The fast path is exact if no magnitude_less_one() is below this: scale * 2^-6, less one.
+// The fast path is exact if no magnitude_less_one() is below this limit, the bits of scale/64 - 1.
 INLINE VecH fast_path_limit(VecH largest) {
     const VecH exponent = halves_max((largest + 0x1F) & INFINITE, (VecH){0} + (15 << 7));
     return (exponent - (14 << 7) - 1) | (VecH)(largest >= INFINITE);
@@ -212,7 +212,7 @@ INLINE uint16_t largest_half(VecH x) {
     return (uint16_t)vec_largest(__builtin_convertvector((VecI)words, Vec));
 }
 
-// The row's largest value bounds that of every block, so one test keeps most rows on the fast path.
+// No block's maximum exceeds its row's, so one test per row keeps most rows on the fast path.
 static void round_across(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         const uint16_t *x = (const uint16_t *)row_start(from, row);

@@ -50,7 +50,7 @@ INLINE void copy_rows_as(const PackMode mode, const Panels *to, const RowView *f
         if (growth == 2 && left > LANES)
             store_f32(words + LANES, load_bf16(row + 2 * LANES, left - LANES), LANES);
     }
-    // A tile's unused rows are multiplied too, and stale values in them might be slow subnormals.
+    // A tile's unused rows are multiplied too, so zero them in case they hold slow subnormals.
     for (int64_t lane = lanes; lane % to->width; lane++)
         memset(to->data + lane * ROW_WORDS, 0, (size_t)to->words * sizeof(PanelWord));
 }
@@ -65,7 +65,7 @@ INLINE void store_transposed(const PackMode mode, PanelWord *to, int64_t width,
         if (mode != BF16_TO_F32) {
             if (p < words)
                 store_f32(to + p * width, block[p], LANES);
-        } else { // the pairs were transposed whole, which halves the shuffles
+        } else { // BF16 pairs were transposed as 32-bit words, which takes half the shuffles
             if (2 * p < words)
                 store_f32(to + 2 * p * width, (Vec)((VecU)block[p] << 16), LANES);
             if (2 * p + 1 < words)

@@ -201,7 +201,7 @@ static void swiglu(const void *args, int64_t first, int64_t end) {
     }
 }
 
-// Returns the gradients of `gate` and `up`, and adds to that of the scale.
+// Returns the gradients of `gate` and `up`, and adds the scale's gradient to `dscale`.
 INLINE VecPair gate_backward(Vec gate, Vec up, Vec dy, float scale, Vec *dscale) {
     const Vec s = vec_sigmoid(gate), silu = gate * s;
     *dscale = vec_fma(dy, silu * up, *dscale);
@@ -233,7 +233,7 @@ static void swiglu_backward(const void *args, int64_t first, int64_t end) {
     }
 }
 
-// Sums in blocks, so that FP32 accumulators do not lose the small terms of a large vocabulary.
+// Sets logits = exp(logits - shift), and returns their sum, added in blocks to limit FP32 rounding.
 INLINE double exponentiate(float *logits, int64_t count, float shift) {
     enum { BLOCK = 64 * LANES };
     double total = 0;

@@ -108,8 +108,8 @@ static void store_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
 typedef void StripKernel(const Strip *strip, const Strip *upcoming, const Panels *a,
                          const PanelWord *panel, const Panels *b, Prefetch *prefetches);
 
-// Each tile prefetches output rows of the `upcoming` strip. That is its own strip if the GEMM is
-// `deep` enough for the data to arrive in time, and otherwise the next strip.
+// Runs `kernel` on each strip. The kernel prefetches the output rows of `upcoming`: the same strip
+// if `deep` is set, as the multiply then takes long enough to hide the latency, or else the next.
 INLINE void for_each_strip(StripKernel *kernel, const Panels *a, const Panels *b,
                            const GemmTarget *target, Prefetch *prefetches, bool deep) {
     Strip strips[2];

@@ -54,7 +54,7 @@ static void prune(TopK *top, int64_t spare) {
     store_f32(top->sort_keys + top->count, (Vec)((VecI){0} + INT32_MIN), LANES);
     // More than k + spare candidates are at or above `low`, and fewer than k are above `high`.
     int64_t low = max_i64((int64_t)top->limit - 1, INT32_MIN), high = highest_key(top), above = 0;
-    // The k-th score is seldom far below the best, so the first guesses stay close to the best.
+    // The k-th score is usually near the highest, so the first thresholds tried are near it too.
     for (int64_t reach = 1 << 25; high - low > 1; reach *= 4) {
         const int64_t middle = high - min_i64((high - low) / 2, reach);
         const int64_t found = count_above(top, (int32_t)middle);

@@ -125,7 +125,7 @@ INLINE VecU rounded_part(const WeightSpans *w, const bool stochastic, RoundingSt
                       : round_to_upper(value);
 }
 
-// The weights are either rounded stochastically or have remainders. Returns the first index left.
+// AdamW for weights with stochastic rounding or remainders. Returns the first index not updated.
 INLINE int64_t adamw_halves(const AdamwArgs *a, const WeightSpans *w, const bool stochastic,
                             int64_t i, int64_t end) {
     const AdamwRule rule = a->rule;

@@ -168,7 +168,7 @@ INLINE VecPair pair_pad(VecPair pair, int64_t count, float padding) {
                      vec_pad(pair.right, count - LANES, padding)};
 }
 
-// Within 2 ulp. Gives exactly 0 below -87.7, saturates at exp(88), and keeps a NaN.
+// exp(x) to within 2 ulp. Gives exactly 0 below -87.7, saturates at exp(88), and propagates NaN.
 INLINE Vec vec_exp(Vec x) {
     x = vec_min(vec_splat(88), vec_max(vec_splat(-88), x));
     // x = n ln 2 + r. Adding 1.5 * 2^23 leaves the nearest integer n in the low bits.
@@ -187,7 +187,7 @@ INLINE Vec vec_exp(Vec x) {
 // The logarithm of a positive, normal x. With x = m * 2^n and m near 1, it uses the series of
 // log(m) = 2 atanh((m - 1) / (m + 1)).
 INLINE Vec vec_log(Vec x) {
-    const VecI n = ((VecI)x - 0x3F3504F3) >> 23; // those are the bits of sqrt(1/2)
+    const VecI n = ((VecI)x - 0x3F3504F3) >> 23; // the constant is the bits of sqrt(1/2)
     const Vec m = (Vec)((VecU)x - ((VecU)n << 23)), z = (m - 1) / (m + 1), square = z * z;
     Vec series = vec_fma(square, vec_splat(2.0F / 7), vec_splat(2.0F / 5));
     series = vec_fma(square, series, vec_splat(2.0F / 3));

@@ -7,7 +7,7 @@ enum { LANES = 8, TILE_ROWS = 6, TILE_ROW_STEP = 2 };
 
 #include "engine/backend/cpu/simd/types.h"
 
-// AVX2's masks select whole 32-bit words, so a last odd half is moved separately.
+// AVX2's masks select whole 32-bit words, so an odd last 16-bit element is moved separately.
 static inline Vec vec_load_halves(const void *from, int64_t halves) {
     const VecI lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     const int32_t words = (int32_t)(halves >> 1);

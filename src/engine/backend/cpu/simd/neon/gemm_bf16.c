@@ -35,7 +35,7 @@ static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int6
         zip_words(TILE_COLS, panel_at(to, panel), to->words);
 }
 
-// While it accumulates, each pair of rows of `sums` holds the four 2 x 2 blocks of two rows of A.
+// During accumulation, each pair of rows of `sums` holds the four 2 x 2 blocks of two rows of A.
 // blocks_to_rows() puts them in row order at the end.
 INLINE void blocks_add(const int height, Accumulators *sums, const PanelWord *a,
                        const PanelWord *b) {

@@ -34,7 +34,7 @@ static inline Vec vec_blend(VecI mask, Vec yes, Vec no) {
     return (Vec)((mask & (VecI)yes) | (~mask & (VecI)no));
 }
 
-// Both give b if either is NaN.
+// vec_max() and vec_min() return b if a or b is NaN.
 static inline Vec vec_max(Vec a, Vec b) {
     return vec_blend(a > b, a, b);
 }
