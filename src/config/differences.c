@@ -29,7 +29,7 @@ static const char *original_value(const char *item) {
     return strstr(item, WAS) + strlen(WAS);
 }
 
-// Returns NULL if the value is unknown, since a resolved recipe has no input-only settings.
+// Returns the setting's value as text, or NULL if it is input-only and so was not stored.
 static char *present_value(const Recipe *recipe, const Setting *s) {
     const bool known =
         s && (!(s->flags & INPUT_ONLY) || recipe_source(recipe, s->key) >= SOURCE_MODEL_CONFIG);
@@ -51,7 +51,7 @@ bool differences_mention(const StringList *items, const Setting *setting) {
     return false;
 }
 
-// Without a config the sizes define a new model, so they are not differences from one.
+// Without a model config, the sizes define a new model, so they do not count as differences.
 static bool names_a_model(const Recipe *recipe) {
     return recipe->model_config ? strcasecmp(recipe->model_config, "none") != 0
                                 : recipe->model_weights != NULL;
@@ -75,8 +75,8 @@ static bool has_item(const StringList *items, const char *item) {
     return setting ? differences_mention(items, setting) : string_list_has(items, item);
 }
 
-// The lists of the extended recipes come first, since they hold the earliest values. An empty list
-// clears the lists before it.
+// Merges the proxy.differences of all sources. Base recipes come first, since they hold the
+// original values. An empty list discards the items of earlier sources.
 static StringList all_listed(const Entries *entries) {
     StringList items = {0};
     for (Source source = SOURCE_MODEL_CONFIG + 1; source <= SOURCE_COMMAND_LINE; source++) {

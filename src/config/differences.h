@@ -8,13 +8,14 @@ char *difference_text(const char *key, const char *original_value);
 
 bool differences_mention(const StringList *items, const Setting *setting);
 
-// Called when a recipe is loaded. It merges the lists of the recipes that it extends, adds the
-// changes to the model's config, and drops the items whose setting has its original value again.
+// Called when a recipe is loaded. Merges the proxy.differences of its base recipes, adds an item
+// for each change to the model's config, and drops the items whose setting is back at its original
+// value.
 void differences_update(Recipe *recipe, const Entries *entries);
 
 // Adds an item for each auxiliary loss that the model normally trains with and the recipe turns
 // off.
 void differences_add_losses_off(StringList *items, const Recipe *recipe);
 
-// Lists why the run is not train-equivalent. Settings such as the parallel layout do not count.
+// Lists how the run differs from real training, ignoring settings such as the parallel layout.
 StringList recipe_caveats(const Recipe *recipe);

@@ -19,7 +19,7 @@ typedef enum { DISPATCH_BF16, DISPATCH_MXFP8 } DispatchType;
 
 typedef struct {
     int64_t steps, stop_after, seq_len, micro_batch, global_batch, seed, max_skipped, max_diverged;
-    double epochs;   // not above 0 if train.steps gives the length
+    double epochs;   // 0 or less if train.steps sets the run's length
     int64_t threads; // 0 for all cores
     DeviceKind device;
     char *backend;
@@ -80,11 +80,11 @@ typedef struct {
     bool head;
 } Mxfp8Settings;
 
-// These are a macro so that Recipe can have the same fields directly.
+// The fields are a macro so that Recipe can also declare them as its direct members.
 #define ENGINE_SETTINGS_FIELDS                      \
     Precision precision;                            \
     ModelConfig model;                              \
-    char *model_weights; /* NULL for random ones */ \
+    char *model_weights; /* NULL for random init */ \
     TrainSettings train;                            \
     LossSettings loss;                              \
     MtpSettings mtp;                                \
@@ -93,7 +93,7 @@ typedef struct {
     LoraSettings lora;                              \
     OptimizerSettings optimizer;                    \
     ParallelSettings parallel;                      \
-    bool validates; /* the run has held-out data, unlike one on mock data */
+    bool validates; /* the run has held-out data; false with mock data */
 
 typedef struct {
     ENGINE_SETTINGS_FIELDS

@@ -68,7 +68,7 @@ void entries_free(Entries *entries) {
 // Flattens a YAML tree into entries with dotted keys.
 typedef struct {
     Entries *entries;
-    size_t first_entry; // the first that came from this file
+    size_t first_entry; // index of the first entry that came from this file
     const char *name;
     Source source;
     Error *error;

@@ -10,11 +10,11 @@
 
 enum { MAX_EXTENDS = 16 };
 
-// Limits for one file. A key's length includes its sections, which also limits their depth.
+// Limits for one file. The key length includes the section names, so it also limits nesting.
 enum { MAX_KEYS = 4096, MAX_KEY_LENGTH = 256 };
 
-// A later source overrides an earlier one. An extended recipe's source is one less than that of the
-// recipe that extends it.
+// A later source overrides an earlier one. A base recipe, named by `extends:`, has a source one
+// less than the recipe that extends it.
 typedef enum {
     SOURCE_MODEL_TYPE,
     SOURCE_MODEL_CONFIG,
@@ -59,10 +59,10 @@ static inline bool is_same_key(const char *a, const char *b) {
     return (*a | ' ') == (*b | ' ') && strcasecmp(a, b) == 0;
 }
 
-// The NAME of the key SECTION.NAME, or NULL.
+// Returns NAME if `key` is `section`.NAME, and otherwise NULL.
 const char *name_in_section(const char *key, const char *section);
 
-// The entry from the latest source, or NULL.
+// Returns the key's entry from the source with the highest precedence, or NULL.
 const Entry *entries_find(const Entries *entries, const char *key);
 const Entry *entries_find_up_to(const Entries *entries, const char *key, Source latest);
 

@@ -9,8 +9,8 @@
 
 enum { MAX_PART_LENGTH = 96, MAX_ETAG_LENGTH = 128 };
 
-// Counts the slash-separated parts of `text`. Returns 0 unless each part has only WORD characters,
-// or `marks` other than at its ends.
+// Returns the number of slash-separated parts of `text`, or 0 if any part is invalid. A part may
+// contain WORD characters and `marks`, but may not start or end with a mark.
 static int count_parts(const char *text, const char *marks) {
     for (int parts = 1;; parts++) {
         const size_t length = strcspn(text, "/");

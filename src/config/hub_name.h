@@ -22,4 +22,4 @@ bool is_commit(const char *text);
 bool is_sha1(const char *text);
 bool is_sha256(const char *text);
 bool is_etag(const char *text);
-bool is_file_name(const char *text); // with no folder
+bool is_file_name(const char *text); // a single path component, other than . and ..

@@ -5,12 +5,12 @@
 
 #include "base/file.h"
 
-// `*shipped` is the extending document on entry and the document found on return, or NULL where
-// that is not a shipped one. `child` is the extending file's path, or NULL. That file is skipped,
-// so that a user's h100 can extend the shipped h100.
+// Returns the allocated path or name of the document `name`. `child` is the path of the file that
+// extends it, or NULL; that file is skipped, so a user's h100 can extend the built-in h100.
+// `*shipped` is the child on entry and the result on return, or NULL if that one is not built in.
 static char *locate(const ConfigLibrary *library, const char *child, const char *name,
                     const ShippedFile **shipped) {
-    const bool may_be_file = !*shipped; // shipped documents extend only each other
+    const bool may_be_file = !*shipped; // built-in documents extend only each other
     char *file = path_beside(child ? child : "", name);
     if (may_be_file && path_is_file(file))
         return file;

@@ -15,7 +15,7 @@ typedef struct {
     char *(*own_file)(const char *name);
 } ConfigLibrary;
 
-// Appends the document as SOURCE_RECIPE, and those that it extends as earlier sources. A name is
-// looked up as a file, then among the user's own documents, and then among the shipped ones.
+// Appends the document as SOURCE_RECIPE, and its base documents as earlier sources. A name is
+// looked up as a file, then among the user's own documents, and then among the built-in ones.
 bool config_library_read(const ConfigLibrary *library, Entries *entries, const char *name,
                          Error *error);

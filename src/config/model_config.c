@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <string.h>
 
-// The latest source that gives any of `keys` (ending with NULL) a value, or -1.
+// Returns the latest source that sets any of `keys`, a NULL-terminated list, or -1.
 static int latest_source(const Entries *entries, const char *const *keys) {
     int latest = -1;
     for (; *keys; keys++) {
@@ -28,8 +28,8 @@ static int64_t indexer_by_period(const ModelConfig *model, int64_t layer) {
 }
 
 // As in transformers, a per-layer list overrides the rule that would generate it, unless the rule
-// comes from a later source. The list is truncated to the number of layers. It is extended only by
-// a rule that it agrees with.
+// comes from a later source. The list is truncated to the number of layers. A list that is too
+// short is extended by the rule, but only if its existing items match the rule.
 static bool resolve_layers(const ModelConfig *model, IntegerList *list, const char *key,
                            LayerRule *rule, int list_source, int rule_source, Error *error) {
     if (rule_source > list_source)

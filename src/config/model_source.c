@@ -45,7 +45,7 @@ static json_t *given(const json_t *object, const char *key) {
                                                                                       : value;
 }
 
-// No setting takes an object, so a non-empty one becomes a text that the setting will refuse.
+// No setting takes an object, so a non-empty object becomes a string that fails validation.
 static void put(json_t *settings, const char *key, json_t *value) {
     if (json_object_size(value))
         json_object_set_new(settings, key, json_string("{...}"));
@@ -116,8 +116,7 @@ static void put_aliases(json_t *settings, const json_t *config, ModelType type) 
 }
 
 // GLM's publisher, Megatron and Moxie all write topk_method, but transformers' GLM classes do not.
-// So a config that transformers wrote without that key is of a model that was created in
-// transformers.
+// So if transformers wrote a config without that key, the model was created in transformers.
 static bool began_in_transformers(const json_t *config) {
     return given(config, "transformers_version") && !given(config, "topk_method");
 }
@@ -156,8 +155,8 @@ json_t *config_unknown_keys(json_t *config) {
     return rest;
 }
 
-// The rest of `key` if it is `head` or lies under it, else NULL.
-static const char *after_head(const char *key, const char *head) {
+// If `key` is `head`, or starts with `head` and a dot, returns the rest of `key`. Otherwise NULL.
+static const char *after_prefix(const char *key, const char *head) {
     const size_t length = strlen(head);
     return strncasecmp(key, head, length) == 0 && (!key[length] || key[length] == '.')
                ? key + length
@@ -167,7 +166,7 @@ static const char *after_head(const char *key, const char *head) {
 bool model_key_is_ignored(const char *key) {
     const char *name = name_in_section(key, "model");
     for (const char *const *ignored = IGNORED_MODEL_KEYS; name && *ignored; ignored++) {
-        if (after_head(name, *ignored))
+        if (after_prefix(name, *ignored))
             return true;
     }
     return false;
@@ -186,7 +185,7 @@ void model_config_normalize_keys(Entries *entries) {
     for (size_t i = 0; i < entries->count; i++) {
         Entry *entry = &entries->items[i];
         for (size_t j = 0; j < COUNT_OF(SPELLINGS); j++) {
-            const char *rest = after_head(entry->key, SPELLINGS[j][0]);
+            const char *rest = after_prefix(entry->key, SPELLINGS[j][0]);
             if (rest) {
                 char *key = string_format("%s%s", SPELLINGS[j][1], rest);
                 free(entry->key);
@@ -239,7 +238,7 @@ void model_config_add_defaults(Entries *entries) {
 }
 
 // A preset may start with `extends: OTHER`, and then holds only what differs.
-// NOLINTNEXTLINE(misc-no-recursion): over the shipped files only
+// NOLINTNEXTLINE(misc-no-recursion): it recurses only over the built-in presets
 static void add_preset(Entries *entries, const ShippedFile *preset) {
     Error error;
     Entries own = {0};
@@ -251,8 +250,8 @@ static void add_preset(Entries *entries, const ShippedFile *preset) {
     entries_absorb(entries, &own, extends);
 }
 
-// A quantization_config may list every tensor's name, so the limit on bytes is higher than usual
-// for the number of values.
+// A quantization_config may list every tensor's name, so the file size limit is generous compared
+// with the limit on the number of values.
 json_t *config_json_read(const char *path, Error *error) {
     char *text = text_read(path, 16 << 20, error);
     json_t *config = text ? json_object_parse(text, path, 4 << 20, error) : NULL;
@@ -291,8 +290,8 @@ static bool add_run(Entries *entries, const char *folder, Error *error) {
     const bool ok = stored_run_read(&stored, folder, SOURCE_MODEL_CONFIG, error);
     for (size_t i = 0; ok && i < stored.count; i++) {
         const Entry *entry = &stored.items[i];
-        if (after_head(entry->key, "model") && !after_head(entry->key, "model.config") &&
-            !after_head(entry->key, "model.weights"))
+        if (after_prefix(entry->key, "model") && !after_prefix(entry->key, "model.config") &&
+            !after_prefix(entry->key, "model.weights"))
             entries_add_copy(entries, entry, SOURCE_MODEL_CONFIG);
     }
     entries_free(&stored);
@@ -356,7 +355,7 @@ bool model_config_resolve(ModelConfig *model, const Entries *entries, const Note
     return problems_check(&problems, error);
 }
 
-// Checks that used a refused value would only repeat the same problem.
+// Skips the shape checks if a value that they use is invalid, since they would repeat its error.
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);

@@ -31,6 +31,6 @@ bool model_key_is_ignored(const char *key);
 bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
                           Error *error);
 
-// After settings_assign() has refused some values, adds the model's shape problems to its error. It
-// adds nothing if the shape checks depend on a refused value.
+// After settings_assign() has failed, appends the model's shape problems to `error`. Adds nothing
+// if the shape checks depend on an invalid value.
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error);

@@ -59,8 +59,8 @@ int64_t recipe_dp_size(const Recipe *recipe) {
     return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }
 
-// By now a URL has been treated as a relative path and made absolute.
-static bool check_no_address(const char *key, const char *path, Error *error) {
+// Fails if `path` is a URL. It has already been made absolute, so the scheme is in its middle.
+static bool check_not_url(const char *key, const char *path, Error *error) {
     const char *start = path ? strstr(path, "://") : NULL;
     while (start && start > path && start[-1] != '/')
         start--;
@@ -70,14 +70,14 @@ static bool check_no_address(const char *key, const char *path, Error *error) {
 
 bool recipe_check_mounted(const Recipe *recipe, Error *error) {
     const DataSettings *data = &recipe->data;
-    bool ok = check_no_address("out", recipe->out, error) &&
-              check_no_address("model.weights", recipe->model_weights, error) &&
-              check_no_address("data.tokenizer", data->tokenizer, error) &&
-              check_no_address("data.cache", data->cache, error);
+    bool ok = check_not_url("out", recipe->out, error) &&
+              check_not_url("model.weights", recipe->model_weights, error) &&
+              check_not_url("data.tokenizer", data->tokenizer, error) &&
+              check_not_url("data.cache", data->cache, error);
     for (size_t i = 0; ok && i < data->path.count; i++)
-        ok = check_no_address("data.path", data->path.items[i], error);
+        ok = check_not_url("data.path", data->path.items[i], error);
     for (size_t i = 0; ok && i < data->validation_path.count; i++)
-        ok = check_no_address("data.validation_path", data->validation_path.items[i], error);
+        ok = check_not_url("data.validation_path", data->validation_path.items[i], error);
     return ok;
 }
 

@@ -15,7 +15,7 @@ typedef struct {
     RealList weights; // one for each path, or none
     DataFormat format;
     char *field, *cache; // NULL for the defaults
-    char *tokenizer;     // NULL until recipe_locate() has chosen
+    char *tokenizer;     // NULL until recipe_locate() chooses a tokenizer
     char *chat;
     bool isolate_documents, mock;
     double validation, cache_gib;
@@ -133,7 +133,7 @@ static inline bool recipe_pins(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
 }
 
-// Describes the missing prerequisite without which the setting has no effect, or returns NULL.
+// If the setting has no effect because a prerequisite is missing, describes it. Otherwise NULL.
 const char *recipe_missing_prerequisite(const Recipe *recipe, const Setting *setting);
 
 // Resolves the values that depend on other settings, and checks that they are consistent.
@@ -143,20 +143,20 @@ bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
 // not set.
 void recipe_leave_out_default_losses(Recipe *recipe);
 
-// Whether the MTP layers of model.weights are trained only by default. The weights may turn out to
-// have no such layers.
+// Whether the MTP layers of model.weights are trained only because that is the default. The weights
+// may turn out to have no such layers.
 bool recipe_tunes_mtp_by_default(const Recipe *recipe);
 
 // Warns if train.steps is shorter than a warm-up. Loading a recipe calls this, unless train.epochs
-// gives the length.
+// sets the run's length.
 void recipe_note_length(const Recipe *recipe, const Notes *notes);
 
-// Warns that a plan, which reads no data, may assume another train.seq_len than the run will
-// choose.
+// Warns that a plan, which reads no data, may assume a train.seq_len that differs from the one that
+// the run will choose.
 void recipe_note_unset_seq_len(const Recipe *recipe, const Notes *notes);
 
-// Sets train.steps from train.epochs, if that gives the length. `sequences` is the size of an
-// epoch.
+// Sets train.steps from train.epochs, if train.epochs is in use. `sequences` is the number of
+// sequences in an epoch.
 void recipe_resolve_epochs(Recipe *recipe, int64_t sequences, int64_t dp_size);
 
 // The step after which this process stops.
@@ -170,7 +170,7 @@ bool recipe_on_bucket(const Recipe *recipe, const char *path);
 // Refuses a path that is a URL such as gs://, which only a launch on GKE can mount.
 bool recipe_check_mounted(const Recipe *recipe, Error *error);
 
-// cluster.devices, or else the fewest that the layout needs.
+// Returns cluster.devices if it is set, or else the fewest devices that the parallel layout needs.
 int64_t recipe_devices(const Recipe *recipe);
 
 // The data-parallel size on recipe_devices(). It is at least 1, even if the layout does not fit.
@@ -188,5 +188,5 @@ char *recipe_to_node_yaml(const Recipe *recipe);
 // The YAML with only the settings that a recipe or the command line gave.
 char *recipe_to_short_yaml(const Recipe *recipe);
 
-// Fails, naming each difference, unless `wanted` may continue a run begun with `stored`.
+// Checks that `wanted` may resume a run that began with `stored`. The error names each difference.
 bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error);

@@ -79,7 +79,7 @@ char *recipe_to_node_yaml(const Recipe *recipe) {
     return text;
 }
 
-// Within one file no key overrides another. So a per-layer list is written without the rules that
+// Within one file no key overrides another. So a per-layer list is written without the keys that
 // generate it, and redundant keys are left out, since they could contradict the other values.
 static bool is_in_short_form(const void *context, const Setting *s) {
     const Recipe *r = context;
@@ -111,7 +111,7 @@ static bool is_in_short_form(const void *context, const Setting *s) {
 }
 
 // Makes a path absolute, but leaves a preset's or profile's name unchanged. The caller frees it.
-static char *portable(const char *name, const ShippedFile *shipped) {
+static char *portable_name(const char *name, const ShippedFile *shipped) {
     if (!name)
         return NULL;
     char *path = path_absolute(name);
@@ -124,8 +124,8 @@ static char *portable(const char *name, const ShippedFile *shipped) {
 
 char *recipe_to_short_yaml(const Recipe *recipe) {
     Recipe movable = *recipe;
-    movable.model_config = portable(recipe->model_config, SHIPPED_PRESETS);
-    movable.cluster.hardware = portable(recipe->cluster.hardware, SHIPPED_HARDWARE);
+    movable.model_config = portable_name(recipe->model_config, SHIPPED_PRESETS);
+    movable.cluster.hardware = portable_name(recipe->cluster.hardware, SHIPPED_HARDWARE);
     char *text = settings_to_yaml(SETTINGS, &movable, is_in_short_form);
     free(movable.model_config);
     free(movable.cluster.hardware);

@@ -56,7 +56,7 @@ static bool is_same_value(const Entry *entry, const Entry *other) {
 
 // Formats an entry for `superseded`. A text, path or list is replaced by its hash, so that the item
 // is short and holds nothing private.
-static char *as_item(const Entry *entry) {
+static char *superseded_item(const Entry *entry) {
     const Setting *setting = setting_find(SETTINGS, entry->key);
     char *text = describe(entry);
     if (setting->kind <= SETTING_CHOICE)
@@ -67,7 +67,7 @@ static char *as_item(const Entry *entry) {
     return item;
 }
 
-// The entry that decides a setting. A run's length may also be given in epochs.
+// Returns the entry that takes effect for `key`. For train.steps, that may be train.epochs.
 static const Entry *deciding_entry(const Entries *entries, const char *key, Source latest) {
     const Entry *entry = entries_find_up_to(entries, key, latest),
                 *epochs = strcmp(key, "train.steps") == 0
@@ -77,7 +77,7 @@ static const Entry *deciding_entry(const Entries *entries, const char *key, Sour
                                                                                         : entry;
 }
 
-static bool is_shipped(const Entry *entry) {
+static bool is_from_shipped_recipe(const Entry *entry) {
     char *name = string_format("%.*s", (int)strcspn(entry->origin, ":"), entry->origin);
     const bool found = shipped_find(SHIPPED_RECIPES, name);
     free(name);
@@ -91,15 +91,15 @@ static bool is_from_command_line(const Entries *entries, const Entry *entry) {
             string_list_has(&launched->values, setting_find(SETTINGS, entry->key)->key));
 }
 
-// A run of an earlier release has no `superseded` list. Its values override those that may have
-// changed between releases: a model config's, a shipped recipe's, and a launcher's copies of them.
-// A different model or precision is still refused.
+// Returns whether the stored value of a run from an earlier release, which has no `superseded`
+// list, overrides `entry`. It does if `entry` may have changed between releases: it comes from a
+// model config, a built-in recipe or a launcher's copy. The model and precision must still match.
 static bool older_run_keeps(const Entries *entries, const Setting *setting, const Entry *entry) {
     if (setting->flags & (MODEL_SIZE | MODEL_PATTERN) || setting->kind == SETTING_PATH ||
         setting->kind == SETTING_PATHS || strcmp(setting->key, "model.model_type") == 0 ||
         strcmp(setting->key, "model.config") == 0 || strcmp(setting->key, "precision") == 0)
         return false;
-    return entry->source == SOURCE_MODEL_CONFIG || is_shipped(entry) ||
+    return entry->source == SOURCE_MODEL_CONFIG || is_from_shipped_recipe(entry) ||
            (entries_find(entries, "launch.command_line") && !(setting->flags & MAY_CHANGE));
 }
 
@@ -115,7 +115,7 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
         return true;
     if (resume->is_older)
         return !older_run_keeps(entries, setting, entry);
-    char *item = as_item(entry);
+    char *item = superseded_item(entry);
     const bool is_superseded = string_list_has(&resume->superseded, item);
     free(item);
     return !is_superseded;
@@ -141,7 +141,8 @@ static bool restore(const Resume *resume, Entries *entries, const Setting *setti
     const bool replaces = given && given->source > SOURCE_MODEL_TYPE,
                differs = given || (!name_in_section(setting->key, "model") &&
                                    differs_from_default(setting, stored));
-    // The value normally ranks as a default. But proxy.differences is read only from recipes.
+    // A restored value has a default's precedence, unless it replaces a given value.
+    // proxy.differences needs a recipe's precedence, since it is read only from recipes.
     entries_add_copy(entries, stored,
                      replaces                                         ? SOURCE_COMMAND_LINE
                      : strcmp(setting->key, "proxy.differences") == 0 ? SOURCE_MODEL_CONFIG + 1
@@ -155,14 +156,14 @@ static bool is_kept(const Setting *setting) {
 }
 
 // The first LAYOUT_AXES keys are the sizes of the parallel axes. The first LAYOUT_KEYS define the
-// layout, and the others are only kept together with it.
+// layout, and the others are restored only if the layout is.
 enum { LAYOUT_AXES = 4, LAYOUT_KEYS = 7 };
 static const char *const LAYOUT_SETTINGS[] = {
     "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
     "parallel.layout", "cluster.devices", "train.micro_batch", "parallel.domain", NULL};
 
-// The run's parallel layout is kept entirely or not at all. It is kept only if it divides the job's
-// ranks and none of the keys that define it has changed.
+// The run's parallel layout is kept entirely or not at all. It is kept only if its sizes divide the
+// job's rank count and none of the keys that define it has changed.
 static bool keeps_layout(const Resume *resume, const Entries *entries) {
     const Entries *stored = &resume->stored;
     for (const char *const *key = LAYOUT_SETTINGS; key < LAYOUT_SETTINGS + LAYOUT_KEYS; key++) {
@@ -210,7 +211,7 @@ void resume_keep_variables(const Resume *resume, Entries *entries) {
 }
 
 static void supersede(StringList *list, const Entry *entry, const Entry *winner) {
-    char *item = entry && !is_same_value(entry, winner) ? as_item(entry) : NULL;
+    char *item = entry && !is_same_value(entry, winner) ? superseded_item(entry) : NULL;
     if (item && !string_list_has(list, item))
         string_list_take(list, item);
     else

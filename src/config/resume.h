@@ -2,8 +2,8 @@
 //
 // A value on the command line always overrides the run's. So does a value in a recipe or a model's
 // config, unless an earlier command line replaced that same value: `superseded` lists those as
-// KEY=VALUE. So the user may pass the recipe again without the original overrides, and may still
-// edit the recipe.
+// KEY=VALUE. This lets the user pass the recipe again without repeating the original overrides, and
+// still edit the recipe.
 #pragma once
 
 #include "config/recipe.h"
@@ -12,10 +12,10 @@ typedef struct {
     Entries stored;        // the run's recipe; empty if there is no run to resume
     StringList superseded; // borrowed from `stored`
     bool is_older;         // written by an earlier release, with other defaults and recipes
-    int ranks;             // the job's size; 0 if it will be the fewest that the layout needs
+    int ranks;             // the job's rank count; 0 for the fewest that the layout needs
 } Resume;
 
-// Reads the run in the `out` of these entries. An unreadable run is not reported here, but by
+// Reads the run in the folder that `out` names. An unreadable run is not reported here, but by
 // run_folder_claim().
 Resume resume_open(const Entries *entries, int ranks);
 void resume_close(Resume *resume);
@@ -30,7 +30,7 @@ void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *n
 // Restores the run's `env` section.
 void resume_keep_variables(const Resume *resume, Entries *entries);
 
-// Brings the recipe's `superseded` up to date.
+// Adds to the recipe's `superseded` list the values that this command line overrides.
 void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe);
 
 // Shrinks the run's micro-batch size if it no longer divides a data-parallel rank's share of the

@@ -213,7 +213,7 @@ bool recipe_tunes_mtp_by_default(const Recipe *r) {
 }
 
 // A short run is validated after each epoch, so that the best epoch's checkpoint is kept, but at
-// most ten times.
+// most ten times in all.
 void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t dp_size) {
     if (r->train.epochs <= 0)
         return;

@@ -92,11 +92,11 @@ static bool assign_none(const Setting *s, void *field, Error *error) {
 }
 
 static char *text_value(const Setting *s, const char *text) {
-    const bool of_model = s->flags & MAY_BE_NAME;
+    const bool may_be_name = s->flags & MAY_BE_NAME;
     if (s->kind != SETTING_PATH ||
-        (of_model && (hub_is_name(text) || strcasecmp(text, "bytes") == 0)))
+        (may_be_name && (hub_is_name(text) || strcasecmp(text, "bytes") == 0)))
         return string_copy(text);
-    return of_model ? path_absolute_keep_link(text) : path_absolute(text);
+    return may_be_name ? path_absolute_keep_link(text) : path_absolute(text);
 }
 
 static bool assign_scalar(const Setting *s, void *field, const char *text, Error *error) {

@@ -3,14 +3,14 @@
 
 #include "config/entries.h"
 
-// The comment gives the type of the field in Recipe.
+// Each comment gives the type of the setting's field in Recipe.
 typedef enum {
     SETTING_INTEGER,   // int64_t
     SETTING_REAL,      // double
     SETTING_FLAG,      // bool
     SETTING_CHOICE,    // an enum, in the order of `choices`
     SETTING_TEXT,      // char *, NULL for none
-    SETTING_PATH,      // the same, made absolute
+    SETTING_PATH,      // char *, made an absolute path
     SETTING_PATHS,     // StringList
     SETTING_TEXTS,     // StringList
     SETTING_INTEGERS,  // IntegerList
@@ -26,7 +26,7 @@ enum {
     ABOVE_MIN = 1 << 2,  // the bound itself is excluded
     BELOW_MAX = 1 << 3,
     INPUT_ONLY = 1 << 4,    // folded into other settings, and not written out
-    PER_RANK = 1 << 5,      // the ranks of a job may differ in it
+    PER_RANK = 1 << 5,      // the value may differ between the ranks of a job
     MODEL_SIZE = 1 << 6,    // an integer; a value below the config's shrinks the model
     MODEL_PATTERN = 1 << 7, // a layer or routing pattern; any change alters the model
 
@@ -85,24 +85,24 @@ typedef struct {
 // The index of `word` in "a|b|c", ignoring case and surrounding spaces, or -1.
 int choice_index(const char *choices, const char *word);
 
-// `table` ends with a NULL key. Ignores letter case; NULL if there is none.
+// Returns the setting for `key`, ignoring letter case, or NULL. `table` ends with a NULL key.
 const Setting *setting_find(const Setting *table, const char *key);
 
 // Fails for a key that the table lacks. `listing` is the command that lists the table's keys.
 bool settings_refuse_key(const Setting *table, const char *origin, const char *key,
                          const char *listing, Error *error);
 
-// `record` is what the table describes, such as the Recipe. This replaces the field's value.
+// Parses `entry` into the setting's field of `record`, the struct that the table describes.
 bool setting_assign(const Setting *setting, void *record, const Entry *entry, Error *error);
 
-// Gives each of the table's settings its entry's value, or else its default.
+// Assigns every setting of the table from its entry, or from its default if it has no entry.
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error);
 
 // Refuses a document from a later release, before its new keys are reported as unknown. `kind`
 // names the type of document in the message.
 bool settings_check_version(const Entries *entries, const char *kind, int64_t newest, Error *error);
 
-// Formats the field as text that reads back exactly. Returns whether it is a list.
+// Fills `values` with the field as text that parses back exactly. Returns whether it is a list.
 bool setting_values(const Setting *setting, const void *record, StringList *values);
 
 // Formats the field on one line, for messages. The caller frees it.

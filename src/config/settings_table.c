@@ -15,7 +15,7 @@
 #define MODEL_LAYERS(field, choices, flags, help) \
     { "model." #field, SETTING_CHOICES, AT(model.field), NULL, help, flags, 0, 0, choices }
 
-// A run's own recipe does not record how it was launched.
+// Launch settings are input-only, so the recipe.yaml in a run's folder does not record them.
 #define LAUNCH (MAY_CHANGE | INPUT_ONLY)
 #define SLURM (LAUNCH | WITH_SLURM)
 #define GKE (LAUNCH | WITH_GKE)

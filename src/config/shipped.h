@@ -10,13 +10,13 @@ typedef struct {
 // Each ends with a NULL name.
 extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[], SHIPPED_HARDWARE[];
 
-// Style sheets and scripts, from each src/FOLDER/assets, by their whole file names.
+// Style sheets and scripts from each src/FOLDER/assets. Their names include the file extension.
 extern const ShippedFile SHIPPED_ASSETS[];
 
 // Ignores letter case. Returns NULL if there is no such file.
 const ShippedFile *shipped_find(const ShippedFile *files, const char *name);
 
-// Sets an error saying that `name` is neither a file nor one of `files`. `kind` is what the message
-// calls those, such as "preset". Returns false.
+// Sets an error saying that `name` is neither a file nor one of `files`. `kind` is the message's
+// word for one of `files`, such as "preset". Returns false.
 bool shipped_report_missing(const ShippedFile *files, const char *kind, const char *name,
                             Error *error);

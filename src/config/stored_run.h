@@ -3,8 +3,8 @@
 
 #include "config/entries.h"
 
-// The `out` of a command that has no run. With the default `out`, such a command would pick up the
-// pinned commits and the tokenizer of whatever run is there.
+// The value of `out` for a command that uses no run folder. With the default `out`, such a command
+// would pick up the pinned commits and the tokenizer of whatever run is there.
 #define NO_RUN "/dev/null"
 
 // Whether the folder is a run's, rather than a Hugging Face model's.
@@ -13,10 +13,10 @@ bool folder_is_run(const char *folder);
 // A stricter test for an arbitrary folder: it also checks that Moxie wrote its recipe.yaml.
 bool folder_has_runs_recipe(const char *folder);
 
-// The absolute path of the `out` that these entries give. The caller frees it.
+// Returns the absolute path of the folder that `out` names. The caller frees it.
 char *stored_run_folder(const Entries *entries);
 
-// Appends a resolved recipe's settings as `source`, with those that its version implies.
+// Appends a resolved recipe's settings as `source`, plus the settings that its version implies.
 bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
                         Error *error);
 

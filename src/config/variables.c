@@ -16,7 +16,7 @@ static const char *const NUMERIC_PATTERNS[] = {
     "NCCL_*", "CUDA_*",     "CUBLAS_*",   "CUBLASLT_*", "OMP_*",    "GOMP_*",  "KMP_*",
     "UCX_*",  "OMPI_MCA_*", "PMIX_MCA_*", "MALLOC_*",   "HF_HUB_*", "MOXIE_*", "FI_*"};
 
-// These variables may have any text, which names an algorithm, a device, an interface or a path.
+// These variables are shareable with any text, since they name an algorithm, a device or a path.
 // clang-format off
 static const char *const TEXT_PATTERNS[] = {
     "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_HCA",
@@ -40,7 +40,7 @@ static bool matches_any(const char *text, const char *const *patterns, size_t co
     return false;
 }
 
-// Such as 1, -1, 0.5, 0x1f, 64M and true.
+// Accepts values such as 1, -1, 0.5, 0x1f, 64M and true.
 static bool is_number_or_switch(const char *value) {
     enum { MAX_DIGITS = 11 };
     static const char *const SWITCHES[] = {"", "true", "false", "on", "off", "yes", "no", "y", "n"};

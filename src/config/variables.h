@@ -2,7 +2,7 @@
 //
 // A recipe is copied into files that people share, and any variable may hold a credential. So a
 // Recipe keeps the value only of a known tuning variable. Every other variable is private: a Recipe
-// has its name alone, and its value reaches the ranks through their environment.
+// holds only its name, and its value reaches the ranks through their environment.
 #pragma once
 
 #include "config/entries.h"
@@ -11,7 +11,7 @@
 // ranks.
 #define PRIVATE_VARIABLE_PREFIX "MOXIE_ENV_"
 
-// Whether `variable`, which is NAME=VALUE, is shareable, so that it may be written into a file.
+// Whether `variable`, which is NAME=VALUE, is known to hold no secret and may be written to a file.
 bool variable_is_shareable(const char *variable);
 
 // Whether a key=value argument sets no private variable.
@@ -23,10 +23,10 @@ bool text_has_credential(const char *text);
 // Appends NAME=VALUE for each variable, sorted by name. A null value removes the variable.
 bool variables_read_all(StringList *variables, const Entries *entries, Error *error);
 
-// Like variables_read_all(), but a private variable gives only its NAME.
+// Like variables_read_all(), but appends only NAME for a private variable.
 bool variables_read(StringList *variables, const Entries *entries, Error *error);
 
-// `item` comes from variables_read().
+// Whether an item from variables_read() is a NAME without a value.
 bool variable_is_private(const char *item);
 
 // The name of the first private variable, or NULL.

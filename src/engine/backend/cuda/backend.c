@@ -36,7 +36,7 @@ static bool count_gpus(int *count, Error *error) {
            fail_run(error, "the NVIDIA driver cannot start: %s", cudaGetErrorString(status));
 }
 
-// Code built for an architecture such as sm_90a runs on no other, so the match must be exact.
+// The compute capability must match exactly, since code built for sm_90a runs on nothing else.
 static bool find_family(int index, const GpuFamily **family, Error *error) {
     struct cudaDeviceProp gpu;
     cudaError_t status = cudaGetDeviceProperties(&gpu, index);
@@ -75,7 +75,7 @@ bool cuda_select(int local_rank, Error *error) {
 
 static OpTable ops;
 
-// Adds each op's launcher to the table of workspace sizes, which is the same for every GPU family.
+// Adds each op's launcher to the dry run's op table, which is the same for every GPU family.
 static void fill_ops(void) {
     ops = *cuda_planned(&GPU_HOPPER).ops;
 #define X(op, Args) ops.op.run = cuda_##op;

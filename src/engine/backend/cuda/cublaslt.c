@@ -9,7 +9,7 @@
 
 enum { A, B, C, D, OPERANDS };
 
-// A column-major matrix. All fields are 64-bit, so an LtProblem has no padding and suits memcmp().
+// A column-major matrix. All fields are 64-bit, so an LtProblem has no padding to upset memcmp().
 typedef struct {
     int64_t type, rows, cols, leading, batch_stride, transposed, alignment;
 } LtOperand;
@@ -122,7 +122,7 @@ static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
     }
 }
 
-// The descriptors must already hold `p`. Nothing is autotuned, so all runs choose alike.
+// The descriptors must already describe `p`. Without autotuning, every run gets the same algorithm.
 static cublasLtMatmulHeuristicResult_t
 query_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProblem *p) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[OPERANDS] = {

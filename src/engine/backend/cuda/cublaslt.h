@@ -16,8 +16,8 @@ void cublaslt_close(struct CublasLt *cublas);
 // works, but only 16-byte aligned rows are fast.
 void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspace ws);
 
-// Computes out = addend + a * b on a GPU with native MXFP8, using the first out.rows outer indices
-// of `a` and the first out.cols of `b`. `out` is BF16 or F32, and its rows start and end on 16-byte
-// boundaries. The optional addend follows the rules above, and is aligned like `out`.
+// Computes out = addend + a * b on a GPU with native MXFP8, with M = out.rows and N = out.cols,
+// which may be less than a.outer and b.outer. `out` is BF16 or F32, and its rows start and end on
+// 16-byte boundaries. The optional addend follows the rules above, and is aligned like `out`.
 void cublaslt_gemm_mxfp8(const Backend *backend, Tensor out, PackedMx a, PackedMx b, Tensor addend,
                          CublasWorkspace ws);

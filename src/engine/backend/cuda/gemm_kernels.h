@@ -10,7 +10,8 @@ void convert_to_packed(PackedMx out, Tensor x, bool colwise);
 void convert_to_rounded(Tensor out, Tensor x, bool colwise); // BF16 [outer, depth]
 
 // Splits F32 x into `count` zero-padded BF16 slices, concatenated along K, in the orientation of x.
-// Hex digit i of `order`, from the lowest, names the i-th slice; slice 0 has the leading 8 bits.
+// Hex digit i of `order`, from the lowest, is the slice put at position i. Slice 0 has the top 8
+// bits of the significand.
 void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t order);
 
 // Computes out = addend + sums. Either input may be absent, or may alias `out`.
@@ -19,8 +20,8 @@ void add_sums(Tensor out, Tensor sums, Tensor addend);
 // A slow substitute for cuBLASLt. If an operand has scales, its tensor holds a PackedMx's codes.
 void fallback_gemm(const MatmulArgs *args, const uint8_t *a_scales, const uint8_t *b_scales);
 
-// Runs the grouped GEMM with no quantization, and with only the SwiGLU that `ws` puts in the
-// epilogue. `args` may cover a subset of the experts; `expected_rows` then estimates their rows.
+// Runs the grouped GEMM without quantization. It applies SwiGLU only if ws->epilogue says so.
+// `args` may cover a subset of the experts; `expected_rows` then estimates their rows.
 void grouped_gemm(const GroupedMatmulArgs *args, const GroupedWorkspace *ws, int64_t expected_rows);
 
 // Computes the experts' weight gradients with no quantization.

@@ -24,7 +24,7 @@ static inline Gpu *gpu_of(const Backend *backend) {
 
 extern const MemoryTable GPU_MEMORY;
 
-// Copies a small tensor to the host without waiting for the kernels launched between the two calls.
+// Copies a small tensor to the host without waiting for kernels launched after readback_start().
 // The copy is valid from readback_wait() until the next upload or readback.
 const void *readback_start(const Backend *backend, Tensor tensor);
 void readback_wait(const Backend *backend);

@@ -22,7 +22,7 @@ static GroupedOperand input_of(const GroupedMatmulArgs *a) {
                             .gate_scale = gated ? before->scale : (Tensor){0}};
 }
 
-// Quantizes the weights of the next experts from `first` on, and returns the op for those experts.
+// Quantizes the weights of a batch of experts from `first` on, and returns that batch's arguments.
 static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const GroupedWorkspace *ws,
                                           int64_t first) {
     const int64_t experts = count_experts(a->offsets), group_rows = a->weights.rows / experts,

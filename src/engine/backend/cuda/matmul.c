@@ -3,7 +3,7 @@
 #include "engine/backend/cuda/gemm_kernels.h"
 
 // Slice orders for convert_to_slices(). The smallest terms come first, so that they are accumulated
-// before the larger ones can swamp them.
+// before the sum is so large that rounding would lose them.
 enum { SINGLE_ORDER = 0x012, PAIRED_ORDER_A = 0x001012, PAIRED_ORDER_B = 0x010210 };
 
 typedef struct {

@@ -8,7 +8,7 @@
 
 enum { MAX_SIDE = 8192, MAX_BYTES = 1 << 30 };
 
-// Returns the FLOP/s of `gemm`, or if that is NULL the bytes per second of `blend`. The number of
+// Returns the FLOP/s of `gemm`, or the bytes per second of `blend` if `gemm` is NULL. The number of
 // calls doubles until they take `min_seconds`.
 static double rate_of(Device *device, const MatmulArgs *gemm, const BlendArgs *blend,
                       double min_seconds, int *calls) {

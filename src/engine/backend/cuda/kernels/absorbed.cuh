@@ -22,7 +22,7 @@ static inline AttentionBackwardArgs by_head(const AttentionBackwardArgs &a) {
             .forward = by_head(a.forward)};
 }
 
-// These handle F32, and shapes too wide for the tensor-core kernels. The second adds to dkeys.
+// For F32, and shapes too wide for the tensor-core kernels. The backward pass adds to dkeys.
 void absorbed_fallback(const AttentionArgs &a, const FallbackChunk &chunk);
 void absorbed_backward_fallback(const AttentionBackwardArgs &a, const FallbackChunk &chunk);
 
@@ -65,7 +65,7 @@ __device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, in
 
 using HeadTile = Tile<HEAD_GROUP, ABSORBED_WIDTH>;
 
-// All threads of the block call this and store_heads(). It zero-pads to a multiple of 16 heads.
+// Zero-pads the tile to a multiple of 16 heads. The whole block calls this and store_heads().
 __device__ __forceinline__ void fetch_heads(HeadTile &tile, const Tensor &matrix,
                                             const HeadGroup &heads) {
 #pragma unroll 1

@@ -37,7 +37,7 @@ __device__ __forceinline__ float4 *lane_p_dp(const BackwardChunk &c, const HeadG
     return static_cast<float4 *>(c.p_dp) + subtile * SUBTILE_FLOAT4S * WARP + lane_index();
 }
 
-// Returns the partial delta over one half of the slots, starting at this warp's first head.
+// Returns a pointer to delta's partial sums over half of the slots, at this warp's first head.
 __device__ __forceinline__ float *delta_of(const BackwardChunk &c, const HeadGroup &heads,
                                            int half) {
     return c.delta + (int64_t)((int)blockIdx.y * 2 + half) * c.heads + heads.first + warp_head();
@@ -83,7 +83,7 @@ __device__ __forceinline__ void load_operands(HeadOperands &f, const HeadTile (&
 // Returns the dot products and dP for this warp's 16 keys of the tile.
 __device__ __forceinline__ ScoreAccums multiply_keys(ScoresShared &s, const BackwardKeyTile &tile,
                                                      const HeadOperands &f, int width, int rank) {
-    ScoreAccums halves[2] = {}; // for this warp's keys, and for its partner's
+    ScoreAccums halves[2] = {}; // for this warp's keys, and for its partner warp's keys
 #pragma unroll
     for (int i = 0; i < DEPTH_STEPS; i++) {
         if (depth_at(i) >= width)
@@ -214,7 +214,7 @@ __device__ __forceinline__ uint4 bits_of(const Accum &subtile) {
     return make_uint4(f.r[0], f.r[1], f.r[2], f.r[3]);
 }
 
-// Writes ddots for this warp's subtile to shared memory, and with P to the workspace for dkeys.
+// Writes this warp's ddots to shared memory, and both ddots and P to the workspace for kernel 3.
 __device__ __forceinline__ void compute_ddots(QueriesShared &s, const BackwardChunk &c,
                                               const HeadGroup &heads, int tile,
                                               const LaneHeads &delta, float scale) {

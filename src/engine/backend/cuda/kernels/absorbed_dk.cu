@@ -1,5 +1,5 @@
 // Computes dK for absorbed MLA. A query's contribution to a key is the sum over heads of ddots *
-// queries + P * dout. It goes to the workspace, or with atomics straight to dkeys.
+// queries + P * dout. It is stored as a partial in the workspace, or added atomically to dkeys.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 
 namespace {
@@ -19,8 +19,8 @@ __device__ __forceinline__ DkShared &shared_for_head(int head) {
 }
 
 // The mma layout gives a lane four pairs of columns, 8 apart. The operands' columns are permuted so
-// that those pairs become 8 adjacent columns, or for atomics two float4s such that four lanes fill
-// whole sectors. Returns the source column that is stored at `index`.
+// that those pairs become 8 adjacent columns. With `atomic` they become two float4s, so that four
+// lanes fill whole 32-byte sectors. Returns the source column that is stored at `index`.
 __device__ __forceinline__ int column_at(int index, bool atomic) {
     const int pair = index / 8 % 4, lane = index / 2 % 4;
     return index / 32 * 32 +

@@ -63,7 +63,7 @@ __global__ void weighted_sum_of_keys(const Tensor out, const float *weights,
     store(out, query * heads + head, col, sum);
 }
 
-// Runs one thread block per query. Its threads stride over the partial rows, 8 columns at a time.
+// Runs one thread block per query. Its threads loop over the dK partials, 8 columns at a time.
 __global__ void compute_dk_partials(const __grid_constant__ AttentionBackwardArgs b,
                                     const FallbackChunk c, int64_t first_query) {
     const AttentionArgs &a = b.forward;

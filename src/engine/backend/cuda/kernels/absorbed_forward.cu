@@ -10,7 +10,7 @@ namespace {
 constexpr int THREADS = 256, WARPS = THREADS / WARP, SCORE_THREADS = 128, KEYS = 64;
 constexpr int COL_BLOCKS = ABSORBED_RANK / 16 / WARPS;
 
-// After a tile is scored, the columns past its values hold the probabilities, one head per row.
+// Once the logits are computed, the tile's RoPE columns hold the probabilities, one head per row.
 using ForwardKeyTile = Tile<KEYS, ABSORBED_WIDTH>;
 static_assert(ABSORBED_RANK + KEYS <= ABSORBED_WIDTH && HEAD_GROUP <= KEYS);
 
@@ -216,7 +216,7 @@ __device__ __forceinline__ void store_split(const KvSplits &splits, int64_t firs
     }
 }
 
-// Runs one thread block per query, head group and KV split, with the longest queries first.
+// Runs one thread block per query, head group and KV split, starting with the last queries.
 template <bool FULL>
 __global__ void __launch_bounds__(THREADS)
     absorbed_attention(const __grid_constant__ AttentionArgs a, const KvSplits splits,

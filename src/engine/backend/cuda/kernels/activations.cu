@@ -18,7 +18,7 @@ struct SinCos {
     double cosine, sine;
 };
 
-// Accurate to 1e-13 for any angle that a position can give. CUDA's sincos() would be accurate
+// Accurate to 1e-13 for the RoPE angle of any position. CUDA's sincos() would be accurate
 // enough too, but it needs stack memory.
 __device__ __forceinline__ SinCos sin_cos(double angle) {
     const double quarters = rint(angle * 0.6366197723675814);

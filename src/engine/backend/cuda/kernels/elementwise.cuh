@@ -5,7 +5,7 @@
 
 // ---- Loads whose latency can overlap
 
-// The raw bits of a Vec8. A load stalls only in widen(), so fetch everything first, and then widen.
+// The raw bits of a Vec8. A thread waits for a load only in widen(), so call every fetch() first.
 struct RawVec8 {
     uint4 low, high; // BF16 uses only `low`
 };

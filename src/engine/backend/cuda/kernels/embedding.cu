@@ -59,7 +59,7 @@ __global__ void merge_lists(uint64_t *merged, const uint64_t *keys, int tokens, 
     merged[(index & ~length) + smaller] = key;
 }
 
-// For each run of keys with the same row, writes the run's end at its start, and 0 elsewhere.
+// Finds runs of keys with the same row. ends[i] is the end of the run that starts at i, or else 0.
 __global__ void find_runs(int32_t *ends, const uint64_t *keys, int tokens) {
     if (grid_index() >= tokens)
         return;

@@ -63,8 +63,9 @@ LaunchShape over_vec8s(int64_t rows, int64_t cols) {
     return {{ceil_div(rows * ceil_div(cols, VEC8), THREADS)}, THREADS};
 }
 
-// Each truncation takes 8 of the 24 significant bits, so three slices are exact. A value that is
-// not finite goes wholly into slice 0, and a NaN stays a NaN.
+// Returns slice `number` of `value`. Each slice takes 8 of its 24 significant bits, so the three
+// slices sum to it exactly. A value that is not finite goes wholly into slice 0, and a NaN stays a
+// NaN.
 __device__ float slice_of(float value, unsigned number) {
     if (!(fabsf(value) < INFINITY))
         return number ? 0 : value;

@@ -93,7 +93,7 @@ using GemmConfig = GemmMainloop<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
 // per SM, one block's main loop overlaps with the other's epilogue.
 using WgradConfig = GemmMainloop<128, 128, 3, true, true>;
 
-// Adds `sums` to 16 bytes of the old output.
+// Returns the sum of `sums` and `old`, which is 16 bytes of the existing output.
 __device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool is_bf16) {
     const float4 a = *reinterpret_cast<const float4 *>(sums);
     if (!is_bf16)
@@ -156,8 +156,8 @@ __device__ __forceinline__ void store_epilogue(const Tensor &out, const GemmTile
     }
 }
 
-// The grid may have fewer blocks than there are tiles. With `fuses`, the epilogue is SwiGLU if the
-// weights are transposed, and otherwise SwiGLU's backward pass.
+// The grid may have fewer blocks than there are tiles. If `fuses` is true, the epilogue is SwiGLU
+// if the weights are transposed, and otherwise SwiGLU's backward pass.
 template <typename P>
 __global__ void __launch_bounds__(P::THREADS, 1)
     grouped_gemm_kernel(const __grid_constant__ GroupedMatmulArgs a, bool fuses,

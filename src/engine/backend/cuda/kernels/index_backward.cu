@@ -18,7 +18,7 @@ __device__ __forceinline__ void compute_dots(Accum (&dots)[HEADS / 16],
     }
 }
 
-// `dscores` belongs to the warp's keys, and `weights` to the 16 heads of `dots`.
+// Returns the gradient of `dots`. `dscores` has one value per key, and `weights` one per head.
 __device__ __forceinline__ Fragment ddots_of(Accum dots, const float *dscores,
                                              const float *weights) {
 #pragma unroll
@@ -139,8 +139,8 @@ __device__ __forceinline__ int64_t pair_index(const IndexLossChunk &c, int slot)
 constexpr int THREADS = 256, WARPS = THREADS / WARP, KEYS = 16 * WARPS;
 
 template <int HEADS, int DIM> struct QueryShared {
-    // Within each 32 columns, pair 4 i + j is stored at 4 j + i. That makes a lane's output columns
-    // 8 adjacent ones, and likewise the columns that it reads from a key.
+    // Within each 32 columns, pair 4 i + j is stored at 4 j + i. A lane then writes 8 adjacent
+    // output columns, and reads 8 adjacent columns of a key.
     Tile<HEADS, DIM> heads;
     Tile<KEYS, DIM> keys[2];
     Tile<KEYS, HEADS> ddots;

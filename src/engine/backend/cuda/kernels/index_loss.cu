@@ -39,7 +39,7 @@ constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, MAX_HEAD_DIM = 1536
 
 // The query's heads follow this in shared memory, as fragments [steps][HEADS / 16][2][WARP].
 struct SumShared {
-    int keys[BLOCK_SLOTS]; // the last key is repeated to fill its warp
+    int keys[BLOCK_SLOTS]; // padded to a multiple of 32 by repeating the last key
     float sums[BLOCK_SLOTS], head_terms[64];
 };
 

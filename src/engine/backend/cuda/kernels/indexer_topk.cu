@@ -43,7 +43,7 @@ template <int DIM> struct ScoringShared {
     ScoringStage<DIM> stages[STAGES];
 };
 
-// A thread block's position in its stream: the first query and head of a pipeline stage.
+// A position in a thread block's loop over queries and heads: the start of a pipeline stage.
 struct StreamPosition {
     int query, head;
 };
@@ -129,7 +129,7 @@ __device__ __forceinline__ void add_head(Accum (&scores)[WARP_KEYS / 16],
     }
 }
 
-// Also resets the scores to zero.
+// Stores the scores as radix keys, and resets them to zero.
 __device__ __forceinline__ void store_radix_keys(const TopkChunk &c,
                                                  Accum (&scores)[WARP_KEYS / 16], int first_query,
                                                  int end, int first_key) {

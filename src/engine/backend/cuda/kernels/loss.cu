@@ -115,7 +115,7 @@ __global__ void exponentiate(Tensor values, const float *totals, ElementGrid gri
     store_vec8(logits, p.row, p.col, x);
 }
 
-// If `part_totals` is given, the logits have already been through exponentiate().
+// If `part_totals` is given, exponentiate() has already replaced the logits with exp(logit - max).
 __global__ void write_gradient(const __grid_constant__ Tensor dlogits, LossInputs a,
                                const float *totals, const float *part_totals, float scale,
                                ElementGrid grid) {

@@ -6,7 +6,7 @@
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-// Returns the smallest scale that does not clip `largest`. The largest E4M3 value is 1.75 * 2^8.
+// Returns the smallest E8M0 scale that does not clip `largest`. E4M3's maximum is 1.75 * 2^8.
 __device__ __forceinline__ int mx_scale_for(float largest) {
     const int exponent = (int)((__float_as_uint(largest) + 0x1FFFFF) >> 23);
     return largest == INFINITY ? 254 : max(exponent - 8, 0);

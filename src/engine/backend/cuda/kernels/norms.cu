@@ -1,11 +1,12 @@
 // RMSNorm and LayerNorm. With CACHED, a row stays in registers between passes. That needs whole,
-// aligned Vec8s: of dtypes X and DY in x and dy, and BF16 in the other activations. Without CACHED,
-// rows may have any dtype and alignment, and are read again. Both variants give the same bits.
+// aligned Vec8s; x has dtype X, dy has dtype DY, and the other activations are BF16. Without
+// CACHED, rows may have any dtype and alignment, and are read again. Both variants give the same
+// bits.
 #include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 
-// One thread's Vec8s of a row. A group past the last row is empty, but still joins reductions.
+// One thread's Vec8s of a row. Threads past the last row have none, but still join reductions.
 template <bool CACHED> struct RowSlice {
     RowGroup group;
     int64_t row;

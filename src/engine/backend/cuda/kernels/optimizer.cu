@@ -13,7 +13,8 @@ LaunchShape vec8s_of(Tensor t, size_t shared_bytes = 0) {
 
 // ---- Sums and maxima
 
-// Adds short FP32 sums in double precision. A grid of one block adds straight to the total.
+// Sums 32 elements at a time in FP32, and accumulates those sums in double precision. If the grid
+// has only one block, it adds straight to the total.
 __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums) {
     constexpr int BATCH = 4, STEP = THREADS * VEC8;
     double total = 0;

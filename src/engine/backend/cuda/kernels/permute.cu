@@ -86,7 +86,7 @@ __global__ void assign_slots(const __grid_constant__ ChoiceSort s) {
     });
 }
 
-// Runs one thread per Vec8 of the output. `whole_vec8s` says that the rows are aligned BF16, which
+// Runs one thread per Vec8 of the output. `whole_vec8s` is true if the rows are aligned BF16, which
 // lets several loads be in flight at once.
 __global__ void __launch_bounds__(THREADS, 4)
     combine_rows(const __grid_constant__ CombineArgs a, bool whole_vec8s) {

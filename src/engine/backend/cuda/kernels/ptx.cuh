@@ -50,7 +50,7 @@ __device__ __forceinline__ void stmatrix(void *row, const uint32_t (&r)[4]) {
 }
 
 // A named barrier for `threads` threads, in whole warps. Numbers go up to 15, and __syncthreads()
-// uses 0. Warps reach it from different call sites, which PTX forbids for the aligned form.
+// uses 0. Warps reach it from different call sites, which barrier.sync.aligned would forbid.
 __device__ __forceinline__ void barrier(int number, int threads) {
     asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
@@ -72,8 +72,8 @@ __device__ __forceinline__ void cp_async_4(void *to, const void *from, int bytes
                  : "memory");
 }
 
-// Copies 16 bytes if `reads`, and otherwise writes zeros, in which case `from` need only be
-// aligned. This is one machine instruction, whereas a variable byte count takes about six.
+// Copies 16 bytes if `reads` is true. Otherwise writes zeros, and `from` need only be aligned. This
+// is one machine instruction, whereas a variable byte count takes about six.
 __device__ __forceinline__ void cp_async_16_if(void *to, const void *from, bool reads) {
     asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %2, 0; "
                  "cp.async.cg.shared.global [%0], [%1], 16, skips; }" ::"r"(shared_address(to)),

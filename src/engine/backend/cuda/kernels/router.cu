@@ -50,7 +50,7 @@ __device__ int64_t token_of_warp() {
     return grid_index() / WARP;
 }
 
-// Each lane scans the keys of every 32nd expert. An expert whose key is 0 cannot be chosen.
+// Each lane scans the radix keys of every 32nd expert. An expert whose key is 0 cannot be chosen.
 __device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, int count) {
     uint32_t best_key = 0;
     int best = 0;
@@ -109,7 +109,7 @@ __device__ float normalizer(const RouteArgs &a, const RouterScores<Real> &scores
     return warp_sum(sum) + MIN_DIVISOR;
 }
 
-// Scores are computed in double precision and rounded once, so near ties resolve as in `ref`.
+// Scores are computed in FP64 and rounded once, so near ties resolve as in the reference back end.
 __global__ void choose_experts(const __grid_constant__ RouteArgs a, float *weights) {
     const int64_t t = token_of_warp();
     if (t >= a.logits.rows)
@@ -208,7 +208,7 @@ __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
 
 constexpr int LOSS_THREADS = 256, LOSS_WARPS = LOSS_THREADS / WARP, BLOCK_TOKENS = 32;
 
-// Counts the entries of an ascending column that are at most `limit`, by a warp's 32-way search.
+// Returns how many entries of a sorted column are at most `limit`. The warp does a 32-way search.
 __device__ int count_up_to(const Tensor &column, int limit) {
     int count = 0;
     for (int left = (int)column.rows; left > 0;) {

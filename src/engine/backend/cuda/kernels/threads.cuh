@@ -137,7 +137,7 @@ __device__ __forceinline__ int warp_inclusive_scan(int x) {
     return x;
 }
 
-// A warp calls store_at(i, the sum of the values before i) for each i from 0 to `count` inclusive.
+// A warp calls store_at(i, value(0) + ... + value(i - 1)) for each i from 0 to `count` inclusive.
 template <typename Value, typename Store>
 __device__ __forceinline__ void warp_exclusive_scan(int count, Value value, Store store_at) {
     for (int first = 0, so_far = 0; first <= count; first += WARP) {

@@ -26,7 +26,7 @@ struct RadixKeyRow {
         return ids ? ids[index] : first_id + index;
     }
 
-    // Every thread calls callback(first index, 8 keys) equally often, and indices ascend with the
+    // All threads make the same number of calls to callback(index, 8 keys). Indices ascend with the
     // thread index. Entries outside the row have the key 0.
     template <typename Callback>
     __device__ __forceinline__ void for_vec8s(Callback callback) const {
@@ -122,7 +122,7 @@ __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t pref
 }
 
 // Writes the ids of the k highest keys in row order; ties go to the earlier key. The row must have
-// more than k keys. The block needs a TopKShared, and a size that is a power of two.
+// more than k keys. The block needs a TopKShared in shared memory, and a power-of-two thread count.
 __device__ __forceinline__ void write_top_k(int32_t *out, int k, RadixKeyRow row) {
     TopKShared &s = shared<TopKShared>();
     // `equal` keys start with the prefix. The top k include `wanted` of them, and all higher keys.

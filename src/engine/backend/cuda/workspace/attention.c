@@ -4,7 +4,7 @@ enum {
     WAVE = 128,              // thread blocks that roughly fill a GPU, one per SM
     MIN_SPLIT_SLOTS = 128,   // the fewest keys that are worth a thread block
     MAX_QUERIES = 256,       // per chunk
-    CHUNK_BYTES = 448 << 20, // fits a wave of queries with 2,048 of the widest keys each
+    CHUNK_BYTES = 448 << 20, // enough for WAVE queries with 2,048 full-width keys each
     FALLBACK_CHUNK_BYTES = 64 << 20,
 };
 

@@ -95,7 +95,7 @@ ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backwa
 
 // ---- The DSA indexer. Its ops process the queries in chunks, which bounds their workspace.
 
-// The tensor-core kernels take BF16 heads up to this dimension; the backward ones, this many heads.
+// The limits of the BF16 tensor-core kernels. Only the backward kernels limit the head count.
 enum { MAX_INDEX_DIM = 128, MAX_INDEX_HEADS = 64 };
 
 // Each run of consecutive queries in the causal mask is cut into tiles of this many queries.

@@ -4,7 +4,7 @@
 // gets less, since the workspace could only serve to split an already short K.
 enum { MAX_CUBLAS_BYTES = 32 << 20, MIN_CUBLAS_BYTES = 16 << 10, MIN_FP8_CUBLAS_BYTES = 1 << 20 };
 
-// Takes at most 32 MiB, which serves any number of consecutive GEMMs of up to about this size.
+// Takes a cuBLASLt workspace for an m x n x depth GEMM. Consecutive GEMMs may share it.
 static CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, int64_t n,
                                              int64_t depth, bool packed) {
     int64_t bytes = packed ? MIN_FP8_CUBLAS_BYTES : MIN_CUBLAS_BYTES;
@@ -102,7 +102,8 @@ MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *a,
     return ws;
 }
 
-// Quantizing all experts' weights at once would take gigabytes. This much still gives many waves.
+// Quantizing all experts' weights at once would take gigabytes. A batch of this size still gives
+// the GEMM many waves of thread blocks.
 enum { MAX_WEIGHT_BYTES = 256 << 20, MAX_EXPERTS_AT_ONCE = 32 };
 
 static QuantizedOperand take_quantized(Workspace *workspace, bool native, int64_t rows,

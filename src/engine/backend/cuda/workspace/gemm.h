@@ -37,9 +37,9 @@ typedef enum {
     FORMAT_SLICED,  // F32 split into BF16 slices, concatenated along K
 } OperandFormat;
 
-// An F32 value is exactly the sum of three BF16 slices, which the tensor cores can multiply. With a
-// BF16 operand, each slice takes one GEMM. Two F32 operands take a single GEMM over the six pairs
-// of slices that matter at FP32 precision.
+// An F32 value is exactly the sum of three BF16 slices, which the tensor cores can multiply. If the
+// other operand is BF16, each slice takes one GEMM. Two F32 operands take a single GEMM over the
+// six pairs of slices that matter at FP32 precision.
 enum { SLICES = 3, SLICE_PAIRS = 6 };
 
 typedef struct {
@@ -82,7 +82,7 @@ typedef struct {
     PackedMx packed; // each group is a separate operand; see packed_group()
 } QuantizedOperand;
 
-// Returns one group's operand, given its unpadded shape. With `colwise`, its rows are K.
+// Returns one group's operand, given its unpadded shape. With `colwise`, `rows` is the GEMM's K.
 HOST_DEVICE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows, int64_t cols,
                                   bool colwise) {
     const int64_t height = round_up(rows, PACKED_TILE), width = round_up(cols, PACKED_TILE);
@@ -104,7 +104,8 @@ enum { GROUPED_TILE_COLS = 256 };
 
 typedef struct {
     GroupedEpilogue epilogue;
-    Tensor dscale_parts;     // F32 [R, column tiles]: partial sums of the gradient of the scale
+    Tensor
+        dscale_parts; // F32 [R, column tiles]: partial sums of the gradient of SwiGLU's row scale
     int64_t experts_at_once; // how many experts' weights are quantized together
     QuantizedOperand x, weights;
     NativeWorkspace native;

@@ -19,7 +19,7 @@ int row_threads(int64_t cols) {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
     enum { MAX_BLOCKS = 512 };
-    // With eight rows or more, a thread block's partial sums are small next to what it reads.
+    // With eight or more rows per thread block, its partial sums are much smaller than its input.
     const int64_t cols = a->x.cols, rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
     NormWorkspace ws = {.blocks = min_i64(ceil_div(a->x.rows, rows_per_block), MAX_BLOCKS),
                         .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),

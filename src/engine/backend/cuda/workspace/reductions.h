@@ -31,7 +31,7 @@ typedef struct {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
-// Tokens are sorted by id. An aligned block of this many tokens with one id is summed in advance.
+// Tokens are sorted by id. Each aligned block of this many equal ids is summed by a first kernel.
 enum { TOKEN_BLOCK = 64 };
 
 typedef struct {

@@ -1,9 +1,9 @@
 // The backward pass of expanded MLA on tensor cores. One kernel computes dQ, and another dK and dV,
-// so each sum has one owner and a fixed order. Both recompute P and the logits' gradient dS.
+// so one thread block does each sum, in a fixed order. Both recompute P and dS (dlogits).
 //
-// Warpgroup 0 multiplies queries by keys, and warpgroup 1 dout by values: a 32 x 32 warp tile of
-// one GEMM reads a third less shared memory than 16 x 32 of both would. Warpgroup 1 also fetches
-// the streamed tiles, which makes its GEMM overlap with the exponentials of warpgroup 0.
+// Warpgroup 0 multiplies queries by keys, and warpgroup 1 dout by values: a warp reads a third less
+// shared memory for a 32 x 32 tile of one GEMM than for 16 x 32 tiles of both. Warpgroup 1 also
+// fetches the streamed tiles, which makes its GEMM overlap with the exponentials of warpgroup 0.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
@@ -33,7 +33,7 @@ template <typename S> struct TilePair {
 };
 
 template <typename S> struct BackwardTiles {
-    TilePair<S> resident; // reused at the end for its gradients
+    TilePair<S> resident; // reused at the end for the resident tiles' gradients
     TilePair<S> streamed[2];
     Tile<TILE, TILE> probabilities, dlogits; // [query, key]; `scale` is applied at the end
 };

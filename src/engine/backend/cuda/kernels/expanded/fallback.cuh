@@ -1,5 +1,5 @@
 // The FP32 fallback for expanded MLA, used for F32 and for heads too wide for the tensor-core
-// kernels. Each output is a weighted sum of rows, and recomputes its attention weights.
+// kernels. Each output is a weighted sum of rows, for which the attention weights are recomputed.
 #pragma once
 
 #include <float.h>

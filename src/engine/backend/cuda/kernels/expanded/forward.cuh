@@ -2,7 +2,7 @@
 // two warpgroups holds 64 queries, and processes a tile of keys in two phases:
 //
 // 1. Each warp computes 32 x 32 logits, and the max of each row.
-// 2. It exponentiates them, and then accumulates P * V for all 64 queries in a quarter of the
+// 2. Each warp exponentiates its logits, and accumulates P * V for 64 queries in a quarter of the
 //    columns. Passing P through shared memory halves the shared memory traffic of that GEMM.
 //
 // Warpgroup 1 runs one phase behind (ping-pong scheduling), so one warpgroup's softmax overlaps

@@ -63,7 +63,7 @@ __device__ __forceinline__ int chunk_col() {
     return thread_index() % 8 * VEC8;
 }
 
-// The general copies are not inlined, which keeps the main loops short and register pressure low.
+// The slow-path copies are not inlined, which keeps the main loops short and register pressure low.
 
 static __device__ __attribute__((noinline)) void fetch_general(TileCopy w) {
 #pragma unroll 1

@@ -1,7 +1,8 @@
 // The tile schedule and the attention mask of the expanded MLA kernels.
 //
-// A thread block keeps one head's tile of queries resident and streams key tiles past it, or the
-// reverse. No tile crosses a sequence boundary, but resident tiles are numbered across sequences.
+// A thread block keeps one head's query tile in shared memory (the resident tile) and loops over
+// key tiles (the streamed tiles), or the reverse. No tile crosses a sequence boundary, but resident
+// tiles are numbered across sequences.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/params.cuh"
@@ -68,8 +69,8 @@ __device__ __forceinline__ TileRange visible_key_tiles(const SequenceLayout &s,
             s.last_key(min(resident.first + queries, s.queries) - 1) / TILE + 1};
 }
 
-// The whole block calls this. Document starts never decrease, so the query tiles that reach back to
-// the resident keys form a contiguous range.
+// The whole block calls this. Document starts never decrease, so the query tiles that attend to the
+// resident keys form a contiguous range.
 __device__ __forceinline__ TileRange attending_query_tiles(const SequenceLayout &s,
                                                            const ResidentTile &resident) {
     const int query = s.queries_before(resident.first);

@@ -9,8 +9,8 @@ struct ExpertGroup {
     int first_row_tile;
 };
 
-// Returns the group to which first_row_tile() assigns this tile number, even if the group does not
-// use the number. The whole warp calls this. `offsets` may be a slice of a longer list.
+// Returns the group to which first_row_tile() assigns this tile number, even if the group has too
+// few rows to need that tile. The whole warp calls this. `offsets` may be a slice of a longer list.
 template <int HEIGHT>
 __device__ __forceinline__ ExpertGroup group_of_row_tile(const Tensor &offsets, int row_tile) {
     const int32_t *at = row_of<int32_t>(offsets, 0);
@@ -57,7 +57,7 @@ struct GemmTile {
 // concurrent tiles cover a nearly square region, and find most of their operands in L2.
 constexpr int SWIZZLE_ROWS = 16;
 
-// Sets the tile's size and column, and returns its row. A full tile is ROWS x width.
+// Sets the tile's size and first column, and returns its first row. A full tile is ROWS x width.
 template <int ROWS>
 __device__ __forceinline__ int swizzle_tile(GemmTile &tile, int tile_index, int rows, int cols,
                                             int width) {
