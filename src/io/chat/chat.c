@@ -14,7 +14,7 @@ static bool has_token(const Tokenizer *tokenizer, const char *text) {
     return tokenizer_added_token(tokenizer, text) != NO_TOKEN;
 }
 
-// The next three functions guess from words in `template`, which is empty unless data.version is 1.
+// The next three functions guess the format. `template` is empty unless data.version is 1.
 static const ChatFormat *named_on_first_line(const char *template) {
     for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
         if (strncmp(template, (*format)->template, strcspn((*format)->template, "\n")) == 0)
@@ -25,11 +25,11 @@ static const ChatFormat *named_on_first_line(const char *template) {
 static const ChatFormat *glm_format(const char *template) {
     if (strstr(template, "Reasoning Effort"))
         return &GLM_5_2_CHAT;
-    const bool is_first = strstr(template, "<arg_key>") && !strstr(template, "defer_loading");
-    return is_first ? &GLM_5_CHAT : &GLM_5_1_CHAT;
+    const bool is_glm_5 = strstr(template, "<arg_key>") && !strstr(template, "defer_loading");
+    return is_glm_5 ? &GLM_5_CHAT : &GLM_5_1_CHAT;
 }
 
-// R1 has thinking tokens like V3.1, but V3's turn layout and fenced tool arguments.
+// R1 has V3.1's thinking tokens, but uses V3's format, with tool arguments in a ```json block.
 static const ChatFormat *deepseek_format(const Tokenizer *tokenizer, const char *template) {
     if (has_token(tokenizer, "｜DSML｜"))
         return &DEEPSEEK_V3_2_CHAT;

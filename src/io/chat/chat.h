@@ -8,7 +8,7 @@
 typedef struct ChatFormat ChatFormat;
 
 // Finds the format for a value of data.chat, or returns NULL. "auto" requires the tokenizer's chat
-// template to be a known one, or goes by its added tokens if it has no template.
+// template to be a known one, or chooses by the tokenizer's added tokens if there is no template.
 const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
 const char *chat_format_name(const ChatFormat *format);
 
@@ -31,8 +31,8 @@ void conversation_free(Conversation *conversation);
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error);
 
-// Saves a tokenizer for both Moxie and transformers. Its own chat template is kept, unless `chat`
-// is given and that template is not known to render the same way.
+// Saves a tokenizer for both Moxie and transformers. The tokenizer's chat template is kept, unless
+// `chat` is given and the template is not known to match it. Then `chat`'s is saved.
 bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
                     Error *error);
 

@@ -27,8 +27,8 @@ const ChatFormat *format_of_templates(const json_t *templates);
     "# Tools\n\nYou may call one or more functions to assist with the user query.\n" \
     "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
 
-// The start of every template. It is chat_read() in Jinja, and sets `chat.turns` and `chat.thinks`.
-// Every tag trims the whitespace before it.
+// The start of every template. It does in Jinja what chat_read() does in C, and sets `chat.turns`
+// and `chat.thinks`. Every tag trims the whitespace before it.
 #define JINJA_READ_CHAT(name, has_modes)                                                     \
     "{#- Moxie's chat format: " name " #}\n"                                                 \
     "{%- set has_modes = " has_modes " %}\n"                                                 \

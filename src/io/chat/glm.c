@@ -15,10 +15,10 @@ static const char *const STOPS[] = {"<|user|>", "<|observation|>", "<|endoftext|
 
 // From GLM-5.1 on, only a tool's `function` is shown, without the keys meant for the server.
 static void write_tool(const json_t *tool, int version, Rendering *out) {
-    const bool is_bare = version >= GLM_5_1;
-    json_t *shown = json_copy((json_t *)(is_bare ? function_of(tool) : tool));
-    const bool hidden = is_bare && json_is_true(json_object_get(shown, "defer_loading"));
-    if (is_bare) {
+    const bool function_only = version >= GLM_5_1;
+    json_t *shown = json_copy((json_t *)(function_only ? function_of(tool) : tool));
+    const bool hidden = function_only && json_is_true(json_object_get(shown, "defer_loading"));
+    if (function_only) {
         json_object_del(shown, "defer_loading");
         json_object_del(shown, "strict");
     }
@@ -84,7 +84,7 @@ static bool write_reply(const ChatMessage *reply, ChatRole next, bool thinks, in
             return fail_within(error, "tool call %zu", i + 1);
     if (next == ROLE_NONE)
         next = reply->calls ? ROLE_TOOL : ROLE_USER;
-    if (next == ROLE_USER || next == ROLE_TOOL) // no other marker is a stop
+    if (next == ROLE_USER || next == ROLE_TOOL) // only these two markers are stop tokens
         render_literal(out, next == ROLE_USER ? "<|user|>" : "<|observation|>");
     render_end_reply(out);
     return true;
@@ -106,13 +106,13 @@ static bool write_glm(const Chat *chat, int version, Rendering *out, Error *erro
     for (size_t i = 0; i < chat->count; i++) {
         const ChatMessage *message = &chat->messages[i];
         if (message->role == ROLE_ASSISTANT) {
-            const bool asks_again = chat->is_prompt && i + 1 == chat->count;
-            const ChatRole next = asks_again ? ROLE_ASSISTANT : role_at(chat, i + 1);
+            const bool prompt_follows = chat->is_prompt && i + 1 == chat->count;
+            const ChatRole next = prompt_follows ? ROLE_ASSISTANT : role_at(chat, i + 1);
             if (!write_reply(message, next, thinks, version, out, error))
                 return fail_within(error, "message %zu", i + 1);
             continue;
         }
-        if (message->role == ROLE_USER) { // a preceding reply wrote this marker as its stop
+        if (message->role == ROLE_USER) { // a preceding reply already ended with <|user|>
             render_literal(out, role_at(chat, i - 1) == ROLE_ASSISTANT ? "" : "<|user|>");
             thinks = round_thinks(chat, i + 1);
         } else {
@@ -126,7 +126,7 @@ static bool write_glm(const Chat *chat, int version, Rendering *out, Error *erro
     return true;
 }
 
-// This line renders nothing. SGLang searches the template for it, and otherwise assumes thinking
+// This line renders nothing. If SGLang does not find it in the template, SGLang assumes thinking
 // mode and parses a plain answer as reasoning.
 #define THINKING_DEFAULT \
     "{% if not enable_thinking is defined %}{% set enable_thinking = false %}{% endif %}\n"

@@ -17,7 +17,7 @@ static const char *const MESSAGE_KEYS[] = {
 static const char *const PART_KEYS[] = {"type", "text", NULL};
 static const char *const CALL_KEYS[] = {"type", "function", "name", "arguments", NULL};
 
-// Harmless metadata in common datasets and server logs, in any letter case. So is any key *_id.
+// Metadata keys of common datasets and server logs. They are ignored in any letter case, like *_id.
 static const char *const METADATA_KEYS[] = {
     "id", "idx", "index", "uid", "uuid", "hash", "name", "__index_level_0__", "metadata", "meta",
     "source", "data_source", "dataset", "dataset_name", "subset", "split", "origin", "url",
@@ -104,7 +104,8 @@ static LossFlag flag_of(const char *key, const json_t *value) {
     return on != (strcmp(key, "masked") == 0) ? FLAG_LOSS : FLAG_NO_LOSS;
 }
 
-// A key's location: the top level if `message` is 0, or else that message or a `piece` of it.
+// A key's location: the top level if `message` is 0, or else that message (counted from 1). `piece`
+// names a content part or tool call within the message, or is NULL.
 typedef struct {
     size_t message;
     const char *piece;
@@ -121,7 +122,8 @@ static void refuse(KeyCheck *check, const char *key, KeyLocation location, const
     free(where);
 }
 
-// Removes an unsupported key, and records it as refused unless it may be ignored.
+// Removes an unsupported key, and records it as refused unless data.ignore_keys lists it, or only a
+// prompt is being read and the key would not affect it.
 static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation location,
                    const char *advice) {
     const Advice *known = advice_for(key);
@@ -148,7 +150,7 @@ static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
     }
 }
 
-// Removes the object's loss flags. Returns `flag`, or the first flag found if that is FLAG_NONE.
+// Removes the object's loss flags. Returns `flag`, or the first flag found if `flag` is FLAG_NONE.
 // Flags that contradict the result are refused.
 static LossFlag take_flags(KeyCheck *check, json_t *object, LossFlag flag, KeyLocation location,
                            const char *advice) {
@@ -301,7 +303,7 @@ static bool allows_null(const json_t *schema) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the nesting
-static void drop_from_arguments(json_t *arguments, const json_t *schema, bool is_closed) {
+static void drop_from_arguments(json_t *arguments, const json_t *schema, bool drops_undeclared) {
     for (size_t i = 0; i < json_array_size(arguments); i++)
         drop_from_arguments(json_array_get(arguments, i), json_object_get(schema, "items"), false);
     const json_t *properties = json_object_get(schema, "properties");
@@ -310,14 +312,16 @@ static void drop_from_arguments(json_t *arguments, const json_t *schema, bool is
     void *next;
     json_object_foreach_safe(arguments, next, key, value) {
         const json_t *declared = json_object_get(properties, key);
-        if (json_is_null(value) && (declared ? !allows_null(declared) : properties || is_closed))
+        if (json_is_null(value) &&
+            (declared ? !allows_null(declared) : properties || drops_undeclared))
             json_object_del(arguments, key);
         else
             drop_from_arguments(value, declared, false);
     }
 }
 
-// Removes Arrow's padding from tool calls. A null stays if the tool is unlisted or allows it.
+// Removes Arrow's padding from tool calls. A null stays if the tool is not in `tools`, or if the
+// tool's schema allows null.
 static void calls_drop_padding(json_t *calls, const json_t *tools) {
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *call = (json_t *)function_of(json_array_get(calls, i));
@@ -400,7 +404,8 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Err
     return finish_check(&check, error);
 }
 
-// Whether a key turns off the loss. A class in `label` or a measured `loss` does not count.
+// Whether a key turns off the loss. A `label` that holds a class, or a `loss` that holds a measured
+// value, does not.
 static bool masks_text(const char *key, const json_t *value) {
     if (strcmp(key, "label") == 0)
         return json_is_false(value);

@@ -205,8 +205,8 @@ static bool read_message(const json_t *object, bool may_have_loss, Chat *chat, E
            (!message->has_loss || check_not_masked(object, error));
 }
 
-// Reads the list under `key`. A plain string is one message from `speaker`, unless that is
-// ROLE_NONE.
+// Reads the list under `key`. A plain string is one message from `speaker`, or an error if
+// `speaker` is ROLE_NONE.
 static bool read_messages(const json_t *example, const char *key, ChatRole speaker, Chat *chat,
                           Error *error) {
     const json_t *list = field(example, key);
@@ -286,7 +286,7 @@ static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *cha
     if (controls < CONTROLS_MODE && json_is_true(choice))
         return fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
     bool reasons = false;
-    size_t last_reasoning = 0; // the number, from 1, of a reply with reasoning since the last user
+    size_t last_reasoning = 0; // the latest reply with reasoning in this user turn, from 1
     for (size_t i = 0; i < chat->count; i++) {
         ChatMessage *message = &chat->messages[i];
         if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&

@@ -68,7 +68,7 @@ static void write_string(Rendering *json, StringView string) {
     render_literal(json, "\"");
 }
 
-// Like Python's repr(): the shortest exact digits, with an exponent only below 1e-4 or from 1e16.
+// Like Python's repr(): the fewest digits that round-trip, with no exponent within [1e-4, 1e16).
 static void write_real(Rendering *json, double value) {
     char text[40];
     int decimals = -1;

@@ -32,7 +32,7 @@ void render_json(Rendering *rendering, const json_t *value);
 // Like render_content() for a string, and like render_json() for any other value.
 void render_value(Rendering *rendering, const json_t *value);
 
-// These enclose every reply, with or without loss, so that the loss mask never changes the ids.
+// Call these around every reply, even one without loss, so that masking never changes token ids.
 void render_begin_reply(Rendering *rendering, bool has_loss);
 void render_end_reply(Rendering *rendering);
 

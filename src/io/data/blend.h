@@ -19,5 +19,6 @@ void blend_free(Blend *blend);
 
 double blend_share(const Blend *blend, size_t component);
 
-// Returns the component that supplies sample `*index`, and sets `*index` to its index there.
+// Returns the component that supplies sample `*index`, and changes `*index` to the sample's index
+// within that component.
 size_t blend_find(const Blend *blend, int64_t *index);

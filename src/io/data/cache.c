@@ -221,7 +221,7 @@ static void make_private(const CacheListing *listing, const char *path, const st
         chmod(path, PRIVATE_FILE);
 }
 
-// Lists the entry whose files are the first `count` names. Other users' files are left alone.
+// Adds the entry made of the first `count` names to `listing`. Other users' files are skipped.
 static void list_entry(CacheListing *listing, char *const *names, size_t count) {
     static const double VALUE_LIFETIME_SECONDS = 90 * 24 * 3600;
     CacheFiles entry = {string_format("%s/%.*s", listing->folder, KEY_DIGITS, *names)};

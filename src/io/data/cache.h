@@ -20,18 +20,18 @@ typedef struct {
     StringList files;
     bool (*compute)(DataContext *context, const void *argument, uint64_t *value, Error *error);
     const void *argument;
-    uint64_t variant; // stands for anything else that the value depends on
+    uint64_t variant; // a hash of anything else that the value depends on
 } CachedValue;
 
-// Computes the value. For large files it is cached until their size, times or inode change.
+// Computes the value. For large files, it is cached until a size, timestamp or inode changes.
 bool cache_get_or_compute(DataContext *context, const CachedValue *cached, uint64_t *value,
                           Error *error);
 
 // Hashes the contents of the files, in order.
 bool cache_hash_files(DataContext *context, StringList files, uint64_t *hash, Error *error);
 
-// Returns zeroed memory. A large block is backed by an unlinked file in the cache, unless that is
-// on a bucket, so that the kernel can page it out.
+// Returns zeroed memory. A large block is backed by an unlinked file in the cache, so that the
+// kernel can page it out. No file is used if the cache is on a bucket.
 Mapping cache_scratch(const DataContext *context, int64_t size);
 
 // Marks the entry at `prefix` as used, and protects it from eviction by any process until the

@@ -124,7 +124,7 @@ static bool read_first_lines(const char *path, FirstLines *lines, Error *error) 
     return ok;
 }
 
-// A file whose first two lines are objects is JSON Lines, even if it lacks the keys that we need.
+// A file whose first two lines are objects is JSON Lines, even if it lacks the required keys.
 static bool classify_first_lines(const DataContext *context, FirstLines lines, InputKind *kind,
                                  Error *error) {
     if (*lines.line.bytes == '[')

@@ -167,7 +167,7 @@ static int64_t length_with_reply(const Corpus *corpus, DataContext *context, int
 }
 
 // Returns the length of the longest conversation that is not an outlier. An outlier is over twice
-// as long as all the rest. One in 200 may be outliers, or a single one if max_dropped() allows.
+// as long as every non-outlier. At most 0.5% are outliers, or one if max_dropped() allows it.
 static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t limit) {
     enum { NEVER_AN_OUTLIER = 1024 };
     // The histogram's last bin is for lengths above `limit`.
@@ -180,7 +180,7 @@ static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t
     while (usual > 0 && counts[usual] <= outliers)
         outliers -= counts[usual--];
     int64_t longest = min_i64(max_i64(2 * usual, NEVER_AN_OUTLIER / SEQ_LEN_MULTIPLE), last);
-    if (longest == last && usual < last) // no allowed length would fit these
+    if (longest == last && usual < last) // the last bin holds only outliers
         longest--;
     while (longest > 0 && !counts[longest])
         longest--;
@@ -188,7 +188,8 @@ static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t
     return longest * SEQ_LEN_MULTIPLE;
 }
 
-// If most conversations of one input file are long, they are not outliers, however few they are.
+// Returns a sequence length that fits all conversations except outliers. If most conversations in
+// one input file are too long for that, the length grows to fit that whole file.
 static int64_t fit_conversations(const Corpus *corpus, DataContext *context, int64_t limit) {
     int64_t length = max_i64(longest_usual(corpus, context, limit), MIN_SEQ_LEN);
     for (size_t i = 0; corpus->input_count > 1 && i < corpus->input_count; i++) {

@@ -11,13 +11,13 @@ typedef struct {
     uint64_t key;            // the random key for shuffling
     bool isolates_documents; // the value of data.isolate_documents
     bool is_all_held_out;    // the component is only for validation or evaluation
-    bool has_validation;     // validation files replace its data.validation split
-    bool was_seen;           // the initial weights were trained on data that it would hold out
-    int64_t owner;           // for validation files: the index of the component they serve, or -1
+    bool has_validation;     // it has validation files, so data.validation is not applied
+    bool was_seen;           // the initial weights saw some of its validation candidates
+    int64_t owner;           // for validation files: their training component's index, or -1
     bool wraps;              // a window of text may wrap from the end of the split to its start
     // The splits, as indices of conversations or as positions of target tokens. A target's input is
-    // the preceding token of the corpus, whichever split that is in. `unused` is in neither split,
-    // mostly because it duplicates data in the other.
+    // the preceding token of the corpus, even one in the other split. `unused` is in neither split:
+    // it is mostly data that would leak between training and validation.
     Ranges training, validation, unused;
     // If the text is too large to deduplicate up front, copies of these excerpts get no loss.
     const Excerpts *masked;
@@ -25,7 +25,7 @@ typedef struct {
     int64_t epoch, held_out; // samples per training epoch, and in the validation split
 } BlendComponent;
 
-// Whether the component, as one of `count`, is small enough to scan for duplicates at start-up.
+// Whether the component is small enough to scan for duplicates at start-up, in a blend of `count`.
 bool component_is_searched(const BlendComponent *component, size_t count);
 
 // Converts a range of tokens within a document into the units of the split: the conversation's
@@ -40,7 +40,7 @@ void component_replan_held_out(BlendComponent *component, DataContext *context);
 
 void component_close(BlendComponent *component);
 
-// `index` may be any size. Each epoch is shuffled anew, and cuts text at a new offset.
+// `index` may exceed one epoch. Each epoch is reshuffled, and its text windows get a new offset.
 void component_fetch_training(const BlendComponent *component, int64_t index, const Batch *out);
 void component_fetch_held_out(const BlendComponent *component, int64_t index, const Batch *out);
 

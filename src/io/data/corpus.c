@@ -232,7 +232,7 @@ bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
 uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context) {
     enum { BLOCK = 1 << 16, MAX_BLOCKS = 1024, FEW_BLOCKS = 64 };
     int32_t *tokens = allocate(BLOCK, sizeof *tokens);
-    // Few blocks keep start-up fast. Byte tokenizers use more, to match the hashes of stored runs.
+    // Hashing few blocks is faster. The byte tokenizer hashes more, to match existing runs' hashes.
     const bool takes_few =
         corpus->size > (int64_t)BLOCK * MAX_BLOCKS && !tokenizer_is_bytes(context->tokenizer);
     const int64_t step =
@@ -301,7 +301,7 @@ static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     return true;
 }
 
-// Adds a run for each input, but only for the first input of a very large dataset.
+// Adds a DocumentRun for each input, but only for the first input of a very large dataset.
 static void add_runs(Bytes *runs, const Corpus *corpus, DataContext *context) {
     enum { MAX_TOKENS_SEARCHED = 1 << 28 };
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {

@@ -43,7 +43,7 @@ int64_t corpus_document_at(const Corpus *corpus, int64_t position);
 Range corpus_input_tokens(const Corpus *corpus, size_t input);
 size_t corpus_input_with(const Corpus *corpus, int64_t document);
 
-// Hashes tokens by content. Beyond 4,096 tokens, it covers only their number and four blocks.
+// Hashes tokens by content. Beyond 4,096 tokens, only the count and four blocks are hashed.
 uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
 // Drops the mapped pages of the document's file from this process's resident memory.

@@ -8,8 +8,8 @@
 #include "io/data/file_sets.h"
 #include "io/data/split.h"
 
-// Returns the component's fraction of the validation samples. Validation files that serve the same
-// component, or the whole blend, divide its weight in proportion to their sizes.
+// Returns the component's fraction of the validation samples. The validation sets of one training
+// component (or of the whole blend) divide its weight in proportion to their sizes.
 static double validation_share(const Dataset *dataset, size_t index) {
     const BlendComponent *component = &dataset->components[index];
     if (index < dataset->component_count)
@@ -22,7 +22,7 @@ static double validation_share(const Dataset *dataset, size_t index) {
            (double)component->held_out / (double)max_i64(sequences, 1);
 }
 
-// Divides eval.sequences by share, with at least one sample from each component that has any.
+// Divides eval.sequences among the components. Each one with validation data gets at least one.
 static void count_validation(Dataset *dataset, const Recipe *recipe) {
     const int64_t limit = recipe->eval.sequences;
     free(dataset->validation_bounds);
@@ -62,17 +62,17 @@ static bool open_corpus(Dataset *dataset, DataContext *context, const FileSet *s
 
 static void note_unused_settings(const Dataset *dataset, const DataContext *context) {
     const Recipe *recipe = context->recipe;
-    bool has_chats = false, has_share = false;
+    bool has_chats = false, uses_fraction = false;
     for (size_t i = 0; i < dataset->total_count; i++) {
         has_chats |= dataset->components[i].corpus.chat != NULL;
-        has_share |= i < dataset->component_count && !dataset->components[i].has_validation;
+        uses_fraction |= i < dataset->component_count && !dataset->components[i].has_validation;
     }
     if (!has_chats && strcasecmp(recipe->data.chat, "auto") != 0)
         note(context->notes, "there are no conversations, so data.chat has no effect on the data");
     if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO && !data_is_version_1(context))
         note(context->notes,
              "there are no conversations to train on, so data.too_long has no effect");
-    if (!has_share && recipe_gives(recipe, "data.validation"))
+    if (!uses_fraction && recipe_gives(recipe, "data.validation"))
         note(context->notes, "data.validation has no effect, as %s is held out instead",
              dataset->components[dataset->component_count].corpus.path);
     if (context->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))

@@ -9,8 +9,8 @@
 typedef struct {
     const Tokenizer *tokenizer;
     const ChatFormat *chat; // NULL unless data.path has conversations
-    // The training components come first: one per data.weights, one in all without weights, or none
-    // for mock data. `validation_count` components of validation files follow them.
+    // The training components come first: one per entry of data.weights, a single one if that is
+    // unset, or none for mock data. `validation_count` components of validation files follow them.
     BlendComponent *components;
     size_t component_count, validation_count, total_count;
     Excerpts *held_out; // see BlendComponent.masked

@@ -1,4 +1,5 @@
-// An index of token ranges, keyed by their document's content, for finding them in duplicates.
+// An index of excerpts (token ranges within documents). It is keyed by document content, so that an
+// excerpt can also be found in a duplicate of its document.
 #pragma once
 
 #include "io/data/corpus.h"
@@ -25,5 +26,5 @@ void excerpts_free(Excerpts *excerpts);
 // read only if some excerpt's document has the same length.
 Range excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Range document);
 
-// `targets` holds the corpus range `tokens`. Those that duplicate an excerpt become NO_TARGET.
+// `targets` holds the corpus range `tokens`. Sets each target that repeats an excerpt to NO_TARGET.
 void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Range tokens, int32_t *targets);

@@ -18,5 +18,5 @@ bool is_metadata(const char *name, bool is_folder);
 // Whether a small file holds a key or a password, judging by its name or by well-known key formats.
 bool is_secret(const char *path);
 
-// Returns the split that the words from `at` to `end` name.
+// Returns the split named by a word (such as "train") between `at` and `end`, or SPLIT_NONE.
 DataSplit split_of_words(const char *at, const char *end);

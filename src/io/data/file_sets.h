@@ -7,7 +7,7 @@
 typedef struct {
     Inputs inputs;
     bool has_validation; // validation files replace this set's data.validation split
-    int64_t owner;       // for validation files: the set that they serve, or -1 for the whole blend
+    int64_t owner;       // for validation files: their training set, or -1 for the whole blend
 } FileSet;
 
 // One training set for each component of the blend comes first, and then the validation sets.

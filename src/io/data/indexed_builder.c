@@ -142,7 +142,7 @@ bool builder_finish(IndexedBuilder *b, DataContext *context, Sidecar *sidecar, E
         return false;
     remove_file(b->prefix, FILE_IDX);
     remove_file(b->prefix, FILE_MASK);
-    remove_file(b->prefix, FILE_BIN); // old files must not meet the new checksums
+    remove_file(b->prefix, FILE_BIN); // the new checksums would not match the old files
     ok = sidecar_write(sidecar, b->prefix, b->mode, error);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++)
         ok = !b->files[kind].checksum || atomic_file_commit(&b->files[kind].file, error);

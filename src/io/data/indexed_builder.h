@@ -21,7 +21,7 @@ typedef struct {
     BufferedFile files[FILE_SIDECAR], lengths; // `lengths` is a temporary file
     mode_t mode;
     TokenType type;
-    int64_t longest_sequence; // lengths are 32-bit, so a longer document takes several
+    int64_t longest_sequence; // lengths are 32-bit, so a longer document spans several sequences
     int64_t tokens, sequences, documents;
     int64_t length;      // the tokens in the current sequence
     Bytes continuations; // int64 indices of the sequences that continue a document

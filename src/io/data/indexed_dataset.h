@@ -18,7 +18,8 @@ typedef struct {
     int64_t sequences, boundaries; // the counts in the .idx header
 } IndexedDataset;
 
-// Close the file even after a failure. It is verified in full unless `checks_lazily` applies.
+// Close the file even after a failure. It is fully verified, unless it is large text and
+// `context->checks_lazily` is set.
 bool indexed_open(IndexedDataset *file, DataContext *context, const char *prefix, Error *error);
 bool indexed_open_bytes(IndexedDataset *file, const DataContext *context, const char *path,
                         Error *error);

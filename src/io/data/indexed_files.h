@@ -62,7 +62,7 @@ typedef struct {
     char *chat;                       // the chat format's name, or NULL for documents
     int64_t empty_documents;          // how many were dropped
     uint64_t checksums[FILE_SIDECAR]; // XXH3 hashes of the other files
-    int64_t *inputs;                  // documents per input file; absent in version 1
+    int64_t *inputs;                  // documents per input; NULL in a version 1 sidecar
     size_t input_count;
 } Sidecar;
 

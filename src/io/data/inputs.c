@@ -56,7 +56,7 @@ typedef struct {
     const char *cache, *output;
     bool is_pattern;
     bool takes_all_names; // the pattern ends in /*, so it is filtered like a folder
-    size_t root_size;     // the length of the path prefix that is ignored for split names
+    size_t root_size;     // split names are looked for only after this many bytes of a path
     Inputs found;
     SkippedFiles empty, metadata, secrets;
 } FileWalk;
@@ -146,7 +146,7 @@ static bool is_pattern(const char *path) {
     return strpbrk(path, "*?[") && !path_exists(path) && !is_of_dataset(path);
 }
 
-// Returns the existing folder that a pattern starts with. It is literal, even in "data [old]/*".
+// Returns the existing folder that a pattern starts with. It is not globbed, as in "data [old]/*".
 static char *leading_folders(const char *pattern) {
     char *folder = string_copy(pattern), *slash;
     do {
@@ -233,8 +233,8 @@ static DataSplit split_of(const InputFile *input, size_t root_size) {
     return of_folder ? of_folder : split_of_words(name, name + strlen(name));
 }
 
-// Fails if there is nothing to train on. Beside a train split, files without a split are skipped as
-// in Hugging Face's datasets, so it also fails if those files look like training data.
+// Fails if there is nothing to train on. If there is a train split, files that name no split are
+// skipped, as in Hugging Face's datasets. So this also fails if such files look like training data.
 static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *error) {
     enum { MAX_OTHERS_PER_SPLIT_FILE = 4 };
     const Inputs *found = &walk->found;
@@ -300,11 +300,11 @@ static bool select_splits(FileWalk *walk, Error *error) {
             data_type(input) == TYPE_OTHER ? SPLIT_NONE : split_of(input, walk->root_size);
         counts[input->split]++;
     }
-    // A pattern already selects files, unless it matched a train split and only named splits.
+    // All matches of a pattern are used, unless every match names a split and one is a train split.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
-               is_choice = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
-    const bool ignores_splits =
-        !has_held_out || is_choice || (context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN]);
+               uses_all_matches = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
+    const bool ignores_splits = !has_held_out || uses_all_matches ||
+                                (context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN]);
     if (!ignores_splits && context->use == FOR_TRAINING && !check_trainable(walk, counts, error))
         return false;
     if (!ignores_splits)

@@ -13,7 +13,7 @@ StringView line_next(StringView *rest) {
                *end = newline ? newline : start + rest->size;
     const size_t taken = (size_t)(end - start) + (newline != NULL);
     *rest = (StringView){start + taken, rest->size - taken};
-    if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // left by `cat`
+    if (bytes_start_with(start, (size_t)(end - start), "\xEF\xBB\xBF")) // BOMs survive `cat`
         start += 3;
     while (start < end && (*start == ' ' || *start == '\t' || *start == '\r'))
         start++;
@@ -91,7 +91,7 @@ static bool check_split(const DataContext *context, const json_t *object, Error 
                       &context->recipe->data.ignore_keys, error);
 }
 
-// Refuses a reply key beside `text`, unless the text already contains the reply, as it often does.
+// Refuses a document with a key such as `response`, unless `text` already contains that reply.
 static bool check_no_lost_reply(const DataContext *context, const json_t *object, Error *error) {
     static const char *const KEYS[] = {"completion", "response", "answer", "output"};
     const char *text = json_get_string(object, data_context_field(context));

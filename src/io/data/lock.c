@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// On a bucket, a holder that fails leaves its message beside the lease, under a new name.
+// On a bucket, a holder that fails writes its message to a new file in the lease's folder.
 static const char FAILURE_PREFIX[] = "failure-";
 
 // A failure is stored as a letter for its kind, followed by its message.
@@ -79,7 +79,7 @@ static bool is_still_wanted(void *context, Error *error) {
 
 bool data_lock_take(DataLock *lock, DataContext *data_context, const char *path, LockedWork work,
                     Error *error) {
-    char *folder = string_format("%s.d", path); // `path` may be a file copied from a disk
+    char *folder = string_format("%s.d", path); // `path` itself may be a stale lock file
     Waiter waiter = {data_context, folder, work, find_failure(folder)};
     const LockRequest request = {path,
                                  .lease = {folder, data_context->recipe->lease.seconds,

@@ -11,8 +11,7 @@ typedef struct {
 
 typedef struct {
     const char *what; // for messages
-    // Optional: whether another process has finished the work. It saves taking a lease, which is
-    // slow.
+    // Optional: whether another process has finished the work, so that no lease need be taken.
     bool (*is_done)(void *context);
     void *context;
 } LockedWork;

@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "io/data/cache.h"
 
-// Each sample of a pattern takes `count` conversations of this length.
+// One slot of a pattern: each sample with that pattern holds `count` conversations of `length`.
 typedef struct {
     int64_t length, count;
     Range same_length;   // the table entries of all conversations of this length
@@ -90,7 +90,7 @@ static LengthStats count_lengths(SequencePacking *packing, DataContext *context)
 }
 
 // Returns the longest length up to `length` that has unassigned conversations, or 0.
-static int64_t longest_left(LengthBucket *buckets, int64_t length) {
+static int64_t longest_unassigned(LengthBucket *buckets, int64_t length) {
     int64_t found = length;
     while (found > 0 && !buckets[found].left)
         found = buckets[found].shorter;
@@ -107,7 +107,7 @@ static void add_pattern(SequencePacking *packing, LengthBucket *buckets, int64_t
                            {(int64_t)(packing->slots.size / sizeof(PackSlot))}};
     int64_t repeats = INT64_MAX, space_left = packing->seq_len;
     for (int64_t length = longest; length;
-         length = longest_left(buckets, min_i64(space_left, length - 1))) {
+         length = longest_unassigned(buckets, min_i64(space_left, length - 1))) {
         const LengthBucket *bucket = &buckets[length];
         const PackSlot slot = {length, min_i64(bucket->left, space_left / length),
                                bucket->same_length, bucket->same_length.count - bucket->left};
@@ -156,7 +156,7 @@ static void plan_training(SequencePacking *packing, DataContext *context, const 
         if (bucket != buckets)
             table_of(packing)[bucket->same_length.first + bucket->left++] = d;
     }
-    for (int64_t longest; (longest = longest_left(buckets, limit));)
+    for (int64_t longest; (longest = longest_unassigned(buckets, limit));)
         add_pattern(packing, buckets, longest);
 }
 
@@ -285,7 +285,7 @@ void pad_sequence(const Batch *out, int64_t first) {
     }
 }
 
-// Copies a conversation, or one piece of a long one, to position `at`, and returns its end.
+// Copies a conversation, or one piece of it, to position `at`. Returns the position after it.
 static int64_t copy_conversation(const Corpus *corpus, int64_t document, int64_t piece,
                                  const Batch *out, int64_t at) {
     const Range all = corpus_document(corpus, document);

@@ -1,8 +1,9 @@
 // Sequence packing: fits whole conversations into samples of train.seq_len tokens.
 //
-// Training samples are packed first-fit decreasing, by length alone. Samples with the same mix of
-// lengths share one pattern, so the plan does not grow with the data. Each epoch shuffles the
-// conversations of each length among their slots. Validation conversations are packed in order.
+// Training samples are packed first-fit decreasing, by length alone. Samples with the same list of
+// conversation lengths share one pattern, so the plan does not grow with the data. Each epoch
+// shuffles the conversations of each length among their slots. Validation conversations are packed
+// in order.
 #pragma once
 
 #include "base/batch.h"
@@ -37,7 +38,7 @@ static inline int64_t max_dropped(int64_t conversations) {
 }
 
 // Counts the usable conversations, reports the others, and fails if too many would be dropped.
-// `splits_long` is for evaluation, and loses no target. Close the packing even after a failure.
+// `splits_long` (for evaluation) splits long ones instead. Close the packing even after a failure.
 bool packing_open(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                   bool splits_long, Error *error);
 

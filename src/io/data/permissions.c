@@ -11,7 +11,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// Returns S_IRGRP if `group` has `right` (S_IROTH or S_IXOTH) to the path, and S_IROTH if all do.
+// Returns S_IRGRP if `group` has `right` (S_IROTH or S_IXOTH), plus S_IROTH if all users have it.
 static mode_t readers_of(const char *path, mode_t right, gid_t group) {
     struct stat s;
     if (stat(path, &s) != 0 || getxattr(path, "system.posix_acl_access", NULL, 0) > 0)

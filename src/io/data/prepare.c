@@ -78,7 +78,8 @@ static uint64_t add_to_key(uint64_t key, const void *data, size_t size) {
     return XXH3_64bits_withSeed(data, size, key);
 }
 
-// Adds the parsing rules to a cache key. Version 1 keeps the first release's keys, for its runs.
+// Adds the parsing rules to a cache key. data.version 1 keeps its original keys, so that old runs
+// find their cache entries.
 static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs inputs) {
     const DataSettings *data = &context->recipe->data;
     for (size_t i = 0; i < data->ignore_keys.count; i++)
@@ -223,8 +224,8 @@ static bool check_replaceable(DataContext *context, const char *prefix, Error *e
     return ok;
 }
 
-// A .partial file is Moxie's, from a running or killed process, only if a lock lies beside it. The
-// file is checked again after the lock, since its writer may have finished meanwhile.
+// Refuses a .partial file with no lock file beside it, since Moxie did not write it. The file is
+// looked for again after the lock, since its writer may have finished and unlocked meanwhile.
 static bool check_unfinished_files(const char *prefix, Error *error) {
     static const char *const NAMES[] = {".bin.partial", ".mask.partial", ".idx.partial"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {

@@ -13,5 +13,5 @@ typedef struct {
 } Prepared;
 
 // Tokenizes all of data.path into the dataset whose prefix or .bin file is `out`. It overwrites
-// only datasets that Moxie made, and the result is no more readable than its inputs.
+// only datasets that Moxie made, and only users who can read the inputs can read the result.
 bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error *error);

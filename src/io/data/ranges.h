@@ -23,13 +23,13 @@ void ranges_free(Ranges *ranges);
 // Returns the members of `all` that are in neither `a` nor `b`.
 Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b);
 
-// Returns the run of at most `limit` consecutive members that starts with member number `index`.
+// Returns a range of at most `limit` consecutive values, starting at the set's `index`-th member.
 Range ranges_run(const Ranges *ranges, int64_t index, int64_t limit);
 
 uint64_t ranges_hash(const Ranges *ranges, uint64_t seed);
 
-// Binary-searches structs that are sorted by an int64_t field, whose first is at `first_key`.
-// Returns the index of the last item whose field is at most `value`, or 0.
+// Binary-searches structs that are sorted by an int64_t key. `first_key` points to the first item's
+// key. Returns the index of the last item whose key is at most `value`, or 0.
 static inline size_t find_last_at_most(const int64_t *first_key, size_t item_size, size_t count,
                                        int64_t value) {
     size_t low = 0, high = count;

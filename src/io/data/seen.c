@@ -11,8 +11,8 @@
 static const char FILE_NAME[] = "seen_data.safetensors", KIND[] = "seen-data-1";
 static const char *const TENSORS[] = {"start.trained", "start.held_out", "trained", "held_out"};
 
-// Edited or concatenated text is recognized by its n-grams. As in MinHash, those with the lowest
-// hashes are kept: one in SAMPLING, or about MAX_NGRAMS of a large corpus.
+// Edited or concatenated text is recognized by its n-grams. As in MinHash, only the lowest hashes
+// are kept: one n-gram in SAMPLING, or about MAX_NGRAMS in all for a large corpus.
 enum { NGRAM = 32, SAMPLING = 8, MAX_NGRAMS = 1 << 21, NGRAMS_TESTED = 16, INPUT_HEAD = 4096 };
 
 // The role salts the hash, so that one set can hold all three kinds.
@@ -180,7 +180,7 @@ static SeenData seen_after(const SeenData *before, const BlendComponent *compone
         set_add(&after.trained, before->trained.items[i]);
     for (const BlendComponent *component = components; component < components + count;
          component++) {
-        // Version 1 may hold out any amount, and no later run repeats its split.
+        // A data.version 1 validation split is not recorded: it may be huge, and is never reused.
         if (!data_is_version_1(context))
             add_split(&after, component, &component->validation, training_count, context);
         if (component->is_all_held_out || component_is_searched(component, training_count))

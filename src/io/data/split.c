@@ -8,7 +8,7 @@
 
 enum {
     MAX_COPIES = 4096, // a document with more duplicates stays in training
-    MAX_BRANCHES = 8,  // a prefix that more candidates share is just a greeting
+    MAX_BRANCHES = 8,  // a prefix shared by more candidates is too common to mark duplicates
 };
 
 typedef struct {
@@ -95,7 +95,7 @@ static Range content_of(const DatasetSplitter *s, const BlendComponent *componen
 }
 
 // Some datasets have one line per turn of a dialogue, repeating the earlier turns. To match such
-// lines, this extends `prefix`, initially empty, to the end of each reply but the last in turn.
+// lines, each call extends `prefix` (initially empty) by one reply. Returns false at the last one.
 static bool next_prefix(const BlendComponent *component, int64_t document, Range content,
                         Range *prefix) {
     return component->corpus.chat && corpus_next_reply(&component->corpus, document, prefix) &&
@@ -219,7 +219,7 @@ static void find_copies(DatasetSplitter *s) {
 }
 
 // Subtracts `tokens` from the limit of each duplicate's input file, or restores them if `sign` is
-// -1. Returns whether all of those limits still hold.
+// -1. Returns whether all of those limits are still non-negative.
 static bool charge_inputs(const DatasetSplitter *s, const DuplicateGroup *group, Range tokens,
                           int64_t sign) {
     bool are_within = true;
@@ -250,7 +250,8 @@ static bool hold_out(DatasetSplitter *s, size_t number) {
     return s->is_held[number] = true;
 }
 
-// A candidate with k duplicates uses the credit of k candidates, to keep the validation fraction.
+// Each candidate adds 1 to `credit`, and holding out one with k copies costs k. This keeps
+// duplicates from inflating the validation fraction.
 static void accept_candidates(DatasetSplitter *s) {
     for (size_t first = 0, end = 0; first < s->candidates.count; first = end) {
         const size_t component = s->candidates.items[first].component;

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-// The limit over all components. Every rank reads these at start-up, and evaluation needs no more.
+// The most validation tokens over all components. Every rank reads them at start-up.
 enum { MAX_TOKENS = 1 << 24 };
 
 // Text is held out in pieces of LONG_PIECE tokens, or else in MIN_PIECES shorter pieces. MIN_PIECES
@@ -80,8 +80,8 @@ static void exempt_small_inputs(const CandidatePicker *c, int64_t piece) {
         c->limits[i] = c->limits[i] < 2 * piece ? 0 : c->limits[i];
 }
 
-// Takes up to `*remaining` tokens at position `at`, and returns where to continue. A document of at
-// most `longest_whole` tokens is taken whole or not at all, unless it is a whole input file.
+// Proposes up to `*remaining` tokens at position `at`, and returns the next position. A document of
+// at most `longest_whole` tokens is taken whole or not at all, unless it is a whole input file.
 static int64_t take_text(const CandidatePicker *c, int64_t at, int64_t longest_whole,
                          int64_t *remaining) {
     const int64_t number = corpus_document_at(c->corpus, at);

@@ -38,7 +38,7 @@ InputStream *stream_open(const char *path, bool decodes, Error *error) {
     if (starts_zstd(s->raw, s->input.size)) {
         s->zstd = ZSTD_createDCtx();
         REQUIRE(s->zstd);
-        ZSTD_DCtx_setParameter(s->zstd, ZSTD_d_windowLogMax, // as `zstd --long` needs
+        ZSTD_DCtx_setParameter(s->zstd, ZSTD_d_windowLogMax, // for `zstd --long` files
                                ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound);
     }
     s->is_compressed = s->is_gzip || s->zstd;
@@ -127,7 +127,7 @@ static bool choose_decoding(InputStream *s, Error *error) {
         bytes_drop(&s->block, 3);
     else if ((s->utf16 = utf16_by_mark(text, size)))
         bytes_drop(&s->block, 2);
-    else if (size >= 2 && !text[0] != !text[1]) // no mark, but an ASCII character in UTF-16
+    else if (size >= 2 && !text[0] != !text[1]) // no BOM, but it starts like UTF-16 ASCII
         s->utf16 = text[0] ? "UTF-16LE" : "UTF-16BE";
     return true;
 }

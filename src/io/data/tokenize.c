@@ -44,7 +44,8 @@ static bool may_start_piece(const char *at) {
            bytes_start_with(at, 3, "。") || bytes_start_with(at, 3, "，");
 }
 
-// Confirms a cut by encoding around it, since the regex may differ or an added token may span it.
+// Whether the text around `cut` gives the same tokens when it is split there. may_start_piece() is
+// not enough, since this tokenizer may have another regex, or an added token may span the cut.
 static bool cut_changes_nothing(Encoder *encoder, const char *text, size_t cut) {
     const size_t first = character_start(text, cut - MARGIN),
                  end = character_start(text, cut + MARGIN);
@@ -115,9 +116,9 @@ static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
     if (!input)
         return true;
     if (!chunker->stream) {
-        const bool as_it_is = input->kind == INPUT_TEXT && !input->is_encoded &&
-                              tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
-        chunker->stream = stream_open(input->path, !as_it_is, error);
+        const bool keeps_raw_bytes = input->kind == INPUT_TEXT && !input->is_encoded &&
+                                     tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
+        chunker->stream = stream_open(input->path, !keeps_raw_bytes, error);
         chunker->line = 1;
     }
     size_t cut;
@@ -139,8 +140,8 @@ static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
     return true;
 }
 
-// Each thread takes the next chunk with a ticket, encodes it, and writes when its ticket is up. So
-// memory holds one chunk per thread, and tokens and errors come in the order of the input.
+// Each thread takes the next chunk and its number (`ticket`), encodes it, and writes it when `turn`
+// reaches that number. So each thread holds one chunk, and output and errors keep input order.
 typedef struct {
     DataContext *context;
     const ChatFormat *chat;

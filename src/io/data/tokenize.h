@@ -1,4 +1,4 @@
-// Tokenizes input files on train.threads threads. Results and errors do not depend on their number.
+// Tokenizes input files in parallel. The results and errors do not depend on train.threads.
 #pragma once
 
 #include "io/chat/chat.h"

@@ -115,7 +115,7 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
     free(path);
 }
 
-// Hugging Face's tools know only flock(), so there is never a lease here. Some versions of Python's
+// Hugging Face's tools use only flock(), so this never takes a lease. Some versions of Python's
 // filelock unlink the file as they release it.
 static bool try_lock(const char *path, int *lock, Error *error) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);

@@ -26,7 +26,7 @@ char *cache_blob(const ModelCache *cache, const char *etag);
 // Whether any of the commit's files is in the cache.
 bool cache_has_files(const ModelCache *cache, const char *commit);
 
-// The commit that the revision is, or last resolved to, or NULL. The caller frees it.
+// Returns `revision` if it is a commit, or else its cached commit, or NULL. The caller frees it.
 char *cache_read_ref(const ModelCache *cache, const char *revision);
 
 // Creates the commit's snapshot folder, and records that the revision now points to that commit.
@@ -40,7 +40,7 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
 // process holds the lock.
 bool cache_try_lock(const ModelCache *cache, const char *etag, int *lock, Error *error);
 
-// How much of the blob has arrived, whichever tool is downloading it.
+// Returns how many bytes of the blob have been downloaded so far, by Moxie or another tool.
 int64_t cache_partial_bytes(const ModelCache *cache, const char *etag);
 
 // Links `path`, in a snapshot, to the blob. The caller holds the blob's lock.

@@ -35,7 +35,7 @@ static FailureText cause_of(const Reply *reply) {
     return cause;
 }
 
-// The jitter takes off up to a third, so the first pause is at least `first_wait`.
+// Jitter shortens a pause by up to a third. The factor 1.5 keeps it at least `first_wait`.
 Backoff client_backoff(const HubClient *client) {
     const double first = 1.5 * client->environment.first_wait;
     return (Backoff){first, ldexp(first, BACKOFF_RETRIES - 1)};
@@ -47,7 +47,7 @@ bool client_retry(const HubClient *client, const char *file, const Reply *reply,
     const bool is_transient =
         reply->end == REPLY_BROKEN || (reply->end == REPLY_UNREACHABLE && client->reached) ||
         (reply->end == REPLY_COMPLETE && is_transient_status(reply->last.status));
-    // The exception is a launched job, since a pod's network may come up after the pod.
+    // Jobs under `moxie node` retry anyway, since a pod's network may come up after the pod.
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
     if (!is_early && (!is_transient || backoff->retries >= BACKOFF_RETRIES ||
@@ -74,7 +74,7 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
         return "has no such revision of it";
     if (status == 404)
         return "has no such model or file";
-    if (status == 401 && !has_token) // the hub hides which from anonymous users
+    if (status == 401 && !has_token) // missing and private models both give 401
         return "has no such model, or else it is private or gated and needs HF_TOKEN";
     if (status == 401 || status == 403)
         return has_token ? "does not accept the token for it: check HF_TOKEN, and that its account "

@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     bool exists;
-    bool known_absent;              // the hub confirmed the absence; a mirror's bare 404 does not
+    bool known_absent;              // the hub confirmed the absence; a mirror's plain 404 does not
     char commit[COMMIT_LENGTH + 1]; // may be empty if the file does not exist
     char etag[160];                 // the SHA-256 of a large file
     int64_t size;                   // -1 if unknown
@@ -39,8 +39,8 @@ HubResult client_head(HubClient *client, const char *revision, const char *file,
 Reply client_request(HubClient *client, const char *revision, const char *file,
                      const HttpSink *sink);
 
-// After a failed reply, waits and returns true if a retry is worthwhile. `backoff` starts as
-// client_backoff(), and counts the consecutive failures.
+// After a failed reply, client_retry() waits and returns true if a retry is worthwhile. `backoff`
+// starts as client_backoff(), and counts the consecutive failures.
 Backoff client_backoff(const HubClient *client);
 bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff);
 

@@ -18,7 +18,7 @@
 enum {
     NOTEWORTHY_BYTES = 1 << 20,
     LOCK_MICROSECONDS = 50000,
-    LOCK_TIMEOUTS = 240 // in download timeouts; longer than a lock's holder can retry
+    LOCK_TIMEOUTS = 240 // in download timeouts; outlasts the lock holder's retries
 };
 
 typedef struct {
@@ -119,7 +119,7 @@ static bool open_partial(Download *d) {
     return !d->is_hashed || hash_downloaded(d, &d->hash);
 }
 
-// Some file systems report no size at all.
+// The check is skipped on file systems that report no size.
 static bool check_disk_space(const Download *d) {
     struct statvfs disk;
     if (fstatvfs(d->fd, &disk) != 0 || !disk.f_blocks)
@@ -134,8 +134,8 @@ static bool check_disk_space(const Download *d) {
                format_bytes(available).text);
 }
 
-// Downloads until the file reaches its size, or would exceed it. Each attempt starts at the hub
-// again, since the URL that the hub redirects to expires.
+// Downloads until the file reaches its expected size, or would exceed it. Each attempt starts at
+// the hub again, since the URL that the hub redirects to expires.
 static bool receive(Download *d) {
     const int64_t size = d->remote->size;
     for (Backoff backoff = client_backoff(d->client); d->downloaded != size;) {
@@ -215,7 +215,7 @@ static bool has_blob(const Download *d) {
 }
 
 // Where locks do not reach across hosts, another host may have just renamed the same file.
-static bool keep_blob(const Download *d) {
+static bool commit_blob(const Download *d) {
     return (fsync(d->fd) == 0 &&
             (rename(d->partial, d->blob) == 0 || (errno == ENOENT && has_blob(d)))) ||
            fail_run(d->error, "cannot write %s: %s", d->blob, strerror(errno));
@@ -229,7 +229,7 @@ static bool fetch_blob(Download *d) {
              format_bytes((double)(d->remote->size - d->downloaded)).text,
              d->downloaded ? " more" : "");
     begin_progress(d, d->downloaded);
-    ok = ok && receive_checked(d) && keep_blob(d);
+    ok = ok && receive_checked(d) && commit_blob(d);
     if (!ok && size_of(d->partial) == 0)
         unlink(d->partial);
     if (d->fd >= 0)

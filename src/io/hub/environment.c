@@ -69,7 +69,7 @@ void hub_environment_free(HubEnvironment *environment) {
     *environment = (HubEnvironment){0};
 }
 
-// A line break inside the token would begin a header of its own.
+// A line break inside the token would inject another HTTP header.
 static bool take_token(const char *text, const char *origin, char **token, Error *error) {
     static const char SPACE[] = " \t\r\n";
     text += strspn(text, SPACE);
@@ -90,7 +90,7 @@ bool hub_token_read(char **token, Error *error) {
     if (given)
         return take_token(given, "HF_TOKEN", token, error);
     char *path = given_or_in_home(VARIABLE("HF_TOKEN_PATH"), "token");
-    char *text = text_read(path, 1 << 20, &(Error){0}); // public models need none
+    char *text = text_read(path, 1 << 20, &(Error){0}); // public models need no token
     const bool ok = !text || take_token(text, path, token, error);
     free(text);
     free(path);

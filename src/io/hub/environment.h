@@ -5,7 +5,7 @@
 
 typedef struct {
     char *cache, *endpoint;
-    const char *ca_file, *ca_folder;       // NULL for the system's
+    const char *ca_file, *ca_folder;       // NULL for the system's CA certificates
     double etag_timeout, download_timeout; // seconds without data before a request fails
     double first_wait;                     // seconds before the first retry
     double retry_seconds;                  // see RETRY_VARIABLE
@@ -16,5 +16,5 @@ typedef struct {
 bool hub_environment_read(HubEnvironment *environment, Error *error);
 void hub_environment_free(HubEnvironment *environment);
 
-// Sets `*token`, which the caller frees, to the user's secret, or to NULL if there is none.
+// Sets `*token`, which the caller frees, to the user's access token, or to NULL if there is none.
 bool hub_token_read(char **token, Error *error);

@@ -9,8 +9,8 @@
 
 #include "base/host.h"
 
-// libcurl is loaded only for a download. Linking it would add its thirty libraries to every start,
-// and to what a machine must have installed.
+// libcurl is loaded only for a download. Linking it would make every machine install its thirty
+// dependencies, and load them at every start.
 // clang-format off
 #define LIBCURL_FUNCTIONS(X)                                                               \
     X(global_init) X(global_cleanup) X(free) X(slist_append) X(slist_free_all)             \
@@ -323,8 +323,8 @@ static bool follow(const Http *http, const char *url, bool wants_body, int redir
     else if (redirects > MAX_REDIRECTS)
         end_with(reply, REPLY_ABANDONED, "it redirects too many times");
     free(origin);
-    const bool described = *reply->linked_etag && (reply->linked_size >= 0 || !stays);
-    if (reply->end != REPLY_COMPLETE || (described && !wants_body))
+    const bool has_metadata = *reply->linked_etag && (reply->linked_size >= 0 || !stays);
+    if (reply->end != REPLY_COMPLETE || (has_metadata && !wants_body))
         return false;
     reply->from_hub = stays;
     return true;

@@ -11,7 +11,7 @@ typedef enum {
     REPLY_ABANDONED,   // given up by the client, for a reason that a retry would not fix
 } ReplyEnd;
 
-// The response headers of a request. An absent text is empty, and an absent number is -1. None of
+// The response headers of a request. An absent string is empty, and an absent number is -1. None of
 // the values has been validated.
 typedef struct {
     ReplyEnd end;
@@ -44,7 +44,7 @@ typedef struct Http Http;
 Http *http_open(const HubEnvironment *environment, const Notes *notes, Error *error);
 void http_close(Http *http);
 
-const char *http_host(const Http *http); // the hub's, for messages
+const char *http_host(const Http *http); // the hub's host, for messages
 bool http_has_token(const Http *http);
 
 typedef struct {

@@ -42,7 +42,7 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
         return true;
     }
     const Error cause = *error;
-    // Without a network the name is most likely a mistyped path, except in a launched job.
+    // Without a network the name is most likely a mistyped path, except under `moxie node`.
     const bool is_transient = result == HUB_FAILING || client->environment.retry_seconds > 0;
     error_set(error, is_transient ? cause.kind : ERROR_INPUT,
               "there is no file or folder %s%s, and %s", text,
@@ -96,7 +96,7 @@ void model_folder_close(ModelFolder *folder) {
 }
 
 // Other tools do not record in the cache which files a model lacks. So if the hub is unreachable,
-// an optional file is assumed absent. If the hub answered earlier, losing it is an error instead.
+// an optional file is assumed absent. If the hub answered earlier, it is an error instead.
 static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
                   Error *error) {
     HubModel *hub = folder->hub;

@@ -39,6 +39,6 @@ void async_writer_wait(AsyncWriter *writer);
 // Whether the last flush succeeded.
 bool async_writer_check(AsyncWriter *writer, Error *error);
 
-// Ends the thread without a flush, which leaves `segments` to the caller.
+// Ends the thread without a flush. The caller may then use `segments` directly.
 void async_writer_stop(AsyncWriter *writer);
 void async_writer_close(AsyncWriter *writer);

@@ -16,7 +16,7 @@
 #include "base/host.h"
 #include "base/json.h"
 
-// A lease file's name holds all that exclusion depends on. Its content only identifies the holder.
+// A lease file's name holds everything that locking needs. Its content only names the holder.
 typedef struct {
     unsigned long long id; // random, and new for each attempt to take the lease
     long long serial;      // 0 for the claim, and higher for each renewal
@@ -116,7 +116,7 @@ static char *lease_file_holder(const char *folder, LeaseFile file) {
     return holder;
 }
 
-// Fractions of a lease's length: the time between renewals, the time between polls, and how long
+// Fractions of a lease's duration: the time between renewals, the time between polls, and how long
 // the holder trusts a renewal.
 static const double RENEWAL_FRACTION = 1.0 / 8, POLL_FRACTION = 1.0 / 32, SAFE_FRACTION = 2.0 / 3;
 
@@ -128,7 +128,7 @@ struct Lease {
     char *folder;
     double seconds;
     const Notes *notes;
-    LeaseFile confirmed; // the last file known to hold the lease; a new holder removes it
+    LeaseFile confirmed; // our last successful claim or renewal; a new holder removes it
     pthread_t thread;
 
     pthread_mutex_t mutex; // guards the fields below

@@ -1,7 +1,7 @@
-// A lease: a lock that expires, for storage on which flock() does not reach across hosts. The
-// manual's page on buckets has the file format.
+// A lease: a lock that expires, for storage on which flock() does not reach across hosts.
+// docs/reference/buckets.md has the file format.
 //
-// It needs one guarantee from the storage: a listing shows every file that was closed before it. No
+// It needs one guarantee from the storage: a listing shows every file that was already closed. No
 // file is written twice, so no cache can be stale, and the clocks of two hosts are never compared.
 #pragma once
 
@@ -13,9 +13,9 @@ typedef struct {
     const char *folder; // for the lease's files
     double seconds;     // the lease expires this long after its last renewal
     const Notes *notes; // must outlive the lease
-    // If this is set, a live holder is waited for, and is not an error. It is called whenever the
-    // lease seems free. If it returns false, lease_take() returns NULL with the `error` that it
-    // set.
+    // If this callback is set, lease_take() waits for a live holder instead of failing. It is
+    // called whenever the lease seems free. If it sets `error` and returns false, lease_take()
+    // returns NULL.
     bool (*is_still_wanted)(void *context, Error *error);
     void *context;
 } LeaseRequest;
@@ -27,9 +27,9 @@ Lease *lease_take(LeaseRequest request, Error *error);
 // Whether some process holds a lease there, or died holding one.
 bool lease_is_present(const char *folder);
 
-// Call this, from any thread, just before changing what the lease guards. The lease then holds for
-// at least a third of its length. If a renewal is overdue, this waits for it. Once it has returned
-// false, it always does.
+// Call this, from any thread, just before changing what the lease guards. If it returns true, the
+// lease lasts at least another third of its duration. It waits for an overdue renewal. Once it has
+// returned false, it always returns false.
 bool lease_check(Lease *lease, Error *error); // true for NULL
 
 void lease_release(Lease *lease); // does nothing for NULL

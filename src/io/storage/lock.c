@@ -54,9 +54,9 @@ static LockResult take_flock(StorageLock *lock, const LockRequest *request, Erro
     }
 }
 
-// Processes that disagree on the storage must still exclude each other. So one that treats a disk
-// as a bucket also takes the flock(), one that treats a bucket as a disk also takes the lease, and
-// one that is told that it is on a disk waits out any lease that it finds there.
+// Processes with different `storage` settings must still exclude each other. So LOCK_AS_BUCKET on a
+// disk also takes the flock(), and LOCK_AS_DISK on a bucket also takes the lease. LOCK_AS_DISK on a
+// disk waits for any existing lease to end.
 LockResult storage_lock_acquire(StorageLock *lock, LockRequest request, Error *error) {
     *lock = (StorageLock){0};
     const bool is_mounted = request.lease.folder && path_is_on_bucket(request.path),

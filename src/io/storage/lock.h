@@ -10,12 +10,11 @@ typedef enum { LOCK_ACQUIRED, LOCK_BUSY, LOCK_FAILED } LockResult;
 // file's `path` if holders unlink it on release: a lock on an unlinked file then counts as busy.
 LockResult file_lock_try(int fd, const char *path);
 
-// A run's `storage` setting may override the type of the mount.
+// Whether to lock as on a disk or a bucket. The mount type decides, unless `storage` is set.
 typedef enum { LOCK_BY_MOUNT, LOCK_AS_DISK, LOCK_AS_BUCKET } LockStorage;
 
 typedef struct {
-    // A lock file, which is created, or a folder. A folder is locked only where the file system
-    // can.
+    // A lock file, which is created, or a folder. A folder stays unlocked if flock() fails on it.
     const char *path;
     bool is_folder;
     LockStorage storage;
@@ -26,7 +25,7 @@ typedef struct {
     bool (*on_locked)(void *context, int fd, Error *error);
 } LockRequest;
 
-// All zeros holds nothing.
+// A zeroed struct holds no lock.
 typedef struct {
     bool has_fd;
     int fd;

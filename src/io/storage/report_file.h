@@ -1,5 +1,4 @@
-// Recognizes an HTML report that Moxie wrote, so that it may be overwritten and is never read as
-// data.
+// Recognizes Moxie's HTML reports, which may be overwritten and are never read as data.
 #pragma once
 
 #include <stdbool.h>

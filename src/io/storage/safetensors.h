@@ -49,9 +49,9 @@ bool safetensors_read(const SafetensorsReader *reader, const StoredTensor *tenso
 bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *tensor,
                           int64_t first, int64_t count, float *out, Error *error);
 
-// Declare every tensor, begin, write in any order, and commit. The file has wider types first.
+// Declare every tensor, begin, write in any order, and commit. Wider dtypes are stored first.
 typedef struct {
-    AtomicFile file; // safetensors_begin() opens it, unless the caller has
+    AtomicFile file; // safetensors_begin() opens it, unless it is already open
     StringList names;
     StoredTensor *tensors;
     const char *kind; // optional: the "moxie" metadata field, which marks the file as Moxie's

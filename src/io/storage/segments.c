@@ -64,7 +64,7 @@ static void register_segment(Segments *segments, Segment segment) {
     segments->next_serial = max_i64(segments->next_serial, segment.serial + 1);
 }
 
-// A file of any other name is not ours, and is left alone.
+// Adds the file to `segments` if it has a segment's name. Other files are ignored.
 static bool register_file(Segments *segments, const char *name, Error *error) {
     const char *prefix = segments->format->prefix;
     Segment segment = {.bytes = -1};
@@ -237,8 +237,8 @@ static bool begin_segment(SegmentOutput *output, Segments *segments, int64_t fir
     return ok;
 }
 
-// A write that is reported to have failed may yet have made the file. That does no harm, since the
-// next attempt has a later serial.
+// A write that is reported to have failed may still have created the file. That does no harm, since
+// the next attempt has a later serial.
 static bool end_segment(SegmentOutput *output, Segments *segments, bool ok, Error *error) {
     if (!output_close(output, ok, error))
         return false;
@@ -291,7 +291,7 @@ bool segments_export(const Segments *segments, const char *path, Error *error) {
     return output_close(&output, ok, error);
 }
 
-// Copies steps `first` to `last` into one new segment, at which the log then ends.
+// Copies steps `first` to `last` into one new segment. The log then ends at step `last`.
 static bool rewrite(Segments *segments, int64_t first, int64_t last, Error *error) {
     SegmentOutput output;
     const bool ok = begin_segment(&output, segments, first, last, error) &&
@@ -350,7 +350,7 @@ void segments_remove_replaced(Segments *segments, size_t spared) {
     size_t kept = 0;
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
-        Error unused; // the next sweep tries again
+        Error unused; // the next call tries again
         if (!is_replaced(segment) || i + spared >= segments->count ||
             !remove_segment(segments, segment, &unused))
             segments->items[kept++] = *segment;

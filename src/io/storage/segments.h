@@ -1,9 +1,8 @@
 // A log stored as a folder of segment files, each named PREFIXv1.SERIAL.steps-FIRST-LASTSUFFIX.
 //
 // Segments apply in the order of their serials, and each replaces every step from its first step
-// on. So appending steps, merging the newest segments and dropping steps each take one new file,
-// and the log is consistent between any two operations. TensorBoard reads a folder by the same
-// rule.
+// on. So one new file is enough to append steps, merge the newest segments or drop steps, and the
+// log is always consistent. TensorBoard reads a folder by the same rule.
 #pragma once
 
 #include <stdio.h>
@@ -17,22 +16,21 @@ typedef struct {
 } Record;
 
 typedef struct {
-    const char *folder, *prefix, *suffix; // name the segments, within a run's folder
+    const char *folder, *prefix, *suffix; // `folder` is relative to the run's folder
     // Reads one record. Returns false at the end, at a truncated record, and if the stream fails.
     bool (*read)(FILE *stream, Record *record);
     void (*add_file_header)(Bytes *buffer, int64_t first_step); // optional: a file header
     size_t spared; // while a job runs, this many newest segments are kept even if replaced
 } LogFormat;
 
-// Truncates a plain log file after `last_step`. The file need not exist, and must not be on a
-// bucket.
+// Truncates a plain log file after `last_step`. It may be missing, but must not be on a bucket.
 bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, Error *error);
 
 // The `last` of a segment that is still being appended to, on a disk.
 #define OPEN_END INT64_C(999999999999)
 
 typedef struct {
-    int64_t serial, first, last; // `last` is first - 1 in one that only drops steps
+    int64_t serial, first, last; // `last` is first - 1 if the segment only drops steps
     int64_t replaced_from;       // the lowest `first` among the later segments
     int64_t bytes;               // -1 until it is needed
 } Segment;
@@ -48,9 +46,9 @@ typedef struct Segments {
     Segment *items; // by serial
     size_t count;
     int64_t next_serial;
-    Lease *lease; // if a writer sets this, nothing is added or removed once it is lost
-    // Optional, for a log that shares its folder with others and is never listed. It names each
-    // file, and the file is written under that name from the start. The caller frees the path.
+    Lease *lease; // optional; no file is added or removed after this lease is lost
+    // Optional, for a log that shares its folder with others and is never listed. Returns a
+    // segment's path, which the caller frees. The file is written there with no temporary name.
     char *(*path_of)(const struct Segments *segments, const Segment *segment);
 } Segments;
 
@@ -89,15 +87,14 @@ bool segments_prepare(Segments *segments, Error *error);
 bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
                   Error *error);
 
-// Replaces the log by the steps up to `last` of a plain file.
+// Replaces the log with steps 1 to `last` of the plain log file at `path`.
 bool segments_import(Segments *segments, const char *path, int64_t last, Error *error);
 bool segments_export(const Segments *segments, const char *path, Error *error);
 
 bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 
 // Merges the newest small segments once together they are 8 times the size of the oldest of them.
-// So each byte is rewritten only a few times, and the number of files grows by one per 4 MiB or
-// more.
+// So each byte is rewritten only a few times, and there is at most about one file per 4 MiB.
 bool segments_compact(Segments *segments, Error *error);
 
 // Removes the replaced segments, unless they are among the newest `spared`.

@@ -198,8 +198,8 @@ static bool save_config(const ConfigFiles *files, const json_t *config, const ch
     return ok;
 }
 
-// Libraries disagree on which location wins, so templates are saved in only one: a single template
-// in chat_template.jinja, and named templates in the config.
+// Libraries disagree on which file takes precedence, so each template is saved only once: a single
+// template in chat_template.jinja, and named templates in the config.
 bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error) {
     json_t *list = json_array(), *text;

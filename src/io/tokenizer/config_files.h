@@ -1,5 +1,4 @@
-// Reads and saves a tokenizer's config, special-token and chat-template files, as transformers
-// does.
+// Reads and saves a tokenizer's config, special-token and template files, as transformers does.
 #pragma once
 
 #include <jansson.h>
@@ -45,7 +44,7 @@ bool config_files_add_code(ConfigFiles *files, ModelFolder *folder, Error *error
 // Reads all of a model's tokenizer files, with the vocabulary left unparsed, in order to copy them.
 bool config_files_read_all(ConfigFiles *files, ModelFolder *model, Error *error);
 
-// Writes the files to `folder` with `templates`, which maps names to chat templates. It may be
-// NULL, and this function releases it.
+// Writes the files to `folder` with `templates`, which maps names to chat templates. `templates`
+// may be NULL, and this function releases it.
 bool config_files_save(const ConfigFiles *files, json_t *templates, const char *folder,
                        Error *error);

@@ -120,7 +120,7 @@ static bool is_not_added(const Tokenizer *tokenizer, const json_t *token) {
 
 // Under data.version 1 the config overrides special_tokens_map.json, and neither adds tokens. This
 // edits the config so that transformers gets the same tokens from the saved files.
-static void keep_to_version_1(Tokenizer *tokenizer) {
+static void apply_version_1_rules(Tokenizer *tokenizer) {
     ConfigFiles *files = &tokenizer->files;
     for (size_t i = 0; i < COUNT_OF(NAMED); i++) {
         const char *text = text_of_token(json_object_get(files->special_tokens, NAMED[i]));
@@ -161,9 +161,9 @@ static int32_t find_named(const Tokenizer *tokenizer, const char *key, const cha
     return id;
 }
 
-// Names a generic tokenizer class. A model-specific class would replace the steps in tokenizer.json
-// with its own, and with no class transformers would choose one by the model type.
-static void name_plain_class(json_t *config) {
+// Sets a generic `tokenizer_class`. A model-specific class would override the pipeline in
+// tokenizer.json, and with no class transformers would choose one by the model type.
+static void set_generic_class(json_t *config) {
     if (!json_string_is(config, "tokenizer_class", "TokenizersBackend") &&
         !json_string_is(config, "tokenizer_class", "PreTrainedTokenizer") &&
         !json_string_is(config, "tokenizer_class", "PreTrainedTokenizerFast")) {
@@ -186,7 +186,7 @@ bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *no
             json_object_del(config, REFUSED[i]);
     }
     if (tokenizer->is_version_1)
-        keep_to_version_1(tokenizer);
+        apply_version_1_rules(tokenizer);
     tokenizer->bos = find_named(tokenizer, "bos_token", path, notes);
     tokenizer->eos = find_named(tokenizer, "eos_token", path, notes);
     for (size_t i = 0; tokenizer->eos == NO_TOKEN && i < COUNT_OF(COMMON_EOS_TOKENS); i++) {
@@ -195,6 +195,6 @@ bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *no
             json_object_set_new(config, "eos_token", json_string(COMMON_EOS_TOKENS[i]));
     }
     if (!tokenizer->is_rank_file)
-        name_plain_class(config);
+        set_generic_class(config);
     return true;
 }

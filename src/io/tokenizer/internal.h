@@ -13,7 +13,7 @@
 enum { MAX_VOCABULARY_BYTES = 128 << 20, MAX_TOKEN_BYTES = 4096, MAX_ADDED_TOKENS = 1 << 18 };
 
 typedef struct Tokenizer {
-    // added[1] holds the `normalized` tokens, which are matched only between those of added[0].
+    // added[0] is matched first. added[1], the `normalized` tokens, is matched in the text left.
     AddedTokens added[2];
     PreTokenizer pre;
     Vocabulary vocabulary;

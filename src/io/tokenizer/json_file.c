@@ -174,7 +174,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
     if (!read_added_tokens(tokenizer, json_object_get(root, "added_tokens"), vocab, is_renumbered,
                            error))
         return false;
-    // The tokenizers library would number them from the token count, and so assign an id twice.
+    // The tokenizers library would number added tokens from the token count, and so reuse an id.
     if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
     return true;

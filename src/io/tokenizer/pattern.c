@@ -55,8 +55,8 @@ uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character) {
     return passed < set->count ? set->edges[passed] : CODE_POINT_END;
 }
 
-// Returns the code points that are in `min_count` to `max_count` of the two sets. It frees both
-// sets, and so do the three functions below.
+// Returns the code points that belong to at least `min_count` and at most `max_count` of the two
+// sets. This and the three functions below free their arguments.
 static CharacterSet combine(CharacterSet a, CharacterSet b, int min_count, int max_count) {
     CharacterSet set = {0};
     for (uint32_t at = 0; at < CODE_POINT_END;) {
@@ -168,7 +168,7 @@ static CharacterSet with_other_cases(CharacterSet set) {
 static CharacterSet read_property(RegexParser *parser) {
     if (take(parser, "Han}"))
         return characters_labeled(UNICODE_SCRIPTS, "Han");
-    if (take(parser, "Numeral}")) // our own property, for the Digits pre-tokenizer
+    if (take(parser, "Numeral}")) // Moxie's own property, for the Digits pre-tokenizer
         return characters_labeled(UNICODE_NUMERALS, "Numeral");
     const size_t length = strcspn(parser->at, "}");
     if (length > 2 || !parser->at[length] || !isupper((uint8_t)*parser->at) ||
@@ -239,8 +239,7 @@ static CharacterSet read_class(RegexParser *parser, int depth) { // NOLINT(misc-
 }
 
 static CharacterSet read_set(RegexParser *parser) {
-    // In case-insensitive mode, Oniguruma also matches these pairs to one character, like a
-    // ligature.
+    // In case-insensitive mode, Oniguruma also matches these pairs against one-character ligatures.
     static const char *const LIGATURES[] = {"ss", "st", "ff", "fi", "fl"};
     for (size_t i = 0; parser->caseless_depth && i < COUNT_OF(LIGATURES); i++) {
         if (strncasecmp(parser->at, LIGATURES[i], 2) == 0)

@@ -1,5 +1,5 @@
-// Parses a pre-tokenizer regex, which has Oniguruma's syntax, into a skeleton and character sets.
-// Syntax that PCRE2 might interpret differently is refused.
+// Parses a pre-tokenizer regex, which has Oniguruma's syntax, into its structure and character
+// sets. Syntax that PCRE2 might interpret differently is refused.
 #pragma once
 
 #include "base/util.h"

@@ -41,7 +41,7 @@ typedef struct WordIterator WordIterator;
 WordIterator *words_create(const PreTokenizer *pre);
 void words_free(WordIterator *words);
 
-// Starts on a text, and returns the size of its valid UTF-8 prefix. Iterate only if that is `size`.
+// Starts on a text and returns the size of its valid UTF-8 prefix. Iterate only if it is all valid.
 size_t words_start(WordIterator *words, const char *text, size_t size);
 
 // Gives the next word, which is valid until the next call. Its size is 0 after the last word.

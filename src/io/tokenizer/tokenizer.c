@@ -83,7 +83,7 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
         hash = with_text(hash, pre->patterns[i].source);
     hash = with_number(hash, pre->adds_space ? 1 + pre->space_follows : 0);
 
-    // A sum ignores order, which changes when transformers alters the `normalized` flags on saving.
+    // Added tokens are summed, since transformers reorders them when it saves `normalized` flags.
     for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {
         for (size_t i = 0; i < added->count; i++)
             hash += with_text((uint64_t)added->tokens[i].id, added->tokens[i].text);
@@ -134,7 +134,7 @@ static bool check_start(const char *path, Error *error) {
     close(fd);
     if (strcmp(start, LFS) == 0)
         return fail_input(error, "%s is a Git LFS pointer; `git lfs pull` gets the file", path);
-    // A SentencePiece protobuf starts with a piece that has 9 bytes besides its text.
+    // A SentencePiece protobuf starts with a vocabulary entry 9 bytes longer than its text.
     if (start[0] == '\n' && start[2] == '\n' && start[1] > '\n' && start[1] < ' ' &&
         start[3] == start[1] - 9)
         return fail_input(error, "%s: SentencePiece " ONLY_BPE, path);

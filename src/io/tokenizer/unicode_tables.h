@@ -1,4 +1,4 @@
-// Unicode properties as the tokenizers and tiktoken libraries see them, whatever PCRE2's version.
+// Unicode properties that match the tokenizers and tiktoken libraries, independent of PCRE2.
 #pragma once
 
 // Each table is run-length encoded over all code points. A run is a label, a length and a space.
