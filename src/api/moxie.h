@@ -1,8 +1,8 @@
 // libmoxie: plan and train models of the GLM-5 and DeepSeek-V3 family from your own program.
 //
 // A call that can fail returns NULL or false, and fills in `error` unless that is NULL. The library
-// prints nothing and catches no signal. One thread at a time may use a handle. Text that a handle
-// returns lasts until the next call with that handle.
+// prints nothing and catches no signal. One thread at a time may use a handle. A returned string is
+// valid until the next call with the same handle.
 #ifndef MOXIE_H
 #define MOXIE_H
 
@@ -18,7 +18,7 @@ typedef struct MoxiePlan MoxiePlan;
 typedef struct MoxieRun MoxieRun;
 
 typedef struct {
-    int status; // as `moxie` would exit: 2 for bad input, and 1 for any other failure
+    int status; // the exit status of `moxie`: 2 for bad input, and 1 for any other failure
     char message[2048];
 } MoxieError;
 
@@ -35,14 +35,14 @@ MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, Mo
 
 // Returns a setting's resolved value, or NULL if there is no such key.
 const char *moxie_recipe_get(MoxieRecipe *recipe, const char *key);
-void moxie_recipe_free(MoxieRecipe *recipe); // its plans and runs stay valid
+void moxie_recipe_free(MoxieRecipe *recipe); // plans and runs created from it stay valid
 
 // Plans the recipe for its cluster.hardware and cluster.devices. This succeeds even if the plan
 // does not fit in memory.
 MoxiePlan *moxie_plan_create(const MoxieRecipe *recipe, MoxieError *error);
 
-// These return the JSON that `moxie plan --json` prints, and one numeric field of it, such as
-// "peak_bytes". A boolean field such as "fits" is 0 or 1. Any other field is NaN.
+// The first returns the JSON that `moxie plan --json` prints. The second returns a numeric field of
+// it, such as "peak_bytes". A boolean field such as "fits" is 0 or 1. Any other field is NaN.
 const char *moxie_plan_json(const MoxiePlan *plan);
 double moxie_plan_get(const MoxiePlan *plan, const char *field);
 void moxie_plan_free(MoxiePlan *plan);

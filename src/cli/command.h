@@ -1,6 +1,6 @@
-// The commands of the `moxie` program, and the parser that reads the command line of each. A
-// command describes its syntax in a Command, from which its help, its section of the man page and
-// its shell completions are generated too.
+// The commands of the `moxie` program, and their command-line parser. A command describes its
+// syntax in a Command, from which its help, its section of the man page and its shell completions
+// are generated too.
 #pragma once
 
 #include "cli/console.h"
@@ -27,7 +27,7 @@ enum {
     TAKES_RECIPE = 2,   // accepts key=value arguments and one optional operand, a recipe
     APPLIES_ENV = 4,    // puts the recipe's `env` into the environment before it starts
     RESUMES_RUN = 8,    // continues the run in `out`, if there is one
-    RUNS_AS_RANKS = 16, // joins a multi-rank job, if a launcher or the environment names one
+    RUNS_AS_RANKS = 16, // joins a multi-rank job under mpirun, srun or WORLD_SIZE
 };
 
 typedef struct {
@@ -88,8 +88,8 @@ void invocation_free(Invocation *call);
 // Runs the command if `parsed` is true, prints any error, and returns the exit status.
 int invocation_run(Invocation *call, bool parsed, Error *error);
 
-// The same, in the job that a launcher or the environment names, or else as a single rank. It sets
-// `call->job`, and silences the console of every rank except rank 0.
+// Like invocation_run(), but first joins the job that mpirun, srun or WORLD_SIZE describes, if any.
+// It sets `call->job`, and silences the console of every rank except rank 0.
 int run_as_rank(Invocation *call, bool parsed, Error *error);
 
 // Leaves `*value` unchanged if the option was not given.

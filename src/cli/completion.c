@@ -84,7 +84,7 @@ static void offer_arguments(const char *typed, const Command *command, const cha
     } else {
         if (is_first)
             offer_first_operands(typed, command);
-        // There are hundreds of keys, so an empty word is offered none.
+        // There are hundreds of keys, so none are offered until a character is typed.
         if (*typed && command->flags & (TAKES_RECIPE | TAKES_SETTINGS))
             offer_settings(typed);
     }

@@ -8,9 +8,9 @@
 #include "base/text.h"
 #include "config/variables.h"
 
-// A batch job's recipe leaves out its private variables. They arrive in the job's environment
-// instead, with PRIVATE_VARIABLE_PREFIX before their names.
-static void add_carried_variables(StringList *variables) {
+// A submitted job's recipe omits `env` variables that may be secrets. They arrive in the job's
+// environment instead, with PRIVATE_VARIABLE_PREFIX before their names.
+static void add_private_variables(StringList *variables) {
     for (char **entry = environ; *entry; entry++) {
         if (!starts_with(*entry, PRIVATE_VARIABLE_PREFIX) || !strchr(*entry, '='))
             continue;
@@ -27,7 +27,7 @@ bool set_recipe_env(const Draft *draft) {
     bool changed = false;
     const bool ok =
         recipe_read_env(&variables, draft->name, &draft->overrides, draft->resumes, &(Error){0});
-    add_carried_variables(&variables);
+    add_private_variables(&variables);
     for (size_t i = 0; ok && i < variables.count; i++) {
         char *value = variables.items[i];
         const char *name = strsep(&value, "="), *before = getenv(name);

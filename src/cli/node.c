@@ -41,8 +41,8 @@ static void stop_at_once(int number) {
     _exit(EXIT_STOPPED);
 }
 
-// Rank 0 loads the same recipe, and prints the same notes. A NULL Notes would not do, since the
-// load would then trust the cache of a hub model's config.
+// Discards notes, since rank 0 loads the same recipe and prints them. Passing NULL for the notes
+// would also make the loader use a hub model's cached config without asking the hub.
 static void drop_note(void *context, const char *message) {
 }
 
@@ -64,8 +64,8 @@ static bool run_node(Invocation *call, Error *error) {
     // In a container this process is PID 1, which ignores signals that it does not catch. They are
     // caught this early because loading a recipe may wait for the network.
     catch_stop_signals(stop_at_once);
-    // This is longer than rank 0 takes to drop a peer whose host has vanished, so that the peer's
-    // replacement can still join.
+    // Ranks retry joining for 45 seconds. That is longer than rank 0 takes to drop a peer whose
+    // host has vanished, so the peer's replacement can still join.
     setenv(RETRY_VARIABLE, "45", false);
     Recipe *recipe = &call->recipe;
     NodeConfig node = {recipe, .nodes = 1, .mpirun = mpi_launcher(),
@@ -75,7 +75,7 @@ static bool run_node(Invocation *call, Error *error) {
         char *program = own_program();
         node.train = command_for(program, "train", &call->draft);
         free(program);
-        // The ranks inherit these variables, and those for the hub affect loading the recipe.
+        // The ranks inherit these variables, and the HF_* ones also affect loading the recipe.
         set_recipe_env(&call->draft);
         ok = draft_load(&call->draft, recipe, &(Notes){drop_note}, error);
     }

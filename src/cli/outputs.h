@@ -15,13 +15,13 @@ bool output_check(const char *path, OutputKind kind, Error *error);
 // This and the next two functions write to standard output if `path` is NULL.
 bool output_write(const char *path, OutputKind kind, const char *text, Error *error);
 
-// Writes the shortest recipe that reproduces the plan. Its heading names `command` and has
-// `remark`, which may be empty.
+// Writes the shortest recipe that reproduces the plan. Its first line is a comment with `command`
+// and `remark`, which may be empty.
 bool output_recipe(const char *path, const char *command, const char *remark, const Plan *plan,
                    Error *error);
 bool output_profile(const char *path, const Hardware *hardware, Error *error);
 
-// Prints the object to standard output, and takes the reference to it.
+// Prints the object to standard output, and releases the caller's reference.
 void print_json(json_t *object);
 
 // Fails if any write to standard output has failed.

@@ -17,7 +17,7 @@
 enum { HARDWARE, DEVICES, JSON, SWEEP, LARGEST, SEARCH, OUT };
 
 // Prints the plan, and writes its recipe to --out if it fits. `extra` is optional JSON that is
-// added under the key `name`; this takes the reference.
+// added under the key `name`; this function takes ownership of it.
 static bool report_plan_result(const Invocation *call, const Draft *draft, const Plan *plan,
                                const char *name, json_t *extra, Error *error) {
     const char *out = call->options[OUT].value;

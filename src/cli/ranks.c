@@ -84,7 +84,7 @@ static Transport *join(const Notes *notes, Error *error) {
 }
 
 // Long work that runs no op, such as tokenizing, prints notes as it goes. They count as progress,
-// so that the watchdog does not take the work for a stall.
+// so that the watchdog does not mistake the work for a hang.
 static void note_progress(void *context, const char *message) {
     Console *console = context;
     note_alive(&console->notes);
@@ -106,8 +106,8 @@ static void leave(Transport *transport, Watchdog *watchdog) {
         mpi_free(transport);
 }
 
-// The ranks join even if the command line is bad, so that only rank 0 reports the error. It does so
-// before leaving the job, because mpirun kills all ranks as soon as one exits with a failure.
+// The ranks join even if the command line is bad, so that only rank 0 reports the error. Rank 0
+// prints it before leaving the job, because mpirun kills all ranks as soon as one fails.
 int run_as_rank(Invocation *call, bool parsed, Error *error) {
     Console *console = call->console;
     Error join_error;

@@ -28,7 +28,7 @@ static void report_truncated_data(int number) {
         "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n");
 }
 
-// A repeated signal has no further effect, because launchers often signal both a process and its
+// A second stop signal has no further effect, because launchers often signal both a process and its
 // group.
 static void catch_signals(void) {
     catch_stop_signals(request_stop);

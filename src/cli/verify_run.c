@@ -1,4 +1,4 @@
-// `moxie verify`, and those of its subcommands that run a card's items.
+// `moxie verify`, and its subcommands that run a verification card's checks, called items.
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -29,11 +29,11 @@ typedef struct {
     CardInputs inputs;
     StringList names;  // of the items to run, in order
     bool are_named;    // the user named the items, so it is an error if one cannot run
-    StringList tuning; // a tuning run's settings
+    StringList tuning; // the key=value settings given to `moxie verify tune`
 } VerifyRun;
 
-// Prints an item's result. This takes the reference to `earlier`, the item's previous entry, which
-// may be NULL.
+// Prints an item's result. It takes ownership of `earlier`, the item's previous entry, which may be
+// NULL.
 static int report_item(VerifyRun *v, const char *name, json_t *earlier) {
     const json_t *entry = json_object_get(json_object_get(v->card.stated, "items"), name);
     char *contradiction = entry_contradiction(earlier, entry);
@@ -88,8 +88,8 @@ static int run_all(VerifyRun *v, WorkFolder *work) {
     return stop ? 128 + stop : status;
 }
 
-// Runs the chosen items unless `ok` is false, and frees `v`. `save` makes the first change to the
-// card, after every check has passed. If it is NULL, this only prepares the work folder.
+// Runs the chosen items unless `ok` is false, and frees `v`. `save` writes the card before the
+// items run, once the inputs are validated. If `save` is NULL, this only prepares the work folder.
 static bool run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) {
     WorkFolder work = {0};
     ok = ok &&
@@ -144,7 +144,7 @@ static bool find_inputs(VerifyRun *v, const Recipe *recipe, int64_t vocab_size) 
     return ok;
 }
 
-// Leaves the setup's value unchanged if the option was not given.
+// Stores the option in `setup` under `key`, keeping the old value if the option was not given.
 static bool put_option(json_t *setup, const char *key, const Option *option, int64_t min,
                        int64_t max, Error *error) {
     int64_t value = json_get_integer(setup, key);
@@ -259,8 +259,8 @@ static bool run_verify(Invocation *call, Error *error) {
     return run_and_close(&v, ok, exists ? card_save : card_write_new);
 }
 
-// Path settings say where the card's inputs are now. Other settings are allowed only for a tuning
-// run.
+// Settings such as data.path say where the card's input files are now. Settings that are not paths
+// are allowed only for `moxie verify tune`.
 static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
     Entries entries = {0};
     Recipe paths = {0};

@@ -200,7 +200,7 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
     return ok;
 }
 
-// A base of version 1 may hold hard links, which change if the model is overwritten in place.
+// A version 1 base/ may hold hard links, whose contents change if the source model is overwritten.
 static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, Error *error) {
     const char *expected = json_get_string(archive->fingerprints, file->name);
     ShortText found;

@@ -1,6 +1,6 @@
-// The one reader of stored tensors, for Hugging Face models and for checkpoints. An archive is a
-// set of named tensors in a folder's safetensors files. A file is downloaded and its header is
-// parsed only when a tensor in it is first asked for.
+// Reads stored tensors, both of Hugging Face models and of checkpoints. An archive is a set of
+// named tensors in a folder's safetensors files. A file is downloaded and its header is parsed only
+// when a tensor in it is first asked for.
 #pragma once
 
 #include <stdatomic.h>
@@ -60,7 +60,7 @@ typedef struct {
     char *path; // NULL until the file is first needed
 } ArchiveFile;
 
-// All zeros is an empty archive.
+// A zeroed struct is an empty archive.
 typedef struct {
     ModelFolder folder;
     ArchiveTensor *tensors;
@@ -81,7 +81,7 @@ typedef struct {
 // Opens a model by its path or hub name. Close the archive whether or not opening succeeds.
 bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error);
 
-// The same in two steps. `file` is a safetensors file or an index, or NULL for the standard names.
+// archive_open_model() in two steps. `file` is a safetensors file, an index, or NULL for defaults.
 bool archive_open_folder(Archive *archive, const char *name, const Notes *notes, Error *error);
 bool archive_list(Archive *archive, const char *file, Error *error);
 void archive_close(Archive *archive);
@@ -101,7 +101,7 @@ static inline bool archive_has(const Archive *archive, const char *name) {
 // The path of the file with the tensor's first slice, for messages and hard links.
 const char *archive_path(const Archive *archive, const ArchiveTensor *tensor);
 
-// Gives a model's tensors the checksums in a JSON object from names to hex digests, or NULL.
+// Sets each tensor's expected checksum. `checksums` maps names to hex digests, and may be NULL.
 void archive_expect_checksums(Archive *archive, json_t *checksums);
 
 // Reads a whole slice in chunks, passes each to `consume` unless that is NULL, and then checks the

@@ -142,7 +142,7 @@ bool checkpoint_check_present(const char *folder, const json_t *listings, Error 
 
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
                        Error *error) {
-    const bool lists = json_array_size(listings) > 0; // the only addition of version 2
+    const bool lists = json_array_size(listings) > 0; // version 2 adds only `listings`
     json_t *manifest =
         json_pack("{s:s, s:i, s:O, s:O, s:O*}", "format", FORMAT, "version", lists ? 2 : 1, "state",
                   state, "tensors", tensors, "listings", lists ? listings : NULL);

@@ -24,7 +24,7 @@ bool checkpoint_write_shard(const char *folder, int rank, Device *device, const 
                             json_t *tensors, json_t *listings, Error *error);
 
 // Checks that this host sees the other ranks' listing files. Older checkpoints are pruned once the
-// new one is committed, so it must really be complete.
+// new one is committed, so the new one must really be complete.
 bool checkpoint_check_present(const char *folder, const json_t *listings, Error *error);
 
 // Writes the manifest. `tensors` is rank 0's, and `state` is the run's state other than tensors.
@@ -44,7 +44,7 @@ json_t *checkpoint_read_listing(const char *folder, json_t *listing, Error *erro
 // The checksum of a manifest or a listing. It does not depend on white space or key order.
 ShortText json_checksum(const json_t *json);
 
-// Fills the slices from the stored slices that overlap them, and verifies those checksums. It
+// Fills the slices from the stored slices that overlap them, and verifies their checksums. It
 // starts with the shard of `rank`, so under an unchanged layout each rank reads only its own files.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error);

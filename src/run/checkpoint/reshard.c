@@ -115,7 +115,7 @@ static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
     return ok;
 }
 
-// Only one shard's listing is in memory at a time, since a large job's listings are large together.
+// Keeps one shard's listing in memory at a time, since all of a large job's would take too much.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error) {
     LoadTarget *targets = allocate(slices->count, sizeof *targets);

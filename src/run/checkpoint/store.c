@@ -14,7 +14,7 @@
 #include "io/storage/lock.h"
 #include "run/checkpoint/distributed_checkpoint.h"
 
-// Twelve digits, so that names sort as steps do.
+// Steps are padded to twelve digits, so that folder names sort in step order.
 static const char PREFIX[] = "step-";
 enum { DIGITS = 12 };
 
@@ -23,8 +23,8 @@ char *store_step_folder(const char *root, int64_t step) {
 }
 
 // A marker's name has this prefix and then its expiry time. A day is long enough to need no renewal
-// and to exceed any clock skew. A reader that dies only keeps one checkpoint on the bucket for that
-// day.
+// and to exceed any clock skew. If a reader crashes, the only cost is that one checkpoint is pruned
+// up to a day late.
 static const char HOLD_PREFIX[] = "hold-v1-";
 enum { HOLD_SECONDS = 24 * 3600 };
 
@@ -128,7 +128,7 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
     return ok;
 }
 
-// A complete checkpoint that a reader holds is left for a later save to remove.
+// Skips a checkpoint that store_hold() protects. A later save removes it.
 static bool remove_step(const char *root, int64_t step, bool is_complete, Lease *lease,
                         Error *error) {
     char *folder = store_step_folder(root, step);
@@ -171,7 +171,7 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     IntegerList steps;
     Error error;
-    bool stays = true; // a held checkpoint stays, and the next oldest is tried
+    bool stays = true; // if a reader protects a checkpoint, the next oldest is tried
     const bool listed = store_list(root, &steps, &error);
     for (size_t i = 0; listed && stays && steps.count > 1 && i < steps.count; i++) {
         if (steps.items[i] != best && !(remove_step(root, steps.items[i], true, lease, &error) &&

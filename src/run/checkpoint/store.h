@@ -10,19 +10,18 @@ char *store_step_folder(const char *root, int64_t step);
 bool store_list(const char *root, IntegerList *steps, Error *error);
 
 // Protects a checkpoint from pruning while it is read: with a shared flock(), or on a bucket with a
-// marker file that expires. All zeros holds nothing.
+// marker file that expires. A zeroed struct protects nothing.
 typedef struct {
     bool is_locked;
     int fd;
     char *marker;
 } CheckpointHold;
 
-// On a bucket only the job's leader writes a marker, and a reader without write access gets no
-// hold.
+// On a bucket only rank 0 (`is_leader`) writes a marker; a read-only reader is unprotected.
 CheckpointHold store_hold(const char *root, int64_t step, bool is_leader);
 void store_release(CheckpointHold *hold);
 
-// Which checkpoints to keep. All zeros keeps every complete checkpoint.
+// Which checkpoints to keep. A zeroed struct keeps every complete checkpoint.
 typedef struct {
     int64_t newest;   // keep this many of the newest
     int64_t best;     // also keep this step
@@ -37,8 +36,8 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
 // only one. Returns whether it did.
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
 
-// Sets aside the steps up to `saved` that are newer than every complete checkpoint. They were
-// complete once, so they have lost their manifests, and must not be pruned as interrupted saves.
+// Calls store_set_aside() on steps that are newer than every complete checkpoint but at most
+// `saved`. These were saved and later lost their manifests, so they must not be pruned.
 bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                           Error *error);
 

@@ -18,7 +18,7 @@
 // The JSON objects that each rank fills, for moxie-base.json and the index. Rank 0 merges them.
 enum { TYPES, COPIES, CHECKSUMS, FILES, PARTS };
 
-// A source file gets into the base either as copies of its tensors, or as a link to the whole file.
+// For each source file, base/ gets either copies of its tensors or a link to the whole file.
 typedef enum { FILE_COPIED, FILE_TO_LINK, FILE_LINKED } FileUse;
 
 typedef struct {
@@ -52,7 +52,7 @@ bool base_check_ownership(const char *out, Error *error) {
     return ok;
 }
 
-// A tensor belongs to the rank that has its first element, which has already fetched its file.
+// A tensor is written by the rank that holds its first element, since that rank has its file.
 // Without LoRA, a router's bias is updated although it has no gradient.
 static void classify_tensors(BaseWriter *writer) {
     const ParamTable *params = &writer->request->engine->model.params;
@@ -96,7 +96,7 @@ static void choose_links(BaseWriter *writer) {
     free(balance);
 }
 
-// Blobs in the hub's cache and files in another run's base are never rewritten. A base of version 1
+// Blobs in the hub's cache and files in another run's base/ are never rewritten. A version 1 base/
 // is the exception, since it may hold hard links to the user's files.
 static bool is_immutable(const WeightSource *source, const char *path) {
     if (source->step)
@@ -176,8 +176,8 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
         if (item->role == ROLE_ADAPTER ||
             !(is_untrained ? writer->rank == 0 : !!json_object_get(writer->own, item->name)))
             continue;
-        // The run continues the source's adapters, but merges those of an MTP layer that it does
-        // not train.
+        // The run keeps training the source's adapters, except in an MTP layer that it does not
+        // train. Those adapters are merged.
         Import finder = *import;
         finder.takes_adapters &= !is_untrained;
         if (!import_find(&finder, item->name, &item->shape, &weight, error))
@@ -208,9 +208,9 @@ static bool compare_weights(const SourceWeight *a, const SourceWeight *b, bool *
     return ok;
 }
 
-// An MTP layer's copy of the embedding or output head is recorded as tied to the original, and so
-// follows it through training. If the layer is not trained and its copy differs, the copy is
-// stored.
+// An MTP layer's copy of the embedding or output head is recorded as tied to the original, so an
+// export gives it the original's trained values. If the layer is not trained and its copy differs,
+// the copy is stored.
 static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
     const char *original_name = tied_tensor_name(name);
     SourceWeight weight, original;
@@ -276,7 +276,7 @@ static bool write_copies(BaseWriter *writer, Error *error) {
 }
 
 // Reads back every tensor that this rank has linked or copied.
-static bool take_checksums(BaseWriter *writer, Error *error) {
+static bool compute_checksums(BaseWriter *writer, Error *error) {
     Archive written = archive_create(writer->staging.partial);
     written.progress_counter = writer->import->source->files.progress_counter;
     const char *name;
@@ -298,7 +298,8 @@ static bool take_checksums(BaseWriter *writer, Error *error) {
 static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Error *error) {
     return comm_all_ok(comm, choose_own_tensors(writer, error), error) &&
            comm_all_ok(comm, check_disk(writer, comm, notes, error), error) &&
-           comm_all_ok(comm, write_copies(writer, error) && take_checksums(writer, error), error);
+           comm_all_ok(comm, write_copies(writer, error) && compute_checksums(writer, error),
+                       error);
 }
 
 // The name of a model with exactly this run's frozen weights, for PEFT's config, or NULL.
@@ -312,7 +313,7 @@ static json_t *origin_of(const Import *import) {
 }
 
 // The keys that Moxie does not know in the config.json named by model.config. Returns NULL for a
-// preset or a run. The recipe was just loaded from it, so a failure means it is not a config.json.
+// preset or a run. Errors are ignored, since the recipe has just been loaded from the same path.
 static json_t *config_unknown_keys_of(const char *model_config) {
     if (!model_config || strcasecmp(model_config, "none") == 0 ||
         shipped_find(SHIPPED_PRESETS, model_config))

@@ -9,7 +9,7 @@
 
 typedef struct {
     const Engine *engine;
-    const Import *import;       // all zeros for random weights
+    const Import *import;       // zeroed for random weights
     const Tokenizer *tokenizer; // NULL to copy the tokenizer of model.weights, if any
     const ChatFormat *chat;     // NULL unless the run trains on conversations
     bool on_bucket;
@@ -19,5 +19,5 @@ typedef struct {
 // Refuses a run folder that has a base/ which Moxie did not write.
 bool base_check_ownership(const char *out, Error *error);
 
-// Collective. Replaces any earlier base, so the run must have no checkpoint.
+// Collective. Replaces any earlier base/ folder, so the run must have no checkpoint.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error);

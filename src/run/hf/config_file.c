@@ -9,8 +9,8 @@
 
 static const char MODEL[] = "model.", ROPE[] = "model.rope_parameters.";
 
-// The release that exports were checked with. If a config has no version, some releases mistake the
-// model for Mistral's, and recommend a tokenizer regex that changes the token ids.
+// The transformers release that exports were checked with. If a config has no version, some
+// releases mistake the model for Mistral's, and recommend a tokenizer regex that changes token ids.
 static const char TRANSFORMERS_VERSION[] = "5.27.1";
 
 typedef struct {
@@ -131,7 +131,7 @@ static void write_rope(const ConfigRewrite *r) {
     json_decref(rope);
 }
 
-static bool is_start_of(const IntegerList *start, const IntegerList *whole) {
+static bool is_prefix_of(const IntegerList *start, const IntegerList *whole) {
     return start->count <= whole->count &&
            memcmp(start->items, whole->items, start->count * sizeof *start->items) == 0;
 }
@@ -148,8 +148,8 @@ static bool ignores_mlp_list(const ModelConfig *m) {
     return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 || m->model_type == DEEPSEEK_V2;
 }
 
-// Some programs read the per-layer lists, and others rules such as first_k_dense_replace, so the
-// two must agree.
+// Some programs read per-layer lists such as mlp_layer_types, and others read rules such as
+// first_k_dense_replace, so the two must agree.
 static void write_layer_rules(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const int64_t dense = leading_dense_layers(m);
@@ -163,7 +163,7 @@ static void write_layer_rules(const ConfigRewrite *r) {
     if (!model_has_indexer(m) || !has_changed(r, "model.indexer_types"))
         return;
     const bool is_truncated =
-        r->before && is_start_of(&m->indexer_types, &r->before->model.indexer_types);
+        r->before && is_prefix_of(&m->indexer_types, &r->before->model.indexer_types);
     const json_t *given = json_object_get(r->json, "index_topk_pattern");
     if (is_truncated && (!given || json_is_null(given)))
         return;
@@ -190,7 +190,7 @@ static json_t *new_config(ModelType type, json_t *former) {
     return config;
 }
 
-// The default of latent_norm_eps depends on transformers_version, so it is written explicitly.
+// The default of latent_norm_eps depends on transformers_version, so both are written together.
 static void write_version(const ConfigRewrite *r) {
     if (json_is_string(json_object_get(r->json, "transformers_version")))
         return;
@@ -226,7 +226,7 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
         json_object_set_new(r->json, "dtype", json_string(type));
 
     json_t *given = json_object_get(r->json, "quantization_config");
-    json_object_del(r->json, "compression_config"); // compressed-tensors' former name for it
+    json_object_del(r->json, "compression_config"); // an old name of quantization_config
     if (!elements[DTYPE_E4M3])
         json_object_del(r->json, "quantization_config");
     else if (!given || !was_fp8 || !source_has_fp8_config(source))

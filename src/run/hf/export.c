@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     const ExportRequest *request;
     const Comm *comm;
-    Recipe recipe; // a shallow copy of the request's, with the run's adapters unless merged
+    Recipe recipe; // a shallow copy of the request's, with the run's lora.* unless merging
     WeightSource source;
     Import import;
     WriteList outputs;
@@ -78,7 +78,7 @@ static bool is_wanted(const ExportPlan *plan, const TensorSpec *item) {
     return item->role == ROLE_ADAPTER && !import_is_mtp(&plan->import, item->name);
 }
 
-// Decides by the tensors, since the config may have a stale quantization_config.
+// Finds whether the original model was FP8 from its dtypes, since quantization_config may be stale.
 static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
     const Inventory *inventory = &plan->import.inventory;
     *was_fp8 = false;
@@ -284,8 +284,8 @@ static bool is_recorded(const json_t *record, const char *folder, const char *fi
     return same || (record && strcmp(file, EXPORT_RECORD) == 0);
 }
 
-// Refuses to replace a file, or to remove a model's file, unless an export wrote it and it is
-// unchanged. Sets `obsolete` to the earlier export's other unchanged files.
+// Fails if the commit would replace or remove a file that an earlier export did not write, or that
+// has changed since. Sets `obsolete` to that export's unchanged files which the commit would leave.
 static bool export_record_check(const Staging *staging, StringList *obsolete, Error *error) {
     StringList files, foreign = {0};
     json_t *record = read_record(staging->folder);

@@ -8,8 +8,8 @@
 extern const char GENERATION_CONFIG[];
 
 // Returns a new object, or NULL. The generation_config.json at `path` overrides `stored`, the
-// model's config.json; either may be NULL. The stop tokens of `model` are added if the file has
-// none, or if they are not in `stored`, which means that the user set them.
+// model's config.json; either may be NULL. Each stop token of `model` is added if the file has no
+// stop tokens, or if the user set it (it is not in `stored`).
 json_t *generation_config_read(const char *path, const json_t *stored, const ModelConfig *model,
                                Error *error);
 

@@ -13,8 +13,8 @@ static bool layer_has(const WeightSource *source, int64_t layer, const char *res
     return source_has(source, layer_tensor(layer, rest).text);
 }
 
-// These two tests accept two tensors out of three, so that one missing or stray tensor is reported
-// as such, and does not change the count of layers.
+// has_layer() and is_mtp_layer() need only two of their three tensors, so that one missing or stray
+// tensor is reported by name and does not change the layer count.
 static bool has_layer(const WeightSource *source, int64_t layer) {
     return layer_has(source, layer, ".input_layernorm.weight") +
                layer_has(source, layer, ".post_attention_layernorm.weight") +

@@ -15,9 +15,9 @@ typedef struct {
     StringList extras; // tensors unused in training, such as an MTP layer's copy of the head
 } Import;
 
-// Checks by name that the source has all the recipe's tensors, and no others except truncated ones.
-// MTP layers that the recipe does not train are imported only with `keeps_mtp`. Free the import
-// whether or not this succeeds.
+// Checks by name that the source has all the recipe's tensors, and no others except in dropped
+// layers or experts. MTP layers that the recipe does not train are imported only with `keeps_mtp`.
+// Free the import whether or not this succeeds.
 bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bool keeps_mtp,
                   Error *error);
 void import_free(Import *import);
@@ -34,8 +34,8 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes);
 // The source's name for one of the model's tensors. Truncation renumbers the MTP layers.
 TensorName import_name(const Import *import, const char *name);
 
-// Finds a tensor by the model's name for it, and checks its shape unless `shape` is NULL. The
-// weight may have more rows than the model's tensor, which then is its first rows.
+// Finds a tensor by the model's name for it, and checks its shape unless `shape` is NULL. A
+// router's stored weight may have extra rows for dropped experts; the model uses the first rows.
 bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error);
 

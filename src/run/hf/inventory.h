@@ -24,11 +24,11 @@ typedef struct {
     size_t count;
 } Inventory;
 
-// Includes the recipe's LoRA adapters, and with `with_mtp` all MTP layers. The caller frees
+// Includes the recipe's LoRA adapters, and all MTP layers if `with_mtp` is true. The caller frees
 // `items`.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp);
 
-// The name of a tensor or a module. A name too long for it is truncated, and then matches nothing.
+// The name of a tensor or a module. A name that is too long is truncated, and then matches nothing.
 typedef struct {
     char text[2 * NAME_SIZE];
 } TensorName;

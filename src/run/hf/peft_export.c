@@ -7,7 +7,7 @@
 #include "run/hf/config_file.h"
 
 // PEFT matches targets as suffixes of module names. Dense MLPs, shared experts and routed experts
-// use the same three names, so a target includes its parent's name unless all have adapters.
+// use the same three names, so a target includes its parent's name unless all three are adapted.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     json_t *seen = json_object(), *targets = json_array();
     for (size_t i = 0; i < import->inventory.count; i++) {
@@ -48,8 +48,8 @@ const char *peft_base(const WeightSource *source) {
     return json_get_string(source->record, "origin");
 }
 
-// A missing base folder is acceptable, since the user may have it elsewhere. A folder whose weights
-// have changed is not: the adapters would silently give a different model.
+// Whether the base model's weights have changed since the run began, so that the adapters would
+// silently give a different model. A missing folder counts as unchanged, since it may have moved.
 static bool was_overwritten(const char *folder, const WeightSource *source) {
     json_t *checksums = json_object_get(source->record, "checksums");
     Archive archive = {0};

@@ -41,7 +41,7 @@ static bool is_pattern(const char *pattern) {
     return compiled;
 }
 
-static bool is_off(const json_t *value) {
+static bool is_disabled(const json_t *value) {
     return !value || json_is_null(value) || json_is_false(value) ||
            (json_is_object(value) && !json_object_size(value)) ||
            (json_is_array(value) && !json_array_size(value));
@@ -60,7 +60,7 @@ static bool is_rank(const json_t *value) {
 }
 
 static bool is_pattern_table(json_t *table, bool of_ranks) {
-    bool ok = is_off(table) || json_is_object(table);
+    bool ok = is_disabled(table) || json_is_object(table);
     const char *pattern;
     json_t *value;
     json_object_foreach (table, pattern, value)
@@ -69,7 +69,7 @@ static bool is_pattern_table(json_t *table, bool of_ranks) {
 }
 
 // A key that is not listed here enables a variant such as DoRA, or comes from a later PEFT release,
-// so it must be off.
+// so it must be null, false or empty.
 static bool is_supported(const char *key, json_t *value) {
     const char *text = json_string_value(value);
     if (IS_AMONG(key, "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
@@ -84,16 +84,16 @@ static bool is_supported(const char *key, json_t *value) {
     if (IS_AMONG(key, "rank_pattern", "alpha_pattern"))
         return is_pattern_table(value, IS_AMONG(key, "rank_pattern"));
     if (IS_AMONG(key, "target_modules", "exclude_modules", "target_parameters"))
-        return is_off(value) || json_is_array(value) || (text && is_pattern(text));
+        return is_disabled(value) || json_is_array(value) || (text && is_pattern(text));
     if (IS_AMONG(key, "layers_to_transform"))
-        return is_off(value) || json_is_array(value) || json_is_integer(value);
+        return is_disabled(value) || json_is_array(value) || json_is_integer(value);
     if (IS_AMONG(key, "use_rslora"))
-        return is_off(value) || json_is_true(value);
+        return is_disabled(value) || json_is_true(value);
     if (IS_AMONG(key, "bias")) // the model's linear layers have no bias
         return IS_AMONG(text, "none", "lora_only");
     if (IS_AMONG(key, "init_lora_weights")) // PiSSA and others change the base weights
         return json_is_boolean(value) || IS_AMONG(text, "gaussian", "eva", "orthogonal");
-    return is_off(value);
+    return is_disabled(value);
 }
 
 // Reports every key that makes the adapter more than a low-rank change to the weights.
@@ -126,16 +126,17 @@ static bool selects(const json_t *names, const char *name) {
     return false;
 }
 
-// Without any targets, PEFT chooses them by the model's type.
+// If the config names no targets, PEFT picks them by model type, so any module is accepted.
 static bool is_target(const json_t *config, const char *module) {
     const json_t *targets = json_object_get(config, "target_modules");
     return IS_AMONG(json_string_value(targets), "all-linear") || selects(targets, module) ||
-           (is_off(targets) && is_off(json_object_get(config, "target_parameters")));
+           (is_disabled(targets) && is_disabled(json_object_get(config, "target_parameters")));
 }
 
 static bool is_in_layers(const json_t *layers, const char *module) {
     const int64_t layer = name_layer(module, NULL);
-    bool found = is_off(layers) || (json_is_integer(layers) && json_integer_value(layers) == layer);
+    bool found =
+        is_disabled(layers) || (json_is_integer(layers) && json_integer_value(layers) == layer);
     for (size_t i = 0; i < json_array_size(layers); i++)
         found |= json_integer_value(json_array_get(layers, i)) == layer;
     return found;
@@ -155,9 +156,10 @@ static bool adapter_targets_parameter(const json_t *config, const char *paramete
            is_target(config, module);
 }
 
-// Reads r or lora_alpha. The first pattern in `table` that matches the end of the name overrides
-// it.
-static double size_of(const json_t *config, const char *key, const char *table, const char *name) {
+// Returns r or lora_alpha for the module `name`. The first pattern in `table` that matches the end
+// of the name overrides the config's global value.
+static double module_setting(const json_t *config, const char *key, const char *table,
+                             const char *name) {
     const char *pattern;
     json_t *value;
     json_object_foreach (json_object_get(config, table), pattern, value) {
@@ -177,10 +179,11 @@ typedef struct {
 } LoraSize;
 
 static LoraSize adapter_size(const json_t *config, const char *name) {
-    const double rank = size_of(config, "r", "rank_pattern", name),
-                 alpha = size_of(config, "lora_alpha", "alpha_pattern", name);
+    const double rank = module_setting(config, "r", "rank_pattern", name),
+                 alpha = module_setting(config, "lora_alpha", "alpha_pattern", name);
     return (LoraSize){(int64_t)rank,
-                      alpha / (is_off(json_object_get(config, "use_rslora")) ? rank : sqrt(rank))};
+                      alpha /
+                          (is_disabled(json_object_get(config, "use_rslora")) ? rank : sqrt(rank))};
 }
 
 static bool strip(TensorName *name, const char *end) {
@@ -219,15 +222,15 @@ static bool targets_experts(const PeftAdapter *adapter, const FusedExpert *fused
     return adapter_targets_parameter(adapter->config, fused->parameter.text, fused->module.text);
 }
 
-// The adapter's tensors for one weight or parameter, by their roles.
+// Returns the entry of `adapter->changes` for a weight or parameter, creating it if needed.
 static json_t *change_of(PeftAdapter *adapter, const char *name) {
     if (!json_object_get(adapter->changes, name))
         json_object_set_new(adapter->changes, name, json_object());
     return json_object_get(adapter->changes, name);
 }
 
-// Names the first expert's weight that a fused adapter is for. PEFT wraps the experts module once
-// per adapted parameter, and the wrapper of gate_up_proj is the innermost.
+// Returns the name of expert 0's weight in the fused parameter that `module` adapts. PEFT wraps the
+// experts module once per adapted parameter, and the wrapper of gate_up_proj is the innermost.
 static TensorName fused_weight(const PeftAdapter *adapter, TensorName module) {
     const bool is_inner = strip(&module, BASE_LAYER);
     const TensorName down = tensor_name("%s.0.down_proj.weight", module.text);
@@ -329,7 +332,7 @@ static bool find_role(PeftAdapter *adapter, const json_t *change, const char *ro
 }
 
 // With n experts, each has `rank` rows of A and every n-th column of B. The gate and up projections
-// share those, and each has half of B's rows.
+// share these rows and columns, and each has half of B's rows.
 static bool lay_out_fused(const PeftAdapter *adapter, const ArchiveTensor *weight,
                           const FusedExpert *fused, AdapterChange *change) {
     const LoraSize size = adapter_size(adapter->config, fused->parameter.text);
@@ -348,7 +351,7 @@ static bool lay_out_fused(const PeftAdapter *adapter, const ArchiveTensor *weigh
 }
 
 // PEFT fuses the per-expert A and B matrices when it loads them, which preserves their scale only
-// if that is the plain lora_alpha / r.
+// if the scale is the plain lora_alpha / r.
 static bool keeps_scale_when_fused(const PeftAdapter *adapter, const FusedExpert *fused,
                                    LoraSize size) {
     const double scale = adapter_size(adapter->config, fused->parameter.text).scale;

@@ -15,11 +15,11 @@ typedef struct {
     bool is_transposed;         // an embedding's update is the transpose of B * A
 } LoraLayout;
 
-// All zeros means that there is no adapter.
+// A zeroed struct means that there is no adapter.
 typedef struct {
     json_t *config;
     Archive tensors;
-    json_t *changes; // maps a weight or fused expert parameter to its adapter tensors, by role
+    json_t *changes; // maps a weight or fused expert parameter to its "a", "b" and "replacement"
 } PeftAdapter;
 
 // What the adapter does to one weight. Each tensor may be NULL.

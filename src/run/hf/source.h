@@ -6,13 +6,13 @@
 #include "run/checkpoint/store.h"
 #include "run/hf/peft_import.h"
 
-// A run's base is a model folder with what its checkpoints leave out, described by BASE_RECORD.
+// A run's base/ is a model folder with whatever its checkpoints omit. BASE_RECORD is its manifest.
 extern const char BASE_FOLDER[], BASE_RECORD[];
 enum { BASE_VERSION = 2 };
 
 typedef struct {
     char *name;     // for messages
-    Archive files;  // the model or the run's base, which overrides `trained`
+    Archive files;  // the model, or the run's base/; searched before `trained`
     json_t *config; // its config.json, or NULL
     char *config_path;
     int64_t block[2];    // the rows and columns that share an FP8 scale
@@ -24,7 +24,7 @@ typedef struct {
     Archive trained;
     Recipe recipe;
     uint64_t data_fingerprint;
-    json_t *record; // its base's moxie-base.json
+    json_t *record; // the run's base/moxie-base.json
     json_t *copies; // from the record: maps each tied tensor to the name of its original
     CheckpointHold hold;
 } WeightSource;

@@ -27,7 +27,7 @@ static bool copy_if_present(const Staging *staging, WeightSource *source, const 
     return ok;
 }
 
-// An auto_map entry is MODULE.CLASS. With the prefix REPOSITORY-- it is another model's code.
+// An auto_map entry is MODULE.CLASS. One that starts with "REPOSITORY--" is remote code.
 static StringList code_files(const json_t *config) {
     StringList files = {0};
     const char *key;
@@ -106,7 +106,7 @@ void support_files_note_stop_string(const Staging *staging, const Notes *notes) 
 }
 
 // A run of data.version 1 interprets its tokenizer files by older rules, so its tokenizer is opened
-// and saved again. That may fail if it trained on mock data, and then the files are copied.
+// and saved again. Opening may fail if the run used mock data; the files are then copied.
 static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *error) {
     if (!source->files.folder.path)
         return true;

@@ -61,8 +61,8 @@ float *scales_read(WeightSource *source, ArchiveTensor *scales, Region region, E
     return values;
 }
 
-// Refuses FP8 values that were cast to a wider dtype without being scaled. They would train without
-// any error, but are noise.
+// Refuses FP8 values that were cast to a wider dtype without being scaled. They would load and
+// train without an error, but their magnitudes are wrong.
 static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
     const ArchiveTensor *values = encoded->values;
     const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);

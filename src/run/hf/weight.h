@@ -7,7 +7,7 @@
 // them.
 extern const char SCALES_SUFFIX[];
 
-// In a run's base, the prefix of the original scales of a tensor that was imported from FP8.
+// The name prefix under which a run's base/ folder keeps an imported FP8 tensor's original scales.
 extern const char FORMER_SCALES_PREFIX[];
 
 typedef struct {
@@ -23,7 +23,7 @@ typedef struct {
     EncodedTensor lora_a, lora_b; // absent unless they are to be merged in
     LoraLayout lora;
 
-    // The dtype and scales in the original Hugging Face model, however many runs lie in between.
+    // The dtype and scales in the original Hugging Face model, even after a chain of fine-tunes.
     struct {
         bool is_known;
         Dtype dtype;
@@ -31,8 +31,8 @@ typedef struct {
     } former;
 } SourceWeight;
 
-// With `merges`, the weight includes the run's LoRA adapter for it, if there is one. A PEFT adapter
-// in a model's folder is always merged.
+// If `merges` is true, the weight includes the run's LoRA adapter for it, if there is one. A PEFT
+// adapter in a model's folder is always merged.
 bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error);
 

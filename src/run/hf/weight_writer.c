@@ -25,7 +25,7 @@ void write_list_free(WriteList *outputs) {
 }
 
 // LoRA's B matrix has the same rows as its weight, so it is permuted too. The A matrix is not.
-static bool makes_outputs_of(const char *name, const char *module) {
+static bool has_output_rows_of(const char *name, const char *module) {
     return strstr(name, module) && !strstr(name, ".lora_A.");
 }
 
@@ -34,16 +34,16 @@ RopeOrder rope_order_of(const ModelConfig *model, const char *name) {
     const int64_t width = model->qk_rope_head_dim;
     if (read.rope_interleave != model->rope_interleave) {
         const int64_t before =
-            makes_outputs_of(name, ".kv_a_proj_with_mqa.") ? model->kv_lora_rank
-            : makes_outputs_of(name, ".q_b_proj.") || makes_outputs_of(name, ".q_proj.")
+            has_output_rows_of(name, ".kv_a_proj_with_mqa.") ? model->kv_lora_rank
+            : has_output_rows_of(name, ".q_b_proj.") || has_output_rows_of(name, ".q_proj.")
                 ? model->qk_nope_head_dim
                 : 0;
         if (before)
             return (RopeOrder){before + width, {before, width}, read.rope_interleave};
     }
     if (read.indexer_rope_interleave != model->indexer_rope_interleave &&
-        (makes_outputs_of(name, ".indexer.wq_b.") || makes_outputs_of(name, ".indexer.wk.") ||
-         makes_outputs_of(name, ".indexer.k_norm.")))
+        (has_output_rows_of(name, ".indexer.wq_b.") || has_output_rows_of(name, ".indexer.wk.") ||
+         has_output_rows_of(name, ".indexer.k_norm.")))
         return (RopeOrder){model->index_head_dim, {0, width}, read.indexer_rope_interleave};
     return (RopeOrder){0};
 }
@@ -142,7 +142,7 @@ static bool copy_tensor(WritePass *pass, size_t number, Archive *archive, Archiv
     return ok;
 }
 
-// The largest magnitude, as float bits. Those sort like the magnitudes, with NaN above all others.
+// Returns the bits of the largest magnitude. Comparing them as integers ranks NaN highest.
 static uint32_t amax_bits(const float *values, int64_t stride, int64_t rows, int64_t cols) {
     uint32_t amax = 0;
     for (int64_t row = 0; row < rows; row++) {
@@ -177,8 +177,9 @@ static bool read_item(const WriteItem *item, Region region, float *out, Error *e
     return ok;
 }
 
-// When transformers dequantizes FP8, it divides a matrix evenly among its scales if it can. If that
-// gives other blocks than the config's, it agrees with other programs only if all scales are equal.
+// Whether all blocks must share one scale. transformers infers the FP8 block size as the matrix
+// shape divided by the scales' shape, if that divides evenly. Where this differs from the config's
+// block size, transformers dequantizes correctly only if all scales are equal.
 static bool needs_one_scale(const WriteItem *item) {
     const int64_t *block = item->weight.source->block;
     const Shape scales = shape_of_scales(item->shape, block);

@@ -6,7 +6,7 @@
 
 // RoPE pairs either adjacent columns (interleaved) or the two halves of a head's rotary columns.
 // Permuting the rows of the weights that produce those columns converts between the two layouts,
-// and changes no dot product. All zeros is the identity permutation.
+// and changes no dot product. A zeroed struct is the identity permutation.
 typedef struct {
     int64_t head;     // rows per head; for a vector, elements per head
     Range rotary;     // the rotary rows within a head
@@ -19,12 +19,12 @@ RopeOrder rope_order_of(const ModelConfig *model, const char *name);
 typedef struct {
     char *name;
     SourceWeight weight;
-    Shape shape; // the weight's shape, or that of its first rows
+    Shape shape; // may have fewer rows than the weight, to write only its first rows
     Dtype dtype; // FP8 adds a tensor of scales
     RopeOrder order;
 } WriteItem;
 
-// All zeros is an empty list.
+// A zeroed struct is an empty list.
 typedef struct {
     WriteItem *items;
     size_t count;

@@ -6,7 +6,7 @@
 
 typedef struct {
     double loss;               // in nats per token
-    int64_t tokens, sequences; // `tokens` counts only those in the loss
+    int64_t tokens, sequences; // `tokens` excludes tokens masked from the loss
 } Evaluation;
 
 // Collective. Evaluates the run's validation split if `held_out` is set, and otherwise all the

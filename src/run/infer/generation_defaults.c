@@ -9,7 +9,7 @@
 
 enum { TRANSFORMERS_TOP_K = 50 };
 
-// Returns a new object, or NULL. A run of data.version 1 uses only its recipe.
+// Returns a new generation config, or NULL. With data.version 1 it comes from the recipe alone.
 static json_t *read_config(const Recipe *recipe, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);

@@ -50,8 +50,8 @@ static void append_text(Completion *completion, const Tokenizer *tokenizer, int3
     completion->size += size;
 }
 
-// Returns the first offset from `from` on at which a complete or partial stop string begins. A
-// complete one stops the completion, and is removed from its text.
+// Returns the first offset >= `from` where a full or partial stop string begins, or the text's size
+// if there is none. A full match ends generation, and is cut from the text.
 static size_t find_stop(Completion *completion, const StringList *stops, size_t from) {
     size_t undecided = completion->size;
     for (size_t at = from; at < completion->size && !completion->stopped; at++) {

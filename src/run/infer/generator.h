@@ -8,7 +8,7 @@
 #include "io/tokenizer/tokenizer.h"
 #include "run/infer/sampling.h"
 
-// It must not be moved once opened.
+// Do not move or copy this struct once it is open.
 typedef struct {
     Engine engine;
     Decoder decoder;
@@ -38,7 +38,7 @@ typedef struct {
 
 typedef struct {
     Tokens tokens; // includes the stop token or stop string
-    char *text;    // excludes the stop; may be invalid UTF-8
+    char *text;    // excludes the stop token or stop string; may be invalid UTF-8
     size_t size;
     bool stopped; // false if it reached the token limit
 } Completion;

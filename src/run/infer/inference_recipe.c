@@ -31,7 +31,8 @@ static Draft expand_model_name(const Draft *asked) {
     return draft;
 }
 
-// The arguments that trained a run select that run, and not the model.weights that it started from.
+// Returns the model to load, or NULL. Given the same arguments as `moxie train`, this is the run in
+// `out`, and not the model.weights that the run started from.
 static const char *choose_weights(const Recipe *asked) {
     const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
     if (recipe_pins(asked, "out") && !folder_is_run(asked->out))
@@ -105,8 +106,8 @@ static void leave_out_training(Recipe *recipe) {
         SOURCE_MODEL_TYPE; // these commands write nothing to `out`
 }
 
-// The recipe and settings that trained a run select its validation split, although they have a
-// data.path. `moxie eval RUN data.path=FILE` always means the whole file.
+// Whether to evaluate all of data.path, and not the run's validation split. Repeating the run's
+// training arguments selects the split, but `moxie eval RUN data.path=FILE` means the whole file.
 static bool names_other_data(const Recipe *asked, const char *run) {
     if (!asked->data.path.count || (recipe_pins(asked, "data.path") && run != asked->out))
         return asked->data.path.count;

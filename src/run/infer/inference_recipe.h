@@ -1,4 +1,4 @@
-// Finds the trained model that `moxie eval` or `moxie generate` means, and builds its recipe.
+// Finds the trained model for `moxie eval` or `moxie generate`, and builds its recipe.
 #pragma once
 
 #include "run/recipe/draft.h"

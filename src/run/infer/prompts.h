@@ -20,7 +20,7 @@ typedef struct {
     size_t count, longest;
 } Prompts;
 
-// Adds plain text. An empty text becomes the token that precedes a document.
+// Adds plain text. An empty text becomes the token that starts a document, such as BOS.
 bool prompts_add_text(Prompts *prompts, const char *text, Error *error);
 
 // Adds a conversation of one user message. `system` is an optional system message.

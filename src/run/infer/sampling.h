@@ -18,5 +18,5 @@ void penalize_repetition(float *logits, int64_t count, const int32_t *ids, int64
 int32_t sample_token(const SamplingParams *sampling, const float *logits, int64_t count,
                      uint64_t bits);
 
-// The RNG key from which each prompt's key is derived by its index.
+// Returns the root RNG key. Each prompt's key is derived from it and the prompt's index.
 uint64_t sampling_key(uint64_t seed);

@@ -183,7 +183,7 @@ const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .add_file_header = add_file_header,
                                 .spared = 8};
 
-// A layer's imbalance is its busiest expert's tokens over the mean.
+// A layer's imbalance is its busiest expert's token count divided by the mean over its experts.
 static void add_expert_load(Bytes *buffer, const StepMetrics *m) {
     double worst = 0, sum = 0;
     int64_t layers = 0, idle = 0;

@@ -37,8 +37,8 @@ bool history_locate(History *history, const char *run_folder, Error *error) {
     *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
     if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))
         return false;
-    // Each job on a bucket removes and rewrites the file, so a cached lookup may be wrong either
-    // way.
+    // Each job on a bucket removes and rewrites the file, so a cached lookup may wrongly report it
+    // as present or as missing.
     if (!path_find(history->path, &history->has_file, error) ||
         (history->has_file && path_is_on_bucket(history->path) &&
          !path_find_listed(history->path, &history->has_file, error)))

@@ -19,7 +19,7 @@ bool history_read_lines(const char *run_folder, LineVisitor visit, void *context
 bool history_exists(const char *run_folder);
 
 // Where a run's metrics are. A run that finished on a bucket, or was copied, may have both a file
-// and segments. The form that reaches the later step is used.
+// and segments. Whichever reaches the later step is used.
 typedef struct {
     char *path; // of metrics.jsonl
     Segments segments;

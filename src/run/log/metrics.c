@@ -71,7 +71,7 @@ void metrics_add_line(Bytes *buffer, const StepMetrics *m) {
     free(text);
 }
 
-// Only a line that another program has rewritten needs parsing.
+// Returns the line's step, or 0. It parses the JSON only if another program reformatted the line.
 static int64_t step_of(const char *line) {
     if (starts_with(line, LINE_START))
         return max_i64(0, strtoll(line + sizeof LINE_START - 1, NULL, 10));

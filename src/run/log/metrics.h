@@ -16,7 +16,7 @@ typedef struct {
     const int64_t *expert_load; // [moe_layers, experts]
     int64_t moe_layers, experts;
     char *numerics;            // JSON, or NULL
-    const StringList *caveats; // why the run is not train-equivalent
+    const StringList *caveats; // how the run differs from real training, such as by mock data
 } StepMetrics;
 
 // A record is one line, followed by a NUL. A truncated line is still returned in the record.

@@ -41,13 +41,13 @@ static bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_
         ok = (history.in_segments || segments_import(segments, history.path, step, error)) &&
              lease_check(lease, error) && file_remove(out, "metrics.jsonl", error);
     history_close(&history);
-    if (ok && !segments->count) // so that readers find a run without steps, as on a disk
+    if (ok && !segments->count) // add an empty segment, like the empty metrics.jsonl on a disk
         return segments_add(segments, &(Bytes){0}, step + 1, step, error);
     return ok && segments_drop_after(segments, step, error);
 }
 
-// The old files are truncated, since a new file would replace their steps only for the tags that it
-// has.
+// Truncates the old event files, since TensorBoard discards their later steps only for the tags
+// that also appear in the new file.
 static bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Error *error) {
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
@@ -107,7 +107,7 @@ static bool open_metrics(MetricsLogger *logger, Error *error) {
            open_file(log, error);
 }
 
-// On a disk each job has a file of its own, from its first step on.
+// On a disk each job writes a new event file, which starts at the job's first step.
 static bool open_events(MetricsLogger *logger, Error *error) {
     if (logger->on_bucket)
         return open_async_writer(logger, &logger->events, resume_events_on_bucket, error);
@@ -227,7 +227,7 @@ bool metrics_logger_sync(MetricsLogger *logger, Error *error) {
     return write_pending(&logger->metrics, error) && sync_file(&logger->metrics, error);
 }
 
-// A finished job leaves each step in exactly one file, for tools that would read replaced segments.
+// Removes the segments that merging has replaced, so that other tools see each step only once.
 static void finish_async_writer(Log *log) {
     async_writer_stop(&log->async_writer);
     if (log->active)

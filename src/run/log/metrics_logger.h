@@ -24,14 +24,14 @@ typedef struct {
     Lease *lease; // the run folder's, or NULL; it must outlive the logger
     int64_t first_step;
     Log metrics, events;
-    Bytes records; // of one step
+    Bytes records; // the encoded records of the current step
 } MetricsLogger;
 
 // Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
 bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bucket, Lease *lease,
                          int64_t last_step, const Notes *notes, Error *error);
 
-// Metrics that cannot be written wait in memory, with a note.
+// If the metrics cannot be written, this warns and keeps them in memory for the next write.
 void metrics_logger_add(MetricsLogger *logger, const StepMetrics *metrics);
 
 // Returns once every step so far is stored durably.
@@ -41,5 +41,5 @@ bool metrics_logger_sync(MetricsLogger *logger, Error *error);
 // it.
 bool metrics_logger_finish(MetricsLogger *logger, Error *error);
 
-// Frees the logger without writing. This and metrics_logger_finish() accept a logger of all zeros.
+// Frees the logger without writing. This and metrics_logger_finish() accept a zeroed logger.
 void metrics_logger_close(MetricsLogger *logger);

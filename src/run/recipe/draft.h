@@ -3,7 +3,7 @@
 
 #include "run/recipe/load.h"
 
-// All zeros is the default recipe.
+// A zeroed Draft loads the default recipe.
 typedef struct {
     const char *name; // as for recipe_load(); not owned
     StringList overrides;
@@ -17,7 +17,7 @@ void draft_free(Draft *draft);
 // Appends a key=value.
 void draft_set(Draft *draft, const char *format, ...) PRINTF_LIKE(2);
 void draft_set_integer(Draft *draft, const char *key, int64_t value);
-void draft_set_words(Draft *draft, const char *settings); // several, with spaces between
+void draft_set_words(Draft *draft, const char *settings); // space-separated key=value pairs
 
 // The overrides added since `draft` was copied from `base`, as a command line. The caller frees it.
 char *draft_changes(const Draft *draft, const Draft *base);

@@ -16,7 +16,7 @@
 #include "config/stored_run.h"
 #include "config/variables.h"
 
-// A run's own recipe means that run, wherever its folder has been moved or copied to.
+// If the file is a run's recipe.yaml, points `out` at its folder, which may have been moved.
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
     char *copy = path_absolute(recipe_path);
     const char *folder = dirname(copy);
@@ -35,7 +35,7 @@ static bool input_exists(const char *path) {
 }
 
 // An input that is not in the working directory may be beside the recipe that names it.
-static void look_beside(Entries *entries, const char *recipe_path) {
+static void find_inputs_beside_recipe(Entries *entries, const char *recipe_path) {
     static const struct {
         const char *key;
         const ShippedFile *names;
@@ -59,7 +59,7 @@ static void look_beside(Entries *entries, const char *recipe_path) {
 }
 
 static void adapt_to_file(Entries *entries, const char *path, const char *text) {
-    look_beside(entries, path);
+    find_inputs_beside_recipe(entries, path);
     follow_run_folder(entries, path, text);
 }
 
@@ -79,8 +79,8 @@ static bool load_model_as_recipe(Entries *entries, const char *name, Source sour
 static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
                                       load_model_as_recipe};
 
-// A load without notes repeats an earlier load, as in a layout search. It must get the same commit
-// of the model, so it trusts the cache and does not ask the hub again.
+// Loading with `notes` NULL repeats an earlier load, as in a layout search. It must get the same
+// commit of the model, so it trusts the cache and does not ask the hub again.
 static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
@@ -166,8 +166,8 @@ static void record_sources(Recipe *recipe, const Entries *entries, const Notes *
     }
 }
 
-// Of train.steps and train.epochs, the one from the later source wins. If both rank as defaults,
-// train.steps wins, since it then comes from the run that is being resumed.
+// Of train.steps and train.epochs, the one from the later source wins. If both have the priority of
+// defaults, train.steps wins, since it then comes from the resumed run.
 static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
     const Entry *steps = entries_find(entries, "train.steps"),
                 *epochs = entries_find(entries, "train.epochs");

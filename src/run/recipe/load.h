@@ -17,5 +17,5 @@ bool recipe_load_to_resume(Recipe *recipe, const char *name, const StringList *o
 bool recipe_read_env(StringList *variables, const char *name, const StringList *overrides,
                      bool resumes, Error *error);
 
-// recipe_load() from the text of a resolved recipe.
+// Like recipe_load(), but from the YAML text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);

@@ -18,7 +18,7 @@ static void replace(char **field, const char *value) {
 
 static void pin_entries(Entries *entries, const char *name, const char *pinned) {
     static const char *const KEYS[] = {"model.config", "model.weights", "data.tokenizer"};
-    char *unpinned = string_copy(name); // it is one of the values that are freed
+    char *unpinned = string_copy(name); // `name` may be freed by replace() below
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
         const Entry *entry = entries_find(entries, KEYS[i]);
         if (entry_scalar(entry) && strcmp(entry_scalar(entry), unpinned) == 0)
@@ -34,15 +34,15 @@ static bool is_unpinned(const char *text, HubName *name) {
 
 static void adopt(Entries *entries, const char *key, const char *out, const Notes *notes) {
     const char *text = entry_scalar(entries_find(entries, key));
-    HubName name, theirs;
+    HubName name, stored_name;
     if (!is_unpinned(text, &name))
         return;
     char *before = stored_run_value(out, key);
     char *as_path = path_absolute(text);
     if (before && strcmp(before, as_path) == 0) { // not a hub name, but a folder that was removed
         pin_entries(entries, text, before);
-    } else if (before && hub_name_parse(&theirs, before) && is_commit(theirs.revision) &&
-               strcmp(name.repository, theirs.repository) == 0) {
+    } else if (before && hub_name_parse(&stored_name, before) && is_commit(stored_name.revision) &&
+               strcmp(name.repository, stored_name.repository) == 0) {
         note(notes, "%s stays at %s, as in the run in %s", key, before, out);
         pin_entries(entries, text, before);
     }
@@ -72,7 +72,7 @@ bool pins_read_config(Entries *entries, const char *name, bool trusts_cache, con
     return ok;
 }
 
-// Pins `field`, and `other` too if it is the same name.
+// Pins the hub name in `field` to a commit, and `other` too if it holds the same name.
 static bool pin(char **field, char **other, const char *key, const Notes *notes, Error *error) {
     if (!is_unpinned(*field, &(HubName){0}))
         return true;
@@ -99,8 +99,7 @@ static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     free(stored);
 }
 
-static bool take_models_tokenizer(Recipe *recipe, bool reads_text, const Notes *notes,
-                                  Error *error) {
+static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     static const char *const FILES[] = {"tokenizer.json", "tiktoken.model"};
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
@@ -146,7 +145,7 @@ static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *e
         !pin(&recipe->data.tokenizer, &recipe->model_weights, "data.tokenizer", notes, error))
         return false;
     if (recipe->model_weights && !recipe->data.tokenizer &&
-        !take_models_tokenizer(recipe, reads_text, notes, error))
+        !use_model_tokenizer(recipe, reads_text, notes, error))
         return false;
     if (!recipe->data.tokenizer || strcasecmp(recipe->data.tokenizer, "bytes") == 0)
         replace(&recipe->data.tokenizer, "bytes");

@@ -4,11 +4,11 @@
 
 #include "config/recipe.h"
 
-// Pins a name whose branch may have moved to the commit that the run in `out` used.
+// Pins hub names to the commits that the run in `out` used, since their branches may have moved.
 void pins_adopt(Entries *entries, const Notes *notes);
 
-// Appends the config of a model on the hub, and pins each setting that has that name to the
-// config's commit. `trusts_cache` chooses model_folder_reopen().
+// Appends the config of the hub model `name`, and pins every setting that names this model to the
+// config's commit. If `trusts_cache` is true, a cached commit is used without asking the hub.
 bool pins_read_config(Entries *entries, const char *name, bool trusts_cache, const Notes *notes,
                       Error *error);
 

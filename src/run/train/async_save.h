@@ -13,7 +13,7 @@
 
 typedef enum { SAVER_IDLE, SAVER_WRITING, SAVER_COMMITTING } SaverPhase;
 
-// It must not be moved once opened.
+// Do not move or copy this struct once it is open.
 typedef struct {
     Engine *engine;
     Comm *comm;
@@ -49,5 +49,5 @@ void saver_close(Saver *saver);
 // is full, the oldest is removed and the save is retried.
 void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async);
 
-// Advances the save without blocking, or with `waits` completes it. Returns false if it has failed.
+// Advances the save, blocking until it ends only if `waits` is true. Returns false if it failed.
 bool saver_advance(Saver *saver, bool waits, Error *error);

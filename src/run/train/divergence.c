@@ -18,7 +18,7 @@ void divergence_add(Divergence *d, double loss) {
     d->limit = d->steps == 1 ? limit : fmin(d->limit, limit);
     if (d->steps >= AVERAGED_STEPS)
         d->mean_limit = d->mean_limit > 0 ? fmin(d->mean_limit, limit) : limit;
-    // A limit set by a few easy first batches is dropped once a full window ends on a normal step.
+    // Easy first batches may set `limit` too low, so a normal step after a full window resets it.
     if (d->steps >= AVERAGED_STEPS && !is_high)
         d->limit = d->mean_limit;
 }

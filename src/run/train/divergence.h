@@ -4,23 +4,23 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// All zeros is the state before the first step.
+// Zero-initialize this struct before the first step.
 typedef struct {
     int64_t steps;
     double mean; // a moving average of the loss
-    // A step's loss is high above `limit`: the lowest moving average so far, plus a margin. The
-    // average is high above `mean_limit`, which counts only full windows and is 0 until there is
-    // one.
+    // A step counts as high if its loss exceeds `limit`, or if `mean` exceeds `mean_limit`. Both
+    // limits are the lowest moving average so far plus a margin, but `mean_limit` uses only
+    // averages of a full window of steps, and is 0 until the first window is full.
     double limit, mean_limit;
-    int64_t high_in_a_row; // consecutive steps whose loss or average was high
+    int64_t high_in_a_row; // consecutive steps that counted as high
 } Divergence;
 
 // `loss` is one step's loss in nats per token. It must be finite.
 void divergence_add(Divergence *divergence, double loss);
 
-// Whether the last `steps` steps and the average are high, which a few hard batches cannot explain.
+// Whether the last `steps` steps were all high and the moving average is above `limit`.
 bool divergence_has_lasted(const Divergence *divergence, int64_t steps);
 
 // Whether a validation loss shows that the weights are broken. Overfitting raises that loss too, so
-// it must be many times the loss of a uniform prediction, or not finite.
+// only a non-finite loss, or one many times that of a uniform prediction, counts.
 bool divergence_shows_in(const Divergence *divergence, double loss, int64_t vocab_size);

@@ -161,7 +161,7 @@ typedef struct {
     bool is_rank_0;
 } SourceCheck;
 
-// MTP layers that are not trained are not in the engine, but rank 0 copies them to the run's base.
+// Untrained MTP layers are not in the engine, but rank 0 copies them to the run's base/ folder.
 static bool check_untrained_mtp(const Import *import, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
@@ -195,8 +195,8 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
                   check_untrained_mtp(import, error));
 }
 
-// Checks the source against the engine, which may still be dry, and fetches the files that hold
-// this rank's rows.
+// Checks the source against the engine, which need not be allocated yet, and fetches the files that
+// hold this rank's rows.
 static bool initial_weights_open(InitialWeights *initial, const char *name, const Engine *engine,
                                  Comm *comm, const Notes *notes, Error *error) {
     *initial = (InitialWeights){0};
@@ -243,8 +243,8 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
     for (int64_t row = 0; row < slice->tensor.rows; row += step) {
         const int64_t rows = min_i64(step, slice->tensor.rows - row);
         const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
-        // Frozen weights are checked for NaN, since one that only feeds a top-k never affects the
-        // loss.
+        // Frozen weights are checked here, since a NaN that only feeds a top-k would not show up in
+        // the loss.
         if (!imported)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);

@@ -6,7 +6,7 @@
 #include "engine/step/engine.h"
 #include "run/hf/import.h"
 
-// The weights that an engine starts from. All zeros means random weights. It must not be moved.
+// The weights that an engine starts from. A zeroed struct means random weights. Do not move it.
 typedef struct {
     WeightSource source;
     Import import;
@@ -36,7 +36,7 @@ bool job_prepare_to_resume(Engine *engine, Job *job, Error *error);
 // Allocates the planned engine, if it fits, and loads model.weights or initializes it randomly.
 bool job_start_engine(Engine *engine, Job *job, const Notes *notes, Error *error);
 
-// The same with the weights of `name`, or random ones if that is NULL. It leaves `initial` open:
-// close it whether or not this succeeds.
+// Like job_start_engine(), but loads the model `name`, or uses random weights if `name` is NULL.
+// Close `initial` afterward, whether or not this succeeds.
 bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWeights *initial,
                            const Notes *notes, Error *error);

@@ -8,14 +8,14 @@
 // An estimate of the host memory for code, stacks, the batch, MPI and checkpoint buffers.
 int64_t runtime_allowance(const Engine *engine);
 
-// The GPU memory assumed to be taken after the check of free memory, by lazily loaded kernels,
-// cuBLASLt and NCCL. NCCL's connection buffers are excluded: they are allocated before the check.
+// An estimate of the GPU memory that lazily loaded kernels, cuBLASLt and NCCL allocate after free
+// memory is measured. It excludes NCCL's connection buffers, which are allocated before that.
 int64_t gpu_allowance(int ranks);
 
 // Whether the recipe would save asynchronously, from a host copy of the state, given enough memory.
 bool may_save_async(const Recipe *recipe);
 
-// The size of that copy, and the memory that must be free before it is allocated.
+// The size of the host copy of the state, and the memory that must be free to allocate it.
 int64_t staging_bytes(const Engine *engine);
 int64_t staging_headroom(const Recipe *recipe, int64_t bytes);
 

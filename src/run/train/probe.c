@@ -10,7 +10,7 @@
 #include "run/train/engine_setup.h"
 
 // The output file, which has whole FP32 tensors. Rank 0 writes it one block at a time, so no rank
-// holds more than its own share and the hosts need no shared folder.
+// holds more than its own shard and the hosts need no shared folder.
 typedef struct {
     Comm *comm;
     SafetensorsWriter writer; // every rank declares the tensors
@@ -127,7 +127,7 @@ static bool probe_file_commit(ProbeFile *file, Error *error) {
 typedef struct {
     Engine engine;
     ProbeFile file;
-    size_t logits; // the tensor's index in the file, after the gradients and before the losses
+    size_t logits; // index of the logits tensor in the file, between the gradients and the losses
 } Probe;
 
 static void add_logits(void *context, Tensor logits, int64_t first_token, int64_t first_id) {
@@ -136,8 +136,9 @@ static void add_logits(void *context, Tensor logits, int64_t first_token, int64_
                    logits);
 }
 
-// With `declares`, declares every gradient in the file. Otherwise adds this rank's rows of them.
-static void list_gradients(Probe *probe, bool declares) {
+// If `header_only` is true, adds each gradient's name and shape to the file header. Otherwise
+// writes this rank's shard of each gradient.
+static void list_gradients(Probe *probe, bool header_only) {
     const ParamTable *params = &probe->engine.model.params;
     size_t number = 0;
     for (size_t i = 0; i < params->count; i++) {
@@ -147,7 +148,7 @@ static void list_gradients(Probe *probe, bool declares) {
             group_is_trainable(param->spec.group, dsa_phase_at(probe->engine.settings, 1));
         for (int64_t j = 0; computes_grads && j < param_slice_count(param); j++, number++) {
             const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
-            if (declares)
+            if (header_only)
                 safetensors_declare(&probe->file.writer, s.name, DTYPE_F32, slice_global_shape(&s));
             else if (s.tensor.rows)
                 probe_file_add(&probe->file, number, s.offset[0], s.offset[1],

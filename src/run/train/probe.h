@@ -9,5 +9,6 @@
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error);
 
-// Decides by the metadata, since a reference file from another framework has the same tensors.
+// Returns whether `moxie probe` wrote this file. It checks the metadata, because another
+// framework's file has the same tensor names.
 bool is_probe_file(const char *path);

@@ -4,7 +4,7 @@
 #include "run/train/async_save.h"
 
 // Collective. `steps` are the steps that this job ran, and `bytes_sent` is what this rank sent in
-// the last one.
+// the last step.
 bool rank_report_write(Job *job, const Saver *saver, Range steps, int64_t bytes_sent, Error *error);
 
 // Reads a run folder's ranks.json. Returns a new reference, or NULL.

@@ -114,7 +114,7 @@ void run_folder_record_save(const char *out, int64_t step) {
     free(text);
 }
 
-static bool take_step(void *last_step, json_t *line, Error *error) {
+static bool remember_step(void *last_step, json_t *line, Error *error) {
     *(int64_t *)last_step = json_get_integer(line, "step");
     return true;
 }
@@ -130,7 +130,7 @@ static bool infer_last_save(const char *out, int64_t *step, Error *error) {
     entries_free(&stored);
     if (every <= 0 || !history_exists(out))
         return true;
-    const bool ok = history_read(out, take_step, &last, error);
+    const bool ok = history_read(out, remember_step, &last, error);
     *step = folder_has(out, "ranks.json") ? last : (last - 1) / every * every;
     return ok;
 }

@@ -18,8 +18,8 @@ RunFolder run_folder_of(const Recipe *recipe);
 // expire. Fails if the folder holds a run that the recipe may not continue.
 bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error);
 
-// Call this, from any thread, before writing or removing anything in the folder. It can fail only
-// on rank 0, which holds the lease.
+// Call this, from any thread, before writing or removing anything in the folder. Returns false if
+// the lease has been lost, which only rank 0 can detect.
 static inline bool run_folder_is_ours(const RunFolder *folder, Error *error) {
     return lease_check(folder->lease, error);
 }

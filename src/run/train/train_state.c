@@ -91,12 +91,12 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
     read.divergence.high_in_a_row = high;
     read.best.step = best_step;
     read.best.is_extra = is_extra;
-    // The folder's recipe.yaml may have been edited, so the checkpoint's own copy decides.
+    // The folder's recipe.yaml may have been edited, so compare with the recipe in the checkpoint.
     Recipe stored;
     const bool same_recipe = recipe_parse(&stored, recipe, "its recipe", error) &&
                              recipe_check_resume(&stored, recipe_of(engine->settings), error) &&
                              continue_schedule(&stored, recipe_of(engine->settings), &read, error);
-    // Validation losses on different samples are not comparable, so the next one becomes the best.
+    // Validation losses are not comparable after eval.sequences changes, so forget the best loss.
     const int64_t sample = recipe_of(engine->settings)->eval.sequences;
     if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
         read.best = (BestCheckpoint){read.best.step, DBL_MAX};

@@ -12,7 +12,7 @@
 typedef struct {
     int64_t step;
     double loss;
-    bool is_extra; // it was not a periodic save, so it is pruned when a better one is saved
+    bool is_extra; // not a periodic save, so it is pruned when a better step is saved
 } BestCheckpoint;
 
 // Random numbers are keyed by the seed and these counters, so there is no other RNG state.
@@ -34,8 +34,8 @@ static inline bool progress_is_healthy(const TrainProgress *progress) {
 // Returns a new JSON object for the manifest's `state`.
 json_t *train_state_to_json(const Engine *engine, const TrainProgress *progress);
 
-// Collective. Loads the newest undamaged checkpoint of `steps`, which must not be empty, and sets
-// newer damaged ones aside. On entry, `progress` has the current data's fingerprint, which must
-// match the checkpoint's.
+// Collective. Loads the newest undamaged checkpoint of `steps`, which must not be empty, and
+// renames newer, damaged ones to *.damaged. On entry, `progress` has the current data's
+// fingerprint, which must match the checkpoint's.
 bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
                             TrainProgress *progress, const Notes *notes, Error *error);

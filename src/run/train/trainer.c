@@ -38,7 +38,7 @@ void trainer_close(Trainer *trainer) {
     run_folder_close(&trainer->folder);
 }
 
-// The metrics are flushed first, so that no checkpoint is ever ahead of them.
+// The metrics are flushed first, so that every checkpointed step has its metrics on storage.
 static bool begin_save(Trainer *trainer, bool may_be_async, Error *error) {
     if (!all_ok(trainer,
                 !job_is_rank_zero(trainer->job) ||
@@ -88,7 +88,7 @@ static StepMetrics train_step(Trainer *trainer) {
     progress->sequences += recipe->train.global_batch;
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
-    // The loss may jump when attention turns sparse, so each DSA phase has its own history.
+    // The loss may jump when attention turns sparse, so each DSA phase resets the divergence check.
     if (m.step == dsa_first_step(&recipe->engine, phase))
         progress->divergence = (Divergence){0};
     if (!m.skipped && recipe->train.max_diverged)
@@ -190,7 +190,7 @@ static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
 }
 
 // A checkpoint is due every checkpoint.every steps, and at each new best validation loss. It is put
-// off until a healthy step, so that broken weights do not cause good ones to be pruned.
+// off after a skipped or high-loss step, so that bad weights do not displace good checkpoints.
 static void save_if_due(Trainer *trainer, const StepMetrics *m) {
     const Recipe *recipe = trainer->recipe;
     TrainProgress *progress = &trainer->progress;

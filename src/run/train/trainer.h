@@ -8,7 +8,7 @@
 #include "run/train/async_save.h"
 #include "run/train/run_folder.h"
 
-// It must not be moved once opened.
+// Do not move or copy this struct once it is open.
 typedef struct {
     const Recipe *recipe;
     const Notes *notes;
@@ -23,7 +23,7 @@ typedef struct {
     StringList caveats;   // how the run differs from real training, such as by mock data
     int64_t first_step;   // the first step that this process runs
     int64_t last_save;    // on rank 0, the last step saved by an earlier process
-    bool save_pending;    // a periodic save is waiting for a healthy step
+    bool save_pending;    // a periodic save is waiting for progress_is_healthy()
     int64_t bytes_sent;   // what this rank sent in the last step
     int64_t *expert_load; // the load of each layer's experts in the last step
 } Trainer;

@@ -53,8 +53,8 @@ static bool keep_if_best(void *context, json_t *line, Error *error) {
     return true;
 }
 
-// Finds the best of the `saved` steps in the metrics if the checkpoint does not name one of them,
-// because its recipe has version 1 or because its best checkpoint was removed.
+// Searches the metrics for the `saved` step with the lowest validation loss. This is needed only if
+// the checkpoint records no best step (recipe version 1), or one that has since been removed.
 static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
     TrainProgress *progress = &trainer->progress;
     Comm *comm = &trainer->job->comm;
@@ -111,8 +111,7 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     if (recipe->checkpoint.every && (!trainer->progress.step || !seen_is_recorded(recipe->out)) &&
         !dataset_record_seen(&trainer->dataset, recipe, trainer->notes, error))
         return false;
-    // Pruning removes an interrupted save, which may have shards of ranks that this job does not
-    // have.
+    // Pruning removes any interrupted save, which may hold stale shards from a job with more ranks.
     return run_folder_write_recipe(recipe, error) &&
            metrics_logger_open(&trainer->metrics_logger, recipe, folder->on_bucket, folder->lease,
                                trainer->progress.step, trainer->notes, error) &&
@@ -175,7 +174,7 @@ static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *e
     return ok || fail_within(error, "model.weights");
 }
 
-// The defaults of train.seq_len and train.steps depend on the data, so it is opened first.
+// The defaults of train.seq_len and train.steps depend on the data, so the dataset is opened first.
 static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     Job *job = trainer->job;
     const Notes *notes = trainer->notes;
