@@ -5,7 +5,8 @@
 
 #include "config/shipped.h"
 
-// `moxie node` uses a few of the launch settings, and `moxie train` uses none.
+// Returns whether `key` is a launch.*, slurm.* or gke.* key that `command` ignores. `moxie node`
+// uses a few of them, and `moxie train` uses none.
 static bool is_unused_key(const char *key, const char *command) {
     if (!name_in_section(key, "launch") && !name_in_section(key, "slurm") &&
         !name_in_section(key, "gke"))

@@ -4,8 +4,8 @@
 #include "engine/comm/mpi/transport.h"
 #include "run/recipe/draft.h"
 
-// Notes each launch.*, slurm.* or gke.* key on the command line that has no effect on `command`,
-// which is "train" or "node".
+// Prints a note for each launch.*, slurm.* or gke.* key on the command line that has no effect on
+// `command`, which is "train" or "node".
 void note_unused_keys(const Recipe *recipe, const char *command, const Notes *notes);
 
 // Returns PROGRAM COMMAND [RECIPE] [key=value ...], without the keys that have no effect on
@@ -13,7 +13,7 @@ void note_unused_keys(const Recipe *recipe, const char *command, const Notes *no
 StringList command_for(const char *program, const char *command, const Draft *draft);
 
 // Appends the mpirun command that starts `ranks` CPU ranks on this machine. The caller appends the
-// command of the ranks.
+// command that each rank runs.
 bool mpirun_command(StringList *words, const Mpirun *mpirun, int ranks, Error *error);
 
 // Returns the text of a shell script in assets/, to be included in a job's script.

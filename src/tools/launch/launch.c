@@ -30,7 +30,7 @@ static char *default_name(const char *recipe) {
     return string_copy(length ? name : "moxie");
 }
 
-// A job on this machine is planned for this machine, whatever the recipe was written for.
+// A job on this machine is planned for this machine, whatever hardware the recipe names.
 static bool plan_for_here(Draft *draft, Recipe *requested, const Notes *notes, Error *error) {
     const char *hardware = requested->cluster.hardware;
     if (!hardware || strcasecmp(hardware, LOCAL_HARDWARE) == 0)
@@ -128,9 +128,9 @@ void note_unless_met(const Launch *launch, const char *key, bool is_met, const c
 }
 
 bool job_must_save(const Recipe *recipe) {
-    const bool declines = !recipe->checkpoint.every && recipe_source(recipe, "checkpoint.every") >=
+    const bool opts_out = !recipe->checkpoint.every && recipe_source(recipe, "checkpoint.every") >=
                                                            recipe_source(recipe, "data.path");
-    return !recipe->data.mock && recipe->data.path.count && !declines;
+    return !recipe->data.mock && recipe->data.path.count && !opts_out;
 }
 
 // A benchmark recipe may turn checkpoints off. If real data is then given on top of it, the job
@@ -148,7 +148,7 @@ static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) 
 }
 
 // An @ may end a password, as in USER:PASSWORD@HOST/NAME, or start a digest, as in NAME@sha256:HEX.
-// Only after a password does a / or # follow.
+// A / or # after the @ shows that it is not a digest.
 static bool check_image(const char *image, Error *error) {
     const char *at = image ? strchr(image, '@') : NULL;
     if (!at || *image == '/' || !strpbrk(at, "/#"))
@@ -169,7 +169,7 @@ static void finalize(Launch *launch, const Draft *draft) {
                       : is_scheduled && settings->image ? string_copy("moxie")
                                                         : own_program();
     // Without parallel.domain the ranks would assume that each host is one NVLink domain, and would
-    // allocate other buffers than planned.
+    // allocate buffers that differ from the plan's.
     if (launch->node_gpus && launch->plan.domain > launch->node_ranks && !recipe->parallel.domain)
         recipe->parallel.domain = launch->plan.layout.domain;
 }

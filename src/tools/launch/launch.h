@@ -12,7 +12,7 @@ typedef struct {
     Plan plan;
     Recipe *recipe; // the plan's recipe, with its device, batch size and NVLink domain resolved
     char *name; // the user's name for the job (unchecked), or a default that any scheduler accepts
-    char *program; // the moxie program, as the nodes find it
+    char *program; // the moxie program, as a path or name on the nodes
     int nodes, node_ranks;
     int node_gpus; // the GPUs that each node has, used or not; 0 on CPUs
 
@@ -30,10 +30,10 @@ void launch_free(Launch *launch);
 bool path_is_within(const char *path, const char *folder);
 
 // Returns whether the job needs checkpoints. It does if it trains on real data, unless
-// checkpoint.every=0 was set in the same place as data.path or in a place that overrides it.
+// checkpoint.every=0 comes from a source of equal or higher priority than data.path does.
 bool job_must_save(const Recipe *recipe);
 
-// Notes that the setting has no effect, if the recipe gives it although `condition` is not met.
+// If the recipe sets `key` and `is_met` is false, prints "KEY has no effect without CONDITION".
 void note_unless_met(const Launch *launch, const char *key, bool is_met, const char *condition,
                      const Notes *notes);
 
@@ -43,7 +43,7 @@ typedef struct {
     char *(*write)(Launch *launch, const Notes *notes, Error *error);
 
     // Starts the job that `text` describes. Returns a message for the user, which the caller frees,
-    // or NULL. A local job replaces this process.
+    // or NULL. The local launcher calls exec, and returns only on failure.
     char *(*submit)(const Launch *launch, const char *text, const Notes *notes, Error *error);
 } Launcher;
 

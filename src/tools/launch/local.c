@@ -30,8 +30,8 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     }
 }
 
-// Returns a comment for the script, or NULL on failure. It has no text from the user, so it needs
-// no quoting.
+// Returns a comment for the script, or NULL on failure. The comment has no text from the user, so
+// it needs no quoting.
 static char *explain(const Launch *launch, Error *error) {
     if (launch->node_ranks == 1)
         return string_copy("");
@@ -50,8 +50,8 @@ static char *explain(const Launch *launch, Error *error) {
     return comment;
 }
 
-// The script repeats the command line, so that must have no secret. The recipe's file is only named
-// in the script, so it may have one.
+// Fails if the command line has a secret that would be written into the script. The recipe file may
+// hold secrets, because the script only names that file.
 static bool check_arguments(const Launch *launch, Error *error) {
     const StringList *arguments = &launch->draft.overrides;
     for (size_t i = 0; launch->is_dry_run && i < arguments->count; i++) {

@@ -155,7 +155,8 @@ static int slowest_first(const void *a, const void *b) {
     return (first < second) - (first > second);
 }
 
-// Returns the time of the op in that row of `order`. Row `rows` is the rest of the step.
+// Returns the time in `times` of the op order->ops[row]. If `row` equals `rows`, returns the step's
+// time outside the first `rows` ops.
 static OpTime time_of(const OpTimes *times, const OpTimes *order, int row, int rows) {
     if (row < rows) {
         const int i = index_of(times, order->ops[row].name.text);

@@ -16,7 +16,7 @@ typedef struct {
     ShortText labels[MAX_TICKS];
 } ChartAxis;
 
-// These widen a finite range to round ticks. A logarithmic axis needs positive values.
+// These widen a finite range to round numbers. A logarithmic axis needs positive values.
 ChartAxis axis_linear(double min, double max);
 ChartAxis axis_logarithmic(double min, double max);
 
@@ -61,7 +61,7 @@ typedef struct {
     Html *page;
     const char *title, *unit;
     double full;              // the value that fills the whole width
-    const char *const *names; // NULL for plain bars; a part that no bar has needs no name
+    const char *const *names; // the parts' names (NULL if unused), or NULL for plain bars
     int parts;
     ShortText (*format)(double); // formats a part's tooltip
     const char *limit_name;      // the legend's name for the bars' limits, or NULL
@@ -70,8 +70,8 @@ typedef struct {
 typedef struct {
     const char *label; // NULL to group the bar with the previous one
     const double *values;
-    int style;    // of the first part
-    double limit; // 0 for none
+    int style;    // the color index of the first part
+    double limit; // where a vertical limit line is drawn; 0 for none
     const char *figure;
     const char *detail, *remark; // both may be NULL; a narrow page hides the remark
 } Bar;
@@ -89,7 +89,7 @@ typedef struct {
     double capacity; // 0 if unknown
 } MemoryRow;
 
-// Draws each device's memory against its capacity, and frees the labels. `other` names USE_OTHER.
+// Draws each device's memory against its capacity, and frees the labels. `other` labels USE_OTHER.
 void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *other);
 
 enum { MAX_OP_NAMES = 96 };

@@ -21,7 +21,7 @@ typedef struct {
     double recent[RECENT_VALUES]; // a ring buffer
 } Curve;
 
-// `x` must increase from call to call. A value that is not finite is a gap.
+// `x` must increase from call to call. A value that is not finite is counted in `gaps`.
 void curve_add(Curve *curve, int64_t x, double value);
 
 static inline double bin_mean(const Bin *bin) {
@@ -32,8 +32,8 @@ static inline double bin_middle(const Bin *bin) {
     return ((double)bin->first + (double)bin->last) / 2;
 }
 
-// Returns the mean of the last RECENT_VALUES, or NaN if any is a gap. Use the harmonic mean for a
-// throughput, so that it agrees with the mean step time.
+// Returns the mean of the last RECENT_VALUES, or NaN if any is not finite. Use the harmonic mean
+// for a throughput, so that it agrees with the mean step time.
 double curve_recent_mean(const Curve *curve, bool is_harmonic);
 
 double curve_last(const Curve *curve);

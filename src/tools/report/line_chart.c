@@ -9,8 +9,8 @@ static double round_gap(double gap) {
     return power * (ratio <= 1 ? 1 : ratio <= 2 ? 2 : ratio <= 5 ? 5 : 10);
 }
 
-// All labels of an axis use the unit that suits its `largest` value, and enough digits to
-// distinguish ticks that are `gap` apart.
+// Formats a tick's label. All labels of an axis use the suffix (k, M, G) of its `largest` value,
+// and enough digits to distinguish ticks that are `gap` apart.
 static ShortText label(double value, double largest, double gap) {
     static const char *const PREFIXES[] = {"", "k", "M", "G"};
     const int power = (int)floor(log10(largest) + 1e-9), last = (int)floor(log10(gap) + 1e-9);
@@ -107,7 +107,7 @@ static bool is_in_view(const LineChart *chart, const Bin *bin) {
 // The bins of a curve that are in view and have values.
 typedef struct {
     const Bin *bins[CURVE_BINS];
-    bool starts[CURVE_BINS + 1]; // whether a point follows a gap, and so starts a segment
+    bool starts[CURVE_BINS + 1]; // whether a point starts a segment (after non-finite values)
     int count;
 } Points;
 

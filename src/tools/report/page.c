@@ -33,25 +33,25 @@ static void write_text(FILE *stream, const char *text) {
     }
 }
 
-// Writes the conversion at the '%' that `format` points to, and returns the rest of the format.
+// Prints one argument, using the % specifier at `format`. Returns the rest of the format.
 static const char *convert(FILE *stream, const char *format, va_list *arguments) {
-    char one[12] = "";
+    char spec[12] = "";
     const size_t length = 2 + strspn(format + 1, "+.0123456789lz");
-    REQUIRE(length < sizeof one);
-    memcpy(one, format, length);
-    if (strcmp(one, "%%") == 0) {
+    REQUIRE(length < sizeof spec);
+    memcpy(spec, format, length);
+    if (strcmp(spec, "%%") == 0) {
         fputc('%', stream);
-    } else if (strcmp(one, "%s") == 0) {
+    } else if (strcmp(spec, "%s") == 0) {
         write_text(stream, va_arg(*arguments, const char *));
-    } else if (strcmp(one, "%d") == 0) {
+    } else if (strcmp(spec, "%d") == 0) {
         fprintf(stream, "%d", va_arg(*arguments, int));
-    } else if (strcmp(one, "%lld") == 0) {
+    } else if (strcmp(spec, "%lld") == 0) {
         fprintf(stream, "%lld", va_arg(*arguments, long long));
-    } else if (strcmp(one, "%zu") == 0) {
+    } else if (strcmp(spec, "%zu") == 0) {
         fprintf(stream, "%zu", va_arg(*arguments, size_t));
     } else {
-        REQUIRE(one[length - 1] == 'f' || one[length - 1] == 'g');
-        fprintf(stream, one, va_arg(*arguments, double));
+        REQUIRE(spec[length - 1] == 'f' || spec[length - 1] == 'g');
+        fprintf(stream, spec, va_arg(*arguments, double));
     }
     return format + length;
 }

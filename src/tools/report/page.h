@@ -45,8 +45,8 @@ char *page_end(Html *page);
 // Writes a headline figure in large print, inside <dl class=tiles>.
 void page_tile(Html *page, const char *name, const char *value, const char *detail);
 
-// Explains why a section has no data, and names the `setting` that would record it, unless that is
-// NULL. `name` is the run's, and may be empty.
+// Explains why a section has no data, and names the `setting` that would record the data. `setting`
+// may be NULL. `name` is the run's name, and may be empty.
 void page_missing_data(Html *page, const char *name, const char *reason, const char *setting);
 
 typedef enum { KEY_LINE, KEY_DOTS, KEY_BLOCK } KeyShape;

@@ -7,6 +7,6 @@
 // `hardware` may be NULL. It gives the memory capacity of the runs' devices.
 char *report_runs(const Runs *runs, const Hardware *hardware);
 
-// `overrides` are the settings that were added to the recipe of that name.
+// `overrides` are the settings given on the command line after the recipe `name`.
 char *report_plan(const char *name, const StringList *overrides, const Plan *plan,
                   const Suggestions *suggestions);

@@ -128,7 +128,7 @@ static void heat_map_draw(Html *page, const HeatMap *map) {
 
 enum { MAX_EXPERTS_SIDE_BY_SIDE = 64 };
 
-// The rows are the model's MoE layers, and then those of multi-token prediction.
+// The rows are the model's MoE layers, and then the MTP layers.
 static ShortText *name_layers(const ReportedRun *run) {
     const ModelConfig *model = &run->recipe.model;
     ShortText *names = allocate((size_t)run->loads.layers, sizeof *names);

@@ -31,7 +31,7 @@ static void draw_by_step(Html *page, const Runs *runs, const QuantizationLog *lo
     line_chart_draw(page, &chart);
 }
 
-// Fills the curve with each layer's worst matrix, and returns the last layer that has a matrix.
+// Adds each layer's highest `measure` to the curve. Returns the last layer that was added.
 static int64_t find_by_layer(Curve *curve, json_t *report, QuantizationMeasure measure,
                              int operand) {
     double worst[MAX_LAYERS + MAX_MTP_DEPTH];

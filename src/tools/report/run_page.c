@@ -122,8 +122,8 @@ static double capacity_of(const Hardware *hardware, const ReportedRun *run) {
     return hardware->memory_gib * 0x1p30 / (double)max_i64(ranks_per_device, 1);
 }
 
-// Returns 0 if the run did not use the hardware that its recipe names, as when a recipe for GPUs is
-// tried on a CPU.
+// Returns the memory per device of the hardware that the recipe names. Returns 0 if the run did not
+// use that hardware, as when a recipe for GPUs is tried on a CPU.
 static double capacity_in_recipe(const ReportedRun *run) {
     const char *name = run->recipe.cluster.hardware;
     Hardware hardware = {0};
@@ -148,7 +148,7 @@ static MemoryRow row_of(const json_t *rank, double peak_bytes) {
 // Adds a row for each pipeline stage, and returns their number.
 static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
     const ReportedRun *run = &runs->items[index];
-    // A running job may have another parallel layout than the job that last wrote ranks.json.
+    // A running job may differ in parallel layout from the job that last wrote ranks.json.
     const bool by_rank = json_get_number(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
     const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
     const double planned = hardware ? 0 : capacity_in_recipe(run);

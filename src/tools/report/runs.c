@@ -32,7 +32,7 @@ static void merge(const ExpertLoads *loads, LoadPeriod *period, const LoadPeriod
         period->tokens[i] += later->tokens[i];
 }
 
-// Returns the period that a step belongs to. When all are full, pairs of periods are merged.
+// Returns the period that a step belongs to. When all periods are full, adjacent pairs are merged.
 static LoadPeriod *period_for(ExpertLoads *loads, int64_t step) {
     if (loads->used && loads->periods[loads->used - 1].records < loads->period_records)
         return &loads->periods[loads->used - 1];
@@ -49,7 +49,7 @@ static LoadPeriod *period_for(ExpertLoads *loads, int64_t step) {
     return &loads->periods[loads->used++];
 }
 
-// Adds a step's expert_load table, which is ignored unless it has the same shape as the first.
+// Adds a step's expert_load table, which is ignored unless it has the first table's shape.
 static void loads_add(ExpertLoads *loads, int64_t step, const json_t *table) {
     if (!loads->used) {
         loads->layers = (int64_t)json_array_size(table);

@@ -23,11 +23,11 @@ typedef struct {
     Curve idle;        // the percentage of experts that received no token
     LoadPeriod periods[LOAD_PERIODS];
     int used;
-    int64_t period_records; // the records in a full period; doubles when the periods run out
+    int64_t period_records; // logged steps per full period; doubles when periods are merged
 } ExpertLoads;
 
 // Returns the sum of the last two periods, which cover 6% to 25% of a long run. There must be at
-// least one period. The caller frees the tokens.
+// least one period. The caller frees the result's `tokens`.
 LoadPeriod loads_recent(const ExpertLoads *loads);
 
 typedef enum { MEASURE_UNDERFLOW, MEASURE_ERROR, MEASURES } QuantizationMeasure;
@@ -41,7 +41,7 @@ typedef struct {
     int64_t latest_step;
 } QuantizationLog;
 
-// Returns one matrix's measure from a numerics report, or infinity if it was not finite.
+// Returns a matrix's underflow or error in percent, or infinity if the value was not finite.
 double quantization_percent(const json_t *matrix, QuantizationMeasure measure, int operand);
 
 typedef enum {

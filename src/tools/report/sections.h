@@ -11,8 +11,8 @@ void draw_numerics(Html *page, const Runs *runs);
 // Writes one line each for the model, the batch and the parallel layout, inside <dl class=facts>.
 void draw_recipe_facts(Html *page, const Recipe *recipe);
 
-// These warn if the recipe is not train-equivalent, and list its settings in a collapsed block.
-// `name` is the run's, and may be empty.
+// draw_caveats() warns if the recipe differs from real training. draw_whole_recipe() lists its
+// settings in a collapsed block. `name` is the run's name, and may be empty.
 void draw_caveats(Html *page, const char *name, const Recipe *recipe);
 void draw_whole_recipe(Html *page, const char *name, const Recipe *recipe);
 

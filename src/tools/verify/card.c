@@ -20,7 +20,7 @@ static void card_init(Card *card, const char *path) {
 }
 
 // The lock is taken on the folder, so that no lock file ends up in version control. On a file
-// system without locks, the card is written without one.
+// system without locks, the card is written unlocked.
 static bool take_lock(Card *card, Error *error) {
     card->lock = open(card->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     return card->lock < 0 || file_lock_try(card->lock, NULL) != LOCK_BUSY ||

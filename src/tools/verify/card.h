@@ -1,11 +1,12 @@
-// Reads, writes and validates a card's folder. Apart from the author's fields, card.yaml and
-// card.md are computed from the recipe and the evidence, so validation computes them again.
+// Reads, writes and validates a card's folder. Apart from the author's fields (title, summary and
+// claims.convergence), card.yaml and card.md are computed from the recipe and the evidence, so
+// validation computes them again.
 #pragma once
 
 #include "tools/verify/compose.h"
 
-// `path` is the folder or its card.yaml. Close the card whether or not these succeed. Opening a
-// card to change it also locks out other writers, and refreshes it.
+// `path` is the folder or its card.yaml. Close the card whether or not these succeed.
+// card_open_to_change() also locks out other writers and calls card_refresh().
 bool card_open(Card *card, const char *path, Error *error);
 bool card_open_to_change(Card *card, const char *path, Error *error);
 
@@ -15,7 +16,7 @@ bool card_create(Card *card, const char *folder, const Recipe *recipe, json_t *s
 bool card_write_new(Card *card, Error *error);
 void card_close(Card *card);
 
-// Recomputes `stated`, and fails if the author's fields claim more than the evidence supports.
+// Recomputes `stated`. Fails if the author's fields claim more than the evidence supports.
 bool card_refresh(Card *card, Error *error);
 
 // Writes card.yaml and card.md.

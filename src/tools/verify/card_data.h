@@ -19,9 +19,9 @@ typedef struct {
     json_t *setup;    // steps, repeats, long_context and inputs
     json_t *evidence; // each item's and tuning run's evidence by name, in sorted order
     json_t *stated;   // the contents of card.yaml
-    int version;      // selects the evaluation rules; opening the card to change it upgrades this
+    int version;      // selects the evaluation rules; card_open_to_change() upgrades it
     int lock;
-    bool is_unsupported; // opening failed because this is no card, or is a newer release's card
+    bool is_unsupported; // opening failed: the folder is not a card, or needs a newer Moxie
 } Card;
 
 static inline int64_t card_setup(const Card *card, const char *key) {
@@ -33,7 +33,7 @@ static inline json_t *card_input(const Card *card, const char *role) {
     return json_object_get(json_object_get(card->setup, "inputs"), role);
 }
 
-// The length of a fine-tuning run, and the step at which the resume check stops its run.
+// Returns the steps of a fine-tuning run, and the step at which the resume check stops its run.
 static inline int64_t half_of_steps(const Card *card) {
     return card_setup(card, "steps") / 2;
 }

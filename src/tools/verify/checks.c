@@ -65,7 +65,7 @@ Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRo
     if (work->card->recipe.data.validation == 0)
         draft_set(&settings, "data.validation=0.05");
     const OptimizerSettings *optimizer = &work->card->recipe.optimizer;
-    // A warm-up that is given in steps could outlast so short a run.
+    // A warm-up that is given in steps could be longer than this shortened run.
     if (steps < work->card->recipe.train.steps && optimizer->warmup >= fmax(1, (double)steps / 4))
         draft_set(&settings, "optimizer.warmup=0.1");
     draft_set_integer(&settings, "eval.sequences", HELD_OUT_SEQUENCES);
@@ -88,8 +88,8 @@ static void add_settings(Draft *words, const Draft *settings) {
     }
 }
 
-// Maps the paths in a run's recipe to their names in the work folder. The links in a glob pattern
-// are not resolved, so each input is also listed by its path through the link.
+// Maps the paths in a run's recipe to their names in the work folder. Symbolic links in a glob
+// pattern are not resolved, so each input is also listed as WORK_FOLDER/NAME.
 static json_t *path_names(WorkFolder *work) {
     json_t *names = json_copy(work->inputs->names), *name;
     const char *path;

@@ -5,13 +5,13 @@
 #include "tools/verify/work_folder.h"
 
 typedef enum {
-    CHECK_RECORDED, // the check ran, and was verified or not
+    CHECK_RECORDED, // the check ran, whether or not it passed
     CHECK_NOT_RUN,  // it cannot run here; the card says so, unless it has earlier evidence
-    CHECK_REFUSED,  // as above, but because of bad input
+    CHECK_REFUSED,  // like CHECK_NOT_RUN, but because of bad input
     CHECK_ABORTED,  // the card is unchanged, and no further check should run
 } CheckResult;
 
-// `name` is an item or a tuning run. Every result but the first sets `error`.
+// `name` is an item or a tuning run. Every result but CHECK_RECORDED sets `error`.
 CheckResult verify_item(Card *card, WorkFolder *work, const char *name, Error *error);
 
 // Fails unless a tuning run may use these settings.
@@ -33,17 +33,17 @@ bool check_speed(WorkFolder *work, const char *precision, Error *error); // NULL
 // precision than a 16-bit type holds, which shows that they were computed in FP32.
 bool reference_check(const char *path, int64_t vocab_size, bool *is_exact, Error *error);
 
-// Adds each of the key=value words whose value differs from the card's recipe.
+// Adds each space-separated key=value in `words`, unless the card's recipe already has that value.
 void settings_override(Draft *settings, const WorkFolder *work, const char *words);
 
-// Adds what every command needs: the given tokenizer, DSA's sparse phase from the first step, and
-// `weights`. If `weights` is NULL, the given weights are used, if there are any.
+// Adds the settings that every command needs: the user's tokenizer, sparse attention from the first
+// step, and `weights`. If `weights` is NULL, the user's weights are used, if any.
 void settings_add_model(Draft *settings, const WorkFolder *work, const char *weights);
 
-// Adds the text or the chats, which are the user's or else generated.
+// Adds the data settings for `role` (IN_TEXT or IN_CHATS): the user's files, or generated data.
 void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role);
 
-// Returns the settings of a run that trains on that data and ends by measuring its held-out loss.
+// Returns the settings of a run that trains on `role`'s data and then measures its held-out loss.
 Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRole role,
                             int64_t steps);
 
@@ -56,7 +56,7 @@ Draft settings_for_pretraining(const WorkFolder *work);
 bool work_train(WorkFolder *work, const Draft *settings, const char *out, const char *run,
                 Error *error);
 
-// Sets `*name` to the model that the items use: the given weights, or else an export of `pretrain`.
+// Sets `*name` to the model that the items use: the user's weights, or an export of `pretrain`.
 bool work_model(WorkFolder *work, const char **name, Error *error);
 
 // Returns the path of a model in the work folder, or `name` itself for a model on the hub.

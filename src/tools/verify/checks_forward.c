@@ -98,8 +98,8 @@ static bool add_sequence(LogitSums *sums, LogitsFile *ours, LogitsFile *theirs, 
             sums->ours += x * x, sums->theirs += y * y;
             sums->products += x * y, sums->errors += (x - y) * (x - y);
         }
-        // Logits are compared instead of ids, since a 16-bit reference may have a tie for its top
-        // token.
+        // Compare the reference's logits for the two top tokens, and not their ids, since a 16-bit
+        // reference may have a tie for its top token.
         same = theirs->row[argmax(ours)] == theirs->row[argmax(theirs)];
         any = true;
         sums->positions++, sums->same_top += same;
@@ -147,9 +147,9 @@ static bool batch_write_ids(const char *path, const int32_t *ids, int64_t count,
     return ok;
 }
 
-// Whether sampling with these random bits could give `id`. The sampled id grows with the bits, so a
-// small margin on them allows for the rounding in which two forward passes differ.
-static bool could_draw(const LogitsFile *logits, uint64_t bits, int32_t id) {
+// Returns whether sampling with the random number `bits` could give `id`. The sampled id increases
+// with `bits`, so a small range around it allows for rounding differences between forward passes.
+static bool could_sample(const LogitsFile *logits, uint64_t bits, int32_t id) {
     const uint64_t margin = UINT64_MAX / 100000, low = bits > margin ? bits - margin : 0,
                    high = bits < UINT64_MAX - margin ? bits + margin : UINT64_MAX;
     const SamplingParams plain = {.temperature = 1, .top_p = 1};
@@ -161,14 +161,14 @@ static bool could_draw(const LogitsFile *logits, uint64_t bits, int32_t id) {
 // temperature 1 with seed 0.
 static bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
                           int64_t vocab_size, Error *error) {
-    const uint64_t key = random_bits(sampling_key(0), 0); // the key of a file's first prompt
+    const uint64_t key = random_bits(sampling_key(0), 0); // generate's RNG key for prompt 0
     const int64_t count = (int64_t)tokens->count;
     LogitsFile logits = {0};
     bool ok = logits_open(&logits, path, (Shape){3, {1, count, vocab_size}}, error);
     *agreeing = 0;
     for (int64_t t = first; ok && t < count; t++) {
         ok = read_row(&logits, t - 1, error);
-        *agreeing += could_draw(&logits, random_bits(key, (uint64_t)(t - first)), tokens->ids[t]);
+        *agreeing += could_sample(&logits, random_bits(key, (uint64_t)(t - first)), tokens->ids[t]);
     }
     logits_close(&logits);
     return ok;
@@ -176,7 +176,7 @@ static bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tok
 
 enum { NEW_TOKENS = 32 };
 
-// Returns a command that runs the model on one rank. The caller adds its options.
+// Returns a command that runs the model on one rank. The caller adds any --options.
 static Draft on_one_rank(const WorkFolder *work, const char *command, const char *model,
                          const char *precision) {
     const Recipe *recipe = &work->card->recipe;
@@ -203,8 +203,8 @@ static bool probe(WorkFolder *work, const char *model, const char *precision, co
     return work_run(work, &words, NULL, error);
 }
 
-// This uses the given weights, or else the initial ones. Unlike trained weights, those are the same
-// on every machine.
+// This uses the user's weights, or else randomly initialized weights, which unlike trained weights
+// are the same on every machine.
 bool check_forward_match(WorkFolder *work, Error *error) {
     static const char OUT[] = "forward_match-logits.safetensors";
     if (!work_require_input(work, IN_REFERENCE, error))
@@ -219,8 +219,8 @@ bool check_forward_match(WorkFolder *work, Error *error) {
            logits_compare(observed, work_path(work, OUT), reference, vocab_size, error);
 }
 
-// Returns the output of `moxie generate` as a new reference, or NULL. It samples, because greedy
-// decoding of a barely trained model gives the same token whatever the model attends to.
+// Returns the output of `moxie generate` as a new reference, or NULL. The command samples, because
+// greedy decoding of a barely trained model gives the same token whatever the model attends to.
 static json_t *decode(WorkFolder *work, const char *model, Error *error) {
     Draft words = on_one_rank(work, "generate", model, "fp32");
     draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "
@@ -269,8 +269,8 @@ static bool encode_prompt(Tokens *tokens, WorkFolder *work, const char *model, E
     return ok;
 }
 
-// Decoding uses the KV cache, one token at a time. The training forward pass does neither, so it is
-// an independent reference.
+// Decoding uses the KV cache, one token at a time. The training forward pass takes the whole
+// sequence without a cache, so it is an independent reference.
 static bool compare_with_forward(WorkFolder *work, const char *model, const json_t *answer,
                                  Error *error) {
     static const char BATCH[] = "inference-batch.safetensors",

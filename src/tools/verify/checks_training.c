@@ -9,7 +9,7 @@
 #include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
 
-// Sets `*same`. It fails only if a tensor cannot be read.
+// Sets `*same` if the tensor is bit-identical in both archives. Fails only if it cannot be read.
 static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same, Error *error) {
     *same = false;
     if (!archive_has(b, name))
@@ -58,9 +58,9 @@ static bool has_fp8(const Archive *model) {
     return false;
 }
 
-// If the given weights are a training run, or the recipe cuts the model down, there is no Hugging
-// Face folder to compare an export with. The weights are then converted, and `*model` is set to the
-// result.
+// If the user's weights are a run's folder, or the recipe drops layers or experts, there is no
+// Hugging Face folder to compare an export with. The weights are then exported, and `*model` is set
+// to that export.
 static bool convert_if_needed(WorkFolder *work, const char **model, Error *error) {
     static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
                                        "model.num_nextn_predict_layers"};
@@ -82,7 +82,7 @@ static bool convert_if_needed(WorkFolder *work, const char **model, Error *error
     return ok;
 }
 
-// Exports the run with `options`, and records how its tensors differ from the `model` it loaded.
+// Exports the run with `options`, and records how the export differs from the initial `model`.
 static bool export_and_compare(WorkFolder *work, const char *model, const char *run,
                                const char *options, Error *error) {
     if (!convert_if_needed(work, &model, error))
@@ -110,7 +110,7 @@ static void settings_freeze(Draft *settings, const WorkFolder *work) {
     settings_override(settings, work, "optimizer.router_bias_rate=0 optimizer.name=adamw");
 }
 
-// The weights pass through the engine and a checkpoint, and not just from one file to another.
+// Loads the weights into the engine, checkpoints and exports them, and compares with the input.
 bool check_round_trip(WorkFolder *work, Error *error) {
     const char *model;
     if (!work_model(work, &model, error))
@@ -128,7 +128,7 @@ bool check_round_trip(WorkFolder *work, Error *error) {
 
 enum { LORA_RANK = 8, MAX_SAMPLE_CHAT_BYTES = 128 }; // including ChatML's markers
 
-// Measures the losses of the weights that `settings` start from.
+// Measures the losses before training, with the initial weights of `settings`.
 static bool measure_before(WorkFolder *work, const Draft *settings, Error *error) {
     char *out = string_format("%s-before", text_in(work->evidence, "item"));
     Draft frozen = draft_copy(settings);
@@ -232,8 +232,8 @@ bool check_lora(WorkFolder *work, Error *error) {
     return ok;
 }
 
-// The runs stop before the recipe's last step, in which MXFP8 also spends time measuring its
-// quantization error.
+// The timed runs stop before the recipe's last step, because an MXFP8 run spends extra time in that
+// step measuring quantization error.
 bool check_speed(WorkFolder *work, const char *precision, Error *error) {
     const Recipe *recipe = &work->card->recipe;
     Draft settings = {0};

@@ -76,15 +76,15 @@ static char *mismatch(const ComparedItem *was, const ComparedItem *is, Tolerance
         return reason;
     if (!has_same_inputs(was->card, is->card))
         return string_copy("other weights or data");
-    // A loss should be the same on any hardware. Speed is not, nor is memory, which includes the
-    // kernels' workspace.
+    // A loss should be the same on any hardware. Speed depends on the hardware, and so does memory,
+    // which includes the kernels' workspace.
     return kind != TOLERANCE_LOSS && !json_equal(json_object_get(was->entry, "hardware"),
                                                  json_object_get(is->entry, "hardware"))
                ? string_copy("other hardware")
                : NULL;
 }
 
-// Returns the larger spread of the two items, counting only a noisy item's.
+// Returns the larger step-time spread of the two items. A spread counts as 0 unless is_noisy().
 static double noise_of(const ComparedItem *was, const ComparedItem *is) {
     const json_t *a = json_object_get(was->entry, "figures"),
                  *b = json_object_get(is->entry, "figures");

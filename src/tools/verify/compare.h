@@ -18,8 +18,8 @@ typedef struct {
     int regressions, uncompared;
 } Comparison;
 
-// After a rerun, returns how an item's losses contradict its earlier entry in the same card, or
-// NULL. The caller frees the text.
+// After a rerun, returns a message if one of an item's losses differs by more than 1% from its
+// earlier entry in the same card, or else NULL. The caller frees the text.
 char *entry_contradiction(const json_t *earlier, const json_t *entry);
 
 // Both cards must be valid. The caller frees the lines.

@@ -1,5 +1,5 @@
-// The files of a card, and above all each item's evidence, from which its result is computed. In
-// memory, evidence is a JSON object with these keys:
+// Reads and writes a card's files, mainly the evidence from which each item's result is computed.
+// In memory, evidence is a JSON object with these keys:
 //   item, date, commit, commands, hardware
 //   card_recipe_sha256   the digest of the card's recipe
 //   not_run or error     why the check did not start, or did not finish

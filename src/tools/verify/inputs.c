@@ -76,8 +76,8 @@ static bool add_contents(Sha *hash, const char *path) {
     return count;
 }
 
-// Links to the input's folder, since reading a file may need the files beside it. Returns the
-// input's name in the work folder.
+// Adds a symbolic link to the input's folder, since reading a file may need the files beside it.
+// Returns the input's name in the work folder.
 static char *add_link(CardInputs *inputs, InputRole role, size_t index, const char *path) {
     char *folder = string_copy(path),
          *link = index ? string_format("given-%s-%zu", role_name(role), index + 1)

@@ -27,7 +27,7 @@ const char *role_option(InputRole role); // the setting or option that gives the
 // or replaced.
 json_t *card_inputs_describe(const CardInputs *inputs);
 
-// Compares two described inputs by fingerprint where they have one, since files may be renamed.
+// Compares two inputs by fingerprint, since files may be renamed, or by name if they have none.
 bool card_inputs_are_same(const json_t *a, const json_t *b);
 
 // Fails unless each given input is what the card was made with. An input that is not a file, such

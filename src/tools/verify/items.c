@@ -12,10 +12,10 @@
 #include "tools/verify/figures.h"
 #include "tools/verify/portable.h"
 
-// The settings that a run may change in order to learn from real data.
+// The settings that a run may change to train on real data. A trailing dot means a whole section.
 #define LEARNING_SETTINGS "data. train.force_balance lora."
 
-// The settings that the item itself sets, or that a launch chooses for the machine.
+// The settings that do not count as tuning, because the check or `moxie launch` chooses them.
 #define UNTUNED_SETTINGS                                                                   \
     "precision train.steps indexer.dense_steps indexer.warmup_steps device train.threads " \
     "train.backend loss.chunk parallel.domain parallel.timeout env."
@@ -62,7 +62,7 @@ static void note_other_input(ItemEvaluation *e, const char *role, const char *ke
                     count ? last_component(*paths) : "unset");
 }
 
-// Adds to the differences each setting of the runs that is not the card's, apart from `ignored`.
+// Adds to the differences each setting in which the runs differ from the card, except `ignored`.
 static void note_changes(ItemEvaluation *e, const char *ignored) {
     const Recipe *r = e->recipe;
     if (was_recorded(e)) {
@@ -79,7 +79,7 @@ static void note_changes(ItemEvaluation *e, const char *ignored) {
                            (ChangeRule){ignored});
 }
 
-// Reports a run's losses and memory. It must have run `steps` steps, all finite and none skipped.
+// Reports a run's losses and memory, and requires `steps` steps, all finite and none skipped.
 static void evaluate_stability(ItemEvaluation *e, const RunFigures *run, int64_t steps) {
     const bool has_mtp = e->recipe->mtp.depth > 0;
     json_put_integer(e->figures, "steps", run->steps);
@@ -120,7 +120,7 @@ static void evaluate_tensors(ItemEvaluation *e, const char *subject) {
 }
 
 // FP32 rounding gives a relative error of about 1e-6. The limit is higher, to allow for a near tie
-// in a top-k of keys or experts that the reference breaks the other way.
+// in a top-k of keys or experts where the reference selects the other candidate.
 static const double FP32_ERROR = 1e-3;
 static const double MIN_COSINE = 0.99;
 

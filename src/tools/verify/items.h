@@ -26,7 +26,7 @@ enum { ITEM_COUNT = 10 };
 
 extern const Item ITEMS[ITEM_COUNT];
 
-// Returns the item for a name in the evidence, which may be a tuning run's; or NULL.
+// Returns the item with this name, a shared item for any tuning run's name, or else NULL.
 const Item *item_for(const char *name);
 
 // Returns the member of ITEMS that a user named, or NULL.
@@ -38,6 +38,6 @@ char *tuning_name(const char *name, Error *error);
 // Whether the step times of a timed item's runs differ too much for their mean to be trusted.
 bool is_noisy(const json_t *figures);
 
-// Returns a new array of the ways in which an item's runs depart from the card's recipe, and so
-// could count only as a tuning run. The item is pretrain or a performance item.
+// Returns a new array of the ways in which an item's runs differ from the card's recipe. Runs with
+// any such difference count only as tuning runs. The item is pretrain or a performance item.
 json_t *tuned_settings(const Card *card, const json_t *evidence);

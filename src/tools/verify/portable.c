@@ -72,9 +72,9 @@ static bool is_path(const Setting *s) {
     return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
 }
 
-// MXFP8's settings are kept for the item performance_mxfp8. Unless the recipe gives them, the
-// device-dependent settings are left for a launch to choose, and so are MTP's when there are given
-// weights, which may have no MTP layers.
+// Returns whether the card's recipe stores `s`. MXFP8 settings are kept for performance_mxfp8.
+// Device-dependent settings are stored only if the recipe sets them. The same goes for MTP settings
+// when model.weights is set, since those weights may have no MTP layers.
 static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
@@ -90,7 +90,7 @@ static bool is_run_setting(const void *recipe, const Setting *s) {
            (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
 }
 
-// The result is added to `held`, which the caller frees.
+// Returns the name that a card stores for `path`. The list `held` owns the string.
 static char *portable_name(const char *path, const json_t *names, StringList *held) {
     if (!path)
         return NULL;
@@ -136,7 +136,8 @@ char *portable_run_recipe(const Recipe *recipe, const json_t *names) {
     return write_recipe(recipe, names, is_run_setting);
 }
 
-// The recipe must name no model config, or checking a card would read files or contact the hub.
+// The recipe must name no model config, or else validating a card would read files or contact the
+// hub.
 bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, Error *error) {
     char *name = string_format("%s/recipe.yaml", folder);
     Entries entries = {0};

@@ -1,4 +1,4 @@
-// The recipes and messages that a card stores, which must hold no path or name of one machine.
+// The recipes and messages that a card stores, which must hold no absolute path or host name.
 #pragma once
 
 #include "config/recipe.h"
@@ -10,7 +10,7 @@ bool has_absolute_path(const char *text);
 bool is_one_line(const char *text);
 
 // Returns the text on one line, with each absolute path cut to its last component and the host's
-// name replaced. The caller frees it, as it does the two recipes below.
+// name replaced by HOST. The caller frees the results of this function and the next two.
 char *portable_message(const char *text);
 
 // The card's recipe has every setting except `out` and the inputs, which each command names.
@@ -24,7 +24,7 @@ bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, E
 
 typedef struct {
     const char *ignored; // keys, and sections that end in a dot, separated by spaces
-    bool counts_null;    // whether setting a value that is null in `base` counts as a change
+    bool counts_null;    // whether a change from null in `base` to a value is reported
 } ChangeRule;
 
 // Appends "KEY is VALUE, not VALUE" for each setting in which two stored recipes differ. Their

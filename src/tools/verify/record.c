@@ -142,7 +142,7 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
                        "it ran on other hardware, or at another commit, than the first run"));
 }
 
-// A run's recipe.yaml and ranks.json describe only its latest job, so it must have had just one.
+// A run's recipe.yaml and ranks.json describe only its latest job, so a resumed run is refused.
 static bool check_one_job(const char *folder, Error *error) {
     json_t *rank_report = rank_report_read(folder, error);
     const double first = number_in(rank_report, "first_step");
@@ -200,7 +200,7 @@ static bool add_pretraining(json_t *evidence, const Card *card, const StringList
                           "make a card of its own", error);
 }
 
-// A run does not store the command that started it, so the evidence gets one that would repeat it.
+// A run does not store the command that started it, so this records an equivalent command.
 bool verify_record(Card *card, const char *name, const StringList *folders, Error *error) {
     const bool is_timed = item_for(name)->is_timed;
     json_t *evidence = evidence_create(name, card->recipe_text);

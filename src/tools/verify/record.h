@@ -6,9 +6,9 @@
 // Describes the hardware that one rank on this machine would use, as a new reference.
 json_t *hardware_here(const TrainSettings *train);
 
-// Adds a run's metrics up to `last_step` under `name`. The run's recipe replaces the evidence's,
-// with `path_names` as for portable_run_recipe(). If the run has ended, so do its hardware, commit
-// and date.
+// Adds a run's metrics up to `last_step` under `name`. Replaces the evidence's recipe with the
+// run's, using `path_names` as portable_run_recipe() does. If the run has ended, also replaces the
+// evidence's hardware, commit and date.
 bool evidence_add_run(json_t *evidence, const char *name, const char *folder, int64_t last_step,
                       const json_t *path_names, Error *error);
 

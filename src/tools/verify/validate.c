@@ -8,8 +8,8 @@
 
 #include "tools/verify/card.h"
 
-// Appends the facts of a text in order, in lower case. They are the statuses, the two terms below,
-// and each word with a digit, a dot or an underscore in it: figures, limits and settings.
+// Appends the facts of a text in order, in lower case. A fact is a word in TERMS, or a word with a
+// digit, a dot or an underscore in it, such as a number or a setting's name.
 static void add_facts(StringList *facts, const char *text) {
     static const char *const TERMS[] = {"verified", "failed", "unverified", "proxy", "mock", NULL};
     for (const char *c = text; *c;) {
@@ -29,7 +29,7 @@ static void add_facts(StringList *facts, const char *text) {
         string_list_add(facts, "convergence");
 }
 
-// "KEY is VALUE, not VALUE" is a fixed notation, whose values may be any words.
+// Recognizes "KEY is VALUE, not VALUE", which is compared verbatim, as a value may be any word.
 static bool starts_with_setting(const char *text) {
     char *word = string_format("%.*s", (int)strcspn(text, " "), text);
     const bool is_setting = strchr(word, '.') || setting_find(SETTINGS, word);
@@ -37,7 +37,7 @@ static bool starts_with_setting(const char *text) {
     return is_setting;
 }
 
-// Returns the facts of a sentence after `prefix`, as one string that the caller frees.
+// Returns `prefix` followed by the sentence's facts, as one string that the caller frees.
 static char *sentence_facts(const char *prefix, const char *sentence) {
     StringList facts = {0};
     string_list_add(&facts, prefix);
@@ -69,7 +69,8 @@ static json_t *without_wording(const json_t *value) {
     return counts;
 }
 
-// The types are tested too, since a tuning run may have any of these names.
+// Returns whether parent[key] is prose. The key alone is not enough, since a tuning run may have
+// any of these names.
 static bool holds_prose(const json_t *parent, const char *key) {
     static const char *const KEYS[] = {"reason", "differences", "flops_convention", NULL};
     return json_is_object(json_object_get(parent, key))
@@ -86,10 +87,10 @@ static bool claims_the_same(const json_t *stated, const json_t *computed, bool i
         return number == json_number_value(computed);
     if (!is_prose || json_typeof(stated) != json_typeof(computed))
         return json_equal(stated, computed);
-    json_t *says = without_wording(stated), *is = without_wording(computed);
-    const bool same = json_equal(says, is);
-    json_decref(is);
-    json_decref(says);
+    json_t *claimed = without_wording(stated), *actual = without_wording(computed);
+    const bool same = json_equal(claimed, actual);
+    json_decref(actual);
+    json_decref(claimed);
     return same;
 }
 
@@ -113,12 +114,12 @@ static void compare_mappings(StringList *problems, const char *prefix, const jso
             compare_mappings(problems, inner, own, value);
             free(inner);
         } else if (!claims_the_same(own, value, is_prose)) {
-            char *says = value_text(own), *is = value_text(value);
+            char *claimed = value_text(own), *actual = value_text(value);
             string_list_take(problems,
                              string_format("%s%s is %.400s, but the evidence gives %.400s", prefix,
-                                           key, says, is));
-            free(is);
-            free(says);
+                                           key, claimed, actual));
+            free(actual);
+            free(claimed);
         }
     }
     json_object_foreach ((json_t *)stated, key, value) {
@@ -129,8 +130,9 @@ static void compare_mappings(StringList *problems, const char *prefix, const jso
     }
 }
 
-// Appends what one line of card.md claims. The title, commands, HTML and table rows are taken
-// whole, except for the rows that hold prose: headers, the FLOPs convention and the summary table.
+// Appends what one line of card.md claims. The title, commands, HTML and table rows are compared
+// verbatim, except for the rows that hold prose: headers, the FLOPs convention and the summary
+// table.
 static void add_line_claims(StringList *claims, const char *line, bool is_header) {
     const char *second = starts_with(line, "| ") ? strstr(line, " | ") : NULL,
                *third = second ? strstr(second + 1, " | ") : NULL;
@@ -149,7 +151,7 @@ static void add_line_claims(StringList *claims, const char *line, bool is_header
         add_facts(claims, line);
 }
 
-// Reduces card.md to its claims, and frees the text. The author's summary is taken whole.
+// Reduces card.md to its claims, and frees the text. The author's summary is kept verbatim.
 static StringList view_claims(char *text, bool has_summary) {
     enum { SUMMARY_LINE = 4 };
     StringList claims = {0};
@@ -171,17 +173,17 @@ static bool check_view(const Card *card, const json_t *composed, Error *error) {
     if (!text)
         return false;
     const bool has_summary = *text_in(composed, "summary");
-    StringList says = view_claims(text, has_summary),
-               is = view_claims(card_view(composed), has_summary);
+    StringList claimed = view_claims(text, has_summary),
+               actual = view_claims(card_view(composed), has_summary);
     bool ok = true;
-    for (size_t i = 0; ok && i < says.count && i < is.count; i++)
-        ok = strcmp(says.items[i], is.items[i]) == 0 ||
+    for (size_t i = 0; ok && i < claimed.count && i < actual.count; i++)
+        ok = strcmp(claimed.items[i], actual.items[i]) == 0 ||
              fail_input(error,
                         "card.md has '%.400s' where card.yaml gives '%.400s'; `moxie verify "
                         "refresh` writes it again",
-                        says.items[i], is.items[i]);
-    string_list_free(&is);
-    string_list_free(&says);
+                        claimed.items[i], actual.items[i]);
+    string_list_free(&actual);
+    string_list_free(&claimed);
     return ok;
 }
 

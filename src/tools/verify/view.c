@@ -56,7 +56,7 @@ static void print_row(FILE *out, const char *label, const json_t *value) {
     fputs(" |\n", out);
 }
 
-// Prints a row for each value of the mapping that is not itself a mapping.
+// Prints a table row for each value of the mapping that is not itself a mapping.
 static void print_rows(FILE *out, const json_t *mapping) {
     const char *key;
     json_t *value;

@@ -13,8 +13,8 @@
 
 enum { MAX_CONFIG_MAP_BYTES = 1 << 20 };
 
-// Pod 0 ends a job whose restarts make no progress. It exits with the status for bad input, which
-// fails the JobSet without a restart.
+// Writes the script lines with which pod 0 ends a job whose restarts make no progress. The pod
+// exits with EXIT_BAD_INPUT, which fails the JobSet without a restart.
 static void put_progress_check(FILE *script, const Recipe *recipe) {
     char *out = shell_word(recipe->out);
     fprintf(script,
@@ -130,7 +130,7 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
     return ok;
 }
 
-// `flag` selects the namespace, in the command that the message suggests.
+// `flag` is " -n NAMESPACE" or "", for the kubectl command that the error message suggests.
 static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error) {
     const char *name = job->launch->name;
     char *found;
@@ -159,8 +159,8 @@ static bool delete_leftovers(const GkeJob *job, Error *error) {
     return ok;
 }
 
-// Returns the manifest with a Secret that has a new job key. The Secret comes first, so that no pod
-// starts without it. The caller frees the result.
+// Returns the manifest plus a Secret that holds a new random MOXIE_JOB_SECRET. The Secret comes
+// first, so that no pod starts without it. The caller frees the result.
 static char *with_new_key(const GkeJob *job, const char *manifest) {
     char *key = string_format("%s%016llx", entropy_secret().text, entropy_bits()); // 192 bits
     json_t *secret = gke_key_secret(job, key);
@@ -172,8 +172,8 @@ static char *with_new_key(const GkeJob *job, const char *manifest) {
 }
 
 // Makes the JobSet the owner of the other objects, so that they are deleted with it. The
-// ComputeDomain is left out, because its daemons would stop at once, and the pods need its NVLink
-// to finish their step and save.
+// ComputeDomain is left out, because its daemons would stop at once, and the pods need them for
+// multi-node NVLink to finish their step and save.
 static bool set_owner_references(const GkeJob *job, Error *error) {
     const char *name = job->launch->name;
     char *uid, *claim = job->claims_rdma

@@ -28,7 +28,7 @@ static const GkeMachine *find(const char *word, bool by_hardware) {
     return NULL;
 }
 
-// Returns the machine that gke.machine names, or else the first one with the launch's GPU, or NULL.
+// Returns the machine that gke.machine names, else the first with the job's GPU, or NULL on error.
 static const GkeMachine *machine_for(const Launch *launch, Error *error) {
     const char *wanted = launch->recipe->gke.machine, *hardware = launch->hardware.name;
     const GkeMachine *usual = find(hardware, true), *m = wanted ? find(wanted, false) : usual;
@@ -146,8 +146,8 @@ static bool choose_network(GkeJob *job, Error *error) {
                       s->networks.count, machine->name, machine->interfaces);
 }
 
-// Chooses the slice size. Slices are of equal size. The first aim is to keep each expert-parallel
-// group within a slice, and the second is to make the slices as large as possible.
+// Returns the nodes per slice, a divisor of the node count. The first aim is to keep each
+// expert-parallel group within a slice, and the second is to make the slices as large as possible.
 static int best_slice(const GkeJob *job) {
     const Launch *launch = job->launch;
     const int64_t ep = launch->recipe->parallel.ep, ranks = launch->node_ranks;

@@ -39,8 +39,8 @@ typedef struct {
 #define GKE_MANAGER_LABEL "app.kubernetes.io/managed-by"
 #define GKE_INSTANCE_LABEL "app.kubernetes.io/instance"
 
-// A pod gets this long beyond launch.grace, to write the end of its log and to stop the gcsfuse
-// sidecar.
+// Seconds added to launch.grace in a pod's termination grace period, to write the end of its log
+// and to stop the gcsfuse sidecar.
 enum { GKE_SHUTDOWN_SECONDS = 30 };
 
 // A bucket or persistent volume that every pod mounts.
@@ -62,7 +62,7 @@ typedef struct {
     size_t volume_count;
 } GkeJob;
 
-// The launch must outlast the job. Free the job whether or not this succeeds.
+// `launch` must outlive `job`. Free `job` whether or not this succeeds.
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error);
 void gke_job_free(GkeJob *job);
 

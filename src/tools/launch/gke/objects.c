@@ -18,7 +18,7 @@ json_t *gke_labels(const GkeJob *job) {
     return gke_pack("{ss ss}", GKE_MANAGER_LABEL, "moxie", GKE_INSTANCE_LABEL, job->launch->name);
 }
 
-// This takes the reference to `contents`.
+// Returns a Kubernetes object named JOB_NAME + `suffix`. Takes ownership of `contents`.
 static json_t *object(const GkeJob *job, const char *version, const char *kind, const char *suffix,
                       json_t *contents) {
     json_t *whole = gke_pack("{ss ss s{ss+ ss* so}}", "apiVersion", version, "kind", kind,
@@ -74,8 +74,9 @@ static json_t *pod_failure_policy(void) {
 }
 
 // A failure that no rule matches counts toward maxRestarts, because a pod may be evicted repeatedly
-// before it runs anything. A job with checkpoints gets extra restarts, and its pod 0 ends it when
-// they make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to exit.
+// before it runs anything. A job with checkpoints gets extra restarts, and its pod 0 ends the job
+// when restarts make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to
+// exit.
 static json_t *failure_policy(const GkeJob *job) {
     enum { EXTRA_RESTARTS = 100 };
     const int restarts =
@@ -90,7 +91,7 @@ static json_t *failure_policy(const GkeJob *job) {
                     "rules", rules);
 }
 
-// Returns NULL if there is no limit.
+// Converts hours to seconds. Returns NULL if `hours` is negative, which means no limit.
 static json_t *seconds_in(double hours) {
     return hours < 0 ? NULL : json_integer(llround(hours * 3600));
 }

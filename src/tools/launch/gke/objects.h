@@ -8,7 +8,7 @@
 // Returns an array of the manifest's objects, with the JobSet last.
 json_t *gke_objects(const GkeJob *job, const char *recipe, const char *script);
 
-// Returns the Secret with the job's key. The manifest refers to it, but must not contain it.
+// Returns the Secret with MOXIE_JOB_SECRET. The manifest refers to it, but must not contain it.
 json_t *gke_key_secret(const GkeJob *job, const char *key);
 
 json_t *gke_pod_template(const GkeJob *job);

@@ -1,5 +1,5 @@
 // Builds the pod template of one node. Kubernetes expands $(NAME) in commands and variables, so
-// these contain no text from the user. All such text is in the ConfigMap.
+// neither may contain text from the user. All such text is in the ConfigMap.
 #include <stdlib.h>
 
 #include "tools/launch/gke/objects.h"
@@ -47,7 +47,7 @@ static void mount(json_t *mounts, const char *volume, const char *path) {
     GKE_APPEND(mounts, "{ss ss}", "name", volume, "mountPath", path);
 }
 
-// This takes the reference to `source`.
+// Takes ownership of `source`.
 static void add_volume(PodBuilder *pod, const char *name, const char *kind, json_t *source) {
     GKE_APPEND(pod->volumes, "{ss so}", "name", name, kind, source);
 }
@@ -152,7 +152,7 @@ static void give_devices_to_daemon(PodBuilder *pod) {
 }
 
 // The TCPXO daemon is a sidecar. The main container starts once the daemon is healthy, and exits
-// before it.
+// before the daemon does.
 static void add_tcpxo_daemon(PodBuilder *pod) {
     static const char HEALTH_FILE[] = "/run/health-check";
     const GkeJob *job = pod->job;
@@ -289,7 +289,7 @@ static json_t *container(const PodBuilder *pod) {
     return c;
 }
 
-// This takes the references to the pod's parts, except the annotations.
+// Takes ownership of the builder's JSON values, except the annotations.
 static json_t *pod_spec(const PodBuilder *pod) {
     const GkeJob *job = pod->job;
     const GkeSettings *s = job->settings;

@@ -87,8 +87,8 @@ static void replace(char **field, char *value) {
     *field = value;
 }
 
-// Turns a gs:// URL on the job's bucket into a path under its mount point. Loading the recipe took
-// the URL for a relative path and made it absolute, so it is searched for within the path.
+// Turns a gs:// URL on the job's bucket into a path under its mount point. The recipe loader
+// treated the URL as a relative path and prefixed a folder, so gs:// may be anywhere in `*path`.
 static bool map_bucket_url(const GkeJob *job, const char *key, char **path, Error *error) {
     const char *url = *path ? strstr(*path, SCHEME) : NULL;
     if (!url)

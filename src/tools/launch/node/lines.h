@@ -4,7 +4,7 @@
 #include "base/util.h"
 
 // Collects the values to mask from the NAME=VALUE entries of `environment`. They include the value
-// of each private variable in the recipe's `env`, which may be NULL.
+// of each private (possibly secret) variable in `recipe_env`, which may be NULL.
 void secrets_collect(StringList *secrets, const StringList *environment,
                      const StringList *recipe_env);
 

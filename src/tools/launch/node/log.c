@@ -28,11 +28,11 @@ typedef struct {
     const char *stem;
     int socket;
     char *text;            // the lines that are not yet in a finished file
-    int64_t size, written; // the bytes of `text`, and how many of them the growing segment has
+    int64_t size, written; // bytes in `text`; bytes of it already in the current segment
     int64_t file_size;     // of the single file on a disk
     bool on_bucket;
-    Segments segments; // on a bucket. Segment number N is stored as the only record of "step" N.
-    int64_t number;    // of the growing segment, from 1
+    Segments segments; // on a bucket only; the segment number is passed as the step number
+    int64_t number;    // of the current segment, from 1
 } NodeLogWriter;
 
 static void consume(NodeLogWriter *w, int64_t bytes) {
@@ -40,7 +40,7 @@ static void consume(NodeLogWriter *w, int64_t bytes) {
     w->written = 0;
 }
 
-// Counts up to the end of the last whole line, or of the line that fills a segment.
+// Returns the length of `text` through its last whole line, or the line that fills a segment.
 static int64_t bytes_to_write(const NodeLogWriter *w) {
     const int64_t limit = w->on_bucket ? w->settings->segment_bytes : w->size;
     const char *end =
@@ -68,7 +68,8 @@ static bool append_to_file(NodeLogWriter *w, int64_t size, Error *error) {
     return ok;
 }
 
-// An object on a bucket cannot be appended to, so each version of a growing segment has a new name.
+// An object on a bucket cannot be appended to, so an unfinished segment is rewritten under a new
+// name each time it grows.
 static char *log_segment_path(const Segments *segments, const Segment *segment) {
     const char *stem = segments->format->prefix;
     const long long number = segment->first, version = segment->serial;

@@ -14,7 +14,7 @@ typedef struct {
     double upload_seconds; // the minimum time between two writes to a bucket
     double hang_seconds;   // a write that takes longer than this counts as hung
     int64_t segment_bytes; // the size at which a segment is full
-    int64_t kept_segments; // how many of the first full segments are kept, and of the latest
+    int64_t kept_segments; // the first N and the latest N full segments are kept
 } LogSettings;
 
 LogSettings log_settings(const Recipe *recipe, const char *folder, const char *name);

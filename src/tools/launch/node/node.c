@@ -98,8 +98,8 @@ static bool misleads_mpirun(const char *entry) {
     return is_launcher_variable(entry) || starts_with(entry, "SLURM_");
 }
 
-// Preloads a library into mpirun that keeps its sockets on the loopback address. The library is an
-// in-memory file, `*fd`. The ranks get the user's own LD_PRELOAD back.
+// Preloads a library into mpirun that keeps mpirun's sockets on the loopback address. The library
+// is an in-memory file, `*fd`. The ranks get the user's own LD_PRELOAD back.
 static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Error *error) {
     if (!mpirun->preload)
         return true;

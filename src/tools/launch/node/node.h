@@ -1,4 +1,4 @@
-// Starts one node's ranks with the environment that tells each its place in the job. See
+// Starts one node's ranks with RANK, WORLD_SIZE and the related environment variables. See
 // docs/reference/nodes.md.
 #pragma once
 
@@ -11,12 +11,12 @@ typedef struct {
     int ranks;        // on each node
     int nodes, index;
     const char *leader; // the host name or address of node 0; not needed for a single node
-    const char *log_folder, *log_name; // NULL means no log, and the default name, respectively
+    const char *log_folder, *log_name; // no log if the folder is NULL; the name may be NULL
     const char *termination_log;       // see SupervisorConfig
     const Mpirun *mpirun;              // see mpi_launcher()
 } NodeConfig;
 
-// Runs the ranks to their end, passes their output to `output`, and sets `*status` to their exit
+// Runs the ranks until they exit, passes their output to `output`, and sets `*status` to their exit
 // status. It fails only before it has started anything. The caller must have applied the recipe's
 // `env`, and must have only one thread.
 bool node_run(const NodeConfig *node, const Notes *output, int *status, Error *error);

@@ -101,8 +101,8 @@ static bool move_threads(const cpu_set_t *cores, Error *error) {
     return true;
 }
 
-// The policy is "preferred" rather than "bind", so that a rank that outgrows its node uses another
-// node's memory instead of being killed.
+// The policy is "preferred" rather than "bind", so that a rank that fills its NUMA node uses
+// another node's memory instead of being killed.
 static bool prefer_memory(int node) {
     cpu_set_t nodes; // a node mask has the same layout as a CPU mask
     CPU_ZERO(&nodes);

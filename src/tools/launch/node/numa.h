@@ -20,5 +20,5 @@ bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                const cpu_set_t *allowed, Error *error);
 
 // Moves all threads of this process to the device's NUMA node. The calling thread, and the threads
-// that it starts later, prefer that node's memory. A failure is only a note.
+// that it starts later, prefer that node's memory. On failure it only prints a note.
 void numa_bind(const char *sysfs, const char *pci_address, const Notes *notes);

@@ -15,7 +15,8 @@
 #include "engine/comm/bootstrap/sockets.h"
 #include "tools/launch/node/lines.h"
 
-// A process stuck on a hung mount or GPU survives even SIGKILL, so that wait is limited too.
+// A process stuck on a hung mount or GPU survives even SIGKILL, so the wait after it is limited
+// too.
 static const double POLL_SECONDS = 0.05, KILL_WAIT_SECONDS = 10;
 
 // When a rank fails, the ranks that are connected to it exit by themselves. They get this fraction
@@ -143,7 +144,8 @@ static void handle_exit(Supervisor *s, const ChildState *c, bool signaled, int c
     }
 }
 
-// A child's process id cannot be reused until it is reaped, so its process group is killed first.
+// Reaps the children that have exited. Each child's process group is killed first, because once the
+// child is reaped its process id may be reused.
 static void reap(Supervisor *s) {
     for (siginfo_t end;
          end.si_pid = 0, waitid(P_ALL, 0, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid;
@@ -250,8 +252,7 @@ void write_termination_log(const char *path, const char *message) {
     close(fd);
 }
 
-// Only rank 0 prints an error that all ranks share, so another node's ranks may have printed
-// nothing.
+// If all ranks hit the same error, only rank 0 prints it, so other nodes may have no message.
 static void explain_failure(Supervisor *s) {
     const char *last_error = s->failed_child->last_error;
     for (const ChildState *c = s->children; !last_error && c < s->children + s->config->count; c++)

@@ -23,7 +23,7 @@ typedef struct {
     const LogSettings *log;       // NULL for no log
     const char *termination_log;  // if this file exists, the reason for a failure is written to it
     const Notes *output;          // receives every line
-    const StringList *recipe_env; // its private values are masked in the output
+    const StringList *recipe_env; // values that may be secret are masked in the output
 } SupervisorConfig;
 
 // Fills in the signals that request a graceful stop.

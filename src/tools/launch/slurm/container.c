@@ -16,9 +16,9 @@
 
 #define SAFE_SYMBOLS "/._-+=@%~"
 
-// Returns the length of the prefix that is safe in a mount. Pyxis and Apptainer split their mount
-// lists at commas and colons. Pyxis also writes them into an fstab, and some versions into a shell
-// script.
+// Returns the length of the prefix that is safe in a mount path. Pyxis and Apptainer split their
+// mount lists at commas and colons. Pyxis also writes them into an fstab, and some versions into a
+// shell script.
 static size_t safe_length(const char *text, const char *symbols) {
     const unsigned char *c = (const unsigned char *)text;
     while (*c && (*c >= 0x80 || isalnum(*c) || strchr(symbols, *c)))
@@ -27,7 +27,7 @@ static size_t safe_length(const char *text, const char *symbols) {
 }
 
 // Returns the longest leading part of an absolute path that can be mounted, which may be empty. For
-// a glob pattern, that is its folder. The caller frees it.
+// a glob pattern, this is the folder before the first wildcard. The caller frees it.
 static char *mountable_part(const char *path) {
     size_t length = safe_length(path, SAFE_SYMBOLS);
     while (path[length] && path[length] != '/')
@@ -37,7 +37,7 @@ static char *mountable_part(const char *path) {
     return string_format("%.*s", (int)length, path);
 }
 
-static bool need_folder(StringList *needed, const char *key, const char *path, Error *error) {
+static bool mount_folder(StringList *needed, const char *key, const char *path, Error *error) {
     for (size_t i = 0; i < needed->count; i++) {
         if (path_is_within(path, needed->items[i]))
             return true;
@@ -50,10 +50,10 @@ static bool need_folder(StringList *needed, const char *key, const char *path, E
                                key, path, SAFE_SYMBOLS);
 }
 
-// Mounts a file's whole folder, because the file may need its neighbors. In the Hugging Face cache,
-// a snapshot's files are links into the repository's blobs/, whose large files link in turn into a
-// blobs/ of the whole cache, so the whole cache is mounted.
-static bool need_path(StringList *needed, const char *key, const char *path, Error *error) {
+// Mounts a file's whole folder, because the file may need others beside it. In the Hugging Face
+// cache, a snapshot's files are links into the repository's blobs/, whose large files link in turn
+// into a cache-wide blobs/, so the whole cache is mounted.
+static bool mount_path(StringList *needed, const char *key, const char *path, Error *error) {
     const char *end = strstr(path, "/snapshots/");
     if (end && end > path) {
         const char *repository = memrchr(path, '/', (size_t)(end - path));
@@ -63,7 +63,7 @@ static bool need_path(StringList *needed, const char *key, const char *path, Err
         end = path_is_folder(path) ? path : strrchr(path, '/');
     }
     char *folder = end == path ? string_copy(path) : string_format("%.*s", (int)(end - path), path);
-    const bool ok = need_folder(needed, key, folder, error);
+    const bool ok = mount_folder(needed, key, folder, error);
     free(folder);
     return ok;
 }
@@ -90,20 +90,20 @@ static char *link_target(const char *path) {
 // A symbolic link works in a container only if every link in its chain is mounted. `depth` counts
 // the links followed and the folders entered.
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
-static bool need_link_targets(StringList *needed, const char *key, const char *path, int depth,
-                              Error *error) {
+static bool mount_links(StringList *needed, const char *key, const char *path, int depth,
+                        Error *error) {
     enum { MAX_DEPTH = 12 };
     if (depth == MAX_DEPTH || !path_exists(path))
         return true;
     char *target = link_target(path);
     StringList names = {0};
-    bool ok = !target || (need_path(needed, key, target, error) &&
-                          need_link_targets(needed, key, target, depth + 1, error));
+    bool ok = !target || (mount_path(needed, key, target, error) &&
+                          mount_links(needed, key, target, depth + 1, error));
     if (!target && path_is_folder(path))
         folder_list(path, &names, &(Error){0}); // the ranks report an unreadable folder later
     for (size_t i = 0; ok && i < names.count; i++) {
         char *inner = string_format("%s/%s", path, names.items[i]);
-        ok = need_link_targets(needed, key, inner, depth + 1, error);
+        ok = mount_links(needed, key, inner, depth + 1, error);
         free(inner);
     }
     string_list_free(&names);
@@ -112,26 +112,26 @@ static bool need_link_targets(StringList *needed, const char *key, const char *p
 }
 
 // The path may also be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
-static bool need_input(StringList *needed, const char *key, const char *path, Error *error) {
+static bool mount_input(StringList *needed, const char *key, const char *path, Error *error) {
     if (!path || *path != '/')
         return true;
-    bool ok = need_path(needed, key, path, error) && need_link_targets(needed, key, path, 0, error);
+    bool ok = mount_path(needed, key, path, error) && mount_links(needed, key, path, 0, error);
     if (!ok || path_exists(path))
         return ok;
     char *pattern = string_format("%s{,.bin,.idx}", path);
     glob_t matches = {0};
     glob(pattern, GLOB_BRACE, NULL, &matches);
     for (size_t i = 0; ok && i < matches.gl_pathc; i++)
-        ok = need_link_targets(needed, key, matches.gl_pathv[i], 0, error);
+        ok = mount_links(needed, key, matches.gl_pathv[i], 0, error);
     globfree(&matches);
     free(pattern);
     return ok;
 }
 
-static bool need_created_folder(Container *container, StringList *needed, const char *key,
-                                const char *path, Error *error) {
+static bool mount_new_folder(Container *container, StringList *needed, const char *key,
+                             const char *path, Error *error) {
     string_list_add(&container->folders, path);
-    return need_folder(needed, key, path, error);
+    return mount_folder(needed, key, path, error);
 }
 
 bool job_uses_hub(const Recipe *recipe) {
@@ -139,12 +139,12 @@ bool job_uses_hub(const Recipe *recipe) {
            (recipe->data.tokenizer && hub_is_name(recipe->data.tokenizer));
 }
 
-static bool need_hub_cache(Container *container, StringList *needed, const Recipe *recipe,
-                           Error *error) {
+static bool mount_hub_cache(Container *container, StringList *needed, const Recipe *recipe,
+                            Error *error) {
     const char *given = variables_find(&recipe->env, "HF_HUB_CACHE");
     given = given ? given : variables_find(&recipe->env, "HF_HOME");
     if (given)
-        return *given != '/' || need_created_folder(container, needed, "env", given, error);
+        return *given != '/' || mount_new_folder(container, needed, "env", given, error);
     HubEnvironment hub;
     bool ok = hub_environment_read(&hub, error);
     const bool is_in_home = ends_with(hub.cache, "/hub"); // HF_HOME also has the token file
@@ -152,26 +152,27 @@ static bool need_hub_cache(Container *container, StringList *needed, const Recip
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
         string_format("%s=%s", is_in_home ? "HF_HOME" : "HF_HUB_CACHE", hub.cache);
-    ok = ok && need_created_folder(container, needed, "the hub's cache", hub.cache, error);
+    ok = ok && mount_new_folder(container, needed, "the hub's cache", hub.cache, error);
     hub_environment_free(&hub);
     return ok;
 }
 
-static bool find_needs(Container *container, StringList *needed, Recipe *recipe, Error *error) {
+static bool find_needed_folders(Container *container, StringList *needed, Recipe *recipe,
+                                Error *error) {
     DataSettings *data = &recipe->data;
-    bool ok = need_folder(needed, "out", recipe->out, error) &&
-              need_input(needed, "model.weights", recipe->model_weights, error) &&
-              need_input(needed, "data.tokenizer", data->tokenizer, error) &&
-              (!job_uses_hub(recipe) || need_hub_cache(container, needed, recipe, error));
+    bool ok = mount_folder(needed, "out", recipe->out, error) &&
+              mount_input(needed, "model.weights", recipe->model_weights, error) &&
+              mount_input(needed, "data.tokenizer", data->tokenizer, error) &&
+              (!job_uses_hub(recipe) || mount_hub_cache(container, needed, recipe, error));
     if (!ok || data->mock || !data->path.count)
         return ok;
     for (size_t i = 0; ok && i < data->path.count; i++)
-        ok = need_input(needed, "data.path", data->path.items[i], error);
+        ok = mount_input(needed, "data.path", data->path.items[i], error);
     for (size_t i = 0; ok && i < data->validation_path.count; i++)
-        ok = need_input(needed, "data.validation_path", data->validation_path.items[i], error);
+        ok = mount_input(needed, "data.validation_path", data->validation_path.items[i], error);
     if (!data->cache)
         data->cache = cache_folder(&(DataContext){.recipe = recipe});
-    return ok && need_created_folder(container, needed, "data.cache", data->cache, error);
+    return ok && mount_new_folder(container, needed, "data.cache", data->cache, error);
 }
 
 // Returns whether a parent folder, or an earlier copy of the same path, is in the list.
@@ -200,7 +201,7 @@ static bool add_given_mount(StringList *mounts, const char *mount, Error *error)
 
 static bool find_mounts(Container *container, StringList *mounts, Recipe *recipe, Error *error) {
     StringList needed = {0};
-    bool ok = find_needs(container, &needed, recipe, error);
+    bool ok = find_needed_folders(container, &needed, recipe, error);
     for (size_t i = 0; ok && i < needed.count; i++) {
         if (!is_covered(&needed, i))
             string_list_take(mounts, string_format("%s:%s", needed.items[i], needed.items[i]));

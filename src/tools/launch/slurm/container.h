@@ -11,8 +11,8 @@ typedef struct {
     bool uses_pyxis;
 } Container;
 
-// This sets data.cache explicitly, because the home folder may differ inside the container. Free
-// the container whether or not this succeeds.
+// Finds the folders to mount and builds the arguments. It also sets data.cache, because the home
+// folder may differ inside the container. Free the container whether or not this succeeds.
 bool container_open(Container *container, Recipe *recipe, Error *error);
 void container_free(Container *container);
 

@@ -104,8 +104,8 @@ static bool add_segment(StringList *options, const Launch *launch, const Notes *
     return true;
 }
 
-// Only a run with checkpoints asks for a signal before its time limit. Any other would be requeued
-// and start from the beginning forever.
+// Only a run with checkpoints asks for a signal before its time limit. A run without them would be
+// requeued and restart from its first step forever.
 static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     const LaunchSettings *settings = &recipe->launch;
     const int64_t minutes = settings->hours > 0 ? (int64_t)ceil(settings->hours * 60 - 1e-6) : 0;

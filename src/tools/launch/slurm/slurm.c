@@ -65,7 +65,7 @@ static void put_heading(FILE *script, const StringList *options) {
 }
 
 // Enroot gives a container the InfiniBand devices that MELLANOX_VISIBLE_DEVICES names. On a node
-// without such a card, setting it would hide other RDMA devices or keep the container from
+// without a Mellanox NIC, setting it would hide other RDMA devices or keep the container from
 // starting.
 static void put_network_cards(FILE *script, const Recipe *recipe) {
     const char *given = variables_find(&recipe->env, "MELLANOX_VISIBLE_DEVICES");
@@ -104,7 +104,7 @@ static void put_settings(FILE *script, const Launch *launch, const Container *co
     free(program);
 }
 
-static void put_step(FILE *script, const Launch *launch, const Container *container) {
+static void put_srun_command(FILE *script, const Launch *launch, const Container *container) {
     const Recipe *recipe = launch->recipe;
     const bool on_gpus = launch->node_gpus;
     const int tasks = on_gpus ? 1 : launch->node_ranks;
@@ -146,7 +146,7 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
         FILE *script = allocated(open_memstream(&text, &size));
         put_heading(script, &options);
         put_settings(script, launch, &container);
-        put_step(script, launch, &container);
+        put_srun_command(script, launch, &container);
         put_recipe(script, launch->recipe);
         fputs(script_part("attempts.sh"), script);
         fputs(script_part(launch->node_gpus ? "slurm_gpus.sh" : "slurm_cpus.sh"), script);
@@ -175,8 +175,8 @@ static void note_if_missing(const char *key, const char *path, const Notes *note
         note(notes, "%s: this machine has no %s; the nodes must", key, path);
 }
 
-// A private variable can reach the job only through the environment of an sbatch that Moxie runs
-// itself.
+// An env.* value that may be secret is never written into the script. It reaches the job through
+// sbatch's environment, so Moxie must run sbatch itself.
 static bool check_variables(const Launch *launch, Error *error) {
     const char *name = variables_first_private(&launch->recipe->env);
     if (name && launch->is_dry_run)
@@ -215,8 +215,8 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     return script;
 }
 
-// Where Slurm writes the job's output. Slurm appends to that file, and fails the job silently if it
-// cannot.
+// Where Slurm writes the job's output. Slurm appends to that file, and fails the job silently if
+// the file cannot be opened.
 typedef struct {
     char *folder; // the folder of slurm-ID.out; NULL if slurm.options chooses the file
     char *option; // for sbatch, or NULL
@@ -241,7 +241,7 @@ static bool prepare_folder(const char *folder, Error *error) {
 }
 
 // The output file is set on sbatch's command line, once its folder exists. A script that is
-// submitted by hand writes to the working folder, the only one that is sure to exist.
+// submitted by hand writes to the working folder, the only folder that is sure to exist.
 static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
     const char *given = request_given(recipe, "--output");
     if (given) {
@@ -272,7 +272,7 @@ static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     }
 }
 
-static bool carry_private_variables(const Draft *draft, Error *error) {
+static bool export_private_variables(const Draft *draft, Error *error) {
     StringList variables = {0};
     const bool ok =
         recipe_read_env(&variables, draft->name, &draft->overrides, draft->resumes, error);
@@ -342,7 +342,7 @@ static char *submit_script(const Launch *launch, const char *script, const Notes
     ProcessResult sbatch = {0};
     long long id = 0;
     withhold_tokens(launch->recipe, notes);
-    const bool ok = carry_private_variables(&launch->draft, error) &&
+    const bool ok = export_private_variables(&launch->draft, error) &&
                     prepare_output(&output, launch->recipe, error) &&
                     run_sbatch(launch, script, &output, &sbatch, error) &&
                     read_job_id(&sbatch, &id, notes, error);
