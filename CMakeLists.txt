@@ -18,7 +18,7 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-# The engine goes into libmoxie too, which shows only what its header has.
+# The engine is also linked into libmoxie.so, which exports only the functions in moxie.h.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 
@@ -30,18 +30,18 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd
                   nettle)
-pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded when first needed
+pkg_check_modules(CURL REQUIRED libcurl) # headers only; the library is loaded with dlopen()
 
 include_directories(src)
 include_directories(SYSTEM ${CURL_INCLUDE_DIRS})
 add_compile_definitions(_GNU_SOURCE)
-# Multiply-adds are fused only where the source says so, whichever the compiler.
+# -ffp-contract=off keeps every compiler from fusing multiply-adds that the source does not fuse.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-unused-parameter
                     -Wno-missing-field-initializers)
 if(MOXIE_SANITIZE)
   add_compile_options(-fsanitize=${MOXIE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MOXIE_SANITIZE})
-  # Unlike GCC's, Clang's check refuses NULL + 0, which is the end of an empty list.
+  # Clang's check, unlike GCC's, rejects NULL + 0, which Moxie computes as the end of an empty list.
   add_compile_options($<$<COMPILE_LANG_AND_ID:C,Clang>:-fno-sanitize=pointer-overflow>)
 endif()
 set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
@@ -63,7 +63,8 @@ add_custom_target(
   BYPRODUCTS commit.c
   VERBATIM)
 
-# All sources but those that are chosen by processor, by MPI or by CUDA, and the programs' own.
+# The engine library starts with all of src/ except api/, cli/, and the files that depend on the
+# processor, MPI or CUDA.
 file(GLOB_RECURSE ENGINE_SOURCES CONFIGURE_DEPENDS src/*.c)
 list(FILTER ENGINE_SOURCES EXCLUDE REGEX
      "/src/(api|cli|engine/comm/(mpi|nccl)|engine/backend/cpu/(kernels|simd))/|/cuda/[a-z_]+\\.c$|/processor_[a-z0-9]+\\.c$")
@@ -80,18 +81,18 @@ file(GLOB_RECURSE BACKEND_SOURCES src/engine/backend/*.c)
 set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")
 if(MOXIE_FUZZ)
   target_compile_options(engine PRIVATE -fsanitize=fuzzer-no-link)
-  # Their loops parse nothing, and tracing them would take most of the time.
+  # These files parse no input, and coverage tracing of their loops would dominate the fuzzing time.
   set_property(SOURCE ${BACKEND_SOURCES} src/io/tokenizer/alphabet.c src/io/tokenizer/character_set.c
                APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
 endif()
 
-# These spend their time waiting, or in libraries, and compile a third faster so.
+# These files spend their run time in I/O or in libraries, and they compile a third faster at -O1.
 file(GLOB_RECURSE COLD_SOURCES src/io/hub/*.c src/tools/launch/*.c src/tools/report/*.c
      src/tools/verify/*.c src/cli/*.c)
 set_source_files_properties(${COLD_SOURCES} PROPERTIES COMPILE_OPTIONS -O1)
 
-# Two kinds of check keep the inner loops' vectors and tensors out of registers, and find little in
-# them: those of scopes, and those of pointers that AddressSanitizer checks anyway.
+# In the inner loops, turn off the use-after-scope check and UBSan's pointer checks. They force
+# vectors and tensors out of registers, and AddressSanitizer checks the pointers anyway.
 if(MOXIE_SANITIZE)
   set(INNER_LOOP_FLAGS -O2 -DCOMPACT_KERNELS -fno-sanitize-address-use-after-scope
                        -fno-sanitize=null,alignment,object-size,pointer-overflow,nonnull-attribute)
@@ -99,9 +100,9 @@ if(MOXIE_SANITIZE)
   set_property(SOURCE ${REF_SOURCES} APPEND PROPERTY COMPILE_OPTIONS ${INNER_LOOP_FLAGS})
 endif()
 
-# Compiles kernel sources against one simd.h, and adds them to a library with ISA in their names.
-# Only these objects get instruction-set flags, and they are entered only after the processor has
-# been asked.
+# Compiles SOURCES against the simd.h in the folder SIMD, and adds the objects to the library TO.
+# Their symbol names include ISA. Only these objects get instruction-set flags, and Moxie calls them
+# only after checking that the processor supports those instructions.
 set(SIMD_FOLDER ${PROJECT_SOURCE_DIR}/src/engine/backend/cpu/simd)
 function(add_kernels name)
   cmake_parse_arguments(ARG "" "SIMD;ISA;TO" "SOURCES;FLAGS" ${ARGN})
@@ -132,7 +133,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set_target_properties(kernels_avx2 kernels_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_sources(engine PRIVATE src/engine/backend/cpu/processor_x86.c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  # GCC's first scheduling pass hoists a tile's loads until its sums no longer fit the registers.
+  # GCC's first scheduling pass hoists so many loads that a GEMM tile's accumulators spill.
   set(ARM_FLAGS $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_engine_kernels(kernels_neon neon "${KERNEL_SOURCES}" ${ARM_FLAGS})
   add_engine_kernels(kernels_neonbf16 neon ${SIMD_FOLDER}/neon/gemm_bf16.c ${ARM_FLAGS}
@@ -160,7 +161,8 @@ foreach(part commands ${MPI_PART})
   target_link_libraries(${part} PRIVATE engine)
 endforeach()
 
-# A program called moxie in that folder of the build, with those further parts.
+# Adds the target `name`, which builds the program `folder`/moxie. Any further arguments are
+# libraries to link into it.
 function(add_moxie name folder)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE commands ${ARGN} engine)

@@ -1,7 +1,7 @@
 # The image that `moxie launch` runs, for amd64 and arm64; see docs/reference/gke.md.
 # The cuBLAS of CUDA 13.0.2 and earlier can give wrong results on Blackwell.
 ARG CUDA=13.0.3
-# A4X MAX needs at least this NCCL.
+# Google's A4X MAX machines need at least this version of NCCL.
 ARG NCCL=2.28.9-1+cuda13.0
 
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
@@ -13,7 +13,7 @@ RUN apt-get update && \
         libzstd-dev nettle-dev libcurl4-openssl-dev "libnccl2=${NCCL}" "libnccl-dev=${NCCL}"
 WORKDIR /source
 COPY . .
-# For verification cards: --build-arg COMMIT=$(git rev-parse HEAD)
+# The commit that verification cards record. Pass --build-arg COMMIT=$(git rev-parse HEAD)
 ARG COMMIT=
 RUN cmake -S . -B build -DMOXIE_CUDA=ON -DMOXIE_MPI=OFF -DMOXIE_TESTS=OFF "-DMOXIE_COMMIT=${COMMIT}" && \
     cmake --build build --target cuda_moxie -j "$(nproc)"
@@ -40,8 +40,9 @@ RUN apt-get update && \
     fi && \
     rm -rf /var/lib/apt/lists/*
 
-# Google's NCCL plugins. Their package also turns them on for every program, which would break NCCL
-# on other networks. So only their folder is kept, and a manifest turns them on where they belong.
+# Google's gIB plugins for NCCL. Their package enables them system-wide, which would break NCCL on
+# other networks. So the image copies only their folder, and Moxie's GKE manifest enables them on
+# machines that use gIB.
 FROM libraries AS gib
 ARG GIB=1.1.2
 ARG DEBIAN_FRONTEND=noninteractive

@@ -1,4 +1,4 @@
-# A thin front for CMake. Each target first installs any system package that it lacks.
+# A thin wrapper around CMake. Each target first installs any missing system packages that it needs.
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 export TEXT PREFIX KERNELS SEEDS
@@ -24,7 +24,7 @@ deb: installable
 installable: all
 	@cmake --build build --target installable -j $(JOBS)
 
-# `make CUDA=1`. It shares build/ and the engine's objects with the plain program.
+# `make CUDA=1` builds this target, which shares build/ and the engine's objects with the CPU build.
 cuda:
 	@$(WITH_CUDA) scripts/configure.sh release build -DMOXIE_CUDA=ON $(CMAKE_FLAGS) >/dev/null
 	@cmake --build build --target cuda_moxie -j $(JOBS)
@@ -33,7 +33,7 @@ bundle: cuda
 	@cmake --build build --target cuda_bundled -j $(JOBS)
 	@scripts/bundle.sh build/cuda/without_mpi/moxie build/cuda build/moxie-gpu
 
-# All that can be checked of the GPU's code without one.
+# Runs every check of the CUDA code that needs no GPU.
 test-cuda: bundle test-emulated
 	@$(WITH_CUDA) scripts/check_kernels.py build/libcuda_kernels.a
 
@@ -55,9 +55,10 @@ tests-built: mpi
 	@cmake --build build -j $(JOBS)
 
 test: tests-built
-	@ctest --test-dir build --output-on-failure -j $$(($(JOBS) + 1)) # test_mpi mostly waits
+	@ctest --test-dir build --output-on-failure -j $$(($(JOBS) + 1)) # one extra job, as test_mpi is mostly idle
 
-# The numerical tests on each set of kernels that the processor has, or on KERNELS, with each of SEEDS.
+# Runs the numerical tests with each seed in SEEDS, on the CPU kernel sets in KERNELS (by default, all
+# that this processor supports).
 test-kernels: tests-built
 	@scripts/test-kernels.sh -j $(JOBS) $(if $(TESTS),-R "$(TESTS)")
 
@@ -65,7 +66,7 @@ test-hosts: mpi
 	@$(MAKE) all
 	@scripts/test-hosts.sh
 
-# Against the real programs that Moxie works with, side by side. Some train on the emulated GPU.
+# Tests Moxie against real Slurm, Kubernetes and TensorBoard. Some tests train on the emulated GPU.
 test-services: emulated
 	@$(MAKE) all
 	@scripts/test-services.sh
@@ -103,6 +104,6 @@ bench: all
 clean:
 	rm -rf build
 
-# Moxie builds without it, but its tests start real jobs.
+# Installs Open MPI. Moxie builds without MPI, but the tests start real MPI jobs.
 mpi:
 	@scripts/setup.sh mpirun:openmpi-bin mpicc:libopenmpi-dev

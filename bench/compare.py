@@ -1,6 +1,7 @@
-"""Time a training step of Moxie and of transformers + PyTorch, in turn, on the same shapes.
+"""Time a training step of Moxie and of transformers + PyTorch (the peer) on the same shapes.
 
-Run it with a Python that has torch and transformers, on a machine that is otherwise idle.
+The two programs run alternately.
+Run this with a Python that has torch and transformers, on a machine that is otherwise idle.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from peer_setup import (
 
 
 def parse_choices(text: str) -> dict[str, str]:
-    """A bare value is a precision."""
+    """Parse comma-separated KEY=VALUE pairs. A value without a key sets the precision."""
     choices = {}
     for key, _, value in (part.strip().rpartition("=") for part in text.split(",")):
         if value not in CHOICES.get(key or "precision", ()):
@@ -86,7 +87,7 @@ def choose_setups(args: argparse.Namespace, threads: int) -> dict[str, Setup]:
 
 
 def peer_turn(setups: list[Setup], workload: Workload, steps: int) -> list[Run]:
-    """Uses the first set-up that runs, and drops those before it."""
+    """Time the peer with the first setup that works, removing any that fail from `setups`."""
     while setups:
         try:
             return [run_peer(setups[0], workload, steps)]
@@ -103,7 +104,10 @@ def describe(runs: list[Run]) -> str:
 
 
 def compare(workload: Workload, setup: Setup, rounds: int, steps: int) -> list[str]:
-    """Moxie has the first and the last turn, so that a drifting machine favours neither."""
+    """Return the workload's table row.
+
+    Moxie runs first and last, so that drift in the machine's speed favors neither program.
+    """
     setups = fallbacks(setup)
     ours: list[Run] = []
     theirs: list[Run] = []

@@ -1,4 +1,4 @@
-"""The memory and time that importing and exporting a large checkpoint take."""
+"""Measure the memory and time of importing and exporting a large checkpoint."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness import BUILD, describe_exit, print_heading, print_row, wait_for
 
-LIMIT = 10**9  # beyond what the rank owns
+LIMIT = 10**9  # bytes that a process may use beyond its weights and optimizer moments
 HIDDEN, WIDTH, HEADS, EXPERTS, VOCABULARY = 2048, 512, 8, 32, 32768
 CONFIG = {
     "model_type": "deepseek_v3",
@@ -67,7 +67,7 @@ def bytes_of(shapes: Shapes) -> int:
 
 
 def write_shard(path: Path, shapes: Shapes) -> None:
-    """BF16 values of either sign, from 1/128 to 1/32."""
+    """Write a safetensors file of random BF16 values with magnitudes from 1/128 to 1/32."""
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
@@ -92,7 +92,7 @@ def write_model(folder: Path, layers: int) -> None:
 
 
 def measure(folder: Path, job: str, read: Path, owned: int, *arguments: str) -> bool:
-    """Print a command's row, and return whether it kept to the limit."""
+    """Run a command, print its table row, and return whether its memory stayed within LIMIT."""
     size = sum(file.stat().st_size for file in (folder / read).rglob("*.safetensors"))
     start = time.monotonic()
     with (folder / "log").open("wb") as log:
@@ -126,7 +126,7 @@ def run_jobs(folder: Path, layers: int) -> Iterator[bool]:
     yield export("Export that run, merged", "lora", "out")
     shutil.rmtree(folder / "lora")
     shutil.rmtree(folder / "out")
-    # With two moments beside each weight, a third of the layers make a checkpoint as large.
+    # Each weight has two moments, so a third of the layers gives a checkpoint of the same size.
     third = max(1, layers // 3)
     cut = (f"model.num_hidden_layers={third}", "optimizer.state=lean")
     yield train("Import a third, a full step and its save", "full", 3 * size(third), *cut)

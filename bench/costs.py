@@ -1,4 +1,4 @@
-"""What MXFP8, the extra losses and a second thread do to the time of a step."""
+"""Measure how MXFP8, the auxiliary losses and a second thread change the step time."""
 
 import argparse
 import statistics
@@ -37,7 +37,7 @@ def flops(run: Run) -> float:
 
 
 def best_seconds(runs: list[Run]) -> float:
-    """A noisy machine only ever adds time, and can add more than these options do."""
+    """Return the fastest step's time. Noise only adds time, and can exceed an option's cost."""
     return min(s for run in runs for s in run.seconds)
 
 

@@ -11,7 +11,7 @@
 
 enum { RUNS = COUNT_OF(PUBLISHED_RUNS), MAX_ERRORS = RUNS * MAX_REPEATS };
 
-// Only these are fitted. The runs cannot identify the other fields, which keep their defaults.
+// Only these are fitted. The runs do not constrain the other fields, which keep their defaults.
 static const struct {
     const char *name;
     size_t offset;
@@ -34,7 +34,7 @@ static double *fitted(Achieved *achieved, size_t index) {
     return (double *)((char *)achieved + FITTED[index].offset);
 }
 
-// If a run's recomputation is not published, this uses the least with which the plan fits.
+// If a run's recomputation is not published, this uses the cheapest mode that fits in memory.
 static bool plan_run(PlannedRun *s, const PublishedRun *run, Error *error) {
     Draft draft = {run->recipe};
     Recipe recipe;
@@ -63,8 +63,9 @@ static bool is_called(size_t run, const char *name) {
     return name && strcmp(PUBLISHED_RUNS[run].name, name) == 0;
 }
 
-// A smoothed L1 loss on the log errors, so that outliers matter little. The guesses are a prior
-// with about the weight of one run, which pins the values that the runs do not constrain.
+// Returns a smoothed L1 loss on the log errors, so that outliers matter little. The initial guesses
+// act as a prior with about the weight of one run, which decides any value that the runs leave
+// open.
 static double fit_loss(const PlannedRun *runs, Achieved achieved, const char *held_out) {
     double sum = 0;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
@@ -88,7 +89,8 @@ static Achieved moved(Achieved achieved, size_t move, double stride) {
     return achieved;
 }
 
-// A compass search in log space. It makes two moves at a time, as one value often offsets another.
+// Returns the efficiencies that best fit all runs but those named `held_out`. It is a pattern
+// search in log space that changes two values at a time, because one value often offsets another.
 static Achieved fit(const PlannedRun *runs, const char *held_out) {
     Achieved best = runs[0].hardware.achieved;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)

@@ -1,4 +1,4 @@
-"""Time true-width proxies on one GPU beside PyTorch, and each op against its roofline."""
+"""Time full-width proxy models on one GPU against PyTorch, and each op against its roofline."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ GLM, V3, LONG = (
     Workload("gpu_glm", 1, 16384),
 )
 
-# For a rehearsal, which shows only that every part runs.
+# Tiny dimensions for --rehearse, which checks only that every part of the benchmark runs.
 SMALL = {
     "vocab_size": 64,
     "hidden_size": 32,
@@ -45,8 +45,8 @@ SMALL = {
 
 @dataclass(frozen=True)
 class Bench:
-    python: str | None  # with PyTorch and transformers
-    small_configs: Path | None  # in a rehearsal
+    python: str | None  # an interpreter that has PyTorch and transformers
+    small_configs: Path | None  # the folder for the tiny configs, only with --rehearse
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -69,13 +69,13 @@ class Bench:
         settings = {"device": "cuda", "train.micro_batch": 1, **changes}
         try:
             return run_moxie(workload, steps or self.steps, settings)
-        except SystemExit as failure:  # the other runs may still have something to say
+        except SystemExit as failure:  # record the failure, and continue with the other runs
             self.failures.append(str(failure))
             print(failure, file=sys.stderr)
             return None
 
     def peer_seconds(self, workload: Workload) -> float | None:
-        """The better of two set-ups, in BF16 throughout, with fused AdamW and no compiling."""
+        """Return PyTorch's step time in BF16, with the faster of two expert implementations."""
         times = []
         for experts in ("grouped_mm", "eager") if self.python else ():
             choices = {"precision": "bf16", "experts": experts, "attention": "sdpa"}
@@ -99,7 +99,7 @@ class Bench:
 
 
 def makers_peak() -> float | None:
-    """In BF16 TFLOP/s, from the profile of this GPU."""
+    """Return the vendor's BF16 peak in TFLOP/s, from this GPU's hardware profile."""
     command = [MOXIE, "plan", "device=cuda", "--json"]
     plan = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if plan.returncode:

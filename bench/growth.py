@@ -1,4 +1,4 @@
-"""What ten times the data, files, tensors and steps cost, and whether a long run's memory grows."""
+"""Measure the cost of ten times the data, files, tensors or steps, and a long run's memory."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import BENCH, MOXIE, SMALL_RUN, Cost, measure, print_heading, print_row
 
 TOKENIZER = f"data.tokenizer={BENCH.parent / 'tests/fixtures/data_v1'}"
-Commands = dict[str, list[str]]  # they run in this order
+Commands = dict[str, list[str]]  # each operation's name and `moxie` arguments, in running order
 
 
 def write_documents(path: Path, megabytes: int) -> None:
@@ -46,7 +46,7 @@ def with_files(work: Path, count: int) -> Commands:
 
 
 def with_tensors(_: Path, count: int) -> Commands:
-    """Each expert has three."""
+    """Return commands for a model of about `count` tensors: 3 per expert in 10 MoE layers."""
     shape = ("model.num_hidden_layers=11", f"model.n_routed_experts={count // 30}")
     return {
         "plan": ["plan", *SMALL_RUN, *shape, "--hardware", "h100"],
@@ -73,7 +73,7 @@ def with_steps(_: Path, steps: int) -> Commands:
 
 
 def costs_at(count: int, commands_for: Callable[[Path, int], Commands]) -> dict[str, Cost]:
-    """The quicker of two tries: a virtual machine's first touch of its memory is slow."""
+    """Return each command's cost in the faster of two runs. A VM's first page faults are slow."""
     tries = []
     for _ in range(2):
         with tempfile.TemporaryDirectory() as work:
@@ -101,7 +101,7 @@ def anonymous_kibibytes(process: int) -> int:
 
 
 def watch_memory(steps: int, *settings: str) -> list[str]:
-    """The most in each fifth of a run that validates, saves and reports as it goes."""
+    """Return the peak anonymous memory in each fifth of a run that validates, saves and logs."""
     usual = f"""data.mock=false data.path={BENCH.parent / "LICENSE"} train.steps={steps}
         log.every=10 precision=mxfp8 checkpoint.every=200 eval.every=100 eval.sequences=2"""
     peaks = [0] * 5
@@ -111,7 +111,7 @@ def watch_memory(steps: int, *settings: str) -> list[str]:
             assert job.stderr
             for line in job.stderr:
                 step = int(line[5:].split("/")[0]) if line.startswith("step ") else steps
-                if step < steps - 200:  # it may have ended by the time that a later line is read
+                if step < steps - 200:  # the job may exit before a later line is read
                     part = step * len(peaks) // steps
                     peaks[part] = max(peaks[part], anonymous_kibibytes(job.pid))
         if job.returncode:

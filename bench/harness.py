@@ -1,4 +1,4 @@
-"""What the benchmarks share: the workloads, and running Moxie on them."""
+"""Shared code for the benchmarks: the workloads, and functions that run Moxie on them."""
 
 import json
 import os
@@ -18,7 +18,7 @@ BUILD = BENCH.parent / "build"
 MOXIE = os.environ.get("MOXIE_PROGRAM", str(BUILD / "moxie"))
 MPIRUN = ("mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "hwthread")
 
-# A step takes about a millisecond.
+# The arguments of a run so small that a step takes about a millisecond.
 SMALL_RUN = """tiny model.hidden_size=32 model.intermediate_size=40 model.moe_intermediate_size=12
     model.q_lora_rank=16 model.kv_lora_rank=12 model.num_attention_heads=2 model.index_topk=10
     data.mock=true train.seq_len=16 train.global_batch=4 train.threads=1""".split()
@@ -54,7 +54,7 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Run:
-    """Steps leave out the first, which touches new memory."""
+    """A finished run. `steps` omits the first step, which is slowed by page faults."""
 
     steps: list[dict[str, Any]]
     usage: resource.struct_rusage
@@ -116,7 +116,7 @@ def arguments_for(
         "optimizer.state": "bf16",
         "train.seq_len": workload.tokens,
         "train.global_batch": workload.sequences,
-        # The last step of a run reports on MXFP8's numerics, which a usual step does not.
+        # Stop before the last step, which is slower because it collects MXFP8 statistics.
         "train.steps": steps + 2,
         "train.stop_after": steps + 1,
         **({"loss.indexer": 0} if workload.has_indexer else {}),
@@ -154,7 +154,10 @@ class Cost:
 def measure(
     words: Sequence[str], folder: Path, status: int = 0, prefix: Sequence[str] = ()
 ) -> Cost:
-    """GNU time starts it: a child of this process would count the memory that this one has."""
+    """Run Moxie with the arguments `words`, and return its time, peak memory and standard error.
+
+    GNU time starts Moxie, because a direct child's peak would include this process's memory.
+    """
     with tempfile.NamedTemporaryFile("r") as peak:
         command = ["/usr/bin/time", "-qf", "%M", "-o", peak.name, *prefix, MOXIE, *words]
         start = time.monotonic()

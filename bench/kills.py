@@ -15,7 +15,7 @@ from pathlib import Path
 
 from harness import MOXIE, SMALL_RUN, print_heading, print_row
 
-# The ranks, their layout, and their share of the kills.
+# Each job's number of ranks, parallel layout, and share of the kills.
 JOBS = ((1, "", 0.5), (2, "parallel.ep=2", 0.3), (4, "parallel.pp=2 parallel.ep=2", 0.2))
 
 
@@ -31,7 +31,7 @@ def newest(out: Path) -> int:
 
 
 def family(process: int) -> list[int]:
-    """It and its children. Each of mpirun's has a process group of its own."""
+    """Return the process and its children, which mpirun puts in separate process groups."""
     tasks = Path(f"/proc/{process}/task").iterdir()
     return [process, *(int(c) for task in tasks for c in (task / "children").read_text().split())]
 
@@ -43,7 +43,10 @@ def is_running(process: int) -> bool:
 
 
 def run_and_kill(command: list[str], log: Path, dice: random.Random) -> None:
-    """One kill in five comes during start-up. Half take the whole job, and half one rank."""
+    """Start the job, and kill it at a random moment.
+
+    One kill in five comes during startup. Of the others, half kill the whole job and half one rank.
+    """
     with log.open("w") as stream:
         job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream)
     early = dice.random() < 0.2

@@ -1,4 +1,4 @@
-"""How a step's time and memory grow with the sequence, on two layers of `long`."""
+"""Measure step time and memory by sequence length, on two layers of the `long` workload."""
 
 import argparse
 from dataclasses import replace

@@ -1,7 +1,7 @@
-"""Time Moxie's matrix product beside oneDNN's, on the workloads' main shapes.
+"""Time Moxie's matmul against oneDNN's, on the workloads' main shapes.
 
-It needs oneDNN 3, such as conda-forge's `onednn`. The library gets BF16 operands if it has kernels
-for them on this processor, and else FP32 ones, with no charge for converting them.
+It needs oneDNN 3, such as conda-forge's `onednn`. oneDNN gets BF16 operands if they are faster on
+this processor, and otherwise FP32 operands, whose conversion is not timed.
 """
 
 import argparse
@@ -26,7 +26,7 @@ SOURCE, DESTINATION, WEIGHTS = 1, 17, 33
 @dataclass(frozen=True)
 class Shape:
     use: str
-    layout: str  # whether each factor is transposed
+    layout: str  # one letter per operand: T if it is transposed, and N if not
     count: int
     rows: int
     cols: int

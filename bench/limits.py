@@ -1,4 +1,4 @@
-"""How quickly the worst files past each limit are refused, in 1 GiB of address space."""
+"""Time how quickly Moxie refuses files that exceed its input limits, in 1 GiB of address space."""
 
 import argparse
 import struct
@@ -10,11 +10,11 @@ from pathlib import Path
 from harness import SMALL_RUN, measure, print_heading, print_row
 
 MEBIBYTE = 1 << 20
-Case = tuple[str, str, bytes, list[str]]  # what it is, its file, its bytes, and the command
+Case = tuple[str, str, bytes, list[str]]  # description, file name, content, `moxie` arguments
 
 
 def objects(size: int) -> bytes:
-    """The JSON that takes most memory for its size."""
+    """Return about `size` bytes of empty objects, the JSON that takes the most memory to parse."""
     return b'{"model_type": "deepseek_v3", "a": [' + b"{}," * (size // 3 - 20) + b"{}]}"
 
 

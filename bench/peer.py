@@ -51,7 +51,7 @@ def main() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        finite = bool(loss.isfinite())  # which waits for a GPU
+        finite = bool(loss.isfinite())  # reading the loss synchronizes with the GPU
         seconds = time.perf_counter() - start
         if not finite:
             sys.exit("the loss is not finite")

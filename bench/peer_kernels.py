@@ -1,6 +1,6 @@
-"""Time PyTorch's kernel for each op that has one, at a model's widths, and print their rates.
+"""Time PyTorch's equivalents of Moxie's ops, at a model's widths, and print their rates.
 
-A rate counts the FLOPs or bytes that Moxie counts for that op, in a second.
+A rate is in FLOPs or bytes per second, counted as Moxie counts them for that op.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-Kernel = tuple[Callable[[], object], float]  # a call, and its work
+Kernel = tuple[Callable[[], object], float]  # a function to time, and its FLOPs or bytes
 
 
 class Kernels:
@@ -123,7 +123,7 @@ def main() -> None:
             call, work = getattr(kernels, op)()
             seconds_each(call, args.device, 2)
             rates[op] = work / seconds_each(call, args.device, 10)
-        except RuntimeError as error:  # not every build has each kernel
+        except RuntimeError as error:  # some PyTorch builds lack some kernels
             print(f"PyTorch cannot run {op}: {error}", file=sys.stderr)
     print(json.dumps(rates))
 

@@ -1,4 +1,4 @@
-"""Runs the peer, transformers + PyTorch, and searches for its fastest set-up."""
+"""Run the baseline ("the peer", transformers + PyTorch), and search for its fastest setup."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from harness import BENCH, Run, Workload, describe_exit, wait_for
 
 # Each choice's first value is where the search starts. The batched_mm experts are left out: they
-# copy an expert's weights for each of its tokens, which on `mini` is 19 GB a layer.
+# copy an expert's weights for each of its tokens, which on `mini` is 19 GB per layer.
 CHOICES = {
     "precision": ("fp32", "bf16", "autocast"),
     "experts": ("grouped_mm", "eager"),
@@ -22,7 +22,7 @@ CHOICES = {
     "compile": ("no", "yes"),
 }
 
-# glibc keeps freed memory, which spares the peer page faults in every step.
+# These variables make glibc keep freed memory, so that PyTorch avoids page faults in every step.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 START_SECONDS, COMPILE_SECONDS = 20, 900
 
@@ -63,7 +63,7 @@ def versions(python: str) -> str:
 
 
 def run_peer(setup: Setup, workload: Workload, steps: int, patience: float = math.inf) -> Run:
-    """Gives up on a step that takes longer than `patience`."""
+    """Time the peer. Raise PeerError if it fails, or if a step takes over `patience` seconds."""
     options = {"sequences": workload.sequences, "tokens": workload.tokens, "steps": steps + 1}
     command = [setup.python, str(BENCH / "peer.py"), str(workload.config)]
     command += [f"--threads={setup.threads}"]
@@ -95,7 +95,7 @@ def run_peer(setup: Setup, workload: Workload, steps: int, patience: float = mat
 
 
 def fastest_setup(pythons: list[str], threads: int, workload: Workload) -> Setup:
-    """Tries one change at a time, and keeps each that helps."""
+    """Return the fastest setup found by changing one choice at a time and keeping improvements."""
     best, best_seconds = default_setup(pythons[0], threads), math.inf
 
     def candidates() -> Iterator[Setup]:
@@ -119,7 +119,7 @@ def fastest_setup(pythons: list[str], threads: int, workload: Workload) -> Setup
 
 
 def fallbacks(setup: Setup) -> list[Setup]:
-    """The set-up, and then those that need less memory or less of the model."""
+    """Return the setup, and then its variants without torch.compile or without KEEP_MEMORY."""
     frugal = setup.changed("malloc", "default")
     setups = [setup, setup.changed("compile", "no"), frugal, frugal.changed("compile", "no")]
     return [s for i, s in enumerate(setups) if s not in setups[:i]]

@@ -1,6 +1,6 @@
-"""Plans against real runs on this machine: the forecast step, and the resident peak.
+"""Compare planned step times and peak memory with real runs on this machine.
 
-Before those comes what planning itself takes.
+The benchmark first measures the time and memory of the planner itself.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from harness import (
 
 @dataclass(frozen=True)
 class Case:
-    """None of these is among the shapes that `moxie machine` times."""
+    """A run to plan and then time. No case has a shape that `moxie machine` calibrates on."""
 
     workload: str
     changes: dict[str, object] = field(default_factory=dict)

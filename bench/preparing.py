@@ -1,4 +1,4 @@
-"""`moxie data` on each form of input: its speed on one core and on all, and its memory."""
+"""Measure the speed and memory of `moxie data` on each input format, on one core and on all."""
 
 import argparse
 import gzip
@@ -37,7 +37,7 @@ def write_inputs(folder: Path, text: str, copies: int) -> list[Path]:
 
 
 def prepare(path: Path, tokenizer: str, threads: int) -> tuple[float, int]:
-    """The whole command's seconds, and its peak of resident bytes."""
+    """Run `moxie data`, and return its time in seconds and its peak resident memory in bytes."""
     folder = path.parent
     settings = [f"data.path={path}", f"data.tokenizer={tokenizer}", f"train.threads={threads}"]
     settings += [f"data.cache={folder}/cache", "train.seq_len=8192", f"--out={folder}/prepared"]

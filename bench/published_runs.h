@@ -1,7 +1,7 @@
-// Published speeds of training. It leaves out the runs that their publishers call untuned; one of
-// GLM-5.3, whose shape is not published; and one on 256 GB200 whose 8 stages cannot each have the
-// 64 expert ranks that it lists. Megatron-Bridge's recomputation is read from its recipes. Where
-// none is published, none is given.
+// Published training speeds. The table omits runs that their publishers call untuned, a run of
+// GLM-5.3, whose shape is not published, and a run on 256 GB200 that lists an impossible layout (8
+// stages of 64 expert-parallel ranks). Megatron-Bridge's recomputation mode comes from its recipes.
+// If a run's mode is not published, its row does not set train.recompute.
 //
 // The figures are from: Megatron-Bridge's performance summaries, verification cards and pull
 // requests 5095 and 5401; DeepSeek's arXiv 2505.09343, table 4; Google's tpu-recipes for Ironwood;
@@ -13,10 +13,10 @@
 enum { MAX_REPEATS = 8 };
 
 typedef struct {
-    const char *name; // runs that share one are held out together
+    const char *name; // runs with the same name are held out together
     const char *recipe, *settings;
-    double tokens_per_s[MAX_REPEATS]; // per device; repeats, or a stack's successive releases
-    bool aside;                       // forecast but never fitted, for the reason in its name
+    double tokens_per_s[MAX_REPEATS]; // per device, for each repeat or software release
+    bool aside;                       // excluded from every fit; `name` gives the reason
 } PublishedRun;
 
 // Blockwise and per-tensor FP8 count as MXFP8.

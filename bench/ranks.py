@@ -1,4 +1,4 @@
-"""Two one-thread ranks against two independent one-thread runs, side by side on the same cores."""
+"""Compare a job of two one-thread ranks with two independent one-thread runs on the same cores."""
 
 import argparse
 import os
@@ -11,11 +11,11 @@ from harness import MPIRUN, WORKLOADS, Run, Workload, print_heading, print_row, 
 
 @dataclass(frozen=True)
 class Axis:
-    """Each rank does the arithmetic of one of the independent runs, with as many tokens a pass."""
+    """A kind of parallelism, sized so that each rank does the work of one independent run."""
 
     settings: dict[str, object]
-    micro_batches: int = 1  # of an independent run
-    widens: bool = False  # its ranks divide one micro-batch of twice the size
+    micro_batches: int = 1  # per step of an independent run
+    widens: bool = False  # whether the two ranks split one micro-batch of twice the size
 
 
 AXES = {
@@ -34,7 +34,7 @@ def throughput(run: Run) -> float:
 
 
 def one_turn(workload: Workload, axis: Axis, steps: int, balance: bool) -> tuple[float, Run]:
-    """Returns the independent runs' throughput together, and the job."""
+    """Return the total throughput of the two independent runs, and the two-rank job's Run."""
     sequences = workload.sequences
     alone: dict[str, object] = {
         "train.threads": 1,

@@ -1,6 +1,7 @@
 """Measure how many of dense attention's top keys a trained run's indexers select.
 
-transformers runs the run's last checkpoint on the end of the text, which training held out.
+This loads the run's last checkpoint into transformers, and evaluates it on the end of the text,
+which training must have held out.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The speed of default runs of `tiny` that share their cores, beside one thread and idle cores."""
+"""Measure the speed of `tiny` with the default thread count, on idle cores and on shared cores."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ BUSY = (sys.executable, "-c", "while True: pass")
 
 
 def speeds(program: str, runs: int, *settings: str) -> list[float]:
-    """Tokens a second of each of so many runs at once, over all of their steps but the first."""
+    """Start `runs` runs at once, and return the tokens/s of each, excluding its first step."""
     words = [program, "train", "tiny", "data.mock=true", "checkpoint.every=0", *settings]
     with tempfile.TemporaryDirectory() as folder:
         outs = [Path(folder) / str(run) for run in range(runs)]

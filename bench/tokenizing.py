@@ -1,4 +1,4 @@
-"""`moxie tokenize` beside the tokenizers library, and its time on ever longer words."""
+"""Time `moxie tokenize` against the tokenizers library, and on words of increasing length."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ from typing import Any
 from harness import BUILD, print_heading, print_row
 
 MEGABYTE = 1_000_000
-DOCUMENT = 4096  # characters in each text of the library's batch, which is its fastest way
+DOCUMENT = 4096  # characters per text in the library's input; batch encoding is its fastest mode
 REPEATS = 3
 
 
@@ -32,7 +32,7 @@ def least_seconds(action: Callable[[], object]) -> float:
 
 
 def moxie_seconds(tokenizer: Path, text: str) -> float:
-    """Of the whole command, with loading the tokenizer and printing the ids."""
+    """Return the whole command's time, including loading the tokenizer and printing the ids."""
     command = [str(BUILD / "moxie"), "tokenize", "--tokenizer", str(tokenizer)]
     with tempfile.TemporaryFile() as file:
         file.write(text.encode())
@@ -52,7 +52,7 @@ def check_ids(tokenizer: Path, library: Any, text: str) -> None:
 
 
 def python_code(size: int) -> str:
-    """From Python's own library, so that no text is repeated."""
+    """Return `size` bytes of code from Python's standard library, with no file repeated."""
     parts: list[bytes] = []
     for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py")):
         if size > 0 and "site-packages" not in path.parts:
@@ -62,7 +62,7 @@ def python_code(size: int) -> str:
 
 
 def chinese(library: Any, size: int) -> str:
-    """Clauses of the vocabulary's own words, at random."""
+    """Return about `size` bytes of sentences made of random Chinese words from the vocabulary."""
     texts = library.decode_batch([[i] for i in range(library.get_vocab_size())])
     words = [text for text in texts if text and all("\u4e00" <= c <= "\u9fff" for c in text)]
     draw = random.Random(0)
@@ -85,14 +85,14 @@ def compare(tokenizer: Path, library: Any, texts: dict[str, str], loading: float
         theirs = least_seconds(partial(library.encode_batch_fast, batch, add_special_tokens=False))
         whole = moxie_seconds(tokenizer, text)
         size = len(text.encode()) / MEGABYTE
-        # A short text's share is lost in the loading's spread.
+        # A short text's encoding time is too small to separate from the noise in the loading time.
         ours = whole - loading if whole > 1.2 * loading else None
         cells = [f"{size / s:.1f}" if s else "-" for s in (ours, whole, theirs)]
         print_row([name, f"{size:.1f}", *cells, f"{theirs / whole:.1f}"])
 
 
 def long_words(tokenizer: Path, library: Any, total: int, loading: float) -> None:
-    """The same amount of text, cut by digits into runs of each size."""
+    """Time `total` bytes of text, split by digits into unbroken words of each size."""
     draw = random.Random(0)
     kinds = {
         "Random letters": "".join(draw.choices(string.ascii_lowercase, k=total)),

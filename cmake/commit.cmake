@@ -1,5 +1,5 @@
-# Writes OUTPUT, a C file that names VERSION and ROOT's commit, or COMMIT if that is given. An unchanged file is
-# left alone, so that nothing is linked again.
+# Writes OUTPUT, a C file that defines build_version() and build_commit(). The commit is COMMIT if
+# that is given, and otherwise ROOT's HEAD. An unchanged file is not rewritten, to avoid relinking.
 if(NOT COMMIT AND EXISTS "${ROOT}/.git")
   execute_process(COMMAND git rev-parse HEAD WORKING_DIRECTORY "${ROOT}" OUTPUT_VARIABLE COMMIT
                   OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)

@@ -22,7 +22,7 @@ find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DI
 find_library(CUBLASLT_LIBRARY NAMES cublasLt libcublasLt.so.13 HINTS ${CUDAToolkit_LIBRARY_DIR}
              REQUIRED)
 
-# The kernels need only Hopper's instructions, so their PTX is made once and assembled for each GPU.
+# The kernels need only Hopper's instructions, so nvcc generates PTX once, and assembles it for each GPU.
 set(MOXIE_GPUS sm_90a,sm_100a,sm_103a CACHE STRING "The GPUs to build for")
 set(MOXIE_NVCC_FLAGS "" CACHE STRING "Further flags for nvcc, such as -lineinfo")
 set(NVCC_FLAGS ${MOXIE_NVCC_FLAGS} -std=c++20 -O3 --fmad=false --compress-mode=size

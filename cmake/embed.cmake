@@ -1,4 +1,5 @@
-# Writes OUTPUT, a C file that holds the files under ROOT that config/shipped.h lists.
+# Writes OUTPUT, a C file that embeds ROOT's presets, recipes, hardware profiles and assets in the
+# tables that config/shipped.h declares.
 set(source "#include \"config/shipped.h\"\n")
 function(embed table pattern name_part)
   file(GLOB paths "${ROOT}/${pattern}")

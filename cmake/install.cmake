@@ -1,4 +1,4 @@
-# libmoxie, what `cmake --install` puts in place, and the Debian package of the same.
+# Defines libmoxie, the files that `cmake --install` installs, and the Debian package of those files.
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
@@ -14,7 +14,8 @@ add_custom_target(installable DEPENDS moxie libmoxie)
 install(TARGETS moxie)
 install(TARGETS libmoxie EXPORT moxie)
 
-# Both find the library from their own place, so the prefix may be chosen later, or moved.
+# The CMake and pkg-config files find the library by a relative path, so the prefix can be chosen at
+# install time, or moved afterward.
 set(CONFIG_FOLDER ${CMAKE_INSTALL_LIBDIR}/cmake/moxie)
 install(EXPORT moxie NAMESPACE moxie:: FILE moxie-config.cmake DESTINATION ${CONFIG_FOLDER})
 write_basic_package_version_file(moxie-config-version.cmake COMPATIBILITY AnyNewerVersion)
@@ -23,7 +24,7 @@ file(RELATIVE_PATH PREFIX_FROM_PKGCONFIG /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
 configure_file(cmake/moxie.pc.in moxie.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/moxie.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
-# The program has its own copies of these three. They are here to be read and copied.
+# The program embeds these three folders. They are installed only for users to read and copy.
 install(DIRECTORY presets recipes hardware DESTINATION ${CMAKE_INSTALL_DATADIR}/moxie)
 install(DIRECTORY docs cards examples TYPE DOC)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
@@ -31,7 +32,8 @@ install(FILES packaging/copyright TYPE DOC)
 install(FILES packaging/moxie.bash RENAME moxie
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES packaging/moxie.fish DESTINATION ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d)
-# Debian's zsh looks in the first for packages, and every zsh in the second for /usr/local.
+# Debian's zsh searches vendor-completions under /usr, and every zsh searches site-functions under
+# /usr/local.
 foreach(folder vendor-completions site-functions)
   install(FILES packaging/moxie.zsh RENAME _moxie DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/${folder})
 endforeach()

@@ -1,5 +1,6 @@
-# The library that keeps mpirun on the loopback address. engine/comm/mpi/transport.c embeds it, so nothing more is
-# installed. mpirun has no sanitizer's runtime, so the library is built without the sanitizers.
+# Builds the library that Moxie preloads into mpirun, to bind mpirun's sockets to the loopback address.
+# engine/comm/mpi/transport.c embeds the library, so it need not be installed. It is built without
+# sanitizers, because mpirun does not link their runtime.
 add_library(loopback MODULE src/engine/comm/mpi/loopback.c)
 set_target_properties(loopback PROPERTIES COMPILE_OPTIONS "-Wall;-Wextra;${SOURCE_WARNINGS};-g0"
                                           LINK_OPTIONS "")

@@ -1,5 +1,5 @@
 # NVIDIA H200 SXM, on boards of 8.
-# The scale-out rate is unconfirmed.
+# The scale-out bandwidth is unconfirmed.
 family: hopper
 memory_gib: 140.4 # nvidia-smi shows 143,771 MiB
 memory_gb_per_s: 4800

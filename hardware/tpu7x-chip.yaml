@@ -1,5 +1,5 @@
-# A whole Google TPU7x chip, which is two devices to JAX.
-# Its domain is a pod, and no switch.
+# A whole Google TPU7x chip, which JAX shows as two devices.
+# The scale-up domain is a whole pod, whose chips are linked directly and not through a switch.
 memory_gib: 192
 runtime_gib: 2.5
 memory_gb_per_s: 7380

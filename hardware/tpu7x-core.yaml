@@ -1,6 +1,6 @@
-# Half a Google TPU7x chip: one device to JAX.
+# Half a Google TPU7x chip, which JAX shows as one device.
 memory_gib: 96
-runtime_gib: 1.25 # MaxText can use 94.75
+runtime_gib: 1.25 # MaxText can use the other 94.75 GiB
 memory_gb_per_s: 3690
 bf16_tflops: 1153.5
 fp8_tflops: 2307

@@ -1,4 +1,4 @@
-# DeepSeek-V2-Lite: 16B parameters, with no query compression and no groups of experts.
+# DeepSeek-V2-Lite: 16B parameters, with no query compression and no group-limited routing.
 extends: deepseek-v2
 hidden_size: 2048
 num_hidden_layers: 27

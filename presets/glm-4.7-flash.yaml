@@ -1,4 +1,4 @@
-# GLM-4.7-Flash: 30B parameters, with GLM-5's heads and dense attention.
+# GLM-4.7-Flash: 30B parameters, with dense attention and GLM-5's head dimensions.
 extends: glm-5
 model_type: glm4_moe_lite
 hidden_size: 2048

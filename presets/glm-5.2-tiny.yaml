@@ -1,4 +1,4 @@
-# GLM-5.2's architecture over bytes, small enough for a laptop. Layer 3 shares layer 2's indexer.
+# A byte-level GLM-5.2, small enough for a laptop. Layer 3 shares layer 2's indexer.
 extends: glm-5.2
 vocab_size: 256
 pad_token_id: null

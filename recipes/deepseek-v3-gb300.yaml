@@ -1,6 +1,6 @@
 # DeepSeek-V3's benchmark in MXFP8 on 256 GB300.
 # The settings are those of Google's A4X MAX recipe for Megatron-Bridge. To train on real data,
-# begin from deepseek-v3-pretrain.
+# start from deepseek-v3-pretrain.
 cluster: {hardware: GB300, devices: 256}
 model: {config: deepseek-v3, initializer_range: 0.006}
 precision: mxfp8

@@ -1,6 +1,6 @@
 # DeepSeek-V3 pre-training on 1,024 H100. Add data.path=FILE and data.tokenizer.
 # The settings are those of Megatron-Bridge's deepseek_v3_pretrain_1024gpu_h100_bf16_config.
-# An NVLink domain is one host here, which is the default of parallel.domain.
+# On H100, an NVLink domain is one host, so parallel.domain keeps its default.
 cluster: {hardware: H100, devices: 1024}
 model: {config: deepseek-v3, initializer_range: 0.006}
 train: {steps: 1000000, seq_len: 4096, global_batch: 4096, micro_batch: 1}

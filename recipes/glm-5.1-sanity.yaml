@@ -1,7 +1,8 @@
-# Two steps of GLM-5.1's first layers at true width, on 8 TPU7x devices.
-# The settings are those of MaxText's sanity run, but that gathers a layer's experts, where this sends
-# tokens to them. MaxText's run trained nothing, so its published memory is the state alone: 6 bytes
-# a parameter, divided over the devices. This one trains, and so needs more.
+# Two steps of GLM-5.1's first layers at full width, on 8 TPU7x devices.
+# The settings are those of MaxText's sanity run, except that MaxText all-gathers a layer's experts,
+# whereas this recipe dispatches tokens to them. MaxText's run trained nothing, so its published memory
+# covers only the weights and optimizer state: 6 bytes per parameter, divided among the devices. This
+# recipe does train, so it needs more memory.
 cluster: {hardware: TPU7x-core, devices: 8}
 model:
   config: glm-5.1

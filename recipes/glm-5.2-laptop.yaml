@@ -1,8 +1,8 @@
-# GLM-5.2's every kind of layer at a sixteenth of its width, for a laptop.
+# GLM-5.2, with every kind of layer, at a sixteenth of its width, for a laptop.
 # To train on text, add data.path=FILE.
 model:
   config: glm-5.2
-  num_hidden_layers: 6 # one dense; three that share its indexer; and two that share the fifth's
+  num_hidden_layers: 6 # layers 0 (dense) to 3 share one indexer, and layers 4 and 5 share another
   first_k_dense_replace: 1
   index_skip_topk_offset: 1
   vocab_size: 4096

@@ -1,6 +1,6 @@
 # LoRA on GLM-5.2's attention, on 192 GB200. Add data.path=CHATS.jsonl.
-# The settings are those of Megatron-Bridge's recipe. As there, the MTP layer's attention has adapters
-# too, and the indexer is frozen, so its loss is only measured.
+# The settings are those of Megatron-Bridge's recipe. As in that recipe, the MTP layer's attention has
+# adapters too. The indexer is frozen, so its loss is reported but trains nothing.
 cluster: {hardware: GB200, devices: 192}
 model: {config: glm-5.2, weights: zai-org/GLM-5.2}
 lora: {rank: 8, alpha: 16, targets: [attention]}

@@ -1,7 +1,7 @@
 # GLM-5.2 pre-training on 192 GB200. Add data.path=FILE, data.tokenizer and train.steps.
-# The settings are those of Megatron-Bridge's recipe. Each stage begins on a layer with an indexer.
-# That recipe is for 100 steps, and nothing in it balances the experts. For a long run, add
-# optimizer.router_bias_rate=1e-3.
+# The settings are those of Megatron-Bridge's recipe. That recipe runs for only 100 steps and has no
+# expert load balancing, so for a long run, add optimizer.router_bias_rate=1e-3. Each pipeline stage
+# begins with a layer that has its own indexer.
 cluster: {hardware: GB200, devices: 192}
 model: {config: glm-5.2}
 train: {seq_len: 4096, global_batch: 1024, micro_batch: 1, recompute: full}

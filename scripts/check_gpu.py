@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Check Moxie on this machine's GPU: its tests, compute-sanitizer, and the benchmark.
 
-This is the bundle's `check`. It ends within its time limit, and writes report.md and every log to
-OUT. The exit status is 0 only if nothing failed or was cut short.
+The GPU test bundle runs this as `check`. It ends within its time limit, and writes report.md and
+log.txt to OUT. The exit status is 0 only if nothing failed or was cut short.
 """
 
 import argparse
@@ -21,13 +21,16 @@ from pathlib import Path
 BUNDLE = Path(__file__).resolve().parent
 EMULATED = (BUNDLE / "EMULATED").exists()
 STAGES = ("tests", "benchmark", "sanitizer")
-SHARE_OF_TIME = {"tests": 0.25, "benchmark": 0.75, "sanitizer": 1}  # by when each must have ended
-SANITIZED_SHARES = {  # of the ops' cases; racecheck is much the slowest
+# Each stage's deadline, as a fraction of the time limit.
+SHARE_OF_TIME = {"tests": 0.25, "benchmark": 0.75, "sanitizer": 1}
+# The op test cases that each tool runs. "2/4" is the second of four parts. racecheck is by far the
+# slowest tool.
+SANITIZED_SHARES = {
     "memcheck": ("1/4", "2/4", "3/4", "4/4"),
     "synccheck": ("1/4", "3/4"),
     "racecheck": ("1/16", "6/16", "11/16", "16/16"),
 }
-NO_GPU_STATUSES = (2, 127)  # Moxie's refusal, and the loader's when a library is missing
+NO_GPU_STATUSES = (2, 127)  # 2: Moxie cannot use the GPU; 127: a shared library is missing
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Outcome:
 
 
 def library_folders(python: str) -> list[str]:
-    """Where cuBLASLt and NCCL may be, if the system does not know: PyTorch brings both."""
+    """Return the folders that hold cuBLASLt or NCCL, in PyTorch's packages or the CUDA toolkit."""
     script = "import sys; print(*sys.path, sep=chr(10))"
     sites = subprocess.check_output([python, "-c", script], text=True).splitlines()
     patterns = [f"{glob.escape(site)}/nvidia/*/lib" for site in sites if site]
@@ -90,7 +93,7 @@ def run(name: str, command: Sequence[str | Path], deadline: float) -> Outcome:
 def test_commands(chosen: list[str]) -> dict[str, list[str | Path]]:
     commands: dict[str, list[str | Path]] = {}
     for test in [BUNDLE / name for name in chosen] or sorted(BUNDLE.glob("test_*")):
-        if test.name == "test_ops":  # a kernel's fault ends its process, so each op has its own
+        if test.name == "test_ops":  # one process per op, since a kernel fault ends the process
             ops = subprocess.check_output([test, "list"], text=True).split()
             commands |= {f"{test.name} {op}": [test, op] for op in ops}
         else:
@@ -105,7 +108,7 @@ def sanitizer_commands() -> dict[str, list[str | Path]]:
     if not program or EMULATED:
         return {}
     options = ["--error-exitcode=1", "--print-limit=20"]
-    for namespace in ("_GLOBAL__N_", "expanded"):  # the libraries' kernels are not ours to check
+    for namespace in ("_GLOBAL__N_", "expanded"):  # check only Moxie's kernels, not NVIDIA's
         options += ["--kernel-name", f"kns={namespace}"]
     test = (BUNDLE / "test_ops", "small")
     return {
@@ -166,7 +169,7 @@ def main() -> None:
     os.environ.update(environment(args.python))
 
     outcomes = [run("machine", [BUNDLE / "moxie", "machine", "device=cuda"], start + args.seconds)]
-    has_gpu = outcomes[0].status not in NO_GPU_STATUSES  # if a kernel failed, the tests say more
+    has_gpu = outcomes[0].status not in NO_GPU_STATUSES  # after other failures, the tests still run
     stages = [stage for stage in STAGES if has_gpu and stage in (args.stage or STAGES)]
     for stage in stages:
         share = 1 if stage == stages[-1] else SHARE_OF_TIME[stage]

@@ -17,7 +17,7 @@ def read_table() -> dict[str, list[str]]:
 
 
 def module_of(path: str) -> str:
-    """A header and its source count as one file."""
+    """Return the path without its suffix, so that a header and its source count as one file."""
     return str(Path(path).with_suffix(""))
 
 

@@ -46,7 +46,10 @@ def resources(cubin: Path) -> dict[str, dict[str, int]]:
 
 
 def tensor_core_name(kernel: str) -> str | None:
-    """Find the kernel in ON_TENSOR_CORES. Mangling prefixes each identifier with its length."""
+    """Return the key of ON_TENSOR_CORES that occurs in the mangled name `kernel`, or None.
+
+    C++ name mangling prefixes each identifier with its length.
+    """
     return next((name for name in ON_TENSOR_CORES if f"{len(name)}{name}" in kernel), None)
 
 
@@ -64,8 +67,10 @@ def problems_in(cubin: Path, kernels: dict[str, dict[str, int]]) -> list[str]:
 
 
 def aligned_barriers() -> list[str]:
-    """Warps reach named barriers from different call sites, which `bar.sync` does not allow. SASS
-    does not show which form the PTX used, so this checks the sources.
+    """Return an error for each source file that uses an aligned barrier, such as `bar.sync`.
+
+    Moxie's warps reach a named barrier from different call sites, which an aligned barrier forbids.
+    SASS does not show which kind of barrier the PTX used, so this checks the sources.
     """
     sources = Path(__file__).resolve().parent.parent / "src/engine/backend/cuda/kernels"
     aligned = re.compile(r'"\s*(bar\.|barrier\.[\w.]*aligned)')

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# configure.sh PRESET FOLDER [CMAKE_FLAG ...]: runs CMake, unless nothing that it would see has
-# changed. MPI may have been installed since the last time.
+# configure.sh PRESET FOLDER [CMAKE_FLAG ...]: configures the build in FOLDER. It does nothing if
+# FOLDER is already configured, no flags are given, and setup.sh, the presets and mpicc's path are
+# unchanged.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Trains a small GLM-5.2 for about a minute, or $DEMO_SECONDS, on $TEXT, or on this repository's own text,
-# and lets it write.
+# Trains a small GLM-5.2 for about $DEMO_SECONDS seconds (default 60), and then generates text with it.
+# The training data is the file $TEXT, or by default this repository's sources and manual.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -13,13 +13,13 @@ mkdir -p "$root/runs"
 
 text=${TEXT:-}
 if [ -z "$text" ]; then
-    # A copy, so that editing the repository does not change the data of a run.
+    # Train on a copy, so that editing the repository does not change the data of a run.
     text=$(mktemp "$root/runs/demo-text-XXXX.txt")
     find "$root/src" "$root/docs" "$root/README.md" -type f ! -name '*.png' -print0 | sort -z | xargs -0 cat >"$text"
 fi
 train=("$root/build/moxie" train tiny "data.path=$text")
 
-# Machines differ severalfold, so a few steps are timed to find how many fill the minute.
+# Machines vary widely in speed, so time a few steps to find how many steps fit in $seconds.
 "${train[@]}" train.steps=$trial_steps checkpoint.every=0 eval.sequences=0 "out=$work/trial" 2>"$work/log" || {
     status=$?
     cat "$work/log" >&2

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# fuzz.sh [READER ...]: runs libFuzzer on each of those readers, or on all, for $FUZZ_SECONDS (600).
-# What it learns stays in build/fuzz/corpus. What breaks a reader goes to build/fuzz/found.
+# fuzz.sh [READER ...]: runs libFuzzer on each named file reader (by default, all of them) for
+# $FUZZ_SECONDS seconds (default 600). The corpus is kept in build/fuzz/corpus, and inputs that make
+# a reader fail are saved in build/fuzz/found.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,7 +12,7 @@ scripts/configure.sh fuzz build/fuzz
 cmake --build build/fuzz --target fuzzer -j "$(nproc)" >/dev/null
 tests/fuzz/seeds.sh build/fuzz/corpus build/moxie
 
-# It unpacks each input, and a run syncs its files.
+# Work in memory if possible: the fuzzer unpacks each input into files, and training calls fsync().
 [ ! -w /dev/shm ] || export TMPDIR=/dev/shm
 TMPDIR=$(mktemp -d)
 export TMPDIR OMP_NUM_THREADS=1

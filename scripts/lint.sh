@@ -30,33 +30,33 @@ scripts/check_includes.py
 
 # clang-tidy needs Clang's own omp.h, since it cannot parse GCC's.
 compgen -G '/usr/lib/llvm-*/lib/clang/*/include/omp.h' >/dev/null || scripts/setup.sh :libomp-dev
-# The analyzer follows so many steps from each function. Clang's own 225000 takes four times as long.
+# Limits the static analyzer to $1 steps per function. Clang's default of 225000 takes four times as long.
 analyze() { analysis=(--extra-arg={-Xclang,-analyzer-config,-Xclang,"max-nodes=${ANALYZER_STEPS:-$1}"}); }
 analyze 25000
-export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # else it returns each file's memory, and faults it in again
+export GLIBC_TUNABLES=glibc.malloc.top_pad=67108864 # keeps freed heap memory, to avoid page faults in clang-tidy
 gpu_sources='(/|^)(src/engine/backend/cuda/[a-z_]+|src/engine/comm/nccl/[a-z_]+|tests/cuda/.*|tests/emulator/.*)\.c$'
-tidy() { # the sources of build folder $1 that match $2
+tidy() { # checks the sources of build folder $1 that match the regex $2, $3 files per process
     sed -n 's/.*"file": "\(.*\)".*/\1/p' "$1/compile_commands.json" | grep -vE "/(shipped_files|commit).c|$gpu_sources" | grep -E "$2" | sort -u |
         xargs -d '\n' -P "$(nproc)" -n "$3" clang-tidy -p "$1" --quiet "${analysis[@]}" "${@:4}" 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy build . 8
-# That has seen the kernels as the portable ones, and AVX-512's primitives with its BF16 products.
+# That run covered the portable simd.h, and AVX-512's through its BF16 GEMM. This one covers AVX2's.
 if [ "$(uname -m)" = x86_64 ]; then
     clang-tidy --quiet src/engine/backend/cpu/kernels/random.c -- -std=c11 -I"$PWD"/src{,/engine/backend/cpu/simd/avx2} \
         -DISA=AVX2 -mavx2 -mfma 2> >(grep -v 'warnings\? generated' >&2)
 fi
-if [ -e build/arm/compile_commands.json ]; then # make test-arm leaves it
+if [ -e build/arm/compile_commands.json ]; then # written by make test-arm
     tidy build/arm '/(processor_arm|neon/gemm_bf16)\.c$' 1 --extra-arg={--target=aarch64-linux-gnu,-Wno-ignored-optimization-argument}
 fi
-# The GPU's sources need NVIDIA's headers. Its kernels are read as the emulator compiles them.
+# The CUDA back end needs NVIDIA's headers. Its kernels are checked as C++, as the emulator compiles them.
 toolkit=$(scripts/with-cuda.sh nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ INCLUDES="-I\([^"]*\)".*/\1/p')
 nccl=$(scripts/with-cuda.sh printenv NCCL_ROOT || true)
 headers=(-isystem"$toolkit" ${nccl:+-isystem"$nccl/include"})
-tidy_gpu() { # the sources that match $1, with those flags
+tidy_gpu() { # checks the sources that match the regex $1; the other arguments are compiler flags
     printf '%s\n' "${c_files[@]}" | grep -E "$1" | xargs -d '\n' -P "$(nproc)" -I{} clang-tidy --quiet "${analysis[@]}" {} -- \
         "${@:2}" "${headers[@]}" -I"$PWD"/{src,tests} -D_GNU_SOURCE -D{ROOT,MOXIE}='""' 2> >(grep -v 'warnings\? generated' >&2)
 }
 tidy_gpu "$gpu_sources" -std=c11
-analyze 5000 # their unrolled loops would use up any number
+analyze 5000 # the kernels' unrolled loops would exhaust any limit
 tidy_gpu '\.cu$' -x c++ -std=c++20 -I"$PWD"/tests/emulator/include
 echo "Lint and type checks passed."

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Remakes the shipped card, or makes a card for each recipe given, in $CARDS (default: cards/).
-# Run it on a quiet machine, with a build of a clean commit. $PYTHON needs torch and transformers.
+# Writes a verification card for each recipe given (default: glm-5.2-laptop) to $CARDS (default: cards/).
+# Run it on an idle machine, with a build of a clean commit. $PYTHON needs torch and transformers.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -24,7 +24,7 @@ for recipe; do
     summary+=" in FP32, with ties in top-k going to the earliest key."
     "$moxie" verify "$recipe" --reference "$reference" --summary "$summary" --out "$work/$name"
     "$moxie" verify check "$work/$name"
-    # The comparison is only informative, since the earlier card may come from another machine.
+    # A regression is not an error here, since the earlier card may come from another machine.
     [ ! -e "$cards/$name" ] || "$moxie" verify compare "$cards/$name" "$work/$name" || true
     rm -rf "${cards:?}/$name"
     mv "$work/$name" "$cards/$name"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the system packages that are missing, and says so. An argument COMMAND:PACKAGE adds a
-# package if that command is missing, or with no command in any case.
+# Installs the missing system packages, and prints their names. An argument COMMAND:PACKAGE also
+# installs PACKAGE if COMMAND is missing. An argument :PACKAGE always installs PACKAGE.
 set -euo pipefail
 
 missing=()
@@ -29,7 +29,7 @@ if ! command -v apt-get >/dev/null || ! command -v "${as_root[0]:-true}" >/dev/n
     echo "Moxie needs these packages (Debian's names), and cannot install them here: ${missing[*]}" >&2
     exit 1
 fi
-exec 9<"$0" && flock 9 # apt-get would fail if another of these were at work
+exec 9<"$0" && flock 9 # apt-get would fail if another copy of this script were running it
 echo "Installing missing system packages with apt-get: ${missing[*]}" >&2
 # One unreachable package source should not stop us if the others have what we need.
 "${as_root[@]}" apt-get update -qq || true

@@ -21,7 +21,8 @@ if [ ! -d "$root" ]; then
 fi
 
 libraries=$root/usr/lib/aarch64-linux-gnu
-# Only what runs for long is optimised. The portable kernels are left to `make test`.
+# To save build time, optimize only the back ends. `make test` covers the portable kernels, so they
+# are not optimized either.
 backend_flags='$<IF:$<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels_portable>,-DCOMPACT_KERNELS,-O3>'
 PKG_CONFIG_LIBDIR=$libraries/pkgconfig PKG_CONFIG_SYSROOT_DIR=$root \
     cmake -S . -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
@@ -30,11 +31,11 @@ PKG_CONFIG_LIBDIR=$libraries/pkgconfig PKG_CONFIG_SYSROOT_DIR=$root \
 cmake --build build/arm -j "$(nproc)" --target test_ops
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_SET_ENV=LD_LIBRARY_PATH=$libraries OMP_WAIT_POLICY=passive
-# Without SVE, since the C library would use it, and QEMU is slow at it.
+# Turn off SVE, since libc would use it and QEMU emulates it slowly.
 cores=$(nproc)
 seq -f "%g/$cores" "$cores" | xargs -P "$cores" -I SHARE qemu-aarch64 -cpu max,sve=off build/arm/tests/test_ops SHARE neon
 
-# A processor without BF16 must choose the plain kernels, and train with them.
+# A processor without BF16 must choose the `neon` kernels, and train with them.
 run=$(mktemp -d)
 trap 'rm -rf "$run"' EXIT
 qemu-aarch64 -cpu neoverse-n1 build/arm/moxie train tiny data.mock=true train.steps=1 train.seq_len=16 \

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# In a bare Debian root, as a new user would: installs the package and trains, then clones the last
-# commit, runs the README's two commands and installs that. With `clang`, it then tests with Clang too.
-# It needs root, and takes this machine's package sources.
+# Tests Moxie as a new user would, in a minimal Debian chroot. It installs the Debian package and
+# trains. It then clones the last commit, and runs `make demo`, `make test` and `make install`. With
+# the argument `clang`, it also tests a Clang build. It needs root, and uses this machine's apt mirror.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,7 +17,7 @@ fi
 bare=$2
 # shellcheck disable=SC1091
 suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
-# shellcheck disable=SC2016 # apt's own variable
+# shellcheck disable=SC2016 # apt expands REPO_URI, not the shell
 mirror=$(apt-get indextargets --format '$(REPO_URI)' "Codename: $suite" | sed -n 1p)
 debootstrap --variant=minbase --include=ca-certificates "$suite" "$bare" "$mirror" >/dev/null
 cp -L /etc/{hosts,resolv.conf} "$bare/etc/"

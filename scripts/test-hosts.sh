@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains across two hosts that are network namespaces, joined by one link. Then kills a rank, cuts
-# the link, and resumes after each. It makes its own user namespace, so it needs no privileges where
-# those are allowed, and nothing that it starts can reach another network or outlive it.
+# the link, and resumes after each. The script runs in a new user namespace, so it needs no privileges
+# if the system allows user namespaces. Its processes cannot reach another network, or outlive it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -29,7 +29,7 @@ for host in one two; do
     ip netns exec $host sh -c 'echo 5 >/proc/sys/net/ipv4/tcp_retries2'
 done
 
-# In place of ssh.
+# mpirun uses this script in place of ssh, to run a command on a host.
 cat >enter <<'END'
 #!/bin/sh
 case $1 in 10.0.0.1) host=one ;; 10.0.0.2) host=two ;; *) exit 1 ;; esac
@@ -38,8 +38,8 @@ hide=true
 [ $host = one ] || [ ! -e hides ] || hide="mount --bind other private"
 exec ip netns exec $host unshare --uts sh -c "hostname $host; $hide; $*"
 END
-# Leaves the rank's process id and exit status. It keeps a kill from the launcher, which would end
-# the other ranks before they could show that they end themselves.
+# Runs a rank, and records its process id and exit status. If the rank is killed, this wrapper stays
+# alive. Otherwise mpirun would kill the other ranks before the test could see them exit by themselves.
 cat >rank <<'END'
 #!/bin/sh
 trap '' TERM
@@ -53,8 +53,8 @@ exit $status
 END
 chmod +x enter rank
 
-# Routes are drawn and every key is selected, so a layout's rounding cannot flip a choice. The larger
-# epsilon keeps AdamW from magnifying that rounding.
+# Tokens are routed at random and every key is selected, so rounding differences between layouts
+# cannot change a top-k choice. The larger epsilon keeps AdamW from magnifying those differences.
 recipe=(train tiny data.mock=true precision=fp32 train.seq_len=32 train.global_batch=4
     train.force_balance=true model.index_topk=32 loss.indexer=0 optimizer.eps=1e-5
     train.steps=1000 train.threads=1 checkpoint.every=2
@@ -68,7 +68,7 @@ fail() {
     exit 1
 }
 
-start() { # settings
+start() { # starts the job in the background; the arguments are extra settings
     rm -f log* pid-* status-*
     ./enter 10.0.0.1 mpirun --allow-run-as-root --bind-to none --host 10.0.0.1:2,10.0.0.2:2 \
         --mca plm_rsh_agent "$PWD/enter" --mca pml ob1 --mca btl self,vader,tcp --mca mpi_yield_when_idle 1 \
@@ -78,7 +78,7 @@ start() { # settings
 
 steps() { wc -l 2>/dev/null <run/metrics.jsonl || echo 0; }
 
-within() { # seconds, what, command
+within() { # SECONDS MESSAGE COMMAND...: fails with MESSAGE unless COMMAND succeeds within SECONDS
     local deadline=$((SECONDS + $1)) what=$2
     shift 2
     until "$@"; do
@@ -90,7 +90,7 @@ within() { # seconds, what, command
 has_reached() { [ "$(steps)" -ge "$1" ]; }
 is_gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 
-ends_cleanly() { # what happened
+ends_cleanly() { # checks that the job exits and reports an error after the fault that $1 describes
     for pid in $(cat pid-*) $launcher; do within $((timeout + 20)) "a process outlived $1" is_gone "$pid"; done
     if wait $launcher || grep -qs '^0$' status-*; then fail "success was reported after $1"; fi
     grep -h '^moxie, rank' log-* || fail "no rank named the fault after $1"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the build, and unpacks its Debian package, outside the checkout. Then uses each as a user
-# would. With a PREFIX it checks only what is installed there already.
+# Installs the build, and unpacks its Debian package, outside the checkout. Then tests both copies as
+# a user would. Given the argument PREFIX, it tests only the existing installation there.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 "$root/scripts/setup.sh" man:man-db zsh:zsh fish:fish
@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export XDG_CACHE_HOME=$work/cache XDG_CONFIG_HOME=$work/config XDG_DATA_HOME=$work/data
 
-expect() { # text, command
+expect() { # TEXT COMMAND...: fails unless COMMAND succeeds and prints TEXT
     local output
     if ! output=$("${@:2}" 2>&1) || [[ $output != *"$1"* ]]; then
         printf 'expected "%s" from: %s\n%s\n' "$1" "${*:2}" "$output" >&2
@@ -16,12 +16,12 @@ expect() { # text, command
     fi
 }
 
-complete_in_bash() { # script, line
-    # shellcheck disable=SC2016 # for the inner shell
+complete_in_bash() { # SCRIPT LINE: prints the completions that SCRIPT offers for LINE
+    # shellcheck disable=SC2016 # the inner shell expands these variables
     bash -c '. "$1"; compopt() { :; }; COMP_LINE=$2 COMP_POINT=${#2}; _moxie moxie; echo "${COMPREPLY[*]}"' bash "$@"
 }
 
-complete_in_zsh() { # script, words
+complete_in_zsh() { # SCRIPT WORD...: prints the completions that SCRIPT offers after the words
     # shellcheck disable=SC2016
     zsh -fc 'compadd() { print -r -- "$@"; }; compset() { :; }; _files() { :; }; words=("${@:2}") CURRENT=$#words; . "$1"' zsh "$@"
 }
@@ -38,7 +38,7 @@ check_prefix() (
         "model.config=glm-5.2-tiny"
     expect "valid; 10 verified" moxie verify check "$share/doc/moxie/cards/glm-5.2-laptop"
 
-    # shellcheck disable=SC2046 # its answer is several words
+    # shellcheck disable=SC2046 # pkg-config's output must be split into words
     "${CC:-cc}" -std=c99 -Wall -Werror "$examples/train.c" $(pkg-config --cflags --libs moxie) -o train
     LD_LIBRARY_PATH=$library expect "step 2: loss" ./train tiny data.mock=true train.steps=2 out=example
     cmake -S "$examples" -B by-cmake "-DCMAKE_PREFIX_PATH=$1" >/dev/null

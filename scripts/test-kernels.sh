@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
-# test-kernels.sh [CTEST_FLAG ...]: runs the numerical tests, which must have been built, on each of
-# KERNELS with each of SEEDS. By default that is every set that this processor has, with the tests'
-# usual seed.
+# test-kernels.sh [CTEST_FLAG ...]: runs the numerical tests, which must have been built, on each
+# CPU kernel set in $KERNELS with each seed in $SEEDS. The defaults are every kernel set that this
+# processor supports, and the tests' usual seed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-if [ -z "${KERNELS:-}" ]; then # the refusal of a name that is no set's lists the sets
+if [ -z "${KERNELS:-}" ]; then # the error for an invalid train.backend lists the supported kernel sets
     KERNELS=$({ build/moxie machine train.backend=none 2>&1 || true; } | sed -n 's/.*auto|\(.*\)|ref.*/\1/p' | tr '|' ' ')
     [ -n "$KERNELS" ] || { echo "test-kernels: build/moxie did not list its kernels" >&2; exit 1; }
 fi
 read -ra sets <<<"$KERNELS"
-read -rd '' -a seeds <<<"${SEEDS:-}" || true # it may have several lines, as from seq
+read -rd '' -a seeds <<<"${SEEDS:-}" || true # SEEDS may have several lines, such as seq's output
 [ ${#seeds[@]} -gt 0 ] || seeds=("${MOXIE_TEST_SEED:-}")
 
 failed=()

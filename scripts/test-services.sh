@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the scripts in tests/services, or those named, side by side, since they mostly wait.
+# Runs the named tests in tests/services, or all of them. They are mostly idle, so they run in parallel.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

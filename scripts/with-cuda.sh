@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# with-cuda.sh COMMAND ...: runs it with the CUDA toolkit on the PATH. Whatever the machine lacks of
-# that is first installed into build/toolkit, from NVIDIA's Python packages.
+# with-cuda.sh COMMAND ...: runs COMMAND with the CUDA toolkit on the PATH. Any missing parts of the
+# toolkit are first installed into build/toolkit, from NVIDIA's Python packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,7 +8,7 @@ toolkit=$PWD/build/toolkit
 root=$toolkit/nvidia/cu13
 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin:$root/bin
 
-fetch() { # into the folder $1
+fetch() { # FOLDER PACKAGE...: installs Python packages into FOLDER
     scripts/setup.sh python3:python3
     python3 -m pip --version >/dev/null 2>&1 || scripts/setup.sh :python3-pip
     echo "Installing into build/toolkit: ${*:2}" >&2
