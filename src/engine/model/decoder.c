@@ -113,7 +113,7 @@ void decoder_dry_run(Decoder *decoder) {
     free(logits);
 }
 
-void decoder_read(Decoder *decoder, const int32_t *sequence, Range positions, float *logits) {
+void decoder_forward(Decoder *decoder, const int32_t *sequence, Range positions, float *logits) {
     const int64_t end = range_end(positions);
     REQUIRE(positions.count > 0 && end <= decoder->capacity);
     for (int64_t first = positions.first, count; first < end; first += count) {

@@ -18,4 +18,4 @@ void decoder_dry_run(Decoder *decoder);
 
 // Runs the tokens at `positions`, and writes the logits of the next token. The KV cache must hold
 // all earlier positions. Its entries from positions.first on are replaced or discarded.
-void decoder_read(Decoder *decoder, const int32_t *sequence, Range positions, float *logits);
+void decoder_forward(Decoder *decoder, const int32_t *sequence, Range positions, float *logits);

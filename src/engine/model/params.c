@@ -46,11 +46,11 @@ static void set_local_part(Param *param, bool on_other_stage) {
                       : axis == SHARD_NONE    ? layout->stage
                       : axis == SHARD_EXPERTS ? layout->expert_replicas
                                               : layout->tensor_replicas;
-    param->own = param_share(param, param->replicas.index);
+    param->own = param_shard_rows(param, param->replicas.index);
 }
 
 // A vector is a single row. The shard order rotates by parameter, so that no rank owns all vectors.
-Range param_share(const Param *param, int replica) {
+Range param_shard_rows(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
     return split_range(param->rows, size, (replica + (int64_t)param->index) % size);
 }

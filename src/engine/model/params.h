@@ -117,7 +117,7 @@ bool param_is_small(const Param *param);
 bool param_decays(const Param *param);
 
 // The rows that a replica owns.
-Range param_share(const Param *param, int replica);
+Range param_shard_rows(const Param *param, int replica);
 
 // This rank's shard. The gradient's shard is complete only after the reduce-scatter.
 Tensor param_own_value(const Param *param);

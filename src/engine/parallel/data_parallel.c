@@ -67,7 +67,7 @@ void data_parallel_free(DataParallel *dp) {
 }
 
 static Tensor share_in(const Param *param, Tensor all, int replica) {
-    const Range rows = param_share(param, replica);
+    const Range rows = param_shard_rows(param, replica);
     return tensor_rows(all, rows.first, rows.count);
 }
 

@@ -76,8 +76,8 @@ bool generator_complete(Generator *generator, const GenerationRequest *request,
     size_t shown = 0;
     int32_t id = 0;
     for (int64_t n = 0; n < request->max_tokens && !completion->stopped; n++) {
-        decoder_read(&generator->decoder, sequence,
-                     n ? (Range){start + n - 1, 1} : (Range){0, start}, generator->logits);
+        decoder_forward(&generator->decoder, sequence,
+                        n ? (Range){start + n - 1, 1} : (Range){0, start}, generator->logits);
         const int64_t vocab_size = generator->engine.settings->model.vocab_size;
         if (request->repetition_penalty > 0)
             penalize_repetition(generator->logits, vocab_size, sequence, start + n,

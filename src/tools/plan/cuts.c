@@ -133,7 +133,7 @@ static int64_t experts_at(const Cuts *c, int level) {
 
 // Published runs of these models use sequences about as long as the hidden size. The limit is the
 // context length that the model was trained on, before any extension by YaRN.
-int64_t cuts_whole_length(const Recipe *original) {
+int64_t cuts_full_seq_len(const Recipe *original) {
     const ModelConfig *m = &original->model;
     if (!recipe_leaves_unset(original, "train.seq_len"))
         return original->train.seq_len;

@@ -28,9 +28,9 @@ typedef struct {
 } Cut;
 
 // Returns the recipe's train.seq_len, or if that is not set, a length that suits the full model.
-int64_t cuts_whole_length(const Recipe *original);
+int64_t cuts_full_seq_len(const Recipe *original);
 
-// `original` is loaded from `draft`, with cuts_whole_length() applied. Both must outlive the Cuts.
+// `original` is loaded from `draft`, with cuts_full_seq_len() applied. Both must outlive the Cuts.
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget);
 
 // Applies the cut to a copy of the draft. The caller still has to choose the number of layers.

@@ -148,7 +148,8 @@ static void add_param(const Engine *engine, const Param *param, RankMemory *memo
     const int64_t kept = optimizer_bytes_per_element(&engine->optimizer, param) +
                          (param->fsdp_sharded ? dtype_size(param->value.dtype) + grad : 0);
     for (int replica = 0; replica < replicas.size; replica++) {
-        const double elements = (double)(param_share(param, replica).count * param->cols.count);
+        const double elements =
+            (double)(param_shard_rows(param, replica).count * param->cols.count);
         for (int i = replica * replicas.stride; i < (replica + 1) * replicas.stride; i++) {
             memory[i].kept += elements * (double)kept;
             memory[i].received += elements * (double)(grad * (replicas.size - 1));

@@ -81,7 +81,7 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     *plan = (Plan){0};
     bool ok = draft_load(draft, &original, NULL, error);
     if (ok) {
-        original.train.seq_len = cuts_whole_length(&original);
+        original.train.seq_len = cuts_full_seq_len(&original);
         const Cuts cuts = cuts_prepare(draft, &original, budget);
         ok = (shrink_until_it_fits(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
              plan_within_budget(plan, &proxy, budget, error);

@@ -49,7 +49,7 @@ static void compare_with_training(const char *settings, double drift, double tol
     uint64_t counter = 0;
     for (int64_t first = 0, count; first < length; first += count) {
         count = min_i64(draw(&counter, 0, 3) ? 1 : draw(&counter, 2, 40), length - first);
-        decoder_read(&g->decoder, rig->batch.ids, (Range){first, count}, g->logits);
+        decoder_forward(&g->decoder, rig->batch.ids, (Range){first, count}, g->logits);
         const double error =
             relative_error((Array){"", g->logits, vocab},
                            (Array){"", expected.values + (first + count - 1) * vocab, vocab});
@@ -87,9 +87,9 @@ static void a_cache_can_be_written_over(void **state) {
     for (int i = 0; i < 80; i++)
         ids[i / 40][i % 40] = (int32_t)draw(&counter, 0, 255);
     float first[256];
-    decoder_read(&g->decoder, ids[0], (Range){0, 20}, first);
-    decoder_read(&g->decoder, ids[1], (Range){0, 40}, g->logits);
-    decoder_read(&g->decoder, ids[0], (Range){0, 20}, g->logits);
+    decoder_forward(&g->decoder, ids[0], (Range){0, 20}, first);
+    decoder_forward(&g->decoder, ids[1], (Range){0, 40}, g->logits);
+    decoder_forward(&g->decoder, ids[0], (Range){0, 20}, g->logits);
     assert_memory_equal(first, g->logits, sizeof first);
     generation_close(s);
 }

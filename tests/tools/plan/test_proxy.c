@@ -54,7 +54,7 @@ static void a_proxy_of_any_model_and_size_keeps_its_structure(void **state) {
     for (const ShippedFile *preset = SHIPPED_PRESETS; preset->name; preset++) {
         Recipe original;
         assert_ok(recipe_load(&original, preset->name, NULL, 0, NULL, &error));
-        original.train.seq_len = cuts_whole_length(&original);
+        original.train.seq_len = cuts_full_seq_len(&original);
         const double whole = (double)count_parameters(&original).parameters;
         for (size_t i = 0; i < COUNT_OF(BUDGETS); i++) {
             run_moxie(0, "proxy %s --parameters %g --out proxy.yaml", preset->name, BUDGETS[i]);

@@ -171,7 +171,7 @@ static void mla_forward(const Pass *pass, const Attention *attention, AttentionS
     device_release(pass->device, mark);
 
     const Pass gathered = gathered_pass(pass);
-    const Tensor values = mla->forms[pass->phase]->find_values(&gathered, mla, &s);
+    const Tensor values = mla->forms[pass->phase]->output_projection_input(&gathered, mla, &s);
     linear_forward(pass, mla->output, out, plain(values), residual);
     device_release(pass->device, mark);
     memcpy(saved, &s, sizeof s);
@@ -192,7 +192,7 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
     const Tensor dvalues = scratch_rows(&gathered, "mla value gradients", n.heads * n.value);
     const ArenaMark values = scratch_mark(device);
     if (pass->selective)
-        form->find_values(&gathered, mla, &s);
+        form->output_projection_input(&gathered, mla, &s);
     linear_backward(pass, mla->output, dvalues, dy, s.values, none);
     device_release(device, values);
 

@@ -48,7 +48,7 @@ struct MlaForm {
     // `largest` is optional: F32 [T, H], for each query's maximum logit.
     void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);
     // Returns o_proj's input, possibly in scratch memory, and sets s->values. May run in backward.
-    Tensor (*find_values)(const Pass *pass, const Mla *mla, MlaSaved *s);
+    Tensor (*output_projection_input)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // Returns the queries' gradient, perhaps in scratch memory. `dkeys` is F32.
     Tensor (*backward)(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
                        Tensor dvalues);

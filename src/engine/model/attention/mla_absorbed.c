@@ -66,7 +66,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
     op_attention(pass->device, &args);
 }
 
-static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
+static Tensor output_projection_input(const Pass *pass, const Mla *mla, MlaSaved *s) {
     const MlaSizes n = mla_sizes(pass);
     const Tensor values = linear_input_rows(pass, mla->output, "mla values");
     const ArenaMark mark = scratch_mark(pass->device);
@@ -114,4 +114,4 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
     return dqueries;
 }
 
-const MlaForm MLA_ABSORBED = {prepare, attend, find_values, backward};
+const MlaForm MLA_ABSORBED = {prepare, attend, output_projection_input, backward};

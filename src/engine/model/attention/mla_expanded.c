@@ -42,7 +42,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
 }
 
 // The core attention's backward pass needs its output unquantized, so no MXFP8 copy is saved.
-static Tensor find_values(const Pass *pass, const Mla *mla, MlaSaved *s) {
+static Tensor output_projection_input(const Pass *pass, const Mla *mla, MlaSaved *s) {
     s->values = plain(s->expanded.out);
     return s->expanded.out;
 }
@@ -67,4 +67,4 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
     return args.dqueries;
 }
 
-const MlaForm MLA_EXPANDED = {prepare, attend, find_values, backward};
+const MlaForm MLA_EXPANDED = {prepare, attend, output_projection_input, backward};
