@@ -222,17 +222,17 @@ OpCost cross_entropy_cost(const CrossEntropyArgs *a) {
     return (OpCost){0, BYTES(a->logits, a->dlogits)};
 }
 
-OpCost part_softmax_cost(const PartSoftmaxArgs *a) {
+OpCost sharded_softmax_cost(const ShardedSoftmaxArgs *a) {
     REQUIRE(a->logits.dtype == DTYPE_F32 && is_array(a->targets, DTYPE_I32, a->logits.rows, 1));
-    REQUIRE(is_array(a->totals, DTYPE_F32, a->logits.rows, PART_TOTALS));
+    REQUIRE(is_array(a->totals, DTYPE_F32, a->logits.rows, SHARD_STATISTICS));
     return (OpCost){0, BYTES(a->logits, a->logits)};
 }
 
-OpCost part_cross_entropy_cost(const PartCrossEntropyArgs *a) {
+OpCost sharded_cross_entropy_cost(const ShardedCrossEntropyArgs *a) {
     const Tensor logits = a->part.logits;
     REQUIRE(is_array(a->losses, DTYPE_F32, logits.rows, 1) &&
             is_absent_or_like(a->dlogits, logits));
-    REQUIRE(is_array(a->all_totals, DTYPE_F32, a->all_totals.rows, PART_TOTALS) &&
+    REQUIRE(is_array(a->all_totals, DTYPE_F32, a->all_totals.rows, SHARD_STATISTICS) &&
             a->all_totals.rows % logits.rows == 0);
     return (OpCost){0, BYTES(logits, a->dlogits)};
 }

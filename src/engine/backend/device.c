@@ -11,10 +11,13 @@ const char *op_name(Op op) {
         FOR_EACH_OP(X)
 #undef X
     };
-    // Traces and stored hardware profiles use different names for these two ops.
-    return op == OP_indexer_topk   ? "index_select"
-           : op == OP_topk_indices ? "favourites"
-                                   : NAMES[op];
+    // Traces and stored hardware profiles use different names for these ops.
+    static const char *const STORED_NAMES[OP_COUNT] = {[OP_indexer_topk] = "index_select",
+                                                       [OP_topk_indices] = "favourites",
+                                                       [OP_sharded_softmax] = "part_softmax",
+                                                       [OP_sharded_cross_entropy] =
+                                                           "part_cross_entropy"};
+    return STORED_NAMES[op] ? STORED_NAMES[op] : NAMES[op];
 }
 
 Device device_dry(Backend backend) {

@@ -3,45 +3,45 @@
 
 #include "engine/backend/ops.h"
 
-#define FOR_EACH_OP(X)                            \
-    X(fill, FillArgs)                             \
-    X(fill_normal, FillNormalArgs)                \
-    X(convert, ConvertArgs)                       \
-    X(copy_rows, CopyRowsArgs)                    \
-    X(add_parts, AddPartsArgs)                    \
-    X(blend, BlendArgs)                           \
-    X(column_max, ColumnMaxArgs)                  \
-    X(set_weights, SetWeightsArgs)                \
-    X(reduce, ReduceArgs)                         \
-    X(matmul, MatmulArgs)                         \
-    X(grouped_matmul, GroupedMatmulArgs)          \
-    X(grouped_weight_grad, GroupedWeightGradArgs) \
-    X(embed, EmbedArgs)                           \
-    X(embed_backward, EmbedBackwardArgs)          \
-    X(norm, NormArgs)                             \
-    X(norm_backward, NormBackwardArgs)            \
-    X(rope_table, RopeTableArgs)                  \
-    X(rope, RopeArgs)                             \
-    X(swiglu, SwigluArgs)                         \
-    X(swiglu_backward, SwigluBackwardArgs)        \
-    X(cross_entropy, CrossEntropyArgs)            \
-    X(part_softmax, PartSoftmaxArgs)              \
-    X(part_cross_entropy, PartCrossEntropyArgs)   \
-    X(indexer_topk, IndexerTopkArgs)              \
-    X(attention, AttentionArgs)                   \
-    X(attention_backward, AttentionBackwardArgs)  \
-    X(expanded_attention, ExpandedAttentionArgs)  \
-    X(expanded_backward, ExpandedBackwardArgs)    \
-    X(index_loss, IndexLossArgs)                  \
-    X(topk_indices, TopkIndicesArgs)              \
-    X(balance_loss, BalanceLossArgs)              \
-    X(quantize, QuantizeArgs)                     \
-    X(dequantize, DequantizeArgs)                 \
-    X(route, RouteArgs)                           \
-    X(route_backward, RouteBackwardArgs)          \
-    X(sort_choices, SortChoicesArgs)              \
-    X(combine, CombineArgs)                       \
-    X(balance_bias, BalanceBiasArgs)              \
+#define FOR_EACH_OP(X)                                \
+    X(fill, FillArgs)                                 \
+    X(fill_normal, FillNormalArgs)                    \
+    X(convert, ConvertArgs)                           \
+    X(copy_rows, CopyRowsArgs)                        \
+    X(add_parts, AddPartsArgs)                        \
+    X(blend, BlendArgs)                               \
+    X(column_max, ColumnMaxArgs)                      \
+    X(set_weights, SetWeightsArgs)                    \
+    X(reduce, ReduceArgs)                             \
+    X(matmul, MatmulArgs)                             \
+    X(grouped_matmul, GroupedMatmulArgs)              \
+    X(grouped_weight_grad, GroupedWeightGradArgs)     \
+    X(embed, EmbedArgs)                               \
+    X(embed_backward, EmbedBackwardArgs)              \
+    X(norm, NormArgs)                                 \
+    X(norm_backward, NormBackwardArgs)                \
+    X(rope_table, RopeTableArgs)                      \
+    X(rope, RopeArgs)                                 \
+    X(swiglu, SwigluArgs)                             \
+    X(swiglu_backward, SwigluBackwardArgs)            \
+    X(cross_entropy, CrossEntropyArgs)                \
+    X(sharded_softmax, ShardedSoftmaxArgs)            \
+    X(sharded_cross_entropy, ShardedCrossEntropyArgs) \
+    X(indexer_topk, IndexerTopkArgs)                  \
+    X(attention, AttentionArgs)                       \
+    X(attention_backward, AttentionBackwardArgs)      \
+    X(expanded_attention, ExpandedAttentionArgs)      \
+    X(expanded_backward, ExpandedBackwardArgs)        \
+    X(index_loss, IndexLossArgs)                      \
+    X(topk_indices, TopkIndicesArgs)                  \
+    X(balance_loss, BalanceLossArgs)                  \
+    X(quantize, QuantizeArgs)                         \
+    X(dequantize, DequantizeArgs)                     \
+    X(route, RouteArgs)                               \
+    X(route_backward, RouteBackwardArgs)              \
+    X(sort_choices, SortChoicesArgs)                  \
+    X(combine, CombineArgs)                           \
+    X(balance_bias, BalanceBiasArgs)                  \
     X(adamw, AdamwArgs)
 
 typedef enum {

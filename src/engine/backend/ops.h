@@ -204,22 +204,22 @@ typedef struct {
     float scale;
 } CrossEntropyArgs;
 
-// Vocabulary-parallel cross-entropy, in two ops. part_softmax replaces each logit of one shard by
-// exp(logit - the shard's maximum), and writes the totals that the other shards need.
-typedef enum { PART_LARGEST, PART_SUM, PART_TARGET_LOGIT, PART_TOTALS } PartTotal;
+// Vocabulary-parallel cross-entropy, in two ops. sharded_softmax replaces each logit of one shard
+// by exp(logit - the shard's maximum), and writes the totals that the other shards need.
+typedef enum { SHARD_MAX_LOGIT, SHARD_SUM_EXP, SHARD_TARGET_LOGIT, SHARD_STATISTICS } PartTotal;
 
 typedef struct {
-    Tensor totals; // F32 [T, PART_TOTALS]; the target's logit is 0 if another shard has it
+    Tensor totals; // F32 [T, SHARD_STATISTICS]; the target's logit is 0 if another shard has it
     Tensor logits, targets;
     int64_t first_id; // the first token id of this shard
-} PartSoftmaxArgs;
+} ShardedSoftmaxArgs;
 
 typedef struct {
     Tensor losses, dlogits;
-    Tensor all_totals;    // F32 [shards * T, PART_TOTALS]: the all-gathered totals
-    PartSoftmaxArgs part; // the arguments that part_softmax ran with
+    Tensor all_totals;       // F32 [shards * T, SHARD_STATISTICS]: the all-gathered totals
+    ShardedSoftmaxArgs part; // the arguments that sharded_softmax ran with
     float scale;
-} PartCrossEntropyArgs;
+} ShardedCrossEntropyArgs;
 
 // ---- MXFP8
 

@@ -20,14 +20,14 @@ static void cross_entropy(const Pass *pass, const Param *head, const CrossEntrop
         return;
     }
     const ArenaMark mark = scratch_mark(pass->device);
-    const PartSoftmaxArgs part = {
-        scratch_tensor(pass->device, "softmax totals", DTYPE_F32, a->logits.rows, PART_TOTALS),
+    const ShardedSoftmaxArgs part = {
+        scratch_tensor(pass->device, "softmax totals", DTYPE_F32, a->logits.rows, SHARD_STATISTICS),
         a->logits, a->targets, head->part_rows[0].first};
-    op_part_softmax(pass->device, &part);
+    op_sharded_softmax(pass->device, &part);
     const Tensor all = all_gather_rows(pass->device, pass->tensor.comm, pass->tensor.group,
                                        "softmax totals", part.totals);
-    op_part_cross_entropy(pass->device,
-                          &(PartCrossEntropyArgs){a->losses, a->dlogits, all, part, a->scale});
+    op_sharded_cross_entropy(
+        pass->device, &(ShardedCrossEntropyArgs){a->losses, a->dlogits, all, part, a->scale});
     device_release(pass->device, mark);
 }
 

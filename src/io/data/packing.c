@@ -205,7 +205,7 @@ void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *
     free(buckets);
 }
 
-// Fails if too many are dropped, overall or from `worst`, which comes from count_lengths().
+// Fails if too many conversations would be dropped as too long, in all or in the file `worst`.
 static bool check_dropped(const SequencePacking *packing, const DataContext *context,
                           LengthStats worst, Error *error) {
     const LengthStats all = {packing->corpus->path,

@@ -9,7 +9,7 @@ typedef void RangeKernel(const void *args, int64_t first, int64_t end);
 
 typedef struct {
     RangeKernel *convert, *embed, *norm, *rope, *swiglu, *swiglu_backward, *cross_entropy, *combine;
-    RangeKernel *add_parts, *part_softmax, *part_cross_entropy;
+    RangeKernel *add_parts, *sharded_softmax, *sharded_cross_entropy;
     // Adds the gradients of the list of tokens that starts at `token`. `next` links each token to
     // the next one with the same id, and -1 ends the list.
     void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);

@@ -18,8 +18,8 @@ ROW_OP(rope, RopeArgs, x)
 ROW_OP(swiglu, SwigluArgs, out)
 ROW_OP(swiglu_backward, SwigluBackwardArgs, dy)
 ROW_OP(cross_entropy, CrossEntropyArgs, logits)
-ROW_OP(part_softmax, PartSoftmaxArgs, logits)
-ROW_OP(part_cross_entropy, PartCrossEntropyArgs, part.logits)
+ROW_OP(sharded_softmax, ShardedSoftmaxArgs, logits)
+ROW_OP(sharded_cross_entropy, ShardedCrossEntropyArgs, part.logits)
 ROW_OP(combine, CombineArgs, out)
 
 // Fills a row by repeatedly copying its filled part, which is fast under sanitizers too.

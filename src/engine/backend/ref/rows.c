@@ -144,7 +144,8 @@ void ref_cross_entropy(const Backend *backend, const CrossEntropyArgs *a, Worksp
     }
 }
 
-void ref_part_softmax(const Backend *backend, const PartSoftmaxArgs *a, Workspace *workspace) {
+void ref_sharded_softmax(const Backend *backend, const ShardedSoftmaxArgs *a,
+                         Workspace *workspace) {
     for (int64_t t = 0; t < a->logits.rows; t++) {
         const int64_t target = *index_at(a->targets, t, 0) - a->first_id;
         double largest = -INFINITY, sum = 0, target_logit = 0;
@@ -156,26 +157,26 @@ void ref_part_softmax(const Backend *backend, const PartSoftmaxArgs *a, Workspac
             sum += exp(logit - largest);
             set(a->logits, t, j, exp(logit - largest));
         }
-        set(a->totals, t, PART_LARGEST, largest);
-        set(a->totals, t, PART_SUM, sum);
-        set(a->totals, t, PART_TARGET_LOGIT, target_logit);
+        set(a->totals, t, SHARD_MAX_LOGIT, largest);
+        set(a->totals, t, SHARD_SUM_EXP, sum);
+        set(a->totals, t, SHARD_TARGET_LOGIT, target_logit);
     }
 }
 
-void ref_part_cross_entropy(const Backend *backend, const PartCrossEntropyArgs *a,
-                            Workspace *workspace) {
+void ref_sharded_cross_entropy(const Backend *backend, const ShardedCrossEntropyArgs *a,
+                               Workspace *workspace) {
     const Tensor all = a->all_totals;
     for (int64_t t = 0, tokens = a->losses.rows; t < tokens; t++) {
         const int64_t target = *index_at(a->part.targets, t, 0);
         double largest = -INFINITY, sum = 0, target_logit = 0;
         for (int64_t row = t; row < all.rows; row += tokens)
-            largest = fmax(largest, get(all, row, PART_LARGEST));
+            largest = fmax(largest, get(all, row, SHARD_MAX_LOGIT));
         for (int64_t row = t; row < all.rows; row += tokens) {
-            sum += get(all, row, PART_SUM) * exp(get(all, row, PART_LARGEST) - largest);
-            target_logit += get(all, row, PART_TARGET_LOGIT);
+            sum += get(all, row, SHARD_SUM_EXP) * exp(get(all, row, SHARD_MAX_LOGIT) - largest);
+            target_logit += get(all, row, SHARD_TARGET_LOGIT);
         }
         set(a->losses, t, 0, target < 0 ? 0 : largest + log(sum) - target_logit);
-        const double factor = exp(get(a->part.totals, t, PART_LARGEST) - largest) / sum;
+        const double factor = exp(get(a->part.totals, t, SHARD_MAX_LOGIT) - largest) / sum;
         for (int64_t j = 0; j < a->dlogits.cols; j++) {
             const double error =
                 factor * get(a->part.logits, t, j) - (a->part.first_id + j == target);

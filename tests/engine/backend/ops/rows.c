@@ -154,35 +154,35 @@ static void cross_entropy(CaseRun *t, const int64_t *n) {
 }
 
 // deviation, with gradient. The vocabulary shard is the second of three.
-static PartSoftmaxArgs part_inputs(CaseRun *t, const int64_t *n) {
-    PartSoftmaxArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
-                            .first_id = n[1]};
+static ShardedSoftmaxArgs part_inputs(CaseRun *t, const int64_t *n) {
+    ShardedSoftmaxArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
+                               .first_id = n[1]};
     args.targets = integers(t, DTYPE_I32, n[0], 1, -n[1] / 2, 3 * n[1] - 1);
-    args.totals = blank(t, DTYPE_F32, n[0], PART_TOTALS, DENSE);
+    args.totals = blank(t, DTYPE_F32, n[0], SHARD_STATISTICS, DENSE);
     return args;
 }
 
-static void part_softmax(CaseRun *t, const int64_t *n) {
-    const PartSoftmaxArgs args = part_inputs(t, n);
+static void sharded_softmax(CaseRun *t, const int64_t *n) {
+    const ShardedSoftmaxArgs args = part_inputs(t, n);
     result(t, args.logits);
     result(t, args.totals);
-    op_part_softmax(&t->device, &args);
+    op_sharded_softmax(&t->device, &args);
 }
 
-static void part_cross_entropy(CaseRun *t, const int64_t *n) {
-    PartCrossEntropyArgs args = {.part = part_inputs(t, n), .scale = 0.3F};
-    args.all_totals = blank(t, DTYPE_F32, 3 * n[0], PART_TOTALS, DENSE);
+static void sharded_cross_entropy(CaseRun *t, const int64_t *n) {
+    ShardedCrossEntropyArgs args = {.part = part_inputs(t, n), .scale = 0.3F};
+    args.all_totals = blank(t, DTYPE_F32, 3 * n[0], SHARD_STATISTICS, DENSE);
     args.part.totals = tensor_rows(args.all_totals, n[0], n[0]);
     for (int64_t i = 0; i < 3; i++) {
-        const PartSoftmaxArgs part = {tensor_rows(args.all_totals, i * n[0], n[0]),
-                                      i == 1 ? args.part.logits : part_inputs(t, n).logits,
-                                      args.part.targets, i * n[1]};
-        PREPARE(t, part_softmax, &part);
+        const ShardedSoftmaxArgs part = {tensor_rows(args.all_totals, i * n[0], n[0]),
+                                         i == 1 ? args.part.logits : part_inputs(t, n).logits,
+                                         args.part.targets, i * n[1]};
+        PREPARE(t, sharded_softmax, &part);
     }
     args.losses = result(t, blank(t, DTYPE_F32, n[0], 1, DENSE));
     if (n[3])
         args.dlogits = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
-    op_part_cross_entropy(&t->device, &args);
+    op_sharded_cross_entropy(&t->device, &args);
 }
 
 const Case ROW_CASES[] = {
@@ -203,11 +203,11 @@ const Case ROW_CASES[] = {
     {OP_add_parts, add_parts, {1, 1, 1}},
     {OP_add_parts, add_parts, {300, 37, 3, true}},
     {OP_add_parts, add_parts, {5, 64, 7}},
-    {OP_part_softmax, part_softmax, {30, 1, 1}},
-    {OP_part_softmax, part_softmax, {300, 37, 20}},
-    {OP_part_cross_entropy, part_cross_entropy, {300, 37, 20, true}},
-    {OP_part_cross_entropy, part_cross_entropy, {9, 2011, 3, true}},
-    {OP_part_cross_entropy, part_cross_entropy, {30, 1, 1, false}},
+    {OP_sharded_softmax, sharded_softmax, {30, 1, 1}},
+    {OP_sharded_softmax, sharded_softmax, {300, 37, 20}},
+    {OP_sharded_cross_entropy, sharded_cross_entropy, {300, 37, 20, true}},
+    {OP_sharded_cross_entropy, sharded_cross_entropy, {9, 2011, 3, true}},
+    {OP_sharded_cross_entropy, sharded_cross_entropy, {30, 1, 1, false}},
     {OP_embed_backward, embed_backward, {3, 1, 2, -1}},
     {OP_embed_backward, embed_backward, {200, 421, 11, 4}},
     {OP_norm, norm, {1, 1}},
@@ -264,7 +264,7 @@ const Case ROW_CASES[] = {
     {OP_swiglu, swiglu, {3, 2048, true, 2}, ON_GPUS},
     {OP_swiglu_backward, swiglu_backward, {5, 2048, true, 2}, ON_GPUS},
     {OP_cross_entropy, cross_entropy, {1, 154880, 3, true}, ON_GPUS},
-    {OP_part_softmax, part_softmax, {9, 2049, 3}, ON_GPUS},
+    {OP_sharded_softmax, sharded_softmax, {9, 2049, 3}, ON_GPUS},
     {OP_copy_rows, copy_rows, {1500, 6144, 1}, ON_REAL_GPUS},
     {OP_embed_backward, embed_backward, {20000, 256, 40, 3, 2}, ON_REAL_GPUS},
     {OP_norm, norm, {1500, 6144}, ON_REAL_GPUS},

@@ -273,20 +273,20 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
     }
 }
 
-static void part_softmax(const void *args, int64_t first, int64_t end) {
-    const PartSoftmaxArgs *a = args;
+static void sharded_softmax(const void *args, int64_t first, int64_t end) {
+    const ShardedSoftmaxArgs *a = args;
     const Range ids = {a->first_id, a->logits.cols};
     for (int64_t t = first; t < end; t++) {
         const int64_t target = *(int32_t *)tensor_at(a->targets, t, 0);
         float *values = tensor_at(a->logits, t, 0), *totals = tensor_at(a->totals, t, 0);
-        totals[PART_TARGET_LOGIT] = range_has(ids, target) ? values[target - ids.first] : 0;
-        totals[PART_LARGEST] = span_largest(f32_span(values, ids.count));
-        totals[PART_SUM] = (float)exponentiate(values, ids.count, totals[PART_LARGEST]);
+        totals[SHARD_TARGET_LOGIT] = range_has(ids, target) ? values[target - ids.first] : 0;
+        totals[SHARD_MAX_LOGIT] = span_largest(f32_span(values, ids.count));
+        totals[SHARD_SUM_EXP] = (float)exponentiate(values, ids.count, totals[SHARD_MAX_LOGIT]);
     }
 }
 
-static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
-    const PartCrossEntropyArgs *a = args;
+static void sharded_cross_entropy(const void *args, int64_t first, int64_t end) {
+    const ShardedCrossEntropyArgs *a = args;
     const Tensor all = a->all_totals;
     const Range ids = {a->part.first_id, a->part.logits.cols};
     for (int64_t t = first; t < end; t++) {
@@ -294,11 +294,11 @@ static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
         const FloatSpan dlogits = row_span(a->dlogits, t);
         double largest = -INFINITY, sum = 0, target_logit = 0;
         for (int64_t row = t; row < all.rows; row += a->losses.rows)
-            largest = fmax(largest, *(float *)tensor_at(all, row, PART_LARGEST));
+            largest = fmax(largest, *(float *)tensor_at(all, row, SHARD_MAX_LOGIT));
         for (int64_t row = t; row < all.rows; row += a->losses.rows) {
             const float *totals = tensor_at(all, row, 0);
-            sum += totals[PART_SUM] * exp(totals[PART_LARGEST] - largest);
-            target_logit += totals[PART_TARGET_LOGIT];
+            sum += totals[SHARD_SUM_EXP] * exp(totals[SHARD_MAX_LOGIT] - largest);
+            target_logit += totals[SHARD_TARGET_LOGIT];
         }
         const double loss = log(sum) + (largest - target_logit);
         *(float *)tensor_at(a->losses, t, 0) = target < 0 ? 0 : (float)loss;
@@ -307,7 +307,7 @@ static void part_cross_entropy(const void *args, int64_t first, int64_t end) {
             continue;
         }
         const double local_factor =
-            exp(*(float *)tensor_at(a->part.totals, t, PART_LARGEST) - largest);
+            exp(*(float *)tensor_at(a->part.totals, t, SHARD_MAX_LOGIT) - largest);
         span_scale(dlogits, row_span(a->part.logits, t), (float)(a->scale * local_factor / sum));
         if (range_has(ids, target))
             set_target_gradient(dlogits, target - ids.first, a->scale, loss);
@@ -348,6 +348,6 @@ const RowKernels KERNELS(ROW_KERNELS) = {
     .cross_entropy = cross_entropy,
     .combine = combine,
     .add_parts = add_parts,
-    .part_softmax = part_softmax,
-    .part_cross_entropy = part_cross_entropy,
+    .sharded_softmax = sharded_softmax,
+    .sharded_cross_entropy = sharded_cross_entropy,
 };

@@ -51,10 +51,10 @@ __global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, Elem
     if (lane_index() > 0)
         return;
     const int64_t target = a.targets[p.row] - a.first_id;
-    float *own = totals + segment * PART_TOTALS;
-    own[PART_LARGEST] = largest;
-    own[PART_SUM] = sum;
-    own[PART_TARGET_LOGIT] =
+    float *own = totals + segment * SHARD_STATISTICS;
+    own[SHARD_MAX_LOGIT] = largest;
+    own[SHARD_SUM_EXP] = sum;
+    own[SHARD_TARGET_LOGIT] =
         target >= p.col && target < p.col + cols ? row_of<float>(logits, p.row)[target] : 0;
 }
 
@@ -62,7 +62,7 @@ __global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, Elem
 struct PartialTotals {
     const float *totals;
     int64_t count;
-    int64_t row_step, piece_step; // in units of PART_TOTALS floats
+    int64_t row_step, piece_step; // in units of SHARD_STATISTICS floats
 };
 
 // Runs one warp per row. If `losses` is given, a row without a target gets no totals.
@@ -75,24 +75,24 @@ __global__ void combine_totals(float *totals, float *losses, LossInputs a, Parti
             losses[row] = 0;
         return;
     }
-    const float *first = pieces.totals + row * pieces.row_step * PART_TOTALS;
-    const int64_t step = pieces.piece_step * PART_TOTALS;
+    const float *first = pieces.totals + row * pieces.row_step * SHARD_STATISTICS;
+    const int64_t step = pieces.piece_step * SHARD_STATISTICS;
     float largest = -INFINITY, sum = 0, target_logit = 0;
     for (int i = lane_index(); i < pieces.count; i += WARP)
-        largest = fmaxf(largest, first[i * step + PART_LARGEST]);
+        largest = fmaxf(largest, first[i * step + SHARD_MAX_LOGIT]);
     largest = warp_max(largest);
     for (int i = lane_index(); i < pieces.count; i += WARP) {
         const float *piece = first + i * step;
-        sum = fmaf(piece[PART_SUM], fast_exp(piece[PART_LARGEST] - largest), sum);
-        target_logit += piece[PART_TARGET_LOGIT];
+        sum = fmaf(piece[SHARD_SUM_EXP], fast_exp(piece[SHARD_MAX_LOGIT] - largest), sum);
+        target_logit += piece[SHARD_TARGET_LOGIT];
     }
     sum = warp_sum(sum);
     target_logit = warp_sum(target_logit);
     if (lane_index() > 0)
         return;
-    totals[row * PART_TOTALS + PART_LARGEST] = largest;
-    totals[row * PART_TOTALS + PART_SUM] = sum;
-    totals[row * PART_TOTALS + PART_TARGET_LOGIT] = target_logit;
+    totals[row * SHARD_STATISTICS + SHARD_MAX_LOGIT] = largest;
+    totals[row * SHARD_STATISTICS + SHARD_SUM_EXP] = sum;
+    totals[row * SHARD_STATISTICS + SHARD_TARGET_LOGIT] = target_logit;
     if (losses)
         losses[row] = largest - target_logit + logf(sum);
 }
@@ -107,7 +107,7 @@ __global__ void exponentiate(Tensor values, const float *totals, ElementGrid gri
     const GridPosition p = position_from_end(grid);
     if (!p.inside)
         return;
-    const float largest = totals[p.row * PART_TOTALS + PART_LARGEST];
+    const float largest = totals[p.row * SHARD_STATISTICS + SHARD_MAX_LOGIT];
     Vec8 x = widen(logits, fetch(logits, p.row, p.col));
 #pragma unroll
     for (int i = 0; i < VEC8; i++)
@@ -126,11 +126,11 @@ __global__ void write_gradient(const __grid_constant__ Tensor dlogits, LossInput
     const int32_t target = a.targets[p.row];
     Vec8 x = {};
     if (target >= 0) {
-        const int64_t at = p.row * PART_TOTALS, hit = target - a.first_id - p.col;
-        const float largest = totals[at + PART_LARGEST], sum = totals[at + PART_SUM];
+        const int64_t at = p.row * SHARD_STATISTICS, hit = target - a.first_id - p.col;
+        const float largest = totals[at + SHARD_MAX_LOGIT], sum = totals[at + SHARD_SUM_EXP];
         x = widen(logits, fetch(logits, p.row, p.col));
         const float factor =
-            (part_totals ? fast_exp(part_totals[at + PART_LARGEST] - largest) : 1) / sum;
+            (part_totals ? fast_exp(part_totals[at + SHARD_MAX_LOGIT] - largest) : 1) / sum;
 #pragma unroll
         for (int i = 0; i < VEC8; i++) {
             const float power = part_totals ? x.v[i] : fast_exp(x.v[i] - largest);
@@ -165,7 +165,7 @@ void cuda_cross_entropy(const Backend *, const CrossEntropyArgs *a, Workspace *w
     finish_loss(a->losses, a->dlogits, logits, segments, nullptr, a->scale, workspace);
 }
 
-void cuda_part_softmax(const Backend *, const PartSoftmaxArgs *a, Workspace *workspace) {
+void cuda_sharded_softmax(const Backend *, const ShardedSoftmaxArgs *a, Workspace *workspace) {
     const LossInputs logits = {a->logits, (const int32_t *)a->targets.data, a->first_id};
     const PartialTotals segments = segments_of(logits, true, workspace);
     float *totals = (float *)a->totals.data;
@@ -174,7 +174,8 @@ void cuda_part_softmax(const Backend *, const PartSoftmaxArgs *a, Workspace *wor
     launch(exponentiate, launch_of(grid), a->logits, totals, grid);
 }
 
-void cuda_part_cross_entropy(const Backend *, const PartCrossEntropyArgs *a, Workspace *workspace) {
+void cuda_sharded_cross_entropy(const Backend *, const ShardedCrossEntropyArgs *a,
+                                Workspace *workspace) {
     const LossInputs logits = {a->part.logits, (const int32_t *)a->part.targets.data,
                                a->part.first_id};
     const int64_t rows = a->losses.rows;

@@ -41,11 +41,12 @@ EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *w
 }
 
 float *segment_totals_workspace(Tensor logits, Workspace *workspace) {
-    return take_floats(workspace, logits.rows * ceil_div(logits.cols, LOGIT_SEGMENT) * PART_TOTALS);
+    return take_floats(workspace,
+                       logits.rows * ceil_div(logits.cols, LOGIT_SEGMENT) * SHARD_STATISTICS);
 }
 
 float *row_totals_workspace(Tensor logits, Workspace *workspace) {
-    return take_floats(workspace, logits.rows * PART_TOTALS);
+    return take_floats(workspace, logits.rows * SHARD_STATISTICS);
 }
 
 // Each warp takes one chunk. There are enough chunks to fill a GPU, unless the counts exceed 4 MiB.

@@ -45,8 +45,9 @@ EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *w
 // One warp reduces each segment of a row of logits, as if it were a shard of the vocabulary.
 enum { LOGIT_SEGMENT = 1024 };
 
-float *segment_totals_workspace(Tensor logits, Workspace *workspace); // [T, segments, PART_TOTALS]
-float *row_totals_workspace(Tensor logits, Workspace *workspace);     // [T, PART_TOTALS]
+float *segment_totals_workspace(Tensor logits,
+                                Workspace *workspace);            // [T, segments, SHARD_STATISTICS]
+float *row_totals_workspace(Tensor logits, Workspace *workspace); // [T, SHARD_STATISTICS]
 
 // ---- MoE routing, which counts the tokens' choices of experts
 

@@ -28,8 +28,8 @@ const GpuFamily GPU_HOPPER = {"hopper"}, GPU_BLACKWELL = {"blackwell", .native_m
     X(norm_backward, NormBackwardArgs, norm_backward_workspace(a, w)) \
     X(cross_entropy, CrossEntropyArgs, \
       segment_totals_workspace(a->logits, w); row_totals_workspace(a->logits, w)) \
-    X(part_softmax, PartSoftmaxArgs, segment_totals_workspace(a->logits, w)) \
-    X(part_cross_entropy, PartCrossEntropyArgs, row_totals_workspace(a->part.logits, w))
+    X(sharded_softmax, ShardedSoftmaxArgs, segment_totals_workspace(a->logits, w)) \
+    X(sharded_cross_entropy, ShardedCrossEntropyArgs, row_totals_workspace(a->part.logits, w))
 // clang-format on
 
 static void take_absorbed(const Backend *backend, const AttentionArgs *a, bool backward,
