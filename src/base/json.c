@@ -27,8 +27,9 @@ bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *e
                 i += text[i] == '\\';
         }
     }
-    return values <= max_values || fail_input(error, "it has over %s values, too many for its kind",
-                                              format_grouped(max_values).text);
+    return values <= max_values ||
+           fail_input(error, "it has over %s values, too many for this kind of file",
+                      format_grouped(max_values).text);
 }
 
 json_t *json_object_parse(const char *text, const char *name, int64_t size_limit, Error *error) {

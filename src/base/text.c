@@ -30,7 +30,7 @@ const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Byte
     iconv_close(converter);
     text->size = (size_t)(to - text->data);
     bytes_drop(input, input->size - unread);
-    return ok ? NULL : "starts as UTF-16, but is not valid as that";
+    return ok ? NULL : "starts with a UTF-16 byte-order mark, but is not valid UTF-16";
 }
 
 const char *past_byte_order_mark(const char *text) {

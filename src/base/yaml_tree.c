@@ -180,7 +180,7 @@ static bool read_stream(YamlReader *r, YamlNode *root) {
         if (is_empty && !(r->flags & YAML_STRICT))
             continue;
         if (found)
-            return refuse(r, "there is a second YAML document; a file holds one");
+            return refuse(r, "there is a second YAML document; a file may hold only one");
         if (type != YAML_MAPPING_START_EVENT)
             return refuse(r, "expected lines of `key: value`, with a space after the colon");
         if (!read_node(r, root, 0))

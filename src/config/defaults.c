@@ -21,7 +21,7 @@ void defaults_prefer_weights_config(Entries *entries, const Notes *notes) {
         return;
     char *folder = path_absolute(entry_scalar(weights));
     if (folder_is_run(folder) || folder_has(folder, "config.json")) {
-        note(notes, "the config is that of model.weights, not %s", entry_scalar(config));
+        note(notes, "using the config of model.weights instead of %s", entry_scalar(config));
         entries_append(entries, string_copy("model.config"), weights->source,
                        string_copy("default"));
     }
@@ -68,8 +68,8 @@ void defaults_add_parents_split(Entries *entries, const Notes *notes) {
         if (stored_integer(&parent, "data.version", 0) == 1 &&
             stored_integer(entries, "data.version", 0) != 1) {
             note(notes,
-                 "%s split this data by data.version=1, so none is held out now; give that "
-                 "setting to keep its split, or data.validation_path",
+                 "%s split this data by data.version=1, so none is held out now; set "
+                 "data.version=1 to keep its split, or set data.validation_path",
                  weights);
             entries_add_value(entries, KEYS[0], "0", SOURCE_MODEL_TYPE, "default");
         }

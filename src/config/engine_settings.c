@@ -65,7 +65,7 @@ bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error
     if (each % t->micro_batch)
         return fail_input(error,
                           "train.micro_batch (%lld) must divide the %lld sequences that each of "
-                          "%lld data-parallel ranks gets; train.micro_batch=%lld does",
+                          "%lld data-parallel ranks gets; try train.micro_batch=%lld",
                           (long long)t->micro_batch, (long long)each, (long long)dp_size,
                           (long long)gcd_i64(each, t->micro_batch));
     const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit indices

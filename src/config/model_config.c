@@ -42,8 +42,8 @@ static bool resolve_layers(const ModelConfig *model, IntegerList *list, const ch
         return fail_input(error, "model.%s covers %zu layers, but model.num_hidden_layers is %zu",
                           key, list->count, layers);
     if (!agrees && rule_source == list_source && rule_source > SOURCE_MODEL_CONFIG)
-        return fail_input(
-            error, "model.%s contradicts the rule given with it; give only one of them", key);
+        return fail_input(error,
+                          "model.%s contradicts a setting it replaces; give only one of them", key);
     list->items = reallocate(list->items, layers, sizeof *list->items);
     for (size_t i = list->count; i < layers; i++)
         list->items[i] = rule(model, (int64_t)i);
@@ -90,9 +90,8 @@ static void resolve_indexer(ModelConfig *model, const Entries *entries, Error *p
     if (!resolve_indexer_types(model, entries, &problem))
         problems_add(problems, &problem);
     if (!model->q_lora_rank)
-        problems_add_input(
-            problems,
-            "model.q_lora_rank cannot be null in a model with an indexer, which reads that latent");
+        problems_add_input(problems, "model.q_lora_rank cannot be null in a model with an indexer, "
+                                     "which reads the query latent");
     if (model->qk_rope_head_dim > model->index_head_dim)
         problems_add_input(problems,
                            "model.index_head_dim (%lld) must be at least qk_rope_head_dim (%lld)",

@@ -339,11 +339,11 @@ static void check_readers_agree(const ModelConfig *m, const Entries *entries, Er
         const Entry *entry = entries_find(entries, keys[i].key);
         if (keys[i].differs && entry_scalar(entry) && entry->source == SOURCE_MODEL_CONFIG &&
             ends_with(entry->origin, ".json") && !folder_is_run(weights))
-            problems_add_input(problems,
-                               "%s: transformers ignores %s=%s for this model_type, and other "
-                               "readers do not; give that key yourself, with the value that the "
-                               "weights were trained with",
-                               entry->origin, keys[i].key, entry_scalar(entry));
+            problems_add_input(
+                problems,
+                "%s: transformers ignores %s=%s for this model_type, but other frameworks use it; "
+                "set that key explicitly to the value that the weights were trained with",
+                entry->origin, keys[i].key, entry_scalar(entry));
     }
 }
 

@@ -64,7 +64,7 @@ static bool check_not_url(const char *key, const char *path, Error *error) {
     const char *start = path ? strstr(path, "://") : NULL;
     while (start && start > path && start[-1] != '/')
         start--;
-    return !start || fail_input(error, "%s: %s is an address; mount it, and give the path of that",
+    return !start || fail_input(error, "%s: %s is a URL; mount the storage and give its local path",
                                 key, start);
 }
 
@@ -96,6 +96,6 @@ bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *erro
     }
     return !*changes ||
            fail_input(error,
-                      "it holds a run with another recipe; choose another `out`, or undo this:%s",
+                      "it holds a run with another recipe; choose another `out`, or revert:%s",
                       changes);
 }

@@ -245,7 +245,7 @@ void resume_fit_micro_batch(const Resume *resume, Recipe *recipe, const Notes *n
     train->micro_batch = gcd_i64(train->global_batch / dp_size, own);
     if (train->micro_batch != own)
         note(notes,
-             "train.micro_batch goes from the run's %lld to %lld, to divide its batch over %lld "
-             "data-parallel ranks",
+             "train.micro_batch goes from the run's %lld to %lld, so that the global batch divides "
+             "evenly over %lld data-parallel ranks",
              own, (long long)train->micro_batch, dp_size);
 }

@@ -152,8 +152,8 @@ void recipe_note_length(const Recipe *r, const Notes *notes) {
 void recipe_note_unset_seq_len(const Recipe *r, const Notes *notes) {
     if (r->data.path.count && !r->data.mock && recipe_leaves_unset(r, "train.seq_len"))
         note(notes,
-             "this is planned for %lld tokens in a sequence, and the run will choose by its data; "
-             "`moxie data` shows its choice, and setting train.seq_len fixes both",
+             "this plan assumes train.seq_len=%lld, but the run will choose a length from its data "
+             "(`moxie data` shows it); set train.seq_len so that they agree",
              (long long)r->train.seq_len);
 }
 

@@ -81,8 +81,8 @@ static bool check_variable(const Entry *entry, const char *name, Error *error) {
                                                  "MASTER_ADDR", "MASTER_PORT", NULL};
     const char *value = entry_scalar(entry);
     if (!*name || strchr(DIGITS, *name) || name[strspn(name, LETTERS DIGITS "_")])
-        return fail_input(error, "a variable's name has only letters, digits and _, and starts "
-                                 "with no digit");
+        return fail_input(error, "a variable's name may have only letters, digits and _, and may "
+                                 "not start with a digit");
     if (entry->is_list)
         return fail_input(error, "expected one value, not a list");
     if (!value)
@@ -168,8 +168,8 @@ void variables_note_private(const StringList *variables, const Notes *notes) {
     for (size_t i = 0; i < variables->count; i++) {
         if (variable_is_private(variables->items[i]))
             note(notes,
-                 "env.%s may be a secret, so it is written into no file; a run that resumes must "
-                 "be given it again",
+                 "env.%s may be a secret, so it is not saved in any file; set it again when you "
+                 "resume the run",
                  variables->items[i]);
     }
 }

@@ -106,7 +106,7 @@ static void it_replaces_only_its_own_dataset_and_only_with_a_whole_one(void **st
     assert_string_equal(documents_of("data.path=my\tdata/new"), "one\n|");
     write_text("theirs.bin", "precious");
     assert_contains(run_moxie(2, "data data.path=my\tdata/a.jsonl --out theirs"),
-                    "holds what Moxie did not write");
+                    "was not written by Moxie");
     assert_string_equal(read_file("theirs.bin", NULL), "precious");
 
     static const char *const THEIRS[] = {".bin", ".idx", ".mask", ".moxie.json", ".bin.partial"};
@@ -115,7 +115,7 @@ static void it_replaces_only_its_own_dataset_and_only_with_a_whole_one(void **st
         const char *path = text_of("set%zu%s", i, THEIRS[i]);
         write_text(path, "precious");
         assert_contains(run_moxie(2, "data data.path=my\tdata/a.jsonl --out set%zu", i),
-                        "holds what Moxie did not write");
+                        "was not written by Moxie");
         assert_string_equal(read_file(path, NULL), "precious");
     }
 

@@ -30,7 +30,7 @@ static void only_known_tuning_variables_are_shareable(void **state) {
 
 static void a_run_and_its_report_have_no_private_value(void **state) {
     const char *output = run_moxie(0, "launch " RUN SECRETS "train.steps=1 out=run");
-    assert_contains(output, "env.PGPASSWORD may be a secret, so it is written into no file");
+    assert_contains(output, "env.PGPASSWORD may be a secret, so it is not saved in any file");
     assert_lacks(output, "hunter2");
     run_moxie(0, "node --ranks 1 --log-folder run/logs " RUN SECRETS "train.steps=2 out=run");
     run_moxie(0, "report run");

@@ -49,7 +49,7 @@ static const ChatFormat *refuse(const char *name, Error *error) {
     else
         error_set(error, ERROR_INPUT,
                   "Moxie does not know the tokenizer's chat template, and cannot run it; to use a "
-                  "format of Moxie's in its place, set data.chat=NAME, where NAME is one of %s",
+                  "built-in chat format instead, set data.chat=NAME, where NAME is one of %s",
                   choices);
     free(choices);
     string_list_free(&names);

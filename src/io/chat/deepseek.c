@@ -27,8 +27,8 @@ static bool check_message(const ChatMessage *message, ChatRole previous, int ver
     if (version == V3_2 && (message->calls || message->role == ROLE_TOOL))
         return fail_input(error, "DeepSeek-V3.2's form of tool calls is not supported");
     if (message->reasoning.bytes && version == V3)
-        return fail_input(error, "DeepSeek-V3's format has no place for reasoning; "
-                                 "write it in `content`, or set data.chat=deepseek-v3.1");
+        return fail_input(error, "DeepSeek-V3's format does not support reasoning; write it in "
+                                 "`content`, or set data.chat=deepseek-v3.1");
     if (message->reasoning.bytes && previous == ROLE_TOOL)
         return fail_input(error, "DeepSeek's formats have no reasoning after a tool's output");
     return true;
@@ -73,8 +73,8 @@ static void write_reply(const ChatMessage *reply, ChatRole previous, bool thinks
 
 static bool write_deepseek(const Chat *chat, int version, Rendering *out, Error *error) {
     if (chat->tools)
-        return fail_input(error, "DeepSeek's formats have no place for `tools`; describe them in a "
-                                 "system message");
+        return fail_input(
+            error, "DeepSeek's formats do not support `tools`; describe them in a system message");
     render_literal(out, BOS);
     size_t last_round = 0;
     for (size_t i = 0, systems = 0; i < chat->count; i++) {

@@ -31,9 +31,9 @@ static const char *const LOSS_FLAGS[] = {
     "weight", "loss", "loss_mask", "loss_scale", "loss_weight", "step_loss_mask", "train",
     "trainable", "training", "masked", NULL};
 
-#define NO_PLACE "has no place in any chat format"
+#define NO_PLACE "is not supported by any chat format"
 #define IN_PROMPT "belongs in the user's message"
-#define BY_MESSAGE "works only as 0 or 1 on a whole reply"
+#define BY_MESSAGE "must be 0 or 1, and apply to a whole reply"
 #define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
 
 // Advice for the user about an unsupported key that is known to matter.
@@ -49,13 +49,13 @@ static const Advice ADVICE[] = {
     {"functions", "belongs in `tools`", true},
     {"function_call", "belongs in `tool_calls`", true},
     {"function_calls", "belongs in `tool_calls`", true},
-    {"tools", "belongs on the line, or on a system message at its start", true},
+    {"tools", "belongs beside `messages`, or in an initial system message", true},
     {"refusal", NO_PLACE, true}, {"audio", NO_PLACE, true}, {"audios", NO_PLACE, true},
     {"image", NO_PLACE, true}, {"images", NO_PLACE, true}, {"videos", NO_PLACE, true},
     {"prompt", "is not among the `messages`"},
-    {"label", "may mark a bad example, which would be learned like a good one"},
+    {"label", "may mark a bad example, which would be trained on like a good one"},
     {"rejected", PREFERENCE},
-    {"train_detail", "marks characters, and only a whole reply can be left unlearned"},
+    {"train_detail", "masks character ranges, but only a whole reply can be masked from the loss"},
 };
 // clang-format on
 
@@ -195,7 +195,7 @@ static void check_piece(KeyCheck *check, json_t *piece, const char *const *used,
                         KeyLocation location) {
     check_keys(check, piece, used, location);
     take_flags(check, piece, flag, location,
-               "differs from the rest of the message, which is learned whole or not at all");
+               "differs from the rest of the message, but only a whole message can be masked");
 }
 
 static bool has_role(const json_t *message, const char *role) {
@@ -426,7 +426,7 @@ bool document_check_keys(const json_t *line, const StringList *ignored, Error *e
             continue;
         check.refused = check.refused ? check.refused : json_object();
         refuse(&check, key, (KeyLocation){0},
-               "marks text as not to be learned, but every token of a document has loss");
+               "masks text from the loss, but every token of a document has loss");
     }
     return finish_check(&check, error);
 }

@@ -58,7 +58,7 @@ static const json_t *filled_field(const json_t *object, const char *key) {
 static bool has_none_of(const json_t *object, const char *const *keys, Error *error) {
     for (; *keys; keys++)
         if (filled_field(object, *keys))
-            return fail_input(error, "no chat format has a place for `%s`", *keys);
+            return fail_input(error, "no chat format supports `%s`", *keys);
     return true;
 }
 
@@ -87,7 +87,7 @@ static bool check_function(const json_t *entry, bool is_call, Error *error) {
         return fail_input(error, "expected an object with a `name`");
     const json_t *arguments = field(function_of(entry), "arguments");
     return !is_call || json_is_object(arguments) || json_is_string(arguments) ||
-           fail_input(error, "`arguments` must be an object, or one written as a string");
+           fail_input(error, "`arguments` must be an object, or a string that holds a JSON object");
 }
 
 static bool check_functions(const json_t *list, bool are_calls, Error *error) {
@@ -141,7 +141,7 @@ static bool read_weight(const json_t *weight, ChatMessage *message, Error *error
     if (!json_is_number(weight) || (value != 0 && value != 1))
         return fail_input(error, "`weight` must be 0 or 1");
     if (value == 1 && !message->has_loss)
-        return fail_input(error, "`weight` is 1, but only replies outside a `prompt` are learned");
+        return fail_input(error, "`weight` is 1, but only replies outside a `prompt` have loss");
     message->has_loss = value == 1;
     return true;
 }
@@ -155,8 +155,7 @@ static bool check_not_masked(const json_t *object, Error *error) {
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
         const json_t *value = field(object, KEYS[i].key);
         if (json_is_boolean(value) && json_is_true(value) == KEYS[i].masks)
-            return fail_input(error,
-                              "`%s` does not keep a reply from being learned; \"weight\": 0 does",
+            return fail_input(error, "`%s` does not mask a reply from the loss; use \"weight\": 0",
                               KEYS[i].key);
     }
     return true;
@@ -175,7 +174,7 @@ static bool read_reasoning(const json_t *object, ChatMessage *message, Error *er
         if (!json_is_string(value))
             return fail_input(error, "`%s` must be a string", KEYS[i]);
         if (found && !json_equal(found, value))
-            return fail_input(error, "`%s` differs from the reasoning beside it", KEYS[i]);
+            return fail_input(error, "`%s` contradicts another reasoning field", KEYS[i]);
         found = value;
     }
     message->reasoning = view_of(found);
@@ -284,7 +283,8 @@ static bool read_choices(const json_t *example, ThinkingOptions *choices, Error 
 
 static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *chat, Error *error) {
     if (controls < CONTROLS_MODE && json_is_true(choice))
-        return fail_input(error, "`enable_thinking` is true, but this chat format has no modes");
+        return fail_input(error,
+                          "`enable_thinking` is true, but this chat format has no thinking mode");
     bool reasons = false;
     size_t last_reasoning = 0; // the latest reply with reasoning in this user turn, from 1
     for (size_t i = 0; i < chat->count; i++) {
@@ -310,7 +310,7 @@ static bool read_effort(const json_t *effort, ThinkingControls controls, Chat *c
     if (!effort)
         return true;
     if (controls < CONTROLS_EFFORT)
-        return fail_input(error, "this chat format has no place for `reasoning_effort`");
+        return fail_input(error, "this chat format does not support `reasoning_effort`");
     const char *level = json_is_string(effort) ? json_string_value(effort) : "";
     chat->is_high_effort = strcasecmp(level, "high") == 0;
     if (!chat->is_high_effort && strcasecmp(level, "max") != 0)
@@ -346,7 +346,7 @@ bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt,
     if (completes && !read_messages(example, "completion", ROLE_ASSISTANT, chat, error))
         return false;
     if (!is_prompt && !has_reply_from(chat, given))
-        return fail_input(error, "`%s` has no assistant's reply to learn",
+        return fail_input(error, "`%s` has no assistant reply to train on",
                           is_pair ? "completion" : "messages");
     ThinkingOptions choices;
     if (!read_choices(example, &choices, error) ||

@@ -101,7 +101,8 @@ static json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *cha
 bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
                     Error *error) {
     if (tokenizer->is_rank_file && folder_has(folder, JSON_FILE))
-        return fail_input(error, "%s has a " JSON_FILE ", which would hide this tokenizer", folder);
+        return fail_input(error, "%s has a " JSON_FILE ", which would override this tokenizer",
+                          folder);
     return config_files_save(&tokenizer->files, templates_to_save(&tokenizer->files, chat), folder,
                              error);
 }

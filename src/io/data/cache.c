@@ -324,7 +324,7 @@ void cache_evict(const DataContext *context) {
     const bool is_on_bucket = path_is_on_bucket(folder);
     if (is_on_bucket && recipe_pins(context->recipe, "data.cache_gib"))
         note(context->notes,
-             "data.cache_gib has no effect on a bucket; give that a lifecycle rule");
+             "data.cache_gib has no effect on a bucket; use a bucket lifecycle rule");
     if (is_on_bucket || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {
         free(folder);
         return;

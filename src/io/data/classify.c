@@ -9,7 +9,7 @@
 
 enum { HEAD_BYTES = 1 << 14 };
 
-static const char AS_TEXT[] = "data.format=text reads it as it is";
+static const char AS_TEXT[] = "data.format=text reads it as plain text";
 
 static bool check_readable(const InputFile *input, const Bytes *head, Error *error) {
     static const char EXPORT[] = "export it as JSON Lines", UNPACK[] = "unpack it first";
@@ -176,9 +176,9 @@ static JsonLinesCheck classify_lines(const DataContext *context, const char *pat
 // Refuses JSON that would be read as plain text. `error` must come from classify_lines().
 static bool refuse_json(const char *path, JsonLinesCheck lines, Error *error) {
     if (lines.is_usable)
-        return fail_input(error,
-                          "%s is named as text, but holds JSON Lines; set data.format=jsonl, or %s",
-                          path, AS_TEXT);
+        return fail_input(
+            error, "%s has a text extension, but holds JSON Lines; set data.format=jsonl, or %s",
+            path, AS_TEXT);
     const Error cause = *error;
     if (!strstr(cause.message, "data.format=text"))
         error_set(error, cause.kind, "%s; %s", cause.message, AS_TEXT);

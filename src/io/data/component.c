@@ -53,7 +53,7 @@ bool component_plan(BlendComponent *component, DataContext *context, Error *erro
     const Corpus *corpus = &component->corpus;
     const Range all = corpus->chat ? (Range){0, corpus->documents} : (Range){1, corpus->size - 1};
     if (all.count <= 0)
-        return fail_input(error, "%s has one token, and none to predict", corpus->path);
+        return fail_input(error, "%s has only one token, too few to train on", corpus->path);
     if (component->is_all_held_out)
         component->validation = ranges_remainder(all, &component->unused, &(Ranges){0});
     component->isolates_documents = context->recipe->data.isolate_documents;
@@ -66,7 +66,7 @@ bool component_plan(BlendComponent *component, DataContext *context, Error *erro
         return true;
     if (context->recipe->data.validation > 0 && !component->has_validation && !component->held_out)
         note(context->notes,
-             "nothing of %s is held out, as %s; data.validation_path can name files for that",
+             "nothing of %s is held out, as %s; set data.validation_path to use other files",
              corpus->path,
              component->was_seen ? "model.weights was trained on it"
                                  : "there is too little distinct data");

@@ -32,8 +32,8 @@ static bool check_external(const DataContext *context, const IndexedDataset *fil
     const char *name = data_tokenizer_name(context->recipe);
     if (tokenizer_is_bytes(context->tokenizer)) {
         note(context->notes,
-             "%s does not say which tokenizer made it; name that in data.tokenizer, "
-             "so that the model can read and write text",
+             "%s does not say which tokenizer made it; set data.tokenizer to that tokenizer, so "
+             "that the model can read and write text",
              file->path);
         return true;
     }
@@ -50,7 +50,7 @@ static bool check_external(const DataContext *context, const IndexedDataset *fil
                           "data.tokenizer (%s) has only %lld tokens",
                           file->path, (long long)file->largest_id, name,
                           (long long)tokenizer_size(context->tokenizer));
-    note(context->notes, "%s does not say which tokenizer made it, so it is taken to be %s",
+    note(context->notes, "%s does not say which tokenizer made it, so it is assumed to be %s",
          file->path, name);
     return true;
 }

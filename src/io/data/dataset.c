@@ -191,10 +191,11 @@ bool dataset_check_source(const Recipe *recipe, Error *error) {
         return fail_input(error,
                           "there is nothing to train on: set data.path=FILE, or data.mock=true");
     return !is_tokenizer_missing(recipe) ||
-           fail_input(error,
-                      "the model has %lld tokens, and bytes would use 256 of them; set "
-                      "data.tokenizer to its tokenizer, or to bytes",
-                      (long long)recipe->model.vocab_size);
+           fail_input(
+               error,
+               "the model's vocabulary has %lld tokens, but the default byte tokenizer uses only "
+               "256; set data.tokenizer to the model's tokenizer, or explicitly to bytes",
+               (long long)recipe->model.vocab_size);
 }
 
 bool dataset_check_named(const Recipe *recipe, Error *error) {

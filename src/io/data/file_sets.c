@@ -192,7 +192,8 @@ static bool add_item(FileSets *sets, DataContext *context, size_t item, const ch
 static bool add_validation(FileSets *sets, DataContext context, const char *output, Error *error) {
     const StringList *paths = &context.recipe->data.validation_path;
     if (paths->count && data_is_version_1(&context))
-        return fail_input(error, "data.validation_path needs data.version=2, and so a new run");
+        return fail_input(
+            error, "data.validation_path needs data.version=2, which only a new run can use");
     context.use = FOR_VALIDATION;
     for (size_t i = 0; i < paths->count; i++) {
         FileSet *set = add_set(sets, sets->training_count > 1 ? -1 : 0);
@@ -212,7 +213,7 @@ static void note_unused_field(const FileSets *sets, const DataContext *context) 
         }
     }
     if (context->recipe->data.field)
-        note(context->notes, "data.field has no effect without raw documents in JSON Lines");
+        note(context->notes, "data.field has no effect without untokenized JSON Lines documents");
 }
 
 bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error) {

@@ -179,8 +179,8 @@ static bool read_sidecar(IndexedDataset *f, const DataContext *context, Error *e
     return sidecar_read(&f->sidecar, f->path, error) &&
            (f->sidecar.tokenizer_fingerprint == tokenizer_fingerprint(context->tokenizer) ||
             fail_input(error,
-                       "%s was made with another tokenizer (%s) than data.tokenizer (%s); set that "
-                       "to the same, or prepare the data again",
+                       "%s was made with another tokenizer (%s) than data.tokenizer (%s); set "
+                       "data.tokenizer to match, or prepare the data again",
                        f->path, f->sidecar.tokenizer, data_tokenizer_name(context->recipe)));
 }
 

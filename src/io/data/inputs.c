@@ -223,7 +223,7 @@ static void skip_scripts(Inputs *found, const DataContext *context) {
         }
     }
     inputs_remove_skipped(found);
-    note_skipped(context, &scripts, "scripts and settings beside data are not data");
+    note_skipped(context, &scripts, "scripts and config files in a data folder are not read");
 }
 
 // A split in a folder's name takes precedence over one in the file's name.
@@ -274,7 +274,8 @@ static unsigned wanted_splits(const DataContext *context, const size_t *counts, 
 
 static void keep_splits(Inputs *found, const DataContext *context, unsigned wanted) {
     static const char *const REASONS[SPLIT_COUNT] = {
-        "the folder has splits, and only their files are read", "a train split is not held out",
+        "the folder has splits, and files outside them are not read",
+        "a train split is not held out",
         "data.validation_path takes the place of a validation split",
         "a test split is kept for `moxie eval`"};
     SkippedFiles skipped[SPLIT_COUNT] = {0};
@@ -357,7 +358,7 @@ bool inputs_add(Inputs *inputs, DataContext *context, const char *path, const ch
     bool ok = walk.is_pattern ? add_matches(&walk, path, error) : add_path(&walk, path, 0, error);
     note_skipped(context, &walk.empty, "empty files are not data");
     note_skipped(context, &walk.metadata,
-                 "a README, a license, metadata, a log, a backup or a key is not data");
+                 "READMEs, licenses, metadata, logs, backups and key files are not data");
     note_skipped(context, &walk.secrets,
                  "it seems to hold a key or a password; name it in data.path to train on it");
     if (has_splits && !walk.is_pattern && context->recipe->data.format != DATA_TEXT)

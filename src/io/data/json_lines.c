@@ -99,8 +99,8 @@ static bool check_no_lost_reply(const DataContext *context, const json_t *object
         const StringView reply = view_trimmed(view_of(json_object_get(object, KEYS[i])));
         if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
             !refuse_key(KEYS[i],
-                        "would not be learned, as `text` is a whole document; a question goes in "
-                        "`prompt`, and its answer in `completion`",
+                        "would not be trained on, as `text` is a whole document; a question goes "
+                        "in `prompt`, and its answer in `completion`",
                         &context->recipe->data.ignore_keys, error))
             return false;
     }
@@ -121,8 +121,8 @@ bool line_check_keys(const DataContext *context, json_t *object, Error *error) {
 static bool refuse_missing_text(const char *field, json_t *object, Error *error) {
     if (json_object_get(object, "chosen") && json_object_get(object, "rejected"))
         return fail_input(error,
-                          "this is a preference pair, and Moxie does only supervised tuning; "
-                          "to learn the better reply, rename `chosen` to `completion`");
+                          "this is a preference pair, and Moxie does only supervised tuning; to "
+                          "train on the preferred reply, rename `chosen` to `completion`");
     StringList keys = {0};
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
         string_list_add(&keys, json_object_iter_key(at));
@@ -130,7 +130,7 @@ static bool refuse_missing_text(const char *field, json_t *object, Error *error)
     error_set(error, ERROR_INPUT,
               "there is no \"%s\" among its keys (%.300s); data.field names the key of the text, a "
               "conversation has \"messages\", or \"prompt\" and \"completion\", and "
-              "data.format=text reads the file as it is",
+              "data.format=text reads the file as plain text",
               field, listed);
     free(listed);
     string_list_free(&keys);

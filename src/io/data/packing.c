@@ -229,7 +229,7 @@ static bool report_unusable(const SequencePacking *packing, const DataContext *c
     const ShortText all = format_grouped(corpus->documents);
     const long long longest = packing->longest, seq_len = packing->seq_len;
     if (without_reply.count == corpus->documents)
-        return fail_input(error, "%s: no conversation has a reply to learn", path);
+        return fail_input(error, "%s: no conversation has a reply to train on", path);
     if (!packing->usable)
         return fail_input(error,
                           "%s: no conversation fits train.seq_len (%lld); with train.seq_len=%lld "
@@ -242,7 +242,7 @@ static bool report_unusable(const SequencePacking *packing, const DataContext *c
         packing->truncates ? corpus->documents - without_reply.count - packing->usable : 0;
     if (without_reply.count)
         note(context->notes,
-             "%s: left out %s of %s conversations for having no reply to learn; the first is "
+             "%s: left out %s of %s conversations for having no reply to train on; the first is "
              "number %lld",
              path, format_grouped(without_reply.count).text, all.text,
              (long long)without_reply.first + 1);
@@ -257,7 +257,8 @@ static bool report_unusable(const SequencePacking *packing, const DataContext *c
              format_grouped(too_long.count).text, all.text, seq_len, (long long)too_long.first + 1,
              longest);
     if (cut_off)
-        note(context->notes, "%s: left out %s of those, whose reply would be cut off entirely",
+        note(context->notes,
+             "%s: left out %s of the long conversations, whose reply would be cut off entirely",
              path, format_grouped(cut_off).text);
     return true;
 }

@@ -186,8 +186,7 @@ bool prepare_cached(IndexedDataset *file, DataContext *context, Inputs inputs, E
 }
 
 static bool refuse_to_replace(const char *prefix, const char *extension, Error *error) {
-    return fail_input(error,
-                      "%s%s holds what Moxie did not write; remove it, or choose another prefix",
+    return fail_input(error, "%s%s was not written by Moxie; remove it, or choose another prefix",
                       prefix, extension);
 }
 
@@ -239,11 +238,10 @@ static bool check_unfinished_files(const char *prefix, Error *error) {
 static bool check_destination(const char *out, const char *prefix, Error *error) {
     if (out[strlen(out) - 1] == '/' || path_is_folder(prefix))
         return fail_input(
-            error,
-            "%s is a folder, but a dataset needs the start of its files' names, such as %s%sdata",
-            out, out, out[strlen(out) - 1] == '/' ? "" : "/");
+            error, "%s is a folder, but a dataset needs a file name prefix, such as %s%sdata", out,
+            out, out[strlen(out) - 1] == '/' ? "" : "/");
     if (path_exists(prefix)) // data.path=PREFIX would read that file
-        return fail_input(error, "%s is a file; choose a prefix that is not", prefix);
+        return fail_input(error, "%s is a file; choose another prefix", prefix);
     return check_unfinished_files(prefix, error);
 }
 

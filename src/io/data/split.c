@@ -200,7 +200,7 @@ static void search_component(DatasetSplitter *s, size_t index) {
         }
     }
     if (unused)
-        note(s->context->notes, "%s: left out %s %s%s that the held-out files have too",
+        note(s->context->notes, "%s: left out %s %s%s found in the held-out files too",
              corpus->path, format_grouped(unused).text, corpus->chat ? "conversation" : "document",
              unused > 1 ? "s" : "");
 }

@@ -68,18 +68,18 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
     if (!reply->from_hub)
         return "redirected to a server that refused";
     if (strcmp(code, "GatedRepo") == 0)
-        return "has it as a gated model: accept its terms on its page there, and set HF_TOKEN to "
-               "a token of that account that may read gated models";
+        return "says that this is a gated model: accept its terms on the model's page, and set "
+               "HF_TOKEN to a token from the same account with read access to gated models";
     if (strcmp(code, "RevisionNotFound") == 0)
-        return "has no such revision of it";
+        return "has no such revision of the model";
     if (status == 404)
         return "has no such model or file";
     if (status == 401 && !has_token) // missing and private models both give 401
         return "has no such model, or else it is private or gated and needs HF_TOKEN";
     if (status == 401 || status == 403)
-        return has_token ? "does not accept the token for it: check HF_TOKEN, and that its account "
-                           "has access"
-                         : "forbids it; a private or gated model needs HF_TOKEN";
+        return has_token ? "does not accept the token for this model: check HF_TOKEN, and that its "
+                           "account has access"
+                         : "denies access; a private or gated model needs HF_TOKEN";
     return "refused";
 }
 

@@ -204,7 +204,7 @@ static bool receive_checked(Download *d) {
              d->file);
     else if (second.problem)
         return start_over(d) &&
-               fail_run(d->error, "twice it did not have the %s that the hub gave for it",
+               fail_run(d->error, "in two downloads, its %s did not match the hub's metadata",
                         second.problem);
     return true;
 }

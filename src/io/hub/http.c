@@ -212,7 +212,7 @@ static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
     if (!reply_is_good(reply))
         return exchange->received <= MAX_UNWANTED_BYTES ? size : 0;
     if (first < 0 || first > exchange->sink->first_byte)
-        end_with(reply, REPLY_ABANDONED, "it sent another part of the file than was asked for");
+        end_with(reply, REPLY_ABANDONED, "it sent the wrong byte range of the file");
     else if (!exchange->sink->take(exchange->sink->context, at, bytes, (int64_t)size))
         end_with(reply, REPLY_ABANDONED, "its bytes could not be used");
     exchange->last_activity = monotonic_seconds();
@@ -287,7 +287,7 @@ static void classify_failure(const Libcurl *curl, CURL *request, CURLcode code, 
     const char *problem = curl->easy_strerror(code);
     if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
         end_with(reply, REPLY_UNREACHABLE,
-                 "its certificate is not trusted; SSL_CERT_FILE names the authorities to trust");
+                 "its certificate is not trusted; set SSL_CERT_FILE to your CA bundle");
     else if (sent && code == CURLE_OPERATION_TIMEDOUT)
         end_with(reply, REPLY_BROKEN, "the connection stalled");
     else
@@ -319,7 +319,7 @@ static bool follow(const Http *http, const char *url, bool wants_body, int redir
     char *origin = origin_of(&http->curl, url);
     const bool stays = origin && reply->from_hub && strcasecmp(origin, http->origin) == 0;
     if (!origin)
-        end_with(reply, REPLY_ABANDONED, "it redirects to what is no HTTP or HTTPS address");
+        end_with(reply, REPLY_ABANDONED, "it redirects to an address that is not HTTP or HTTPS");
     else if (redirects > MAX_REDIRECTS)
         end_with(reply, REPLY_ABANDONED, "it redirects too many times");
     free(origin);

@@ -71,7 +71,7 @@ static bool lease_files_list(const char *folder, LeaseFiles *files, Error *error
         const long version = version_of(names.items[i]);
         if (version > LEASE_VERSION)
             ok = fail_input(error,
-                            "%s/%s is the lease of a newer Moxie; remove it if that has ended",
+                            "%s/%s is the lease of a newer Moxie; remove it if that job has ended",
                             folder, names.items[i]);
         else if (version == LEASE_VERSION)
             files->count += parse_name(names.items[i], &files->items[files->count]);

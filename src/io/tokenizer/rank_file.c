@@ -112,11 +112,11 @@ bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *pa
     if (!kind && !ends_with(path, "/tiktoken.model") && !tokenizer->is_version_1)
         return fail_input(
             error,
-            "%s does not say how text is split, and only Kimi's way is known; if it is Kimi's, "
-            "name it tiktoken.model, and otherwise use the model's tokenizer.json",
+            "%s has no pre-tokenizer pattern, and Moxie knows only Kimi's; if it is Kimi's "
+            "tokenizer, name it tiktoken.model, and otherwise use the model's tokenizer.json",
             path);
     if (!kind)
-        note(notes, "%s is taken to be Kimi's: no " CONFIG_FILE " says whose it is", path);
+        note(notes, "%s is assumed to be Kimi's: no " CONFIG_FILE " gives its class", path);
     else if (!strcasestr(kind, "TikToken"))
         return fail_input(error,
                           "%s is for a %s, whose pattern is unknown; the only rank files "

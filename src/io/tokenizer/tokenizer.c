@@ -262,7 +262,7 @@ bool is_tokenizer_file(const char *name) {
 bool tokenizer_check_destination(const char *folder, Error *error) {
     return !folder_has(folder, TEMPLATES_FOLDER) ||
            fail_input(error,
-                      "%s has " TEMPLATES_FOLDER ", which would hide the model's chat "
-                      "template; remove that, or choose another folder",
+                      "%s has " TEMPLATES_FOLDER ", which would override the model's chat "
+                      "template; remove it, or choose another folder",
                       folder);
 }

@@ -106,7 +106,7 @@ static void a_layout_that_does_not_divide_is_refused_with_ones_that_do(void **st
         assert_true(suggestions > 0);
     }
     assert_refused(chunks_of(SPLIT_MODEL "train.micro_batch=4", 4, &error),
-                   "train.micro_batch=2 does");
+                   "try train.micro_batch=2");
 }
 
 static void check_slots(const PipelineSchedule *schedule, const int64_t *bytes) {

@@ -68,8 +68,8 @@ static void other_keys_that_may_matter_are_refused(void **state) {
         {"{'prompt': 'U', 'chosen': 'A', 'rejected': 'B'}", "preference pair"},
         {LINE("'chosen': 'A', 'rejected': 'B', ", ASK LAST), "preference pair"},
         {LINE("'prompt': 'other', ", ASK LAST), "`prompt` is not among"},
-        {LINE("'loss_mask': [0, 0, 1], ", ASK LAST), "`loss_mask` works only as 0 or 1"},
-        {LINE("'weight': 0, ", ASK LAST), "`weight` works only"},
+        {LINE("'loss_mask': [0, 0, 1], ", ASK LAST), "`loss_mask` must be 0 or 1"},
+        {LINE("'weight': 0, ", ASK LAST), "`weight` must be 0 or 1"},
         {LINE("", ASK ", " REPLY(", 'loss_scale': 0.5")), "`loss_scale` in message 2"},
         {LINE("", ASK ", " REPLY(", 'weight': 1, 'train': false")), "contradicts"},
         {LINE("", ASK ", " REPLY(", 'train_detail': [{}]")), "`train_detail` in message 2"},
@@ -85,9 +85,9 @@ static void other_keys_that_may_matter_are_refused(void **state) {
          "`tools` in message 2"},
         {"{'conversations': [{'from': 'human', 'value': 'U'}]}", "conversations"},
         {"{'instruction': 'U', 'output': 'A'}", "instruction, output"},
-        {"{'text': 'T', 'label': false}", "`label` marks text as not to be learned"},
-        {"{'text': 'T', 'loss_mask': [1, 0]}", "`loss_mask` marks text"},
-        {"{'text': 'T', 'weight': 0}", "`weight` marks text"},
+        {"{'text': 'T', 'label': false}", "`label` masks text from the loss"},
+        {"{'text': 'T', 'loss_mask': [1, 0]}", "`loss_mask` masks text"},
+        {"{'text': 'T', 'weight': 0}", "`weight` masks text"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_contains(inspect(2, CASES[i][0], ""), CASES[i][1]);

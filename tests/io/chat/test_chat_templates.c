@@ -111,7 +111,7 @@ static void template_files_override_the_config(void **state) {
 
     run_moxie(0, "export " FIXTURES "/glm out");
     assert_int_equal(rename("model/additional_chat_templates", "out/additional_chat_templates"), 0);
-    assert_contains(run_moxie(2, "export " FIXTURES "/glm out --overwrite"), "would hide");
+    assert_contains(run_moxie(2, "export " FIXTURES "/glm out --overwrite"), "would override");
 }
 
 static void version_1_goes_on_guessing(void **state) {

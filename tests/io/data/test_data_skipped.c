@@ -22,7 +22,7 @@ static void a_line_of_another_split_is_not_trained_on(void **state) {
 static void a_reply_beside_a_text_is_not_dropped(void **state) {
     write_text("lost.jsonl", "{\"text\": \"2+2?\", \"response\": \"four\"}\n");
     write_text("whole.jsonl", "{\"text\": \"2+2? four\", \"output\": \"four\\n\"}\n");
-    assert_contains(run_moxie(2, DATA "data.path=lost.jsonl"), "would not be learned");
+    assert_contains(run_moxie(2, DATA "data.path=lost.jsonl"), "would not be trained on");
     run_moxie(0, DATA "data.path=lost.jsonl data.field=text");
     run_moxie(0, DATA "data.path=whole.jsonl");
 }

@@ -183,7 +183,7 @@ static void validation_files_take_the_place_of_a_share(void **state) {
     assert_int_equal(among(sides->trained, 0, MOST), 90);
     assert_int_equal(among(sides->held, 0, MOST), 20);
     assert_contains(sides->notes, "data.validation has no effect");
-    assert_contains(sides->notes, "left out 10 conversations that the held-out files have too");
+    assert_contains(sides->notes, "left out 10 conversations found in the held-out files too");
 
     sides = split_counts_of("data.path=chats,documents data.weights=1,1 "
                             "data.validation_path=held-chats,held-documents");

@@ -220,7 +220,8 @@ static void wrong_bytes_are_not_kept(void **state) {
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         empty_cache();
         hub_server_fail(hub, (Fault){"GET", 2, .corrupts = true});
-        fail_to_get(CASES[i][0], ERROR_RUN, text_of("twice it did not have the %s", CASES[i][1]));
+        fail_to_get(CASES[i][0], ERROR_RUN,
+                    text_of("in two downloads, its %s did not match", CASES[i][1]));
         assert_string_equal(
             finish(start_command("find " CACHED "blobs " SNAPSHOT " -mindepth 1")).output, "");
         hub_server_fail(hub, (Fault){"GET", 1, .corrupts = true});
@@ -236,7 +237,7 @@ static void wrong_bytes_are_not_kept(void **state) {
     hub_server_fail(hub, (Fault){"HEAD model", 0, 200,
                                  "X-Repo-Commit: " FIRST_COMMIT
                                  "\r\nX-Linked-Etag: x\r\nX-Linked-Size: 100\r\n"});
-    fail_to_get(WEIGHTS, ERROR_RUN, "twice it did not have the size");
+    fail_to_get(WEIGHTS, ERROR_RUN, "in two downloads, its size did not match");
 }
 
 static void a_mirror_may_have_etags_of_its_own(void **state) {
@@ -322,7 +323,7 @@ static void nothing_from_a_server_leads_out_of_the_cache(void **state) {
         {{"HEAD model", .headers = "X-Repo-Commit: " SECOND_COMMIT "\r\nETag: a\r\n"},
          "another commit"},
         {{"GET", 0, 302, text_of("Location: file://%s/" SERVED WEIGHTS "\r\n", (char *)*state)},
-         "no HTTP or HTTPS address"},
+         "not HTTP or HTTPS"},
         {{"GET", 0, 302, "Location: " WEIGHTS "\r\n"}, "too many times"},
     };
     HubServer *hub = start_hub();

@@ -344,7 +344,7 @@ static void a_rank_file_has_256_special_tokens(void **state) {
     assert_int_equal(tokenizer_added_token(tokenizer, text_of("<|reserved_token_%d|>", first + 2)),
                      first + 2);
     write_tokenizer("other", "<s>");
-    assert_refused(tokenizer_save(tokenizer, NULL, "other", &error), "would hide");
+    assert_refused(tokenizer_save(tokenizer, NULL, "other", &error), "would override");
     tokenizer_close(tokenizer);
 
     resave(SAMPLES "/kimi", "kimi");
@@ -355,9 +355,9 @@ static void a_rank_file_has_256_special_tokens(void **state) {
     assert_refused(tokenizer_open("kimi", NULL, &error), "one of the 256 ids");
     unlink("kimi/tokenizer_config.json");
     tokenizer_close(open_named("kimi"));
-    assert_contains(noted, "taken to be Kimi's");
+    assert_contains(noted, "assumed to be Kimi's");
     write_text("cl100k_base.tiktoken", read_file(SAMPLES "/kimi/tiktoken.model", NULL));
-    assert_refused(tokenizer_open("cl100k_base.tiktoken", NULL, &error), "only Kimi's way");
+    assert_refused(tokenizer_open("cl100k_base.tiktoken", NULL, &error), "knows only Kimi's");
 }
 
 static void write_as_on_windows(const char *path, const char *source) {

@@ -198,7 +198,7 @@ static void bad_input_is_refused(void **state) {
         {"generate run --top-p 1.5", "--top-p must be"},
         {"generate run --temperature warm", "'warm'"},
         {"generate run --chat", "needs --prompt"},
-        {"generate run --prompt a --think data.chat=deepseek-v3", "has no modes"},
+        {"generate run --prompt a --think data.chat=deepseek-v3", "has no thinking mode"},
         {"generate run --prompt a --prompt b", "twice"},
         {"generate run --prompt a --input bad.jsonl", "cannot go with"},
         {"generate run --input bad.jsonl", "bad.jsonl:2"},

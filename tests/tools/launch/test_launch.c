@@ -61,7 +61,7 @@ static void what_does_not_fit_is_not_written(void **state) {
 static void a_job_that_cannot_train_is_not_started(void **state) {
     assert_contains(run_moxie(0, "launch tiny --target slurm --dry-run"), "this job would fail");
     assert_contains(run_moxie(2, "launch tiny"), "nothing to train on");
-    assert_contains(run_moxie(2, "train tiny data.mock=true out=gs://b/run"), "is an address");
+    assert_contains(run_moxie(2, "train tiny data.mock=true out=gs://b/run"), "is a URL");
     assert_false(path_exists("gs:") || path_exists("runs"));
 }
 
