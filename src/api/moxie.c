@@ -175,7 +175,7 @@ long long moxie_run_steps_left(const MoxieRun *run) {
 }
 
 static bool check_not_failed(const MoxieRun *run, Error *error) {
-    return !run->has_failed || fail_input(error, "a step of this run has failed; close it");
+    return !run->has_failed || fail_input(error, "a step has failed; close the run");
 }
 
 static bool take_step(MoxieRun *run, Error *error) {

@@ -25,7 +25,7 @@ static const int64_t MAX_SHOWN = (int64_t)1 << 60;
 static bool read_sample_range(SampleRange *samples, const Option *options, Error *error) {
     *samples = (SampleRange){1, 1, 256, options[SEQUENCES].value};
     if (options[TOKENS].value && samples->of_sequences)
-        return fail_input(error, "--tokens shortens documents, so it cannot go with --sequences");
+        return fail_input(error, "--tokens cannot be used with --sequences");
     return option_integer(&options[SHOW], 0, MAX_SHOWN, &samples->count, error) &&
            option_integer(&options[FIRST], 1, MAX_SHOWN, &samples->first, error) &&
            option_integer(&options[TOKENS], 1, MAX_SHOWN, &samples->max_tokens, error);
@@ -36,7 +36,7 @@ static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error)
     const bool loaded = draft_load(draft, recipe, notes, error);
     if (!loaded && draft->name && !strcasestr(draft->name, ".yaml") &&
         !strcasestr(draft->name, ".yml") && path_exists(draft->name))
-        note(notes, "%s is taken for a recipe; data is given as data.path=FILE", draft->name);
+        note(notes, "%s is read as a recipe; for data, use data.path=FILE", draft->name);
     const bool names_model =
         loaded &&
         (draft->name || recipe->is_resumed || recipe->model_weights ||
@@ -50,8 +50,9 @@ static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error)
 static bool prepare(Console *console, Recipe *recipe, const char *out, Error *error) {
     DataSettings *data = &recipe->data;
     if (data->weights.count > 1)
-        return fail_input(error, "--out joins all of data.path, so it cannot go with data.weights; "
-                                 "prepare each item apart, and blend the results");
+        return fail_input(error,
+                          "--out joins all of data.path, so it cannot be used with data.weights; "
+                          "prepare each item separately, and blend the results");
     Tokenizer *tokenizer =
         tokenizer_open_for(data->tokenizer, data->version, &console->notes, error);
     if (!tokenizer)
@@ -212,7 +213,7 @@ static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool 
     if (is_split)
         recipe_resolve_epochs(recipe, dataset_epoch(dataset), recipe_dp_size(recipe));
     else
-        note(notes, "training would need other settings: %s", error->message);
+        note(notes, "training would fail with these settings: %s", error->message);
     print_report(dataset, recipe, is_split ? NULL : error->message, samples, as_json);
     return true;
 }
@@ -226,9 +227,8 @@ static bool run_data(Invocation *call, Error *error) {
     bool ok = read_sample_range(&samples, options, error) &&
               load(recipe, &call->draft, call->notes, error);
     if (ok && recipe_pins(recipe, "out") && !out)
-        note(
-            call->notes,
-            "`out` is a run's folder, and nothing is written there; --out PREFIX writes a dataset");
+        note(call->notes, "`out` names a run folder, which this command does not write to; use "
+                          "--out PREFIX to write a dataset");
     ok = ok && (!out || prepare(call->console, recipe, out, error)) &&
          inspect(&dataset, recipe, samples, options[JSON].value, call->notes, error);
     dataset_close(&dataset);

@@ -51,6 +51,6 @@ void restart_with_recipe_env(const Draft *draft, int count, char **words, const 
     else
         process_exec(&command, &error); // returns only on failure
     string_list_free(&command);
-    note(notes, "the OMP_, GOMP_, LD_ and MALLOC_ variables of `env` are not in force: %s",
+    note(notes, "the OMP_, GOMP_, LD_ and MALLOC_ variables of `env` were not applied: %s",
          error.message);
 }

@@ -30,15 +30,16 @@ static bool load_recipe(Recipe *recipe, Invocation *call, Error *error) {
             draft_set(&draft, "%s", setting);
         else
             ok = fail_input(error,
-                            "%s has no bearing on an export, which takes the keys of a model's "
-                            "config, data.tokenizer and data.chat",
+                            "%s does not apply to export, which accepts only model.* settings, "
+                            "data.tokenizer and data.chat",
                             setting);
     }
     char *source = hub_is_name(name) ? string_copy(name) : path_absolute(name);
-    ok = ok &&
-         (path_is_folder(source) || hub_is_name(source) ||
-          fail_input(error, "%s is not a run's folder, a model's, or a model's name on the hub",
-                     name));
+    ok = ok && (path_is_folder(source) || hub_is_name(source) ||
+                fail_input(error,
+                           "%s is not a run folder, a model folder, or the name of a model on the "
+                           "Hugging Face Hub",
+                           name));
     draft_set(&draft, "model.weights=%s", source);
     draft_set(&draft, "out=" NO_RUN);
     draft_set(&draft, "loss.mtp=0"); // avoids a note that the MTP layers are not trained
@@ -74,8 +75,8 @@ static bool read_options(ExportRequest *request, const Option *options, Error *e
     if (step && !(text_to_integer(step, &request->step) && request->step > 0))
         return fail_input(error, "--step must be the number of a step, not '%s'", step);
     if (size && request->adapters == ADAPTERS_PEFT)
-        return fail_input(error,
-                          "--shard-size does not go with --adapters peft, which is one file");
+        return fail_input(
+            error, "--shard-size cannot be used with --adapters peft, which writes one file");
     return (text_to_bytes(size ? size : "5GB", &request->shard_bytes) &&
             request->shard_bytes > 0) ||
            fail_input(error, "--shard-size must be a size such as 5GB, not '%s'", size);

@@ -66,7 +66,7 @@ static bool read_request(GenerationRequest *request, const GenerationDefaults *d
 
 static bool check_options(const Option *o, Error *error) {
     if (o[INPUT].value && (o[PROMPT].value || is_chat(o)))
-        return fail_input(error, "--input has its own prompts, so it cannot go with --prompt, "
+        return fail_input(error, "--input has its own prompts, so it cannot be used with --prompt, "
                                  "--chat, --system or --think");
     if (is_chat(o) && !o[PROMPT].value)
         return fail_input(error, "a chat needs --prompt TEXT");

@@ -132,7 +132,7 @@ static void print_settings(bool markdown) {
         puts("| Key | Default | Meaning | May change on resume |\n|---|---|---|---|");
     for (const Setting *s = SETTINGS; s->key; s++)
         (markdown ? print_setting_as_markdown : print_setting)(s);
-    printf("\nOther keys of a config.json are carried along. A recipe may have these too:");
+    printf("\nOther keys of a config.json are kept unchanged. A recipe also accepts these keys:");
     for (const char *const *key = IGNORED_MODEL_KEYS; *key; key++)
         printf(" `%s`%c", *key, key[1] ? ',' : '.');
     putchar('\n');
@@ -202,7 +202,7 @@ static bool run_help(Invocation *call, Error *error) {
     const char *topic = call->operands.count ? call->operands.items[0] : NULL;
     const bool lists_settings = topic && strcmp(topic, "settings") == 0;
     if (call->options[MARKDOWN].value && !lists_settings)
-        return fail_input(error, "--markdown goes only with `moxie help settings`");
+        return fail_input(error, "--markdown can be used only with `moxie help settings`");
     if (call->options[MAN].value && topic)
         return fail_input(error, "--man prints the whole man page, so it takes no topic");
     const Command *command = NULL;

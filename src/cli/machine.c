@@ -25,10 +25,10 @@ static bool check_settings(const Draft *draft, const Option *options, Error *err
             return fail_input(error, "%s, not '%s'", ACCEPTED, setting);
     }
     return !options[SAVE].value || !draft->overrides.count ||
-           fail_input(
-               error,
-               "--save is for the whole machine with its best kernels; use --out FILE with %s",
-               draft->overrides.items[0]);
+           fail_input(error,
+                      "--save measures the whole machine with default settings; to measure with "
+                      "%s, use --out FILE",
+                      draft->overrides.items[0]);
 }
 
 static void print_roofline(const Backend *backend, Roofline r, bool json) {
@@ -89,7 +89,7 @@ static bool measure(Console *console, const Backend *backend, const Option *opti
     fflush(stdout);
     const bool ok =
         (roofline.bytes > 0 ||
-         fail_run(error, "the system refused the memory to measure the bandwidth in")) &&
+         fail_run(error, "cannot allocate the buffer for measuring memory bandwidth")) &&
         ((!saved && !out) || write_profile(console, backend, roofline, saved, out, error));
     free(saved);
     return ok;
@@ -102,7 +102,7 @@ static bool check_device(const Recipe *recipe, const Option *options, const Note
     if (recipe_gives(recipe, "train.threads") || recipe_gives(recipe, "train.backend"))
         note(notes, "train.threads and train.backend have no effect with device=cuda");
     return !options[OUT].value ||
-           fail_input(error, "--out is for CPUs; a GPU's profile is written by hand, or shipped");
+           fail_input(error, "--out is for CPUs; GPU profiles are built in or written by hand");
 }
 
 static bool run_machine(Invocation *call, Error *error) {

@@ -12,7 +12,7 @@ static bool print_line(void *context, const char *line, size_t size, Error *erro
 static bool run_metrics(Invocation *call, Error *error) {
     const char *run = call->operands.items[0];
     if (!history_exists(run))
-        return fail_input(error, "%s is not the folder of a run with any metrics", run);
+        return fail_input(error, "%s is not a run folder, or has no metrics yet", run);
     return history_read_lines(run, print_line, NULL, error);
 }
 

@@ -54,8 +54,8 @@ static bool check_existing(const char *path, OutputKind kind, Error *error) {
                         : kind == OUTPUT_REPORT ? file_is_report(path)
                                                 : is_unedited_output(path, kind);
     return is_own || fail_input(error,
-                                "%s is not %s, or holds what Moxie did not write; remove it, or "
-                                "choose another file with --out",
+                                "%s is not %s, or has content that Moxie did not write; remove it, "
+                                "or choose another file with --out",
                                 path, NAMES[kind]);
 }
 
@@ -64,7 +64,7 @@ bool output_check(const char *path, OutputKind kind, Error *error) {
     if (!path)
         return true;
     if (strcmp(path, "-") == 0)
-        return fail_input(error, "--out needs a file; write ./- for one of that name");
+        return fail_input(error, "--out needs a file; for a file named -, write ./-");
     char *whole = path_absolute(path), *partial = string_format("%s" PARTIAL_SUFFIX, whole);
     AtomicFile test_file = {.fd = -1};
     const bool ok = check_existing(whole, kind, error) && check_existing(partial, kind, error) &&

@@ -59,7 +59,7 @@ static void unset_layout_to_vary(Draft *draft, const char *key, const Notes *not
                               strcasecmp(key, "parallel.vp") == 0;
     if (draft_load(draft, &recipe, NULL, &(Error){0}) && moves_chunks && recipe.parallel.layout &&
         !recipe_pins(&recipe, "parallel.layout")) {
-        note(notes, "parallel.layout suits only one %s, so the chunks are balanced instead", key);
+        note(notes, "parallel.layout fixes %s, so balanced pipeline chunks replace it", key);
         draft_set(draft, "parallel.layout=null");
     }
     recipe_free(&recipe);
@@ -172,7 +172,7 @@ static const Setting *find_growing_setting(const char *key, Error *error) {
     else if (s->kind != SETTING_INTEGER || starts_with(s->key, "parallel.") ||
              starts_with(s->key, "cluster."))
         error_set(error, ERROR_INPUT,
-                  "--largest needs a whole number that memory grows with; use --sweep for %s",
+                  "--largest needs an integer key that adds memory use; use --sweep for %s",
                   s->key);
     else
         return s;
@@ -189,7 +189,7 @@ static Bounds bounds_of(const Setting *s, Recipe recipe) {
 
 static void print_largest(const char *key, Largest found) {
     if (found.value == NONE_FITS && found.overflows)
-        result_line("no value of %s fits; this is the recipe as it is\n", key);
+        result_line("no value of %s fits; showing the plan of the unchanged recipe\n", key);
     else if (found.overflows)
         result_line("the largest that fits is %s=%lld\n", key, (long long)found.value);
     else if (found.value != NONE_FITS)
@@ -244,7 +244,7 @@ static bool run_plan(Invocation *call, Error *error) {
         return fail_input(error, "give only one of --sweep, --largest and --search");
     if (o[SWEEP].value)
         return o[OUT].value
-                   ? fail_input(error, "--out takes one recipe, so it cannot go with --sweep")
+                   ? fail_input(error, "--out writes one recipe, so it cannot be used with --sweep")
                    : run_sweep(&call->draft, o[SWEEP].value, o[JSON].value, call->notes, error);
     if (!output_check(o[OUT].value, OUTPUT_RECIPE, error) ||
         !draft_load(&call->draft, &call->recipe, call->notes, error) ||

@@ -38,7 +38,7 @@ static void print_model(const Plan *plan) {
                     format_grouped(c->parameters - c->mtp_parameters).text,
                     format_grouped(c->tensors - c->mtp_tensors).text,
                     format_count((double)(c->active - c->mtp_active)).text);
-    result_line("GFLOP     %.6g a token by the DSA convention, and %.6g by the dense one",
+    result_line("GFLOP     %.6g per token by the DSA convention, and %.6g by the dense convention",
                 final_flops_per_token(&r->engine) / 1e9,
                 model_flops_per_token(&r->engine, PHASE_DENSE) / 1e9);
     StringList caveats = recipe_caveats(r);
@@ -108,11 +108,11 @@ static void print_fit(const Plan *plan, const Suggestions *suggestions) {
                     format_bytes((double)suggestions->items[i].peak_bytes).text);
     if (!plan->fits)
         result_line("          see also --search, which varies the layout, and `moxie proxy`, "
-                    "which cuts the model");
+                    "which scales the model down");
 }
 
 static void print_traffic(const Plan *plan) {
-    printf("\n%-29s %12s %12s\n", "a device sends in a step", "scale-up", "scale-out");
+    printf("\n%-29s %12s %12s\n", "sent per device per step", "scale-up", "scale-out");
     for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++) {
         double max_bytes[LINK_COUNT] = {0};
         for (int stage = 0; stage < plan->layout.pipeline.size; stage++) {
@@ -129,7 +129,7 @@ static void print_traffic(const Plan *plan) {
 
 static void print_forecast(const Plan *plan) {
     const Forecast *f = &plan->forecast;
-    result_line("\nforecast  %s s a step: %s tokens/s and %s TFLOP/s a device",
+    result_line("\nforecast  %s s per step: %s tokens/s and %s TFLOP/s per device",
                 format_figure(f->step_seconds).text, format_figure(f->tokens_per_s_per_device).text,
                 format_figure(f->tflops_per_device).text);
     if (plan->devices > 1)

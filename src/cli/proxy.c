@@ -50,7 +50,7 @@ static bool read_budget(Budget *budget, Hardware *hardware, const Recipe *target
         return false;
     budget->memory = bytes || budget->hardware_name || !budget->parameters;
     if (bytes > (int64_t)(hardware->memory_gib * 0x1p30))
-        note(notes, "--memory is more than the %s that %s has; --hardware names another",
+        note(notes, "--memory is more than the %s that %s has; choose other --hardware",
              format_bytes(hardware->memory_gib * 0x1p30).text, hardware->name);
     if (bytes)
         hardware->memory_gib = (double)bytes / 0x1p30;
@@ -77,7 +77,7 @@ static bool report(Console *console, const Plan *plan, const char *out, Error *e
              "model.index_topk is not below train.seq_len, so attention will not be sparse");
     if (ok && !plan->fits)
         note(&console->notes,
-             "that is more than %s has; --hardware and --memory set a budget of memory",
+             "that is more memory than %s has; set a memory budget with --hardware or --memory",
              plan->hardware->name);
     return ok;
 }

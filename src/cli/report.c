@@ -39,8 +39,10 @@ static bool check_settings(const Invocation *call, Error *error) {
                fail_input(error, "report needs runs or a recipe, as in: moxie report runs/book");
     for (size_t i = 0; i < settings->count; i++) {
         if (!call->options[HARDWARE].value || !starts_with(settings->items[i], "cluster.hardware="))
-            return fail_input(error, "%s is not a run's folder, and only a plan takes settings",
-                              settings->items[i]);
+            return fail_input(
+                error,
+                "%s is not a run's folder, and settings apply only to the report of a recipe",
+                settings->items[i]);
     }
     return true;
 }

@@ -63,7 +63,7 @@ static bool decode(const Tokenizer *tokenizer, const char *text, size_t size, Er
     for (size_t i = 0; ok && i < json_array_size(ids); i++) {
         text_of_id(tokenizer, json_array_get(ids, i), &size);
         if (!size)
-            ok = fail_input(error, "item %zu is not a token's id; those go from 0 to %lld", i + 1,
+            ok = fail_input(error, "item %zu is not a token id; ids range from 0 to %lld", i + 1,
                             (long long)tokenizer_size(tokenizer) - 1);
     }
     for (size_t i = 0; ok && i < json_array_size(ids); i++) {

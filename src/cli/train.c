@@ -62,7 +62,7 @@ static void print_device(Console *console, const Trainer *trainer) {
                  format_bytes(bytes).text, comm->size > 1 ? " on the peak rank" : "");
     free(place);
     if (staging > 0)
-        console_line(console, "saves   in the background, with %s more",
+        console_line(console, "saves   in the background, using %s more memory",
                      format_bytes(staging).text);
 }
 
@@ -78,7 +78,7 @@ static void print_data(Console *console, const Dataset *data) {
                      format_grouped(data->components->epoch).text,
                      format_grouped(counts.held_out_conversations).text);
     else if (data->component_count > 1)
-        console_line(console, "data    %s tokens in a blend of %zu, and %s held out",
+        console_line(console, "data    %s tokens in a blend of %zu datasets, and %s held out",
                      format_count(trained).text, data->component_count,
                      format_count(held_out).text);
     else if (tokenizer_is_bytes(data->tokenizer))
@@ -109,7 +109,7 @@ static void print_run(Console *console, const Trainer *trainer) {
                  (long long)recipe->train.micro_batch);
     const int64_t epoch = dataset_epoch(&trainer->dataset);
     if (epoch)
-        console_line(console, "length  %s steps, or %.3g epochs, at a peak rate of %g",
+        console_line(console, "length  %s steps, or %.3g epochs, at a peak learning rate of %g",
                      format_grouped(recipe->train.steps).text,
                      (double)recipe->train.steps * (double)recipe->train.global_batch /
                          (double)epoch,

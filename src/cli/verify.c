@@ -125,11 +125,10 @@ static char *recorded_name(const char *typed, bool is_tuning, Error *error) {
     const Item *item = item_find(typed, error);
     if (item && (item->is_timed || strcmp(item->name, "pretrain") == 0))
         return string_copy(item->name);
-    error_set(
-        error, ERROR_INPUT,
-        "runs are recorded as pretrain, performance_bf16 or performance_mxfp8, or with --as-tuning "
-        "under a name of your own; not as '%s'",
-        typed);
+    error_set(error, ERROR_INPUT,
+              "ITEM must be pretrain, performance_bf16 or performance_mxfp8, not '%s'; add "
+              "--as-tuning to use a name of your own",
+              typed);
     return NULL;
 }
 

@@ -41,7 +41,7 @@ static int report_item(VerifyRun *v, const char *name, json_t *earlier) {
     if (contradiction)
         console_line(v->call->console, "%-17s  %-10s  %s", name, "DIFFERS", contradiction);
     if (strstr(text_in(entry, "reason"), "held-out loss"))
-        note(v->call->notes, "at a low optimizer.lr, a card needs more --steps to show that");
+        note(v->call->notes, "at a low optimizer.lr, the held-out loss needs more --steps to fall");
     free(contradiction);
     json_decref(earlier);
     return failed ? EXIT_FAILURE : EXIT_SUCCESS;
@@ -53,7 +53,7 @@ static int run_one(VerifyRun *v, WorkFolder *work, const char *name, bool *conti
     const bool had_run = evidence && !json_object_get(evidence, "not_run"),
                was_recorded = json_object_get(json_object_get(evidence, "observed"), "recorded");
     if (was_recorded && !v->are_named) {
-        console_line(v->call->console, "%-17s  %-10s  it ran elsewhere; name it to replace that",
+        console_line(v->call->console, "%-17s  %-10s  it ran elsewhere; name it to rerun it here",
                      name, "kept");
         return EXIT_SUCCESS;
     }
@@ -84,7 +84,7 @@ static int run_all(VerifyRun *v, WorkFolder *work) {
         status = (int)max_i64(status, run_one(v, work, v->names.items[i], &continues));
     const int stop = signals_caught(&work->signals);
     console_line(v->call->console, "%sthe card is %s/card.md",
-                 stop ? "stopped; with the items that had ended, " : "", v->card.folder);
+                 stop ? "stopped; with only the finished items, " : "", v->card.folder);
     return stop ? 128 + stop : status;
 }
 
@@ -163,25 +163,24 @@ static bool put_options(VerifyRun *v, json_t *setup, int64_t seq_len) {
 
 static bool check_recipe(VerifyRun *v, const Recipe *recipe) {
     if (recipe_pins(recipe, "out"))
-        return fail_input(v->error, "`out` is a run's folder; name the card's with --out");
+        return fail_input(v->error, "`out` is for runs; set the card's folder with --out");
     if (recipe->data.validation_path.count)
-        return fail_input(v->error, "a card's items hold out a share of data.path; set "
-                                    "data.validation_path=null");
+        return fail_input(v->error, "a card's items take their validation split from data.path; "
+                                    "set data.validation_path=null");
     for (size_t i = 0; i < recipe->env.count; i++) {
         const char *variable = recipe->env.items[i];
         if (variable_is_private(variable) || has_absolute_path(variable))
-            return fail_input(
-                v->error,
-                "env.%.*s may be a secret or has a path of this machine, so a card cannot hold it; "
-                "export it in your shell, and set it to null",
-                (int)strcspn(variable, "="), variable);
+            return fail_input(v->error,
+                              "env.%.*s may be a secret or contain a local path, so a card cannot "
+                              "hold it; export it in your shell, and set it to null in the recipe",
+                              (int)strcspn(variable, "="), variable);
     }
     for (const Setting *s = SETTINGS; s->key; s++) {
         const bool is_set_by_items = strcmp(s->key, "train.steps") == 0 ||
                                      starts_with(s->key, "checkpoint.") ||
                                      starts_with(s->key, "eval.");
         if (recipe_pins(recipe, s->key) && is_set_by_items)
-            note(v->call->notes, "the items set %s for themselves; see --steps", s->key);
+            note(v->call->notes, "the card's items override %s; see --steps", s->key);
         else if (recipe_pins(recipe, s->key) && s->flags & INPUT_ONLY &&
                  !starts_with(s->key, "model."))
             note(v->call->notes, "%s has no effect on a card", s->key);

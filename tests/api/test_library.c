@@ -83,7 +83,7 @@ static void failures_come_back_as_errors(void **state) {
         assert_true(moxie_run_steps_left(run) > 0);
     assert_int_equal(error.status, 1);
     assert_false(moxie_run_step(run, &error));
-    assert_contains(error.message, "close it");
+    assert_contains(error.message, "close the run");
     assert_true(moxie_run_close(run, &error));
 }
 

@@ -157,7 +157,7 @@ static void probe_checks_its_batch(void **state) {
     for (size_t i = 0; i < COUNT_OF(MODEL_FILES); i++)
         assert_contains(
             run_moxie(2, "probe model.weights=model --batch ids.st --out model/%s", MODEL_FILES[i]),
-            "what Moxie did not write");
+            "content that Moxie did not write");
 }
 
 static void help_and_the_manual_list_every_setting(void **state) {

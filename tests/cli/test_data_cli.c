@@ -129,14 +129,15 @@ static void it_replaces_only_its_own_dataset_and_only_with_a_whole_one(void **st
 static void bad_arguments_exit_2(void **state) {
     static const char *const CASES[][2] = {
         {"", "set data.path=FILE"},
-        {"a.jsonl", "data is given as data.path=FILE"},
+        {"a.jsonl", "for data, use data.path=FILE"},
         {"data.path=a.jsonl data.mock=true", "and data.mock=false"},
         {"data.path=a.jsonl --show many", "--show needs a whole number"},
         {"data.path=a.jsonl --first 2", "the last document is number 1"},
-        {"data.path=a.jsonl --sequences --tokens 5", "cannot go with --sequences"},
+        {"data.path=a.jsonl --sequences --tokens 5", "cannot be used with --sequences"},
         {"data.path=a.jsonl --out new/", "such as new/data"},
         {"data.path=a.jsonl --out a.jsonl", "a.jsonl is a file"},
-        {"data.path=a.jsonl,a.jsonl data.weights=1,2 --out set", "cannot go with data.weights"},
+        {"data.path=a.jsonl,a.jsonl data.weights=1,2 --out set",
+         "cannot be used with data.weights"},
         {"data.path=" FIXTURES "/data_v1/text --out set", "is prepared already"},
     };
     write_text("a.jsonl", "{\"text\": \"one\"}\n");

@@ -17,7 +17,7 @@ static const struct {
 static void assert_kept(const char *command, const char *out, const char *file) {
     int64_t size, size_after;
     const char *before = read_file(file, &size);
-    assert_contains(run_moxie(2, "%s --out %s", command, out), "what Moxie did not write");
+    assert_contains(run_moxie(2, "%s --out %s", command, out), "content that Moxie did not write");
     const char *after = read_file(file, &size_after);
     CHECK(size == size_after && memcmp(before, after, (size_t)size) == 0, "%s changed %s", command,
           file);
@@ -63,7 +63,7 @@ static void saving_this_machines_profile_keeps_one_that_was_written_by_hand(void
         finish(start_command(text_of("env XDG_CONFIG_HOME=%s %s machine --save",
                                      (char *)keep(path_absolute("config")), moxie_program())));
     assert_int_equal(outcome.status, 2);
-    assert_contains(outcome.output, "what Moxie did not write");
+    assert_contains(outcome.output, "content that Moxie did not write");
     assert_string_equal(read_file("config/moxie/hardware/local.yaml", NULL), "memory_gib: 3\n");
 }
 

@@ -152,7 +152,7 @@ static void bad_requests_are_refused_and_lose_nothing(void **state) {
     static const char *const CASES[][2] = {
         {"--devices 0", "must be at least 1"},
         {"--devices", "needs a value"},
-        {"--devices 12", "these nearby layouts divide"},
+        {"--devices 12", "these similar layouts are valid"},
         {"--devices 1e6", "at most 131072 devices"},
         {"train.global_batch=16e6", "lower train.global_batch"},
         {"--sweep layers", "expected KEY=VALUES"},

@@ -61,7 +61,7 @@ static void fine_tuning_has_its_own_length_and_rates(void **state) {
     assert_contains(run_moxie(0, TUNE "model.weights=base out=full"), "nothing to do");
 
     output = run_moxie(0, TUNE "model.weights=base lora.rank=2 train.epochs=1 out=lora");
-    assert_contains(output, "at a peak rate of 0.0001");
+    assert_contains(output, "at a peak learning rate of 0.0001");
     assert_contains(output, "epoch 1.");
     assert_contains(run_moxie(2, TUNE "train.epochs=1 train.steps=5"), "not both");
     assert_contains(run_moxie(0, TUNE "tiny " SMALL_MODEL "train.epochs=1 out=new"), "epoch 1.");

@@ -32,7 +32,7 @@ bool device_open(Device *device, Backend backend, int64_t bytes, Error *error) {
     if (!memory) {
         if (table->close)
             table->close(&backend);
-        return fail_input(error, "the %s refused the %s of memory that this run needs",
+        return fail_input(error, "the %s could not allocate the %s of memory that this run needs",
                           table->open ? "GPU" : "system", format_bytes((double)bytes).text);
     }
     *device = (Device){.backend = backend, .arena = arena_over(memory, bytes)};

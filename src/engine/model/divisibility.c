@@ -160,10 +160,10 @@ static void print_alternatives(FILE *text, const EngineSettings *settings, Paral
         ;
     const int64_t counts[] = {fewer, more < end ? more : 0};
     if (counts[0] && counts[1])
-        fprintf(text, "\nthe layout as it is runs on %lld or %lld ranks", (long long)fewer,
+        fprintf(text, "\nthe requested layout runs on %lld or %lld ranks", (long long)fewer,
                 (long long)more);
     else if (counts[0] || counts[1])
-        fprintf(text, "\nthe layout as it is runs on %lld ranks",
+        fprintf(text, "\nthe requested layout runs on %lld ranks",
                 (long long)max_i64(counts[0], counts[1]));
 
     EngineSettings larger = *settings;
@@ -171,7 +171,7 @@ static void print_alternatives(FILE *text, const EngineSettings *settings, Paral
         data_parallel_size(wanted, ranks) * max_i64(settings->train.micro_batch, 1);
     larger.train.global_batch = round_up(settings->train.global_batch, step);
     if (check_divisible(&larger, wanted, ranks, given, &unused))
-        fprintf(text, "\na global batch of %lld sequences would divide",
+        fprintf(text, "\na global batch of %lld sequences would divide evenly",
                 (long long)larger.train.global_batch);
 }
 
@@ -183,8 +183,8 @@ static void suggest_layouts(const EngineSettings *settings, ParallelSizes wanted
     FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
     REQUIRE(text);
     fprintf(text, "\non %lld rank%s, %s", (long long)ranks, ranks > 1 ? "s" : "",
-            nearby.count ? "these nearby layouts divide:"
-                         : "no layout divides this model and batch");
+            nearby.count ? "these similar layouts are valid:"
+                         : "no layout is valid for this model and batch size");
     for (int i = 0; i < nearby.count; i++)
         print_layout(text, settings, nearby.best[i], wanted, ranks);
     print_alternatives(text, settings, wanted, ranks, given);

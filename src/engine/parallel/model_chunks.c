@@ -50,8 +50,8 @@ static bool expand(Symbols *s, const char *text, Error *error) {
                 return false;
         } else if (!strchr("EtmL|", c)) {
             return fail_input(error,
-                              "it goes wrong at '%.20s'; it may have E, t, m and L, a | between "
-                              "chunks, and repeats such as t*4 and (tt|)*3",
+                              "syntax error at '%.20s'; a layout may have E, t, m and L, a | "
+                              "between chunks, and repeats such as t*4 and (tt|)*3",
                               text - 1);
         } else if (s->length == MAX_SYMBOLS) {
             return too_long(error);

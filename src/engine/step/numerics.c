@@ -84,8 +84,8 @@ void numerics_note_worst(const ParamTable *params, const Notes *notes) {
     }
     if (*worst_error.layer)
         note(notes,
-             "MXFP8 at its worst: %.2g%% underflow in the %s of %s, and %.2g%% error in the %s of "
-             "%s",
+             "worst MXFP8 quantization: %.2g%% underflow in the %s of %s, and %.2g%% error in the "
+             "%s of %s",
              100 * worst_underflow.underflow[underflow_operand], OPERAND_NAMES[underflow_operand],
              worst_underflow.layer, 100 * worst_error.error[error_operand],
              OPERAND_NAMES[error_operand], worst_error.layer);

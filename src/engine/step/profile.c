@@ -83,15 +83,15 @@ char *profile_table(const Profile *profile) {
     FILE *stream = open_memstream(&text, &size);
     REQUIRE(stream && profile->steps > 0);
     fprintf(stream, "profile of %s",
-            profile->warm ? "a mean step, without the first"
-                          : "the first step, which touches new memory");
+            profile->warm ? "the average step, excluding the first"
+                          : "the first step, which includes first-touch page faults");
     fprintf(stream, "\npage faults in all: %lld", (long long)profile->page_faults);
     const Roofline *r = &profile->roofline;
     if (r->bytes > 0)
         fprintf(stream, "\nroofline: %.0f GFLOP/s in BF16, %.0f in FP32, and %.1f GB/s",
                 r->bf16_flops / 1e9, r->f32_flops / 1e9, r->bytes / 1e9);
     else if (r->f32_flops > 0)
-        fputs("\nno roofline: the system refused the memory to measure the bandwidth in", stream);
+        fputs("\nno roofline: cannot allocate the buffer for measuring memory bandwidth", stream);
     fprintf(stream, "\n%-20s %7s %9s %7s %8s %7s %9s %8s", "op", "calls", "ms", "share", "GFLOP/s",
             "GB/s", "roofline", "gap, ms");
 

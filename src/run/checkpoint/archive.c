@@ -119,7 +119,7 @@ bool archive_list(Archive *archive, const char *file, Error *error) {
                    : model_folder_find(folder, file = MODEL_FILE, &path, error) &&
                          (path || model_folder_find(folder, file = MODEL_INDEX, &path, error));
     if (ok && !path)
-        ok = fail_input(error, "%s is not a folder with %s or %s, nor a run's", folder->name,
+        ok = fail_input(error, "%s is not a folder with %s or %s, nor a run folder", folder->name,
                         MODEL_FILE, MODEL_INDEX);
     ok = ok && (ends_with(file, ".json") ? list_index(archive, path, error)
                                          : list_single_file(archive, file, path, error));
@@ -208,7 +208,7 @@ static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, E
                          (strcmp(found.text, expected) == 0 ||
                           fail_input(error,
                                      "%s has changed since the run began; if it is a link to a "
-                                     "file of model.weights, restore that",
+                                     "file of model.weights, restore that file",
                                      file->path)));
 }
 

@@ -264,22 +264,23 @@ bool config_file_check(const ModelConfig *m, Error *error) {
     } cases[] = {
         {read.scoring_func != m->scoring_func,
          "it ignores model.scoring_func: deepseek_v2 has softmax, and the other types sigmoid"},
-        {read.topk_method != m->topk_method,
-         "it has model.topk_method=noaux_tc in every type but deepseek_v2, and never there"},
+        {read.topk_method != m->topk_method, "it uses model.topk_method=noaux_tc for every model "
+                                             "type except deepseek_v2, which does not support it"},
         {m->topk_method == TOPK_NOAUX_TC && m->n_routed_experts < 2 * m->n_group &&
              leading < m->num_hidden_layers,
-         "it needs at least two experts in each of model.n_group"},
+         "it needs at least two experts in each of the model.n_group groups"},
         {has_later_dense && ignores_mlp_list(m),
          m->model_type == DEEPSEEK_V2
-             ? "it ignores model.mlp_layer_types in this type, whose dense layers must come first"
-             : "it ignores model.mlp_layer_types in this type; add model.model_type=glm4_moe_lite"},
+             ? "it ignores model.mlp_layer_types for deepseek_v2, where dense layers come first"
+             : "it ignores model.mlp_layer_types for this model type; add "
+               "model.model_type=glm4_moe_lite"},
         {shares_indexers && m->model_type == DEEPSEEK_V32,
-         "it ignores model.indexer_types in this type; add model.model_type=glm_moe_dsa"},
+         "it ignores model.indexer_types for this model type; add model.model_type=glm_moe_dsa"},
         {m->model_type == DEEPSEEK_V2 && m->hidden_size % m->num_attention_heads,
-         "in this type it needs model.num_attention_heads to divide model.hidden_size"},
+         "for this model type it needs model.num_attention_heads to divide model.hidden_size"},
         {m->latent_norm_eps != TRANSFORMERS_LATENT_EPS && m->latent_norm_eps != m->rms_norm_eps,
-         "it ignores model.latent_norm_eps, which must be its 1e-6, or else rms_norm_eps as in "
-         "vLLM and SGLang"},
+         "it ignores model.latent_norm_eps, which must be 1e-6 (as in transformers) or "
+         "rms_norm_eps (as in vLLM and SGLang)"},
     };
     Error problems = {0};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
@@ -287,7 +288,7 @@ bool config_file_check(const ModelConfig *m, Error *error) {
             problems_add_input(&problems, "%s", cases[i].text);
     }
     return problems_check(&problems, error) ||
-           fail_within(error, "transformers would not compute this model from an export");
+           fail_within(error, "transformers would not run an export of this model correctly");
 }
 
 json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const WriteList *outputs) {

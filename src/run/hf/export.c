@@ -182,7 +182,7 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
     if (adapters == ADAPTERS_PEFT && peft_base(source) &&
         strcmp(peft_base(source), plan->request->folder) == 0)
         return fail_input(
-            error, "%s has the model that these adapters need; export them to another folder",
+            error, "%s holds the base model of these adapters; export them to another folder",
             plan->request->folder);
     if (adapters == ADAPTERS_PEFT && !peft_check_targets(&source->recipe, error))
         return false;
@@ -382,8 +382,8 @@ static bool write_config(const ExportPlan *plan, const Staging *staging, const N
     const Import *import = &plan->import;
     Recipe described = plan->recipe;
     if (described.model.num_nextn_predict_layers && !import->has_mtp) {
-        note(notes, "there are no weights for multi-token prediction, so the config has no such "
-                    "layer");
+        note(notes, "there are no weights for multi-token prediction, so the exported config has "
+                    "no MTP layer");
         described.model.num_nextn_predict_layers = 0;
     }
     json_t *config = config_file_of(&described, import->source, &plan->outputs);
@@ -410,10 +410,10 @@ static bool write_metadata(const ExportPlan *plan, const Staging *staging, const
 
 static bool check_shared(const Staging *staging, Error *error) {
     return path_exists_fresh(staging->partial) ||
-           fail_input(
-               error,
-               "its %s is not the same folder as rank 0's; export to a folder that all hosts share",
-               staging->folder);
+           fail_input(error,
+                      "on this rank, %s is not the same folder as on rank 0; export to a folder "
+                      "that all hosts share",
+                      staging->folder);
 }
 
 // Checks the folder again, since writing the shards may have taken hours.

@@ -168,7 +168,7 @@ void import_note(const Import *import, const Notes *notes) {
     if (layers < import->source_layers)
         note(notes, "leaving out %lld of the weights' %lld layers, from layer %lld on%s",
              import->source_layers - layers, (long long)import->source_layers, layers,
-             import->has_mtp ? ", but not multi-token prediction" : "");
+             import->has_mtp ? ", but keeping multi-token prediction" : "");
     if (has_layer(source, import->source_layers + depths))
         note(notes,
              "leaving out the weights' multi-token prediction from layer %lld on, since "
@@ -178,14 +178,13 @@ void import_note(const Import *import, const Notes *notes) {
         note(notes, "taking the first %lld of each layer's %lld experts",
              (long long)model->n_routed_experts, (long long)import->source_experts);
     if (source->best_step && source->best_step != source->step)
-        note(notes,
-             "step %lld had a lower validation loss; `moxie export --step %lld` takes that one",
+        note(notes, "step %lld had a lower validation loss; `moxie export --step %lld` exports it",
              (long long)source->best_step, (long long)source->best_step);
     if (source->step && model_has_indexer(model) &&
         dsa_phase_at(&source->recipe.engine, source->step) != PHASE_SPARSE)
         note(notes,
-             "at step %lld the run still attended densely, so its indexer may not be "
-             "ready for sparse attention",
+             "at step %lld the run still used dense attention, so its indexer may not be ready for "
+             "sparse attention",
              (long long)source->step);
     if (source->recipe.lora.rank && !import->takes_adapters)
         note(notes, "merging the run's adapters into its weights");
@@ -198,8 +197,8 @@ void import_note(const Import *import, const Notes *notes) {
 void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
     if (model->latent_norm_eps != TRANSFORMERS_LATENT_EPS)
         note(notes,
-             "model.latent_norm_eps is %s; vLLM and SGLang use rms_norm_eps there, but "
-             "transformers always uses 1e-6, so its logits differ",
+             "model.latent_norm_eps is %s; vLLM and SGLang use rms_norm_eps for the latent norms, "
+             "but transformers always uses 1e-6, so its logits differ",
              format_real(model->latent_norm_eps).text);
 }
 

@@ -75,8 +75,8 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
     HubName name;
     if (!origin || import_truncates(import) || !config_file_matches(recipe, import->source) ||
         (*origin == '/' && was_overwritten(origin, import->source))) {
-        note(notes, "no model folder has exactly the weights and config that these adapters go "
-                    "with; export those with --adapters none");
+        note(notes, "no model folder has exactly the base weights and config of these adapters; "
+                    "export the base model with --adapters none");
     } else if (*origin != '/' && hub_name_parse(&name, origin)) {
         json_object_set_new(config, "base_model_name_or_path", json_string(name.repository));
         json_object_set_new(config, "revision", json_string(name.revision));
@@ -88,9 +88,9 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
 // Warns of adapters that other programs would silently ignore, but that a merged export keeps.
 static void note_when_to_merge(const Recipe *run, const Notes *notes) {
     if (lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
-        note(notes, "vLLM is reported to ignore an adapter of kv_b_proj, which these have; to "
-                    "serve with it, export with --adapters merged, or leave kv_b_proj out of "
-                    "lora.targets");
+        note(notes,
+             "vLLM is reported to ignore adapters on kv_b_proj, and this run has them; to serve "
+             "with vLLM, export with --adapters merged, or leave kv_b_proj out of lora.targets");
     if (mtp_layer_count(&run->engine))
         note(notes, "the adapters of multi-token prediction are left out, since transformers has "
                     "no such layer; --adapters merged keeps them");

@@ -394,7 +394,8 @@ bool adapter_find(PeftAdapter *adapter, const ArchiveTensor *weight, AdapterChan
     return (!change->a && !change->b) ||
            (change->a && change->b && weight->shape.rank == 2 &&
             (shared ? lay_out_fused : lay_out_plain)(adapter, weight, &fused, change)) ||
-           fail_input(error,
-                      "%s: the adapter of %s does not fit that weight, or the rank and scale in %s",
-                      adapter->tensors.folder.name, weight->name, PEFT_CONFIG);
+           fail_input(
+               error,
+               "%s: the adapter of %s does not match that weight or the rank and scale in %s",
+               adapter->tensors.folder.name, weight->name, PEFT_CONFIG);
 }

@@ -62,10 +62,10 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
         return archive_list(&source->files, NULL, error);
     const char *file = json_get_string(source->config, "transformers_weights");
     if (file && !ends_with(file, ".safetensors") && !ends_with(file, ".safetensors.index.json"))
-        return fail_input(error,
-                          "%s: transformers_weights must be a safetensors file or an index of "
-                          "those, not %s",
-                          source->config_path, file);
+        return fail_input(
+            error,
+            "%s: transformers_weights must be a safetensors file or a safetensors index, not %s",
+            source->config_path, file);
     return archive_list(&source->files, file, error) &&
            adapter_open(&source->adapter, &source->files, error);
 }

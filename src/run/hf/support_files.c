@@ -97,11 +97,10 @@ void support_files_note_stop_string(const Staging *staging, const Notes *notes) 
     const ChatFormat *chat = tokenizer ? chat_format_find("auto", tokenizer, &(Error){0}) : NULL;
     const char *stop = chat ? *chat_stops(chat) : NULL;
     if (stop && tokenizer_added_token(tokenizer, stop) == NO_TOKEN)
-        note(
-            notes,
-            "a reply ends with %s, which is several tokens; give it to transformers' generate() in "
-            "stop_strings, with the tokenizer",
-            stop);
+        note(notes,
+             "a reply ends with %s, which is several tokens; pass it to transformers' generate() "
+             "in stop_strings, and pass the tokenizer too",
+             stop);
     tokenizer_close(tokenizer);
 }
 

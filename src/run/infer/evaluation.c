@@ -13,14 +13,14 @@ static bool open_data(Dataset *dataset, Recipe *recipe, bool held_out, const Not
                           recipe->data.mock && !held_out ? " and data.mock=false" : "");
     return (held_out ? dataset_open_held_out : dataset_open_whole)(dataset, recipe, notes, error) &&
            (dataset->validation_sequences > 0 ||
-            fail_input(error, "the run held no data out, so set data.path=FILE"));
+            fail_input(error, "the run has no validation split; set data.path=FILE"));
 }
 
 static bool check_held_out(const Dataset *dataset, const Recipe *recipe, const WeightSource *run,
                            Error *error) {
     const char *cause =
         recipe->data.validation > run->recipe.data.validation && !dataset->validation_count
-            ? "data.validation is above the run's"
+            ? "data.validation is larger than it was in training"
         : dataset->fingerprint != run->data_fingerprint
             ? "the run's data has changed, or is read or split differently"
             : NULL;

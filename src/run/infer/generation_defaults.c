@@ -93,8 +93,8 @@ bool defaults_read(GenerationDefaults *defaults, const Recipe *recipe, const Tok
     read_stop_ids(&defaults->stop_ids, config, recipe, tokenizer);
     const bool ok = only_stop_ids || read_sampling(defaults, config, error);
     json_decref(config);
-    return ok || fail_within(error, "the model's settings for generation, which "
-                                    "--no-model-defaults leaves out");
+    return ok ||
+           fail_within(error, "the model's generation settings (--no-model-defaults ignores them)");
 }
 
 void defaults_free(GenerationDefaults *defaults) {

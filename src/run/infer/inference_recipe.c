@@ -92,7 +92,7 @@ static void note_unused_settings(const Recipe *asked, bool reads_data, const Not
         else if (!reads_data && starts_with_any(s->key, OF_BATCHES) &&
                  !starts_with_any(s->key, OF_PROMPTS))
             note(notes, "%s has no effect on generating%s", s->key,
-                 strcmp(s->key, "train.seed") == 0 ? "; --seed has" : "");
+                 strcmp(s->key, "train.seed") == 0 ? "; use --seed" : "");
     }
 }
 
@@ -127,7 +127,7 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
     const char *weights = choose_weights(asked);
     if (!weights)
         return fail_input(error,
-                          "there is no trained model in %s; name a run's folder, or a model's",
+                          "there is no trained model in %s; give a run folder or a model folder",
                           asked->out);
     const bool is_run = folder_is_run(weights);
     const bool with_data = of_runs_data && is_run && !names_other_data(asked, weights);

@@ -15,8 +15,8 @@ static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
     for (size_t i = 0; i < tokens.count; i++) {
         if (tokens.ids[i] >= prompts->vocab_size)
             return fail_input(error,
-                              "the prompt has the token %d, but model.vocab_size is %lld; is "
-                              "data.tokenizer the model's?",
+                              "the prompt has the token %d, but model.vocab_size is %lld; check "
+                              "that data.tokenizer is the model's tokenizer",
                               tokens.ids[i], (long long)prompts->vocab_size);
     }
     return true;

@@ -109,7 +109,7 @@ static bool read_file(HistoryReader *reader, const char *path, Error *error) {
         if (ferror(stream))
             ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
         else if (reader->record.bytes.size && !take_line(reader, error) && whole)
-            ok = fail_input(error, "%s:%zu: this is not a step's metrics", path, number);
+            ok = fail_input(error, "%s:%zu: this line is not a valid metrics record", path, number);
     }
     fclose(stream);
     return ok;

@@ -43,7 +43,7 @@ static void adopt(Entries *entries, const char *key, const char *out, const Note
         pin_entries(entries, text, before);
     } else if (before && hub_name_parse(&stored_name, before) && is_commit(stored_name.revision) &&
                strcmp(name.repository, stored_name.repository) == 0) {
-        note(notes, "%s stays at %s, as in the run in %s", key, before, out);
+        note(notes, "%s stays at %s, the revision that the run in %s uses", key, before, out);
         pin_entries(entries, text, before);
     }
     free(as_path);
@@ -118,13 +118,13 @@ static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *no
         recipe->data.tokenizer = stored_run_value(weights, "data.tokenizer");
     else if (needs_one && folder.guessed)
         ok = fail_input(error,
-                        "the cache has no tokenizer of %s, and the hub cannot be asked for "
-                        "one; set data.tokenizer",
+                        "the cache has no tokenizer of %s, and it cannot be downloaded from the "
+                        "Hugging Face Hub; set data.tokenizer",
                         weights);
     else if (needs_one)
         ok = fail_input(error,
-                        "%s has no tokenizer.json or tiktoken.model, and its %lld tokens are not "
-                        "bytes; set data.tokenizer to its tokenizer, or to bytes",
+                        "%s has no tokenizer.json or tiktoken.model, and its %lld tokens are not a "
+                        "byte vocabulary; set data.tokenizer to its tokenizer, or to bytes",
                         weights, (long long)recipe->model.vocab_size);
     model_folder_close(&folder);
     free(path);

@@ -56,12 +56,12 @@ bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *e
 static void note_warnings(const Recipe *recipe, const Job *job, bool trains, const Notes *notes) {
     const bool lean = trains && recipe->optimizer.state == STATE_LEAN;
     if (lean && job->comm.size > 1)
-        note(notes, "optimizer.state=lean keeps whole gradients, and clips by this step's norm, "
-                    "since there are several ranks");
+        note(notes, "optimizer.state=lean keeps whole gradients, and clips by the current step's "
+                    "gradient norm, since there are several ranks");
     else if (lean && recipe->train.micro_batch != recipe->train.global_batch)
         note(notes,
              "optimizer.state=lean keeps whole gradients, since a step has several micro-batches; "
-             "with train.global_batch equal to train.micro_batch it needs none");
+             "with train.global_batch equal to train.micro_batch it needs no gradient buffers");
     if (recipe->cluster.devices && recipe->cluster.devices != job->comm.size)
         note(notes, "cluster.devices is %lld, but the job has %d rank%s",
              (long long)recipe->cluster.devices, job->comm.size, job->comm.size > 1 ? "s" : "");
@@ -81,7 +81,7 @@ static void note_warnings(const Recipe *recipe, const Job *job, bool trains, con
     if (t->device == DEVICE_CUDA && (t->threads || strcasecmp(t->backend, "auto") != 0))
         note(notes, "train.threads and train.backend have no effect with device=cuda");
     if (t->device == DEVICE_CPU && !t->repeatable)
-        note(notes, "train.repeatable=false has no effect on a CPU, whose sums always repeat");
+        note(notes, "train.repeatable=false has no effect on a CPU, which is deterministic");
     if (t->device == DEVICE_CPU && job->comm.size > 1 && t->threads > host_cores())
         note(notes,
              "train.threads is above the %d core%s that rank 0 is bound to; see mpirun's --bind-to "
@@ -97,8 +97,8 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
         return true;
     if (on_gpus)
         return nccl_attach(job, error) || fail_within(error, "device=cuda");
-    return fail_input(error, "ranks that meet through RANK and WORLD_SIZE need device=cuda; start "
-                             "those that compute on CPUs with mpirun or srun");
+    return fail_input(error, "ranks started with RANK and WORLD_SIZE need device=cuda; start CPU "
+                             "ranks with mpirun or srun");
 }
 
 static bool lay_out(Layout *layout, Recipe *recipe, Job *job, Error *error) {

@@ -42,8 +42,8 @@ static bool check_unsaved_run(const Recipe *stored, const Recipe *recipe, Error 
     const bool same = strcmp(before, now) == 0 && recipe->train.steps >= stored->train.steps;
     free(now);
     free(before);
-    return same || fail_input(error, "it holds the metrics of a run with no checkpoint, on other "
-                                     "data or of more steps; choose another `out`");
+    return same || fail_input(error, "it holds the metrics of a run with no checkpoint that used "
+                                     "other data or more steps; choose another `out`");
 }
 
 static bool check_stored_recipe(const char *path, const char *checkpoints, const Recipe *recipe,
@@ -94,13 +94,14 @@ bool run_folder_check_shared(Job *job, const char *out, Error *error) {
     bool found;
     const bool ok =
         comm_all_ok(&job->comm, !job_is_rank_zero(job) || file_replace(path, "\n", error), error) &&
-        comm_all_ok(&job->comm,
-                    path_find(path, &found, error) &&
-                        (found || fail_input(error,
-                                             "its %s is not rank 0's; checkpoints need `out` "
-                                             "to be a folder that all hosts share",
-                                             out)),
-                    error);
+        comm_all_ok(
+            &job->comm,
+            path_find(path, &found, error) &&
+                (found || fail_input(error,
+                                     "on this rank, %s is not the same folder as on rank 0; "
+                                     "checkpoints need `out` to be a folder that all hosts share",
+                                     out)),
+            error);
     if (job_is_rank_zero(job))
         unlink(path);
     free(path);

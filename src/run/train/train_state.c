@@ -77,7 +77,8 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
                                  high,    best_step};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         if (counts[i] < 0 || counts[i] > INT64_MAX / 2) {
-            error_set(error, ERROR_INPUT, "its manifest has a count of %lld", (long long)counts[i]);
+            error_set(error, ERROR_INPUT, "its manifest has a bad counter: %lld",
+                      (long long)counts[i]);
             return CHECKPOINT_DAMAGED;
         }
     }

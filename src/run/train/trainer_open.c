@@ -19,8 +19,8 @@ static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
            (!trainer->folder.had_run || run_folder_last_save(out, &trainer->last_save, error)) &&
            (steps->count || !trainer->last_save ||
             fail_input(error,
-                       "cannot resume %s: it had saved step %lld, but %s has no whole checkpoint "
-                       "now; restore or mount that folder, or choose another `out`",
+                       "cannot resume %s: it had saved step %lld, but %s has no complete "
+                       "checkpoint now; restore or mount that folder, or choose another `out`",
                        out, (long long)trainer->last_save, root));
 }
 

@@ -274,7 +274,7 @@ static void the_report_covers_just_the_quantized_layers(void **state) {
     const char *output =
         run_moxie(0, "train " SMALL_MODEL "data.mock=true train.steps=1 precision=mxfp8 "
                      "mxfp8.head=true mxfp8.bf16_first_layers=1 out=run");
-    assert_contains(output, "MXFP8 at its worst");
+    assert_contains(output, "worst MXFP8 quantization");
     json_t *line = json_loads(read_file("run/metrics.jsonl", NULL), JSON_REJECT_DUPLICATES, NULL),
            *report = json_object_get(line, "mxfp8");
     static const char *const LAYERS[] = {"lm_head", "model.layers.1.mlp.experts.down_proj",

@@ -116,7 +116,7 @@ static void ranks_that_disagree_or_fail_alone_are_refused_together(void **state)
         assert_int_equal(outcome.status, 2);
         assert_contains(outcome.output, CASES[i][1]);
     }
-    assert_contains(run_job(2, 3, RUN "parallel.tp=2"), "these nearby layouts divide");
+    assert_contains(run_job(2, 3, RUN "parallel.tp=2"), "these similar layouts are valid");
     assert_false(path_exists("runs"));
 }
 

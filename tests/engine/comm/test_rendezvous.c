@@ -130,7 +130,7 @@ static void foreign_clients_neither_join_nor_hold_up_the_job(void **state) {
     assert_true(send_at_once(idle[99], "GET / HTTP/1.1\r\n\r\n", 18));
     assert_fails(start_rank_as((Rendezvous){
                      {"the secret of another job", 1, 3}, "127.0.0.1", port, LONG_TIMEOUT}),
-                 ERROR_INPUT, "different secrets");
+                 ERROR_INPUT, "different values of MOXIE_JOB_SECRET");
     assert_fails(start_rank(1, 4, port), ERROR_INPUT, "rank 1 has WORLD_SIZE=4, but rank 0 has 3");
     assert_fails(start_rank(0, 3, port), ERROR_INPUT, "only one process has RANK=0");
 

@@ -298,7 +298,7 @@ static const char *peft_export_of(int status, const char *name, const char *sett
 
 static void a_peft_export_says_when_to_merge(void **state) {
     const char *log = peft_export_of(0, "all", "lora.targets=attention loss.mtp=0.1");
-    assert_contains(log, "vLLM is reported to ignore an adapter of kv_b_proj");
+    assert_contains(log, "vLLM is reported to ignore adapters on kv_b_proj");
     assert_contains(log, "multi-token prediction are left out");
     assert_lacks(peft_export_of(0, "some", "lora.targets=[o_proj,mlp,down_proj]"), "merged");
     assert_string_equal(json_key("some-peft/adapter_config.json", "target_modules"),

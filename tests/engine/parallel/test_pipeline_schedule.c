@@ -52,9 +52,9 @@ static void layout_strings_read_as_megatron_writes_them(void **state) {
         {"Et*5|mL|", "end with the loss"},
         {"Et|tt|ttmL", "3 chunks"},
         {"E(t*5|mL", "not closed"},
-        {"Et*5)|mL", "goes wrong at ')|mL'"},
+        {"Et*5)|mL", "syntax error at ')|mL'"},
         {"Et*|mL", "needs a number"},
-        {"Ex|L", "goes wrong at 'x|L'"},
+        {"Ex|L", "syntax error at 'x|L'"},
         {"E(t*99999)*99999999999999999999|L", "more layers or chunks"},
         {",", "must begin"},
     };

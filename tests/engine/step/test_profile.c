@@ -44,8 +44,8 @@ static void check_trace(const char *path, const char *step_name) {
 static void a_profile_has_each_op_and_changes_no_result(void **state) {
     const char *output = run_moxie(0, TRAIN "precision=mxfp8 train.profile=true out=profiled");
     static const char *const PARTS[] = {
-        "a mean step", "page faults",  "roofline: ",         "\ngrouped_weight_grad ",
-        "\nadamw ",    "\nwhole step", "profiled/trace.json"};
+        "the average step", "page faults",  "roofline: ",         "\ngrouped_weight_grad ",
+        "\nadamw ",         "\nwhole step", "profiled/trace.json"};
     for (size_t i = 0; i < COUNT_OF(PARTS); i++)
         assert_contains(output, PARTS[i]);
     check_trace("profiled/trace.json", "step 2"); // the last reports on MXFP8, which is unusual

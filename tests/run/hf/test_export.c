@@ -282,7 +282,7 @@ static void bad_input_is_refused_and_loses_nothing(void **state) {
         {"run new --precision int4", "bf16, fp8 or fp32"},
         {"run new --adapters peft", "needs a LoRA run"},
         {"run new --shard-size lots", "'lots'"},
-        {"run new train.steps=3", "no bearing"},
+        {"run new train.steps=3", "does not apply to export"},
         {"run new model.hidden_size=30", "has shape"},
     };
     train_on(1, TWO_MOCK_STEPS "model.weights=" MTP, "run");

@@ -63,7 +63,7 @@ static void adapters_neither_replace_their_base_nor_name_a_wrong_one(void **stat
     run_moxie(0, "export " MTP " model");
     train_on(1, LORA "model.weights=model model.rope_theta=77", "run");
     assert_contains(run_moxie(2, "export run model --adapters peft --overwrite"),
-                    "the model that these adapters need");
+                    "the base model of these adapters");
     assert_same_model("model", MTP);
     assert_contains(run_moxie(0, "export run adapters --adapters peft"), "--adapters none");
     assert_string_equal(json_key("adapters/adapter_config.json", "base_model_name_or_path"),

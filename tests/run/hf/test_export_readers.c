@@ -56,7 +56,7 @@ static void what_transformers_would_compute_otherwise_is_refused(void **state) {
         const char *run = text_of("run%zu", i), *key = CASES[i][1];
         train_on(1, text_of(TWO_STEPS "model.config=" FIXTURES "/%s %s", CASES[i][0], key), run);
         const char *output = run_moxie(2, "export %s out", run);
-        assert_contains(output, "transformers would not compute");
+        assert_contains(output, "transformers would not run an export");
         assert_contains(output, text_of("%.*s", (int)strcspn(key, "="), key));
         assert_false(path_exists("out"));
     }

@@ -95,7 +95,7 @@ static void an_adapter_that_would_mean_something_else_is_refused(void **state) {
         {"'a_later_variant': {'on': 1}", "a_later_variant"},
         {"'rank_pattern': {'(': 2}", "rank_pattern"},
         {"'r': 0", "r=0"},
-        {"'r': 4", "does not fit"},
+        {"'r': 4", "does not match that weight"},
         {"'exclude_modules': ['wk']", "does not target"},
         {"'layers_to_transform': [0]", "does not target"},
         {"'target_modules': '.*_proj'", "does not target"},

@@ -50,7 +50,7 @@ static void trained_tokens_are_never_called_held_out(void **state) {
     assert_contains(run_moxie(0, "eval run train.seq_len=48"), "100 held-out tokens");
     assert_contains(run_moxie(0, "eval run train.seq_len=200"), "100 held-out tokens");
     assert_contains(run_moxie(2, "eval run data.validation=0.02"), "split differently");
-    assert_contains(run_moxie(2, "eval run data.validation=0.5"), "data.validation is above");
+    assert_contains(run_moxie(2, "eval run data.validation=0.5"), "data.validation is larger");
     write_bytes("text.txt", read_file("corpus.txt", NULL), 1000);
     assert_contains(run_moxie(2, "eval run"), "data has changed");
 }
@@ -90,16 +90,16 @@ static void settings_that_do_not_apply_are_noted(void **state) {
     run_moxie(0, TRAIN "train.steps=2 lora.rank=2");
     const char *output = run_moxie(0, "generate run lora.alpha=9 train.seed=3 --max-tokens 1");
     assert_contains(output, "lora.alpha has no effect");
-    assert_contains(output, "train.seed has no effect on generating; --seed has");
+    assert_contains(output, "train.seed has no effect on generating; use --seed");
     assert_null(strstr(output, "merging"));
 }
 
 static void a_run_that_is_not_yet_sparse_is_noted(void **state) {
     write_corpus("text.txt");
     run_moxie(0, TRAIN "train.steps=2 indexer.dense_steps=1 checkpoint.every=1");
-    assert_null(strstr(run_moxie(0, "eval run"), "densely"));
+    assert_null(strstr(run_moxie(0, "eval run"), "used dense attention"));
     assert_int_equal(rename("run/checkpoints/step-000000000002", "later"), 0);
-    assert_contains(run_moxie(0, "eval run"), "at step 1 the run still attended densely");
+    assert_contains(run_moxie(0, "eval run"), "at step 1 the run still used dense attention");
 }
 
 static void named_data_is_evaluated_whole(void **state) {
@@ -200,7 +200,7 @@ static void bad_input_is_refused(void **state) {
         {"generate run --chat", "needs --prompt"},
         {"generate run --prompt a --think data.chat=deepseek-v3", "has no thinking mode"},
         {"generate run --prompt a --prompt b", "twice"},
-        {"generate run --prompt a --input bad.jsonl", "cannot go with"},
+        {"generate run --prompt a --input bad.jsonl", "cannot be used with"},
         {"generate run --input bad.jsonl", "bad.jsonl:2"},
         {"generate run --prompt é", "model.vocab_size is 128"},
         {"generate run parallel.tp=2", "parallel.tp"},

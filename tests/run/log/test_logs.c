@@ -282,10 +282,10 @@ static void of_a_file_and_segments_those_that_reach_further_count(void **state) 
     assert_string_equal(run_moxie(0, "metrics run"),
                         "{\"step\":1,\"loss\":7}\n{\"step\":2}\n{\"loss\":0,\"step\":3}\n");
     write_text("run/metrics.jsonl", "{\"step\": 1}\nwords\n{\"step\": 3}\n");
-    assert_contains(run_moxie(2, "metrics run"), "metrics.jsonl:2: this is not");
+    assert_contains(run_moxie(2, "metrics run"), "metrics.jsonl:2: this line is not");
     write_text("run/metrics/v2.0000000009.anything", "");
     assert_contains(run_moxie(2, "metrics run"), "needs a newer Moxie");
-    assert_contains(run_moxie(2, "metrics elsewhere"), "not the folder of a run");
+    assert_contains(run_moxie(2, "metrics elsewhere"), "not a run folder, or has no metrics");
 }
 
 static void events_sum_up_the_experts_and_mxfp8(void **state) {

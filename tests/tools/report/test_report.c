@@ -233,8 +233,8 @@ static void bad_requests_are_refused_and_replace_nothing(void **state) {
         {"run/metrics.jsonl", "give the run's folder"},
         {"run ./run", "given twice"},
         {"run run run run run run run run run", "at most 8 runs, not 9"},
-        {"run train.steps=3", "only a plan takes settings"},
-        {"run --devices 3", "only a plan takes settings"},
+        {"run train.steps=3", "settings apply only to the report of a recipe"},
+        {"run --devices 3", "settings apply only to the report of a recipe"},
         {"run --hardware h1000", "h1000"},
         {"run broken", "metrics.jsonl:2"},
     };

@@ -252,8 +252,9 @@ static void bad_input_writes_nothing(void **state) {
     assert_contains(run_moxie(2, VERIFY "--chats absent.jsonl"), "absent.jsonl");
     assert_contains(run_moxie(2, VERIFY "--reference notes.txt"), "notes.txt");
     assert_contains(run_moxie(2, VERIFY "--summary It\tconverges."), "mentions convergence");
-    assert_contains(run_moxie(2, VERIFY "env.PLUGINS=/opt/site"), "a path of this machine");
-    assert_contains(run_moxie(2, VERIFY "data.validation_path=notes.txt"), "hold out a share");
+    assert_contains(run_moxie(2, VERIFY "env.PLUGINS=/opt/site"), "contain a local path");
+    assert_contains(run_moxie(2, VERIFY "data.validation_path=notes.txt"),
+                    "take their validation split");
     assert_false(path_exists("card"));
     assert_contains(run_moxie(2, "verify " MODEL "--out ."), "and no card");
 }

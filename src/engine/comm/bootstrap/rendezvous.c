@@ -40,7 +40,7 @@ bool rendezvous_wanted(void) {
 
 static bool read_text(const char *name, const char *meaning, const char **text, Error *error) {
     *text = getenv(name);
-    return (*text && **text) || fail_input(error, "%s is not set; it is %s", name, meaning);
+    return (*text && **text) || fail_input(error, "%s is not set; it must be %s", name, meaning);
 }
 
 static bool read_number(const char *name, const char *meaning, int min, int max, int *number,
@@ -184,7 +184,7 @@ static int listen_with_retries(const Rendezvous *r, Error *error) {
     error_set(error, taken && r->retry_seconds > 0 ? ERROR_RUN : ERROR_INPUT,
               "rank 0 cannot listen on port %d (see MASTER_PORT, or launch.port): %s%s", r->port,
               strerror(errno),
-              taken ? "; choose another, or see that only one process has RANK=0" : "");
+              taken ? "; choose another port, or check that only one process has RANK=0" : "");
     return -1;
 }
 

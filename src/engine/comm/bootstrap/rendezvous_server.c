@@ -75,7 +75,7 @@ static bool challenge_next(RendezvousServer *server) {
     const int socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0 && (errno == EMFILE || errno == ENFILE)) {
         snprintf(server->last_refusal, sizeof server->last_refusal,
-                 "rank 0 may open no more files (see ulimit -n)");
+                 "rank 0 has reached its limit of open files (see ulimit -n)");
         usleep(10000);
     }
     if (socket < 0)

@@ -86,7 +86,8 @@ static ConnectResult answer_challenge(Session *session, int socket, const Creden
     response.proof = session_proof(session);
     if (send_at_once(socket, &response, sizeof response) && session_receive(session, why, deadline))
         return why->kind == MESSAGE_ADMITTED ? CONNECT_ADMITTED : CONNECT_REFUSED;
-    return errno == EBADMSG ? explain(CONNECT_REFUSED, why, "the two have different secrets")
+    return errno == EBADMSG ? explain(CONNECT_REFUSED, why,
+                                      "the two ranks have different values of MOXIE_JOB_SECRET")
                             : explain(CONNECT_UNANSWERED, why, strerror(errno));
 }
 
