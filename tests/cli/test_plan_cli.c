@@ -157,7 +157,7 @@ static void bad_requests_are_refused_and_lose_nothing(void **state) {
         {"train.global_batch=16e6", "lower train.global_batch"},
         {"--sweep layers", "expected KEY=VALUES"},
         {"--sweep model.num_hidden_layer=1..3", "did you mean"},
-        {"--sweep train.seq_len=9..3", "must rise"},
+        {"--sweep train.seq_len=9..3", "must increase"},
         {"--sweep train.seq_len=1..1e9", "at most 1024 values"},
         {"--sweep train.seq_len=1..x", "whole numbers"},
         {"--sweep train.seq_len=1 --search", "only one of"},

@@ -83,7 +83,7 @@ static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *er
                           (long long)wanted, hardware->name, (long long)gpus);
     if (devices % ranks)
         return fail_input(error,
-                          "%lld devices do not fill nodes of %lld; change --devices or "
+                          "%lld devices do not divide into nodes of %lld; change --devices or "
                           "launch.devices_per_node",
                           (long long)devices, (long long)ranks);
     launch->nodes = (int)(devices / ranks);
@@ -157,7 +157,7 @@ static bool check_image(const char *image, Error *error) {
     const char *colon = strchr(user, ':');
     return !colon || colon > at ||
            fail_input(error, "launch.image has a password, which would be written into the job; "
-                             "use gke.pull_secret, or the container tool's file of credentials");
+                             "use gke.pull_secret, or the container runtime's credentials file");
 }
 
 static void finalize(Launch *launch, const Draft *draft) {

@@ -41,10 +41,10 @@ static char *explain(const Launch *launch, Error *error) {
     if (!mpirun_command(&mpirun, launch->mpirun, launch->node_ranks, error))
         return NULL;
     char *start = shell_command(&mpirun);
-    char *comment = string_format(
-        "# It runs this, and keeps Ctrl-C from mpirun, which would not let the ranks save:\n"
-        "#   %s moxie train ...\n",
-        start);
+    char *comment =
+        string_format("# It runs this, and shields mpirun from Ctrl-C so that the ranks can save:\n"
+                      "#   %s moxie train ...\n",
+                      start);
     free(start);
     string_list_free(&mpirun);
     return comment;

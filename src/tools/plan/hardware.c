@@ -31,28 +31,28 @@ const Setting HARDWARE_SETTINGS[] = {
     CHOICE("kind", kind, "accelerator", "accelerator|cpu", 0, "a CPU's profile describes a whole host, which its ranks share"),
     CHOICE("family", family, "none", "none|hopper|blackwell", OF_ACCELERATOR, "which of Moxie's GPU kernels it runs; a plan then uses device=cuda and includes their workspace"),
     RATE(memory_gib, REQUIRED, "all of the device's memory"),
-    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "allowance for the driver and libraries, beside NCCL's buffers"),
+    REAL("runtime_gib", runtime_gib, "4", 0, 1e9, OF_ACCELERATOR, "memory for the driver and libraries, excluding NCCL's buffers"),
     RATE(memory_gb_per_s, REQUIRED, "memory bandwidth"),
-    RATE(bf16_tflops, REQUIRED, "dense peak"),
-    RATE(fp8_tflops, 0, "dense peak (default: BF16's)"),
-    RATE(fp32_tflops, 0, "peak for FP32 matmuls (default: half of BF16's, as with TF32)"),
-    RATE(tera_exps_per_s, 0, "exponentials, which bound softmax (default: one for each 250 BF16 FLOPs)"),
+    RATE(bf16_tflops, REQUIRED, "peak for dense BF16 matmuls"),
+    RATE(fp8_tflops, 0, "peak for dense FP8 matmuls (default: bf16_tflops)"),
+    RATE(fp32_tflops, 0, "peak for FP32 matmuls (default: half of bf16_tflops, as with TF32)"),
+    RATE(tera_exps_per_s, 0, "peak rate of exponentials, which limits softmax (default: one per 250 BF16 FLOPs)"),
     INTEGER("domain", domain, "1", 1, MAX_RANKS, OF_ACCELERATOR, "devices joined by scale-up links, such as NVLink"),
-    INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: a domain's, up to 8)"),
-    RATE(scale_up_gb_per_s, 0, "a device's links in its domain, both ways together; needed if `domain` is above 1"),
-    RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "a device's network, one way; needed for jobs beyond a domain"),
+    INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: `domain`, up to 8)"),
+    RATE(scale_up_gb_per_s, 0, "bidirectional scale-up bandwidth per device; needed if `domain` is above 1"),
+    RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "one-way network bandwidth per device; needed for jobs larger than one domain"),
     SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matmuls reach"),
     SHARE(fp8_products, "0.39", "share of the FP8 peak that matmuls reach"),
-    SHARE(softmax, "0.4", "share of the exponentials' rate in dense attention, whose time adds to that of its matmuls"),
+    SHARE(softmax, "0.4", "share of tera_exps_per_s that dense attention reaches; softmax time is added to matmul time"),
     SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, overheads included"),
-    SHARE(memory, "0.86", "share of the bandwidth, counted on unfused ops' arguments"),
-    SHARE(links, "0.7", "share of the links' rates"),
+    SHARE(memory, "0.86", "share of the memory bandwidth reached, counting each op's arguments as if unfused"),
+    SHARE(links, "0.7", "share of the link bandwidth that communication reaches"),
     AMOUNT(call_us, "4.1", 1e6, "launch overhead of each op, in microseconds"),
     AMOUNT(message_us, "10", 1e6, "latency of each exchange between ranks, in microseconds"),
     AMOUNT(hidden_tokens, "0.8", 1, "share of the tensor-, context- and expert-parallel communication that overlaps compute"),
     AMOUNT(hidden_replicas, "0.9", 1, "share of the data-parallel communication that overlaps compute"),
     PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "the CPU kernels that were measured"),
-    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "the number of threads that they were measured on"),
+    INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "the thread count used for the measurement"),
     REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed is proportional to the number of threads to this power"),
     {0},
 };
@@ -96,8 +96,8 @@ static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry
                                       &hardware->seconds.of[op][term], entry, error);
         }
     }
-    note(notes, "%s: %s names no op and term of this release, and has no effect", entry->origin,
-         entry->key);
+    note(notes, "%s: %s is not a known op and cost term in this release, and has no effect",
+         entry->origin, entry->key);
     return true;
 }
 
@@ -252,8 +252,8 @@ static bool suits(const Hardware *stored, const Backend *backend, const Notes *n
                       strcasecmp(kernels, backend->name) == 0;
     if (!same)
         note(notes,
-             "the stored profile of this machine is of %s kernels on %lld threads, not %s on %d, "
-             "so it is not used",
+             "the stored profile of this machine was measured with %s kernels on %lld threads, not "
+             "%s on %d, so it is not used",
              kernels, (long long)stored->cpu.threads, backend->name, backend->threads);
     return same;
 }
@@ -268,7 +268,7 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     if (!stored || !suits(hardware, backend, notes)) {
         const Roofline roofline = backend->measure(backend, EFFORT_QUICK);
         if (roofline.bytes == 0)
-            return fail_run(error, "the system refused the memory to measure the bandwidth in");
+            return fail_run(error, "cannot allocate the buffer for measuring memory bandwidth");
         hardware_free(hardware);
         *hardware = local_hardware(backend, roofline);
     }

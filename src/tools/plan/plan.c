@@ -103,8 +103,8 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
         recipe->parallel.domain = 0;
     if (plan->domain < devices && hardware->scale_out_gbit_per_s <= 0)
         return fail_input(error,
-                          "%s needs scale_out_gbit_per_s for %d devices, since its domain "
-                          "has %lld",
+                          "%s needs scale_out_gbit_per_s for %d devices, since its scale-up domain "
+                          "has only %lld",
                           hardware->name, plan->devices, (long long)hardware->domain);
     if (!layout_try(&plan->layout, &recipe->engine, 0, plan->devices, plan->domain, explains,
                     error))
@@ -113,8 +113,8 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                            plan->layout.data.size * plan->layout.chunks.count;
     return passes <= MAX_PASSES ||
            fail_input(error,
-                      "micro-batches x chunks is %lld, and a plan may have at most %d; lower "
-                      "train.global_batch, or add devices",
+                      "micro-batches x pipeline chunks is %lld, and a plan may have at most "
+                      "%d; lower train.global_batch, or add devices",
                       (long long)passes, MAX_PASSES);
 }
 

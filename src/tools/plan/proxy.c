@@ -35,12 +35,11 @@ static void list_differences(Recipe *proxy, Recipe original) {
 static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     Plan plan;
     if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_EXPLAINED, error))
-        error_set(
-            error, ERROR_INPUT,
-            "no proxy is that small: the least that keeps the model's structure, and what the "
-            "command line gives, has %s parameters and needs %s on a device",
-            format_count((double)plan.counts.parameters).text,
-            format_bytes((double)plan_peak_bytes(&plan)).text);
+        error_set(error, ERROR_INPUT,
+                  "no proxy is that small: the smallest that keeps the model's structure and the "
+                  "command-line settings has %s parameters and needs %s on a device",
+                  format_count((double)plan.counts.parameters).text,
+                  format_bytes((double)plan_peak_bytes(&plan)).text);
     plan_free(&plan);
     return false;
 }

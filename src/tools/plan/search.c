@@ -316,7 +316,8 @@ bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *reci
     Draft example =
         state.count ? space_draft(&space, state.candidates[0].point) : draft_copy(&space.base);
     if (!search->count && plan_create(&given, &example, hardware, PLAN_EXPLAINED, error))
-        error_set(error, ERROR_INPUT, "the command line leaves no layout to try");
+        error_set(error, ERROR_INPUT,
+                  "the command line leaves no layout to try; set fewer parallel.* keys");
     plan_free(&given);
     draft_free(&example);
     free(state.candidates);

@@ -23,9 +23,9 @@ static bool add_range(Sweep *sweep, char *text, Error *error) {
     if (!text_to_integer(text, &value) || !text_to_integer(end + 2, &last) ||
         (stride && !text_to_integer(stride, &step)))
         return fail_input(error,
-                          "a range is of whole numbers, as in 4..17, 0..64+8 or 1024..8192x2");
+                          "a range must use whole numbers, as in 4..17, 0..64+8 or 1024..8192x2");
     if (value > last || value < multiplies || step < 1 + multiplies)
-        return fail_input(error, "a range must rise, from its first value to its last");
+        return fail_input(error, "a range must increase from its first value to its last");
     while (add_value(sweep, string_format("%lld", (long long)value), error)) {
         if (multiplies ? value > last / step : value > last - step)
             return true;

@@ -145,6 +145,6 @@ void draw_numerics(Html *page, const Runs *runs) {
                               "mxfp8.report_every");
     }
     if (!any && !any_in_mxfp8)
-        page_missing_data(page, "", "Nothing was quantized to MXFP8. To train in it, set",
+        page_missing_data(page, "", "Nothing was quantized to MXFP8. To train in MXFP8, set",
                           "precision=mxfp8");
 }

@@ -223,7 +223,7 @@ static void draw_op_times(Html *page, const Runs *runs) {
     for (int i = 0; i < runs->count; i++) {
         if (!all[i]->count && (any || i == 0))
             page_missing_data(page, any ? run_label(runs, i) : "",
-                              "There is no profile. A job writes one when it ends, if it has",
+                              "There is no profile. To write one when the job ends, set",
                               "train.profile=true");
     }
 }

@@ -281,7 +281,7 @@ static bool check_folder(const Runs *runs, const char *folder, const char *typed
         if (strcmp(runs->items[i].folder, folder) == 0)
             return fail_input(error, "the run in %s is given twice", typed);
     }
-    return folder_is_reportable(folder) || fail_input(error, "%s is not a run's folder", typed);
+    return folder_is_reportable(folder) || fail_input(error, "%s is not a run folder", typed);
 }
 
 bool runs_read(Runs *runs, const StringList *folders, const Notes *notes, Error *error) {

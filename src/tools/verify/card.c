@@ -30,7 +30,7 @@ static bool take_lock(Card *card, Error *error) {
 static bool read_stated(Card *card, Error *error) {
     card->is_unsupported = !folder_has(card->folder, "card.yaml");
     if (card->is_unsupported)
-        return fail_input(error, "%s is not a card's folder: it has no card.yaml", card->folder);
+        return fail_input(error, "%s is not a card folder: it has no card.yaml", card->folder);
     char *text = card_file_read(card->folder, "card.yaml", error),
          *name = string_format("%s/card.yaml", card->folder);
     card->stated = text ? yaml_mapping_parse(text, name, error) : NULL;
@@ -61,7 +61,7 @@ static bool read_setup(Card *card, Error *error) {
              is_within(card, "steps", MIN_STEPS, MAX_STEPS) &&
              is_within(card, "repeats", MIN_REPEATS, MAX_REPEATS) &&
              is_within(card, "long_context", card->recipe.train.seq_len + 1, MAX_CONTEXT)) ||
-            fail_input(error, "%s/setup.json is not a card's setup", card->evidence_folder));
+            fail_input(error, "%s/setup.json is not a card setup file", card->evidence_folder));
 }
 
 static bool read_all_evidence(Card *card, Error *error) {
@@ -127,8 +127,9 @@ bool card_write_new(Card *card, Error *error) {
     const bool ok =
         folder_create(card->folder, error) && take_lock(card, error) &&
         folder_list(card->folder, &names, error) &&
-        (!names.count || fail_input(error, "%s holds %s, and no card; choose another --out",
-                                    card->folder, names.items[0])) &&
+        (!names.count ||
+         fail_input(error, "%s is not empty (it holds %s) and has no card; choose another --out",
+                    card->folder, names.items[0])) &&
         folder_create(card->evidence_folder, error) &&
         card_json_write(card->evidence_folder, "setup.json", card->setup, error) &&
         file_replace_in(card->folder, "recipe.yaml", card->recipe_text, error) &&

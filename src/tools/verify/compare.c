@@ -138,7 +138,7 @@ static void compare_item(Comparison *c, const char *item, const ComparedItem *wa
     if (!has_status(was->entry, text_in(is->entry, "status"))) {
         const bool regressed = (was_good && !is_good) || has_status(is->entry, "failed");
         c->regressions += regressed;
-        string_list_take(&c->lines, string_format("%-12s %-17s was %s, and is %s",
+        string_list_take(&c->lines, string_format("%-12s %-17s was %s, and is now %s",
                                                   regressed ? "REGRESSION" : "ok", item,
                                                   text_in(was->entry, "status"),
                                                   text_in(is->entry, "status")));

@@ -110,7 +110,7 @@ json_t *item_compose(const Card *card, const char *name, const json_t *evidence,
     const bool ok =
         (strcmp(text_in(evidence, "card_recipe_sha256"), text_digest(card->recipe_text).text) ==
              0 ||
-         fail_input(error, "it was recorded for another recipe.yaml than the card's")) &&
+         fail_input(error, "it was recorded for a recipe.yaml that differs from the card's")) &&
         (!*text || stored_recipe_parse(&own, text, name, error)) &&
         check_runs(evidence, recipe, error);
     json_t *entry = NULL;

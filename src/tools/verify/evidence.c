@@ -166,7 +166,7 @@ static bool check_record(json_t *record, const char *item, Error *error) {
                        "observed", "files", "not_run", "error") != 0)
         return fail_input(error, "%s", problem.text);
     if (strcmp(text_in(record, "item"), item) != 0)
-        return fail_input(error, "it is the evidence of %s", text_in(record, "item"));
+        return fail_input(error, "it belongs to the item %s", text_in(record, "item"));
     return *text_in(record, "not_run") ||
            (json_array_size(json_object_get(record, "commands")) && *text_in(record, "date") &&
             *text_in(record, "commit") &&

@@ -64,7 +64,7 @@ static bool check_line(const json_t *line, size_t step, const Recipe *recipe, do
                        Error *error) {
     const double time = number_in(line, "step_time_s"), rate = tokens_per_s(recipe, time);
     if (number_in(line, "step") != (double)step)
-        return fail_input(error, "its line is missing");
+        return fail_input(error, "its metrics line is missing");
     if (!(time > 0) || json_get_integer(line, "peak_bytes") <= 0 ||
         !json_is_boolean(json_object_get(line, "skipped")))
         return fail_input(error, "it needs step_time_s, peak_bytes and skipped");

@@ -159,7 +159,7 @@ bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chat
     const InputRole of_data = has_conversations(data) ? IN_CHATS : IN_TEXT;
     if (of_data == IN_CHATS && chats)
         return fail_input(
-            error, "data.path has conversations already; give it text, or leave out --chats");
+            error, "data.path has conversations already; use plain text, or leave out --chats");
     return add_input(inputs, IN_WEIGHTS, &recipe->model_weights, 1, error) &&
            add_input(inputs, IN_TOKENIZER, &data->tokenizer, 1, error) &&
            add_input(inputs, of_data, data->path.items, data->path.count, error) &&
@@ -193,8 +193,9 @@ bool card_inputs_match(CardInputs *inputs, const Card *card, Error *error) {
     for (InputRole role = 0; role < IN_REFERENCE; role++) {
         json_t *stored = card_input(card, role_name(role)), **given = &inputs->given[role];
         if (*given && !card_inputs_are_same(*given, stored))
-            return fail_input(error, "%s is not what the card was made with; make a new card",
-                              role_option(role));
+            return fail_input(
+                error, "%s differs from the input that the card was made with; make a new card",
+                role_option(role));
         if (!*given && stored && !json_object_get(stored, "fingerprint"))
             *given = json_incref(stored);
     }

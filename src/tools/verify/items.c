@@ -411,7 +411,8 @@ char *tuning_name(const char *name, Error *error) {
     if (is_tuning_name(name))
         return string_format(TUNING "%s", name);
     error_set(error, ERROR_INPUT,
-              "a tuning run's name has up to 60 lower-case letters, digits and -_., unlike '%s'",
+              "a tuning run's name must be at most 60 lower-case letters, digits, '-', '_' or '.', "
+              "not '%s'",
               name);
     return NULL;
 }

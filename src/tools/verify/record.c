@@ -71,7 +71,7 @@ static bool add_recipe(json_t *evidence, const char *folder, const json_t *names
     Recipe recipe = {0};
     const bool ok = text &&
                     (starts_with(text, RUN_RECIPE_HEADING) ||
-                     fail_input(error, "%s is not a run's folder", folder)) &&
+                     fail_input(error, "%s is not a run folder", folder)) &&
                     recipe_parse(&recipe, text, folder, error);
     if (ok) {
         char *portable = portable_run_recipe(&recipe, names);
@@ -138,8 +138,7 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
                           "its settings differ from the first run's", "record it separately",
                           error) &&
            (same_origin ||
-            fail_input(error,
-                       "it ran on other hardware, or at another commit, than the first run"));
+            fail_input(error, "its hardware or Moxie commit differs from the first run's"));
 }
 
 // A run's recipe.yaml and ranks.json describe only its latest job, so a resumed run is refused.
@@ -164,7 +163,7 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     const char *other;
     json_object_foreach (metrics, other, lines) {
         if (ok && lines != own && json_equal(lines, own))
-            ok = fail_input(error, "it is given twice, or is a copy of another");
+            ok = fail_input(error, "it is given twice, or is a copy of another run");
     }
     free(name);
     json_decref(first);
@@ -193,11 +192,11 @@ static bool add_pretraining(json_t *evidence, const Card *card, const StringList
                  *last = json_array_get(lines, (size_t)steps - 1);
     if (!json_object_get(last, "val_loss") || first_held_out(lines) == last)
         return fail_input(error,
-                          "%s needs a held-out loss at step %lld, the card's --steps, and at an "
-                          "earlier one; see eval.every",
+                          "%s needs a held-out loss at step %lld (the card's --steps) and at an "
+                          "earlier step; see eval.every",
                           folders->items[0], (long long)steps);
     return refuse_changes(tuned_settings(card, evidence), "this run does not use the card's recipe",
-                          "make a card of its own", error);
+                          "make a separate card for it", error);
 }
 
 // A run does not store the command that started it, so this records an equivalent command.

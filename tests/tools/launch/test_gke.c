@@ -184,7 +184,7 @@ static void what_a_cluster_would_refuse_is_refused_here(void **state) {
         {"gke.privileged=false", "needs gke.host_network=false"},
         {"gke.host_network=false gke.networks=[a]", "a4x has 4 interfaces"},
         {"gke.bucket=gs://ours/runs", "a folder on the bucket goes in `out`"},
-        {"gke.bucket=ours gke.mount=/usr/x", "need /usr for themselves"},
+        {"gke.bucket=ours gke.mount=/usr/x", "/usr is reserved in the pods"},
         {"gke.bucket=ours gke.mount=/", "plain absolute path"},
         {"gke.bucket=ours gke.volumes=[c:/bucket/c]", "overlaps /bucket"},
         {"gke.bucket=ours out=runs/here", "put it under /bucket"},

@@ -37,7 +37,7 @@ static void devices_fill_whole_nodes(void **state) {
 
 static void impossible_jobs_are_refused(void **state) {
     const char *cases[][2] = {
-        {"cluster.hardware=h100 cluster.devices=12", "12 devices do not fill nodes of 8"},
+        {"cluster.hardware=h100 cluster.devices=12", "12 devices do not divide into nodes of 8"},
         {"cluster.hardware=gb300 cluster.devices=8 launch.devices_per_node=8", "gb300 has 4"},
         {"cluster.hardware=tpu7x-chip", "no back end to run on it"},
         {"cluster.hardware=h100 device=cpu", "needs device=cuda"},

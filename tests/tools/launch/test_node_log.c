@@ -121,7 +121,7 @@ static void a_writer_that_hangs_holds_nothing_up(void **state) {
     assert_true(fixture->log.lost_lines > 0);
     fixture->log.settings.hang_seconds = 0.05;
     POLL_UNTIL(fixture, fixture->warnings)
-    assert_contains(fixture->warning, "logs has not taken a write");
+    assert_contains(fixture->warning, "logs has not completed a write");
     kill(fixture->log.writer, SIGCONT);
     fixture->log.settings.hang_seconds = 600;
     node_log_close(&fixture->log);

@@ -46,7 +46,7 @@ static void a_gpu_gets_the_allowed_cores_of_its_socket(void **state) {
     assert_string_equal(place_of("0000:04:00.0", 0, 207), "0: 104 from 0");
     assert_string_equal(place_of("0000:8b:00.0", 0, 207), "1: 104 from 52");
     assert_string_equal(place_of("0000:8b:00.0", 100, 157), "1: 6 from 100");
-    assert_contains(place_of("0000:8b:00.0", 0, 51), "may use no core of NUMA node 1");
+    assert_contains(place_of("0000:8b:00.0", 0, 51), "affinity excludes NUMA node 1");
     assert_contains(place_of("0000:8c:00.0", 0, 207), "does not say");
     assert_contains(place_of("0000:ff:00.0", 0, 207), "does not say");
 }

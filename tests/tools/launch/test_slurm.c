@@ -279,7 +279,7 @@ static void sbatch_gets_the_script_and_no_token(void **state) {
     outcome = submit("echo invalid partition >&2; exit 1", "");
     assert_contains(outcome.output, "sbatch failed with status 1: invalid partition");
     assert_int_equal(outcome.status, 1);
-    assert_contains(submit("true", "").output, "no job's id");
+    assert_contains(submit("true", "").output, "instead of a job ID");
 }
 
 static void a_private_variable_reaches_the_ranks_through_sbatch_alone(void **state) {

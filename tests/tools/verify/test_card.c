@@ -206,7 +206,7 @@ static void edited_evidence_is_invalid(void **state) {
     assert_invalid("run-2.jsonl has changed since it was recorded");
     copy_card();
     edit("card/recipe.yaml", "train:", "global_batch: 2", "global_batch: 4");
-    assert_invalid("another recipe.yaml");
+    assert_invalid("a recipe.yaml that differs");
 
     // Even with the right digests, a rate must follow from its step's time and the recipe.
     copy_card();
@@ -239,12 +239,12 @@ static void a_verified_item_needs_its_evidence(void **state) {
     shell("rm -r card/evidence/lora");
     assert_invalid("items.lora is verified, but has no evidence");
     shell("cp -r card/evidence/sft card/evidence/lora");
-    assert_invalid("it is the evidence of sft");
+    assert_invalid("it belongs to the item sft");
     shell("rm -r card/evidence/lora");
     run_moxie(0, "verify refresh card");
     assert_contains(run_moxie(0, "verify check card"), "8 verified, 0 failed, 2 unverified");
     assert_contains(run_moxie(1, "verify compare " ORIGINAL " card"),
-                    "lora              was verified, and is unverified");
+                    "lora              was verified, and is now unverified");
 
     shell("rm card/evidence/resume/straight.jsonl");
     assert_invalid("straight.jsonl");

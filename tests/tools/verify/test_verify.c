@@ -136,7 +136,7 @@ static void given_weights_match_transformers_and_nothing_else(void **state) {
     assert_contains(run_moxie(2, "verify rerun card forward_match --reference scaled"),
                     "given again with model.weights=");
     assert_contains(run_moxie(2, "verify rerun card model.weights=" FIXTURES "/mtp"),
-                    "not what the card was made with");
+                    "differs from the input that the card was made with");
     assert_card("2 verified, 0 failed");
     assert_contains(
         run_moxie(1, "verify rerun card forward_match --reference scaled model.weights=" FIXTURES
@@ -144,7 +144,7 @@ static void given_weights_match_transformers_and_nothing_else(void **state) {
         "relative error");
     assert_card("1 verified, 1 failed");
     assert_contains(run_moxie(1, "verify compare earlier card"),
-                    "REGRESSION   forward_match     was verified, and is failed");
+                    "REGRESSION   forward_match     was verified, and is now failed");
 }
 
 static void tuning_stays_apart_from_the_cards_figures(void **state) {
@@ -241,7 +241,7 @@ static void a_fine_tuning_recipe_is_verified_on_its_own_conversations(void **sta
     assert_contains(card, "optimizer.warmup is 0.1, not 2000");
     flip_byte("mine.jsonl", 12);
     assert_contains(run_moxie(2, "verify rerun card sft data.path=mine.jsonl"),
-                    "not what the card");
+                    "differs from the input that the card");
 }
 
 static void bad_input_writes_nothing(void **state) {
@@ -256,7 +256,7 @@ static void bad_input_writes_nothing(void **state) {
     assert_contains(run_moxie(2, VERIFY "data.validation_path=notes.txt"),
                     "take their validation split");
     assert_false(path_exists("card"));
-    assert_contains(run_moxie(2, "verify " MODEL "--out ."), "and no card");
+    assert_contains(run_moxie(2, "verify " MODEL "--out ."), "and has no card");
 }
 
 int main(void) {

@@ -30,7 +30,7 @@ requeue() { # why
 
 # Slurm's own restart count includes pre-emptions, so the restarts that count are recorded in files.
 restart() { # why
-    echo "$1" >"$logs/$attempt.ended" || finish "$1, and that cannot be recorded"
+    echo "$1" >"$logs/$attempt.ended" || finish "$1, and the restart cannot be recorded in $logs"
     local counted=("$logs/slurm-$SLURM_JOB_ID"-*.ended)
     [ ${#counted[@]} -le "$restarts" ] || finish "$1, and launch.restarts=$restarts is used up"
     requeue "$1 (restart ${#counted[@]} of $restarts)"
@@ -53,7 +53,7 @@ fi
 attempt=slurm-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 recipe=$logs/$attempt.yaml
 srun_id='' warned='' ended=''
-trap 'warned=yes; say "time is nearly up, so the ranks are to save"; ask_to_save' USR1
+trap 'warned=yes; say "time is nearly up, so the ranks will save and stop"; ask_to_save' USR1
 trap 'ended=yes; ask_to_save' TERM INT HUP
 [ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 

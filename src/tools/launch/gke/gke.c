@@ -32,7 +32,7 @@ static void put_network_plugin(FILE *script, Fabric fabric) {
             "if [ -r \"$plugin\" ]; then\n"
             "    . \"$plugin\"\n"
             "else\n"
-            "    echo \"warning: $plugin is missing, so NCCL goes without Google's "
+            "    echo \"warning: $plugin is missing, so NCCL runs without Google's "
             "network plugin\" >&2\n"
             "fi\n",
             fabric == FABRIC_TCPXO ? "/usr/local/nvidia/lib64/nccl-env-profile.sh"
@@ -83,8 +83,8 @@ static char *manifest_of(const GkeJob *job, Error *error) {
     const size_t bytes = strlen(recipe) + strlen(script);
     if (bytes > MAX_CONFIG_MAP_BYTES) {
         error_set(error, ERROR_INPUT,
-                  "the resolved recipe has %s, and a ConfigMap holds 1 MiB; give data.path folders "
-                  "or patterns",
+                  "the resolved recipe is %s, but a ConfigMap holds 1 MiB; list folders or glob "
+                  "patterns in data.path instead of single files",
                   format_bytes((double)bytes).text);
     } else {
         json_t *objects = gke_objects(job, recipe, script);
@@ -139,7 +139,7 @@ static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error
         (!*found || fail_input(error,
                                "the cluster already has a job called %s; give another --name, or "
                                "first end and remove it with `kubectl delete jobset %s%s`, which "
-                               "leaves the run's folder",
+                               "keeps the run folder",
                                name, name, flag));
     free(found);
     return ok;
@@ -203,7 +203,7 @@ static bool create(const GkeJob *job, const char *objects, const Notes *notes, E
         *end = end[1] ? ' ' : '\0';
     Error other;
     if (ok && !set_owner_references(job, &other))
-        note(notes, "the job's other objects will not be deleted with it: %s", other.message);
+        note(notes, "deleting the JobSet will leave its other objects behind: %s", other.message);
     if (!ok && *created && !kubectl(job, NULL, NULL, &other, "delete %s", created))
         note(notes, "%s are left on the cluster: %s", created, other.message);
     free(created);

@@ -36,8 +36,8 @@ static const GkeMachine *machine_for(const Launch *launch, Error *error) {
         error_set(error, ERROR_INPUT, "gke.machine is '%s', but the machines are %s", wanted, ALL);
     else if (!m)
         error_set(error, ERROR_INPUT,
-                  "no machine on GKE is known to have %s; there are %s, and gke.machine names "
-                  "the one that a profile of your own describes",
+                  "no machine on GKE is known to have %s; the machines are %s; with a custom "
+                  "hardware profile, set gke.machine",
                   hardware, ALL);
     else if (!launch->node_gpus || (usual && strcmp(usual->hardware, m->hardware) != 0))
         error_set(error, ERROR_INPUT, "gke.machine=%s has %s, but the job is planned for %s",
@@ -55,8 +55,8 @@ static bool check_job_name(const Launch *launch, Error *error) {
         MAX_LABEL_LENGTH - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
     if (strlen(launch->name) > (size_t)max_length)
         return fail_input(error,
-                          "launch.name may have at most %d characters, since the pods' names begin "
-                          "with it and may have %d",
+                          "launch.name may have at most %d characters, since pod names begin with "
+                          "it and are limited to %d",
                           max_length, MAX_LABEL_LENGTH);
     return gke_check_name(NAME_SERVICE, "launch.name", launch->name, error);
 }
@@ -138,11 +138,12 @@ static bool choose_network(GkeJob *job, Error *error) {
     job->names_networks =
         !s->host_network && (job->fabric == FABRIC_RDMA || job->fabric == FABRIC_TCPXO);
     if (job->fabric != FABRIC_SOCKETS && s->host_network && !s->privileged)
-        return fail_input(error, "on the nodes' network only a privileged pod can open the GPUs' "
-                                 "interfaces; gke.privileged=false needs gke.host_network=false");
+        return fail_input(error,
+                          "with host networking, only a privileged pod can open the GPUs' network "
+                          "interfaces; gke.privileged=false needs gke.host_network=false");
     return !job->names_networks || !s->networks.count ||
            s->networks.count == (size_t)machine->interfaces ||
-           fail_input(error, "gke.networks has %zu, but %s has %d interfaces for its GPUs",
+           fail_input(error, "gke.networks has length %zu, but %s has %d interfaces for GPUs",
                       s->networks.count, machine->name, machine->interfaces);
 }
 
@@ -165,8 +166,8 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     const int64_t wanted = job->has_compute_domain ? s->slice_nodes : 0;
     if (wanted && (wanted > job->machine->rack_nodes || launch->nodes % wanted))
         return fail_input(error,
-                          "gke.slice_nodes must divide the job's %d nodes, and be at most the %d "
-                          "of a rack",
+                          "gke.slice_nodes must divide the job's %d nodes, and be at most %d, the "
+                          "nodes in a rack",
                           launch->nodes, job->machine->rack_nodes);
     job->slice_nodes = wanted ? (int)wanted : best_slice(job);
     if (!job->has_compute_domain)
@@ -181,8 +182,8 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
              ranks, ep);
     if (s->topology == TOPOLOGY_NONE || (!s->queue && job->slice_nodes < launch->nodes))
         note(notes,
-             "%s, so nothing keeps each %d consecutive pods in one NVLink domain, as the forecast "
-             "assumes",
+             "%s, so nothing keeps each group of %d consecutive pods in one NVLink domain, and the "
+             "job may be slower than forecast",
              s->topology == TOPOLOGY_NONE ? "gke.topology is none" : "gke.queue names no queue",
              job->slice_nodes);
     return true;

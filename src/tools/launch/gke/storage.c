@@ -37,7 +37,8 @@ static bool check_mount(const GkeJob *job, const GkeVolume *volume, const char *
                           key, path);
     for (size_t i = 0; i < COUNT_OF(TAKEN); i++) {
         if (path_is_within(path, TAKEN[i]))
-            return fail_input(error, "%s: the pods need %s for themselves", key, TAKEN[i]);
+            return fail_input(error, "%s: %s is reserved in the pods; mount the volume elsewhere",
+                              key, TAKEN[i]);
     }
     for (const GkeVolume *other = job->volumes; other < volume; other++) {
         if (path_is_within(path, other->path) || path_is_within(other->path, path))
@@ -117,12 +118,13 @@ static bool place_input(const GkeJob *job, const char *key, char **path, const N
 static bool check_unshared_output(const GkeJob *job, Recipe *recipe, const Notes *notes,
                                   Error *error) {
     if (job_must_save(recipe))
-        return fail_input(error, "the job would train on data.path, and nothing would outlast its "
-                                 "pods; give gke.bucket or gke.volumes for its checkpoints");
+        return fail_input(error,
+                          "the job would train on data.path, but its results would be lost with "
+                          "its pods; give gke.bucket or gke.volumes for its checkpoints");
     const bool stops_saving = job->launch->nodes > 1 && recipe->checkpoint.every;
     note(notes,
          "no bucket is named (gke.bucket), so results will not outlast the pods, and a restart "
-         "begins again%s",
+         "begins from the first step%s",
          stops_saving ? "; checkpoints need a folder that all pods share, so they are turned off"
                       : "");
     if (stops_saving)
@@ -145,7 +147,8 @@ static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, 
                           "leave it out",
                           recipe->out, home);
     if (volume->is_bucket && recipe->storage == STORAGE_DISK)
-        return fail_input(error, "storage is disk, but %s is on a bucket", recipe->out);
+        return fail_input(error, "storage is disk, but %s is on a bucket; set storage=bucket",
+                          recipe->out);
     if (volume->is_bucket)
         recipe->storage = STORAGE_BUCKET;
     return true;

@@ -204,7 +204,7 @@ static void warn(NodeLog *log, const char *problem) {
     if (log->warned)
         return;
     log->warned = true;
-    note(log->notes, "going on without this node's log for now: %s", problem);
+    note(log->notes, "continuing without this node's log for now: %s", problem);
 }
 
 static void disconnect(NodeLog *log) {
@@ -284,7 +284,7 @@ static bool receive_heartbeats(NodeLog *log) {
 }
 
 static void warn_of_hang(NodeLog *log) {
-    char *problem = string_format("%s has not taken a write for %g s", log->settings.folder,
+    char *problem = string_format("%s has not completed a write for %g s", log->settings.folder,
                                   log->settings.hang_seconds);
     warn(log, problem);
     free(problem);

@@ -38,7 +38,7 @@ static bool check(const NodeConfig *node, Error *error) {
     const char *secret = getenv("MOXIE_JOB_SECRET");
     if (node->log_name && !is_plain_name(node->log_name))
         return fail_input(error,
-                          "--log-name must be a file's name of at most %d bytes, with no slash, "
+                          "--log-name must be a file name of at most %d bytes, with no slash, "
                           "control character or leading dot",
                           MAX_LOG_NAME_LENGTH);
     if (node->nodes == 1)
@@ -49,8 +49,8 @@ static bool check(const NodeConfig *node, Error *error) {
     if (!node->leader)
         return fail_input(error, "several nodes need --leader, the first node's name or address");
     return (secret && *secret) ||
-           fail_input(error, "several nodes need MOXIE_JOB_SECRET, the same on each: a text that "
-                             "only the job knows, as from `openssl rand -hex 16`");
+           fail_input(error, "several nodes need MOXIE_JOB_SECRET, set to the same private value "
+                             "on each; generate one with `openssl rand -hex 16`");
 }
 
 // A single-node job takes a free port, so that two jobs on one machine do not collide.
@@ -104,7 +104,7 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
     if (!mpirun->preload)
         return true;
     if ((*fd = memfd_create("moxie-loopback", MFD_CLOEXEC)) < 0)
-        return fail_run(error, "cannot make a file in memory for mpirun: %s", strerror(errno));
+        return fail_run(error, "cannot create an in-memory file for mpirun: %s", strerror(errno));
     const char *given = variables_find(&child->environment, "LD_PRELOAD");
     char *process = path_absolute("/proc/self");
     // A shell restores LD_PRELOAD, because mpirun's -x would clash with a site's mca_base_env_list.
@@ -114,7 +114,7 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
     string_list_take(&child->command, string_format("LD_PRELOAD=%s", given ? given : ""));
     environment_set(&child->environment, "LD_PRELOAD=%s/fd/%d", process, *fd);
     free(process);
-    return file_write_at(*fd, "a file in memory for mpirun", 0, mpirun->preload,
+    return file_write_at(*fd, "an in-memory file for mpirun", 0, mpirun->preload,
                          mpirun->preload_end - mpirun->preload, error);
 }
 

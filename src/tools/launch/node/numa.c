@@ -85,14 +85,14 @@ bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
     const cpu_set_t cores = parse_list(node_attribute(sysfs, place->node, "cpulist"));
     CPU_AND(&place->cores, &cores, allowed);
     return CPU_COUNT(&place->cores) ||
-           fail_run(error, "it may use no core of NUMA node %d, where its GPU (%s) is", place->node,
-                    pci_address);
+           fail_run(error, "its CPU affinity excludes NUMA node %d, where its GPU (%s) is",
+                    place->node, pci_address);
 }
 
 // The GPU driver has already started threads, so each thread is moved.
 static bool move_threads(const cpu_set_t *cores, Error *error) {
     if (sched_setaffinity(0, sizeof *cores, cores) != 0)
-        return fail_run(error, "it may not choose its cores: %s", strerror(errno));
+        return fail_run(error, "it cannot set its CPU affinity: %s", strerror(errno));
     StringList threads;
     folder_list("/proc/self/task", &threads, error);
     for (size_t i = 0; i < threads.count; i++)
@@ -115,16 +115,16 @@ void numa_bind(const char *sysfs, const char *pci_address, const Notes *notes) {
     NumaPlacement place;
     Error error;
     const bool bound = (omp_get_proc_bind() == omp_proc_bind_false ||
-                        fail_run(&error, "OMP_PROC_BIND or OMP_PLACES places its threads")) &&
+                        fail_run(&error, "OMP_PROC_BIND or OMP_PLACES already pins its threads")) &&
                        (sched_getaffinity(0, sizeof allowed, &allowed) == 0 ||
-                        fail_run(&error, "its cores are unknown: %s", strerror(errno))) &&
+                        fail_run(&error, "it cannot read its CPU affinity: %s", strerror(errno))) &&
                        numa_find(&place, sysfs, pci_address, &allowed, &error) &&
                        move_threads(&place.cores, &error);
     if (!bound)
         note(notes, "launch.numa: this rank is not bound, since %s", error.message);
     else if (!prefer_memory(place.node))
         note(notes,
-             "launch.numa: this rank is on the cores of NUMA node %d, but may not ask for its "
-             "memory: %s",
+             "launch.numa: this rank is on the cores of NUMA node %d, but cannot set its memory "
+             "policy: %s",
              place.node, strerror(errno));
 }

@@ -136,7 +136,7 @@ static void handle_exit(Supervisor *s, const ChildState *c, bool signaled, int c
         record_failure(s, c, EXIT_STOPPED, "was stopped as it started, with nothing to save");
     } else if (!stopped && signaled) {
         snprintf(what, sizeof what, "was killed by signal %d (%s)%s", code, strsignal(code),
-                 code == SIGKILL ? ", as when memory runs out" : "");
+                 code == SIGKILL ? ", possibly because memory ran out" : "");
         record_failure(s, c, 128 + code, what);
     } else if (!stopped) {
         snprintf(what, sizeof what, "exited with status %d", code);

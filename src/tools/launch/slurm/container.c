@@ -152,7 +152,7 @@ static bool mount_hub_cache(Container *container, StringList *needed, const Reci
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
         string_format("%s=%s", is_in_home ? "HF_HOME" : "HF_HUB_CACHE", hub.cache);
-    ok = ok && mount_new_folder(container, needed, "the hub's cache", hub.cache, error);
+    ok = ok && mount_new_folder(container, needed, "the Hugging Face cache", hub.cache, error);
     hub_environment_free(&hub);
     return ok;
 }
@@ -267,7 +267,7 @@ bool container_open(Container *container, Recipe *recipe, Error *error) {
     StringList mounts = {0};
     const bool ok = ((*given != '-' && !image[safe_length(image, SAFE_SYMBOLS ":#")]) ||
                      fail_input(error,
-                                "launch.image: '%s' is not the name or path of an image, in "
+                                "launch.image: '%s' is not an image name or path made of "
                                 "letters, digits and %s:#",
                                 given, SAFE_SYMBOLS)) &&
                     find_mounts(container, &mounts, recipe, error);

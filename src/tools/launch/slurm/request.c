@@ -98,7 +98,7 @@ static bool add_segment(StringList *options, const Launch *launch, const Notes *
         add_number(options, "--segment", nodes);
     if (planned > ranks && (!nodes || nodes * ranks % planned))
         note(notes,
-             "the plan has each %d GPUs in one NVLink domain, which Slurm is not asked to ensure, "
+             "the plan assumes NVLink domains of %d GPUs, but no matching --segment is requested, "
              "so the job may be slower than forecast",
              planned);
     return true;
@@ -117,8 +117,8 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     string_list_take(options, string_format("--signal=B:USR1@%lld", (long long)settings->grace));
     return !minutes || minutes * 60 > settings->grace + SIGNAL_JITTER_SECONDS ||
            fail_input(error,
-                      "launch.hours leaves no time to train: the job is stopped up to a minute "
-                      "before the last %lld seconds (launch.grace)",
+                      "launch.hours leaves no time to train: it must exceed launch.grace (%lld "
+                      "seconds) by more than a minute",
                       (long long)settings->grace);
 }
 
@@ -153,8 +153,8 @@ static bool check_given(const char *option, Error *error) {
         return false;
     if (may_hold_secret(option))
         return fail_input(error,
-                          "slurm.options has what may be a secret, which would be written into the "
-                          "script; give a variable as env.NAME=VALUE, or export it in your shell");
+                          "slurm.options has a value that may be a secret, which would be written "
+                          "into the script; pass it as env.NAME=VALUE, or export it in your shell");
     const size_t name = strspn(option, "abcdefghijklmnopqrstuvwxyz0123456789-_");
     if (!starts_with(option, "--") || name == 2 || (option[name] && option[name] != '='))
         return fail_input(error, "slurm.options: write each as --NAME or --NAME=VALUE, not '%s'",

@@ -139,7 +139,7 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
     Container container = {0};
     char *text = NULL;
     if ((*launch->program != '-' ||
-         fail_input(error, "launch.program: '%s' would be taken for an option", launch->program)) &&
+         fail_input(error, "launch.program: '%s' would be parsed as an option", launch->program)) &&
         request_options(&options, launch, notes, error) &&
         container_open(&container, launch->recipe, error)) {
         size_t size;
@@ -172,7 +172,7 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
 static void note_if_missing(const char *key, const char *path, const Notes *notes) {
     if (path && *path == '/' && !strpbrk(path, "*?[") && !path_exists(path) &&
         !dataset_file_exists(path, FILE_IDX))
-        note(notes, "%s: this machine has no %s; the nodes must", key, path);
+        note(notes, "%s: this machine has no %s; the compute nodes must have it", key, path);
 }
 
 // An env.* value that may be secret is never written into the script. It reaches the job through
@@ -232,8 +232,8 @@ static char *output_option(const char *folder) {
 static bool prepare_folder(const char *folder, Error *error) {
     if (path_is_on_bucket(folder))
         return fail_input(error,
-                          "Slurm would append its output in %s, which is on a bucket; give "
-                          "slurm.options=--output=FILE on a disk",
+                          "Slurm would append to its log in %s, which is on a bucket; set "
+                          "slurm.options=--output=FILE to a file on a disk",
                           folder);
     return folder_create(folder, error) &&
            (access(folder, W_OK) == 0 ||
@@ -265,7 +265,7 @@ static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     for (size_t i = 0; !request_given(recipe, "--export") && i < COUNT_OF(NAMES); i++) {
         if (getenv(NAMES[i]) && job_uses_hub(recipe))
             note(notes,
-                 "%s is kept from the job, as Slurm would store it; a gated model needs the "
+                 "%s is not passed to the job, as Slurm would store it; a gated model needs the "
                  "token in the file that `hf auth login` writes, or slurm.options=--export=ALL",
                  NAMES[i]);
         unsetenv(NAMES[i]);
@@ -306,7 +306,7 @@ static bool read_job_id(ProcessResult *sbatch, long long *id, const Notes *notes
     if (*errors)
         note(notes, "%s", errors);
     *id = strtoll(strrchr(printed, '\n') ? strrchr(printed, '\n') : printed, NULL, 10);
-    return *id > 0 || fail_run(error, "sbatch gave no job's id, but '%s'", printed);
+    return *id > 0 || fail_run(error, "sbatch printed '%s' instead of a job ID", printed);
 }
 
 static char *describe_job(long long id, const SlurmOutput *output, const Recipe *recipe) {
