@@ -22,7 +22,7 @@ static bool read_operands(Invocation *call, Error *error) {
         if (strcmp(basename(operand), "metrics.jsonl") == 0)
             return fail_input(error, "give the run's folder, not %s", operand);
         if (call->operands.count > 1)
-            return fail_input(error, "%s is not a run's folder", operand);
+            return fail_input(error, "%s is not a run folder", operand);
         call->draft.name = operand;
     }
     return true;
@@ -40,8 +40,7 @@ static bool check_settings(const Invocation *call, Error *error) {
     for (size_t i = 0; i < settings->count; i++) {
         if (!call->options[HARDWARE].value || !starts_with(settings->items[i], "cluster.hardware="))
             return fail_input(
-                error,
-                "%s is not a run's folder, and settings apply only to the report of a recipe",
+                error, "%s is not a run folder, and settings apply only to the report of a recipe",
                 settings->items[i]);
     }
     return true;
@@ -66,7 +65,7 @@ static char *page_of_plan(Invocation *call, Error *error) {
     char *page = NULL;
     if (!draft_load(&call->draft, &call->recipe, call->notes, error)) {
         if (name && !path_is_file(name) && strstr(error->message, name))
-            error_prefix(error, "%s is not a run's folder, so it is taken as a recipe", name);
+            error_prefix(error, "%s is not a run folder, so it is taken as a recipe", name);
     } else if (hardware_for(&call->hardware, &call->recipe, call->notes, error) &&
                plan_create(&plan, &call->draft, &call->hardware, PLAN_WHOLE | PLAN_EXPLAINED,
                            error)) {

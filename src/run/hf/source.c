@@ -159,7 +159,7 @@ static CheckpointStatus try_open(WeightSource *source, SourceRequest request,
                           error);
     comm_broadcast(comm, 0, &source->step, sizeof source->step);
     if (ok && request.step && !source->step)
-        ok = fail_input(error, "%s is not a run's folder, so it has no steps", request.name);
+        ok = fail_input(error, "%s is not a run folder, so it has no steps", request.name);
     ok = ok && (source->step ? open_step(source, root, comm->rank == 0, error)
                              : open_model(source, request.name, notes, error));
     free(root);
