@@ -58,14 +58,14 @@ items:
       tensors_out: 406
       tensors_unchanged: 406
     recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:00:49Z"
+    date: "2026-12-31T13:27:11Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -105,14 +105,14 @@ items:
       cosine: 1
       relative_error: 8.43111e-07
     recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:04Z"
+    date: "2026-12-31T13:27:28Z"
     commands:
     - moxie probe recipe.yaml precision=fp32 loss.mtp=0 mtp.depth=null --batch given-reference/transformers.safetensors --out forward_match-logits.safetensors
     evidence: evidence/forward_match
@@ -142,17 +142,17 @@ items:
     figures:
       prompt_tokens: 160
       new_tokens: 32
-      text: "2� to"
+      text: "�e�e�o"
       agreeing_tokens: 32
     recipe_sha256: faac2f3330ba9ec363683d59899b53c174543ccb1fd1648ee182371ef7401916
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:04Z"
+    date: "2026-12-31T13:27:29Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -188,24 +188,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 20
-      first_lm_loss: 8.41893
-      last_lm_loss: 3.96304
-      first_mtp_loss: 8.43164
-      last_mtp_loss: 4.49334
+      first_lm_loss: 8.38993
+      last_lm_loss: 4.00184
+      first_mtp_loss: 8.44936
+      last_mtp_loss: 4.49361
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
-      held_out_loss_before: 8.40534
-      held_out_loss: 3.96783
+      held_out_loss_before: 8.46173
+      held_out_loss: 4.02173
     recipe_sha256: e3f3ecacb7fd7f442730ef52d7ae78da2e887697fb9dd48a3ad7bbaa4c88a7c1
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:02Z"
+    date: "2026-12-31T13:27:26Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=1 checkpoint.every=0 optimizer.lr=0 optimizer.router_bias_rate=0 out=pretrain-before
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
@@ -238,24 +238,24 @@ items:
       the resumed run and an uninterrupted run have the same losses and gradient norms, bit for bit: true
     figures:
       steps: 20
-      first_lm_loss: 8.41893
-      last_lm_loss: 3.96304
-      first_mtp_loss: 8.43164
-      last_mtp_loss: 4.49334
+      first_lm_loss: 8.38993
+      last_lm_loss: 4.00184
+      first_mtp_loss: 8.44936
+      last_mtp_loss: 4.49361
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
       stopped_after: 10
       largest_difference: 0
     recipe_sha256: e3f3ecacb7fd7f442730ef52d7ae78da2e887697fb9dd48a3ad7bbaa4c88a7c1
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:19Z"
+    date: "2026-12-31T13:27:45Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 train.stop_after=10 out=resume-run
@@ -288,24 +288,24 @@ items:
       the held-out loss fell by at least 0.1%: true
     figures:
       steps: 10
-      first_lm_loss: 5.20223
-      last_lm_loss: 3.327
-      first_mtp_loss: 5.48886
-      last_mtp_loss: 4.08198
+      first_lm_loss: 5.18477
+      last_lm_loss: 3.4025
+      first_mtp_loss: 5.48745
+      last_mtp_loss: 4.09154
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
-      held_out_loss_before: 5.86983
-      held_out_loss: 3.30857
+      held_out_loss_before: 5.93299
+      held_out_loss: 3.42355
     recipe_sha256: "01df7d1fbceca4100e69789c2f67813ee040a6ab15779c742951452f4e620100"
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:26Z"
+    date: "2026-12-31T13:27:52Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -343,24 +343,24 @@ items:
     figures:
       seq_len: 2048
       steps: 5
-      first_lm_loss: 4.06828
-      last_lm_loss: 3.94529
-      first_mtp_loss: 4.47925
-      last_mtp_loss: 3.92615
+      first_lm_loss: 4.12843
+      last_lm_loss: 3.77878
+      first_mtp_loss: 4.49824
+      last_mtp_loss: 3.90558
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 610362624
-      held_out_loss_before: 4.07561
-      held_out_loss: 3.88864
+      held_out_loss_before: 4.09522
+      held_out_loss: 3.75423
     recipe_sha256: "9d0155e0b1f571551ddb943e4554686d4de505c6db999ee7c38eb1ad88171f66"
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:31Z"
+    date: "2026-12-31T13:27:57Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -401,25 +401,25 @@ items:
     figures:
       rank: 8
       steps: 10
-      first_lm_loss: 5.20223
-      last_lm_loss: 5.28384
+      first_lm_loss: 5.18477
+      last_lm_loss: 5.30811
       skipped_steps: 0
       nan_steps: 0
       peak_bytes: 243004416
-      held_out_loss_before: 5.86983
-      held_out_loss: 5.40877
+      held_out_loss_before: 5.93299
+      held_out_loss: 5.47944
       tensors_in: 406
       tensors_out: 406
       tensors_unchanged: 406
     recipe_sha256: b114f4a4b9dfb8526983ceb0f2253a67947c043217f8395c7960863161ef3aa7
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:01:36Z"
+    date: "2026-12-31T13:28:02Z"
     commands:
     - moxie train recipe.yaml data.mock=false data.path=text.txt data.cache=cache eval.sequences=2 train.steps=20 checkpoint.every=20 out=pretrain
     - moxie export pretrain model
@@ -460,11 +460,11 @@ items:
       all the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: bf16
-      step_time_s: 0.654988
-      tokens_per_s: 3126.77
-      tokens_per_s_per_device: 3126.77
-      model_tflops_per_device: 0.287671
-      spread: 0.00452081
+      step_time_s: 0.609018
+      tokens_per_s: 3362.79
+      tokens_per_s_per_device: 3362.79
+      model_tflops_per_device: 0.309385
+      spread: 0.00655034
       tokens_per_step: 2048
       flops_per_token: 92002500
       flops_convention: 'Megatron-Bridge''s count for DSA: absorbed MLA over the selected keys, plus the indexer. Recomputation, the router and vocabulary padding are not counted.'
@@ -479,24 +479,24 @@ items:
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.656469
-          tokens_per_s: 3119.72
-          tokens_per_s_per_device: 3119.72
-          model_tflops_per_device: 0.287022
+          step_time_s: 0.611013
+          tokens_per_s: 3351.81
+          tokens_per_s_per_device: 3351.81
+          model_tflops_per_device: 0.308375
         run-2:
-          step_time_s: 0.653508
-          tokens_per_s: 3133.86
-          tokens_per_s_per_device: 3133.86
-          model_tflops_per_device: 0.288323
+          step_time_s: 0.607024
+          tokens_per_s: 3373.84
+          tokens_per_s_per_device: 3373.84
+          model_tflops_per_device: 0.310402
     recipe_sha256: c85d40bc28f8787dcef648e96f9dc078a3d7a11fa310886899273a18fc97332d
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:02:02Z"
+    date: "2026-12-31T13:28:28Z"
     commands:
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-1
     - moxie train recipe.yaml precision=bf16 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_bf16-2
@@ -531,11 +531,11 @@ items:
       all the runs have the same losses and gradient norms, bit for bit: true
     figures:
       precision: mxfp8
-      step_time_s: 0.687259
-      tokens_per_s: 2979.95
-      tokens_per_s_per_device: 2979.95
-      model_tflops_per_device: 0.274163
-      spread: 0.0100102
+      step_time_s: 0.629394
+      tokens_per_s: 3253.92
+      tokens_per_s_per_device: 3253.92
+      model_tflops_per_device: 0.299369
+      spread: 0.0244142
       tokens_per_step: 2048
       flops_per_token: 92002500
       flops_convention: 'Megatron-Bridge''s count for DSA: absorbed MLA over the selected keys, plus the indexer. Recomputation, the router and vocabulary padding are not counted.'
@@ -550,24 +550,24 @@ items:
       largest_difference: 0
       runs:
         run-1:
-          step_time_s: 0.690699
-          tokens_per_s: 2965.11
-          tokens_per_s_per_device: 2965.11
-          model_tflops_per_device: 0.272798
+          step_time_s: 0.621711
+          tokens_per_s: 3294.14
+          tokens_per_s_per_device: 3294.14
+          model_tflops_per_device: 0.303069
         run-2:
-          step_time_s: 0.683819
-          tokens_per_s: 2994.94
-          tokens_per_s_per_device: 2994.94
-          model_tflops_per_device: 0.275542
+          step_time_s: 0.637077
+          tokens_per_s: 3214.68
+          tokens_per_s_per_device: 3214.68
+          model_tflops_per_device: 0.295759
     recipe_sha256: "459dbce4094c12ba16a252a73a63cad72c7217f77e1048e655d1bfe0b6c3e199"
-    commit: "103ed77ff290e9e715722d9b342c4d76ce4f3055"
+    commit: aafc39b6d7a65e306138c4f3c9b407a8840e8700
     hardware:
       processor: AMD EPYC
       kernels: avx512bf16
       devices: 1
       hosts: 1
       threads_per_device: 2
-    date: "2026-12-31T10:02:30Z"
+    date: "2026-12-31T13:28:53Z"
     commands:
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-1
     - moxie train recipe.yaml precision=mxfp8 train.steps=21 checkpoint.every=0 train.stop_after=20 out=performance_mxfp8-2
