@@ -15,7 +15,7 @@ void embedding_forward(const Pass *pass, const Param *table, Tensor out, Tensor 
 void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
     if (table->spec.frozen)
         return;
-    const GradHold hold = grad_hold(table);
+    const GradScope grad_scope = grad_scope_begin(table);
     op_embed_backward(
         pass->device,
         &(EmbedBackwardArgs){.grad = param_grad_to_add(pass->device, table),
@@ -23,5 +23,5 @@ void embedding_backward(const Pass *pass, Param *table, Tensor dy, Tensor ids) {
                              .ids = ids,
                              .skipped_id = pass->config->pad_token_id,
                              .first_id = table->part_rows[0].first});
-    grad_release(hold); // also frees the scratch memory
+    grad_scope_end(grad_scope); // also frees the scratch memory
 }

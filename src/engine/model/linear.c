@@ -132,13 +132,13 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInp
 
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend) {
-    const GradHold hold = grad_hold(weight);
+    const GradScope grad_scope = grad_scope_begin(weight);
     if (dy.rows < rows_in(x))
         dy = tokens_all_gather(&pass->tensor, "gathered gradients", dy);
     add_weight_grad(pass, weight, (Tensor){0}, plain(dy), x);
     if (tensor_present(dx))
         apply_and_reduce_scatter(pass, weight, dx, plain(dy), addend, false);
-    grad_release(hold); // also frees the scratch memory
+    grad_scope_end(grad_scope); // also frees the scratch memory
 }
 
 // LoRA adapters read the GEMM's input and add to its output, so they rule out a fused SwiGLU.
@@ -171,7 +171,7 @@ void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Ten
 
 void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor dx, LinearInput dy,
                       LinearInput x, Tensor dgate_scale) {
-    const GradHold hold = grad_hold(weights);
+    const GradScope grad_scope = grad_scope_begin(weights);
     FusedSwiglu fused_swiglu = {0};
     if (x.gated) {
         const SwigluArgs gate = swiglu_of(x, dx);
@@ -184,5 +184,5 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
         fused_swiglu.after = split_off_swiglu(pass, &x);
     apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &fused_swiglu, false);
     add_weight_grad(pass, weights, offsets, dy, x);
-    grad_release(hold);
+    grad_scope_end(grad_scope);
 }

@@ -150,10 +150,10 @@ static void embed(MicroBatch *m) {
 }
 
 static void embed_backward(MicroBatch *m, Tensor gradient) {
-    const GradHold hold = grad_hold(m->model->embedding);
+    const GradScope grad_scope = grad_scope_begin(m->model->embedding);
     for (int64_t j = 0; j <= depths_of(m->model, m->step); j++)
         embedding_backward(&m->pass, m->model->embedding, at_depth(m, gradient, j), m->ids[j]);
-    grad_release(hold);
+    grad_scope_end(grad_scope);
 }
 
 // Gives each MTP depth its own random key, because several depths may share one router.
@@ -163,19 +163,20 @@ static Pass pass_of_depth(const MicroBatch *m, int64_t j) {
     return pass;
 }
 
-// MTP depths that share a layer all add to its gradients, so one GradHold must span all the depths.
-static GradHold hold_shared_layer(const MicroBatch *m, int64_t block, ParamGroup group) {
+// MTP depths that share a layer all add to its gradients, so one GradScope must span all the
+// depths.
+static GradScope begin_shared_layer_scope(const MicroBatch *m, int64_t block, ParamGroup group) {
     Model *model = m->model;
     const size_t *starts = &model->block_starts[block];
     const bool shares = depths_of(model, m->step) > mtp_layer_count(model->settings);
-    return grad_hold_range(&model->params, starts[0], starts[shares], group);
+    return grad_scope_begin_range(&model->params, starts[0], starts[shares], group);
 }
 
 static void norm_and_mtp_forward(MicroBatch *m, int64_t block) {
     const Model *model = m->model;
     const Tensor states =
         saved_like(m->pass.device, "head inputs", stage_gradient_shape(model, m->step));
-    const GradHold hold = hold_shared_layer(m, block, GROUP_INDEXER);
+    const GradScope grad_scope = begin_shared_layer_scope(m, block, GROUP_INDEXER);
     m->trunk_output = m->tensors.parts[STAGE_HIDDEN];
     norm_forward(&m->pass, &model->final_norm, at_depth(m, states, 0), m->trunk_output);
     for (int64_t j = 0; j < depths_of(model, m->step); j++) {
@@ -186,13 +187,13 @@ static void norm_and_mtp_forward(MicroBatch *m, int64_t block) {
         norm_forward(&pass, &model->mtp[j].final_norm, at_depth(m, states, j + 1),
                      m->depths[j].layer.output);
     }
-    grad_release(hold);
+    grad_scope_end(grad_scope);
     m->tensors = (StageTensors){{[STAGE_HIDDEN] = states}};
 }
 
 static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient) {
     const Model *model = m->model;
-    const GradHold hold = hold_shared_layer(m, block, GROUP_MAIN);
+    const GradScope grad_scope = begin_shared_layer_scope(m, block, GROUP_MAIN);
     for (int64_t j = depths_of(model, m->step) - 1; j >= 0; j--) {
         const Pass pass = pass_of_depth(m, j);
         const Tensor dstate = at_depth(m, gradient, j + 1);
@@ -202,7 +203,7 @@ static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient)
     }
     const Tensor dstate = at_depth(m, gradient, 0);
     norm_backward(&m->pass, &model->final_norm, dstate, dstate, m->trunk_output, (Tensor){0});
-    grad_release(hold);
+    grad_scope_end(grad_scope);
 }
 
 // Runs the head and the losses. They fuse forward and backward, so in training they run at the
@@ -211,8 +212,8 @@ static void run_head(MicroBatch *m, Tensor gradient) {
     Model *model = m->model;
     const EngineSettings *settings = model->settings;
     const size_t head = model->head->index;
-    const GradHold hold =
-        grad_hold_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);
+    const GradScope grad_scope =
+        grad_scope_begin_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);
     for (int64_t j = 0; j <= depths_of(model, m->step); j++)
         head_loss(
             &m->pass, model->head,
@@ -224,7 +225,7 @@ static void run_head(MicroBatch *m, Tensor gradient) {
                                             m->step->counts.targets[j]),
                         .chunk = settings->loss.chunk,
                         .sink = j ? (LogitSink){0} : m->step->sink});
-    grad_release(hold);
+    grad_scope_end(grad_scope);
 }
 
 void micro_batch_forward(MicroBatch *m, int64_t block) {

@@ -64,7 +64,7 @@ static void declare_block(Model *model, int64_t block) {
 }
 
 void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
-                  const EngineSettings *settings, GradientStream stream) {
+                  const EngineSettings *settings, GradReadyHook grad_ready) {
     const ModelConfig *config = &settings->model;
     const int64_t layers = config->num_hidden_layers + mtp_layer_count(settings),
                   blocks = block_count(config);
@@ -77,7 +77,7 @@ void model_create(Model *model, Device *device, Comm *comm, const Layout *layout
                    .dtype = settings->precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16,
                    .grad_dtype =
                        settings->optimizer.gradients == GRADIENTS_BF16 ? DTYPE_BF16 : DTYPE_F32,
-                   .stream = stream,
+                   .grad_ready = grad_ready,
                    .layout = layout,
                    .fsdp = settings->parallel.shard == SHARD_PARAMETERS,
                    .trains = settings->train.steps > 0,

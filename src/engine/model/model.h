@@ -30,7 +30,7 @@ typedef struct {
 // Allocates the parameters without initializing them. The model must not move afterwards. With
 // train.steps=0 the model is for inference, and has no gradients.
 void model_create(Model *model, Device *device, Comm *comm, const Layout *layout,
-                  const EngineSettings *settings, GradientStream stream);
+                  const EngineSettings *settings, GradReadyHook grad_ready);
 void model_free(Model *model);
 
 // The number of local tokens in a micro-batch.

@@ -21,8 +21,8 @@ bool param_is_small(const Param *param) {
     return param->spec.fp32 || is_vector(&param->spec);
 }
 
-static bool is_streamed(const Param *param) {
-    return param->table->stream.take && !param->spec.frozen && !param_is_small(param);
+static bool is_updated_in_backward(const Param *param) {
+    return param->table->grad_ready.run && !param->spec.frozen && !param_is_small(param);
 }
 
 static Range part_of(int64_t total, bool divided, ProcessGroup group) {
@@ -64,7 +64,8 @@ static Tensor rows_of_param(const Param *param, MemoryKind kind, Dtype dtype, in
 
 static void allocate_part(Param *param) {
     const ParamTable *table = param->table;
-    const bool small = param_is_small(param), has_grad = !param->spec.frozen && !is_streamed(param);
+    const bool small = param_is_small(param),
+               has_grad = !param->spec.frozen && !is_updated_in_backward(param);
     const Dtype dtype = small ? DTYPE_F32 : table->dtype,
                 grad_dtype = small ? DTYPE_F32 : table->grad_dtype;
     param->fsdp_sharded = table->fsdp && param->replicas.size > 1 && !small;
@@ -147,32 +148,35 @@ Tensor param_grad_to_add(Device *device, Param *param) {
     return param->grad;
 }
 
-GradHold grad_hold(Param *param) {
-    return grad_hold_range(param->table, param->index,
-                           param->index + 1 + 2 * (size_t)param->adapter_count, param->spec.group);
+GradScope grad_scope_begin(Param *param) {
+    return grad_scope_begin_range(param->table, param->index,
+                                  param->index + 1 + 2 * (size_t)param->adapter_count,
+                                  param->spec.group);
 }
 
-GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup group) {
-    const GradHold hold = {table, first, end, group, scratch_mark(table->device)};
+GradScope grad_scope_begin_range(ParamTable *table, size_t first, size_t end, ParamGroup group) {
+    const GradScope grad_scope = {table, first, end, group, scratch_mark(table->device)};
     for (size_t i = first; i < end; i++) {
         Param *param = table->items[i];
-        if (is_streamed(param) && param->spec.group == group && param->holds++ == 0) {
+        if (is_updated_in_backward(param) && param->spec.group == group &&
+            param->scope_depth++ == 0) {
             REQUIRE(!param->grad_started); // else the optimizer got an incomplete gradient
             param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
                                          param->value.rows, param->value.cols);
         }
     }
-    return hold;
+    return grad_scope;
 }
 
-void grad_release(GradHold hold) {
-    for (size_t i = hold.first; i < hold.end; i++) {
-        Param *param = hold.table->items[i];
-        if (is_streamed(param) && param->spec.group == hold.group && --param->holds == 0) {
+void grad_scope_end(GradScope grad_scope) {
+    for (size_t i = grad_scope.first; i < grad_scope.end; i++) {
+        Param *param = grad_scope.table->items[i];
+        if (is_updated_in_backward(param) && param->spec.group == grad_scope.group &&
+            --param->scope_depth == 0) {
             if (param->grad_started)
-                hold.table->stream.take(hold.table->stream.context, param);
+                grad_scope.table->grad_ready.run(grad_scope.table->grad_ready.context, param);
             param->grad = (Tensor){0};
         }
     }
-    device_release(hold.table->device, hold.mark);
+    device_release(grad_scope.table->device, grad_scope.mark);
 }

@@ -36,7 +36,7 @@ typedef struct {
     bool over_vocabulary;    // the embedding or the LM head, which use AdamW even under Muon
     const char *lora_matrix; // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
     float deviation;         // for INIT_NORMAL; 0 means model.initializer_range
-    int64_t head_rows[2];    // if not 0, each head has one or two blocks of this many rows
+    int64_t head_rows[2];    // a head's rows, for Muon: {query, 0}, {key, value}, or zeros
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };
@@ -66,7 +66,7 @@ struct Param {
 
     // With FSDP, `value` and `grad` have memory only while their block runs, but keep their shapes.
     Tensor value; // what the model computes with
-    Tensor grad;  // absent if frozen, or if streamed and outside a GradHold
+    Tensor grad;  // absent if frozen; with a GradReadyHook, a matrix has one only in a GradScope
     bool fsdp_sharded;
     Tensor own_value, own_grad; // with FSDP, the shards that stay in memory
 
@@ -75,21 +75,21 @@ struct Param {
 
     bool mxfp8;      // whether its GEMMs run in MXFP8
     Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
-    int holds;
+    int scope_depth;
     bool grad_started, own_grad_started; // whether this step has written to `grad`, `own_grad`
 };
 
-// A hook that runs the optimizer inside the backward pass ("streaming"). It is called when a
-// weight's gradient is complete and the weight has been used for the last time in this step.
+// A hook that runs the optimizer inside the backward pass (optimizer-in-backward). It is called
+// when a weight's gradient is complete and the weight has been used for the last time in this step.
 typedef struct {
-    void (*take)(void *context, Param *param);
+    void (*run)(void *context, Param *param);
     void *context;
-} GradientStream;
+} GradReadyHook;
 
 struct ParamTable {
     Device *device;
-    Dtype dtype, grad_dtype; // of the matrices
-    GradientStream stream;   // optional; makes the matrices' gradients scratch memory
+    Dtype dtype, grad_dtype;  // of the matrices
+    GradReadyHook grad_ready; // optional; with it, a matrix's gradient is freed after its update
     const Layout *layout;
     bool fsdp;                // FSDP: a rank stores only its shard of each matrix
     bool trains;              // if false, every parameter is frozen
@@ -131,17 +131,17 @@ void params_start_step(ParamTable *table);
 bool param_grad_accumulates(Param *param);              // false on a step's first call
 Tensor param_grad_to_add(Device *device, Param *param); // zeroes it on a step's first call
 
-// Code that writes a gradient brackets the writes with grad_hold() and grad_release(). Holds nest.
-// With streamed gradients, the outermost hold allocates the gradient, and its release calls the
-// stream's hook. A hold on a weight covers its adapters. A release also frees scratch memory that
-// was allocated since the hold.
+// Code that writes a gradient does so inside a scope, and scopes can nest. With a GradReadyHook,
+// the outermost scope allocates the gradient when it begins, and calls the hook when it ends. A
+// weight's scope includes its LoRA adapters. Ending a scope also frees the scratch memory allocated
+// in it.
 typedef struct {
     ParamTable *table;
-    size_t first, end; // the hold covers the parameters of `group` in this index range
+    size_t first, end; // the scope covers the parameters of `group` in this index range
     ParamGroup group;
     ArenaMark mark;
-} GradHold;
+} GradScope;
 
-GradHold grad_hold(Param *param);
-GradHold grad_hold_range(ParamTable *table, size_t first, size_t end, ParamGroup group);
-void grad_release(GradHold hold);
+GradScope grad_scope_begin(Param *param);
+GradScope grad_scope_begin_range(ParamTable *table, size_t first, size_t end, ParamGroup group);
+void grad_scope_end(GradScope grad_scope);

@@ -174,10 +174,10 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
                           state->m, state->v, param_own_grad(param), rule});
 }
 
-static void update_streamed(void *context, Param *param) {
+static void update_in_backward(void *context, Param *param) {
     Optimizer *optimizer = context;
     const double squares = optimizer_sum_squares(optimizer, param->grad);
-    optimizer->streamed_squares += squares;
+    optimizer->backward_grad_squares += squares;
     optimizer->updated[param->spec.group] |= isfinite(squares);
     if (isfinite(squares))
         update(optimizer, param, optimizer->last_norms[optimizer->trained_group]);
@@ -185,16 +185,17 @@ static void update_streamed(void *context, Param *param) {
         optimizer->first_bad = param;
 }
 
-GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks) {
-    const bool streams = ranks == 1 && settings->optimizer.state == STATE_LEAN &&
-                         settings->train.micro_batch == settings->train.global_batch;
-    return (GradientStream){streams ? update_streamed : NULL, optimizer};
+GradReadyHook optimizer_in_backward_hook(Optimizer *optimizer, const EngineSettings *settings,
+                                         int ranks) {
+    const bool in_backward = ranks == 1 && settings->optimizer.state == STATE_LEAN &&
+                             settings->train.micro_batch == settings->train.global_batch;
+    return (GradReadyHook){in_backward ? update_in_backward : NULL, optimizer};
 }
 
 void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group) {
     optimizer->rate = rate;
     optimizer->trained_group = trained_group;
-    optimizer->streamed_squares = 0;
+    optimizer->backward_grad_squares = 0;
     optimizer->first_bad = NULL;
     memset(optimizer->updated, 0, sizeof optimizer->updated);
 }
@@ -204,12 +205,12 @@ static bool awaits_update(const Param *param) {
 }
 
 // The matrices were updated during the backward pass, so only the small parameters are left.
-static double finish_streamed(Optimizer *optimizer) {
+static double finish_updates_in_backward(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
-            update_streamed(optimizer, optimizer->params->items[i]);
+            update_in_backward(optimizer, optimizer->params->items[i]);
     }
-    return sqrt(optimizer->streamed_squares);
+    return sqrt(optimizer->backward_grad_squares);
 }
 
 // Each element has exactly one owner in the job, so the global norm is one all-reduce of squares.
@@ -241,8 +242,8 @@ static double finish_unstreamed(Optimizer *optimizer, bool loss_is_finite) {
 }
 
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
-    const double norm = optimizer->params->stream.take
-                            ? finish_streamed(optimizer)
+    const double norm = optimizer->params->grad_ready.run
+                            ? finish_updates_in_backward(optimizer)
                             : finish_unstreamed(optimizer, loss_is_finite);
     for (int group = 0; group < GROUP_COUNT; group++)
         optimizer->updates[group] += optimizer->updated[group];

@@ -27,15 +27,16 @@ typedef struct {
 
     // The state of the current step.
     ParamGroup trained_group;
-    double rate, streamed_squares;
+    double rate, backward_grad_squares;
     bool updated[GROUP_COUNT];
-    const Param *first_bad; // the first streamed gradient that was not finite
+    const Param *first_bad; // with optimizer-in-backward, the first non-finite gradient
 } Optimizer;
 
 // Returns the hook for model_create(), or no hook unless the run has one rank, one micro-batch and
 // optimizer.state=lean. The hook updates each tensor once its gradient is complete, clipping by the
 // previous step's norm, and skips just that tensor if its gradient is not finite.
-GradientStream optimizer_stream(Optimizer *optimizer, const EngineSettings *settings, int ranks);
+GradReadyHook optimizer_in_backward_hook(Optimizer *optimizer, const EngineSettings *settings,
+                                         int ranks);
 
 // A LoRA run's checkpoints omit the frozen weights if they came from files, because the run keeps
 // those files as its base model. Randomly initialized weights come from no file, so they are saved.

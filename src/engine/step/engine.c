@@ -8,9 +8,9 @@
 
 static void build(Engine *engine) {
     model_create(&engine->model, &engine->device, &engine->comm, &engine->layout, engine->settings,
-                 engine->trains
-                     ? optimizer_stream(&engine->optimizer, engine->settings, engine->comm.size)
-                     : (GradientStream){0});
+                 engine->trains ? optimizer_in_backward_hook(&engine->optimizer, engine->settings,
+                                                             engine->comm.size)
+                                : (GradReadyHook){0});
     data_parallel_create(&engine->data_parallel, &engine->model);
     if (engine->trains)
         optimizer_create(&engine->optimizer, &engine->model);

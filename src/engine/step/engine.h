@@ -1,5 +1,5 @@
 // One rank's model and optimizer on a device, and the training step. An engine starts with a dry
-// run: a step that computes and sends nothing, but records its exact memory and traffic.
+// run: a step that does no computation or communication, but records its exact memory and traffic.
 // engine_allocate() then builds the engine again, in an arena of exactly that size.
 #pragma once
 

@@ -110,7 +110,7 @@ typedef struct {
 
 static Diagnosis examine(Engine *engine, const Losses *losses) {
     const ParamTable *params = &engine->model.params;
-    const Param *streamed = engine->optimizer.first_bad;
+    const Param *first_bad = engine->optimizer.first_bad;
     const size_t count = params->count;
     Slice slice;
     for (size_t i = 0; i < count; i++) {
@@ -120,10 +120,10 @@ static Diagnosis examine(Engine *engine, const Losses *losses) {
     }
     if (!isfinite(losses->total))
         return (Diagnosis){0, string_copy("the activations overflowed, so the loss is not finite")};
-    if (streamed)
+    if (first_bad)
         return (Diagnosis){0, string_format("the gradient of %s%s%s is not finite",
-                                            streamed->spec.lora_matrix ? "the adapter of " : "",
-                                            streamed->prefix, streamed->spec.parts[0].name)};
+                                            first_bad->spec.lora_matrix ? "the adapter of " : "",
+                                            first_bad->prefix, first_bad->spec.parts[0].name)};
     // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
     for (size_t i = count; i-- > 0;) {
         if (params->items[i]->grad_started &&

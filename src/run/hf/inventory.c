@@ -35,7 +35,7 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     layout.chunks = chunks_by_flops(&alone.engine, 1);
     Device device = device_dry(ref_backend());
     Model model;
-    model_create(&model, &device, &(Comm){.size = 1}, &layout, &alone.engine, (GradientStream){0});
+    model_create(&model, &device, &(Comm){.size = 1}, &layout, &alone.engine, (GradReadyHook){0});
 
     Inventory inventory = {0};
     for (size_t i = 0; i < model.params.count; i++) {

@@ -44,8 +44,8 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
                 Error *error);
 void saver_close(Saver *saver);
 
-// Starts a save; no other may be in progress. Old checkpoints are pruned afterwards, unless the
-// last step was skipped or had a high loss, since they may then be the only good ones. If the disk
+// Starts a save; no other may be in progress. Old checkpoints are pruned afterwards. They are kept
+// if the last step was skipped or had a high loss, because the new one may be bad. If the disk
 // is full, the oldest is removed and the save is retried.
 void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async);
 

@@ -48,7 +48,7 @@ ParameterCounts count_parameters(const Recipe *recipe) {
     layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
-    model_create(&model, &device, NULL, &layout, &recipe->engine, (GradientStream){0});
+    model_create(&model, &device, NULL, &layout, &recipe->engine, (GradReadyHook){0});
     const ParameterCounts counts = count(&model);
     model_free(&model);
     return counts;

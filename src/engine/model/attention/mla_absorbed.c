@@ -82,7 +82,7 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
                        Tensor dvalues) {
     const MlaSizes n = mla_sizes(pass);
     Param *up = mla->latent_up;
-    const GradHold hold = grad_hold(up);
+    const GradScope grad_scope = grad_scope_begin(up);
     const Tensor weights = adapter_merged(pass, up),
                  grad = up->adapter_count
                             ? scratch_like(pass->device, "merged weights' gradient", weights)
@@ -110,7 +110,7 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
     mla_rotate(pass, dqueries, dabsorbed, n.heads, true);
     if (up->adapter_count)
         adapter_add_merged_grad(pass, up, grad);
-    grad_release(hold); // also frees the scratch memory
+    grad_scope_end(grad_scope); // also frees the scratch memory
     return dqueries;
 }
 

@@ -6,8 +6,8 @@
 
 typedef struct {
     Tensor offsets;      // I32 [1, experts + 1]
-    Tensor slots;        // I32 [rows, K]: each token's slots; -1 for another rank's expert
-    Tensor slot_rows;    // I32 [capacity, 1]: each slot's token
+    Tensor slots;        // I32 [rows, K]: slot indices per token; -1 for another rank's expert
+    Tensor slot_rows;    // I32 [capacity, 1]: for each slot, its token's row index
     Tensor slot_weights; // F32 [capacity, 1]: each slot's routing weight
     int64_t unused;      // the number of unused slots at the end
 } ExpertSlots;
