@@ -28,8 +28,8 @@ typedef void (*MoxieNote)(void *context, const char *message);
 const char *moxie_version(void);
 
 // Loads a recipe. `name` is what `moxie train` takes as RECIPE, and `settings` is a list of
-// key=value strings that ends with NULL. Any argument may be NULL. Plans and runs of the recipe
-// also use `note`.
+// key=value strings that ends with NULL. Any argument may be NULL. Warnings go to `note`,
+// including those of any plan or run created from the recipe.
 MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, MoxieNote note,
                                void *context, MoxieError *error);
 
@@ -42,12 +42,12 @@ void moxie_recipe_free(MoxieRecipe *recipe); // plans and runs created from it s
 MoxiePlan *moxie_plan_create(const MoxieRecipe *recipe, MoxieError *error);
 
 // The first returns the JSON that `moxie plan --json` prints. The second returns a numeric field of
-// it, such as "peak_bytes". A boolean field such as "fits" is 0 or 1. Any other field is NaN.
+// it, such as "peak_bytes". A boolean field such as "fits" is 0 or 1. Anything else gives NaN.
 const char *moxie_plan_json(const MoxiePlan *plan);
 double moxie_plan_get(const MoxiePlan *plan, const char *field);
 void moxie_plan_free(MoxiePlan *plan);
 
-// Starts or resumes the run in the folder `out`, as a single rank on the CPU.
+// Starts or resumes the run in the recipe's `out` folder, as a single rank on the CPU.
 MoxieRun *moxie_run_open(const MoxieRecipe *recipe, MoxieError *error);
 long long moxie_run_steps_left(const MoxieRun *run);
 

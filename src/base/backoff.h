@@ -29,8 +29,8 @@ bool backoff_retry(Backoff *backoff, const Notes *notes);
 void sleep_alive(double seconds, const Notes *notes);
 
 // In a job that a scheduler starts, some failures are likely to be transient: the network is not up
-// yet, or the last attempt still holds a port or a rank. This variable gives the seconds for which
-// they are retried. It is 0 by default, and `moxie node` sets it.
+// yet, or a process of the previous attempt is still running. This variable sets how many seconds
+// such failures are retried for. It is 0 by default, and `moxie node` sets it.
 #define RETRY_VARIABLE "MOXIE_RETRY_SECONDS"
 
 bool retry_seconds_read(double *seconds, Error *error);

@@ -11,7 +11,7 @@ typedef struct {
     int64_t sequences, seq_len;
     int32_t *ids;
     int32_t *targets;   // the next token to predict, or NO_TARGET
-    int32_t *positions; // position ids, or PADDING; a document starts at 0 and at each sequence
+    int32_t *positions; // position ids, or PADDING; id 0 or a new sequence starts a document
 
     // batch_find_documents() fills in the index at which each token's document starts, and the
     // token mask, which is 0 for padding. Each padding token counts as a document.
@@ -27,7 +27,7 @@ Batch batch_sequence(const Batch *batch, int64_t index);
 
 void batch_find_documents(Batch *batch);
 
-// Shifts `values` left by `offset` tokens within each document, with `fill` past its end.
+// Shifts `values` left by `offset` tokens within each document, and pads each end with `fill`.
 const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t offset, int32_t fill);
 
 // A dataset of sequences with random access.

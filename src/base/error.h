@@ -32,7 +32,7 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 void problems_add(Error *all, const Error *problem);
 void problems_add_input(Error *all, const char *format, ...) PRINTF_LIKE(2);
 
-// Returns false, and copies the problems to `error`, if there are any.
+// Returns true if `all` is empty. Otherwise copies it to `error` and returns false.
 bool problems_check(const Error *all, Error *error);
 
 __attribute__((noreturn)) void invariant_broken(const char *condition, const char *file, int line);
@@ -42,15 +42,15 @@ __attribute__((noreturn)) void invariant_broken(const char *condition, const cha
 __attribute__((noreturn)) void memory_ran_out(void);
 void set_memory_handler(void (*handler)(void));
 
-// An assertion that is checked in every build. If it fails with errno at ENOMEM, that counts as
-// memory_ran_out().
+// An assertion that is checked in every build. If it fails while errno is ENOMEM, it is handled as
+// an allocation failure.
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : invariant_broken(#condition, __FILE__, __LINE__))
 
 #ifndef __cplusplus // which has no C atomics
 #include <stdatomic.h>
 
-// Receives the library's warnings and progress messages. A NULL Notes discards them.
+// A log sink for the library's warnings and progress messages. A NULL Notes discards them.
 typedef struct {
     void (*write)(void *context, const char *message);
     void *context;

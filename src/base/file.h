@@ -1,5 +1,5 @@
-// Reading and writing files and folders, safely on disks and buckets, with errors that name the
-// path.
+// File and folder operations that are safe on both disks and buckets (mounted object stores; see
+// path.h). Errors name the path.
 #pragma once
 
 #include "base/path.h"

@@ -23,7 +23,7 @@ int host_cores(void);
 // The bytes that can be allocated now without swapping, or the cgroup's limit if that is less.
 int64_t host_available_memory(void);
 
-// A hardware thread's share of its L2 cache.
+// The size of the L2 cache, divided by the number of hardware threads that share it.
 int64_t host_cache_bytes(void);
 
 // The page faults of this process so far.

@@ -17,8 +17,8 @@ bool folder_has(const char *folder, const char *name);
 // since shells do not expand it in `key=~/file`.
 char *path_absolute(const char *path);
 
-// Like path_absolute(), but a link to a file is not followed. Model and dataset files must be found
-// beside each other, but in the Hugging Face cache each is a link into a folder of blobs.
+// Like path_absolute(), but a link to a file is not followed. In the Hugging Face cache each file
+// is a link into a folder of blobs, where its sibling files could not be found by name.
 char *path_absolute_keep_link(const char *path);
 
 const char *last_component(const char *path);
@@ -32,7 +32,7 @@ bool path_is_on_bucket(const char *path);
 // Returns whether an errno is a failure of the storage itself, such as EIO, and not of the file.
 bool is_storage_fault(int cause);
 
-// After a transient failure on a bucket, waits and returns true if the call should be retried.
+// If `cause` is a transient failure on a bucket and retries remain, sleeps and returns true.
 // `backoff` starts as STORAGE_BACKOFF. errno is preserved.
 bool bucket_retries(const char *path, int cause, Backoff *backoff);
 

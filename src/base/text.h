@@ -11,9 +11,9 @@ const char *utf16_by_mark(const char *bytes, size_t size);
 // next call. Returns NULL on success, or an error message to print after the file's name.
 const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Bytes *text);
 
-// Converts a file's bytes to UTF-8 without a byte-order mark. They are UTF-16 if they start with
-// its mark, and otherwise UTF-8. Takes ownership of `bytes`, which a NUL must follow. Returns NULL
-// if they are not text.
+// Converts a file's bytes to UTF-8 without a byte-order mark. The input is read as UTF-16 if it
+// starts with a UTF-16 mark, and otherwise as UTF-8. Takes ownership of `bytes`, which must be
+// NUL-terminated. Returns NULL if the input is not text.
 char *text_from_bytes(char *bytes, size_t size);
 const char *past_byte_order_mark(const char *text);
 
@@ -40,7 +40,7 @@ bool text_to_hash(const char *text, uint64_t *hash);
 bool text_to_count(const char *text, int64_t *value);
 bool text_to_bytes(const char *text, int64_t *value);
 
-// Returned by value, so that a call can be a printf argument: `format_bytes(n).text`.
+// A string that is returned by value, so `format_bytes(n).text` can be a printf argument.
 typedef struct {
     char text[40];
 } ShortText;

@@ -15,7 +15,7 @@ typedef struct YamlNode {
     YamlStyle style;
     char *text;           // NULL unless the node is a scalar
     size_t line;          // the 1-based line number in the parsed text
-    struct YamlNode *key; // a scalar, if this node is a value in a mapping
+    struct YamlNode *key; // this node's key if its parent is a mapping; otherwise NULL
     struct YamlNode **items;
     size_t count;
 } YamlNode;

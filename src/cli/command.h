@@ -1,6 +1,6 @@
-// The commands of the `moxie` program, and their command-line parser. A command describes its
-// syntax in a Command, from which its help, its section of the man page and its shell completions
-// are generated too.
+// The commands of the `moxie` program, and their command-line parser. Each command's syntax is
+// described by a Command struct, which drives the parser, the help, the man page and the shell
+// completions.
 #pragma once
 
 #include "cli/console.h"
@@ -42,7 +42,7 @@ typedef struct {
     Option options[MAX_OPTIONS]; // the command's options, with their values
     StringList operands;         // the arguments that are neither options nor settings
     Draft draft;                 // the recipe and the key=value settings
-    Recipe recipe;               // for the command to load; freed with the invocation
+    Recipe recipe;               // empty until the command loads it; freed with the invocation
     Hardware hardware;           // likewise
     Console *console;
     const Notes *notes;
@@ -60,8 +60,8 @@ struct Command {
     const char *operand_hint;          // shown for wrong operands; the default is the usage line
     Option options[MAX_OPTIONS];       // ends with a NULL name
     const Command *const *subcommands; // optional; ends with NULL
-    // Returns false to have the error printed. It may instead report a failure itself and set
-    // `status`.
+    // If this returns false, the caller prints `error`. It may instead report a failure itself, set
+    // `call->status` and return true.
     bool (*run)(Invocation *call, Error *error);
     void (*on_failure)(const Error *error); // optional; also called for a bad command line
 };

@@ -1,5 +1,5 @@
-// What the two source files of `moxie verify` share. verify_run.c has the commands that run a
-// card's items, and verify.c has those that only read or rewrite a card.
+// Shared by the two source files of `moxie verify`. verify_run.c has the commands that run a card's
+// items (see docs/reference/cards.md), and verify.c has those that only read or rewrite a card.
 #pragma once
 
 #include "cli/command.h"

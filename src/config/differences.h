@@ -1,4 +1,4 @@
-// How a run, such as a proxy, differs from real training of the model that it names.
+// Lists how a run, such as a scaled-down proxy, differs from real training of the original model.
 #pragma once
 
 #include "config/recipe.h"

@@ -62,7 +62,7 @@ typedef struct {
     double warmup_lr;
 } IndexerSettings;
 
-// The groups of matrices. In LORA_TARGET_CHOICES, the names of single matrices follow them.
+// Groups of matrices for LoRA. LORA_TARGET_CHOICES lists these groups, then individual matrices.
 typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_GROUPS } LoraGroup;
 
 #define LORA_TARGET_CHOICES                                                               \

@@ -14,8 +14,8 @@ typedef struct {
 // Reads ORGANIZATION/MODEL or ORGANIZATION/MODEL@REVISION. The default revision is main.
 bool hub_name_parse(HubName *name, const char *text);
 
-// Whether `text` is ORGANIZATION/MODEL or ORGANIZATION/MODEL@REVISION, and no file has that path. A
-// text that ends in a file extension such as .json or .yaml is always a path.
+// Whether `text` is ORGANIZATION/MODEL or ORGANIZATION/MODEL@REVISION, and no file has that path.
+// Anything that ends in a file extension such as .json or .yaml is treated as a path.
 bool hub_is_name(const char *text);
 
 bool is_commit(const char *text);

@@ -9,7 +9,7 @@ typedef struct {
     const char *kind; // what messages call such a document
     // Optional: adjusts each file's entries before they are merged with the others.
     void (*adapt)(Entries *entries, const char *path, const char *text);
-    // Optional: supplies the entries for a name that is not a document. Returns whether it did.
+    // Optional: loads a name that is not a document, such as a model. Returns whether it did.
     bool (*stand_in)(Entries *entries, const char *name, Source source);
     // Optional: returns the allocated path of the user's own document of that name, or NULL.
     char *(*own_file)(const char *name);

@@ -69,8 +69,8 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
     return model_has_indexer(model) && model->indexer_types.items[layer] == INDEXER_FULL;
 }
 
-// The model that transformers builds from this config. For most model types it hard-codes the RoPE
-// layouts and the router's scoring and top-k method. The result shares the lists of `model`.
+// Returns the config as transformers interprets it: for most model types, transformers hard-codes
+// the RoPE layouts and the router's scoring and top-k method. The result shares `model`'s lists.
 ModelConfig model_as_transformers_reads(const ModelConfig *model);
 
 // Fills in the per-layer lists and the values that follow from others, and checks that the shapes

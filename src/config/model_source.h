@@ -16,14 +16,14 @@ json_t *config_json_read(const char *path, Error *error);
 // Appends the keys of a preset, a config.json, a folder that has one, or a run's folder.
 bool model_config_read(Entries *entries, const char *name, Error *error);
 
-// Appends the defaults of the model_type in `entries`, where they differ from the table's.
+// Appends the defaults of the model_type in `entries`, where they differ from the general defaults.
 void model_config_add_defaults(Entries *entries);
 
 // Renames each alias of a model key to its name in the settings table.
 void model_config_normalize_keys(Entries *entries);
 
-// Keys that most config.json files have and that do not affect training. Unlike other unknown keys,
-// a recipe may have them too, with anything nested under them.
+// Keys that most config.json files have and that do not affect training. A recipe may contain these
+// keys and anything nested under them, whereas any other unknown key in a recipe is an error.
 extern const char *const IGNORED_MODEL_KEYS[]; // ends with NULL
 bool model_key_is_ignored(const char *key);
 

@@ -125,7 +125,8 @@ Source recipe_source(const Recipe *recipe, const char *key);
 // giving model.indexer_types.
 bool recipe_gives(const Recipe *recipe, const char *key);
 
-// Whether the key is unset, even in a resumed run, so that the data or the weights may decide it.
+// Whether the key has no value from any source, including a resumed run. Its value may then be
+// chosen from the data or the weights.
 bool recipe_leaves_unset(const Recipe *recipe, const char *key);
 
 // Whether the command line gives the key. A layout search or a proxy leaves such keys unchanged.
@@ -133,22 +134,22 @@ static inline bool recipe_pins(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
 }
 
-// If the setting has no effect because a prerequisite is missing, describes it. Otherwise NULL.
+// Returns a description of a missing prerequisite that makes the setting ineffective, or NULL.
 const char *recipe_missing_prerequisite(const Recipe *recipe, const Setting *setting);
 
 // Resolves the values that depend on other settings, and checks that they are consistent.
 bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
 
-// For a command that does not train: with model.weights, turns off the auxiliary losses that were
-// not set.
+// If model.weights is set, turns off the auxiliary losses that the user did not set. It is for
+// commands that do not train.
 void recipe_leave_out_default_losses(Recipe *recipe);
 
 // Whether the MTP layers of model.weights are trained only because that is the default. The weights
 // may turn out to have no such layers.
 bool recipe_tunes_mtp_by_default(const Recipe *recipe);
 
-// Warns if train.steps is shorter than a warm-up. Loading a recipe calls this, unless train.epochs
-// sets the run's length.
+// Warns if train.steps ends during the learning-rate warm-up or before DSA's sparse phase. Loading
+// a recipe calls this, unless train.epochs sets the run's length.
 void recipe_note_length(const Recipe *recipe, const Notes *notes);
 
 // Warns that a plan, which reads no data, may assume a train.seq_len that differs from the one that
@@ -176,7 +177,7 @@ int64_t recipe_devices(const Recipe *recipe);
 // The data-parallel size on recipe_devices(). It is at least 1, even if the layout does not fit.
 int64_t recipe_dp_size(const Recipe *recipe);
 
-// The start of a run folder's recipe.yaml, which distinguishes it from a user's own file.
+// The text that starts a run folder's recipe.yaml, and marks the file as written by Moxie.
 extern const char RUN_RECIPE_HEADING[];
 
 // YAML that loads to the same recipe without the model's config file. The caller frees it.

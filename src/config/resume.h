@@ -1,9 +1,9 @@
 // When a run is resumed, each setting that is not given again keeps the run's value.
 //
-// A value on the command line always overrides the run's. So does a value in a recipe or a model's
-// config, unless an earlier command line replaced that same value: `superseded` lists those as
-// KEY=VALUE. This lets the user pass the recipe again without repeating the original overrides, and
-// still edit the recipe.
+// A value on the command line always overrides the stored value. A value in a recipe or a model's
+// config does too, unless it is in `superseded`, the list of KEY=VALUE items that earlier command
+// lines overrode. So the user can pass the recipe again without repeating the original overrides,
+// and edits to the recipe still take effect.
 #pragma once
 
 #include "config/recipe.h"
@@ -11,12 +11,11 @@
 typedef struct {
     Entries stored;        // the run's recipe; empty if there is no run to resume
     StringList superseded; // borrowed from `stored`
-    bool is_older;         // written by an earlier release, with other defaults and recipes
+    bool is_older;         // from an earlier release, whose defaults and recipes may differ
     int ranks;             // the job's rank count; 0 for the fewest that the layout needs
 } Resume;
 
-// Reads the run in the folder that `out` names. An unreadable run is not reported here, but by
-// run_folder_claim().
+// Reads the run in the `out` folder. If it is unreadable, run_folder_claim() reports that later.
 Resume resume_open(const Entries *entries, int ranks);
 void resume_close(Resume *resume);
 

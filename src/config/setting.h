@@ -22,12 +22,12 @@ typedef enum {
 
 enum {
     MAY_CHANGE = 1 << 0, // a resumed run may have another value
-    OPTIONAL = 1 << 1,   // a number that may be null or "auto", stored as `min` - 1
+    OPTIONAL = 1 << 1,   // also accepts null or "auto", which are stored as `min` - 1
     ABOVE_MIN = 1 << 2,  // the bound itself is excluded
     BELOW_MAX = 1 << 3,
     INPUT_ONLY = 1 << 4,    // folded into other settings, and not written out
     PER_RANK = 1 << 5,      // the value may differ between the ranks of a job
-    MODEL_SIZE = 1 << 6,    // an integer; a value below the config's shrinks the model
+    MODEL_SIZE = 1 << 6,    // a size; lowering it from the config's value shrinks the model
     MODEL_PATTERN = 1 << 7, // a layer or routing pattern; any change alters the model
 
     // Prerequisites, without which the setting has no effect. See recipe_missing_prerequisite().
@@ -49,7 +49,7 @@ enum {
     WITH_SLURM = 1 << 23,
     WITH_SCHEDULER = 1 << 24,
 
-    FOR_NODES = 1 << 25,   // input only, but still sent to a launched job's nodes
+    FOR_NODES = 1 << 25,   // sent to a launched job's nodes despite INPUT_ONLY
     MAY_BE_NAME = 1 << 30, // a path, unless it is a model on the hub or the word "bytes"
 };
 
@@ -88,7 +88,7 @@ int choice_index(const char *choices, const char *word);
 // Returns the setting for `key`, ignoring letter case, or NULL. `table` ends with a NULL key.
 const Setting *setting_find(const Setting *table, const char *key);
 
-// Fails for a key that the table lacks. `listing` is the command that lists the table's keys.
+// Sets an unknown-key error and returns false. `listing` is the command that lists the valid keys.
 bool settings_refuse_key(const Setting *table, const char *origin, const char *key,
                          const char *listing, Error *error);
 

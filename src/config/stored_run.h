@@ -7,7 +7,7 @@
 // would pick up the pinned commits and the tokenizer of whatever run is there.
 #define NO_RUN "/dev/null"
 
-// Whether the folder is a run's, rather than a Hugging Face model's.
+// Whether the folder holds a run rather than a Hugging Face model.
 bool folder_is_run(const char *folder);
 
 // A stricter test for an arbitrary folder: it also checks that Moxie wrote its recipe.yaml.
@@ -16,7 +16,7 @@ bool folder_has_runs_recipe(const char *folder);
 // Returns the absolute path of the folder that `out` names. The caller frees it.
 char *stored_run_folder(const Entries *entries);
 
-// Appends a resolved recipe's settings as `source`, plus the settings that its version implies.
+// Appends a resolved recipe's settings as `source`, plus those implied by an old format version.
 bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
                         Error *error);
 

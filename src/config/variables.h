@@ -7,14 +7,14 @@
 
 #include "config/entries.h"
 
-// A batch job receives a private variable under this prefix, so that it affects only the job's
-// ranks.
+// A private variable is passed to a batch job with this prefix on its name. Moxie removes the
+// prefix, so the variable affects the ranks and no other program in the job.
 #define PRIVATE_VARIABLE_PREFIX "MOXIE_ENV_"
 
 // Whether `variable`, which is NAME=VALUE, is known to hold no secret and may be written to a file.
 bool variable_is_shareable(const char *variable);
 
-// Whether a key=value argument sets no private variable.
+// Returns false if the key=value argument sets a private variable.
 bool argument_is_shareable(const char *argument);
 
 // Whether the text holds a Hugging Face token, or a URL with a user name or a query.

@@ -8,8 +8,8 @@
 
 typedef struct Backend Backend;
 
-// Temporary memory for one op, handed out by workspace_take(). Before the op runs, a size query
-// makes the same workspace_take() calls, which then only add up the sizes.
+// Temporary memory for one op, handed out by workspace_take(). Before the op runs, a dry run called
+// the size query makes the same workspace_take() calls, which only add up the sizes.
 typedef struct {
     char *base; // NULL in a size query
     int64_t used;
@@ -54,7 +54,7 @@ typedef struct {
 
 // A device's measured peak rates, per second.
 typedef struct {
-    double f32_flops, bf16_flops; // of matmuls with operands of each type
+    double f32_flops, bf16_flops; // matmul throughput with FP32 and with BF16 operands
     double bytes;                 // main memory bandwidth; 0 if no buffer could be allocated
 } Roofline;
 

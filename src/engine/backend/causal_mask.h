@@ -5,7 +5,7 @@
 
 // The keys always cover whole sequences, and key i belongs to token i. A query attends from the
 // start of its document up to its own token. The queries may cover only one or two runs of
-// consecutive tokens in each sequence, as under context parallelism. Their rows are in token order.
+// consecutive tokens in each sequence, as under context parallelism. Query rows are in token order.
 typedef struct {
     Tensor starts;         // I32, a row for each query: the first token of its document
     int64_t seq_len;       // a document starts at every multiple of this

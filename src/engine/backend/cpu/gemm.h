@@ -5,7 +5,7 @@
 #include "engine/backend/cpu/internal.h"
 
 typedef struct {
-    GemmTarget target; // = addend + a * b
+    GemmTarget target; // target.out = target.addend + a * b
     PackSource a, b;
     int64_t depth;
 } Gemm;
@@ -23,7 +23,7 @@ typedef struct {
     PanelWord *a, *b;
     int64_t b_words;
     float *partial;    // FP32 partial sums between depth blocks, if the output is BF16
-    uint16_t *rounded; // a few rows of an MXFP8 operand
+    uint16_t *rounded; // a few rows of an operand, rounded to MXFP8 values before packing
 } GemmBuffers;
 
 const GemmKernels *gemm_kernels(const Backend *backend, Dtype a, Dtype b);

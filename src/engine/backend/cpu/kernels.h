@@ -13,7 +13,7 @@ typedef struct {
     // Adds the gradients of the list of tokens that starts at `token`. `next` links each token to
     // the next one with the same id, and -1 ends the list.
     void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);
-    RangeKernel *norm_backward; // adds to dgain and dbias, so ranges must not share them
+    RangeKernel *norm_backward; // adds to dgain and dbias, so each range needs its own copies
 } RowKernels;
 
 // These kernels work on elements [first, end) of contiguous tensors.
@@ -73,7 +73,7 @@ typedef struct {
 } TopK;
 
 typedef struct {
-    // Adds the scores of the positions from `first` on. `count` is at most capacity - k - k / 8.
+    // Adds scores[i] as the candidate at position first + i. `count` <= capacity - k - k / 8.
     void (*offer)(TopK *top, const float *scores, int64_t count, int64_t first);
     void (*finish)(TopK *top); // prunes the candidates to the best k
 } TopKKernels;
@@ -83,14 +83,14 @@ typedef struct {
     RowView x;     // starts at the band's first row
     int64_t first; // the index of that row in the outputs
     int64_t rows, cols;
-    double *statistics; // optional; overwritten
+    double *statistics; // optional: receives the quantization error statistics
 } MxBand;
 
 typedef struct {
     void (*quantize)(const QuantizeArgs *args, const MxBand *band);
     RangeKernel *dequantize;
-    // These write the BF16 values that quantizing and dequantizing would give, with blocks along
-    // the rows or down the columns of one band. `to` must have no index.
+    // These write the BF16 values that quantizing and dequantizing would give, with rowwise
+    // scaling, or with columnwise scaling of one band. `to->index` must be NULL.
     void (*round_across)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
     void (*round_down)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
 } MxKernels;
@@ -130,8 +130,8 @@ typedef struct CpuKernels {
 
 DECLARE_KERNELS(PORTABLE);
 
-// Sets whether this thread flushes subnormal numbers to zero, and returns the mode to restore. They
-// are normally flushed, since an operation on one costs about a hundred cycles, and Adam's moments
+// Sets whether this thread flushes subnormal numbers to zero, and returns the mode to restore. The
+// usual mode flushes, since a subnormal operand costs about a hundred cycles, and Adam's moments
 // for unused rows decay to subnormals. Code whose results must be exact turns flushing off.
 uint32_t subnormals_flush(bool flush);
 void subnormals_restore(uint32_t mode);

@@ -50,9 +50,9 @@ void apply_weights(Tensor out, Tensor weights, Tensor keys, const KeyBlock *bloc
                    const KeyBuffers *buffers);
 
 // Computes the gradient of keys that many tokens attend to, with neither atomics nor per-thread
-// copies. Each chunk of blocks goes through two phases. First, threads take blocks, and `prepare`
-// fills in each block's inputs and weights. Then threads take parts of dkeys that fit in the L2
-// cache, and add weights^T * inputs to them, block by block in a fixed order.
+// copies. Each chunk of blocks goes through two phases. First, `prepare` fills in each block's
+// inputs and weights, in parallel. Then dkeys is split into parts that fit in the L2 cache, and one
+// thread adds weights^T * inputs to each part, block by block in a fixed order.
 typedef struct {
     KeyBlocks blocks;
     void (*prepare)(const void *context, const KeyBlock *block, Tensor inputs, Tensor weights,

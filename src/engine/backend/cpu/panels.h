@@ -37,8 +37,8 @@ static inline RowView indexed_rows(Tensor x, Tensor index, int64_t first) {
     return rows_from(rows, first, 0);
 }
 
-// A GEMM operand before packing. Its "lanes" are the vectors that run along the depth (K): the rows
-// of A, or the columns of B.
+// A GEMM operand before packing. Its "lanes" are the rows of A or the columns of B. Each lane has
+// "depth" elements, where the depth is the GEMM's K dimension.
 typedef struct {
     RowView rows;
     bool k_major; // if true, the lanes are the stored rows; otherwise the stored columns

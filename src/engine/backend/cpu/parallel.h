@@ -21,19 +21,19 @@ typedef void Task(const void *job, int64_t index, Workspace *scratch);
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces);
 
-// Runs `kernel` on ranges of [0, count). `elements_each` is the work per item, and keeps the ranges
-// large enough to be worth a task.
+// Runs `kernel` on ranges of [0, count). `elements_each` is the work per item, which is used to
+// make each range large enough to be worth a task.
 void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *args, int64_t count,
                      int64_t elements_each);
 
 // Adapts the number of OpenMP threads while other programs compete for the cores. Each op ends at a
 // barrier, so one descheduled thread stalls all the others. The team therefore shrinks by the
-// number of cores that its threads waited for, and periodically tries to grow again.
+// average number of threads that were waiting for a core, and periodically tries to grow again.
 typedef struct {
     int size;
     double reviewed;     // when the threads' wait times were last read, in seconds
-    double pause, retry; // the backoff before the team may grow, and the time when it ends
+    double pause, retry; // seconds to wait before growing, and the time when that wait ends
 } ThreadTeam;
 
-// Updates team->size, given the seconds that its threads `waited` for a core since the last review.
+// Updates team->size, given the seconds that its threads `waited` for a core since team->reviewed.
 void thread_team_review(ThreadTeam *team, int threads, double now, double waited);

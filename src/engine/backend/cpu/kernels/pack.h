@@ -1,4 +1,5 @@
-// Packs GEMM operands into panels, as floats or as pairs of BF16 values.
+// Packs GEMM operands into panels, as floats or as pairs of BF16 values. A "lane" here is a row of
+// A or a column of B (see PackSource), whereas LANES is the SIMD width.
 #pragma once
 
 #include "engine/backend/cpu/kernels/vector.h"

@@ -108,14 +108,14 @@ static void store_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
 typedef void StripKernel(const Strip *strip, const Strip *upcoming, const Panels *a,
                          const PanelWord *panel, const Panels *b, Prefetch *prefetches);
 
-// Runs `kernel` on each strip. The kernel prefetches the output rows of `upcoming`: the same strip
-// if `deep` is set, as the multiply then takes long enough to hide the latency, or else the next.
+// Runs `kernel` on each strip. The kernel prefetches the output of `upcoming`, normally the next
+// strip. With `large_k` it is the current strip, since the multiply then hides the latency.
 INLINE void for_each_strip(StripKernel *kernel, const Panels *a, const Panels *b,
-                           const GemmTarget *target, Prefetch *prefetches, bool deep) {
+                           const GemmTarget *target, Prefetch *prefetches, bool large_k) {
     Strip strips[2];
     find_strip(&strips[0], target, 0, a->width);
     for (int64_t row = 0, i = 0; row < target->rows; row += a->width, i++) {
         find_strip(&strips[(i + 1) % 2], target, row + a->width, a->width);
-        kernel(&strips[i % 2], &strips[(i + !deep) % 2], a, panel_at(a, i), b, prefetches);
+        kernel(&strips[i % 2], &strips[(i + !large_k) % 2], a, panel_at(a, i), b, prefetches);
     }
 }

@@ -64,7 +64,7 @@ INLINE VecU round_to_upper(Vec value) {
     return (VecU)vec_if_nan(value, vec_splat(NAN), (Vec)rounded);
 }
 
-// Rounds two vectors to packed BF16. It may flush subnormals, and keep a NaN's sign and payload.
+// Rounds two vectors to packed BF16. It may flush subnormals, and may not canonicalize NaNs.
 INLINE VecH round_to_halves(Vec left, Vec right) {
 #ifdef HAS_NARROW_PAIR
     return narrow_pair(left, right);
