@@ -1,7 +1,7 @@
-// A device is a back end with its arena. The model runs an op as op_NAME(device, &(NameArgs){...}).
+// A device is a back end and its memory. The model runs an op as op_NAME(device, &(NameArgs){...}).
 //
-// A dry device checks shapes, and accounts for memory and work exactly as a real one does, but it
-// computes nothing. Reading from it gives zeros.
+// A dry-run device checks shapes, and accounts for memory and work exactly as a real one does, but
+// it computes nothing. Reading from it gives zeros.
 #pragma once
 
 #include <stdatomic.h>
@@ -17,7 +17,7 @@ typedef struct {
     double start, seconds;
 } TraceEvent;
 
-// A profile: the ops and named spans, in the order in which they ended. All zeros is empty.
+// A profile: the ops and named spans, in the order in which they ended. It starts out zeroed.
 typedef struct {
     TraceEvent *events;
     size_t count, capacity;

@@ -54,7 +54,7 @@ typedef enum {
 const char *op_name(Op op);
 
 typedef struct {
-    double flops;        // 2 for each matmul multiply-add, leaving out recomputed and masked ones
+    double flops;        // 2 per matmul multiply-add; recomputation and masked pairs do not count
     double bytes;        // memory traffic: each argument counts once per read and once per write
     bool bf16;           // both matmul operands are BF16
     int64_t shape[4];    // for a matmul: batch, M, N and depth

@@ -1,10 +1,11 @@
 // The arguments and the contract of every op. The model reaches a device only through these ops.
 //
-// In shapes, T is the tokens of a micro-batch, H the heads, E the experts and K the experts per
-// token. Floating-point tensors are F32 or BF16 unless a type is named, and arithmetic is FP32 or
-// wider. Outputs are overwritten unless a comment says that they accumulate. Unless the back end is
-// `nondeterministic`, every sum has a fixed order, so results depend on neither the thread count
-// nor the workspace's old contents. A token mask is I32 [T, 1], and is 0 for padding.
+// In shapes, T counts a micro-batch's tokens, H the heads, E the experts, K the experts per token,
+// V the vocabulary and R any rows. Floating-point tensors are F32 or BF16 unless a type is named,
+// and arithmetic is FP32 or wider. Outputs are overwritten unless a comment says that they
+// accumulate. Unless the back end is `nondeterministic`, every sum has a fixed order, so results
+// depend on neither the thread count nor the workspace's old contents. A token mask is I32 [T, 1],
+// and is 0 for padding.
 #pragma once
 
 #include "base/random.h"
@@ -31,8 +32,8 @@ typedef struct {
     Tensor out, x;
 } ConvertArgs;
 
-// Gathers or scatters rows of any type, bit for bit: out[to[i]] = x[from[i]]. An absent index
-// stands for i. A negative entry of `from` gives a row of zeros.
+// Gathers or scatters rows of any type, bit for bit: out[to[i]] = x[from[i]]. If `to` or `from`
+// is absent, its entry i is i. A negative entry of `from` gives a row of zeros.
 typedef struct {
     Tensor out, x;
     Tensor from, to; // I32 [n, 1]; at most one is present
@@ -81,9 +82,9 @@ typedef struct {
     Tensor dy, gate_up, scale;
 } SwigluBackwardArgs;
 
-// SwiGLU ops fused with a grouped matmul, on the matmul's used rows. Each is optional, and they
-// behave as if run in the order before, matmul, after, backward. A GPU keeps intermediates out of
-// memory, so the x that `before` computes and the `out` that `backward` consumes end up undefined.
+// Optional SwiGLU ops fused with a grouped matmul; they skip its `unused_rows` too. They behave as
+// if run in this order: `before`, the matmul, `after`, `backward`. A GPU need not store
+// intermediates, so the matmul's x is left undefined with `before`, and its `out` with `backward`.
 // If both `after` and `backward` are present, they must have the same scale.
 typedef struct {
     SwigluArgs before;           // computes the matmul's x, which must not be gathered
@@ -112,8 +113,8 @@ static inline int64_t matmul_depth(const MatmulArgs *a) {
     return a->transpose_a ? a->a.rows : a->a.cols;
 }
 
-// The experts' fprop and dgrad: rows offsets[e] to offsets[e + 1] of out are the same rows of x
-// times expert e's matrix.
+// The experts' fprop and dgrad: out[i] = x[i] * expert e's matrix, for each row i in the range
+// [offsets[e], offsets[e + 1]).
 typedef struct {
     Tensor out;     // [R, N]
     Tensor x;       // [R, depth]; any number of rows if `x_rows` is present
@@ -127,7 +128,7 @@ typedef struct {
     FusedSwiglu fused_swiglu; // its tensors have the types of x and `out`
 } GroupedMatmulArgs;
 
-// The experts' wgrad: expert e's matrix in grad is dy^T * x over its rows, or zero if it has none.
+// The experts' wgrad: each expert's gradient is dy^T * x over its rows, or zero if it has no rows.
 typedef struct {
     Tensor grad;    // [E * out, in]
     Tensor dy;      // [R, out]
@@ -234,17 +235,17 @@ typedef struct {
 } MxTensor;
 
 typedef enum {
-    MX_NONZERO,
-    MX_UNDERFLOWED,
-    MX_SQUARES,
-    MX_ERROR_SQUARES,
+    MX_NONZERO,       // the number of nonzero inputs
+    MX_UNDERFLOWED,   // the number of nonzero inputs that quantize to zero
+    MX_SQUARES,       // the sum of the squared inputs
+    MX_ERROR_SQUARES, // the sum of the squared quantization errors
     MX_STATISTICS
 } MxStatistic;
 
 // Quantizes to MXFP8, measures the error, or both. A block's scale is the smallest that does not
 // clip its largest magnitude, ignoring NaN. Codes round to nearest even.
 typedef struct {
-    MxTensor mx;       // optional; must have no codes if the rows are in groups
+    MxTensor mx;       // optional output; must be absent if the rows are in groups
     Tensor statistics; // optional F64 [1, MX_STATISTICS], accumulates
     Tensor x;          // BF16
     Tensor x_rows;     // optional, as in GroupedMatmulArgs
@@ -298,8 +299,8 @@ typedef struct {
 } AttentionBackwardArgs;
 
 // MLA in its expanded form, where each head has its own keys and values. In `keys_values` a head
-// has n key columns and then v value columns. Its full key is those n columns and the p shared
-// (rotary) ones. Logits are computed for all visible keys, and a selection only masks them.
+// has n key columns and then v value columns. Its full key is those n columns and the p RoPE
+// columns of `shared_keys`. Logits are computed for all visible keys; a selection only masks them.
 typedef struct {
     Tensor out; // [T, H * v]
     Tensor logsumexp, largest;
@@ -335,7 +336,7 @@ typedef struct {
 // ---- Experts
 
 typedef struct {
-    int64_t groups, kept_groups; // experts are chosen from the best groups only
+    int64_t groups, kept_groups; // experts are chosen from the best `kept_groups` groups only
     bool normalize;              // the chosen scores are divided by their sum
     float scale;
     bool softmax;       // scores are the logits' softmax, not their sigmoid
@@ -356,7 +357,7 @@ typedef struct {
     RoutingRule rule;
 } RouteArgs;
 
-// The router's backward pass. It also counts tokens per expert, as it is never recomputed.
+// The router's backward pass. It counts each expert's tokens, since the forward op may run twice.
 typedef struct {
     Tensor dlogits; // F32
     Tensor load;    // I64 [1, E], accumulates
@@ -373,13 +374,13 @@ typedef struct {
 
 // The sequence-wise balance loss. Let p be a token's scores divided by their sum. A document of n
 // tokens has the loss sum_e f[e] * mean_t p[t, e], where f[e] is E / (K n) times the number of its
-// tokens with e among their top-k indices. No gradient flows through f. If this rank has only T of
-// its sequences' S tokens, the result is those tokens' share of the loss.
+// tokens with e among their top-k indices. No gradient flows through f. The sequences have S
+// tokens, of which this rank may have only T. The result is those T tokens' share of the loss.
 typedef struct {
     Tensor total;              // F64 [1, 1]: accumulates the sum over documents
     Tensor dlogits;            // F32; accumulates the gradient of scale * that sum
     Tensor starts, token_mask; // I32 [T, 1]; a document that starts with padding has no loss
-    Tensor all_starts, all_topk_indices; // I32 [S, 1] and [S, K]
+    Tensor all_starts, all_topk_indices; // I32 [S, 1] and [S, K], for the whole sequences
     RouteArgs forward;
     float scale;
 } BalanceLossArgs;
@@ -441,11 +442,11 @@ typedef struct {
     float keep, factor;
 } SetWeightsArgs;
 
-// With g = grad_scale * grad, the moments m and v move toward g and g^2. Then, with the moments not
-// yet rounded, weights = shrink * weights - step_size * m / (sqrt(v) * v_correction + epsilon).
+// With g = grad_scale * grad, m += m_rate * (g - m) and v += v_rate * (g^2 - v). Then, before m and
+// v are rounded, weights = decay * weights - step_size * m / (sqrt(v) * v_correction + epsilon).
 typedef struct {
-    float grad_scale, m_rate, v_rate; // the rates are 1 - beta
-    float shrink, step_size, v_correction, epsilon;
+    float grad_scale, m_rate, v_rate;               // the rates are 1 - beta
+    float shrink, step_size, v_correction, epsilon; // decay is 1 - lr * weight_decay
 } AdamwRule;
 
 typedef struct {

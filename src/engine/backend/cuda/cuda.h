@@ -3,7 +3,7 @@
 
 #include "engine/backend/backend.h"
 
-// The properties of a GPU architecture that decide the kernels and their workspace.
+// The properties of a GPU architecture that determine which kernels run, and their workspace.
 typedef struct {
     const char *name;
     bool native_mxfp8; // the tensor cores support block-scaled FP8
@@ -18,8 +18,8 @@ static inline const GpuFamily *gpu_family(const Backend *backend) {
 // Returns a back end for dry runs, which only sizes each op's workspace. It needs no CUDA.
 Backend cuda_planned(const GpuFamily *family);
 
-// Sets the calling thread's GPU by local rank; the default is the first visible GPU. Both this
-// function and cuda_backend() fail in a build without CUDA.
+// Sets the calling thread's GPU by local rank. A thread that never calls this uses the first
+// visible GPU. Both this function and cuda_backend() fail in a build without CUDA.
 bool cuda_select(int local_rank, Error *error);
 
 bool cuda_backend(Backend *backend, Error *error);

@@ -3,15 +3,15 @@
 
 #include "engine/backend/cuda/workspace/gemm.h"
 
-// With `colwise`, K runs down the columns of x, and otherwise along its rows. The row stride of a
-// BF16 `out` is a multiple of 16 bytes, and each row may be written up to the next such multiple.
+// Operand conversions. With `colwise`, K runs down the columns of x, and otherwise along its rows.
+// A BF16 `out` has a row stride divisible by 16 bytes, and a row's padding may be overwritten.
 
 void convert_to_packed(PackedMx out, Tensor x, bool colwise);
 void convert_to_rounded(Tensor out, Tensor x, bool colwise); // BF16 [outer, depth]
 
-// Splits F32 x into `count` zero-padded BF16 slices, concatenated along K, in the orientation of x.
-// Hex digit i of `order`, from the lowest, is the slice put at position i. Slice 0 has the top 8
-// bits of the significand.
+// Splits F32 x into BF16 slices that sum to x; slice 0 has the top 8 bits of the significand.
+// Writes `count` zero-padded slices, concatenated along K and not transposed. Hex digit i of
+// `order`, counting from the lowest, says which slice goes at position i.
 void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t order);
 
 // Computes out = addend + sums. Either input may be absent, or may alias `out`.
@@ -21,7 +21,7 @@ void add_sums(Tensor out, Tensor sums, Tensor addend);
 void fallback_gemm(const MatmulArgs *args, const uint8_t *a_scales, const uint8_t *b_scales);
 
 // Runs the grouped GEMM without quantization. It applies SwiGLU only if ws->epilogue says so.
-// `args` may cover a subset of the experts; `expected_rows` then estimates their rows.
+// `args` may cover a subset of the experts; `expected_rows` then estimates their total row count.
 void grouped_gemm(const GroupedMatmulArgs *args, const GroupedWorkspace *ws, int64_t expected_rows);
 
 // Computes the experts' weight gradients with no quantization.
@@ -45,8 +45,8 @@ typedef struct {
     Tensor offsets;
     int64_t group_rows;
 
-    bool gated; // the operand is SwiGLU applied to `values`
-    Tensor gate_scale;
+    bool gated;        // the operand is SwiGLU applied to `values`
+    Tensor gate_scale; // SwiGLU's optional scale for each row
 } GroupedOperand;
 
 void quantize_groups(QuantizedOperand out, const GroupedOperand *operand);

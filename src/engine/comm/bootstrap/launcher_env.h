@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-enum { START_UP_SECONDS = 600 }; // the timeout that applies until the run has been planned
+enum { START_UP_SECONDS = 600 }; // the timeout for start-up, before the run's own applies
 
 // The world size that the launcher reports, or 1 if there is no launcher.
 int launched_ranks(void);

@@ -11,7 +11,7 @@ typedef struct {
     int port;
     double seconds; // the timeout
     int local_rank;
-    double retry_seconds; // how long a previous attempt may still hold the port or a rank
+    double retry_seconds; // how long to retry while an earlier attempt holds the port or rank
 } Rendezvous;
 
 typedef struct {

@@ -9,12 +9,12 @@ typedef struct PendingClient PendingClient;
 typedef struct {
     int listener;
     Credentials own;
-    Session *peers; // indexed by rank; the socket is -1 for rank 0 and for absent ranks
-    int absent;     // the number of ranks that have not joined
-    char last_refusal[128];
+    Session *peers;         // indexed by rank; the socket is -1 for rank 0 and for absent ranks
+    int absent;             // the number of ranks that have not joined
+    char last_refusal[128]; // why a client was last refused
 
-    PendingClient *clients;
-    int64_t accepted;
+    PendingClient *clients; // connections that have not yet authenticated
+    int64_t accepted;       // the number of connections so far
     struct pollfd *polls;
 } RendezvousServer;
 

@@ -2,7 +2,7 @@
 //
 //   rank 0 -> client   A challenge with a random nonce.
 //   client -> rank 0   A response with its own nonce, its rank, and a proof that it has the secret.
-//   rank 0 -> client   Messages encrypted with ChaCha20-Poly1305. The first admits or refuses it.
+//   rank 0 -> client   Whether it is admitted, then more messages, all under ChaCha20-Poly1305.
 //
 // The session key is the HMAC, under the secret, of both nonces and the client's rank and world
 // size. So the secret is never sent, and a recorded exchange cannot be replayed. Rank 0 sends

@@ -8,7 +8,7 @@
 constexpr int HEAD_BLOCKS = HEAD_GROUP / 16;
 constexpr int ROW_LANES = 8; // threads that copy one row together, a cache line at a time
 
-// Reshapes `queries`, `out` and their gradients to one row per query and head, for the kernels.
+// Reshapes `queries`, `out` and their gradients to one row per (query, head) pair.
 static inline AttentionArgs by_head(AttentionArgs a) {
     a.queries = tensor_reshape(a.queries, a.keys.cols);
     a.out = tensor_reshape(a.out, a.out.cols / a.logsumexp.cols);
@@ -65,7 +65,7 @@ __device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, in
 
 using HeadTile = Tile<HEAD_GROUP, ABSORBED_WIDTH>;
 
-// Zero-pads the tile to a multiple of 16 heads. The whole block calls this and store_heads().
+// Fetches the heads, zero-padded to a multiple of 16. The whole block calls this and store_heads().
 __device__ __forceinline__ void fetch_heads(HeadTile &tile, const Tensor &matrix,
                                             const HeadGroup &heads) {
 #pragma unroll 1
@@ -111,7 +111,7 @@ template <int THREADS, int KEYS> struct KeyStream {
 };
 
 // Runs one K step of a GEMM whose rows are heads. left(head) and right(n) load the A and B
-// fragments. Only the leading column blocks n for which in_use(n) holds are touched.
+// fragments. Column block n is computed only if in_use(n); the blocks in use must come first.
 template <int COL_BLOCKS, typename Left, typename InUse, typename Right>
 __device__ __forceinline__ void mma_head_group(Accum (&sums)[HEAD_BLOCKS][COL_BLOCKS], int heads,
                                                Left left, InUse in_use, Right right) {

@@ -58,7 +58,7 @@ __device__ __forceinline__ Tensor known_f32(Tensor t) {
     return t;
 }
 
-// Adds rows row_at(first) to row_at(end - 1), in that order.
+// Adds the rows row_at(first), ..., row_at(end - 1) to `sum`, in that order.
 template <typename RowAt>
 __device__ __forceinline__ void add_rows(Vec8 &sum, const Tensor &t, int64_t col, int first,
                                          int end, RowAt row_at) {
@@ -93,8 +93,8 @@ template <typename... Tensors> bool are_aligned_bf16(Tensors... t) {
         ...);
 }
 
-// Checking dtype and alignment takes more instructions than most ops do. So the ops that run in
-// every layer have an ALIGNED variant without the checks, which gives the same bits.
+// The dtype and alignment checks take more instructions than most ops' arithmetic. So the ops that
+// run in every layer have an ALIGNED variant without the checks, which gives the same bits.
 template <bool ALIGNED> struct Vec8Access {
     static __device__ __forceinline__ RawVec8 start(const Tensor &t, int64_t row, int64_t col) {
         if constexpr (ALIGNED)
@@ -118,7 +118,7 @@ template <bool ALIGNED> struct Vec8Access {
 
 // ---- Mapping threads to the elements of a matrix
 
-// Replaces division by a multiplication, for a divisor that is known on the host.
+// Lets a kernel divide by multiplying with a reciprocal that the host has precomputed.
 struct FastDivisor {
     int64_t value;
     uint64_t reciprocal;
@@ -151,7 +151,7 @@ inline ElementGrid element_grid(int64_t rows, int64_t cols, int width = VEC8) {
     return {rows * ceil_div(cols, width), divisor_of(ceil_div(cols, width)), width};
 }
 
-// Launches one thread per `each` pieces.
+// Returns a launch shape in which every thread handles `each` pieces.
 inline LaunchShape launch_of(const ElementGrid &grid, int each = 1) {
     return {{ceil_div(grid.pieces, (int64_t)GRID_THREADS * each)}, GRID_THREADS};
 }
@@ -186,7 +186,7 @@ struct RowGroupSums {
     float parts[MAX_ROW_SUMS][ROW_BLOCK / WARP];
 };
 
-// Launches one row group per row.
+// Returns a launch shape with one row group per row.
 inline LaunchShape row_group_launch(Tensor t) {
     return {{ceil_div(t.rows, ROW_BLOCK / row_threads(t.cols))}, ROW_BLOCK, sizeof(RowGroupSums)};
 }

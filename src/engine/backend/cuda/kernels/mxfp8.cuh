@@ -87,7 +87,7 @@ template <bool COLWISE> struct MxSubtile {
 };
 
 // A block of MX_TILE_THREADS threads writes all codes and scales of the tile of `out` that starts
-// at (first_outer, first_k). The subtiles hold zeros for the padding.
+// at (first_outer, first_k). The subtiles must hold zeros where `out` is padding.
 template <bool COLWISE>
 __device__ __forceinline__ void pack_tile(const PackedMx &out, int64_t first_outer, int64_t first_k,
                                           const MxSubtile<COLWISE> &subtile) {

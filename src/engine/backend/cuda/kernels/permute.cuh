@@ -11,11 +11,10 @@ struct ChoiceSort {
     float *slot_weights;
 };
 
-// Fills `counts`, and writes nothing else.
-void count_choices(const ChoiceSort &sorting);
-
+void count_choices(const ChoiceSort &sorting); // writes only `counts`
 void sort_into_slots(const ChoiceSort &sorting);
 
+// The number of the bucket's choices in all earlier chunks.
 __device__ __forceinline__ int32_t &count_before(const ChoiceCounts &counts, int bucket,
                                                  int chunk) {
     return counts.before[bucket * (counts.chunks + 1) + chunk];

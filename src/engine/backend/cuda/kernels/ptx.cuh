@@ -15,9 +15,10 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
 
 // ---- Instructions that a whole warp executes
 
-// Computes d += a * b, where a is 16 x 16 and b is 16 x 8. With g = lane / 4 and t = 2 * (lane %
-// 4), a lane has d[g][t], d[g][t + 1], d[g + 8][t] and d[g + 8][t + 1]; the pairs of a at [g][t],
-// [g + 8][t], [g][t + 8] and [g + 8][t + 8]; and the vertical pairs of b at [t][g] and [t + 8][g].
+// Computes d += a * b (a is 16 x 16, b is 16 x 8). With g = lane / 4, t = lane % 4 * 2, a lane has:
+//   d: elements [g][t], [g][t + 1], [g + 8][t] and [g + 8][t + 1]
+//   a: the horizontal pairs that start at [g][t], [g + 8][t], [g][t + 8] and [g + 8][t + 8]
+//   b: the vertical pairs that start at [t][g] and [t + 8][g]
 __device__ __forceinline__ void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
                                          uint32_t b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "

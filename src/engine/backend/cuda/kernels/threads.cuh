@@ -1,4 +1,4 @@
-// Kernel launches, thread indices, and warp-wide and block-wide collectives. The emulator compiles
+// Kernel launches, thread indices, and warp-wide and block-wide collectives. tests/emulator/ builds
 // the kernels for the host, so they must start through launch() and use only dynamic shared memory.
 #pragma once
 

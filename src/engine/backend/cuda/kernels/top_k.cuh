@@ -12,7 +12,7 @@ struct TopKShared {
     int ids[MAX_CANDIDATES];
     int counts[1 << FIRST_DIGIT_BITS];
     int parts[WARP];
-    int digit, above, equal;
+    int digit, above, equal; // the results of find_digit()
 };
 
 // A range of `radix_keys`. The array must be readable in whole, aligned groups of 8.
@@ -89,8 +89,8 @@ __device__ __forceinline__ void compact_above(const RadixKeyRow &row, uint32_t t
     });
 }
 
-// Among the keys that start with `prefix`, finds the digit at `shift` of the `wanted`-th highest.
-// It leaves that digit in shared memory, with the counts of keys whose digit is higher or equal.
+// Considers only keys that start with `prefix`. Sets TopKShared's `digit` to the digit at `shift`
+// in the `wanted`-th highest key. `above` and `equal` count the keys with a higher or equal digit.
 __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t prefix, int shift,
                                            int bits, int wanted) {
     TopKShared &s = shared<TopKShared>();
@@ -125,7 +125,7 @@ __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t pref
 // more than k keys. The block needs a TopKShared in shared memory, and a power-of-two thread count.
 __device__ __forceinline__ void write_top_k(int32_t *out, int k, RadixKeyRow row) {
     TopKShared &s = shared<TopKShared>();
-    // `equal` keys start with the prefix. The top k include `wanted` of them, and all higher keys.
+    // `equal` counts the keys with this prefix. The top k are `wanted` of them and all higher keys.
     uint32_t prefix = 0;
     int wanted = k, equal = row.end - row.first;
 #pragma unroll 1

@@ -32,11 +32,11 @@ enum { HEAD_GROUP = 64 }; // how many of a query's heads one thread block handle
 
 bool absorbed_on_tensor_cores(const AttentionArgs *a);
 
-// Split-KV, as in Flash-Decoding: a few queries would leave most of the GPU idle, so each query's
-// keys are split among thread blocks. Rows here are indexed by [split, query, head].
+// Split-KV, as in Flash-Decoding: if there are too few queries to fill the GPU, each query's keys
+// are split among thread blocks. Rows here are indexed by [split, query, head].
 typedef struct {
     int count;     // if this is 1, the buffers are absent
-    float *out;    // [rows, rank rounded up to 16]: outputs that are not yet normalized
+    float *out;    // [rows, latent rank rounded up to 16]: outputs, not yet normalized
     float *totals; // [rows, 2]: the max logit in base 2, and the sum of exp2(logit - max)
 } KvSplits;
 
@@ -59,7 +59,7 @@ BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a
 // The fallback kernels, which use no tensor cores, work in chunks in both passes.
 typedef struct {
     int64_t queries, slots;
-    float *probabilities, *ddots; // [queries, heads, slots]
+    float *probabilities, *ddots; // [queries, heads, slots]; ddots is the gradient of Q * K^T
     Tensor dk_partials;           // only the backward pass uses `dk_partials` and `ddots`
 } FallbackChunk;
 
@@ -114,7 +114,7 @@ typedef struct {
     // The scores as I32 radix keys, [queries of a chunk, keys of a sequence]. It has no rows if
     // every query selects all its visible keys.
     Tensor radix_keys;
-    int64_t tiles, chunk_tiles;
+    int64_t tiles, chunk_tiles; // query tiles in all, and per chunk
 } TopkWorkspace;
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace);
@@ -124,7 +124,7 @@ typedef enum {
     DK_FALLBACK,  // through `dk_partials`, without tensor cores
     DK_PARTIALS,  // through `dk_partials`, for a top-k selection
     DK_ATOMICS,   // with atomics, for a top-k selection when determinism is not required
-    DK_KEY_TILES, // in registers, since without a selection adjacent keys have the same queries
+    DK_KEY_TILES, // in registers, without a selection: the same queries attend to adjacent keys
 } DkMethod;
 
 typedef struct {

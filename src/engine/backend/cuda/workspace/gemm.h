@@ -21,8 +21,8 @@ typedef struct {
     int64_t outer, depth;
 } PackedMx;
 
-// Returns the index of the scale of code [outer, k]. Tiles of 128 outer indices by 4 blocks are
-// consecutive along K. Within a tile, outer indices i, i + 32, i + 64 and i + 96 share 16 bytes.
+// Returns the index of the scale of element [outer, k]. Scales are stored in 128 x 4 tiles, ordered
+// along K first. A tile's rows i, i + 32, i + 64 and i + 96 occupy 16 consecutive bytes.
 HOST_DEVICE int64_t packed_scale_index(int64_t depth, int64_t outer, int64_t k) {
     const int64_t tile = (outer >> 7) * (depth >> 7) + (k >> 7);
     return tile * 512 + (outer & 31) * 16 + (outer >> 5 & 3) * 4 + (k >> 5 & 3);
@@ -44,13 +44,13 @@ enum { SLICES = 3, SLICE_PAIRS = 6 };
 
 typedef struct {
     OperandFormat format;
-    Tensor copy; // holds a rounded or sliced operand
+    Tensor copy; // holds a dequantized or sliced operand
     int slices;
     PackedMx packed;
 } OperandWorkspace;
 
-// Unless cuBLASLt can run the op directly, it runs one batch item at a time, in panels along the
-// longer side of `out`. That limits the outer size of each copy to a panel or the shorter side.
+// If cuBLASLt cannot run the op directly, the op runs one batch item at a time, and cuts the longer
+// side of `out` into panels. Only the operands of one panel are converted at a time.
 typedef struct {
     bool direct;
     int64_t rows, cols; // the size of a panel
@@ -75,8 +75,8 @@ HOST_DEVICE int64_t first_row_tile(int64_t rows_before, int64_t group, int heigh
     return rows_before / height + group;
 }
 
-// An MXFP8 operand has one of two forms. Without hardware support it is multiplied in BF16, which
-// represents the dequantized values exactly.
+// An MXFP8 operand. A GPU with native MXFP8 uses `packed`. Other GPUs multiply the dequantized
+// values, which BF16 represents exactly.
 typedef struct {
     Tensor rounded;  // BF16, in the layout of the source
     PackedMx packed; // each group is a separate operand; see packed_group()
@@ -92,6 +92,7 @@ HOST_DEVICE PackedMx packed_group(PackedMx whole, int64_t row_tile, int64_t rows
     return group;
 }
 
+// For native MXFP8, which runs one cuBLASLt GEMM per expert.
 typedef struct {
     CublasWorkspace cublas;
     Tensor sums; // F32 output for one expert, used if cuBLASLt cannot write the real output
@@ -104,8 +105,7 @@ enum { GROUPED_TILE_COLS = 256 };
 
 typedef struct {
     GroupedEpilogue epilogue;
-    Tensor
-        dscale_parts; // F32 [R, column tiles]: partial sums of the gradient of SwiGLU's row scale
+    Tensor dscale_parts;     // F32 [rows, column tiles]: partial sums of SwiGLU's dscale
     int64_t experts_at_once; // how many experts' weights are quantized together
     QuantizedOperand x, weights;
     NativeWorkspace native;

@@ -1,5 +1,5 @@
-// How the ops that reduce over rows or elements divide their work. That depends only on shapes, so
-// the order of each sum is the same on every GPU.
+// How the ops that reduce over rows or elements divide their work. The division depends only on
+// shapes, so the order of each sum is the same on every GPU.
 #pragma once
 
 #include "engine/backend/cuda/cuda.h"
@@ -31,12 +31,13 @@ typedef struct {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
-// Tokens are sorted by id. Each aligned block of this many equal ids is summed by a first kernel.
+// The embedding's backward pass sorts tokens by id, and cuts them into blocks of this size. A block
+// whose tokens all have the same id is summed first, so that a frequent id is summed in parallel.
 enum { TOKEN_BLOCK = 64 };
 
 typedef struct {
     uint64_t *keys[2]; // [T] each: the merge sort's ping-pong buffers
-    int32_t *run_ends; // [T]
+    int32_t *run_ends; // [T]: where a run of equal ids starts, the index of its end; else 0
     Tensor block_sums; // F32 [T / TOKEN_BLOCK, d]
 } EmbedWorkspace;
 
@@ -45,9 +46,9 @@ EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *w
 // One warp reduces each segment of a row of logits, as if it were a shard of the vocabulary.
 enum { LOGIT_SEGMENT = 1024 };
 
-float *segment_totals_workspace(Tensor logits,
-                                Workspace *workspace);            // [T, segments, SHARD_STATISTICS]
-float *row_totals_workspace(Tensor logits, Workspace *workspace); // [T, SHARD_STATISTICS]
+// These return buffers of [T, segments, SHARD_STATISTICS] and [T, SHARD_STATISTICS].
+float *segment_totals_workspace(Tensor logits, Workspace *workspace);
+float *row_totals_workspace(Tensor logits, Workspace *workspace);
 
 // ---- MoE routing, which counts the tokens' choices of experts
 

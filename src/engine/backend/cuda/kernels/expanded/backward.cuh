@@ -1,9 +1,9 @@
 // The backward pass of expanded MLA on tensor cores. One kernel computes dQ, and another dK and dV,
-// so one thread block does each sum, in a fixed order. Both recompute P and dS (dlogits).
+// so each sum stays in one thread block and has a fixed order. Both recompute P and dS (dlogits).
 //
-// Warpgroup 0 multiplies queries by keys, and warpgroup 1 dout by values: a warp reads a third less
-// shared memory for a 32 x 32 tile of one GEMM than for 16 x 32 tiles of both. Warpgroup 1 also
-// fetches the streamed tiles, which makes its GEMM overlap with the exponentials of warpgroup 0.
+// Warpgroup 0 computes Q * K^T, and warpgroup 1 dO * V^T, because a warp reads a third less shared
+// memory for a 32 x 32 tile of one GEMM than for 16 x 32 tiles of both. Warpgroup 1 also fetches
+// the streamed tiles, which delays its GEMM so that it overlaps with warpgroup 0's exponentials.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
@@ -53,7 +53,7 @@ struct RowStatistics {
     }
 };
 
-// On return any thread may read the probabilities, but dlogits needs a barrier with warpgroup 1.
+// On return any thread may read the probabilities, but must sync with warpgroup 1 to read dlogits.
 // Until warpgroup 1 writes dlogits, that tile holds the BF16 rounding error of the probabilities.
 template <typename S, int STEPS>
 __device__ __forceinline__ void
@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         store_view(p.d.values, rows, tiles.resident.second);
 }
 
-// Sums the RoPE part of dK over heads in order, with one thread per key of the chunk and column.
+// Sums the RoPE part of dK over heads in order, with one thread per (key, column) pair.
 static __global__ void sum_dk_rope(Tensor out, SequenceLayout s, TileSchedule schedule,
                                    const float *partials) {
     const int index = (int)grid_index(), in_chunk = index / (int)out.cols,

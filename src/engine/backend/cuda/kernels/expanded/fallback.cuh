@@ -98,7 +98,7 @@ struct WeightedSum {
 
 constexpr int WARP_COLS = WARP * VEC8;
 
-// Runs one warp per row, head and WARP_COLS columns of `out`.
+// Each warp computes WARP_COLS columns of one head in one row of `out`.
 static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
                                     const __grid_constant__ WeightedSum m) {
     float(&weights)[WARP] = shared<float[WARP]>();

@@ -19,7 +19,7 @@ constexpr int QUERIES = EXPANDED_FORWARD_TILE;
 
 // The softmax state that warps exchange, because two warps share each query's logits.
 struct SoftmaxShared {
-    float halves[2][QUERIES]; // each warp's row max, and at the end its row sum
+    float halves[2][QUERIES]; // each warp's max of a row, and at the end its sum of that row
     float rescale[QUERIES];   // the online softmax's correction of the output
 };
 
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     cached.load(queries, m);
     WarpSoftmax softmax;
     Accum out[4][S::VALUE / 64] = {};
-    // A vote shows the compiler that a warp does not diverge here. Without it, registers spill.
+    // __any_sync() tells the compiler that a warp cannot diverge here. Without it, registers spill.
     if (__any_sync(ALL_LANES, warpgroup == 1))
         ping_pong_barrier();
     for (int tile = range.first; tile < range.end; tile++) {

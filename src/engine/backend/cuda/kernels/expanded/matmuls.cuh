@@ -104,7 +104,7 @@ __device__ __forceinline__ void store_view(const HeadView &view, HeadRows rows,
     store_general(tile_copy(tile, first, COLS - first, view, rows));
 }
 
-// One warpgroup starts an async copy into WIDTH columns from FIRST on, zero-padding a smaller view.
+// One warpgroup starts an async copy into columns [FIRST, FIRST + WIDTH), padding with zeros.
 template <int FIRST, int WIDTH, int COLS>
 __device__ __forceinline__ void fetch_view(Tile<TILE, COLS> &tile, const HeadView &view,
                                            HeadRows rows) {
@@ -133,7 +133,7 @@ __device__ __forceinline__ void fetch_nope_and_rope(Tile<TILE, S::KEY> &tile, co
 }
 
 // Shared memory bandwidth limits these kernels, so spare registers cache the A fragments of the
-// first STEPS steps along K, for 32 rows that the main loop reuses.
+// first STEPS steps along K. They cover the warp's 32 rows of the resident tile.
 template <int STEPS> struct CachedFragments {
     Fragment at[2][STEPS ? STEPS : 1];
 

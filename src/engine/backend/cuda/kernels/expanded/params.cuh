@@ -37,10 +37,10 @@ inline HeadPointers head_views(HeadWidths w, Tensor queries, Tensor keys_values,
             head_view(out, 0, w.value, w.value)};
 }
 
-// A CausalMask in 32 bits, with no divisions. Query and key indices are relative to their sequence.
+// A CausalMask with 32-bit fields and no divisions. Query and key indices count within a sequence.
 struct SequenceLayout {
     const int32_t *starts;
-    int count, queries, keys;
+    int count, queries, keys; // the number of sequences, and the queries and keys in each
     int run_len, run_starts[2];
 
     __device__ __forceinline__ int query_row(int sequence, int query) const {
@@ -78,7 +78,7 @@ struct ExpandedParams {
     HeadPointers x, d; // the tensors and their gradients; the forward pass sets only `x`
     SequenceLayout sequences;
     Tensor selection;
-    float *logsumexp, *largest, *delta; // [T, H]
+    float *logsumexp, *largest, *delta; // [T, H]; `largest` is the max logit
     int heads;
     float scale;
 

@@ -2,7 +2,7 @@
 //
 // A thread block keeps one head's query tile in shared memory (the resident tile) and loops over
 // key tiles (the streamed tiles), or the reverse. No tile crosses a sequence boundary, but resident
-// tiles are numbered across sequences.
+// tiles are numbered across sequences. A chunk is the range of resident tiles in one launch.
 #pragma once
 
 #include "engine/backend/cuda/kernels/expanded/params.cuh"
@@ -24,7 +24,7 @@ __device__ __forceinline__ void warpgroup_barrier() {
     barrier(1 + warpgroup_index(), WARPGROUP);
 }
 
-// The grid of one launch, with a thread block per head and resident tile of a chunk.
+// The grid of one launch, with one thread block per (head, resident tile) pair.
 struct TileSchedule {
     bool keys_resident;
     int query_tile;                     // queries per tile
@@ -98,7 +98,7 @@ __device__ __forceinline__ WarpTile warp_tile_of(int tile_query, int tile_key) {
 
 // The mask of a warp tile, with one row per lane. It is loaded before the GEMM to hide the latency.
 struct WarpMask {
-    uint32_t word; // the selection's bits, or without a selection the document's start
+    uint32_t word; // a bit per selected key, or without a selection the document's first key
 
     __device__ __forceinline__ WarpMask(const SequenceLayout &s, const TileSchedule &schedule,
                                         const ResidentTile &resident, int streamed,
@@ -136,8 +136,8 @@ struct WarpMask {
     }
 };
 
-// Turns the selection into a bit mask, with one thread per 8 entries from `first_row` on. Entries
-// ascend, so those that fall in one word are set with a single atomic.
+// Turns rows [first_row, end_row) of the selection into a bit mask, with one thread per 8 keys.
+// The keys are sorted, so a thread needs only one atomic for each word of the mask.
 static __global__ void mark_selected(Tensor selection, SequenceLayout s, TileSchedule schedule,
                                      int first_row, int end_row) {
     const int64_t vec8s = ceil_div(selection.cols, VEC8), row = first_row + grid_index() / vec8s;
@@ -181,8 +181,8 @@ inline void make_mask(const ExpandedParams &p, const TileSchedule &schedule) {
            schedule, first_row, end_row);
 }
 
-// Builds each chunk's mask, and calls callback() with a schedule of all heads for that chunk. Only
-// the workspace limits a chunk's size, so resident queries without a selection form a single chunk.
+// Builds each chunk's mask, and calls callback() with a schedule of all heads for that chunk.
+// Chunks exist to bound the workspace. With resident queries and no mask, there is only one chunk.
 template <typename Callback>
 void for_each_chunk(const ExpandedParams &p, bool keys_resident, int query_tile, uint32_t *mask,
                     Callback callback) {

@@ -118,8 +118,8 @@ template <int ROWS_, int COLS_, int STAGES, bool A_COLWISE, bool B_COLWISE> stru
 
     // Leaves the output tile in s.sums, where any thread may read it.
     static __device__ __forceinline__ void multiply(Shared &s, const GemmTile &tile) {
-        // Warps beyond the edge of a partial tile only copy. Each row of warps is rotated by two,
-        // so that the busy warps use different schedulers if rows or columns are missing.
+        // Warps beyond the edge of a partial tile only load operands. Each row of warps is rotated
+        // by two, which spreads a partial tile's busy warps over different warp schedulers.
         const int warp = __shfl_sync(ALL_LANES, warp_index(), 0), warp_row = warp / WARPS_ACROSS,
                   m = warp_row * WARP_TILE, n = (warp + 2 * warp_row) % WARPS_ACROSS * WARP_TILE;
         const bool busy = m < tile.rows && (tile.right.up_offset ? n % GATE_ROWS : n) < tile.cols;

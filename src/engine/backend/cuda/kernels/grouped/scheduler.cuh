@@ -74,7 +74,7 @@ __device__ __forceinline__ int swizzle_tile(GemmTile &tile, int tile_index, int 
 }
 
 // The whole warp calls this. With `gate_and_up`, the weights are transposed, and a tile covers the
-// same columns of both halves of the output. Its fields then describe the gate half.
+// same columns of the gate and up projections. The returned tile then describes the gate columns.
 template <int ROWS, int COLS>
 __device__ __forceinline__ GemmTile find_tile(const GroupedMatmulArgs &a, int number,
                                               bool gate_and_up = false) {
