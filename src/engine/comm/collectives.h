@@ -18,14 +18,14 @@ typedef enum { ALL_REDUCE_SUM, ALL_REDUCE_MAX } ReduceOp;
 void comm_all_reduce(Comm *comm, ProcessGroup group, ReduceOp reduce_op, double *values,
                      int64_t count);
 
-// In place: `all` has `bytes` for each member, and the caller has filled in this rank's part.
+// In place: `all` holds `bytes` bytes per member, and the caller has filled in this rank's part.
 void comm_all_gather(Comm *comm, ProcessGroup group, void *all, int64_t bytes);
 
 // Broadcasts from the member whose index in the group is `root`.
 void comm_broadcast_in_group(Comm *comm, ProcessGroup group, int root, void *data, int64_t bytes);
 
-// The collectives below span all ranks. Except for a broadcast from a rank other than 0, they share
-// one binomial tree, because each connected pair of ranks costs NCCL setup time and GPU memory.
+// The collectives below span all ranks. Each connected pair of ranks costs NCCL setup time and GPU
+// memory, so they share one binomial tree. A broadcast from a nonzero rank is the exception.
 
 // Like comm_all_gather(), but along the tree, which takes more steps and fewer connections.
 void comm_all_gather_world(Comm *comm, void *all, int64_t bytes);

@@ -8,7 +8,7 @@
 // - An exchange might not start until earlier ones on the same channel and group have finished.
 // - Starting an exchange may block until the other ranks start theirs. So there must be one global
 //   order of all exchanges, across channels, and every rank must start its exchanges in that order.
-// - A rank opens and starts one exchange at a time.
+// - A rank must start the exchange that it has opened before it opens another.
 //
 // No call returns an error. A transport that loses a peer waits for the watchdog to end the
 // process.

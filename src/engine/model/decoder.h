@@ -13,9 +13,9 @@ typedef struct {
 Decoder decoder_create(Model *model, int64_t capacity);
 void decoder_free(Decoder *decoder);
 
-// On a dry device, runs a pass of every possible shape, so that the arena records the peak memory.
+// Dry-runs a forward pass of every possible shape, so that the arena records the peak memory.
 void decoder_dry_run(Decoder *decoder);
 
 // Runs the tokens at `positions`, and writes the logits of the next token. The KV cache must hold
-// all earlier positions. Its entries from positions.first on are replaced or discarded.
+// all earlier positions. Cached positions from positions.first on are replaced or discarded.
 void decoder_forward(Decoder *decoder, const int32_t *sequence, Range positions, float *logits);

@@ -16,15 +16,15 @@ int64_t data_parallel_size(ParallelSizes sizes, int64_t ranks);
 // Returns the smallest divisor of `number` above `after`, or 0 if there is none.
 int64_t next_divisor(int64_t number, int64_t after);
 
-// `given` is the number of chunks in parallel.layout, or 0.
+// `given` is the number of model chunks in parallel.layout, or 0 if that setting is unset.
 bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
                      int64_t given, Error *error);
 
 // Checks the settings, sets this rank's groups, and resolves the batch sizes. An error suggests
-// valid layouts nearby. `host_ranks` is the default of parallel.domain.
+// similar valid layouts. `host_ranks`, the ranks per host, is the default of parallel.domain.
 bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                    Error *error);
 
-// Like layout_create(), but suggests layouts, which takes milliseconds, only if `suggests` is true.
+// Like layout_create(), but skips the slow search for similar layouts unless `suggests` is true.
 bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                 bool suggests, Error *error);

@@ -20,7 +20,7 @@ typedef struct {
 // The activations that one forward pass of a layer saves for its backward pass.
 typedef struct {
     Tensor input, output, selection;
-    ArenaMark before;
+    ArenaMark before; // the arena's position when the forward pass began
     bool kept; // if false, the fields below were freed, and the backward pass recomputes them
 
     Tensor middle; // the residual stream between the attention and the MLP
@@ -37,8 +37,8 @@ static inline int64_t selection_width(const ModelConfig *config, int64_t seq_len
     return min_i64(config->index_topk, seq_len);
 }
 
-// A layer without an indexer reuses `earlier_selection`. `keep` is false for full checkpointing,
-// and when no backward pass will follow.
+// A layer without an indexer reuses `earlier_selection`. `keep` says whether to save intermediate
+// activations. It is false for full checkpointing, and when no backward pass will follow.
 LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                           Tensor earlier_selection, bool keep);
 

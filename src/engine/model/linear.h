@@ -25,8 +25,8 @@ static inline LinearInput plain(Tensor values) {
     return (LinearInput){.values = values};
 }
 
-// Allocates a [T, inputs] input for `weight`. It is scratch memory if the backward pass will use an
-// MXFP8 copy or will recompute it, and otherwise saved memory.
+// Allocates a [T, inputs] input for `weight`. The tensor is saved for the backward pass, unless
+// that pass will recompute the input or use an MXFP8 copy. In those cases it is scratch memory.
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name);
 
 // Returns what the backward pass needs of that input: the tensor itself, or a saved MXFP8 copy.

@@ -1,4 +1,4 @@
-// LoRA: low-rank adapters beside a frozen matrix, one for each of its parts and experts.
+// LoRA: low-rank adapters for a frozen matrix, one per expert and part (see ParamSpec).
 //
 // Tensor parallelism shards whichever of A and B lies along the matrix's sharded axis, and
 // replicates the other. Each shard's contribution is a term of a sum, so the existing tensor- and
@@ -15,8 +15,8 @@ void adapters_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOper
                     bool forward);
 void adapters_add_grads(MatmulContext g, const Param *weight, MatmulOperand dy, MatmulOperand x);
 
-// For a one-part matrix that is not used as a linear layer. adapter_merged() returns the sum W +
-// scale * B A, possibly in scratch memory. adapter_add_merged_grad() turns the gradient of that sum
+// These take a one-part matrix that is not used as a linear layer. adapter_merged() returns
+// W + scale * B A, possibly in scratch memory. adapter_add_merged_grad() turns that sum's gradient
 // into the gradients of A and B, and overwrites `grad`.
 Tensor adapter_merged(const Pass *pass, const Param *weight);
 void adapter_add_merged_grad(const Pass *pass, const Param *weight, Tensor grad);

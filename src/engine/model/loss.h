@@ -17,7 +17,7 @@ typedef struct {
     Tensor x;       // [T, d], after the final norm
     Tensor targets; // I32, for the gathered tokens
     float scale;
-    int64_t chunk;
+    int64_t chunk;  // tokens per chunk
     LogitSink sink; // optional
 } HeadLoss;
 

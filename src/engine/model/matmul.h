@@ -30,5 +30,5 @@ void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperan
 
 void matmul_wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperand x);
 
-// Returns the buffer for the operand's quantization statistics. It is absent unless pass->measures.
+// Returns the buffer for the operand's MXFP8 statistics, absent if this pass collects none.
 Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand operand);

@@ -34,8 +34,8 @@ typedef struct {
 // Returns the shapes of a block's inputs. A tensor with no rows is not needed.
 StageTensors stage_tensors_before(const Model *model, const StepContext *step, int64_t block);
 
-// The backward pass carries one [(1 + D) * T, d] tensor, which each block updates in place. It
-// holds the gradients of the hidden state and the MTP embeddings, or those of the head's inputs.
+// The backward pass carries one [(1 + D) * T, d] tensor, which each block updates in place. The
+// head fills it with its inputs' gradients. It later holds hidden-state and embedding gradients.
 Tensor stage_gradient_shape(const Model *model, const StepContext *step);
 
 typedef struct {
@@ -46,11 +46,11 @@ typedef struct {
     StageTensors tensors;
     Tensor ids[1 + MAX_MTP_DEPTH], targets[1 + MAX_MTP_DEPTH];
     LayerRecord *layers; // owned by the caller, with one entry per block
-    Tensor trunk_output;
+    Tensor trunk_output; // the last main layer's output, before the final norm
     MtpRecord depths[MAX_MTP_DEPTH];
 } MicroBatch;
 
-// Uploads `batch`, which the caller may then reuse. `first_sequence` is its global batch offset.
+// Uploads `batch`, so the caller may reuse it. `first_sequence` is its offset in the global batch.
 void micro_batch_begin(MicroBatch *micro_batch, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence);
 

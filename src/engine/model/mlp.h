@@ -12,7 +12,7 @@ typedef struct {
 // collective and can overlap with the expert dispatch.
 Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width);
 
-// Declares the weights of `experts` routed experts, or of a shared expert if `experts` is 0.
+// `experts` is the number of routed experts to declare, or 0 to declare a shared expert.
 Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts);
 
 // out = residual + MLP(x). Returns the only saved activation, the [T, 2 * width] output of gate_up,

@@ -1,6 +1,6 @@
 // One depth of multi-token prediction (MTP): an MoE layer whose input concatenates a later token's
-// embedding with the previous depth's hidden state. That state is taken after its final norm, as
-// inference engines do with the released weights.
+// embedding with the previous depth's hidden state. That state is taken after its final norm,
+// which is how inference engines run the released weights.
 #pragma once
 
 #include "engine/model/layer.h"

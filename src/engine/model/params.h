@@ -4,7 +4,7 @@
 // Every rank lists all parameters. Tensor and expert parallelism give a rank its local part of
 // each, which is empty if another pipeline stage has the parameter. Ranks with the same local part
 // are data-parallel replicas. Each replica owns a shard of the part's rows (ZeRO-1): it receives
-// their reduced gradient, keeps their optimizer state, and saves them in checkpoints.
+// the shard's reduced gradient, keeps its optimizer state, and saves it in checkpoints.
 #pragma once
 
 #include "engine/backend/device.h"
@@ -36,7 +36,7 @@ typedef struct {
     bool over_vocabulary;    // the embedding or the LM head, which use AdamW even under Muon
     const char *lora_matrix; // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
     float deviation;         // for INIT_NORMAL; 0 means model.initializer_range
-    int64_t head_rows[2];    // a head's rows, for Muon: {query, 0}, {key, value}, or zeros
+    int64_t head_rows[2];    // rows per head, for Muon: {query, 0}, {key, value}, or zeros
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };
@@ -57,8 +57,8 @@ struct Param {
     char prefix[NAME_SIZE / 2];
     size_t index; // its index in the table
 
-    // The local part has `rows` rows: the `part_rows` ranges, repeated for each expert in
-    // `experts`. `own` is this rank's shard of those rows.
+    // This rank has rows part_rows[i] of spec.parts[i], for each expert in `experts`. They are
+    // stacked into `rows` rows, of which `own` is this rank's ZeRO-1 shard.
     Range experts, part_rows[2], cols;
     int64_t rows;
     ProcessGroup replicas;
@@ -66,16 +66,16 @@ struct Param {
 
     // With FSDP, `value` and `grad` have memory only while their block runs, but keep their shapes.
     Tensor value; // what the model computes with
-    Tensor grad;  // absent if frozen; with a GradReadyHook, a matrix has one only in a GradScope
+    Tensor grad;  // absent if frozen; with a GradReadyHook, matrices have it only in a GradScope
     bool fsdp_sharded;
     Tensor own_value, own_grad; // with FSDP, the shards that stay in memory
 
     Adapter adapters[2]; // one per part, or NULLs; declared right after the weight
     int adapter_count;
 
-    bool mxfp8;      // whether its GEMMs run in MXFP8
-    Tensor numerics; // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
-    int scope_depth;
+    bool mxfp8;                          // whether its GEMMs run in MXFP8
+    Tensor numerics;                     // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
+    int scope_depth;                     // the number of open GradScopes that cover it
     bool grad_started, own_grad_started; // whether this step has written to `grad`, `own_grad`
 };
 
@@ -131,10 +131,9 @@ void params_start_step(ParamTable *table);
 bool param_grad_accumulates(Param *param);              // false on a step's first call
 Tensor param_grad_to_add(Device *device, Param *param); // zeroes it on a step's first call
 
-// Code that writes a gradient does so inside a scope, and scopes can nest. With a GradReadyHook,
-// the outermost scope allocates the gradient when it begins, and calls the hook when it ends. A
-// weight's scope includes its LoRA adapters. Ending a scope also frees the scratch memory allocated
-// in it.
+// Gradients are written inside a GradScope, and these scopes can nest. With a GradReadyHook, the
+// outermost scope allocates the gradient on entry, and calls the hook on exit. A weight's scope
+// includes its LoRA adapters. Ending a scope also frees the scratch memory allocated in it.
 typedef struct {
     ParamTable *table;
     size_t first, end; // the scope covers the parameters of `group` in this index range

@@ -14,7 +14,7 @@
 // An auxiliary loss, which a module computes as it runs.
 typedef struct {
     Tensor total; // F64 [1, 1]: accumulates the unweighted sum
-    float scale;  // the loss weight over the global batch's token or document count; 0 is off
+    float scale;  // loss weight / the global batch's token or document count; 0 disables it
 } AuxLoss;
 
 typedef struct {
@@ -35,11 +35,11 @@ typedef struct {
     Dtype dtype; // of activations
     int64_t tokens;
     TokenInfo local, gathered;
-    Tensor all_starts; // where each token's document starts, for the whole micro-batch
-    TokenSplit tensor, sequence;
-    Dispatcher *dispatcher; // NULL if this rank has every expert
+    Tensor all_starts;           // where each token's document starts, for the whole micro-batch
+    TokenSplit tensor, sequence; // over the Layout's process groups of the same names
+    Dispatcher *dispatcher;      // NULL if this rank has every expert
     bool dispatches_mxfp8;
-    KvCache cache; // present only in decoding, where T is one range of one sequence
+    KvCache cache; // present only in decoding, where the local tokens are a range of one sequence
 
     float attention_scale;
     DsaPhase phase;
@@ -47,7 +47,7 @@ typedef struct {
     bool measures;  // collect MXFP8 quantization statistics in each Param.numerics
     AuxLoss indexer_loss, balance_loss;
 
-    bool force_balance;
+    bool force_balance;  // train.force_balance: replace the router's logits with noise
     uint64_t random_key; // of this step
     int64_t first_token; // the micro-batch's offset in the global batch
 } Pass;

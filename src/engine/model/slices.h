@@ -5,7 +5,7 @@
 
 typedef struct {
     char name[NAME_SIZE];
-    int rank;                    // 1 or 2; a vector is one row
+    int rank;                    // the number of dimensions, 1 or 2; a vector is one row
     int64_t shape[2], offset[2]; // the global tensor's shape, and this slice's offset in it
     Tensor tensor;               // no rows if this rank owns none of it
     int64_t first_row;           // where `tensor` starts in the parameter's local part
@@ -14,8 +14,8 @@ typedef struct {
 // The number of global tensors that the parameter has on disk, over all ranks.
 int64_t param_slice_count(const Param *param);
 
-// Returns slice `index` of `own`, which is a tensor shaped like this rank's shard. The slice's name
-// starts with `label`.
+// Returns the rows of `own` that belong to the parameter's global tensor number `index`. `own` is
+// shaped like this rank's shard. The slice's name starts with `label`.
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label);
 
 typedef struct {

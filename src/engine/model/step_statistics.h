@@ -49,5 +49,5 @@ void model_all_reduce_statistics(Model *model);
 // per optimizer step. It does nothing under LoRA.
 void model_balance_routers(Model *model);
 
-// Writes this step's token count for each expert of each MoE layer. Returns the number of layers.
+// Writes this step's token count for each expert of each MoE layer. Returns the MoE layer count.
 int64_t model_expert_loads(Model *model, int64_t *loads);

@@ -14,5 +14,5 @@ typedef struct {
 // `step` counts from 1. The indexer's warm-up uses indexer.warmup_lr, and pauses the main schedule.
 double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step);
 
-// Returns the state after `step` of the schedule that continues from `start`.
+// Continues the schedule from `start`, and returns its state after `step`.
 ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step);

@@ -13,6 +13,6 @@ typedef struct {
     double grad_scale;
 } Muon;
 
-// Updates the momentum of the matrix in the local `rows`, and returns its orthogonalized update in
-// scratch memory. `axis` is the axis along which tensor parallelism shards that matrix, if any.
+// Treats the parameter's local `rows` as one matrix. Updates its momentum, and returns the
+// orthogonalized update in scratch memory. `axis` is that matrix's tensor-parallel axis, if any.
 Tensor muon_direction(const Muon *muon, Range rows, ShardAxis axis);

@@ -29,17 +29,17 @@ typedef struct {
     ParamGroup trained_group;
     double rate, backward_grad_squares;
     bool updated[GROUP_COUNT];
-    const Param *first_bad; // with optimizer-in-backward, the first non-finite gradient
+    const Param *first_bad; // with optimizer-in-backward, the first to get a non-finite gradient
 } Optimizer;
 
-// Returns the hook for model_create(), or no hook unless the run has one rank, one micro-batch and
+// Returns the hook for model_create(). It is set only if the run has one rank, one micro-batch and
 // optimizer.state=lean. The hook updates each tensor once its gradient is complete, clipping by the
-// previous step's norm, and skips just that tensor if its gradient is not finite.
+// previous step's norm. A tensor whose gradient is not finite is skipped, but the others are not.
 GradReadyHook optimizer_in_backward_hook(Optimizer *optimizer, const EngineSettings *settings,
                                          int ranks);
 
-// A LoRA run's checkpoints omit the frozen weights if they came from files, because the run keeps
-// those files as its base model. Randomly initialized weights come from no file, so they are saved.
+// A LoRA run's checkpoints omit frozen weights that came from model.weights, because the run keeps
+// that base model's files. Frozen weights that were randomly initialized are saved.
 static inline bool saves_only_adapters(const EngineSettings *settings) {
     return settings->lora.rank && settings->model_weights;
 }
@@ -72,6 +72,6 @@ void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t fir
 
 double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor);
 
-// Every tensor that a checkpoint must hold. After loading them, call optimizer_restore().
+// Returns the tensors that a checkpoint must hold. After loading them, call optimizer_restore().
 SliceList optimizer_state(const Optimizer *optimizer);
 void optimizer_restore(Optimizer *optimizer);

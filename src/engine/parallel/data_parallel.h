@@ -22,7 +22,7 @@ enum { NO_BLOCK = -1 };
 typedef struct {
     Exchange weights, gradients;
     Tensor sent, parts; // the local gradient, and the other ranks' terms for this rank's shard
-    bool accumulates;
+    bool accumulates;   // add the result to the shard's gradient from earlier micro-batches
 } ParamComm;
 
 typedef struct {
@@ -31,11 +31,11 @@ typedef struct {
     Tensor received;  // the receive buffer for one block's reduce-scatter
     int64_t reducing; // the block whose reduce-scatter is in progress, or NO_BLOCK
 
-    // FSDP's double buffers. `gathered` holds one block's weights at each end, and `resident` names
-    // those two blocks. Each of `grad_buffers` holds one block's unsharded gradients.
+    // FSDP's double buffers. `gathered` holds two blocks' weights, one at each end, and `resident`
+    // names those blocks. Each of `grad_buffers` holds one block's unsharded gradients.
     Tensor gathered, grad_buffers[2];
     int64_t resident[2];
-    int weights_in_use, free_grads;
+    int weights_in_use, free_grads; // 0 or 1: the end in use, and the free one of `grad_buffers`
 } DataParallel;
 
 void data_parallel_create(DataParallel *dp, Model *model);

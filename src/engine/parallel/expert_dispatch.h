@@ -36,7 +36,7 @@ typedef struct {
     bool dry_overflow;             // makes a dry run take two rounds instead of one
     struct {
         int64_t tokens, domain_rows, rank_rows; // a rank's tokens, and rows sent per destination
-    } assumed;                                  // replaces `counts` in a dry run
+    } assumed;                                  // the counts that a dry run assumes
 } Dispatcher;
 
 // `tokens` is the number of local tokens in a micro-batch.
@@ -56,20 +56,20 @@ typedef struct {
 
 #define NO_PAYLOAD ((Payload){.local.data = NULL})
 
-// One round of dispatch. Its tensors are scratch memory, and it is valid until the next is planned.
+// One round of dispatch, valid until the next dispatch_plan(). Its tensors are scratch memory.
 typedef struct {
     Dispatcher *dispatcher;
     Range tokens;        // the same on every rank
-    int64_t rows, slots; // how many this rank receives
+    int64_t rows, slots; // the tokens and the slots that this rank receives
     SortChoicesArgs sorted[MAX_HOPS];
     Tensor choices; // I32 [rows, K]: the chosen experts of the received tokens
 
     // The state of the all-to-all in progress.
     Payload payloads[MAX_PAYLOADS];
-    Tensor forwarded[MAX_PAYLOADS];
+    Tensor forwarded[MAX_PAYLOADS]; // each payload's rows between the two hops
     int payload_count;
     Exchange exchange;
-    ArenaMark mark, packed; // before all its buffers, and before its send buffers, respectively
+    ArenaMark mark, packed; // taken before allocating any buffer, and before the send buffers
 } DispatchRound;
 
 // Collective. Plans the round that begins with token `first`. `experts` is I32 [T, K].

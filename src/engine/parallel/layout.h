@@ -1,5 +1,5 @@
 // The parallel layout: a rank's process groups, as in Megatron's parallel_state or a device mesh.
-// From the fastest-changing axis, ranks are ordered tensor, context, data and pipeline, so the
+// The rank order is tensor (fastest-changing), context, data and pipeline (slowest), so the
 // ranks that communicate most are neighbors.
 #pragma once
 
@@ -19,7 +19,7 @@ typedef struct {
     // ranks of this rank's domain.
     ProcessGroup across_domains, within_domain;
 
-    int domain;    // consecutive ranks with fast links, such as NVLink; it divides experts.size
+    int domain;    // the number of ranks that share fast links (NVLink); divides experts.size
     Chunks chunks; // chunk c is on stage c % stages; only `count` is set unless chunks_given
     bool chunks_given;
 } Layout;

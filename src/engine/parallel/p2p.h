@@ -41,7 +41,7 @@ static inline void exchange_now(Device *device, Exchange *exchange) {
     await(device, exchange);
 }
 
-// Copies `count` equal blocks of rows into new scratch memory, side by side.
+// torch.cat(parts.chunk(count, dim=0), dim=1), in new scratch memory.
 static inline Tensor concatenate_columns(Device *device, const char *name, Tensor parts,
                                          int count) {
     const int64_t rows = parts.rows / count;

@@ -21,13 +21,13 @@ typedef struct {
     int64_t micro;
     int in, out;         // the p2p buffers of the input and the output
     int slot;            // the activation slot, held from the forward to the backward pass
-    int64_t slot_offset; // the slot's offset within `slots_bytes`
+    int64_t slot_offset; // the slot's byte offset in the memory that holds all slots
 } Action;
 
 typedef struct {
     Action *actions;
     int64_t count, micro_batches;
-    bool backward;
+    bool backward; // false for a forward-only schedule
     int p2p_buffers, slots;
     int64_t slots_bytes;
 } PipelineSchedule;
@@ -36,7 +36,7 @@ typedef struct {
     int stages, stage, chunks;
     int64_t micro_batches;
     bool backward;
-    const int64_t *chunk_bytes; // optional: the activations that each chunk saves per micro-batch
+    const int64_t *chunk_bytes; // optional: each chunk's saved activations per micro-batch
 } PipelineScheduleSpec;
 
 PipelineSchedule pipeline_schedule_create(const PipelineScheduleSpec *spec);

@@ -2,9 +2,9 @@
 // the all-gather, reduce-scatter and all-to-all over tokens.
 //
 // Later tokens attend to more keys, so the split is a zigzag that balances the load: each sequence
-// is cut into two runs of tokens per rank, and rank i gets the i-th run from the start and the i-th
-// from the end. The combined tokens of consecutive ranks follow the same zigzag pattern, so the
-// same code serves a tensor-parallel group and all the ranks that share a sequence.
+// is cut into two contiguous runs per rank, and rank i gets the i-th run from the start and the
+// i-th from the end. The combined tokens of consecutive ranks follow the same zigzag pattern, so
+// the same code serves a tensor-parallel group and all the ranks that share a sequence.
 #pragma once
 
 #include "engine/parallel/p2p.h"
@@ -22,7 +22,7 @@ static inline bool is_split(const TokenSplit *split) {
     return split->group.size > 1;
 }
 
-// Returns the token runs of rank `index` of `parts`, as a causal mask without document starts.
+// Returns the runs that rank `index` gets among `parts` ranks, as a CausalMask with no `starts`.
 CausalMask token_runs(int64_t seq_len, int runs, int parts, int index);
 
 // All-gathers every rank's `own` into `all`. Its backward pass is the reduce-scatter.

@@ -1,24 +1,24 @@
 // One rank's model and optimizer on a device, and the training step. An engine starts with a dry
-// run: a step that does no computation or communication, but records its exact memory and traffic.
+// run: a step that neither computes nor communicates, but records its exact memory and traffic.
 // engine_allocate() then builds the engine again, in an arena of exactly that size.
 #pragma once
 
 #include "engine/optim/optimizer.h"
 #include "engine/step/pipeline.h"
 
-// An Engine must not move once it is planned.
+// An Engine must stay at the same address after engine_plan().
 typedef struct {
     const EngineSettings *settings;
     bool trains; // if false, there is no optimizer
     Layout layout;
-    Comm comm; // its byte count covers only the steps
+    Comm comm; // its `bytes_sent` counts only the traffic of steps
     Device device;
     Model model;
     DataParallel data_parallel;
     Pipeline pipeline;
     Optimizer optimizer;
     Batch batch;
-    ArenaPeak plan;
+    ArenaPeak plan;                          // the peak memory of the dry run
     int64_t planned_bytes_sent[PHASE_COUNT]; // per step, if the routing is balanced
 } Engine;
 

@@ -20,15 +20,15 @@ typedef struct {
     int64_t chunk_bytes[MAX_CHUNKS]; // the activations that each chunk saves per micro-batch
     // For the training batch: [0] is forward only, for the indexer's warm-up, and [1] is 1F1B.
     PipelineSchedule schedules[2];
-    MicroBatch *in_flight;
+    MicroBatch *in_flight; // one for each activation slot
     LayerRecord *records;
     Exchange *exchanges; // one for each p2p buffer
     int exchange_count;
     ActionFilter filter; // optional
 } Pipeline;
 
-// The model must be on a dry device, because this measures its chunks' activations. The pipeline
-// then also serves a real model that is built at the same address.
+// Measures each chunk's activations, so the model must be on a dry-run device. The pipeline stays
+// valid if the model is then rebuilt on a real device at the same address.
 void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parallel, Batch *buffer);
 void pipeline_free(Pipeline *pipeline);
 

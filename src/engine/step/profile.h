@@ -14,7 +14,7 @@ typedef struct {
     Timeline timeline; // of the latest step
     OpProfile ops[OP_COUNT];
     int64_t steps, page_faults;
-    bool warm; // the first step, which pays for page faults, has been left out of the totals
+    bool warm; // the first step, which page faults slow down, has been left out of the totals
     double seconds;
     OpProfile waits; // the time spent waiting for other ranks
 } Profile;

@@ -7,8 +7,8 @@
 
 typedef struct ChatFormat ChatFormat;
 
-// Finds the format for a value of data.chat, or returns NULL. "auto" requires the tokenizer's chat
-// template to be a known one, or chooses by the tokenizer's added tokens if there is no template.
+// Finds the format for a value of data.chat, or returns NULL. "auto" goes by the tokenizer's chat
+// template, which must be a known one. If there is no template, it goes by the added tokens.
 const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error);
 const char *chat_format_name(const ChatFormat *format);
 
@@ -26,13 +26,13 @@ typedef struct {
 
 void conversation_free(Conversation *conversation);
 
-// Replaces `out` with the tokens of one JSON Lines example. With `is_prompt` they end with the
-// generation prompt, which replaces the completion or a final assistant message.
+// Replaces `out` with the tokens of one JSON Lines example. With `is_prompt`, the generation prompt
+// takes the place of the completion or a final assistant message.
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error);
 
-// Saves a tokenizer for both Moxie and transformers. The tokenizer's chat template is kept, unless
-// `chat` is given and the template is not known to match it. Then `chat`'s is saved.
+// Saves a tokenizer for both Moxie and transformers. If `chat` is given, its template replaces the
+// tokenizer's template, unless that one is known to be for the same format.
 bool tokenizer_save(const Tokenizer *tokenizer, const ChatFormat *chat, const char *folder,
                     Error *error);
 

@@ -7,10 +7,10 @@
 #include "base/util.h"
 
 // Rewrites a conversation into the form that chat_encode() reads, and refuses unknown keys. With
-// `is_prompt` there is no loss, so only keys that belong in the prompt are refused.
+// `is_prompt` there is no loss, so it refuses only unsupported keys that would change the prompt.
 bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Error *error);
 
-// Accepts any keys in a document, except those that would mask the loss on some of its text.
+// Refuses a document's keys that ask to mask the loss on part of its text. Accepts all other keys.
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error);
 
 // Fails with a message that gives `advice` about `key`, unless the key is in `ignored`.

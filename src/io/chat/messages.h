@@ -43,7 +43,7 @@ typedef struct {
     ChatMessage *messages;
     size_t count;
     const json_t *tools; // a non-empty list, or NULL
-    bool thinks;         // whether the last replies are in thinking mode
+    bool thinks;         // thinking mode: `enable_thinking`, or else whether there is reasoning
     bool is_high_effort; // whether `reasoning_effort` is "high" instead of "max"
     bool is_prompt;      // whether the text ends with the generation prompt
     json_t *owned;       // JSON values that were created while parsing

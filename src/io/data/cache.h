@@ -23,7 +23,7 @@ typedef struct {
     uint64_t variant; // a hash of anything else that the value depends on
 } CachedValue;
 
-// Computes the value. For large files, it is cached until a size, timestamp or inode changes.
+// Gets the value. For large files it is cached until a file's size, timestamp or inode changes.
 bool cache_get_or_compute(DataContext *context, const CachedValue *cached, uint64_t *value,
                           Error *error);
 
@@ -31,7 +31,7 @@ bool cache_get_or_compute(DataContext *context, const CachedValue *cached, uint6
 bool cache_hash_files(DataContext *context, StringList files, uint64_t *hash, Error *error);
 
 // Returns zeroed memory. A large block is backed by an unlinked file in the cache, so that the
-// kernel can page it out. No file is used if the cache is on a bucket.
+// kernel can page it out. No file is used if the cache is on mounted object storage.
 Mapping cache_scratch(const DataContext *context, int64_t size);
 
 // Marks the entry at `prefix` as used, and protects it from eviction by any process until the

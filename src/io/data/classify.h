@@ -11,7 +11,7 @@ typedef struct {
     InputKind kind;
     DataSplit split;
     size_t item; // the index of the item in data.path that names the file
-    // `is_skipped` marks the file for inputs_remove_skipped().
+    // `in_folder`: found by listing a folder. `is_skipped`: inputs_remove_skipped() will drop it.
     bool in_folder, is_compressed, is_skipped;
     bool is_encoded;    // the file is UTF-16 or has a byte-order mark, so it must be decoded
     bool is_short;      // `head_hash` covers the whole file

@@ -11,21 +11,21 @@ typedef struct {
     uint64_t key;            // the random key for shuffling
     bool isolates_documents; // the value of data.isolate_documents
     bool is_all_held_out;    // the component is only for validation or evaluation
-    bool has_validation;     // it has validation files, so data.validation is not applied
-    bool was_seen;           // the initial weights saw some of its validation candidates
-    int64_t owner;           // for validation files: their training component's index, or -1
+    bool has_validation;     // it has separate validation files, so data.validation is ignored
+    bool was_seen;           // model.weights was trained on text that could have been held out
+    int64_t owner;           // the index of the training component that this one validates, or -1
     bool wraps;              // a window of text may wrap from the end of the split to its start
     // The splits, as indices of conversations or as positions of target tokens. A target's input is
     // the preceding token of the corpus, even one in the other split. `unused` is in neither split:
     // it is mostly data that would leak between training and validation.
     Ranges training, validation, unused;
-    // If the text is too large to deduplicate up front, copies of these excerpts get no loss.
+    // For text too large to deduplicate up front: held-out excerpts, whose copies get no loss.
     const Excerpts *masked;
     int64_t train_tokens, held_out_tokens;
     int64_t epoch, held_out; // samples per training epoch, and in the validation split
 } BlendComponent;
 
-// Whether the component is small enough to scan for duplicates at start-up, in a blend of `count`.
+// Whether it is small enough to scan for duplicates at start-up, in a blend of `count` components.
 bool component_is_searched(const BlendComponent *component, size_t count);
 
 // Converts a range of tokens within a document into the units of the split: the conversation's
@@ -50,5 +50,5 @@ uint64_t component_fingerprint(const BlendComponent *component, DataContext *con
 // Chooses the default train.seq_len from the data. It is at least 256, if the model allows.
 int64_t choose_seq_len(const BlendComponent *components, size_t count, DataContext *context);
 
-// The train.seq_len of the run that model.weights names, or 0 if it names none.
+// The train.seq_len of the run that model.weights names, or 0 if it does not name a run.
 int64_t trained_seq_len(const char *weights);

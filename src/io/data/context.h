@@ -14,7 +14,7 @@ typedef struct {
     const Tokenizer *tokenizer;
     int64_t vocab_size; // token ids must be below this
     const Notes *notes;
-    double last_report;
+    double last_report; // the time of the last progress note
     size_t mapped_files;
     bool checks_lazily; // a large dataset's ids are checked as they are read, not up front
     bool is_held_out;   // the files now being read are not for training
@@ -37,8 +37,8 @@ void data_report_progress(DataContext *context, const char *doing, const char *p
 bool data_context_check_id(const DataContext *context, const char *path, int64_t largest_id,
                            Error *error);
 
-// Returns the end-of-document token for a text file or a JSON Lines document, or NO_TOKEN.
+// Returns the token that ends each JSON Lines document or text file, or NO_TOKEN if none is added.
 int32_t data_context_document_end(const DataContext *context, bool of_json_lines);
 
 const char *data_tokenizer_name(const Recipe *recipe);
-const char *data_context_field(const DataContext *context);
+const char *data_context_field(const DataContext *context); // the JSON key of a document's text

@@ -10,11 +10,11 @@ typedef struct {
     int64_t start, first_document; // its first token and first document in the corpus
 } CorpusFile;
 
-// The documents, at least one, that came from one raw file, directly or via an indexed dataset.
+// The documents (at least one) of one raw file, which may have been prepared as an indexed dataset.
 typedef struct {
-    char *path; // the raw file's path, or the indexed dataset's prefix
-    size_t file;
-    bool is_prepared;
+    char *path;       // the raw file's path, or the indexed dataset's prefix
+    size_t file;      // an index into Corpus.files
+    bool is_prepared; // the user gave an indexed dataset, not the raw file
     Range documents;
 } CorpusInput;
 
@@ -63,6 +63,6 @@ uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context);
 // Hashes the boundaries and loss masks of up to 65,536 evenly spaced documents.
 uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context);
 
-// Fails if the corpora hold both an indexed dataset and its source, judging by their tokens.
+// Fails if an indexed dataset has the same tokens as another input, such as its source file.
 bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
                                Error *error);

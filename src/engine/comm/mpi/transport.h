@@ -7,7 +7,7 @@
 // The command that starts ranks on one host.
 typedef struct {
     const char *const *words;          // mpirun and its options, ending with NULL
-    const char *preload, *preload_end; // a shared library to preload into mpirun, or NULL
+    const char *preload, *preload_end; // bytes of a library to preload into mpirun, or NULL
 } Mpirun;
 
 // Returns NULL in a build without MPI.

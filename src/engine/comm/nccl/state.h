@@ -26,11 +26,11 @@ typedef struct {
 typedef struct {
     cudaEvent_t ready; // the compute ops queued before the exchange have finished
     cudaEvent_t done;
-    atomic_int peer;
+    atomic_int peer; // the rank to blame if the exchange hangs
 } NcclLaunch;
 
-// The host may run LAUNCH_RING launches ahead of the oldest unfinished launch. The oldest is often
-// a pipeline receive, with all of a model chunk's launches queued behind it: two per FSDP-sharded
+// At most LAUNCH_RING exchanges can be in flight. It is large because the oldest is often a
+// pipeline receive, with all of a model chunk's exchanges queued behind it: two per FSDP-sharded
 // weight.
 enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
 
@@ -50,14 +50,14 @@ typedef struct {
 
     // The exchange that is currently open.
     const Communicator *communicator;
-    P2pMessage *messages, *pieces;
+    P2pMessage *messages, *pieces; // `pieces` are the parts of host messages now in `staging`
     int count, capacity;
 
     char *staging; // pinned host memory, which NCCL's kernels can access
     int64_t staging_bytes;
 
     pthread_t monitor;
-    atomic_bool leaving;
+    atomic_bool leaving; // tells the monitor thread to exit
 } Nccl;
 
 // Returns NULL if the group has not been connected on that channel.

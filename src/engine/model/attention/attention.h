@@ -20,12 +20,12 @@ typedef struct {
     int64_t indexer_query_dim; // input width of the DSA indexer's query projection
     int64_t tp_heads;          // the head count that parallel.tp must divide
     const char *tp_heads_key;  // the setting that gives tp_heads, for error messages
-    int64_t norm_weights; // elements in the norms' weights; the other weights are `projections`
+    int64_t norm_weights; // the parameter count of the norms; `projections` has all other weights
     struct {
         const char *name;
         int64_t inputs, outputs;
     } projections[MAX_PROJECTIONS];
-    struct AttentionKey { // a setting that a proxy model may shrink, to a multiple of `multiple`
+    struct AttentionKey { // a setting that a scaled-down model may cut to a multiple of `multiple`
         const char *key;
         int64_t value, multiple;
         bool is_head_dim;
@@ -51,7 +51,7 @@ typedef struct {
 // The keys that DSA selected for each query.
 typedef struct {
     Tensor keys; // I32 [gathered tokens, top-k]; absent for dense attention
-    bool known;  // if false, this layer's indexer fills in `keys`
+    bool known;  // `keys` is already filled in; otherwise this layer's indexer fills it in
 } Selection;
 
 // QK-clip multiplies these local rows of `param` by `scale`.
@@ -72,7 +72,7 @@ struct AttentionKind {
                     Tensor x, Tensor residual, Selection selection);
     void (*backward)(const Pass *pass, const Attention *attention, const AttentionSaved *saved,
                      Tensor dx, Tensor dy, LinearInput x);
-    // Lists the rows to rescale so that a local head's logits shrink by `scale`. Returns the count.
+    // Lists the rows to rescale to multiply a local head's logits by `scale`. Returns the count.
     int (*clip_head)(const Attention *attention, const ModelConfig *config, int64_t head,
                      double scale, ClippedRows out[MAX_CLIPPED_RANGES]);
 };
@@ -80,5 +80,5 @@ struct AttentionKind {
 AttentionShape attention_shape(const ModelConfig *config);
 Attention attention_declare(Scope scope, const EngineSettings *settings, bool has_indexer);
 
-// The mean number of keys per query under the causal mask, if a query uses at most `limit`.
+// The mean number of keys per query under the causal mask, with at most `limit` keys per query.
 double mean_keys(const EngineSettings *settings, int64_t limit);

@@ -16,17 +16,17 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_di
 
 typedef struct {
     Tensor x, query_latent; // the layer's normalized input, and MLA's query latent
-    Tensor raw_keys;
-    IndexerTopkArgs index; // indexer_select() adds the selection
+    Tensor raw_keys;        // the keys before their LayerNorm and RoPE
+    IndexerTopkArgs index;  // indexer_select() adds the selection
 } IndexerInputs;
 
 // The result is scratch memory, which the caller releases.
 IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
                               Tensor query_latent);
 
-// Fills `selection` for the gathered tokens. It may allocate more scratch memory.
+// Writes the top-k key indices of each gathered token (see pass.h). May allocate scratch memory.
 void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
-// Adds the indexer's loss and gradients. The target is the gathered tokens' `attention`.
+// Adds the indexer's loss and gradients. The target is the distribution of the main `attention`.
 void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
                       const AttentionArgs *attention);

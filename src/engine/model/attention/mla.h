@@ -8,8 +8,9 @@
 // but every pair under the causal mask is computed.
 //
 // Ranks exchange only latents: context parallelism all-gathers the key latents, and tensor
-// parallelism, which shards the heads, all-gathers the query latents. Below, r and r_q are the
-// ranks of those latents, H counts local heads, W gathered tokens, and S the micro-batch's tokens.
+// parallelism, which shards the heads, all-gathers the query latents. In this file, r and r_q are
+// the widths of those latents, and H is the number of local heads. T, W and S are the numbers of
+// local tokens, gathered tokens (see pass.h) and tokens in the whole micro-batch.
 #pragma once
 
 #include "engine/model/attention/attention.h"
@@ -43,7 +44,7 @@ typedef struct {
 
 // In these functions, `pass` is the result of gathered_pass().
 struct MlaForm {
-    // Computes the core attention's inputs, in scratch memory under selective checkpointing.
+    // Computes the core attention's inputs. Selective checkpointing puts them in scratch memory.
     void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // `largest` is optional: F32 [T, H], for each query's maximum logit.
     void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);

@@ -6,10 +6,10 @@
 
 typedef struct {
     Tensor frequencies;    // F32 [1, rotary_dim / 2]
-    float gain;            // multiplies the rotated columns
+    float gain;            // YaRN's attention factor, which multiplies the cosines and sines
     float attention_scale; // the softmax scale
 } Rope;
 
 Rope rope_create(Device *device, const ModelConfig *config);
-// Returns the cosines and sines of the I32 `positions`, in saved memory.
+// Returns the cosines and sines of the I32 `positions`, on the arena's saved stack.
 Tensor rope_table(Device *device, const Rope *rope, Tensor positions);

@@ -12,7 +12,7 @@ typedef struct {
     int64_t unused;      // the number of unused slots at the end
 } ExpertSlots;
 
-// What the up projection hands to the down projection.
+// The outputs of the gate and up projections, from which the down projection's input comes.
 typedef struct {
     Tensor gate_up; // [slots, 2 * width]
     Tensor gated;   // optional: swiglu(gate_up)
