@@ -13,12 +13,12 @@ typedef struct {
     // unset, or none for mock data. `validation_count` components of validation files follow them.
     BlendComponent *components;
     size_t component_count, validation_count, total_count;
-    Excerpts *held_out; // see BlendComponent.masked
+    Excerpts *held_out; // validation text whose copies in the training data get no loss
     SeenData seen;      // what the initial weights were trained on
     Blend blend;
     int64_t *validation_bounds; // each component's first validation sample, then the total
     int64_t vocab_size, validation_sequences;
-    uint64_t key, fingerprint;
+    uint64_t key, fingerprint; // the RNG key, and a hash that identifies the data
 } Dataset;
 
 // Opens the data for training, tokenizes whatever the cache lacks, and chooses train.seq_len if the
@@ -37,7 +37,7 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
                             Error *error);
 bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
 
-// These fail if the recipe names no data. Only dataset_check_source() accepts mock data.
+// These fail if data.path is empty. With data.mock, the first always fails and the second passes.
 bool dataset_check_named(const Recipe *recipe, Error *error);
 bool dataset_check_source(const Recipe *recipe, Error *error);
 
@@ -56,8 +56,8 @@ typedef struct {
 
 DatasetCounts dataset_counts(const Dataset *dataset); // summed over all components
 
-// Returns the samples per epoch, or 0 for mock data. A blend's epoch is one pass over the component
-// with the largest weight, or over the longest such component if there is a tie.
+// Returns the samples per epoch, or 0 for mock data. A blend's epoch lasts until the component with
+// the largest weight has been read once. In a tie, the longest component counts.
 int64_t dataset_epoch(const Dataset *dataset);
 
 SequenceSource dataset_training(const Dataset *dataset); // repeats over epochs without end

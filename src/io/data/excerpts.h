@@ -26,5 +26,5 @@ void excerpts_free(Excerpts *excerpts);
 // read only if some excerpt's document has the same length.
 Range excerpts_find(const Excerpts *excerpts, const Corpus *corpus, Range document);
 
-// `targets` holds the corpus range `tokens`. Sets each target that repeats an excerpt to NO_TARGET.
+// Sets `targets[i]` to NO_TARGET if corpus position `tokens.first + i` is in a copy of an excerpt.
 void excerpts_mask(const Excerpts *excerpts, const Corpus *corpus, Range tokens, int32_t *targets);

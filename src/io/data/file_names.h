@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-// If a name has the words of several splits, the one that is listed last here wins.
+// If a file name mentions several splits, the split that is listed last here wins.
 typedef enum { SPLIT_NONE, SPLIT_TRAIN, SPLIT_VALIDATION, SPLIT_TEST, SPLIT_COUNT } DataSplit;
 
 // Ignores letter case, and a compression extension such as .gz after `extension`.

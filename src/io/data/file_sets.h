@@ -6,8 +6,8 @@
 // The files of one corpus.
 typedef struct {
     Inputs inputs;
-    bool has_validation; // validation files replace this set's data.validation split
-    int64_t owner;       // for validation files: their training set, or -1 for the whole blend
+    bool has_validation; // this set has validation files, so data.validation is not applied
+    int64_t owner;       // for validation files: their training set's index, or -1 for all sets
 } FileSet;
 
 // One training set for each component of the blend comes first, and then the validation sets.

@@ -12,14 +12,14 @@ typedef struct {
     Sidecar sidecar; // all zeros if there is none
     TokenType type;
     int64_t size, documents;
-    int64_t largest_id; // 0 if the file was too large to scan
-    int64_t id_limit;
+    int64_t largest_id;            // 0 if the file was too large to scan
+    int64_t id_limit;              // valid token ids are below this
     int64_t *first_invalid;        // the position of the first out-of-range id that was read, or -1
     int64_t sequences, boundaries; // the counts in the .idx header
 } IndexedDataset;
 
-// Close the file even after a failure. It is fully verified, unless it is large text and
-// `context->checks_lazily` is set.
+// Close the file even after a failure. Opening verifies the whole dataset, unless
+// `context->checks_lazily` is set and the dataset is large and is not conversations.
 bool indexed_open(IndexedDataset *file, DataContext *context, const char *prefix, Error *error);
 bool indexed_open_bytes(IndexedDataset *file, const DataContext *context, const char *path,
                         Error *error);
@@ -32,5 +32,5 @@ bool indexed_check_ids(const IndexedDataset *file, const DataContext *context, E
 void indexed_read(const IndexedDataset *file, int64_t first, int64_t count, int32_t *ids);
 bool indexed_check_reads(const IndexedDataset *file, Error *error);
 
-// Returns the position of a document's first token. `file->documents` maps to `file->size`.
+// Returns the position of a document's first token, or `file->size` just past the last document.
 int64_t indexed_document_start(const IndexedDataset *file, int64_t document);

@@ -50,7 +50,7 @@ extern const char *const DATASET_EXTENSIONS[FILE_KINDS];
 char *dataset_file_path(const char *prefix, DatasetFile file); // the caller frees it
 bool dataset_file_exists(const char *prefix, DatasetFile file);
 
-// Returns the prefix of the dataset that `path` belongs to or names, or NULL. The caller frees it.
+// Given a dataset's prefix or one of its files, returns the prefix, or NULL. The caller frees it.
 char *dataset_file_prefix(const char *path);
 
 // Whether `path` is a temporary file or a lock from writing a dataset.

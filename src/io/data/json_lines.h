@@ -13,10 +13,10 @@ StringView line_next(StringView *rest);
 // Returns a new reference to an object, or NULL. The caller adds the line number to the error.
 json_t *line_parse(StringView line, Error *error);
 
-// A line that has both a conversation and the key named by data.field is a document.
+// False for a line with the key that data.field names, even if it has a conversation too.
 bool line_is_conversation(const DataContext *context, const json_t *object);
 
-// Refuses unsupported keys that could affect training, and normalizes the rest for chat_encode().
+// Refuses unsupported keys that could affect training, and normalizes `object` for chat_encode().
 bool line_check_keys(const DataContext *context, json_t *object, Error *error);
 
 // Finds a document's text. The view is valid as long as the object is.

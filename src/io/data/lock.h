@@ -5,7 +5,7 @@
 #include "io/storage/lock.h"
 
 typedef struct {
-    StorageLock held; // holds nothing if the work turned out to be done
+    StorageLock held; // not locked if another process had already done the work
     char *path;       // the lock file, or the lease's folder
 } DataLock;
 
@@ -21,7 +21,7 @@ typedef struct {
 bool data_lock_take(DataLock *lock, DataContext *data_context, const char *path, LockedWork work,
                     Error *error);
 
-// Takes the lock on a disk without waiting. Returns false if another process holds it.
+// Takes only the flock(), with no lease and no waiting. Returns false if it is busy or fails.
 bool data_lock_try(DataLock *lock, const char *path);
 
 // `failure` is passed to the waiting processes. It is NULL if the work succeeded.

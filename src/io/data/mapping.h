@@ -16,7 +16,7 @@ void mapping_close(Mapping *mapping);
 // Drops a mapped file's pages from this process's resident memory until they are read again.
 void mapping_release(Mapping mapping);
 
-// An optional callback for each block of a file. All but the last have a multiple of 8 bytes.
+// An optional callback for each block of a file. Every block but the last is a multiple of 8 bytes.
 typedef struct {
     void (*on_block)(void *argument, const unsigned char *block, int64_t size);
     void *argument;

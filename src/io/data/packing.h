@@ -1,8 +1,8 @@
 // Sequence packing: fits whole conversations into samples of train.seq_len tokens.
 //
-// Training samples are packed first-fit decreasing, by length alone. Samples with the same list of
-// conversation lengths share one pattern, so the plan does not grow with the data. Each epoch
-// shuffles the conversations of each length among their slots. Validation conversations are packed
+// Training samples are packed first-fit decreasing, by length alone. The plan stores each distinct
+// list of conversation lengths (a pattern) once, so it does not grow with the data. Each epoch
+// shuffles the conversations of equal length among the samples. Validation conversations are packed
 // in order.
 #pragma once
 
@@ -16,7 +16,7 @@ typedef struct {
 } PackedCounts;
 
 typedef struct {
-    int64_t count, first; // `first` is the index of the first such conversation
+    int64_t count, first; // the number of conversations, and the index of the first
 } ConversationCount;
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     int64_t usable, longest, held_out_pieces;
     Bytes patterns, slots;
     // An int64 array: the training documents sorted by length, then the validation documents (once
-    // per piece of a split conversation), then each validation sample's start among those.
+    // per piece of a split conversation), then the index at which each validation sample starts.
     Mapping table;
 } SequencePacking;
 
@@ -37,8 +37,9 @@ static inline int64_t max_dropped(int64_t conversations) {
     return conversations / 20;
 }
 
-// Counts the usable conversations, reports the others, and fails if too many would be dropped.
-// `splits_long` (for evaluation) splits long ones instead. Close the packing even after a failure.
+// Counts the usable conversations, reports the unusable ones, and fails if too many would be
+// dropped. With `splits_long` (for evaluation), long conversations are split instead of dropped.
+// Close the packing even after a failure.
 bool packing_open(SequencePacking *packing, const Corpus *corpus, DataContext *context,
                   bool splits_long, Error *error);
 

@@ -7,7 +7,7 @@
 
 enum { PRIVATE_FILE = 0600, PRIVATE_FOLDER = 0700 };
 
-// Returns a mode for a new file in `folder` that only users who can read all `inputs` can read.
+// Returns a mode that limits a new file in `folder` to the users who can read all `inputs`.
 mode_t mode_like_inputs(StringList inputs, const char *folder);
 
 // Revokes access to `folder` from users who cannot read the model or run at `weights`.

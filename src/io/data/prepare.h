@@ -12,6 +12,6 @@ typedef struct {
     int64_t tokens;
 } Prepared;
 
-// Tokenizes all of data.path into the dataset whose prefix or .bin file is `out`. It overwrites
-// only datasets that Moxie made, and only users who can read the inputs can read the result.
+// Tokenizes all of data.path into the dataset whose prefix or .bin file is `out`. It never
+// overwrites a dataset that Moxie did not make. The result is as private as the inputs.
 bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error *error);

@@ -24,12 +24,12 @@ void seen_free(SeenData *seen);
 bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t document,
               Range tokens);
 
-// Moves data that was trained on into the `unused` set of a component of validation files.
+// `component` consists of validation files. Adds whatever was trained on to its `unused` set.
 void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context);
 
 bool seen_is_recorded(const char *run);
 
-// Writes `before` to the run's folder, and also `before` plus this run's own data. The first
+// Writes the hashes from before this run, and those from after it, to the run's folder. The first
 // `training_count` components are for training, and the rest are validation files.
 bool seen_write(const SeenData *before, const BlendComponent *components, size_t training_count,
                 size_t count, DataContext *context, Error *error);

@@ -9,6 +9,7 @@
 #include "io/data/seen.h"
 
 // Sets each component's `validation` and `unused`. The first `training_count` are for training, and
-// the rest are validation files. Components too large to search keep a pointer to `held_out`.
+// the rest are validation files. A component that is too large to search for duplicates keeps a
+// pointer to `held_out`, the index of validation text, and gives duplicates no loss instead.
 bool split_components(BlendComponent *components, size_t training_count, size_t count,
                       const SeenData *seen, Excerpts *held_out, DataContext *context, Error *error);

@@ -16,9 +16,9 @@ typedef struct {
     size_t count;
 } SplitCandidates;
 
-// Appends the candidates of components[index], in order. `count` components are for training.
+// Appends the candidates of components[index]. `count` is the number of training components.
 void candidates_add(SplitCandidates *candidates, const BlendComponent *components, size_t index,
                     size_t count, DataContext *context);
 
-// Returns how many conversations or text tokens each input file may hold out. The caller frees it.
+// Returns, per input file, the most conversations or tokens to hold out. The caller frees it.
 int64_t *held_out_limits(const BlendComponent *component, DataContext *context);

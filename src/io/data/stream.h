@@ -24,7 +24,7 @@ typedef struct {
     unsigned char raw[STREAM_BLOCK];
 } InputStream;
 
-// With `decodes`, the content is UTF-8 without a byte-order mark. Returns NULL on failure.
+// `decodes` converts UTF-16 to UTF-8 and drops a byte-order mark. Returns NULL on failure.
 InputStream *stream_open(const char *path, bool decodes, Error *error);
 void stream_close(InputStream *stream);
 

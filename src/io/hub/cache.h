@@ -1,10 +1,10 @@
 // A model's folder in the cache that is shared with Hugging Face's own tools:
 //
-//   models--ORGANIZATION--MODEL/refs/REVISION            holds a commit
+//   models--ORGANIZATION--MODEL/refs/REVISION            holds a commit hash
 //                              /blobs/ETAG               a file's bytes
-//                              /blobs/ETAG.incomplete    the bytes so far
+//                              /blobs/ETAG.incomplete    the bytes downloaded so far
 //                              /snapshots/COMMIT/FILE    a link to its blob
-//                              /.no_exist/COMMIT/FILE    empty: the commit has no such file
+//                              /.no_exist/COMMIT/FILE    marks a file that the commit lacks
 //   .locks/models--ORGANIZATION--MODEL/ETAG.lock         held with flock() to write that blob
 //
 // Every name that is passed to these functions must have been validated by config/hub_name.h.
@@ -26,7 +26,7 @@ char *cache_blob(const ModelCache *cache, const char *etag);
 // Whether any of the commit's files is in the cache.
 bool cache_has_files(const ModelCache *cache, const char *commit);
 
-// Returns `revision` if it is a commit, or else its cached commit, or NULL. The caller frees it.
+// Resolves a branch, tag or commit to a commit hash, or NULL if not cached. The caller frees it.
 char *cache_read_ref(const ModelCache *cache, const char *revision);
 
 // Creates the commit's snapshot folder, and records that the revision now points to that commit.

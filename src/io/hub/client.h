@@ -16,9 +16,9 @@ typedef struct {
 
 typedef struct {
     bool exists;
-    bool known_absent;              // the hub confirmed the absence; a mirror's plain 404 does not
+    bool known_absent;              // the hub said so explicitly; a mirror's bare 404 is not enough
     char commit[COMMIT_LENGTH + 1]; // may be empty if the file does not exist
-    char etag[160];                 // the SHA-256 of a large file
+    char etag[160];                 // the blob's name; for a Git LFS file, its SHA-256
     int64_t size;                   // -1 if unknown
 } RemoteFile;
 

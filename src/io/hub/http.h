@@ -18,7 +18,7 @@ typedef struct {
     const char *problem; // set unless the reply is complete
     bool from_hub;       // false once the hub has redirected to another server
 
-    // From the first response that had them. The linked fields describe the target of a redirect.
+    // From the first response with each header. The X-Linked-* headers describe a redirect target.
     char commit[64], linked_etag[160];
     int64_t linked_size;
 
@@ -26,7 +26,7 @@ typedef struct {
     struct {
         int status;
         char etag[160], error_code[64], error_message[400];
-        int64_t length, first_byte, retry_seconds;
+        int64_t length, first_byte, retry_seconds; // `first_byte` is from Content-Range
     } last;
 } Reply;
 

@@ -8,13 +8,13 @@
 
 typedef struct {
     Bytes records;
-    int64_t first, last; // steps; both 0 if there are no records
+    int64_t first, last; // their first and last steps; both 0 if there are no records
 } PendingRecords;
 
 // The struct must not be moved once it has started.
 typedef struct {
     Segments segments;    // owned by the thread while it runs
-    PendingRecords taken; // owned by the thread too
+    PendingRecords taken; // the records being written; owned by the thread too
     double interval_s;
     bool running;
     pthread_t thread;

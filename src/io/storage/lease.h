@@ -13,9 +13,9 @@ typedef struct {
     const char *folder; // for the lease's files
     double seconds;     // the lease expires this long after its last renewal
     const Notes *notes; // must outlive the lease
-    // If this callback is set, lease_take() waits for a live holder instead of failing. It is
-    // called whenever the lease seems free. If it sets `error` and returns false, lease_take()
-    // returns NULL.
+    // If this callback is set, lease_take() waits for a live holder instead of failing. The
+    // callback runs whenever the lease seems free. If it sets `error` and returns false,
+    // lease_take() returns NULL.
     bool (*is_still_wanted)(void *context, Error *error);
     void *context;
 } LeaseRequest;
@@ -28,8 +28,8 @@ Lease *lease_take(LeaseRequest request, Error *error);
 bool lease_is_present(const char *folder);
 
 // Call this, from any thread, just before changing what the lease guards. If it returns true, the
-// lease lasts at least another third of its duration. It waits for an overdue renewal. Once it has
-// returned false, it always returns false.
+// lease lasts at least another third of its duration. If a renewal is overdue, this waits for it.
+// Once it has returned false, it always returns false.
 bool lease_check(Lease *lease, Error *error); // true for NULL
 
 void lease_release(Lease *lease); // does nothing for NULL

@@ -10,7 +10,7 @@ typedef enum { LOCK_ACQUIRED, LOCK_BUSY, LOCK_FAILED } LockResult;
 // file's `path` if holders unlink it on release: a lock on an unlinked file then counts as busy.
 LockResult file_lock_try(int fd, const char *path);
 
-// Whether to lock as on a disk or a bucket. The mount type decides, unless `storage` is set.
+// Whether to lock as on a disk or as on a bucket. With LOCK_BY_MOUNT, the mount type decides.
 typedef enum { LOCK_BY_MOUNT, LOCK_AS_DISK, LOCK_AS_BUCKET } LockStorage;
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
     bool is_folder;
     LockStorage storage;
     LeaseRequest lease; // if its folder is NULL, no lease is ever taken
-    // With these callbacks a busy lock file is waited for. Both get `lease.context`. `on_locked`
+    // If these are set, the call waits for a busy lock file. Both get `lease.context`. `on_locked`
     // may read what the last holder left in the file, and refuse the lock.
     void (*on_busy)(void *context);
     bool (*on_locked)(void *context, int fd, Error *error);

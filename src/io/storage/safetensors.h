@@ -24,7 +24,7 @@ bool shape_from_json(const json_t *array, Shape *shape); // false if malformed o
 typedef struct {
     Dtype dtype;
     Shape shape;
-    int64_t start; // in the file
+    int64_t start; // the byte offset in the file
 } StoredTensor;
 
 typedef struct {

@@ -1,8 +1,8 @@
-// A log stored as a folder of segment files, each named PREFIXv1.SERIAL.steps-FIRST-LASTSUFFIX.
+// A log stored as a folder of segment files, named {prefix}v1.{serial}.steps-{first}-{last}{suffix}
 //
-// Segments apply in the order of their serials, and each replaces every step from its first step
-// on. So one new file is enough to append steps, merge the newest segments or drop steps, and the
-// log is always consistent. TensorBoard reads a folder by the same rule.
+// Segments are read in order of serial number, and each supersedes all earlier records from its
+// first step on. So one new file is enough to append steps, merge the newest segments or drop
+// steps, and the log is always consistent. TensorBoard reads a folder by the same rule.
 #pragma once
 
 #include <stdio.h>
@@ -47,7 +47,7 @@ typedef struct Segments {
     size_t count;
     int64_t next_serial;
     Lease *lease; // optional; no file is added or removed after this lease is lost
-    // Optional, for a log that shares its folder with others and is never listed. Returns a
+    // Optional, for a log that shares its folder and never uses segments_list(). Returns a
     // segment's path, which the caller frees. The file is written there with no temporary name.
     char *(*path_of)(const struct Segments *segments, const Segment *segment);
 } Segments;
@@ -93,11 +93,11 @@ bool segments_export(const Segments *segments, const char *path, Error *error);
 
 bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 
-// Merges the newest small segments once together they are 8 times the size of the oldest of them.
-// So each byte is rewritten only a few times, and there is at most about one file per 4 MiB.
+// Merges the newest small segments when their total size is 8 times that of the oldest one. So each
+// byte is rewritten only a few times, and there is at most about one file per 4 MiB.
 bool segments_compact(Segments *segments, Error *error);
 
-// Removes the replaced segments, unless they are among the newest `spared`.
+// Removes the replaced segments, except those among the `keep_newest` newest segments.
 void segments_remove_replaced(Segments *segments, size_t spared);
 
 // Removes the folder too. segments_last_step() does not change until the last segment is removed.

@@ -12,7 +12,7 @@ typedef struct {
 typedef struct {
     AddedToken *tokens; // sorted by text
     size_t count;
-    bool starts[256]; // whether any token starts with each byte value
+    bool starts[256]; // starts[b] is true if some token starts with byte b
 } AddedTokens;
 
 void added_tokens_insert(AddedTokens *added, const char *text, int32_t id); // `text` is not empty

@@ -21,17 +21,17 @@ enum { MAX_CONFIG_BYTES = 32 << 20 };
 
 // A zeroed struct is a tokenizer without config files.
 typedef struct {
-    StringList names, texts; // the files that are saved verbatim
+    StringList names, texts; // the names and contents of the files that are saved verbatim
 
     // Each is NULL if its file is absent or ignored. An unchanged `config` is saved verbatim.
     json_t *config, *special_tokens, *added_tokens;
     char *config_text;
 
     json_t *templates;         // chat templates by name; a single one is "default"
-    json_t *replaced_template; // the model's original template, if the first release kept it
+    json_t *replaced_template; // the model's original template, from REPLACED_TEMPLATE_FILE
 } ConfigFiles;
 
-// With `is_version_1`, it reads only the files that data.version 1 used.
+// `is_version_1` reads only the files that the first release read (the setting data.version=1).
 bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_1, Error *error);
 void config_files_free(ConfigFiles *files);
 

@@ -13,7 +13,7 @@
 enum { MAX_VOCABULARY_BYTES = 128 << 20, MAX_TOKEN_BYTES = 4096, MAX_ADDED_TOKENS = 1 << 18 };
 
 typedef struct Tokenizer {
-    // added[0] is matched first. added[1], the `normalized` tokens, is matched in the text left.
+    // added[0] is matched first. added[1], the `normalized` tokens, is matched in what remains.
     AddedTokens added[2];
     PreTokenizer pre;
     Vocabulary vocabulary;
@@ -22,8 +22,8 @@ typedef struct Tokenizer {
     bool is_bytes;
     int32_t bos, eos;
 
-    ConfigFiles files; // includes the vocabulary file, for saving
-    bool is_rank_file;
+    ConfigFiles files;     // includes the vocabulary file, for saving
+    bool is_rank_file;     // the vocabulary is a tiktoken file
     bool is_version_1;     // the files are read by the rules of data.version 1
     bool guesses_template; // an unknown chat template is guessed, as in data.version 1
 } Tokenizer;
@@ -41,5 +41,5 @@ char *bytes_as_json(void);
 // `added_tokens` list of tokenizer.json.
 json_t *configured_tokens(const ConfigFiles *files, json_t *own);
 
-// Finds BOS and EOS, and edits the config wherever transformers would read it differently.
+// Finds BOS and EOS, and edits the config so that transformers will tokenize as Moxie does.
 bool tokenizer_configure(Tokenizer *tokenizer, const char *path, const Notes *notes, Error *error);

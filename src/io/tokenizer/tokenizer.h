@@ -12,8 +12,8 @@ typedef struct Tokenizer Tokenizer;
 Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error);
 void tokenizer_close(Tokenizer *tokenizer);
 
-// Opens a tokenizer by the rules of a data.version. In version 1 the config files add no tokens,
-// and an unknown chat template is guessed.
+// Opens a tokenizer for a value of the setting data.version. In version 1, the first release's
+// behavior, the config files add no tokens and an unknown chat template is guessed.
 Tokenizer *tokenizer_open_for(const char *name, int64_t data_version, const Notes *notes,
                               Error *error);
 
@@ -42,7 +42,7 @@ const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size)
 // Whether a file of that name is part of a tokenizer.
 bool is_tokenizer_file(const char *name);
 
-// Fails if `folder` has chat templates that would override one saved there.
+// Fails if chat templates already in `folder` would override a template that Moxie saves there.
 bool tokenizer_check_destination(const char *folder, Error *error);
 
 // One thread's state for encoding.
@@ -52,5 +52,5 @@ Encoder *encoder_create(const Tokenizer *tokenizer);
 void encoder_free(Encoder *encoder);
 const Tokenizer *encoder_tokenizer(const Encoder *encoder);
 
-// Appends the ids, with no BOS or EOS. Fails if the text is not UTF-8, unless the tokens are bytes.
+// Appends the ids, with no BOS or EOS. Only the byte tokenizer accepts text that is not UTF-8.
 bool encoder_encode(Encoder *encoder, const char *text, size_t size, Tokens *tokens, Error *error);

@@ -1,5 +1,5 @@
 // Unicode properties that match the tokenizers and tiktoken libraries, independent of PCRE2.
 #pragma once
 
-// Each table is run-length encoded over all code points. A run is a label, a length and a space.
+// Each table is run-length encoded over all code points: "Lu26 " is 26 code points of class Lu.
 extern const char UNICODE_CATEGORIES[], UNICODE_SCRIPTS[], UNICODE_SPACES[], UNICODE_NUMERALS[];

@@ -86,11 +86,11 @@ bool archive_open_folder(Archive *archive, const char *name, const Notes *notes,
 bool archive_list(Archive *archive, const char *file, Error *error);
 void archive_close(Archive *archive);
 
-// An archive of a local folder with no tensors yet. Add each file's slices together.
+// Creates an empty archive for a local folder. Add all of one file's slices before the next file's.
 Archive archive_create(const char *folder);
 ArchiveTensor *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice);
 
-// Both return NULL for an unknown name. The first opens no file; the second may, and sets `error`.
+// Both return NULL for an unknown name. Only archive_find() opens files or sets `error`.
 ArchiveTensor *archive_lookup(const Archive *archive, const char *name);
 ArchiveTensor *archive_find(Archive *archive, const char *name, Error *error);
 

@@ -17,9 +17,9 @@ extern const char CHECKPOINT_MANIFEST[];
 Shape slice_global_shape(const Slice *slice);
 Region slice_region(const Slice *slice);
 
-// Writes one rank's shard, and describes its slices in the JSON object `tensors`. Ranks other than
-// 0 also write that object to a listing file, so that no rank has to hold all the descriptions, and
-// append the file's manifest entry to `listings`.
+// Writes one rank's shard, and describes its slices in the JSON object `tensors`. So that no rank
+// has to hold all the descriptions, each rank but 0 also writes `tensors` to a file of its own, a
+// listing. It appends that file's manifest entry to `listings`.
 bool checkpoint_write_shard(const char *folder, int rank, Device *device, const SliceList *slices,
                             json_t *tensors, json_t *listings, Error *error);
 
@@ -27,7 +27,7 @@ bool checkpoint_write_shard(const char *folder, int rank, Device *device, const 
 // new one is committed, so the new one must really be complete.
 bool checkpoint_check_present(const char *folder, const json_t *listings, Error *error);
 
-// Writes the manifest. `tensors` is rank 0's, and `state` is the run's state other than tensors.
+// Writes the manifest. `tensors` describes rank 0's slices. `state` is the run's non-tensor state.
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
                        Error *error);
 

@@ -10,16 +10,17 @@
 typedef struct {
     char *folder;
     char *partial;    // the hidden subfolder
-    StorageLock lock; // not held by a process that only writes files
+    StorageLock lock; // held only by the process that calls staging_begin()
     bool created, on_bucket;
-    Lease *lease; // the lease of `lock`, unless the caller sets an enclosing folder's lease
+    Lease *lease; // the lease of `lock`, or a parent folder's lease that the caller sets
 } Staging;
 
 Staging staging_at(const char *folder);
 
 // Only one process calls these two. staging_begin() creates and locks the folder. staging_commit()
-// removes the files for which `is_stale` is true, and moves the new files in. The file `key` is the
-// one by which readers recognize the folder. It is moved last, or first if `key_first` is set.
+// removes the files for which `is_stale` is true, and moves the new files in. `key` names the file
+// that marks the folder for readers, such as a manifest. It is moved last, or first if `key_first`
+// is set.
 bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, Error *error);
 bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
                     bool key_first, Error *error);

@@ -17,7 +17,7 @@ typedef struct {
     char *marker;
 } CheckpointHold;
 
-// On a bucket only rank 0 (`is_leader`) writes a marker; a read-only reader is unprotected.
+// On a bucket only rank 0 (`is_leader`) writes a marker, and only if it has write access.
 CheckpointHold store_hold(const char *root, int64_t step, bool is_leader);
 void store_release(CheckpointHold *hold);
 
@@ -32,12 +32,12 @@ typedef struct {
 // if the lease, which may be NULL, is lost.
 bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
 
-// For a disk that is full: removes the oldest checkpoint that is not the `best`, unless it is the
-// only one. Returns whether it did.
+// For a disk that is full: removes the oldest checkpoint other than step `best`. It never removes
+// the only checkpoint. Returns whether it removed one.
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
 
-// Calls store_set_aside() on steps that are newer than every complete checkpoint but at most
-// `saved`. These were saved and later lost their manifests, so they must not be pruned.
+// Calls store_set_aside() on each folder after the newest complete checkpoint, up to step `saved`.
+// These folders were once complete and later lost their manifests, so they must not be pruned.
 bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                           Error *error);
 

@@ -3,15 +3,15 @@
 
 #include "run/hf/weight_writer.h"
 
-// Refuses a model for which no config.json would make transformers compute what Moxie does.
+// Refuses a model that transformers cannot reproduce, whatever its config.json says.
 bool config_file_check(const ModelConfig *model, Error *error);
 
-// Returns a new config that describes the tensors in `outputs`, with transformers' RoPE layouts. It
-// is the source's config with the recipe's changes, if the source has a usable one.
+// Returns a new config that describes the tensors in `outputs`, with transformers' RoPE layouts. If
+// the source has a usable config, the result is that config with the recipe's changes.
 json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const WriteList *outputs);
 
 // Removes the references to custom code, for a folder without the files that auto_map names.
 void config_file_drop_code(json_t *config);
 
-// Whether the source's config gives the recipe's model in transformers, apart from MTP layers.
+// Whether transformers would build the recipe's model from the source's config, MTP layers aside.
 bool config_file_matches(const Recipe *recipe, const WeightSource *source);

@@ -8,7 +8,7 @@ typedef enum { EXPORT_AUTO, EXPORT_BF16, EXPORT_FP8, EXPORT_FP32 } ExportPrecisi
 typedef enum { ADAPTERS_MERGED, ADAPTERS_PEFT, ADAPTERS_NONE } AdapterForm;
 
 typedef struct {
-    const Recipe *recipe; // model.weights is the source; the model may be a truncation of it
+    const Recipe *recipe; // model.weights is the source; layers or experts may be dropped
     const char *folder;
     ExportPrecision precision;
     AdapterForm adapters;

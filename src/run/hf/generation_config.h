@@ -7,9 +7,9 @@
 
 extern const char GENERATION_CONFIG[];
 
-// Returns a new object, or NULL. The generation_config.json at `path` overrides `stored`, the
-// model's config.json; either may be NULL. Each stop token of `model` is added if the file has no
-// stop tokens, or if the user set it (it is not in `stored`).
+// Returns a new object, or NULL. It comes from the generation_config.json at `path`, or without a
+// path from `stored`, the model's config.json (or NULL). It gains the stop tokens of `model`. If
+// the file has its own stop tokens, it gains only those that the user set (those not in `stored`).
 json_t *generation_config_read(const char *path, const json_t *stored, const ModelConfig *model,
                                Error *error);
 

@@ -1,4 +1,4 @@
-// Lists the names and shapes of a model's tensors as they are stored, from its config alone.
+// Lists the stored names and shapes of a model's tensors, using only the model's config.
 #pragma once
 
 #include "config/recipe.h"
@@ -7,8 +7,8 @@
 
 typedef enum {
     ROLE_PROJECTION, // a matrix that released FP8 models quantize
-    ROLE_PLAIN,
-    ROLE_SMALL, // a small parameter, which a run keeps in FP32
+    ROLE_PLAIN,      // a matrix that FP8 models leave unquantized, such as the embedding
+    ROLE_SMALL,      // a small parameter, which a run keeps in FP32
     ROLE_ROUTER_BIAS,
     ROLE_ADAPTER,
 } TensorRole;

@@ -11,7 +11,7 @@ typedef struct {
     int64_t rank;
     float scale;
     int64_t a_row, b_row;       // the first rows of A and B that belong to the weight
-    int64_t b_column, b_stride; // B's column k is b_column + k * b_stride
+    int64_t b_column, b_stride; // column k of B is stored column b_column + k * b_stride
     bool is_transposed;         // an embedding's update is the transpose of B * A
 } LoraLayout;
 

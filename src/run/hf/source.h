@@ -21,7 +21,7 @@ typedef struct {
     // The remaining fields are set only for a run.
     int64_t step;      // 0 for a model
     int64_t best_step; // the step with the lowest validation loss so far; 0 if unknown
-    Archive trained;
+    Archive trained;   // the checkpoint's weights
     Recipe recipe;
     uint64_t data_fingerprint;
     json_t *record; // the run's base/moxie-base.json
@@ -32,7 +32,7 @@ typedef struct {
 typedef struct {
     const char *name; // a folder, or a name on the hub
     int64_t step;     // the run's step to open; 0 for its newest
-    // Must find and verify every tensor that will be read, so that damage is found while opening.
+    // A callback that must verify every tensor that will be read, so that opening detects damage.
     bool (*check)(void *context, WeightSource *source, Error *error);
     void *context;
 } SourceRequest;
@@ -48,7 +48,7 @@ bool source_has(const WeightSource *source, const char *name);
 // Whether the source's quantization_config is DeepSeek's blockwise FP8.
 bool source_has_fp8_config(const WeightSource *source);
 
-// The name under which a tensor is stored, which for a tied tensor is its original's.
+// The name under which a tensor is stored. A tied tensor is stored under its original's name.
 const char *source_resolve(const WeightSource *source, const char *name);
 
 // Finds a file in the model's folder. The caller frees `*path`, which is NULL if there is none.

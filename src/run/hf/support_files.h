@@ -6,14 +6,12 @@
 #include "run/checkpoint/staging.h"
 #include "run/hf/source.h"
 
-// Copies the source's files to the staging folder. A `tokenizer` or `chat` that is not NULL
-// replaces the source's tokenizer or template. Their stop tokens are added to the generation
-// config.
+// Copies the source's files to the staging folder. A non-NULL `tokenizer` or `chat` replaces the
+// source's tokenizer or template, and adds its stop tokens to the generation config.
 bool support_files_write(const Staging *staging, WeightSource *source, const ModelConfig *model,
                          const Tokenizer *tokenizer, const ChatFormat *chat, Error *error);
 
-// If the chat format's stop string is several tokens, tells the user how to give it to
-// transformers.
+// If the chat format's stop string is several tokens, tells the user how to use it in transformers.
 void support_files_note_stop_string(const Staging *staging, const Notes *notes);
 
 // Whether the staging folder has all the Python files that the config's auto_map names.

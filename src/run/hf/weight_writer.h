@@ -40,7 +40,7 @@ int64_t write_item_bytes(const WriteItem *item);
 // Maps each item's tensors to `file` in the weight_map of a safetensors index.
 void write_list_index(const WriteItem *items, size_t count, const char *file, json_t *weight_map);
 
-// Refuses values that are not finite in their new dtype. On a bucket the file is written
-// sequentially and under its final name, so `path` must be in a staging folder.
+// Fails if a value is not finite in its new dtype. On a bucket the file is written sequentially and
+// with no temporary name, so `path` must be in a staging folder.
 bool write_list_save(const WriteItem *items, size_t count, const char *path, bool on_bucket,
                      Error *error);

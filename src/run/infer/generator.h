@@ -28,7 +28,7 @@ typedef struct {
     uint64_t key;            // the RNG key for sampling
     const StringList *stops; // stop strings
 
-    // Optional. Receives the text as it is generated, once it cannot be part of a stop string.
+    // Optional. Receives the text as it is generated. A possible stop string is held back.
     void (*show)(void *context, const char *text, size_t size);
     void *context;
 

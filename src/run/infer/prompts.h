@@ -17,7 +17,7 @@ typedef struct {
 
     const ChatFormat *chat; // set when the first conversation is added
     Prompt *items;
-    size_t count, longest;
+    size_t count, longest; // `longest` is the most tokens in any prompt
 } Prompts;
 
 // Adds plain text. An empty text becomes the token that starts a document, such as BOS.
@@ -27,8 +27,8 @@ bool prompts_add_text(Prompts *prompts, const char *text, Error *error);
 bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
                           Error *error);
 
-// Adds a JSON Lines file. Each line has a `text` to continue, or `messages` or a `prompt` to
-// answer. A final assistant reply, as in training data, is left out.
+// Adds a JSON Lines file. A line's `text` is continued, and its `messages` or `prompt` is answered.
+// A final assistant reply, as in training data, is left out.
 bool prompts_add_file(Prompts *prompts, const char *path, Error *error);
 
 void prompts_free(Prompts *prompts);

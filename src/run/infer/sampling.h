@@ -10,7 +10,7 @@ typedef struct {
     double min_p;       // drops tokens below this fraction of the highest probability
 } SamplingParams;
 
-// Applies a repetition penalty once to each token in `ids`. A penalty above 1 makes it less likely.
+// Applies a repetition penalty once to each token in `ids`. Above 1, it makes them less likely.
 void penalize_repetition(float *logits, int64_t count, const int32_t *ids, int64_t id_count,
                          double penalty);
 
