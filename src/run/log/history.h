@@ -5,7 +5,7 @@
 
 #include "io/storage/segments.h"
 
-// `line` is borrowed. Returning false stops the reading with that error.
+// `line` is borrowed. Returning false stops the reading, which then fails with `error`.
 typedef bool (*StepVisitor)(void *context, json_t *line, Error *error);
 
 // Visits each step once, in order, holding one line in memory at a time. A truncated last line is
@@ -23,7 +23,7 @@ bool history_exists(const char *run_folder);
 typedef struct {
     char *path; // of metrics.jsonl
     Segments segments;
-    bool has_file, in_segments;
+    bool has_file, in_segments; // `in_segments` is true if the segments are used, not the file
 } History;
 
 // Close it whether or not this succeeds.

@@ -16,10 +16,10 @@ typedef struct {
     const int64_t *expert_load; // [moe_layers, experts]
     int64_t moe_layers, experts;
     char *numerics;            // JSON, or NULL
-    const StringList *caveats; // how the run differs from real training, such as by mock data
+    const StringList *caveats; // differences from real training, such as the use of mock data
 } StepMetrics;
 
-// A record is one line, followed by a NUL. A truncated line is still returned in the record.
+// A record is one NUL-terminated line. On a truncated line, read() fills the record but fails.
 extern const LogFormat METRICS_FORMAT;
 
 void metrics_add_line(Bytes *buffer, const StepMetrics *metrics);

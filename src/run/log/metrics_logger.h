@@ -13,7 +13,7 @@ typedef struct {
     char *path;               // on a disk
     int fd;
     int64_t size;
-    Bytes pending;
+    Bytes pending; // records not yet written
 } Log;
 
 // The struct must not be moved once it is open.
@@ -21,7 +21,7 @@ typedef struct {
     const Recipe *recipe;
     const Notes *notes;
     bool on_bucket;
-    Lease *lease; // the run folder's, or NULL; it must outlive the logger
+    Lease *lease; // the lease on the run folder, or NULL; it must outlive the logger
     int64_t first_step;
     Log metrics, events;
     Bytes records; // the encoded records of the current step
@@ -37,8 +37,7 @@ void metrics_logger_add(MetricsLogger *logger, const StepMetrics *metrics);
 // Returns once every step so far is stored durably.
 bool metrics_logger_sync(MetricsLogger *logger, Error *error);
 
-// Stores the remaining steps, and on a bucket also writes metrics.jsonl. No step may be added after
-// it.
+// Stores the remaining steps, and on a bucket also writes metrics.jsonl. Add no step afterward.
 bool metrics_logger_finish(MetricsLogger *logger, Error *error);
 
 // Frees the logger without writing. This and metrics_logger_finish() accept a zeroed logger.

@@ -22,7 +22,7 @@ void draft_set_words(Draft *draft, const char *settings); // space-separated key
 // The overrides added since `draft` was copied from `base`, as a command line. The caller frees it.
 char *draft_changes(const Draft *draft, const Draft *base);
 
-// Whether the overrides set `out`. A command that does not train then applies to that run.
+// Whether the overrides set `out`. If so, even a non-training command loads that run's recipe.
 bool draft_names_out(const Draft *draft);
 
 // Free the recipe whether or not this succeeds.

@@ -22,7 +22,7 @@ typedef struct {
     Tensor staging; // host memory for the copy; absent if saves are synchronous
     int64_t saved_step;
     bool noted_full_disk;
-    BestCheckpoint best; // the best of the complete checkpoints
+    BestCheckpoint best; // the complete checkpoint with the lowest validation loss
 
     // The remaining fields describe the save in progress, or the last one.
     SaverPhase phase;
@@ -36,7 +36,7 @@ typedef struct {
     Error error;
     SliceList slices;
     json_t *tensors, *state;
-    json_t *listings; // this rank's manifest entry; rank 0 gathers all the others'
+    json_t *listings; // this rank's entry for the manifest; rank 0 gathers every rank's entry
 } Saver;
 
 // Decides from the memory plan whether to save asynchronously. The engine is not yet allocated.
@@ -44,9 +44,9 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
                 Error *error);
 void saver_close(Saver *saver);
 
-// Starts a save; no other may be in progress. Old checkpoints are pruned afterwards. They are kept
-// if the last step was skipped or had a high loss, because the new one may be bad. If the disk
-// is full, the oldest is removed and the save is retried.
+// Starts a save; no other may be in progress. Old checkpoints are then pruned, unless the last
+// step was skipped or had a high loss, in which case the new checkpoint may be bad. If the disk is
+// full, the oldest checkpoint is removed and the save is retried.
 void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async);
 
 // Advances the save, blocking until it ends only if `waits` is true. Returns false if it failed.

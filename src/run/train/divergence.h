@@ -22,5 +22,5 @@ void divergence_add(Divergence *divergence, double loss);
 bool divergence_has_lasted(const Divergence *divergence, int64_t steps);
 
 // Whether a validation loss shows that the weights are broken. Overfitting raises that loss too, so
-// only a non-finite loss, or one many times that of a uniform prediction, counts.
+// it counts only if it is not finite or is many times the loss of a uniform prediction.
 bool divergence_shows_in(const Divergence *divergence, double loss, int64_t vocab_size);

@@ -9,7 +9,7 @@
 int64_t runtime_allowance(const Engine *engine);
 
 // An estimate of the GPU memory that lazily loaded kernels, cuBLASLt and NCCL allocate after free
-// memory is measured. It excludes NCCL's connection buffers, which are allocated before that.
+// memory is measured. It excludes NCCL's connection buffers, which are allocated earlier.
 int64_t gpu_allowance(int ranks);
 
 // Whether the recipe would save asynchronously, from a host copy of the state, given enough memory.

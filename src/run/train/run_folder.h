@@ -6,16 +6,16 @@
 #include "io/storage/lock.h"
 
 typedef struct {
-    char *checkpoints; // the folder that holds the checkpoints
-    StorageLock lock;  // only rank 0 holds it
-    Lease *lease;      // the lock's lease, or NULL
-    bool is_claimed, had_run, on_bucket;
+    char *checkpoints;                   // the folder that holds the checkpoints
+    StorageLock lock;                    // only rank 0 holds it
+    Lease *lease;                        // the lock's lease, or NULL
+    bool is_claimed, had_run, on_bucket; // `had_run` is true if recipe.yaml already existed
 } RunFolder;
 
 RunFolder run_folder_of(const Recipe *recipe);
 
-// Creates and locks `recipe->out`, unless it is already claimed. It waits for a dead job's lease to
-// expire. Fails if the folder holds a run that the recipe may not continue.
+// Creates and locks `recipe->out`, unless this job has already done so. It waits for a dead job's
+// lease to expire. Fails if the folder holds a run that the recipe may not continue.
 bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *notes, Error *error);
 
 // Call this, from any thread, before writing or removing anything in the folder. Returns false if

@@ -34,8 +34,8 @@ static inline bool progress_is_healthy(const TrainProgress *progress) {
 // Returns a new JSON object for the manifest's `state`.
 json_t *train_state_to_json(const Engine *engine, const TrainProgress *progress);
 
-// Collective. Loads the newest undamaged checkpoint of `steps`, which must not be empty, and
-// renames newer, damaged ones to *.damaged. On entry, `progress` has the current data's
-// fingerprint, which must match the checkpoint's.
+// Collective. Loads the newest undamaged checkpoint, and renames newer, damaged ones to *.damaged.
+// `steps` lists the saved steps, and must not be empty. On entry, `progress` has the current data's
+// fingerprint, which must match the one in the checkpoint.
 bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engine *engine,
                             TrainProgress *progress, const Notes *notes, Error *error);

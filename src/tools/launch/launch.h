@@ -29,8 +29,8 @@ void launch_free(Launch *launch);
 // Returns whether `path` is `folder` or is inside it. It compares only the text of the paths.
 bool path_is_within(const char *path, const char *folder);
 
-// Returns whether the job needs checkpoints. It does if it trains on real data, unless
-// checkpoint.every=0 comes from a source of equal or higher priority than data.path does.
+// Returns whether the job needs checkpoints. A job on real data does, unless it opts out by setting
+// checkpoint.every=0 in the same place as data.path (such as the recipe) or one that overrides it.
 bool job_must_save(const Recipe *recipe);
 
 // If the recipe sets `key` and `is_met` is false, prints "KEY has no effect without CONDITION".

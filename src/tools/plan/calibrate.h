@@ -1,11 +1,11 @@
-// Calibration: fits each op's time on this machine, by training small models of many shapes.
+// Calibration: fits a cost model for each op on this machine, by timing small training runs.
 #pragma once
 
 #include "engine/backend/backend.h"
 #include "tools/plan/hardware.h"
 
 typedef struct {
-    const char *const *shapes; // each is a list of settings, separated by spaces
+    const char *const *shapes; // each describes a run's model, as space-separated settings
     size_t count;
     double seconds_each; // the time to run each shape for; at least three steps are run
 } Calibration;

@@ -1,6 +1,6 @@
-// The reductions (cuts) that turn a recipe into a small proxy. Each level adds to the levels before
-// it: the experts are halved repeatedly, then the leading dense layers are dropped, then the
-// vocabulary shrinks, and finally the widths and the sequence length shrink.
+// The cuts in size that turn a recipe into a small proxy (see proxy.h). They come in cumulative
+// levels: the number of experts is halved repeatedly, then the leading dense layers are dropped,
+// then the vocabulary shrinks, and finally the widths and the sequence length shrink.
 #pragma once
 
 #include "tools/plan/largest.h"
@@ -14,8 +14,8 @@ typedef struct {
     bool spreads_experts; // the recipe has no parallel.ep, so use the largest valid size
     bool is_for_cpu;      // the budget is a CPU's memory, so the proxy is meant to run there
     int64_t min_experts;
-    int64_t dropped_layers; // leading dense layers to drop; the rest keep their layer kinds
-    int expert_levels, levels;
+    int64_t dropped_layers;    // leading dense layers to drop; the rest keep their layer kinds
+    int expert_levels, levels; // the number of levels that cut only experts, and the total
 } Cuts;
 
 // Ways to save memory without changing the model.

@@ -13,9 +13,9 @@ typedef enum { FAMILY_NONE, FAMILY_HOPPER, FAMILY_BLACKWELL } Family;
 
 // The efficiency of a well-tuned training stack. The first six fields are fractions of peak rates.
 typedef struct {
-    double products, fp8_products, softmax, sparse_attention, memory, links;
-    double call_us, message_us;
-    double hidden_tokens, hidden_replicas; // the fractions of communication that overlap compute
+    double products, fp8_products, softmax, sparse_attention, memory, links; // products: matmuls
+    double call_us, message_us; // the launch overhead of an op, and the latency of a message
+    double hidden_tokens, hidden_replicas; // overlapped fractions of TP/CP/EP and of DP traffic
 } Achieved;
 
 // An accelerator's profile describes one device. A CPU profile describes a whole host.
@@ -35,7 +35,7 @@ typedef struct {
         int64_t threads;
         double scaling; // speed is proportional to threads^scaling
     } cpu;
-    OpTerms seconds; // measured seconds per unit of each term, or negative
+    OpTerms seconds; // seconds per unit of each term in work.h; negative if not measured
 } Hardware;
 
 extern const Setting HARDWARE_SETTINGS[]; // ends with a NULL key
@@ -61,6 +61,6 @@ char *hardware_own_file(const char *name);
 // Makes this machine's profile from its roofline alone, which gives only a rough forecast.
 Hardware local_hardware(const Backend *backend, Roofline roofline);
 
-// Loads the recipe's cluster.hardware. For this machine it uses the stored profile if that still
-// matches, with the memory that is available now. Free the hardware even if this fails.
+// Loads the recipe's cluster.hardware. For this machine it uses the stored profile, if still valid,
+// and sets its memory to what is available now. Free the hardware even if this fails.
 bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, Error *error);

@@ -10,8 +10,8 @@ typedef struct {
     const Hardware *hardware;
     bool memory;               // whether it must fit in the hardware's memory
     int64_t parameters;        // the most parameters, or 0 for no limit
-    const char *hardware_name; // a proxy's cluster.hardware; NULL for the machine that runs it
-    int64_t devices;           // a proxy's devices; 0 for the fewest that the command line needs
+    const char *hardware_name; // the cluster.hardware to give a proxy; NULL for the local machine
+    int64_t devices;           // a proxy's device count; 0 for the fewest that the overrides allow
 } Budget;
 
 FitResult check_budget(const Budget *budget, const Draft *draft);
@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     int64_t value;  // or NONE_FITS
-    bool overflows; // whether some larger value was too large, and not just invalid
+    bool overflows; // whether some larger value was valid but exceeded the budget
 } Largest;
 
 // Invalid values, such as those that fail a divisibility check, are skipped. The search assumes

@@ -34,13 +34,13 @@ typedef struct {
     Recipe recipe;
     const Hardware *hardware;
     Layout layout;
-    int devices, domain; // `domain` devices share scale-up links
-    int threads;         // of a rank on a CPU
+    int devices, domain; // `domain` is the number of devices in one NVLink domain
+    int threads;         // per rank, on a CPU
     DsaPhase phase;      // of the run's last step
     ParameterCounts counts;
     StagePlan *stages;
     int peak_stage;         // the index of the stage that uses the most memory
-    int64_t capacity_bytes; // of a device
+    int64_t capacity_bytes; // the memory of one device
     bool fits;
     Forecast forecast;
 } Plan;

@@ -1,5 +1,5 @@
 // Finds a proxy: a smaller model that exercises the same code. It keeps every kind of layer, the
-// sharing of indexers, the router's top-k and groups, and a DSA top-k below the sequence length.
+// sharing of indexers, and the router's top-k and groups. DSA's top-k stays below train.seq_len.
 #pragma once
 
 #include "tools/plan/cuts.h"

@@ -1,5 +1,5 @@
 // Searches for the parallel sizes, activation checkpointing and micro-batch size that fit in memory
-// and have the fastest forecast. The search space is a grid with one knob for each such setting.
+// and have the fastest forecast. The search space is a grid with one dimension per setting.
 #pragma once
 
 #include "tools/plan/plan.h"
@@ -21,7 +21,7 @@ enum { MAX_KNOB_VALUES = 64, MAX_NEIGHBORS = 2 * KNOB_COUNT };
 typedef struct {
     int64_t values[MAX_KNOB_VALUES]; // in ascending order
     int count;
-    bool pinned; // the command line sets it, so it has one value
+    bool pinned; // the command line gives this setting, so it has one value
 } KnobValues;
 
 typedef struct {
@@ -32,7 +32,7 @@ typedef struct {
 } Space;
 
 typedef struct {
-    uint8_t at[KNOB_COUNT];
+    uint8_t at[KNOB_COUNT]; // for each dimension, an index into its `values`
 } Point;
 
 // `recipe` was loaded from `draft`, and must outlive the space.

@@ -1,8 +1,8 @@
 // Counts one rank's ops and traffic in a step, from a dry run on a transport that moves nothing.
 //
 // Micro-batches are alike, except that the first overwrites the gradients and the last
-// reduce-scatters them. So only the first, second and last are run, with the full schedule's
-// buffers.
+// reduce-scatters them. So only the first, second and last are run, but buffers are allocated as
+// for the full schedule.
 #pragma once
 
 #include "engine/step/engine.h"
@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     int64_t micro_batches;
-    int chunks; // the number of chunks on this stage
+    int chunks; // the number of model chunks (virtual stages) on this stage
     // [1 + 2 * chunks]. Entry 0 has the optimizer step, and everything else outside the passes.
     // Each chunk's forward and backward passes follow, summed over the micro-batches.
     WorkCounts *work;

@@ -15,7 +15,7 @@ typedef struct {
     int count;
 } Suggestions;
 
-// Every suggestion has been planned, and fits. The cheapest come first; removing layers is last.
-// `draft` is the plan's draft: a copy of what the user `asked`, possibly with more settings.
+// Every suggestion has been planned, and fits. Mild changes come first; removing layers is last.
+// `asked` is the user's request. The plan was made from `draft`, which may add settings to it.
 Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan *plan);
 void suggestions_free(Suggestions *suggestions);

@@ -4,9 +4,10 @@
 #include "engine/backend/op_list.h"
 #include "engine/comm/transport.h"
 
+// OpCost describes these quantities.
 typedef enum {
     TERM_CALLS,
-    TERM_FP32_FLOPS, // the three FLOP terms include the masked FLOPs
+    TERM_FP32_FLOPS, // the three FLOP terms include TERM_MASKED_FLOPS
     TERM_BF16_FLOPS,
     TERM_FP8_FLOPS,
     TERM_BYTES,
@@ -41,7 +42,7 @@ enum { CHANNEL_COUNT = CHANNEL_BACKWARD + 1 };
 typedef struct {
     double bytes[LINK_COUNT];  // bytes sent on each kind of link
     double hierarchical_bytes; // the scale-out bytes that a hierarchical collective would send
-    double exchanges;
+    double exchanges;          // the number of communication calls, each of which adds latency
 } Traffic;
 
 typedef struct {

@@ -29,7 +29,7 @@ double axis_position(const ChartAxis *axis, double value);
 typedef struct {
     const char *name;
     const Curve *curve;
-    int style;
+    int style; // the color index
     bool dots;
 } ChartLine;
 
@@ -70,10 +70,10 @@ typedef struct {
 typedef struct {
     const char *label; // NULL to group the bar with the previous one
     const double *values;
-    int style;    // the color index of the first part
-    double limit; // where a vertical limit line is drawn; 0 for none
-    const char *figure;
-    const char *detail, *remark; // both may be NULL; a narrow page hides the remark
+    int style;                   // the color index of the first part
+    double limit;                // where a vertical limit line is drawn; 0 for none
+    const char *figure;          // the value as text, printed beside the bar
+    const char *detail, *remark; // optional text after `figure`; a narrow page hides the remark
 } Bar;
 
 void bar_chart_begin(const BarChart *chart);
@@ -111,7 +111,7 @@ typedef struct {
 // Adds `time` to the op with that name.
 void op_times_add(OpTimes *times, const char *name, OpTime time);
 
-// Draws the slowest ops first. Each op has one bar for each of the `count` profiles that is not
-// empty, colored by the profile's index.
+// Draws the slowest ops first. `all` holds `count` profiles. Each op gets one bar for each
+// non-empty profile, colored by the profile's index.
 void op_times_draw(Html *page, const char *title, const char *unit, const OpTimes *const *all,
                    int count);

@@ -17,8 +17,8 @@ typedef struct {
 typedef struct {
     int64_t origin, width; // bin i starts at x = origin + i * width; the width doubles as needed
     int used;
-    Bin bins[CURVE_BINS], whole;
-    double recent[RECENT_VALUES]; // a ring buffer
+    Bin bins[CURVE_BINS], whole;  // `whole` covers the entire series
+    double recent[RECENT_VALUES]; // a ring buffer of the latest values
 } Curve;
 
 // `x` must increase from call to call. A value that is not finite is counted in `gaps`.

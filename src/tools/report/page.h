@@ -15,7 +15,7 @@ typedef struct {
 } Html;
 
 // Writes to the page like printf, with %s, %d, %lld, %zu, and %f or %g with a fixed precision.
-// Markup comes only from the format: a %s argument is escaped for an element or a quoted attribute.
+// Only `format` may hold markup: a %s argument is HTML-escaped, and is safe in a quoted attribute.
 // Invalid UTF-8, control characters and bidirectional overrides become U+FFFD.
 void html(Html *page, const char *format, ...) PRINTF_LIKE(2);
 

@@ -11,11 +11,11 @@ enum { MAX_RUNS = COLORS, LOAD_PERIODS = 16 };
 
 // The tokens that were routed to each expert over a range of steps.
 typedef struct {
-    int64_t first_step, last_step, records;
-    double *tokens; // [layers, experts]
+    int64_t first_step, last_step, records; // `records` counts the logged steps
+    double *tokens;                         // [layers, experts]
 } LoadPeriod;
 
-// A run's expert loads, in memory that does not grow with its length. A layer's imbalance is its
+// A run's expert loads, stored in a fixed amount of memory. A layer's imbalance is its
 // maximum expert load divided by its mean load.
 typedef struct {
     int64_t layers, experts;
@@ -36,7 +36,7 @@ extern const char *const QUANTIZED_OPERANDS[OPERANDS];
 
 // What a run's numerics reports say about quantization to MXFP8.
 typedef struct {
-    Curve worst[MEASURES][OPERANDS]; // the highest percentage of any matrix
+    Curve worst[MEASURES][OPERANDS]; // at each step, the maximum over the matrices, in percent
     json_t *latest;                  // {MATRIX: {OPERAND: {MEASURE: fraction}}}
     int64_t latest_step;
 } QuantizationLog;
@@ -55,7 +55,7 @@ typedef enum {
     METRIC_STEP_TIME,
     METRIC_TOKENS_PER_S,
     METRIC_TFLOPS,
-    METRIC_LOSS_DIFFERENCE, // lm_loss minus the first run's, at the steps that both runs have
+    METRIC_LOSS_DIFFERENCE, // this run's lm_loss minus the first run's, at their common steps
     METRIC_COUNT
 } Metric;
 

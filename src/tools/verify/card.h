@@ -1,6 +1,6 @@
-// Reads, writes and validates a card's folder. Apart from the author's fields (title, summary and
-// claims.convergence), card.yaml and card.md are computed from the recipe and the evidence, so
-// validation computes them again.
+// Reads, writes and validates a verification card's folder. Apart from the author's fields (title,
+// summary and claims.convergence), card.yaml and card.md are computed from the recipe and the
+// evidence, so validation computes them again.
 #pragma once
 
 #include "tools/verify/compose.h"
@@ -16,7 +16,7 @@ bool card_create(Card *card, const char *folder, const Recipe *recipe, json_t *s
 bool card_write_new(Card *card, Error *error);
 void card_close(Card *card);
 
-// Recomputes `stated`. Fails if the author's fields claim more than the evidence supports.
+// Recomputes card.yaml in memory. Fails if the author's fields claim more than the evidence shows.
 bool card_refresh(Card *card, Error *error);
 
 // Writes card.yaml and card.md.

@@ -5,7 +5,7 @@
 #include "tools/verify/evidence.h"
 
 #define CARD_FORMAT "moxie-card"
-#define TUNING "tuning-" // the prefix of a tuning run's name in the evidence
+#define TUNING "tuning-" // prefixes the name of a tuning run: a timed run with other settings
 
 // The limits of the values in a card's setup.
 enum { MIN_STEPS = 4, MAX_STEPS = 1000000, MAX_CONTEXT = 1 << 24 };
@@ -33,7 +33,7 @@ static inline json_t *card_input(const Card *card, const char *role) {
     return json_object_get(json_object_get(card->setup, "inputs"), role);
 }
 
-// Returns the steps of a fine-tuning run, and the step at which the resume check stops its run.
+// This is both the length of a fine-tuning run and the step at which the resume check stops.
 static inline int64_t half_of_steps(const Card *card) {
     return card_setup(card, "steps") / 2;
 }

@@ -1,5 +1,5 @@
-// Runs an item's check on this machine, and stores the evidence in the card. A check runs commands
-// in the work folder, each with the card's recipe and as few overriding settings as possible.
+// Runs the check for a card's item (see items.h) on this machine, and stores the evidence. A check
+// runs commands in the work folder, each with the card's recipe and as few overrides as possible.
 #pragma once
 
 #include "tools/verify/work_folder.h"
@@ -17,8 +17,7 @@ CheckResult verify_item(Card *card, WorkFolder *work, const char *name, Error *e
 // Fails unless a tuning run may use these settings.
 bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);
 
-// The rest of this header is for the checks themselves. Each check starts the names of its files
-// with its item's name and a hyphen.
+// The rest of this header is for the checks themselves. Each names its files ITEM-*.
 bool check_round_trip(WorkFolder *work, Error *error);
 bool check_forward_match(WorkFolder *work, Error *error);
 bool check_inference(WorkFolder *work, Error *error);
@@ -27,7 +26,7 @@ bool check_resume(WorkFolder *work, Error *error);
 bool check_sft(WorkFolder *work, Error *error);
 bool check_long_context(WorkFolder *work, Error *error);
 bool check_lora(WorkFolder *work, Error *error);
-bool check_speed(WorkFolder *work, const char *precision, Error *error); // NULL for the recipe's
+bool check_speed(WorkFolder *work, const char *precision, Error *error); // NULL: as in recipe
 
 // Fails unless the file has input_ids and their logits. `*is_exact` is set if the logits have more
 // precision than a 16-bit type holds, which shows that they were computed in FP32.
@@ -51,8 +50,8 @@ Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRo
 Draft settings_for_pretraining(const WorkFolder *work);
 
 // Trains into the folder `out`, through `moxie launch` if the recipe has several ranks or sets
-// environment variables. Unless `run` is NULL, the metrics are added to the evidence under that
-// name, even if training fails.
+// environment variables. The metrics are added to the evidence under the name `run`, even if
+// training fails. If `run` is NULL, they are not added.
 bool work_train(WorkFolder *work, const Draft *settings, const char *out, const char *run,
                 Error *error);
 

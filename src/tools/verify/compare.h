@@ -14,12 +14,12 @@ typedef struct {
 bool tolerance_parse(Tolerance *tolerance, const char *text, Error *error);
 
 typedef struct {
-    StringList lines; // the report to print
-    int regressions, uncompared;
+    StringList lines;            // the report to print
+    int regressions, uncompared; // counts of figures that got worse, and that were not comparable
 } Comparison;
 
-// After a rerun, returns a message if one of an item's losses differs by more than 1% from its
-// earlier entry in the same card, or else NULL. The caller frees the text.
+// Compares an item's entries in card.yaml from before and after a rerun. Returns a message if any
+// loss differs by more than 1%, or else NULL. The caller frees the text.
 char *entry_contradiction(const json_t *earlier, const json_t *entry);
 
 // Both cards must be valid. The caller frees the lines.

@@ -9,8 +9,8 @@ enum { TIMED_STEPS = 20, MEAN_STEPS = 10 };
 // For a run with no steps, the counts are 0 and the other figures are NaN.
 typedef struct {
     int64_t steps, skipped, nan_steps; // a NaN step has a non-finite loss or gradient norm
-    double first_lm, last_lm, first_mtp, last_mtp, held_out;
-    double step_time_s, flops_per_token; // means over the last MEAN_STEPS steps
+    double first_lm, last_lm, first_mtp, last_mtp, held_out; // losses
+    double step_time_s, flops_per_token;                     // means over the last MEAN_STEPS steps
     int64_t peak_bytes;
 } RunFigures;
 

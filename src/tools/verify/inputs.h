@@ -23,11 +23,10 @@ void card_inputs_free(CardInputs *inputs);
 const char *role_name(InputRole role);
 const char *role_option(InputRole role); // the setting or option that gives the input
 
-// Returns a new object for a card's setup. It omits the reference logits, which may be given later
-// or replaced.
+// Returns a new object for a card's setup. It omits the reference logits, which may change later.
 json_t *card_inputs_describe(const CardInputs *inputs);
 
-// Compares two inputs by fingerprint, since files may be renamed, or by name if they have none.
+// Compares two inputs by fingerprint, so renaming is harmless. Without fingerprints, it uses names.
 bool card_inputs_are_same(const json_t *a, const json_t *b);
 
 // Fails unless each given input is what the card was made with. An input that is not a file, such

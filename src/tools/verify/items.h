@@ -1,7 +1,7 @@
-// The items of a card, and the criteria by which each item's evidence is evaluated.
+// The items that a card verifies, such as pretrain, and the criteria that their evidence must meet.
 //
 // The criteria, figures and limits are part of the card format, and changing them needs a new
-// version. The sentences may be reworded, as long as they keep the facts that validate.c compares.
+// version. A card's prose may be reworded, as long as it keeps the facts that validate.c compares.
 #pragma once
 
 #include "tools/verify/card_data.h"
@@ -9,9 +9,9 @@
 typedef struct {
     const Card *card;
     const json_t *evidence, *observed, *metrics;
-    const Recipe *recipe; // the recipe of the item's runs, or the card's if it has no runs
-    json_t *criteria;     // maps the description of each criterion to whether it is met
-    json_t *figures, *differences;
+    const Recipe *recipe;          // the recipe of the item's runs, or the card's if it has no runs
+    json_t *criteria;              // maps the description of each criterion to whether it is met
+    json_t *figures, *differences; // the measurements, and caveats on how the check was run
     const char *unverified_reason; // set if the item is unverified even when it meets the criteria
 } ItemEvaluation;
 
@@ -26,7 +26,7 @@ enum { ITEM_COUNT = 10 };
 
 extern const Item ITEMS[ITEM_COUNT];
 
-// Returns the item with this name, a shared item for any tuning run's name, or else NULL.
+// Returns the item with this name, or NULL. All tuning runs' names map to one generic item.
 const Item *item_for(const char *name);
 
 // Returns the member of ITEMS that a user named, or NULL.

@@ -13,23 +13,23 @@ bool is_one_line(const char *text);
 // name replaced by HOST. The caller frees the results of this function and the next two.
 char *portable_message(const char *text);
 
-// The card's recipe has every setting except `out` and the inputs, which each command names.
+// Returns the card's recipe as YAML. It omits `out` and the input paths, which each command gives.
 char *portable_card_recipe(const Recipe *recipe);
 
-// In a run's recipe, each path is replaced by its entry in `names`, or else by its last component.
+// Returns a run's recipe as YAML. Each path becomes its entry in `names`, or else its base name.
 char *portable_run_recipe(const Recipe *recipe, const json_t *names);
 
 // Parses a recipe that a card stores. Free the recipe whether or not this succeeds.
 bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, Error *error);
 
 typedef struct {
-    const char *ignored; // keys, and sections that end in a dot, separated by spaces
+    const char *ignored; // space-separated keys; one that ends in a dot ignores a whole section
     bool counts_null;    // whether a change from null in `base` to a value is reported
 } ChangeRule;
 
 // Appends "KEY is VALUE, not VALUE" for each setting in which two stored recipes differ. Their
-// texts are compared, so a later release's defaults and new settings have no effect. Paths, logging
-// and checkpointing never count, nor does a key that only one recipe has, unless it is under env.
+// texts are compared, so a later release's defaults and new settings have no effect. Path, logging
+// and checkpoint settings are ignored. Outside `env`, so is a key that only one recipe has.
 void recipe_add_changes(json_t *changes, const char *base, const char *changed, ChangeRule rule);
 
 // Returns the same changes as a new array.

@@ -12,6 +12,6 @@ json_t *hardware_here(const TrainSettings *train);
 bool evidence_add_run(json_t *evidence, const char *name, const char *folder, int64_t last_step,
                       const json_t *path_names, Error *error);
 
-// Gives the card evidence from runs made elsewhere. `name` is pretrain, a performance item or a
+// Records runs made elsewhere as the card's evidence. `name` is pretrain, a performance item or a
 // tuning run. Steps beyond those that the item needs are ignored.
 bool verify_record(Card *card, const char *name, const StringList *folders, Error *error);

@@ -46,7 +46,7 @@ bool work_has_input(const WorkFolder *work, InputRole role);
 // Fails if the card was made with this input and it was not given this time.
 bool work_require_input(WorkFolder *work, InputRole role, Error *error);
 
-// Returns the first name of a given input, or NULL.
+// Returns the name in this folder of the input's first file, or NULL if the input was not given.
 const char *work_input(const WorkFolder *work, InputRole role);
 
 // Starts a command line: `moxie` and then these words, which end with NULL.

@@ -10,16 +10,16 @@
 typedef enum {
     FABRIC_SOCKETS,
     FABRIC_TCPXO,         // an NCCL plugin on the node, and a daemon in the pod
-    FABRIC_RDMA,          // Google's gIB plugin; a pod off the host network names a Network per NIC
-    FABRIC_RDMA_BY_CLAIM, // gIB too, but the pod claims the NICs as devices
+    FABRIC_RDMA,          // Google's gIB plugin for NCCL; the pod may need a GKE Network per NIC
+    FABRIC_RDMA_BY_CLAIM, // gIB too, but the pod gets the NICs through a ResourceClaim
 } Fabric;
 
 typedef struct {
     const char *name, *hardware;
     const char *accelerator; // the value of its nodes' accelerator label
     bool is_arm;
-    int gpus, interfaces;
-    int rack_nodes; // the nodes in one NVLink domain
+    int gpus, interfaces; // per node; `interfaces` counts the NICs for GPU traffic
+    int rack_nodes;       // the nodes in one NVLink domain
     Fabric fabric;
 } GkeMachine;
 
@@ -30,7 +30,7 @@ typedef struct {
 #define GKE_JOB_FOLDER GKE_OWN_FOLDER "/job" // where the ConfigMap is mounted
 #define GKE_LOCAL_FOLDER GKE_OWN_FOLDER "/local"
 
-// These objects are named after the job, with these suffixes.
+// The job's Secret and resource claims are named after the job, with these suffixes.
 #define GKE_KEY_SUFFIX "-key"
 #define GKE_CHANNEL_SUFFIX "-channel"
 #define GKE_RDMA_SUFFIX "-rdma"
@@ -39,13 +39,13 @@ typedef struct {
 #define GKE_MANAGER_LABEL "app.kubernetes.io/managed-by"
 #define GKE_INSTANCE_LABEL "app.kubernetes.io/instance"
 
-// Seconds added to launch.grace in a pod's termination grace period, to write the end of its log
-// and to stop the gcsfuse sidecar.
+// Seconds added to launch.grace in a pod's termination grace period, so that the pod can write
+// the end of its log and stop the gcsfuse sidecar.
 enum { GKE_SHUTDOWN_SECONDS = 30 };
 
 // A bucket or persistent volume that every pod mounts.
 typedef struct {
-    char *name, *path; // the name of the bucket or claim, and its mount point
+    char *name, *path; // the name of the bucket or PersistentVolumeClaim, and its mount point
     bool is_bucket;
 } GkeVolume;
 

@@ -8,7 +8,7 @@
 // Returns an array of the manifest's objects, with the JobSet last.
 json_t *gke_objects(const GkeJob *job, const char *recipe, const char *script);
 
-// Returns the Secret with MOXIE_JOB_SECRET. The manifest refers to it, but must not contain it.
+// Returns the Secret that holds `key` for MOXIE_JOB_SECRET. The manifest only refers to it by name.
 json_t *gke_key_secret(const GkeJob *job, const char *key);
 
 json_t *gke_pod_template(const GkeJob *job);

@@ -3,8 +3,8 @@
 
 #include "base/util.h"
 
-// Collects the values to mask from the NAME=VALUE entries of `environment`. They include the value
-// of each private (possibly secret) variable in `recipe_env`, which may be NULL.
+// Collects the values to mask from the NAME=VALUE entries of `environment`: those that look like
+// credentials, and those that `recipe_env` lists by name only. `recipe_env` may be NULL.
 void secrets_collect(StringList *secrets, const StringList *environment,
                      const StringList *recipe_env);
 
@@ -17,7 +17,7 @@ typedef struct {
     int fd; // non-blocking; -1 after the end of the stream
     const StringList *secrets;
     size_t size;
-    bool overflowed;
+    bool overflowed; // the current line is too long for `text`, and is truncated
     char text[MAX_LINE_BYTES + 1];
 } LineReader;
 

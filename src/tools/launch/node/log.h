@@ -9,11 +9,11 @@
 #include "config/recipe.h"
 
 typedef struct {
-    const Recipe *recipe; // tells whether the folder is on a bucket, where the log is segmented
+    const Recipe *recipe; // tells if the folder is on a bucket, where a log is a series of files
     const char *folder, *name;
     double upload_seconds; // the minimum time between two writes to a bucket
     double hang_seconds;   // a write that takes longer than this counts as hung
-    int64_t segment_bytes; // the size at which a segment is full
+    int64_t segment_bytes; // the size at which a segment (one file of that series) is full
     int64_t kept_segments; // the first N and the latest N full segments are kept
 } LogSettings;
 

@@ -14,8 +14,8 @@ typedef struct {
     cpu_set_t cores;
 } NumaPlacement;
 
-// Finds the NUMA node of a PCI device, or the nearest node that has cores, and that node's cores
-// within `allowed`. `sysfs` is /sys, except in tests.
+// Finds a PCI device's NUMA node, and those of the node's cores that are in `allowed`. If the node
+// has no cores, the nearest node with cores is used. `sysfs` is /sys, except in tests.
 bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                const cpu_set_t *allowed, Error *error);
 

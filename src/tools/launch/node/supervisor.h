@@ -9,7 +9,7 @@
 
 typedef struct {
     char *name;        // such as "rank 3"
-    bool is_rank_zero; // it is or starts rank 0, so its lines are printed without a name
+    bool is_rank_zero; // the child is rank 0 or launches it, so its lines get no name prefix
     StringList command, environment;
 } ChildSpec;
 
@@ -23,7 +23,7 @@ typedef struct {
     const LogSettings *log;       // NULL for no log
     const char *termination_log;  // if this file exists, the reason for a failure is written to it
     const Notes *output;          // receives every line
-    const StringList *recipe_env; // values that may be secret are masked in the output
+    const StringList *recipe_env; // the recipe's `env`; its secret values are masked in the output
 } SupervisorConfig;
 
 // Fills in the signals that request a graceful stop.

@@ -6,7 +6,7 @@
 // All zeros means that there is no container.
 typedef struct {
     StringList words;   // these go between srun's other options and the command
-    StringList folders; // the job must create these before it can mount them
+    StringList folders; // the folders that the job must create before it can mount them
     char *variable;     // the NAME=VALUE that locates the Hugging Face cache, or NULL
     bool uses_pyxis;
 } Container;
