@@ -17,12 +17,12 @@ static const struct {
     size_t offset;
     double guess, most;
 } FITTED[] = {
-    {"products", offsetof(Achieved, products), 0.6, 1},
-    {"fp8_products", offsetof(Achieved, fp8_products), 0.5, 1},
-    {"softmax", offsetof(Achieved, softmax), 0.4, 1},
-    {"sparse_attention", offsetof(Achieved, sparse_attention), 0.15, 1},
-    {"memory", offsetof(Achieved, memory), 0.7, 1},
-    {"call_us", offsetof(Achieved, call_us), 5, 1000},
+    {"products", offsetof(HardwareEfficiency, products), 0.6, 1},
+    {"fp8_products", offsetof(HardwareEfficiency, fp8_products), 0.5, 1},
+    {"softmax", offsetof(HardwareEfficiency, softmax), 0.4, 1},
+    {"sparse_attention", offsetof(HardwareEfficiency, sparse_attention), 0.15, 1},
+    {"memory", offsetof(HardwareEfficiency, memory), 0.7, 1},
+    {"call_us", offsetof(HardwareEfficiency, call_us), 5, 1000},
 };
 
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
     Plan plan;
 } PlannedRun;
 
-static double *fitted(Achieved *achieved, size_t index) {
+static double *fitted(HardwareEfficiency *achieved, size_t index) {
     return (double *)((char *)achieved + FITTED[index].offset);
 }
 
@@ -53,7 +53,7 @@ static bool plan_run(PlannedRun *s, const PublishedRun *run, Error *error) {
     return ok;
 }
 
-static double forecast(const PlannedRun *s, Achieved achieved) {
+static double forecast(const PlannedRun *s, HardwareEfficiency achieved) {
     Hardware hardware = s->hardware;
     hardware.achieved = achieved;
     return forecast_step(&s->plan, &hardware).tokens_per_s_per_device;
@@ -66,7 +66,7 @@ static bool is_called(size_t run, const char *name) {
 // Returns a smoothed L1 loss on the log errors, so that outliers matter little. The initial guesses
 // act as a prior with about the weight of one run, which decides any value that the runs leave
 // open.
-static double fit_loss(const PlannedRun *runs, Achieved achieved, const char *held_out) {
+static double fit_loss(const PlannedRun *runs, HardwareEfficiency achieved, const char *held_out) {
     double sum = 0;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
         sum += 0.2 * pow(log(*fitted(&achieved, i) / FITTED[i].guess), 2);
@@ -83,7 +83,7 @@ static double fit_loss(const PlannedRun *runs, Achieved achieved, const char *he
 
 enum { MOVES = 2 * COUNT_OF(FITTED) };
 
-static Achieved moved(Achieved achieved, size_t move, double stride) {
+static HardwareEfficiency moved(HardwareEfficiency achieved, size_t move, double stride) {
     double *value = fitted(&achieved, move / 2);
     *value = fmin(*value * exp(move % 2 ? -stride : stride), FITTED[move / 2].most);
     return achieved;
@@ -91,8 +91,8 @@ static Achieved moved(Achieved achieved, size_t move, double stride) {
 
 // Returns the efficiencies that best fit all runs but those named `held_out`. It is a pattern
 // search in log space that changes two values at a time, because one value often offsets another.
-static Achieved fit(const PlannedRun *runs, const char *held_out) {
-    Achieved best = runs[0].hardware.achieved;
+static HardwareEfficiency fit(const PlannedRun *runs, const char *held_out) {
+    HardwareEfficiency best = runs[0].hardware.achieved;
     for (size_t i = 0; i < COUNT_OF(FITTED); i++)
         *fitted(&best, i) = FITTED[i].guess;
     double least = fit_loss(runs, best, held_out);
@@ -100,7 +100,8 @@ static Achieved fit(const PlannedRun *runs, const char *held_out) {
         const double before = least;
         for (size_t first = 0; first < MOVES; first++) {
             for (size_t second = first; second < MOVES; second++) {
-                const Achieved candidate = moved(moved(best, first, stride), second, stride);
+                const HardwareEfficiency candidate =
+                    moved(moved(best, first, stride), second, stride);
                 const double found = fit_loss(runs, candidate, held_out);
                 best = found < least - 1e-3 ? candidate : best;
                 least = found < least - 1e-3 ? found : least;
@@ -136,7 +137,7 @@ static bool begins_group(size_t run) {
 }
 
 static double report_held_out(const PlannedRun *runs) {
-    Achieved fits[RUNS];
+    HardwareEfficiency fits[RUNS];
 #pragma omp parallel for schedule(dynamic)
     for (size_t run = 0; run < RUNS; run++) {
         if (begins_group(run))
@@ -165,7 +166,7 @@ static double report_held_out(const PlannedRun *runs) {
 }
 
 static double report_shipped(const PlannedRun *runs) {
-    Achieved best = fit(runs, NULL), shipped = runs[0].hardware.achieved;
+    HardwareEfficiency best = fit(runs, NULL), shipped = runs[0].hardware.achieved;
     Errors errors = {0};
     for (size_t run = 0; run < RUNS; run++) {
         if (!PUBLISHED_RUNS[run].aside)

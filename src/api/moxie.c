@@ -125,7 +125,7 @@ MoxiePlan *moxie_plan_create(const MoxieRecipe *r, MoxieError *error) {
     Plan plan = {0};
     const bool ok =
         hardware_for(&hardware, &r->recipe, &r->notes, &call.error) &&
-        plan_create(&plan, &r->draft, &hardware, PLAN_WHOLE | PLAN_EXPLAINED, &call.error);
+        plan_create(&plan, &r->draft, &hardware, PLAN_WHOLE | PLAN_SUGGEST_LAYOUTS, &call.error);
     MoxiePlan *described = ok ? describe(&plan, &r->draft) : NULL;
     plan_free(&plan);
     hardware_free(&hardware);

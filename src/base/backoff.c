@@ -15,22 +15,23 @@ double backoff_next(Backoff *backoff) {
     return seconds;
 }
 
-void sleep_alive(double seconds, const Notes *notes) {
+void sleep_with_keepalive(double seconds, const Notes *notes) {
     const int slices = (int)ceil(seconds / 0.2);
     for (int i = 0; i < slices; i++) {
         usleep((useconds_t)ceil(1e6 * seconds / slices));
-        note_alive(notes);
+        watchdog_keepalive(notes);
     }
 }
 
 void backoff_wait(Backoff *backoff, double deadline) {
-    sleep_alive(fmin(backoff_next(backoff), fmax(deadline - monotonic_seconds(), 0)), NULL);
+    sleep_with_keepalive(fmin(backoff_next(backoff), fmax(deadline - monotonic_seconds(), 0)),
+                         NULL);
 }
 
 bool backoff_retry(Backoff *backoff, const Notes *notes) {
     if (backoff->retries >= BACKOFF_RETRIES)
         return false;
-    sleep_alive(backoff_next(backoff), notes);
+    sleep_with_keepalive(backoff_next(backoff), notes);
     return true;
 }
 

@@ -25,8 +25,8 @@ void backoff_wait(Backoff *backoff, double deadline);
 // Sleeps for the next pause and returns true, unless BACKOFF_RETRIES have been used up.
 bool backoff_retry(Backoff *backoff, const Notes *notes);
 
-// Sleeps, and meanwhile calls note_alive() so that the watchdog does not report a hang.
-void sleep_alive(double seconds, const Notes *notes);
+// Sleeps, and meanwhile calls watchdog_keepalive() so that the watchdog does not report a hang.
+void sleep_with_keepalive(double seconds, const Notes *notes);
 
 // In a job that a scheduler starts, some failures are likely to be transient: the network is not up
 // yet, or a process of the previous attempt is still running. This variable sets how many seconds

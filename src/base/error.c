@@ -78,7 +78,7 @@ void memory_ran_out(void) {
     abort();
 }
 
-void invariant_broken(const char *condition, const char *file, int line) {
+void assertion_failed(const char *condition, const char *file, int line) {
     if (errno == ENOMEM && memory_handler)
         memory_handler();
     fprintf(stderr, "moxie: internal error at %s:%d: expected %s\n", file, line, condition);
@@ -96,7 +96,7 @@ void note(const Notes *notes, const char *format, ...) {
     notes->write(notes->context, message);
 }
 
-void note_alive(const Notes *notes) {
+void watchdog_keepalive(const Notes *notes) {
     if (notes && notes->progress_counter)
         atomic_fetch_add_explicit(notes->progress_counter, 1, memory_order_relaxed);
 }

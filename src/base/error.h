@@ -35,7 +35,7 @@ void problems_add_input(Error *all, const char *format, ...) PRINTF_LIKE(2);
 // Returns true if `all` is empty. Otherwise copies it to `error` and returns false.
 bool problems_check(const Error *all, Error *error);
 
-__attribute__((noreturn)) void invariant_broken(const char *condition, const char *file, int line);
+__attribute__((noreturn)) void assertion_failed(const char *condition, const char *file, int line);
 
 // Called when an allocation fails. It calls the program's handler, which must end the process
 // without allocating. It aborts if there is no handler.
@@ -45,7 +45,7 @@ void set_memory_handler(void (*handler)(void));
 // An assertion that is checked in every build. If it fails while errno is ENOMEM, it is handled as
 // an allocation failure.
 #define REQUIRE(condition) \
-    ((condition) ? (void)0 : invariant_broken(#condition, __FILE__, __LINE__))
+    ((condition) ? (void)0 : assertion_failed(#condition, __FILE__, __LINE__))
 
 #ifndef __cplusplus // which has no C atomics
 #include <stdatomic.h>
@@ -60,5 +60,5 @@ typedef struct {
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);
 
 // Tells the watchdog that a long wait or task is not a hang. The task needs its own time limit.
-void note_alive(const Notes *notes);
+void watchdog_keepalive(const Notes *notes);
 #endif

@@ -33,7 +33,7 @@ static int open_with_status(const char *path, int *fd, struct stat *status) {
         bool exists = false;
         if (cause == ENOENT && is_first && !path_find(path, &exists, &(Error){0}))
             return EIO;
-        if (!exists && !bucket_retries(path, cause, &backoff))
+        if (!exists && !bucket_wait_to_retry(path, cause, &backoff))
             return cause ? cause : EIO;
     }
 }
@@ -100,7 +100,7 @@ bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size
             done += count;
         else if (count == 0)
             return fail_input(error, "%s is cut short", path);
-        else if (errno != EINTR && !bucket_retries(path, errno, &backoff))
+        else if (errno != EINTR && !bucket_wait_to_retry(path, errno, &backoff))
             return fail_run(error, "cannot read %s: %s", path, strerror(errno));
     }
     return true;
@@ -254,7 +254,7 @@ bool file_replace(const char *path, const char *text, Error *error) {
                         atomic_file_commit(&file, error);
         const int cause = errno;
         atomic_file_close(&file);
-        if (ok || error->kind != ERROR_RUN || !bucket_retries(path, cause, &backoff))
+        if (ok || error->kind != ERROR_RUN || !bucket_wait_to_retry(path, cause, &backoff))
             return ok;
     }
 }

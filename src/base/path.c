@@ -141,7 +141,7 @@ bool is_storage_fault(int cause) {
            cause == ENOTCONN || cause == ECONNABORTED || cause == ECONNRESET;
 }
 
-bool bucket_retries(const char *path, int cause, Backoff *backoff) {
+bool bucket_wait_to_retry(const char *path, int cause, Backoff *backoff) {
     const int before = errno;
     const bool retries =
         is_storage_fault(cause) && path_is_on_bucket(path) && backoff_retry(backoff, NULL);
@@ -168,7 +168,7 @@ int folder_read(const char *path, bool with_hidden, StringList *names) {
         const int cause = read_names(path, with_hidden, names);
         if (cause)
             string_list_free(names);
-        if (!bucket_retries(path, cause, &backoff))
+        if (!bucket_wait_to_retry(path, cause, &backoff))
             return cause;
     }
 }
@@ -177,7 +177,7 @@ static bool look_up(const char *path, bool *exists, Error *error) {
     struct stat status;
     for (Backoff backoff = STORAGE_BACKOFF;
          !(*exists = stat(path, &status) == 0) && is_storage_fault(errno);) {
-        if (!bucket_retries(path, errno, &backoff))
+        if (!bucket_wait_to_retry(path, errno, &backoff))
             return fail_run(error, "cannot look for %s: %s", path, strerror(errno));
     }
     return true;

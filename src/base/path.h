@@ -34,7 +34,7 @@ bool is_storage_fault(int cause);
 
 // If `cause` is a transient failure on a bucket and retries remain, sleeps and returns true.
 // `backoff` starts as STORAGE_BACKOFF. errno is preserved.
-bool bucket_retries(const char *path, int cause, Backoff *backoff);
+bool bucket_wait_to_retry(const char *path, int cause, Backoff *backoff);
 
 // Like path_exists(), but also finds a path that another host has just created. Sets `*exists`, and
 // returns false only if the storage fails.

@@ -14,11 +14,11 @@
 
 #include "base/file.h"
 
-char *own_program(void) {
+char *executable_path(void) {
     return path_absolute("/proc/self/exe");
 }
 
-char *shell_word(const char *text) {
+char *shell_quote(const char *text) {
     static const char PLAIN[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%";
     if (*text && !text[strspn(text, PLAIN)])
@@ -38,7 +38,7 @@ char *shell_word(const char *text) {
 char *shell_command(const StringList *words) {
     StringList quoted = {0};
     for (size_t i = 0; i < words->count; i++) {
-        char *word = shell_word(words->items[i]);
+        char *word = shell_quote(words->items[i]);
         // A bare a=b would be an assignment, not a program.
         const bool assigns = i == 0 && *word != '\'' && strchr(word, '=');
         string_list_take(&quoted, string_format(assigns ? "'%s'" : "%s", word));

@@ -9,10 +9,10 @@
 enum { EXIT_BAD_INPUT = 2, EXIT_STOPPED = 128 + SIGTERM }; // beside EXIT_SUCCESS and EXIT_FAILURE
 
 // Returns the absolute path of the running program. The caller frees it.
-char *own_program(void);
+char *executable_path(void);
 
 // These quote a word, or a whole command, for a POSIX shell. The caller frees the result.
-char *shell_word(const char *text);
+char *shell_quote(const char *text);
 char *shell_command(const StringList *words);
 
 // An environment is a list of NAME=VALUE entries. This copies the process's own environment,

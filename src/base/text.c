@@ -33,7 +33,7 @@ const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Byte
     return ok ? NULL : "starts with a UTF-16 byte-order mark, but is not valid UTF-16";
 }
 
-const char *past_byte_order_mark(const char *text) {
+const char *skip_byte_order_mark(const char *text) {
     return starts_with(text, "\xEF\xBB\xBF") ? text + 3 : text;
 }
 
@@ -47,7 +47,7 @@ char *text_from_bytes(char *bytes, size_t size) {
         free(bytes);
     }
     if (!problem && strlen(text.data) == text.size) {
-        const char *start = past_byte_order_mark(text.data);
+        const char *start = skip_byte_order_mark(text.data);
         return memmove(text.data, start, strlen(start) + 1);
     }
     free(text.data);
@@ -264,7 +264,7 @@ static const char *last_part(const char *key) {
     return dot && !isdigit((unsigned char)dot[1]) ? dot + 1 : key;
 }
 
-void nearest_offer(Nearest *nearest, const char *candidate) {
+void closest_match_add(ClosestMatch *nearest, const char *candidate) {
     size_t distance = edit_distance(nearest->typed, candidate);
     bool close = distance <= 1 + strlen(last_part(nearest->typed)) / 2;
 

@@ -15,7 +15,7 @@ const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Byte
 // starts with a UTF-16 mark, and otherwise as UTF-8. Takes ownership of `bytes`, which must be
 // NUL-terminated. Returns NULL if the input is not text.
 char *text_from_bytes(char *bytes, size_t size);
-const char *past_byte_order_mark(const char *text);
+const char *skip_byte_order_mark(const char *text);
 
 bool text_is_utf8(const char *text);
 
@@ -52,11 +52,12 @@ ShortText format_count(double count);
 ShortText format_grouped(int64_t count); // 1,234,567
 ShortText format_duration(double seconds);
 
-// Finds a "did you mean" suggestion. Set `typed`, call nearest_offer() per candidate, read `best`.
+// Finds a "did you mean" suggestion. Set `typed`, call closest_match_add() per candidate, read
+// `best`.
 typedef struct {
     const char *typed;
     const char *best; // NULL while nothing is close
     size_t distance;
-} Nearest;
+} ClosestMatch;
 
-void nearest_offer(Nearest *nearest, const char *candidate);
+void closest_match_add(ClosestMatch *nearest, const char *candidate);

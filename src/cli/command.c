@@ -28,11 +28,11 @@ const Command *const COMMANDS[] = {&TRAIN_COMMAND,
                                    NULL};
 
 const Command *command_find(const char *name, Error *error) {
-    Nearest nearest = {.typed = name};
+    ClosestMatch nearest = {.typed = name};
     for (const Command *const *command = COMMANDS; *command; command++) {
         if (strcmp((*command)->name, name) == 0)
             return *command;
-        nearest_offer(&nearest, (*command)->name);
+        closest_match_add(&nearest, (*command)->name);
     }
     if (nearest.best)
         error_set(error, ERROR_INPUT, "unknown command '%s'; did you mean %s?", name, nearest.best);
@@ -82,15 +82,15 @@ static bool takes_settings(const Command *command) {
 }
 
 static bool fail_unknown_option(const Command *command, const char *name, Error *error) {
-    Nearest nearest = {.typed = name + strspn(name, "-")};
+    ClosestMatch nearest = {.typed = name + strspn(name, "-")};
     for (const Option *option = command->options; option->name; option++)
-        nearest_offer(&nearest, option->name + strlen("--"));
+        closest_match_add(&nearest, option->name + strlen("--"));
     if (nearest.best)
         return fail_input(error, "unknown option %s; did you mean --%s?", name, nearest.best);
     if (!takes_settings(command))
         return fail_input(error, "unknown option %s; see `moxie %s --help`", name, command->name);
     for (const Setting *s = SETTINGS; s->key; s++)
-        nearest_offer(&nearest, s->key);
+        closest_match_add(&nearest, s->key);
     if (nearest.best)
         return fail_input(error, "unknown option %s; did you mean %s=VALUE?", name, nearest.best);
     return fail_input(error, "unknown option %s; settings are written key=value", name);

@@ -32,7 +32,7 @@ static bool read_sample_range(SampleRange *samples, const Option *options, Error
 }
 
 static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error) {
-    draft->resumes = draft_names_out(draft);
+    draft->resumes = draft_sets_out(draft);
     const bool loaded = draft_load(draft, recipe, notes, error);
     if (!loaded && draft->name && !strcasestr(draft->name, ".yaml") &&
         !strcasestr(draft->name, ".yml") && path_exists(draft->name))
@@ -43,7 +43,7 @@ static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error)
          recipe_gives(recipe, "model.config") || recipe_gives(recipe, "model.vocab_size"));
     if (!names_model)
         recipe->model.vocab_size = ANY_VOCAB_SIZE;
-    return loaded && dataset_check_named(recipe, error) && recipe_locate(recipe, notes, error);
+    return loaded && dataset_check_has_path(recipe, error) && recipe_locate(recipe, notes, error);
 }
 
 // Writes the dataset to `out`, and points data.path at the result.

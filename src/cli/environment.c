@@ -42,7 +42,7 @@ void restart_with_recipe_env(const Draft *draft, int count, char **words, const 
     if (!set_recipe_env(draft))
         return;
     StringList command = {0};
-    string_list_take(&command, own_program());
+    string_list_take(&command, executable_path());
     string_list_extend(&command, &(StringList){words, (size_t)count});
     Error error;
     // In secure-execution mode libc removes some variables again, so the restarts would never end.

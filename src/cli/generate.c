@@ -78,13 +78,13 @@ static bool read_prompts(Prompts *prompts, const Option *o, Error *error) {
     if (o[INPUT].value)
         return prompts_add_file(prompts, o[INPUT].value, error);
     if (is_chat(o))
-        return prompts_add_question(prompts, o[SYSTEM].value, o[PROMPT].value, o[THINK].value,
-                                    error);
+        return prompts_add_user_message(prompts, o[SYSTEM].value, o[PROMPT].value, o[THINK].value,
+                                        error);
     return prompts_add_text(prompts, o[PROMPT].value ? o[PROMPT].value : "", error);
 }
 
 // On a terminal, control characters are replaced, so that a model cannot emit escape sequences.
-static void show(void *is_terminal, const char *text, size_t size) {
+static void on_text(void *is_terminal, const char *text, size_t size) {
     for (size_t i = 0; i < size; i++) {
         const bool controls = (unsigned char)text[i] < ' ' && text[i] != '\n' && text[i] != '\t';
         putchar(controls && *(bool *)is_terminal ? '?' : text[i]);
@@ -109,7 +109,7 @@ static bool complete_all(Generator *generator, const Prompts *prompts, Generatio
     const uint64_t key = request.key;
     const StringList *model_stops = request.stops;
     bool ok = true, is_terminal = isatty(STDOUT_FILENO);
-    request.show = as_json ? NULL : show;
+    request.on_text = as_json ? NULL : on_text;
     request.context = &is_terminal;
     for (size_t i = 0; ok && i < prompts->count; i++) {
         const Prompt *prompt = &prompts->items[i];

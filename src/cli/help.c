@@ -97,8 +97,8 @@ typedef struct {
 } SettingText;
 
 static SettingText setting_text(const Setting *s) {
-    const char *fallback = s->fallback ? s->fallback : "";
-    char *value = string_format("%.*s%s", (int)strcspn(fallback, "|"), fallback,
+    const char *default_text = s->default_text ? s->default_text : "";
+    char *value = string_format("%.*s%s", (int)strcspn(default_text, "|"), default_text,
                                 s->kind == SETTING_FIXED ? " only" : "");
     char *meaning =
         s->choices ? string_format("%s (%s)", s->help, s->choices) : string_copy(s->help);

@@ -72,7 +72,7 @@ static bool run_node(Invocation *call, Error *error) {
                        .termination_log = termination_log_path()};
     bool ok = read_options(&node, call->options, error);
     if (ok) {
-        char *program = own_program();
+        char *program = executable_path();
         node.train = command_for(program, "train", &call->draft);
         free(program);
         // The ranks inherit these variables, and the HF_* ones also affect loading the recipe.

@@ -43,7 +43,7 @@ static bool plan_and_report(const Invocation *call, const Draft *draft, const ch
                             json_t *extra, Error *error) {
     Plan plan;
     const bool ok =
-        plan_create(&plan, draft, &call->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
+        plan_create(&plan, draft, &call->hardware, PLAN_WHOLE | PLAN_SUGGEST_LAYOUTS, error) &&
         report_plan_result(call, draft, &plan, name, json_incref(extra), error);
     json_decref(extra);
     plan_free(&plan);
@@ -222,7 +222,7 @@ static bool run_largest(const Invocation *call, Error *error) {
 static bool run_search(const Invocation *call, Error *error) {
     LayoutSearch search;
     bool ok = search_layouts(&search, &call->draft, &call->recipe, &call->hardware,
-                             USUAL_SEARCH_BUDGET, error);
+                             DEFAULT_SEARCH_BUDGET, error);
     if (ok) {
         json_t *plans = json_array();
         for (int i = 0; i < search.count; i++)
@@ -239,7 +239,7 @@ static bool run_search(const Invocation *call, Error *error) {
 
 static bool run_plan(Invocation *call, Error *error) {
     const Option *o = call->options;
-    call->draft.resumes = draft_names_out(&call->draft);
+    call->draft.resumes = draft_sets_out(&call->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
     if (o[SWEEP].value)

@@ -51,7 +51,7 @@ static void bind_to_gpu(const Notes *notes) {
     free(address);
 }
 
-static bool run_rendezvous(Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+static bool run_rendezvous(Rendezvous *r, NcclUniqueId *id, const Notes *notes, Error *error) {
     if (!rendezvous_read(r, error))
         return fail_within(error, "WORLD_SIZE or RANK makes this process one of several ranks "
                                   "(unset both to run it alone)");
@@ -66,7 +66,7 @@ static bool run_rendezvous(Rendezvous *r, JobId *id, const Notes *notes, Error *
 
 static Transport *join_by_rendezvous(const Notes *notes, Error *error) {
     Rendezvous rendezvous;
-    JobId id;
+    NcclUniqueId id;
     if (!run_rendezvous(&rendezvous, &id, notes, error))
         return NULL;
     set_startup_timeout(report_unconnected_ranks);
@@ -87,7 +87,7 @@ static Transport *join(const Notes *notes, Error *error) {
 // so that the watchdog does not mistake the work for a hang.
 static void note_progress(void *context, const char *message) {
     Console *console = context;
-    note_alive(&console->notes);
+    watchdog_keepalive(&console->notes);
     console_note(console, message);
 }
 

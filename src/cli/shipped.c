@@ -69,7 +69,7 @@ static bool show_shipped_profile(const char *name, Error *error) {
 }
 
 static bool show_profile(const char *name, Error *error) {
-    char *path = path_is_file(name) ? string_copy(name) : hardware_own_file(name);
+    char *path = path_is_file(name) ? string_copy(name) : hardware_user_file(name);
     if (!path)
         return show_shipped_profile(name, error);
     Hardware checked = {0};

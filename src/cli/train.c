@@ -128,7 +128,7 @@ static void print_run(Console *console, const Trainer *trainer) {
     if (schedule.step)
         console_line(console,
                      "the run's length has changed, so the learning rate continues from %.2e",
-                     schedule.share * recipe->optimizer.lr);
+                     schedule.lr_fraction * recipe->optimizer.lr);
 }
 
 typedef struct {

@@ -36,7 +36,7 @@ typedef struct {
 // NULL.
 static int report_item(VerifyRun *v, const char *name, json_t *earlier) {
     const json_t *entry = json_object_get(json_object_get(v->card.stated, "items"), name);
-    char *contradiction = entry_contradiction(earlier, entry);
+    char *contradiction = entry_loss_mismatch(earlier, entry);
     const bool failed = verify_print_item(v->call->console, &v->card, name) || contradiction;
     if (contradiction)
         console_line(v->call->console, "%-17s  %-10s  %s", name, "DIFFERS", contradiction);

@@ -52,7 +52,7 @@ static bool share_a_path(const Entry *given, const Entry *stored) {
     return found;
 }
 
-void defaults_add_parents_split(Entries *entries, const Notes *notes) {
+void defaults_inherit_validation_split(Entries *entries, const Notes *notes) {
     static const char *const KEYS[] = {"data.validation", "data.validation_path"};
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
     if (!weights || entries_find(entries, KEYS[0]) || entries_find(entries, KEYS[1]))
@@ -96,7 +96,7 @@ void defaults_undo_benchmark(Entries *entries, const Entries *stored, const Note
     const bool was_mock = has_value(entries_find_up_to(entries, "data.mock", source - 1), "true");
     for (size_t i = 0; i < COUNT_OF(BENCHMARK); i++) {
         const char *key = BENCHMARK[i][0], *value = BENCHMARK[i][1],
-                   *usual = setting_find(SETTINGS, key)->fallback;
+                   *usual = setting_find(SETTINGS, key)->default_text;
         const Entry *entry = entries_find(entries, key);
         if (!has_value(entry, value) || entry->source >= source ||
             (!was_mock && strcmp(key, "checkpoint.every") == 0) ||

@@ -12,7 +12,7 @@ void defaults_add_fine_tuning(Entries *entries, bool resumes_lora);
 
 // If model.weights is an earlier run that shares some of this run's data, the validation split
 // defaults to the earlier run's. This keeps data that it trained on out of the validation set.
-void defaults_add_parents_split(Entries *entries, const Notes *notes);
+void defaults_inherit_validation_split(Entries *entries, const Notes *notes);
 
 // Giving data.path on top of a benchmark recipe turns off mock data and forced balance, and turns
 // on checkpoints. A resumed run that already had a data.path keeps its values from `stored`.

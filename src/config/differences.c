@@ -59,7 +59,7 @@ static bool names_a_model(const Recipe *recipe) {
 
 static void add_model_difference(Recipe *recipe, const Entries *entries, const Setting *s) {
     const Entry *entry = entries_find_up_to(entries, s->key, SOURCE_MODEL_CONFIG);
-    const char *text = entry ? entry_scalar(entry) : s->fallback;
+    const char *text = entry ? entry_scalar(entry) : s->default_text;
     int64_t original;
     if (s->kind != SETTING_INTEGER)
         text = "the config's";

@@ -45,7 +45,7 @@ const char *entry_scalar(const Entry *entry) {
     return entry && !entry->is_list && entry->values.count ? entry->values.items[0] : NULL;
 }
 
-void entries_absorb(Entries *entries, Entries *more, const Entry *left_out) {
+void entries_merge(Entries *entries, Entries *more, const Entry *left_out) {
     for (size_t i = 0; i < more->count; i++) {
         if (&more->items[i] != left_out) {
             *entries_append(entries, NULL, 0, NULL) = more->items[i];

@@ -70,6 +70,6 @@ const Entry *entries_find_up_to(const Entries *entries, const char *key, Source 
 const char *entry_scalar(const Entry *entry);
 
 // Moves the entries of `more` into `entries`, except `left_out`, which may be NULL. Frees `more`.
-void entries_absorb(Entries *entries, Entries *more, const Entry *left_out);
+void entries_merge(Entries *entries, Entries *more, const Entry *left_out);
 
 void entries_free(Entries *entries);

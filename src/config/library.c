@@ -27,7 +27,7 @@ static bool read_document(const ConfigLibrary *library, Entries *own, const char
                           const ShippedFile *shipped, Source source, Error *error) {
     if (shipped)
         return entries_add_yaml(own, shipped->text, shipped->name, "", source, error);
-    if (library->stand_in && library->stand_in(own, name, source))
+    if (library->read_non_document && library->read_non_document(own, name, source))
         return true;
     if (!path_exists(name) && !strchr(name, '/'))
         return shipped_report_missing(library->shipped, library->kind, name, error);
@@ -62,7 +62,7 @@ bool config_library_read(const ConfigLibrary *library, Entries *entries, const c
             free(named_at);
             named_at = string_copy(extends->origin);
         }
-        entries_absorb(entries, &own, extends);
+        entries_merge(entries, &own, extends);
         free(path);
     }
     free(named_at);

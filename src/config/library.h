@@ -10,7 +10,7 @@ typedef struct {
     // Optional: adjusts each file's entries before they are merged with the others.
     void (*adapt)(Entries *entries, const char *path, const char *text);
     // Optional: loads a name that is not a document, such as a model. Returns whether it did.
-    bool (*stand_in)(Entries *entries, const char *name, Source source);
+    bool (*read_non_document)(Entries *entries, const char *name, Source source);
     // Optional: returns the allocated path of the user's own document of that name, or NULL.
     char *(*own_file)(const char *name);
 } ConfigLibrary;

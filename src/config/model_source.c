@@ -247,7 +247,7 @@ static void add_preset(Entries *entries, const ShippedFile *preset) {
     const Entry *extends = entries_find(&own, "model.extends");
     if (extends)
         add_preset(entries, shipped_find(SHIPPED_PRESETS, entry_scalar(extends)));
-    entries_absorb(entries, &own, extends);
+    entries_merge(entries, &own, extends);
 }
 
 // A quantization_config may list every tensor's name, so the file size limit is generous compared

@@ -17,7 +17,7 @@ static bool is_null(const Recipe *recipe, const Setting *s) {
 
 static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
     char *value = setting_describe(s, recipe);
-    const bool same = strcmp(value, s->fallback ? s->fallback : "null") == 0;
+    const bool same = strcmp(value, s->default_text ? s->default_text : "null") == 0;
     free(value);
     return same;
 }

@@ -123,8 +123,9 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
 
 static bool differs_from_default(const Setting *setting, const Entry *entry) {
     Entries defaults = {0};
-    if (setting->fallback)
-        entries_add_value(&defaults, setting->key, setting->fallback, SOURCE_MODEL_TYPE, "default");
+    if (setting->default_text)
+        entries_add_value(&defaults, setting->key, setting->default_text, SOURCE_MODEL_TYPE,
+                          "default");
     const bool differs = defaults.count && !is_same_value(entry, defaults.items);
     entries_free(&defaults);
     return differs;
@@ -178,7 +179,7 @@ static bool keeps_layout(const Resume *resume, const Entries *entries) {
            resume->ranks % (sizes[2] * sizes[3]) == 0;
 }
 
-void resume_keep_origin(const Resume *resume, Entries *entries) {
+void resume_keep_model_source(const Resume *resume, Entries *entries) {
     if (entries_find(entries, "model.config") || !entries_find(entries, "model.weights"))
         restore(resume, entries, setting_find(SETTINGS, "model.config"));
     restore(resume, entries, setting_find(SETTINGS, "model.weights"));

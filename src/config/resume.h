@@ -20,7 +20,7 @@ Resume resume_open(const Entries *entries, int ranks);
 void resume_close(Resume *resume);
 
 // Restores model.config and model.weights, on which the model's settings and the defaults depend.
-void resume_keep_origin(const Resume *resume, Entries *entries);
+void resume_keep_model_source(const Resume *resume, Entries *entries);
 
 // Restores all other settings, once the model's settings and the defaults are among the entries. A
 // note lists the values that this changes.

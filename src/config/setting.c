@@ -86,7 +86,7 @@ static bool assign_none(const Setting *s, void *field, Error *error) {
         *(int64_t *)field = (int64_t)s->min - 1;
     else if (s->kind == SETTING_REAL && s->flags & OPTIONAL)
         *(double *)field = s->min - 1;
-    else if (s->kind != SETTING_FIXED && s->fallback)
+    else if (s->kind != SETTING_FIXED && s->default_text)
         return fail_input(error, "needs a value");
     return true;
 }
@@ -117,9 +117,9 @@ static bool assign_scalar(const Setting *s, void *field, const char *text, Error
         *(int *)field = (int)choice;
         return true;
     case SETTING_FIXED:
-        return (s->fallback && equals_fixed(s->fallback, text)) ||
+        return (s->default_text && equals_fixed(s->default_text, text)) ||
                fail_input(error, "'%s' is not supported; it must be %s", text,
-                          s->fallback ? s->fallback : "null");
+                          s->default_text ? s->default_text : "null");
     default:
         *(char **)field = text_value(s, text);
         return check_utf8(*(char **)field, error);
@@ -174,7 +174,7 @@ static bool is_list(const Setting *s) {
 
 static bool assign_entry(const Setting *s, void *field, const Entry *entry, Error *error) {
     const char *scalar = entry_scalar(entry);
-    if (s->kind == SETTING_FIXED && !s->fallback && entry->is_list)
+    if (s->kind == SETTING_FIXED && !s->default_text && entry->is_list)
         return assign_scalar(s, field, entry->values.count ? "[...]" : NULL, error);
     if (!is_list(s))
         return entry->is_list ? fail_input(error, "expected one value, not a list")
@@ -203,8 +203,8 @@ static bool assign_from(const Setting *s, void *record, const Entries *entries, 
     if (entry)
         return setting_assign(s, record, entry, error);
     // A default path can be invalid, since it includes the working directory.
-    return is_list(s) || s->kind == SETTING_FIXED || assign_scalar(s, field, s->fallback, error) ||
-           fail_within(error, "%s", s->key);
+    return is_list(s) || s->kind == SETTING_FIXED ||
+           assign_scalar(s, field, s->default_text, error) || fail_within(error, "%s", s->key);
 }
 
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
@@ -238,9 +238,9 @@ const Setting *setting_find(const Setting *table, const char *key) {
 
 bool settings_refuse_key(const Setting *table, const char *origin, const char *key,
                          const char *listing, Error *error) {
-    Nearest nearest = {.typed = key};
+    ClosestMatch nearest = {.typed = key};
     for (const Setting *s = table; s->key; s++)
-        nearest_offer(&nearest, s->key);
+        closest_match_add(&nearest, s->key);
     if (nearest.best)
         return fail_input(error, "%s: unknown key %s; did you mean %s?", origin, key, nearest.best);
     return fail_input(error, "%s: unknown key %s; `%s` lists the keys", origin, key, listing);
@@ -288,8 +288,8 @@ bool setting_values(const Setting *s, const void *record, StringList *values) {
             string_list_add(values, format_real(((const RealList *)field)->items[i]).text);
         break;
     case SETTING_FIXED:
-        if (s->fallback)
-            string_list_take(values, choice_text(s->fallback, 0));
+        if (s->default_text)
+            string_list_take(values, choice_text(s->default_text, 0));
         break;
     }
     return is_list(s);

@@ -75,7 +75,7 @@ typedef struct {
     const char *key;
     SettingKind kind;
     size_t offset;
-    const char *fallback; // the default, as text; NULL for null
+    const char *default_text; // the default, as text; NULL for null
     const char *help;
     unsigned flags;
     double min, max;

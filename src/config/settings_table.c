@@ -10,8 +10,8 @@
 
 #define MODEL_INTEGER(field, ...) INTEGER("model." #field, model.field, __VA_ARGS__)
 #define MODEL_REAL(field, ...) REAL("model." #field, model.field, __VA_ARGS__)
-#define MODEL_FLAG(field, fallback, flags, help) \
-    PLAIN(SETTING_FLAG, "model." #field, model.field, fallback, flags, help)
+#define MODEL_FLAG(field, default_text, flags, help) \
+    PLAIN(SETTING_FLAG, "model." #field, model.field, default_text, flags, help)
 #define MODEL_LAYERS(field, choices, flags, help) \
     { "model." #field, SETTING_CHOICES, AT(model.field), NULL, help, flags, 0, 0, choices }
 
@@ -20,8 +20,8 @@
 #define SLURM (LAUNCH | WITH_SLURM)
 #define GKE (LAUNCH | WITH_GKE)
 
-#define YARN(field, fallback, min, flags, help)                                 \
-    REAL("model.rope_parameters." #field, model.yarn.field, fallback, min, 1e9, \
+#define YARN(field, default_text, min, flags, help)                                 \
+    REAL("model.rope_parameters." #field, model.yarn.field, default_text, min, 1e9, \
          (flags) | WITH_YARN, help)
 
 // These limits are far above any real model, and low enough that no tensor's size overflows.

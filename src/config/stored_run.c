@@ -11,7 +11,7 @@ bool folder_is_run(const char *folder) {
            (folder_has(folder, "checkpoints") || !folder_has(folder, "config.json"));
 }
 
-bool folder_has_runs_recipe(const char *folder) {
+bool folder_has_run_recipe(const char *folder) {
     Entries stored = {0};
     const bool has =
         folder_is_run(folder) && stored_run_read(&stored, folder, SOURCE_RECIPE, &(Error){0});
@@ -27,7 +27,7 @@ int64_t stored_integer(const Entries *entries, const char *key, int64_t otherwis
 
 char *stored_run_folder(const Entries *entries) {
     const char *given = entry_scalar(entries_find(entries, "out"));
-    return path_absolute(given ? given : setting_find(SETTINGS, "out")->fallback);
+    return path_absolute(given ? given : setting_find(SETTINGS, "out")->default_text);
 }
 
 // A version 1 recipe implies data.version=1, and drops any number of overlong conversations.

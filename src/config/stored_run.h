@@ -11,7 +11,7 @@
 bool folder_is_run(const char *folder);
 
 // A stricter test for an arbitrary folder: it also checks that Moxie wrote its recipe.yaml.
-bool folder_has_runs_recipe(const char *folder);
+bool folder_has_run_recipe(const char *folder);
 
 // Returns the absolute path of the folder that `out` names. The caller frees it.
 char *stored_run_folder(const Entries *entries);

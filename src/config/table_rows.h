@@ -4,13 +4,13 @@
 
 #include "config/setting.h"
 
-#define INTEGER(key, field, fallback, min, max, flags, help) \
-    { key, SETTING_INTEGER, AT(field), fallback, help, flags, min, max, NULL }
-#define REAL(key, field, fallback, min, max, flags, help) \
-    { key, SETTING_REAL, AT(field), fallback, help, flags, min, max, NULL }
-#define CHOICE(key, field, fallback, choices, flags, help) \
-    { key, SETTING_CHOICE, AT(field), fallback, help, flags, 0, 0, choices }
-#define PLAIN(kind, key, field, fallback, flags, help) \
-    { key, kind, AT(field), fallback, help, flags, 0, 0, NULL }
+#define INTEGER(key, field, default_text, min, max, flags, help) \
+    { key, SETTING_INTEGER, AT(field), default_text, help, flags, min, max, NULL }
+#define REAL(key, field, default_text, min, max, flags, help) \
+    { key, SETTING_REAL, AT(field), default_text, help, flags, min, max, NULL }
+#define CHOICE(key, field, default_text, choices, flags, help) \
+    { key, SETTING_CHOICE, AT(field), default_text, help, flags, 0, 0, choices }
+#define PLAIN(kind, key, field, default_text, flags, help) \
+    { key, kind, AT(field), default_text, help, flags, 0, 0, NULL }
 #define FIXED(key, value, flags, help) \
     { key, SETTING_FIXED, 0, value, help, flags, 0, 0, NULL }

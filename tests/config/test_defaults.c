@@ -81,7 +81,7 @@ static double share_of_time_too_large(ThreadTeam *team, int threads, int free_co
     for (int i = 0; i < windows; i++) {
         const int excess = team->size > free_cores ? team->size - free_cores : 0;
         too_large += excess > 0;
-        thread_team_review(team, threads, team->reviewed + 0.02, 0.02 * excess);
+        thread_team_resize(team, threads, team->reviewed + 0.02, 0.02 * excess);
     }
     return (double)too_large / windows;
 }

@@ -187,7 +187,7 @@ static void exit_on_fault(void) {
 static int run_scenario(void (*scenario)(const RankState *)) {
     const FaultHandler callbacks = {report, exit_on_fault};
     Rendezvous r;
-    JobId id;
+    NcclUniqueId id;
     Error error;
     alarm(240);
     if (!rendezvous_read(&r, &error) || !cuda_select(r.local_rank, &error) ||

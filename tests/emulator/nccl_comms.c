@@ -82,7 +82,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *unique) {
 static bool connect_to(ncclComm_t comm, int peer, const Address *address, const Member *own) {
     const int socket = comm->sockets[peer] = start_connecting(address);
     return socket >= 0 && poll_until(&(struct pollfd){socket, POLLOUT}, 1, FOREVER) &&
-           send_at_once(socket, own, sizeof *own);
+           send_nonblocking(socket, own, sizeof *own);
 }
 
 // Accepts a connection from each higher rank.
@@ -91,7 +91,7 @@ static bool accept_peers(ncclComm_t comm, int listener, Member *members) {
         Member joined;
         poll_until(&(struct pollfd){listener, POLLIN}, 1, FOREVER);
         const int socket = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (socket < 0 || !receive_by(socket, &joined, sizeof joined, FOREVER))
+        if (socket < 0 || !receive_until(socket, &joined, sizeof joined, FOREVER))
             return false;
         RULE(joined.size == comm->size, "ranks disagree on a communicator's size");
         RULE(joined.rank > comm->rank && comm->sockets[joined.rank] < 0,
@@ -106,7 +106,7 @@ static bool connect_peers(ncclComm_t comm, const Id *id, int listener, Member *m
     const size_t bytes = (size_t)comm->size * sizeof *members;
     const Member own = members[comm->rank];
     bool ok = comm->rank == 0 || (connect_to(comm, 0, &id->root, &own) &&
-                                  receive_by(comm->sockets[0], members, bytes, FOREVER));
+                                  receive_until(comm->sockets[0], members, bytes, FOREVER));
     for (int peer = 1; ok && peer < comm->rank; peer++)
         ok = connect_to(comm, peer, &members[peer].address, &own);
     ok = ok && accept_peers(comm, listener, members);
@@ -114,7 +114,7 @@ static bool connect_peers(ncclComm_t comm, const Id *id, int listener, Member *m
         if (peer == comm->rank)
             continue;
         setsockopt(comm->sockets[peer], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-        ok = comm->rank || send_at_once(comm->sockets[peer], members, bytes);
+        ok = comm->rank || send_nonblocking(comm->sockets[peer], members, bytes);
     }
     return ok;
 }
@@ -181,7 +181,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
             shutdown(comm->sockets[peer], SHUT_WR);
     }
     for (int peer = 0; peer < comm->size; peer++)
-        RULE(peer == comm->rank || !receive_by(comm->sockets[peer], &(char){0}, 1, FOREVER),
+        RULE(peer == comm->rank || !receive_until(comm->sockets[peer], &(char){0}, 1, FOREVER),
              "rank %d of a communicator has an operation that rank %d never matched", peer,
              comm->rank);
     comm_exit(comm);

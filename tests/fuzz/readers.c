@@ -30,7 +30,7 @@ static void require_round_trip(const Recipe *recipe) {
     Error error;
     if (!recipe_parse(&again, yaml, "the resolved recipe", &error) ||
         !recipe_check_resume(recipe, &again, &error))
-        invariant_broken(error.message, __FILE__, __LINE__);
+        assertion_failed(error.message, __FILE__, __LINE__);
     recipe_free(&again);
     free(yaml);
 }
@@ -221,7 +221,7 @@ static bool read_card(Error *error) {
     REQUIRE(card_open(&card, ".", error));
     problems = card_problems(&card);
     if (problems.count)
-        invariant_broken(problems.items[0], __FILE__, __LINE__);
+        assertion_failed(problems.items[0], __FILE__, __LINE__);
     Comparison comparison = cards_compare(&card, &card, &(Tolerance){0});
     REQUIRE(!comparison.regressions);
     string_list_free(&comparison.lines);

@@ -93,7 +93,7 @@ OpCost matmul_cost(const MatmulArgs *a) {
     REQUIRE(a->transpose_a ? is_float_shaped(a->a, depth, m) : is_float_shaped(a->a, m, depth));
     REQUIRE(a->transpose_b ? is_float_shaped(a->b, n, depth) : is_float_shaped(a->b, depth, n));
     REQUIRE((!a->mxfp8.a || a->a.dtype == DTYPE_BF16) && (!a->mxfp8.b || a->b.dtype == DTYPE_BF16));
-    REQUIRE(!a->b_decoded || a->b.dtype == DTYPE_BF16);
+    REQUIRE(!a->b_dequantized || a->b.dtype == DTYPE_BF16);
     const double batch = (double)max_i64(a->batch, 1);
     return (OpCost){2 * batch * (double)(m * n) * (double)depth,
                     batch * BYTES(a->out, a->a, a->b, a->addend),
@@ -239,8 +239,8 @@ OpCost sharded_cross_entropy_cost(const ShardedCrossEntropyArgs *a) {
 
 static bool is_mx(const MxTensor *mx, int64_t rows, int64_t cols) {
     return is_array(mx->codes, DTYPE_U8, rows, cols) &&
-           (mx->down_columns ? is_array(mx->scales, DTYPE_U8, ceil_div(rows, MX_BLOCK), cols)
-                             : is_array(mx->scales, DTYPE_U8, rows, ceil_div(cols, MX_BLOCK)));
+           (mx->colwise ? is_array(mx->scales, DTYPE_U8, ceil_div(rows, MX_BLOCK), cols)
+                        : is_array(mx->scales, DTYPE_U8, rows, ceil_div(cols, MX_BLOCK)));
 }
 
 OpCost quantize_cost(const QuantizeArgs *a) {

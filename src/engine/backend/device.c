@@ -89,7 +89,7 @@ void device_read(Device *device, void *to, Tensor from) {
         device->backend.memory->download(&device->backend, to, from.data, tensor_bytes(from));
 }
 
-void device_finish(Device *device) {
+void device_synchronize(Device *device) {
     if (!device->arena.dry && device->backend.memory->finish)
         device->backend.memory->finish(&device->backend);
 }
@@ -97,7 +97,7 @@ void device_finish(Device *device) {
 double span_start(Device *device) {
     if (!device->timeline)
         return 0;
-    device_finish(device);
+    device_synchronize(device);
     return monotonic_seconds();
 }
 
@@ -105,7 +105,7 @@ static void end_event(Device *device, TraceEvent event) {
     Timeline *timeline = device->timeline;
     if (!timeline)
         return;
-    device_finish(device);
+    device_synchronize(device);
     event.seconds = monotonic_seconds() - event.start;
     if (timeline->count == timeline->capacity) {
         timeline->capacity = 2 * timeline->capacity + 1024;

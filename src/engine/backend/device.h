@@ -82,7 +82,7 @@ static inline void device_release(Device *device, ArenaMark mark) {
 }
 
 // Ops may run asynchronously. This waits for all of them, as device_read() does.
-void device_finish(Device *device);
+void device_synchronize(Device *device);
 
 // Records the ops between these two calls as a named span, if the device has a timeline.
 double span_start(Device *device);

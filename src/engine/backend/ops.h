@@ -105,8 +105,8 @@ typedef struct {
     int64_t out_step, a_step, b_step;
     struct {
         bool a, b;
-    } mxfp8;        // which operands are quantized from BF16 to MXFP8 along the depth
-    bool b_decoded; // b was dequantized from MXFP8, so quantizing it again changes no value
+    } mxfp8;            // which operands are quantized from BF16 to MXFP8 along the depth
+    bool b_dequantized; // b was dequantized from MXFP8, so quantizing it again changes no value
 } MatmulArgs;
 
 static inline int64_t matmul_depth(const MatmulArgs *a) {
@@ -207,7 +207,12 @@ typedef struct {
 
 // Vocabulary-parallel cross-entropy, in two ops. sharded_softmax replaces each logit of one shard
 // by exp(logit - the shard's maximum), and writes the totals that the other shards need.
-typedef enum { SHARD_MAX_LOGIT, SHARD_SUM_EXP, SHARD_TARGET_LOGIT, SHARD_STATISTICS } PartTotal;
+typedef enum {
+    SHARD_MAX_LOGIT,
+    SHARD_SUM_EXP,
+    SHARD_TARGET_LOGIT,
+    SHARD_STATISTICS
+} ShardStatistic;
 
 typedef struct {
     Tensor totals; // F32 [T, SHARD_STATISTICS]; the target's logit is 0 if another shard has it
@@ -231,7 +236,7 @@ enum { MX_BLOCK = 32 };
 typedef struct {
     Tensor codes;  // U8 [R, C]
     Tensor scales; // U8 [R, C / 32], or [R / 32, C] if blocks run down the columns; rounded up
-    bool down_columns;
+    bool colwise;
 } MxTensor;
 
 typedef enum {
@@ -341,7 +346,7 @@ typedef struct {
     float scale;
     bool softmax;       // scores are the logits' softmax, not their sigmoid
     bool group_by_best; // a group's score is its top expert score, not the sum of its top two
-} RoutingRule;
+} RoutingConfig;
 
 // Top-k routing. Experts are chosen by score + bias, with ties going to the lower expert, but are
 // weighted by the score alone. Each of the T * K choices gets a slot, which is its row in the
@@ -354,7 +359,7 @@ typedef struct {
     Tensor offsets;      // I32 [1, E + 1]: each expert's first slot
     Tensor logits;       // F32 [T, E]
     Tensor bias;         // optional F32 [1, E]
-    RoutingRule rule;
+    RoutingConfig rule;
 } RouteArgs;
 
 // The router's backward pass. It counts each expert's tokens, since the forward op may run twice.
@@ -445,12 +450,12 @@ typedef struct {
 // With g = grad_scale * grad, m += m_rate * (g - m) and v += v_rate * (g^2 - v). Then, before m and
 // v are rounded, weights = decay * weights - step_size * m / (sqrt(v) * v_correction + epsilon).
 typedef struct {
-    float grad_scale, m_rate, v_rate;               // the rates are 1 - beta
-    float shrink, step_size, v_correction, epsilon; // decay is 1 - lr * weight_decay
-} AdamwRule;
+    float grad_scale, m_rate, v_rate;              // the rates are 1 - beta
+    float decay, step_size, v_correction, epsilon; // decay is 1 - lr * weight_decay
+} AdamwCoefficients;
 
 typedef struct {
     StoredWeights weights;
     Tensor m, v, grad;
-    AdamwRule rule;
+    AdamwCoefficients rule;
 } AdamwArgs;

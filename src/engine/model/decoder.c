@@ -78,7 +78,7 @@ static void run_head(Pass pass, const Model *model, Tensor hidden, float *logits
     const Tensor x = saved_rows(&pass, "head input", hidden.cols);
     const Tensor out = saved_tensor(pass.device, "logits", DTYPE_F32, 1, model->head->rows);
     norm_forward(&pass, &model->final_norm, x, tensor_rows(hidden, hidden.rows - 1, 1));
-    linear_forward(&pass, model->head, out, plain(x), (Tensor){0});
+    linear_forward(&pass, model->head, out, linear_input(x), (Tensor){0});
     device_read(pass.device, logits, out);
 }
 
@@ -90,7 +90,7 @@ static void run_pass(const Decoder *decoder, const int32_t *ids, Range positions
     Pass pass = start_pass(decoder, positions);
     const Tensor tokens = saved_tensor(device, "token ids", DTYPE_I32, positions.count, 1);
     device_write(device, tokens, ids);
-    LayerRecord record = {.output = saved_residual(&pass, "embedded tokens")};
+    LayerSaved record = {.output = saved_residual(&pass, "embedded tokens")};
     embedding_forward(&pass, model->embedding, record.output, tokens);
     for (int64_t i = 0; i < pass.config->num_hidden_layers; i++) {
         const int64_t keys = pass.local.causal_mask.seq_len;

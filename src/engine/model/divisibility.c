@@ -205,7 +205,7 @@ bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, i
             suggest_layouts(settings, sizes, ranks, given, error);
         return false;
     }
-    layout_place(layout, p, rank, ranks, host_ranks);
+    layout_init_groups(layout, p, rank, ranks, host_ranks);
     layout->chunks.count = (int)(p->pp * sizes.n[VP]);
     return resolve_batch_sizes(settings, layout->data.size, error);
 }

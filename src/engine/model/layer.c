@@ -18,7 +18,7 @@ Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexe
     return layer;
 }
 
-static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
+static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerSaved *r) {
     const Tensor x = linear_input_rows(pass, layer->attention.input, "branch input");
     norm_forward(pass, &layer->attention_norm, x, r->input);
     return x;
@@ -26,7 +26,7 @@ static Tensor attention_input(const Pass *pass, const Layer *layer, const LayerR
 
 // An MoE block's input is never saved, because the router and the experts each need it in a
 // different form. The backward pass recomputes it.
-static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord *r) {
+static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerSaved *r) {
     const Tensor x = layer->has_experts
                          ? scratch_rows(pass, "moe input", r->middle.cols)
                          : linear_input_rows(pass, layer->mlp.gate_up, "branch input");
@@ -34,7 +34,7 @@ static Tensor mlp_input(const Pass *pass, const Layer *layer, const LayerRecord 
     return x;
 }
 
-static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selection_known) {
+static void run(const Pass *pass, const Layer *layer, LayerSaved *r, bool selection_known) {
     const ArenaMark mark = scratch_mark(pass->device);
     r->middle = saved_residual(pass, "attention output");
     Tensor x = attention_input(pass, layer, r);
@@ -53,12 +53,12 @@ static void run(const Pass *pass, const Layer *layer, LayerRecord *r, bool selec
     device_release(pass->device, mark);
 }
 
-LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
-                          Tensor earlier_selection, bool keep) {
-    LayerRecord record = {.input = input,
-                          .selection = earlier_selection,
-                          .before = saved_mark(pass->device),
-                          .kept = keep};
+LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor input,
+                         Tensor earlier_selection, bool keep) {
+    LayerSaved record = {.input = input,
+                         .selection = earlier_selection,
+                         .before = saved_mark(pass->device),
+                         .kept = keep};
     if (pass->phase == PHASE_SPARSE && layer->attention.has_indexer)
         record.selection =
             saved_tensor(pass->device, "selected keys", DTYPE_I32, pass->gathered.token_mask.rows,
@@ -76,7 +76,7 @@ LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
     return record;
 }
 
-void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor dhidden) {
+void layer_backward(const Pass *pass, const Layer *layer, LayerSaved *r, Tensor dhidden) {
     Device *device = pass->device;
     if (!r->kept) {
         Pass again = *pass;
@@ -88,8 +88,8 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
         scratch_tensor(device, "branch gradient", DTYPE_F32, dhidden.rows, dhidden.cols);
     const ArenaMark branch = scratch_mark(device);
 
-    LinearInput x =
-        pass->selective || layer->has_experts ? plain(mlp_input(pass, layer, r)) : r->mlp_input;
+    LinearInput x = pass->selective || layer->has_experts ? linear_input(mlp_input(pass, layer, r))
+                                                          : r->mlp_input;
     if (layer->has_experts)
         moe_backward(pass, &layer->moe, &r->moe, dnormed, dhidden, x.values);
     else
@@ -97,7 +97,7 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *r, Tensor
     norm_backward(pass, &layer->mlp_norm, dhidden, dnormed, r->middle, dhidden);
     device_release(device, branch);
 
-    x = pass->selective ? plain(attention_input(pass, layer, r)) : r->attention_input;
+    x = pass->selective ? linear_input(attention_input(pass, layer, r)) : r->attention_input;
     layer->attention.kind->backward(pass, &layer->attention, &r->attention, dnormed, dhidden, x);
     norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
     device_release(device, mark);

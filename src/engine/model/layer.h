@@ -28,7 +28,7 @@ typedef struct {
     AttentionSaved attention;
     Tensor mlp_gate_up;
     MoeSaved moe;
-} LayerRecord;
+} LayerSaved;
 
 Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexer,
                     bool has_experts);
@@ -39,9 +39,9 @@ static inline int64_t selection_width(const ModelConfig *config, int64_t seq_len
 
 // A layer without an indexer reuses `earlier_selection`. `keep` says whether to save intermediate
 // activations. It is false for full checkpointing, and when no backward pass will follow.
-LayerRecord layer_forward(const Pass *pass, const Layer *layer, Tensor input,
-                          Tensor earlier_selection, bool keep);
+LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor input,
+                         Tensor earlier_selection, bool keep);
 
 // `dhidden` holds the output's gradient on entry, and the input's on return. Frees all activations
 // that were saved since this layer's forward pass began.
-void layer_backward(const Pass *pass, const Layer *layer, LayerRecord *record, Tensor dhidden);
+void layer_backward(const Pass *pass, const Layer *layer, LayerSaved *record, Tensor dhidden);

@@ -18,9 +18,9 @@ Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name
 
 LinearInput linear_save_input(const Pass *pass, const Param *weight, Tensor x) {
     if (!saves_quantized_input(weight) || pass->selective)
-        return plain(x);
+        return linear_input(x);
     MxTensor mx = {.codes = saved_tensor(pass->device, "input codes", DTYPE_U8, x.rows, x.cols),
-                   .down_columns = true};
+                   .colwise = true};
     mx.scales =
         saved_tensor(pass->device, "input scales", DTYPE_U8, ceil_div(x.rows, MX_BLOCK), x.cols);
     op_quantize(pass->device,
@@ -135,9 +135,9 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
     const GradScope grad_scope = grad_scope_begin(weight);
     if (dy.rows < rows_in(x))
         dy = tokens_all_gather(&pass->tensor, "gathered gradients", dy);
-    add_weight_grad(pass, weight, (Tensor){0}, plain(dy), x);
+    add_weight_grad(pass, weight, (Tensor){0}, linear_input(dy), x);
     if (tensor_present(dx))
-        apply_and_reduce_scatter(pass, weight, dx, plain(dy), addend, false);
+        apply_and_reduce_scatter(pass, weight, dx, linear_input(dy), addend, false);
     grad_scope_end(grad_scope); // also frees the scratch memory
 }
 
@@ -160,9 +160,9 @@ static void apply_gated(MatmulContext g, const Param *weights, Tensor out, Linea
 }
 
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
-                     LinearInput x, SwigluArgs then) {
+                     LinearInput x, SwigluArgs swiglu_after) {
     const ArenaMark mark = scratch_mark(pass->device);
-    FusedSwiglu fused_swiglu = {.after = then};
+    FusedSwiglu fused_swiglu = {.after = swiglu_after};
     if (x.gated)
         fused_swiglu.before = split_off_swiglu(pass, &x);
     apply_gated((MatmulContext){pass, offsets}, weights, out, x, &fused_swiglu, true);

@@ -21,7 +21,7 @@ typedef struct {
     int64_t unused_rows; // for experts: the number of unused rows at the end
 } LinearInput;
 
-static inline LinearInput plain(Tensor values) {
+static inline LinearInput linear_input(Tensor values) {
     return (LinearInput){.values = values};
 }
 
@@ -46,7 +46,7 @@ Tensor activation_buffer(const Pass *pass, Tensor gate_up);
 // A grouped GEMM, in which rows offsets[e] to offsets[e + 1] belong to expert e. `then` is
 // optional: a SwiGLU to apply to `out`, fused into the GEMM if the back end supports that.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
-                     LinearInput x, SwigluArgs then);
+                     LinearInput x, SwigluArgs swiglu_after);
 
 // If x is gated, this also runs the SwiGLU's backward pass: x.values is overwritten with its
 // gradient, the scale's gradient goes to `dgate_scale`, and dx is only workspace.

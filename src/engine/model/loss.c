@@ -50,7 +50,7 @@ static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) 
         const Tensor x = tensor_rows(loss->x, first, count);
         const Tensor logits = tensor_rows(all_logits, 0, count),
                      dlogits = tensor_rows(all_dlogits, 0, count);
-        linear_forward(gathered, head, logits, plain(x), (Tensor){0});
+        linear_forward(gathered, head, logits, linear_input(x), (Tensor){0});
         send_logits(gathered, head, loss->sink, logits, first);
         cross_entropy(gathered, head,
                       &(CrossEntropyArgs){.losses = tensor_rows(losses, first, count),
@@ -59,8 +59,8 @@ static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) 
                                           .targets = tensor_rows(loss->targets, first, count),
                                           .scale = loss->scale});
         if (backward)
-            linear_backward(gathered, head, tensor_rows(loss->dx, first, count), dlogits, plain(x),
-                            (Tensor){0});
+            linear_backward(gathered, head, tensor_rows(loss->dx, first, count), dlogits,
+                            linear_input(x), (Tensor){0});
     }
     if (gathered->tensor.group.index == 0) // all tensor-parallel ranks have the same losses
         op_reduce(device, &(ReduceArgs){.total = loss->total, .x = losses});

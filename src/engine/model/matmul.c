@@ -1,7 +1,7 @@
 #include "engine/model/matmul.h"
 
 Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand operand) {
-    return pass->measures ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
+    return pass->collects_mx_stats ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
 }
 
 typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
@@ -9,9 +9,9 @@ typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
 // GEMMs quantize their operands internally, so to report MXFP8 statistics this quantizes again.
 static void measure(MatmulContext g, const Param *weight, LinearOperand operand, MatmulOperand x,
                     SummedAxis axis) {
-    if (!weight->mxfp8 || !g.pass->measures || x.quantized)
+    if (!weight->mxfp8 || !g.pass->collects_mx_stats || x.quantized)
         return;
-    QuantizeArgs args = {.mx.down_columns = axis == SUM_DOWN,
+    QuantizeArgs args = {.mx.colwise = axis == SUM_DOWN,
                          .statistics = operand_statistics(g.pass, weight, operand),
                          .x = x.values};
     if (operand == OPERAND_WEIGHT) {
@@ -27,7 +27,7 @@ void matmul_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOperan
                   bool forward) {
     Device *device = g.pass->device;
     const FusedSwiglu fused_swiglu = g.fused_swiglu ? *g.fused_swiglu : (FusedSwiglu){0};
-    if (g.pass->measures && tensor_present(fused_swiglu.before.out))
+    if (g.pass->collects_mx_stats && tensor_present(fused_swiglu.before.out))
         op_swiglu(device, &fused_swiglu.before); // a fused GEMM may never write x to memory
     measure(g, weight, forward ? OPERAND_INPUT : OPERAND_GRADIENT, x, SUM_ACROSS);
     measure(g, weight, OPERAND_WEIGHT, (MatmulOperand){weight->value},
@@ -74,5 +74,5 @@ void matmul_wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperan
                                         .b = x.values,
                                         .addend = accumulate ? weight->grad : (Tensor){0},
                                         .mxfp8 = {weight->mxfp8, weight->mxfp8 && !x.quantized},
-                                        .b_decoded = x.quantized && !x.shifted});
+                                        .b_dequantized = x.quantized && !x.shifted});
 }

@@ -96,10 +96,10 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
         .phase = step->phase,
         .selective = settings->train.recompute == RECOMPUTE_SELECTIVE,
         .indexer_loss = {tensor_cols(model->loss_sums, SUM_INDEXER, 1),
-                         (float)per(indexer_weight, step->counts.tokens)},
+                         (float)mean_over(indexer_weight, step->counts.tokens)},
         .balance_loss = {tensor_cols(model->loss_sums, SUM_BALANCE, 1),
-                         (float)per(settings->loss.balance, step->counts.documents)},
-        .measures = step->measures,
+                         (float)mean_over(settings->loss.balance, step->counts.documents)},
+        .collects_mx_stats = step->collects_mx_stats,
         .force_balance = settings->train.force_balance,
         .random_key = step->random_key,
         .first_token = first_sequence * batch->seq_len,
@@ -215,23 +215,23 @@ static void run_head(MicroBatch *m, Tensor gradient) {
     const GradScope grad_scope =
         grad_scope_begin_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);
     for (int64_t j = 0; j <= depths_of(model, m->step); j++)
-        head_loss(
-            &m->pass, model->head,
-            &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + j, 1),
-                        .dx = at_depth(m, gradient, j),
-                        .x = at_depth(m, m->tensors.parts[STAGE_HIDDEN], j),
-                        .targets = m->targets[j],
-                        .scale = (float)per(j ? per(settings->loss.mtp, settings->mtp.depth) : 1,
-                                            m->step->counts.targets[j]),
-                        .chunk = settings->loss.chunk,
-                        .sink = j ? (LogitSink){0} : m->step->sink});
+        head_loss(&m->pass, model->head,
+                  &(HeadLoss){.total = tensor_cols(model->loss_sums, SUM_DEPTH_0 + j, 1),
+                              .dx = at_depth(m, gradient, j),
+                              .x = at_depth(m, m->tensors.parts[STAGE_HIDDEN], j),
+                              .targets = m->targets[j],
+                              .scale = (float)mean_over(
+                                  j ? mean_over(settings->loss.mtp, settings->mtp.depth) : 1,
+                                  m->step->counts.targets[j]),
+                              .chunk = settings->loss.chunk,
+                              .sink = j ? (LogitSink){0} : m->step->sink});
     grad_scope_end(grad_scope);
 }
 
 void micro_batch_forward(MicroBatch *m, int64_t block) {
     Device *device = m->pass.device;
     const double start = span_start(device);
-    LayerRecord *record = &m->layers[block - m->blocks.first];
+    LayerSaved *record = &m->layers[block - m->blocks.first];
     Tensor *parts = m->tensors.parts;
     switch (block_kind(m->pass.config, block)) {
     case BLOCK_EMBEDDING:

@@ -9,8 +9,8 @@
 typedef struct {
     BatchCounts counts; // of the global batch, so that losses do not depend on how it is split
     DsaPhase phase;
-    bool computes_grads; // if false, only the next-token loss is computed, with no gradients
-    bool measures;       // collect MXFP8 quantization statistics
+    bool computes_grads;    // if false, only the next-token loss is computed, with no gradients
+    bool collects_mx_stats; // collect MXFP8 quantization statistics
     uint64_t random_key;
     LogitSink sink;
 } StepContext;
@@ -45,9 +45,9 @@ typedef struct {
     Pass pass;
     StageTensors tensors;
     Tensor ids[1 + MAX_MTP_DEPTH], targets[1 + MAX_MTP_DEPTH];
-    LayerRecord *layers; // owned by the caller, with one entry per block
+    LayerSaved *layers;  // owned by the caller, with one entry per block
     Tensor trunk_output; // the last main layer's output, before the final norm
-    MtpRecord depths[MAX_MTP_DEPTH];
+    MtpSaved depths[MAX_MTP_DEPTH];
 } MicroBatch;
 
 // Uploads `batch`, so the caller may reuse it. `first_sequence` is its offset in the global batch.

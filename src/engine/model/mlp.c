@@ -33,7 +33,7 @@ Tensor mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tenso
         mlp->down->spec.shard == SHARD_COLS ? pass->gathered.token_mask.rows : pass->tokens;
     const Tensor gate_up =
         saved_tensor(pass->device, "mlp gate and up", pass->dtype, tokens, 2 * mlp->width);
-    linear_forward(pass, mlp->gate_up, gate_up, plain(x), (Tensor){0});
+    linear_forward(pass, mlp->gate_up, gate_up, linear_input(x), (Tensor){0});
     linear_forward(pass, mlp->down, out, (LinearInput){.values = gate_up, .gated = true}, residual);
     return gate_up;
 }

@@ -7,7 +7,7 @@ static Param *declare_over_vocabulary(Scope scope, const char *name, const Model
     return param_add(scope, (ParamSpec){.parts = {{name, config->vocab_size}},
                                         .cols = config->hidden_size,
                                         .shard = SHARD_ROWS,
-                                        .over_vocabulary = true});
+                                        .is_embedding_or_head = true});
 }
 
 static Scope layer_scope(Scope trunk, const EngineSettings *settings, int64_t layer) {

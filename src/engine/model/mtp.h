@@ -7,22 +7,22 @@
 
 typedef struct {
     Norm embedding_norm, state_norm, final_norm;
-    Param *merge;
+    Param *eh_proj;
     const Layer *layer;
 } Mtp;
 
 typedef struct {
     Tensor embedded, state;
     LinearInput joined;
-    LayerRecord layer; // layer.output is this depth's state before its final norm
-} MtpRecord;
+    LayerSaved layer; // layer.output is this depth's state before its final norm
+} MtpSaved;
 
 // `layer` must have been declared in the same scope.
 Mtp mtp_declare(Scope scope, const ModelConfig *config, const Layer *layer);
 
-MtpRecord mtp_forward(const Pass *pass, const Mtp *mtp, Tensor embedded, Tensor state, bool keep);
+MtpSaved mtp_forward(const Pass *pass, const Mtp *mtp, Tensor embedded, Tensor state, bool keep);
 
 // `dhidden` holds the gradient of the layer's output on entry, and that of `embedded` on return.
 // The gradient of `state` is added to `dstate`.
-void mtp_backward(const Pass *pass, const Mtp *mtp, MtpRecord *record, Tensor dstate,
+void mtp_backward(const Pass *pass, const Mtp *mtp, MtpSaved *record, Tensor dstate,
                   Tensor dhidden);

@@ -17,12 +17,12 @@ static bool is_vector(const ParamSpec *spec) {
     return spec->parts[0].rows == 0;
 }
 
-bool param_is_small(const Param *param) {
+bool param_stays_fp32(const Param *param) {
     return param->spec.fp32 || is_vector(&param->spec);
 }
 
 static bool is_updated_in_backward(const Param *param) {
-    return param->table->grad_ready.run && !param->spec.frozen && !param_is_small(param);
+    return param->table->grad_ready.run && !param->spec.frozen && !param_stays_fp32(param);
 }
 
 static Range part_of(int64_t total, bool divided, ProcessGroup group) {
@@ -64,7 +64,7 @@ static Tensor rows_of_param(const Param *param, MemoryKind kind, Dtype dtype, in
 
 static void allocate_part(Param *param) {
     const ParamTable *table = param->table;
-    const bool small = param_is_small(param),
+    const bool small = param_stays_fp32(param),
                has_grad = !param->spec.frozen && !is_updated_in_backward(param);
     const Dtype dtype = small ? DTYPE_F32 : table->dtype,
                 grad_dtype = small ? DTYPE_F32 : table->grad_dtype;
@@ -94,7 +94,7 @@ Param *param_add(Scope scope, ParamSpec spec) {
 
     set_local_part(param, scope.on_other_stage);
     allocate_part(param);
-    param->mxfp8 = scope.mxfp8 && !param_is_small(param);
+    param->mxfp8 = scope.mxfp8 && !param_stays_fp32(param);
     if (param->mxfp8)
         param->numerics = device_tensor(table->device, MEMORY_BUFFERS, "numerics", DTYPE_F64,
                                         OPERANDS, MX_STATISTICS);

@@ -33,10 +33,10 @@ typedef struct {
     bool fp32;   // stays FP32 at any precision, as vectors do
     bool frozen; // no gradient and no optimizer state
     ParamGroup group;
-    bool over_vocabulary;    // the embedding or the LM head, which use AdamW even under Muon
-    const char *lora_matrix; // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
-    float deviation;         // for INIT_NORMAL; 0 means model.initializer_range
-    int64_t head_rows[2];    // rows per head, for Muon: {query, 0}, {key, value}, or zeros
+    bool is_embedding_or_head; // the embedding or the LM head, which use AdamW even under Muon
+    const char *lora_matrix;   // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
+    float deviation;           // for INIT_NORMAL; 0 means model.initializer_range
+    int64_t head_rows[2];      // rows per head, for Muon: {query, 0}, {key, value}, or zeros
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };
@@ -113,7 +113,7 @@ Param *param_add(Scope scope, ParamSpec spec);
 void params_free(ParamTable *table);
 
 // Returns true for vectors and `fp32` matrices. They stay in FP32, and FSDP never shards them.
-bool param_is_small(const Param *param);
+bool param_stays_fp32(const Param *param);
 bool param_decays(const Param *param);
 
 // The rows that a replica owns.

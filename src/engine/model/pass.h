@@ -44,7 +44,7 @@ typedef struct {
     float attention_scale;
     DsaPhase phase;
     bool selective; // selective activation checkpointing: backward recomputes cheap activations
-    bool measures;  // collect MXFP8 quantization statistics in each Param.numerics
+    bool collects_mx_stats; // collect MXFP8 quantization statistics in each Param.numerics
     AuxLoss indexer_loss, balance_loss;
 
     bool force_balance;  // train.force_balance: replace the router's logits with noise

@@ -19,14 +19,14 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
     device_read(model->device, sums, model->loss_sums);
     comm_all_reduce(model->comm, model->layout->world, ALL_REDUCE_SUM, sums, SUM_COUNT);
     Losses losses = {
-        .lm = per(sums[SUM_DEPTH_0], counts->targets[0]),
-        .indexer = per(sums[SUM_INDEXER], counts->tokens),
-        .balance = per(sums[SUM_BALANCE], counts->documents),
+        .lm = mean_over(sums[SUM_DEPTH_0], counts->targets[0]),
+        .indexer = mean_over(sums[SUM_INDEXER], counts->tokens),
+        .balance = mean_over(sums[SUM_BALANCE], counts->documents),
         .targets = counts->targets[0],
     };
     for (int64_t depth = 1; depth <= settings->mtp.depth; depth++)
-        losses.mtp +=
-            per(per(sums[SUM_DEPTH_0 + depth], counts->targets[depth]), settings->mtp.depth);
+        losses.mtp += mean_over(mean_over(sums[SUM_DEPTH_0 + depth], counts->targets[depth]),
+                                settings->mtp.depth);
     losses.total = losses.lm + settings->loss.mtp * losses.mtp +
                    settings->loss.indexer * losses.indexer +
                    settings->loss.balance * losses.balance;

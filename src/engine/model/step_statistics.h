@@ -12,7 +12,7 @@ typedef struct {
 // Resets the step's statistics, and starts a new gradient accumulation.
 void model_start_step(Model *model);
 
-static inline double per(double value, int64_t count) {
+static inline double mean_over(double value, int64_t count) {
     return value / (double)max_i64(count, 1);
 }
 

@@ -11,14 +11,15 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
     if (step <= start.step)
         return start;
     // The rest of an unfinished warm-up has the slope that a new run of this length would have.
-    const double left = (1 - start.share) * (double)length_in_steps(settings->warmup, steps);
+    const double left = (1 - start.lr_fraction) * (double)length_in_steps(settings->warmup, steps);
     const int64_t warmup = start.is_warm ? 0 : start.step + llround(left);
     if (step <= warmup) {
         const double progress = (double)(step - start.step) / (double)(warmup - start.step);
-        return (ScheduleStart){step, start.share + (1 - start.share) * progress, step == warmup};
+        return (ScheduleStart){step, start.lr_fraction + (1 - start.lr_fraction) * progress,
+                               step == warmup};
     }
 
-    const double peak = start.step && warmup <= start.step ? start.share : 1,
+    const double peak = start.step && warmup <= start.step ? start.lr_fraction : 1,
                  minimum = fmin(settings->min_lr_ratio, peak);
     int64_t last_at_peak = max_i64(max_i64(warmup, start.step), 1);
     if (settings->schedule == SCHEDULE_WSD)
@@ -42,5 +43,5 @@ ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart st
 double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step) {
     return dsa_phase_at(settings, step) == PHASE_INDEXER_WARMUP
                ? settings->indexer.warmup_lr
-               : settings->optimizer.lr * schedule_position(settings, start, step).share;
+               : settings->optimizer.lr * schedule_position(settings, start, step).lr_fraction;
 }

@@ -8,8 +8,8 @@
 #include "engine/optim/muon.h"
 
 static bool uses_muon(const Optimizer *optimizer, const Param *param) {
-    return optimizer->settings->optimizer.name == OPTIMIZER_MUON && !param_is_small(param) &&
-           !param->spec.over_vocabulary;
+    return optimizer->settings->optimizer.name == OPTIMIZER_MUON && !param_stays_fp32(param) &&
+           !param->spec.is_embedding_or_head;
 }
 
 static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
@@ -24,7 +24,7 @@ typedef struct {
 
 static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
     const OptimizerState kind =
-        param_is_small(param) ? STATE_FP32 : optimizer->settings->optimizer.state;
+        param_stays_fp32(param) ? STATE_FP32 : optimizer->settings->optimizer.state;
     const bool rounded = param->value.dtype == DTYPE_BF16;
     return (StateParts){rounded && kind == STATE_FP32, rounded && kind == STATE_BF16,
                         !uses_muon(optimizer, param), kind == STATE_FP32 ? DTYPE_F32 : DTYPE_BF16};
@@ -85,8 +85,8 @@ static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param,
     };
 }
 
-void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
-                           int64_t rows, double keep, double factor, Tensor x) {
+void optimizer_axpby_rows(Optimizer *optimizer, const Param *param, int64_t first_row, int64_t rows,
+                          double keep, double factor, Tensor x) {
     const Range own = range_overlap((Range){first_row, rows}, param->own);
     if (own.count)
         op_set_weights(optimizer->params->device,
@@ -95,8 +95,8 @@ void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t fir
                                          (float)keep, (float)factor});
 }
 
-void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
-                          Tensor weights) {
+void optimizer_init_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
+                         Tensor weights) {
     Device *device = optimizer->params->device;
     const ParamState *state = &optimizer->states[param->index];
     SetWeightsArgs start = {.weights = stored_rows(optimizer, param, first_row, weights.rows),
@@ -127,9 +127,9 @@ static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range row
     const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
     // Kimi's scaling matches the RMS of AdamW's updates, so that one learning rate serves both.
     const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
-    optimizer_change_rows(optimizer, muon->param, rows.first, rows.count,
-                          1 - optimizer->rate * muon->settings->weight_decay,
-                          -optimizer->rate * size, muon_direction(muon, rows, axis));
+    optimizer_axpby_rows(optimizer, muon->param, rows.first, rows.count,
+                         1 - optimizer->rate * muon->settings->weight_decay,
+                         -optimizer->rate * size, muon_direction(muon, rows, axis));
     device_release(optimizer->params->device, mark);
 }
 
@@ -160,11 +160,11 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
         return;
     }
     const double count = (double)(optimizer->updates[param->spec.group] + 1);
-    const AdamwRule rule = {
+    const AdamwCoefficients rule = {
         .grad_scale = (float)grad_scale,
         .m_rate = (float)(1 - s->beta1),
         .v_rate = (float)(1 - s->beta2),
-        .shrink = param_decays(param) ? (float)(1 - optimizer->rate * s->weight_decay) : 1,
+        .decay = param_decays(param) ? (float)(1 - optimizer->rate * s->weight_decay) : 1,
         .step_size = (float)(optimizer->rate / (1 - pow(s->beta1, count))),
         .v_correction = (float)(1 / sqrt(1 - pow(s->beta2, count))),
         .epsilon = (float)s->eps,
@@ -258,8 +258,8 @@ static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t 
     const int count =
         attention->kind->clip_head(attention, &optimizer->settings->model, head, scale, clipped);
     for (const ClippedRows *c = clipped; c < clipped + count; c++)
-        optimizer_change_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
-                              (Tensor){0});
+        optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
+                             (Tensor){0});
 }
 
 void optimizer_qk_clip(Optimizer *optimizer, const Model *model) {

@@ -51,8 +51,8 @@ void optimizer_free(Optimizer *optimizer);
 int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param);
 
 // Initializes rows of a parameter from the F32 `weights`, and zeroes their moments.
-void optimizer_start_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
-                          Tensor weights);
+void optimizer_init_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
+                         Tensor weights);
 
 // `trained_group` is GROUP_INDEXER while only the indexer trains. The indexer's gradient norm is
 // unrelated to the whole model's norm, so it is stored separately.
@@ -67,8 +67,8 @@ void optimizer_qk_clip(Optimizer *optimizer, const Model *model);
 
 // rows = keep * rows + factor * x, applied to the master weights if there are any. x is optional.
 // Rows outside this rank's shard are skipped.
-void optimizer_change_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
-                           int64_t rows, double keep, double factor, Tensor x);
+void optimizer_axpby_rows(Optimizer *optimizer, const Param *param, int64_t first_row, int64_t rows,
+                          double keep, double factor, Tensor x);
 
 double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor);
 

@@ -138,11 +138,11 @@ static int fetch(DataParallel *dp, int64_t block) {
     return buffer;
 }
 
-static bool gets_gradient_in(const Param *param, const BlockCall *call) {
+static bool gets_gradient_in(const Param *param, const BlockPass *call) {
     return is_reduced(param) && param->spec.group == call->group;
 }
 
-void data_parallel_before_block(DataParallel *dp, const BlockCall *call) {
+void data_parallel_before_block(DataParallel *dp, const BlockPass *call) {
     if (data_parallel_gathers(dp, call->block))
         dp->weights_in_use = fetch(dp, call->block);
     if (call->next != NO_BLOCK)
@@ -198,12 +198,12 @@ static void finish_reduce_scatter(DataParallel *dp) {
     dp->reducing = NO_BLOCK;
 }
 
-static bool needs_reduce_scatter(const Param *param, const BlockCall *call) {
+static bool needs_reduce_scatter(const Param *param, const BlockPass *call) {
     return gets_gradient_in(param, call) && param->grad_started &&
            (param->fsdp_sharded || call->last);
 }
 
-void data_parallel_after_block(DataParallel *dp, const BlockCall *call) {
+void data_parallel_after_block(DataParallel *dp, const BlockPass *call) {
     bool any = false;
     FOR_EACH_PARAM_OF (param, dp, call->block)
         any |= needs_reduce_scatter(param, call);

@@ -15,7 +15,7 @@ typedef struct {
     ParamGroup group; // the parameter group whose gradients this pass may write
     bool last;        // whether this is the step's last micro-batch
     int64_t next;     // the next block whose weights FSDP must all-gather, or NO_BLOCK
-} BlockCall;
+} BlockPass;
 
 enum { NO_BLOCK = -1 };
 
@@ -44,8 +44,8 @@ void data_parallel_free(DataParallel *dp);
 // Whether the block has FSDP-sharded weights.
 bool data_parallel_gathers(const DataParallel *dp, int64_t block);
 
-void data_parallel_before_block(DataParallel *dp, const BlockCall *call);
-void data_parallel_after_block(DataParallel *dp, const BlockCall *call);
+void data_parallel_before_block(DataParallel *dp, const BlockPass *call);
+void data_parallel_after_block(DataParallel *dp, const BlockPass *call);
 
 // Waits for the last reduce-scatter. Each rank then has the complete gradient of its shards.
 void data_parallel_finish_grad_sync(DataParallel *dp);

@@ -10,7 +10,8 @@ static ProcessGroup group_around(int rank, int64_t stride, int64_t size) {
     return (ProcessGroup){rank - index * (int)stride, (int)stride, (int)size, index};
 }
 
-void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks, int host_ranks) {
+void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int ranks,
+                        int host_ranks) {
     const int64_t stage = ranks / p->pp, sequence = p->tp * p->cp;
     layout->world = group_around(rank, 1, ranks);
     layout->stage = group_around(rank, 1, stage);

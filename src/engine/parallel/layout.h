@@ -25,7 +25,8 @@ typedef struct {
 } Layout;
 
 // Sets the process groups and the domain. layout_create() checks the sizes, and then calls this.
-void layout_place(Layout *layout, const ParallelSettings *p, int rank, int ranks, int host_ranks);
+void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int ranks,
+                        int host_ranks);
 
 bool layout_has_block(const Layout *layout, int64_t block);
 

@@ -16,8 +16,8 @@ enum { NO_P2P_BUFFER = -1 };
 // One forward pass, backward pass or receive, of one micro-batch in one chunk.
 typedef struct {
     ActionKind kind;
-    ActionKind serves; // for a receive, the kind of pass that uses the data; otherwise `kind`
-    int chunk;         // counted over all stages
+    ActionKind pass_kind; // for a receive, the kind of pass that uses the data; otherwise `kind`
+    int chunk;            // counted over all stages
     int64_t micro;
     int in, out;         // the p2p buffers of the input and the output
     int slot;            // the activation slot, held from the forward to the backward pass

@@ -32,7 +32,7 @@ static GlobalBatch dry_batch(const Engine *engine, DsaPhase phase, int64_t micro
                                   engine->layout.data.size,
                          .step = dsa_first_step(engine->settings, phase),
                          .computes_grads = true,
-                         .measures = true};
+                         .collects_mx_stats = true};
 }
 
 // Dry-runs the passes that need extra memory but are not part of an ordinary step: the overflow
@@ -47,13 +47,13 @@ static void dry_run_rare_passes(Engine *engine, DsaPhase phase) {
     if (engine->layout.experts.size > 1 && !only_infers)
         engine_run(engine, &batch);
     batch = dry_batch(engine, phase, 4 * engine->layout.pipeline.size);
-    batch.computes_grads = batch.measures = false;
+    batch.computes_grads = batch.collects_mx_stats = false;
     if (only_infers || (engine->trains && engine->settings->validates))
         engine_run(engine, &batch);
     engine->model.dispatcher.dry_overflow = false;
 }
 
-Tensor engine_take_staging_buffer(Engine *engine) {
+Tensor engine_alloc_staging_buffer(Engine *engine) {
     int64_t elements = 1;
     for (size_t i = 0; i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
@@ -66,7 +66,7 @@ Tensor engine_take_staging_buffer(Engine *engine) {
 // On one rank, one training micro-batch is enough: all are alike, and validation needs less memory.
 void engine_measure_memory(Engine *engine) {
     const ArenaMark mark = scratch_mark(&engine->device);
-    engine_take_staging_buffer(engine);
+    engine_alloc_staging_buffer(engine);
     device_release(&engine->device, mark);
 
     const bool alone = engine->comm.size == 1;
@@ -93,7 +93,7 @@ void engine_measure_memory(Engine *engine) {
 
 void engine_dry_step(Engine *engine, DsaPhase phase) {
     GlobalBatch batch = dry_batch(engine, phase, engine->pipeline.schedules[true].micro_batches);
-    batch.measures = false;
+    batch.collects_mx_stats = false;
     engine_step(engine, batch, 0);
 }
 
@@ -141,7 +141,7 @@ Losses engine_run(Engine *engine, const GlobalBatch *batch) {
         .counts = global_batch_counts(batch, &engine->model, &engine->batch),
         .phase = dsa_phase_at(settings, batch->step),
         .computes_grads = batch->computes_grads,
-        .measures = batch->measures,
+        .collects_mx_stats = batch->collects_mx_stats,
         .random_key =
             random_bits(random_key((uint64_t)settings->train.seed, "step"), (uint64_t)batch->step),
         .sink = batch->sink,
@@ -168,7 +168,7 @@ StepResult engine_step(Engine *engine, GlobalBatch batch, double rate) {
     }
     if (!result.skipped)
         data_parallel_all_gather_weights(&engine->data_parallel, false);
-    device_finish(&engine->device); // so that no queued work is timed with the next step
+    device_synchronize(&engine->device); // so that no queued work is timed with the next step
     span_end(&engine->device, start, "update", -1);
     result.bytes_sent = engine->comm.bytes_sent - sent_before;
     return result;

@@ -32,7 +32,7 @@ void engine_open_dry(Engine *engine, const EngineSettings *settings, const Layou
 void engine_measure_memory(Engine *engine);
 
 // Allocates scratch memory for the largest piece of a parameter that is loaded at once.
-Tensor engine_take_staging_buffer(Engine *engine);
+Tensor engine_alloc_staging_buffer(Engine *engine);
 
 // Dry-runs one ordinary training step of that phase.
 void engine_dry_step(Engine *engine, DsaPhase phase);

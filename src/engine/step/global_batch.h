@@ -8,7 +8,7 @@ typedef struct {
     int64_t first, count; // the range of the source's sequences
     int64_t step;         // determines the DSA phase and the random key
     // As in StepContext: whether to compute gradients, and MXFP8 quantization statistics.
-    bool computes_grads, measures;
+    bool computes_grads, collects_mx_stats;
     LogitSink sink;
 } GlobalBatch;
 

@@ -62,7 +62,7 @@ static void post(const PipelineRun *run, int number, bool forward, bool sends, i
 }
 
 static StageTensors input_shapes(const PipelineRun *run, const Action *action) {
-    return shapes_at(run, action->chunk, action->serves == ACTION_FORWARD);
+    return shapes_at(run, action->chunk, action->pass_kind == ACTION_FORWARD);
 }
 
 static void reclaim(const PipelineRun *run, int number) {
@@ -73,7 +73,8 @@ static void reclaim(const PipelineRun *run, int number) {
 static void start_receive(const PipelineRun *run, const Action *action) {
     StageTensors shapes = input_shapes(run, action);
     reclaim(run, action->in);
-    post(run, action->in, action->serves == ACTION_FORWARD, false, lay_out(&shapes, (Tensor){0}));
+    post(run, action->in, action->pass_kind == ACTION_FORWARD, false,
+         lay_out(&shapes, (Tensor){0}));
 }
 
 // Waits for the action's input tensors. A backward pass has only parts[0], the gradient.
@@ -125,7 +126,7 @@ static void run_blocks(const PipelineRun *run, const Action *action, Tensor grad
     MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
     const bool forward = action->kind == ACTION_FORWARD;
     for (int64_t n = 0; n < micro_batch->blocks.count; n++) {
-        const BlockCall call = {
+        const BlockPass call = {
             nth_block(pipeline, action, n), forward ? GROUP_INDEXER : GROUP_MAIN,
             action->micro + 1 == run->schedule->micro_batches, next_to_gather(run, action, n + 1)};
         data_parallel_before_block(pipeline->data_parallel, &call);
@@ -248,7 +249,7 @@ static void allocate_in_flight(Pipeline *pipeline, int count) {
         longest = max_i64(longest, chunk_blocks(chunks, chunk).count);
     pipeline->in_flight = reallocate(pipeline->in_flight, (size_t)count, sizeof(MicroBatch));
     pipeline->records =
-        reallocate(pipeline->records, (size_t)(count * longest), sizeof(LayerRecord));
+        reallocate(pipeline->records, (size_t)(count * longest), sizeof(LayerSaved));
     for (int i = 0; i < count; i++)
         pipeline->in_flight[i].layers = pipeline->records + i * longest;
 }

@@ -21,7 +21,7 @@ typedef struct {
     // For the training batch: [0] is forward only, for the indexer's warm-up, and [1] is 1F1B.
     PipelineSchedule schedules[2];
     MicroBatch *in_flight; // one for each activation slot
-    LayerRecord *records;
+    LayerSaved *records;
     Exchange *exchanges; // one for each p2p buffer
     int exchange_count;
     ActionFilter filter; // optional

@@ -101,7 +101,7 @@ static bool compute_and_store(DataContext *context, const CachedValue *cached, c
                        (LockedWork){cached->files.items[0], is_stored_value, path}, &unused);
     const bool known = read_stored(path, value),
                ok = known || cached->compute(context, cached->argument, value, error);
-    if (locked && ok && !known && prepare_mode(path, PRIVATE_FILE, &unused))
+    if (locked && ok && !known && precreate_with_mode(path, PRIVATE_FILE, &unused))
         file_replace(path, format_hash(*value).text, &unused);
     if (locked)
         data_lock_release(&lock, ok ? NULL : error);

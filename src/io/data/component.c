@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "config/stored_run.h"
 
-bool component_is_searched(const BlendComponent *component, size_t count) {
+bool component_is_deduplicated(const BlendComponent *component, size_t count) {
     enum { MAX_TOKENS_SEARCHED = 1 << 28 }; // tokens of text, over all components
     return component->corpus.chat ||
            (double)component->corpus.size * (double)count <= MAX_TOKENS_SEARCHED;
@@ -112,7 +112,8 @@ static void fetch_window(const BlendComponent *component, const Ranges *split, R
     for (int64_t i = 0; i < window.count; i++)
         out->positions[i] = (int32_t)i;
     for (int64_t at = 0; at < window.count;) {
-        const Range run = ranges_run(split, (window.first + at) % split->total, window.count - at);
+        const Range run =
+            ranges_contiguous(split, (window.first + at) % split->total, window.count - at);
         corpus_read(&component->corpus, run.first - 1, run.count, out->ids + at);
         corpus_read(&component->corpus, run.first, run.count, out->targets + at);
         if (component->isolates_documents)

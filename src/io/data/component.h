@@ -26,7 +26,7 @@ typedef struct {
 } BlendComponent;
 
 // Whether it is small enough to scan for duplicates at start-up, in a blend of `count` components.
-bool component_is_searched(const BlendComponent *component, size_t count);
+bool component_is_deduplicated(const BlendComponent *component, size_t count);
 
 // Converts a range of tokens within a document into the units of the split: the conversation's
 // index, or the corpus positions of the target tokens.

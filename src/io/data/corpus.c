@@ -15,8 +15,8 @@ static bool check_chat(Corpus *corpus, const DataContext *context, const Indexed
     const IndexedDataset *first = &corpus->files->tokens;
     const char *name = file->sidecar.chat;
     if (!name != !first->sidecar.chat)
-        return name ? refuse_mixture(file->path, first->path, error)
-                    : refuse_mixture(first->path, file->path, error);
+        return name ? fail_mixed_inputs(file->path, first->path, error)
+                    : fail_mixed_inputs(first->path, file->path, error);
     if (!name)
         return true;
     corpus->chat = chat_format_find(context->recipe->data.chat, context->tokenizer, error);

@@ -198,15 +198,15 @@ bool dataset_check_source(const Recipe *recipe, Error *error) {
                (long long)recipe->model.vocab_size);
 }
 
-bool dataset_check_named(const Recipe *recipe, Error *error) {
+bool dataset_check_has_path(const Recipe *recipe, Error *error) {
     return (recipe->data.path.count && !recipe->data.mock) ||
            fail_input(error, "there is no data to read: set data.path=FILE%s",
                       recipe->data.mock ? " and data.mock=false" : "");
 }
 
-bool dataset_open_whole(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
+bool dataset_open_for_eval(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error) {
     *dataset = (Dataset){0};
-    return dataset_check_named(recipe, error) &&
+    return dataset_check_has_path(recipe, error) &&
            open_documents(dataset, recipe, TO_EVALUATE, notes, error) &&
            split(dataset, recipe, notes, error);
 }
@@ -230,7 +230,7 @@ bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes,
 bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes *notes,
                             Error *error) {
     *dataset = (Dataset){0};
-    return dataset_check_named(recipe, error) &&
+    return dataset_check_has_path(recipe, error) &&
            open_documents(dataset, recipe, TO_INSPECT, notes, error);
 }
 

@@ -27,7 +27,7 @@ bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
 
 // Opens the data for evaluation only. dataset_validation() then yields all of it once, in order,
 // with the last sample padded and long conversations split over several samples.
-bool dataset_open_whole(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
+bool dataset_open_for_eval(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
 
 // Opens the validation split of the run at model.weights, cut to this recipe's train.seq_len.
 bool dataset_open_held_out(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
@@ -38,7 +38,7 @@ bool dataset_open_documents(Dataset *dataset, const Recipe *recipe, const Notes 
 bool dataset_split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *error);
 
 // These fail if data.path is empty. With data.mock, the first always fails and the second passes.
-bool dataset_check_named(const Recipe *recipe, Error *error);
+bool dataset_check_has_path(const Recipe *recipe, Error *error);
 bool dataset_check_source(const Recipe *recipe, Error *error);
 
 // Records in the run's folder what it trains on, so that later runs do not validate on that data.

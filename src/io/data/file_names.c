@@ -84,7 +84,7 @@ bool is_secret(const char *path) {
     return found;
 }
 
-DataSplit split_of_words(const char *at, const char *end) {
+DataSplit split_from_name(const char *at, const char *end) {
     static const char *const WORDS[SPLIT_COUNT][9] = {
         [SPLIT_TRAIN] = {"train", "training", "trainset"},
         [SPLIT_VALIDATION] = {"validation", "valid", "dev", "val", "devset", "valset", "holdout",

@@ -19,4 +19,4 @@ bool is_metadata(const char *name, bool is_folder);
 bool is_secret(const char *path);
 
 // Returns the split named by a word (such as "train") between `at` and `end`, or SPLIT_NONE.
-DataSplit split_of_words(const char *at, const char *end);
+DataSplit split_from_name(const char *at, const char *end);

@@ -13,7 +13,8 @@ static bool buffered_open(BufferedFile *out, const IndexedBuilder *b, const char
     out->checksum = allocated(XXH3_createState());
     XXH3_64bits_reset(out->checksum);
     char *path = string_format("%s%s", b->prefix, extension);
-    const bool ok = prepare_mode(path, b->mode, error) && atomic_file_open(&out->file, path, error);
+    const bool ok =
+        precreate_with_mode(path, b->mode, error) && atomic_file_open(&out->file, path, error);
     free(path);
     return ok;
 }

@@ -134,7 +134,7 @@ bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Erro
     REQUIRE(root);
     char *json = json_dumps(root, JSON_INDENT(2)), *text = string_format("%s\n", json),
          *path = dataset_file_path(prefix, FILE_SIDECAR);
-    const bool ok = prepare_mode(path, mode, error) && file_replace(path, text, error);
+    const bool ok = precreate_with_mode(path, mode, error) && file_replace(path, text, error);
     free(path);
     free(text);
     free(json);

@@ -91,7 +91,7 @@ static bool is_written_by_moxie(const FileWalk *walk, const char *path) {
     return strcmp(path, walk->context->recipe->out) == 0 || strcmp(path, walk->cache) == 0 ||
            dataset_file_is_temporary(path) ||
            (!data_is_version_1(walk->context) &&
-            (ends_with(path, ".html") ? file_is_report(path) : folder_has_runs_recipe(path)));
+            (ends_with(path, ".html") ? file_is_report(path) : folder_has_run_recipe(path)));
 }
 
 static void add_file(FileWalk *walk, const char *path, bool in_folder) {
@@ -200,7 +200,7 @@ static FileType data_type(const InputFile *input) {
     // A name with no extension is text, as is one whose extension is a split, like wiki.valid.
     const char *dot = strrchr(last_component(input->path), '.');
     return !dot || text_is_among_any_case(dot, COMPRESSED_EXTENSIONS) ||
-                   split_of_words(dot, dot + strlen(dot))
+                   split_from_name(dot, dot + strlen(dot))
                ? TYPE_TEXT
                : TYPE_OTHER;
 }
@@ -229,8 +229,8 @@ static void skip_scripts(Inputs *found, const DataContext *context) {
 // A split in a folder's name takes precedence over one in the file's name.
 static DataSplit split_of(const InputFile *input, size_t root_size) {
     const char *path = input->path + root_size, *name = last_component(path);
-    const DataSplit of_folder = split_of_words(path, name);
-    return of_folder ? of_folder : split_of_words(name, name + strlen(name));
+    const DataSplit of_folder = split_from_name(path, name);
+    return of_folder ? of_folder : split_from_name(name, name + strlen(name));
 }
 
 // Fails if there is nothing to train on. If there is a train split, files that name no split are
@@ -381,7 +381,7 @@ void inputs_free(Inputs *inputs) {
     *inputs = (Inputs){0};
 }
 
-bool refuse_mixture(const char *conversations, const char *other, Error *error) {
+bool fail_mixed_inputs(const char *conversations, const char *other, Error *error) {
     return fail_input(error,
                       "%s holds conversations, but %s does not; to train on both, list each in "
                       "data.path and set data.weights",

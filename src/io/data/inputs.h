@@ -18,4 +18,4 @@ void inputs_remove_skipped(Inputs *inputs);
 void inputs_free(Inputs *inputs);
 
 // Sets the error for mixing conversations with documents in one corpus, and returns false.
-bool refuse_mixture(const char *conversations, const char *other, Error *error);
+bool fail_mixed_inputs(const char *conversations, const char *other, Error *error);

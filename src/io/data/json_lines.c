@@ -85,7 +85,7 @@ bool line_is_conversation(const DataContext *context, const json_t *object) {
 static bool check_split(const DataContext *context, const json_t *object, Error *error) {
     const char *name = json_get_string(object, "split");
     return !name || context->is_held_out ||
-           split_of_words(name, name + strlen(name)) <= SPLIT_TRAIN ||
+           split_from_name(name, name + strlen(name)) <= SPLIT_TRAIN ||
            refuse_key("split",
                       "says that this line is not for training; each split needs files of its own",
                       &context->recipe->data.ignore_keys, error);

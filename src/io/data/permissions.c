@@ -62,7 +62,7 @@ void restrict_like_weights(const char *folder, const char *weights) {
     string_list_free(&names);
 }
 
-bool prepare_mode(const char *path, mode_t mode, Error *error) {
+bool precreate_with_mode(const char *path, mode_t mode, Error *error) {
     if (path_is_on_bucket(path)) // the bucket's policy controls access
         return true;
     char *partial = string_format("%s" PARTIAL_SUFFIX, path);

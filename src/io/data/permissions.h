@@ -14,4 +14,4 @@ mode_t mode_like_inputs(StringList inputs, const char *folder);
 void restrict_like_weights(const char *folder, const char *weights);
 
 // Pre-creates the temporary file of the next AtomicFile at `path`, so that it starts with `mode`.
-bool prepare_mode(const char *path, mode_t mode, Error *error);
+bool precreate_with_mode(const char *path, mode_t mode, Error *error);

@@ -23,8 +23,8 @@ static bool choose_chat(const DataContext *context, Inputs inputs, const ChatFor
     const bool has_conversations = first->kind == INPUT_CONVERSATIONS;
     for (const InputFile *input = first; input < first + inputs.count; input++) {
         if ((input->kind == INPUT_CONVERSATIONS) != has_conversations)
-            return has_conversations ? refuse_mixture(first->path, input->path, error)
-                                     : refuse_mixture(input->path, first->path, error);
+            return has_conversations ? fail_mixed_inputs(first->path, input->path, error)
+                                     : fail_mixed_inputs(input->path, first->path, error);
     }
     *chat = has_conversations
                 ? chat_format_find(context->recipe->data.chat, context->tokenizer, error)

@@ -55,7 +55,7 @@ Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b) {
     return rest;
 }
 
-Range ranges_run(const Ranges *ranges, int64_t index, int64_t limit) {
+Range ranges_contiguous(const Ranges *ranges, int64_t index, int64_t limit) {
     REQUIRE(index >= 0 && index < ranges->total);
     const size_t found =
         find_last_at_most(&ranges->items->before, sizeof(CountedRange), ranges->count, index);

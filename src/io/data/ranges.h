@@ -24,7 +24,7 @@ void ranges_free(Ranges *ranges);
 Ranges ranges_remainder(Range all, const Ranges *a, const Ranges *b);
 
 // Returns a range of at most `limit` consecutive values, starting at the set's `index`-th member.
-Range ranges_run(const Ranges *ranges, int64_t index, int64_t limit);
+Range ranges_contiguous(const Ranges *ranges, int64_t index, int64_t limit);
 
 uint64_t ranges_hash(const Ranges *ranges, uint64_t seed);
 

@@ -183,7 +183,7 @@ static SeenData seen_after(const SeenData *before, const BlendComponent *compone
         // A data.version 1 validation split is not recorded: it may be huge, and is never reused.
         if (!data_is_version_1(context))
             add_split(&after, component, &component->validation, training_count, context);
-        if (component->is_all_held_out || component_is_searched(component, training_count))
+        if (component->is_all_held_out || component_is_deduplicated(component, training_count))
             add_split(&after, component, &component->training, training_count, context);
         else
             for (size_t i = 0; i < component->corpus.input_count; i++)

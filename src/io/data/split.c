@@ -207,12 +207,12 @@ static void search_component(DatasetSplitter *s, size_t index) {
 
 static void find_copies(DatasetSplitter *s) {
     for (size_t i = 0; i < s->training_count; i++) {
-        if (component_is_searched(&s->components[i], s->training_count))
+        if (component_is_deduplicated(&s->components[i], s->training_count))
             search_component(s, i);
     }
     for (size_t i = 0; i < s->candidates.count; i++) {
         const SplitCandidate *candidate = &s->candidates.items[i];
-        if (!component_is_searched(&s->components[candidate->component], s->training_count))
+        if (!component_is_deduplicated(&s->components[candidate->component], s->training_count))
             add_copy(&s->groups[s->group_of[i]],
                      (DocumentRef){candidate->component, candidate->document});
     }
@@ -279,7 +279,7 @@ static void keep_held_excerpts(DatasetSplitter *s, Excerpts *held_out) {
     for (BlendComponent *component = s->components; component < s->components + s->training_count;
          component++) {
         component->masked =
-            kept && !component_is_searched(component, s->training_count) ? held_out : NULL;
+            kept && !component_is_deduplicated(component, s->training_count) ? held_out : NULL;
         are_needed |= component->masked != NULL;
     }
     *held_out = s->excerpts;

@@ -35,9 +35,9 @@ static FailureText cause_of(const Reply *reply) {
     return cause;
 }
 
-// Jitter shortens a pause by up to a third. The factor 1.5 keeps it at least `first_wait`.
+// Jitter shortens a pause by up to a third. The factor 1.5 keeps it at least `initial_backoff`.
 Backoff client_backoff(const HubClient *client) {
-    const double first = 1.5 * client->environment.first_wait;
+    const double first = 1.5 * client->environment.initial_backoff;
     return (Backoff){first, ldexp(first, BACKOFF_RETRIES - 1)};
 }
 
@@ -57,7 +57,7 @@ bool client_retry(const HubClient *client, const char *file, const Reply *reply,
                  seconds = fmax(pause, (double)reply->last.retry_seconds + pause / 3);
     note(client->notes, "%s of %s: %s; trying again in %.3g s", file, client->name.repository,
          cause_of(reply).text, seconds);
-    sleep_alive(seconds, client->notes);
+    sleep_with_keepalive(seconds, client->notes);
     return true;
 }
 
@@ -83,7 +83,7 @@ static const char *meaning_of_refusal(const HubClient *client, const Reply *repl
     return "refused";
 }
 
-HubResult client_explain(const HubClient *client, const Reply *reply, Error *error) {
+HubResult client_set_error(const HubClient *client, const Reply *reply, Error *error) {
     const char *host = http_host(client->http);
     const FailureText cause = cause_of(reply);
     if (reply->end == REPLY_UNREACHABLE) {
@@ -115,7 +115,7 @@ static bool says_no_such_file(const Reply *reply) {
 // Returns what is wrong with the reply, or NULL.
 static const char *read_metadata(const Reply *reply, const char *revision, RemoteFile *remote) {
     const char *etag = *reply->linked_etag ? reply->linked_etag : reply->last.etag;
-    const int64_t length = reply_is_good(reply) ? reply->last.length : -1;
+    const int64_t length = reply_is_success(reply) ? reply->last.length : -1;
     *remote = (RemoteFile){.exists = !says_no_such_file(reply),
                            .known_absent = says_no_such_file(reply) && *reply->last.error_code,
                            .size = reply->linked_size >= 0 ? reply->linked_size : length};
@@ -133,7 +133,7 @@ static const char *read_metadata(const Reply *reply, const char *revision, Remot
 }
 
 static bool has_metadata(const Reply *reply) {
-    return reply->end == REPLY_COMPLETE && (reply_is_good(reply) || reply_redirects(reply));
+    return reply->end == REPLY_COMPLETE && (reply_is_success(reply) || reply_redirects(reply));
 }
 
 HubResult client_head(HubClient *client, const char *revision, const char *file,
@@ -154,7 +154,7 @@ HubResult client_head(HubClient *client, const char *revision, const char *file,
     const bool is_absent_at_commit =
         says_no_such_file(&reply) && (*reply.commit || is_commit(revision));
     if (!has_metadata(&reply) && !is_absent_at_commit)
-        return client_explain(client, &reply, error);
+        return client_set_error(client, &reply, error);
     const char *problem = read_metadata(&reply, revision, remote);
     if (!problem)
         return HUB_ANSWERED;

@@ -45,6 +45,6 @@ Backoff client_backoff(const HubClient *client);
 bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff);
 
 // Sets the error for a reply that failed.
-HubResult client_explain(const HubClient *client, const Reply *reply, Error *error);
+HubResult client_set_error(const HubClient *client, const Reply *reply, Error *error);
 
 void client_close(HubClient *client);

@@ -103,7 +103,7 @@ static bool hash_downloaded(const Download *d, Sha *hash) {
         const int64_t count = min_i64(PIECE, d->downloaded - at);
         ok = file_read_at(d->fd, d->partial, at, piece, count, d->error);
         sha_add(hash, piece, (size_t)count);
-        note_alive(d->client->notes);
+        watchdog_keepalive(d->client->notes);
     }
     free(piece);
     return ok;
@@ -141,7 +141,7 @@ static bool receive(Download *d) {
     for (Backoff backoff = client_backoff(d->client); d->downloaded != size;) {
         const HttpSink sink = {d->downloaded, take_bytes, d};
         Reply reply = client_request(d->client, d->remote->commit, d->file, &sink);
-        const bool ended = reply.end == REPLY_COMPLETE && reply_is_good(&reply);
+        const bool ended = reply.end == REPLY_COMPLETE && reply_is_success(&reply);
         if (d->write_failed)
             return false;
         if (d->overran || d->downloaded == size || (ended && size < 0))
@@ -157,7 +157,7 @@ static bool receive(Download *d) {
         if (d->downloaded > sink.first_byte)
             backoff = client_backoff(d->client);
         if (!client_retry(d->client, d->file, &reply, &backoff)) {
-            client_explain(d->client, &reply, d->error);
+            client_set_error(d->client, &reply, d->error);
             return false;
         }
     }
@@ -263,7 +263,7 @@ static bool wait_for_lock(Download *d, const ModelCache *cache, int *lock) {
             told = true;
         }
         update_progress(d, downloaded);
-        note_alive(d->client->notes);
+        watchdog_keepalive(d->client->notes);
     }
     return false;
 }

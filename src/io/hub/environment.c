@@ -59,7 +59,7 @@ bool hub_environment_read(HubEnvironment *environment, Error *error) {
     return seconds_variable_read("HF_HUB_ETAG_TIMEOUT", 10, &environment->etag_timeout, error) &&
            seconds_variable_read("HF_HUB_DOWNLOAD_TIMEOUT", 10, &environment->download_timeout,
                                  error) &&
-           seconds_variable_read("MOXIE_HUB_BACKOFF", 0.5, &environment->first_wait, error) &&
+           seconds_variable_read("MOXIE_HUB_BACKOFF", 0.5, &environment->initial_backoff, error) &&
            retry_seconds_read(&environment->retry_seconds, error);
 }
 

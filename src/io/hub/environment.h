@@ -7,7 +7,7 @@ typedef struct {
     char *cache, *endpoint;
     const char *ca_file, *ca_folder;       // NULL for the system's CA certificates
     double etag_timeout, download_timeout; // seconds without data before a request fails
-    double first_wait;                     // seconds before the first retry
+    double initial_backoff;                // seconds before the first retry
     double retry_seconds;                  // how long to retry an unreachable hub at start-up
     bool offline, shows_progress;
 } HubEnvironment;

@@ -191,7 +191,7 @@ bool http_has_token(const Http *http) {
     return http->token;
 }
 
-static void end_with(Reply *reply, ReplyEnd end, const char *problem) {
+static void end_with(Reply *reply, ReplyOutcome end, const char *problem) {
     reply->end = end;
     reply->problem = problem;
 }
@@ -209,11 +209,11 @@ static size_t on_body(char *bytes, size_t unit, size_t size, void *context) {
     const int64_t first = reply->last.status == 206 ? reply->last.first_byte : 0,
                   at = first + exchange->received;
     exchange->received += (int64_t)size;
-    if (!reply_is_good(reply))
+    if (!reply_is_success(reply))
         return exchange->received <= MAX_UNWANTED_BYTES ? size : 0;
     if (first < 0 || first > exchange->sink->first_byte)
         end_with(reply, REPLY_ABANDONED, "it sent the wrong byte range of the file");
-    else if (!exchange->sink->take(exchange->sink->context, at, bytes, (int64_t)size))
+    else if (!exchange->sink->on_data(exchange->sink->context, at, bytes, (int64_t)size))
         end_with(reply, REPLY_ABANDONED, "its bytes could not be used");
     exchange->last_activity = monotonic_seconds();
     return reply->end == REPLY_COMPLETE ? size : 0;
@@ -269,7 +269,7 @@ static CURLcode perform(const Http *http, CURL *request, HttpExchange *exchange)
     int running, queued;
     while (curl->multi_perform(http->connections, &running) == CURLM_OK && running &&
            monotonic_seconds() - exchange->last_activity < timeout) {
-        note_alive(http->notes);
+        watchdog_keepalive(http->notes);
         curl->multi_poll(http->connections, NULL, 0, POLL_MILLISECONDS, NULL);
     }
     const CURLMsg *done = curl->multi_info_read(http->connections, &queued);

@@ -9,12 +9,12 @@ typedef enum {
     REPLY_UNREACHABLE, // there was no connection
     REPLY_BROKEN,      // the connection was closed early, or stalled
     REPLY_ABANDONED,   // given up by the client, for a reason that a retry would not fix
-} ReplyEnd;
+} ReplyOutcome;
 
 // The response headers of a request. An absent string is empty, and an absent number is -1. None of
 // the values has been validated.
 typedef struct {
-    ReplyEnd end;
+    ReplyOutcome end;
     const char *problem; // set unless the reply is complete
     bool from_hub;       // false once the hub has redirected to another server
 
@@ -30,7 +30,7 @@ typedef struct {
     } last;
 } Reply;
 
-static inline bool reply_is_good(const Reply *reply) {
+static inline bool reply_is_success(const Reply *reply) {
     return reply->last.status >= 200 && reply->last.status < 300;
 }
 
@@ -50,7 +50,7 @@ bool http_has_token(const Http *http);
 typedef struct {
     int64_t first_byte; // the first byte wanted; the server may begin earlier
     // Receives the file's bytes from offset `at`. Returns false to abandon the request.
-    bool (*take)(void *context, int64_t at, const char *bytes, int64_t count);
+    bool (*on_data)(void *context, int64_t at, const char *bytes, int64_t count);
     void *context;
 } HttpSink;
 

@@ -55,7 +55,7 @@ static void *work(void *context) {
         pthread_mutex_unlock(&writer->lock);
         clear(taken);
         segments_compact(&writer->segments, &error);
-        segments_remove_replaced(&writer->segments, writer->segments.format->spared);
+        segments_remove_replaced(&writer->segments, writer->segments.format->keep_newest);
         pthread_mutex_lock(&writer->lock);
     }
     pthread_mutex_unlock(&writer->lock);

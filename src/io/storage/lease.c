@@ -251,7 +251,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
                     "waiting for the lease of %s in %s, which expires in %g s unless it is renewed",
                     contender->name, lease->folder, length);
             has_noted = true;
-            sleep_alive(fmin(pause, POLL_FRACTION * length), lease->notes);
+            sleep_with_keepalive(fmin(pause, POLL_FRACTION * length), lease->notes);
             continue;
         }
         if (request->is_still_wanted && !request->is_still_wanted(request->context, error))
@@ -261,7 +261,7 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
             return outcome == WON;
         // Wait for a random time, so that processes that collided do not collide again.
         collisions += collisions < 5;
-        sleep_alive(pause * ldexp((double)entropy_bits(), collisions - 65), lease->notes);
+        sleep_with_keepalive(pause * ldexp((double)entropy_bits(), collisions - 65), lease->notes);
     }
     return false;
 }
@@ -363,7 +363,7 @@ bool lease_check(Lease *lease, Error *error) {
     for (const double end = now() + lease->seconds;
          !lease->is_lost && now() >= lease->safe_until;) {
         lease->is_lost = now() >= end;
-        note_alive(lease->notes);
+        watchdog_keepalive(lease->notes);
         wait_for_change(lease, fmin(end - now(), 0.2));
     }
     const bool holds =

@@ -346,12 +346,12 @@ static bool remove_segment(const Segments *segments, const Segment *segment, Err
     return ok;
 }
 
-void segments_remove_replaced(Segments *segments, size_t spared) {
+void segments_remove_replaced(Segments *segments, size_t keep_newest) {
     size_t kept = 0;
     for (size_t i = 0; i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
         Error unused; // the next call tries again
-        if (!is_replaced(segment) || i + spared >= segments->count ||
+        if (!is_replaced(segment) || i + keep_newest >= segments->count ||
             !remove_segment(segments, segment, &unused))
             segments->items[kept++] = *segment;
     }

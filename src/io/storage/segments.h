@@ -20,7 +20,7 @@ typedef struct {
     // Reads one record. Returns false at the end, at a truncated record, and if the stream fails.
     bool (*read)(FILE *stream, Record *record);
     void (*add_file_header)(Bytes *buffer, int64_t first_step); // optional: a file header
-    size_t spared; // while a job runs, this many newest segments are kept even if replaced
+    size_t keep_newest; // while a job runs, this many newest segments are kept even if replaced
 } LogFormat;
 
 // Truncates a plain log file after `last_step`. It may be missing, but must not be on a bucket.
@@ -98,7 +98,7 @@ bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 bool segments_compact(Segments *segments, Error *error);
 
 // Removes the replaced segments, except those among the `keep_newest` newest segments.
-void segments_remove_replaced(Segments *segments, size_t spared);
+void segments_remove_replaced(Segments *segments, size_t keep_newest);
 
 // Removes the folder too. segments_last_step() does not change until the last segment is removed.
 bool segments_remove_all(Segments *segments, Error *error);

@@ -31,17 +31,17 @@ static uint32_t end_of_equivalent_run(const Regex *patterns, size_t count, uint3
 static bool alphabet_create(Alphabet *alphabet, const Regex *patterns, size_t count, Error *error) {
     *alphabet = (Alphabet){.symbols = allocate(CODE_POINT_END, 1), .size = ASCII_END};
     for (uint32_t character = 0; character < ASCII_END; character++)
-        alphabet->examples[character] = alphabet->symbols[character] = (uint8_t)character;
+        alphabet->representatives[character] = alphabet->symbols[character] = (uint8_t)character;
     for (uint32_t first = ASCII_END, end; first < CODE_POINT_END; first = end) {
         int symbol = ASCII_END;
         while (symbol < alphabet->size &&
-               !are_equivalent(patterns, count, first, alphabet->examples[symbol]))
+               !are_equivalent(patterns, count, first, alphabet->representatives[symbol]))
             symbol++;
         if (symbol > UINT8_MAX)
             return fail_input(error, "the patterns distinguish over 128 classes of non-ASCII "
                                      "characters, which is not supported");
         if (symbol == alphabet->size)
-            alphabet->examples[alphabet->size++] = first;
+            alphabet->representatives[alphabet->size++] = first;
         end = end_of_equivalent_run(patterns, count, first);
         memset(alphabet->symbols + first, symbol, end - first);
     }
@@ -51,7 +51,7 @@ static bool alphabet_create(Alphabet *alphabet, const Regex *patterns, size_t co
 static char *write_class(const Alphabet *alphabet, const CharacterSet *set, char *out) {
     char *end = stpcpy(out, "[");
     for (int symbol = 0; symbol < alphabet->size; symbol++) {
-        if (character_set_has(set, alphabet->examples[symbol]))
+        if (character_set_has(set, alphabet->representatives[symbol]))
             end += sprintf(end, "\\x%02x", symbol);
     }
     return end == out + 1 ? stpcpy(out, "[^\\x00-\\xff]") : stpcpy(end, "]");
@@ -266,7 +266,7 @@ bool words_next(WordIterator *words, const char **word, size_t *size, Error *err
 
     const size_t start = words->at;
     for (bool is_new = words->is_at_start;; depth++, is_new = true) {
-        if (pre->adds_space && depth == pre->space_follows && is_new && **word != ' ')
+        if (pre->adds_space && depth == pre->patterns_before_space && is_new && **word != ' ')
             words->symbols[--words->at] = ' ';
         if (depth == pre->count)
             break;
@@ -302,7 +302,7 @@ static bool read_split(PreTokenizer *pre, const json_t *step, Error *error) {
 
 static bool read_byte_level(PreTokenizer *pre, const json_t *step, Error *error) {
     pre->adds_space = json_is_true(json_object_get(step, "add_prefix_space"));
-    pre->space_follows = pre->count;
+    pre->patterns_before_space = pre->count;
     return json_is_false(json_object_get(step, "use_regex")) ||
            pre_tokenizer_add(pre, GPT2_PATTERN, error);
 }

@@ -11,8 +11,8 @@
 // Maps Unicode to one-byte symbols, one for each class of code points that the regexes treat alike.
 // PCRE2 matches the symbols, so its Unicode version is irrelevant and a class test is one lookup.
 typedef struct {
-    uint8_t *symbols;       // indexed by code point; ASCII maps to itself
-    uint32_t examples[256]; // a representative code point for each symbol
+    uint8_t *symbols;              // indexed by code point; ASCII maps to itself
+    uint32_t representatives[256]; // a representative code point for each symbol
     int size;
 } Alphabet;
 
@@ -22,8 +22,8 @@ enum { MAX_PATTERNS = 16 };
 typedef struct {
     Regex patterns[MAX_PATTERNS];
     size_t count;
-    bool adds_space;      // ByteLevel's add_prefix_space
-    size_t space_follows; // the number of regexes that run before the space is added
+    bool adds_space;              // ByteLevel's add_prefix_space
+    size_t patterns_before_space; // the number of regexes that run before the space is added
     Alphabet alphabet;
     pcre2_code *compiled[MAX_PATTERNS];
     bool has_jit; // whether PCRE2 JIT-compiled all the regexes

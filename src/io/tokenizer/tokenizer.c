@@ -81,7 +81,7 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
     const PreTokenizer *pre = &tokenizer->pre;
     for (size_t i = 0; i < pre->count; i++)
         hash = with_text(hash, pre->patterns[i].source);
-    hash = with_number(hash, pre->adds_space ? 1 + pre->space_follows : 0);
+    hash = with_number(hash, pre->adds_space ? 1 + pre->patterns_before_space : 0);
 
     // Added tokens are summed, since transformers reorders them when it saves `normalized` flags.
     for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {

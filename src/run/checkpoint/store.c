@@ -85,24 +85,24 @@ static char *write_marker(const char *folder) {
     return path;
 }
 
-CheckpointHold store_hold(const char *root, int64_t step, bool is_leader) {
+CheckpointPin store_pin(const char *root, int64_t step, bool is_leader) {
     char *folder = store_step_folder(root, step);
-    CheckpointHold hold = {0};
+    CheckpointPin pin = {0};
     if (path_is_on_bucket(root))
-        hold.marker = is_leader ? write_marker(folder) : NULL;
-    else if ((hold.is_locked = (hold.fd = open_manifest(folder, O_RDONLY)) >= 0))
-        flock(hold.fd, LOCK_SH);
+        pin.marker = is_leader ? write_marker(folder) : NULL;
+    else if ((pin.is_locked = (pin.fd = open_manifest(folder, O_RDONLY)) >= 0))
+        flock(pin.fd, LOCK_SH);
     free(folder);
-    return hold;
+    return pin;
 }
 
-void store_release(CheckpointHold *hold) {
-    if (hold->is_locked)
-        close(hold->fd);
-    if (hold->marker)
-        unlink(hold->marker);
-    free(hold->marker);
-    *hold = (CheckpointHold){0};
+void store_unpin(CheckpointPin *pin) {
+    if (pin->is_locked)
+        close(pin->fd);
+    if (pin->marker)
+        unlink(pin->marker);
+    free(pin->marker);
+    *pin = (CheckpointPin){0};
 }
 
 static bool has_live_marker(const StringList *names) {
@@ -128,7 +128,7 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
     return ok;
 }
 
-// Skips a checkpoint that store_hold() protects. A later save removes it.
+// Skips a checkpoint that store_pin() protects. A later save removes it.
 static bool remove_step(const char *root, int64_t step, bool is_complete, Lease *lease,
                         Error *error) {
     char *folder = store_step_folder(root, step);
@@ -204,7 +204,7 @@ static bool move_files(const char *folder, const char *aside, Lease *lease, Erro
     return ok;
 }
 
-bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error) {
+bool store_quarantine(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error) {
     char *folder = store_step_folder(root, step), *aside = string_format("%s.damaged", folder);
     for (int copy = 2; path_exists_fresh(aside); copy++) {
         free(aside);
@@ -220,14 +220,14 @@ bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *leas
     return ok;
 }
 
-bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
-                          Error *error) {
+bool store_quarantine_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
+                           Error *error) {
     IntegerList complete, partial;
     bool ok = list_steps(root, &complete, &partial, error);
     const int64_t newest = complete.count ? complete.items[complete.count - 1] : 0;
     for (size_t i = 0; ok && i < partial.count; i++) {
         if (partial.items[i] > newest && partial.items[i] <= saved)
-            ok = store_set_aside(root, partial.items[i], on_bucket, lease, error);
+            ok = store_quarantine(root, partial.items[i], on_bucket, lease, error);
     }
     free(complete.items);
     free(partial.items);

@@ -15,11 +15,11 @@ typedef struct {
     bool is_locked;
     int fd;
     char *marker;
-} CheckpointHold;
+} CheckpointPin;
 
 // On a bucket only rank 0 (`is_leader`) writes a marker, and only if it has write access.
-CheckpointHold store_hold(const char *root, int64_t step, bool is_leader);
-void store_release(CheckpointHold *hold);
+CheckpointPin store_pin(const char *root, int64_t step, bool is_leader);
+void store_unpin(CheckpointPin *pin);
 
 // Which checkpoints to keep. A zeroed struct keeps every complete checkpoint.
 typedef struct {
@@ -36,11 +36,11 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
 // the only checkpoint. Returns whether it removed one.
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
 
-// Calls store_set_aside() on each folder after the newest complete checkpoint, up to step `saved`.
+// Calls store_quarantine() on each folder after the newest complete checkpoint, up to step `saved`.
 // These folders were once complete and later lost their manifests, so they must not be pruned.
-bool store_set_aside_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
-                          Error *error);
+bool store_quarantine_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
+                           Error *error);
 
 // Renames a step's folder to *.damaged, so that it is not used, pruned or overwritten. On a bucket
 // it moves the files one by one.
-bool store_set_aside(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error);
+bool store_quarantine(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error);

@@ -150,18 +150,18 @@ static bool try_link(BaseWriter *writer, const char *name, Shape shape,
 static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
                        const SourceWeight *weight, bool is_kept, bool is_exact) {
     const bool is_unmodified = weight_is_unmodified(weight);
-    if (weight->former.is_known)
+    if (weight->original.is_known)
         json_object_set_new(part(writer, TYPES), name,
-                            json_string(dtype_name(weight->former.dtype)));
+                            json_string(dtype_name(weight->original.dtype)));
     if (is_kept && !try_link(writer, name, shape, weight))
         write_list_add(&writer->outputs, string_copy(name), weight, shape,
                        is_unmodified ? weight->own.values->dtype
                        : is_exact    ? DTYPE_F32
                                      : DTYPE_BF16);
     WeightSource *source = weight->source;
-    ArchiveTensor *scales = weight->former.scales;
+    ArchiveTensor *scales = weight->original.scales;
     if (scales && !(is_kept && is_unmodified && weight->own.scales))
-        write_list_add(&writer->outputs, string_format("%s%s", FORMER_SCALES_PREFIX, name),
+        write_list_add(&writer->outputs, string_format("%s%s", ORIGINAL_SCALES_PREFIX, name),
                        &(SourceWeight){source, {&source->files, scales}},
                        shape_of_scales(shape, source->block), scales->dtype);
 }
@@ -179,7 +179,7 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
         // The run keeps training the source's adapters, except in an MTP layer that it does not
         // train. Those adapters are merged.
         Import finder = *import;
-        finder.takes_adapters &= !is_untrained;
+        finder.keeps_adapters &= !is_untrained;
         if (!import_find(&finder, item->name, &item->shape, &weight, error))
             return false;
         add_tensor(writer, item->name, item->shape, &weight, belongs_in_base(writer, item),
@@ -306,7 +306,7 @@ static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Er
 static json_t *origin_of(const Import *import) {
     const WeightSource *source = import->source;
     if (!source || source->adapter.config || import_truncates(import) ||
-        (source->step && !import->takes_adapters))
+        (source->step && !import->keeps_adapters))
         return NULL;
     return source->step ? json_incref(json_object_get(source->record, "origin"))
                         : json_string(source->files.folder.name);

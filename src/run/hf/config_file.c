@@ -177,7 +177,7 @@ static void write_layer_rules(const ConfigRewrite *r) {
         json_object_set_new(r->json, "index_topk_pattern", json_string(pattern));
 }
 
-static json_t *new_config(ModelType type, json_t *former) {
+static json_t *new_config(ModelType type, json_t *original) {
     static const char *const CLASSES[] = {
         [GLM_MOE_DSA] = "GlmMoeDsa", [DEEPSEEK_V32] = "DeepseekV32",  [DEEPSEEK_V3] = "DeepseekV3",
         [KIMI_K2] = "DeepseekV3",    [GLM4_MOE_LITE] = "Glm4MoeLite", [DEEPSEEK_V2] = "DeepseekV2",
@@ -186,7 +186,7 @@ static json_t *new_config(ModelType type, json_t *former) {
         json_pack("{s:[s+], s:s, s:b, s:f, s:i, s:b, s:b}", "architectures", CLASSES[type],
                   "ForCausalLM", "hidden_act", "silu", "attention_bias", false, "attention_dropout",
                   0.0, "moe_layer_freq", 1, "tie_word_embeddings", false, "use_cache", true);
-    json_object_update_new(config, config_unknown_keys(former));
+    json_object_update_new(config, config_unknown_keys(original));
     return config;
 }
 
@@ -214,7 +214,7 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
     bool was_fp8 = false;
     for (const WriteItem *item = outputs->items; item < outputs->items + outputs->count; item++) {
         elements[item->dtype] += shape_elements(item->shape);
-        was_fp8 |= item->weight.former.dtype == DTYPE_E4M3;
+        was_fp8 |= item->weight.original.dtype == DTYPE_E4M3;
     }
     const char *type = elements[DTYPE_F32] > elements[DTYPE_BF16] + elements[DTYPE_F16] ? "float32"
                        : elements[DTYPE_F16] > elements[DTYPE_BF16]                     ? "float16"
@@ -291,7 +291,8 @@ bool config_file_check(const ModelConfig *m, Error *error) {
            fail_within(error, "transformers would not run an export of this model correctly");
 }
 
-json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const WriteList *outputs) {
+json_t *config_file_build(const Recipe *recipe, const WeightSource *source,
+                          const WriteList *outputs) {
     const ModelType type = recipe->model.model_type;
     Recipe before = {0}, written = *recipe;
     written.model = model_as_transformers_reads(&recipe->model);

@@ -8,7 +8,8 @@ bool config_file_check(const ModelConfig *model, Error *error);
 
 // Returns a new config that describes the tensors in `outputs`, with transformers' RoPE layouts. If
 // the source has a usable config, the result is that config with the recipe's changes.
-json_t *config_file_of(const Recipe *recipe, const WeightSource *source, const WriteList *outputs);
+json_t *config_file_build(const Recipe *recipe, const WeightSource *source,
+                          const WriteList *outputs);
 
 // Removes the references to custom code, for a folder without the files that auto_map names.
 void config_file_drop_code(json_t *config);

@@ -37,11 +37,11 @@ typedef struct {
 // that training makes, so trained or merged FP8 weights become BF16.
 static Dtype default_dtype(const SourceWeight *weight) {
     const WeightSource *source = weight->source;
-    if (!weight->former.is_known)
+    if (!weight->original.is_known)
         return source->recipe.precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16;
-    return (source->step || source->adapter.config) && weight->former.dtype == DTYPE_E4M3
+    return (source->step || source->adapter.config) && weight->original.dtype == DTYPE_E4M3
                ? DTYPE_BF16
-               : weight->former.dtype;
+               : weight->original.dtype;
 }
 
 static Dtype choose_dtype(ExportPrecision precision, bool was_fp8, const SourceWeight *weight,
@@ -50,8 +50,8 @@ static Dtype choose_dtype(ExportPrecision precision, bool was_fp8, const SourceW
         return DTYPE_F32;
     if (precision == EXPORT_AUTO || role == ROLE_ROUTER_BIAS)
         return default_dtype(weight);
-    if (precision == EXPORT_FP8 && was_fp8 && weight->former.is_known)
-        return weight->former.dtype;
+    if (precision == EXPORT_FP8 && was_fp8 && weight->original.is_known)
+        return weight->original.dtype;
     return precision == EXPORT_FP8 && role == ROLE_PROJECTION ? DTYPE_E4M3 : DTYPE_BF16;
 }
 
@@ -64,7 +64,7 @@ static bool keep_bias_exact(WriteItem *bias, Error *error) {
     memcpy(rounded, values, (size_t)count * sizeof *values);
     narrow_from_f32(rounded, bias->dtype, count);
     widen_to_f32(rounded, bias->dtype, count);
-    bool is_exact = bias->weight.former.is_known;
+    bool is_exact = bias->weight.original.is_known;
     for (int64_t i = 0; i < count; i++)
         is_exact &= f32_bits(values[i]) == f32_bits(rounded[i]);
     bias->dtype = is_exact ? bias->dtype : DTYPE_F32;
@@ -89,7 +89,7 @@ static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
             continue;
         if (!import_find(&plan->import, item->name, &item->shape, &weight, error))
             return false;
-        *was_fp8 |= weight.former.dtype == DTYPE_E4M3;
+        *was_fp8 |= weight.original.dtype == DTYPE_E4M3;
     }
     return true;
 }
@@ -112,7 +112,7 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
                        string_format("%s%s", is_peft ? PEFT_PREFIX : "", item->name), &weight,
                        item->shape, choose_dtype(precision, was_fp8, &weight, item->role));
         WriteItem *output = &plan->outputs.items[plan->outputs.count - 1];
-        output->order = rope_order_of(import->model, item->name);
+        output->order = rope_permutation_of(import->model, item->name);
         if (item->role == ROLE_ROUTER_BIAS && !keep_bias_exact(output, error))
             return false;
     }
@@ -122,7 +122,7 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
             return false;
         write_list_add(&plan->outputs, string_copy(name), &weight, weight.own.values->shape,
                        tied_tensor_name(name)
-                           ? choose_dtype(precision, was_fp8, &weight, ROLE_PLAIN)
+                           ? choose_dtype(precision, was_fp8, &weight, ROLE_UNQUANTIZED)
                            : weight.own.values->dtype);
     }
     return true;
@@ -201,7 +201,7 @@ static void note_types(const ExportPlan *plan, const Notes *notes) {
     bool widened = false, rounded = false;
     for (const WriteItem *item = plan->outputs.items;
          item < plan->outputs.items + plan->outputs.count; item++) {
-        widened |= item->weight.former.dtype == DTYPE_E4M3 && item->dtype != DTYPE_E4M3;
+        widened |= item->weight.original.dtype == DTYPE_E4M3 && item->dtype != DTYPE_E4M3;
         rounded |= !weight_is_unmodified(&item->weight) && item->dtype != DTYPE_F32;
     }
     if (widened)
@@ -386,7 +386,7 @@ static bool write_config(const ExportPlan *plan, const Staging *staging, const N
                     "no MTP layer");
         described.model.num_nextn_predict_layers = 0;
     }
-    json_t *config = config_file_of(&described, import->source, &plan->outputs);
+    json_t *config = config_file_build(&described, import->source, &plan->outputs);
     if (!json_object_size(json_object_get(config, "auto_map")) ||
         !support_files_have_code(staging, config))
         config_file_drop_code(config);

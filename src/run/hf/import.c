@@ -186,7 +186,7 @@ void import_note(const Import *import, const Notes *notes) {
              "at step %lld the run still used dense attention, so its indexer may not be ready for "
              "sparse attention",
              (long long)source->step);
-    if (source->recipe.lora.rank && !import->takes_adapters)
+    if (source->recipe.lora.rank && !import->keeps_adapters)
         note(notes, "merging the run's adapters into its weights");
     if (source->adapter.config)
         note(notes, "merging the PEFT adapter in %s into its weights", source->name);
@@ -205,7 +205,7 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
 bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error) {
     if (!weight_find(weight, import->source, import_name(import, name).text,
-                     !import->takes_adapters, error))
+                     !import->keeps_adapters, error))
         return false;
     const ArchiveTensor *stored = weight->own.values;
     if (!shape || shape_equal(stored->shape, *shape))

@@ -9,7 +9,7 @@ typedef struct {
     WeightSource *source;
     const ModelConfig *model;
     int64_t source_layers, source_experts; // the source's MTP layers are not counted
-    bool takes_adapters;                   // the source run's adapters stay unmerged
+    bool keeps_adapters;                   // the source run's adapters stay unmerged
     bool has_mtp;                          // the config's MTP layers are imported
     Inventory inventory;                   // the model's tensors, with MTP if `has_mtp`
     StringList extras; // tensors unused in training, such as an MTP layer's copy of the head

@@ -14,11 +14,11 @@ static TensorRole role_of(const Param *param, const char *name) {
         return ROLE_ADAPTER;
     if (strstr(name, ".e_score_correction_bias"))
         return ROLE_ROUTER_BIAS;
-    if (param_is_small(param))
+    if (param_stays_fp32(param))
         return ROLE_SMALL;
-    return param->spec.over_vocabulary || strstr(name, ".eh_proj.") ||
+    return param->spec.is_embedding_or_head || strstr(name, ".eh_proj.") ||
                    strstr(name, ".weights_proj.")
-               ? ROLE_PLAIN
+               ? ROLE_UNQUANTIZED
                : ROLE_PROJECTION;
 }
 

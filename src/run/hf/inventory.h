@@ -6,9 +6,9 @@
 #include "io/storage/safetensors.h"
 
 typedef enum {
-    ROLE_PROJECTION, // a matrix that released FP8 models quantize
-    ROLE_PLAIN,      // a matrix that FP8 models leave unquantized, such as the embedding
-    ROLE_SMALL,      // a small parameter, which a run keeps in FP32
+    ROLE_PROJECTION,  // a matrix that released FP8 models quantize
+    ROLE_UNQUANTIZED, // a matrix that FP8 models leave unquantized, such as the embedding
+    ROLE_SMALL,       // a small parameter, which a run keeps in FP32
     ROLE_ROUTER_BIAS,
     ROLE_ADAPTER,
 } TensorRole;

@@ -109,7 +109,7 @@ static bool open_base(WeightSource *source, Error *error) {
 }
 
 static bool open_step(WeightSource *source, const char *root, bool is_rank_0, Error *error) {
-    source->hold = store_hold(root, source->step, is_rank_0);
+    source->pin = store_pin(root, source->step, is_rank_0);
     char *folder = store_step_folder(root, source->step);
     json_t *manifest;
     const CheckpointStatus status = checkpoint_read_manifest(folder, &manifest, error);
@@ -192,7 +192,7 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
 }
 
 void source_close(WeightSource *source) {
-    store_release(&source->hold);
+    store_unpin(&source->pin);
     adapter_close(&source->adapter);
     archive_close(&source->files);
     archive_close(&source->trained);

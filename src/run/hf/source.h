@@ -26,7 +26,7 @@ typedef struct {
     uint64_t data_fingerprint;
     json_t *record; // the run's base/moxie-base.json
     json_t *copies; // from the record: maps each tied tensor to the name of its original
-    CheckpointHold hold;
+    CheckpointPin pin;
 } WeightSource;
 
 typedef struct {

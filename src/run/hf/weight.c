@@ -7,7 +7,7 @@
 #include "engine/optim/optimizer.h"
 #include "run/hf/inventory.h"
 
-const char SCALES_SUFFIX[] = "_scale_inv", FORMER_SCALES_PREFIX[] = "former_scales.";
+const char SCALES_SUFFIX[] = "_scale_inv", ORIGINAL_SCALES_PREFIX[] = "former_scales.";
 static const char WEIGHT_SUFFIX[] = "weight";
 
 Shape shape_of_scales(Shape shape, const int64_t block[2]) {
@@ -135,25 +135,25 @@ static bool find_peft_adapter(SourceWeight *weight, Error *error) {
            take_from_adapter(&weight->lora_b, adapter, change.b, error);
 }
 
-static bool find_former(SourceWeight *weight, const char *name, Error *error) {
+static bool find_original(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
     const char *type = json_get_string(json_object_get(source->record, "types"), name);
-    weight->former.dtype = weight->own.values->dtype;
-    weight->former.scales = weight->own.scales;
-    weight->former.is_known =
-        !source->step || (type && dtype_from_name(type, &weight->former.dtype));
-    if (weight->former.dtype != DTYPE_E4M3 || weight->former.scales)
+    weight->original.dtype = weight->own.values->dtype;
+    weight->original.scales = weight->own.scales;
+    weight->original.is_known =
+        !source->step || (type && dtype_from_name(type, &weight->original.dtype));
+    if (weight->original.dtype != DTYPE_E4M3 || weight->original.scales)
         return true;
-    weight->former.scales =
-        archive_find(&source->files, tensor_name("%s%s", FORMER_SCALES_PREFIX, name).text, error);
-    return weight->former.scales &&
-           check_scales(source, weight->former.scales, weight->own.values->shape, error);
+    weight->original.scales =
+        archive_find(&source->files, tensor_name("%s%s", ORIGINAL_SCALES_PREFIX, name).text, error);
+    return weight->original.scales &&
+           check_scales(source, weight->original.scales, weight->own.values->shape, error);
 }
 
 bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error) {
     *weight = (SourceWeight){source};
-    return find_encoded(&weight->own, source, name, error) && find_former(weight, name, error) &&
+    return find_encoded(&weight->own, source, name, error) && find_original(weight, name, error) &&
            (!source->adapter.config || find_peft_adapter(weight, error)) &&
            (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
             find_adapter(weight, name, error));
@@ -165,7 +165,7 @@ bool weight_is_unmodified(const SourceWeight *weight) {
 
 bool name_is_auxiliary(const WeightSource *source, const char *name) {
     if (source->step && (starts_with(name, REMAINDER_PREFIX) ||
-                         starts_with(name, FORMER_SCALES_PREFIX) || strstr(name, ".lora_")))
+                         starts_with(name, ORIGINAL_SCALES_PREFIX) || strstr(name, ".lora_")))
         return true;
     const int stem = (int)strlen(name) - (int)strlen(SCALES_SUFFIX);
     return ends_with(name, SCALES_SUFFIX) &&

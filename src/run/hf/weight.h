@@ -8,7 +8,7 @@
 extern const char SCALES_SUFFIX[];
 
 // The name prefix under which a run's base/ folder keeps an imported FP8 tensor's original scales.
-extern const char FORMER_SCALES_PREFIX[];
+extern const char ORIGINAL_SCALES_PREFIX[];
 
 typedef struct {
     Archive *archive;
@@ -28,7 +28,7 @@ typedef struct {
         bool is_known;
         Dtype dtype;
         ArchiveTensor *scales;
-    } former;
+    } original;
 } SourceWeight;
 
 // If `merges` is true, the weight includes the run's LoRA adapter for it, if there is one. A PEFT

@@ -29,7 +29,7 @@ static bool has_output_rows_of(const char *name, const char *module) {
     return strstr(name, module) && !strstr(name, ".lora_A.");
 }
 
-RopeOrder rope_order_of(const ModelConfig *model, const char *name) {
+RopePermutation rope_permutation_of(const ModelConfig *model, const char *name) {
     const ModelConfig read = model_as_transformers_reads(model);
     const int64_t width = model->qk_rope_head_dim;
     if (read.rope_interleave != model->rope_interleave) {
@@ -39,17 +39,17 @@ RopeOrder rope_order_of(const ModelConfig *model, const char *name) {
                 ? model->qk_nope_head_dim
                 : 0;
         if (before)
-            return (RopeOrder){before + width, {before, width}, read.rope_interleave};
+            return (RopePermutation){before + width, {before, width}, read.rope_interleave};
     }
     if (read.indexer_rope_interleave != model->indexer_rope_interleave &&
         (has_output_rows_of(name, ".indexer.wq_b.") || has_output_rows_of(name, ".indexer.wk.") ||
          has_output_rows_of(name, ".indexer.k_norm.")))
-        return (RopeOrder){model->index_head_dim, {0, width}, read.indexer_rope_interleave};
-    return (RopeOrder){0};
+        return (RopePermutation){model->index_head_dim, {0, width}, read.indexer_rope_interleave};
+    return (RopePermutation){0};
 }
 
 // The row or element of the unpermuted tensor that moves to `place`.
-static int64_t rope_order_source(RopeOrder order, int64_t place) {
+static int64_t rope_order_source(RopePermutation order, int64_t place) {
     if (!order.head || !range_has(order.rotary, place % order.head))
         return place;
     const int64_t i = place % order.head - order.rotary.first, half = order.rotary.count / 2;
@@ -156,9 +156,9 @@ static uint32_t amax_bits(const float *values, int64_t stride, int64_t rows, int
 
 // A block keeps the scale that it was imported with while its values still fit. So unchanged
 // weights get their original FP8 codes back, even if they have been rounded to BF16 in between.
-static float choose_scale(float amax, float former, bool is_power_of_two) {
-    if (former >= FLT_MIN && amax <= former * (E4M3_MAX + 4))
-        return former;
+static float choose_scale(float amax, float original, bool is_power_of_two) {
+    if (original >= FLT_MIN && amax <= original * (E4M3_MAX + 4))
+        return original;
     const float scale = amax > 0 ? fmaxf(amax / E4M3_MAX, FLT_MIN) : 1;
     return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
@@ -188,7 +188,7 @@ static bool needs_one_scale(const WriteItem *item) {
         divides &= item->shape.sizes[axis] % scales.sizes[axis] == 0;
         differs |= scales.sizes[axis] > 1 && item->shape.sizes[axis] % block[axis];
     }
-    return divides && differs && !item->weight.former.scales;
+    return divides && differs && !item->weight.original.scales;
 }
 
 // Divides one row of blocks by their scales, and writes the scales. Each block's amax is taken to
@@ -200,9 +200,9 @@ static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, 
                   blocks = ceil_div(cols, width);
     const char *format =
         json_get_string(json_object_get(source->config, "quantization_config"), "scale_fmt");
-    ArchiveTensor *former = item->weight.former.scales;
-    float *scales = former ? scales_read(source, former, region, error)
-                           : allocate((size_t)blocks, sizeof *scales);
+    ArchiveTensor *original = item->weight.original.scales;
+    float *scales = original ? scales_read(source, original, region, error)
+                             : allocate((size_t)blocks, sizeof *scales);
     bool ok = scales;
     for (int64_t block = 0; ok && block < blocks; block++) {
         float *first = values + block * width;

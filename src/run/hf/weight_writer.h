@@ -11,17 +11,17 @@ typedef struct {
     int64_t head;     // rows per head; for a vector, elements per head
     Range rotary;     // the rotary rows within a head
     bool interleaves; // whether the result is the interleaved layout
-} RopeOrder;
+} RopePermutation;
 
 // The permutation that gives one of the model's tensors the RoPE layout that transformers expects.
-RopeOrder rope_order_of(const ModelConfig *model, const char *name);
+RopePermutation rope_permutation_of(const ModelConfig *model, const char *name);
 
 typedef struct {
     char *name;
     SourceWeight weight;
     Shape shape; // may have fewer rows than the weight, to write only its first rows
     Dtype dtype; // FP8 adds a tensor of scales
-    RopeOrder order;
+    RopePermutation order;
 } WriteItem;
 
 // A zeroed struct is an empty list.

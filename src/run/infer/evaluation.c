@@ -11,7 +11,8 @@ static bool open_data(Dataset *dataset, Recipe *recipe, bool held_out, const Not
     if (recipe->data.mock || !recipe->data.path.count)
         return fail_input(error, "there is nothing to evaluate on: set data.path=FILE%s",
                           recipe->data.mock && !held_out ? " and data.mock=false" : "");
-    return (held_out ? dataset_open_held_out : dataset_open_whole)(dataset, recipe, notes, error) &&
+    return (held_out ? dataset_open_held_out : dataset_open_for_eval)(dataset, recipe, notes,
+                                                                      error) &&
            (dataset->validation_sequences > 0 ||
             fail_input(error, "the run has no validation split; set data.path=FILE"));
 }
@@ -49,7 +50,7 @@ static Evaluation run_all(Engine *engine, const Dataset *dataset, const Notes *n
         total.loss += losses.lm * (double)losses.targets;
         total.tokens += losses.targets;
     }
-    total.loss = per(total.loss, total.tokens);
+    total.loss = mean_over(total.loss, total.tokens);
     return total;
 }
 

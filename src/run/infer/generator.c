@@ -93,8 +93,8 @@ bool generator_complete(Generator *generator, const GenerationRequest *request,
         const size_t undecided = find_stop(completion, request->stops, shown);
         const size_t settled =
             completion->stopped || n + 1 == request->max_tokens ? completion->size : undecided;
-        if (request->show)
-            request->show(request->context, completion->text + shown, settled - shown);
+        if (request->on_text)
+            request->on_text(request->context, completion->text + shown, settled - shown);
         shown = settled;
     }
     free(sequence);

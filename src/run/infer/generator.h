@@ -29,7 +29,7 @@ typedef struct {
     const StringList *stops; // stop strings
 
     // Optional. Receives the text as it is generated. A possible stop string is held back.
-    void (*show)(void *context, const char *text, size_t size);
+    void (*on_text)(void *context, const char *text, size_t size);
     void *context;
 
     Tokens stop_ids;

@@ -122,17 +122,17 @@ static bool names_other_data(const Recipe *asked, const char *run) {
     return differs;
 }
 
-static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked, bool *of_runs_data,
-                     const Notes *notes, Error *error) {
+static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
+                     bool *inherits_data, const Notes *notes, Error *error) {
     const char *weights = choose_weights(asked);
     if (!weights)
         return fail_input(error,
                           "there is no trained model in %s; give a run folder or a model folder",
                           asked->out);
     const bool is_run = folder_is_run(weights);
-    const bool with_data = of_runs_data && is_run && !names_other_data(asked, weights);
-    if (of_runs_data)
-        *of_runs_data = with_data;
+    const bool with_data = inherits_data && is_run && !names_other_data(asked, weights);
+    if (inherits_data)
+        *inherits_data = with_data;
     Draft draft = draft_copy(expanded);
     // A hub name stays as it was typed, since `asked` resolved it only to the cached commit.
     if (is_run)
@@ -144,19 +144,19 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
                     draft_load(&draft, recipe, notes, error);
     draft_free(&draft);
     if (ok) {
-        note_unused_settings(asked, of_runs_data != NULL, notes);
+        note_unused_settings(asked, inherits_data != NULL, notes);
         leave_out_training(recipe);
     }
     return ok;
 }
 
-bool inference_recipe_load(Recipe *recipe, const Draft *asked, bool *of_runs_data,
+bool inference_recipe_load(Recipe *recipe, const Draft *asked, bool *inherits_data,
                            const Notes *notes, Error *error) {
     *recipe = (Recipe){0};
     Draft expanded = expand_model_name(asked);
     Recipe first;
     const bool ok = draft_load(&expanded, &first, NULL, error) &&
-                    load_for(recipe, &expanded, &first, of_runs_data, notes, error);
+                    load_for(recipe, &expanded, &first, inherits_data, notes, error);
     recipe_free(&first);
     draft_free(&expanded);
     return ok;

@@ -63,8 +63,8 @@ static bool add_message(json_t *messages, const char *role, const char *content,
            fail_input(error, "the %s message is not UTF-8", role);
 }
 
-bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
-                          Error *error) {
+bool prompts_add_user_message(Prompts *prompts, const char *system, const char *question,
+                              bool thinks, Error *error) {
     json_t *messages = json_array();
     json_t *example = json_pack("{s:o, s:o*}", "messages", messages, "enable_thinking",
                                 thinks ? json_true() : NULL);

@@ -24,8 +24,8 @@ typedef struct {
 bool prompts_add_text(Prompts *prompts, const char *text, Error *error);
 
 // Adds a conversation of one user message. `system` is an optional system message.
-bool prompts_add_question(Prompts *prompts, const char *system, const char *question, bool thinks,
-                          Error *error);
+bool prompts_add_user_message(Prompts *prompts, const char *system, const char *question,
+                              bool thinks, Error *error);
 
 // Adds a JSON Lines file. A line's `text` is continued, and its `messages` or `prompt` is answered.
 // A final assistant reply, as in training data, is left out.

@@ -181,7 +181,7 @@ const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .suffix = "",
                                 .read = read_event,
                                 .add_file_header = add_file_header,
-                                .spared = 8};
+                                .keep_newest = 8};
 
 // A layer's imbalance is its busiest expert's token count divided by the mean over its experts.
 static void add_expert_load(Bytes *buffer, const StepMetrics *m) {
@@ -209,8 +209,8 @@ static void add_expert_load(Bytes *buffer, const StepMetrics *m) {
     if (!layers)
         return;
     put_scalar(buffer, "experts", "imbalance_max", worst);
-    put_scalar(buffer, "experts", "imbalance_mean", per(sum, layers));
-    put_scalar(buffer, "experts", "idle_share", per((double)idle, layers * m->experts));
+    put_scalar(buffer, "experts", "imbalance_mean", mean_over(sum, layers));
+    put_scalar(buffer, "experts", "idle_share", mean_over((double)idle, layers * m->experts));
 }
 
 static void add_numeric(Bytes *buffer, json_t *layers, const char *operand, const char *measure) {
@@ -227,7 +227,7 @@ static void add_numeric(Bytes *buffer, json_t *layers, const char *operand, cons
     snprintf(name, sizeof name, "%s_%s_max", operand, measure);
     put_scalar(buffer, "mxfp8", name, worst);
     snprintf(name, sizeof name, "%s_%s_mean", operand, measure);
-    put_scalar(buffer, "mxfp8", name, per(sum, (int64_t)json_object_size(layers)));
+    put_scalar(buffer, "mxfp8", name, mean_over(sum, (int64_t)json_object_size(layers)));
 }
 
 static void add_numerics(Bytes *buffer, const char *numerics) {

@@ -80,7 +80,7 @@ typedef struct {
 // Returns false if the line is malformed.
 static bool take_line(HistoryReader *reader, Error *error) {
     const Record *record = &reader->record;
-    const char *text = past_byte_order_mark(record->bytes.data),
+    const char *text = skip_byte_order_mark(record->bytes.data),
                *end = record->bytes.data + record->bytes.size;
     while (end > text && end[-1] && strchr(" \t\r\n", end[-1]))
         end--;

@@ -52,7 +52,7 @@ static bool resume_events_on_disk(Segments *segments, const char *out, int64_t s
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
     if (ok)
-        segments_remove_replaced(segments, EVENT_FORMAT.spared);
+        segments_remove_replaced(segments, EVENT_FORMAT.keep_newest);
     for (size_t i = 0; ok && i < segments->count; i++) {
         const Segment *segment = &segments->items[i];
         char *path = segment_path(segments, segment);
@@ -94,7 +94,7 @@ static bool open_async_writer(MetricsLogger *logger, Log *log, ResumeSegments re
         if (!should_retry(logger, &backoff))
             return false;
     }
-    segments_remove_replaced(segments, segments->format->spared);
+    segments_remove_replaced(segments, segments->format->keep_newest);
     return async_writer_start(&log->async_writer, logger->recipe->log.flush_seconds, error);
 }
 

@@ -55,7 +55,7 @@ char *draft_changes(const Draft *draft, const Draft *base) {
     return text;
 }
 
-bool draft_names_out(const Draft *draft) {
+bool draft_sets_out(const Draft *draft) {
     for (size_t i = 0; i < draft->overrides.count; i++) {
         if (starts_with_any_case(draft->overrides.items[i], "out="))
             return true;

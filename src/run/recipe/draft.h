@@ -23,7 +23,7 @@ void draft_set_words(Draft *draft, const char *settings); // space-separated key
 char *draft_changes(const Draft *draft, const Draft *base);
 
 // Whether the overrides set `out`. If so, even a non-training command loads that run's recipe.
-bool draft_names_out(const Draft *draft);
+bool draft_sets_out(const Draft *draft);
 
 // Free the recipe whether or not this succeeds.
 bool draft_load(const Draft *draft, Recipe *recipe, const Notes *notes, Error *error);

@@ -88,7 +88,7 @@ static bool read_model_config(Entries *entries, const Notes *notes, Error *error
         return true;
     const char *source = name ? name : weights;
     if (source && hub_is_name(source))
-        return pins_read_config(entries, source, !notes, notes, error) ||
+        return hub_read_config_and_pin(entries, source, !notes, notes, error) ||
                fail_within(error, "%s", name ? "model.config" : "model.weights");
     if (name || !weights)
         return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
@@ -186,9 +186,9 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     if (!settings_check_version(entries, "recipe", RECIPE_VERSION, error) ||
         !check_keys(entries, false, notes, error))
         return false;
-    pins_adopt(entries, notes);
+    hub_pin_to_run_commits(entries, notes);
     if (resume)
-        resume_keep_origin(resume, entries);
+        resume_keep_model_source(resume, entries);
     defaults_prefer_weights_config(entries, notes);
     if (!read_model_config(entries, notes, error))
         return false;
@@ -196,7 +196,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     model_config_add_defaults(entries);
     defaults_add_fine_tuning(entries, resume && entries_find(&resume->stored, "lora.alpha"));
     if (resume && !resume->stored.count)
-        defaults_add_parents_split(entries, notes);
+        defaults_inherit_validation_split(entries, notes);
     if (resume)
         resume_keep_settings(resume, entries, notes);
     defaults_undo_benchmark(entries, resume ? &resume->stored : &(Entries){0}, notes);

@@ -50,15 +50,15 @@ static void adopt(Entries *entries, const char *key, const char *out, const Note
     free(before);
 }
 
-void pins_adopt(Entries *entries, const Notes *notes) {
+void hub_pin_to_run_commits(Entries *entries, const Notes *notes) {
     char *out = stored_run_folder(entries);
     adopt(entries, "model.weights", out, notes);
     adopt(entries, "data.tokenizer", out, notes);
     free(out);
 }
 
-bool pins_read_config(Entries *entries, const char *name, bool trusts_cache, const Notes *notes,
-                      Error *error) {
+bool hub_read_config_and_pin(Entries *entries, const char *name, bool trusts_cache,
+                             const Notes *notes, Error *error) {
     ModelFolder folder;
     char *path = NULL;
     const bool ok =

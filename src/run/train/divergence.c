@@ -27,7 +27,7 @@ bool divergence_has_lasted(const Divergence *d, int64_t steps) {
     return d->high_in_a_row >= steps && d->mean > d->limit;
 }
 
-bool divergence_shows_in(const Divergence *d, double loss, int64_t vocab_size) {
+bool divergence_in_val_loss(const Divergence *d, double loss, int64_t vocab_size) {
     return !isfinite(loss) ||
            (d->steps && loss > fmax(d->limit, TIMES_UNIFORM_LOSS * log((double)vocab_size)));
 }

@@ -23,4 +23,4 @@ bool divergence_has_lasted(const Divergence *divergence, int64_t steps);
 
 // Whether a validation loss shows that the weights are broken. Overfitting raises that loss too, so
 // it counts only if it is not finite or is many times the loss of a uniform prediction.
-bool divergence_shows_in(const Divergence *divergence, double loss, int64_t vocab_size);
+bool divergence_in_val_loss(const Divergence *divergence, double loss, int64_t vocab_size);

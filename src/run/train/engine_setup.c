@@ -145,7 +145,7 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
 static bool is_imported(const Import *import, const Slice *slice) {
     return import->source && slice->tensor.rows &&
            (!strstr(slice->name, ".lora_") ||
-            (import->takes_adapters &&
+            (import->keeps_adapters &&
              source_has(import->source, import_name(import, slice->name).text)));
 }
 
@@ -253,7 +253,7 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
                             param->spec.frozen, &engine->device, weights, error))
             return false;
         if (engine->trains)
-            optimizer_start_rows(&engine->optimizer, param, slice->first_row + row, weights);
+            optimizer_init_rows(&engine->optimizer, param, slice->first_row + row, weights);
         else
             op_convert(&engine->device,
                        &(ConvertArgs){tensor_rows(slice->tensor, row, rows), weights});
@@ -264,7 +264,7 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
 // Initializes this rank's rows. LoRA adapters that the source does not have get new random values.
 static bool init_parameters(Engine *engine, const InitialWeights *initial, Error *error) {
     const ArenaMark mark = scratch_mark(&engine->device);
-    const Tensor staging = engine_take_staging_buffer(engine);
+    const Tensor staging = engine_alloc_staging_buffer(engine);
     bool ok = true;
     for (size_t i = 0; ok && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];

@@ -28,11 +28,11 @@ json_t *train_state_to_json(const Engine *engine, const TrainProgress *p) {
     const Divergence *d = &p->divergence;
     json_object_update_new(
         state, json_pack(OPTIONAL_FORMAT("s:"), "schedule", "step", (json_int_t)p->schedule.step,
-                         "share", p->schedule.share, "is_warm", p->schedule.is_warm, "divergence",
-                         "steps", (json_int_t)d->steps, "mean", d->mean, "limit", d->limit,
-                         "mean_limit", d->mean_limit, "high_in_a_row", (json_int_t)d->high_in_a_row,
-                         "best", "step", (json_int_t)p->best.step, "val_loss", p->best.loss,
-                         "is_extra", p->best.is_extra));
+                         "share", p->schedule.lr_fraction, "is_warm", p->schedule.is_warm,
+                         "divergence", "steps", (json_int_t)d->steps, "mean", d->mean, "limit",
+                         d->limit, "mean_limit", d->mean_limit, "high_in_a_row",
+                         (json_int_t)d->high_in_a_row, "best", "step", (json_int_t)p->best.step,
+                         "val_loss", p->best.loss, "is_extra", p->best.is_extra));
     free(recipe);
     return state;
 }
@@ -44,7 +44,7 @@ static bool continue_schedule(const Recipe *stored, const Recipe *recipe, TrainP
     if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
         return true;
     progress->schedule = schedule_position(&stored->engine, progress->schedule, progress->step);
-    return !progress->schedule.is_warm || progress->schedule.share > 0 ||
+    return !progress->schedule.is_warm || progress->schedule.lr_fraction > 0 ||
            fail_input(error,
                       "its learning rate has fallen to 0, so further steps would learn nothing; "
                       "start a new `out` with model.weights=%s",
@@ -65,10 +65,10 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
                     &engine->optimizer.last_norms[GROUP_INDEXER], "data_fingerprint",
                     &stored_fingerprint, "recipe", &recipe) != 0 ||
         json_unpack(state, OPTIONAL_FORMAT("s?"), "schedule", "step", &schedule_step, "share",
-                    &read.schedule.share, "is_warm", &is_warm, "divergence", "steps", &loss_steps,
-                    "mean", &read.divergence.mean, "limit", &read.divergence.limit, "mean_limit",
-                    &read.divergence.mean_limit, "high_in_a_row", &high, "best", "step", &best_step,
-                    "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
+                    &read.schedule.lr_fraction, "is_warm", &is_warm, "divergence", "steps",
+                    &loss_steps, "mean", &read.divergence.mean, "limit", &read.divergence.limit,
+                    "mean_limit", &read.divergence.mean_limit, "high_in_a_row", &high, "best",
+                    "step", &best_step, "val_loss", &read.best.loss, "is_extra", &is_extra) != 0) {
         error_set(error, ERROR_INPUT, "its manifest does not have the run's state");
         return CHECKPOINT_DAMAGED;
     }
@@ -155,7 +155,7 @@ bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engi
             error, "every checkpoint in %s is damaged; restore one, or choose another `out`", root);
     bool ok = true;
     for (; ok && engine->comm.rank == 0 && count < steps->count; count++)
-        ok = store_set_aside(root, steps->items[count], run->on_bucket, run->lease, error);
+        ok = store_quarantine(root, steps->items[count], run->on_bucket, run->lease, error);
     optimizer_restore(&engine->optimizer);
     data_parallel_all_gather_weights(&engine->data_parallel, true);
     return comm_all_ok(&engine->comm, ok, error);

@@ -72,9 +72,10 @@ static StepMetrics train_step(Trainer *trainer) {
                                .first = progress->sequences,
                                .count = recipe->train.global_batch,
                                .step = m.step,
-                               .measures = reports_numerics(recipe, m.step)};
+                               .collects_mx_stats = reports_numerics(recipe, m.step)};
     // A step that measures MXFP8 numerics does extra work, so it is left out of the profile.
-    const bool profiled = recipe->train.profile && !(batch.measures && trainer->profile.warm);
+    const bool profiled =
+        recipe->train.profile && !(batch.collects_mx_stats && trainer->profile.warm);
     if (profiled)
         profile_start_step(&trainer->profile, &engine->device);
     const StepResult result = engine_step(engine, batch, m.lr);
@@ -182,7 +183,7 @@ static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
                               .step = m->step};
     const double loss = engine_run(&trainer->engine, &batch).lm;
     m->val_loss = m->validated ? loss : 0;
-    if (!divergence_shows_in(&trainer->progress.divergence, loss, recipe->model.vocab_size))
+    if (!divergence_in_val_loss(&trainer->progress.divergence, loss, recipe->model.vocab_size))
         return true;
     error_set(error, ERROR_RUN, "stopping at step %lld, since the run has diverged: the %s is %.4g",
               (long long)m->step, m->validated ? "validation loss" : "loss after it", loss);

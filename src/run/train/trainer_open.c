@@ -115,8 +115,8 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     return run_folder_write_recipe(recipe, error) &&
            metrics_logger_open(&trainer->metrics_logger, recipe, folder->on_bucket, folder->lease,
                                trainer->progress.step, trainer->notes, error) &&
-           store_set_aside_lost(folder->checkpoints, trainer->last_save, folder->on_bucket,
-                                folder->lease, error) &&
+           store_quarantine_lost(folder->checkpoints, trainer->last_save, folder->on_bucket,
+                                 folder->lease, error) &&
            store_prune(folder->checkpoints, (Retention){0}, folder->lease, error);
 }
 

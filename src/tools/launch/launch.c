@@ -167,7 +167,7 @@ static void finalize(Launch *launch, const Draft *draft) {
     launch->name = settings->name ? string_copy(settings->name) : default_name(draft->name);
     launch->program = is_scheduled && settings->program ? string_copy(settings->program)
                       : is_scheduled && settings->image ? string_copy("moxie")
-                                                        : own_program();
+                                                        : executable_path();
     // Without parallel.domain the ranks would assume that each host is one NVLink domain, and would
     // allocate buffers that differ from the plan's.
     if (launch->node_gpus && launch->plan.domain > launch->node_ranks && !recipe->parallel.domain)
@@ -185,7 +185,8 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
         check_image(requested.launch.image, error) && check_saves(&requested, notes, error) &&
         choose_hardware(launch, &draft, &requested, notes, error) &&
         divide_over_nodes(launch, &requested, error) &&
-        plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_EXPLAINED, error) &&
+        plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_SUGGEST_LAYOUTS,
+                    error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
     if (ok)
         finalize(launch, given);

@@ -71,7 +71,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
         return NULL;
     note_unused_settings(launch, notes);
     StringList words = local_command(launch);
-    char *here = path_absolute("."), *folder = shell_word(here), *command = shell_command(&words);
+    char *here = path_absolute("."), *folder = shell_quote(here), *command = shell_command(&words);
     char *script = string_format("#!/bin/sh\n"
                                  "# Written by `moxie launch`. Ctrl-C saves and stops, and the "
                                  "same script resumes.\n"

@@ -151,8 +151,8 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
               budget->devices ? budget->devices : pinned_devices(original), sizes_of(original)};
     if (c.devices != recipe_devices(original)) {
         c.sizes = most_similar_sizes(original, c.devices);
-        c.spreads_experts = budget->memory && recipe_has_experts(original) &&
-                            !recipe_gives(original, "parallel.ep");
+        c.maximizes_ep = budget->memory && recipe_has_experts(original) &&
+                         !recipe_gives(original, "parallel.ep");
     }
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
     // The experts available to a token must be at least twice the router's top-k.
@@ -282,7 +282,7 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ParallelSizes before = sizes_of(r);
     const bool changes_devices = c->devices != recipe_devices(r);
-    const bool resets_layout = r->parallel.layout && (changes_devices || cut.reshapes) &&
+    const bool resets_layout = r->parallel.layout && (changes_devices || cut.shrinks_model) &&
                                !recipe_pins(r, "parallel.layout");
     if (c->hardware || r->cluster.hardware)
         draft_set(draft, "cluster.hardware=%s", c->hardware ? c->hardware : "null");
@@ -294,7 +294,7 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
         change(c, draft, AXIS_KEYS[axis],
                axis == VP && resets_layout && c->sizes.n[VP] > 1 ? 0 : before.n[axis],
                c->sizes.n[axis]);
-    if (c->spreads_experts)
+    if (c->maximizes_ep)
         change(c, draft, "parallel.ep", 1,
                gcd_i64(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
                                                         ? r->model.n_routed_experts
@@ -312,7 +312,7 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     const Recipe *r = c->original;
     Draft draft = draft_copy(c->draft);
     move_to_devices(c, &draft, cut);
-    if (cut.reshapes)
+    if (cut.shrinks_model)
         cut_model(c, &draft, cut);
     cut_sequences(c, &draft, cut);
     if (cut.saving >= SAVING_RECOMPUTE && !recipe_pins(r, "train.recompute"))

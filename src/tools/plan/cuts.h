@@ -10,9 +10,9 @@ typedef struct {
     const Recipe *original;
     const char *hardware;
     int64_t devices;
-    ParallelSizes sizes;  // of the proxy's layout
-    bool spreads_experts; // the recipe has no parallel.ep, so use the largest valid size
-    bool is_for_cpu;      // the budget is a CPU's memory, so the proxy is meant to run there
+    ParallelSizes sizes; // of the proxy's layout
+    bool maximizes_ep;   // the recipe has no parallel.ep, so use the largest valid size
+    bool is_for_cpu;     // the budget is a CPU's memory, so the proxy is meant to run there
     int64_t min_experts;
     int64_t dropped_layers;    // leading dense layers to drop; the rest keep their layer kinds
     int expert_levels, levels; // the number of levels that cut only experts, and the total
@@ -22,7 +22,7 @@ typedef struct {
 typedef enum { SAVING_NONE, SAVING_RECOMPUTE, SAVING_SHORT_SEQUENCES, SAVING_COUNT } MemorySaving;
 
 typedef struct {
-    bool reshapes; // if false, the model is unchanged, including its number of layers
+    bool shrinks_model; // if false, the model is unchanged, including its number of layers
     int level;
     MemorySaving saving;
 } Cut;

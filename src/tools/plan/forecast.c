@@ -45,7 +45,7 @@ static double slowdown(const Plan *plan, const Hardware *hardware) {
 }
 
 static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_times) {
-    const Achieved *a = &h->achieved;
+    const HardwareEfficiency *a = &h->achieved;
     const double slowdown_ratio = slowdown(plan, h);
     for (int op = 0; op < OP_COUNT; op++) {
         const bool sparse = is_sparse(plan, h, (Op)op);

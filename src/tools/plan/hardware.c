@@ -17,10 +17,10 @@
 
 #define AT(field) offsetof(Hardware, field)
 #define RATE(field, flags, help) REAL(#field, field, NULL, 1e-6, 1e9, OPTIONAL | (flags), help)
-#define SHARE(field, fallback, help) \
-    REAL("achieved." #field, achieved.field, fallback, 0, 1, ABOVE_MIN, help)
-#define AMOUNT(field, fallback, most, help) \
-    REAL("achieved." #field, achieved.field, fallback, 0, most, 0, help)
+#define SHARE(field, default_text, help) \
+    REAL("achieved." #field, achieved.field, default_text, 0, 1, ABOVE_MIN, help)
+#define AMOUNT(field, default_text, most, help) \
+    REAL("achieved." #field, achieved.field, default_text, 0, most, 0, help)
 
 enum { REQUIRED = 1 << 28, OF_ACCELERATOR = 1 << 29, OF_CPU = 1 << 30 };
 
@@ -92,7 +92,7 @@ static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry
             char key[80];
             snprintf(key, sizeof key, "%s%s.%s", SECONDS, op_name((Op)op), TERM_NAMES[term]);
             if (strcasecmp(key, entry->key) == 0)
-                return setting_assign(&(Setting){key, SETTING_REAL, .fallback = "", .max = 1},
+                return setting_assign(&(Setting){key, SETTING_REAL, .default_text = "", .max = 1},
                                       &hardware->seconds.of[op][term], entry, error);
         }
     }
@@ -153,7 +153,7 @@ static bool load(Hardware *hardware, Entries *entries, const char *name, const N
 
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error) {
     static const ConfigLibrary PROFILES = {SHIPPED_HARDWARE, "shipped hardware profile",
-                                           .own_file = hardware_own_file};
+                                           .own_file = hardware_user_file};
     Entries entries = {0};
     *hardware = (Hardware){.name = string_copy(name)};
     const bool ok = config_library_read(&PROFILES, &entries, name, error) &&
@@ -206,7 +206,7 @@ char *hardware_folder(void) {
     return home && *home ? string_format("%s/.config/moxie/hardware", home) : NULL;
 }
 
-char *hardware_own_file(const char *name) {
+char *hardware_user_file(const char *name) {
     char *folder = hardware_folder(), *file = string_format("%s.yaml", name), *path = NULL;
     StringList names = {0};
     if (folder && folder_list(folder, &names, &(Error){0})) {
@@ -260,7 +260,7 @@ static bool suits(const Hardware *stored, const Backend *backend, const Notes *n
 
 static bool find_local(Hardware *hardware, const Backend *backend, const Notes *notes,
                        Error *error) {
-    char *path = hardware_own_file(LOCAL_HARDWARE);
+    char *path = hardware_user_file(LOCAL_HARDWARE);
     const bool stored = path, read = stored && hardware_read(hardware, path, notes, error);
     free(path);
     if (stored && !read)

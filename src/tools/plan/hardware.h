@@ -16,7 +16,7 @@ typedef struct {
     double products, fp8_products, softmax, sparse_attention, memory, links; // products: matmuls
     double call_us, message_us; // the launch overhead of an op, and the latency of a message
     double hidden_tokens, hidden_replicas; // overlapped fractions of TP/CP/EP and of DP traffic
-} Achieved;
+} HardwareEfficiency;
 
 // An accelerator's profile describes one device. A CPU profile describes a whole host.
 typedef struct {
@@ -29,7 +29,7 @@ typedef struct {
     double bf16_tflops, fp8_tflops, fp32_tflops, tera_exps_per_s;
     int64_t domain, node; // devices per NVLink domain and per node; `node` is 0 if not set
     double scale_up_gb_per_s, scale_out_gbit_per_s;
-    Achieved achieved;
+    HardwareEfficiency achieved;
     struct {
         char *kernels;
         int64_t threads;
@@ -54,7 +54,7 @@ char *hardware_to_yaml(const Hardware *hardware);
 char *hardware_folder(void);
 
 // The path of the user's profile with that name, in any letter case, or NULL. The caller frees it.
-char *hardware_own_file(const char *name);
+char *hardware_user_file(const char *name);
 
 #define LOCAL_HARDWARE "local"
 

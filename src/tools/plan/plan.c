@@ -45,7 +45,7 @@ static ParameterCounts count(const Model *model) {
 
 ParameterCounts count_parameters(const Recipe *recipe) {
     Layout layout = {.chunks = {1, {0, (int16_t)block_count(&recipe->model)}}};
-    layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
+    layout_init_groups(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
     model_create(&model, &device, NULL, &layout, &recipe->engine, (GradReadyHook){0});
@@ -130,7 +130,7 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
     if (!settings.threads)
         settings.threads = max_i64(1, plan->hardware->cpu.threads / plan->devices);
     const Family family = plan->hardware->family;
-    *backend = family ? cuda_planned(family == FAMILY_HOPPER ? &GPU_HOPPER : &GPU_BLACKWELL)
+    *backend = family ? cuda_dry_backend(family == FAMILY_HOPPER ? &GPU_HOPPER : &GPU_BLACKWELL)
                       : (Backend){.ops = &NO_WORKSPACE};
     backend->nondeterministic = !settings.repeatable;
     return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
@@ -279,7 +279,7 @@ bool plan_create(Plan *plan, const Draft *draft, const Hardware *hardware, PlanP
                  Error *error) {
     *plan = (Plan){.hardware = hardware};
     Backend backend;
-    if (!lay_out(plan, draft, parts & PLAN_EXPLAINED, error) ||
+    if (!lay_out(plan, draft, parts & PLAN_SUGGEST_LAYOUTS, error) ||
         !choose_backend(plan, &backend, error))
         return false;
     const int stages = plan->layout.pipeline.size;

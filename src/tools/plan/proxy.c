@@ -34,7 +34,8 @@ static void list_differences(Recipe *proxy, Recipe original) {
 // Reports that no proxy fits the budget. `smallest` is the last one that was tried.
 static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     Plan plan;
-    if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_EXPLAINED, error))
+    if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_SUGGEST_LAYOUTS,
+                    error))
         error_set(error, ERROR_INPUT,
                   "no proxy is that small: the smallest that keeps the model's structure and the "
                   "command-line settings has %s parameters and needs %s on a device",
@@ -49,7 +50,7 @@ static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *b
     *proxy = cuts_draft(cuts, (Cut){0});
     if (check_budget(budget, proxy) == FIT_OK)
         return true;
-    for (Cut cut = {.reshapes = true}; cut.level < cuts->levels; cut.level++) {
+    for (Cut cut = {.shrinks_model = true}; cut.level < cuts->levels; cut.level++) {
         for (cut.saving = 0; cut.saving < (budget->memory ? SAVING_COUNT : 1); cut.saving++) {
             draft_free(proxy);
             *proxy = cuts_draft(cuts, cut);

@@ -9,89 +9,89 @@
 
 enum { MAX_VIRTUAL_STAGES = 16, MAX_MICRO_BATCH_TOKENS = 1 << 17 };
 
-static const char *const KEYS[KNOB_COUNT] = {
+static const char *const KEYS[SEARCH_DIMS] = {
     "parallel.tp", "parallel.cp",       "parallel.pp",     "parallel.ep",
     "parallel.vp", "train.micro_batch", "train.recompute", "parallel.shard"};
 
-static KnobValues divisors(int64_t number, int64_t most) {
-    KnobValues knob = {{1}, 1};
-    for (int64_t d = 2; d <= min_i64(number, most) && knob.count < MAX_KNOB_VALUES; d++) {
+static SearchDimValues divisors(int64_t number, int64_t most) {
+    SearchDimValues dim = {{1}, 1};
+    for (int64_t d = 2; d <= min_i64(number, most) && dim.count < MAX_DIM_VALUES; d++) {
         if (number % d == 0)
-            knob.values[knob.count++] = d;
+            dim.values[dim.count++] = d;
     }
-    return knob;
+    return dim;
 }
 
-static KnobValues values_between(int64_t first, int64_t last) {
-    KnobValues knob = {{first}, 1};
-    for (; first + knob.count <= last; knob.count++)
-        knob.values[knob.count] = first + knob.count;
-    return knob;
+static SearchDimValues values_between(int64_t first, int64_t last) {
+    SearchDimValues dim = {{first}, 1};
+    for (; first + dim.count <= last; dim.count++)
+        dim.values[dim.count] = first + dim.count;
+    return dim;
 }
 
-Space space_create(const Draft *draft, const Recipe *recipe) {
+SearchSpace space_create(const Draft *draft, const Recipe *recipe) {
     const ModelConfig *c = &recipe->model;
     const ParallelSettings *p = &recipe->parallel;
     const int64_t devices = recipe_devices(recipe), length = recipe->train.seq_len;
-    Space s = {draft_copy(draft), *recipe, devices};
+    SearchSpace s = {draft_copy(draft), *recipe, devices};
     if (!recipe->cluster.devices)
         draft_set_integer(&s.base, "cluster.devices", devices);
     if (!recipe->train.global_batch) { // its default would differ from layout to layout
         s.recipe.train.global_batch = global_batch_size(&recipe->engine, recipe_dp_size(recipe));
         draft_set_integer(&s.base, "train.global_batch", s.recipe.train.global_batch);
     }
-    s.knobs[KNOB_TP] = divisors(devices, attention_shape(c).tp_heads);
-    s.knobs[KNOB_CP] = divisors(devices, length);
-    s.knobs[KNOB_PP] = divisors(devices, chunks_limit(&recipe->engine));
-    s.knobs[KNOB_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);
-    s.knobs[KNOB_VP] = values_between(1, MAX_VIRTUAL_STAGES);
-    s.knobs[KNOB_MICRO_BATCH] =
+    s.dims[SEARCH_TP] = divisors(devices, attention_shape(c).tp_heads);
+    s.dims[SEARCH_CP] = divisors(devices, length);
+    s.dims[SEARCH_PP] = divisors(devices, chunks_limit(&recipe->engine));
+    s.dims[SEARCH_EP] = divisors(devices, recipe_has_experts(recipe) ? c->n_routed_experts : 1);
+    s.dims[SEARCH_VP] = values_between(1, MAX_VIRTUAL_STAGES);
+    s.dims[SEARCH_MICRO_BATCH] =
         divisors(s.recipe.train.global_batch, MAX_MICRO_BATCH_TOKENS / length);
-    s.knobs[KNOB_RECOMPUTE] = values_between(RECOMPUTE_NONE, RECOMPUTE_FULL);
-    s.knobs[KNOB_SHARD] =
+    s.dims[SEARCH_RECOMPUTE] = values_between(RECOMPUTE_NONE, RECOMPUTE_FULL);
+    s.dims[SEARCH_SHARD] =
         values_between(SHARD_OPTIMIZER, devices > 1 ? SHARD_PARAMETERS : SHARD_OPTIMIZER);
 
-    const int64_t given[KNOB_COUNT] = {p->tp,
-                                       p->cp,
-                                       p->pp,
-                                       p->ep,
-                                       max_i64(p->vp, 1),
-                                       max_i64(recipe->train.micro_batch, 1),
-                                       recipe->train.recompute,
-                                       p->shard};
+    const int64_t given[SEARCH_DIMS] = {p->tp,
+                                        p->cp,
+                                        p->pp,
+                                        p->ep,
+                                        max_i64(p->vp, 1),
+                                        max_i64(recipe->train.micro_batch, 1),
+                                        recipe->train.recompute,
+                                        p->shard};
     const bool chunks_pinned = p->layout && recipe_pins(recipe, "parallel.layout");
-    for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
-        if (recipe_pins(recipe, KEYS[knob]) ||
-            (chunks_pinned && (knob == KNOB_PP || knob == KNOB_VP)))
-            s.knobs[knob] = (KnobValues){{given[knob]}, 1, true};
+    for (SearchDim dim = 0; dim < SEARCH_DIMS; dim++) {
+        if (recipe_pins(recipe, KEYS[dim]) ||
+            (chunks_pinned && (dim == SEARCH_PP || dim == SEARCH_VP)))
+            s.dims[dim] = (SearchDimValues){{given[dim]}, 1, true};
     }
     return s;
 }
 
-void space_free(Space *space) {
+void space_free(SearchSpace *space) {
     draft_free(&space->base);
 }
 
-static int64_t value_at(const Space *s, Point p, Knob knob) {
-    return s->knobs[knob].values[p.at[knob]];
+static int64_t value_at(const SearchSpace *s, SearchPoint p, SearchDim dim) {
+    return s->dims[dim].values[p.at[dim]];
 }
 
-static bool divides(const Space *s, Point p) {
-    const ParallelSizes sizes = {{value_at(s, p, KNOB_TP), value_at(s, p, KNOB_CP),
-                                  value_at(s, p, KNOB_PP), value_at(s, p, KNOB_EP),
-                                  value_at(s, p, KNOB_VP)}};
+static bool divides(const SearchSpace *s, SearchPoint p) {
+    const ParallelSizes sizes = {{value_at(s, p, SEARCH_TP), value_at(s, p, SEARCH_CP),
+                                  value_at(s, p, SEARCH_PP), value_at(s, p, SEARCH_EP),
+                                  value_at(s, p, SEARCH_VP)}};
     return check_divisible(&s->recipe.engine, sizes, s->devices, 0, &(Error){0}) &&
            s->recipe.train.global_batch / data_parallel_size(sizes, s->devices) %
-                   value_at(s, p, KNOB_MICRO_BATCH) ==
+                   value_at(s, p, SEARCH_MICRO_BATCH) ==
                0;
 }
 
 // If one of these knobs has a valid value, its lowest value is valid, regardless of the other two.
-static const Knob DEPENDENT_KNOBS[] = {KNOB_EP, KNOB_VP, KNOB_MICRO_BATCH};
+static const SearchDim DEPENDENT_KNOBS[] = {SEARCH_EP, SEARCH_VP, SEARCH_MICRO_BATCH};
 
 // Lowers the dependent knobs other than `kept` as little as it takes to make the point valid.
-static bool lower_until_valid(const Space *s, Point *point, Knob kept) {
-    const Point wanted = *point;
+static bool lower_until_valid(const SearchSpace *s, SearchPoint *point, SearchDim kept) {
+    const SearchPoint wanted = *point;
     for (size_t i = 0; i < COUNT_OF(DEPENDENT_KNOBS); i++)
         point->at[DEPENDENT_KNOBS[i]] = DEPENDENT_KNOBS[i] == kept ? wanted.at[kept] : 0;
     if (!divides(s, *point))
@@ -104,18 +104,19 @@ static bool lower_until_valid(const Space *s, Point *point, Knob kept) {
     return true;
 }
 
-// Finds a starting point with KNOB_PP at index `stages`. It has the largest valid ep, and the
+// Finds a starting point with SEARCH_PP at index `stages`. It has the largest valid ep, and the
 // smallest valid tp and cp, which a small batch may force above 1.
-static bool space_start(const Space *s, int stages, Point *point) {
-    const int tps = s->knobs[KNOB_TP].count, cps = s->knobs[KNOB_CP].count;
+static bool space_start(const SearchSpace *s, int stages, SearchPoint *point) {
+    const int tps = s->dims[SEARCH_TP].count, cps = s->dims[SEARCH_CP].count;
     for (int sum = 0; sum < tps + cps; sum++) {
         for (int tp = (int)max_i64(0, sum - cps + 1); tp <= sum && tp < tps; tp++) {
-            *point = (Point){{[KNOB_TP] = (uint8_t)tp,
-                              [KNOB_CP] = (uint8_t)(sum - tp),
-                              [KNOB_PP] = (uint8_t)stages,
-                              [KNOB_EP] = (uint8_t)(s->knobs[KNOB_EP].count - 1),
-                              [KNOB_RECOMPUTE] = (uint8_t)(s->knobs[KNOB_RECOMPUTE].count / 2)}};
-            if (lower_until_valid(s, point, KNOB_COUNT))
+            *point = (SearchPoint){
+                {[SEARCH_TP] = (uint8_t)tp,
+                 [SEARCH_CP] = (uint8_t)(sum - tp),
+                 [SEARCH_PP] = (uint8_t)stages,
+                 [SEARCH_EP] = (uint8_t)(s->dims[SEARCH_EP].count - 1),
+                 [SEARCH_RECOMPUTE] = (uint8_t)(s->dims[SEARCH_RECOMPUTE].count / 2)}};
+            if (lower_until_valid(s, point, SEARCH_DIMS))
                 return true;
         }
     }
@@ -123,16 +124,17 @@ static bool space_start(const Space *s, int stages, Point *point) {
 }
 
 // Lists the valid points that are one step of one knob away. Returns how many there are.
-static int space_neighbors(const Space *s, Point point, Point neighbors[MAX_NEIGHBORS]) {
+static int space_neighbors(const SearchSpace *s, SearchPoint point,
+                           SearchPoint neighbors[MAX_NEIGHBORS]) {
     int count = 0;
-    for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
+    for (SearchDim dim = 0; dim < SEARCH_DIMS; dim++) {
         for (int way = -1; way <= 1; way += 2) {
             bool found = false;
-            for (int at = point.at[knob] + way; !found && at >= 0 && at < s->knobs[knob].count;
+            for (int at = point.at[dim] + way; !found && at >= 0 && at < s->dims[dim].count;
                  at += way) {
                 neighbors[count] = point;
-                neighbors[count].at[knob] = (uint8_t)at;
-                found = lower_until_valid(s, &neighbors[count], knob);
+                neighbors[count].at[dim] = (uint8_t)at;
+                found = lower_until_valid(s, &neighbors[count], dim);
             }
             count += found;
         }
@@ -140,19 +142,19 @@ static int space_neighbors(const Space *s, Point point, Point neighbors[MAX_NEIG
     return count;
 }
 
-Draft space_draft(const Space *s, Point point) {
+Draft space_draft(const SearchSpace *s, SearchPoint point) {
     static const char *const RECOMPUTE[] = {"none", "selective", "full"};
     Draft draft = draft_copy(&s->base);
-    for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
-        const int64_t value = value_at(s, point, knob);
-        if (s->knobs[knob].pinned)
+    for (SearchDim dim = 0; dim < SEARCH_DIMS; dim++) {
+        const int64_t value = value_at(s, point, dim);
+        if (s->dims[dim].pinned)
             continue;
-        if (knob == KNOB_RECOMPUTE)
-            draft_set(&draft, "%s=%s", KEYS[knob], RECOMPUTE[value]);
-        else if (knob == KNOB_SHARD)
-            draft_set(&draft, "%s=%s", KEYS[knob], value ? "parameters" : "optimizer");
+        if (dim == SEARCH_RECOMPUTE)
+            draft_set(&draft, "%s=%s", KEYS[dim], RECOMPUTE[value]);
+        else if (dim == SEARCH_SHARD)
+            draft_set(&draft, "%s=%s", KEYS[dim], value ? "parameters" : "optimizer");
         else
-            draft_set_integer(&draft, KEYS[knob], value);
+            draft_set_integer(&draft, KEYS[dim], value);
     }
     if (s->recipe.parallel.layout && !recipe_pins(&s->recipe, "parallel.layout"))
         draft_set(&draft, "parallel.layout=null");
@@ -166,21 +168,21 @@ static const double MAX_SECONDS = 20;
 static const double LEADER_SLACK = 2, SLACK = 1.15;
 
 typedef struct {
-    Point point;
+    SearchPoint point;
     double score; // the forecast step time, with a penalty for exceeding the memory
     int64_t peak_bytes;
     bool fits, expanded;
 } LayoutCandidate;
 
 typedef struct {
-    const Space *space;
+    const SearchSpace *space;
     const Hardware *hardware;
     LayoutCandidate *candidates;
     int count, planned, budget;
     double deadline;
 } SearchState;
 
-static void offer(SearchState *state, Point point) {
+static void offer(SearchState *state, SearchPoint point) {
     for (int i = 0; i < state->count; i++) {
         if (memcmp(&state->candidates[i].point, &point, sizeof point) == 0)
             return;
@@ -220,11 +222,11 @@ static bool is_better(const LayoutCandidate *a, const LayoutCandidate *b) {
                                 : memcmp(&a->point, &b->point, sizeof a->point) < 0;
 }
 
-// `stages` is an index into the values of KNOB_PP, or -1 for any.
+// `stages` is an index into the values of SEARCH_PP, or -1 for any.
 static LayoutCandidate *find_best(const SearchState *state, int stages, bool unexpanded) {
     LayoutCandidate *best = NULL;
     for (LayoutCandidate *c = state->candidates; c < state->candidates + state->planned; c++) {
-        if (!(unexpanded && c->expanded) && (stages < 0 || c->point.at[KNOB_PP] == stages) &&
+        if (!(unexpanded && c->expanded) && (stages < 0 || c->point.at[SEARCH_PP] == stages) &&
             (!best || is_better(c, best)))
             best = c;
     }
@@ -235,7 +237,7 @@ static bool expand(SearchState *state, LayoutCandidate *candidate, double worst_
     if (!candidate || candidate->expanded || candidate->score > worst_score)
         return false;
     candidate->expanded = true;
-    Point neighbors[MAX_NEIGHBORS];
+    SearchPoint neighbors[MAX_NEIGHBORS];
     const int count = space_neighbors(state->space, candidate->point, neighbors);
     for (int i = 0; i < count; i++)
         offer(state, neighbors[i]);
@@ -244,8 +246,8 @@ static bool expand(SearchState *state, LayoutCandidate *candidate, double worst_
 
 // Each pipeline-parallel size is also searched separately, to avoid an early local optimum.
 static void explore(SearchState *state) {
-    const int stage_counts = state->space->knobs[KNOB_PP].count;
-    Point start;
+    const int stage_counts = state->space->dims[SEARCH_PP].count;
+    SearchPoint start;
     for (int stages = 0; stages < stage_counts; stages++) {
         if (space_start(state->space, stages, &start))
             offer(state, start);
@@ -300,7 +302,7 @@ static void consider(LayoutSearch *search, Draft draft, const Hardware *hardware
 
 bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *recipe,
                     const Hardware *hardware, int budget, Error *error) {
-    Space space = space_create(draft, recipe);
+    SearchSpace space = space_create(draft, recipe);
     SearchState state = {&space, hardware, allocate((size_t)budget, sizeof(LayoutCandidate)),
                          .budget = budget, .deadline = monotonic_seconds() + MAX_SECONDS};
     explore(&state);
@@ -315,7 +317,7 @@ bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *reci
     Plan given = {0};
     Draft example =
         state.count ? space_draft(&space, state.candidates[0].point) : draft_copy(&space.base);
-    if (!search->count && plan_create(&given, &example, hardware, PLAN_EXPLAINED, error))
+    if (!search->count && plan_create(&given, &example, hardware, PLAN_SUGGEST_LAYOUTS, error))
         error_set(error, ERROR_INPUT,
                   "the command line leaves no layout to try; set fewer parallel.* keys");
     plan_free(&given);

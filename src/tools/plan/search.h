@@ -5,40 +5,40 @@
 #include "tools/plan/plan.h"
 
 typedef enum {
-    KNOB_TP,
-    KNOB_CP,
-    KNOB_PP,
-    KNOB_EP,
-    KNOB_VP,
-    KNOB_MICRO_BATCH,
-    KNOB_RECOMPUTE,
-    KNOB_SHARD,
-    KNOB_COUNT
-} Knob;
+    SEARCH_TP,
+    SEARCH_CP,
+    SEARCH_PP,
+    SEARCH_EP,
+    SEARCH_VP,
+    SEARCH_MICRO_BATCH,
+    SEARCH_RECOMPUTE,
+    SEARCH_SHARD,
+    SEARCH_DIMS
+} SearchDim;
 
-enum { MAX_KNOB_VALUES = 64, MAX_NEIGHBORS = 2 * KNOB_COUNT };
+enum { MAX_DIM_VALUES = 64, MAX_NEIGHBORS = 2 * SEARCH_DIMS };
 
 typedef struct {
-    int64_t values[MAX_KNOB_VALUES]; // in ascending order
+    int64_t values[MAX_DIM_VALUES]; // in ascending order
     int count;
     bool pinned; // the command line gives this setting, so it has one value
-} KnobValues;
+} SearchDimValues;
 
 typedef struct {
     Draft base;    // with the devices and the global batch made explicit
     Recipe recipe; // a shallow copy of the caller's recipe
     int64_t devices;
-    KnobValues knobs[KNOB_COUNT];
-} Space;
+    SearchDimValues dims[SEARCH_DIMS];
+} SearchSpace;
 
 typedef struct {
-    uint8_t at[KNOB_COUNT]; // for each dimension, an index into its `values`
-} Point;
+    uint8_t at[SEARCH_DIMS]; // for each dimension, an index into its `values`
+} SearchPoint;
 
 // `recipe` was loaded from `draft`, and must outlive the space.
-Space space_create(const Draft *draft, const Recipe *recipe);
-void space_free(Space *space);
-Draft space_draft(const Space *space, Point point);
+SearchSpace space_create(const Draft *draft, const Recipe *recipe);
+void space_free(SearchSpace *space);
+Draft space_draft(const SearchSpace *space, SearchPoint point);
 
 enum { MAX_FINALISTS = 5 };
 
@@ -59,4 +59,4 @@ bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *reci
                     const Hardware *hardware, int budget, Error *error);
 void search_free(LayoutSearch *search);
 
-enum { USUAL_SEARCH_BUDGET = 600 };
+enum { DEFAULT_SEARCH_BUDGET = 600 };

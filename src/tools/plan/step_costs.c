@@ -68,7 +68,7 @@ static bool accept_samples(void *context, const PipelineSchedule *schedule, cons
         counting->work = costs->work;
         return false;
     }
-    const bool backward = action->serves == ACTION_BACKWARD;
+    const bool backward = action->pass_kind == ACTION_BACKWARD;
     counting->work = &costs->work[1 + 2 * (action->chunk / counting->stages) + backward];
     if (action->kind != ACTION_RECEIVE)
         costs->order[costs->order_count++] =

@@ -155,7 +155,7 @@ bool card_save(Card *card, Error *error) {
     json_t *composed = card_compose(card, error);
     if (!composed)
         return false;
-    char *yaml = json_to_yaml(composed), *view = card_view(composed);
+    char *yaml = json_to_yaml(composed), *view = card_to_markdown(composed);
     char *text = string_format(
         "# Only title, summary and claims.convergence may be edited. The rest is computed.\n%s",
         yaml);

@@ -56,8 +56,8 @@ void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role) 
     free(value);
 }
 
-Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRole role,
-                            int64_t steps) {
+Draft settings_for_train_and_eval(const WorkFolder *work, const char *weights, InputRole role,
+                                  int64_t steps) {
     Draft settings = {0};
     settings_add_model(&settings, work, weights);
     settings_add_data(&settings, work, role);
@@ -133,7 +133,7 @@ bool work_train(WorkFolder *work, const Draft *settings, const char *out, const 
 
 Draft settings_for_pretraining(const WorkFolder *work) {
     const int64_t steps = card_setup(work->card, "steps");
-    Draft settings = settings_for_learning(work, NULL, IN_TEXT, steps);
+    Draft settings = settings_for_train_and_eval(work, NULL, IN_TEXT, steps);
     draft_set_integer(&settings, "checkpoint.every", steps);
     return settings;
 }

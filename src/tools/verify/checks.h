@@ -43,8 +43,8 @@ void settings_add_model(Draft *settings, const WorkFolder *work, const char *wei
 void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role);
 
 // Returns the settings of a run that trains on `role`'s data and then measures its held-out loss.
-Draft settings_for_learning(const WorkFolder *work, const char *weights, InputRole role,
-                            int64_t steps);
+Draft settings_for_train_and_eval(const WorkFolder *work, const char *weights, InputRole role,
+                                  int64_t steps);
 
 // Returns the settings of the run `pretrain`, whose weights other items start from.
 Draft settings_for_pretraining(const WorkFolder *work);

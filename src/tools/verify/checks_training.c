@@ -181,7 +181,7 @@ bool check_resume(WorkFolder *work, Error *error) {
 // that the parallel layout still divides it.
 static Draft settings_for_chats(const WorkFolder *work, const char *model) {
     const int64_t length = work->card->recipe.train.seq_len;
-    Draft settings = settings_for_learning(work, model, IN_CHATS, half_of_steps(work->card));
+    Draft settings = settings_for_train_and_eval(work, model, IN_CHATS, half_of_steps(work->card));
     if (!work_has_input(work, IN_CHATS) && length < MAX_SAMPLE_CHAT_BYTES)
         draft_set_integer(&settings, "train.seq_len", round_up(MAX_SAMPLE_CHAT_BYTES, length));
     return settings;
@@ -203,7 +203,8 @@ bool check_long_context(WorkFolder *work, Error *error) {
     const char *model;
     if (!work_require_input(work, IN_TEXT, error) || !work_model(work, &model, error))
         return false;
-    Draft settings = settings_for_learning(work, model, IN_TEXT, long_context_steps(work->card));
+    Draft settings =
+        settings_for_train_and_eval(work, model, IN_TEXT, long_context_steps(work->card));
     draft_set_integer(&settings, "train.seq_len", length);
     // Keep about the same tokens per step, with a batch that is a multiple of DP x PP.
     const int64_t dp_size = recipe_dp_size(recipe),

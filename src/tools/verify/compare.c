@@ -158,7 +158,7 @@ Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance
 }
 
 // Only losses are compared. Speed varies from run to run, but a loss varies only by rounding.
-char *entry_contradiction(const json_t *earlier, const json_t *entry) {
+char *entry_loss_mismatch(const json_t *earlier, const json_t *entry) {
     static const char *const LOSSES[] = {"held_out_loss_before", "held_out_loss", "first_lm_loss",
                                          "last_lm_loss"};
     for (size_t i = 0; i < COUNT_OF(LOSSES); i++) {

@@ -20,7 +20,7 @@ typedef struct {
 
 // Compares an item's entries in card.yaml from before and after a rerun. Returns a message if any
 // loss differs by more than 1%, or else NULL. The caller frees the text.
-char *entry_contradiction(const json_t *earlier, const json_t *entry);
+char *entry_loss_mismatch(const json_t *earlier, const json_t *entry);
 
 // Both cards must be valid. The caller frees the lines.
 Comparison cards_compare(const Card *earlier, const Card *later, const Tolerance *tolerance);

@@ -18,7 +18,7 @@ bool claims_check(const json_t *card, Error *error);
 bool mentions_convergence(const char *text);
 
 // Renders a composed card as Markdown. The caller frees the text.
-char *card_view(const json_t *card);
+char *card_to_markdown(const json_t *card);
 
 // Returns a line with an item's main figures, or with the reason why it is not verified. The caller
 // frees it.

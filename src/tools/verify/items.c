@@ -392,11 +392,11 @@ const Item *item_for(const char *name) {
 }
 
 const Item *item_find(const char *name, Error *error) {
-    Nearest nearest = {.typed = name};
+    ClosestMatch nearest = {.typed = name};
     for (const Item *item = ITEMS; item < ITEMS + ITEM_COUNT; item++) {
         if (strcasecmp(item->name, name) == 0)
             return item;
-        nearest_offer(&nearest, item->name);
+        closest_match_add(&nearest, item->name);
     }
     if (nearest.best)
         error_set(error, ERROR_INPUT, "there is no item '%s'; did you mean %s?", name,

@@ -174,7 +174,7 @@ static bool check_view(const Card *card, const json_t *composed, Error *error) {
         return false;
     const bool has_summary = *text_in(composed, "summary");
     StringList claimed = view_claims(text, has_summary),
-               actual = view_claims(card_view(composed), has_summary);
+               actual = view_claims(card_to_markdown(composed), has_summary);
     bool ok = true;
     for (size_t i = 0; ok && i < claimed.count && i < actual.count; i++)
         ok = strcmp(claimed.items[i], actual.items[i]) == 0 ||

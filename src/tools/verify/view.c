@@ -217,7 +217,7 @@ static void print_item(FILE *out, const char *title, const json_t *entry, const 
     print_commands(out, json_object_get(entry, "commands"));
 }
 
-char *card_view(const json_t *card) {
+char *card_to_markdown(const json_t *card) {
     const json_t *items = json_object_get(card, "items"), *tuning = json_object_get(card, "tuning");
     char *text = NULL;
     size_t size = 0;

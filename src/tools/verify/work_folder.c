@@ -209,7 +209,7 @@ static bool check_outcome(WorkFolder *work, const char *name, const json_t *outc
 
 static bool run_uncached(WorkFolder *work, const StringList *words, const char *command,
                          char **output, Error *error) {
-    char *program = own_program(), *log = string_format("%s/commands.log", work->folder);
+    char *program = executable_path(), *log = string_format("%s/commands.log", work->folder);
     const ProcessSpec spec = {words,
                               program,
                               .folder = work->folder,

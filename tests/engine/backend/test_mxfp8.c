@@ -33,8 +33,7 @@ static void on_every_backend(void (*check)(Device *)) {
 static MxTensor quantize_pairs(Device *device, const uint16_t *pairs, int64_t count) {
     const Tensor x = saved_tensor(device, "x", DTYPE_BF16, 2, count);
     device_write(device, x, pairs);
-    MxTensor mx = {.codes = saved_tensor(device, "codes", DTYPE_U8, 2, count),
-                   .down_columns = true};
+    MxTensor mx = {.codes = saved_tensor(device, "codes", DTYPE_U8, 2, count), .colwise = true};
     mx.scales = saved_tensor(device, "scales", DTYPE_U8, 1, count);
     op_quantize(device, &(QuantizeArgs){.mx = mx, .x = x});
     return mx;
@@ -139,7 +138,7 @@ static void assert_matches(const char *name, Tensor got) {
 
 static void check_matmuls(Device *device) {
     Layout layout;
-    layout_place(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
+    layout_init_groups(&layout, &(ParallelSettings){.tp = 1, .pp = 1, .ep = 1, .cp = 1}, 0, 1, 1);
     ParamTable table = {.device = device,
                         .layout = &layout,
                         .dtype = DTYPE_BF16,
@@ -159,7 +158,7 @@ static void check_matmuls(Device *device) {
     device_write(device, dy, fixture("dy"));
     device_write(device, offsets, (int32_t[]){0, 37, 70});
 
-    linear_forward(&pass, weight, y, plain(x), none);
+    linear_forward(&pass, weight, y, linear_input(x), none);
     const LinearInput kept = linear_save_input(&pass, weight, x);
     assert_true(!tensor_present(kept.values) && tensor_bytes(kept.mx.codes) == tensor_elements(x));
     linear_backward(&pass, weight, dx, dy, kept, none);
@@ -167,8 +166,8 @@ static void check_matmuls(Device *device) {
     assert_matches("linear.dx", dx);
     assert_matches("linear.dw", weight->grad);
 
-    experts_forward(&pass, experts, offsets, y, plain(x), (SwigluArgs){0});
-    experts_backward(&pass, experts, offsets, dx, plain(dy), plain(x), none);
+    experts_forward(&pass, experts, offsets, y, linear_input(x), (SwigluArgs){0});
+    experts_backward(&pass, experts, offsets, dx, linear_input(dy), linear_input(x), none);
     assert_matches("experts.y", y);
     assert_matches("experts.dx", dx);
     assert_matches("experts.dw", experts->grad);
@@ -203,7 +202,7 @@ static void the_model_is_near_bf16_and_saves_less(void **state) {
 
 static void measure_a_step(Rig *rig) {
     const GlobalBatch batch = {batch_source(&rig->batch), .count = rig->batch.sequences, .step = 1,
-                               .computes_grads = true, .measures = true};
+                               .computes_grads = true, .collects_mx_stats = true};
     engine_step(&rig->engine, batch, 0);
 }
 
@@ -238,10 +237,10 @@ static _Thread_local struct {
     int decoded_operands;
 } audit;
 
-// Counts the matmuls that set b_decoded. Only Blackwell GPUs use the flag, and setting it wrongly
-// changes too few values to show in a gradient.
+// Counts the matmuls that set b_dequantized. Only Blackwell GPUs use the flag, and setting it
+// wrongly changes too few values to show in a gradient.
 static void audited_matmul(const Backend *backend, const MatmulArgs *a, Workspace *workspace) {
-    audit.decoded_operands += a->b_decoded;
+    audit.decoded_operands += a->b_dequantized;
     audit.ops->matmul.run(backend, a, workspace);
 }
 

@@ -13,13 +13,13 @@
 
 #define SECRET "what only this job knows"
 
-static const JobId ID = {"the id, which is all that ranks are told"};
+static const NcclUniqueId ID = {"the id, which is all that ranks are told"};
 static const double LONG_TIMEOUT = 60;
 
 typedef struct {
     Rendezvous rendezvous;
     pthread_t thread;
-    JobId id;
+    NcclUniqueId id;
     Error error;
     bool ok;
 } RankThread;
@@ -69,7 +69,7 @@ static int connect_to(int port, Challenge *challenge) {
     for (const double deadline = monotonic_seconds() + LONG_TIMEOUT;; usleep(1000)) {
         assert_true(monotonic_seconds() < deadline);
         const int socket = start_connecting(&address);
-        if (socket >= 0 && receive_by(socket, challenge, sizeof *challenge, deadline))
+        if (socket >= 0 && receive_until(socket, challenge, sizeof *challenge, deadline))
             return socket;
         close(socket);
     }
@@ -127,7 +127,7 @@ static void foreign_clients_neither_join_nor_hold_up_the_job(void **state) {
     int idle[100]; // more than the server keeps pending
     for (size_t i = 0; i < COUNT_OF(idle); i++)
         idle[i] = connect_to(port, &(Challenge){0});
-    assert_true(send_at_once(idle[99], "GET / HTTP/1.1\r\n\r\n", 18));
+    assert_true(send_nonblocking(idle[99], "GET / HTTP/1.1\r\n\r\n", 18));
     assert_fails(start_rank_as((Rendezvous){
                      {"the secret of another job", 1, 3}, "127.0.0.1", port, LONG_TIMEOUT}),
                  ERROR_INPUT, "different values of MOXIE_JOB_SECRET");
@@ -229,12 +229,12 @@ static void the_id_is_encrypted_and_a_response_cannot_be_replayed(void **state) 
     response.proof = session_proof(&session);
 
     EncryptedMessage wire[2];
-    assert_true(send_at_once(other, &response, sizeof response));
-    assert_true(receive_by(other, wire, sizeof *wire, deadline));
+    assert_true(send_nonblocking(other, &response, sizeof response));
+    assert_true(receive_until(other, wire, sizeof *wire, deadline));
     assert_memory_equal(wire, &(EncryptedMessage){0}, sizeof *wire);
 
-    assert_true(send_at_once(socket, &response, sizeof response));
-    assert_true(receive_by(socket, wire, sizeof wire, deadline));
+    assert_true(send_nonblocking(socket, &response, sizeof response));
+    assert_true(receive_until(socket, wire, sizeof wire, deadline));
     assert_joins(rank_zero);
     assert_null(memmem(wire, sizeof wire, ID.bytes, 6));
 
@@ -245,8 +245,8 @@ static void the_id_is_encrypted_and_a_response_cannot_be_replayed(void **state) 
     session.socket = pair[0];
     EncryptedMessage changed = wire[0];
     changed.ciphertext.body[7] ^= 1;
-    assert_true(send_at_once(pair[1], &changed, sizeof changed));
-    assert_true(send_at_once(pair[1], wire, sizeof wire));
+    assert_true(send_nonblocking(pair[1], &changed, sizeof changed));
+    assert_true(send_nonblocking(pair[1], wire, sizeof wire));
     assert_true(!session_receive(&session, &message, deadline) && errno == EBADMSG);
     assert_true(session_receive(&session, &message, deadline) && message.kind == MESSAGE_ADMITTED);
     assert_true(session_receive(&session, &message, deadline) && message.kind == MESSAGE_ID);

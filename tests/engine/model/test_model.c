@@ -295,8 +295,8 @@ static void the_latent_epsilon_is_the_one_asked_for(void **state) {
                                     i ? "1e-5" : "1e-6"),
                             NULL, NULL);
         const Param *down = rig->engine.model.layers[0].attention.input;
-        optimizer_change_rows(&rig->engine.optimizer, down, 0, 16 + 12,
-                              i == 2 ? 1e-3 * sqrt(10) : 1e-3, 0, (Tensor){0});
+        optimizer_axpby_rows(&rig->engine.optimizer, down, 0, 16 + 12,
+                             i == 2 ? 1e-3 * sqrt(10) : 1e-3, 0, (Tensor){0});
         logits[i] = array_named(rig_probe(rig), "logits");
         rig_close(rig);
     }

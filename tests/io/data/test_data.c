@@ -139,7 +139,7 @@ static void the_whole_data_gives_each_token_once(void **state) {
     for (int blends = 0; blends < 2; blends++) {
         for (int seq_len = 1; seq_len < 200; seq_len += seq_len < 12 ? 1 : 69) {
             Data data =
-                data_open(dataset_open_whole,
+                data_open(dataset_open_for_eval,
                           text_of(BINARY "data.path=a,b train.seq_len=%d eval.sequences=1 %s",
                                   seq_len, blends ? "data.weights=1,9" : ""));
             int32_t next = 1;

@@ -232,7 +232,7 @@ static void the_whole_data_gives_each_learned_token_once_at_any_length(void **st
     int lengths[COUNT];
     write_chats(lengths, 2 * SEQ_LEN, 0);
     for (int seq_len = 1; seq_len < 3 * SEQ_LEN; seq_len += seq_len / 2 + 1) {
-        Data data = data_open(dataset_open_whole, text_of(CHATS "train.seq_len=%d", seq_len));
+        Data data = data_open(dataset_open_for_eval, text_of(CHATS "train.seq_len=%d", seq_len));
         int finished = 0, zeros = 0;
         for (int64_t i = 0; i < data.dataset.validation_sequences; i++) {
             const Batch *batch = data_fetch(&data, dataset_validation, i);

@@ -79,8 +79,8 @@ static void a_files_split_does_not_depend_on_other_files(void **state) {
         beside.dataset.components->corpus.size - own.dataset.components->corpus.size;
     assert_true(held->total > 1000);
     for (int64_t i = 1; i <= held->total; i++)
-        assert_int_equal(ranges_run(held, held->total - i, 1).first + shift,
-                         ranges_run(other, other->total - i, 1).first);
+        assert_int_equal(ranges_contiguous(held, held->total - i, 1).first + shift,
+                         ranges_contiguous(other, other->total - i, 1).first);
     data_close(&own);
     data_close(&beside);
 }

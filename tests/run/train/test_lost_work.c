@@ -72,8 +72,8 @@ static void noise_and_a_passing_spike_are_no_divergence(void **state) {
     for (int step = 0; step < 30; step++) // the loss rises to that of a unigram model
         divergence_add(&spiking, 7);
     assert_true(divergence_has_lasted(&spiking, 30));
-    assert_false(divergence_shows_in(&spiking, 15, 256)); // as overfitting may give
-    assert_true(divergence_shows_in(&spiking, 100, 256));
+    assert_false(divergence_in_val_loss(&spiking, 15, 256)); // as overfitting may give
+    assert_true(divergence_in_val_loss(&spiking, 100, 256));
 }
 
 static void checkpoints_that_cannot_be_found_are_refused(void **state) {

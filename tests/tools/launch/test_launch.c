@@ -136,7 +136,7 @@ static void bad_variables_are_refused(void **state) {
 
 static void a_shell_reads_each_word_back(void **state) {
     for (size_t i = 0; i < COUNT_OF(AWKWARD); i++) {
-        const char *script = text_of("printf '[%%s]' %s", (char *)keep(shell_word(AWKWARD[i])));
+        const char *script = text_of("printf '[%%s]' %s", (char *)keep(shell_quote(AWKWARD[i])));
         ProcessResult finished;
         const StringList bash = split_words("bash");
         assert_ok(process_run(&(ProcessSpec){&bash, .input = script}, &finished, &error));

@@ -272,9 +272,9 @@ static void every_suggestion_fits(void **state) {
 }
 
 static double fastest_of_all(const Planned *p, int *candidates) {
-    Space space = space_create(&p->draft, &p->plan.recipe);
+    SearchSpace space = space_create(&p->draft, &p->plan.recipe);
     double fastest = INFINITY;
-    for (Point point = {0}; point.at[KNOB_COUNT - 1] < space.knobs[KNOB_COUNT - 1].count;) {
+    for (SearchPoint point = {0}; point.at[SEARCH_DIMS - 1] < space.dims[SEARCH_DIMS - 1].count;) {
         Draft draft = space_draft(&space, point);
         Plan plan;
         if (plan_create(&plan, &draft, &p->hardware, PLAN_FORECAST, &(Error){0})) {
@@ -283,9 +283,9 @@ static double fastest_of_all(const Planned *p, int *candidates) {
         }
         plan_free(&plan);
         draft_free(&draft);
-        for (Knob knob = 0; ++point.at[knob] == space.knobs[knob].count && knob < KNOB_COUNT - 1;
-             knob++)
-            point.at[knob] = 0;
+        for (SearchDim dim = 0; ++point.at[dim] == space.dims[dim].count && dim < SEARCH_DIMS - 1;
+             dim++)
+            point.at[dim] = 0;
     }
     space_free(&space);
     return fastest;

@@ -100,9 +100,9 @@ static void pack(const GemmBuffers *buffers, Pack *kernel, const Panels *to, Pac
             const RowView source = operand_from(from, panel * to->width, done).rows;
             const int64_t deep = min_i64(band, depth - done);
             if (from.k_major)
-                buffers->mx->round_across(&rounded.rows, &source, count, deep);
+                buffers->mx->round_rowwise(&rounded.rows, &source, count, deep);
             else
-                buffers->mx->round_down(&rounded.rows, &source, deep, count);
+                buffers->mx->round_columnwise(&rounded.rows, &source, deep, count);
             Panels part = *to;
             part.data = panel_at(to, panel) + words_for(buffers->kernels, done) * to->width;
             part.words = words_for(buffers->kernels, deep);
@@ -121,7 +121,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
     const int64_t rows = gemm->target.rows, depth = block_depth(k, gemm->depth);
     const int64_t words = words_for(k, depth);
-    const bool few = rows <= FEW_ROWS, by_rows = k->takes_rows && gemm->a.k_major;
+    const bool few = rows <= FEW_ROWS, by_rows = k->supports_by_rows && gemm->a.k_major;
     // A short A is split into tiles of equal height: 16 rows run faster as 8 + 8 than as 12 + 4.
     const int64_t height =
         few ? round_up(ceil_div(rows, ceil_div(rows, k->tile_rows)), k->tile_row_step)

@@ -81,7 +81,7 @@ static void choose(const IndexJob *job, const IndexBuffers *buffers, int64_t fir
             kernels->attention->index_scores(
                 buffers->scores, tensor_at(buffers->dots, (t - first) * heads, from - key),
                 buffers->dots.stride, tensor_at(a->weights, t, 0), heads, count);
-            kernels->top_k->offer(&buffers->tops[t - first], buffers->scores, count, from);
+            kernels->top_k->add_candidates(&buffers->tops[t - first], buffers->scores, count, from);
         }
     }
     for (int64_t i = 0; i < end - first; i++)

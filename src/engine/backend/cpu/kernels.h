@@ -74,7 +74,7 @@ typedef struct {
 
 typedef struct {
     // Adds scores[i] as the candidate at position first + i. `count` <= capacity - k - k / 8.
-    void (*offer)(TopK *top, const float *scores, int64_t count, int64_t first);
+    void (*add_candidates)(TopK *top, const float *scores, int64_t count, int64_t first);
     void (*finish)(TopK *top); // prunes the candidates to the best k
 } TopKKernels;
 
@@ -91,8 +91,8 @@ typedef struct {
     RangeKernel *dequantize;
     // These write the BF16 values that quantizing and dequantizing would give, with rowwise
     // scaling, or with columnwise scaling of one band. `to->index` must be NULL.
-    void (*round_across)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
-    void (*round_down)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
+    void (*round_rowwise)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
+    void (*round_columnwise)(const RowView *to, const RowView *from, int64_t rows, int64_t cols);
 } MxKernels;
 
 typedef struct {

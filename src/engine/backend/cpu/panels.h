@@ -87,7 +87,7 @@ typedef struct {
     int64_t tile_rows, tile_row_step, tile_cols; // tile heights are multiples of tile_row_step
     int64_t word_elements, word_step; // panels are zero-padded to a multiple of word_step words
 
-    bool takes_rows; // whether A's panels may be `by_rows`
+    bool supports_by_rows; // whether A's panels may be `by_rows`
     Pack *pack_a, *pack_b;
     // target = addend + a * b. `prefetches` has an entry for each of the two operands.
     void (*multiply)(const Panels *a, const Panels *b, const GemmTarget *target,

@@ -15,7 +15,7 @@ static const double WINDOW_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
 // with a busy process waits 0.5.
 static const double TOLERATED_WAIT = 0.25;
 
-void thread_team_review(ThreadTeam *team, int threads, double now, double waited) {
+void thread_team_resize(ThreadTeam *team, int threads, double now, double waited) {
     const double missing_cores = ceil(waited / (now - team->reviewed) - TOLERATED_WAIT);
     team->reviewed = now;
     if (team->size > 1 && missing_cores > 0) {
@@ -50,7 +50,7 @@ static int thread_team_size(int threads) {
     if (!before || before > threads)
         team = (ThreadTeam){threads};
     else if (now - team.reviewed >= WINDOW_SECONDS)
-        thread_team_review(&team, threads, now, before > 1 ? waited_seconds(before) : 0);
+        thread_team_resize(&team, threads, now, before > 1 ? waited_seconds(before) : 0);
     if (team.size != before && team.size > 1) { // discard the wait times from before the resize
         waited_seconds(team.size);
         team.reviewed = monotonic_seconds();

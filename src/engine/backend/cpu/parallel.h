@@ -36,4 +36,4 @@ typedef struct {
 } ThreadTeam;
 
 // Updates team->size, given the seconds that its threads `waited` for a core since team->reviewed.
-void thread_team_review(ThreadTeam *team, int threads, double now, double waited);
+void thread_team_resize(ThreadTeam *team, int threads, double now, double waited);

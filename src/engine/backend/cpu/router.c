@@ -43,7 +43,7 @@ static RouterBuffers take_router_buffers(const RouteArgs *a, Workspace *workspac
 }
 
 static void keep_best_groups(const RouteArgs *a, const RouterBuffers *buffers) {
-    const RoutingRule *rule = &a->rule;
+    const RoutingConfig *rule = &a->rule;
     const int64_t size = a->logits.cols / rule->groups;
     TopList groups = {buffers->groups, buffers->top_scores, rule->kept_groups, 0};
     for (int64_t g = 0; g < rule->groups; g++) {

@@ -77,7 +77,7 @@ static OpTable ops;
 
 // Adds each op's launcher to the dry run's op table, which is the same for every GPU family.
 static void fill_ops(void) {
-    ops = *cuda_planned(&GPU_HOPPER).ops;
+    ops = *cuda_dry_backend(&GPU_HOPPER).ops;
 #define X(op, Args) ops.op.run = cuda_##op;
     FOR_EACH_OP(X)
 #undef X
@@ -93,7 +93,7 @@ bool cuda_backend(Backend *backend, Error *error) {
         return false;
     static pthread_once_t filled = PTHREAD_ONCE_INIT;
     pthread_once(&filled, fill_ops);
-    *backend = cuda_planned(family);
+    *backend = cuda_dry_backend(family);
     backend->ops = &ops;
     backend->memory = &GPU_MEMORY;
     backend->measure = cuda_measure;

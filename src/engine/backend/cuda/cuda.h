@@ -16,7 +16,7 @@ static inline const GpuFamily *gpu_family(const Backend *backend) {
 }
 
 // Returns a back end for dry runs, which only sizes each op's workspace. It needs no CUDA.
-Backend cuda_planned(const GpuFamily *family);
+Backend cuda_dry_backend(const GpuFamily *family);
 
 // Sets the calling thread's GPU by local rank. A thread that never calls this uses the first
 // visible GPU. Both this function and cuda_backend() fail in a build without CUDA.

@@ -7,7 +7,7 @@
 // A BF16 `out` has a row stride divisible by 16 bytes, and a row's padding may be overwritten.
 
 void convert_to_packed(PackedMx out, Tensor x, bool colwise);
-void convert_to_rounded(Tensor out, Tensor x, bool colwise); // BF16 [outer, depth]
+void convert_to_dequantized(Tensor out, Tensor x, bool colwise); // BF16 [outer, depth]
 
 // Splits F32 x into BF16 slices that sum to x; slice 0 has the top 8 bits of the significand.
 // Writes `count` zero-padded slices, concatenated along K and not transposed. Hex digit i of

@@ -38,7 +38,7 @@ static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const Grou
     return subset;
 }
 
-// MXFP8 without hardware support. Rounding a row does not depend on its expert, so x is rounded
+// MXFP8 without hardware support. Quantizing a row does not depend on its expert, so x is quantized
 // once, before the GEMM gathers its rows.
 static void grouped_gemm_rounded(const GroupedMatmulArgs *a, const GroupedWorkspace *ws) {
     const int64_t experts = count_experts(a->offsets), rows = used_rows(a);
@@ -47,8 +47,8 @@ static void grouped_gemm_rounded(const GroupedMatmulArgs *a, const GroupedWorksp
     quantize_groups(ws->x, &x);
     for (int64_t first = 0; first < experts; first += ws->experts_at_once) {
         GroupedMatmulArgs subset = quantize_weights(a, ws, first);
-        subset.x = ws->x.rounded;
-        subset.weights = ws->weights.rounded;
+        subset.x = ws->x.dequantized;
+        subset.weights = ws->weights.dequantized;
         grouped_gemm(&subset, ws, min_i64(rows, ceil_div(2 * rows * ws->experts_at_once, experts)));
     }
 }
@@ -152,8 +152,8 @@ void cuda_grouped_weight_grad(const Backend *backend, const GroupedWeightGradArg
     }
     quantize_both(a, &ws);
     grouped_wgrad(&(GroupedWeightGradArgs){.grad = a->grad,
-                                           .dy = ws.dy.rounded,
-                                           .x = ws.x.rounded,
+                                           .dy = ws.dy.dequantized,
+                                           .x = ws.x.dequantized,
                                            .offsets = a->offsets,
                                            .accumulate = a->accumulate});
 }

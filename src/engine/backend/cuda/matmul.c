@@ -28,9 +28,9 @@ static GemmOperand convert(const OperandWorkspace *ws, GemmOperand x, uint32_t p
     GemmOperand converted = x;
     if (ws->format == FORMAT_PACKED) {
         convert_to_packed(ws->packed, x.values, x.colwise);
-    } else if (ws->format == FORMAT_ROUNDED) {
+    } else if (ws->format == FORMAT_DEQUANTIZED) {
         converted = outer_range((GemmOperand){ws->copy}, 0, outer);
-        convert_to_rounded(converted.values, x.values, x.colwise);
+        convert_to_dequantized(converted.values, x.values, x.colwise);
     } else if (ws->format == FORMAT_SLICED) {
         converted = outer_range((GemmOperand){ws->copy, x.colwise}, 0, outer);
         convert_to_slices(converted.values, x.values, x.colwise, ws->slices,

@@ -14,7 +14,7 @@ static double rate_of(Device *device, const MatmulArgs *gemm, const BlendArgs *b
                       double min_seconds, int *calls) {
     const OpCost cost = gemm ? matmul_cost(gemm) : blend_cost(blend);
     for (*calls = 1;; *calls *= 2) {
-        device_finish(device);
+        device_synchronize(device);
         const double start = monotonic_seconds();
         for (int i = 0; i < *calls; i++) {
             if (gemm)
@@ -22,7 +22,7 @@ static double rate_of(Device *device, const MatmulArgs *gemm, const BlendArgs *b
             else
                 op_blend(device, blend);
         }
-        device_finish(device);
+        device_synchronize(device);
         const double seconds = monotonic_seconds() - start;
         if (seconds >= min_seconds)
             return *calls * (gemm ? cost.flops : cost.bytes) / seconds;

@@ -121,7 +121,7 @@ void ref_set_weights(const Backend *backend, const SetWeightsArgs *a, Workspace 
 }
 
 void ref_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace) {
-    const AdamwRule rule = a->rule;
+    const AdamwCoefficients rule = a->rule;
     for (int64_t i = 0; i < a->grad.rows; i++) {
         for (int64_t j = 0; j < a->grad.cols; j++) {
             const double g = rule.grad_scale * get(a->grad, i, j);
@@ -130,7 +130,7 @@ void ref_adamw(const Backend *backend, const AdamwArgs *a, Workspace *workspace)
             const double direction = m / (sqrt(v) * rule.v_correction + rule.epsilon);
             set_rounded(&a->weights, ROUNDING_M, a->m, i, j, m);
             set_rounded(&a->weights, ROUNDING_V, a->v, i, j, v);
-            const double kept = rule.shrink * get_weight(&a->weights, i, j);
+            const double kept = rule.decay * get_weight(&a->weights, i, j);
             set_weight(&a->weights, i, j,
                        rule.step_size == 0 ? kept : kept - rule.step_size * direction);
         }

@@ -44,8 +44,8 @@ static void round_to_mxfp8(float *block, int64_t count) {
 }
 
 static uint8_t *scale_at(const MxTensor *mx, int64_t row, int64_t col) {
-    return tensor_at(mx->scales, mx->down_columns ? row / MX_BLOCK : row,
-                     mx->down_columns ? col : col / MX_BLOCK);
+    return tensor_at(mx->scales, mx->colwise ? row / MX_BLOCK : row,
+                     mx->colwise ? col : col / MX_BLOCK);
 }
 
 static void record(const QuantizeArgs *a, int64_t row, int64_t col, double value, int scale) {
@@ -70,7 +70,7 @@ static double input(const QuantizeArgs *a, int64_t row, int64_t col) {
 }
 
 static void quantize_group(const QuantizeArgs *a, int64_t first, int64_t end) {
-    const int64_t down = a->mx.down_columns, across = !down;
+    const int64_t down = a->mx.colwise, across = !down;
     for (int64_t row = first; row < end; row += down ? MX_BLOCK : 1) {
         for (int64_t col = 0; col < a->x.cols; col += down ? 1 : MX_BLOCK) {
             const int64_t count = min_i64(MX_BLOCK, down ? end - row : a->x.cols - col);

@@ -131,7 +131,8 @@ bool rendezvous_on_one_host(const Rendezvous *r) {
 // yet, or may resolve to a different address on the other hosts.
 static int listen_for_ranks(const Rendezvous *r) {
     AddressList own;
-    return find_loopback(r, &own) ? listen_at(own.items) : listen_everywhere(&(int){r->port});
+    return find_loopback(r, &own) ? listen_at(own.items)
+                                  : listen_on_all_interfaces(&(int){r->port});
 }
 
 // Builds a message such as "ranks 1, 4-7 have not joined", with the reason for the last refusal.
@@ -188,7 +189,8 @@ static int listen_with_retries(const Rendezvous *r, Error *error) {
     return -1;
 }
 
-static bool run_server(const Rendezvous *r, const JobId *id, const Notes *notes, Error *error) {
+static bool run_server(const Rendezvous *r, const NcclUniqueId *id, const Notes *notes,
+                       Error *error) {
     const int listener = listen_with_retries(r, error);
     if (listener < 0)
         return false;
@@ -247,7 +249,7 @@ static SessionMessage connect_once(const Rendezvous *r, double deadline) {
     return message;
 }
 
-static bool run_client(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+static bool run_client(const Rendezvous *r, NcclUniqueId *id, const Notes *notes, Error *error) {
     double noted = monotonic_seconds(), refused = INFINITY;
     const double deadline = noted + r->seconds;
     Backoff backoff = BETWEEN_ATTEMPTS;
@@ -273,6 +275,6 @@ static bool run_client(const Rendezvous *r, JobId *id, const Notes *notes, Error
     return true;
 }
 
-bool rendezvous_share_id(const Rendezvous *r, JobId *id, const Notes *notes, Error *error) {
+bool rendezvous_share_id(const Rendezvous *r, NcclUniqueId *id, const Notes *notes, Error *error) {
     return r->own.rank == 0 ? run_server(r, id, notes, error) : run_client(r, id, notes, error);
 }

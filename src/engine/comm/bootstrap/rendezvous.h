@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     char bytes[128];
-} JobId;
+} NcclUniqueId;
 
 // Whether the environment says that this process is one of several ranks that need a rendezvous.
 bool rendezvous_wanted(void);
@@ -29,4 +29,5 @@ bool rendezvous_read(Rendezvous *rendezvous, Error *error);
 bool rendezvous_on_one_host(const Rendezvous *rendezvous);
 
 // Runs the rendezvous. `id` is an input on rank 0, and an output on the other ranks.
-bool rendezvous_share_id(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);
+bool rendezvous_share_id(const Rendezvous *rendezvous, NcclUniqueId *id, const Notes *notes,
+                         Error *error);

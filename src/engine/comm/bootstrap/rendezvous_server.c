@@ -83,7 +83,7 @@ static bool challenge_next(RendezvousServer *server) {
     PendingClient *client = slot_for_client(server);
     *client = (PendingClient){socket, ++server->accepted, {SESSION_PROTOCOL}};
     entropy_fill(client->challenge.nonce, sizeof client->challenge.nonce);
-    if (!send_at_once(socket, &client->challenge, sizeof client->challenge))
+    if (!send_nonblocking(socket, &client->challenge, sizeof client->challenge))
         close_socket(&client->socket);
     return true;
 }
@@ -97,7 +97,7 @@ static bool authenticate(RendezvousServer *server, const PendingClient *client) 
     const size_t capacity = sizeof server->last_refusal;
     if (!macs_equal(client->response.proof, session_proof(&session))) {
         snprintf(refusal, capacity, "it did not know the secret");
-        send_at_once(client->socket, &(EncryptedMessage){0}, sizeof(EncryptedMessage));
+        send_nonblocking(client->socket, &(EncryptedMessage){0}, sizeof(EncryptedMessage));
         return false;
     }
     if (size != (uint32_t)server->own.size) {

@@ -45,12 +45,12 @@ bool session_send(Session *session, SessionMessage message) {
                             (uint8_t *)&message);
     FINISH_DIGEST(chacha_poly1305_digest, &cipher, sizeof wire.tag, wire.tag);
     session->messages++;
-    return send_at_once(session->socket, &wire, sizeof wire);
+    return send_nonblocking(session->socket, &wire, sizeof wire);
 }
 
 bool session_receive(Session *session, SessionMessage *message, double deadline) {
     EncryptedMessage wire;
-    if (!receive_by(session->socket, &wire, sizeof wire, deadline))
+    if (!receive_until(session->socket, &wire, sizeof wire, deadline))
         return false;
     struct chacha_poly1305_ctx cipher = begin_cipher(session);
     SessionMessage plain;
@@ -77,14 +77,15 @@ static ConnectResult answer_challenge(Session *session, int socket, const Creden
     Challenge challenge;
     ChallengeResponse response = {.rank = htonl((uint32_t)own->rank),
                                   .size = htonl((uint32_t)own->size)};
-    if (!receive_by(socket, &challenge, sizeof challenge, deadline))
+    if (!receive_until(socket, &challenge, sizeof challenge, deadline))
         return explain(CONNECT_UNANSWERED, why, strerror(errno));
     if (memcmp(challenge.protocol, SESSION_PROTOCOL, sizeof challenge.protocol) != 0)
         return explain(CONNECT_UNANSWERED, why, "another program is listening there");
     entropy_fill(response.nonce, sizeof response.nonce);
     *session = session_begin(socket, own->secret, &challenge, &response);
     response.proof = session_proof(session);
-    if (send_at_once(socket, &response, sizeof response) && session_receive(session, why, deadline))
+    if (send_nonblocking(socket, &response, sizeof response) &&
+        session_receive(session, why, deadline))
         return why->kind == MESSAGE_ADMITTED ? CONNECT_ADMITTED : CONNECT_REFUSED;
     return errno == EBADMSG ? explain(CONNECT_REFUSED, why,
                                       "the two ranks have different values of MOXIE_JOB_SECRET")

@@ -62,7 +62,7 @@ Mac session_proof(const Session *session);
 
 bool session_send(Session *session, SessionMessage message);
 
-// Fails as receive_by() does, and with EBADMSG if the message fails authentication.
+// Fails as receive_until() does, and with EBADMSG if the message fails authentication.
 bool session_receive(Session *session, SessionMessage *message, double deadline);
 
 typedef enum {

@@ -52,7 +52,7 @@ int listen_at(Address *address) {
     return ok ? listener : close_and_fail(listener);
 }
 
-int listen_everywhere(int *port) {
+int listen_on_all_interfaces(int *port) {
     Address address = {.v6 = {AF_INET6, htons((uint16_t)*port)}};
     int listener = listen_at(&address);
     if (listener < 0 && errno != EADDRINUSE) {
@@ -80,11 +80,11 @@ bool poll_until(struct pollfd *polls, int count, double deadline) {
     }
 }
 
-bool send_at_once(int socket, const void *data, size_t size) {
+bool send_nonblocking(int socket, const void *data, size_t size) {
     return send(socket, data, size, MSG_DONTWAIT | MSG_NOSIGNAL) == (ssize_t)size;
 }
 
-bool receive_by(int socket, void *data, size_t size, double deadline) {
+bool receive_until(int socket, void *data, size_t size, double deadline) {
     for (size_t done = 0; done < size;) {
         if (!poll_until(&(struct pollfd){socket, POLLIN}, 1, deadline)) {
             errno = ETIMEDOUT;

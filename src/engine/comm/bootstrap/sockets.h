@@ -26,14 +26,14 @@ int address_port(const Address *address);
 
 // These return a socket, or -1 with errno set. Port 0 picks a free port, which is written back.
 int listen_at(Address *address);
-int listen_everywhere(int *port);
+int listen_on_all_interfaces(int *port);
 int start_connecting(const Address *address);
 
 // Returns whether any socket became ready before the deadline.
 bool poll_until(struct pollfd *polls, int count, double deadline);
 
 // Sends without blocking, so the message must be far smaller than the socket's buffer.
-bool send_at_once(int socket, const void *data, size_t size);
+bool send_nonblocking(int socket, const void *data, size_t size);
 
 // On failure errno says why: ETIMEDOUT at the deadline, and ECONNRESET if the other end has closed.
-bool receive_by(int socket, void *data, size_t size, double deadline);
+bool receive_until(int socket, void *data, size_t size, double deadline);

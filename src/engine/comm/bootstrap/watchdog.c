@@ -48,7 +48,7 @@ static int start_listening(ServerInfo *info, bool loopback) {
     info->secret = entropy_secret();
     Address local = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
     int port = 0;
-    const int listener = loopback ? listen_at(&local) : listen_everywhere(&port);
+    const int listener = loopback ? listen_at(&local) : listen_on_all_interfaces(&port);
     if (listener >= 0 && loopback)
         addresses_add(&info->addresses, &local.any, address_port(&local));
     else if (listener >= 0)

@@ -6,11 +6,12 @@ bool nccl_attach(Job *job, Error *error) {
     return comm_all_ok(&job->comm, cuda_select(0, error), error);
 }
 
-bool nccl_rendezvous(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error) {
+bool nccl_rendezvous(const Rendezvous *rendezvous, NcclUniqueId *id, const Notes *notes,
+                     Error *error) {
     return cuda_select(0, error);
 }
 
-Transport *nccl_join(int rank, int size, const JobId *id, FaultHandler handler) {
+Transport *nccl_join(int rank, int size, const NcclUniqueId *id, FaultHandler handler) {
     return NULL;
 }
 

@@ -172,7 +172,7 @@ static void connect_peers(Nccl *nccl, const Communicator *communicator) {
 
 // ---- Creating and destroying the transport and its communicators
 
-_Static_assert(sizeof(JobId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
+_Static_assert(sizeof(NcclUniqueId) == sizeof(ncclUniqueId), "the rendezvous passes NCCL's id");
 
 static const Communicator *add_communicator(Nccl *nccl, Channel channel, ProcessGroup group,
                                             ncclUniqueId id) {
@@ -237,7 +237,8 @@ bool nccl_attach(Job *job, Error *error) {
     return true;
 }
 
-bool nccl_rendezvous(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error) {
+bool nccl_rendezvous(const Rendezvous *rendezvous, NcclUniqueId *id, const Notes *notes,
+                     Error *error) {
     ncclUniqueId unique = {0};
     const ncclResult_t status = rendezvous->own.rank == 0 ? ncclGetUniqueId(&unique) : ncclSuccess;
     if (status != ncclSuccess)
@@ -247,7 +248,7 @@ bool nccl_rendezvous(const Rendezvous *rendezvous, JobId *id, const Notes *notes
     return rendezvous_share_id(rendezvous, id, notes, error);
 }
 
-Transport *nccl_join(int rank, int size, const JobId *id, FaultHandler handler) {
+Transport *nccl_join(int rank, int size, const NcclUniqueId *id, FaultHandler handler) {
     Nccl *nccl = create(rank, size, NULL, handler);
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);

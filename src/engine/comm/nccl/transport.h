@@ -12,8 +12,9 @@ bool nccl_attach(Job *job, Error *error);
 // Without MPI, after the GPU is selected: nccl_rendezvous() shares NCCL's unique id, and
 // nccl_join() creates a transport for all channels. Until the watchdog starts, that transport
 // reports faults directly to the handler.
-bool nccl_rendezvous(const Rendezvous *rendezvous, JobId *id, const Notes *notes, Error *error);
-Transport *nccl_join(int rank, int size, const JobId *id, FaultHandler handler);
+bool nccl_rendezvous(const Rendezvous *rendezvous, NcclUniqueId *id, const Notes *notes,
+                     Error *error);
+Transport *nccl_join(int rank, int size, const NcclUniqueId *id, FaultHandler handler);
 
 // These act like mpi_leave() and mpi_free(), but their argument is Transport.gpus.
 void nccl_leave(Transport *transport);

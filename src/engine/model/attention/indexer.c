@@ -44,14 +44,14 @@ IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x
         .x = x, .query_latent = query_latent, .index = {.causal_mask = pass->local.causal_mask}};
 
     p.index.queries = scratch_rows(pass, "indexer queries", heads * width);
-    linear_forward(pass, indexer->query, p.index.queries, plain(query_latent), (Tensor){0});
+    linear_forward(pass, indexer->query, p.index.queries, linear_input(query_latent), (Tensor){0});
     rotate(pass, p.index.queries, false);
 
     p.raw_keys = scratch_tensor(device, "indexer raw keys", DTYPE_F32, pass->tokens, width);
     const Tensor cached = pass->cache.index_keys;
     p.index.keys = tensor_present(cached) ? local_cache_rows(pass, cached)
                                           : scratch_rows(pass, "indexer keys", width);
-    linear_forward(pass, indexer->key, p.raw_keys, plain(x), (Tensor){0});
+    linear_forward(pass, indexer->key, p.raw_keys, linear_input(x), (Tensor){0});
     op_norm(device, &(NormArgs){.out = p.index.keys,
                                 .x = p.raw_keys,
                                 .gain = indexer->key_gain->value,
@@ -64,7 +64,7 @@ IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x
 
     p.index.weights =
         scratch_tensor(device, "indexer head weights", DTYPE_F32, pass->tokens, heads);
-    linear_forward(pass, indexer->head_weights, p.index.weights, plain(x), (Tensor){0});
+    linear_forward(pass, indexer->head_weights, p.index.weights, linear_input(x), (Tensor){0});
     return p;
 }
 
@@ -96,9 +96,10 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Ind
                              const IndexLossArgs *loss) {
     Device *device = pass->device;
     const Tensor none = {0};
-    linear_backward(pass, indexer->head_weights, none, loss->dweights, plain(p->x), none);
+    linear_backward(pass, indexer->head_weights, none, loss->dweights, linear_input(p->x), none);
     rotate(pass, loss->dqueries, true);
-    linear_backward(pass, indexer->query, none, loss->dqueries, plain(p->query_latent), none);
+    linear_backward(pass, indexer->query, none, loss->dqueries, linear_input(p->query_latent),
+                    none);
     const Tensor dkeys = tokens_reduce_scatter(&pass->sequence, "own key gradients", loss->dkeys);
     rotate(pass, dkeys, true);
     const Tensor raw_keys_grad = tensor_rows(p->index.keys, 0, pass->tokens); // reuses memory
@@ -110,7 +111,7 @@ static void add_weight_grads(const Pass *pass, const Indexer *indexer, const Ind
                                          .x = p->raw_keys,
                                          .gain = indexer->key_gain->value,
                                          .epsilon = KEY_NORM_EPSILON});
-    linear_backward(pass, indexer->key, none, raw_keys_grad, plain(p->x), none);
+    linear_backward(pass, indexer->key, none, raw_keys_grad, linear_input(p->x), none);
 }
 
 void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *p,

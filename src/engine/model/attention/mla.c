@@ -9,7 +9,7 @@ static bool mla_matches(const ModelConfig *config) {
 }
 
 static AttentionShape mla_shape(const ModelConfig *config) {
-    const MlaSizes n = mla_whole_sizes(config);
+    const MlaSizes n = mla_global_sizes(config);
     const int64_t hidden = config->hidden_size, queries = n.heads * (n.nope + n.rope);
     return (AttentionShape){
         .heads = n.heads,
@@ -39,7 +39,7 @@ static AttentionShape mla_shape(const ModelConfig *config) {
 // always uses the absorbed form, from which the indexer's loss is computed.
 static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase phase,
                                   bool has_indexer) {
-    const MlaSizes n = mla_whole_sizes(&settings->model);
+    const MlaSizes n = mla_global_sizes(&settings->model);
     const int64_t length = settings->train.seq_len;
     const double absorbed =
         mean_keys(settings, phase == PHASE_SPARSE ? settings->model.index_topk : length) *
@@ -60,7 +60,7 @@ static Param *declare_projection(Scope scope, const char *name, int64_t outputs,
 
 static void mla_declare(Attention *attention, Scope scope, const EngineSettings *settings) {
     const ModelConfig *config = &settings->model;
-    const MlaSizes n = mla_whole_sizes(config);
+    const MlaSizes n = mla_global_sizes(config);
     const int64_t hidden = config->hidden_size, query_width = n.heads * (n.nope + n.rope);
     Mla *mla = attention->weights = allocate(1, sizeof *mla);
     if (n.query_rank) {
@@ -108,7 +108,7 @@ static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
     }
     const Pass gathered = gathered_pass(pass);
     s->queries = recomputable_rows(&gathered, "mla queries", n.heads * (n.nope + n.rope));
-    linear_forward(pass, mla->query_up, s->queries, plain(source), (Tensor){0});
+    linear_forward(pass, mla->query_up, s->queries, linear_input(source), (Tensor){0});
     mla->forms[pass->phase]->prepare(&gathered, mla, s);
     return source;
 }
@@ -164,7 +164,7 @@ static void mla_forward(const Pass *pass, const Attention *attention, AttentionS
     const ArenaMark mark = scratch_mark(pass->device);
     MlaSaved s = {.selection = selection.keys};
     s.down = saved_rows(pass, "mla latents", n.query_rank + n.rank + n.rope);
-    linear_forward(pass, mla->down, s.down, plain(x), (Tensor){0});
+    linear_forward(pass, mla->down, s.down, linear_input(x), (Tensor){0});
     s.keys = make_keys(pass, mla, s.down);
 
     attend(pass, attention, &s, x, prepare(pass, mla, &s, x), selection.known);
@@ -172,7 +172,7 @@ static void mla_forward(const Pass *pass, const Attention *attention, AttentionS
 
     const Pass gathered = gathered_pass(pass);
     const Tensor values = mla->forms[pass->phase]->output_projection_input(&gathered, mla, &s);
-    linear_forward(pass, mla->output, out, plain(values), residual);
+    linear_forward(pass, mla->output, out, linear_input(values), residual);
     device_release(pass->device, mark);
     memcpy(saved, &s, sizeof s);
 }
@@ -224,7 +224,7 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
 static int mla_clip_head(const Attention *attention, const ModelConfig *config, int64_t head,
                          double scale, ClippedRows out[MAX_CLIPPED_RANGES]) {
     const Mla *mla = attention->weights;
-    const MlaSizes n = mla_whole_sizes(config);
+    const MlaSizes n = mla_global_sizes(config);
     const int64_t query = head * (n.nope + n.rope);
     out[0] = (ClippedRows){mla->query_up, {query, n.nope}, sqrt(scale)};
     out[1] = (ClippedRows){mla->query_up, {query + n.nope, n.rope}, scale};

@@ -61,14 +61,14 @@ typedef struct {
     int64_t heads, query_rank, rank, nope, rope, value;
 } MlaSizes;
 
-static inline MlaSizes mla_whole_sizes(const ModelConfig *c) {
+static inline MlaSizes mla_global_sizes(const ModelConfig *c) {
     return (MlaSizes){c->num_attention_heads, c->q_lora_rank,      c->kv_lora_rank,
                       c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
 }
 
 // The sizes with only this tensor-parallel rank's heads.
 static inline MlaSizes mla_sizes(const Pass *pass) {
-    MlaSizes sizes = mla_whole_sizes(pass->config);
+    MlaSizes sizes = mla_global_sizes(pass->config);
     sizes.heads /= pass->tensor.group.size;
     return sizes;
 }

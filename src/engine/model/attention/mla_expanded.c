@@ -2,7 +2,7 @@
 #include "engine/model/attention/mla.h"
 
 static LinearInput latents(const Mla *mla, const MlaSaved *s) {
-    return plain(tensor_cols(s->keys, 0, mla->latent_up->value.cols));
+    return linear_input(tensor_cols(s->keys, 0, mla->latent_up->value.cols));
 }
 
 // With context parallelism the expanded keys and values would grow with the whole sequence, so the
@@ -43,7 +43,7 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
 
 // The core attention's backward pass needs its output unquantized, so no MXFP8 copy is saved.
 static Tensor output_projection_input(const Pass *pass, const Mla *mla, MlaSaved *s) {
-    s->values = plain(s->expanded.out);
+    s->values = linear_input(s->expanded.out);
     return s->expanded.out;
 }
 

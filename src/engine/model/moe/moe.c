@@ -44,7 +44,7 @@ static RouteArgs route(const Pass *pass, const Moe *moe, Tensor x) {
     args.slot_weights = saved_tensor(device, "slot weights", DTYPE_F32, tokens * chosen, 1);
     args.offsets = saved_tensor(device, "expert offsets", DTYPE_I32, 1, experts + 1);
 
-    linear_forward(pass, moe->router, args.logits, plain(x), (Tensor){0});
+    linear_forward(pass, moe->router, args.logits, linear_input(x), (Tensor){0});
     // train.force_balance replaces the logits with noise. The router's GEMM still runs, so that
     // benchmarks include its cost.
     const int64_t run = causal_mask_run_len(&pass->local.causal_mask);
@@ -237,7 +237,8 @@ static void backward_round(const DispatchedBackward *b, DispatchRound *round) {
         scratch_dispatched(pass, "dispatched gradients", pass->dtype, b->dy.cols);
     dispatch_start(round, (Payload[]){{b->dy, gradients}, b->weights, NO_PAYLOAD});
     if (moe->shared.width && !overflow)
-        mlp_backward(pass, &moe->shared, b->saved->shared_gate_up, b->dx, b->dy, plain(b->x));
+        mlp_backward(pass, &moe->shared, b->saved->shared_gate_up, b->dx, b->dy,
+                     linear_input(b->x));
     dispatch_finish(round);
 
     const ExpertSlots slots = sort_received(pass, moe, round, b->weights.remote);
@@ -334,7 +335,7 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
     } else {
         const ExpertSlots slots = slots_of(routed);
         if (moe->shared.width)
-            mlp_backward(pass, &moe->shared, saved->shared_gate_up, dx, dy, plain(x));
+            mlp_backward(pass, &moe->shared, saved->shared_gate_up, dx, dy, linear_input(x));
         routed_backward(pass, &moe->experts, &slots,
                         &(RoutedGradients){dx, moe->shared.width ? dx : (Tensor){0}, dweights, dy,
                                            x, saved->gate_up});
@@ -348,6 +349,6 @@ void moe_backward(const Pass *pass, const Moe *moe, const MoeSaved *saved, Tenso
                                                    .forward = *routed});
     if (pass->balance_loss.scale > 0)
         add_balance_loss(pass, routed, dlogits);
-    linear_backward(pass, moe->router, dx, dlogits, plain(x), dx);
+    linear_backward(pass, moe->router, dx, dlogits, linear_input(x), dx);
     device_release(device, mark);
 }

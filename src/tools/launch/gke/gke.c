@@ -16,7 +16,7 @@ enum { MAX_CONFIG_MAP_BYTES = 1 << 20 };
 // Writes the script lines with which pod 0 ends a job whose restarts make no progress. The pod
 // exits with EXIT_BAD_INPUT, which fails the JobSet without a restart.
 static void put_progress_check(FILE *script, const Recipe *recipe) {
-    char *out = shell_word(recipe->out);
+    char *out = shell_quote(recipe->out);
     fprintf(script,
             "%s"
             "if [ \"$JOB_COMPLETION_INDEX\" = 0 ]; then\n"
@@ -41,8 +41,8 @@ static void put_network_plugin(FILE *script, Fabric fabric) {
 
 static char *pod_script(const GkeJob *job) {
     const Launch *launch = job->launch;
-    char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_word(folder),
-         *program = shell_word(launch->program), *text;
+    char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_quote(folder),
+         *program = shell_quote(launch->program), *text;
     size_t size;
     FILE *script = allocated(open_memstream(&text, &size));
     fputs("#!/bin/bash\n", script);
@@ -213,7 +213,7 @@ static bool create(const GkeJob *job, const char *objects, const Notes *notes, E
 static char *write_manifest(Launch *launch, const Notes *notes, Error *error) {
     GkeJob job;
     char *text = gke_job_open(&job, launch, notes, error) &&
-                         gke_place_files(&job, launch->recipe, notes, error)
+                         gke_remap_paths(&job, launch->recipe, notes, error)
                      ? manifest_of(&job, error)
                      : NULL;
     gke_job_free(&job);

@@ -135,13 +135,13 @@ static bool choose_network(GkeJob *job, Error *error) {
     job->is_privileged = is_multi_node && s->privileged;
     job->has_compute_domain = is_multi_node && machine->rack_nodes > 1;
     job->claims_rdma = !s->host_network && job->fabric == FABRIC_RDMA_BY_CLAIM;
-    job->names_networks =
+    job->attaches_networks =
         !s->host_network && (job->fabric == FABRIC_RDMA || job->fabric == FABRIC_TCPXO);
     if (job->fabric != FABRIC_SOCKETS && s->host_network && !s->privileged)
         return fail_input(error,
                           "with host networking, only a privileged pod can open the GPUs' network "
                           "interfaces; gke.privileged=false needs gke.host_network=false");
-    return !job->names_networks || !s->networks.count ||
+    return !job->attaches_networks || !s->networks.count ||
            s->networks.count == (size_t)machine->interfaces ||
            fail_input(error, "gke.networks has length %zu, but %s has %d interfaces for GPUs",
                       s->networks.count, machine->name, machine->interfaces);
@@ -199,7 +199,7 @@ static void note_unused_settings(const GkeJob *job, const Notes *notes) {
                     "several nodes of a4x or a4x-max", notes);
     note_unless_met(launch, "gke.tcpxo_image", job->fabric == FABRIC_TCPXO,
                     "several nodes of a3-mega", notes);
-    note_unless_met(launch, "gke.networks", job->names_networks,
+    note_unless_met(launch, "gke.networks", job->attaches_networks,
                     "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
                     notes);
     if (launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)

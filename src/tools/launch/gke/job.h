@@ -56,7 +56,7 @@ typedef struct {
     Fabric fabric; // the machine's fabric if the job has several nodes, or else sockets
     int pod_gpus;
     int slice_nodes; // a slice is this many consecutive pods in one NVLink domain
-    bool is_privileged, has_compute_domain, claims_rdma, names_networks;
+    bool is_privileged, has_compute_domain, claims_rdma, attaches_networks;
     json_t *node_labels, *requests;
     GkeVolume *volumes; // the bucket comes first, if there is one
     size_t volume_count;
@@ -75,4 +75,4 @@ static inline bool gke_job_resumes(const GkeJob *job) {
 bool gke_read_volumes(GkeJob *job, Error *error);
 
 // Rewrites the recipe's paths and checkpoint settings to match the storage that the pods mount.
-bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error);
+bool gke_remap_paths(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error);

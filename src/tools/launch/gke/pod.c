@@ -321,7 +321,7 @@ json_t *gke_pod_template(const GkeJob *job) {
         add_claim(&pod, "compute-domain-channel", GKE_CHANNEL_SUFFIX);
     if (job->claims_rdma)
         add_claim(&pod, "rdma", GKE_RDMA_SUFFIX);
-    if (job->names_networks)
+    if (job->attaches_networks)
         name_networks(&pod);
     ask_for_placement(job, pod.annotations);
     return gke_pack("{s{so so} so}", "metadata", "labels", gke_labels(job), "annotations",

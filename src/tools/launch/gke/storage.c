@@ -165,7 +165,7 @@ static void note_downloads(const GkeJob *job, const Recipe *recipe, const Notes 
              recipe->model_weights);
 }
 
-bool gke_place_files(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
+bool gke_remap_paths(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
     DataSettings *data = &recipe->data;
     bool ok = place_output(job, recipe, notes, error) &&
               place_input(job, "model.weights", &recipe->model_weights, notes, error) &&

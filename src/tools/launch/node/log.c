@@ -105,7 +105,7 @@ static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
 // A heartbeat is one line. It is empty, or says why the log cannot be written.
 static void send_heartbeat(const NodeLogWriter *w, const char *problem) {
     char *line = string_format("%s\n", problem);
-    send_at_once(w->socket, line, strlen(line));
+    send_nonblocking(w->socket, line, strlen(line));
     free(line);
 }
 

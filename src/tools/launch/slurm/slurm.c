@@ -25,7 +25,7 @@ static char *slurm_log_folder(const Recipe *recipe) {
 // Writes a quoted word on a single line, because sbatch refuses a script with CRLF and searches
 // every line for directives.
 static void put_word(FILE *script, const char *text) {
-    char *word = shell_word(text);
+    char *word = shell_quote(text);
     // In a Bash array, an unquoted comma or = looks like a mistake to readers and to shellcheck.
     const bool is_ambiguous = *word != '\'' && strpbrk(word, *word == '-' ? "," : ",=");
     fputs(is_ambiguous ? "'" : "", script);

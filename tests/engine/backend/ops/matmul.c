@@ -66,7 +66,7 @@ static void matmul(CaseRun *t, const int64_t *n) {
     if (flags & DECODED_B && quantizes(t, flags)) {
         round_down_columns(t, b);
         args.mxfp8.b = false;
-        args.b_decoded = true;
+        args.b_dequantized = true;
     }
     op_matmul(&t->device, &args);
 }

@@ -23,7 +23,7 @@ static MxTensor blank_mx(CaseRun *t, const int64_t *n) {
 
 // rows, columns, blocks run down, kind
 static void quantize(CaseRun *t, const int64_t *n) {
-    QuantizeArgs args = {.mx.down_columns = n[2], .x = spread_values(t, n[0], n[1])};
+    QuantizeArgs args = {.mx.colwise = n[2], .x = spread_values(t, n[0], n[1])};
     if (n[3] == STORED) {
         args.mx = blank_mx(t, n);
         result(t, args.mx.codes);

@@ -4,7 +4,7 @@
 static float softmax(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale,
                      float *largest_logit) {
     const FloatSpan x = f32_span(logits, count);
-    const float largest = span_largest(x);
+    const float largest = span_max(x);
     if (largest_logit)
         *largest_logit = largest * scale;
     const float sum = span_exponentiate(x, largest, scale);
@@ -44,7 +44,7 @@ static void mask_logits(float *logits, const uint16_t *visible, int64_t count) {
 static void online_softmax(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
                            OnlineSoftmax *row) {
     const FloatSpan x = f32_span(logits, count), output = f32_span(row->output, row->width);
-    const float block_max = span_largest(x);
+    const float block_max = span_max(x);
     if (block_max > row->largest) {
         const float rescale = expf((row->largest - block_max) * scale);
         span_scale(output, output, rescale);
@@ -108,7 +108,7 @@ static void add_probabilities(float *target, const float *logits, int64_t count,
 static float divergence(float *scores, const float *target, int64_t count, float scale,
                         float factor) {
     const FloatSpan x = f32_span(scores, count), ps = f32_span(target, count);
-    const float largest = span_largest(x);
+    const float largest = span_max(x);
     Vec sums = vec_splat(0), losses = sums;
     for (int64_t i = 0; i < count; i += LANES)
         sums += vec_pad(vec_exp((load(x, i) - largest) * scale), count - i, 0);

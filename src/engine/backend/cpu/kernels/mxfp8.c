@@ -114,7 +114,7 @@ INLINE void quantize_across(const QuantizeArgs *a, const MxBand *band, RoundingS
         Vec largest = vec_splat(0);
         for (int64_t col = block; col < end; col += LANES)
             largest = vec_max(magnitude_of(load(x, col)), largest);
-        const VecI scale = scale_for(vec_splat(vec_largest(largest)));
+        const VecI scale = scale_for(vec_splat(vec_reduce_max(largest)));
         if (tensor_present(a->mx.scales))
             *(uint8_t *)tensor_at(a->mx.scales, band->first + row, block / MX_BLOCK) =
                 (uint8_t)scale[0];
@@ -124,9 +124,9 @@ INLINE void quantize_across(const QuantizeArgs *a, const MxBand *band, RoundingS
 }
 
 INLINE void quantize_band(const QuantizeArgs *a, const MxBand *band, RoundingSums *statistics) {
-    for (int64_t col = 0; a->mx.down_columns && col < band->cols; col += LANES)
+    for (int64_t col = 0; a->mx.colwise && col < band->cols; col += LANES)
         quantize_down(a, band, statistics, col);
-    for (int64_t row = 0; !a->mx.down_columns && row < band->rows; row++)
+    for (int64_t row = 0; !a->mx.colwise && row < band->rows; row++)
         quantize_across(a, band, statistics, row);
 }
 
@@ -151,13 +151,13 @@ static void dequantize(const void *args, int64_t first, int64_t end) {
     const int64_t cols = a->out.cols;
     const uint32_t mode = subnormals_flush(false);
     for (int64_t row = first; row < end; row++) {
-        const uint8_t *scales = tensor_at(mx.scales, mx.down_columns ? row / MX_BLOCK : row, 0),
+        const uint8_t *scales = tensor_at(mx.scales, mx.colwise ? row / MX_BLOCK : row, 0),
                       *codes = tensor_at(mx.codes, row, 0);
         uint16_t *out = tensor_at(a->out, row, 0);
         EACH_STEP(col, 0, cols, LANES, {
             const VecI code = load_bytes(codes + col, cols - col), low = code & 0x7F;
-            const VecI scale = mx.down_columns ? load_bytes(scales + col, cols - col)
-                                               : splat_int(scales[col / MX_BLOCK]);
+            const VecI scale = mx.colwise ? load_bytes(scales + col, cols - col)
+                                          : splat_int(scales[col / MX_BLOCK]);
             const VecI subnormal = (VecI)(__builtin_convertvector(low, Vec) * 0x1p-9F);
             const VecI bits =
                 pick(low < 8, subnormal,
@@ -201,7 +201,7 @@ NOINLINE void round_block_across(uint16_t *to, const uint16_t *from, int64_t cou
     Vec largest = vec_splat(0);
     for (int64_t i = 0; i < count; i += LANES)
         largest = vec_max(magnitude_of(load_bf16(from + i, count - i)), largest);
-    const VecI scale = scale_for(vec_splat(vec_largest(largest)));
+    const VecI scale = scale_for(vec_splat(vec_reduce_max(largest)));
     for (int64_t i = 0; i < count; i += LANES)
         store_bf16(to + i, round_exactly(load_bf16(from + i, count - i), scale), count - i);
     subnormals_restore(mode);
@@ -209,11 +209,11 @@ NOINLINE void round_block_across(uint16_t *to, const uint16_t *from, int64_t cou
 
 INLINE uint16_t largest_half(VecH x) {
     const VecU words = (VecU)halves_max(x, (VecH)((VecU)x >> 16)) & 0xFFFF;
-    return (uint16_t)vec_largest(__builtin_convertvector((VecI)words, Vec));
+    return (uint16_t)vec_reduce_max(__builtin_convertvector((VecI)words, Vec));
 }
 
 // No block's maximum exceeds its row's, so one test per row keeps most rows on the fast path.
-static void round_across(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
+static void round_rowwise(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         const uint16_t *x = (const uint16_t *)row_start(from, row);
         uint16_t *out = (uint16_t *)row_start(to, row);
@@ -255,7 +255,7 @@ NOINLINE void round_blocks_down(const RowView *to, const char *const *from, int6
     subnormals_restore(mode);
 }
 
-static void round_down(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
+static void round_columnwise(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     const char *x[MX_BLOCK];
     for (int64_t i = 0; i < rows; i++)
         x[i] = row_start(from, i);
@@ -274,4 +274,4 @@ static void round_down(const RowView *to, const RowView *from, int64_t rows, int
     });
 }
 
-const MxKernels KERNELS(MX_KERNELS) = {quantize, dequantize, round_across, round_down};
+const MxKernels KERNELS(MX_KERNELS) = {quantize, dequantize, round_rowwise, round_columnwise};

@@ -261,7 +261,7 @@ static void cross_entropy(const void *args, int64_t first, int64_t end) {
             span_clear(dlogits);
             continue;
         }
-        const float largest = span_largest(logits);
+        const float largest = span_max(logits);
         const double gap_to_max = (double)largest - values[target];
         const double sum = exponentiate(values, logits.length, largest),
                      exact_loss = log(sum) + gap_to_max;
@@ -280,7 +280,7 @@ static void sharded_softmax(const void *args, int64_t first, int64_t end) {
         const int64_t target = *(int32_t *)tensor_at(a->targets, t, 0);
         float *values = tensor_at(a->logits, t, 0), *totals = tensor_at(a->totals, t, 0);
         totals[SHARD_TARGET_LOGIT] = range_has(ids, target) ? values[target - ids.first] : 0;
-        totals[SHARD_MAX_LOGIT] = span_largest(f32_span(values, ids.count));
+        totals[SHARD_MAX_LOGIT] = span_max(f32_span(values, ids.count));
         totals[SHARD_SUM_EXP] = (float)exponentiate(values, ids.count, totals[SHARD_MAX_LOGIT]);
     }
 }

@@ -69,7 +69,7 @@ static void prune(TopK *top, int64_t spare) {
     keep_above(top, (int32_t)high, top->k - above);
 }
 
-static void offer(TopK *top, const float *scores, int64_t count, int64_t first) {
+static void add_candidates(TopK *top, const float *scores, int64_t count, int64_t first) {
     if (top->count + count > top->capacity)
         prune(top, top->k / 8);
     int32_t *const sort_keys = top->sort_keys, *const positions = top->positions;
@@ -90,4 +90,4 @@ static void finish(TopK *top) {
     prune(top, 0);
 }
 
-const TopKKernels KERNELS(TOP_K_KERNELS) = {.offer = offer, .finish = finish};
+const TopKKernels KERNELS(TOP_K_KERNELS) = {.add_candidates = add_candidates, .finish = finish};

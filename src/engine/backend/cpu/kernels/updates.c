@@ -99,13 +99,13 @@ static void set_weights(const void *args, int64_t first, int64_t end) {
 }
 
 // Updates the moments, and returns the new weight.
-INLINE Vec adamw_rule(const AdamwRule *rule, Vec weight, Vec grad, Vec *m, Vec *v) {
+INLINE Vec adamw_rule(const AdamwCoefficients *rule, Vec weight, Vec grad, Vec *m, Vec *v) {
     const Vec g = grad * rule->grad_scale;
     *m += rule->m_rate * (g - *m);
     *v += rule->v_rate * (g * g - *v);
     const Vec direction = *m / (vec_sqrt(*v) * rule->v_correction + rule->epsilon);
-    return rule->step_size == 0 ? rule->shrink * weight
-                                : rule->shrink * weight - rule->step_size * direction;
+    return rule->step_size == 0 ? rule->decay * weight
+                                : rule->decay * weight - rule->step_size * direction;
 }
 
 // A fast path for when every tensor has 16-bit elements. The even elements are the lower halves of
@@ -128,7 +128,7 @@ INLINE VecU rounded_part(const WeightSpans *w, const bool stochastic, RoundingSt
 // AdamW for weights with stochastic rounding or remainders. Returns the first index not updated.
 INLINE int64_t adamw_halves(const AdamwArgs *a, const WeightSpans *w, const bool stochastic,
                             int64_t i, int64_t end) {
-    const AdamwRule rule = a->rule;
+    const AdamwCoefficients rule = a->rule;
     uint16_t *const values = w->value.data, *const lows = w->remainder;
     uint16_t *const ms = (uint16_t *)a->m.data, *const vs = (uint16_t *)a->v.data;
     const uint16_t *const grads = (uint16_t *)a->grad.data;
@@ -162,7 +162,7 @@ INLINE int64_t adamw_halves(const AdamwArgs *a, const WeightSpans *w, const bool
 
 static void adamw(const void *args, int64_t first, int64_t end) {
     const AdamwArgs *a = args;
-    const AdamwRule rule = a->rule;
+    const AdamwCoefficients rule = a->rule;
     const WeightSpans w = weights_of(&a->weights, end);
     const FloatSpan ms = flat_span(a->m, end), vs = flat_span(a->v, end),
                     grad = flat_span(a->grad, end);

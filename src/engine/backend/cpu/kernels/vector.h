@@ -199,14 +199,14 @@ INLINE Vec vec_sigmoid(Vec x) {
     return 1 / (1 + vec_exp(-x));
 }
 
-INLINE float span_largest(FloatSpan x) {
+INLINE float span_max(FloatSpan x) {
     Vec left = vec_splat(-INFINITY), right = left;
     EACH_STEP(i, 0, x.length, PAIR, {
         const VecPair pair = pair_pad(load_pair(x, i), x.length - i, -INFINITY);
         left = vec_max(left, pair.left);
         right = vec_max(right, pair.right);
     });
-    return vec_largest(vec_max(left, right));
+    return vec_reduce_max(vec_max(left, right));
 }
 
 // x = exp(scale * (x - shift)), for an F32 x. Returns the sum.

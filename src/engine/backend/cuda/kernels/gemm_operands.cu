@@ -145,7 +145,7 @@ void convert_to_packed(PackedMx out, Tensor x, bool colwise) {
     launch(colwise ? pack_operand<true> : pack_operand<false>, over_tiles(x), out, x);
 }
 
-void convert_to_rounded(Tensor out, Tensor x, bool colwise) {
+void convert_to_dequantized(Tensor out, Tensor x, bool colwise) {
     launch(colwise ? round_operand<true> : round_operand<false>, over_tiles(x), out, x);
 }
 

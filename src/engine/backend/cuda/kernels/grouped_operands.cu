@@ -22,8 +22,9 @@ __device__ __forceinline__ ExpertGroup group_of_block(const GroupedOperand &f, i
 
 // Quantizes and dequantizes the subtile, and stores it in the layout of the source.
 template <bool COLWISE>
-__device__ __forceinline__ void write_rounded(const Tensor &out, const MxSubtile<COLWISE> &subtile,
-                                              int first_row, int end_row, int first_col) {
+__device__ __forceinline__ void write_dequantized(const Tensor &out,
+                                                  const MxSubtile<COLWISE> &subtile, int first_row,
+                                                  int end_row, int first_col) {
     Vec8 vecs[VEC8];
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
@@ -68,8 +69,8 @@ __global__ void __launch_bounds__(MX_TILE_THREADS)
         return pack_vec8(swiglu(unpack_vec8(bits), ups, scale));
     };
     const MxSubtile<COLWISE> subtile(load);
-    if (tensor_present(params.out.rounded))
-        write_rounded(params.out.rounded, subtile, first, end, col);
+    if (tensor_present(params.out.dequantized))
+        write_dequantized(params.out.dequantized, subtile, first, end, col);
     else
         pack_tile(packed_group(params.out.packed, group.first_row_tile, group.rows, f.values.cols,
                                COLWISE),

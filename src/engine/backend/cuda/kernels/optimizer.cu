@@ -208,12 +208,12 @@ __global__ void set_weights(const __grid_constant__ FlatWeights w, const __grid_
 struct AdamwParams {
     FlatWeights weights;
     Tensor m, v, grad;
-    AdamwRule rule;
+    AdamwCoefficients rule;
 };
 
 __global__ void adamw(const __grid_constant__ AdamwParams a) {
     const FlatWeights &w = a.weights;
-    const AdamwRule &rule = a.rule;
+    const AdamwCoefficients &rule = a.rule;
     const int64_t first = grid_index() * VEC8;
     if (first >= w.value.cols)
         return;
@@ -224,7 +224,7 @@ __global__ void adamw(const __grid_constant__ AdamwParams a) {
          v = widen(a.v, old_v);
 #pragma unroll
     for (int i = 0; i < VEC8; i++) {
-        const float g = grad.v[i] * rule.grad_scale, kept = rule.shrink * weights.v[i];
+        const float g = grad.v[i] * rule.grad_scale, kept = rule.decay * weights.v[i];
         m.v[i] += rule.m_rate * (g - m.v[i]);
         v.v[i] += rule.v_rate * (g * g - v.v[i]);
         const float direction = m.v[i] / (sqrtf(v.v[i]) * rule.v_correction + rule.epsilon);

@@ -152,13 +152,13 @@ __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ De
 #pragma unroll
     for (int r = 0; r < DECODED_ROWS; r++)
         codes[r] = load_bytes(a.mx.codes, row + r, col);
-    if (a.mx.down_columns)
+    if (a.mx.colwise)
         scales = load_bytes(a.mx.scales, row / MX_BLOCK, col);
 #pragma unroll
     for (int r = 0; r < DECODED_ROWS; r++) {
         if (row + r >= a.out.rows)
             break;
-        if (!a.mx.down_columns)
+        if (!a.mx.colwise)
             scales.x = scales.y =
                 row_of<uint8_t>(a.mx.scales, row + r)[col / MX_BLOCK] * 0x01010101U;
         Vec8 values = mx_decode(codes[r], UNIT_SCALE);
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ De
 void cuda_quantize(const Backend *, const QuantizeArgs *a, Workspace *workspace) {
     const QuantizeWorkspace ws = quantize_workspace(a, workspace);
     const int64_t blocks = ws.groups * ws.blocks_per_group;
-    const bool colwise = a->mx.down_columns;
+    const bool colwise = a->mx.colwise;
     if (!tensor_present(a->statistics)) {
         launch(colwise ? quantize_tiles<true, false> : quantize_tiles<false, false>,
                {{tensor_present(a->mx.codes) ? blocks : 0}, THREADS}, *a, ws);

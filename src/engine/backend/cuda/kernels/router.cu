@@ -72,7 +72,7 @@ __device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, i
 }
 
 __device__ void drop_worst_groups(uint32_t *radix_keys, double *group_scores, int experts,
-                                  const RoutingRule &rule) {
+                                  const RoutingConfig &rule) {
     const int groups = (int)rule.groups, size = experts / groups;
     __syncwarp();
     for (int g = lane_index(); g < groups; g += WARP) {

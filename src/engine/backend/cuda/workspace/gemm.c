@@ -43,7 +43,7 @@ static void take_operand(Workspace *workspace, OperandWorkspace *operand, int64_
     const int64_t sliced_depth = operand->slices * slice_depth(depth);
     if (operand->format == FORMAT_PACKED)
         operand->packed = take_packed(workspace, outer, depth);
-    else if (operand->format == FORMAT_ROUNDED)
+    else if (operand->format == FORMAT_DEQUANTIZED)
         operand->copy = take_matrix(workspace, DTYPE_BF16, outer, depth);
     else if (operand->format == FORMAT_SLICED)
         operand->copy = take_matrix(workspace, DTYPE_BF16, colwise ? sliced_depth : outer,
@@ -52,7 +52,7 @@ static void take_operand(Workspace *workspace, OperandWorkspace *operand, int64_
 
 static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other, Tensor out) {
     if (mxfp8)
-        return (OperandWorkspace){FORMAT_ROUNDED};
+        return (OperandWorkspace){FORMAT_DEQUANTIZED};
     if (operand.dtype == DTYPE_BF16 || (other.dtype == DTYPE_F32 && out.dtype == DTYPE_F32))
         return (OperandWorkspace){FORMAT_AS_IS};
     return (OperandWorkspace){FORMAT_SLICED,
@@ -79,7 +79,7 @@ MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *a,
                                  Workspace *workspace) {
     const int64_t depth = matmul_depth(a);
     const bool packed =
-        gpu_family(backend)->native_mxfp8 && a->mxfp8.a && (a->mxfp8.b || a->b_decoded);
+        gpu_family(backend)->native_mxfp8 && a->mxfp8.a && (a->mxfp8.b || a->b_dequantized);
     MatmulWorkspace ws = {
         .rows = a->out.rows, .cols = a->out.cols, .a = {FORMAT_PACKED}, .b = {FORMAT_PACKED}};
     if (!packed) {
@@ -110,7 +110,7 @@ static QuantizedOperand take_quantized(Workspace *workspace, bool native, int64_
                                        int64_t row_tiles, int64_t cols) {
     if (native)
         return (QuantizedOperand){.packed = take_packed(workspace, row_tiles * PACKED_TILE, cols)};
-    return (QuantizedOperand){.rounded = take_matrix(workspace, DTYPE_BF16, rows, cols)};
+    return (QuantizedOperand){.dequantized = take_matrix(workspace, DTYPE_BF16, rows, cols)};
 }
 
 static NativeWorkspace take_native(Workspace *workspace, Tensor out, int64_t max_rows,

@@ -31,10 +31,10 @@ HOST_DEVICE int64_t packed_scale_index(int64_t depth, int64_t outer, int64_t k) 
 // ---- Dense GEMMs, whose operands may need converting to a format that cuBLASLt supports
 
 typedef enum {
-    FORMAT_AS_IS,   // cuBLASLt reads the operand in place
-    FORMAT_ROUNDED, // BF16 [outer, depth]: quantized to MXFP8 and dequantized again
-    FORMAT_PACKED,  // MXFP8, as a PackedMx
-    FORMAT_SLICED,  // F32 split into BF16 slices, concatenated along K
+    FORMAT_AS_IS,       // cuBLASLt reads the operand in place
+    FORMAT_DEQUANTIZED, // BF16 [outer, depth]: quantized to MXFP8 and dequantized again
+    FORMAT_PACKED,      // MXFP8, as a PackedMx
+    FORMAT_SLICED,      // F32 split into BF16 slices, concatenated along K
 } OperandFormat;
 
 // An F32 value is exactly the sum of three BF16 slices, which the tensor cores can multiply. If the
@@ -78,8 +78,8 @@ HOST_DEVICE int64_t first_row_tile(int64_t rows_before, int64_t group, int heigh
 // An MXFP8 operand. A GPU with native MXFP8 uses `packed`. Other GPUs multiply the dequantized
 // values, which BF16 represents exactly.
 typedef struct {
-    Tensor rounded;  // BF16, in the layout of the source
-    PackedMx packed; // each group is a separate operand; see packed_group()
+    Tensor dequantized; // BF16, in the layout of the source
+    PackedMx packed;    // each group is a separate operand; see packed_group()
 } QuantizedOperand;
 
 // Returns one group's operand, given its unpadded shape. With `colwise`, `rows` is the GEMM's K.

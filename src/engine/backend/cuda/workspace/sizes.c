@@ -49,7 +49,7 @@ static void take_absorbed(const Backend *backend, const AttentionArgs *a, bool b
 FOR_EACH_OP_WITH_WORKSPACE(X)
 #undef X
 
-Backend cuda_planned(const GpuFamily *family) {
+Backend cuda_dry_backend(const GpuFamily *family) {
 #define SIZE(op, Args, take) .op.size = op##_size,
     static const OpTable OPS = {FOR_EACH_OP_WITH_WORKSPACE(SIZE)};
     return (Backend){

@@ -66,7 +66,7 @@ static inline float vec_sum(Vec a) {
     return a[0] + a[1];
 }
 
-static inline float vec_largest(Vec a) {
+static inline float vec_reduce_max(Vec a) {
     a = vec_max(a, _mm256_permute2f128_ps(a, a, 1));
     a = vec_max(a, _mm256_permute_ps(a, 0x4E));
     return a[0] > a[1] ? a[0] : a[1];

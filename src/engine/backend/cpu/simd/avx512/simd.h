@@ -57,7 +57,7 @@ static inline float vec_sum(Vec a) {
     return _mm512_reduce_add_ps(a);
 }
 
-static inline float vec_largest(Vec a) {
+static inline float vec_reduce_max(Vec a) {
     return _mm512_reduce_max_ps(a);
 }
 

@@ -45,7 +45,7 @@ static inline float vec_sum(Vec a) {
     return vaddvq_f32(a);
 }
 
-static inline float vec_largest(Vec a) {
+static inline float vec_reduce_max(Vec a) {
     return vmaxvq_f32(a);
 }
 

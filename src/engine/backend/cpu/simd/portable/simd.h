@@ -51,7 +51,7 @@ static inline float vec_sum(Vec a) {
     return (a[0] + a[2]) + (a[1] + a[3]);
 }
 
-static inline float vec_largest(Vec a) {
+static inline float vec_reduce_max(Vec a) {
     return fmaxf(fmaxf(a[0], a[2]), fmaxf(a[1], a[3]));
 }
 

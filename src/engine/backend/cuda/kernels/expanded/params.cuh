@@ -23,12 +23,12 @@ inline HeadView head_view(Tensor t, int first_col, int cols, int step) {
 }
 
 // Views of the op's tensors, or of their gradients.
-struct HeadPointers {
+struct ExpandedViews {
     HeadView q_nope, q_rope, k_nope, k_rope, values, out;
 };
 
-inline HeadPointers head_views(HeadWidths w, Tensor queries, Tensor keys_values, Tensor shared_keys,
-                               Tensor out) {
+inline ExpandedViews head_views(HeadWidths w, Tensor queries, Tensor keys_values,
+                                Tensor shared_keys, Tensor out) {
     return {head_view(queries, 0, w.nope, w.nope + w.rope),
             head_view(queries, w.nope, w.rope, w.nope + w.rope),
             head_view(keys_values, 0, w.nope, w.nope + w.value),
@@ -75,7 +75,7 @@ inline SequenceLayout sequences_of(const CausalMask *s) {
 }
 
 struct ExpandedParams {
-    HeadPointers x, d; // the tensors and their gradients; the forward pass sets only `x`
+    ExpandedViews x, d; // the tensors and their gradients; the forward pass sets only `x`
     SequenceLayout sequences;
     Tensor selection;
     float *logsumexp, *largest, *delta; // [T, H]; `largest` is the max logit
