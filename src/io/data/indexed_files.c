@@ -105,7 +105,7 @@ bool sidecar_read(Sidecar *sidecar, const char *prefix, Error *error) {
     *sidecar = (Sidecar){0};
     char *path = dataset_file_path(prefix, FILE_SIDECAR);
     json_t *root = json_object_read(path, 128 << 20, error);
-    const long long version = json_integer_value(json_object_get(root, "version"));
+    const long long version = json_get_integer(root, "version");
     bool ok = root;
     if (ok && version > SIDECAR_VERSION)
         ok = fail_input(error, "%s has version %lld, which needs a newer Moxie", path, version);

@@ -37,7 +37,7 @@ static void put_counts(json_t *object, const Corpus *corpus) {
 }
 
 static void add_to(json_t *object, const char *key, int64_t value) {
-    json_put_integer(object, key, json_integer_value(json_object_get(object, key)) + value);
+    json_put_integer(object, key, json_get_integer(object, key) + value);
 }
 
 static void add_split(json_t *split, const BlendComponent *component, bool is_held_out) {
@@ -117,8 +117,7 @@ json_t *dataset_summary(const Dataset *dataset, const Recipe *recipe, const char
     REQUIRE(summary);
     for (size_t c = 0; c < dataset->component_count; c++) {
         for (size_t i = 0; i < COUNT_OF(TOTALS); i++)
-            add_to(summary, TOTALS[i],
-                   json_integer_value(json_object_get(json_array_get(components, c), TOTALS[i])));
+            add_to(summary, TOTALS[i], json_get_integer(json_array_get(components, c), TOTALS[i]));
     }
     json_put_integer(summary, "seq_len", recipe->train.seq_len);
     json_put_integer(summary, "steps", recipe->train.steps);

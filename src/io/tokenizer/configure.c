@@ -78,7 +78,7 @@ static json_t *listed_tokens(const ConfigFiles *files, json_t *own, const json_t
                                       json_object_get(specials, text) != NULL));
     size_t i;
     json_array_foreach (own, i, value)
-        json_object_del(listed, format_real(json_number_value(json_object_get(value, "id"))).text);
+        json_object_del(listed, format_real(json_get_number(value, "id")).text);
     return listed;
 }
 

@@ -76,7 +76,7 @@ static int64_t step_of(const char *line) {
     if (starts_with(line, LINE_START))
         return max_i64(0, strtoll(line + sizeof LINE_START - 1, NULL, 10));
     json_t *object = json_loads(skip_byte_order_mark(line), 0, NULL);
-    const int64_t step = json_integer_value(json_object_get(object, "step"));
+    const int64_t step = json_get_integer(object, "step");
     json_decref(object);
     return max_i64(0, step);
 }
