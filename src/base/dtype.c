@@ -24,7 +24,7 @@ bool dtype_from_name(const char *name, Dtype *dtype) {
     return false;
 }
 
-// A sign, and then an exponent and a mantissa as in IEEE 754.
+// A floating-point format with the bit layout of IEEE 754: sign, exponent, mantissa.
 typedef struct {
     int bits, mantissa_bits;
     uint32_t bias;

@@ -14,7 +14,7 @@
 
 #include "base/util.h"
 
-// Returns the text after `label` on the first line of the file that contains it, or NULL.
+// Returns the rest of the line after the first occurrence of `label` in the file, or NULL.
 static char *line_after(const char *path, const char *label) {
     FILE *file = fopen(path, "re");
     char line[4096], *rest = NULL;
@@ -82,7 +82,7 @@ uint64_t host_affinity(void) {
 }
 
 int host_cores(void) {
-    // OpenMP counts the original affinity mask, before OMP_PROC_BIND binds this thread to a core.
+    // OpenMP counts the CPUs in the affinity mask from before OMP_PROC_BIND pinned this thread.
     double cores = omp_get_num_procs();
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup", "0::", core_limit));
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup/cpu", ":cpu,cpuacct:", core_limit));

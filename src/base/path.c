@@ -195,8 +195,8 @@ static bool is_listed(const char *path, bool *listed, Error *error) {
            fail_run(error, "cannot look for %s: %s", path, strerror(cause));
 }
 
-// The parent folder must be visible. A name that is listed but cannot be opened is in this host's
-// negative cache, so this waits for that entry to expire.
+// If the parent folder, which must already be visible, lists the name but lstat() cannot find it,
+// this host has cached the name as missing. This waits for that cache entry to expire.
 static bool await_listed(const char *path, bool *exists, Error *error) {
     const double end = monotonic_seconds() + MAX_STALE_SECONDS;
     for (Backoff backoff = STORAGE_BACKOFF; is_listed(path, exists, error);) {

@@ -85,7 +85,7 @@ void signals_hold(StopSignals *signals) {
     }
     sigset_t held = signals->stops;
     sigaddset(&held, SIGCHLD);
-    sigaddset(&held, SIGPIPE); // Ctrl-C also ends the `tee` that reads the output
+    sigaddset(&held, SIGPIPE); // raised by a write after Ctrl-C ends a downstream `tee`
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &held, &signals->former_mask);
 }
@@ -138,7 +138,7 @@ static void exec_now(const ExecArguments *exec) {
     execvpe(exec->program, exec->words, exec->environment ? exec->environment : environ);
 }
 
-// Frees `exec`. If `cause`, an errno, is not 0, sets `error` and returns false.
+// Frees `exec`. `cause` is an errno; if it is not 0, this sets `error` and returns false.
 static bool exec_finish(ExecArguments *exec, int cause, Error *error) {
     if (cause)
         error_set(error, cause == ENOENT || cause == EACCES ? ERROR_INPUT : ERROR_RUN,

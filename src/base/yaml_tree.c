@@ -17,7 +17,7 @@ YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text) {
     return node;
 }
 
-// libyaml quotes what the syntax requires, but not a string that would read back as another type.
+// libyaml quotes only for syntax, so this quotes a string that could read back as another type.
 static YamlNode *new_string(const char *text) {
     static const char *const WORDS[] = {"y",   "n",    "yes",   "no",   "on",
                                         "off", "true", "false", "null", NULL};

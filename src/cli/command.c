@@ -107,7 +107,7 @@ static bool set_value(Invocation *call, Option *option, const char *value, Error
     return true;
 }
 
-// Reads the option at `*index`. If its value is the next argument, this advances `*index` to that.
+// Reads the option at `*index`. If the next argument is its value, this increments `*index`.
 static bool read_option(Invocation *call, int count, char **arguments, int *index, Error *error) {
     const char *argument = arguments[*index], *equals = strchr(argument, '=');
     char *name = string_format("%.*s", (int)strcspn(argument, "="), argument);
@@ -131,8 +131,8 @@ static bool accepts_operand(const Invocation *call) {
     return call->operands.count < (command->flags & TAKES_RECIPE ? 1 : command->operands.max);
 }
 
-// A path may contain `=` too, as in runs/lr=3. While the command accepts another operand, such a
-// word is a path if it has a slash before the `=`, or if the file exists.
+// A path may contain `=` too, as in runs/lr=3. If the command can take another operand, a word with
+// `=` is a path if it has a slash before the `=` or names an existing file.
 static bool is_setting(const Invocation *call, const char *word) {
     if (!takes_settings(call->command) || !strchr(word, '='))
         return false;

@@ -16,8 +16,8 @@ enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON };
 typedef struct {
     int64_t count;
     int64_t first;      // counted from 1
-    int64_t max_tokens; // to show of each document
-    bool of_sequences;  // rather than of documents
+    int64_t max_tokens; // the most tokens to show of each document
+    bool of_sequences;  // the samples are training sequences, not documents
 } SampleRange;
 
 static const int64_t MAX_SHOWN = (int64_t)1 << 60;
@@ -198,7 +198,7 @@ static void print_report(const Dataset *dataset, const Recipe *recipe, const cha
         puts("]}");
 }
 
-// Data is shown even if the settings could not train on it, such as when it is too short to split.
+// Shows the data even if training on it would fail, as when the data is too short to split.
 static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool as_json,
                     const Notes *notes, Error *error) {
     if (!dataset_open_documents(dataset, recipe, notes, error))

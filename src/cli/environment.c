@@ -45,7 +45,7 @@ void restart_with_recipe_env(const Draft *draft, int count, char **words, const 
     string_list_take(&command, executable_path());
     string_list_extend(&command, &(StringList){words, (size_t)count});
     Error error;
-    // In secure-execution mode libc removes some variables again, so the restarts would never end.
+    // In secure-execution mode libc unsets some variables on each exec, so this would loop forever.
     if (getauxval(AT_SECURE))
         error_set(&error, ERROR_RUN, "this program runs with elevated privileges");
     else

@@ -144,7 +144,7 @@ static void print_roff(const char *requests, const char *text) {
     puts(requests);
     for (const char *c = text; *c; c++) {
         const bool starts_line = c == text || c[-1] == '\n';
-        if (starts_line && *c == ' ') // turn off line wrapping for the final examples
+        if (starts_line && *c == ' ') // turn off line wrapping for the examples at the end
             puts(".nf");
         if (starts_line && (*c == '.' || *c == '\''))
             fputs("\\&", stdout);

@@ -43,8 +43,7 @@ static void print_roofline(const Backend *backend, Roofline r, bool json) {
                r.bytes / 1e9);
 }
 
-// Finds where --save keeps this machine's profile, and creates that folder. The caller frees
-// `*path`.
+// Sets `*path` to the file that --save writes, and creates its folder. The caller frees `*path`.
 static bool find_saved_path(char **path, Error *error) {
     char *folder = hardware_folder();
     if (!folder)

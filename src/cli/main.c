@@ -24,7 +24,7 @@ static void stop_for_memory(void) {
         "use fewer threads (train.threads) or shorter lines of data\n");
 }
 
-// OpenMP's runtime exits when it cannot map a thread's stack, and does not name the cause.
+// OpenMP's runtime exits without naming the cause when it cannot map a thread's stack.
 static void explain_early_exit(void) {
     if (!has_finished && errno == ENOMEM)
         stop_for_memory();

@@ -41,8 +41,8 @@ static void stop_at_once(int number) {
     _exit(EXIT_STOPPED);
 }
 
-// Discards notes, since rank 0 loads the same recipe and prints them. Passing NULL for the notes
-// would also make the loader use a hub model's cached config without asking the hub.
+// Discards notes, since rank 0 loads the same recipe and prints them. Passing NULL instead of this
+// callback would make the loader use a hub model's cached config without asking the hub.
 static void drop_note(void *context, const char *message) {
 }
 

@@ -16,8 +16,8 @@
 #define RECIPE_HEADING "# Written by `moxie "
 #define PROFILE_HEADING "# Measured by `moxie machine`.\n"
 
-// Returns the last line of an output, whose checksum shows whether the user has edited the file.
-// The caller frees it.
+// Returns the line that is appended to an output file. It holds a checksum of `text`, which shows
+// later whether the user has edited the file. The caller frees the line.
 static char *checksum_line(const char *text, size_t length) {
     return string_format("# Until this file is edited, --out may replace it (%08x).\n",
                          (unsigned)XXH3_64bits(text, length));

@@ -50,8 +50,8 @@ static bool plan_and_report(const Invocation *call, const Draft *draft, const ch
     return ok;
 }
 
-// A recipe's parallel.layout is valid for only one number of layers and pipeline chunks. If varying
-// `key` would change those, this unsets the layout and says so in a note.
+// A recipe's parallel.layout fixes the number of layers and of pipeline chunks. If varying `key`
+// would change either number, this unsets the layout and says so in a note.
 static void unset_layout_to_vary(Draft *draft, const char *key, const Notes *notes) {
     Recipe recipe;
     const bool moves_chunks = strcasecmp(key, "model.num_hidden_layers") == 0 ||
@@ -94,7 +94,7 @@ static bool plan_value(SweepTable *t, const char *value, const Notes *notes, Pla
     return ok;
 }
 
-// Returns whether any value can be planned. If none can, `error` is that of the first value.
+// Returns whether any swept value can be planned. If none can, `error` is the first value's error.
 static bool has_a_plan(SweepTable *t, Error *error) {
     bool ok = false;
     for (size_t i = 0; !ok && i < t->sweep.values.count; i++) {

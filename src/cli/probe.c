@@ -1,5 +1,4 @@
-// `moxie probe`: writes one batch's logits, loss and gradients, to compare with another
-// framework's.
+// `moxie probe`: writes one batch's logits, loss and gradients, to compare across frameworks.
 #include "run/train/probe.h"
 
 #include "cli/command.h"

@@ -83,8 +83,8 @@ static Transport *join(const Notes *notes, Error *error) {
     return mpi_join(error);
 }
 
-// Long work that runs no op, such as tokenizing, prints notes as it goes. They count as progress,
-// so that the watchdog does not mistake the work for a hang.
+// Long work outside the engine's ops, such as tokenizing, prints notes as it goes. Each note counts
+// as progress, so that the watchdog does not mistake the work for a hang.
 static void note_progress(void *context, const char *message) {
     Console *console = context;
     watchdog_keepalive(&console->notes);

@@ -29,11 +29,11 @@ static void report_truncated_data(int number) {
 }
 
 // A second stop signal has no further effect, because launchers often signal both a process and its
-// group.
+// process group.
 static void catch_signals(void) {
     catch_stop_signals(request_stop);
     signal(SIGBUS, report_truncated_data);
-    // Ctrl-C also ends a `tee` that reads the output, and the checkpoint must still be saved.
+    // If Ctrl-C also ends a `tee` that reads the output, SIGPIPE must not prevent the final save.
     signal(SIGPIPE, SIG_IGN);
 }
 

@@ -1,4 +1,4 @@
-// The subcommands of `moxie verify` that only read or rewrite a card.
+// The subcommands of `moxie verify` that only read or rewrite a verification card.
 #include "cli/verify.h"
 
 #include <stdio.h>
@@ -118,7 +118,7 @@ const Command VERIFY_COMPARE_COMMAND = {
     .run = run_compare,
 };
 
-// Returns the name under which runs are recorded, which the caller frees, or NULL.
+// Returns the name under which the card records the runs, or NULL on error. The caller frees it.
 static char *recorded_name(const char *typed, bool is_tuning, Error *error) {
     if (is_tuning)
         return tuning_name(typed, error);

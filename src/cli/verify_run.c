@@ -1,4 +1,4 @@
-// `moxie verify`, and its subcommands that run a verification card's checks, called items.
+// `moxie verify`, and those of its subcommands that run items (a verification card's checks).
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -32,8 +32,7 @@ typedef struct {
     StringList tuning; // the key=value settings given to `moxie verify tune`
 } VerifyRun;
 
-// Prints an item's result. It takes ownership of `earlier`, the item's previous entry, which may be
-// NULL.
+// Prints an item's result. Takes ownership of `earlier`, the item's previous entry or NULL.
 static int report_item(VerifyRun *v, const char *name, json_t *earlier) {
     const json_t *entry = json_object_get(json_object_get(v->card.stated, "items"), name);
     char *contradiction = entry_loss_mismatch(earlier, entry);
@@ -47,7 +46,7 @@ static int report_item(VerifyRun *v, const char *name, json_t *earlier) {
     return failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
-// Returns the exit status for one item. The highest status of all items wins.
+// Runs one item and returns its exit status. The command exits with the highest such status.
 static int run_one(VerifyRun *v, WorkFolder *work, const char *name, bool *continues) {
     const json_t *evidence = json_object_get(v->card.evidence, name);
     const bool had_run = evidence && !json_object_get(evidence, "not_run"),
@@ -88,8 +87,9 @@ static int run_all(VerifyRun *v, WorkFolder *work) {
     return stop ? 128 + stop : status;
 }
 
-// Runs the chosen items unless `ok` is false, and frees `v`. `save` writes the card before the
-// items run, once the inputs are validated. If `save` is NULL, this only prepares the work folder.
+// Runs the chosen items if `ok` is true, and always frees `v`. `save` writes the card after the
+// inputs are validated and before the items run. If `save` is NULL, this only prepares the work
+// folder.
 static bool run_and_close(VerifyRun *v, bool ok, bool (*save)(Card *, Error *)) {
     WorkFolder work = {0};
     ok = ok &&

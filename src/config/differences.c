@@ -51,7 +51,7 @@ bool differences_mention(const StringList *items, const Setting *setting) {
     return false;
 }
 
-// Without a model config, the sizes define a new model, so they do not count as differences.
+// If the recipe names no model, its sizes define a new one, and so do not count as differences.
 static bool names_a_model(const Recipe *recipe) {
     return recipe->model_config ? strcasecmp(recipe->model_config, "none") != 0
                                 : recipe->model_weights != NULL;
@@ -108,7 +108,7 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     *items = kept;
 }
 
-// By default LoRA has none of these losses, and fine-tuning has no balance loss.
+// Skips LoRA, and the balance loss in fine-tuning, since there these losses are off by default.
 void differences_add_losses_off(StringList *items, const Recipe *r) {
     const struct {
         const char *key;

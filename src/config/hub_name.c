@@ -10,7 +10,7 @@
 enum { MAX_PART_LENGTH = 96, MAX_ETAG_LENGTH = 128 };
 
 // Returns the number of slash-separated parts of `text`, or 0 if any part is invalid. A part may
-// contain WORD characters and `marks`, but may not start or end with a mark.
+// contain the characters in WORD and in `marks`, but may not start or end with one from `marks`.
 static int count_parts(const char *text, const char *marks) {
     for (int parts = 1;; parts++) {
         const size_t length = strcspn(text, "/");

@@ -5,9 +5,10 @@
 
 #include "base/file.h"
 
-// Returns the allocated path or name of the document `name`. `child` is the path of the file that
-// extends it, or NULL; that file is skipped, so a user's h100 can extend the built-in h100.
-// `*shipped` is the child on entry and the result on return, or NULL if that one is not built in.
+// Finds the document `name`, and returns its path or built-in name, which the caller frees. `child`
+// is the file that extends it, or NULL. If the user's own document of that name is `child` itself,
+// it is skipped, so a user's h100 can extend the built-in h100. `*shipped` points to the child on
+// entry and to the result on return, and is NULL for a document that is not built in.
 static char *locate(const ConfigLibrary *library, const char *child, const char *name,
                     const ShippedFile **shipped) {
     const bool may_be_file = !*shipped; // built-in documents extend only each other

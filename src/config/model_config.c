@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <string.h>
 
-// Returns the latest source that sets any of `keys`, a NULL-terminated list, or -1.
+// Returns the highest-precedence source that sets any of the NULL-terminated `keys`, or -1.
 static int latest_source(const Entries *entries, const char *const *keys) {
     int latest = -1;
     for (; *keys; keys++) {
@@ -27,8 +27,8 @@ static int64_t indexer_by_period(const ModelConfig *model, int64_t layer) {
     return place % model->index_topk_freq == 0 ? INDEXER_FULL : INDEXER_SHARED;
 }
 
-// As in transformers, a per-layer list overrides the rule that would generate it, unless the rule
-// comes from a later source. The list is truncated to the number of layers. A list that is too
+// As in transformers, a per-layer list overrides the rule that would generate it, unless the rule's
+// source has higher precedence. The list is truncated to the number of layers. A list that is too
 // short is extended by the rule, but only if its existing items match the rule.
 static bool resolve_layers(const ModelConfig *model, IntegerList *list, const char *key,
                            LayerRule *rule, int list_source, int rule_source, Error *error) {
@@ -124,7 +124,7 @@ static void resolve_yarn(ModelConfig *model, Error *problems) {
         problems_add_input(problems, "YaRN needs model.rope_parameters.factor");
 }
 
-// A redundant key must match the keys that it derives from, unless a later source overrode those.
+// A redundant key must match its input keys, unless a higher-precedence source set an input.
 static void check_redundant_keys(const ModelConfig *m, const Entries *entries, Error *problems) {
     if (m->num_key_value_heads && m->num_key_value_heads != m->num_attention_heads &&
         LATEST(entries, "model.num_key_value_heads") >=

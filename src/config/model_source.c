@@ -53,7 +53,7 @@ static void put(json_t *settings, const char *key, json_t *value) {
         json_object_set(settings, key, value);
 }
 
-// Unlike a recipe's keys, those of a config.json are case-sensitive.
+// Returns the setting's key in a config.json, or NULL. Unlike a recipe's key, it is case-sensitive.
 static const char *name_in_config(const Setting *s, const char *section) {
     const char *name = name_in_section(s->key, section);
     return name && !strchr(name, '.') && strcmp(name, "config") != 0 && strcmp(name, "weights") != 0
@@ -69,8 +69,8 @@ static void put_section(json_t *settings, const json_t *object, const char *sect
     }
 }
 
-// rope_scaling replaces all of rope_parameters. A key in that section overrides the same key at the
-// top level, except for original_max_position_embeddings.
+// rope_scaling, if present, is used instead of rope_parameters. A key in the section that is used
+// overrides the same key at the top level, except for original_max_position_embeddings.
 static json_t *rope_settings(const json_t *config) {
     json_t *scaling = given(config, "rope_scaling"),
            *section = scaling ? scaling : given(config, "rope_parameters");
@@ -192,7 +192,7 @@ void model_config_normalize_keys(Entries *entries) {
                 entry->key = key;
             }
         }
-        // A null section turns the config's scaling off.
+        // Setting the whole section to null turns off the RoPE scaling of the model's config.
         if (strcasecmp(entry->key, "model.rope_parameters") == 0 && !entry->values.count) {
             free(entry->key);
             entry->key = string_copy("model.rope_parameters.rope_type");
@@ -201,8 +201,8 @@ void model_config_normalize_keys(Entries *entries) {
     }
 }
 
-// These defaults are those of transformers, except aux_loss_alpha. DeepSeek-V3 was trained with
-// that balance loss, although its config.json leaves it out.
+// These are transformers' defaults, except for aux_loss_alpha: DeepSeek-V3 was trained with this
+// balance loss weight, although its config.json leaves it out.
 #define DEEPSEEK_V3_DEFAULTS                                                                   \
     "vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, " \
     "num_attention_heads: 128, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "    \
@@ -320,8 +320,8 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
     return ok;
 }
 
-// transformers ignores these keys, while other frameworks honor them. So if a config.json differs
-// from the value that transformers uses, it is unclear how its weights were trained.
+// transformers ignores these keys, while other frameworks honor them. So if a config.json's value
+// differs from the one that transformers uses, it is unclear how the weights were trained.
 static void check_readers_agree(const ModelConfig *m, const Entries *entries, Error *problems) {
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
     const ModelConfig read = model_as_transformers_reads(m);
@@ -355,7 +355,7 @@ bool model_config_resolve(ModelConfig *model, const Entries *entries, const Note
     return problems_check(&problems, error);
 }
 
-// Skips the shape checks if a value that they use is invalid, since they would repeat its error.
+// Skips the shape checks if one of their inputs is invalid, so that its error is not repeated.
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);

@@ -59,7 +59,7 @@ int64_t recipe_dp_size(const Recipe *recipe) {
     return max_i64(recipe_devices(recipe) / (p->tp * p->cp * p->pp), 1);
 }
 
-// Fails if `path` is a URL. It has already been made absolute, so the scheme is in its middle.
+// Fails if `path` was given as a URL. It was made absolute, so a folder now precedes the scheme.
 static bool check_not_url(const char *key, const char *path, Error *error) {
     const char *start = path ? strstr(path, "://") : NULL;
     while (start && start > path && start[-1] != '/')

@@ -22,9 +22,9 @@ static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
     return same;
 }
 
-// Checkpoint settings are kept even while checkpoints are turned off, in case they are turned on
-// again.
-static bool is_resolved(const void *recipe, const Setting *s) {
+// Whether the resolved recipe includes the setting. Checkpoint settings are included even while
+// checkpoints are turned off, in case they are turned on again.
+static bool is_in_resolved_form(const void *recipe, const Setting *s) {
     if (s->flags & WITH_CHECKPOINTS && !has_fallback_value(recipe, s))
         return true;
     return !(s->flags & INPUT_ONLY) && !recipe_missing_prerequisite(recipe, s) &&
@@ -32,8 +32,8 @@ static bool is_resolved(const void *recipe, const Setting *s) {
 }
 
 // The nodes get the model, the user's settings and the values that the launcher resolved. They
-// resolve the other settings themselves, since only they see the data, the weights and any run to
-// resume.
+// resolve the other settings themselves, since only the nodes can see the data, the weights and any
+// run to resume.
 static bool is_sent_to_nodes(const void *context, const Setting *s) {
     static const char *const RESOLVED_BY_NODES[] = {"train", "loss", "mtp", "optimizer", "eval"};
     const Recipe *recipe = context;
@@ -43,12 +43,12 @@ static bool is_sent_to_nodes(const void *context, const Setting *s) {
     if (strcmp(s->key, "launch.command_line") == 0)
         return true;
     if (recipe_gives(recipe, s->key))
-        return is_resolved(recipe, s) || s->flags & FOR_NODES;
+        return is_in_resolved_form(recipe, s) || s->flags & FOR_NODES;
     for (size_t i = 0; i < COUNT_OF(RESOLVED_BY_NODES); i++) {
         if (name_in_section(s->key, RESOLVED_BY_NODES[i]))
             return false;
     }
-    return is_resolved(recipe, s) &&
+    return is_in_resolved_form(recipe, s) &&
            (name_in_section(s->key, "model") || strcmp(s->key, "version") == 0 ||
             !has_fallback_value(recipe, s));
 }
@@ -61,7 +61,7 @@ static char *standalone_yaml(const Recipe *recipe,
 }
 
 char *recipe_to_yaml(const Recipe *recipe) {
-    return standalone_yaml(recipe, is_resolved);
+    return standalone_yaml(recipe, is_in_resolved_form);
 }
 
 // launch.command_line lists the keys from the command line, since resuming treats those differently

@@ -54,8 +54,8 @@ static bool is_same_value(const Entry *entry, const Entry *other) {
     return same;
 }
 
-// Formats an entry for `superseded`. A text, path or list is replaced by its hash, so that the item
-// is short and holds nothing private.
+// Formats an entry for the `superseded` list (see resume.h). A value that is text, a path or a list
+// is replaced by a hash, so that the item is short and holds nothing private.
 static char *superseded_item(const Entry *entry) {
     const Setting *setting = setting_find(SETTINGS, entry->key);
     char *text = describe(entry);
@@ -91,9 +91,9 @@ static bool is_from_command_line(const Entries *entries, const Entry *entry) {
             string_list_has(&launched->values, setting_find(SETTINGS, entry->key)->key));
 }
 
-// Returns whether the stored value of a run from an earlier release, which has no `superseded`
-// list, overrides `entry`. It does if `entry` may have changed between releases: it comes from a
-// model config, a built-in recipe or a launcher's copy. The model and precision must still match.
+// Returns whether the value stored by an earlier release, which wrote no `superseded` list,
+// overrides `entry`. It does if `entry` is from a source that may change between releases: a model
+// config, a built-in recipe or a launcher's copy. The model and precision must still match.
 static bool older_run_keeps(const Entries *entries, const Setting *setting, const Entry *entry) {
     if (setting->flags & (MODEL_SIZE | MODEL_PATTERN) || setting->kind == SETTING_PATH ||
         setting->kind == SETTING_PATHS || strcmp(setting->key, "model.model_type") == 0 ||
@@ -107,7 +107,7 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
     if (!entry || entry->source == SOURCE_MODEL_TYPE)
         return false;
     const Setting *setting = setting_find(SETTINGS, entry->key);
-    // A null asks for the number to be chosen automatically, and the run has already chosen it.
+    // A null asks for an automatic value, and the stored run has already chosen that value.
     if (!entry->values.count && (setting->flags & (OPTIONAL | MAY_CHANGE)) == OPTIONAL &&
         !name_in_section(setting->key, "model"))
         return false;

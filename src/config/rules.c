@@ -74,7 +74,7 @@ static bool check_query_targets(const Recipe *r, Error *error) {
                              "come from q_proj");
 }
 
-// Only the adapters may be trained, or the base model plus the adapters would not equal the result.
+// Only the adapters may be trained, so that base model plus adapters equals the trained model.
 static bool resolve_lora(Recipe *r, Error *error) {
     LoraSettings *lora = &r->lora;
     if (!lora->rank)
@@ -212,8 +212,8 @@ bool recipe_tunes_mtp_by_default(const Recipe *r) {
            recipe_leaves_unset(r, "mtp.depth");
 }
 
-// A short run is validated after each epoch, so that the best epoch's checkpoint is kept, but at
-// most ten times in all.
+// The default eval.every is lowered to one epoch, so that the best epoch's checkpoint is kept. It
+// is not lowered below a tenth of the run, which limits the number of validations.
 void recipe_resolve_epochs(Recipe *r, int64_t sequences, int64_t dp_size) {
     if (r->train.epochs <= 0)
         return;

@@ -303,7 +303,7 @@ char *setting_describe(const Setting *setting, const void *record) {
     return text;
 }
 
-// A user's own text is always quoted, so that it reads back as text.
+// Free-form text and paths are always quoted, so that YAML reads them back as strings.
 static YamlNode *item_to_yaml(const Setting *s, const char *text) {
     if (s->kind == SETTING_REAL || s->kind == SETTING_REALS)
         return yaml_new_real(text);

@@ -30,7 +30,7 @@ char *stored_run_folder(const Entries *entries) {
     return path_absolute(given ? given : setting_find(SETTINGS, "out")->default_text);
 }
 
-// A version 1 recipe implies data.version=1, and drops any number of overlong conversations.
+// A version 1 recipe implies data.version=1 and data.too_long=drop.
 bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
                         Error *error) {
     if (!entries_add_yaml(entries, text, name, "", source, error) ||

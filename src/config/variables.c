@@ -9,14 +9,14 @@
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 #define DIGITS "0123456789"
 
-// A variable with one of these names is shareable if its value is a number or a switch, which is
-// too short to be a secret. Other values are not shared, since NCCL_COMM_ID or
+// A variable with one of these names may be written to a file if its value is a number or a switch,
+// which is too short to be a secret. Other values may be secrets: the value of NCCL_COMM_ID or
 // OMPI_MCA_orte_precondition_transports, for example, would let a process join the job.
 static const char *const NUMERIC_PATTERNS[] = {
     "NCCL_*", "CUDA_*",     "CUBLAS_*",   "CUBLASLT_*", "OMP_*",    "GOMP_*",  "KMP_*",
     "UCX_*",  "OMPI_MCA_*", "PMIX_MCA_*", "MALLOC_*",   "HF_HUB_*", "MOXIE_*", "FI_*"};
 
-// These variables are shareable with any text, since they name an algorithm, a device or a path.
+// These variables may be written with text values too: they name an algorithm, a device or a path.
 // clang-format off
 static const char *const TEXT_PATTERNS[] = {
     "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_HCA",

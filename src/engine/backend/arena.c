@@ -4,7 +4,7 @@
 #include "engine/backend/backend.h"
 #include "engine/backend/poison.h"
 
-// Larger than any model, but small enough that pointer arithmetic on a tensor cannot overflow.
+// A dry-run arena's capacity: above any model's size, but too small for pointers to overflow.
 static const int64_t DRY_CAPACITY = (int64_t)1 << 62;
 
 const char *memory_kind_name(MemoryKind kind) {
@@ -14,7 +14,7 @@ const char *memory_kind_name(MemoryKind kind) {
 }
 
 Arena arena_dry(void) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced, but NULL means absent
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a dummy address; NULL means an absent tensor
     char *const base = (char *)(uintptr_t)MEMORY_ALIGNMENT;
     return (Arena){.base = base, .capacity = DRY_CAPACITY, .dry = true};
 }

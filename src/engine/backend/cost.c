@@ -41,7 +41,7 @@ static bool is_absent_or_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols
     return !tensor_present(t) || is_array(t, dtype, rows, cols);
 }
 
-// Whether `x`, gathered by the index `rows` if that is present, has `count` rows.
+// Whether `x` is a float tensor of `count` rows, after gathering by the optional index `rows`.
 static bool supplies_rows(Tensor x, Tensor rows, int64_t count) {
     return is_float(x) &&
            (tensor_present(rows) ? is_array(rows, DTYPE_I32, count, 1) : x.rows == count);
@@ -274,7 +274,7 @@ static double pairs_before(int64_t token, int64_t top_k) {
     return (double)k * ((double)token - (double)(k - 1) / 2);
 }
 
-// Counts query-key pairs as if each sequence were one document. Packed documents have fewer.
+// Counts query-key pairs as if each sequence were one document, which overcounts packed documents.
 static double causal_pairs(const CausalMask *mask, Tensor selection) {
     const int64_t top_k = tensor_present(selection) ? selection.cols : mask->seq_len;
     double pairs = 0;

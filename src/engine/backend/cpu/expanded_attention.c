@@ -9,12 +9,12 @@ enum { FORWARD_BLOCK_KEYS = 256, BACKWARD_BLOCK_KEYS = 192 };
 typedef struct {
     const Backend *backend;
     const ExpandedAttentionArgs *args;
-    int64_t heads, width, nope, value; // widths of a query, its non-rotary part and a value
+    int64_t heads, width, nope, value; // the last three are qk_dim, its non-RoPE part and v_dim
     int64_t block_queries, block_keys;
     Tensor selected; // I16 [T, seq_len / 16]: a bitmap of selected keys; absent if dense
 } HeadTiles;
 
-// A block of queries. No block spans two runs (see CausalMask), so a run's last may be shorter.
+// A block of queries within one run of tokens (see CausalMask). A run's last block may be shorter.
 typedef struct {
     Range rows, tokens;
 } QueryBlock;
@@ -137,7 +137,7 @@ static void copy_keys_values(const HeadTiles *tiles, const TileBuffers *buffers,
 }
 
 // Masks the unselected keys in one row of the logits, and returns the row's causally visible
-// columns. The other columns of that row are zeroed in each of the `weights`.
+// columns. The row's other columns are zeroed in each tensor of `weights`.
 static Range mask_row(const HeadTiles *tiles, const TileBuffers *buffers, QueryBlock queries,
                       Range keys, int64_t row, const Tensor *weights, int weight_count) {
     const int64_t token = queries.tokens.first + row, query = queries.rows.first + row;
@@ -333,7 +333,7 @@ static void backward_tile(const ExpandedBackwardJob *job, const ExpandedBackward
         gemm_run(&sums[i], NULL, &tile->gemm);
 }
 
-// Computes one key block's gradients. If present, `dqueries` accumulates, for the whole sequence.
+// Computes one key block's gradients. Also adds to the whole sequence's `dqueries`, if present.
 static void finish_key_block(const ExpandedBackwardJob *job, const ExpandedBackwardBuffers *buffers,
                              int64_t head, int64_t first_key, Tensor dqueries) {
     const HeadTiles *t = &job->tiles;

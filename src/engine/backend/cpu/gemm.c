@@ -1,5 +1,5 @@
-// As in BLIS, a GEMM is split into blocks along its depth and then its columns. Each block of B is
-// packed to stay in the L2 cache, and is multiplied by successive strips of A, packed into L1.
+// As in BLIS, a GEMM is split into blocks along its depth (K) and then its columns (N). Each block
+// of B is packed to stay in L2, and is multiplied by successive strips of A, packed into L1.
 #include "engine/backend/cpu/gemm.h"
 
 enum {
@@ -132,7 +132,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
         .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
         .depth = depth,
     };
-    // If the depth is small, pack more rows at once, so a strip can prefetch the next one's output.
+    // If the depth is small, pack several strips at once, to prefetch the next strip's output.
     if (by_rows && !few && words >= 128)
         plan.block_rows = height;
     else if (by_rows || words > 32)
@@ -145,7 +145,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
     return plan;
 }
 
-// Prepares to prefetch the first `lanes` by `depth` elements of an operand, in `slices` steps.
+// Prepares to prefetch `lanes` rows of A or columns of B, up to `depth`, in `slices` steps.
 static Prefetch prefetch_of(PackSource from, int64_t lanes, int64_t depth, int64_t slices) {
     const int64_t rows = from.k_major ? lanes : depth;
     const int64_t bytes = (from.k_major ? depth : lanes) * dtype_size(from.rows.dtype);
@@ -164,9 +164,10 @@ static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *plan, int64_t co
                        min_i64(plan->depth, gemm->depth), slices);
 }
 
-// Runs a GEMM of at most one depth block. It prefetches `after`, assuming the same block sizes.
-static void run_shallow(const Gemm *gemm, const Gemm *after, PackingPlan plan,
-                        const GemmBuffers *buffers) {
+// Runs a GEMM of at most one depth block. Also prefetches for the next GEMM, `after`, assuming that
+// it has the same block sizes.
+static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan plan,
+                            const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
     const int64_t rows = gemm->target.rows, cols = gemm->target.cols, depth = gemm->depth;
     const int64_t block_rows = plan.block_rows, block_cols = plan.block_cols;
@@ -219,7 +220,7 @@ void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
         rest.a = operand_from(rest.a, 0, plan.depth);
         rest.b = operand_from(rest.b, 0, plan.depth);
         rest.depth -= plan.depth;
-        run_shallow(&block, &rest, plan, buffers);
+        run_depth_block(&block, &rest, plan, buffers);
     }
-    run_shallow(&rest, next, plan, buffers);
+    run_depth_block(&rest, next, plan, buffers);
 }

@@ -54,7 +54,7 @@ static Gemm tile_gemm(const IndexerTopkArgs *a, const IndexBuffers *buffers, int
         .depth = a->keys.cols};
 }
 
-// Selects the top-k keys of queries [first, end), and leaves them in `tops`.
+// Selects the top-k keys of queries [first, end), and leaves them in `buffers->tops`.
 static void choose(const IndexJob *job, const IndexBuffers *buffers, int64_t first, int64_t end) {
     const IndexerTopkArgs *a = job->args;
     const CpuKernels *kernels = kernels_of(job->backend);
