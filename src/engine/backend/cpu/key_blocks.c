@@ -119,7 +119,7 @@ enum {
     CHUNK_BYTES_PER_THREAD = 2 << 20,
     MIN_BLOCKS_PER_THREAD = 2,
     MAX_BLOCKS_PER_THREAD = 64,
-    EFFICIENT_KEYS = 48, // keys per block in a key range; with fewer, packing dominates the time
+    EFFICIENT_KEYS = 48, // packing dominates if a key range has fewer of a block's keys than this
     MIN_KEYS = 8,
     COLUMN_STEP = 32,
 };
@@ -127,7 +127,7 @@ enum {
 typedef struct {
     const KeyGradients *gradients;
     int64_t chunk_blocks, max_ranges, part_cols, col_parts;
-    Tensor inputs, weights; // stacked, for every block in the chunk
+    Tensor inputs, weights; // the rows of all the chunk's blocks, concatenated
     Tensor cuts; // I32 [blocks, ranges + 1]: how many of a block's keys precede each range
     int64_t *range_starts;
     ThreadWorkspaces workspaces;
@@ -160,8 +160,8 @@ static GemmBuffers take_scatter_buffers(const KeyGradients *g, Workspace *worksp
     return gemm_take_buffers(backend, gemm_kernels(backend, g->dtype, g->dtype), bounds, workspace);
 }
 
-// Finds the next block from `*number` on that has keys in this part of dkeys, and returns the GEMM
-// that adds its gradient. If there is no such block, the GEMM has no rows.
+// Advances `*number` past the next block that has keys in this part of dkeys. Returns the GEMM that
+// adds that block's gradient, or an empty GEMM if no block is left.
 static Gemm next_gemm(const GradientJob *job, int64_t part, int64_t *number) {
     const KeyGradients *g = job->gradients;
     const int64_t range = part / job->col_parts, col = part % job->col_parts * job->part_cols;

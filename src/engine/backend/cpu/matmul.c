@@ -1,5 +1,5 @@
 // Splits matmuls among threads. Each task is one block of the output, which one thread sums over
-// the whole depth, so threads share nothing and synchronize only at the end of the op.
+// all of K, so threads share nothing and synchronize only at the end of the op.
 #include "engine/backend/cpu/gemm.h"
 
 enum { MAX_TASK_ROWS = 1056 };
@@ -105,7 +105,7 @@ typedef struct {
     int32_t expert, first, count;
 } ExpertRows;
 
-// An insertion sort, as the lists are short. Large groups go first, so the last tasks are quick.
+// An insertion sort, as the lists are short. Large groups go first, to balance the threads.
 static void insert_sorted(ExpertRows *groups, int64_t count, ExpertRows group) {
     for (; count > 0 && groups[count - 1].count < group.count; count--)
         groups[count] = groups[count - 1];
@@ -165,13 +165,13 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
     run_swiglu_after(backend, &a->fused_swiglu);
 }
 
-// In a wgrad the depth is the expert's rows, and one thread must sum over all of them. To balance
-// the load, a busy expert's output blocks are halved until each is a small part of a thread's work.
+// In a wgrad, K is the expert's row count, and is never split among threads. To balance the load, a
+// busy expert's output blocks are halved until each piece is a small part of a thread's work.
 enum { PIECES_PER_THREAD = 3 };
 
 typedef struct {
     ExpertRows group;
-    int32_t halvings, number; // each bit of `number` selects one half at each halving
+    int32_t halvings, number; // bit i of `number` says which half is kept at halving i
 } WgradPiece;
 
 typedef struct {

@@ -13,7 +13,7 @@ static int64_t first_band(const int32_t *offsets, int64_t e) {
     return offsets[e] / MX_BLOCK + e;
 }
 
-// Returns the band with index `number`. It has no rows if no group uses that index.
+// Returns the band with index `number`, or an empty band if no group uses that index.
 static MxBand find_band(const QuantizeJob *job, int64_t number) {
     const QuantizeArgs *a = job->args;
     int64_t first, end;

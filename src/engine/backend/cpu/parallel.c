@@ -7,12 +7,12 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// Wait times are checked once per window. A failed attempt to add threads slows one window, which
-// is 1% of the longest pause between attempts.
+// The threads' waits for a core are checked once per window. Adding threads while no core is free
+// slows the program for one window, which is 1% of the longest pause between such attempts.
 static const double WINDOW_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
 
-// The run-queue wait that the team tolerates, in seconds per second. A thread that shares its core
-// with a busy process waits 0.5.
+// The team shrinks if its threads' total run-queue wait exceeds this fraction of the elapsed time.
+// For comparison, a thread that shares its core with a busy process waits half of the time.
 static const double TOLERATED_WAIT = 0.25;
 
 void thread_team_resize(ThreadTeam *team, int threads, double now, double waited) {

@@ -28,7 +28,7 @@ static void top_list_insert(TopList *list, int64_t id, float score) {
 enum { TASK_TOKENS = 64 };
 
 typedef struct {
-    float *scores, *top_scores; // each has E entries
+    float *scores, *top_scores; // each has one entry per expert
     int32_t *groups;
     bool *kept;
 } RouterBuffers;
@@ -190,7 +190,7 @@ void cpu_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspac
 typedef struct {
     const BalanceLossArgs *args;
     float *losses;         // [T]
-    float *fractions;      // [E]: the expert fractions f of the current document
+    float *fractions;      // [E]: E times each expert's share of the document's top-k choices
     int64_t first, length; // the document's first row on this rank, and its length over all ranks
 } BalanceJob;
 
@@ -255,7 +255,8 @@ void cpu_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
 
 // ---- A counting sort of rows into buckets of experts
 
-// The bucket of choice k, or -1 if it is in no bucket or an earlier choice has the same bucket.
+// Returns the bucket of expert choices[k]. Returns -1 if that expert is in no bucket, or if an
+// earlier expert in `choices` is in the same bucket.
 static int64_t new_bucket(const SortChoicesArgs *a, const int32_t *choices, int64_t k) {
     const Range all = {a->first_expert, (a->offsets.cols - 1) * a->experts_per_bucket};
     if (!range_has(all, choices[k]))

@@ -3,7 +3,7 @@
 
 #include "engine/backend/cpu/internal.h"
 
-// Defines the driver of an op that only needs its kernel run over the rows of one `tensor`.
+// Defines a driver that just runs the op's kernel in parallel over the rows of argument `tensor`.
 #define ROW_OP(op, Args, tensor)                                                   \
     void cpu_##op(const Backend *backend, const Args *a, Workspace *workspace) {   \
         parallel_ranges(backend, kernels_of(backend)->rows->op, a, a->tensor.rows, \
@@ -71,11 +71,11 @@ void cpu_copy_rows(const Backend *backend, const CopyRowsArgs *a, Workspace *wor
                     a->x.cols);
 }
 
-// Tokens with the same id form a linked list, which one thread sums in FP32 and rounds once.
+// Tokens with the same id form a list. One thread sums their gradients in FP32 and rounds once.
 typedef struct {
     const EmbedBackwardArgs *args;
     const RowKernels *kernels;
-    int32_t *first, *next; // [V] and [T]
+    int32_t *first, *next; // each gradient row's first token, and each token's successor, or -1
 } EmbedJob;
 
 // Returns the row of the embedding gradient that token t adds to, or -1.
@@ -111,7 +111,7 @@ void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
     parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
 }
 
-// Each fixed block of rows sums its own dgain and dbias, and the blocks are then added in order.
+// dgain and dbias are summed within fixed blocks of rows, and then over the blocks in order.
 typedef struct {
     const NormBackwardArgs *args;
     RangeKernel *kernel;

@@ -9,7 +9,7 @@
 
 enum { A, B, C, D, OPERANDS };
 
-// A column-major matrix. All fields are 64-bit, so an LtProblem has no padding to upset memcmp().
+// A column-major matrix. All fields are 64-bit, as memcmp() needs LtProblem to have no padding.
 typedef struct {
     int64_t type, rows, cols, leading, batch_stride, transposed, alignment;
 } LtOperand;
@@ -122,7 +122,7 @@ static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
     }
 }
 
-// The descriptors must already describe `p`. Without autotuning, every run gets the same algorithm.
+// The descriptors must already describe `p`. Nothing is autotuned, so the choice is reproducible.
 static cublasLtMatmulHeuristicResult_t
 query_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProblem *p) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[OPERANDS] = {
@@ -165,7 +165,7 @@ cached_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtPro
     return &oldest->best;
 }
 
-// The fallback kernel would be so slow on a large GEMM that it is better to abort with a message.
+// Runs a small GEMM that cuBLASLt does not support. Aborts on a large one, which would be slow.
 static void run_fallback(const MatmulArgs *a, const uint8_t *a_scales, const uint8_t *b_scales,
                          cublasStatus_t status) {
     enum { MAX_MULTIPLY_ADDS = 1 << 30 };

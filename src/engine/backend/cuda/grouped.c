@@ -1,6 +1,6 @@
 // The grouped GEMMs of the MoE experts. In MXFP8, the operands are first quantized into the
-// workspace. Rounding the weights inside the GEMM kernel would repeat that work for every 128 rows,
-// and would need shared memory, which the GEMM already nearly fills.
+// workspace. Quantizing the weights inside the GEMM kernel would repeat that work for every 128
+// output rows, and would need shared memory, which the GEMM already nearly fills.
 #include "engine/backend/backend.h"
 #include "engine/backend/cuda/cublaslt.h"
 #include "engine/backend/cuda/gemm_kernels.h"
@@ -22,7 +22,7 @@ static GroupedOperand input_of(const GroupedMatmulArgs *a) {
                             .gate_scale = gated ? before->scale : (Tensor){0}};
 }
 
-// Quantizes the weights of a batch of experts from `first` on, and returns that batch's arguments.
+// Quantizes the weights of a batch of experts, starting at `first`. Returns the batch's GEMM args.
 static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const GroupedWorkspace *ws,
                                           int64_t first) {
     const int64_t experts = count_experts(a->offsets), group_rows = a->weights.rows / experts,
@@ -38,8 +38,8 @@ static GroupedMatmulArgs quantize_weights(const GroupedMatmulArgs *a, const Grou
     return subset;
 }
 
-// MXFP8 without hardware support. Quantizing a row does not depend on its expert, so x is quantized
-// once, before the GEMM gathers its rows.
+// Emulates MXFP8 on GPUs that lack it. A row of x is quantized the same way for every expert, so x
+// is quantized once, before the GEMM gathers the experts' rows.
 static void grouped_gemm_rounded(const GroupedMatmulArgs *a, const GroupedWorkspace *ws) {
     const int64_t experts = count_experts(a->offsets), rows = used_rows(a);
     GroupedOperand x = input_of(a);

@@ -1,5 +1,4 @@
-// MXFP8 kernels: E4M3 codes and E8M0 scales. Their floating-point steps must run with flush-to-zero
-// off.
+// MXFP8 kernels (E4M3 codes, E8M0 scales). Their floating-point code needs flush-to-zero off.
 #include "engine/backend/cpu/kernels/vector.h"
 
 INLINE VecI pick(VecI mask, VecI yes, VecI no) {
@@ -26,7 +25,7 @@ INLINE VecI scale_for(Vec largest) {
     return pick(largest == INFINITY, splat_int(254), e & (e > 0));
 }
 
-// The E4M3 magnitude that is nearest to x divided by its scale.
+// Divides |x| by its block's scale, and rounds the quotient to the nearest E4M3 value.
 INLINE Vec nearest_e4m3(Vec x, VecI scale) {
     const Vec scaled = vec_min(vec_splat(448), magnitude_of(x) * power_of_two(254 - scale));
     // Adding a number whose ulp is one E4M3 step rounds to a multiple of that step.
@@ -36,7 +35,7 @@ INLINE Vec nearest_e4m3(Vec x, VecI scale) {
 
 // Dequantizes: returns the E4M3 magnitude times the scale, with the sign of x.
 INLINE Vec decoded_value(Vec x, Vec magnitude, VecI scale) {
-    // Zeros are multiplied by 0 instead, as an all-zero block's subnormal scale would be slow.
+    // Zeros use a scale of 0: an all-zero block's scale is subnormal, which multiplies slowly.
     return (Vec)((VecI)(magnitude * (Vec)((VecI)power_of_two(scale) & (magnitude != 0))) |
                  ((VecI)x & INT32_MIN));
 }
@@ -44,7 +43,7 @@ INLINE Vec decoded_value(Vec x, Vec magnitude, VecI scale) {
 // ---- Quantizing to stored codes and scales, and back
 
 typedef uint8_t VecBytes __attribute__((vector_size(LANES)));
-// GCC vectorizes a conversion only if it doubles or halves the width.
+// GCC vectorizes a conversion only if it doubles or halves the element size.
 typedef uint16_t VecShorts __attribute__((vector_size(2 * LANES)));
 
 INLINE VecI load_bytes(const void *from, int64_t count) {
@@ -171,9 +170,9 @@ static void dequantize(const void *args, int64_t first, int64_t end) {
 
 // ---- Rounding a matmul's operands
 //
-// The fast path works on 16-bit integers. A value in E4M3's normal range simply keeps three
-// mantissa bits, whatever its block's scale, and all but about one in 10,000 values are in that
-// range. Only a block with a smaller value, an infinity or a NaN takes the exact slow path.
+// The fast path rounds BF16 bit patterns to three mantissa bits with integer arithmetic. That is
+// exact for a value that is in E4M3's normal range after scaling, as all but about one in 10,000
+// are. Only a block with a smaller value, an infinity or a NaN takes the slow path.
 
 enum { MAGNITUDE = 0x7FFF, INFINITE = 0x7F80 };
 
@@ -186,7 +185,7 @@ INLINE VecH magnitude_less_one(VecH x) {
     return (x & MAGNITUDE) - 1;
 }
 
-// The fast path is exact if no magnitude_less_one() is below this limit, the bits of scale/64 - 1.
+// The fast path is exact if no magnitude_less_one() is below this limit: bf16_bits(scale/64) - 1.
 INLINE VecH fast_path_limit(VecH largest) {
     const VecH exponent = halves_max((largest + 0x1F) & INFINITE, (VecH){0} + (15 << 7));
     return (exponent - (14 << 7) - 1) | (VecH)(largest >= INFINITE);
@@ -212,7 +211,7 @@ INLINE uint16_t largest_half(VecH x) {
     return (uint16_t)vec_reduce_max(__builtin_convertvector((VecI)words, Vec));
 }
 
-// No block's maximum exceeds its row's, so one test per row keeps most rows on the fast path.
+// A row's maximum bounds that of each block, so one fast-path test usually covers the whole row.
 static void round_rowwise(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         const uint16_t *x = (const uint16_t *)row_start(from, row);

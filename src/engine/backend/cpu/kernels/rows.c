@@ -68,8 +68,7 @@ INLINE RowMoments row_moments(FloatSpan x, bool centered, float epsilon) {
         left = vec_fma(d.left, d.left, left);
         right = vec_fma(d.right, d.right, right);
     });
-    // If the squares overflow, return NaN. A scale of 0 would hide the overflow behind a finite
-    // loss.
+    // If the squares overflow, return a NaN scale. A scale of 0 would hide the overflow.
     const float variance = vec_sum(left + right) / (float)x.length;
     return (RowMoments){mean, isinf(variance) ? NAN : 1 / sqrtf(variance + epsilon)};
 }
@@ -242,7 +241,7 @@ INLINE double exponentiate(float *logits, int64_t count, float shift) {
     return total;
 }
 
-// Computes p - 1 as expm1(-loss), because subtracting would lose precision when p is near 1.
+// For the target's probability p, expm1(-loss) is more precise than p - 1 when p is near 1.
 INLINE void set_target_gradient(FloatSpan dlogits, int64_t target, float scale, double loss) {
     const FloatSpan up_to_target = {dlogits.data, dlogits.dtype, target + 1};
     store(up_to_target, target, vec_splat((float)(scale * expm1(-loss))));

@@ -27,7 +27,7 @@ static int32_t highest_key(const TopK *top) {
     return highest;
 }
 
-// Keeps the candidates above the limit, and the earliest `ties` of those that equal it.
+// Keeps the candidates above `limit`, and the first `ties` candidates that equal `limit`.
 static void keep_above(TopK *top, int32_t limit, int64_t ties) {
     int32_t *sort_keys = top->sort_keys, *positions = top->positions;
     int64_t kept = 0, i = 0;
@@ -54,7 +54,7 @@ static void prune(TopK *top, int64_t spare) {
     store_f32(top->sort_keys + top->count, (Vec)((VecI){0} + INT32_MIN), LANES);
     // More than k + spare candidates are at or above `low`, and fewer than k are above `high`.
     int64_t low = max_i64((int64_t)top->limit - 1, INT32_MIN), high = highest_key(top), above = 0;
-    // The k-th score is usually near the highest, so the first thresholds tried are near it too.
+    // The k-th score is usually near the highest, so the search starts just below `high`.
     for (int64_t reach = 1 << 25; high - low > 1; reach *= 4) {
         const int64_t middle = high - min_i64((high - low) / 2, reach);
         const int64_t found = count_above(top, (int32_t)middle);

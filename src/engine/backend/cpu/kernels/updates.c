@@ -2,7 +2,7 @@
 #include "engine/backend/cpu/kernels/vector.h"
 
 static double reduce(const ReduceArgs *a, int64_t first, int64_t end) {
-    enum { BLOCK = 64 * LANES }; // short FP32 sums, added up in double precision
+    enum { BLOCK = 64 * LANES }; // each block is summed in FP32, and the blocks in FP64
     const bool squares = a->squares;
     double total = 0;
     for (int64_t block = first; block < end; block += BLOCK) {
@@ -125,7 +125,7 @@ INLINE VecU rounded_part(const WeightSpans *w, const bool stochastic, RoundingSt
                       : round_to_upper(value);
 }
 
-// AdamW for weights with stochastic rounding or remainders. Returns the first index not updated.
+// AdamW for weights that use `stochastic` or `remainder`. Returns the first index not updated.
 INLINE int64_t adamw_halves(const AdamwArgs *a, const WeightSpans *w, const bool stochastic,
                             int64_t i, int64_t end) {
     const AdamwCoefficients rule = a->rule;

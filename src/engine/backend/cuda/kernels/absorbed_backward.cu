@@ -1,8 +1,8 @@
 // The backward pass of absorbed MLA. Each chunk of queries goes through three GEMM kernels, and
 // each kernel keeps its most reused operand or accumulator in registers:
 //
-// 1. Compute P and dP = dout . values for each head and slot, and each head's delta = sum(P * dP).
-// 2. Compute ddots = scale * P * (dP - delta), and dqueries = ddots * keys.
+// 1. Compute P and dP = dout . values for each head and key, and each head's delta = sum(P * dP).
+// 2. Compute the gradient of QK^T, ddots = scale * P * (dP - delta), and dqueries = ddots * keys.
 // 3. Compute dkeys, in absorbed_dk.cu.
 //
 // No GEMM is repeated, and delta is exact because it does not use the rounded forward output.
@@ -21,7 +21,7 @@ union KeysOrHeads {
     HeadTile heads[2];
 };
 
-// Each of the eight loading warps owns one subtile of a tile: 16 heads by half of the keys.
+// Each of the eight loading warps handles one subtile: 16 heads by half of a tile's keys.
 __device__ __forceinline__ int warp_head() {
     return warp_index() % HEAD_BLOCKS * 16;
 }
@@ -37,7 +37,7 @@ __device__ __forceinline__ float4 *lane_p_dp(const BackwardChunk &c, const HeadG
     return static_cast<float4 *>(c.p_dp) + subtile * SUBTILE_FLOAT4S * WARP + lane_index();
 }
 
-// Returns a pointer to delta's partial sums over half of the slots, at this warp's first head.
+// Points to the partial deltas of this warp's heads, summed over the given half of every key tile.
 __device__ __forceinline__ float *delta_of(const BackwardChunk &c, const HeadGroup &heads,
                                            int half) {
     return c.delta + (int64_t)((int)blockIdx.y * 2 + half) * c.heads + heads.first + warp_head();
@@ -47,8 +47,8 @@ __device__ __forceinline__ float4 to_float4(const float (&v)[4]) {
     return make_float4(v[0], v[1], v[2], v[3]);
 }
 
-// ---- Kernel 1. Two warps share 16 heads, and keep their queries and dout in registers, each warp
-// taking alternate blocks of columns. One fragment of keys then serves both GEMMs.
+// ---- Kernel 1. Two warps share 16 heads, and keep those heads' queries and dout in registers. The
+// warps take alternate blocks of columns. Each fragment of keys is loaded once for QK^T and dP.
 
 constexpr int DEPTH_STEPS = ABSORBED_WIDTH / 32, VALUE_STEPS = ABSORBED_RANK / 32;
 
@@ -113,7 +113,7 @@ __device__ __forceinline__ ScoreAccums multiply_keys(ScoresShared &s, const Back
     return halves[0];
 }
 
-// One value for each of a lane's four heads. v[half][i % 2] belongs to v[half][i] of an Accum.
+// One value for each of a lane's four heads. Element [half][i] of an Accum uses v[half][i % 2].
 struct LaneHeads {
     float v[2][2];
 };
@@ -146,7 +146,7 @@ __device__ __forceinline__ void store_delta(float *to, const LaneHeads &delta) {
     }
 }
 
-// This kernel and the next have one thread block per head group and query of the chunk.
+// This kernel and the next have one thread block per (head group, query) pair of the chunk.
 template <bool FULL>
 __global__ void __launch_bounds__(LOAD_THREADS)
     absorbed_backward_dp(const __grid_constant__ AttentionBackwardArgs b,

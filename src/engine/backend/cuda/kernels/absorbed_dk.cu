@@ -1,10 +1,11 @@
 // Computes dK for absorbed MLA. A query's contribution to a key is the sum over heads of ddots *
-// queries + P * dout. It is stored as a partial in the workspace, or added atomically to dkeys.
+// queries + P * dout. It is added atomically to dkeys, or stored in the workspace to be summed
+// later in a deterministic order.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 
 namespace {
 
-// A thread block takes RANGE slots of one query and SLICE columns. Each warp takes 32 columns.
+// A thread block computes SLICE columns (32 per warp) for RANGE slots in one query's list of keys.
 constexpr int THREADS = 192, SLICE = THREADS, RANGE = 1024, KEYS = 64, KEY_BLOCKS = KEYS / 16;
 constexpr int SUBTILE_CHUNKS = 2 * WARP; // 16-byte chunks: a fragment of P, and one of ddots
 
@@ -19,8 +20,8 @@ __device__ __forceinline__ DkShared &shared_for_head(int head) {
 }
 
 // The mma layout gives a lane four pairs of columns, 8 apart. The operands' columns are permuted so
-// that those pairs become 8 adjacent columns. With `atomic` they become two float4s, so that four
-// lanes fill whole 32-byte sectors. Returns the source column that is stored at `index`.
+// that those pairs become 8 adjacent columns. With `atomic` the pairs become two float4s instead,
+// so that four lanes fill whole 32-byte sectors. Returns the source column for `index`.
 __device__ __forceinline__ int column_at(int index, bool atomic) {
     const int pair = index / 8 % 4, lane = index / 2 % 4;
     return index / 32 * 32 +

@@ -13,7 +13,7 @@ __device__ __forceinline__ float dot(const Tensor &heads, int64_t row, const Ten
     return sum;
 }
 
-// Runs one warp per head and query. Given dout, it writes ddots instead of the softmax statistics.
+// Runs one warp per head and query. Writes P, and either ddots (given dout) or softmax statistics.
 __global__ void compute_weights(const __grid_constant__ AttentionArgs a, const Tensor dout,
                                 const FallbackChunk c, int64_t first_query) {
     const int64_t query = first_query + blockIdx.y, row = query * gridDim.x + blockIdx.x,

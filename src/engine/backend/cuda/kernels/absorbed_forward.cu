@@ -25,7 +25,7 @@ struct ForwardShared {
     float2 running[4][SCORE_THREADS];
 };
 
-// The part of the tiles that is in use. For full tiles it is constant, so the bounds checks vanish.
+// The part of the tiles that is in use. With FULL it is constant, so bounds checks compile away.
 struct TileExtent {
     int heads, width, rank;
 };
@@ -156,7 +156,7 @@ __device__ __forceinline__ void accumulate_pv(OutAccum &acc, const ForwardKeyTil
             [&](int n) { return load_b_kn(tile, k, out_col(n)); });
 }
 
-// Writes each head's max logit, and the two halves of its sum, to shared memory.
+// Writes each head's max logit, and its softmax sum over each half of the keys, to shared memory.
 __device__ __forceinline__ void share_totals(ForwardShared &s) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {

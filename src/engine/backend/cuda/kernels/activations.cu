@@ -100,7 +100,7 @@ __global__ void apply_rope(const __grid_constant__ RopeParams a, ElementGrid gri
 // ---- SwiGLU
 
 struct SwigluParams {
-    Tensor y; // the output, or its gradient
+    Tensor y; // the output in the forward pass, and its gradient in the backward pass
     ColumnHalves gate_up, dgate_up;
     const float *scale;
     float *dscale;

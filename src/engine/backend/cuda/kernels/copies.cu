@@ -86,7 +86,7 @@ __global__ void copy_words(Word *out, int64_t out_stride, const Word *x, int64_t
     }
 }
 
-// Copies and returns true if every row consists of whole, aligned Words. Otherwise returns false.
+// Copies the rows as Words. Returns false, without copying, unless they are whole, aligned Words.
 template <typename Word> bool copy_as(const CopyRowsArgs *a) {
     const int64_t size = dtype_size(a->x.dtype), word = sizeof(Word);
     if (!is_aligned(a->out.data, sizeof(Word)) || !is_aligned(a->x.data, sizeof(Word)) ||

@@ -1,5 +1,5 @@
-// Sums the dK partials by key. Selections are sorted, so a thread block finds the rows of its keys
-// by binary search, and no inverse index is stored.
+// Sums the dK partials, which have one row per (query, key) pair, by key. Each query's selected
+// keys are sorted, so a key's rows are found by binary search, and no inverse index is stored.
 #include "engine/backend/cuda/kernels/sparse.cuh"
 
 namespace {
@@ -8,7 +8,7 @@ constexpr int THREADS = 256, KEYS = 16;
 constexpr int IN_FLIGHT = 4; // loads per thread
 
 struct RowLists {
-    int rows[KEYS][THREADS]; // indexed by query until compacted, with -1 for no row
+    int rows[KEYS][THREADS]; // [key][query]: a row of partials or -1, until compact_lists()
     int counts[KEYS];
 };
 
@@ -27,7 +27,7 @@ __device__ __forceinline__ void find_rows(RowLists &lists, const DkPartials &c, 
     }
 }
 
-// One warp compacts each key's list.
+// Removes the -1 entries from the keys' lists, with one warp per list.
 __device__ __forceinline__ void compact_lists(RowLists &lists, int queries) {
     for (int k = warp_index(); k < KEYS; k += THREADS / WARP) {
         int count = 0;

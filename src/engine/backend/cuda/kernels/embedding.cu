@@ -6,7 +6,7 @@ namespace {
 
 constexpr int THREADS = 256;
 
-// A sort key holds the table's row and then the token's index, so all keys are distinct.
+// A sort key is (embedding row << 32 | token index), so all keys are distinct.
 constexpr uint32_t NO_ROW = UINT32_MAX;
 
 __device__ __forceinline__ uint64_t key_of(uint32_t row, uint32_t token) {
@@ -74,7 +74,7 @@ __device__ __forceinline__ void add_tokens(Vec8 &sum, const Tensor &dy, int64_t 
     add_rows(sum, dy, col, first, end, [&](int index) { return (uint32_t)keys[index]; });
 }
 
-// Sums each block of tokens that has a single id, so that a frequent id is not summed serially.
+// Sums dy over each block whose tokens all share an id, so a frequent id is summed in parallel.
 __global__ void sum_token_blocks(const __grid_constant__ Tensor block_sums,
                                  const __grid_constant__ Tensor dy, const uint64_t *keys,
                                  ElementGrid grid) {
@@ -102,7 +102,7 @@ __global__ void add_runs(const __grid_constant__ EmbedBackwardArgs a,
               block_sums = max(end / TOKEN_BLOCK - first_block, 0),
               in_blocks = block_sums * TOKEN_BLOCK;
     Vec8 sum = {};
-    // Add the tokens before and after the whole blocks, and then the blocks' sums.
+    // Add dy for the run's tokens outside whole blocks, and then the whole blocks' sums.
     add_rows(sum, a.dy, p.col, first, end - in_blocks, [&](int index) {
         return (uint32_t)keys[index < first_block * TOKEN_BLOCK ? index : index + in_blocks];
     });

@@ -63,9 +63,8 @@ LaunchShape over_vec8s(int64_t rows, int64_t cols) {
     return {{ceil_div(rows * ceil_div(cols, VEC8), THREADS)}, THREADS};
 }
 
-// Returns slice `number` of `value`. Each slice takes 8 of its 24 significant bits, so the three
-// slices sum to it exactly. A value that is not finite goes wholly into slice 0, and a NaN stays a
-// NaN.
+// Splits `value` into three BF16 slices of 8 significant bits, which sum to it exactly, and returns
+// slice `number`. For an infinity or a NaN, slice 0 is `value` and the other slices are 0.
 __device__ float slice_of(float value, unsigned number) {
     if (!(fabsf(value) < INFINITY))
         return number ? 0 : value;

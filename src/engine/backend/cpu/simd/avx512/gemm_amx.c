@@ -1,5 +1,5 @@
-// GEMM kernels on AMX. Each of its eight tile registers holds 16 rows of 16 words. Four of them
-// accumulate a 32 x 32 output tile, two hold rows of A, and two hold B in its panel layout.
+// GEMM kernels on AMX. Each of its eight tile registers holds 16 rows of 16 BF16 pairs. Four
+// registers accumulate a 32 x 32 output tile, two hold rows of A, and two hold packed B.
 #include "engine/backend/cpu/kernels/pack.h"
 #include "engine/backend/cpu/kernels/strip.h"
 

@@ -1,5 +1,5 @@
 // GEMM kernels on Arm's BFMMLA, which multiplies two rows of A by two columns of B over two words
-// of depth, and gives a 2 x 2 block of sums. Panels here are therefore [words / 2][width][2].
+// (BF16 pairs) of K, giving a 2 x 2 block of sums. Panels are therefore [words / 2][width][2].
 #include "engine/backend/cpu/kernels/accumulators.h"
 #include "engine/backend/cpu/kernels/pack.h"
 
@@ -35,8 +35,8 @@ static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int6
         zip_words(TILE_COLS, panel_at(to, panel), to->words);
 }
 
-// During accumulation, each pair of rows of `sums` holds the four 2 x 2 blocks of two rows of A.
-// blocks_to_rows() puts them in row order at the end.
+// During accumulation, each pair of rows of `sums` holds two output rows as four 2 x 2 blocks.
+// blocks_to_rows() rearranges the blocks into rows at the end.
 INLINE void blocks_add(const int height, Accumulators *sums, const PanelWord *a,
                        const PanelWord *b) {
     Vec columns[BLOCK_COLS];
