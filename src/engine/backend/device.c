@@ -11,7 +11,7 @@ const char *op_name(Op op) {
         FOR_EACH_OP(X)
 #undef X
     };
-    // Traces and stored hardware profiles use different names for these ops.
+    // Traces and stored hardware profiles name these ops differently from the code.
     static const char *const STORED_NAMES[OP_COUNT] = {[OP_indexer_topk] = "index_select",
                                                        [OP_topk_indices] = "favourites",
                                                        [OP_sharded_softmax] = "part_softmax",

@@ -25,8 +25,8 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
     transfer(comm, comm_world(comm), rank, false, data, bytes);
 }
 
-// In a binomial tree, the parent of position p is p minus its lowest set bit, and its children are
-// p plus each lower power of two. Returns that bit, or for the root, `size` rounded up to 2^n.
+// In a binomial tree, position p's parent is p minus its lowest set bit, and p's children are p
+// plus each power of two below that bit. Returns that bit, or for the root, the first 2^n >= size.
 static int lowest_bit_of(int position, int size) {
     int lowest_bit = 1;
     while (lowest_bit < size && !(position & lowest_bit))

@@ -2,8 +2,8 @@
 #include "engine/backend/cuda/cublaslt.h"
 #include "engine/backend/cuda/gemm_kernels.h"
 
-// Slice orders for convert_to_slices(). The smallest terms come first, so that they are accumulated
-// before the sum is so large that rounding would lose them.
+// Orders of BF16 slices for convert_to_slices(): SINGLE if one operand is sliced, PAIRED if both
+// are. The smallest terms come first, because a large running sum would round them away.
 enum { SINGLE_ORDER = 0x012, PAIRED_ORDER_A = 0x001012, PAIRED_ORDER_B = 0x010210 };
 
 typedef struct {
@@ -22,7 +22,7 @@ static GemmOperand slice_of(GemmOperand x, int number, int64_t depth) {
         x.colwise};
 }
 
-// Returns the operand for cuBLASLt to read, except that a packed operand is left in ws->packed.
+// Returns the converted operand. FORMAT_PACKED instead writes to ws->packed, and returns `x`.
 static GemmOperand convert(const OperandWorkspace *ws, GemmOperand x, uint32_t paired_order) {
     const int64_t outer = x.colwise ? x.values.cols : x.values.rows;
     GemmOperand converted = x;
@@ -82,7 +82,7 @@ static void gemm_panel(const GemmContext *context, Tensor out, GemmOperand a, Ge
     }
 }
 
-// Only one of the two loops runs more than once, so each part of an operand is converted once.
+// Only the longer side of `out` is cut into panels, so no part of an operand is converted twice.
 static void gemm_batch_item(const GemmContext *context, Tensor out, GemmOperand a, GemmOperand b,
                             Tensor addend) {
     const MatmulWorkspace *ws = &context->ws;

@@ -1,5 +1,5 @@
 // Measures the GPU's roofline: FLOP/s from a square GEMM of random operands, and bandwidth from an
-// elementwise op. Each problem grows until it is long enough to time, and too large for the cache.
+// elementwise op. The matrices grow until one call is long enough to time, or to MAX_SIDE.
 #include <math.h>
 
 #include "base/host.h"
@@ -46,7 +46,7 @@ static double best_rate(Device *device, Dtype dtype, bool use_gemm, double min_s
         const BlendArgs blend = {.out = out, .x = x, .a = 0.5F};
         rate_of(device, use_gemm ? &gemm : NULL, &blend, 0, &calls); // warm-up to load the kernel
         const double rate = rate_of(device, use_gemm ? &gemm : NULL, &blend, min_seconds, &calls);
-        best = use_gemm ? fmax(best, rate) : rate; // small buffers may have fitted in cache
+        best = use_gemm ? fmax(best, rate) : rate; // the cache inflates bandwidth at small sizes
         device_release(device, mark);
     }
     return best;

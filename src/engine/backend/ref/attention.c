@@ -74,7 +74,7 @@ static void weighted_sum_of_keys(Tensor out, Tensor keys, const AttentionArgs *a
     }
 }
 
-// Workspace for `rows` rows of weights, each with an entry for every key of a sequence.
+// Takes workspace for `rows` rows of doubles, each with an entry for every key of a sequence.
 static double *take_rows(const CausalMask *mask, int64_t rows, Workspace *workspace) {
     return workspace_take(workspace, rows * mask->seq_len * (int64_t)sizeof(double));
 }
@@ -141,7 +141,7 @@ static double index_dot(const IndexLossArgs *a, int64_t t, int64_t head, int64_t
                key_at(a->attention.selection, &a->attention.causal_mask, t, i), width);
 }
 
-// Returns token t's loss, and leaves the gradient of its scores in q.
+// Returns token t's KL loss. Writes the target distribution to p, and the scores' gradient to q.
 static double divergence(const IndexLossArgs *a, int64_t t, double *p, double *q,
                          double *temporary) {
     const AttentionArgs *f = &a->attention;
@@ -198,7 +198,7 @@ void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *w
 
 // ---- Expanded attention
 
-// One head's columns of each tensor, or of each gradient.
+// One head's columns of the attention tensors, or of their gradients.
 typedef struct {
     Tensor query_nope, query_shared, keys, values, out;
 } HeadViews;
@@ -215,7 +215,7 @@ static HeadViews head_of(const ExpandedAttentionArgs *a, int64_t head, Tensor qu
 }
 
 // Writes token t's attention probabilities to `weights`, which has an entry for each token of the
-// sequence and is 0 where t does not attend. Returns the logsumexp.
+// sequence. Tokens that t does not attend to get 0. Returns the logsumexp.
 static double attend_expanded(const ExpandedAttentionArgs *a, const HeadViews *h, int64_t t,
                               double *weights, double *temporary) {
     const int64_t count = count_keys(a->selection, &a->causal_mask, t);
@@ -244,7 +244,7 @@ static SequenceRanges sequence_at(const CausalMask *causal_mask, int64_t index) 
         {index * causal_mask->seq_len, causal_mask->seq_len}};
 }
 
-// out = weights * x, where the weights are [queries, keys]. Key gradients use their transpose.
+// out = weights * x, or weights^T * x if `transposed`. The attention weights are [queries, keys].
 static void apply_weights(Tensor out, const double *weights, bool transposed, Tensor x,
                           SequenceRanges s, bool accumulates) {
     const Range rows = transposed ? s.keys : s.queries, summed = transposed ? s.queries : s.keys;

@@ -123,7 +123,7 @@ void ref_topk_indices(const Backend *backend, const TopkIndicesArgs *a, Workspac
     }
 }
 
-// Computes the expert fractions f of the document that starts at `first`, and returns its length.
+// Computes f (see BalanceLossArgs) for the document at token `first`. Returns the document length.
 static double find_fractions(const BalanceLossArgs *a, int64_t first, double *fractions) {
     const int64_t experts = a->dlogits.cols, chosen = a->all_topk_indices.cols;
     int64_t end = first;
@@ -162,7 +162,7 @@ void ref_balance_loss(const Backend *backend, const BalanceLossArgs *a, Workspac
     }
 }
 
-// The index of row t's first choice among `experts`, or -1.
+// Returns the first k for which row t's k-th choice is in `experts`, or -1.
 static int64_t first_choice(const SortChoicesArgs *a, int64_t t, Range experts) {
     for (int64_t k = 0; k < a->experts.cols; k++) {
         if (range_has(experts, *index_at(a->experts, t, k)))

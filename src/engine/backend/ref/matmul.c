@@ -11,7 +11,7 @@ static double e4m3_value(int code) {
     return (code & NAN_CODE) == NAN_CODE ? NAN : code & SIGN_BIT ? -magnitude : magnitude;
 }
 
-// Magnitudes increase with their codes, so a binary search finds the nearest. Ties go to even.
+// Returns the nearest E4M3 code, ties to even. Codes sort by magnitude, which allows binary search.
 static int e4m3_code(double value) {
     if (isnan(value))
         return NAN_CODE;
@@ -33,7 +33,7 @@ static int scale_for(double largest) {
     return scale;
 }
 
-// Replaces one block of values by what their codes decode to.
+// Quantizes one block of values to MXFP8 and dequantizes it again, in place.
 static void round_to_mxfp8(float *block, int64_t count) {
     float largest = 0;
     for (int64_t i = 0; i < count; i++)
@@ -48,7 +48,8 @@ static uint8_t *scale_at(const MxTensor *mx, int64_t row, int64_t col) {
                      mx->colwise ? col : col / MX_BLOCK);
 }
 
-static void record(const QuantizeArgs *a, int64_t row, int64_t col, double value, int scale) {
+static void quantize_element(const QuantizeArgs *a, int64_t row, int64_t col, double value,
+                             int scale) {
     const int code = e4m3_code(ldexp(value, 127 - scale));
     const double decoded = ldexp(e4m3_value(code), scale - 127);
     if (tensor_present(a->mx.codes)) {
@@ -79,8 +80,8 @@ static void quantize_group(const QuantizeArgs *a, int64_t first, int64_t end) {
                 largest = fmax(largest, fabs(input(a, row + i * down, col + i * across)));
             const int scale = scale_for(largest);
             for (int64_t i = 0; i < count; i++)
-                record(a, row + i * down, col + i * across,
-                       input(a, row + i * down, col + i * across), scale);
+                quantize_element(a, row + i * down, col + i * across,
+                                 input(a, row + i * down, col + i * across), scale);
         }
     }
 }
@@ -104,8 +105,8 @@ void ref_dequantize(const Backend *backend, const DequantizeArgs *a, Workspace *
 
 // ---- Matmuls
 
-// One operand of a matmul. It is read as vectors along the depth: the rows of A, or the columns of
-// B. If it is `k_major`, those vectors are its stored rows.
+// One operand of a matmul, read as vectors along K (`depth`): the rows of A, or the columns of B.
+// With `k_major`, those vectors are the rows of `values`, and otherwise its columns.
 typedef struct {
     Tensor values;
     Tensor rows; // optional gather index

@@ -9,7 +9,7 @@ void ref_embed(const Backend *backend, const EmbedArgs *a, Workspace *workspace)
     }
 }
 
-// Each row of the gradient is rounded once, however often its token occurs.
+// Sums over all occurrences of a token id first, so each row of the gradient is rounded only once.
 void ref_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Workspace *workspace) {
     for (int64_t id = a->first_id; id < a->first_id + a->grad.rows; id++) {
         for (int64_t j = 0; j < a->dy.cols && id != a->skipped_id; j++) {

@@ -22,8 +22,8 @@ int launched_ranks(void) {
 }
 
 int launched_local_rank(int otherwise) {
-    // SLURM_LOCALID is last, because under an mpirun inside a Slurm job it is the index of mpirun's
-    // daemon, not of this rank.
+    // SLURM_LOCALID is last, because when mpirun runs inside a Slurm job, that variable holds the
+    // index of mpirun's daemon, not of this rank.
     static const char *const NAMES[] = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
                                         "SLURM_LOCALID"};
     return first_number(NAMES, COUNT_OF(NAMES), 0, otherwise);
@@ -65,7 +65,7 @@ bool is_launcher_variable(const char *entry) {
                                          "MPI_LOCALNRANKS="};
     for (size_t i = 0; i < COUNT_OF(STARTS); i++) {
         if (starts_with(entry, STARTS[i]))
-            return !starts_with(entry, "PMIX_MCA_"); // those are the user's own settings
+            return !starts_with(entry, "PMIX_MCA_"); // PMIX_MCA_* are the user's settings
     }
     return false;
 }

@@ -27,8 +27,8 @@ static bool is_set(const char *name) {
     return text && *text;
 }
 
-// Job scripts often set PyTorch's variables under srun too. Such a job uses MPI, unless it has set
-// MOXIE_JOB_SECRET or srun has started torchrun.
+// Job scripts often set PyTorch's RANK and WORLD_SIZE under srun too. An srun job still uses MPI,
+// unless MOXIE_JOB_SECRET is set or srun has started torchrun.
 bool rendezvous_wanted(void) {
     int64_t size = 0;
     if (launched_ranks() > 1 && !is_set("MOXIE_JOB_SECRET") && !is_set("TORCHELASTIC_RUN_ID"))
@@ -80,8 +80,7 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
                                                       1, INT32_MAX, &seconds, error)) ||
         !retry_seconds_read(&r->retry_seconds, error))
         return false;
-    // torchrun sets MASTER_ADDR to the host's name even for a single-host job, which can use
-    // loopback.
+    // A single-host job uses loopback, although torchrun sets MASTER_ADDR to the host's name.
     const char *local_size = getenv("LOCAL_WORLD_SIZE");
     int64_t on_this_host;
     if (local_size && text_to_integer(local_size, &on_this_host) && on_this_host == r->own.size)
@@ -127,15 +126,15 @@ bool rendezvous_on_one_host(const Rendezvous *r) {
     return find_loopback(r, &(AddressList){0});
 }
 
-// Unless the address is a loopback one, rank 0 listens on all interfaces. Its name may not resolve
-// yet, or may resolve to a different address on the other hosts.
+// Unless r->host is a loopback address, rank 0 listens on all interfaces, because the host name
+// may not resolve yet, or may resolve to a different address on the other hosts.
 static int listen_for_ranks(const Rendezvous *r) {
     AddressList own;
     return find_loopback(r, &own) ? listen_at(own.items)
                                   : listen_on_all_interfaces(&(int){r->port});
 }
 
-// Builds a message such as "ranks 1, 4-7 have not joined", with the reason for the last refusal.
+// Builds a message such as "ranks 1, 4-7 have not joined", plus why a client was last refused.
 static SessionMessage missing_ranks(const RendezvousServer *server, SessionMessageKind kind) {
     char ranks[256] = "";
     for (int first = 1, length = 0; first < server->own.size; first++) {
@@ -217,7 +216,7 @@ static bool run_server(const Rendezvous *r, const NcclUniqueId *id, const Notes 
     return ok;
 }
 
-// Returns rank 0's last message: the id, a failure, or a status if the connection ended first.
+// Returns rank 0's last message: the NCCL id, a failure, or a status if neither of those arrived.
 static SessionMessage await_id(Session *session, double deadline) {
     SessionMessage last = {MESSAGE_STATUS, "some other rank has not joined"}, next;
     while (last.kind == MESSAGE_STATUS &&

@@ -12,8 +12,8 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// There is room for all ranks to connect at once, on several addresses each. When the table of
-// clients is full, the oldest client is dropped.
+// The table of pending clients lets all ranks connect at once, each on several of the server's
+// addresses. When the table is full, the oldest client is dropped.
 enum { CLIENTS_PER_RANK = 2, SPARE_CLIENTS = 64 };
 
 // A rank whose host has vanished is dropped after this long, so that its replacement can join.
@@ -134,8 +134,7 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
     const int size = server->own.size, capacity = client_capacity(server);
     struct pollfd *polls = server->polls;
     while (server->absent && monotonic_seconds() < deadline) {
-        // List only the open sockets, because poll() rejects a list longer than the open-file
-        // limit.
+        // List only open sockets, as poll() rejects a list longer than the open-file limit.
         int count = 0;
         for (int rank = 1; rank < size; rank++) {
             if (server->peers[rank].socket >= 0)

@@ -19,7 +19,6 @@ Session session_begin(int socket, const char *secret, const Challenge *challenge
     return (Session){socket, hmac_sha256(secret, strlen(secret), transcript, sizeof transcript)};
 }
 
-// Derives an independent key for each purpose from the session key.
 static Mac derive_key(const Session *session, const char *purpose) {
     return hmac_sha256(&session->key, sizeof session->key, purpose, strlen(purpose));
 }
@@ -122,7 +121,7 @@ ConnectResult session_connect(Session *session, const AddressList *addresses,
     return result;
 }
 
-// A server that many ranks connect to at once, on several addresses each, drops some connections.
+// Retries because the server drops some connections when too many arrive at once.
 bool session_connect_with_retries(Session *session, const AddressList *addresses,
                                   const Credentials *own, double deadline) {
     Backoff backoff = {0.02, 1};

@@ -19,8 +19,8 @@
 
 // ---- Heartbeat connections
 //
-// Each rank has a TCP connection to rank 0 that is separate from the transport, because once a rank
-// has died, MPI may hang or crash in the other ranks.
+// Each rank has a TCP connection to rank 0 for heartbeats. It bypasses the transport, because
+// once a rank has died, MPI may hang or crash in the other ranks.
 
 static const double CONNECT_SECONDS = 15;
 
@@ -87,7 +87,7 @@ static void heartbeat_close(struct pollfd *polls, int count) {
     }
 }
 
-// Puts the sockets in `polls`, by rank. Unless every rank has connected, it closes them again.
+// Puts the sockets in `polls`, by rank. If any rank fails to connect, all ranks close them.
 static bool try_connect(Comm *comm, struct pollfd *polls, bool loopback) {
     for (int rank = 0; rank < comm->size; rank++)
         polls[rank] = (struct pollfd){-1, POLLIN};
@@ -103,8 +103,8 @@ static bool try_connect(Comm *comm, struct pollfd *polls, bool loopback) {
     return false;
 }
 
-// A single-host job tries loopback first, so that it opens no port to the network. That fails if
-// its ranks are in separate containers that only share a host name.
+// A single-host job tries loopback first, so that it opens no port to the network. Loopback fails
+// if the ranks are in separate containers that merely have the same host name.
 static bool heartbeat_connect(Job *job, struct pollfd *polls) {
     return (job_ranks_per_host(job) == job->comm.size && try_connect(&job->comm, polls, true)) ||
            try_connect(&job->comm, polls, false);
@@ -133,7 +133,7 @@ struct Watchdog {
     struct pollfd *polls; // `polls` and `peers` are indexed by rank
     PeerState *peers;
 
-    // `now` leaves out any time for which this process was suspended.
+    // `clock` is the monotonic time. `now` omits any time for which this process was suspended.
     double now, clock, timeout, heartbeat_sent, last_progress, others_busy;
     long long progress_counter;
 };
@@ -189,8 +189,8 @@ static void receive_from(Watchdog *watchdog, int rank) {
 
 static void check_for_faults(const Watchdog *watchdog) {
     const double timeout = watchdog->timeout, idle = watchdog->now - watchdog->last_progress;
-    const int by_host = watchdog->health->awaited, unreachable = watchdog->health->unreachable;
-    const int awaited = by_host != NO_RANK ? by_host : watchdog->health->gpu_awaited;
+    const int host_awaited = watchdog->health->awaited, unreachable = watchdog->health->unreachable;
+    const int awaited = host_awaited != NO_RANK ? host_awaited : watchdog->health->gpu_awaited;
     const char *failure = watchdog->health->failure;
     for (int rank = 0; rank < watchdog->job->comm.size; rank++) {
         if (watchdog->polls[rank].fd >= 0 &&
@@ -204,8 +204,8 @@ static void check_for_faults(const Watchdog *watchdog) {
     if (awaited == NO_RANK && idle > timeout &&
         watchdog->progress_counter == watchdog->health->progress_counter)
         blame(watchdog, watchdog->job->comm.rank, "has stalled: it has done nothing", timeout);
-    // A waiting rank allows twice the timeout, because the checks above identify the culprit
-    // better.
+    // A rank that waits for another allows twice the timeout, so that the checks above, which
+    // identify the faulty rank more reliably, fire first.
     if (awaited != NO_RANK && fmin(idle, watchdog->now - watchdog->others_busy) > 2 * timeout)
         blame(watchdog, awaited, "does not answer, and no rank has done anything", 2 * timeout);
 }

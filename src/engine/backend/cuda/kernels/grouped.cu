@@ -7,7 +7,7 @@ namespace {
 
 // ---- SwiGLU epilogues. They first round the GEMM's output to BF16, as the unfused ops would.
 
-// Returns one of `parts` equal column ranges of a BF16 tensor, with a compile-time dtype.
+// Returns column range `part` of `parts` equal ranges, with BF16 as a compile-time dtype.
 __device__ __forceinline__ Tensor bf16_part(const Tensor &t, int part, int parts) {
     const int64_t cols = t.cols / parts;
     return {t.data + 2 * part * cols, DTYPE_BF16, t.rows, cols, t.stride};
@@ -93,7 +93,7 @@ using GemmConfig = GemmMainloop<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
 // per SM, one block's main loop overlaps with the other's epilogue.
 using WgradConfig = GemmMainloop<128, 128, 3, true, true>;
 
-// Returns the sum of `sums` and `old`, which is 16 bytes of the existing output.
+// Adds `sums` elementwise to `old`, 16 bytes of the existing output, and returns the new bytes.
 __device__ __forceinline__ uint4 plus(uint4 old, const float *sums, bool is_bf16) {
     const float4 a = *reinterpret_cast<const float4 *>(sums);
     if (!is_bf16)
@@ -156,8 +156,8 @@ __device__ __forceinline__ void store_epilogue(const Tensor &out, const GemmTile
     }
 }
 
-// The grid may have fewer blocks than there are tiles. If `fuses` is true, the epilogue is SwiGLU
-// if the weights are transposed, and otherwise SwiGLU's backward pass.
+// The grid may have fewer blocks than there are tiles. With `fuses`, the epilogue is SwiGLU for
+// transposed weights, and SwiGLU's backward pass for untransposed weights.
 template <typename P>
 __global__ void __launch_bounds__(P::THREADS, 1)
     grouped_gemm_kernel(const __grid_constant__ GroupedMatmulArgs a, bool fuses,

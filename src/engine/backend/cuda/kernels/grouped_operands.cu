@@ -7,8 +7,8 @@ namespace {
 
 struct QuantizeParams {
     QuantizedOperand out;
-    GroupedOperand operand; // if it is gated, `values` holds only the gate columns
-    Tensor ups;
+    GroupedOperand operand; // with `gated`, its `values` has only SwiGLU's gate columns
+    Tensor ups;             // with `gated`, SwiGLU's up columns
 };
 
 __device__ __forceinline__ ExpertGroup group_of_block(const GroupedOperand &f, int row_tile) {

@@ -1,5 +1,5 @@
-// The indexer's backward pass, from the gradient of its scores to those of its queries, weights and
-// keys. The dot products of heads with keys are recomputed, and `ddots` is their gradient.
+// The indexer's backward pass: computes dQ, dK and dweights from the gradient of the scores. It
+// recomputes each head's query-key dot products, `dots`, whose gradient is `ddots`.
 #include "engine/backend/cuda/kernels/index_loss.cuh"
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
@@ -29,7 +29,7 @@ __device__ __forceinline__ Fragment ddots_of(Accum dots, const float *dscores,
     return accum_to_a(dots);
 }
 
-// ---- dK without a selection. A thread block keeps a tile of keys and their gradients in
+// ---- dK without a top-k selection. A thread block keeps a tile of keys and their gradients in
 // registers, and streams in the queries that attend to those keys.
 
 constexpr int TILE_THREADS = 128, TILE_KEYS = 16 * TILE_THREADS / WARP, STAGES = 3;
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2)
     }
 }
 
-// ---- dQ and dweights on tensor cores, with one thread block per query. With a selection, also dK.
+// ---- dQ and dweights on tensor cores, one thread block per query. Also dK, given a selection.
 
 // Returns the index of a (query, slot) pair, where the query is blockIdx.x within the chunk.
 __device__ __forceinline__ int64_t pair_index(const IndexLossChunk &c, int slot) {
@@ -139,8 +139,8 @@ __device__ __forceinline__ int64_t pair_index(const IndexLossChunk &c, int slot)
 constexpr int THREADS = 256, WARPS = THREADS / WARP, KEYS = 16 * WARPS;
 
 template <int HEADS, int DIM> struct QueryShared {
-    // Within each 32 columns, pair 4 i + j is stored at 4 j + i. A lane then writes 8 adjacent
-    // output columns, and reads 8 adjacent columns of a key.
+    // Each 32 columns of `heads` are 16 pairs, and pair 4 i + j is stored at position 4 j + i. A
+    // lane can then read 8 adjacent columns of a key, and write 8 adjacent columns of dK.
     Tile<HEADS, DIM> heads;
     Tile<KEYS, DIM> keys[2];
     Tile<KEYS, HEADS> ddots;
@@ -167,7 +167,7 @@ __device__ __forceinline__ void load_query(QueryShared<HEADS, DIM> &s, const Ind
         s.weights[head] = head < heads ? row_of<float>(a.weights, query)[head] : 0;
 }
 
-// Two threads copy each key.
+// Copies a tile of keys and their dscores to shared memory, with two threads per key.
 template <int HEADS, int DIM>
 __device__ __forceinline__ void fetch_keys(QueryShared<HEADS, DIM> &s, const IndexLossChunk &c,
                                            int first_slot, int key) {

@@ -1,5 +1,5 @@
-// The indexer's KL loss. Both the attention probabilities and the indexer's scores are sums over
-// heads of a function of the query-key dot product, so one kernel computes either.
+// The indexer's KL loss. Its target (the attention probabilities) and the indexer's scores are both
+// sums over heads of a function of the query-key dot product, so one kernel computes either.
 #include "engine/backend/cuda/kernels/index_loss.cuh"
 
 #include "engine/backend/cuda/kernels/tiles.cuh"
@@ -8,7 +8,8 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-// out[query, slot] is the sum over heads of exp(scale * dot - term), or of term * max(0, dot).
+// out[query, slot] is the sum over heads of exp(scale * dot - term) with `exponential`, and
+// otherwise of term * max(0, dot). `term` is the head's entry in `head_terms`.
 struct HeadSum {
     Tensor out, queries, keys;
     Tensor head_terms; // F32 [T, heads]: attention's logsumexp, or the indexer's weights
@@ -32,12 +33,12 @@ __global__ void sum_heads_fallback(const __grid_constant__ IndexLossChunk c,
 }
 
 // ---- The tensor-core kernel. Only one warp uses each gathered key, so keys go straight to
-// registers. K may be permuted freely, so a lane takes 8 adjacent columns out of every 32 from both
-// operands, which makes every load 16 bytes.
+// registers. A dot product may sum its columns in any order, so in both operands a lane takes 8
+// adjacent columns out of every 32, which makes every load 16 bytes.
 
 constexpr int WARP_KEYS = 32, BLOCK_SLOTS = 1024, STEP = 32, MAX_HEAD_DIM = 1536;
 
-// The query's heads follow this in shared memory, as fragments [steps][HEADS / 16][2][WARP].
+// In shared memory, MMA fragments of the query follow this struct: [steps][HEADS / 16][2][WARP].
 struct SumShared {
     int keys[BLOCK_SLOTS]; // padded to a multiple of 32 by repeating the last key
     float sums[BLOCK_SLOTS], head_terms[64];
@@ -50,7 +51,7 @@ __device__ __forceinline__ uint4 load_chunk(const uint16_t *from, int count) {
                    : load_chunk_unaligned(from, count);
 }
 
-// Heads past the end are copies of the last head, with a term that makes them contribute zero.
+// Pads to HEADS heads with copies of the last head, whose `head_terms` make them contribute zero.
 template <int HEADS, bool ALIGNED>
 __device__ __forceinline__ void load_heads(float *head_terms, uint4 *heads, const HeadSum &s,
                                            int64_t query, int first_head) {
@@ -75,7 +76,7 @@ __device__ __forceinline__ void load_heads(float *head_terms, uint4 *heads, cons
     }
 }
 
-// A lane's columns of the warp's keys for one K step. rows[n] belongs to key 8 n + lane / 4.
+// The key columns that a lane holds for one K step. rows[n] is from the warp's key 8 n + lane / 4.
 struct KeyStep {
     uint4 rows[WARP_KEYS / 8];
 };
@@ -135,7 +136,7 @@ __device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
     return parts[0];
 }
 
-// Runs one thread block per query and BLOCK_SLOTS keys. It adds HEADS more heads to the output.
+// Adds up to HEADS heads to the output. A thread block handles one query and BLOCK_SLOTS keys.
 template <int HEADS, bool ALIGNED>
 __global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
     sum_heads_mma(const __grid_constant__ IndexLossChunk c, const __grid_constant__ HeadSum s,
@@ -189,7 +190,7 @@ void sum_heads(const IndexLossChunk &c, const HeadSum &s) {
                c, s, first);
 }
 
-// Writes a query's loss, and turns its scores into their gradient.
+// Writes a query's loss, and overwrites its scores with their gradient.
 __global__ void kl_divergence(const __grid_constant__ IndexLossChunk c) {
     float *parts = shared<float[WARPS]>(), *scores = row_of<float>(c.ws.scores, blockIdx.x);
     const float *targets = row_of<float>(c.ws.targets, blockIdx.x), scale = c.args.score_scale;

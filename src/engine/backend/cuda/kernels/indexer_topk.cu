@@ -1,5 +1,5 @@
 // The indexer's top-k. For each chunk of queries, one kernel scores the visible keys and a second
-// kernel selects the highest.
+// kernel selects the highest-scoring keys.
 #include "engine/backend/cuda/kernels/tiles.cuh"
 #include "engine/backend/cuda/kernels/top_k.cuh"
 
@@ -13,7 +13,7 @@ struct TopkChunk {
     int64_t first_tile, first_query;
 };
 
-// `first` and `end` are relative to `sequence`, the first key of the query's sequence.
+// `sequence` is the first key row of the query's sequence. `first` and `end` are relative to it.
 struct VisibleKeys {
     int sequence, first, end;
 };
@@ -29,7 +29,7 @@ __device__ VisibleKeys visible_keys(const CausalMask &causal_mask, int64_t query
 }
 
 // ---- Scoring on tensor cores. A warp keeps 64 keys in registers, and streams in the heads of 16
-// queries. A lane has the same query-key pairs for every head, so it sums over heads locally.
+// queries. A lane has the same query-key pairs for every head, so summing heads needs no shuffle.
 
 constexpr int WARP_KEYS = 64, BLOCK_KEYS = THREADS / WARP * WARP_KEYS, STAGE_HEADS = 4, STAGES = 3;
 
@@ -43,7 +43,7 @@ template <int DIM> struct ScoringShared {
     ScoringStage<DIM> stages[STAGES];
 };
 
-// A position in a thread block's loop over queries and heads: the start of a pipeline stage.
+// The first query and the first head of a pipeline stage.
 struct StreamPosition {
     int query, head;
 };
@@ -80,7 +80,7 @@ __device__ QueryRange queries_of_block(const TopkChunk &c, int first_key) {
     return range;
 }
 
-// 16 threads copy each query. Heads and queries past the end repeat the last one, and are unused.
+// 16 threads copy each query. The stage is padded with unused copies of the last head and query.
 template <int DIM>
 __device__ __forceinline__ void fetch_stage(ScoringStage<DIM> &stage, const IndexerTopkArgs &a,
                                             bool aligned, StreamPosition at, int end) {
@@ -129,7 +129,7 @@ __device__ __forceinline__ void add_head(Accum (&scores)[WARP_KEYS / 16],
     }
 }
 
-// Stores the scores as radix keys, and resets them to zero.
+// Stores the scores as radix keys (see to_radix_key()), and then zeroes `scores`.
 __device__ __forceinline__ void store_radix_keys(const TopkChunk &c,
                                                  Accum (&scores)[WARP_KEYS / 16], int first_query,
                                                  int end, int first_key) {
@@ -148,7 +148,7 @@ __device__ __forceinline__ void store_radix_keys(const TopkChunk &c,
     }
 }
 
-// Runs one thread block per query tile and BLOCK_KEYS keys of its sequence.
+// A thread block scores one tile of queries against BLOCK_KEYS keys of their sequence.
 template <int DIM>
 __global__ void __launch_bounds__(THREADS, 1)
     indexer_scores_mma(const __grid_constant__ TopkChunk c, bool aligned) {

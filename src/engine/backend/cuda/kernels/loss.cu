@@ -1,6 +1,7 @@
 // The cross-entropy loss. A row of logits is too long for one thread block, and there are too few
-// rows to fill the GPU. So warps reduce segments of a row to their totals (max, sum of exponentials
-// and target logit), one warp combines those, and an elementwise kernel writes the gradient.
+// rows to fill the GPU. So a warp reduces each segment of a row to three `totals`: the max logit,
+// the sum of exponentials and the target logit. One warp per row then combines the segments'
+// totals, and an elementwise kernel writes the gradient.
 #include <float.h>
 
 #include "engine/backend/cuda/kernels/elementwise.cuh"
@@ -36,7 +37,7 @@ __global__ void reduce_segments(float *totals, LossInputs a, bool all_rows, Elem
 #pragma unroll
     for (int k = 0; k < EACH; k++)
         x[k] = widen(logits, fetch(logits, p.row, p.col + (first + k * WARP * VEC8)));
-    float largest = -FLT_MAX, sum = 0; // finite, so that an all -infinity segment gives no NaN
+    float largest = -FLT_MAX, sum = 0; // finite, to avoid NaN if every logit is -infinity
 #pragma unroll
     for (int n = 0; n < EACH * VEC8; n++) {
         float &logit = x[n / VEC8].v[n % VEC8];
@@ -97,7 +98,7 @@ __global__ void combine_totals(float *totals, float *losses, LossInputs a, Parti
         losses[row] = largest - target_logit + logf(sum);
 }
 
-// The elementwise kernels run in reverse order, to start with the logits that are still in L2.
+// The elementwise kernels visit the logits last to first, to start with those still in L2.
 __device__ __forceinline__ GridPosition position_from_end(const ElementGrid &grid) {
     return position_of(grid, (int64_t)(gridDim.x - 1 - blockIdx.x) * GRID_THREADS + thread_index());
 }
@@ -115,7 +116,8 @@ __global__ void exponentiate(Tensor values, const float *totals, ElementGrid gri
     store_vec8(logits, p.row, p.col, x);
 }
 
-// If `part_totals` is given, exponentiate() has already replaced the logits with exp(logit - max).
+// `part_totals` is given for a vocabulary shard, and holds that shard's totals. In that case,
+// exponentiate() has already replaced each logit with exp(logit - the shard's max).
 __global__ void write_gradient(const __grid_constant__ Tensor dlogits, LossInputs a,
                                const float *totals, const float *part_totals, float scale,
                                ElementGrid grid) {

@@ -1,12 +1,12 @@
-// RMSNorm and LayerNorm. With CACHED, a row stays in registers between passes. That needs whole,
-// aligned Vec8s; x has dtype X, dy has dtype DY, and the other activations are BF16. Without
-// CACHED, rows may have any dtype and alignment, and are read again. Both variants give the same
-// bits.
+// RMSNorm and LayerNorm. With CACHED, a row stays in registers between passes. It must consist of
+// whole, aligned Vec8s, and the activations other than x (dtype X) and dy (dtype DY) must be BF16.
+// Without CACHED, rows may have any dtype and alignment, and each pass reads them again. Both
+// variants give bitwise identical results.
 #include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 
-// One thread's Vec8s of a row. Threads past the last row have none, but still join reductions.
+// One thread's part of a row. A thread past the last row has no columns, but joins the reductions.
 template <bool CACHED> struct RowSlice {
     RowGroup group;
     int64_t row;
@@ -38,7 +38,7 @@ template <bool CACHED> struct RowSlice {
         return CACHED || col(k) + i < cols;
     }
 
-    // Loads from the gain or the bias.
+    // Loads the thread's k-th Vec8 of the gain or the bias.
     __device__ __forceinline__ Vec8 parameter(const Tensor &t, int k) const {
         return widen(t, CACHED ? fetch_aligned(t, 0, col(k)) : fetch(t, 0, col(k)));
     }
@@ -128,8 +128,8 @@ __global__ void __launch_bounds__(ROW_BLOCK)
     });
 }
 
-// A block's running sums of one gradient are float4s indexed by [Vec8, half, thread], so each
-// thread has private sums and accesses are coalesced.
+// A thread block's running sums of dgain or dbias are float4s indexed by [k, half of the thread's
+// k-th Vec8, thread], so each thread has private sums and accesses are coalesced.
 __device__ __forceinline__ int running_index(int k, int i, int thread) {
     return ((k * 2 + i / 4) * ROW_BLOCK + thread) * 4 + i % 4;
 }
@@ -252,7 +252,7 @@ template <Dtype X> auto cached_backward_kernel(Dtype dy) {
 }
 
 // In BF16 training, x is F32 if it is the residual stream, and dy is F32 if it is a sum of several
-// gradients. The model uses all four combinations.
+// gradients. The model uses all four combinations of their dtypes.
 auto backward_kernel(const NormBackwardArgs *a) {
     if (!can_cache(a->x, a->gain) || !rows_aligned(a->dy) || !are_aligned_bf16(a->dx, a->addend))
         return normalize_backward<false>;

@@ -13,8 +13,8 @@ LaunchShape vec8s_of(Tensor t, size_t shared_bytes = 0) {
 
 // ---- Sums and maxima
 
-// Sums 32 elements at a time in FP32, and accumulates those sums in double precision. If the grid
-// has only one block, it adds straight to the total.
+// Each thread sums 32 elements at a time in FP32, and accumulates those sums in FP64. A grid of one
+// block adds its result straight to `a.total`; in a larger grid, each block writes to `sums`.
 __global__ void sum_elements(const __grid_constant__ ReduceArgs a, double *sums) {
     constexpr int BATCH = 4, STEP = THREADS * VEC8;
     double total = 0;
@@ -168,7 +168,8 @@ __device__ __forceinline__ void store_rounded(const FlatWeights &w, RoundingStre
     });
 }
 
-// The GPU's canonical NaN has every mantissa bit set, so rounding would carry into the sign bit.
+// Returns the bits to split into value and remainder. It replaces any NaN, because the GPU's
+// canonical NaN has every mantissa bit set, so rounding it would carry into the sign bit.
 __device__ __forceinline__ uint32_t bits_to_split(float weight) {
     return weight != weight ? 0x7FC00000 : __float_as_uint(weight);
 }

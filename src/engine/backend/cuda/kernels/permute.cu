@@ -1,4 +1,5 @@
-// MoE permutation: sorts the tokens' choices into slots by expert, and combines the slots' outputs.
+// MoE permutation: sorts the tokens' top-k choices by expert into slots (the rows of the permuted
+// tensor), and combines each token's expert outputs.
 #include "engine/backend/cuda/kernels/permute.cuh"
 
 #include "engine/backend/cuda/kernels/elements.cuh"
@@ -42,7 +43,7 @@ __global__ void count_chunks(const __grid_constant__ ChoiceSort s) {
         count_before(s.counts, bucket, (int)blockIdx.x) = counts[bucket];
 }
 
-// Runs one warp per bucket.
+// Turns the chunks' counts into prefix sums, with one warp per bucket.
 __global__ void scan_chunks(const __grid_constant__ ChoiceCounts counts) {
     const int bucket = (int)(grid_index() / WARP);
     if (bucket >= counts.buckets)
@@ -86,7 +87,7 @@ __global__ void assign_slots(const __grid_constant__ ChoiceSort s) {
     });
 }
 
-// Runs one thread per Vec8 of the output. `whole_vec8s` is true if the rows are aligned BF16, which
+// Runs one thread per Vec8 of the output. `whole_vec8s` means that `a.rows` is aligned BF16, which
 // lets several loads be in flight at once.
 __global__ void __launch_bounds__(THREADS, 4)
     combine_rows(const __grid_constant__ CombineArgs a, bool whole_vec8s) {

@@ -1,4 +1,4 @@
-// Quantizes to and from the MXFP8 tensors saved for the backward pass, and measures the error.
+// Quantizes saved activations to MXFP8, dequantizes them, and measures the quantization error.
 #include "engine/backend/cuda/kernels/mxfp8.cuh"
 
 namespace {
@@ -19,7 +19,6 @@ __device__ __forceinline__ uint2 load_bytes(const Tensor &t, int64_t row, int64_
     return make_uint2((uint32_t)bytes, (uint32_t)(bytes >> 32));
 }
 
-// Nothing is written outside the matrix.
 __device__ __forceinline__ void store_bytes(const Tensor &t, int64_t row, int64_t col,
                                             uint2 bytes) {
     if (row >= t.rows || col >= t.cols)
@@ -44,7 +43,7 @@ struct QuantizeErrors {
     double of[MX_STATISTICS];
 };
 
-// Squares are summed relative to the block's scale, so that they stay within FP32's range.
+// Values are divided by their MXFP8 block's scale before squaring, to stay within FP32's range.
 __device__ __forceinline__ void count_errors(QuantizeErrors &errors, const Vec8 &vec, int scale) {
     const Vec8 rounded = mx_decode(mx_encode(vec, scale), UNIT_SCALE);
     int nonzero = 0, underflowed = 0;
@@ -64,7 +63,7 @@ __device__ __forceinline__ void count_errors(QuantizeErrors &errors, const Vec8 
     errors.of[MX_ERROR_SQUARES] += unit * unit * error_squares;
 }
 
-// `scales` has one byte per outer index of the subtile. The tile starts at (row, col).
+// `scales` has a byte per subtile row, or per column with COLWISE. The tile starts at (row, col).
 template <bool COLWISE>
 __device__ __forceinline__ void save_subtile(const MxTensor &mx, const MxSubtile<COLWISE> &subtile,
                                              uint2 scales, int64_t row, int64_t col) {
@@ -85,7 +84,7 @@ __device__ __forceinline__ void save_subtile(const MxTensor &mx, const MxSubtile
     }
 }
 
-// The thread blocks of each group stride over the group's tiles.
+// Each group of rows has ws.blocks_per_group thread blocks, which stride over its tiles.
 template <bool COLWISE, bool COUNTS>
 __global__ void __launch_bounds__(THREADS)
     quantize_tiles(const __grid_constant__ QuantizeArgs a, const QuantizeWorkspace ws) {

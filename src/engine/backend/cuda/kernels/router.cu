@@ -50,7 +50,7 @@ __device__ int64_t token_of_warp() {
     return grid_index() / WARP;
 }
 
-// Each lane scans the radix keys of every 32nd expert. An expert whose key is 0 cannot be chosen.
+// Each lane scans every 32nd expert. An expert whose radix key is 0 cannot be chosen.
 __device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, int count) {
     uint32_t best_key = 0;
     int best = 0;
@@ -109,7 +109,7 @@ __device__ float normalizer(const RouteArgs &a, const RouterScores<Real> &scores
     return warp_sum(sum) + MIN_DIVISOR;
 }
 
-// Scores are computed in FP64 and rounded once, so near ties resolve as in the reference back end.
+// Scores are computed in FP64 and rounded once, so near-ties resolve as in the reference back end.
 __global__ void choose_experts(const __grid_constant__ RouteArgs a, float *weights) {
     const int64_t t = token_of_warp();
     if (t >= a.logits.rows)
@@ -203,8 +203,9 @@ __global__ void count_load(const __grid_constant__ RouteBackwardArgs a) {
         row_of<int64_t>(a.load, 0)[e] += count;
 }
 
-// ---- The sequence-wise balance loss. The top-k indices are counted once, in chunks. A document's
-// counts are the difference of two prefix sums, plus the partial chunks at its ends.
+// ---- The sequence-wise balance loss. One pass builds a histogram of the top-k indices for each
+// chunk of tokens. A document's histogram is the difference of two prefix sums over the chunks,
+// plus a direct count of the partial chunks at the document's ends.
 
 constexpr int LOSS_THREADS = 256, LOSS_WARPS = LOSS_THREADS / WARP, BLOCK_TOKENS = 32;
 

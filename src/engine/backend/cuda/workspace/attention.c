@@ -1,10 +1,10 @@
 #include "engine/backend/cuda/workspace/attention.h"
 
 enum {
-    WAVE = 128,              // thread blocks that roughly fill a GPU, one per SM
-    MIN_SPLIT_SLOTS = 128,   // the fewest keys that are worth a thread block
+    WAVE = 128,              // the thread block count that roughly fills a GPU, one per SM
+    MIN_SPLIT_SLOTS = 128,   // the fewest keys for which split-KV adds a thread block
     MAX_QUERIES = 256,       // per chunk
-    CHUNK_BYTES = 448 << 20, // enough for WAVE queries with 2,048 full-width keys each
+    CHUNK_BYTES = 448 << 20, // enough for WAVE queries with 2,048 keys of ABSORBED_WIDTH each
     FALLBACK_CHUNK_BYTES = 64 << 20,
 };
 
@@ -108,7 +108,7 @@ ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backwa
     return ws;
 }
 
-// At 128k keys this scores 512 queries per chunk, which is about as many as a GPU runs at once.
+// At 128k keys, a chunk holds the scores of 512 queries, about as many as a GPU processes at once.
 enum { INDEXER_CHUNK_BYTES = 256 << 20 };
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace) {

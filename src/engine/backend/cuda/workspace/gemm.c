@@ -1,7 +1,7 @@
 #include "engine/backend/cuda/workspace/gemm.h"
 
-// The maximum is what NVIDIA recommends for Hopper and Blackwell. A GEMM of under a billion FLOPs
-// gets less, since the workspace could only serve to split an already short K.
+// Sizes of the cuBLASLt workspace. NVIDIA recommends this maximum for Hopper and Blackwell. A small
+// GEMM gets less, since the workspace serves split-K, and its K is already short.
 enum { MAX_CUBLAS_BYTES = 32 << 20, MIN_CUBLAS_BYTES = 16 << 10, MIN_FP8_CUBLAS_BYTES = 1 << 20 };
 
 // Takes a cuBLASLt workspace for an m x n x depth GEMM. Consecutive GEMMs may share it.
@@ -13,7 +13,6 @@ static CublasWorkspace take_cublas_workspace(Workspace *workspace, int64_t m, in
     return (CublasWorkspace){workspace_take(workspace, bytes), bytes};
 }
 
-// Rounds both sizes up to whole tiles.
 static PackedMx take_packed(Workspace *workspace, int64_t outer, int64_t depth) {
     PackedMx packed = {.outer = round_up(outer, PACKED_TILE),
                        .depth = round_up(depth, PACKED_TILE)};
@@ -59,7 +58,8 @@ static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other
                               .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
 }
 
-// Returns whether to accumulate in an F32 buffer. A BF16 output must be rounded only once.
+// Returns whether to accumulate in an F32 buffer, because `out` or the addend is misaligned for an
+// FP8 GEMM, or so that a BF16 output is rounded only once.
 static bool needs_sums(const MatmulArgs *a, const MatmulWorkspace *ws) {
     const int64_t step = a->batch > 1 ? a->out_step : 0;
     if (ws->a.format == FORMAT_PACKED &&
@@ -102,8 +102,8 @@ MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *a,
     return ws;
 }
 
-// Quantizing all experts' weights at once would take gigabytes. A batch of this size still gives
-// the GEMM many waves of thread blocks.
+// Quantizing all experts' weights at once would take gigabytes, so it is done in batches. These
+// limits on a batch still give the GEMM many waves of thread blocks.
 enum { MAX_WEIGHT_BYTES = 256 << 20, MAX_EXPERTS_AT_ONCE = 32 };
 
 static QuantizedOperand take_quantized(Workspace *workspace, bool native, int64_t rows,
@@ -167,7 +167,7 @@ WeightGradWorkspace weight_grad_workspace(const Backend *backend, const GroupedW
     return ws;
 }
 
-enum { COUNTING_BLOCKS = 1024 }; // thread blocks that are enough to fill a GPU
+enum { STATISTICS_BLOCKS = 1024 }; // enough thread blocks to fill a GPU
 
 QuantizeWorkspace quantize_workspace(const QuantizeArgs *a, Workspace *workspace) {
     const int64_t rows = quantized_rows(a);
@@ -178,7 +178,7 @@ QuantizeWorkspace quantize_workspace(const QuantizeArgs *a, Workspace *workspace
         ws = (QuantizeWorkspace){rows / a->group_rows, a->group_rows};
     ws.blocks_per_group = ceil_div(ws.group_rows, PACKED_TILE) * ceil_div(a->x.cols, PACKED_TILE);
     if (tensor_present(a->statistics) && ws.groups > 0) {
-        ws.blocks_per_group = min_i64(ws.blocks_per_group, ceil_div(COUNTING_BLOCKS, ws.groups));
+        ws.blocks_per_group = min_i64(ws.blocks_per_group, ceil_div(STATISTICS_BLOCKS, ws.groups));
         ws.parts = workspace_take(workspace, ws.groups * ws.blocks_per_group * MX_STATISTICS *
                                                  (int64_t)sizeof(double));
     }

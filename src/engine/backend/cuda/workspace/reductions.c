@@ -19,7 +19,7 @@ int row_threads(int64_t cols) {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
     enum { MAX_BLOCKS = 512 };
-    // With eight or more rows per thread block, its partial sums are much smaller than its input.
+    // With 8 or more rows, a thread block's partial sums are much smaller than the rows it reads.
     const int64_t cols = a->x.cols, rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
     NormWorkspace ws = {.blocks = min_i64(ceil_div(a->x.rows, rows_per_block), MAX_BLOCKS),
                         .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),
@@ -49,7 +49,7 @@ float *row_totals_workspace(Tensor logits, Workspace *workspace) {
     return take_floats(workspace, logits.rows * SHARD_STATISTICS);
 }
 
-// Each warp takes one chunk. There are enough chunks to fill a GPU, unless the counts exceed 4 MiB.
+// A warp counts one chunk of rows. Use enough chunks to fill a GPU, within about 4 MiB of counts.
 enum { MIN_CHUNK_CHOICES = 256, MAX_CHUNKS = 1024, MAX_COUNTS = 1 << 20 };
 
 static ChoiceCounts take_counts(Tensor choices, int64_t buckets, Workspace *workspace) {

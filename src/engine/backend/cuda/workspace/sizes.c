@@ -1,5 +1,5 @@
-// Sizes the workspace of each CUDA op. This folder is plain C, so that any machine can plan for a
-// GPU. Each op's launcher gets its buffers by calling the same functions that are listed here.
+// Sizes the workspace of each CUDA op. This folder is plain C, so that a machine without CUDA can
+// plan a GPU run. Each op's launcher gets its buffers by calling the functions listed here.
 #include "engine/backend/cuda/workspace/attention.h"
 #include "engine/backend/cuda/workspace/gemm.h"
 #include "engine/backend/cuda/workspace/reductions.h"
