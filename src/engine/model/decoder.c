@@ -4,8 +4,9 @@
 
 #include "engine/model/embedding.h"
 
-// A pass runs a power-of-two number of tokens inside one block of positions, and reads the KV cache
-// up to that block's end. That leaves few enough shapes for the dry run to cover them all.
+// Positions are grouped into blocks of this size. A forward pass runs a power-of-two number of
+// tokens within one block, and reads the KV cache up to that block's end. This keeps the tensor
+// shapes few enough for the dry run to try them all.
 enum { BLOCK = 256 };
 
 static Tensor allocate_cache(const Decoder *decoder, const char *name, int64_t width) {
@@ -37,7 +38,7 @@ void decoder_free(Decoder *decoder) {
     *decoder = (Decoder){0};
 }
 
-// Uploads the column first, first + step, first + 2 * step, and so on.
+// Uploads a column vector with the values first, first + step, first + 2 * step, and so on.
 static Tensor upload_arange(Device *device, const char *name, int64_t rows, int64_t first,
                             int64_t step) {
     int32_t values[BLOCK];

@@ -20,7 +20,8 @@ static double core_attention(const EngineSettings *settings, DsaPhase phase) {
     return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
-// Unlike the others, this includes the loss and the backward pass, which is not 2x the forward.
+// Unlike the functions above, this includes the indexer's loss and backward pass, whose cost is not
+// twice that of the forward pass.
 static double indexer(const EngineSettings *settings, DsaPhase phase) {
     const ModelConfig *c = &settings->model;
     const AttentionShape a = attention_shape(c);
@@ -37,7 +38,6 @@ static double indexer(const EngineSettings *settings, DsaPhase phase) {
     return phase == PHASE_DENSE ? 0 : weights + visible * per_key + loss;
 }
 
-// A LoRA adapter has rank * (inputs + outputs) weights.
 static int64_t adapter(const EngineSettings *settings, LoraGroup group, const char *matrix,
                        int64_t inputs, int64_t outputs) {
     return lora_adapts(&settings->lora, group, matrix) ? settings->lora.rank * (inputs + outputs)
@@ -71,7 +71,7 @@ static double adapters(const EngineSettings *settings, bool dense) {
     return (double)(attention_adapters(settings) + mlps);
 }
 
-// A weight costs 2 FLOPs in each of fprop, dgrad and wgrad. LoRA freezes it, which skips wgrad.
+// A weight costs 2 FLOPs in each of fprop, dgrad and wgrad. LoRA's frozen weights skip wgrad.
 static double flops_per_weight(const EngineSettings *settings, double flops_per_mac) {
     return settings->lora.rank ? 4 : flops_per_mac;
 }

@@ -6,7 +6,7 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
-// Only the wgrad of a trained MXFP8 weight can use a quantized input. LoRA needs the original.
+// Only a trainable MXFP8 weight can use a quantized input in wgrad. LoRA needs it unquantized.
 static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
 }
@@ -45,7 +45,7 @@ static SwigluArgs swiglu_of(LinearInput x, Tensor activation) {
                         rows_in_use(x.gate_scale, x.unused_rows)};
 }
 
-// Points a gated input at a new scratch buffer, and returns the SwiGLU call that must fill it.
+// Replaces the gated input *x with a new scratch buffer. Returns the SwiGLU call that must fill it.
 static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     const Tensor activation = activation_buffer(pass, x->values);
     const SwigluArgs swiglu = swiglu_of(*x, activation);
@@ -53,7 +53,7 @@ static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     return swiglu;
 }
 
-// Returns the input as a GEMM operand. Any dequantization or SwiGLU goes to scratch memory.
+// Returns the input as a GEMM operand, in scratch memory if it needs dequantization or SwiGLU.
 static MatmulOperand materialize(const Pass *pass, LinearInput x) {
     Device *device = pass->device;
     if (tensor_present(x.mx.codes)) {
@@ -179,7 +179,7 @@ void experts_backward(const Pass *pass, Param *weights, Tensor offsets, Tensor d
             (SwigluBackwardArgs){gate.gate_up, rows_in_use(dgate_scale, x.unused_rows), gate.out,
                                  gate.gate_up, gate.scale};
     }
-    // wgrad needs the SwiGLU's output, so dgrad recomputes it before overwriting x.values.
+    // wgrad needs the SwiGLU's output, so the dgrad call recomputes it before overwriting x.values.
     if (x.gated && has_gradients(weights))
         fused_swiglu.after = split_off_swiglu(pass, &x);
     apply_gated((MatmulContext){pass, offsets}, weights, dx, dy, &fused_swiglu, false);

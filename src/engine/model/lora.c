@@ -38,7 +38,7 @@ static Tensor scaled(const Pass *pass, const Param *weight, Tensor out, Tensor x
     return out;
 }
 
-// The columns of the matrix's outputs, or of their gradients, that belong to one part.
+// Returns the columns of `outputs` (or of their gradient) that belong to weight->spec.parts[part].
 static Tensor part_cols(const Param *weight, int part, Tensor outputs) {
     return tensor_cols(outputs, part * weight->part_rows[0].count, weight->part_rows[part].count);
 }

@@ -35,7 +35,7 @@ static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) 
     Device *device = gathered->device;
     const ArenaMark mark = scratch_mark(device);
     const bool backward = tensor_present(loss->dx);
-    // Chunks are nearly equal multiples of MX_BLOCK tokens, so that no chunk splits an MXFP8 block.
+    // Chunk sizes are nearly equal, and are multiples of MX_BLOCK so that no MXFP8 block is split.
     const int64_t blocks = ceil_div(gathered->tokens, MX_BLOCK),
                   chunks = ceil_div(blocks, loss->chunk / MX_BLOCK);
     const int64_t chunk = min_i64(ceil_div(blocks, chunks) * MX_BLOCK, gathered->tokens);

@@ -6,7 +6,7 @@ Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand o
 
 typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
 
-// GEMMs quantize their operands internally, so to report MXFP8 statistics this quantizes again.
+// Collects MXFP8 statistics by quantizing x separately, because GEMMs quantize only internally.
 static void measure(MatmulContext g, const Param *weight, LinearOperand operand, MatmulOperand x,
                     SummedAxis axis) {
     if (!weight->mxfp8 || !g.pass->collects_mx_stats || x.quantized)

@@ -31,7 +31,7 @@ StageTensors stage_tensors_before(const Model *model, const StepContext *step, i
          shape_of(model->params.dtype, depths_of(model, step) * tokens, config->hidden_size)}};
 }
 
-// Returns the entries of `values` for the tokens in `runs` alone.
+// Returns only those entries of `values` whose tokens are in `runs`.
 static const int32_t *batch_pick(const Batch *batch, const int32_t *values,
                                  const CausalMask *runs) {
     const int64_t length = causal_mask_run_len(runs);
@@ -163,8 +163,7 @@ static Pass pass_of_depth(const MicroBatch *m, int64_t j) {
     return pass;
 }
 
-// MTP depths that share a layer all add to its gradients, so one GradScope must span all the
-// depths.
+// MTP depths that share a layer all add to its gradients, so one GradScope must span them all.
 static GradScope begin_shared_layer_scope(const MicroBatch *m, int64_t block, ParamGroup group) {
     Model *model = m->model;
     const size_t *starts = &model->block_starts[block];
@@ -206,8 +205,8 @@ static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient)
     grad_scope_end(grad_scope);
 }
 
-// Runs the head and the losses. They fuse forward and backward, so in training they run at the
-// start of the backward pass.
+// Runs the LM head and the cross-entropy losses. Their forward and backward passes are fused, so in
+// training this runs at the start of the model's backward pass.
 static void run_head(MicroBatch *m, Tensor gradient) {
     Model *model = m->model;
     const EngineSettings *settings = model->settings;

@@ -49,7 +49,7 @@ static void set_local_part(Param *param, bool on_other_stage) {
     param->own = param_shard_rows(param, param->replicas.index);
 }
 
-// A vector is a single row. The shard order rotates by parameter, so that no rank owns all vectors.
+// The shard order rotates by parameter, because otherwise one rank would own every one-row vector.
 Range param_shard_rows(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
     return split_range(param->rows, size, (replica + (int64_t)param->index) % size);
@@ -160,7 +160,7 @@ GradScope grad_scope_begin_range(ParamTable *table, size_t first, size_t end, Pa
         Param *param = table->items[i];
         if (is_updated_in_backward(param) && param->spec.group == group &&
             param->scope_depth++ == 0) {
-            REQUIRE(!param->grad_started); // else the optimizer got an incomplete gradient
+            REQUIRE(!param->grad_started); // or an earlier update used a partial gradient
             param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
                                          param->value.rows, param->value.cols);
         }

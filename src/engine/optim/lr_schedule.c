@@ -10,7 +10,7 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
                               int64_t steps) {
     if (step <= start.step)
         return start;
-    // The rest of an unfinished warm-up has the slope that a new run of this length would have.
+    // An unfinished warm-up continues at the slope it would have in a new run of `steps` steps.
     const double left = (1 - start.lr_fraction) * (double)length_in_steps(settings->warmup, steps);
     const int64_t warmup = start.is_warm ? 0 : start.step + llround(left);
     if (step <= warmup) {

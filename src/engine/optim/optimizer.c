@@ -125,7 +125,7 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
 static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range rows, ShardAxis axis) {
     const ArenaMark mark = scratch_mark(optimizer->params->device);
     const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
-    // Kimi's scaling matches the RMS of AdamW's updates, so that one learning rate serves both.
+    // Scales the update to AdamW's typical RMS, as Kimi does, so both can use one learning rate.
     const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
     optimizer_axpby_rows(optimizer, muon->param, rows.first, rows.count,
                          1 - optimizer->rate * muon->settings->weight_decay,
@@ -204,7 +204,7 @@ static bool awaits_update(const Param *param) {
     return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
 }
 
-// The matrices were updated during the backward pass, so only the small parameters are left.
+// The matrices were updated in the backward pass, so only parameters that stay in FP32 are left.
 static double finish_updates_in_backward(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
@@ -214,9 +214,9 @@ static double finish_updates_in_backward(Optimizer *optimizer) {
 }
 
 // Each element has exactly one owner in the job, so the global norm is one all-reduce of squares.
-static double finish_unstreamed(Optimizer *optimizer, bool loss_is_finite) {
+static double update_after_backward(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
-    // For each group, the number of its parameters that have gradients; then the sum of squares.
+    // sums[g] counts group g's parameters that have gradients. The last entry sums the squares.
     double sums[GROUP_COUNT + 1] = {0};
     device_zero(params->device, optimizer->squares);
     for (size_t i = 0; i < params->count; i++) {
@@ -244,7 +244,7 @@ static double finish_unstreamed(Optimizer *optimizer, bool loss_is_finite) {
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     const double norm = optimizer->params->grad_ready.run
                             ? finish_updates_in_backward(optimizer)
-                            : finish_unstreamed(optimizer, loss_is_finite);
+                            : update_after_backward(optimizer, loss_is_finite);
     for (int group = 0; group < GROUP_COUNT; group++)
         optimizer->updates[group] += optimizer->updated[group];
     if (isfinite(norm))
@@ -263,7 +263,7 @@ static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t 
 }
 
 void optimizer_qk_clip(Optimizer *optimizer, const Model *model) {
-    enum { PIECE = 256 }; // each read waits for the device
+    enum { PIECE = 256 }; // heads per device_read(), which synchronizes with the device
     const double limit = optimizer->settings->optimizer.qk_clip;
     for (int64_t i = 0; i < model->layer_count; i++) {
         const Attention *attention = &model->layers[i].attention;

@@ -157,8 +157,8 @@ void data_parallel_before_block(DataParallel *dp, const BlockPass *call) {
     }
 }
 
-// Sends each replica its shard of the local gradient. finish_reduce_scatter() then adds the
-// received terms in rank order, so the sum is deterministic.
+// Sends each shard of the local gradient to the replica that owns it. finish_reduce_scatter() then
+// adds the received terms in rank order, so the sum is deterministic.
 static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *received_used) {
     ParamComm *comm = &dp->comms[param->index];
     const ProcessGroup group = param->replicas;

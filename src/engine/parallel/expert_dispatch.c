@@ -5,7 +5,7 @@
 
 #include "engine/comm/collectives.h"
 
-// The probability that `drawn` of `total` items all lie outside a set of `count` items.
+// The probability that a sample of `drawn` out of `total` items misses all of `count` given items.
 static double chance_to_miss(int64_t count, int64_t drawn, int64_t total) {
     double chance = 1;
     for (int64_t i = 0; i < drawn; i++)
@@ -20,7 +20,7 @@ static double log_binomial(int64_t n, int64_t k) {
 }
 
 // The fraction of tokens that choose any of `count` consecutive experts under uniform routing. With
-// group-limited routing it is an estimate, which picks groups and then experts at random.
+// group-limited routing it is an estimate that assumes random groups, then random experts in them.
 static double balanced_share(const ModelConfig *c, int64_t count) {
     const int64_t groups = c->n_group, kept = c->topk_group, size = c->n_routed_experts / groups;
     const int64_t spanned = ceil_div(count, size);
@@ -32,7 +32,7 @@ static double balanced_share(const ModelConfig *c, int64_t count) {
     return share;
 }
 
-// A rank's send counts: rows for each domain, rows for each rank, and slots on each rank.
+// A rank's send counts: tokens per domain, tokens per rank, and (token, expert) slots per rank.
 typedef enum { DOMAIN_ROWS, RANK_ROWS, RANK_SLOTS } DispatchCount;
 
 static int domains_of(const Dispatcher *d) {
@@ -86,7 +86,7 @@ static int64_t rows_between(const Dispatcher *d, const DispatchHop *hop, int fro
     return rows;
 }
 
-// The rows that `rank` sends to one member of its group in this hop, or receives from it.
+// The number of rows that `rank` sends to, or receives from, one member of its group in this hop.
 static int64_t rows_with(const Dispatcher *d, const DispatchHop *hop, int rank, int member,
                          bool sends) {
     const int peer = hop->between_domains ? member * d->domain + rank % d->domain
@@ -147,7 +147,8 @@ static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
     }
 }
 
-// Returns a buffer's rows: enough for one token from every rank, and at most the worst-case need.
+// Returns a buffer's capacity in rows: at least enough for one token from every rank, and at most
+// what the worst-case routing needs.
 static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double balanced_each,
                             int64_t max_each) {
     const double wanted = ceil(settings->parallel.capacity * balanced_each * (double)tokens);
@@ -243,7 +244,7 @@ static void send_rows(DispatchRound *round, int h, Tensor x, Tensor arrival) {
     all_to_all_rows(round, &d->hops[h], packed, arrival, true);
 }
 
-// The chosen experts are sent with every dispatch, because each hop sorts the tokens by them.
+// Every dispatch also sends the chosen experts' indices, because each hop sorts the tokens by them.
 static void start_hop(DispatchRound *round, int h) {
     const Dispatcher *d = round->dispatcher;
     const bool last = h + 1 == d->hop_count;

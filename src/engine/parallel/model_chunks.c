@@ -34,7 +34,7 @@ static bool repeat(Symbols *s, size_t first, const char **text, Error *error) {
 
 static bool expand(Symbols *s, const char *text, Error *error) {
     enum { MAX_NESTING = 16 };
-    // `item` is where the operand of a * starts
+    // `item` is the index of the symbol or parenthesized group that a following * would repeat.
     size_t opened[MAX_NESTING], depth = 0, item = SIZE_MAX;
     while (*text) {
         const char c = *text++;

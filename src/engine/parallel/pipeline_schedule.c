@@ -12,7 +12,7 @@ typedef struct {
 } ChunkPass;
 
 typedef struct {
-    int64_t free_from; // the tick of its reuse; INT64_MAX while it holds the input of `work`
+    int64_t free_from; // its first free tick; INT64_MAX while it holds the input of `work`
     ChunkPass work;
 } P2pBuffer;
 
@@ -25,21 +25,21 @@ typedef struct {
 // A stage's progress through its forward passes, or through its backward passes.
 typedef struct {
     ChunkPass next;
-    int64_t passed;
-    int place; // the index in the current group of micro-batches
+    int64_t passed; // the number of passes finished
+    int place;      // next.micro's index in its group of micro-batches (see advance())
 } PassCursor;
 
 typedef struct {
     PassCursor cursors[2];
-    int64_t warmup;           // the forward passes before the first 1F1B pair
+    int64_t warmup;           // the number of forward passes before the first 1F1B pair
     const ChunkPass *running; // the pass that runs in this tick, or NULL
 } StageState;
 
 typedef struct {
     const PipelineScheduleSpec *spec;
-    int64_t passes;     // per stage and direction, padded to whole groups; padding makes no actions
+    int64_t passes;     // per stage and direction, including skipped passes that pad the last group
     StageState *states; // [stages]
-    int64_t *done;      // [2, chunks]: the micro-batches that each chunk has finished, by direction
+    int64_t *done;      // [2, chunks]: the number of micro-batches finished, by direction and chunk
     P2pBuffer *p2p_buffers;
     InFlight *slots;
     PipelineSchedule schedule;
@@ -54,8 +54,8 @@ static StageState initial_state(const PipelineScheduleSpec *s, int stage) {
                                      : 2 * later + (vp - 1) * s->stages};
 }
 
-// Micro-batches go through a stage's chunks in groups whose size is the number of stages. The
-// planner simulates thousands of layouts, so this avoids integer division.
+// Micro-batches go through a stage's chunks in groups of s->stages. This function avoids integer
+// division, because the planner simulates thousands of layouts.
 static void advance(const PipelineScheduleSpec *s, PassCursor *c) {
     c->passed++;
     c->next.micro++;
@@ -78,7 +78,7 @@ static const ChunkPass *next_work(const Simulation *sim, const StageState *state
     return sim->spec->backward && backward->passed < sim->passes ? &backward->next : NULL;
 }
 
-// Finds this micro-batch's pass `steps` chunks further on. Returns false beyond the model's ends.
+// Sets *other to the same micro-batch's pass `steps` chunks later. Returns false if there is none.
 static bool neighbor_pass(const Simulation *sim, ChunkPass work, int steps, ChunkPass *other) {
     *other = (ChunkPass){work.backward, work.chunk + (work.backward ? -steps : steps), work.micro};
     return other->chunk >= 0 && other->chunk < sim->spec->chunks;

@@ -36,8 +36,8 @@ static GlobalBatch dry_batch(const Engine *engine, DsaPhase phase, int64_t micro
 }
 
 // Dry-runs the passes that need extra memory but are not part of an ordinary step: the overflow
-// rounds of expert dispatch, and validation. Validation's p2p buffers stop growing in number after
-// a few micro-batches per stage.
+// rounds of expert dispatch, and validation. A few micro-batches per stage are enough for
+// validation to reach its peak number of p2p buffers.
 static void dry_run_rare_passes(Engine *engine, DsaPhase phase) {
     const bool only_infers = !engine->model.params.trains;
     engine->model.dispatcher.dry_overflow = true;
@@ -63,7 +63,8 @@ Tensor engine_alloc_staging_buffer(Engine *engine) {
     return scratch_tensor(&engine->device, "initial weights", DTYPE_F32, 1, elements);
 }
 
-// On one rank, one training micro-batch is enough: all are alike, and validation needs less memory.
+// A single-rank job measures just one training micro-batch, because all of them use the same memory
+// and validation uses less.
 void engine_measure_memory(Engine *engine) {
     const ArenaMark mark = scratch_mark(&engine->device);
     engine_alloc_staging_buffer(engine);

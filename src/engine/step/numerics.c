@@ -25,7 +25,8 @@ void numerics_all_reduce(const ParamTable *params, Comm *comm) {
     }
 }
 
-// Returns false if the step did not quantize the parameter. Stacked parts use part 0's name.
+// Returns false if the step did not quantize the parameter. A stacked parameter is reported under
+// the name of its first part.
 static bool read_numerics(const Param *param, LayerNumerics *numerics) {
     if (!tensor_present(param->numerics))
         return false;
@@ -102,7 +103,7 @@ static bool find_bad_slice(Engine *engine, const Param *param, Tensor own, Slice
     return false;
 }
 
-// Of all ranks' diagnoses, the one with the highest priority is nearest to the cause.
+// Each rank makes a diagnosis. The one with the highest priority is closest to the root cause.
 typedef struct {
     size_t priority;
     char *text;
@@ -124,7 +125,7 @@ static Diagnosis examine(Engine *engine, const Losses *losses) {
         return (Diagnosis){0, string_format("the gradient of %s%s%s is not finite",
                                             first_bad->spec.lora_matrix ? "the adapter of " : "",
                                             first_bad->prefix, first_bad->spec.parts[0].name)};
-    // Gradients flow from the last parameter to the first, so the fault starts at the last bad one.
+    // Backpropagation starts at the last parameter, so the last bad gradient is nearest the cause.
     for (size_t i = count; i-- > 0;) {
         if (params->items[i]->grad_started &&
             find_bad_slice(engine, params->items[i], param_own_grad(params->items[i]), &slice))

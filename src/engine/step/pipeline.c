@@ -9,8 +9,8 @@ typedef struct {
     const GlobalBatch *batch;
     const StepContext *step;
     Exchange *exchanges; // the send or receive of each p2p buffer
-    Tensor p2p_memory;   // U8, a row per p2p buffer, which carries tensors between stages
-    Tensor slot_memory;  // the activation slots; absent with one stage, which frees in stack order
+    Tensor p2p_memory;   // U8; each row is a p2p buffer, for tensors sent between stages
+    Tensor slot_memory;  // the activation slots; absent without pipelining, where a stack suffices
 } PipelineRun;
 
 // The shapes of the tensors that cross the boundary at the start of `chunk`.
@@ -20,7 +20,7 @@ static StageTensors shapes_at(const PipelineRun *run, int chunk, bool forward) {
                    : (StageTensors){{stage_gradient_shape(run->model, run->step)}};
 }
 
-// Packs the tensors into `memory`, if it is present. Returns their total size in bytes.
+// Lays the tensors out back to back in `memory`, if it is present. Returns their total bytes.
 static int64_t lay_out(StageTensors *tensors, Tensor memory) {
     int64_t bytes = 0;
     for (Tensor *part = tensors->parts; part < tensors->parts + STAGE_TENSOR_COUNT; part++) {
@@ -120,7 +120,7 @@ static int64_t next_to_gather(const PipelineRun *run, const Action *action, int6
     return NO_BLOCK;
 }
 
-// Runs the chunk's blocks between data parallelism's hooks. `gradient` is absent in a forward pass.
+// Runs each of the chunk's blocks with its data-parallel hooks. `gradient` is absent in forward.
 static void run_blocks(const PipelineRun *run, const Action *action, Tensor gradient) {
     Pipeline *pipeline = run->pipeline;
     MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
@@ -146,8 +146,8 @@ static void run_forward(const PipelineRun *run, const Action *action, int64_t fi
     micro_batch_begin(micro_batch, model, run->step, blocks, pipeline->buffer, first_sequence);
     if (action->in != NO_P2P_BUFFER) {
         micro_batch->tensors = await_input(run, action);
-        // The p2p buffer is reused after this action, so the inputs that backward needs are copied
-        // out. The MTP embeddings only pass through, except in the chunk that has the MTP layers.
+        // The p2p buffer is reused after this action, so this copies the inputs that backward
+        // needs. The MTP embeddings are needed only in the chunk with the MTP layers.
         const bool has_mtp = range_has(blocks, block_count(&model->settings->model) - 2);
         for (StageTensor part = 0; part < (has_mtp ? STAGE_TENSOR_COUNT : STAGE_MTP_EMBEDDINGS);
              part++) {

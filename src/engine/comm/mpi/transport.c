@@ -133,7 +133,7 @@ static void wait_for_exchange(Transport *transport, int handle) {
     pthread_mutex_unlock(&mpi->lock);
 }
 
-// The thread sleeps before it polls, because the rank waits for most exchanges immediately.
+// Sleeps before it polls, since the main thread usually waits right after starting an exchange.
 static void *run_progress_thread(void *context) {
     Mpi *mpi = context;
     pthread_mutex_lock(&mpi->lock);
@@ -161,8 +161,8 @@ __asm__(".pushsection .rodata\n"
 #endif
 
 // By default Open MPI would bind each rank to one core, refuse to run as root or with more ranks
-// than cores, and print a page of text after any nonzero exit status. Unbound ranks divide all the
-// cores among themselves.
+// than cores, and print a page of text after any nonzero exit status. With `--bind-to none`, the
+// ranks divide all the cores among themselves.
 const Mpirun *mpi_launcher(void) {
 #ifdef OPEN_MPI
     static const char *const WORDS[] = {

@@ -9,8 +9,8 @@
 
 enum { POLL_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
 
-// When a rank dies, its peers get NCCL errors too. They delay reporting those, so that the watchdog
-// can name the dead rank first.
+// When a rank dies, its peers get NCCL errors too. A rank waits this long before it reports an NCCL
+// error, so that the watchdog can name the dead rank first.
 enum { GRACE_MICROSECONDS = 500000 };
 
 static _Noreturn void end_job(Nccl *nccl, char *failure) {

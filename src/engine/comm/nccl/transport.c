@@ -13,7 +13,7 @@
 
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
-// The handle is the launch's sequence number, or -1 for a host exchange, which is synchronous.
+// Returns the handle: a GPU exchange's sequence number, or -1 for a (synchronous) host exchange.
 static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     Nccl *nccl = (Nccl *)transport;
     REQUIRE(!nccl->communicator);
@@ -81,7 +81,7 @@ static void launch(Nccl *nccl, const Communicator *communicator) {
     enqueue(nccl, communicator, nccl->messages, nccl->count);
     CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
     nccl->launched++;
-    // The monitor sets this too, but it is blocked if this thread hangs inside the CUDA driver.
+    // The monitor thread also sets gpu_awaited, but it blocks if this thread hangs in the driver.
     atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
     end_waiting(nccl);
 }
@@ -152,8 +152,8 @@ static void wait_for_exchange(Transport *transport, int handle) {
                   nccl->launches[handle % LAUNCH_RING].done, cudaEventWaitDefault);
 }
 
-// Sends one byte between every pair that will use the communicator, so that NCCL connects them and
-// allocates their buffers now. On a pipeline link, only the first rank sends.
+// Sends one byte between every pair of ranks that will use the communicator, so that NCCL connects
+// them and allocates their buffers now. On a pipeline link, only the group's first rank sends.
 static void connect_peers(Nccl *nccl, const Communicator *communicator) {
     const ProcessGroup group = communicator->group;
     const bool one_way =

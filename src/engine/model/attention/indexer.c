@@ -25,7 +25,7 @@ Indexer indexer_declare(Scope scope, const ModelConfig *config, int64_t query_di
     return (Indexer){params[0], params[1], params[2], params[3], params[4]};
 }
 
-// Applies RoPE. Unlike MLA, the indexer rotates the first columns of each head.
+// Applies RoPE to the first columns of each head. MLA rotates the last columns instead.
 static void rotate(const Pass *pass, Tensor heads, bool inverse) {
     const Tensor rotated =
         head_cols(heads, pass->config->index_head_dim, 0, pass->local.rope_table.cols);

@@ -96,8 +96,8 @@ static void mla_declare(Attention *attention, Scope scope, const EngineSettings 
     attention->input = mla->down;
 }
 
-// Computes the queries and the core attention's other inputs. They are large but cheap, so
-// selective checkpointing recomputes them. Returns the query latent, or x if the model has none.
+// Computes the core attention's inputs, which selective checkpointing recomputes because they are
+// large but cheap to compute. Returns the query latent, or x if the model has none.
 static Tensor prepare(const Pass *pass, const Mla *mla, MlaSaved *s, Tensor x) {
     const MlaSizes n = mla_sizes(pass);
     const Tensor source =

@@ -7,7 +7,7 @@ typedef struct {
     int64_t step;
 } HeadMatrices;
 
-// The first `count` columns of each head of x [T, H * w].
+// The first `count` columns of each head of x [tokens, heads * head width].
 static HeadMatrices leading_cols(MlaSizes n, Tensor x, int64_t count) {
     return (HeadMatrices){tensor_cols(x, 0, count), x.cols / n.heads};
 }
@@ -89,7 +89,7 @@ static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tens
                             : up->grad;
     const HeadMatmul wgrad = !up->spec.frozen && param_grad_accumulates(up) ? ADD_AT_B : AT_B;
 
-    const Tensor dmixed = s->absorbed.out; // op_attention_backward does not read the output
+    const Tensor dmixed = s->absorbed.out; // reusable: op_attention_backward does not read `out`
     multiply_heads(pass, wgrad, value_rows(n, grad), leading_cols(n, dvalues, n.value),
                    leading_cols(n, s->absorbed.out, n.rank));
     multiply_heads(pass, A_B, leading_cols(n, dmixed, n.rank), leading_cols(n, dvalues, n.value),

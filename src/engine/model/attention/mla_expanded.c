@@ -5,8 +5,8 @@ static LinearInput latents(const Mla *mla, const MlaSaved *s) {
     return linear_input(tensor_cols(s->keys, 0, mla->latent_up->value.cols));
 }
 
-// With context parallelism the expanded keys and values would grow with the whole sequence, so the
-// backward pass recomputes them.
+// With context parallelism the expanded keys and values cover whole sequences, not just the local
+// tokens, so the backward pass recomputes them to save memory.
 static bool keeps_expanded(const Pass *pass, const MlaSaved *s) {
     return !pass->selective && s->keys.rows == pass->tokens;
 }

@@ -39,7 +39,7 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     const AttentionShape shape = attention_shape(config);
     const int64_t pairs = shape.rotary_dim / 2;
     float *frequencies = allocate((size_t)pairs, sizeof *frequencies);
-    // This uses FP32 as transformers does, because large positions magnify any difference.
+    // This uses FP32 to match Hugging Face, because large positions magnify rounding differences.
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 

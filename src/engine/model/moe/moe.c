@@ -65,9 +65,9 @@ static ExpertSlots slots_of(const RouteArgs *route) {
 // Expert parallelism. An all-to-all dispatches tokens to their experts' ranks while the shared
 // expert runs, and a second all-to-all combines the results (see parallel/expert_dispatch.h).
 //
-// Tokens that overflow the buffers take extra rounds, and only the first round saves activations.
-// All rounds use the same buffers, so the forward pass runs the first round last. The backward pass
-// runs that round first, and then dispatches and recomputes each overflow round.
+// Tokens that overflow the buffers are dispatched in extra rounds. Only round 0 keeps its
+// activations, and all rounds use the same buffers, so the forward pass runs round 0 last. The
+// backward pass runs round 0 first, and then dispatches and recomputes each extra round.
 static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *moe,
                                                    MemoryKind kind, int64_t rows) {
     Device *device = pass->device;
@@ -219,7 +219,7 @@ typedef struct {
     Tensor dx, dy, x;
     DispatchedTokens received;
     Payload weights;
-    Tensor dweights; // a row for each token
+    Tensor dweights; // the routing weights' gradients, a row for each token
 } DispatchedBackward;
 
 static void backward_round(const DispatchedBackward *b, DispatchRound *round) {
