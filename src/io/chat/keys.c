@@ -17,7 +17,7 @@ static const char *const MESSAGE_KEYS[] = {
 static const char *const PART_KEYS[] = {"type", "text", NULL};
 static const char *const CALL_KEYS[] = {"type", "function", "name", "arguments", NULL};
 
-// Metadata keys of common datasets and server logs. They are ignored in any letter case, like *_id.
+// Dataset and server-log metadata to ignore, in any letter case. Keys named *_id are ignored too.
 static const char *const METADATA_KEYS[] = {
     "id", "idx", "index", "uid", "uuid", "hash", "name", "__index_level_0__", "metadata", "meta",
     "source", "data_source", "dataset", "dataset_name", "subset", "split", "origin", "url",
@@ -36,7 +36,7 @@ static const char *const LOSS_FLAGS[] = {
 #define BY_MESSAGE "must be 0 or 1, and apply to a whole reply"
 #define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
 
-// Advice for the user about an unsupported key that is known to matter.
+// Advice for the user about an unsupported key. `is_in_prompt` means that the key affects a prompt.
 typedef struct {
     const char *key, *advice;
     bool is_in_prompt;
@@ -62,7 +62,7 @@ static const Advice ADVICE[] = {
 typedef struct {
     const StringList *ignored;
     bool is_prompt;
-    json_t *refused; // maps each refused key to its message
+    json_t *refused; // maps each refused key to its error message
 } KeyCheck;
 
 // An item of data.ignore_keys may list several keys, separated by commas.
@@ -122,8 +122,8 @@ static void refuse(KeyCheck *check, const char *key, KeyLocation location, const
     free(where);
 }
 
-// Removes an unsupported key, and records it as refused unless data.ignore_keys lists it, or only a
-// prompt is being read and the key would not affect it.
+// Removes an unsupported key and records it as refused. There are two exceptions to refusing: keys
+// in data.ignore_keys and, when only a prompt is being read, keys that do not affect a prompt.
 static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation location,
                    const char *advice) {
     const Advice *known = advice_for(key);

@@ -286,7 +286,7 @@ static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *cha
         return fail_input(error,
                           "`enable_thinking` is true, but this chat format has no thinking mode");
     bool reasons = false;
-    size_t last_reasoning = 0; // the latest reply with reasoning in this user turn, from 1
+    size_t last_reasoning = 0; // 1-based index of this turn's last reply with reasoning, or 0
     for (size_t i = 0; i < chat->count; i++) {
         ChatMessage *message = &chat->messages[i];
         if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&

@@ -37,7 +37,7 @@ static bool starts_with_marker(const Rendering *rendering, const char *bytes, si
     return false;
 }
 
-// A span ends after a marker's first character, so that the encoder never sees the whole marker.
+// Splits any marker in the content across two spans, so that it is not encoded as a special token.
 void render_content(Rendering *rendering, StringView view) {
     size_t written = 0;
     for (size_t i = 0; i < view.size; i++) {

@@ -86,7 +86,7 @@ const ChatFormat *format_of_templates(const json_t *templates) {
     return published ? published : exported_format(text);
 }
 
-// Returns a new reference to the templates to save for a model tuned in `chat`, which may be NULL.
+// Returns a new reference to the templates to save. `chat` is the fine-tuning format, or NULL.
 static json_t *templates_to_save(const ConfigFiles *files, const ChatFormat *chat) {
     const ChatFormat *own = format_of_templates(files->templates);
     const bool is_exported = own && exported_format(json_object_get(files->templates, "default"));

@@ -240,7 +240,7 @@ static void list_entry(CacheListing *listing, char *const *names, size_t count) 
             entry.size += s.st_size;
             entry.last_use =
                 fmax(entry.last_use, (double)s.st_mtim.tv_sec + 1e-9 * (double)s.st_mtim.tv_nsec);
-        } else if (is_mine && is_cached_value(extension, &s)) { // tiny, and slow to recompute
+        } else if (is_mine && is_cached_value(extension, &s)) { // exempt from the size limit
             make_private(listing, path, &s);
             if (difftime(time(NULL), s.st_mtime) > VALUE_LIFETIME_SECONDS)
                 unlink(path);
@@ -317,7 +317,7 @@ static void make_folder_private(const char *folder) {
         chmod(folder, PRIVATE_FOLDER);
 }
 
-// Nothing is evicted on a bucket, which has no file modes and no way to see other hosts' readers.
+// Does nothing on a bucket, where files have no permissions and other hosts' readers are invisible.
 void cache_evict(const DataContext *context) {
     char *folder = cache_folder(context);
     struct stat s;
@@ -331,7 +331,7 @@ void cache_evict(const DataContext *context) {
     }
     CacheListing listing = {folder, cache_is_shared(folder)};
     list_folder(&listing);
-    // A folder that the user named may have other uses, as /tmp does.
+    // A user-specified folder such as /tmp may have other uses, and then keeps its permissions.
     const bool is_only_cache = !context->recipe->data.cache ||
                                (listing.count && !listing.has_others && !(s.st_mode & S_IWOTH));
     if (is_only_cache && !listing.is_shared)

@@ -100,7 +100,6 @@ static bool read_head(const DataContext *context, InputFile *input, Error *error
     return ok;
 }
 
-// The first lines of a file.
 typedef struct {
     Bytes text;
     StringView line; // the first non-blank line; it may be cut short unless it starts with {

@@ -35,7 +35,7 @@ static void plan_text(BlendComponent *component, const DataContext *context) {
     component->held_out_tokens =
         component->validation.total +
         (component->held_out && (component->is_all_held_out || !component->wraps));
-    // Without wrapping, the epoch is one window short so that the windows can shift by any offset.
+    // Without wraparound, an epoch omits one window, which leaves room for a random start offset.
     component->epoch = component->wraps ? ceil_div(component->training.total, seq_len)
                                         : max_i64(component->training.total / seq_len - 1, 1);
 }
@@ -167,8 +167,9 @@ static int64_t length_with_reply(const Corpus *corpus, DataContext *context, int
     return packing_length(&(SequencePacking){corpus, .splits_long = true}, context, document);
 }
 
-// Returns the length of the longest conversation that is not an outlier. An outlier is over twice
-// as long as every non-outlier. At most 0.5% are outliers, or one if max_dropped() allows it.
+// Returns the longest conversation length, ignoring outliers. To find outliers, this sets aside the
+// longest 0.5% of conversations (at least one, but at most max_dropped()). An outlier is over twice
+// as long as any conversation that remains.
 static int64_t longest_usual(const Corpus *corpus, DataContext *context, int64_t limit) {
     enum { NEVER_AN_OUTLIER = 1024 };
     // The histogram's last bin is for lengths above `limit`.

@@ -9,7 +9,7 @@
 #include "io/data/prepare.h"
 #include "io/data/ranges.h"
 
-// Export and generation take the chat format from the recipe, so it must match the dataset's.
+// Export and generation use the recipe's chat format, so the dataset must have the same format.
 static bool check_chat(Corpus *corpus, const DataContext *context, const IndexedDataset *file,
                        Error *error) {
     const IndexedDataset *first = &corpus->files->tokens;
@@ -80,7 +80,7 @@ static void add_inputs(Corpus *corpus, Inputs inputs, const IndexedDataset *file
     }
 }
 
-// Adds one file: either one input that maps directly, or several inputs tokenized together.
+// Adds one CorpusFile: a single memory-mapped input, or several inputs tokenized together.
 static bool add_file(Corpus *corpus, DataContext *context, Inputs inputs, bool maps_directly,
                      Error *error) {
     corpus->files = grow(corpus->files, corpus->count, sizeof *corpus->files);
@@ -232,7 +232,8 @@ bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
 uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context) {
     enum { BLOCK = 1 << 16, MAX_BLOCKS = 1024, FEW_BLOCKS = 64 };
     int32_t *tokens = allocate(BLOCK, sizeof *tokens);
-    // Hashing few blocks is faster. The byte tokenizer hashes more, to match existing runs' hashes.
+    // A large corpus is sampled sparsely for speed. With the byte tokenizer it is not, so that the
+    // hashes of existing runs still match.
     const bool takes_few =
         corpus->size > (int64_t)BLOCK * MAX_BLOCKS && !tokenizer_is_bytes(context->tokenizer);
     const int64_t step =
@@ -262,7 +263,7 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context)
     return hash;
 }
 
-// Documents from the start of an input to the end of its raw file or indexed dataset.
+// The documents from an input's first one to the end of the raw file or dataset that contains it.
 typedef struct {
     uint64_t hash; // the hash of the first document
     const Corpus *corpus;
@@ -301,7 +302,7 @@ static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     return true;
 }
 
-// Adds a DocumentRun for each input, but only for the first input of a very large dataset.
+// Adds a DocumentRun for each input. In a very large dataset, only the first input gets one.
 static void add_runs(Bytes *runs, const Corpus *corpus, DataContext *context) {
     enum { MAX_TOKENS_SEARCHED = 1 << 28 };
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {

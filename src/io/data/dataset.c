@@ -8,8 +8,8 @@
 #include "io/data/file_sets.h"
 #include "io/data/split.h"
 
-// Returns the component's fraction of the validation samples. The validation sets of one training
-// component (or of the whole blend) divide its weight in proportion to their sizes.
+// Returns the component's fraction of the validation samples. Validation sets share the weight of
+// the training component (or whole blend) that they belong to, in proportion to their sizes.
 static double validation_share(const Dataset *dataset, size_t index) {
     const BlendComponent *component = &dataset->components[index];
     if (index < dataset->component_count)
@@ -22,7 +22,7 @@ static double validation_share(const Dataset *dataset, size_t index) {
            (double)component->held_out / (double)max_i64(sequences, 1);
 }
 
-// Divides eval.sequences among the components. Each one with validation data gets at least one.
+// Divides eval.sequences among the components with validation data, at least one sequence each.
 static void count_validation(Dataset *dataset, const Recipe *recipe) {
     const int64_t limit = recipe->eval.sequences;
     free(dataset->validation_bounds);
@@ -80,7 +80,7 @@ static void note_unused_settings(const Dataset *dataset, const DataContext *cont
              "data.validation_path has no effect, as all of data.path is evaluated");
 }
 
-// Checks all files before any slow work. Eviction comes last, when this run's entries are pinned.
+// Checks all files before any slow work. Cache eviction waits until this run's entries are pinned.
 static bool open_corpora(Dataset *dataset, DataContext *context, Error *error) {
     FileSets sets;
     bool ok = file_sets_find(&sets, context, NULL, error);
@@ -177,7 +177,7 @@ bool dataset_open(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
            split(dataset, recipe, notes, error);
 }
 
-// The byte tokenizer is the default only for toy models and proxies, not for a real vocabulary.
+// The byte tokenizer is the default only for tiny vocabularies and scaled-down proxy models.
 static bool is_tokenizer_missing(const Recipe *recipe) {
     enum { LARGEST_TOY_VOCABULARY = 16384 };
     return recipe_leaves_unset(recipe, "data.tokenizer") && !recipe->model_weights &&

@@ -145,7 +145,7 @@ static bool verify_files(DataContext *context, const void *argument, uint64_t *l
 }
 
 // Verifying terabytes would take hours on every host, so large text datasets are checked lazily.
-// Windows of text do not need the index, and their ids are checked as they are read.
+// Reading a text sample does not need the index, and token ids are checked as they are read.
 static bool check_dataset(IndexedDataset *f, DataContext *context, StringList files, Error *error) {
     const int64_t last = f->sequences - 1;
     if (context->checks_lazily && !f->sidecar.chat &&

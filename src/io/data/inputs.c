@@ -146,7 +146,8 @@ static bool is_pattern(const char *path) {
     return strpbrk(path, "*?[") && !path_exists(path) && !is_of_dataset(path);
 }
 
-// Returns the existing folder that a pattern starts with. It is not globbed, as in "data [old]/*".
+// Returns the existing folder that a pattern starts with. Its name is matched literally, so that a
+// pattern such as "data [old]/*" works.
 static char *leading_folders(const char *pattern) {
     char *folder = string_copy(pattern), *slash;
     do {
@@ -184,7 +185,7 @@ static bool add_matches(FileWalk *walk, const char *pattern, Error *error) {
 
 typedef enum { TYPE_OTHER, TYPE_JSON, TYPE_TEXT, TYPE_TABLE, TYPE_TOKENS } FileType;
 
-// Only data formats have splits, so that test_parser.c is not mistaken for a test split.
+// Only data files can belong to a split, so test_parser.c is not mistaken for a test split.
 static FileType data_type(const InputFile *input) {
     static const char *const EXTENSIONS[][6] = {
         [TYPE_JSON] = {".jsonl", ".ndjson", ".json"},
@@ -226,15 +227,15 @@ static void skip_scripts(Inputs *found, const DataContext *context) {
     note_skipped(context, &scripts, "scripts and config files in a data folder are not read");
 }
 
-// A split in a folder's name takes precedence over one in the file's name.
+// A split name in the folder's path takes precedence over a split name in the file's name.
 static DataSplit split_of(const InputFile *input, size_t root_size) {
     const char *path = input->path + root_size, *name = last_component(path);
     const DataSplit of_folder = split_from_name(path, name);
     return of_folder ? of_folder : split_from_name(name, name + strlen(name));
 }
 
-// Fails if there is nothing to train on. If there is a train split, files that name no split are
-// skipped, as in Hugging Face's datasets. So this also fails if such files look like training data.
+// Fails if there is nothing to train on, or if apparent training data would be skipped. As in
+// Hugging Face's datasets, files without a split name are skipped when there is a train split.
 static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *error) {
     enum { MAX_OTHERS_PER_SPLIT_FILE = 4 };
     const Inputs *found = &walk->found;
@@ -301,7 +302,7 @@ static bool select_splits(FileWalk *walk, Error *error) {
             data_type(input) == TYPE_OTHER ? SPLIT_NONE : split_of(input, walk->root_size);
         counts[input->split]++;
     }
-    // All matches of a pattern are used, unless every match names a split and one is a train split.
+    // A pattern's matches are filtered by split only if all have split names and one is `train`.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
                uses_all_matches = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
     const bool ignores_splits = !has_held_out || uses_all_matches ||

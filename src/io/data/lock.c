@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// On a bucket, a holder that fails writes its message to a new file in the lease's folder.
+// On a bucket, a lock holder that fails writes its error to a new file in the lease's folder.
 static const char FAILURE_PREFIX[] = "failure-";
 
 // A failure is stored as a letter for its kind, followed by its message.
@@ -47,7 +47,7 @@ typedef struct {
     DataContext *data_context;
     const char *folder;
     LockedWork work;
-    char *old_failure; // from before this process began to wait
+    char *old_failure; // the name of a failure file that predates this wait, or NULL
     bool is_done;
 } Waiter;
 

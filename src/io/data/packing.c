@@ -6,7 +6,8 @@
 #include "base/text.h"
 #include "io/data/cache.h"
 
-// One slot of a pattern: each sample with that pattern holds `count` conversations of `length`.
+// A pattern lists the conversation lengths that are packed into one sample. Each slot of a pattern
+// stands for `count` conversations of `length` tokens.
 typedef struct {
     int64_t length, count;
     Range same_length;   // the table entries of all conversations of this length
@@ -57,7 +58,7 @@ static void count_conversation(ConversationCount *counted, int64_t document) {
     counted->first = counted->count++ ? counted->first : document;
 }
 
-// Statistics of the conversations with a reply in one input file.
+// Length statistics for one input file. Conversations without a reply are not counted.
 typedef struct {
     const char *path;
     int64_t count, too_long, longest;
@@ -205,7 +206,7 @@ void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *
     free(buckets);
 }
 
-// Fails if too many conversations would be dropped as too long, in all or in the file `worst`.
+// Fails if too many conversations would be dropped as too long, overall or in the file `worst`.
 static bool check_dropped(const SequencePacking *packing, const DataContext *context,
                           LengthStats worst, Error *error) {
     const LengthStats all = {packing->corpus->path,

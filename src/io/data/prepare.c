@@ -88,7 +88,7 @@ static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs input
         return key;
     for (size_t i = 0; i < inputs.count; i++)
         key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
-    // Held-out files may have lines that are marked as a test split, and training files may not.
+    // Lines marked as a test split are accepted in held-out files, but refused in training files.
     key = add_to_key(key, &context->is_held_out, sizeof(bool));
     return add_to_key(key, &data->version, sizeof data->version);
 }
@@ -140,7 +140,7 @@ static mode_t entry_mode(const DataContext *context, Inputs inputs) {
     return mode;
 }
 
-// If another user owns a private entry with this key, the user id is added to the key.
+// If another user owns a private entry with this key, the current user's id is added to the key.
 static char *entry_prefix(const DataContext *context, uint64_t key) {
     char *sidecar = cache_path(context, key, DATASET_EXTENSIONS[FILE_SIDECAR]);
     const bool is_unreadable = access(sidecar, R_OK) != 0 && errno == EACCES;
@@ -208,7 +208,7 @@ static bool has_checksum(DataContext *context, const char *prefix, DatasetFile k
     return has;
 }
 
-// Moxie wrote a file if the sidecar has its checksum. The caller must hold the dataset's lock.
+// Refuses to replace a file whose checksum is not in the sidecar. Call it with the dataset locked.
 static bool check_replaceable(DataContext *context, const char *prefix, Error *error) {
     Sidecar sidecar;
     const bool has_sidecar = sidecar_read(&sidecar, prefix, &(Error){0});
@@ -223,8 +223,8 @@ static bool check_replaceable(DataContext *context, const char *prefix, Error *e
     return ok;
 }
 
-// Refuses a .partial file with no lock file beside it, since Moxie did not write it. The file is
-// looked for again after the lock, since its writer may have finished and unlocked meanwhile.
+// Refuses a .partial file with no lock file beside it, since Moxie did not write it. The .partial
+// file is checked twice, since its writer may have finished and removed the lock in between.
 static bool check_unfinished_files(const char *prefix, Error *error) {
     static const char *const NAMES[] = {".bin.partial", ".mask.partial", ".idx.partial"};
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
@@ -304,7 +304,7 @@ bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error
              write_dataset(prepared->prefix, mode_for(inputs, folder), context, inputs, chat,
                            &prepared->tokens, error);
         free(folder);
-        // A waiting process may have other inputs, so it gets no error.
+        // Waiting processes may have different inputs, so a failure is not passed on to them.
         data_lock_release(&lock, NULL);
     }
     file_sets_free(&sets);

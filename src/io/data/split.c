@@ -8,7 +8,7 @@
 
 enum {
     MAX_COPIES = 4096, // a document with more duplicates stays in training
-    MAX_BRANCHES = 8,  // a prefix shared by more candidates is too common to mark duplicates
+    MAX_BRANCHES = 8,  // a prefix shared by more candidates than this does not imply duplication
 };
 
 typedef struct {
@@ -94,8 +94,8 @@ static Range content_of(const DatasetSplitter *s, const BlendComponent *componen
     return tokens;
 }
 
-// Some datasets have one line per turn of a dialogue, repeating the earlier turns. To match such
-// lines, each call extends `prefix` (initially empty) by one reply. Returns false at the last one.
+// Some datasets have a line per dialogue turn, repeating the earlier turns. To match these lines,
+// each call extends `prefix` (initially empty) by one reply. Returns false at the last reply.
 static bool next_prefix(const BlendComponent *component, int64_t document, Range content,
                         Range *prefix) {
     return component->corpus.chat && corpus_next_reply(&component->corpus, document, prefix) &&
@@ -218,8 +218,8 @@ static void find_copies(DatasetSplitter *s) {
     }
 }
 
-// Subtracts `tokens` from the limit of each duplicate's input file, or restores them if `sign` is
-// -1. Returns whether all of those limits are still non-negative.
+// Subtracts `tokens` from the held-out limit of each duplicate's input file, or adds them back if
+// `sign` is -1. Returns whether all of those limits are still non-negative.
 static bool charge_inputs(const DatasetSplitter *s, const DuplicateGroup *group, Range tokens,
                           int64_t sign) {
     bool are_within = true;
@@ -267,7 +267,7 @@ static void accept_candidates(DatasetSplitter *s) {
     }
 }
 
-// Keeps the held-out excerpts for loss masking, if any component was too large to search.
+// Keeps the held-out excerpts, to mask them from the loss in components too large to deduplicate.
 static void keep_held_excerpts(DatasetSplitter *s, Excerpts *held_out) {
     size_t kept = 0;
     for (size_t i = 0; i < s->excerpts.count; i++) {

@@ -5,11 +5,12 @@
 
 #include "base/text.h"
 
-// The most validation tokens over all components. Every rank reads them at start-up.
+// The limit on validation tokens, summed over all components. Every rank reads them at start-up.
 enum { MAX_TOKENS = 1 << 24 };
 
-// Text is held out in pieces of LONG_PIECE tokens, or else in MIN_PIECES shorter pieces. MIN_PIECES
-// is prime, so that the pieces fall at different offsets in the repeats of a document.
+// Text is held out in evenly spaced pieces of about LONG_PIECE tokens. If that gives fewer than
+// MIN_PIECES, shorter pieces are used. MIN_PIECES is prime so that, in a text that repeats one
+// document, the pieces do not all cover the same passage.
 enum { LONG_PIECE = 8192, MIN_PIECES = 17, MIN_PIECE = 64 };
 
 static void candidates_append(SplitCandidates *candidates, SplitCandidate candidate) {
@@ -52,7 +53,7 @@ static void take_conversation(const CandidatePicker *c, int64_t document) {
 }
 
 // Selects by content hash, so that adding, removing or moving lines changes no other line's split.
-// If that selects none but the fraction rounds to at least one, the lowest hash is selected.
+// If no line is selected and `share` of the lines rounds to 1 or more, takes the lowest hash.
 static void choose_conversations(const CandidatePicker *c, double share, Range documents) {
     int64_t lowest_at = 0;
     double lowest = INFINITY;
@@ -69,7 +70,7 @@ static void choose_conversations(const CandidatePicker *c, double share, Range d
         take_conversation(c, lowest_at);
 }
 
-// Holds out nothing from small input files, unless they make up a quarter of the corpus.
+// Holds out nothing from small input files, unless they total a quarter of the corpus or more.
 static void exempt_small_inputs(const CandidatePicker *c, int64_t piece) {
     int64_t in_small = 0, in_all = 0;
     for (size_t i = 0; i < c->corpus->input_count; i++) {
@@ -119,7 +120,7 @@ static void choose_text(const CandidatePicker *c, double share, Range tokens) {
 }
 
 // Selects from each input file separately, so that its split does not depend on the other files or
-// on train.seq_len. Files that are too small for that are grouped with their neighbors.
+// on train.seq_len. Consecutive files that are too small to sample alone are treated as one file.
 static void choose_by_input(const CandidatePicker *c, double share) {
     void (*choose)(const CandidatePicker *, double, Range) =
         c->corpus->chat ? choose_conversations : choose_text;

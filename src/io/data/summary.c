@@ -50,7 +50,7 @@ static void add_split(json_t *split, const BlendComponent *component, bool is_he
 }
 
 // Adds a component's split sizes to `object`, counting its validation files as held out.
-// `sequences` is the number of samples that the run draws from it.
+// `sequences` is the number of samples that the run draws from the component.
 static void put_split(json_t *object, const Dataset *dataset, size_t index, double sequences) {
     const BlendComponent *component = &dataset->components[index],
                          *files = dataset->components + dataset->component_count;

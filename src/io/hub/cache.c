@@ -116,7 +116,7 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
 }
 
 // Hugging Face's tools use only flock(), so this never takes a lease. Some versions of Python's
-// filelock unlink the file as they release it.
+// filelock delete the lock file when they release the lock.
 static bool try_lock(const char *path, int *lock, Error *error) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (fd < 0 && errno == EACCES && path_exists(path)) // the file belongs to another user
@@ -163,7 +163,7 @@ bool cache_link(const ModelCache *cache, const char *etag, const char *path, Err
     if (path_exists(path))
         return true;
     char *target = string_format("../../blobs/%s", etag), *blob = cache_blob(cache, etag);
-    unlink(path); // a link whose blob is gone
+    unlink(path); // removes a dangling link, if there is one
     // Where the file system has no links, the snapshot holds the file itself.
     const bool ok =
         symlink(target, path) == 0 || errno == EEXIST ||

@@ -42,8 +42,7 @@ Backoff client_backoff(const HubClient *client) {
 }
 
 bool client_retry(const HubClient *client, const char *file, const Reply *reply, Backoff *backoff) {
-    // If the hub has never answered, fail at once: the name may be a mistyped path on an offline
-    // machine.
+    // If the hub has never answered, fail at once: an offline user may have mistyped a path.
     const bool is_transient =
         reply->end == REPLY_BROKEN || (reply->end == REPLY_UNREACHABLE && client->reached) ||
         (reply->end == REPLY_COMPLETE && is_transient_status(reply->last.status));

@@ -18,7 +18,7 @@
 enum {
     NOTEWORTHY_BYTES = 1 << 20,
     LOCK_MICROSECONDS = 50000,
-    LOCK_TIMEOUTS = 240 // in download timeouts; outlasts the lock holder's retries
+    LOCK_TIMEOUTS = 240 // the wait for a lock, in download timeouts; outlasts its holder's retries
 };
 
 typedef struct {
@@ -50,7 +50,6 @@ static void begin_progress(Download *d, int64_t downloaded) {
     d->downloaded_when_noted = downloaded;
 }
 
-// The notes come often at first, and then less often.
 static void update_progress(Download *d, int64_t downloaded) {
     const double now = monotonic_seconds(), size = (double)d->remote->size;
     if (now - d->noted_at < d->note_interval)
@@ -67,8 +66,7 @@ static void update_progress(Download *d, int64_t downloaded) {
     d->downloaded_when_noted = downloaded;
 }
 
-// A server that ignores the Range header resends bytes that are already downloaded. They are
-// skipped.
+// Skips bytes that are already downloaded, which a server resends if it ignores the Range header.
 static bool take_bytes(void *context, int64_t at, const char *bytes, int64_t count) {
     Download *d = context;
     const int64_t known = min_i64(d->downloaded - at, count);
@@ -187,8 +185,8 @@ static bool verify_download(const Download *d, Mismatch *mismatch) {
     return true;
 }
 
-// The corruption may be in bytes from an earlier attempt, so a mismatch gets one fresh download. A
-// mirror's ETag may only look like a SHA-1, so a small file that arrives identical twice is kept.
+// After a mismatch the file is downloaded once more, as an earlier attempt may have corrupted it. A
+// mirror's ETag may only look like a SHA-1, so a small file is kept if both downloads agree.
 static bool receive_checked(Download *d) {
     Mismatch first, second;
     if (!receive(d) || !verify_download(d, &first))

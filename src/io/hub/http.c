@@ -119,7 +119,7 @@ enum {
     CONNECT_SECONDS = 10,
     POLL_MILLISECONDS = 50,
     BUFFER_BYTES = 512 << 10,
-    MAX_UNWANTED_BYTES = 64 << 10 // of an error's or a redirect's body
+    MAX_UNWANTED_BYTES = 64 << 10 // the limit on the body of an error or redirect response
 };
 
 struct Http {
@@ -312,8 +312,7 @@ static char *send_request(const Http *http, const char *url, const HttpSink *sin
     return location;
 }
 
-// Whether to follow a redirect to `url`. Once a redirect leaves the hub, the token is never sent
-// again.
+// Whether to follow a redirect to `url`. After a redirect leaves the hub, the token is not sent.
 static bool follow(const Http *http, const char *url, bool wants_body, int redirects,
                    Reply *reply) {
     char *origin = origin_of(&http->curl, url);

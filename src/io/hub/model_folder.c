@@ -12,13 +12,12 @@ struct HubModel {
     Error unreachable_error; // once this is set, no more requests are sent
 };
 
-// Resolves the revision to a commit. The metadata of any file names the commit, and every model has
-// a config.json.
+// Resolves the revision to a commit, from the metadata of config.json, which every model has.
 static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *error) {
     HubClient *client = &hub->client;
     const char *revision = client->name.revision;
     hub->commit = cache_read_ref(&hub->cache, revision);
-    if (hub->commit && !cache_has_files(&hub->cache, hub->commit)) { // of no use offline
+    if (hub->commit && !cache_has_files(&hub->cache, hub->commit)) { // ignore an empty snapshot
         free(hub->commit);
         hub->commit = NULL;
     }
@@ -95,8 +94,8 @@ void model_folder_close(ModelFolder *folder) {
     *folder = (ModelFolder){0};
 }
 
-// Other tools do not record in the cache which files a model lacks. So if the hub is unreachable,
-// an optional file is assumed absent. If the hub answered earlier, it is an error instead.
+// Other tools do not record in the cache which files a model lacks. So if the hub has never been
+// reached, an uncached optional file is assumed absent. Losing the hub after a reply is an error.
 static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
                   Error *error) {
     HubModel *hub = folder->hub;

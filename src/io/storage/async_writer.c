@@ -51,7 +51,7 @@ static void *work(void *context) {
         pthread_cond_broadcast(&writer->changed);
         if (!ok)
             continue;
-        // No caller waits for compaction, and if it fails the next one does its work.
+        // No caller waits for compaction. If it fails, the next compaction catches up.
         pthread_mutex_unlock(&writer->lock);
         clear(taken);
         segments_compact(&writer->segments, &error);

@@ -59,13 +59,13 @@ static bool parse_name(const char *name, LeaseFile *file) {
     return matches;
 }
 
-// The caller frees `items`, whether or not this succeeds. A newer format is refused.
+// The caller frees `items`, whether or not this succeeds. Fails on a newer Moxie's lease file.
 static bool lease_files_list(const char *folder, LeaseFiles *files, Error *error) {
     StringList names = {0};
     bool exists;
     bool ok = path_find(folder, &exists, error) &&
               (!exists || folder_list(folder, &names, error) ||
-               (error->kind == ERROR_INPUT && !path_exists(folder))); // its last user removed it
+               (error->kind == ERROR_INPUT && !path_exists(folder))); // the folder was just removed
     *files = (LeaseFiles){allocate(names.count, sizeof *files->items)};
     for (size_t i = 0; ok && i < names.count; i++) {
         const long version = version_of(names.items[i]);
@@ -120,8 +120,7 @@ static char *lease_file_holder(const char *folder, LeaseFile file) {
 // the holder trusts a renewal.
 static const double RENEWAL_FRACTION = 1.0 / 8, POLL_FRACTION = 1.0 / 32, SAFE_FRACTION = 2.0 / 3;
 
-// One renewal does not prove that a holder is alive: it may have been in flight when the holder
-// died.
+// One renewal does not prove that a holder is alive: the write may land after the holder died.
 enum { RENEWALS_TO_PROVE_ALIVE = 2, MAX_FAILED_CLAIMS = 4 };
 
 struct Lease {

@@ -29,8 +29,8 @@ bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, 
     return ok;
 }
 
-// Parses `before` and a number, and returns the rest of the text. Returns NULL if they are not
-// there, or if `text` is NULL.
+// Parses the prefix `before` followed by a number, and returns the rest of the text. Returns NULL
+// if the text does not match, or is NULL.
 static const char *after_number(const char *text, const char *before, int64_t *number) {
     if (!text || !starts_with(text, before))
         return NULL;
@@ -170,7 +170,7 @@ enum { MERGE_RATIO = 8, MAX_MERGED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
 
 #define UNFINISHED "unfinished-"
 
-// A segment that is being written. Even a bucket stores a killed writer's partial file, so the
+// A segment that is being written. A killed writer leaves a partial file even on a bucket, so the
 // segment has a temporary name until it is complete.
 typedef struct {
     Lease *lease;
@@ -238,7 +238,7 @@ static bool begin_segment(SegmentOutput *output, Segments *segments, int64_t fir
 }
 
 // A write that is reported to have failed may still have created the file. That does no harm, since
-// the next attempt has a later serial.
+// the next attempt has a higher serial number.
 static bool end_segment(SegmentOutput *output, Segments *segments, bool ok, Error *error) {
     if (!output_close(output, ok, error))
         return false;

@@ -136,7 +136,7 @@ static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_vers
     return ok;
 }
 
-// The legacy special-token and added-token files apply only without `added_tokens_decoder`.
+// From data.version 2 on, legacy token files apply only if the config lacks `added_tokens_decoder`.
 bool config_files_read(ConfigFiles *files, ModelFolder *folder, bool is_version_1, Error *error) {
     if (!read_text(folder, CONFIG_FILE, &files->config_text, &files->config, error))
         return false;

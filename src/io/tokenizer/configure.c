@@ -65,7 +65,7 @@ static json_t *special_tokens(const ConfigFiles *files) {
     return tokens;
 }
 
-// Returns the added tokens, keyed by id. tokenizer.json overrides ids in added_tokens.json.
+// Returns the added tokens, keyed by id. Skips ids in added_tokens.json that tokenizer.json uses.
 static json_t *listed_tokens(const ConfigFiles *files, json_t *own, const json_t *specials) {
     json_t *listed = json_object_get(files->config, LISTED), *value;
     if (listed)

@@ -30,7 +30,7 @@ static bool check_model(const json_t *model, Error *error) {
     return true;
 }
 
-// An empty Sequence does nothing.
+// Refuses any normalizer except an empty Sequence, which does nothing.
 static bool check_normalizer(const json_t *normalizer, Error *error) {
     while (json_string_is(normalizer, "type", "Sequence")) {
         const json_t *steps = json_object_get(normalizer, "normalizers");
@@ -174,7 +174,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
     if (!read_added_tokens(tokenizer, json_object_get(root, "added_tokens"), vocab, is_renumbered,
                            error))
         return false;
-    // The tokenizers library would number added tokens from the token count, and so reuse an id.
+    // If the vocab skips ids, the tokenizers library may give an added token an id already in use.
     if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
     return true;

@@ -146,10 +146,10 @@ static uint32_t append_until(BpeWord word, uint32_t limit, Tokens *tokens) {
     return position;
 }
 
-// Encodes a long word in overlapping windows that fit the CPU cache. A token sequence is the BPE of
-// its text if every adjacent pair is the BPE of its own text. So the result is exact if consecutive
-// windows agree on the token at their boundary. Returns false if they do not, which happens only
-// with a contrived vocabulary.
+// Encodes a long word in overlapping windows that fit the CPU cache. A token sequence is the
+// correct BPE encoding if each adjacent pair, decoded and re-encoded, gives the same pair. So the
+// result is exact if consecutive windows agree on the token at their boundary. Returns false if
+// they do not, which happens only with a contrived vocabulary.
 static bool merge_in_windows(const Merges *merges, MergeWorkspace *workspace, const char *text,
                              size_t size, Tokens *tokens) {
     for (int32_t boundary_token = NO_TOKEN;;) {

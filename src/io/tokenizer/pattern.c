@@ -83,7 +83,7 @@ static CharacterSet character_complement(CharacterSet set) {
 
 enum { MAX_PATTERN_BYTES = 4096, MAX_NESTING = 32 };
 
-static const char END_OF_LINE[] = "(?![^\\n])"; // the longest translation of one character
+static const char END_OF_LINE[] = "(?![^\\n])"; // translates $; no character expands to more
 
 typedef struct {
     const char *at, *end;
@@ -164,7 +164,7 @@ static CharacterSet with_other_cases(CharacterSet set) {
     return set;
 }
 
-// Reads the NAME} of \p{NAME}. Returns the empty set for an unknown name.
+// Reads the rest of \p{NAME} after its opening brace. Returns the empty set for an unknown name.
 static CharacterSet read_property(RegexParser *parser) {
     if (take(parser, "Han}"))
         return characters_labeled(UNICODE_SCRIPTS, "Han");

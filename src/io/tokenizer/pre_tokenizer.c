@@ -151,7 +151,7 @@ void pre_tokenizer_free(PreTokenizer *pre) {
 // The piece that one regex is splitting. Offsets are indices into `symbols`.
 typedef struct {
     size_t end;
-    size_t match_end; // the end of a match that was found after a gap, or 0
+    size_t match_end; // the end of a pending match that follows unmatched text, or 0
 } SplitLevel;
 
 struct WordIterator {
