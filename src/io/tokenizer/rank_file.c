@@ -80,7 +80,7 @@ static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
     }
 }
 
-// Special tokens take the ids after the ranks. Those that the config does not name are reserved.
+// Special tokens take the ids after the last rank. Unnamed ones become <|reserved_token_ID|>.
 static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error *error) {
     const int64_t first = (int64_t)tokenizer->vocabulary.size;
     size_t named = 0;

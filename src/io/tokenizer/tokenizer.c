@@ -22,7 +22,6 @@ static bool is_bytes(const Tokenizer *tokenizer) {
            !tokenizer->added[0].count && !tokenizer->added[1].count;
 }
 
-// Builds the merge table and compiles the pre-tokenizer.
 static bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes,
                              Error *error) {
     merges_index(&tokenizer->merges, &tokenizer->vocabulary);
@@ -83,7 +82,8 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
         hash = with_text(hash, pre->patterns[i].source);
     hash = with_number(hash, pre->adds_space ? 1 + pre->patterns_before_space : 0);
 
-    // Added tokens are summed, since transformers reorders them when it saves `normalized` flags.
+    // The hashes are summed to ignore order, since transformers reorders added tokens when it saves
+    // their `normalized` flags.
     for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {
         for (size_t i = 0; i < added->count; i++)
             hash += with_text((uint64_t)added->tokens[i].id, added->tokens[i].text);
@@ -187,7 +187,6 @@ static bool load_path(Tokenizer *tokenizer, const char *name, const Notes *notes
     return ok;
 }
 
-// Whether a run's recipe.yaml contains `line` as a whole line.
 static bool recipe_has(const char *run, const char *line) {
     char *path = string_format("%s/recipe.yaml", run), *whole = string_format("\n%s\n", line);
     char *recipe = text_read(path, MAX_CONFIG_BYTES, &(Error){0});
@@ -198,7 +197,8 @@ static bool recipe_has(const char *run, const char *line) {
     return found;
 }
 
-// An unindented `version: 1` is a recipe from before data.version; an indented one is data.version.
+// Returns 1 if data.version (the indented line) is 1, or if the recipe's own version is 1, which
+// predates data.version.
 int64_t run_data_version(const char *folder) {
     const bool is_first =
         is_run(folder) && (recipe_has(folder, "version: 1") || recipe_has(folder, "  version: 1"));

@@ -39,7 +39,7 @@ void vocabulary_free(Vocabulary *vocabulary) {
     free(vocabulary->slots);
 }
 
-// Returns the hash slot that holds those bytes, or the empty slot where they belong.
+// Returns the hash slot that holds the token `bytes`, or the empty slot where it belongs.
 static VocabularySlot *slot_for(const Vocabulary *vocabulary, const char *bytes, size_t size,
                                 uint64_t hash) {
     for (uint64_t i = hash;; i++) {

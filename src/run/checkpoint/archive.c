@@ -164,8 +164,8 @@ static bool read_header_entry(const Archive *archive, const SafetensorsReader *r
     return true;
 }
 
-// Records where the file's other slices start, so that its header is parsed only once. An error in
-// one of their entries is reported only if that tensor is asked for.
+// Records where every slice in the file starts, so that the header is parsed only once. A bad
+// header entry is reported later, and only if its tensor is requested.
 static void read_all_header_entries(const Archive *archive, const SafetensorsReader *reader,
                                     size_t file) {
     Error unused;

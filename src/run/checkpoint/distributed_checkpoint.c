@@ -19,7 +19,6 @@ ShortText json_checksum(const json_t *json) {
     return format_hash(checksum);
 }
 
-// A vector is stored with one dimension, and a matrix with two.
 static Shape stored_shape(const Slice *slice, int64_t rows, int64_t cols) {
     return slice->rank == 1 ? (Shape){1, {cols}} : (Shape){2, {rows, cols}};
 }
@@ -67,7 +66,7 @@ static bool write_tensor(SafetensorsWriter *writer, size_t number, Device *devic
     return ok;
 }
 
-// A bucket allows only sequential writes, and the file stores wider dtypes first.
+// Writes wider dtypes first, which is the file's order, since a bucket needs sequential writes.
 static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceList *slices,
                          uint64_t *checksums, Error *error) {
     bool ok = true;

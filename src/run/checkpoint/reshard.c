@@ -1,5 +1,5 @@
-// Loads a distributed checkpoint with resharding: a rank fills the slices that it owns now from the
-// stored slices that overlap them, whatever parallel layout wrote those.
+// Loads a distributed checkpoint with resharding: a rank fills each slice that it owns now from the
+// stored slices that overlap it. The checkpoint may come from any parallel layout.
 #include <stdlib.h>
 
 #include "engine/optim/optimizer.h"
@@ -33,7 +33,7 @@ static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t
     return true;
 }
 
-// Adds the slices of one rank's shard to the archive. Rank 0's are listed in the manifest itself.
+// Adds one rank's slices to the archive. Rank 0's slices are listed in the manifest itself.
 static bool list_shard(Archive *archive, const json_t *manifest, size_t shard, bool with_moments,
                        Error *error) {
     json_t *listing =
@@ -80,7 +80,6 @@ bool checkpoint_open_weights(Archive *archive, const char *folder, const json_t 
     return ok;
 }
 
-// One of the slices that this rank is loading.
 typedef struct {
     Device *device;
     const Slice *slice;
@@ -115,7 +114,7 @@ static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
     return ok;
 }
 
-// Keeps one shard's listing in memory at a time, since all of a large job's would take too much.
+// Reads one shard's listing at a time, since a large job's listings would take too much memory.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error) {
     LoadTarget *targets = allocate(slices->count, sizeof *targets);

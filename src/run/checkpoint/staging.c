@@ -15,7 +15,7 @@ char *staging_path(const Staging *staging, const char *file) {
     return string_format("%s/%s", staging->partial, file);
 }
 
-// If `is_stale` is NULL, removes every file but `except`.
+// Removes the files that `is_stale` accepts, or all files if it is NULL, but keeps `except`.
 static bool remove_files(const char *folder, bool (*is_stale)(const char *), const char *except,
                          Error *error) {
     StringList files;

@@ -22,9 +22,9 @@ char *store_step_folder(const char *root, int64_t step) {
     return string_format("%s/%s%0*lld", root, PREFIX, DIGITS, (long long)step);
 }
 
-// A marker's name has this prefix and then its expiry time. A day is long enough to need no renewal
-// and to exceed any clock skew. If a reader crashes, the only cost is that one checkpoint is pruned
-// up to a day late.
+// On a bucket, a marker file pins a checkpoint. Its name is this prefix and its expiry time. A day
+// is long enough to need no renewal and to exceed any clock skew. If a reader crashes, the only
+// cost is that one checkpoint is pruned up to a day late.
 static const char HOLD_PREFIX[] = "hold-v1-";
 enum { HOLD_SECONDS = 24 * 3600 };
 
@@ -40,7 +40,7 @@ static bool find_manifest(const char *root, int64_t step, bool *found, Error *er
     return ok;
 }
 
-// `partial` gets the steps that have no manifest. The caller frees the items of both.
+// `partial` gets the steps that have no manifest. The caller frees the items of both lists.
 static bool list_steps(const char *root, IntegerList *complete, IntegerList *partial,
                        Error *error) {
     StringList names = {0};
@@ -182,8 +182,8 @@ bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     return !stays;
 }
 
-// The manifest is moved last. After an interruption, the next start finds the step damaged again,
-// and moves the remaining files instead of pruning them.
+// The manifest is moved last. If this is interrupted, the next job then finds the checkpoint
+// damaged again, and moves the remaining files instead of pruning them.
 static bool move_files(const char *folder, const char *aside, Lease *lease, Error *error) {
     StringList names = {0};
     bool ok = folder_list(folder, &names, error) && folder_create(aside, error);

@@ -30,7 +30,7 @@ typedef struct {
     FileUse *uses; // one for each of the source's files
     WriteList outputs;
     json_t *parts;         // an array of PARTS objects
-    json_t *trained, *own; // sets of tensor names: those that training changes, and this rank's
+    json_t *trained, *own; // sets of tensor names: the trained ones; those that this rank writes
 } BaseWriter;
 
 static json_t *part(const BaseWriter *writer, size_t which) {
@@ -52,8 +52,8 @@ bool base_check_ownership(const char *out, Error *error) {
     return ok;
 }
 
-// A tensor is written by the rank that holds its first element, since that rank has its file.
-// Without LoRA, a router's bias is updated although it has no gradient.
+// A tensor is written by the rank that holds its first element, since that rank has fetched its
+// source file. Without LoRA, a router's bias counts as trained, although it has no gradient.
 static void classify_tensors(BaseWriter *writer) {
     const ParamTable *params = &writer->request->engine->model.params;
     for (size_t i = 0; i < params->count; i++) {
@@ -176,8 +176,7 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
         if (item->role == ROLE_ADAPTER ||
             !(is_untrained ? writer->rank == 0 : !!json_object_get(writer->own, item->name)))
             continue;
-        // The run keeps training the source's adapters, except in an MTP layer that it does not
-        // train. Those adapters are merged.
+        // Adapters in an MTP layer that the run does not train are always merged into the weights.
         Import finder = *import;
         finder.keeps_adapters &= !is_untrained;
         if (!import_find(&finder, item->name, &item->shape, &weight, error))
@@ -209,8 +208,8 @@ static bool compare_weights(const SourceWeight *a, const SourceWeight *b, bool *
 }
 
 // An MTP layer's copy of the embedding or output head is recorded as tied to the original, so an
-// export gives it the original's trained values. If the layer is not trained and its copy differs,
-// the copy is stored.
+// export gives the copy the original's trained values. The copy is stored instead if the MTP layer
+// is not trained and the copy differs from the original.
 static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
     const char *original_name = tied_tensor_name(name);
     SourceWeight weight, original;
@@ -226,7 +225,7 @@ static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
     return true;
 }
 
-// Makes the links, and lists what is to be copied.
+// Links the tensors that can be linked, and adds the others to `outputs` to be copied.
 static bool choose_own_tensors(BaseWriter *writer, Error *error) {
     const Import *import = writer->import;
     classify_tensors(writer);
@@ -302,7 +301,8 @@ static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Er
                        error);
 }
 
-// The name of a model with exactly this run's frozen weights, for PEFT's config, or NULL.
+// Returns the name of a model whose weights are exactly this run's frozen weights, or NULL. A PEFT
+// export names it as the base model.
 static json_t *origin_of(const Import *import) {
     const WeightSource *source = import->source;
     if (!source || source->adapter.config || import_truncates(import) ||
@@ -312,8 +312,8 @@ static json_t *origin_of(const Import *import) {
                         : json_string(source->files.folder.name);
 }
 
-// The keys that Moxie does not know in the config.json named by model.config. Returns NULL for a
-// preset or a run. Errors are ignored, since the recipe has just been loaded from the same path.
+// Reads the config.json that model.config names, and returns the keys that Moxie does not know, or
+// NULL for a preset or a run. Errors are ignored, since loading the recipe has just read this file.
 static json_t *config_unknown_keys_of(const char *model_config) {
     if (!model_config || strcasecmp(model_config, "none") == 0 ||
         shipped_find(SHIPPED_PRESETS, model_config))

@@ -80,7 +80,7 @@ static void write_plain_keys(const ConfigRewrite *r) {
     }
 }
 
-// Moxie ignores these keys where they contradict the model, but transformers does not.
+// Fixes the keys that contradict the model. Moxie ignores them, but transformers does not.
 static void fix_stale_keys(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     const size_t layers = (size_t)m->num_hidden_layers;
@@ -101,8 +101,8 @@ static void fix_stale_keys(const ConfigRewrite *r) {
     }
 }
 
-// A config with rope_theta and rope_scaling keeps those keys, since its custom code may not read
-// rope_parameters.
+// A config with rope_theta and rope_scaling keeps those keys, since the model's custom code
+// (trust_remote_code) may not read rope_parameters.
 static void write_rope(const ConfigRewrite *r) {
     json_t *rope = json_object();
     bool changed = false;
@@ -156,7 +156,7 @@ static void write_layer_rules(const ConfigRewrite *r) {
     if (has_changed(r, "model.mlp_layer_types") ||
         (ignores_mlp_list(m) && json_object_get(r->json, "mlp_layer_types")))
         json_put_integer(r->json, "first_k_dense_replace", dense);
-    if (m->model_type == GLM4_MOE_LITE && dense != 1) // transformers reads only the list here
+    if (m->model_type == GLM4_MOE_LITE && dense != 1) // transformers reads only this list
         json_object_set_new(
             r->json, "mlp_layer_types",
             value_to_json(setting_find(SETTINGS, "model.mlp_layer_types"), r->recipe));
@@ -240,7 +240,7 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
         json_object_set_new(given, "modules_to_not_convert", unquantized_modules(outputs));
 }
 
-// Returns false if the source has no config that Moxie can read, or one of another model type.
+// Returns whether the source has a config that Moxie can read and whose model type is `type`.
 static bool load_source_config(Recipe *before, const WeightSource *source, ModelType type) {
     if (!source->config_path)
         return false;
@@ -310,7 +310,7 @@ json_t *config_file_build(const Recipe *recipe, const WeightSource *source,
     return r.json;
 }
 
-// Kimi K2 is DeepSeek-V3's architecture, and transformers knows it only by that name.
+// Kimi K2 has DeepSeek-V3's architecture, which transformers knows only as deepseek_v3.
 void config_file_drop_code(json_t *config) {
     json_object_del(config, "auto_map");
     if (strcasecmp(json_get_string(config, "model_type"), "kimi_k2") == 0)

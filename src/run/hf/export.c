@@ -20,11 +20,11 @@ typedef struct {
     bool is_own; // this rank writes it
 } PlannedShard;
 
-// Which tensors the export writes, in which dtypes, and to which files. It must not be moved.
+// The tensors to export, with their dtypes and files. The struct must not be moved in memory.
 typedef struct {
     const ExportRequest *request;
     const Comm *comm;
-    Recipe recipe; // a shallow copy of the request's, with the run's lora.* unless merging
+    Recipe recipe; // a shallow copy of request->recipe, with the run's lora.* unless merging
     WeightSource source;
     Import import;
     WriteList outputs;
@@ -78,7 +78,7 @@ static bool is_wanted(const ExportPlan *plan, const TensorSpec *item) {
     return item->role == ROLE_ADAPTER && !import_is_mtp(&plan->import, item->name);
 }
 
-// Finds whether the original model was FP8 from its dtypes, since quantization_config may be stale.
+// Uses the original dtypes to tell whether the model was FP8; quantization_config may be stale.
 static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
     const Inventory *inventory = &plan->import.inventory;
     *was_fp8 = false;
@@ -243,7 +243,6 @@ static bool is_model_file(const char *file) {
            strcmp(file, EXPORT_RECORD) == 0 || is_support_file(file);
 }
 
-// Writes the record into the staging folder, with a fingerprint of each file there.
 static bool export_record_write(const Staging *staging, Error *error) {
     StringList files;
     json_t *fingerprints = json_object();
@@ -284,8 +283,8 @@ static bool is_recorded(const json_t *record, const char *folder, const char *fi
     return same || (record && strcmp(file, EXPORT_RECORD) == 0);
 }
 
-// Fails if the commit would replace or remove a file that an earlier export did not write, or that
-// has changed since. Sets `obsolete` to that export's unchanged files which the commit would leave.
+// Fails if the commit would replace or remove any file other than an unchanged file of an earlier
+// export. Sets `obsolete` to the earlier export's unchanged files that the commit would not touch.
 static bool export_record_check(const Staging *staging, StringList *obsolete, Error *error) {
     StringList files, foreign = {0};
     json_t *record = read_record(staging->folder);

@@ -13,8 +13,8 @@ static bool layer_has(const WeightSource *source, int64_t layer, const char *res
     return source_has(source, layer_tensor(layer, rest).text);
 }
 
-// has_layer() and is_mtp_layer() need only two of their three tensors, so that one missing or stray
-// tensor is reported by name and does not change the layer count.
+// has_layer() and is_mtp_layer() each look for three tensors and accept any two, so that one
+// missing or stray tensor is reported by name and does not change the layer count.
 static bool has_layer(const WeightSource *source, int64_t layer) {
     return layer_has(source, layer, ".input_layernorm.weight") +
                layer_has(source, layer, ".post_attention_layernorm.weight") +
@@ -28,7 +28,7 @@ static bool is_mtp_layer(const WeightSource *source, int64_t layer) {
            2;
 }
 
-// Counts by tensor names, since the folder's config may be missing or truncated.
+// Counts by tensor names, since the folder's config may be missing or may list fewer layers.
 static int64_t count_layers(const WeightSource *source, int64_t wanted) {
     int64_t layers = 0;
     while (!is_mtp_layer(source, layers) && (layers < wanted || has_layer(source, layers)))
@@ -78,7 +78,8 @@ const char *tied_tensor_name(const char *name) {
     return strcmp(rest, ".shared_head.head.weight") == 0 ? "lm_head.weight" : NULL;
 }
 
-// Empty tensors count as extras, since transformers saves empty shared experts if there are none.
+// Whether the tensor is a known one that training does not use. This includes empty tensors, which
+// transformers saves for the shared experts of a model that has none.
 static bool is_extra(Archive *archive, const char *name) {
     if (strstr(name, ".rotary_emb.inv_freq") || tied_tensor_name(name))
         return true;

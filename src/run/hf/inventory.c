@@ -22,7 +22,7 @@ static TensorRole role_of(const Param *param, const char *name) {
                : ROLE_PROJECTION;
 }
 
-// The model is built on a dry device, which allocates nothing, as one rank with the smallest batch.
+// Builds the model for one rank and the smallest batch, on a device that allocates no memory.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     Recipe alone = *recipe;
     alone.precision = PRECISION_BF16;

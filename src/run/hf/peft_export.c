@@ -7,7 +7,8 @@
 #include "run/hf/config_file.h"
 
 // PEFT matches targets as suffixes of module names. Dense MLPs, shared experts and routed experts
-// use the same three names, so a target includes its parent's name unless all three are adapted.
+// all have a gate_proj, up_proj and down_proj. So a target includes its parent module's name,
+// unless that projection has an adapter in all three kinds of MLP.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     json_t *seen = json_object(), *targets = json_array();
     for (size_t i = 0; i < import->inventory.count; i++) {
@@ -32,8 +33,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     return targets;
 }
 
-// transformers fuses the routed experts' gate_proj and up_proj. PEFT 0.22 refuses an adapter on
-// only one of them, and drops adapters on both, with just a warning, unless down_proj has one too.
+// transformers fuses the routed experts' gate_proj and up_proj, so PEFT 0.22 refuses an adapter on
+// only one of them. If both have adapters but down_proj has none, it drops them with a warning.
 bool peft_check_targets(const Recipe *run, Error *error) {
     const bool gate = lora_adapts(&run->lora, LORA_EXPERTS, "gate_proj"),
                up = lora_adapts(&run->lora, LORA_EXPERTS, "up_proj"),

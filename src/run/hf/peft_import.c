@@ -148,8 +148,8 @@ static bool adapter_targets_module(const json_t *config, const char *module) {
            is_in_layers(json_object_get(config, "layers_to_transform"), module);
 }
 
-// `module` is the name that the parameter had in target_modules before transformers 5. PEFT does
-// not apply exclude_modules to parameters.
+// `module` is the name by which target_modules selected this parameter before transformers 5. PEFT
+// does not apply exclude_modules to parameters.
 static bool adapter_targets_parameter(const json_t *config, const char *parameter,
                                       const char *module) {
     return selects(json_object_get(config, "target_parameters"), parameter) ||
@@ -284,8 +284,8 @@ static bool add_tensor(PeftAdapter *adapter, const Archive *model, const char *t
     return true;
 }
 
-// For a name on the hub, transformers loads the weights of the base model that the adapter names.
-// If that is another model, the weights here may already include the adapter.
+// For an adapter on the hub, transformers loads the weights from base_model_name_or_path. If that
+// names another repository, the weights in this one may already have the adapter merged in.
 static bool check_base(const PeftAdapter *adapter, const ModelFolder *folder, Error *error) {
     const char *base = json_get_string(adapter->config, "base_model_name_or_path");
     HubName own, other;
@@ -331,8 +331,8 @@ static bool find_role(PeftAdapter *adapter, const json_t *change, const char *ro
     return !name || (*tensor = archive_find(&adapter->tensors, name, error));
 }
 
-// With n experts, each has `rank` rows of A and every n-th column of B. The gate and up projections
-// share these rows and columns, and each has half of B's rows.
+// With n experts, each expert has `rank` rows of A and every n-th column of B. Its gate and up
+// projections share A's rows and B's columns, and each projection takes half of B's rows.
 static bool lay_out_fused(const PeftAdapter *adapter, const ArchiveTensor *weight,
                           const FusedExpert *fused, AdapterChange *change) {
     const LoraSize size = adapter_size(adapter->config, fused->parameter.text);

@@ -50,8 +50,8 @@ static bool read_block_size(WeightSource *source, Error *error) {
     return true;
 }
 
-// A model's config may name its weights file or index in transformers_weights. That is ignored in a
-// run's base/, which copies the config but has other weight files, with any adapter merged in.
+// A model's config may name its weights file or index in transformers_weights. A run's base/
+// ignores that key and any PEFT adapter, since it has its own weight files, already merged.
 static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
     if (!archive_open_folder(&source->files, name, notes, error) ||
         !source_find_file(source, MODEL_CONFIG, &source->config_path, error) ||

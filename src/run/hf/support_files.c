@@ -64,8 +64,8 @@ static bool copy_others(const Staging *staging, WeightSource *source, Error *err
     return ok;
 }
 
-// A stop string of several tokens is left out: with stop_strings in this file, transformers would
-// refuse to generate unless it were also given the tokenizer.
+// Adds the stop tokens to generation_config.json, but no stop string of several tokens. With
+// stop_strings in that file, transformers would refuse to generate unless given the tokenizer.
 static bool write_stops(const Staging *staging, WeightSource *source, const ModelConfig *model,
                         const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
     char *path = staging_path(staging, GENERATION_CONFIG);

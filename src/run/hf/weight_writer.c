@@ -48,7 +48,7 @@ RopePermutation rope_permutation_of(const ModelConfig *model, const char *name) 
     return (RopePermutation){0};
 }
 
-// The row or element of the unpermuted tensor that moves to `place`.
+// Returns the index of the row (or vector element) that the permutation moves to index `place`.
 static int64_t rope_order_source(RopePermutation order, int64_t place) {
     if (!order.head || !range_has(order.rotary, place % order.head))
         return place;
@@ -191,8 +191,8 @@ static bool needs_one_scale(const WriteItem *item) {
     return divides && differs && !item->weight.original.scales;
 }
 
-// Divides one row of blocks by their scales, and writes the scales. Each block's amax is taken to
-// be at least `min_amax`.
+// Divides each block in one row of blocks by its scale, and writes the scales to the file. An amax
+// below `min_amax` is raised to `min_amax`.
 static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, Region region,
                          float min_amax, float *values, Error *error) {
     WeightSource *source = item->weight.source;

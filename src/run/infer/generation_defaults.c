@@ -9,7 +9,7 @@
 
 enum { TRANSFORMERS_TOP_K = 50 };
 
-// Returns a new generation config, or NULL. With data.version 1 it comes from the recipe alone.
+// Returns a new generation config, or NULL. For a data.version 1 run, only the recipe is used.
 static json_t *read_config(const Recipe *recipe, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
@@ -39,8 +39,8 @@ static void read_stop_ids(Tokens *ids, json_t *config, const Recipe *recipe,
         if (json_is_integer(json_array_get(stops, i)))
             tokens_append(ids, (int32_t)json_integer_value(json_array_get(stops, i)));
     json_decref(stops);
-    // Add the tokenizer's EOS if the config names no stop token, if a run appended it to each
-    // document, or if the user chose a tokenizer that the config does not describe.
+    // Add the tokenizer's EOS if the config names no stop token, if the model is a run (training
+    // appends EOS to each document), or if the user chose the tokenizer with data.tokenizer.
     if (!ids->count || folder_is_run(recipe->model_weights) ||
         recipe_gives(recipe, "data.tokenizer"))
         tokens_append(ids, tokenizer_eos(tokenizer));

@@ -31,8 +31,8 @@ static Draft expand_model_name(const Draft *asked) {
     return draft;
 }
 
-// Returns the model to load, or NULL. Given the same arguments as `moxie train`, this is the run in
-// `out`, and not the model.weights that the run started from.
+// Returns the model to load, or NULL. If the user repeats the arguments of `moxie train`, this is
+// the run in `out`, and not the model.weights that the run started from.
 static const char *choose_weights(const Recipe *asked) {
     const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
     if (recipe_pins(asked, "out") && !folder_is_run(asked->out))
@@ -134,7 +134,7 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
     if (inherits_data)
         *inherits_data = with_data;
     Draft draft = draft_copy(expanded);
-    // A hub name stays as it was typed, since `asked` resolved it only to the cached commit.
+    // A hub name is left as typed, since the commit in `asked` came from the cache and may be old.
     if (is_run)
         draft_set(&draft, "model.weights=%s", weights);
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);

@@ -22,7 +22,7 @@ static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
     return true;
 }
 
-// Without a BOS, a document is preceded by the EOS that training puts between documents.
+// Returns the token for an empty prompt: BOS, or else the EOS that training puts between documents.
 static int32_t start_token(const Prompts *prompts) {
     const Tokenizer *tokenizer = encoder_tokenizer(prompts->encoder);
     return tokenizer_is_bytes(tokenizer)          ? NO_TOKEN

@@ -127,7 +127,7 @@ static void put_text(Bytes *buffer, const char *tag, const char *markdown) {
 }
 
 // At a session-start event, TensorBoard's Python readers purge everything from that step on. Its
-// data server ignores that event, but purges a tag's later steps when it sees an earlier step.
+// Rust data server ignores that event, but purges a tag's later steps when it sees an earlier step.
 static void add_file_header(Bytes *buffer, int64_t first_step) {
     size_t record = begin_record(buffer, 0);
     put_string(buffer, EVENT_VERSION, "brain.Event:2");
@@ -174,8 +174,8 @@ static bool read_event(FILE *stream, Record *record) {
     return true;
 }
 
-// The newest replaced files are kept, since TensorBoard's Python reader gets stuck if the file that
-// it is reading is removed.
+// The 8 newest files that merging has replaced are kept, since TensorBoard's Python reader gets
+// stuck if the file that it is reading is removed.
 const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .prefix = "events.out.tfevents.",
                                 .suffix = "",

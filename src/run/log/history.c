@@ -32,7 +32,7 @@ static bool find_last_step(const char *path, int64_t *step, Error *error) {
     return ok;
 }
 
-// A job writes the file before it removes the segments, and vice versa, so one form always exists.
+// Metrics are in metrics.jsonl or in segments. A job writes one form before it removes the other.
 bool history_locate(History *history, const char *run_folder, Error *error) {
     *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
     if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))

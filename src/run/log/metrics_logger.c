@@ -11,11 +11,11 @@
 #include "run/log/events.h"
 #include "run/log/history.h"
 
-// The resume functions prepare a log to continue after `step`, whichever kind of storage it was
-// written on. They drop what a killed run wrote past its checkpoint, and may themselves be killed
-// at any point. The caller frees `segments` even if they fail.
+// The resume_*() functions prepare a log to continue after `step`, whether it was written on a disk
+// or a bucket. They drop what a killed run wrote past its checkpoint, and are safe to interrupt at
+// any point. The caller frees `segments` even if they fail.
 
-// Leaves metrics.jsonl, if there are any metrics, and no segments.
+// Afterwards any metrics are in metrics.jsonl, and no segments remain.
 static bool resume_metrics_on_disk(const char *out, int64_t step, Error *error) {
     History history;
     Segments *segments = &history.segments;
@@ -46,8 +46,8 @@ static bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_
     return ok && segments_drop_after(segments, step, error);
 }
 
-// Truncates the old event files, since TensorBoard discards their later steps only for the tags
-// that also appear in the new file.
+// Truncates the old event files after `step`, since TensorBoard itself discards those steps only
+// for the tags that also appear in the new file.
 static bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Error *error) {
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
@@ -143,7 +143,7 @@ bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bu
     return logger->metrics.active;
 }
 
-// This overwrites whatever a failed write left in the file.
+// Writes at the end of the last successful write, overwriting whatever a failed write left.
 static bool write_pending(Log *log, Error *error) {
     Bytes *pending = &log->pending;
     if (pending->size && !((log->fd >= 0 || open_file(log, error)) &&
@@ -155,7 +155,7 @@ static bool write_pending(Log *log, Error *error) {
     return true;
 }
 
-// Returns false if the latest write failed. The records are kept for the next write in any case.
+// Returns false if the latest write failed. Unwritten records are kept for the next write.
 static bool add_records(MetricsLogger *logger, Log *log, int64_t step, Error *error) {
     Bytes *records = &logger->records;
     if (logger->on_bucket)
@@ -196,7 +196,7 @@ static bool sync_file(const Log *log, Error *error) {
            fail_run(error, "cannot write %s: %s", log->path, strerror(errno));
 }
 
-// Metrics and events are flushed concurrently. Events that have failed before get only one retry.
+// Flushes metrics and events concurrently. If writing events has failed before, it gets one retry.
 static bool sync_async_writers(MetricsLogger *logger, Error *error) {
     AsyncWriter *metrics = &logger->metrics.async_writer, *events = &logger->events.async_writer;
     bool ok, events_ok = true;

@@ -79,8 +79,8 @@ static bool load_model_as_recipe(Entries *entries, const char *name, Source sour
 static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
                                       load_model_as_recipe};
 
-// Loading with `notes` NULL repeats an earlier load, as in a layout search. It must get the same
-// commit of the model, so it trusts the cache and does not ask the hub again.
+// A NULL `notes` means that the recipe is being loaded again, as in a layout search. A repeat must
+// get the same commit of the model, so it trusts the cache and does not ask the hub again.
 static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
@@ -166,8 +166,8 @@ static void record_sources(Recipe *recipe, const Entries *entries, const Notes *
     }
 }
 
-// Of train.steps and train.epochs, the one from the later source wins. If both have the priority of
-// defaults, train.steps wins, since it then comes from the resumed run.
+// Of train.steps and train.epochs, the one from the higher-priority source wins. If both have the
+// priority of defaults, train.steps wins, since it then comes from the resumed run.
 static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
     const Entry *steps = entries_find(entries, "train.steps"),
                 *epochs = entries_find(entries, "train.epochs");

@@ -113,7 +113,8 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
     if (!comm_all_ok(comm, recipe_locate(recipe, notes, error), error) ||
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
-    const int64_t micro_batch = recipe->train.micro_batch; // its default depends on train.seq_len
+    // Restored below, since lay_out() picks its default from train.seq_len, which may yet change.
+    const int64_t micro_batch = recipe->train.micro_batch;
     const bool ok = lay_out(&layout, recipe, job, error) &&
                     backend_choose(backend, &recipe->train, job_ranks_sharing_cores(job), error);
     if (!comm_all_ok(comm, ok, error))
@@ -243,8 +244,8 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
     for (int64_t row = 0; row < slice->tensor.rows; row += step) {
         const int64_t rows = min_i64(step, slice->tensor.rows - row);
         const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
-        // Frozen weights are checked here, since a NaN that only feeds a top-k would not show up in
-        // the loss.
+        // read_rows() checks that frozen weights are finite, since a NaN that only feeds a top-k
+        // would not show up in the loss.
         if (!imported)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);

@@ -47,7 +47,7 @@ int64_t staging_bytes(const Engine *engine) {
     return bytes;
 }
 
-// By default the copy may take only half of the free memory, since other programs' needs change.
+// By default the copy may take only half of the free memory, since other programs may need more.
 int64_t staging_headroom(const Recipe *recipe, int64_t bytes) {
     return recipe->checkpoint.background == BACKGROUND_AUTO ? 2 * bytes : bytes;
 }

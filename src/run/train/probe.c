@@ -9,8 +9,8 @@
 #include "run/checkpoint/distributed_checkpoint.h"
 #include "run/train/engine_setup.h"
 
-// The output file, which has whole FP32 tensors. Rank 0 writes it one block at a time, so no rank
-// holds more than its own shard and the hosts need no shared folder.
+// The output file, which has unsharded FP32 tensors. Rank 0 writes it one block at a time, so no
+// rank holds more than its own shard and the hosts need no shared folder.
 typedef struct {
     Comm *comm;
     SafetensorsWriter writer; // every rank declares the tensors
@@ -21,7 +21,7 @@ typedef struct {
 
 static const char KIND[] = "probe";
 
-// The header that precedes a block's values. A header with no rows ends a rank's blocks.
+// The header that precedes a block's values. A rank sends one with 0 rows after its last block.
 typedef struct {
     int64_t number, row, col, rows, cols;
 } ProbeBlock;
@@ -111,7 +111,7 @@ static void receive_blocks(ProbeFile *file, int rank) {
 
 static bool probe_file_commit(ProbeFile *file, Error *error) {
     Comm *comm = file->comm;
-    // The barrier after each rank's turn keeps any one wait short, so that it does not time out.
+    // A barrier after each rank has sent its blocks keeps every wait short enough not to time out.
     for (int rank = 1; rank < comm->size; rank++) {
         if (comm->rank == rank)
             send_blocks(file);

@@ -120,8 +120,8 @@ static bool remember_step(void *last_step, json_t *line, Error *error) {
     return true;
 }
 
-// A run with a version 1 recipe has no last_checkpoint.json. It has saved if it ended normally,
-// which writes ranks.json, or if it passed a step at which a save was due.
+// A run with a version 1 recipe has no last_checkpoint.json. It must have saved a checkpoint if it
+// ended normally (it then has ranks.json), or if it went past a step at which a save was due.
 static bool infer_last_save(const char *out, int64_t *step, Error *error) {
     Entries stored = {0};
     int64_t every = 0, last = 0;

@@ -138,7 +138,7 @@ bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engi
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
         CheckpointStatus status = load(folder, engine, progress, error);
-        // An I/O error means damage on a disk, but on a bucket it is only an outage.
+        // An I/O error on a disk means a damaged checkpoint, but on a bucket only an outage.
         if (status == CHECKPOINT_DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
             status = CHECKPOINT_REFUSED;
         status = (CheckpointStatus)comm_sync_error(&engine->comm, (int)status, error);

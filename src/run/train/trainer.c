@@ -134,7 +134,7 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
     char *cause = diagnose_skip(&trainer->engine, &m->losses);
     const int64_t in_a_row = trainer->progress.skipped_in_a_row;
-    // The limit is lower at the last step, so that a run that ends while broken still fails.
+    // The limit is lower at the last step, so that a run that diverges near its end still fails.
     const bool stop =
         in_a_row >= (m->step == train->steps ? min_i64(min_i64(2, train->steps), train->max_skipped)
                                              : train->max_skipped);
@@ -151,7 +151,7 @@ static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
 static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
     const Divergence *d = &trainer->progress.divergence;
-    // The limit is lower at the last step, so that a run that ends while broken still fails.
+    // The limit is lower at the last step, so that a run that diverges near its end still fails.
     const int64_t at_the_end = min_i64(max_i64(min_i64(d->steps / 2, 20), 2), train->max_diverged);
     if (!train->max_diverged ||
         !divergence_has_lasted(d, m->step < train->steps ? train->max_diverged : at_the_end))
@@ -164,8 +164,8 @@ static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *erro
     return fail_diverged(trainer, last_good_step(&trainer->progress), error);
 }
 
-// No training step tests the weights of the last update. So if there is no validation data, they
-// are tested on the next training sequence before they are saved.
+// No later training step would reveal that the last update broke the weights. So without validation
+// data, the loss on the next training sequence is checked before the final save.
 static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;

@@ -24,7 +24,6 @@ static bool find_checkpoints(Trainer *trainer, IntegerList *steps, Error *error)
                        out, (long long)trainer->last_save, root));
 }
 
-// Rank 0 lists the checkpoints and broadcasts the list, so that all ranks agree.
 static bool list_checkpoints(Trainer *trainer, IntegerList *steps, Error *error) {
     Comm *comm = &trainer->job->comm;
     if (!comm_all_ok(comm, comm->rank || find_checkpoints(trainer, steps, error), error))
@@ -54,7 +53,7 @@ static bool keep_if_best(void *context, json_t *line, Error *error) {
 }
 
 // Searches the metrics for the `saved` step with the lowest validation loss. This is needed only if
-// the checkpoint records no best step (recipe version 1), or one that has since been removed.
+// the checkpoint records no best step (recipe version 1), or if that step has since been removed.
 static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
     TrainProgress *progress = &trainer->progress;
     Comm *comm = &trainer->job->comm;
@@ -180,7 +179,7 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     const Notes *notes = trainer->notes;
     const ParallelSettings *p = &recipe->parallel;
     Backend backend;
-    // If only some ranks found an existing run, report the unshared folder as the cause.
+    // If only some ranks found an existing run, check first that all hosts share `out`.
     if ((comm_all_reduce_max(&job->comm, recipe->is_resumed) > 0 &&
          comm_all_reduce_max(&job->comm, !recipe->is_resumed) > 0 &&
          !run_folder_check_shared(job, recipe->out, error)) ||

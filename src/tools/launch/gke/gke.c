@@ -191,9 +191,9 @@ static bool set_owner_references(const GkeJob *job, Error *error) {
     return ok;
 }
 
-// Unlike `apply`, `kubectl create` never replaces an object, and does not copy the key into an
-// annotation. It continues past a rejected object, so a server-side dry run comes first, and a
-// partial submission is deleted.
+// Unlike `apply`, `kubectl create` never replaces an object, and does not copy the Secret's value
+// into an annotation. But it continues past a rejected object. So a server-side dry run comes
+// first, and if only some objects are then created, they are deleted.
 static bool create(const GkeJob *job, const char *objects, const Notes *notes, Error *error) {
     if (!kubectl(job, objects, NULL, error, "create --validate=strict --dry-run=server -f -"))
         return false;

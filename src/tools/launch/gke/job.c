@@ -28,7 +28,8 @@ static const GkeMachine *find(const char *word, bool by_hardware) {
     return NULL;
 }
 
-// Returns the machine that gke.machine names, else the first with the job's GPU, or NULL on error.
+// Returns the machine that gke.machine names, or else the first machine with the job's GPU type.
+// Returns NULL on error.
 static const GkeMachine *machine_for(const Launch *launch, Error *error) {
     const char *wanted = launch->recipe->gke.machine, *hardware = launch->hardware.name;
     const GkeMachine *usual = find(hardware, true), *m = wanted ? find(wanted, false) : usual;

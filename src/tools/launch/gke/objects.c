@@ -74,9 +74,8 @@ static json_t *pod_failure_policy(void) {
 }
 
 // A failure that no rule matches counts toward maxRestarts, because a pod may be evicted repeatedly
-// before it runs anything. A job with checkpoints gets extra restarts, and its pod 0 ends the job
-// when restarts make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to
-// exit.
+// before it runs anything. A job with checkpoints gets extra restarts, and its pod 0 ends it when
+// restarts make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to exit.
 static json_t *failure_policy(const GkeJob *job) {
     enum { EXTRA_RESTARTS = 100 };
     const int restarts =
@@ -91,7 +90,7 @@ static json_t *failure_policy(const GkeJob *job) {
                     "rules", rules);
 }
 
-// Converts hours to seconds. Returns NULL if `hours` is negative, which means no limit.
+// Returns `hours` in seconds, or NULL if `hours` is negative, which means no limit.
 static json_t *seconds_in(double hours) {
     return hours < 0 ? NULL : json_integer(llround(hours * 3600));
 }

@@ -1,5 +1,5 @@
-// Builds the pod template of one node. Kubernetes expands $(NAME) in commands and variables, so
-// neither may contain text from the user. All such text is in the ConfigMap.
+// Builds the pod template of one node. Kubernetes expands $(NAME) in commands and environment
+// variables, so neither may contain text from the user. All such text is in the ConfigMap.
 #include <stdlib.h>
 
 #include "tools/launch/gke/objects.h"
@@ -180,8 +180,8 @@ static void add_tcpxo_daemon(PodBuilder *pod) {
                mounts);
 }
 
-// The driver's folder may have its own NCCL and plugins. Only TCPXO uses them, so otherwise that
-// folder comes last in the library path.
+// The driver's folder may have its own NCCL and plugins, which only TCPXO uses. For other fabrics,
+// that folder comes last in the library path.
 static void set_up_nccl(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     json_t *variables = pod->variables;
@@ -248,7 +248,7 @@ static json_t *affinity(const GkeJob *job) {
         require_label(terms, "cloud.google.com/gke-nodepool", s->node_pool);
     json_t *all = gke_pack("{s{s{s[{so}]}}}", "nodeAffinity", REQUIRED, "nodeSelectorTerms",
                            "matchExpressions", terms);
-    // Without Kueue, the scheduler itself can keep a job of one slice in a rack.
+    // Without Kueue, pod affinity can keep a job in one rack, if the job is a single slice.
     if (job->has_compute_domain && !s->queue && s->topology != TOPOLOGY_NONE &&
         job->slice_nodes == job->launch->nodes)
         GKE_PUT(all, "podAffinity", "{s[{ss s{so}}]}", REQUIRED, "topologyKey", RACK_LABEL,
