@@ -91,7 +91,7 @@ static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *er
     launch->node_gpus = (int)gpus;
     if (!gpus) // a CPU profile describes one host
         hardware->memory_gib *= launch->nodes;
-    // Unused GPUs take up places in an NVLink domain too.
+    // Count only the GPUs of an NVLink domain that the job uses, which may not be all of a node's.
     if (gpus && hardware->domain > ranks && launch->nodes > 1)
         hardware->domain = max_i64(hardware->domain / gpus, 1) * ranks;
     return true;
@@ -133,7 +133,7 @@ bool job_must_save(const Recipe *recipe) {
     return !recipe->data.mock && recipe->data.path.count && !opts_out;
 }
 
-// A benchmark recipe may turn checkpoints off. If real data is then given on top of it, the job
+// A benchmark recipe may turn checkpoints off. If the user overrides it with real data, the job
 // would silently save nothing, so that is refused.
 static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
     if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)

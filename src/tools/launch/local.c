@@ -1,4 +1,4 @@
-// The local launcher. It runs `moxie train` for one rank, and `moxie node` for several.
+// The local launcher. It runs `moxie train` if the job has one rank, and otherwise `moxie node`.
 #include <stdlib.h>
 #include <string.h>
 

@@ -27,8 +27,9 @@
 #define SMALL SHAPE(6000, 320, 2, 24, 4, 160, 3, 512) HEADS(5, 160, 96, 64, 32, 64, 3, 192)
 #define MIDDLE SHAPE(12000, 768, 1, 48, 6, 288, 1, 1536) HEADS(12, 384, 192, 128, 64, 128, 6, 320)
 #define BROAD SHAPE(2048, 4608, 1, 3, 2, 1536, 1, 768) HEADS(16, 1024, 512, 128, 64, 128, 2, 512)
-#define LENGTHY SHAPE(2048, 384, 1, 16, 4, 256, 1, 5120) HEADS(6, 192, 96, 64, 32, 96, 6, 384)
-#define HEADY SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
+#define LONG_SEQ SHAPE(2048, 384, 1, 16, 4, 256, 1, 5120) HEADS(6, 192, 96, 64, 32, 96, 6, 384)
+#define MANY_HEADS \
+    SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
 
 // Together these model shapes use every op of a one-rank run. Each cost term dominates in some
 // shapes and is small in others, so the fit can tell the terms apart.
@@ -37,11 +38,11 @@ static const char *const SHAPES[] = {
     MIDDLE "precision=mxfp8 train.attention=absorbed model.index_head_dim=64",
     BROAD,
     BROAD "precision=mxfp8 optimizer.state=lean train.seq_len=384 train.global_batch=1",
-    LENGTHY,
-    LENGTHY "model.model_type=deepseek_v3 model.n_group=1 model.topk_group=1 train.seq_len=2560",
-    LENGTHY "loss.indexer=1 train.seq_len=3072 model.num_attention_heads=14 model.index_n_heads=2",
-    HEADY "loss.indexer=1 optimizer.state=fp32 model.index_head_dim=128",
-    HEADY "precision=fp32 optimizer.state=fp32 train.seq_len=512",
+    LONG_SEQ,
+    LONG_SEQ "model.model_type=deepseek_v3 model.n_group=1 model.topk_group=1 train.seq_len=2560",
+    LONG_SEQ "loss.indexer=1 train.seq_len=3072 model.num_attention_heads=14 model.index_n_heads=2",
+    MANY_HEADS "loss.indexer=1 optimizer.state=fp32 model.index_head_dim=128",
+    MANY_HEADS "precision=fp32 optimizer.state=fp32 train.seq_len=512",
     SMALL "train.global_batch=6 train.force_balance=true loss.balance=0.1",
     SMALL "precision=fp32 optimizer.state=fp32 loss.indexer=1 model.index_topk_freq=2 "
           "model.index_skip_topk_offset=1",
@@ -85,9 +86,9 @@ typedef struct {
     double terms[TERM_COUNT], seconds; // summed over the samples
 } OpSamples;
 
-// Every step has the same events. An event's time is its median over the steps, scaled so that the
-// events add up to the median step. Squared errors are weighted by 1 / time, because the variance
-// of timing noise grows with the duration.
+// Every step runs the same ops, and each call is a timeline event. An event's time is its median
+// over the steps, scaled so that the events add up to the median step. Squared errors are weighted
+// by 1 / time, because the variance of timing noise grows with the duration.
 static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, double step_seconds,
                         double weight) {
     const size_t count = timeline->count / (size_t)steps;
@@ -113,7 +114,7 @@ static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, dou
     free(medians);
 }
 
-// Returns the median step time, without the first step and its page faults. `ops` is optional.
+// Returns the median step time, after one untimed warm-up step. `ops` may be NULL.
 static double time_steps(Engine *engine, const Dataset *dataset, double min_seconds,
                          OpSamples *ops) {
     const int64_t sequences = engine->settings->train.global_batch;
@@ -163,8 +164,8 @@ static bool time_shape(const char *shape, const Backend *backend, int threads, d
     return ok;
 }
 
-// The fit is bounded so that no FLOP is faster than the hardware's peak. The unit times are then
-// scaled so that they reproduce the samples' total time.
+// Fits the op's seconds per unit of each cost term, with no FLOP rate above the hardware's peak.
+// These unit times are then scaled so that they reproduce the samples' total time.
 static void fit_op(const OpSamples *op, const Hardware *hardware, double *seconds) {
     const double lower_bounds[FITTED_TERMS] = {[TERM_FP32_FLOPS] = 1e-12 / hardware->fp32_tflops,
                                                [TERM_BF16_FLOPS] = 1e-12 / hardware->bf16_tflops,
@@ -184,12 +185,12 @@ bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *ca
     const char *const *shapes = calibration->shapes;
     const double min_seconds = calibration->seconds_each;
     OpSamples *ops = allocate(OP_COUNT, sizeof *ops);
-    double together = 0, alone = 0, unused;
-    // The first shape must fit in memory. It also runs on one thread, to measure the scaling.
+    double threaded = 0, serial = 0, unused;
+    // The first shape must fit in memory. It also runs on one thread, to measure thread scaling.
     const bool ok =
-        time_shape(shapes[0], backend, backend->threads, min_seconds, ops, &together, error) &&
+        time_shape(shapes[0], backend, backend->threads, min_seconds, ops, &threaded, error) &&
         (backend->threads == 1 ||
-         time_shape(shapes[0], backend, 1, min_seconds, NULL, &alone, error));
+         time_shape(shapes[0], backend, 1, min_seconds, NULL, &serial, error));
     for (size_t i = 1; ok && i < calibration->count; i++) {
         if (!time_shape(shapes[i], backend, backend->threads, min_seconds, ops, &unused, error))
             note(notes, "a calibration model does not fit in memory and is skipped, so forecasts "
@@ -199,7 +200,7 @@ bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *ca
         fit_op(&ops[op], hardware, hardware->seconds.of[op]);
     if (ok && backend->threads > 1)
         hardware->cpu.scaling =
-            round(100 * fmax(0, fmin(1, log(alone / together) / log(backend->threads)))) / 100;
+            round(100 * fmax(0, fmin(1, log(serial / threaded) / log(backend->threads)))) / 100;
     free(ops);
     return ok || fail_within(error, "cannot measure the ops");
 }

@@ -15,8 +15,8 @@ static ParallelSizes sizes_of(const Recipe *r) {
                                     : 1}};
 }
 
-// Scores a layout by the kinds of parallelism that it keeps, and then by its expert-parallel size,
-// which saves the most memory.
+// Scores the sizes `s` by how many of the kinds of parallelism in `wanted` they keep. Ties go to
+// the larger expert-parallel size, since expert parallelism saves the most memory.
 static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
                          ParallelSizes wanted) {
     double score =
@@ -65,7 +65,7 @@ static int64_t pinned_devices(const Recipe *r) {
 }
 
 enum {
-    WIDTH_LEVELS = 18, // two levels for each halving
+    WIDTH_LEVELS = 18, // two levels for each halving of the model's widths
     CUT_VOCABULARY = 32768,
     BYTE_VOCABULARY = 256,
     SHORT_SEQUENCE = 1024,
@@ -73,7 +73,7 @@ enum {
     SEQUENCE_MULTIPLE = 128,
 };
 
-// Sets the key, unless the command line sets it or it has that value already.
+// Changes a setting whose current value is `from`, unless the command line sets it.
 static void change(const Cuts *c, Draft *draft, const char *key, int64_t from, int64_t to) {
     if (from != to && !recipe_pins(c->original, key))
         draft_set_integer(draft, key, to);
@@ -107,8 +107,8 @@ static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
                max_i64(m->index_skip_topk_offset - count, 1));
 }
 
-// Returns whether dropping the first `count` layers keeps every kind of layer, and each remaining
-// layer's kind. It loads the cut recipe, because the config's per-layer lists may be irregular.
+// Returns whether dropping the first `count` layers leaves a layer of every kind, and changes no
+// layer's kind. It loads the cut recipe, as the config's per-layer lists may be irregular.
 static bool can_drop(const Cuts *c, int64_t count) {
     const ModelConfig *m = &c->original->model;
     const int64_t layers = m->num_hidden_layers;
@@ -131,8 +131,8 @@ static int64_t experts_at(const Cuts *c, int level) {
                             lcm_i64(m->n_group, c->sizes.n[EP])));
 }
 
-// Published runs of these models use sequences about as long as the hidden size. The limit is the
-// context length that the model was trained on, before any extension by YaRN.
+// Published runs of these models use sequences about as long as the hidden size. The length is
+// capped at the context length that the model was trained on, before any extension by YaRN.
 int64_t cuts_full_seq_len(const Recipe *original) {
     const ModelConfig *m = &original->model;
     if (!recipe_leaves_unset(original, "train.seq_len"))
@@ -167,7 +167,7 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
     return c;
 }
 
-// The scales are 1, 3/4, 1/2, 3/8, 1/4, and so on.
+// Returns the factor for the model's widths, which falls by level: 1, 3/4, 1/2, 3/8, 1/4, ...
 static double width_scale(const Cuts *c, Cut cut) {
     const int steps = (int)max_i64(cut.level - c->expert_levels - 1, 0);
     return ldexp(steps % 2 ? 0.75 : 1, -(steps / 2));

@@ -27,8 +27,8 @@ static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
 }
 
 // achieved.sparse_attention was fitted to runs that use the absorbed form. The expanded form has
-// fewer FLOPs per pair, so its efficiency is scaled down to give the same time.
-static double sparse_share(const Plan *plan, const Hardware *hardware, Op op) {
+// fewer FLOPs per pair, so its efficiency is scaled down to give the same time in both forms.
+static double sparse_efficiency(const Plan *plan, const Hardware *hardware, Op op) {
     const AttentionShape a = attention_shape(&plan->recipe.model);
     const double over_absorbed =
         (double)(a.dense.qk_dim + a.dense.v_dim) / (double)(a.sparse.qk_dim + a.sparse.v_dim);
@@ -49,7 +49,7 @@ static void find_unit_times(const Plan *plan, const Hardware *h, OpTerms *unit_t
     const double slowdown_ratio = slowdown(plan, h);
     for (int op = 0; op < OP_COUNT; op++) {
         const bool sparse = is_sparse(plan, h, (Op)op);
-        const double share = sparse ? sparse_share(plan, h, (Op)op) : a->products;
+        const double share = sparse ? sparse_efficiency(plan, h, (Op)op) : a->products;
         const double modeled[TERM_COUNT] = {
             [TERM_CALLS] = a->call_us * 1e-6,
             [TERM_FP32_FLOPS] = 1e-12 / (h->fp32_tflops * share),
@@ -130,14 +130,14 @@ typedef struct {
 } PassTime;
 
 typedef struct {
-    double compute, traffic; // in the whole step
-    double after_passes;     // data-parallel communication that is left after the last pass
+    double compute, traffic; // seconds in the whole step
+    double after_passes;     // seconds of data-parallel communication left after the last pass
     double update;
     double clock;
     int64_t next;
 } StageTime;
 
-// `passes` is [2, chunks].
+// Fills in the stage's entries of `passes`, which is [forward or backward, chunks].
 static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *unit_times,
                             int stage, PassTime *passes) {
     const StepCosts *costs = &plan->stages[stage].step_costs;
@@ -155,7 +155,7 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
         time.compute += compute;
         time.traffic += waits;
     }
-    // FSDP's collectives overlap with all micro-batches. ZeRO-1's overlap with just one of them.
+    // FSDP's collectives overlap with all micro-batches. ZeRO-1's collectives overlap with one.
     Traffic data_parallel = step_costs_traffic(costs, MESSAGE_WEIGHTS);
     const Traffic gradients = step_costs_traffic(costs, MESSAGE_GRADIENTS);
     traffic_add(&data_parallel, &gradients);
@@ -167,8 +167,8 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
     return time;
 }
 
-// Simulates the stage's passes until one has no input yet, and returns whether any pass ran.
-// `arrivals` is [2, chunks, micro-batches]: when each pass's output reaches the next chunk, or 0.
+// Simulates the stage's passes until one lacks its input, and returns whether any ran. `arrivals`
+// is [2, chunks, micro-batches]: when a pass's output reaches the next chunk, or 0 before it runs.
 static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
                     StageTime *time) {
     const StepCosts *costs = &plan->stages[stage].step_costs;

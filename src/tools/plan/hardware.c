@@ -132,7 +132,7 @@ static void hardware_complete(Hardware *h) {
 
 static bool load(Hardware *hardware, Entries *entries, const char *name, const Notes *notes,
                  Error *error) {
-    // The kind chooses some defaults, so it is read first.
+    // Some defaults depend on `kind`, so a first pass over the settings reads it.
     if (!settings_check_version(entries, "profile", HARDWARE_VERSION, error) ||
         !settings_assign(HARDWARE_SETTINGS, hardware, entries, error) ||
         !assign(hardware, entries, hardware->kind, error))
@@ -279,7 +279,7 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     return true;
 }
 
-// Loads the shipped profile whose name occurs in the GPU's name. Its memory is what is free now.
+// Loads the shipped profile whose name occurs in the GPU's name. memory_gib is the free memory.
 static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes *notes,
                            Error *error) {
     Backend backend;

@@ -9,12 +9,12 @@
 #include "tools/plan/forecast.h"
 
 enum {
-    MAX_DEVICES_RUN_DRY = 32, // up to this many, every rank is dry-run to find the peak rank
+    MAX_DEVICES_RUN_DRY = 32, // up to this many devices, every rank's memory is measured
     MAX_PASSES = 1 << 19,     // micro-batches x chunks, over all stages
     MAX_DEVICES = 1 << 17,
 };
 
-// The op table for an accelerator with no back end. The runtime allowance covers its workspace.
+// The op table for an accelerator with no back end. The profile's runtime_gib covers workspace.
 static const OpTable NO_WORKSPACE;
 
 // Saturates, because the settings allow models whose parameter count would overflow.
@@ -31,7 +31,7 @@ static ParameterCounts count(const Model *model) {
         const int64_t elements = param_global_elements(param), experts = param->spec.experts;
         const int64_t active =
             experts ? elements / experts * config->num_experts_per_tok : elements;
-        const bool of_mtp = i > mtp_block[0] && i < mtp_block[1]; // all but the final norm
+        const bool of_mtp = i > mtp_block[0] && i < mtp_block[1]; // excludes the final norm
         add_elements(&c.parameters, elements);
         c.tensors += param_slice_count(param);
         add_elements(&c.trained, param->spec.frozen ? 0 : elements);
@@ -54,8 +54,8 @@ ParameterCounts count_parameters(const Recipe *recipe) {
     return counts;
 }
 
-// A job uses the same number of devices in each NVLink domain, chosen to keep expert-parallel
-// groups together: for example, 64 of an NVL72's GPUs.
+// Returns how many devices the job uses in each NVLink domain, such as 64 of an NVL72's GPUs. The
+// number is the same in every domain, and is chosen to keep expert-parallel groups together.
 static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     if (hardware->kind == HARDWARE_CPU || devices <= hardware->domain)
         return (int)devices;
@@ -86,7 +86,7 @@ static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware
     return ok;
 }
 
-static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error) {
+static bool lay_out(Plan *plan, const Draft *draft, bool suggests, Error *error) {
     Recipe *recipe = &plan->recipe;
     const Hardware *hardware = plan->hardware;
     if (!load_for_hardware(recipe, draft, hardware, error))
@@ -106,7 +106,7 @@ static bool lay_out(Plan *plan, const Draft *draft, bool explains, Error *error)
                           "%s needs scale_out_gbit_per_s for %d devices, since its scale-up domain "
                           "has only %lld",
                           hardware->name, plan->devices, (long long)hardware->domain);
-    if (!layout_try(&plan->layout, &recipe->engine, 0, plan->devices, plan->domain, explains,
+    if (!layout_try(&plan->layout, &recipe->engine, 0, plan->devices, plan->domain, suggests,
                     error))
         return false;
     const int64_t passes = recipe->train.global_batch / recipe->train.micro_batch /
@@ -136,8 +136,8 @@ static bool choose_backend(const Plan *plan, Backend *backend, Error *error) {
     return plan->hardware->kind != HARDWARE_CPU || backend_choose(backend, &settings, 1, error);
 }
 
-// One rank's bytes of sharded state, and of the reduce-scatter's receive buffer for the current
-// block and for the largest block.
+// In bytes, for one rank: `kept` is its sharded state, `received` is the reduce-scatter's receive
+// buffer for the current block, and `max_received` is the largest such buffer so far.
 typedef struct {
     double kept, received, max_received;
 } RankMemory;
@@ -198,8 +198,8 @@ static void close_rank(Engine *engine) {
     free(engine);
 }
 
-// Returns a dry engine, with its memory measured, for the stage's peak rank if `searches`, and
-// otherwise for its last rank.
+// Returns a dry-run engine with its memory measured. If `searches` is true, it is for the rank of
+// the stage that needs the most memory, and otherwise for the stage's last rank.
 static Engine *open_peak_rank(const Plan *plan, int stage, Backend backend, bool searches) {
     const int size = plan->layout.stage.size, last = (stage + 1) * size - 1;
     const bool tries_all = searches && plan->devices <= MAX_DEVICES_RUN_DRY;
@@ -255,23 +255,23 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
 // CPU ranks share their host's memory, so on a CPU only the mean memory per rank has to fit.
 static void decide_fit(Plan *plan) {
     const int stages = plan->layout.pipeline.size;
-    double needed = 0, claimed = 0;
+    double needed = 0, headroom = 0;
     for (const StagePlan *s = plan->stages; s < plan->stages + stages; s++) {
         needed += (double)s->peak_bytes / stages;
-        claimed += (double)staging_headroom(&plan->recipe, s->staging_bytes) / stages;
+        headroom += (double)staging_headroom(&plan->recipe, s->staging_bytes) / stages;
     }
     const double capacity = (double)plan->capacity_bytes;
-    const bool copies =
-        plan->recipe.checkpoint.background == BACKGROUND_ALWAYS || needed + claimed <= capacity;
+    const bool saves_async =
+        plan->recipe.checkpoint.background == BACKGROUND_ALWAYS || needed + headroom <= capacity;
     for (int i = 0; i < stages; i++) {
         StagePlan *s = &plan->stages[i];
-        s->staging_bytes *= copies;
+        s->staging_bytes *= saves_async;
         s->peak_bytes += s->staging_bytes;
         if (s->peak_bytes > plan_peak_bytes(plan))
             plan->peak_stage = i;
     }
     plan->fits = plan->hardware->kind == HARDWARE_CPU
-                     ? needed + copies * claimed <= capacity
+                     ? needed + saves_async * headroom <= capacity
                      : plan_peak_bytes(plan) <= plan->capacity_bytes;
 }
 

@@ -86,26 +86,26 @@ static bool divides(const SearchSpace *s, SearchPoint p) {
                0;
 }
 
-// If one of these knobs has a valid value, its lowest value is valid, regardless of the other two.
-static const SearchDim DEPENDENT_KNOBS[] = {SEARCH_EP, SEARCH_VP, SEARCH_MICRO_BATCH};
+// If any value of one of these dimensions is valid, so is its lowest, whatever the other two are.
+static const SearchDim DEPENDENT_DIMS[] = {SEARCH_EP, SEARCH_VP, SEARCH_MICRO_BATCH};
 
-// Lowers the dependent knobs other than `kept` as little as it takes to make the point valid.
+// Lowers the DEPENDENT_DIMS other than `kept` just enough to make the point valid, if possible.
 static bool lower_until_valid(const SearchSpace *s, SearchPoint *point, SearchDim kept) {
     const SearchPoint wanted = *point;
-    for (size_t i = 0; i < COUNT_OF(DEPENDENT_KNOBS); i++)
-        point->at[DEPENDENT_KNOBS[i]] = DEPENDENT_KNOBS[i] == kept ? wanted.at[kept] : 0;
+    for (size_t i = 0; i < COUNT_OF(DEPENDENT_DIMS); i++)
+        point->at[DEPENDENT_DIMS[i]] = DEPENDENT_DIMS[i] == kept ? wanted.at[kept] : 0;
     if (!divides(s, *point))
         return false;
-    for (size_t i = 0; i < COUNT_OF(DEPENDENT_KNOBS); i++) {
-        uint8_t *at = &point->at[DEPENDENT_KNOBS[i]];
-        for (*at = wanted.at[DEPENDENT_KNOBS[i]]; !divides(s, *point);)
+    for (size_t i = 0; i < COUNT_OF(DEPENDENT_DIMS); i++) {
+        uint8_t *at = &point->at[DEPENDENT_DIMS[i]];
+        for (*at = wanted.at[DEPENDENT_DIMS[i]]; !divides(s, *point);)
             --*at;
     }
     return true;
 }
 
 // Finds a starting point with SEARCH_PP at index `stages`. It has the largest valid ep, and the
-// smallest valid tp and cp, which a small batch may force above 1.
+// smallest valid tp and cp, which may have to exceed 1 if the batch is small.
 static bool space_start(const SearchSpace *s, int stages, SearchPoint *point) {
     const int tps = s->dims[SEARCH_TP].count, cps = s->dims[SEARCH_CP].count;
     for (int sum = 0; sum < tps + cps; sum++) {
@@ -123,7 +123,7 @@ static bool space_start(const SearchSpace *s, int stages, SearchPoint *point) {
     return false;
 }
 
-// Lists the valid points that are one step of one knob away. Returns how many there are.
+// Lists the nearest valid point in each direction of each dimension. Returns how many there are.
 static int space_neighbors(const SearchSpace *s, SearchPoint point,
                            SearchPoint neighbors[MAX_NEIGHBORS]) {
     int count = 0;
@@ -182,7 +182,7 @@ typedef struct {
     double deadline;
 } SearchState;
 
-static void offer(SearchState *state, SearchPoint point) {
+static void add_candidate(SearchState *state, SearchPoint point) {
     for (int i = 0; i < state->count; i++) {
         if (memcmp(&state->candidates[i].point, &point, sizeof point) == 0)
             return;
@@ -240,7 +240,7 @@ static bool expand(SearchState *state, LayoutCandidate *candidate, double worst_
     SearchPoint neighbors[MAX_NEIGHBORS];
     const int count = space_neighbors(state->space, candidate->point, neighbors);
     for (int i = 0; i < count; i++)
-        offer(state, neighbors[i]);
+        add_candidate(state, neighbors[i]);
     return true;
 }
 
@@ -250,7 +250,7 @@ static void explore(SearchState *state) {
     SearchPoint start;
     for (int stages = 0; stages < stage_counts; stages++) {
         if (space_start(state->space, stages, &start))
-            offer(state, start);
+            add_candidate(state, start);
     }
     for (bool more = state->count > 0; more;) {
         plan_new_candidates(state);
@@ -310,7 +310,7 @@ bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *reci
     qsort(state.candidates, (size_t)state.count, sizeof(LayoutCandidate), fitting_and_best_first);
     for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, state.candidates[i].point), hardware);
-    // The grid has no layout strings, so the recipe's parallel.layout is tried separately.
+    // The search does not vary parallel.layout, so the recipe's value is tried separately.
     if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout"))
         consider(search, draft_copy(&space.base), hardware);
 

@@ -10,7 +10,7 @@ typedef struct {
     Transport transport;
     StepCosts *costs;
     int stages;
-    Range domain;     // the ranks of this rank's domain
+    Range domain;     // the ranks in this rank's NVLink domain
     WorkCounts *work; // the counts that the current action adds to
     double times;     // the number of micro-batches that the current action stands for
     double hierarchical_share[CHANNEL_COUNT];
@@ -21,15 +21,15 @@ static void count_op(void *context, Op op, const OpCost *cost) {
     OpCost own = *cost;
     own.bytes -= cost->fused_swiglu;
     terms_add(counting->work->ops.of[op], &own, counting->times);
-    if (cost->fused_swiglu > 0) // unit times are fitted with SwiGLU as a separate op
+    if (cost->fused_swiglu > 0) // the cost model is fitted with SwiGLU as a separate op
         terms_add(counting->work->ops.of[OP_swiglu], &(OpCost){.bytes = cost->fused_swiglu},
                   counting->times);
 }
 
 static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     CountingTransport *counting = (CountingTransport *)transport;
-    const int64_t near = min_i64(group.size, counting->domain.count / abs(group.stride));
-    counting->hierarchical_share[channel] = 1 / (double)max_i64(near, 1);
+    const int64_t in_domain = min_i64(group.size, counting->domain.count / abs(group.stride));
+    counting->hierarchical_share[channel] = 1 / (double)max_i64(in_domain, 1);
     return (int)channel;
 }
 
@@ -135,7 +135,7 @@ Traffic step_costs_traffic(const StepCosts *costs, MessageKind kind) {
 }
 
 enum {
-    // For each of NCCL's channels to a peer on NVLink: 10 MiB to receive in, and 2 MiB to send.
+    // For each of NCCL's channels to a peer on NVLink: 10 MiB for receiving, and 2 MiB for sending.
     CONNECTION_BYTES = 12 << 20,
     // A communicator's peers across the network share one pool, with this many bytes per channel.
     NETWORK_BYTES = 4 << 20,
@@ -150,10 +150,10 @@ typedef struct {
 
 typedef struct {
     Transport transport;
-    Range domain; // the ranks of this rank's domain
+    Range domain; // the ranks in this rank's NVLink domain
     TrafficGroup *communicators;
     size_t count;
-    bool *is_host_peer; // by index in the domain
+    bool *is_host_peer; // [domain.count]; whether host messages have gone to or from that rank
     int64_t bytes;
 } NcclCounter;
 
@@ -166,13 +166,13 @@ static void count_communicator(Transport *transport, Channel channel, ProcessGro
     }
     c->communicators = grow(c->communicators, c->count, sizeof *c->communicators);
     c->communicators[c->count++] = (TrafficGroup){channel, group};
-    int64_t near = 0;
+    int64_t in_domain = 0;
     for (int member = 0; member < group.size; member++)
-        near += member != group.index && range_has(c->domain, group_rank(group, member));
+        in_domain += member != group.index && range_has(c->domain, group_rank(group, member));
     const int64_t blocks = nccl_max_blocks(channel);
-    c->bytes += near == group.size - 1
-                    ? near * blocks * CONNECTION_BYTES
-                    : near * NETWORK_CHANNELS * CONNECTION_BYTES + blocks * NETWORK_BYTES;
+    c->bytes += in_domain == group.size - 1
+                    ? in_domain * blocks * CONNECTION_BYTES
+                    : in_domain * NETWORK_CHANNELS * CONNECTION_BYTES + blocks * NETWORK_BYTES;
 }
 
 // Without MPI, host messages also go over NCCL, which connects two ranks at their first message.

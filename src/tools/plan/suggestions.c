@@ -71,7 +71,8 @@ static bool keep_if_it_fits(SuggestionSearch *search, Draft candidate) {
     return fits;
 }
 
-// Returns whether the recipe fits with the `options` bit mask. Strong options override mild ones.
+// Returns whether the recipe fits with the options in the bit mask `options`. Full recomputation
+// overrides selective recomputation, and lean optimizer state overrides BF16 state.
 static bool try_options(SuggestionSearch *search, unsigned options, int64_t devices) {
     const Recipe *recipe = &search->plan->recipe;
     Draft candidate = draft_copy(search->draft);
@@ -86,7 +87,7 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
         options &= ~(1U << OPTION_SELECTIVE);
     if (options & 1U << OPTION_LEAN_STATE)
         options &= ~(1U << OPTION_BF16_STATE);
-    bool applied = false; // if the last option does not apply, this set was tried already
+    bool applied = false; // if the last option does not apply, the set without it was tried
     for (MemoryOption option = 0; option < MEMORY_OPTIONS; option++) {
         if (options & 1U << option)
             applied = apply_option(option, recipe, devices, &candidate);
@@ -135,7 +136,7 @@ Suggestions suggestions_find(const Draft *asked, const Draft *draft, const Plan 
          option < MEMORY_OPTIONS && search.found.count < MAX_SUGGESTIONS - 1; option++) {
         const bool fits = try_options(&search, 1U << option, plan->devices);
         if (fits && (option == OPTION_SELECTIVE || option == OPTION_BF16_STATE))
-            option++; // skip the stronger form
+            option++; // skip the next option, which is a costlier form of this one
     }
     if (!search.found.count && !try_together(&search, OPTION_EXPERT_PARALLEL, OPTION_FSDP)) {
         try_together(&search, OPTION_BF16_STATE, OPTION_LEAN_STATE);

@@ -59,8 +59,8 @@ void bar_chart_end(const BarChart *chart) {
 
 _Static_assert((int)MEMORY_USES <= (int)COLORS, "each use needs a color");
 
-// If the capacity exceeds the memory used by more than this factor, it is not drawn, since the
-// parts would be too thin to see.
+// If the capacity exceeds the memory used by more than this factor, the capacity is not drawn,
+// since the parts of each bar would be too thin to see.
 enum { MAX_CAPACITY_RATIO = 8 };
 
 static double total(const MemoryRow *row) {

@@ -223,8 +223,8 @@ static void draw_band(const Plot *plot, const ChartLine *line) {
     html(plot->page, "\"/></svg>\n");
 }
 
-// Writes the tooltips' data. A point is its x and value, or for a bin of several values, its first
-// x, last x, mean, minimum and maximum.
+// Writes the tooltips' data. A bin of one value is written as its x and that value. A bin of
+// several values is written as its first x, last x, mean, minimum and maximum.
 static void write_values(Html *page, const Points *points) {
     for (int i = 0; i < points->count; i++) {
         const Bin *bin = points->bins[i];

@@ -7,7 +7,7 @@
 typedef struct {
     const char *title, *unit;
     int64_t layers, experts;
-    const double *ratios;         // [layers, experts]; load over the layer's mean load
+    const double *ratios;         // [layers, experts]; load divided by the layer's mean load
     const ShortText *layer_names; // [layers]
 } HeatMap;
 

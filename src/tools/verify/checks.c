@@ -88,8 +88,8 @@ static void add_settings(Draft *words, const Draft *settings) {
     }
 }
 
-// Maps the paths in a run's recipe to their names in the work folder. Symbolic links in a glob
-// pattern are not resolved, so each input is also listed as WORK_FOLDER/NAME.
+// Maps the paths in a run's recipe to their names in the work folder. A run does not resolve
+// symbolic links in a glob pattern, so the map also takes WORK_FOLDER/NAME to NAME.
 static json_t *path_names(WorkFolder *work) {
     json_t *names = json_copy(work->inputs->names), *name;
     const char *path;
@@ -180,7 +180,7 @@ static CheckResult record_outcome(Card *card, WorkFolder *work, bool ended, Erro
     json_t *evidence = work->evidence;
     if (!ended && work->failure == FAILURE_STOPPED)
         return CHECK_ABORTED;
-    if (!json_object_size(json_object_get(evidence, "hardware"))) // No run has recorded it.
+    if (!json_object_size(json_object_get(evidence, "hardware"))) // if no run recorded any
         json_object_set_new(evidence, "hardware", hardware_here(&card->recipe.train));
     if (ended ||
         (work->failure == FAILURE_RUN && json_array_size(json_object_get(evidence, "commands")))) {

@@ -21,7 +21,7 @@ typedef struct {
     float *row;
 } LogitsFile;
 
-// Close the file whether or not this succeeds.
+// The caller must call logits_close() whether or not this succeeds.
 static bool logits_open(LogitsFile *logits, const char *path, Shape shape, Error *error) {
     logits->width = shape.sizes[2];
     logits->row = allocate((size_t)logits->width, sizeof(double)); // large enough for any dtype
@@ -98,8 +98,8 @@ static bool add_sequence(LogitSums *sums, LogitsFile *ours, LogitsFile *theirs, 
             sums->ours += x * x, sums->theirs += y * y;
             sums->products += x * y, sums->errors += (x - y) * (x - y);
         }
-        // Compare the reference's logits for the two top tokens, and not their ids, since a 16-bit
-        // reference may have a tie for its top token.
+        // Our top token matches if the reference also gives it the highest logit. Comparing ids
+        // would not do, since a 16-bit reference may have a tie for its top token.
         same = theirs->row[argmax(ours)] == theirs->row[argmax(theirs)];
         any = true;
         sums->positions++, sums->same_top += same;
@@ -135,7 +135,6 @@ static bool logits_compare(json_t *observed, const char *path, const char *refer
     return ok;
 }
 
-// Writes a batch of one sequence.
 static bool batch_write_ids(const char *path, const int32_t *ids, int64_t count, Error *error) {
     SafetensorsWriter writer = {0};
     const size_t number =
@@ -148,7 +147,7 @@ static bool batch_write_ids(const char *path, const int32_t *ids, int64_t count,
 }
 
 // Returns whether sampling with the random number `bits` could give `id`. The sampled id increases
-// with `bits`, so a small range around it allows for rounding differences between forward passes.
+// with `bits`, so this tries a small range of `bits`, to allow for rounding in the logits.
 static bool could_sample(const LogitsFile *logits, uint64_t bits, int32_t id) {
     const uint64_t margin = UINT64_MAX / 100000, low = bits > margin ? bits - margin : 0,
                    high = bits < UINT64_MAX - margin ? bits + margin : UINT64_MAX;
@@ -203,8 +202,8 @@ static bool probe(WorkFolder *work, const char *model, const char *precision, co
     return work_run(work, &words, NULL, error);
 }
 
-// This uses the user's weights, or else randomly initialized weights, which unlike trained weights
-// are the same on every machine.
+// If the user gave no weights, this uses randomly initialized weights. They are the same on every
+// machine, whereas trained weights would differ.
 bool check_forward_match(WorkFolder *work, Error *error) {
     static const char OUT[] = "forward_match-logits.safetensors";
     if (!work_require_input(work, IN_REFERENCE, error))
@@ -219,8 +218,9 @@ bool check_forward_match(WorkFolder *work, Error *error) {
            logits_compare(observed, work_path(work, OUT), reference, vocab_size, error);
 }
 
-// Returns the output of `moxie generate` as a new reference, or NULL. The command samples, because
-// greedy decoding of a barely trained model gives the same token whatever the model attends to.
+// Returns the output of `moxie generate` as JSON that the caller owns, or NULL. The command
+// samples, because greedy decoding of a barely trained model gives the same token whatever the
+// model attends to.
 static json_t *decode(WorkFolder *work, const char *model, Error *error) {
     Draft words = on_one_rank(work, "generate", model, "fp32");
     draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "

@@ -9,7 +9,7 @@
 #include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
 
-// Sets `*same` if the tensor is bit-identical in both archives. Fails only if it cannot be read.
+// Sets `*same` if the tensor is bit-identical in both archives. Fails only on a read error.
 static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same, Error *error) {
     *same = false;
     if (!archive_has(b, name))
@@ -25,9 +25,9 @@ static bool compare_tensor(Archive *a, Archive *b, const char *name, bool *same,
          *theirs = allocate((size_t)(rows * row_bytes), 1);
     bool ok = true;
     for (int64_t row = 0; ok && *same && row_bytes && row < whole.rows.count; row += rows) {
-        const Region box = region_chunk(whole, row, rows);
-        ok = archive_read(a, x, box, ours, error) && archive_read(b, y, box, theirs, error);
-        *same = memcmp(ours, theirs, (size_t)(box.rows.count * row_bytes)) == 0;
+        const Region region = region_chunk(whole, row, rows);
+        ok = archive_read(a, x, region, ours, error) && archive_read(b, y, region, theirs, error);
+        *same = memcmp(ours, theirs, (size_t)(region.rows.count * row_bytes)) == 0;
     }
     free(theirs);
     free(ours);
@@ -128,7 +128,7 @@ bool check_round_trip(WorkFolder *work, Error *error) {
 
 enum { LORA_RANK = 8, MAX_SAMPLE_CHAT_BYTES = 128 }; // including ChatML's markers
 
-// Measures the losses before training, with the initial weights of `settings`.
+// Measures the losses before training, by a one-step run of `settings` that changes no weight.
 static bool measure_before(WorkFolder *work, const Draft *settings, Error *error) {
     char *out = string_format("%s-before", text_in(work->evidence, "item"));
     Draft frozen = draft_copy(settings);
@@ -151,7 +151,7 @@ static bool measure_before(WorkFolder *work, const Draft *settings, Error *error
 }
 
 // Measures the held-out loss, trains, and frees the settings.
-static bool learn(WorkFolder *work, Draft *settings, const char *out, Error *error) {
+static bool measure_and_train(WorkFolder *work, Draft *settings, const char *out, Error *error) {
     const bool ok =
         measure_before(work, settings, error) && work_train(work, settings, out, "run", error);
     draft_free(settings);
@@ -162,7 +162,7 @@ bool check_pretrain(WorkFolder *work, Error *error) {
     if (!work_require_input(work, IN_TEXT, error))
         return false;
     Draft settings = settings_for_pretraining(work);
-    return learn(work, &settings, "pretrain", error);
+    return measure_and_train(work, &settings, "pretrain", error);
 }
 
 bool check_resume(WorkFolder *work, Error *error) {
@@ -177,8 +177,8 @@ bool check_resume(WorkFolder *work, Error *error) {
     return ok;
 }
 
-// If the generated chats need longer sequences, the length becomes a multiple of the recipe's, so
-// that the parallel layout still divides it.
+// If the generated chats need longer sequences, train.seq_len grows to a multiple of its value in
+// the recipe, so that it still splits evenly over the ranks.
 static Draft settings_for_chats(const WorkFolder *work, const char *model) {
     const int64_t length = work->card->recipe.train.seq_len;
     Draft settings = settings_for_train_and_eval(work, model, IN_CHATS, half_of_steps(work->card));
@@ -193,10 +193,10 @@ bool check_sft(WorkFolder *work, Error *error) {
         return false;
     Draft settings = settings_for_chats(work, model);
     draft_set(&settings, "checkpoint.every=0");
-    return learn(work, &settings, "sft-run", error);
+    return measure_and_train(work, &settings, "sft-run", error);
 }
 
-// This trains on text, because attention does not cross the boundaries of packed conversations.
+// This trains on text, because with packed chats no token would attend beyond its own chat.
 bool check_long_context(WorkFolder *work, Error *error) {
     const Recipe *recipe = &work->card->recipe;
     const int64_t length = card_setup(work->card, "long_context");
@@ -213,7 +213,7 @@ bool check_long_context(WorkFolder *work, Error *error) {
                       round_up(ceil_div(tokens, length), dp_size * recipe->parallel.pp));
     draft_set_words(&settings, "train.micro_batch=1 checkpoint.every=0");
     settings_override(&settings, work, "data.isolate_documents=false");
-    return learn(work, &settings, "long_context-run", error);
+    return measure_and_train(work, &settings, "long_context-run", error);
 }
 
 bool check_lora(WorkFolder *work, Error *error) {

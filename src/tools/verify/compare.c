@@ -84,7 +84,7 @@ static char *mismatch(const ComparedItem *was, const ComparedItem *is, Tolerance
                : NULL;
 }
 
-// Returns the larger step-time spread of the two items. A spread counts as 0 unless is_noisy().
+// Returns the larger step-time spread of the two items, taking it as 0 if the item is not noisy.
 static double noise_of(const ComparedItem *was, const ComparedItem *is) {
     const json_t *a = json_object_get(was->entry, "figures"),
                  *b = json_object_get(is->entry, "figures");

@@ -85,7 +85,7 @@ static json_t *evaluate(const Card *card, const Item *item, const json_t *eviden
         !strcasestr(text_in(json_object_get(evidence, "hardware"), "processor"), intended))
         append_text(e.differences, "the recipe is meant for other hardware: %s", intended);
 
-    // Mock data and forced balance do not apply to an item that trains nothing.
+    // data.mock and train.force_balance are not caveats for an item that does no training.
     Recipe used = *recipe;
     if (!json_object_size(e.metrics))
         used.data.mock = used.train.force_balance = false;

@@ -73,7 +73,6 @@ static char *lines_text(const json_t *lines) {
     return text;
 }
 
-// Writes a file, and lists its digest in `files`.
 static bool write_listed(const char *folder, const char *name, const char *text, json_t *files,
                          Error *error) {
     put_text(files, name, text_digest(text).text);

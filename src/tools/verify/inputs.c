@@ -23,7 +23,7 @@ const char *role_option(InputRole role) {
                             "--reference"}[role];
 }
 
-// A file of up to 64 MiB is hashed whole, and a larger file is sampled.
+// A file of up to 64 MiB is hashed whole, and for a larger file only samples are hashed.
 static bool fingerprint_of(const char *path, ShortText *fingerprint) {
     Error unused; // the command that later reads the file reports any error
     int64_t size;
@@ -76,8 +76,8 @@ static bool add_contents(Sha *hash, const char *path) {
     return count;
 }
 
-// Adds a symbolic link to the input's folder, since reading a file may need the files beside it.
-// Returns the input's name in the work folder.
+// Records a symbolic link to create in the work folder. It points at the input's folder, since
+// reading a file may need the files beside it. Returns the input's path through that link.
 static char *add_link(CardInputs *inputs, InputRole role, size_t index, const char *path) {
     char *folder = string_copy(path),
          *link = index ? string_format("given-%s-%zu", role_name(role), index + 1)

@@ -29,7 +29,6 @@ PRINTF_LIKE(3) static void criterion(ItemEvaluation *e, bool is_met, const char 
     json_object_set_new(e->criteria, description, json_boolean(is_met));
 }
 
-// Copies an observed number into the figures, and returns it.
 static double report_observed(ItemEvaluation *e, const char *key) {
     put_figure(e->figures, key, number_in(e->observed, key));
     return number_in(e->observed, key);
@@ -46,7 +45,7 @@ static void note_substitute_weights(ItemEvaluation *e) {
                     (long long)card_setup(e->card, "steps"));
 }
 
-// A recorded run's files were on another machine, so only their names can be compared.
+// A run added by `moxie verify record` had its files elsewhere, so only their names are compared.
 static void note_other_input(ItemEvaluation *e, const char *role, const char *key,
                              char *const *paths, size_t count) {
     const json_t *names = json_object_get(card_input(e->card, role), "names");
@@ -119,8 +118,8 @@ static void evaluate_tensors(ItemEvaluation *e, const char *subject) {
               "%s equal the imported tensors in name, dtype, shape and every bit", subject);
 }
 
-// FP32 rounding gives a relative error of about 1e-6. The limit is higher, to allow for a near tie
-// in a top-k of keys or experts where the reference selects the other candidate.
+// FP32 rounding gives a relative error of about 1e-6. The limit is higher, because the reference
+// may select a different key or expert when two top-k scores are nearly tied.
 static const double FP32_ERROR = 1e-3;
 static const double MIN_COSINE = 0.99;
 
@@ -255,7 +254,7 @@ json_t *tuned_settings(const Card *card, const json_t *evidence) {
     const char *precision = item_for(text_in(evidence, "item"))->precision,
                *recipe = text_in(evidence, "recipe");
     json_t *changes = json_array();
-    if (precision) { // A performance item also needs its precision, and DSA's sparse phase.
+    if (precision) { // A performance item's runs must use its precision and DSA's sparse phase.
         char *wanted =
             string_format("{precision: %s, indexer: {dense_steps: 0, warmup_steps: 0}}", precision);
         recipe_add_changes(changes, wanted, recipe, (ChangeRule){"env."});

@@ -72,9 +72,9 @@ static bool is_path(const Setting *s) {
     return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
 }
 
-// Returns whether the card's recipe stores `s`. MXFP8 settings are kept for performance_mxfp8.
-// Device-dependent settings are stored only if the recipe sets them. The same goes for MTP settings
-// when model.weights is set, since those weights may have no MTP layers.
+// Returns whether the card's recipe stores `s`. MXFP8 settings are kept at any precision, for the
+// performance_mxfp8 item. Device-dependent settings are stored only if the recipe sets them. That
+// also holds for MTP settings if model.weights is set, since the weights may have no MTP layers.
 static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
@@ -136,8 +136,8 @@ char *portable_run_recipe(const Recipe *recipe, const json_t *names) {
     return write_recipe(recipe, names, is_run_setting);
 }
 
-// The recipe must name no model config, or else validating a card would read files or contact the
-// hub.
+// The recipe's model.config must be `none`, or else validating a card would read files or contact
+// the hub.
 bool stored_recipe_parse(Recipe *recipe, const char *text, const char *folder, Error *error) {
     char *name = string_format("%s/recipe.yaml", folder);
     Entries entries = {0};

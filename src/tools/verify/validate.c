@@ -1,7 +1,7 @@
 // Validates a card by computing it again and comparing the claims, but not the wording.
 //
-// Plain values must be equal. A sentence is first reduced to its facts, so a stored card stays
-// valid when a later release rewords its sentences.
+// Plain values must be equal. A sentence is first reduced to its facts (see add_facts), so a stored
+// card stays valid when a later release rewords its sentences.
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,8 +69,8 @@ static json_t *without_wording(const json_t *value) {
     return counts;
 }
 
-// Returns whether parent[key] is prose. The key alone is not enough, since a tuning run may have
-// any of these names.
+// Returns whether parent[key] is prose. The value's type is checked too, since a key may be the
+// name of a tuning run, which could be called `reason` or `criteria`.
 static bool holds_prose(const json_t *parent, const char *key) {
     static const char *const KEYS[] = {"reason", "differences", "flops_convention", NULL};
     return json_is_object(json_object_get(parent, key))
@@ -130,9 +130,9 @@ static void compare_mappings(StringList *problems, const char *prefix, const jso
     }
 }
 
-// Appends what one line of card.md claims. The title, commands, HTML and table rows are compared
-// verbatim, except for the rows that hold prose: headers, the FLOPs convention and the summary
-// table.
+// Appends what one line of card.md claims. The title, commands, HTML and most table rows are kept
+// verbatim. Header rows, the FLOPs convention and the summary table are prose, and are reduced to
+// their facts.
 static void add_line_claims(StringList *claims, const char *line, bool is_header) {
     const char *second = starts_with(line, "| ") ? strstr(line, " | ") : NULL,
                *third = second ? strstr(second + 1, " | ") : NULL;

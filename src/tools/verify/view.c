@@ -142,7 +142,6 @@ static void print_speeds(FILE *out, const json_t *entries, const char *heading) 
     }
 }
 
-// Prints the differences in `list` that are not in `known`.
 static void print_differences(FILE *out, const json_t *list, const json_t *known,
                               const char *heading) {
     for (size_t i = 0; i < json_array_size(list); i++) {

@@ -51,7 +51,7 @@ static char *generate(void (*print)(FILE *, uint64_t), int64_t min_count, int64_
 }
 
 enum {
-    // With any tokenizer, the held-out 5% of the text then fills a few long-context sequences.
+    // Per token of long_context. With any tokenizer, the held-out 5% then fills a few sequences.
     TEXT_BYTES_PER_TOKEN = 400,
     MIN_CHATS = 400,
     MAX_PROMPT_BYTES = 4096,

@@ -26,7 +26,7 @@ static void add_value(StringList *secrets, const char *value) {
 }
 
 // Most inherited variables are not secret, and the log may need to show them. So a secret is
-// recognized by the last word of its name, which leaves out TOKENS_PER_CHUNK and HF_TOKEN_PATH.
+// recognized by the last word of its name: HF_TOKEN is one, but HF_TOKEN_PATH is not.
 static bool is_inherited_secret(const char *name, const char *value) {
     static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
                                        "PASSPHRASE", "KEY",    "APIKEY",   "JWT"};
@@ -119,7 +119,7 @@ bool lines_read(LineReader *reader, const Notes *lines) {
 }
 
 void lines_close(LineReader *reader, const Notes *lines) {
-    // This is more than a pipe holds. There is a limit because a stray process may write forever.
+    // Enough reads to empty a full pipe. They are limited, as a stray process may write forever.
     enum { MAX_READS = 64 };
     for (int i = 0; i < MAX_READS && lines_read(reader, lines); i++)
         continue;

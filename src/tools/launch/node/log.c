@@ -31,7 +31,7 @@ typedef struct {
     int64_t size, written; // bytes in `text`; bytes of it already in the current segment
     int64_t file_size;     // of the single file on a disk
     bool on_bucket;
-    Segments segments; // on a bucket only; the segment number is passed as the step number
+    Segments segments; // used on a bucket only; Segments takes `number` in place of a step number
     int64_t number;    // of the current segment, from 1
 } NodeLogWriter;
 
@@ -40,7 +40,7 @@ static void consume(NodeLogWriter *w, int64_t bytes) {
     w->written = 0;
 }
 
-// Returns the length of `text` through its last whole line, or the line that fills a segment.
+// Returns the length of the whole lines in `text`, stopping after a line that fills a segment.
 static int64_t bytes_to_write(const NodeLogWriter *w) {
     const int64_t limit = w->on_bucket ? w->settings->segment_bytes : w->size;
     const char *end =
@@ -157,8 +157,8 @@ static void write_until_closed(NodeLogWriter *w) {
     }
 }
 
-// The writer closes the standard streams, so that whoever reads the supervisor's output does not
-// wait for it. It blocks all signals, so that it can finish the log after the supervisor is killed.
+// The writer closes the standard streams, so that it does not hold the supervisor's output pipe
+// open. It blocks all signals, so that it can finish the log after the supervisor is killed.
 static _Noreturn void run_writer(const LogSettings *settings, const char *stem, int socket) {
     sigset_t all;
     sigfillset(&all);
@@ -323,7 +323,7 @@ void node_log_close(NodeLog *log) {
         if (wait_for_writer(log)) {
             waitpid(log->writer, NULL, 0);
         } else {
-            kill(log->writer, SIGKILL); // which has no effect until its mount responds
+            kill(log->writer, SIGKILL); // takes effect only once the hung mount responds
             warn_of_hang(log);
         }
         disconnect(log);

@@ -118,8 +118,8 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
                          mpirun->preload_end - mpirun->preload, error);
 }
 
-// On SIGTERM mpirun kills its ranks before they can save. It forwards SIGUSR1, so that is the stop
-// signal.
+// On SIGTERM mpirun kills its ranks before they can save. It forwards SIGUSR1 to them, so SIGUSR1
+// is used to stop them.
 static bool add_mpirun(SupervisorConfig *config, const NodeConfig *node, int *preload,
                        Error *error) {
     ChildSpec *child = &config->children[config->count++];

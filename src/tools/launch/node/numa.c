@@ -89,7 +89,7 @@ bool numa_find(NumaPlacement *place, const char *sysfs, const char *pci_address,
                     place->node, pci_address);
 }
 
-// The GPU driver has already started threads, so each thread is moved.
+// The GPU driver has already started threads, so the CPU affinity is set on every thread.
 static bool move_threads(const cpu_set_t *cores, Error *error) {
     if (sched_setaffinity(0, sizeof *cores, cores) != 0)
         return fail_run(error, "it cannot set its CPU affinity: %s", strerror(errno));

@@ -15,8 +15,8 @@
 #include "engine/comm/bootstrap/sockets.h"
 #include "tools/launch/node/lines.h"
 
-// A process stuck on a hung mount or GPU survives even SIGKILL, so the wait after it is limited
-// too.
+// A process stuck on a hung mount or GPU survives even SIGKILL, so the wait after the kill also has
+// a time limit.
 static const double POLL_SECONDS = 0.05, KILL_WAIT_SECONDS = 10;
 
 // When a rank fails, the ranks that are connected to it exit by themselves. They get this fraction
@@ -116,7 +116,7 @@ static void record_failure(Supervisor *s, const ChildState *c, int status, const
     s->status = status;
     s->failed_child = c;
     // Ranks also exit with status 1 when they lose a peer, and the peer that really failed may be
-    // reaped after them. So status 1 may still be replaced.
+    // reaped after them. So a later exit may replace a status of 1.
     s->status_is_final = status != EXIT_FAILURE;
     snprintf(s->failure, sizeof s->failure, "%s %s", c->child->name, what);
     s->tell_survivors_at = fmin(
@@ -275,8 +275,8 @@ int supervise(const SupervisorConfig *config) {
                     .tell_survivors_at = INFINITY, .deadline = INFINITY};
     const Notes notes = {log_note, &s};
     secrets_collect(&s.secrets, &config->children->environment, config->recipe_env);
-    // The signals are blocked and read from a signalfd. PID 1 receives only signals that it catches
-    // or blocks.
+    // The signals are blocked and read from a signalfd. In a container this process may be PID 1,
+    // which receives only signals that it catches or blocks.
     sigset_t wanted, before;
     stop_signals(&wanted);
     sigaddset(&wanted, SIGCHLD);

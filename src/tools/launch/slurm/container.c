@@ -17,8 +17,8 @@
 #define SAFE_SYMBOLS "/._-+=@%~"
 
 // Returns the length of the prefix that is safe in a mount path. Pyxis and Apptainer split their
-// mount lists at commas and colons. Pyxis also writes them into an fstab, and some versions into a
-// shell script.
+// mount lists at commas and colons. Pyxis also writes the paths into an fstab, and some versions
+// write them into a shell script.
 static size_t safe_length(const char *text, const char *symbols) {
     const unsigned char *c = (const unsigned char *)text;
     while (*c && (*c >= 0x80 || isalnum(*c) || strchr(symbols, *c)))
@@ -147,7 +147,7 @@ static bool mount_hub_cache(Container *container, StringList *needed, const Reci
         return *given != '/' || mount_new_folder(container, needed, "env", given, error);
     HubEnvironment hub;
     bool ok = hub_environment_read(&hub, error);
-    const bool is_in_home = ends_with(hub.cache, "/hub"); // HF_HOME also has the token file
+    const bool is_in_home = ends_with(hub.cache, "/hub"); // then mount HF_HOME, for its token
     if (is_in_home)
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
@@ -247,7 +247,7 @@ static void add_words(StringList *words, Containers tool, const char *image, con
     }
     string_list_add(words, "apptainer");
     string_list_add(words, "exec");
-    string_list_add(words, "--no-eval"); // or a shell would expand variables' values
+    string_list_add(words, "--no-eval"); // keeps a shell from expanding variables' values
     if (on_gpus)
         string_list_add(words, "--nv");
     string_list_take(words, string_format("--bind=%s", mounts));

@@ -122,8 +122,8 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
                       (long long)settings->grace);
 }
 
-// --export, which sbatch lets users abbreviate, may have NAME=VALUE entries. A bare NAME leaks
-// nothing.
+// The NAME=VALUE entries of --export may hold secrets, but a bare NAME cannot. sbatch also accepts
+// abbreviations of --export, such as --exp.
 static bool may_hold_secret(const char *option) {
     const char *exported = starts_with(option, "--exp") ? strchr(option, '=') : NULL;
     char *copy = string_copy(exported ? exported + 1 : ""), *rest = copy;

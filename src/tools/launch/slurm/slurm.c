@@ -65,8 +65,8 @@ static void put_heading(FILE *script, const StringList *options) {
 }
 
 // Enroot gives a container the InfiniBand devices that MELLANOX_VISIBLE_DEVICES names. On a node
-// without a Mellanox NIC, setting it would hide other RDMA devices or keep the container from
-// starting.
+// without a Mellanox NIC, setting that variable would hide other RDMA devices or keep the container
+// from starting.
 static void put_network_cards(FILE *script, const Recipe *recipe) {
     const char *given = variables_find(&recipe->env, "MELLANOX_VISIBLE_DEVICES");
     if (given)
@@ -240,8 +240,8 @@ static bool prepare_folder(const char *folder, Error *error) {
             fail_input(error, "Slurm's output cannot go in %s: %s", folder, strerror(errno)));
 }
 
-// The output file is set on sbatch's command line, once its folder exists. A script that is
-// submitted by hand writes to the working folder, the only folder that is sure to exist.
+// Creates the output file's folder. --output goes on sbatch's command line, not in the script, so a
+// script that is submitted by hand logs to the working folder, which is sure to exist.
 static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
     const char *given = request_given(recipe, "--output");
     if (given) {
@@ -322,7 +322,7 @@ static char *describe_job(long long id, const SlurmOutput *output, const Recipe 
     return text;
 }
 
-// The options are repeated on the command line, where they override the shell's SBATCH_ variables.
+// The #SBATCH options are repeated on the command line, to override any SBATCH_ variables.
 static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        ProcessResult *sbatch, Error *error) {
     StringList words = {0};
