@@ -97,15 +97,16 @@ typedef struct {
 } SettingText;
 
 static SettingText setting_text(const Setting *s) {
-    const char *default_text = s->default_text ? s->default_text : "";
+    const bool is_fixed = s->kind == SETTING_FIXED;
+    const char *default_text = s->default_text ? s->default_text : is_fixed ? "must be unset" : "";
     char *value = string_format("%.*s%s", (int)strcspn(default_text, "|"), default_text,
-                                s->kind == SETTING_FIXED ? " only" : "");
+                                is_fixed && s->default_text ? " only" : "");
     char *meaning =
         s->choices ? string_format("%s (%s)", s->help, s->choices) : string_copy(s->help);
     for (char *bar; (bar = strchr(meaning + strlen(s->help), '|'));)
         *bar = '/';
-    return (SettingText){value, string_format("%s%s%s", s->key, *value ? " = " : "", value),
-                         meaning};
+    const char *separator = s->default_text ? " = " : is_fixed ? " " : "";
+    return (SettingText){value, string_format("%s%s%s", s->key, separator, value), meaning};
 }
 
 static void setting_text_free(SettingText *text) {
