@@ -43,7 +43,7 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
 // Allocates scratch memory for swiglu(gate_up).
 Tensor activation_buffer(const Pass *pass, Tensor gate_up);
 
-// A grouped GEMM, in which rows offsets[e] to offsets[e + 1] belong to expert e. `then` is
+// A grouped GEMM, in which rows offsets[e] to offsets[e + 1] belong to expert e. `swiglu_after` is
 // optional: a SwiGLU to apply to `out`, fused into the GEMM if the back end supports that.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
                      LinearInput x, SwigluArgs swiglu_after);
