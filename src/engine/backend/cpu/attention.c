@@ -75,14 +75,14 @@ void cpu_attention(const Backend *backend, const AttentionArgs *a, Workspace *wo
 
 typedef struct {
     KeyBuffers keys;
-    Tensor dots; // inputs * keys^T = [logits; dprobabilities]
+    Tensor qk; // inputs * keys^T = [logits; dprobabilities]
 } AbsorbedBackwardBuffers;
 
 static AbsorbedBackwardBuffers take_backward_buffers(const AttentionJob *at, Workspace *workspace) {
     AbsorbedBackwardBuffers buffers;
     buffers.keys =
         take_key_buffers(&at->blocks, at->args->keys.dtype, 2 * at->heads, at->width, workspace);
-    buffers.dots = take_key_weights(&at->blocks, DTYPE_F32, 2 * at->heads, workspace);
+    buffers.qk = take_key_weights(&at->blocks, DTYPE_F32, 2 * at->heads, workspace);
     return buffers;
 }
 
@@ -108,14 +108,14 @@ static void backward_block(const void *context, const KeyBlock *block, Tensor in
 
     stack_inputs(inputs, block_heads(block, f->queries, at->width),
                  block_heads(block, at->backward->dout, at->rank));
-    dot_keys(buffers.dots, inputs, f->keys, block, &buffers.keys);
+    dot_keys(buffers.qk, inputs, f->keys, block, &buffers.keys);
     for (int64_t t = 0, row = 0; t < block->tokens; t++) {
         const Range visible = visible_keys(&at->blocks, block, block->first + t);
         for (int64_t h = 0; h < at->heads; h++, row++) {
             kernels->softmax_backward(tensor_at(weights, row, visible.first),
                                       tensor_at(weights, half + row, visible.first), weights.dtype,
-                                      tensor_at(buffers.dots, row, visible.first),
-                                      tensor_at(buffers.dots, half + row, visible.first),
+                                      tensor_at(buffers.qk, row, visible.first),
+                                      tensor_at(buffers.qk, half + row, visible.first),
                                       visible.count, f->scale, logsumexp[row]);
             clear_masked(weights, row, block, visible);
             clear_masked(weights, half + row, block, visible);

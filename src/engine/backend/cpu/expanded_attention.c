@@ -200,14 +200,14 @@ static ExpandedForwardBuffers take_forward_buffers(const HeadTiles *tiles, Works
 static void forward_tile(const HeadTiles *tiles, const ExpandedForwardBuffers *buffers,
                          int64_t head, QueryBlock queries, Range keys) {
     const TileBuffers *tile = &buffers->tile;
-    const Gemm dots = tile_gemm(SET_A_BT, corner(tile->logits, queries.rows.count, 0, keys.count),
-                                head_part(tiles, tiles->args->queries, head, queries.rows),
-                                tile->keys_values, tiles->width);
+    const Gemm qk = tile_gemm(SET_A_BT, corner(tile->logits, queries.rows.count, 0, keys.count),
+                              head_part(tiles, tiles->args->queries, head, queries.rows),
+                              tile->keys_values, tiles->width);
     const Gemm apply =
         tile_gemm(ADD_A_B, tensor_rows(buffers->output, 0, queries.rows.count), tile->weights,
                   tensor_cols(tile->keys_values, tiles->width, tiles->value), keys.count);
     copy_keys_values(tiles, tile, head, keys);
-    gemm_run(&dots, NULL, &tile->gemm);
+    gemm_run(&qk, NULL, &tile->gemm);
     for (int64_t row = 0; row < queries.rows.count; row++) {
         const Range visible = mask_row(tiles, tile, queries, keys, row, &tile->weights, 1);
         kernels_of(tiles->backend)
@@ -304,12 +304,12 @@ static void backward_tile(const ExpandedBackwardJob *job, const ExpandedBackward
     const Tensor q = head_part(t, t->args->queries, head, queries.rows),
                  dout = head_part(t, job->args->dout, head, queries.rows);
     const Tensor weights[] = {buffers->dlogits, tile->weights};
-    const Gemm dots = tile_gemm(SET_A_BT, corner(tile->logits, q.rows, 0, keys.count), q,
-                                tile->keys_values, t->width);
+    const Gemm qk = tile_gemm(SET_A_BT, corner(tile->logits, q.rows, 0, keys.count), q,
+                              tile->keys_values, t->width);
     const Gemm value_dots =
         tile_gemm(SET_A_BT, corner(buffers->dprobabilities, q.rows, 0, keys.count), dout,
                   tensor_cols(tile->keys_values, t->width, t->value), t->value);
-    gemm_run(&dots, &value_dots, &tile->gemm);
+    gemm_run(&qk, &value_dots, &tile->gemm);
     gemm_run(&value_dots, NULL, &tile->gemm);
     for (int64_t row = 0; row < q.rows; row++) {
         const Range visible = mask_row(t, tile, queries, keys, row, weights, 2);

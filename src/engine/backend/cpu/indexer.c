@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     GemmBuffers gemm;
-    Tensor dots;                 // F32 [queries * J, BLOCK_KEYS]
+    Tensor qk;                   // F32 [queries * J, BLOCK_KEYS]
     float *scores;               // for one query
     Tensor sort_keys, positions; // I32, a row for each query
     TopK *tops;
@@ -32,7 +32,7 @@ static IndexBuffers take_index_buffers(const IndexJob *job, Workspace *workspace
     buffers.gemm =
         gemm_take_buffers(job->backend, gemm_kernels(job->backend, a->queries.dtype, a->keys.dtype),
                           bounds, workspace);
-    buffers.dots = take_padded(workspace, DTYPE_F32, bounds.rows, bounds.cols);
+    buffers.qk = take_padded(workspace, DTYPE_F32, bounds.rows, bounds.cols);
     buffers.scores = workspace_take(workspace, bounds.cols * 4);
     buffers.sort_keys = workspace_tensor(workspace, DTYPE_I32, job->block_queries, capacity);
     buffers.positions = workspace_tensor(workspace, DTYPE_I32, job->block_queries, capacity);
@@ -45,7 +45,7 @@ static Gemm tile_gemm(const IndexerTopkArgs *a, const IndexBuffers *buffers, int
     const Tensor queries =
         tensor_reshape(tensor_rows(a->queries, first, end - first), a->keys.cols);
     return (Gemm){
-        .target = {.out = rows_of(buffers->dots),
+        .target = {.out = rows_of(buffers->qk),
                    .rows = queries.rows,
                    .cols =
                        min_i64(BLOCK_KEYS, causal_mask_token(&a->causal_mask, end - 1) + 1 - key)},
@@ -79,8 +79,8 @@ static void choose(const IndexJob *job, const IndexBuffers *buffers, int64_t fir
             if (count <= 0)
                 continue;
             kernels->attention->index_scores(
-                buffers->scores, tensor_at(buffers->dots, (t - first) * heads, from - key),
-                buffers->dots.stride, tensor_at(a->weights, t, 0), heads, count);
+                buffers->scores, tensor_at(buffers->qk, (t - first) * heads, from - key),
+                buffers->qk.stride, tensor_at(a->weights, t, 0), heads, count);
             kernels->top_k->add_candidates(&buffers->tops[t - first], buffers->scores, count, from);
         }
     }
@@ -147,7 +147,7 @@ typedef struct {
 
 typedef struct {
     KeyBuffers attention, index;
-    Tensor logits, dots;
+    Tensor logits, qk;
     float *target, *scores; // for one token
 } LossBuffers;
 
@@ -159,14 +159,14 @@ static LossBuffers take_loss_buffers(const IndexLossJob *job, Workspace *workspa
     buffers.index = take_key_buffers(&job->blocks, index_keys.dtype, job->index_heads,
                                      index_keys.cols, workspace);
     buffers.logits = take_key_weights(&job->blocks, DTYPE_F32, job->heads, workspace);
-    buffers.dots = take_key_weights(&job->blocks, DTYPE_F32, job->index_heads, workspace);
+    buffers.qk = take_key_weights(&job->blocks, DTYPE_F32, job->index_heads, workspace);
     buffers.target = workspace_take(workspace, job->blocks.max_keys * 4);
     buffers.scores = workspace_take(workspace, job->blocks.max_keys * 4);
     return buffers;
 }
 
 static void token_loss(const IndexLossJob *job, const LossBuffers *buffers, const KeyBlock *block,
-                       int64_t place, Tensor ddots) {
+                       int64_t place, Tensor dqk) {
     const IndexLossArgs *a = job->args;
     const AttentionKernels *kernels = kernels_of(job->blocks.backend)->attention;
     const int64_t t = block->first + place, first_row = place * job->index_heads;
@@ -180,23 +180,23 @@ static void token_loss(const IndexLossJob *job, const LossBuffers *buffers, cons
         kernels->add_probabilities(
             buffers->target, tensor_at(buffers->logits, place * job->heads + h, visible.first),
             visible.count, a->attention.scale, logsumexp[h], 1 / (float)job->heads);
-    kernels->index_scores(buffers->scores, tensor_at(buffers->dots, first_row, visible.first),
-                          buffers->dots.stride, weights, job->index_heads, visible.count);
+    kernels->index_scores(buffers->scores, tensor_at(buffers->qk, first_row, visible.first),
+                          buffers->qk.stride, weights, job->index_heads, visible.count);
     const float loss = kernels->divergence(buffers->scores, buffers->target, visible.count,
                                            a->score_scale, is_token ? a->grad_scale : 0);
     *(float *)tensor_at(a->losses, t, 0) = is_token ? loss : 0;
 
     float *dweights = tensor_at(a->dweights, t, 0);
     for (int64_t j = 0; j < job->index_heads; j++) {
-        dweights[j] = kernels->index_scores_backward(
-            tensor_at(ddots, first_row + j, visible.first), ddots.dtype,
-            tensor_at(buffers->dots, first_row + j, visible.first), buffers->scores, weights[j],
-            visible.count);
-        clear_masked(ddots, first_row + j, block, visible);
+        dweights[j] =
+            kernels->index_scores_backward(tensor_at(dqk, first_row + j, visible.first), dqk.dtype,
+                                           tensor_at(buffers->qk, first_row + j, visible.first),
+                                           buffers->scores, weights[j], visible.count);
+        clear_masked(dqk, first_row + j, block, visible);
     }
 }
 
-static void block_loss(const void *context, const KeyBlock *block, Tensor queries, Tensor ddots,
+static void block_loss(const void *context, const KeyBlock *block, Tensor queries, Tensor dqk,
                        Workspace *scratch) {
     const IndexLossJob *job = context;
     const IndexLossArgs *a = job->args;
@@ -205,10 +205,10 @@ static void block_loss(const void *context, const KeyBlock *block, Tensor querie
            (size_t)tensor_bytes(queries));
     dot_keys(buffers.logits, block_heads(block, a->attention.queries, a->attention.keys.cols),
              a->attention.keys, block, &buffers.attention);
-    dot_keys(buffers.dots, queries, a->index.keys, block, &buffers.index);
+    dot_keys(buffers.qk, queries, a->index.keys, block, &buffers.index);
     for (int64_t place = 0; place < block->tokens; place++)
-        token_loss(job, &buffers, block, place, ddots);
-    apply_weights(block_heads(block, a->dqueries, queries.cols), ddots, a->index.keys, block,
+        token_loss(job, &buffers, block, place, dqk);
+    apply_weights(block_heads(block, a->dqueries, queries.cols), dqk, a->index.keys, block,
                   &buffers.index);
 }
 

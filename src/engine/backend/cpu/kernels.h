@@ -39,7 +39,7 @@ typedef struct {
                              const float *dprobabilities, int64_t count, float scale,
                              float logsumexp);
     // scores[s] = sum_j weights[j] * max(0, dots[j * stride + s])
-    void (*index_scores)(float *scores, const float *dots, int64_t stride, const float *weights,
+    void (*index_scores)(float *scores, const float *qk, int64_t stride, const float *weights,
                          int64_t heads, int64_t count);
     // target += weight * exp(scale * logits - logsumexp)
     void (*add_probabilities)(float *target, const float *logits, int64_t count, float scale,
@@ -48,8 +48,8 @@ typedef struct {
     float (*divergence)(float *scores, const float *target, int64_t count, float scale,
                         float factor);
     // The backward pass of index_scores() for one head. Returns the gradient of the head's weight.
-    float (*index_scores_backward)(void *ddots, Dtype dtype, const float *dots,
-                                   const float *dscores, float weight, int64_t count);
+    float (*index_scores_backward)(void *dqk, Dtype dtype, const float *qk, const float *dscores,
+                                   float weight, int64_t count);
 
     // Sets logit i to minus infinity unless bit i of `visible` is set.
     void (*mask_logits)(float *logits, const uint16_t *visible, int64_t count);

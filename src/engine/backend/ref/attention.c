@@ -171,27 +171,27 @@ void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *w
     const AttentionArgs *f = &a->attention;
     double *p = take_rows(&f->causal_mask, 1, workspace),
            *dscores = take_rows(&f->causal_mask, 1, workspace);
-    double *ddots = take_rows(&f->causal_mask, 1, workspace);
+    double *dqk = take_rows(&f->causal_mask, 1, workspace);
     if (workspace->sizing)
         return;
     const int64_t width = a->index.keys.cols;
     ref_fill(backend, &(FillArgs){.out = a->dkeys}, workspace);
     for (int64_t t = 0; t < f->queries.rows; t++) {
-        set(a->losses, t, 0, divergence(a, t, p, dscores, ddots));
+        set(a->losses, t, 0, divergence(a, t, p, dscores, dqk));
         for (int64_t j = 0; j < a->index.weights.cols; j++) {
             double dweight = 0;
             for (int64_t i = 0, count = count_keys(f->selection, &f->causal_mask, t); i < count;
                  i++) {
                 const double value = index_dot(a, t, j, i);
                 dweight += dscores[i] * fmax(0, value);
-                ddots[i] = value > 0 ? dscores[i] * get(a->index.weights, t, j) : 0;
+                dqk[i] = value > 0 ? dscores[i] * get(a->index.weights, t, j) : 0;
                 for (int64_t col = 0; col < width; col++)
                     add(a->dkeys, key_at(f->selection, &f->causal_mask, t, i), col,
-                        ddots[i] * get(a->index.queries, t, j * width + col));
+                        dqk[i] * get(a->index.queries, t, j * width + col));
             }
             set(a->dweights, t, j, dweight);
             weighted_sum_of_keys(tensor_cols(a->dqueries, j * width, width), a->index.keys, f, t,
-                                 ddots);
+                                 dqk);
         }
     }
 }

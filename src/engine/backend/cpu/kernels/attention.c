@@ -83,12 +83,12 @@ static void scale_row(void *out, Dtype dtype, const float *x, int64_t count, flo
     span_scale((FloatSpan){out, dtype, count}, f32_span(x, count), factor);
 }
 
-static void index_scores(float *scores, const float *dots, int64_t stride, const float *weights,
+static void index_scores(float *scores, const float *qk, int64_t stride, const float *weights,
                          int64_t heads, int64_t count) {
     EACH_STEP(s, 0, count, PAIR, {
         Vec left = vec_splat(0), right = left;
         for (int64_t j = 0; j < heads; j++) {
-            const VecPair pair = load_pair(f32_span(dots + j * stride, count), s);
+            const VecPair pair = load_pair(f32_span(qk + j * stride, count), s);
             left = vec_fma(vec_max(vec_splat(0), pair.left), vec_splat(weights[j]), left);
             right = vec_fma(vec_max(vec_splat(0), pair.right), vec_splat(weights[j]), right);
         }
@@ -121,14 +121,14 @@ static float divergence(float *scores, const float *target, int64_t count, float
     return vec_sum(losses);
 }
 
-static float index_scores_backward(void *ddots, Dtype dtype, const float *dots,
-                                   const float *dscores, float weight, int64_t count) {
+static float index_scores_backward(void *dqk, Dtype dtype, const float *qk, const float *dscores,
+                                   float weight, int64_t count) {
     Vec dweight = vec_splat(0);
     for (int64_t i = 0; i < count; i += LANES) {
-        const Vec dot = load_f32(dots + i, count - i);
+        const Vec dot = load_f32(qk + i, count - i);
         const Vec passed = (Vec)((dot > 0) & (VecI)load_f32(dscores + i, count - i));
         dweight = vec_fma(passed, dot, dweight);
-        store((FloatSpan){ddots, dtype, count}, i, passed * weight);
+        store((FloatSpan){dqk, dtype, count}, i, passed * weight);
     }
     return vec_sum(dweight);
 }

@@ -2,7 +2,7 @@
 // each kernel keeps its most reused operand or accumulator in registers:
 //
 // 1. Compute P and dP = dout . values for each head and key, and each head's delta = sum(P * dP).
-// 2. Compute the gradient of QK^T, ddots = scale * P * (dP - delta), and dqueries = ddots * keys.
+// 2. Compute the gradient of QK^T, dqk = scale * P * (dP - delta), and dqueries = dqk * keys.
 // 3. Compute dkeys, in absorbed_dk.cu.
 //
 // No GEMM is repeated, and delta is exact because it does not use the rounded forward output.
@@ -48,7 +48,8 @@ __device__ __forceinline__ float4 to_float4(const float (&v)[4]) {
 }
 
 // ---- Kernel 1. Two warps share 16 heads, and keep those heads' queries and dout in registers. The
-// warps take alternate blocks of columns. Each fragment of keys is loaded once for QK^T and dP.
+// warps split the reduction (head) dimension in alternating blocks, and exchange partial sums. Each
+// fragment of keys is loaded once for QK^T and dP.
 
 constexpr int DEPTH_STEPS = ABSORBED_WIDTH / 32, VALUE_STEPS = ABSORBED_RANK / 32;
 
@@ -62,7 +63,7 @@ struct HeadOperands {
 };
 
 struct ScoreAccums {
-    Accum dots, dp; // [keys, heads]
+    Accum qk, dp; // [keys, heads]
 };
 
 __device__ __forceinline__ int depth_at(int step) {
@@ -91,7 +92,7 @@ __device__ __forceinline__ ScoreAccums multiply_keys(ScoresShared &s, const Back
 #pragma unroll
         for (int j = 0; j < 2; j++) {
             const Fragment keys = load_a_mk(tile, (warp_half() ^ j) * 16, depth_at(i));
-            warp_mma(halves[j].dots, keys, f.queries[i]);
+            warp_mma(halves[j].qk, keys, f.queries[i]);
             if (i < VALUE_STEPS && depth_at(i) < rank)
                 warp_mma(halves[j].dp, keys, f.dout[i]);
         }
@@ -99,12 +100,12 @@ __device__ __forceinline__ ScoreAccums multiply_keys(ScoresShared &s, const Back
 #pragma unroll
     for (int q = 0; q < SUBTILE_FLOAT4S; q++)
         s.exchanged[warp_index() ^ HEAD_BLOCKS][q][lane_index()] =
-            to_float4((q < 2 ? halves[1].dots : halves[1].dp).v[q % 2]);
+            to_float4((q < 2 ? halves[1].qk : halves[1].dp).v[q % 2]);
     barrier(1 + warp_index() % HEAD_BLOCKS, 2 * WARP);
 #pragma unroll
     for (int q = 0; q < SUBTILE_FLOAT4S; q++) {
         const float4 other = s.exchanged[warp_index()][q][lane_index()];
-        float(&own)[4] = (q < 2 ? halves[0].dots : halves[0].dp).v[q % 2];
+        float(&own)[4] = (q < 2 ? halves[0].qk : halves[0].dp).v[q % 2];
         own[0] += other.x;
         own[1] += other.y;
         own[2] += other.z;
@@ -125,7 +126,7 @@ __device__ __forceinline__ void store_p_dp(float4 *to, ScoreAccums x, LaneHeads 
         float p[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const float exponent = fmaf(x.dots.v[half][i], scale, -logsumexp.v[half][i % 2]);
+            const float exponent = fmaf(x.qk.v[half][i], scale, -logsumexp.v[half][i % 2]);
             p[i] = accum_row(i) < keys_left ? fast_exp2(exponent) : 0;
             delta.v[half][i % 2] = fmaf(p[i], x.dp.v[half][i], delta.v[half][i % 2]);
         }
@@ -202,7 +203,7 @@ constexpr int COL_BLOCKS = ABSORBED_WIDTH / 16 / QUERY_WARPS;
 struct QueriesShared {
     KeysOrHeads tiles;
     float4 p_dp[STAGES][SUBTILE_FLOAT4S][LOAD_THREADS]; // each thread reads only what it fetched
-    Tile<KEYS, HEAD_GROUP> ddots[2];
+    Tile<KEYS, HEAD_GROUP> dqk[2];
 };
 
 __device__ __forceinline__ int warp_col(int block) {
@@ -214,11 +215,11 @@ __device__ __forceinline__ uint4 bits_of(const Accum &subtile) {
     return make_uint4(f.r[0], f.r[1], f.r[2], f.r[3]);
 }
 
-// Writes this warp's ddots to shared memory, and both ddots and P to the workspace for kernel 3.
-__device__ __forceinline__ void compute_ddots(QueriesShared &s, const BackwardChunk &c,
-                                              const HeadGroup &heads, int tile,
-                                              const LaneHeads &delta, float scale) {
-    Accum p, ddots;
+// Writes this warp's dqk to shared memory, and both dqk and P to the workspace for kernel 3.
+__device__ __forceinline__ void compute_dqk(QueriesShared &s, const BackwardChunk &c,
+                                            const HeadGroup &heads, int tile,
+                                            const LaneHeads &delta, float scale) {
+    Accum p, dqk;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float4 x = s.p_dp[tile % STAGES][half][thread_index()],
@@ -227,15 +228,15 @@ __device__ __forceinline__ void compute_ddots(QueriesShared &s, const BackwardCh
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             p.v[half][i] = own_p[i];
-            ddots.v[half][i] = scale * own_p[i] * (dp[i] - delta.v[half][i % 2]);
+            dqk.v[half][i] = scale * own_p[i] * (dp[i] - delta.v[half][i % 2]);
         }
     }
-    store_accum(s.ddots[tile % 2], warp_half() * 16, warp_head(), ddots);
+    store_accum(s.dqk[tile % 2], warp_half() * 16, warp_head(), dqk);
     const int64_t subtile = subtile_index(c, (int)blockIdx.y, tile * KEYS + warp_half() * 16,
                                           heads.first + warp_head());
     uint4 *weights = static_cast<uint4 *>(c.weights) + subtile * 2 * WARP + lane_index();
     weights[0] = bits_of(p);
-    weights[WARP] = bits_of(ddots);
+    weights[WARP] = bits_of(dqk);
 }
 
 __global__ void __launch_bounds__(QUERY_THREADS)
@@ -262,7 +263,7 @@ __global__ void __launch_bounds__(QUERY_THREADS)
         if (tile >= 0) {
             cp_async_wait<STAGES - 2>();
             if (has_subtile)
-                compute_ddots(s, c, heads, tile, delta, a.scale);
+                compute_dqk(s, c, heads, tile, delta, a.scale);
             __syncthreads();
         }
         if (loads && stream.slot < attended.count) {
@@ -277,8 +278,7 @@ __global__ void __launch_bounds__(QUERY_THREADS)
 #pragma unroll
         for (int k = 0; k < KEYS && tile >= 0; k += 16)
             mma_head_group(
-                sums, heads.count, [&](int m) { return load_a_km(s.ddots[tile % 2], k, m); },
-                in_use,
+                sums, heads.count, [&](int m) { return load_a_km(s.dqk[tile % 2], k, m); }, in_use,
                 [&](int n) { return load_b_kn(s.tiles.keys[tile % STAGES], k, warp_col(n)); });
     }
     __syncthreads();

@@ -1,4 +1,4 @@
-// Computes dK for absorbed MLA. A query's contribution to a key is the sum over heads of ddots *
+// Computes dK for absorbed MLA. A query's contribution to a key is the sum over heads of dqk *
 // queries + P * dout. It is added atomically to dkeys, or stored in the workspace to be summed
 // later in a deterministic order.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
@@ -7,7 +7,7 @@ namespace {
 
 // A thread block computes SLICE columns (32 per warp) for RANGE slots in one query's list of keys.
 constexpr int THREADS = 192, SLICE = THREADS, RANGE = 1024, KEYS = 64, KEY_BLOCKS = KEYS / 16;
-constexpr int SUBTILE_CHUNKS = 2 * WARP; // 16-byte chunks: a fragment of P, and one of ddots
+constexpr int SUBTILE_CHUNKS = 2 * WARP; // 16-byte chunks: a fragment of P, and one of dqk
 
 // Shared memory holds one of these for every 16 heads.
 struct DkShared {

@@ -13,7 +13,7 @@ __device__ __forceinline__ float dot(const Tensor &heads, int64_t row, const Ten
     return sum;
 }
 
-// Runs one warp per head and query. Writes P, and either ddots (given dout) or softmax statistics.
+// Runs one warp per head and query. Writes P, and either dqk (given dout) or softmax statistics.
 __global__ void compute_weights(const __grid_constant__ AttentionArgs a, const Tensor dout,
                                 const FallbackChunk c, int64_t first_query) {
     const int64_t query = first_query + blockIdx.y, row = query * gridDim.x + blockIdx.x,
@@ -37,14 +37,14 @@ __global__ void compute_weights(const __grid_constant__ AttentionArgs a, const T
             store(a.largest, query, blockIdx.x, largest);
         return;
     }
-    float *ddots = c.ddots + index;
+    float *dqk = c.dqk + index;
     for (int slot = lane_index(); slot < attended.count; slot += WARP) {
-        ddots[slot] = dot(dout, row, a.keys, attended.key(slot));
-        delta = fmaf(p[slot], ddots[slot], delta);
+        dqk[slot] = dot(dout, row, a.keys, attended.key(slot));
+        delta = fmaf(p[slot], dqk[slot], delta);
     }
     delta = warp_sum(delta);
     for (int slot = lane_index(); slot < attended.count; slot += WARP)
-        ddots[slot] = a.scale * p[slot] * (ddots[slot] - delta);
+        dqk[slot] = a.scale * p[slot] * (dqk[slot] - delta);
 }
 
 // Computes out = weights * keys, with one thread per output element.
@@ -78,7 +78,7 @@ __global__ void compute_dk_partials(const __grid_constant__ AttentionBackwardArg
                           index = (blockIdx.x * heads + head) * c.slots + slot;
             const Vec8 queries = load_vec8(a.queries, row, col),
                        dout = col < b.dout.cols ? load_vec8(b.dout, row, col) : Vec8{};
-            const float p = c.probabilities[index], ddot = c.ddots[index];
+            const float p = c.probabilities[index], ddot = c.dqk[index];
 #pragma unroll
             for (int i = 0; i < VEC8; i++)
                 sum.v[i] += fmaf(ddot, queries.v[i], p * dout.v[i]);
@@ -93,7 +93,7 @@ int64_t run_chunk(const AttentionArgs &a, const FallbackChunk &c, int64_t first,
     const int64_t queries = min_i64(c.queries, a.logsumexp.rows - first), heads = a.logsumexp.cols;
     launch(compute_weights, {{heads, queries}, WARP}, a, dout, c, first);
     launch(weighted_sum_of_keys, {{ceil_div(heads * out.cols, THREADS), queries}, THREADS}, out,
-           tensor_present(dout) ? c.ddots : c.probabilities, a, c.slots, first);
+           tensor_present(dout) ? c.dqk : c.probabilities, a, c.slots, first);
     return queries;
 }
 

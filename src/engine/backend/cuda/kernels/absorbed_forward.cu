@@ -50,7 +50,7 @@ __device__ __forceinline__ int out_col(int block) {
     return (block * WARPS + warp_index()) * 16;
 }
 
-__device__ __forceinline__ void compute_dots(Accum (&dots)[2][2], const HeadTile &queries,
+__device__ __forceinline__ void compute_dots(Accum (&qk)[2][2], const HeadTile &queries,
                                              const ForwardKeyTile &tile, TileExtent e) {
 #pragma unroll 12
     for (int k = 0; k < e.width; k += 16) {
@@ -61,8 +61,8 @@ __device__ __forceinline__ void compute_dots(Accum (&dots)[2][2], const HeadTile
             if (!has_head(e, score_head(m)))
                 continue;
             const Fragment heads = load_a_mk(queries, score_head(m), k);
-            warp_mma(dots[m][0], heads, keys[0]);
-            warp_mma(dots[m][1], heads, keys[1]);
+            warp_mma(qk[m][0], heads, keys[0]);
+            warp_mma(qk[m][1], heads, keys[1]);
         }
     }
 }
@@ -73,14 +73,14 @@ __device__ __forceinline__ float &element(Accum (&subtiles)[2], int r, int i) {
 }
 
 // Scales and masks the dot products, and shares each head's max with the partner warp.
-__device__ __forceinline__ void compute_logits(Accum (&dots)[2], ForwardShared &s, int m,
-                                               float scale, int keys_left) {
+__device__ __forceinline__ void compute_logits(Accum (&qk)[2], ForwardShared &s, int m, float scale,
+                                               int keys_left) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         float largest = -INFINITY;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            float &x = element(dots, r, i);
+            float &x = element(qk, r, i);
             x = score_key(i / 4) + accum_col(i / 2 % 2, i) < keys_left ? x * scale : -INFINITY;
             largest = fmaxf(largest, x);
         }
@@ -113,22 +113,22 @@ __device__ __forceinline__ void online_softmax(Accum (&logits)[2], ForwardShared
 
 __device__ __forceinline__ void score(ForwardShared &s, ForwardKeyTile &tile, TileExtent e,
                                       float scale, int keys_left) {
-    Accum dots[2][2] = {};
+    Accum qk[2][2] = {};
     if (has_head(e, score_head(0)))
-        compute_dots(dots, s.heads, tile, e);
+        compute_dots(qk, s.heads, tile, e);
 #pragma unroll
     for (int m = 0; m < 2; m++) {
         if (has_head(e, score_head(m)))
-            compute_logits(dots[m], s, m, scale, keys_left);
+            compute_logits(qk[m], s, m, scale, keys_left);
     }
     barrier(1, SCORE_THREADS);
 #pragma unroll
     for (int m = 0; m < 2; m++) {
         if (!has_head(e, score_head(m)))
             continue;
-        online_softmax(dots[m], s, m);
-        store_accum(tile, score_head(m), ABSORBED_RANK + score_key(0), dots[m][0]);
-        store_accum(tile, score_head(m), ABSORBED_RANK + score_key(1), dots[m][1]);
+        online_softmax(qk[m], s, m);
+        store_accum(tile, score_head(m), ABSORBED_RANK + score_key(0), qk[m][0]);
+        store_accum(tile, score_head(m), ABSORBED_RANK + score_key(1), qk[m][1]);
     }
 }
 

@@ -1,5 +1,5 @@
 // The indexer's backward pass: computes dQ, dK and dweights from the gradient of the scores. It
-// recomputes each head's query-key dot products, `dots`, whose gradient is `ddots`.
+// recomputes each head's query-key dot products, `qk`, whose gradient is `dqk`.
 #include "engine/backend/cuda/kernels/index_loss.cuh"
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
@@ -7,26 +7,25 @@ namespace {
 
 // Multiplies a warp's 16 keys, as rows, by all the indexer heads of one query.
 template <int HEADS, int DIM, typename Keys>
-__device__ __forceinline__ void compute_dots(Accum (&dots)[HEADS / 16],
-                                             const Tile<HEADS, DIM> &heads, Keys keys) {
+__device__ __forceinline__ void compute_dots(Accum (&qk)[HEADS / 16], const Tile<HEADS, DIM> &heads,
+                                             Keys keys) {
 #pragma unroll
     for (int k = 0; k < DIM / 16; k++) {
         const Fragment left = keys(k);
 #pragma unroll
         for (int n = 0; n < HEADS / 16; n++)
-            warp_mma(dots[n], left, load_b_nk(heads, 16 * n, 16 * k));
+            warp_mma(qk[n], left, load_b_nk(heads, 16 * n, 16 * k));
     }
 }
 
-// Returns the gradient of `dots`. `dscores` has one value per key, and `weights` one per head.
-__device__ __forceinline__ Fragment ddots_of(Accum dots, const float *dscores,
-                                             const float *weights) {
+// Returns the gradient of `qk`. `dscores` has one value per key, and `weights` one per head.
+__device__ __forceinline__ Fragment ddots_of(Accum qk, const float *dscores, const float *weights) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        float &dot = dots.v[i / 4][i % 4];
+        float &dot = qk.v[i / 4][i % 4];
         dot = dot > 0 ? dscores[accum_row(i % 4)] * weights[accum_col(i / 4, i)] : 0;
     }
-    return accum_to_a(dots);
+    return accum_to_a(qk);
 }
 
 // ---- dK without a top-k selection. A thread block keeps a tile of keys and their gradients in
@@ -110,14 +109,14 @@ __global__ void __launch_bounds__(TILE_THREADS, 2)
         if (ahead < first + STAGES - 1)
             continue;
         const auto &stage = s.stages[(ahead + 1) % STAGES];
-        Accum dots[HEADS / 16] = {};
-        compute_dots(dots, stage.heads, [&](int k) { return keys[k]; });
+        Accum qk[HEADS / 16] = {};
+        compute_dots(qk, stage.heads, [&](int k) { return keys[k]; });
 #pragma unroll
         for (int k = 0; k < HEADS / 16; k++) {
-            const Fragment ddots = ddots_of(dots[k], stage.dscores + own, stage.weights + 16 * k);
+            const Fragment dqk = ddots_of(qk[k], stage.dscores + own, stage.weights + 16 * k);
 #pragma unroll
             for (int n = 0; n < DIM / 16; n++)
-                warp_mma(sums[n], ddots, load_b_kn(stage.heads, 16 * k, 16 * n));
+                warp_mma(sums[n], dqk, load_b_kn(stage.heads, 16 * k, 16 * n));
         }
     }
 #pragma unroll
@@ -143,7 +142,7 @@ template <int HEADS, int DIM> struct QueryShared {
     // lane can then read 8 adjacent columns of a key, and write 8 adjacent columns of dK.
     Tile<HEADS, DIM> heads;
     Tile<KEYS, DIM> keys[2];
-    Tile<KEYS, HEADS> ddots;
+    Tile<KEYS, HEADS> dqk;
     float dscores[2][KEYS], weights[HEADS], dweights[WARPS][HEADS];
 };
 
@@ -210,14 +209,14 @@ __device__ __forceinline__ void atomic_add_dk(const Tensor &dkeys, int key, int 
 // Writes this query's contribution to the gradients of the warp's keys.
 template <int HEADS, int DIM>
 __device__ __forceinline__ void write_dk(const IndexLossChunk &c, const AttendedKeys &attended,
-                                         int first_slot, const Fragment (&ddots)[HEADS / 16],
+                                         int first_slot, const Fragment (&dqk)[HEADS / 16],
                                          const Tile<HEADS, DIM> &heads) {
 #pragma unroll 1
     for (int first = 0; first < c.args.dkeys.cols; first += 32) {
         Accum sums[2] = {};
 #pragma unroll
         for (int i = 0; i < HEADS / 8; i++)
-            warp_mma(sums[i % 2], ddots[i / 2], load_b_kn(heads, i / 2 * 16, first + i % 2 * 16));
+            warp_mma(sums[i % 2], dqk[i / 2], load_b_kn(heads, i / 2 * 16, first + i % 2 * 16));
 #pragma unroll
         for (int lower = 0; lower < 4; lower += 2) {
             const int slot = first_slot + accum_row(lower), col = first + lane_index() % 4 * VEC8;
@@ -243,28 +242,28 @@ backward_warp_keys(QueryShared<HEADS, DIM> &s, float (&dweights)[HEADS / 4],
     const int row = 16 * warp_index(), stage = first_slot / KEYS % 2;
     const float *dscores = s.dscores[stage] + row;
     const uint16_t *own = &s.keys[stage].at[row + lane_index() / 4][lane_index() % 4 * VEC8];
-    Accum dots[HEADS / 16] = {};
+    Accum qk[HEADS / 16] = {};
     uint4 upper = {}, lower = {};
-    compute_dots(dots, s.heads, [&](int k) -> Fragment {
+    compute_dots(qk, s.heads, [&](int k) -> Fragment {
         if (k % 2)
             return {{upper.z, lower.z, upper.w, lower.w}};
         upper = *reinterpret_cast<const uint4 *>(own + 16 * k);
         lower = *reinterpret_cast<const uint4 *>(own + 16 * k + 8 * (DIM + VEC8));
         return {{upper.x, lower.x, upper.y, lower.y}};
     });
-    Fragment ddots[HEADS / 16];
+    Fragment dqk[HEADS / 16];
 #pragma unroll
     for (int n = 0; n < HEADS / 16; n++) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             float &dweight = dweights[4 * n + i / 4 * 2 + i % 2];
-            dweight = fmaf(dscores[accum_row(i % 4)], fmaxf(dots[n].v[i / 4][i % 4], 0), dweight);
+            dweight = fmaf(dscores[accum_row(i % 4)], fmaxf(qk[n].v[i / 4][i % 4], 0), dweight);
         }
-        ddots[n] = ddots_of(dots[n], dscores, s.weights + 16 * n);
-        stmatrix(&s.ddots.at[row + lane_index() % 16][16 * n + lane_index() / 16 * 8], ddots[n].r);
+        dqk[n] = ddots_of(qk[n], dscores, s.weights + 16 * n);
+        stmatrix(&s.dqk.at[row + lane_index() % 16][16 * n + lane_index() / 16 * 8], dqk[n].r);
     }
     if (c.ws.dk_method != DK_KEY_TILES)
-        write_dk(c, attended, first_slot + row, ddots, s.heads);
+        write_dk(c, attended, first_slot + row, dqk, s.heads);
 }
 
 // For dqueries, each warp accumulates 16 columns of all the heads.
@@ -294,7 +293,7 @@ __global__ void __launch_bounds__(THREADS, HEADS > 32 ? 1 : 2)
             const Fragment keys = load_b_kn(s.keys[first / KEYS % 2], k, own);
 #pragma unroll
             for (int m = 0; m < HEADS / 16; m++)
-                warp_mma(dqueries[m], load_a_km(s.ddots, k, 16 * m), keys);
+                warp_mma(dqueries[m], load_a_km(s.dqk, k, 16 * m), keys);
         }
     }
 #pragma unroll
@@ -331,7 +330,7 @@ __global__ void indexer_backward_fallback(const __grid_constant__ IndexLossChunk
     const int64_t query = c.first_query + blockIdx.x, heads = a.weights.cols, width = a.keys.cols;
     const AttendedKeys attended = c.attended(blockIdx.x);
     const auto ddot = [&](int slot, int64_t head) -> float & {
-        return row_of<float>(c.ws.ddots, pair_index(c, slot))[head];
+        return row_of<float>(c.ws.dqk, pair_index(c, slot))[head];
     };
     for (int head = warp_index(); head < heads; head += (int)blockDim.x / WARP) {
         float dweight = 0;

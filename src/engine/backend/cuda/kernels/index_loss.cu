@@ -83,7 +83,7 @@ struct KeyStep {
 
 // dots[m][n] covers 16 heads and 8 keys. Each step's keys are prefetched during the previous step.
 template <int HEADS, bool ALIGNED>
-__device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEYS / 8][4],
+__device__ __forceinline__ void multiply_keys(float (&qk)[HEADS / 16][WARP_KEYS / 8][4],
                                               const uint4 *heads, const Tensor &keys,
                                               const int *warp_keys) {
     const int width = (int)keys.cols, own_col = lane_index() % 4 * VEC8;
@@ -106,7 +106,7 @@ __device__ __forceinline__ void multiply_keys(float (&dots)[HEADS / 16][WARP_KEY
 #pragma unroll
             for (int n = 0; n < WARP_KEYS / 8; n++) {
                 const uint4 key = step.rows[n];
-                mma_bf16(dots[i / 2][n], {left.x, left.y, left.z, left.w}, i % 2 ? key.z : key.x,
+                mma_bf16(qk[i / 2][n], {left.x, left.y, left.z, left.w}, i % 2 ? key.z : key.x,
                          i % 2 ? key.w : key.y);
             }
         }
@@ -153,14 +153,14 @@ __global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
     load_heads<HEADS, ALIGNED>(block.head_terms, heads, s, c.first_query + blockIdx.x, first_head);
     __syncthreads();
     for (int slot = warp_index() * WARP_KEYS; slot < count; slot += WARPS * WARP_KEYS) {
-        float dots[HEADS / 16][WARP_KEYS / 8][4] = {}, sums[8] = {};
-        multiply_keys<HEADS, ALIGNED>(dots, heads, s.keys, block.keys + slot);
+        float qk[HEADS / 16][WARP_KEYS / 8][4] = {}, sums[8] = {};
+        multiply_keys<HEADS, ALIGNED>(qk, heads, s.keys, block.keys + slot);
 #pragma unroll
         for (int h = 0; h < HEADS / 8; h++) {
             const float term = block.head_terms[8 * h + lane_index() / 4];
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const float dot = dots[h / 2][i / 2][h % 2 * 2 + i % 2];
+                const float dot = qk[h / 2][i / 2][h % 2 * 2 + i % 2];
                 sums[i] += s.exponential ? fast_exp2(fmaf(s.scale * LOG2_OF_E, dot, term))
                                          : term * fmaxf(dot, 0);
             }

@@ -110,13 +110,13 @@ template <int DIM>
 __device__ __forceinline__ void add_head(Accum (&scores)[WARP_KEYS / 16],
                                          const ScoringStage<DIM> &stage, int head,
                                          const Fragment (&keys)[WARP_KEYS / 16][DIM / 16]) {
-    Accum dots[WARP_KEYS / 16] = {};
+    Accum qk[WARP_KEYS / 16] = {};
 #pragma unroll
     for (int k = 0; k < DIM / 16; k++) {
         const Fragment queries = load_a_mk(stage.queries, 16 * head, 16 * k);
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 16; n++)
-            warp_mma(dots[n], queries, keys[n][k]);
+            warp_mma(qk[n], queries, keys[n][k]);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -124,7 +124,7 @@ __device__ __forceinline__ void add_head(Accum (&scores)[WARP_KEYS / 16],
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 8; n++) {
             float &score = scores[n / 2].v[n % 2][i];
-            score = fmaf(weight, fmaxf(dots[n / 2].v[n % 2][i], 0), score);
+            score = fmaf(weight, fmaxf(qk[n / 2].v[n % 2][i], 0), score);
         }
     }
 }

@@ -64,7 +64,7 @@ FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspa
     c.queries = chunk_queries(a, FALLBACK_CHUNK_BYTES, backward ? 2 * weights + rows : weights);
     c.probabilities = workspace_take(workspace, c.queries * weights);
     if (backward) {
-        c.ddots = workspace_take(workspace, c.queries * weights);
+        c.dqk = workspace_take(workspace, c.queries * weights);
         c.dk_partials = dk_partials_like(a->keys, c.queries, c.slots);
         c.dk_partials.data = workspace_take(workspace, c.queries * rows);
     }
@@ -150,6 +150,6 @@ IndexLossWorkspace index_loss_workspace(const Backend *backend, const IndexLossA
     ws.targets = workspace_tensor(workspace, DTYPE_F32, queries, slots);
     ws.scores = workspace_tensor(workspace, DTYPE_F32, queries, slots);
     ws.dk_partials = workspace_tensor(workspace, rows.dtype, queries * rows.rows, rows.cols);
-    ws.ddots = workspace_tensor(workspace, DTYPE_F32, queries * slots, heads);
+    ws.dqk = workspace_tensor(workspace, DTYPE_F32, queries * slots, heads);
     return ws;
 }

@@ -59,8 +59,8 @@ BackwardChunk take_backward_chunk(const Backend *backend, const AttentionArgs *a
 // The fallback kernels, which use no tensor cores, work in chunks in both passes.
 typedef struct {
     int64_t queries, slots;
-    float *probabilities, *ddots; // [queries, heads, slots]; ddots is the gradient of Q * K^T
-    Tensor dk_partials;           // only the backward pass uses `dk_partials` and `ddots`
+    float *probabilities, *dqk; // [queries, heads, slots]; dqk is the gradient of Q * K^T
+    Tensor dk_partials;         // only the backward pass uses `dk_partials` and `dqk`
 } FallbackChunk;
 
 FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspace *workspace);
@@ -130,7 +130,7 @@ typedef enum {
 typedef struct {
     Tensor targets, scores; // F32 [chunk's queries, slots]; dscores later overwrite `scores`
     Tensor dk_partials;     // for DK_FALLBACK and DK_PARTIALS
-    Tensor ddots;           // for DK_FALLBACK: F32 [chunk's queries * slots, heads]
+    Tensor dqk;             // for DK_FALLBACK: F32 [chunk's queries * slots, heads]
     DkMethod dk_method;
 } IndexLossWorkspace;
 

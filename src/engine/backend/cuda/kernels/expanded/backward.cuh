@@ -61,28 +61,28 @@ compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSch
                  const ResidentTile &resident, int streamed, const WarpTile &at,
                  const TilePair<S> &queries, const TilePair<S> &keys,
                  const CachedFragments<STEPS> &cached, const RowStatistics &statistics) {
-    Accum dots[2][2] = {};
+    Accum qk[2][2] = {};
     if (warpgroup_index() == 0) {
         const WarpMask mask(p.sequences, schedule, resident, streamed, at);
-        mma_dots(dots, cached, queries.first, at.m, keys.first, at.n);
+        mma_dots(qk, cached, queries.first, at.m, keys.first, at.n);
         const float scale = p.scale * LOG2_OF_E;
-        for_each_accum(dots,
+        for_each_accum(qk,
                        [&](float &x, int r) { x = fmaf(x, scale, -LOG2_OF_E * statistics.v[r]); });
-        mask.apply(dots, p.sequences, schedule, resident, at);
-        for_each_accum(dots, [](float &x, int) { x = fast_exp2(x); });
-        store_accums<2>(tiles.probabilities, at.m, at.n, dots);
+        mask.apply(qk, p.sequences, schedule, resident, at);
+        for_each_accum(qk, [](float &x, int) { x = fast_exp2(x); });
+        store_accums<2>(tiles.probabilities, at.m, at.n, qk);
 #pragma unroll
         for (int b = 0; b < 4; b++) {
-            Accum &block = dots[b / 2][b % 2];
+            Accum &block = qk[b / 2][b % 2];
             const Accum rounded = a_to_accum(accum_to_a(block));
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 block.v[i / 4][i % 4] -= rounded.v[i / 4][i % 4];
         }
-        store_accums<2>(tiles.dlogits, at.m, at.n, dots);
+        store_accums<2>(tiles.dlogits, at.m, at.n, qk);
     } else {
-        mma_dots(dots, cached, queries.second, at.m, keys.second, at.n);
-        for_each_accum(dots, [&](float &x, int r) { x -= statistics.v[r]; });
+        mma_dots(qk, cached, queries.second, at.m, keys.second, at.n);
+        for_each_accum(qk, [&](float &x, int r) { x -= statistics.v[r]; });
     }
     __syncthreads();
     if (warpgroup_index() == 0)
@@ -94,11 +94,10 @@ compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSch
                     residual = a_to_accum(load_a_mk(tiles.dlogits, m, n));
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            dots[b / 2][b % 2].v[i / 4][i % 4] *=
-                rounded.v[i / 4][i % 4] + residual.v[i / 4][i % 4];
+            qk[b / 2][b % 2].v[i / 4][i % 4] *= rounded.v[i / 4][i % 4] + residual.v[i / 4][i % 4];
     }
     __syncwarp();
-    store_accums<2>(tiles.dlogits, at.m, at.n, dots);
+    store_accums<2>(tiles.dlogits, at.m, at.n, qk);
 }
 
 template <typename S>

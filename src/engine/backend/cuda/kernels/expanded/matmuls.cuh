@@ -148,7 +148,7 @@ template <int STEPS> struct CachedFragments {
 
 // Computes dots += A * B^T, for 32 rows of `left` from m on and 32 rows of `right` from n on.
 template <int STEPS, int DEPTH>
-__device__ __forceinline__ void mma_dots(Accum (&dots)[2][2], const CachedFragments<STEPS> &cached,
+__device__ __forceinline__ void mma_dots(Accum (&qk)[2][2], const CachedFragments<STEPS> &cached,
                                          const Tile<TILE, DEPTH> &left, int m,
                                          const Tile<TILE, DEPTH> &right, int n) {
 #pragma unroll
@@ -161,7 +161,7 @@ __device__ __forceinline__ void mma_dots(Accum (&dots)[2][2], const CachedFragme
         }
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            warp_mma(dots[i / 2][i % 2], lefts[i / 2], rights[i % 2]);
+            warp_mma(qk[i / 2][i % 2], lefts[i / 2], rights[i % 2]);
     }
 }
 
