@@ -159,6 +159,24 @@ def kill_when(job: subprocess.Popen[bytes], not_yet: Callable[[], object]) -> No
     job.wait()
 
 
+def resume_for_one_flush(run: Path, settings: list[str], read: Reader) -> None:
+    """Resume on a bucket, and kill the job once its only flush has stored step 21.
+
+    On a busy machine that flush may come late and hold several steps, so the job is tried again.
+    """
+    for _ in range(5):
+        job = start(run, *settings, "storage=bucket", "log.flush_seconds=1e6")
+        deadline, stored = time.monotonic() + 20, False
+        while not stored and time.monotonic() < deadline:
+            time.sleep(0.02)
+            stored = steps_in(read()) == 21 == steps_in(metrics(run))
+        job.kill()
+        job.wait()
+        if stored:
+            return
+    sys.exit(f"no flush stored step 21 alone: {steps_in(read())} and {steps_in(metrics(run))}")
+
+
 def check(first: str, then: str) -> None:
     """A run saves at step 20, is killed after step 90, and ends at step 50."""
     run = RUNS / f"{first}-{then}"
@@ -174,8 +192,7 @@ def check(first: str, then: str) -> None:
     for read in watching:
         wait_until(f"{read.__qualname__} lacks the killed run", lambda r=read: steps_in(r()) <= 50)
     if then == "bucket":
-        job = start(run, *endless, "storage=bucket", "log.flush_seconds=1e6")
-        kill_when(job, lambda: steps_in(watching[0]()) != 21 or steps_in(metrics(run)) != 21)
+        resume_for_one_flush(run, endless, watching[0])
         expect_metrics(run, watching[:2])
         del watching[:2]  # a job this short removes the files that they are at
     train(run, "train.steps=50", "checkpoint.every=4", f"storage={then}")

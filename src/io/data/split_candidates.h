@@ -1,5 +1,5 @@
-// Proposes a component's validation data, before deduplication. The candidates are spread evenly
-// through the corpus, and leave some of every input file for training.
+// Selects candidate validation data from one dataset of a blend, evenly spaced and leaving part of
+// every file for training. split.h then keeps all copies of each document on the same side.
 #pragma once
 
 #include "io/data/component.h"

@@ -20,9 +20,9 @@ typedef struct {
 } TextChunk;
 
 typedef struct {
-    Inputs left;
+    Inputs remaining;
     Encoder *encoder;
-    InputStream *stream; // reads the first input in `left`
+    InputStream *stream; // reads the first input in `remaining`
     Bytes unread;
     int64_t line, finished_bytes;
     int64_t forced_cuts; // cuts in text that had no safe boundary
@@ -36,7 +36,7 @@ static size_t character_start(const char *text, size_t at) {
 
 // Whether the pre-tokenizers of GPT-2, GLM, DeepSeek and Kimi all start a word here: at the space
 // after a word, at punctuation after a letter, or at the start of a line.
-static bool may_start_piece(const char *at) {
+static bool may_start_word(const char *at) {
     const unsigned char before = (unsigned char)at[-1], next = (unsigned char)*at;
     if (isspace(before))
         return before == '\n' && !isspace(next);
@@ -44,7 +44,7 @@ static bool may_start_piece(const char *at) {
            bytes_start_with(at, 3, "。") || bytes_start_with(at, 3, "，");
 }
 
-// Whether the text around `cut` gives the same tokens when it is split there. may_start_piece() is
+// Whether the text around `cut` gives the same tokens when it is split there. may_start_word() is
 // not enough, since this tokenizer may have another regex, or an added token may span the cut.
 static bool cut_changes_nothing(Encoder *encoder, const char *text, size_t cut) {
     const size_t first = character_start(text, cut - MARGIN),
@@ -71,7 +71,7 @@ static size_t cut_text(Chunker *chunker) {
     const size_t last = text->size - MARGIN - 1;
     int attempts = 0;
     for (size_t cut = last; cut > 2 * MARGIN && attempts < MAX_ATTEMPTS; cut--) {
-        if (!may_start_piece(text->data + cut))
+        if (!may_start_word(text->data + cut))
             continue;
         if (cut_changes_nothing(chunker->encoder, text->data, cut))
             return cut;
@@ -112,7 +112,8 @@ static int64_t count_newlines(const Bytes *text) {
 
 // Reads the next chunk into `chunk`, reusing its buffer.
 static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
-    const InputFile *input = chunk->input = chunker->left.count ? chunker->left.items : NULL;
+    const InputFile *input = chunk->input =
+        chunker->remaining.count ? chunker->remaining.items : NULL;
     if (!input)
         return true;
     if (!chunker->stream) {
@@ -135,7 +136,7 @@ static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
         stream_close(chunker->stream);
         chunker->stream = NULL;
         chunker->finished_bytes = chunk->progress;
-        chunker->left = (Inputs){chunker->left.items + 1, chunker->left.count - 1};
+        chunker->remaining = (Inputs){chunker->remaining.items + 1, chunker->remaining.count - 1};
     }
     return true;
 }
@@ -244,21 +245,22 @@ static bool write_tokens(TokenizerPool *pool, const TokenizerWorker *w, size_t f
                                        (int64_t)(end - first), pool->error);
 }
 
-static bool end_document(TokenizerPool *pool, const InputFile *input, int32_t last) {
+static bool end_document(TokenizerPool *pool, const InputFile *input, int32_t eod_token) {
     if (!pool->builder->length && !pool->chat) {
         pool->sidecar->empty_documents++;
         return true;
     }
     pool->sidecar->inputs[input - pool->first_input]++;
-    return (last == NO_TOKEN || builder_add(pool->builder, &last, NULL, 1, pool->error)) &&
+    return (eod_token == NO_TOKEN ||
+            builder_add(pool->builder, &eod_token, NULL, 1, pool->error)) &&
            builder_end_document(pool->builder, pool->error);
 }
 
 static bool write_chunk(TokenizerPool *pool, const TokenizerWorker *w) {
     const InputFile *input = w->chunk.input;
-    const int32_t last =
+    const int32_t eod_token =
         pool->chat ? NO_TOKEN : data_context_document_end(pool->context, input->kind != INPUT_TEXT);
-    int32_t largest = last;
+    int32_t largest = eod_token;
     for (size_t i = 0; i < w->tokens.count; i++)
         largest = w->tokens.ids[i] > largest ? w->tokens.ids[i] : largest;
     if (!data_context_check_id(pool->context, input->path, largest, pool->error))
@@ -266,7 +268,7 @@ static bool write_chunk(TokenizerPool *pool, const TokenizerWorker *w) {
     const size_t *ends = (const void *)w->ends.data;
     size_t first = 0;
     for (size_t i = 0; i < w->ends.size / sizeof *ends; first = ends[i++]) {
-        if (!write_tokens(pool, w, first, ends[i]) || !end_document(pool, input, last))
+        if (!write_tokens(pool, w, first, ends[i]) || !end_document(pool, input, eod_token))
             return false;
     }
     data_report_progress(pool->context, "tokenizing", input->path, w->chunk.progress,

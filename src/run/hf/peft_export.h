@@ -6,7 +6,7 @@
 // Refuses a run whose adapters PEFT would not read as Moxie does.
 bool peft_check_targets(const Recipe *run, Error *error);
 
-// Returns a new adapter_config.json for an import that keeps a run's adapters unmerged.
+// Builds adapter_config.json. `import` describes the run's weights, with the adapters unmerged.
 json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *notes);
 
 // The folder or hub name of the base model of a run's adapters, or NULL.

@@ -38,7 +38,7 @@ typedef struct {
     void (*softmax_backward)(void *dlogits, void *probabilities, Dtype dtype, float *logits,
                              const float *dprobabilities, int64_t count, float scale,
                              float logsumexp);
-    // scores[s] = sum_j weights[j] * max(0, dots[j * stride + s])
+    // scores[s] = sum_j weights[j] * max(0, qk[j * stride + s])
     void (*index_scores)(float *scores, const float *qk, int64_t stride, const float *weights,
                          int64_t heads, int64_t count);
     // target += weight * exp(scale * logits - logsumexp)

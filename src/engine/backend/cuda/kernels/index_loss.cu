@@ -81,7 +81,7 @@ struct KeyStep {
     uint4 rows[WARP_KEYS / 8];
 };
 
-// dots[m][n] covers 16 heads and 8 keys. Each step's keys are prefetched during the previous step.
+// qk[m][n] covers 16 heads and 8 keys. Each step's keys are prefetched during the previous step.
 template <int HEADS, bool ALIGNED>
 __device__ __forceinline__ void multiply_keys(float (&qk)[HEADS / 16][WARP_KEYS / 8][4],
                                               const uint4 *heads, const Tensor &keys,

@@ -146,7 +146,7 @@ template <int STEPS> struct CachedFragments {
     }
 };
 
-// Computes dots += A * B^T, for 32 rows of `left` from m on and 32 rows of `right` from n on.
+// Computes qk += A * B^T, for 32 rows of `left` from m on and 32 rows of `right` from n on.
 template <int STEPS, int DEPTH>
 __device__ __forceinline__ void mma_dots(Accum (&qk)[2][2], const CachedFragments<STEPS> &cached,
                                          const Tile<TILE, DEPTH> &left, int m,
