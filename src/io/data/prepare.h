@@ -12,6 +12,7 @@ typedef struct {
     int64_t tokens;
 } Prepared;
 
-// Tokenizes all of data.path into the dataset whose prefix or .bin file is `out`. It never
-// overwrites a dataset that Moxie did not make. The result is as private as the inputs.
+// Tokenizes all of data.path into an indexed dataset. `out` is its path prefix, with or without
+// .bin. It never overwrites a dataset that Moxie did not make. Only users who can read all the
+// inputs can read the output.
 bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error *error);

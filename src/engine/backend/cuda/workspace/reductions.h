@@ -37,7 +37,7 @@ enum { TOKEN_BLOCK = 64 };
 
 typedef struct {
     uint64_t *keys[2]; // [T] each: the merge sort's ping-pong buffers
-    int32_t *run_ends; // [T]: where a run of equal ids starts, the index of its end; else 0
+    int32_t *run_ends; // [T]: the end of the run of equal ids that starts at i, or 0 if none does
     Tensor block_sums; // F32 [T / TOKEN_BLOCK, d]
 } EmbedWorkspace;
 
@@ -50,9 +50,9 @@ enum { LOGIT_SEGMENT = 1024 };
 float *segment_totals_workspace(Tensor logits, Workspace *workspace);
 float *row_totals_workspace(Tensor logits, Workspace *workspace);
 
-// ---- MoE routing, which counts the tokens' choices of experts
+// ---- MoE routing: counting tokens per expert
 
-// A histogram of the choices for each chunk of rows. A bucket is an expert, or a range of experts.
+// A histogram of expert assignments per chunk of rows. A bucket is an expert or a range of experts.
 typedef struct {
     int32_t *before; // [buckets, chunks + 1]: the exclusive prefix sum over chunks
     int32_t buckets, chunks, chunk_rows;
