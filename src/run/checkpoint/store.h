@@ -36,8 +36,9 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
 // the only checkpoint. Returns whether it removed one.
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
 
-// Calls store_quarantine() on each folder after the newest complete checkpoint, up to step `saved`.
-// These folders were once complete and later lost their manifests, so they must not be pruned.
+// Calls store_quarantine() on each step folder after the newest complete checkpoint, up to `saved`,
+// the last step that the run is known to have saved. These folders were once complete and later
+// lost their manifests, so they must not be pruned.
 bool store_quarantine_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                            Error *error);
 

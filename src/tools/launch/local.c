@@ -25,8 +25,8 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     const size_t unused = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
     for (size_t i = 0; i < unused; i++) {
         if (recipe_gives(launch->recipe, KEYS[i]))
-            note(notes, "%s has no effect on %s of this machine", KEYS[i],
-                 launch->node_ranks == 1 ? "one rank" : "the CPUs");
+            note(notes, "%s has no effect in a local %s run", KEYS[i],
+                 launch->node_ranks == 1 ? "single-rank" : "CPU");
     }
 }
 
@@ -36,15 +36,16 @@ static char *explain(const Launch *launch, Error *error) {
     if (launch->node_ranks == 1)
         return string_copy("");
     if (launch->node_gpus)
-        return string_copy("# It starts a rank for each GPU, and the ranks connect without MPI.\n");
+        return string_copy(
+            "# moxie node starts a rank for each GPU, and the ranks connect without MPI.\n");
     StringList mpirun = {0};
     if (!mpirun_command(&mpirun, launch->mpirun, launch->node_ranks, error))
         return NULL;
     char *start = shell_command(&mpirun);
-    char *comment =
-        string_format("# It runs this, and shields mpirun from Ctrl-C so that the ranks can save:\n"
-                      "#   %s moxie train ...\n",
-                      start);
+    char *comment = string_format(
+        "# moxie node runs this command, and keeps Ctrl-C from it so that the ranks can save:\n"
+        "#   %s moxie train ...\n",
+        start);
     free(start);
     string_list_free(&mpirun);
     return comment;

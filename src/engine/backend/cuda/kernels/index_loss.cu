@@ -76,7 +76,7 @@ __device__ __forceinline__ void load_heads(float *head_terms, uint4 *heads, cons
     }
 }
 
-// The key columns that a lane holds for one K step. rows[n] is from the warp's key 8 n + lane / 4.
+// A lane's key columns for one K step. rows[n] is part of key `8 * n + lane / 4` of the warp.
 struct KeyStep {
     uint4 rows[WARP_KEYS / 8];
 };
@@ -123,7 +123,7 @@ __device__ __forceinline__ void multiply_keys(float (&qk)[HEADS / 16][WARP_KEYS 
     }
 }
 
-// Returns the sum of parts[lane / 4] over the lanes that have the same lane % 4.
+// Lane L gets the sum of parts[L / 4] from all 8 lanes M with M % 4 == L % 4.
 __device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
 #pragma unroll
     for (int half = 4; half; half /= 2) {
@@ -136,7 +136,7 @@ __device__ __forceinline__ float sum_down_columns(float (&parts)[8]) {
     return parts[0];
 }
 
-// Adds up to HEADS heads to the output. A thread block handles one query and BLOCK_SLOTS keys.
+// Accumulates at most HEADS heads into the output. A block handles one query and BLOCK_SLOTS keys.
 template <int HEADS, bool ALIGNED>
 __global__ void __launch_bounds__(THREADS, ALIGNED ? 2 : 1)
     sum_heads_mma(const __grid_constant__ IndexLossChunk c, const __grid_constant__ HeadSum s,

@@ -9,8 +9,9 @@ struct ExpertGroup {
     int first_row_tile;
 };
 
-// Returns the group to which first_row_tile() assigns this tile number, even if the group has too
-// few rows to need that tile. The whole warp calls this. `offsets` may be a slice of a longer list.
+// Each group owns the tile numbers from its first_row_tile() on, and may not use them all. Returns
+// the group that owns this one. The whole warp calls this. `offsets` may be a slice of a longer
+// list.
 template <int HEIGHT>
 __device__ __forceinline__ ExpertGroup group_of_row_tile(const Tensor &offsets, int row_tile) {
     const int32_t *at = row_of<int32_t>(offsets, 0);
@@ -53,7 +54,7 @@ struct GemmTile {
     bool last;               // this tile number is past the end, as are all higher ones
 };
 
-// Tiles are numbered down this many rows of tiles, and then across (thread block swizzling). So
+// Tiles are numbered in column-major order within bands of this many tile rows (swizzling). So
 // concurrent tiles cover a nearly square region, and find most of their operands in L2.
 constexpr int SWIZZLE_ROWS = 16;
 
