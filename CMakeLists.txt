@@ -29,7 +29,7 @@ if(MOXIE_MPI AND NOT CMAKE_CROSSCOMPILING)
 endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd
-                  nettle)
+                  nettle libutf8proc)
 pkg_check_modules(CURL REQUIRED libcurl) # headers only; the library is loaded with dlopen()
 
 include_directories(src)

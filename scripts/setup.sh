@@ -18,6 +18,7 @@ need_library libpcre2-8 libpcre2-dev
 need_library zlib zlib1g-dev
 need_library libzstd libzstd-dev
 need_library nettle nettle-dev
+need_library libutf8proc libutf8proc-dev
 need_library libcurl libcurl4-openssl-dev
 need_library cmocka libcmocka-dev
 for pair in "$@"; do need_command "${pair%%:*}" "${pair#*:}"; done
