@@ -3,8 +3,9 @@
 
 #include "config/entries.h"
 
-// The value of `out` for a command that uses no run folder. With the default `out`, such a command
-// would pick up the pinned commits and the tokenizer of whatever run is there.
+// The value of `out` for a command that uses no run folder. If `out` kept its default and that
+// folder held a run, the command would reuse that run's tokenizer and its Hugging Face Hub
+// revisions.
 #define NO_RUN "/dev/null"
 
 // Whether the folder holds a run rather than a Hugging Face model.

@@ -18,19 +18,19 @@ typedef struct {
     int64_t sequences, boundaries; // the counts in the .idx header
 } IndexedDataset;
 
-// Close the file even after a failure. Opening verifies the whole dataset, unless
-// `context->checks_lazily` is set and the dataset is large and is not conversations.
+// Opens a dataset and verifies all of it. If `context->checks_lazily` is set, a large plain-text
+// dataset is verified only as it is read. Call indexed_close() even if opening fails.
 bool indexed_open(IndexedDataset *file, DataContext *context, const char *prefix, Error *error);
 bool indexed_open_bytes(IndexedDataset *file, const DataContext *context, const char *path,
                         Error *error);
 void indexed_close(IndexedDataset *file);
 
-// Fails if a token id is outside the model's vocabulary.
+// Fails if opening the dataset found a token id that is outside the model's vocabulary.
 bool indexed_check_ids(const IndexedDataset *file, const DataContext *context, Error *error);
 
 // An out-of-range id is read as 0, and makes indexed_check_reads() fail from then on.
 void indexed_read(const IndexedDataset *file, int64_t first, int64_t count, int32_t *ids);
 bool indexed_check_reads(const IndexedDataset *file, Error *error);
 
-// Returns the position of a document's first token, or `file->size` just past the last document.
+// Returns the offset of a document's first token, or `file->size` if `document == file->documents`.
 int64_t indexed_document_start(const IndexedDataset *file, int64_t document);

@@ -24,7 +24,8 @@
 
 enum { REQUIRED = 1 << 28, OF_ACCELERATOR = 1 << 29, OF_CPU = 1 << 30 };
 
-// The defaults of `achieved` are what bench/fit_forecast.c finds.
+// In the `achieved` section, the defaults for compute and memory come from bench/fit_forecast.c,
+// which fits them to published runs. The defaults for communication are assumptions.
 // clang-format off
 const Setting HARDWARE_SETTINGS[] = {
     INTEGER("version", version, "1", 1, 1e9, 0, "version of the profile format"),
@@ -41,16 +42,16 @@ const Setting HARDWARE_SETTINGS[] = {
     INTEGER("node", node, NULL, 1, 1024, OPTIONAL | OF_ACCELERATOR, "devices in one host, for `moxie launch` (default: `domain`, up to 8)"),
     RATE(scale_up_gb_per_s, 0, "bidirectional scale-up bandwidth per device; needed if `domain` is above 1"),
     RATE(scale_out_gbit_per_s, OF_ACCELERATOR, "one-way network bandwidth per device; needed for jobs larger than one domain"),
-    SHARE(products, "0.4", "share of the BF16 and FP32 peaks that matmuls reach"),
-    SHARE(fp8_products, "0.39", "share of the FP8 peak that matmuls reach"),
-    SHARE(softmax, "0.4", "share of tera_exps_per_s that dense attention reaches; softmax time is added to matmul time"),
-    SHARE(sparse_attention, "0.067", "share of the BF16 peak in sparse attention and the indexer, overheads included"),
-    SHARE(memory, "0.86", "share of the memory bandwidth reached, counting each op's arguments as if unfused"),
-    SHARE(links, "0.7", "share of the link bandwidth that communication reaches"),
+    SHARE(products, "0.4", "fraction of the BF16 and FP32 peaks that matmuls reach"),
+    SHARE(fp8_products, "0.39", "fraction of the FP8 peak that matmuls reach"),
+    SHARE(softmax, "0.4", "fraction of tera_exps_per_s that dense attention reaches; softmax time is added to matmul time"),
+    SHARE(sparse_attention, "0.067", "fraction of the BF16 peak in sparse attention and the indexer, overheads included"),
+    SHARE(memory, "0.86", "fraction of the memory bandwidth that ops reach, assuming that each op reads its inputs from memory and writes its outputs to memory"),
+    SHARE(links, "0.7", "fraction of the link bandwidth that communication reaches"),
     AMOUNT(call_us, "4.1", 1e6, "launch overhead of each op, in microseconds"),
     AMOUNT(message_us, "10", 1e6, "latency of each exchange between ranks, in microseconds"),
-    AMOUNT(hidden_tokens, "0.8", 1, "share of the tensor-, context- and expert-parallel communication that overlaps compute"),
-    AMOUNT(hidden_replicas, "0.9", 1, "share of the data-parallel communication that overlaps compute"),
+    AMOUNT(hidden_tokens, "0.8", 1, "fraction of the tensor-, context- and expert-parallel communication that overlaps compute"),
+    AMOUNT(hidden_replicas, "0.9", 1, "fraction of the data-parallel communication that overlaps compute"),
     PLAIN(SETTING_TEXT, "cpu.kernels", cpu.kernels, NULL, OF_CPU, "the CPU kernels that were measured"),
     INTEGER("cpu.threads", cpu.threads, "1", 1, MAX_THREADS, OF_CPU, "the thread count used for the measurement"),
     REAL("cpu.scaling", cpu.scaling, "0.9", 0, 1, OF_CPU, "speed is proportional to the number of threads to this power"),
@@ -65,7 +66,9 @@ static const char CPU_DEFAULTS[] =
 
 static const char *const TERM_NAMES[] = {"call", "fp32_flop", "bf16_flop", "fp8_flop",
                                          "byte", "score",     "gathered"};
-_Static_assert(COUNT_OF(TERM_NAMES) == TERM_MASKED_FLOPS, "masked FLOPs cost as any others");
+// TERM_MASKED_FLOPS counts the FLOPs spent on masked query-key pairs. The three FLOP terms already
+// include those FLOPs, so a profile has no key for that term.
+_Static_assert(COUNT_OF(TERM_NAMES) == TERM_MASKED_FLOPS, "every other term must have a name");
 
 static const char SECONDS[] = "seconds.";
 

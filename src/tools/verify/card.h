@@ -22,8 +22,8 @@ bool card_refresh(Card *card, Error *error);
 // Writes card.yaml and card.md.
 bool card_save(Card *card, Error *error);
 
-// Stores an item's evidence and saves the card. Inconsistent evidence is refused, and the item then
-// keeps its earlier evidence.
+// Stores the results of one check, such as `resume`, and saves the card. If the results are
+// inconsistent, it fails and keeps that check's previous results.
 bool card_put(Card *card, json_t *evidence, Error *error);
 
 // Lists each claim of card.yaml or card.md that the evidence does not support. A valid card has

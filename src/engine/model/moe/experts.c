@@ -28,10 +28,11 @@ static void sum_slots(const Pass *pass, const ExpertSlots *s, Tensor out, Tensor
 
 // SwiGLU is cheapest where the values are already in registers. In MXFP8 it is fused into the
 // quantization of the down projection's input. In other precisions it is fused into the up
-// projection's epilogue.
+// projection's epilogue, if the back end supports that and the projection has no LoRA adapter.
 ExpertActivations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up) {
-    const bool early = pass->device->backend.fuses_swiglu && !experts->down->mxfp8;
-    return (ExpertActivations){gate_up, early ? activation_buffer(pass, gate_up) : (Tensor){0}};
+    const bool in_epilogue = pass->device->backend.fuses_swiglu && !experts->down->mxfp8;
+    return (ExpertActivations){gate_up,
+                               in_epilogue ? activation_buffer(pass, gate_up) : (Tensor){0}};
 }
 
 void routed_up(const Pass *pass, const Mlp *experts, const ExpertSlots *s, ExpertActivations a,
