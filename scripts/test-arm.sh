@@ -15,7 +15,8 @@ if [ ! -d "$root" ]; then
         -o Dir::State="$state" -o Dir::State::status=/dev/null -o Dir::Cache="$state")
     "${apt[@]}" update || true
     (cd "$state" && "${apt[@]}" download libyaml-{dev,0-2} libjansson{-dev,4} libxxhash{-dev,0} libcmocka{-dev,0} \
-        libpcre2-{dev,8-0} zlib1g{-dev,} libzstd{-dev,1} nettle-dev '?exact-name(libnettle8)|?exact-name(libnettle8t64)' libcurl4-openssl-dev)
+        libpcre2-{dev,8-0} zlib1g{-dev,} libzstd{-dev,1} libutf8proc-dev '?name(^libutf8proc[0-9]+$)' \
+        nettle-dev '?exact-name(libnettle8)|?exact-name(libnettle8t64)' libcurl4-openssl-dev)
     for package in "$state"/*.deb; do dpkg -x "$package" "$root.partial"; done
     mv "$root.partial" "$root"
 fi

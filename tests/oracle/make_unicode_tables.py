@@ -1,11 +1,11 @@
-"""Rewrites unicode_tables.c from what the `tokenizers` library's patterns match."""
+"""Rewrites unicode_tables.c from what the `tokenizers` library's patterns match and normalize."""
 
 import itertools
 import textwrap
 from pathlib import Path
 
 import tokenizers
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 CATEGORIES = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp Cc Cf Co"
 END = 0x110000
@@ -24,6 +24,19 @@ def digits() -> str:
     return "".join(piece for piece, _ in pieces[1::2])
 
 
+def nfc_classes() -> dict[str, str]:
+    """The classes that nfc.c defines, found by running the library's NFC and NFD."""
+    nfc, nfd = normalizers.NFC().normalize_str, normalizers.NFD().normalize_str
+    decomposed = {c: parts for c in CHARACTERS if (parts := nfd(c)) != c}
+    composed = {c: parts for c, parts in decomposed.items() if nfc(c) == c}
+    # NFD reorders this probe unless the character between its two marks has combining class 0.
+    marks = {c for c in CHARACTERS if c not in decomposed and nfd(p := f"\u0345{c}\u0334") != p}
+    unstable = marks | (decomposed.keys() - composed.keys())
+    unstable |= {part for parts in composed.values() for part in parts[1:]}
+    bases = composed.keys() | {parts[0] for parts in composed.values()}
+    return {"Base": "".join(bases), "Unstable": "".join(unstable)}
+
+
 def table(name: str, members: dict[str, str]) -> str:
     labels = ["-"] * END
     for label, characters in members.items():
@@ -40,6 +53,7 @@ def main() -> None:
         table("UNICODE_SCRIPTS", {"Han": matched_by(r"\p{Han}")}),
         table("UNICODE_SPACES", {"Space": matched_by(r"\s")}),
         table("UNICODE_NUMERALS", {"Numeral": digits()}),
+        table("UNICODE_NFC", nfc_classes()),
     ]
     OUT.write_text(
         f"// Written by tests/oracle/{Path(__file__).name} with tokenizers "

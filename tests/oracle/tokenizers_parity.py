@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,8 @@ def from_file(name: str, path: Path) -> Subject:
     def encode(text: str) -> list[int]:
         return library.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    return Subject(name, path, encode, library.decode(encode("a")) == "a")
+    probe = "a\x04e\u0301"  # a prefix space, a missing byte or NFC would change it
+    return Subject(name, path, encode, library.decode(encode(probe)) == probe)
 
 
 def from_transformers(name: str, source: Path, folder: Path) -> Subject:
@@ -44,8 +46,10 @@ def from_transformers(name: str, source: Path, folder: Path) -> Subject:
     return Subject(name, folder, lambda text: library.encode(text, add_special_tokens=False))
 
 
-def from_json(name: str, path: Path, model: cases.Json, pre_tokenizer: cases.Json) -> Subject:
-    path.write_text(json.dumps(cases.tokenizer_json(model, pre_tokenizer)))
+def from_json(
+    name: str, path: Path, model: cases.Json, pre_tokenizer: cases.Json, **more: cases.Json
+) -> Subject:
+    path.write_text(json.dumps(cases.tokenizer_json(model, pre_tokenizer) | more))
     return from_file(name, path)
 
 
@@ -81,12 +85,26 @@ def probing_vocabularies(folder: Path) -> Iterator[Subject]:
     )
     for name, pre_tokenizer in cases.PRE_TOKENIZERS.items():
         yield from_json(f"{name}, probing", folder / "probe.json", model, pre_tokenizer)
+    qwen = cases.sequence([cases.QWEN], cases.byte_level())
+    yield from_json("qwen, probing", folder / "probe.json", model, qwen, normalizer={"type": "NFC"})
     yield from_ranks("kimi, probing", folder / "probe", tokens)
 
 
 def random_characters(draw: random.Random, count: int, *ranges: range) -> list[str]:
     codes = (draw.choice(draw.choice(ranges)) for _ in range(count))
     return [chr(code) for code in codes if code not in SURROGATES]
+
+
+def unnormalized(draw: random.Random) -> str:
+    """Every decomposable character, whole and decomposed, among random combining marks."""
+    characters = [chr(code) for code in range(0x30000) if code not in SURROGATES]
+    marks = [c for c in characters if unicodedata.combining(c)]
+    return "".join(
+        form + "".join(draw.choices(marks, k=draw.randrange(3)))
+        for c in characters
+        if (parts := unicodedata.normalize("NFD", c)) != c
+        for form in (c, parts, parts[0], parts[-1])
+    )
 
 
 def texts(seed: int, more: Sequence[Path]) -> dict[str, str]:
@@ -109,6 +127,7 @@ def texts(seed: int, more: Sequence[Path]) -> dict[str, str]:
         "emoji": "".join(random_characters(draw, 20_000, *emoji)),
         "random Unicode": "".join(random_characters(draw, 60_000, *planes)),
         "hard cases": cases.mixture(draw, 40_000),
+        "combining marks": unnormalized(draw),
         "long runs": "".join(fragment * 700 for fragment in cases.FRAGMENTS),
         "long words": " ".join(
             "".join(draw.choices(letters, k=20_000))
@@ -158,7 +177,7 @@ def main() -> None:
     files = {"GPT-2": Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))}
     files |= {str(path): path for path in options.files}
     usual = texts(options.seed, options.text)
-    probing = {name: usual[name] for name in ("hard cases", "long words")}
+    probing = {name: usual[name] for name in ("hard cases", "long words", "combining marks")}
     probing |= {} if options.quick else {"code points": code_points()}
     with tempfile.TemporaryDirectory() as folder:
         results = [

@@ -1,9 +1,10 @@
-// Encodes text: matches added tokens, pre-tokenizes the rest, and applies BPE to each word.
+// Encodes text: matches added tokens, normalizes and pre-tokenizes the rest, and applies BPE.
 #include <stdlib.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "io/tokenizer/internal.h"
+#include "io/tokenizer/nfc.h"
 #include "io/tokenizer/tokenizer.h"
 
 enum { CACHED_WORDS = 1 << 16 };
@@ -17,6 +18,7 @@ typedef struct {
 
 struct Encoder {
     const Tokenizer *tokenizer;
+    Nfc *nfc; // NULL unless the tokenizer normalizes text
     WordIterator *words;
     MergeWorkspace workspace;
     CachedWord *cached; // a direct-mapped cache, indexed by the word's hash
@@ -26,6 +28,7 @@ struct Encoder {
 Encoder *encoder_create(const Tokenizer *tokenizer) {
     Encoder *encoder = allocate(1, sizeof *encoder);
     encoder->tokenizer = tokenizer;
+    encoder->nfc = tokenizer->applies_nfc ? nfc_create() : NULL;
     if (!tokenizer->is_bytes) {
         encoder->words = words_create(&tokenizer->pre);
         encoder->cached =
@@ -40,6 +43,7 @@ void encoder_free(Encoder *encoder) {
         return;
     if (encoder->words)
         words_free(encoder->words);
+    nfc_free(encoder->nfc);
     merge_workspace_free(&encoder->workspace);
     free(encoder->cached);
     free(encoder);
@@ -121,8 +125,11 @@ static bool encode_around(const AddedTokens *added, EncodeFunction *next, Encode
 
 static bool encode_normalized(Encoder *encoder, const char *text, const char *end, Tokens *tokens,
                               Error *error) {
-    return encode_around(&encoder->tokenizer->added[1], encode_plain, encoder, text, end, tokens,
-                         error);
+    size_t size = (size_t)(end - text);
+    if (encoder->nfc)
+        text = nfc_normalize(encoder->nfc, text, &size);
+    return encode_around(&encoder->tokenizer->added[1], encode_plain, encoder, text, text + size,
+                         tokens, error);
 }
 
 bool encoder_encode(Encoder *encoder, const char *text, size_t size, Tokens *tokens, Error *error) {

@@ -18,6 +18,7 @@ typedef struct Tokenizer {
     PreTokenizer pre;
     Vocabulary vocabulary;
     Merges merges;
+    bool applies_nfc;    // the text between the added[0] tokens is normalized to NFC
     bool ignores_merges; // a word that is in the vocabulary skips BPE
     bool is_bytes;
     int32_t bos, eos;

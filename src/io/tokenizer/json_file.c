@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "io/tokenizer/internal.h"
+#include "io/tokenizer/nfc.h"
 
 static bool is_set(const json_t *value) {
     return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
@@ -30,17 +31,21 @@ static bool check_model(const json_t *model, Error *error) {
     return true;
 }
 
-// Refuses any normalizer except an empty Sequence, which does nothing.
-static bool check_normalizer(const json_t *normalizer, Error *error) {
-    while (json_string_is(normalizer, "type", "Sequence")) {
+// Accepts NFC, alone or in a Sequence.
+// NOLINTNEXTLINE(misc-no-recursion): the JSON parser limits the depth
+static bool read_normalizer(Tokenizer *tokenizer, const json_t *normalizer, Error *error) {
+    if (json_string_is(normalizer, "type", "Sequence")) {
         const json_t *steps = json_object_get(normalizer, "normalizers");
-        if (json_array_size(steps) > 1 &&
-            json_string_is(json_array_get(steps, 0), "type", "Sequence"))
-            break;
-        normalizer = json_array_get(steps, 0);
+        for (size_t i = 0; i < json_array_size(steps); i++) {
+            if (!read_normalizer(tokenizer, json_array_get(steps, i), error))
+                return false;
+        }
+        return true;
     }
     const char *type = json_get_string(normalizer, "type");
-    return !is_set(normalizer) ||
+    const bool is_nfc = json_string_is(normalizer, "type", "NFC");
+    tokenizer->applies_nfc |= is_nfc;
+    return is_nfc || !is_set(normalizer) ||
            fail_input(error, "the normalizer %s is not supported", type ? type : "without a type");
 }
 
@@ -159,12 +164,29 @@ static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *v
     return ok;
 }
 
+// A `normalized` token is matched in text that is already in NFC, so it must be in NFC too.
+static bool check_normalized_tokens(const AddedTokens *added, Error *error) {
+    Nfc *nfc = nfc_create();
+    bool ok = true;
+    for (size_t i = 0; ok && i < added->count; i++) {
+        const char *text = added->tokens[i].text;
+        size_t size = strlen(text);
+        const char *normalized = nfc_normalize(nfc, text, &size);
+        ok =
+            (size == strlen(text) && memcmp(normalized, text, size) == 0) ||
+            fail_input(error, "the added token %s is marked `normalized`, but is not in NFC", text);
+    }
+    nfc_free(nfc);
+    return ok;
+}
+
 static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size,
                       bool *is_renumbered, Error *error) {
     const json_t *model = json_object_get(root, "model"), *vocab = json_object_get(model, "vocab");
     if (!json_is_object(model))
         return fail_input(error, "it has no `model`, so it is not a " JSON_FILE);
-    if (!check_model(model, error) || !check_normalizer(json_object_get(root, "normalizer"), error))
+    if (!check_model(model, error) ||
+        !read_normalizer(tokenizer, json_object_get(root, "normalizer"), error))
         return false;
     if (!pre_tokenizer_read_json(&tokenizer->pre, json_object_get(root, "pre_tokenizer"), error))
         return fail_within(error, "pre_tokenizer");
@@ -177,7 +199,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
     // If the vocab skips ids, the tokenizers library may give an added token an id already in use.
     if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
-    return true;
+    return !tokenizer->applies_nfc || check_normalized_tokens(&tokenizer->added[1], error);
 }
 
 bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *path,

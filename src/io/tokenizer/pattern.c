@@ -23,8 +23,7 @@ static CharacterSet character_range(uint32_t first, uint32_t last) {
     return set;
 }
 
-// Returns the code points whose label in `table` (see unicode_tables.h) starts with `label`.
-static CharacterSet characters_labeled(const char *table, const char *label) {
+CharacterSet characters_labeled(const char *table, const char *label) {
     CharacterSet set = {0};
     uint32_t first = 0;
     for (const char *run = table; *run; run = strchr(run, ' ') + 1) {

@@ -10,6 +10,9 @@ typedef struct {
     size_t count;
 } CharacterSet;
 
+// Returns the code points whose label in `table` (see unicode_tables.h) starts with `label`.
+CharacterSet characters_labeled(const char *table, const char *label);
+
 bool character_set_has(const CharacterSet *set, uint32_t character);
 
 // Returns the next code point after `character` where membership changes, or CODE_POINT_END.

@@ -19,7 +19,7 @@ static bool is_bytes(const Tokenizer *tokenizer) {
             return false;
     }
     return tokenizer_size(tokenizer) == 256 && !tokenizer->pre.adds_space &&
-           !tokenizer->added[0].count && !tokenizer->added[1].count;
+           !tokenizer->applies_nfc && !tokenizer->added[0].count && !tokenizer->added[1].count;
 }
 
 static bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes *notes,
@@ -81,6 +81,8 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
     for (size_t i = 0; i < pre->count; i++)
         hash = with_text(hash, pre->patterns[i].source);
     hash = with_number(hash, pre->adds_space ? 1 + pre->patterns_before_space : 0);
+    if (tokenizer->applies_nfc)
+        hash = with_text(hash, "NFC");
 
     // The hashes are summed to ignore order, since transformers reorders added tokens when it saves
     // their `normalized` flags.

@@ -229,6 +229,45 @@ static void text_must_be_utf8_unless_the_tokens_are_bytes(void **state) {
     assert_string_equal(cut_by("Bytes", "a\xFF\x80"), "a/\xFF/\x80");
 }
 
+static const char *normalized_by(const Tokenizer *tokenizer, const char *text) {
+    const Tokens tokens = encoded(tokenizer, text, strlen(text));
+    Bytes decoded = {0};
+    for (size_t i = 0, size; i < tokens.count; i++) {
+        const char *bytes = tokenizer_text(tokenizer, tokens.ids[i], &size);
+        bytes_append(&decoded, bytes, size);
+    }
+    bytes_append(&decoded, "", 1);
+    return keep(decoded.data);
+}
+
+static void nfc_is_applied_between_special_tokens(void **state) {
+    static const char *const CASES[][2] = {
+        {"a long stretch of ASCII, cafe\u0301 au lait",
+         "a long stretch of ASCII, caf\u00e9 au lait"},
+        {"12345678e\u0301", "12345678\u00e9"},
+        {"\u0301\u212b", "\u0301\u00c5"},
+        {"\u1e0b\u0323q\u0307\u0323", "\u1e0d\u0307q\u0323\u0307"}, // marks are reordered
+        {"\u1112\u1161\u11ab\uac00\u11a7", "\ud55c\uac00\u11a7"},   // Hangul
+        {"\u0958", "\u0915\u093c"},                                 // excluded from composition
+        {"<s>\u0338>\u0338", "<s>\u0338\u226f"},
+        // The tokenizers library predates these characters, so it leaves them unchanged.
+        {"\U00011935\U00011930a\u1df6\u0323", "\U00011935\U00011930a\u1df6\u0323"},
+    };
+    const uint64_t without_nfc = fingerprint_of(saved_with(tokenizer_json("a+b", "<s>"), "{}"));
+    Tokenizer *tokenizer = open_named(
+        saved_with(tokenizer_json("a+b", "<s>"),
+                   "{`normalizer`: {`type`: `Sequence`, `normalizers`: [{`type`: `NFC`}]}}"));
+    assert_true(tokenizer_fingerprint(tokenizer) != without_nfc);
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_string_equal(normalized_by(tokenizer, CASES[i][0]), CASES[i][1]);
+    Encoder *encoder = encoder_create(tokenizer);
+    Tokens tokens = {0};
+    assert_refused(encoder_encode(encoder, "e\u0301\xFF", 4, &tokens, &error), "UTF-8 at byte 4");
+    tokens_free(&tokens);
+    encoder_free(encoder);
+    tokenizer_close(tokenizer);
+}
+
 static void other_kinds_are_refused_by_name(void **state) {
     static const char *const CASES[][2] = {
         {"{`model`: {`type`: `Unigram`}}", "Unigram"},
@@ -237,7 +276,10 @@ static void other_kinds_are_refused_by_name(void **state) {
         {"{`model`: {`dropout`: 0.1}}", "dropout"},
         {"{`model`: {`end_of_word_suffix`: `</w>`}}", "end_of_word_suffix"},
         {"{`model`: 3}", "no `model`"},
-        {"{`normalizer`: {`type`: `NFC`}}", "normalizer NFC"},
+        {"{`normalizer`: {`type`: `NFKC`}}", "normalizer NFKC"},
+        {"{`normalizer`: {`type`: `NFC`}, `added_tokens`: [{`content`: `e\\u0301`, "
+         "`normalized`: true}]}",
+         "is not in NFC"},
         {"{`normalizer`: {`type`: `Sequence`, `normalizers`: [{`type`: `Strip`}]}}", "Strip"},
         {"{`pre_tokenizer`: {`type`: `Metaspace`}}", "Metaspace"},
         {"{`pre_tokenizer`: null}", "no ByteLevel"},
@@ -478,6 +520,7 @@ int main(void) {
         TEST(a_long_words_end_can_change_its_start),
         TEST(threads_share_a_tokenizer_and_cache_words_correctly),
         TEST(text_must_be_utf8_unless_the_tokens_are_bytes),
+        TEST(nfc_is_applied_between_special_tokens),
         TEST(other_kinds_are_refused_by_name),
         TEST(patterns_that_could_be_misread_are_refused),
         TEST(other_files_are_refused),
