@@ -48,6 +48,7 @@ WORKLOADS = {
         Workload("wide", 1, 1024),
         Workload("between", 2, 1024),
         Workload("v3", 2, 1024),
+        Workload("smollm2", 2, 1024),
     )
 }
 
