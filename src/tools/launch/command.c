@@ -52,7 +52,7 @@ bool mpirun_command(StringList *words, const Mpirun *mpirun, int ranks, Error *e
     return true;
 }
 
-// Omits the script's first line, which is a directive for shellcheck.
+// The result omits the script's first line, which is a directive for shellcheck.
 const char *script_part(const char *name) {
     const ShippedFile *part = shipped_find(SHIPPED_ASSETS, name);
     REQUIRE(part);

@@ -8,8 +8,8 @@
 // `command`, which is "train" or "node".
 void note_unused_keys(const Recipe *recipe, const char *command, const Notes *notes);
 
-// Returns PROGRAM COMMAND [RECIPE] [key=value ...], without the keys that have no effect on
-// `command`.
+// Returns the command line PROGRAM COMMAND [RECIPE] [key=value ...], with the recipe name and
+// overrides from `draft`. It omits the launch.*, slurm.* and gke.* keys that `command` ignores.
 StringList command_for(const char *program, const char *command, const Draft *draft);
 
 // Appends the mpirun command that starts `ranks` CPU ranks on this machine. The caller appends the

@@ -12,7 +12,8 @@
 
 enum { DEFAULT_NODE_GPUS = 8, MAX_DEFAULT_NAME_LENGTH = 30 };
 
-// Derives the name from the recipe's file name, using lower-case letters, digits and hyphens.
+// Derives the job's name from the recipe's file name, using only lower-case letters, digits and
+// hyphens. The name starts with a letter, and omits the file's extension.
 static char *default_name(const char *recipe) {
     const char *stem = recipe ? last_component(recipe) : "";
     const char *dot = strrchr(stem, '.');
@@ -30,8 +31,10 @@ static char *default_name(const char *recipe) {
     return string_copy(length ? name : "moxie");
 }
 
-// A job on this machine is planned for this machine, whatever hardware the recipe names.
-static bool plan_for_here(Draft *draft, Recipe *requested, const Notes *notes, Error *error) {
+// A job that runs on this machine must be planned for this machine. If the recipe file names other
+// hardware, this overrides it and reloads the recipe. Other hardware on the command line is an
+// error.
+static bool use_local_hardware(Draft *draft, Recipe *requested, const Notes *notes, Error *error) {
     const char *hardware = requested->cluster.hardware;
     if (!hardware || strcasecmp(hardware, LOCAL_HARDWARE) == 0)
         return true;
@@ -52,7 +55,7 @@ static bool choose_hardware(Launch *launch, Draft *draft, Recipe *requested, con
     const Target target = requested->launch.target;
     if (target == TARGET_GKE && !requested->cluster.hardware)
         return fail_input(error, "a job on GKE needs --hardware, such as GB300 or H100");
-    if ((target == TARGET_LOCAL && !plan_for_here(draft, requested, notes, error)) ||
+    if ((target == TARGET_LOCAL && !use_local_hardware(draft, requested, notes, error)) ||
         !hardware_for(&launch->hardware, requested, notes, error))
         return false;
     const bool on_gpus = hardware->kind != HARDWARE_CPU;
@@ -66,21 +69,26 @@ static bool choose_hardware(Launch *launch, Draft *draft, Recipe *requested, con
     return true;
 }
 
+// Chooses the number of nodes and of ranks per node, and adjusts the hardware profile to match.
 static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *error) {
     Hardware *hardware = &launch->hardware;
     const int64_t devices = recipe_devices(requested);
     const bool is_local = requested->launch.target == TARGET_LOCAL;
+    // The GPUs per node. If the profile does not give them, a node is one NVLink domain, up to
+    // DEFAULT_NODE_GPUS.
     const int64_t gpus = hardware->kind == HARDWARE_CPU ? 0
                          : hardware->node               ? hardware->node
                                           : min_i64(hardware->domain, DEFAULT_NODE_GPUS);
-    const int64_t wanted = requested->launch.devices_per_node;
+    const int64_t requested_per_node = requested->launch.devices_per_node;
+    // The ranks per node. On a cluster this is launch.devices_per_node, or else one rank for each
+    // GPU. A local job has a single node, and by default so does a CPU job.
     const int64_t ranks = is_local ? devices
-                                   : min_i64(devices, wanted ? wanted
-                                                      : gpus ? gpus
-                                                             : devices);
-    if (!is_local && gpus && wanted > gpus)
+                                   : min_i64(devices, requested_per_node ? requested_per_node
+                                                      : gpus             ? gpus
+                                                                         : devices);
+    if (!is_local && gpus && requested_per_node > gpus)
         return fail_input(error, "launch.devices_per_node is %lld, but a node of %s has %lld",
-                          (long long)wanted, hardware->name, (long long)gpus);
+                          (long long)requested_per_node, hardware->name, (long long)gpus);
     if (devices % ranks)
         return fail_input(error,
                           "%lld devices do not divide into nodes of %lld; change --devices or "
@@ -89,9 +97,10 @@ static bool divide_over_nodes(Launch *launch, const Recipe *requested, Error *er
     launch->nodes = (int)(devices / ranks);
     launch->node_ranks = (int)ranks;
     launch->node_gpus = (int)gpus;
-    if (!gpus) // a CPU profile describes one host
+    if (!gpus) // a CPU profile gives the memory of one host, which all its ranks share
         hardware->memory_gib *= launch->nodes;
-    // Count only the GPUs of an NVLink domain that the job uses, which may not be all of a node's.
+    // The job may use only some of each node's GPUs. Reduce the NVLink domain to the GPUs that it
+    // uses: the nodes in a domain times the ranks per node.
     if (gpus && hardware->domain > ranks && launch->nodes > 1)
         hardware->domain = max_i64(hardware->domain / gpus, 1) * ranks;
     return true;
@@ -133,8 +142,8 @@ bool job_must_save(const Recipe *recipe) {
     return !recipe->data.mock && recipe->data.path.count && !opts_out;
 }
 
-// A benchmark recipe may turn checkpoints off. If the user overrides it with real data, the job
-// would silently save nothing, so that is refused.
+// Refuses a cluster job on real data that has merely inherited checkpoint.every=0 from a recipe,
+// because the job would train and then keep nothing. See job_must_save().
 static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) {
     if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
         return true;
@@ -147,8 +156,9 @@ static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) 
     return true;
 }
 
-// An @ may end a password, as in USER:PASSWORD@HOST/NAME, or start a digest, as in NAME@sha256:HEX.
-// A / or # after the @ shows that it is not a digest.
+// Refuses an image name that contains a password. An @ may end a password, as in
+// USER:PASSWORD@HOST/NAME, or start a digest, as in NAME@sha256:HEX. A / or # after the @ shows
+// that it is not a digest.
 static bool check_image(const char *image, Error *error) {
     const char *at = image ? strchr(image, '@') : NULL;
     if (!at || *image == '/' || !strpbrk(at, "/#"))
@@ -160,7 +170,7 @@ static bool check_image(const char *image, Error *error) {
                              "use gke.pull_secret, or the container runtime's credentials file");
 }
 
-static void finalize(Launch *launch, const Draft *draft) {
+static void fill_in_from_plan(Launch *launch, const Draft *draft) {
     Recipe *recipe = launch->recipe = &launch->plan.recipe;
     const LaunchSettings *settings = &recipe->launch;
     const bool is_scheduled = settings->target != TARGET_LOCAL;
@@ -168,8 +178,9 @@ static void finalize(Launch *launch, const Draft *draft) {
     launch->program = is_scheduled && settings->program ? string_copy(settings->program)
                       : is_scheduled && settings->image ? string_copy("moxie")
                                                         : executable_path();
-    // Without parallel.domain the ranks would assume that each host is one NVLink domain, and would
-    // allocate buffers that differ from the plan's.
+    // Tell the ranks the size of the NVLink domain when it spans several nodes. Otherwise they
+    // would assume that each host is one domain, and would allocate buffers that differ from the
+    // plan's.
     if (launch->node_gpus && launch->plan.domain > launch->node_ranks && !recipe->parallel.domain)
         recipe->parallel.domain = launch->plan.layout.domain;
 }
@@ -189,7 +200,7 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
                     error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
     if (ok)
-        finalize(launch, given);
+        fill_in_from_plan(launch, given);
     recipe_free(&requested);
     launch->draft = draft;
     return ok;

@@ -8,12 +8,14 @@
 #include "tools/launch/command.h"
 #include "tools/launch/launch.h"
 
-// The recipe and settings are passed on as the user gave them, so that `moxie train` with the same
-// arguments resumes the run.
+// Returns the command that runs the job. It has the user's own recipe name and overrides, and not
+// the resolved recipe, so the user can later resume the run by giving the same arguments to `moxie
+// train`.
 static StringList local_command(const Launch *launch) {
-    const bool alone = launch->node_ranks == 1;
-    StringList words = command_for(launch->program, alone ? "train" : "node", &launch->draft);
-    if (!alone) {
+    const bool is_single_rank = launch->node_ranks == 1;
+    StringList words =
+        command_for(launch->program, is_single_rank ? "train" : "node", &launch->draft);
+    if (!is_single_rank) {
         string_list_add(&words, "--ranks");
         string_list_take(&words, string_format("%d", launch->node_ranks));
     }
@@ -22,6 +24,8 @@ static StringList local_command(const Launch *launch) {
 
 static void note_unused_settings(const Launch *launch, const Notes *notes) {
     static const char *const KEYS[] = {"launch.port", "launch.numa", "launch.grace"};
+    // The first `unused` keys have no effect. A single rank ignores all three, CPU ranks use only
+    // launch.grace, and GPU ranks use all three.
     const size_t unused = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
     for (size_t i = 0; i < unused; i++) {
         if (recipe_gives(launch->recipe, KEYS[i]))
@@ -30,9 +34,9 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     }
 }
 
-// Returns a comment for the script, or NULL on failure. The comment has no text from the user, so
-// it needs no quoting.
-static char *explain(const Launch *launch, Error *error) {
+// Returns a shell comment that tells the script's reader how the ranks are started, or NULL on
+// failure. The comment has no text from the user, so it needs no quoting.
+static char *script_comment(const Launch *launch, Error *error) {
     if (launch->node_ranks == 1)
         return string_copy("");
     if (launch->node_gpus)
@@ -67,7 +71,7 @@ static bool check_arguments(const Launch *launch, Error *error) {
 }
 
 static char *write_script(Launch *launch, const Notes *notes, Error *error) {
-    char *comment = check_arguments(launch, error) ? explain(launch, error) : NULL;
+    char *comment = check_arguments(launch, error) ? script_comment(launch, error) : NULL;
     if (!comment)
         return NULL;
     note_unused_settings(launch, notes);
@@ -86,11 +90,12 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     return script;
 }
 
-static char *run_here(const Launch *launch, const char *text, const Notes *notes, Error *error) {
+static char *exec_locally(const Launch *launch, const char *text, const Notes *notes,
+                          Error *error) {
     StringList words = local_command(launch);
     process_exec(&words, error);
     string_list_free(&words);
     return NULL;
 }
 
-const Launcher LOCAL_LAUNCHER = {write_script, run_here};
+const Launcher LOCAL_LAUNCHER = {write_script, exec_locally};

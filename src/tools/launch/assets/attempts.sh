@@ -1,7 +1,9 @@
 # shellcheck shell=bash
-# A scheduler cannot tell whether a restart makes progress. So each attempt records the checkpoint
-# that it starts from, and this fails once too many attempts have started from the same checkpoint.
-record_attempt() { # out, the job's id, the attempt's name, launch.restarts
+# A scheduler cannot tell whether a restarted job makes progress. Each attempt (the job's first
+# start, or a restart) therefore calls record_attempt, which creates an empty file named after the
+# checkpoint that the attempt starts from. The function fails if more than launch.restarts earlier
+# attempts of this job started from that same checkpoint.
+record_attempt() { # arguments: the run's folder, the job's ID, the attempt's name, launch.restarts
     local manifest newest=step-0 earlier
     for manifest in "$1"/checkpoints/step-*/manifest.json; do
         [ -e "$manifest" ] || continue
@@ -15,5 +17,5 @@ record_attempt() { # out, the job's id, the attempt's name, launch.restarts
         return 1
     fi
     mkdir -p "$1/logs" && : >"$1/logs/$2.from-$newest.$3"
-    return 0 # the ranks report a folder that cannot be written
+    return 0 # even if the folder cannot be written, because the ranks will report that error
 }

@@ -13,8 +13,9 @@
 
 enum { MAX_CONFIG_MAP_BYTES = 1 << 20 };
 
-// Writes the script lines with which pod 0 ends a job whose restarts make no progress. The pod
-// exits with EXIT_BAD_INPUT, which fails the JobSet without a restart.
+// Writes the part of the startup script that ends a job whose restarts save no new checkpoint (see
+// assets/attempts.sh). Only pod 0 runs the check. It exits with EXIT_BAD_INPUT, the one exit status
+// that makes the JobSet fail instead of restarting.
 static void put_progress_check(FILE *script, const Recipe *recipe) {
     char *out = shell_quote(recipe->out);
     fprintf(script,
@@ -26,7 +27,7 @@ static void put_progress_check(FILE *script, const Recipe *recipe) {
     free(out);
 }
 
-static void put_network_plugin(FILE *script, Fabric fabric) {
+static void put_plugin_setup(FILE *script, Fabric fabric) {
     fprintf(script,
             "plugin=%s\n"
             "if [ -r \"$plugin\" ]; then\n"
@@ -39,6 +40,7 @@ static void put_network_plugin(FILE *script, Fabric fabric) {
                                    : "/usr/local/gib/scripts/set_nccl_env.sh");
 }
 
+// Returns the startup script that every pod runs. The caller frees it.
 static char *pod_script(const GkeJob *job) {
     const Launch *launch = job->launch;
     char *folder = string_format("%s/logs", launch->recipe->out), *logs = shell_quote(folder),
@@ -49,7 +51,7 @@ static char *pod_script(const GkeJob *job) {
     if (gke_job_resumes(job))
         put_progress_check(script, launch->recipe);
     if (job->fabric != FABRIC_SOCKETS)
-        put_network_plugin(script, job->fabric);
+        put_plugin_setup(script, job->fabric);
     fprintf(script,
             "# The attempt's random id keeps out the ranks of an earlier one.\n"
             "export MOXIE_JOB_SECRET=\"${MOXIE_JOB_SECRET:-}${MOXIE_ATTEMPT:-}\"\n"
@@ -96,10 +98,12 @@ static char *manifest_of(const GkeJob *job, Error *error) {
     return text;
 }
 
+// How long to wait for an earlier job's pods to exit, in addition to launch.grace.
 enum { SPARE_SECONDS = GKE_SHUTDOWN_SECONDS + 60 };
 
-// Runs kubectl. The formatted arguments are split at spaces, which is safe because every name has
-// been checked. If `output` is not NULL it is set even on failure, and the caller frees it.
+// Runs kubectl, with `input` on its standard input. The formatted arguments are split at spaces,
+// which is safe because every name in them has been validated and has no space. If `output` is not
+// NULL, it receives kubectl's output even on failure, and the caller frees it.
 PRINTF_LIKE(5)
 static bool kubectl(const GkeJob *job, const char *input, char **output, Error *error,
                     const char *format, ...) {
@@ -145,23 +149,24 @@ static bool check_name_is_free(const GkeJob *job, const char *flag, Error *error
     return ok;
 }
 
-// The pods of an earlier job with this name are deleted first, because they may still be saving and
-// need their ComputeDomain until they exit.
+// Deletes the objects that an earlier job with this name left behind. Its pods are deleted first,
+// and kubectl waits for them to exit, because they may still be saving a checkpoint and need their
+// ComputeDomain until then.
 static bool delete_leftovers(const GkeJob *job, Error *error) {
-    char *ours = string_format(
+    char *selector = string_format(
         "-l " GKE_MANAGER_LABEL "=moxie," GKE_INSTANCE_LABEL "=%s --timeout=%llds",
         job->launch->name, (long long)job->launch->recipe->launch.grace + SPARE_SECONDS);
-    const bool ok = kubectl(job, NULL, NULL, error, "delete pods %s", ours) &&
+    const bool ok = kubectl(job, NULL, NULL, error, "delete pods %s", selector) &&
                     kubectl(job, NULL, NULL, error, "delete configmaps,secrets,services%s%s %s",
                             job->has_compute_domain ? ",computedomains" : "",
-                            job->claims_rdma ? ",resourceclaimtemplates" : "", ours);
-    free(ours);
+                            job->claims_rdma ? ",resourceclaimtemplates" : "", selector);
+    free(selector);
     return ok;
 }
 
 // Returns the manifest plus a Secret that holds a new random MOXIE_JOB_SECRET. The Secret comes
 // first, so that no pod starts without it. The caller frees the result.
-static char *with_new_key(const GkeJob *job, const char *manifest) {
+static char *prepend_job_secret(const GkeJob *job, const char *manifest) {
     char *key = string_format("%s%016llx", entropy_secret().text, entropy_bits()); // 192 bits
     json_t *secret = gke_key_secret(job, key);
     free(key);
@@ -172,8 +177,8 @@ static char *with_new_key(const GkeJob *job, const char *manifest) {
 }
 
 // Makes the JobSet the owner of the other objects, so that they are deleted with it. The
-// ComputeDomain is left out, because its daemons would stop at once, and the pods need them for
-// multi-node NVLink to finish their step and save.
+// ComputeDomain, which provides NVLink between nodes, is left out. Deleting it stops its daemons at
+// once, while the pods still need NVLink to finish their step and save.
 static bool set_owner_references(const GkeJob *job, Error *error) {
     const char *name = job->launch->name;
     char *uid, *claim = job->claims_rdma
@@ -191,14 +196,16 @@ static bool set_owner_references(const GkeJob *job, Error *error) {
     return ok;
 }
 
-// Unlike `apply`, `kubectl create` never replaces an object, and does not copy the Secret's value
-// into an annotation. But it continues past a rejected object. So a server-side dry run comes
-// first, and if only some objects are then created, they are deleted.
+// Creates the objects with `kubectl create`. Unlike `kubectl apply`, that command never replaces an
+// object, and does not copy the Secret's value into an annotation. However, if one object is
+// rejected, it still creates the others. This function therefore does a server-side dry run first,
+// and if the real run still fails partway, it deletes the objects that were created.
 static bool create(const GkeJob *job, const char *objects, const Notes *notes, Error *error) {
     if (!kubectl(job, objects, NULL, error, "create --validate=strict --dry-run=server -f -"))
         return false;
     char *created;
     const bool ok = kubectl(job, objects, &created, error, "create --validate=strict -o name -f -");
+    // kubectl printed one object name per line. Join the names with spaces, for `kubectl delete`.
     for (char *end = strchr(created, '\n'); end; end = strchr(end, '\n'))
         *end = end[1] ? ' ' : '\0';
     Error other;
@@ -223,7 +230,8 @@ static char *write_manifest(Launch *launch, const Notes *notes, Error *error) {
 static char *submit(const Launch *launch, const char *manifest, const Notes *notes, Error *error) {
     GkeJob job;
     const char *name = launch->name;
-    char *objects = gke_job_open(&job, launch, NULL, error) ? with_new_key(&job, manifest) : NULL;
+    char *objects =
+        gke_job_open(&job, launch, NULL, error) ? prepend_job_secret(&job, manifest) : NULL;
     const char *name_space = launch->recipe->gke.name_space;
     char *flag = name_space ? string_format(" -n %s", name_space) : string_copy(""), *answer = NULL;
     if (objects && check_name_is_free(&job, flag, error) && delete_leftovers(&job, error) &&

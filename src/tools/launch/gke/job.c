@@ -17,10 +17,10 @@ static const GkeMachine MACHINES[] = {
     {"a3-high", "H100", "nvidia-h100-80gb", false, 8, 0, 1, FABRIC_SOCKETS},
 };
 
-static const char ALL[] =
+static const char MACHINE_NAMES[] =
     "a4x-max (GB300), a4x (GB200), a4 (B200), a3-ultra (H200), a3-mega and a3-high (H100)";
 
-static const GkeMachine *find(const char *word, bool by_hardware) {
+static const GkeMachine *find_machine(const char *word, bool by_hardware) {
     for (const GkeMachine *m = MACHINES; m < MACHINES + COUNT_OF(MACHINES); m++) {
         if (strcasecmp(word, by_hardware ? m->hardware : m->name) == 0)
             return m;
@@ -32,15 +32,17 @@ static const GkeMachine *find(const char *word, bool by_hardware) {
 // Returns NULL on error.
 static const GkeMachine *machine_for(const Launch *launch, Error *error) {
     const char *wanted = launch->recipe->gke.machine, *hardware = launch->hardware.name;
-    const GkeMachine *usual = find(hardware, true), *m = wanted ? find(wanted, false) : usual;
+    const GkeMachine *by_gpu = find_machine(hardware, true),
+                     *m = wanted ? find_machine(wanted, false) : by_gpu;
     if (!m && wanted)
-        error_set(error, ERROR_INPUT, "gke.machine is '%s', but the machines are %s", wanted, ALL);
+        error_set(error, ERROR_INPUT, "gke.machine is '%s', but the machines are %s", wanted,
+                  MACHINE_NAMES);
     else if (!m)
         error_set(error, ERROR_INPUT,
                   "no machine on GKE is known to have %s; the machines are %s; with a custom "
                   "hardware profile, set gke.machine",
-                  hardware, ALL);
-    else if (!launch->node_gpus || (usual && strcmp(usual->hardware, m->hardware) != 0))
+                  hardware, MACHINE_NAMES);
+    else if (!launch->node_gpus || (by_gpu && strcmp(by_gpu->hardware, m->hardware) != 0))
         error_set(error, ERROR_INPUT, "gke.machine=%s has %s, but the job is planned for %s",
                   m->name, m->hardware, hardware);
     else if (launch->node_ranks > m->gpus)
@@ -51,6 +53,8 @@ static const GkeMachine *machine_for(const Launch *launch, Error *error) {
     return NULL;
 }
 
+// The longest pod name must fit in a DNS label. "abcde" stands for the five random characters that
+// Kubernetes appends to a pod's name.
 static bool check_job_name(const Launch *launch, Error *error) {
     const int max_length =
         MAX_LABEL_LENGTH - snprintf(NULL, 0, "-" GKE_JOB_ROLE "-0-%d-abcde", launch->nodes - 1);
@@ -124,8 +128,9 @@ static bool read_request(json_t *requests, const char *pair, Error *error) {
                       pair);
 }
 
-// A privileged container sees all of a node's GPUs, and the NICs cannot be shared either. So each
-// pod of a multi-node job takes a whole node.
+// Decides how the pods communicate, and which devices they request. Each pod of a multi-node job
+// requests all of its node's GPUs, even if it uses fewer. Such a pod cannot share its node, because
+// a privileged container sees all of the node's GPUs, and pods cannot share the NICs.
 static bool choose_network(GkeJob *job, Error *error) {
     const Launch *launch = job->launch;
     const GkeMachine *machine = job->machine;
@@ -148,8 +153,11 @@ static bool choose_network(GkeJob *job, Error *error) {
                       s->networks.count, machine->name, machine->interfaces);
 }
 
-// Returns the nodes per slice, a divisor of the node count. The first aim is to keep each
-// expert-parallel group within a slice, and the second is to make the slices as large as possible.
+// Returns the number of nodes per slice, where a slice is a group of consecutive pods that is
+// placed in one NVLink domain. The result divides the job's node count. The first aim is to keep
+// each expert-parallel group within a slice, and the second is to make the slices as large as
+// possible. The gcd of a slice's ranks and `ep` measures the first aim: it equals `ep` when no
+// group is split.
 static int best_slice(const GkeJob *job) {
     const Launch *launch = job->launch;
     const int64_t ep = launch->recipe->parallel.ep, ranks = launch->node_ranks;
@@ -173,7 +181,8 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
     job->slice_nodes = wanted ? (int)wanted : best_slice(job);
     if (!job->has_compute_domain)
         return true;
-    // An expert-parallel group has consecutive ranks, and so does a slice.
+    // Both expert-parallel groups and slices consist of consecutive ranks, so a slice holds whole
+    // groups exactly when its number of ranks is a multiple of `ep`.
     const long long ranks = (long long)job->slice_nodes * launch->node_ranks,
                     ep = launch->recipe->parallel.ep;
     if (ranks % ep)

@@ -8,22 +8,23 @@
 
 // How the GPUs of two nodes communicate, apart from NVLink.
 typedef enum {
-    FABRIC_SOCKETS,
-    FABRIC_TCPXO,         // an NCCL plugin on the node, and a daemon in the pod
+    FABRIC_SOCKETS,       // plain TCP
+    FABRIC_TCPXO,         // GPUDirect-TCPXO: an NCCL plugin on the node, and a daemon in the pod
     FABRIC_RDMA,          // Google's gIB plugin for NCCL; the pod may need a GKE Network per NIC
     FABRIC_RDMA_BY_CLAIM, // gIB too, but the pod gets the NICs through a ResourceClaim
 } Fabric;
 
 typedef struct {
-    const char *name, *hardware;
-    const char *accelerator; // the value of its nodes' accelerator label
+    const char *name, *hardware; // the value of gke.machine, and the hardware profile's name
+    const char *accelerator;     // the nodes' cloud.google.com/gke-accelerator label
     bool is_arm;
     int gpus, interfaces; // per node; `interfaces` counts the NICs for GPU traffic
     int rack_nodes;       // the nodes in one NVLink domain
     Fabric fabric;
 } GkeMachine;
 
-// A JobSet's pods are named NAME-workload-0-INDEX, followed by random letters.
+// The name of the JobSet's only Job template. The pods are named NAME-workload-0-INDEX, followed by
+// random letters.
 #define GKE_JOB_ROLE "workload"
 #define GKE_CONTAINER "moxie"
 #define GKE_OWN_FOLDER "/moxie"
@@ -54,15 +55,21 @@ typedef struct {
     const GkeSettings *settings;
     const GkeMachine *machine;
     Fabric fabric; // the machine's fabric if the job has several nodes, or else sockets
-    int pod_gpus;
-    int slice_nodes; // a slice is this many consecutive pods in one NVLink domain
-    bool is_privileged, has_compute_domain, claims_rdma, attaches_networks;
-    json_t *node_labels, *requests;
-    GkeVolume *volumes; // the bucket comes first, if there is one
+    int pod_gpus;  // the GPUs that each pod requests
+    // The pods are divided into slices of this many consecutive pods, and each slice should be
+    // placed in one NVLink domain.
+    int slice_nodes;
+    bool is_privileged;
+    bool has_compute_domain;        // NVLink spans nodes, which needs NVIDIA's ComputeDomain object
+    bool claims_rdma;               // the pods get their RDMA NICs through a ResourceClaim
+    bool attaches_networks;         // the pods get their NICs through GKE Network objects
+    json_t *node_labels, *requests; // parsed from gke.node_labels and gke.requests
+    GkeVolume *volumes;             // the bucket comes first, if there is one
     size_t volume_count;
 } GkeJob;
 
-// `launch` must outlive `job`. Free `job` whether or not this succeeds.
+// Checks the job's GKE settings and fills in `job`. `launch` must outlive `job`. Call
+// gke_job_free() whether or not this succeeds.
 bool gke_job_open(GkeJob *job, const Launch *launch, const Notes *notes, Error *error);
 void gke_job_free(GkeJob *job);
 

@@ -16,6 +16,7 @@ typedef enum {
 
 enum { MAX_LABEL_LENGTH = 63 };
 
-// A NULL name passes. `key` is the setting that the error message names.
+// Fails if the name is not valid for its kind. A NULL name, from an unset setting, is accepted.
+// `key` is the setting that the error message names.
 bool gke_check_name(NameKind kind, const char *key, const char *name, Error *error);
 bool gke_check_names(NameKind kind, const char *key, const StringList *names, Error *error);

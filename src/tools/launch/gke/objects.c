@@ -47,7 +47,9 @@ static json_t *headless_service(const GkeJob *job) {
                            "jobset.sigs.k8s.io/jobset-name", job->launch->name));
 }
 
-// NVIDIA's DRA driver creates the claim template that the ComputeDomain names.
+// A ComputeDomain lets the pods use NVLink between nodes. NVIDIA's DRA (Dynamic Resource
+// Allocation) driver creates a ResourceClaimTemplate with the name given here, and each pod makes a
+// claim from that template.
 static json_t *compute_domain(const GkeJob *job) {
     return object(job, "resource.nvidia.com/v1beta1", "ComputeDomain", "",
                   gke_pack("{s{si s{s{ss+}}}}", "spec", "numNodes", job->launch->nodes, "channel",
@@ -62,8 +64,9 @@ static json_t *rdma_claim(const GkeJob *job) {
                   gke_pack("{s{s{s{s[o]}}}}", "spec", "spec", "devices", "requests", request));
 }
 
-// A pod cannot rejoin a running job, so any failure fails the Job. These rules only add the cause
-// to the Job's failure message.
+// A replacement pod could not rejoin the running ranks, so the failure of any pod fails the whole
+// Job (backoffLimit is 0). These rules do not change that. They only put the cause in the Job's
+// failure message, where the JobSet's rules in failure_policy() can match it.
 static json_t *pod_failure_policy(void) {
     json_t *rules = json_array();
     GKE_APPEND(rules, "{ss s[{ss ss}]}", "action", "FailJob", "onPodConditions", "type",
@@ -73,9 +76,13 @@ static json_t *pod_failure_policy(void) {
     return gke_pack("{so}", "rules", rules);
 }
 
-// A failure that no rule matches counts toward maxRestarts, because a pod may be evicted repeatedly
-// before it runs anything. A job with checkpoints gets extra restarts, and its pod 0 ends it when
-// restarts make no progress (assets/attempts.sh). BlockingRecreate waits for the old pods to exit.
+// Returns the JobSet's failure policy. Bad input and the time limit fail the JobSet at once. Any
+// other failure restarts the Job and counts toward maxRestarts. Even evictions count, because a pod
+// could otherwise be evicted forever without running anything.
+//
+// For a job with checkpoints, maxRestarts is only a backstop, so it is raised by EXTRA_RESTARTS.
+// Pod 0 enforces launch.restarts itself, counting only the restarts that save no new checkpoint
+// (assets/attempts.sh). With BlockingRecreate, a restart waits until the old pods have exited.
 static json_t *failure_policy(const GkeJob *job) {
     enum { EXTRA_RESTARTS = 100 };
     const int restarts =

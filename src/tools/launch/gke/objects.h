@@ -13,9 +13,13 @@ json_t *gke_key_secret(const GkeJob *job, const char *key);
 
 json_t *gke_pod_template(const GkeJob *job);
 
+// Returns the labels that mark an object as belonging to this job.
 json_t *gke_labels(const GkeJob *job);
 
-// Like json_pack(), but aborts on failure. The format and the strings must be known to be valid.
+// Like Jansson's json_pack(), but aborts on failure, so the caller must have validated the strings.
+// In a format, s is a string, i an integer, b a boolean, and o a JSON value whose reference is
+// taken over. A + appends another string to the previous one, and a * omits the key if its value is
+// NULL.
 json_t *gke_pack(const char *format, ...);
 #define GKE_APPEND(array, ...) json_array_append_new(array, gke_pack(__VA_ARGS__))
 #define GKE_PUT(object, key, ...) json_object_set_new(object, key, gke_pack(__VA_ARGS__))

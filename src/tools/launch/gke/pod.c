@@ -1,5 +1,6 @@
-// Builds the pod template of one node. Kubernetes expands $(NAME) in commands and environment
-// variables, so neither may contain text from the user. All such text is in the ConfigMap.
+// Builds the pod template; each node runs one pod. Kubernetes expands $(NAME) in commands and
+// environment variables, so neither may contain free-form text from the user. Such text goes in the
+// ConfigMap, where nothing is expanded.
 #include <stdlib.h>
 
 #include "tools/launch/gke/objects.h"
@@ -10,8 +11,8 @@
 #define TCPXO_IMAGE "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev:v1.0.21"
 #define TCPXO_APERTURES "/dev/aperture_devices"
 
-// Pods must see each other's files at once, but on these machines gcsfuse caches metadata forever
-// by default.
+// The gcsfuse mount options. Each pod must see the other pods' new files at once, so these turn off
+// the metadata caches, which on GKE's GPU machines never expire by default.
 #define MOUNT_OPTIONS                                                             \
     "implicit-dirs,metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0," \
     "file-system:kernel-list-cache-ttl-secs:0,write:enable-streaming-writes:true"
@@ -20,10 +21,10 @@
 typedef struct {
     const GkeJob *job;
     json_t *annotations, *volumes, *claims, *sidecars;
-    json_t *variables, *mounts, *claim_names; // of the main container
+    json_t *variables, *mounts, *claim_names; // these belong to the main container
 } PodBuilder;
 
-static json_t *unless_empty(json_t *collection) {
+static json_t *null_if_empty(json_t *collection) {
     if (json_array_size(collection) || json_object_size(collection))
         return collection;
     json_decref(collection);
@@ -38,7 +39,8 @@ static void set_variable(json_t *variables, const char *name, const char *value)
     GKE_APPEND(variables, "{ss ss}", "name", name, "value", value);
 }
 
-static void pass_field(PodBuilder *pod, const char *name, const char *field) {
+// Sets an environment variable to a field of the pod's own metadata, through the downward API.
+static void set_variable_from_field(PodBuilder *pod, const char *name, const char *field) {
     GKE_APPEND(pod->variables, "{ss s{s{ss}}}", "name", name, "valueFrom", "fieldRef", "fieldPath",
                field);
 }
@@ -65,11 +67,13 @@ static void add_claim(PodBuilder *pod, const char *name, const char *suffix) {
 static void add_basics(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     annotate(pod, "kubectl.kubernetes.io/default-container", GKE_CONTAINER);
-    pass_field(pod, "JOB_COMPLETION_INDEX",
-               "metadata.annotations['batch.kubernetes.io/job-completion-index']");
-    pass_field(pod, "POD_NAME", "metadata.name");
-    pass_field(pod, "JOBSET_UID", "metadata.labels['jobset.sigs.k8s.io/jobset-uid']");
-    pass_field(pod, "MOXIE_ATTEMPT", "metadata.labels['batch.kubernetes.io/controller-uid']");
+    set_variable_from_field(pod, "JOB_COMPLETION_INDEX",
+                            "metadata.annotations['batch.kubernetes.io/job-completion-index']");
+    set_variable_from_field(pod, "POD_NAME", "metadata.name");
+    set_variable_from_field(pod, "JOBSET_UID", "metadata.labels['jobset.sigs.k8s.io/jobset-uid']");
+    // The JobSet creates a new Job at each restart, so the Job's UID identifies the attempt.
+    set_variable_from_field(pod, "MOXIE_ATTEMPT",
+                            "metadata.labels['batch.kubernetes.io/controller-uid']");
     GKE_APPEND(pod->variables, "{ss s{s{ss+ ss sb}}}", "name", "MOXIE_JOB_SECRET", "valueFrom",
                "secretKeyRef", "name", job->launch->name, GKE_KEY_SUFFIX, "key", GKE_KEY_FIELD,
                "optional", true);
@@ -91,6 +95,7 @@ static void add_basics(PodBuilder *pod) {
 static void add_bucket(PodBuilder *pod, const GkeVolume *bucket) {
     const GkeSettings *s = pod->job->settings;
     annotate(pod, "gke-gcsfuse/volumes", "true");
+    // A limit of 0 removes the sidecar's default limit.
     annotate(pod, "gke-gcsfuse/cpu-limit", "0");
     annotate(pod, "gke-gcsfuse/memory-limit", "0");
     annotate(pod, "gke-gcsfuse/ephemeral-storage-limit", "0");
@@ -119,7 +124,9 @@ static void add_shared_volume(PodBuilder *pod, size_t index) {
     free(name);
 }
 
-static void name_networks(PodBuilder *pod) {
+// Adds the annotations that give the pod one extra interface for each of the node's GPU NICs. Each
+// interface is attached to a GKE Network.
+static void attach_networks(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     const StringList *given = &job->settings->networks;
     const bool is_tcpxo = job->fabric == FABRIC_TCPXO;
@@ -138,7 +145,8 @@ static void name_networks(PodBuilder *pod) {
     json_decref(list);
 }
 
-// GKE's device injector reads this annotation.
+// An unprivileged TCPXO daemon cannot see the node's GPUs. This annotation tells GKE's device
+// injector to add their device files to the daemon's container.
 static void give_devices_to_daemon(PodBuilder *pod) {
     StringList lines = {0};
     for (int gpu = 0; gpu < pod->job->machine->gpus; gpu++)
@@ -180,8 +188,9 @@ static void add_tcpxo_daemon(PodBuilder *pod) {
                mounts);
 }
 
-// The driver's folder may have its own NCCL and plugins, which only TCPXO uses. For other fabrics,
-// that folder comes last in the library path.
+// Sets the library path and NCCL's variables for the job's fabric. The node's driver folder may
+// have its own copy of NCCL and its plugins. TCPXO needs that copy. Other fabrics use the image's
+// copy, so for them the driver folder comes last in the library path.
 static void set_up_nccl(PodBuilder *pod) {
     const GkeJob *job = pod->job;
     json_t *variables = pod->variables;
@@ -212,12 +221,15 @@ static void set_up_nccl(PodBuilder *pod) {
     }
 }
 
+// Google's node labels for network topology. A block is a group of nearby racks, and on A4X and A4X
+// MAX a subblock is one rack, which is one NVLink domain.
 #define BLOCK_LABEL "cloud.google.com/gce-topology-block"
 #define RACK_LABEL "cloud.google.com/gce-topology-subblock"
 
-// Adds the annotations for Kueue's topology-aware scheduling. Kueue fills the slices in the order
-// of the pods' indices.
-static void ask_for_placement(const GkeJob *job, json_t *annotations) {
+// Adds the annotations for Kueue's topology-aware scheduling. They ask for the whole job to be in
+// one block, and for each slice of `slice_nodes` pods to be in one rack. Kueue assigns pods to
+// slices in the order of their indices, so each slice has consecutive ranks.
+static void add_topology_annotations(const GkeJob *job, json_t *annotations) {
     const Topology topology = job->settings->topology;
     if (topology == TOPOLOGY_NONE || job->launch->nodes == 1)
         return;
@@ -280,7 +292,7 @@ static json_t *container(const PodBuilder *pod) {
     if (job->settings->secret)
         GKE_PUT(c, "envFrom", "[{s{ss}}]", "secretRef", "name", job->settings->secret);
     GKE_PUT(c, "resources", "{s{si} s{si} so*}", "requests", "nvidia.com/gpu", job->pod_gpus,
-            "limits", "nvidia.com/gpu", job->pod_gpus, "claims", unless_empty(pod->claim_names));
+            "limits", "nvidia.com/gpu", job->pod_gpus, "claims", null_if_empty(pod->claim_names));
     json_object_update(json_object_get(json_object_get(c, "resources"), "requests"), job->requests);
     GKE_PUT(c, "securityContext", "{sb s{s[s]}}", "privileged", job->is_privileged, "capabilities",
             "add", "IPC_LOCK");
@@ -303,9 +315,9 @@ static json_t *pod_spec(const PodBuilder *pod) {
     json_t *rest = gke_pack(
         "{so* so* so so so* so* s[o] so}", "imagePullSecrets",
         s->pull_secret ? gke_pack("[{ss}]", "name", s->pull_secret) : NULL, "nodeSelector",
-        unless_empty(json_incref(job->node_labels)), "affinity", affinity(job), "tolerations",
-        tolerations(job), "resourceClaims", unless_empty(pod->claims), "initContainers",
-        unless_empty(pod->sidecars), "containers", container(pod), "volumes", pod->volumes);
+        null_if_empty(json_incref(job->node_labels)), "affinity", affinity(job), "tolerations",
+        tolerations(job), "resourceClaims", null_if_empty(pod->claims), "initContainers",
+        null_if_empty(pod->sidecars), "containers", container(pod), "volumes", pod->volumes);
     json_object_update_new(spec, rest);
     return spec;
 }
@@ -322,8 +334,8 @@ json_t *gke_pod_template(const GkeJob *job) {
     if (job->claims_rdma)
         add_claim(&pod, "rdma", GKE_RDMA_SUFFIX);
     if (job->attaches_networks)
-        name_networks(&pod);
-    ask_for_placement(job, pod.annotations);
+        attach_networks(&pod);
+    add_topology_annotations(job, pod.annotations);
     return gke_pack("{s{so so} so}", "metadata", "labels", gke_labels(job), "annotations",
                     pod.annotations, "spec", pod_spec(&pod));
 }

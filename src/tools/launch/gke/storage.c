@@ -26,8 +26,8 @@ static char *without_trailing_slashes(const char *text) {
 }
 
 static bool check_mount(const GkeJob *job, const GkeVolume *volume, const char *key, Error *error) {
-    static const char *const TAKEN[] = {GKE_OWN_FOLDER, "/bin",  "/dev", "/etc",
-                                        "/lib",         "/proc", "/sys", "/usr"};
+    static const char *const RESERVED[] = {GKE_OWN_FOLDER, "/bin",  "/dev", "/etc",
+                                           "/lib",         "/proc", "/sys", "/usr"};
     const char *path = volume->path;
     if (*path != '/' || has_component(path, "") || has_component(path, ".") ||
         has_component(path, "..") || strpbrk(path, ":\r\n"))
@@ -35,10 +35,10 @@ static bool check_mount(const GkeJob *job, const GkeVolume *volume, const char *
                           "%s: '%s' must be a plain absolute path such as /data, with no "
                           "colon or line break",
                           key, path);
-    for (size_t i = 0; i < COUNT_OF(TAKEN); i++) {
-        if (path_is_within(path, TAKEN[i]))
+    for (size_t i = 0; i < COUNT_OF(RESERVED); i++) {
+        if (path_is_within(path, RESERVED[i]))
             return fail_input(error, "%s: %s is reserved in the pods; mount the volume elsewhere",
-                              key, TAKEN[i]);
+                              key, RESERVED[i]);
     }
     for (const GkeVolume *other = job->volumes; other < volume; other++) {
         if (path_is_within(path, other->path) || path_is_within(other->path, path))
@@ -75,7 +75,9 @@ bool gke_read_volumes(GkeJob *job, Error *error) {
     return true;
 }
 
-static const GkeVolume *volume_with(const GkeJob *job, const char *path) {
+// Returns the volume that contains `path`, or NULL. A path with a ".." component may lead out of
+// the volume, so it never matches.
+static const GkeVolume *volume_containing(const GkeJob *job, const char *path) {
     for (size_t i = 0; i < job->volume_count && !has_component(path, ".."); i++) {
         if (path_is_within(path, job->volumes[i].path))
             return &job->volumes[i];
@@ -103,11 +105,11 @@ static bool map_bucket_url(const GkeJob *job, const char *key, char **path, Erro
     return true;
 }
 
-static bool place_input(const GkeJob *job, const char *key, char **path, const Notes *notes,
+static bool remap_input(const GkeJob *job, const char *key, char **path, const Notes *notes,
                         Error *error) {
     if (!map_bucket_url(job, key, path, error))
         return false;
-    if (*path && **path == '/' && !strstr(*path, "://") && !volume_with(job, *path))
+    if (*path && **path == '/' && !strstr(*path, "://") && !volume_containing(job, *path))
         note(notes,
              "%s: the pods will find %s only if the image has it, since it is not on gke.bucket or "
              "in gke.volumes",
@@ -115,6 +117,8 @@ static bool place_input(const GkeJob *job, const char *key, char **path, const N
     return true;
 }
 
+// Handles a job with no bucket or volume, whose output stays on each pod's own disk. It refuses the
+// job if it must save checkpoints, and otherwise turns them off if there are several pods.
 static bool check_unshared_output(const GkeJob *job, Recipe *recipe, const Notes *notes,
                                   Error *error) {
     if (job_must_save(recipe))
@@ -132,7 +136,7 @@ static bool check_unshared_output(const GkeJob *job, Recipe *recipe, const Notes
     return true;
 }
 
-static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
+static bool remap_output(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
     const char *home = job->volume_count ? job->volumes->path : GKE_LOCAL_FOLDER "/runs";
     if (!recipe_gives(recipe, "out"))
         replace(&recipe->out, string_format("%s/%s", home, job->launch->name));
@@ -140,7 +144,7 @@ static bool place_output(const GkeJob *job, Recipe *recipe, const Notes *notes, 
         return false;
     if (!job->volume_count)
         return check_unshared_output(job, recipe, notes, error);
-    const GkeVolume *volume = volume_with(job, recipe->out);
+    const GkeVolume *volume = volume_containing(job, recipe->out);
     if (!volume)
         return fail_input(error,
                           "`out` is %s, which the pods do not share or keep; put it under %s, or "
@@ -167,17 +171,19 @@ static void note_downloads(const GkeJob *job, const Recipe *recipe, const Notes 
 
 bool gke_remap_paths(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
     DataSettings *data = &recipe->data;
-    bool ok = place_output(job, recipe, notes, error) &&
-              place_input(job, "model.weights", &recipe->model_weights, notes, error) &&
-              place_input(job, "data.tokenizer", &data->tokenizer, notes, error) &&
+    bool ok = remap_output(job, recipe, notes, error) &&
+              remap_input(job, "model.weights", &recipe->model_weights, notes, error) &&
+              remap_input(job, "data.tokenizer", &data->tokenizer, notes, error) &&
               map_bucket_url(job, "data.cache", &data->cache, error);
     for (size_t i = 0; ok && i < data->path.count; i++)
-        ok = place_input(job, "data.path", &data->path.items[i], notes, error);
+        ok = remap_input(job, "data.path", &data->path.items[i], notes, error);
     for (size_t i = 0; ok && i < data->validation_path.count; i++)
         ok =
-            place_input(job, "data.validation_path", &data->validation_path.items[i], notes, error);
+            remap_input(job, "data.validation_path", &data->validation_path.items[i], notes, error);
     ok = ok &&
-         recipe_check_mounted(recipe, error); // any other URL is refused; it may have a password
+         // Refuse any URL that is still left. The pods could not open it, and it may contain a
+         // password.
+         recipe_check_mounted(recipe, error);
     if (ok)
         note_downloads(job, recipe, notes);
     return ok;

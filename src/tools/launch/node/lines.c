@@ -25,8 +25,9 @@ static void add_value(StringList *secrets, const char *value) {
     }
 }
 
-// Most inherited variables are not secret, and the log may need to show them. So a secret is
-// recognized by the last word of its name: HF_TOKEN is one, but HF_TOKEN_PATH is not.
+// Returns whether an inherited variable is a secret. Most are not, and masking their values would
+// hide useful text in the log. A variable counts as a secret if the last word of its name says so
+// (HF_TOKEN, but not HF_TOKEN_PATH), or if its value contains a credential.
 static bool is_inherited_secret(const char *name, const char *value) {
     static const char *const ENDS[] = {"TOKEN",      "SECRET", "PASSWORD", "PASSWD",
                                        "PASSPHRASE", "KEY",    "APIKEY",   "JWT"};
@@ -55,8 +56,9 @@ void secrets_collect(StringList *secrets, const StringList *environment,
     }
 }
 
-// Secrets may overlap, so all are found before any is replaced. A truncated line may end with the
-// start of a secret, so its tail is masked too.
+// Replaces each secret in `text` with ***. Secrets may overlap, so all are found before any is
+// replaced. If the line was truncated (`was_cut`), it may end with the first part of a secret, so
+// as many of its last characters as the longest secret has are masked too.
 static char *mask(const StringList *secrets, const char *text, bool was_cut) {
     const size_t size = strlen(text);
     bool *hidden = allocate(size, sizeof *hidden);
@@ -85,6 +87,7 @@ char *secrets_mask(const StringList *secrets, const char *text) {
 }
 
 static void end_line(LineReader *reader, const Notes *lines) {
+    // Drop the carriage return of a CRLF line ending.
     reader->size -= reader->size && reader->text[reader->size - 1] == '\r';
     reader->text[reader->size] = '\0';
     char *line = mask(reader->secrets, reader->text, reader->overflowed);
@@ -119,7 +122,8 @@ bool lines_read(LineReader *reader, const Notes *lines) {
 }
 
 void lines_close(LineReader *reader, const Notes *lines) {
-    // Enough reads to empty a full pipe. They are limited, as a stray process may write forever.
+    // This many reads are enough to empty a full pipe. There must be a limit, because a leftover
+    // process that still has the pipe open may keep writing to it.
     enum { MAX_READS = 64 };
     for (int i = 0; i < MAX_READS && lines_read(reader, lines); i++)
         continue;

@@ -3,8 +3,9 @@
 
 #include "base/util.h"
 
-// Collects the values to mask from the NAME=VALUE entries of `environment`: those that look like
-// credentials, and those that `recipe_env` lists by name only. `recipe_env` may be NULL.
+// Collects the values to mask from the NAME=VALUE entries of `environment`. These are the values
+// that look like credentials, and the values of the recipe's private variables, which `recipe_env`
+// lists by name only (see config/variables.h). `recipe_env` may be NULL.
 void secrets_collect(StringList *secrets, const StringList *environment,
                      const StringList *recipe_env);
 

@@ -27,20 +27,24 @@ typedef struct {
     const LogSettings *settings;
     const char *stem;
     int socket;
-    char *text;            // the lines that are not yet in a finished file
+    char *text;            // the lines not yet appended to the file, or not yet in a full segment
     int64_t size, written; // bytes in `text`; bytes of it already in the current segment
-    int64_t file_size;     // of the single file on a disk
+    int64_t file_size;     // on a disk, the size of the log file
     bool on_bucket;
-    Segments segments; // used on a bucket only; Segments takes `number` in place of a step number
-    int64_t number;    // of the current segment, from 1
+    // Used only on a bucket. Segments was designed for ranges of training steps, and this log
+    // passes the segment's number where it expects a step.
+    Segments segments;
+    int64_t number; // the current segment's number, counted from 1
 } NodeLogWriter;
 
+// Removes the first `bytes` bytes from the buffer, once they are stored for good.
 static void consume(NodeLogWriter *w, int64_t bytes) {
     memmove(w->text, w->text + bytes, (size_t)(w->size -= bytes));
     w->written = 0;
 }
 
-// Returns the length of the whole lines in `text`, stopping after a line that fills a segment.
+// Returns how many bytes of `text` the next write should cover. Only complete lines are written. On
+// a bucket, the write ends with the line that makes the segment full.
 static int64_t bytes_to_write(const NodeLogWriter *w) {
     const int64_t limit = w->on_bucket ? w->settings->segment_bytes : w->size;
     const char *end =
@@ -68,8 +72,9 @@ static bool append_to_file(NodeLogWriter *w, int64_t size, Error *error) {
     return ok;
 }
 
-// An object on a bucket cannot be appended to, so an unfinished segment is rewritten under a new
-// name each time it grows.
+// An object on a bucket cannot be appended to, so a segment that is not yet full is rewritten under
+// a new name each time it grows. That name is STEM.NUMBER.VERSION.log, and a full segment's name is
+// STEM.NUMBER.log.
 static char *log_segment_path(const Segments *segments, const Segment *segment) {
     const char *stem = segments->format->prefix;
     const long long number = segment->first, version = segment->serial;
@@ -77,7 +82,8 @@ static char *log_segment_path(const Segments *segments, const Segment *segment) 
                                      : string_format("%s.%06lld.log", stem, number);
 }
 
-// Each version of a segment replaces the one before, which is removed once the new one is stored.
+// Writes the first `size` bytes of the buffer as a new version of the current segment, and then
+// removes the previous version. If the segment is now full, the next write starts a new one.
 static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
     Segments *segments = &w->segments;
     const bool is_full = size > w->settings->segment_bytes;
@@ -90,6 +96,8 @@ static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
     }
     w->written = size;
     if (is_full) {
+        // Keep the first `kept` and the latest `kept` full segments. `expired` is the number of the
+        // segment that is no longer among the latest.
         const int64_t kept = w->settings->kept_segments, expired = w->number++ - kept;
         for (size_t i = 0; expired > kept && i < segments->count; i++) {
             if (segments->items[i].first == expired)
@@ -102,7 +110,8 @@ static bool store_segment(NodeLogWriter *w, int64_t size, Error *error) {
     return true;
 }
 
-// A heartbeat is one line. It is empty, or says why the log cannot be written.
+// Tells the supervisor that the writer is not hung. A heartbeat is one line, which is either empty
+// or says why the log cannot be written.
 static void send_heartbeat(const NodeLogWriter *w, const char *problem) {
     char *line = string_format("%s\n", problem);
     send_nonblocking(w->socket, line, strlen(line));
@@ -121,7 +130,8 @@ static bool flush(NodeLogWriter *w) {
     return ok;
 }
 
-// Returns false once the supervisor has closed the socket.
+// Reads lines from the supervisor into the buffer. Returns false once the supervisor has closed the
+// socket.
 static bool receive(NodeLogWriter *w) {
     if (w->size == WRITER_BUFFER_BYTES)
         return true;
@@ -146,6 +156,7 @@ static void write_until_closed(NodeLogWriter *w) {
         const bool is_urgent = closing || !open || (w->size == WRITER_BUFFER_BYTES && !failing);
         if (has_unwritten_lines(w) && (is_urgent || monotonic_seconds() >= write_due)) {
             failing = !flush(w);
+            // If the supervisor is exiting, give up after one failed write.
             open &= !(failing && closing);
             backoff = failing ? backoff : initial;
             write_due = monotonic_seconds() + (failing ? backoff_next(&backoff) : interval);
@@ -192,7 +203,8 @@ LogSettings log_settings(const Recipe *recipe, const char *folder, const char *n
                          .kept_segments = 500};
 }
 
-// The time in UTC, in ISO 8601's basic format, which suits a file name.
+// Returns the current UTC time in ISO 8601's basic format, which has no colons and so suits a file
+// name.
 static ShortText compact_date_now(void) {
     ShortText now = {0};
     struct tm parts;
@@ -212,8 +224,8 @@ static void disconnect(NodeLog *log) {
     log->socket = -1;
 }
 
-// The time and a random id make the name unique without listing the folder, which may hang or be
-// stale.
+// The time and a random ID make the log's name unique. Looking for an unused name in the folder
+// would be unsafe, because a listing may hang or be out of date.
 void node_log_open(NodeLog *log, LogSettings settings, const Notes *notes) {
     unsigned short id = 0;
     entropy_fill(&id, sizeof id);
@@ -252,6 +264,7 @@ static void send_backlog(NodeLog *log) {
                              : 0;
     if (sent > 0)
         bytes_drop(&log->backlog, (size_t)sent);
+    // If lines were dropped, record how many, once at least half of the backlog is free again.
     if (!log->lost_lines || log->backlog.size > BACKLOG_BYTES / 2)
         return;
     char *gap = string_format("note: this log could not keep up, and lacks %lld lines here",
@@ -265,10 +278,13 @@ void node_log_add(NodeLog *log, const char *line) {
     if (log->socket < 0)
         return;
     send_backlog(log);
+    // Once a line has been dropped, later lines are dropped too until send_backlog() has recorded
+    // the gap. The log then has one marked gap instead of many scattered ones.
     log->lost_lines += log->lost_lines || !queue(log, line);
 }
 
-// Returns whether the writer is still running.
+// Reads the writer's heartbeats, and warns of any problem that they report. Returns whether the
+// writer is still running.
 static bool receive_heartbeats(NodeLog *log) {
     char lines[2 * sizeof(Error)];
     ssize_t count;
@@ -302,7 +318,8 @@ void node_log_poll(NodeLog *log) {
     }
 }
 
-// Sends the rest of the backlog. Returns whether the writer ended in time.
+// Sends the rest of the backlog, and waits for the writer to exit. Returns false if it has not
+// exited within `hang_seconds`.
 static bool wait_for_writer(NodeLog *log) {
     receive_heartbeats(log);
     const double deadline = log->last_heartbeat + log->settings.hang_seconds;

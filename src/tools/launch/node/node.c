@@ -18,6 +18,7 @@
 #include "tools/launch/node/numa.h"
 #include "tools/launch/node/supervisor.h"
 
+// After one rank fails, the others have at most this long to exit before they are killed.
 static const double FAILURE_GRACE_SECONDS = 30;
 
 enum { MAX_LOG_NAME_LENGTH = 200 };
@@ -34,7 +35,7 @@ static bool is_plain_name(const char *name) {
     return *name && *name != '.' && strlen(name) <= MAX_LOG_NAME_LENGTH;
 }
 
-static bool check(const NodeConfig *node, Error *error) {
+static bool check_config(const NodeConfig *node, Error *error) {
     const char *secret = getenv("MOXIE_JOB_SECRET");
     if (node->log_name && !is_plain_name(node->log_name))
         return fail_input(error,
@@ -53,7 +54,8 @@ static bool check(const NodeConfig *node, Error *error) {
                              "on each; generate one with `openssl rand -hex 16`");
 }
 
-// A single-node job takes a free port, so that two jobs on one machine do not collide.
+// Returns the rendezvous port. Unless the user sets launch.port, a single-node job asks the kernel
+// for a free port, so that two jobs on one machine do not collide.
 static int choose_port(const NodeConfig *node) {
     Address address = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
     const int listener =
@@ -93,13 +95,15 @@ static void add_ranks(SupervisorConfig *config, const NodeConfig *node) {
     config->kill_signal = SIGKILL;
 }
 
-// With Slurm's variables, mpirun would spread the ranks over the whole allocation.
+// Returns whether NAME=VALUE must be removed from mpirun's environment. If mpirun saw Slurm's
+// variables, it would spread the ranks over the whole Slurm allocation instead of this node.
 static bool misleads_mpirun(const char *entry) {
     return is_launcher_variable(entry) || starts_with(entry, "SLURM_");
 }
 
-// Preloads a library into mpirun that keeps mpirun's sockets on the loopback address. The library
-// is an in-memory file, `*fd`. The ranks get the user's own LD_PRELOAD back.
+// Sets LD_PRELOAD for mpirun to a library that makes it listen only on the loopback address
+// (engine/comm/mpi/loopback.c). The library is written to an in-memory file, whose descriptor is
+// returned in `*fd`. The ranks do not load the library: they get the user's original LD_PRELOAD.
 static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Error *error) {
     if (!mpirun->preload)
         return true;
@@ -107,7 +111,8 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
         return fail_run(error, "cannot create an in-memory file for mpirun: %s", strerror(errno));
     const char *given = variables_find(&child->environment, "LD_PRELOAD");
     char *process = path_absolute("/proc/self");
-    // A shell restores LD_PRELOAD, because mpirun's -x would clash with a site's mca_base_env_list.
+    // Each rank starts through a shell that restores the original LD_PRELOAD. mpirun's -x option
+    // could do that too, but Open MPI refuses -x if the site has set mca_base_env_list.
     string_list_add(&child->command, "sh");
     string_list_add(&child->command, "-c");
     string_list_add(&child->command, "export \"$0\"; exec \"$@\"");
@@ -118,8 +123,8 @@ static bool keep_on_loopback(ChildSpec *child, const Mpirun *mpirun, int *fd, Er
                          mpirun->preload_end - mpirun->preload, error);
 }
 
-// On SIGTERM mpirun kills its ranks before they can save. It forwards SIGUSR1 to them, so SIGUSR1
-// is used to stop them.
+// Adds mpirun as the only child process; it starts the CPU ranks. The stop signal is SIGUSR1, which
+// mpirun forwards to the ranks. SIGTERM would make mpirun kill them before they could save.
 static bool add_mpirun(SupervisorConfig *config, const NodeConfig *node, int *preload,
                        Error *error) {
     ChildSpec *child = &config->children[config->count++];
@@ -144,7 +149,7 @@ static char *banner_of(const NodeConfig *node) {
 }
 
 bool node_run(const NodeConfig *node, const Notes *output, int *status, Error *error) {
-    if (!check(node, error))
+    if (!check_config(node, error))
         return false;
     char *banner = banner_of(node), *log_name = string_format("node-%d", node->index);
     const LogSettings log =

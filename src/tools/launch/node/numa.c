@@ -17,8 +17,9 @@ typedef struct {
     char text[8192];
 } SysfsValue;
 
-// Reads a sysfs file, and frees `path`. The value is empty on failure. file_read() would not do,
-// because a sysfs file does not report its true size.
+// Reads the first line of a sysfs file, and frees `path`. The value is empty on failure.
+// file_read() cannot be used, because it relies on the file's size, which sysfs does not report
+// correctly.
 static SysfsValue read_attribute(char *path) {
     SysfsValue value = {0};
     FILE *file = fopen(path, "re");
@@ -51,8 +52,9 @@ static bool has_cores(const char *sysfs, int node) {
     return isdigit((unsigned char)node_attribute(sysfs, node, "cpulist").text[0]);
 }
 
-// On Grace, a GPU's memory is a NUMA node without cores. The `distance` file has one entry for each
-// online node.
+// Returns `node` if it has cores, and otherwise the nearest NUMA node that does, or -1. A node may
+// have no cores: on NVIDIA Grace systems, each GPU's memory is such a node. A node's `distance`
+// file lists its distance to each online node, in order.
 static int nearest_with_cores(const char *sysfs, int node) {
     if (has_cores(sysfs, node))
         return node;

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 
-// `moxie node` sets this variable to 1 to make each rank bind itself, because only the rank knows
-// its GPU.
+// `moxie node` sets this variable to 1 to tell each rank to call numa_bind(). `moxie node` cannot
+// bind the ranks itself, because only a rank knows the PCI address of its GPU.
 #define BIND_VARIABLE "MOXIE_BIND_NUMA"
 
 typedef struct {

@@ -19,9 +19,9 @@
 // a time limit.
 static const double POLL_SECONDS = 0.05, KILL_WAIT_SECONDS = 10;
 
-// When a rank fails, the ranks that are connected to it exit by themselves. They get this fraction
-// of the failure grace period to report why. Then the stop signal is sent, for any ranks that are
-// still waiting at the rendezvous.
+// When a rank fails, the ranks that are connected to it notice, print an error and exit by
+// themselves. The supervisor allows this fraction of `failure_grace` for that. It then sends the
+// stop signal, because a rank that is still waiting at the rendezvous would not notice the failure.
 static const double SELF_EXIT_FRACTION = 1.0 / 15;
 
 typedef struct Supervisor Supervisor;
@@ -29,9 +29,9 @@ typedef struct Supervisor Supervisor;
 typedef struct {
     Supervisor *supervisor;
     const ChildSpec *child;
-    pid_t id; // 0 unless it is running
+    pid_t id; // 0 unless the child is running
     LineReader reader;
-    char *last_error; // the last error message that it printed
+    char *last_error; // the last error message that the child printed
 } ChildState;
 
 struct Supervisor {
@@ -40,7 +40,9 @@ struct Supervisor {
     size_t alive;
     StringList secrets;
     NodeLog log;
-    bool asked_to_stop, told_survivors, killed;
+    bool asked_to_stop;  // the supervisor has received a stop signal
+    bool told_survivors; // a child failed, and the other children have been sent the stop signal
+    bool killed;         // the remaining children have been sent the kill signal
     double tell_survivors_at; // when the children that survive a failure get the stop signal
     double deadline;          // when the remaining children are killed
     int status;
@@ -55,7 +57,8 @@ void stop_signals(sigset_t *signals) {
     sigaddset(signals, SIGTERM);
     sigaddset(signals, SIGINT);
     sigaddset(signals, SIGUSR1);
-    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN) // nohup ignores it
+    // Under nohup, SIGHUP is ignored, and it must stay ignored.
+    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN)
         sigaddset(signals, SIGHUP);
 }
 
@@ -95,12 +98,14 @@ static void forward_line(void *context, const char *line) {
         log_line(c->supervisor, "%s", line);
     else
         log_line(c->supervisor, "[%s] %s", c->child->name, line);
+    // Moxie's error messages begin with one of these prefixes.
     if (starts_with(line, "moxie:") || starts_with(line, "moxie,")) {
         free(c->last_error);
         c->last_error = string_copy(line);
     }
 }
 
+// Sends the signal to the process group of each running child.
 static void signal_all(const Supervisor *s, int number) {
     for (const ChildState *c = s->children; c < s->children + s->config->count; c++) {
         if (c->id > 0)
@@ -115,8 +120,9 @@ static void limit_deadline(Supervisor *s, double seconds) {
 static void record_failure(Supervisor *s, const ChildState *c, int status, const char *what) {
     s->status = status;
     s->failed_child = c;
-    // Ranks also exit with status 1 when they lose a peer, and the peer that really failed may be
-    // reaped after them. So a later exit may replace a status of 1.
+    // A rank also exits with status 1 when it loses a peer, and the peer that caused the failure
+    // may be reaped later. Status 1 is therefore provisional: it is replaced if another child turns
+    // out to have been killed by a signal.
     s->status_is_final = status != EXIT_FAILURE;
     snprintf(s->failure, sizeof s->failure, "%s %s", c->child->name, what);
     s->tell_survivors_at = fmin(
@@ -124,8 +130,12 @@ static void record_failure(Supervisor *s, const ChildState *c, int status, const
     limit_deadline(s, s->config->failure_grace);
 }
 
+// Updates the node's exit status after a child has ended. `code` is a signal number if `signaled`,
+// and otherwise the child's exit status.
 static void handle_exit(Supervisor *s, const ChildState *c, bool signaled, int code) {
     char what[128];
+    // A rank that handles a stop signal exits with 128 plus the signal's number. A rank that is
+    // killed by a stop signal had not yet installed its handler, so it was still starting up.
     const bool stopped = is_stop_signal(signaled ? code : code - 128);
     limit_deadline(s, s->config->grace);
     if (s->status_is_final || s->killed || (!signaled && (code == 0 || s->failed_child)))
@@ -144,8 +154,9 @@ static void handle_exit(Supervisor *s, const ChildState *c, bool signaled, int c
     }
 }
 
-// Reaps the children that have exited. Each child's process group is killed first, because once the
-// child is reaped its process id may be reused.
+// Reaps the children that have exited, and kills any processes left in their process groups.
+// WNOWAIT delays the reaping until after that kill, because a reaped child's process ID, which is
+// also its group's ID, may be reused.
 static void reap(Supervisor *s) {
     for (siginfo_t end;
          end.si_pid = 0, waitid(P_ALL, 0, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid;
@@ -162,7 +173,8 @@ static void reap(Supervisor *s) {
     }
 }
 
-// The children are not in the terminal's process group, so Ctrl-Z reaches only this process.
+// Handles Ctrl-Z. The children are not in the terminal's process group, so the signal reaches only
+// this process. It suspends the children and then itself, and resumes them when it is resumed.
 static void suspend(const Supervisor *s) {
     signal_all(s, SIGTSTP);
     raise(SIGSTOP);
@@ -252,7 +264,9 @@ void write_termination_log(const char *path, const char *message) {
     close(fd);
 }
 
-// If all ranks hit the same error, only rank 0 prints it, so other nodes may have no message.
+// Reports which child failed, and writes that and the last error message to the termination log. If
+// all ranks hit the same error, only rank 0 prints it, so a node without rank 0 may have no
+// message. Such a node refers the user to the first node's log.
 static void explain_failure(Supervisor *s) {
     const char *last_error = s->failed_child->last_error;
     for (const ChildState *c = s->children; !last_error && c < s->children + s->config->count; c++)
@@ -281,7 +295,7 @@ int supervise(const SupervisorConfig *config) {
     stop_signals(&wanted);
     sigaddset(&wanted, SIGCHLD);
     sigaddset(&wanted, SIGTSTP);
-    sigaddset(&wanted, SIGPIPE); // the reader of the output may exit first
+    sigaddset(&wanted, SIGPIPE); // a closed output pipe must not kill the supervisor
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &wanted, &before);
     const int signals = signalfd(-1, &wanted, SFD_CLOEXEC | SFD_NONBLOCK);
@@ -301,6 +315,7 @@ int supervise(const SupervisorConfig *config) {
         explain_failure(&s);
     node_log_close(&s.log);
 
+    // Discard any pending signals, which would otherwise be delivered when they are unblocked.
     for (struct signalfd_siginfo late; read(signals, &late, sizeof late) > 0;)
         continue;
     close(signals);

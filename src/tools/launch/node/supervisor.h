@@ -23,16 +23,21 @@ typedef struct {
     const LogSettings *log;       // NULL for no log
     const char *termination_log;  // if this file exists, the reason for a failure is written to it
     const Notes *output;          // receives every line
-    const StringList *recipe_env; // the recipe's `env`; its secret values are masked in the output
+    // The variables in the recipe's `env`. The values of its private variables (see
+    // config/variables.h) are masked in the output.
+    const StringList *recipe_env;
 } SupervisorConfig;
 
-// Fills in the signals that request a graceful stop.
+// The stop signals ask a job to finish its step, save and exit. They are SIGTERM, SIGINT, SIGUSR1
+// and, unless it is ignored, SIGHUP. These functions list them, and install a handler for them.
 void stop_signals(sigset_t *signals);
 void catch_stop_signals(void (*handler)(int));
 
-// Returns the exit status. It reaps every child of this process, as PID 1 must. The caller must
-// have only one thread.
+// Starts the children, waits until they have exited, and returns their combined exit status. It
+// also reaps any other child of this process, because PID 1 in a container inherits orphaned
+// processes. The caller must have only one thread.
 int supervise(const SupervisorConfig *config);
 
-// Writes the message, truncated to the size that Kubernetes keeps. It does not create the file.
+// Writes the message to the file from which Kubernetes reads why a container failed, truncated to
+// the size that Kubernetes keeps. If the file does not exist, this does nothing.
 void write_termination_log(const char *path, const char *message);

@@ -16,9 +16,10 @@
 
 #define SAFE_SYMBOLS "/._-+=@%~"
 
-// Returns the length of the prefix that is safe in a mount path. Pyxis and Apptainer split their
-// mount lists at commas and colons. Pyxis also writes the paths into an fstab, and some versions
-// write them into a shell script.
+// Returns the length of the longest prefix of `text` that has only letters, digits, non-ASCII bytes
+// and `symbols`. Other characters are unsafe in a mount path. Pyxis and Apptainer split their mount
+// lists at commas and colons. Pyxis also writes the paths into an fstab, and some versions write
+// them into a shell script.
 static size_t safe_length(const char *text, const char *symbols) {
     const unsigned char *c = (const unsigned char *)text;
     while (*c && (*c >= 0x80 || isalnum(*c) || strchr(symbols, *c)))
@@ -37,6 +38,8 @@ static char *mountable_part(const char *path) {
     return string_format("%.*s", (int)length, path);
 }
 
+// Adds the folder to `needed`, the list of folders to mount, unless a listed folder already
+// contains it. `key` is the setting that an error message names.
 static bool mount_folder(StringList *needed, const char *key, const char *path, Error *error) {
     for (size_t i = 0; i < needed->count; i++) {
         if (path_is_within(path, needed->items[i]))
@@ -50,9 +53,10 @@ static bool mount_folder(StringList *needed, const char *key, const char *path, 
                                key, path, SAFE_SYMBOLS);
 }
 
-// Mounts a file's whole folder, because the file may need others beside it. In the Hugging Face
-// cache, a snapshot's files are links into the repository's blobs/, whose large files link in turn
-// into a cache-wide blobs/, so the whole cache is mounted.
+// Mounts a folder, or the folder that contains a file, because the file may need others next to it.
+// For a path in a snapshot of the Hugging Face cache (CACHE/models--ORG--NAME/snapshots/...), it
+// mounts the whole cache. A snapshot's files are links into the repository's blobs/ folder, where
+// large files are in turn links into a blobs/ folder that the whole cache shares.
 static bool mount_path(StringList *needed, const char *key, const char *path, Error *error) {
     const char *end = strstr(path, "/snapshots/");
     if (end && end > path) {
@@ -87,8 +91,8 @@ static char *link_target(const char *path) {
     return plain;
 }
 
-// A symbolic link works in a container only if every link in its chain is mounted. `depth` counts
-// the links followed and the folders entered.
+// Mounts the targets of all symbolic links at or below `path`. A link works in a container only if
+// every link in its chain is mounted. `depth` counts the links followed and the folders entered.
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_DEPTH
 static bool mount_links(StringList *needed, const char *key, const char *path, int depth,
                         Error *error) {
@@ -111,7 +115,8 @@ static bool mount_links(StringList *needed, const char *key, const char *path, i
     return ok;
 }
 
-// The path may also be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
+// Mounts an input file or folder, and the targets of its links. The path may also be a glob
+// pattern, or the common prefix of a Megatron dataset's .bin and .idx files.
 static bool mount_input(StringList *needed, const char *key, const char *path, Error *error) {
     if (!path || *path != '/')
         return true;
@@ -128,6 +133,7 @@ static bool mount_input(StringList *needed, const char *key, const char *path, E
     return ok;
 }
 
+// Mounts a folder that may not exist yet, and has the script create it first.
 static bool mount_new_folder(Container *container, StringList *needed, const char *key,
                              const char *path, Error *error) {
     string_list_add(&container->folders, path);
@@ -147,7 +153,8 @@ static bool mount_hub_cache(Container *container, StringList *needed, const Reci
         return *given != '/' || mount_new_folder(container, needed, "env", given, error);
     HubEnvironment hub;
     bool ok = hub_environment_read(&hub, error);
-    const bool is_in_home = ends_with(hub.cache, "/hub"); // then mount HF_HOME, for its token
+    // If the cache is HF_HOME/hub, mount all of HF_HOME, which also holds the user's token file.
+    const bool is_in_home = ends_with(hub.cache, "/hub");
     if (is_in_home)
         *strrchr(hub.cache, '/') = '\0';
     container->variable =
@@ -186,7 +193,7 @@ static bool is_covered(const StringList *needed, size_t index) {
     return false;
 }
 
-static bool add_given_mount(StringList *mounts, const char *mount, Error *error) {
+static bool add_user_mount(StringList *mounts, const char *mount, Error *error) {
     const size_t outside = safe_length(mount, SAFE_SYMBOLS);
     const char *inside = mount[outside] == ':' ? mount + outside + 1 : mount;
     const char *rest = inside + safe_length(inside, SAFE_SYMBOLS);
@@ -207,13 +214,14 @@ static bool find_mounts(Container *container, StringList *mounts, Recipe *recipe
             string_list_take(mounts, string_format("%s:%s", needed.items[i], needed.items[i]));
     }
     for (size_t i = 0; ok && i < recipe->slurm.mounts.count; i++)
-        ok = add_given_mount(mounts, recipe->slurm.mounts.items[i], error);
+        ok = add_user_mount(mounts, recipe->slurm.mounts.items[i], error);
     string_list_free(&needed);
     return ok;
 }
 
-// Enroot writes # where Docker writes the slash after a registry, and it does not know the name
-// docker.io.
+// Converts a Docker image name to Enroot's syntax, in which REGISTRY/NAME is written REGISTRY#NAME.
+// Enroot does not recognize docker.io as the name of Docker Hub, its default registry, so that
+// prefix is removed.
 static char *enroot_reference(const char *image) {
     image += starts_with(image, "docker://") ? strlen("docker://") : 0;
     if (starts_with(image, "docker.io/"))

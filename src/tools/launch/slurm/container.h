@@ -3,16 +3,17 @@
 
 #include "config/recipe.h"
 
-// All zeros means that there is no container.
+// A zeroed Container means that the job runs without a container.
 typedef struct {
-    StringList words;   // these go between srun's other options and the command
+    StringList words;   // the arguments between srun's other options and the command
     StringList folders; // the folders that the job must create before it can mount them
     char *variable;     // the NAME=VALUE that locates the Hugging Face cache, or NULL
     bool uses_pyxis;
 } Container;
 
-// Finds the folders to mount and builds the arguments. It also sets data.cache, because the home
-// folder may differ inside the container. Free the container whether or not this succeeds.
+// Finds the folders to mount and builds the arguments. If data.cache is not set, this also sets it
+// to this machine's default. That default is under the home folder, which may be a different path
+// inside the container. Call container_free() whether or not this succeeds.
 bool container_open(Container *container, Recipe *recipe, Error *error);
 void container_free(Container *container);
 

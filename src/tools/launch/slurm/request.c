@@ -9,10 +9,11 @@
 #include "config/variables.h"
 
 enum {
-    CORES_PER_GPU = 4,         // on a node that is shared with other jobs
+    CORES_PER_GPU = 4,         // requested when the job does not take whole nodes
     SIGNAL_JITTER_SECONDS = 60 // Slurm may send --signal this much too early
 };
 
+// Returns VALUE if `option` is `name`=VALUE, "" if it is just `name`, and otherwise NULL.
 static const char *value_of(const char *option, const char *name) {
     if (!starts_with(option, name))
         return NULL;
@@ -29,14 +30,14 @@ const char *request_given(const Recipe *recipe, const char *name) {
     return NULL;
 }
 
-// `names` ends with NULL.
-static bool gives_any(const Recipe *recipe, const char *const *names) {
+// Returns whether slurm.options has any of the options in `names`, which ends with NULL.
+static bool user_sets_any(const Recipe *recipe, const char *const *names) {
     while (*names && !request_given(recipe, *names))
         names++;
     return *names;
 }
 
-#define GIVES(recipe, ...) gives_any(recipe, (const char *const[]){__VA_ARGS__, NULL})
+#define USER_SETS_ANY(recipe, ...) user_sets_any(recipe, (const char *const[]){__VA_ARGS__, NULL})
 
 // An #SBATCH line has no way to write a line break.
 static bool check_one_line(const char *key, const char *text, Error *error) {
@@ -61,7 +62,7 @@ static void add_number(StringList *options, const char *name, int64_t value) {
 
 bool request_is_exclusive(const Launch *launch) {
     const Recipe *recipe = launch->recipe;
-    if (GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu", "--oversubscribe"))
+    if (USER_SETS_ANY(recipe, "--cpus-per-task", "--cpus-per-gpu", "--oversubscribe"))
         return false;
     return launch->node_gpus ? launch->node_ranks == launch->node_gpus : !recipe->train.threads;
 }
@@ -71,41 +72,45 @@ static void add_resources(StringList *options, const Launch *launch) {
     const bool on_gpus = launch->node_gpus;
     add_number(options, "--nodes", launch->nodes);
     add_number(options, "--ntasks-per-node", on_gpus ? 1 : launch->node_ranks);
-    if (on_gpus && !GIVES(recipe, "--gres", "--gpus", "--gpus-per-node", "--gpus-per-task"))
+    if (on_gpus && !USER_SETS_ANY(recipe, "--gres", "--gpus", "--gpus-per-node", "--gpus-per-task"))
         string_list_take(options, string_format("--gres=gpu:%d", launch->node_ranks));
     const int64_t cores =
         on_gpus ? (int64_t)CORES_PER_GPU * launch->node_ranks : recipe->train.threads;
     if (request_is_exclusive(launch)) {
         string_list_add(options, "--exclusive");
-        if (!GIVES(recipe, "--mem", "--mem-per-cpu", "--mem-per-gpu"))
+        if (!USER_SETS_ANY(recipe, "--mem", "--mem-per-cpu", "--mem-per-gpu"))
             add_number(options, "--mem", 0); // 0 means all memory, which --exclusive does not imply
-    } else if (cores && !GIVES(recipe, "--cpus-per-task", "--cpus-per-gpu")) {
+    } else if (cores && !USER_SETS_ANY(recipe, "--cpus-per-task", "--cpus-per-gpu")) {
         add_number(options, "--cpus-per-task", cores);
     }
 }
 
-// With --segment=N, Slurm keeps each group of N consecutive nodes in one topology block, which is a
-// rack.
+// Requests --segment=N, with which Slurm keeps each group of N consecutive nodes in one topology
+// block (a rack). N is slurm.segment, or by default the number of nodes in the planned NVLink
+// domain.
 static bool add_segment(StringList *options, const Launch *launch, const Notes *notes,
                         Error *error) {
     const int64_t given = launch->recipe->slurm.segment, ranks = launch->node_ranks;
-    const int planned = launch->node_gpus ? launch->plan.domain : 1;
+    const int planned_domain = launch->node_gpus ? launch->plan.domain : 1;
     if (given > 0 && launch->nodes % given)
         return fail_input(error, "slurm.segment is %lld, which does not divide the %d nodes",
                           (long long)given, launch->nodes);
-    const int64_t nodes = given >= 0 ? given : planned % ranks ? 0 : planned / ranks;
+    // slurm.segment is negative if it is not set. If the planned domain is not a whole number of
+    // nodes, no segment is requested.
+    const int64_t nodes = given >= 0 ? given : planned_domain % ranks ? 0 : planned_domain / ranks;
     if (given > 0 || nodes > 1)
         add_number(options, "--segment", nodes);
-    if (planned > ranks && (!nodes || nodes * ranks % planned))
+    if (planned_domain > ranks && (!nodes || nodes * ranks % planned_domain))
         note(notes,
              "the plan assumes NVLink domains of %d GPUs, but no matching --segment is requested, "
              "so the job may be slower than forecast",
-             planned);
+             planned_domain);
     return true;
 }
 
-// Only a run with checkpoints asks for a signal before its time limit. A run without them would be
-// requeued and restart from its first step forever.
+// Requests the time limit, and a signal launch.grace seconds before it, on which the job saves and
+// requeues itself. A run without checkpoints does not request the signal, because each requeued
+// attempt would only start again from the first step.
 static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
     const LaunchSettings *settings = &recipe->launch;
     const int64_t minutes = settings->hours > 0 ? (int64_t)ceil(settings->hours * 60 - 1e-6) : 0;
@@ -122,8 +127,9 @@ static bool add_time(StringList *options, const Recipe *recipe, Error *error) {
                       (long long)settings->grace);
 }
 
-// The NAME=VALUE entries of --export may hold secrets, but a bare NAME cannot. sbatch also accepts
-// abbreviations of --export, such as --exp.
+// Returns whether an sbatch option may contain a secret, either as a credential in its text or as a
+// NAME=VALUE entry of --export. An entry that is only a NAME has no value to leak. sbatch also
+// accepts abbreviations of --export, such as --exp.
 static bool may_hold_secret(const char *option) {
     const char *exported = starts_with(option, "--exp") ? strchr(option, '=') : NULL;
     char *copy = string_copy(exported ? exported + 1 : ""), *rest = copy;
@@ -134,7 +140,7 @@ static bool may_hold_secret(const char *option) {
     return found;
 }
 
-static bool check_given(const char *option, Error *error) {
+static bool check_user_option(const char *option, Error *error) {
     static const struct {
         const char *name, *instead;
     } RESERVED[] = {
@@ -179,7 +185,7 @@ bool request_options(StringList *options, const Launch *launch, const Notes *not
     string_list_add(options, "--requeue");
     string_list_add(options, "--open-mode=append");
     for (size_t i = 0; ok && i < slurm->options.count; i++) {
-        ok = check_given(slurm->options.items[i], error);
+        ok = check_user_option(slurm->options.items[i], error);
         string_list_add(options, slurm->options.items[i]);
     }
     return ok;
@@ -195,8 +201,8 @@ char *request_escape(const char *text, const char *special, char escape) {
     return escaped;
 }
 
-// sbatch parses this line, and its rules differ from a shell's. Spaces and # are literal within
-// quotes, and a backslash escapes the next character even there.
+// An #SBATCH line is parsed by sbatch, whose quoting rules differ from a shell's. Spaces and # are
+// literal within quotes, and a backslash escapes the next character even within quotes.
 char *request_line(const char *option) {
     if (!strpbrk(option, " \"'\\#"))
         return string_format("#SBATCH %s", option);

@@ -3,7 +3,7 @@
 
 #include "tools/launch/launch.h"
 
-// Appends each option as --NAME or --NAME=VALUE, unquoted.
+// Appends the job's sbatch options to `options`, each as --NAME or --NAME=VALUE, unquoted.
 bool request_options(StringList *options, const Launch *launch, const Notes *notes, Error *error);
 
 // Returns the #SBATCH line for an option, without a newline. The caller frees it.

@@ -1,5 +1,5 @@
-// The Slurm launcher. It writes a batch script, which has the job's settings and recipe followed by
-// the fragments in assets/, and submits the script with sbatch.
+// The Slurm launcher. It writes a batch script and submits it with sbatch. The script has the job's
+// settings and recipe, followed by the shell code in tools/launch/assets/.
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,8 +22,9 @@ static char *slurm_log_folder(const Recipe *recipe) {
     return string_format("%s/logs", recipe->out);
 }
 
-// Writes a quoted word on a single line, because sbatch refuses a script with CRLF and searches
-// every line for directives.
+// Writes `text` as one quoted shell word. Line breaks in it are written as Bash escapes, because
+// sbatch refuses a script that contains CRLF, and could mistake a continuation line for an #SBATCH
+// directive.
 static void put_word(FILE *script, const char *text) {
     char *word = shell_quote(text);
     // In a Bash array, an unquoted comma or = looks like a mistake to readers and to shellcheck.
@@ -64,10 +65,11 @@ static void put_heading(FILE *script, const StringList *options) {
     fputs("set -u +x -o pipefail\n\n", script);
 }
 
-// Enroot gives a container the InfiniBand devices that MELLANOX_VISIBLE_DEVICES names. On a node
-// without a Mellanox NIC, setting that variable would hide other RDMA devices or keep the container
-// from starting.
-static void put_network_cards(FILE *script, const Recipe *recipe) {
+// Enroot, the container runtime behind Pyxis, gives a container the InfiniBand devices that
+// MELLANOX_VISIBLE_DEVICES names. Unless the recipe sets that variable, the script sets it only if
+// the node has a Mellanox NIC. On other nodes, setting it would hide other RDMA devices or keep the
+// container from starting.
+static void put_mellanox_variable(FILE *script, const Recipe *recipe) {
     const char *given = variables_find(&recipe->env, "MELLANOX_VISIBLE_DEVICES");
     if (given)
         put_line(script, "export MELLANOX_VISIBLE_DEVICES=", given);
@@ -99,15 +101,18 @@ static void put_settings(FILE *script, const Launch *launch, const Container *co
     if (container->variable)
         put_line(script, "export ", container->variable);
     if (container->uses_pyxis)
-        put_network_cards(script, recipe);
+        put_mellanox_variable(script, recipe);
     free(logs);
     free(program);
 }
 
+// Writes the Bash array `step`, which holds the srun command that starts the job's tasks.
 static void put_srun_command(FILE *script, const Launch *launch, const Container *container) {
     const Recipe *recipe = launch->recipe;
     const bool on_gpus = launch->node_gpus;
     const int tasks = on_gpus ? 1 : launch->node_ranks;
+    // After the first task exits, srun waits this long before it kills the others. That outlasts
+    // both the startup timeout and the time that the ranks have to save.
     const int64_t wait_seconds = max_i64(START_UP_SECONDS, recipe->launch.grace) + 60;
     fprintf(script,
             "\n# Ranks that lose a peer end by themselves. Were srun to kill them, it might cut a "
@@ -123,6 +128,8 @@ static void put_srun_command(FILE *script, const Launch *launch, const Container
     fputs(")\n", script);
 }
 
+// Writes a shell function that prints the recipe from a here-document. The delimiter is chosen so
+// that it does not occur in the recipe.
 static void put_recipe(FILE *script, const Recipe *recipe) {
     char *yaml = recipe_to_node_yaml(recipe), *end = string_copy("END_OF_RECIPE");
     for (int number = 2; strstr(yaml, end); number++) {
@@ -168,15 +175,17 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     note_unless_met(launch, "launch.numa", on_gpus, "GPUs", notes);
 }
 
-// The path may be a glob pattern, or the prefix of a Megatron dataset's .bin and .idx files.
+// Prints a note if an input is missing on this machine. Glob patterns are not checked. The path may
+// also be the common prefix of a Megatron dataset's .bin and .idx files.
 static void note_if_missing(const char *key, const char *path, const Notes *notes) {
     if (path && *path == '/' && !strpbrk(path, "*?[") && !path_exists(path) &&
         !dataset_file_exists(path, FILE_IDX))
         note(notes, "%s: this machine has no %s; the compute nodes must have it", key, path);
 }
 
-// An env.* value that may be secret is never written into the script. It reaches the job through
-// sbatch's environment, so Moxie must run sbatch itself.
+// An env.* value that may be secret is never written into the script, and reaches the job through
+// sbatch's environment instead. This fails if that cannot work: either Moxie is not the one to run
+// sbatch, or an --export option keeps sbatch from passing its whole environment.
 static bool check_variables(const Launch *launch, Error *error) {
     const char *name = variables_first_private(&launch->recipe->env);
     if (name && launch->is_dry_run)
@@ -240,25 +249,31 @@ static bool prepare_folder(const char *folder, Error *error) {
             fail_input(error, "Slurm's output cannot go in %s: %s", folder, strerror(errno)));
 }
 
-// Creates the output file's folder. --output goes on sbatch's command line, not in the script, so a
-// script that is submitted by hand logs to the working folder, which is sure to exist.
+// Chooses Slurm's output file, and creates its folder. Moxie passes --output on sbatch's command
+// line and leaves it out of the script. If the user submits the script directly, the folder may not
+// exist yet, so it is safer for Slurm to use its default, the working directory.
 static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
     const char *given = request_given(recipe, "--output");
     if (given) {
+        // A folder name with % or a backslash is a pattern that Slurm expands, so it is not created
+        // here.
         char *folder = path_beside(given, ".");
         const bool ok =
             strpbrk(folder, "%\\") || starts_with(given, "/dev/") || prepare_folder(folder, error);
         free(folder);
         return ok;
     }
-    // A backslash anywhere would keep Slurm from replacing %j.
-    const bool beside_run = !recipe_on_bucket(recipe, recipe->out) && !strchr(recipe->out, '\\');
-    output->folder = beside_run ? slurm_log_folder(recipe) : path_absolute(".");
-    output->option = beside_run ? output_option(output->folder) : NULL;
+    // The output goes in OUT/logs if it can. Slurm cannot append to a file on a bucket, and does
+    // not expand %j (the job ID) in a path that contains a backslash.
+    const bool in_run_folder = !recipe_on_bucket(recipe, recipe->out) && !strchr(recipe->out, '\\');
+    output->folder = in_run_folder ? slurm_log_folder(recipe) : path_absolute(".");
+    output->option = in_run_folder ? output_option(output->folder) : NULL;
     return prepare_folder(output->folder, error);
 }
 
-// sbatch sends its environment to the Slurm controller, which stores it in a file.
+// Removes secrets from this process's environment, because sbatch sends its environment to the
+// Slurm controller, which stores it in a file. The Hugging Face tokens are kept if the user has
+// given an --export option.
 static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     static const char *const NAMES[] = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"};
     unsetenv("MOXIE_JOB_SECRET");
@@ -272,6 +287,8 @@ static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     }
 }
 
+// Puts each of the recipe's private variables (see config/variables.h) in this process's
+// environment, under a prefixed name, so that sbatch passes it to the job.
 static bool export_private_variables(const Draft *draft, Error *error) {
     StringList variables = {0};
     const bool ok =
@@ -322,7 +339,8 @@ static char *describe_job(long long id, const SlurmOutput *output, const Recipe 
     return text;
 }
 
-// The #SBATCH options are repeated on the command line, to override any SBATCH_ variables.
+// The script's #SBATCH options are repeated on the command line, because SBATCH_* environment
+// variables override #SBATCH lines but do not override the command line.
 static bool run_sbatch(const Launch *launch, const char *script, const SlurmOutput *output,
                        ProcessResult *sbatch, Error *error) {
     StringList words = {0};
