@@ -25,8 +25,9 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes) {
     transfer(comm, comm_world(comm), rank, false, data, bytes);
 }
 
-// In a binomial tree, position p's parent is p minus its lowest set bit, and p's children are p
-// plus each power of two below that bit. Returns that bit, or for the root, the first 2^n >= size.
+// The collectives use a binomial tree, in which the root has position 0. The parent of position p
+// is p minus its lowest set bit, and p's children are p plus each power of two below that bit.
+// Returns that bit. For the root, it returns the smallest power of two that is at least `size`.
 static int lowest_bit_of(int position, int size) {
     int lowest_bit = 1;
     while (lowest_bit < size && !(position & lowest_bit))
@@ -45,6 +46,8 @@ void comm_broadcast_in_group(Comm *comm, ProcessGroup group, int root, void *dat
     }
 }
 
+// Reduces up the tree to the group's first member, which broadcasts the result back down. The
+// values go in pieces, so that the receive buffer fits on the stack.
 void comm_all_reduce(Comm *comm, ProcessGroup group, ReduceOp reduce_op, double *values,
                      int64_t count) {
     enum { PIECE = 2048 };
@@ -94,40 +97,46 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text) {
     return copy;
 }
 
+// A rank's subtree consists of consecutive ranks, starting with itself. Each rank collects its
+// children's subtrees and sends them to its parent as one block. Rank 0 then broadcasts the whole
+// array.
 void comm_all_gather_world(Comm *comm, void *all, int64_t bytes) {
-    const int rank = comm->rank, later = comm->size - rank,
+    const int rank = comm->rank, ranks_from_own = comm->size - rank,
               lowest_bit = lowest_bit_of(rank, comm->size);
     char *own = (char *)all + rank * bytes;
-    for (int bit = 1; bit < lowest_bit && bit < later; bit *= 2)
-        comm_receive(comm, rank + bit, own + bit * bytes, min_i64(bit, later - bit) * bytes);
+    for (int bit = 1; bit < lowest_bit && bit < ranks_from_own; bit *= 2)
+        comm_receive(comm, rank + bit, own + bit * bytes,
+                     min_i64(bit, ranks_from_own - bit) * bytes);
     if (rank)
-        comm_send(comm, rank - lowest_bit, own, min_i64(lowest_bit, later) * bytes);
+        comm_send(comm, rank - lowest_bit, own, min_i64(lowest_bit, ranks_from_own) * bytes);
     comm_broadcast(comm, 0, all, comm->size * bytes);
 }
 
 void comm_gather_json(Comm *comm, json_t *array) {
     const int rank = comm->rank, lowest_bit = lowest_bit_of(rank, comm->size);
-    json_t *branch = rank ? json_copy(array) : array;
+    json_t *subtree = rank ? json_copy(array) : array;
     int64_t length = 0;
     for (int bit = 1; bit < lowest_bit && rank + bit < comm->size; bit *= 2) {
         comm_receive(comm, rank + bit, &length, sizeof length);
         char *text = allocate((size_t)length + 1, 1);
         comm_receive(comm, rank + bit, text, length);
         json_t *items = json_loads(text, 0, NULL);
-        REQUIRE(json_array_extend(branch, items) == 0);
+        REQUIRE(json_array_extend(subtree, items) == 0);
         json_decref(items);
         free(text);
     }
     if (rank) {
-        char *text = json_dumps(branch, JSON_COMPACT);
+        char *text = json_dumps(subtree, JSON_COMPACT);
         length = (int64_t)strlen(text);
         comm_send(comm, rank - lowest_bit, &length, sizeof length);
         comm_send(comm, rank - lowest_bit, text, length);
         free(text);
-        json_decref(branch);
+        json_decref(subtree);
     }
 }
 
+// Packs the value and the rank into one number, value * size + (size - 1 - rank), so that one
+// max-reduction finds both. The rank is reversed so that the lowest rank wins a tie.
 int comm_argmax(Comm *comm, int value) {
     const int64_t size = comm->size;
     const int64_t best =

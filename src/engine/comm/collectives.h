@@ -14,18 +14,20 @@ void comm_receive(Comm *comm, int rank, void *data, int64_t bytes);
 
 typedef enum { ALL_REDUCE_SUM, ALL_REDUCE_MAX } ReduceOp;
 
-// Every rank gets a bit-identical result.
+// Reduces `values` in place. Every rank gets a bit-identical result.
 void comm_all_reduce(Comm *comm, ProcessGroup group, ReduceOp reduce_op, double *values,
                      int64_t count);
 
-// In place: `all` holds `bytes` bytes per member, and the caller has filled in this rank's part.
+// Gathers in place. `all` holds `bytes` bytes for each member of the group, and the caller has
+// filled in this rank's part.
 void comm_all_gather(Comm *comm, ProcessGroup group, void *all, int64_t bytes);
 
 // Broadcasts from the member whose index in the group is `root`.
 void comm_broadcast_in_group(Comm *comm, ProcessGroup group, int root, void *data, int64_t bytes);
 
-// The collectives below span all ranks. Each connected pair of ranks costs NCCL setup time and GPU
-// memory, so they share one binomial tree. A broadcast from a nonzero rank is the exception.
+// The collectives below span all ranks. Each pair of ranks that communicates costs NCCL setup time
+// and GPU memory, so these collectives all send along the same binomial tree, rooted at rank 0.
+// Only a broadcast from another rank uses a different tree.
 
 // Like comm_all_gather(), but along the tree, which takes more steps and fewer connections.
 void comm_all_gather_world(Comm *comm, void *all, int64_t bytes);
@@ -44,11 +46,13 @@ char *comm_broadcast_text(Comm *comm, int from_rank, const char *text);
 // Appends the items of every other rank's array to rank 0's array, in rank order.
 void comm_gather_json(Comm *comm, json_t *array);
 
-// Returns the lowest rank among those with the greatest value.
+// Returns the rank with the greatest value, or the lowest such rank if there is a tie. The values
+// must not be negative.
 int comm_argmax(Comm *comm, int value);
 
-// Returns the highest severity of any rank, and gives every rank the error of the first rank with
-// that severity. A severity of 0 means success, and needs no error.
+// Makes all ranks agree on an error. Each rank passes a severity, which is 0 if it succeeded, and
+// otherwise a positive number with `error` filled in. Returns the highest severity. If that is not
+// 0, every rank gets the error of the lowest rank with that severity.
 int comm_sync_error(Comm *comm, int severity, Error *error);
 
 // Returns whether every rank succeeded. If not, every rank gets the first failing rank's error.

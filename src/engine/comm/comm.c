@@ -8,7 +8,7 @@ Exchange exchange_open(Comm *comm, Channel channel, ProcessGroup group) {
     return (Exchange){comm, channel, group};
 }
 
-static void add(Exchange *exchange, int member, bool sends, void *data, int64_t bytes) {
+static void add_message(Exchange *exchange, int member, bool sends, void *data, int64_t bytes) {
     REQUIRE(member >= 0 && member < exchange->group.size && member != exchange->group.index);
     if (!bytes || !exchange->comm->transport)
         return;
@@ -22,13 +22,15 @@ static void add(Exchange *exchange, int member, bool sends, void *data, int64_t 
 
 void exchange_send(Exchange *exchange, int member, const void *data, int64_t bytes) {
     exchange->comm->bytes_sent += bytes;
-    add(exchange, member, true, (void *)data, bytes);
+    add_message(exchange, member, true, (void *)data, bytes);
 }
 
 void exchange_receive(Exchange *exchange, int member, void *data, int64_t bytes) {
+    // In a dry run nothing arrives, but the caller may still read a host buffer, so fill it with
+    // zeros.
     if (!exchange->comm->transport && exchange->channel == CHANNEL_HOST)
         memset(data, 0, (size_t)bytes);
-    add(exchange, member, false, data, bytes);
+    add_message(exchange, member, false, data, bytes);
 }
 
 void exchange_start(Exchange *exchange) {

@@ -1,10 +1,13 @@
-// Point-to-point messages between ranks. Every collective is built from these, so that its sums
-// have a fixed order.
+// Point-to-point messages between ranks. Moxie builds every collective from these messages, and
+// does not call MPI's or NCCL's collectives, so that it controls the order in which a reduction
+// adds its terms.
 #pragma once
 
 #include "engine/comm/transport.h"
 
-// Without a transport, as in a dry run, a Comm only counts the bytes that it would send.
+// A rank's handle for communication. `transport` is NULL in a single-process job, and in a dry run,
+// in which the planner steps through the engine without computing. A Comm without a transport only
+// counts the bytes that it would send.
 typedef struct {
     Transport *transport;
     int rank, size;
@@ -16,7 +19,8 @@ static inline ProcessGroup comm_world(const Comm *comm) {
     return (ProcessGroup){0, 1, comm->size, comm->rank};
 }
 
-// A batch of sends and receives; see transport.h for the rules. A zeroed Exchange is finished.
+// A batch of sends and receives; see transport.h for the rules. A zeroed Exchange counts as
+// finished, so waiting for it returns at once.
 typedef struct {
     Comm *comm;
     Channel channel;

@@ -34,10 +34,10 @@ double job_host_sum(Job *job, double value) {
 }
 
 int job_local_rank(const Job *job) {
-    int place = 0;
+    int local_rank = 0;
     for (int rank = 0; rank < job->comm.rank; rank++)
-        place += same_host(job, rank, job->comm.rank);
-    return place;
+        local_rank += same_host(job, rank, job->comm.rank);
+    return local_rank;
 }
 
 int job_ranks_sharing_cores(const Job *job) {
@@ -49,6 +49,8 @@ int job_ranks_sharing_cores(const Job *job) {
     return count;
 }
 
+// A block may not span a change of host, so its size must divide the world size and every rank at
+// which the host changes. The largest such size is their gcd.
 int job_ranks_per_host(const Job *job) {
     int64_t block = job->comm.size;
     for (int rank = 1; rank < job->comm.size; rank++)

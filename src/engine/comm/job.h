@@ -6,7 +6,7 @@
 
 typedef struct {
     HostName host;
-    uint64_t cores; // identifies the CPU affinity mask; see host_affinity()
+    uint64_t cores; // a hash of the rank's CPU affinity mask; see host_affinity()
 } Placement;
 
 typedef struct {
@@ -14,7 +14,8 @@ typedef struct {
     Placement *placements; // indexed by rank
 } Job;
 
-// Collective. Without a transport the job is this process alone.
+// Gathers every rank's placement, so all ranks must call it. If `transport` is NULL, the job
+// consists of this process alone.
 Job job_open(Transport *transport);
 void job_close(Job *job);
 
@@ -23,7 +24,7 @@ static inline bool job_is_rank_zero(const Job *job) {
     return job->comm.rank == 0;
 }
 
-// Collective. Returns the sum of `value` over the ranks on this rank's host.
+// Returns the sum of `value` over the ranks on this rank's host. All ranks of the job must call it.
 double job_host_sum(Job *job, double value);
 
 // This rank's index among the ranks on its host.
@@ -32,5 +33,6 @@ int job_local_rank(const Job *job);
 // The number of ranks on this host, including this one, that have this rank's CPU affinity.
 int job_ranks_sharing_cores(const Job *job);
 
-// The largest n such that every aligned block of n consecutive ranks is on a single host.
+// Returns the largest n such that ranks 0 to n-1 share a host, ranks n to 2n-1 share a host, and so
+// on. If the hosts have equally many consecutive ranks, this is the number of ranks per host.
 int job_ranks_per_host(const Job *job);

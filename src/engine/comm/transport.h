@@ -10,8 +10,8 @@
 //   order of all exchanges, across channels, and every rank must start its exchanges in that order.
 // - A rank must start the exchange that it has opened before it opens another.
 //
-// No call returns an error. A transport that loses a peer waits for the watchdog to end the
-// process.
+// No call returns an error. If a transport loses a peer, the call blocks until the watchdog thread
+// (engine/comm/bootstrap/watchdog.h) reports the fault and ends the process.
 #pragma once
 
 #include <stdatomic.h>
@@ -28,8 +28,9 @@ static inline int group_rank(ProcessGroup group, int index) {
     return group.first + index * group.stride;
 }
 
-// A channel is an independent stream of exchanges, so traffic on different channels can overlap.
-// CHANNEL_HOST carries host memory, and the others carry device memory.
+// A channel is an independent sequence of exchanges, so traffic on different channels can overlap.
+// CHANNEL_HOST carries buffers in host memory. The others, called device channels, carry buffers in
+// device memory.
 typedef enum {
     CHANNEL_HOST,
     CHANNEL_MODEL,     // tensor, context and expert parallelism
@@ -40,8 +41,8 @@ typedef enum {
 } Channel;
 
 typedef struct {
-    int rank;
-    bool sends;
+    int rank;   // the peer's global rank
+    bool sends; // true for a send, and false for a receive
     void *data;
     int64_t bytes; // always positive
 } P2pMessage;
@@ -50,16 +51,19 @@ enum { NO_RANK = -1 };
 
 // The state that a rank publishes to its watchdog thread; see engine/comm/bootstrap/watchdog.h.
 typedef struct {
-    atomic_llong progress_counter; // incremented by each op, copy and completed wait
-    atomic_int awaited;            // a rank that the host is now waiting for
+    atomic_llong progress_counter; // incremented by each compute op, copy and completed wait
+    atomic_int awaited;            // the rank that this rank's CPU thread is now waiting for
     atomic_int unreachable;        // a rank to or from which a message has failed
     _Atomic double timeout;        // in seconds; 0 until the watchdog starts
 
-    // The GPU waits asynchronously, so the host may block on the GPU in any later CUDA call.
+    // The GPU waits for a peer asynchronously, and the CPU thread may then block in any later CUDA
+    // call without knowing why. The rank that the GPU is waiting for is therefore tracked
+    // separately.
     atomic_int gpu_awaited;        // a rank that the GPU is waiting for
     _Atomic(const char *) failure; // a one-line description of this rank's failure
 } RankHealth;
 
+// The initial value of a RankHealth.
 #define RANK_IDLE \
     { .awaited = NO_RANK, .unreachable = NO_RANK, .gpu_awaited = NO_RANK }
 
@@ -67,16 +71,19 @@ typedef struct Transport Transport;
 
 struct Transport {
     int rank, size;
-    int (*open)(Transport *, Channel, ProcessGroup); // returns the handle that the next three take
+    int (*open)(Transport *, Channel, ProcessGroup); // opens an exchange, and returns its handle
     void (*add)(Transport *, int handle, P2pMessage);
     void (*start)(Transport *, int handle);
     void (*wait)(Transport *, int handle);
     RankHealth health;
 
-    // Optional. All ranks of a group call it before the group's first exchange on a device channel.
+    // Sets up a group's connections on a device channel. All ranks of the group call it before
+    // their first exchange on that channel. It is NULL if the transport needs no setup.
     void (*connect)(Transport *, Channel, ProcessGroup);
 
-    Transport *gpus; // on GPUs, the transport of the device channels; may be this transport
+    // In a GPU job, the NCCL transport, which carries the device channels. If the job does not use
+    // MPI, this points to the transport itself. In a CPU job it is NULL.
+    Transport *gpus;
 };
 
 static inline Transport *transport_for(Transport *transport, Channel channel) {

@@ -5,6 +5,8 @@
 #include "base/text.h"
 #include "base/util.h"
 
+// Returns the value of the first of these variables that holds an integer of at least `min`, or
+// `otherwise` if none does.
 static int first_number(const char *const *names, size_t count, int min, int otherwise) {
     for (size_t i = 0; i < count; i++) {
         const char *text = getenv(names[i]);
@@ -37,7 +39,8 @@ bool launched_on_one_host(void) {
 }
 
 void set_transport_defaults(bool on_one_host) {
-    // With CUDA's default of 8 hardware queues, NCCL's streams would block the compute stream.
+    // With CUDA's default of 8 hardware queues, an NCCL stream could share a queue with the compute
+    // stream, and block it while waiting for a peer.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
     // NCCL needs this to guarantee that communicators used in a consistent order cannot deadlock.
     setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", false);

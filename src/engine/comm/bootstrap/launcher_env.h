@@ -3,7 +3,8 @@
 
 #include <stdbool.h>
 
-enum { START_UP_SECONDS = 600 }; // the timeout for start-up, before the run's own applies
+// The timeout while a job starts up. Once the run has been planned, parallel.timeout replaces it.
+enum { START_UP_SECONDS = 600 };
 
 // The world size that the launcher reports, or 1 if there is no launcher.
 int launched_ranks(void);

@@ -15,8 +15,12 @@
 #include "engine/comm/bootstrap/launcher_env.h"
 #include "engine/comm/bootstrap/rendezvous_server.h"
 
-// Rank 0 regularly sends the joined ranks a list of the missing ranks, which is also a heartbeat.
+// Every STATUS_SECONDS, rank 0 sends the ranks that have joined a list of the missing ranks. A rank
+// that hears nothing for SILENCE_SECONDS reconnects. A waiting rank prints a note every
+// NOTE_SECONDS.
 static const double STATUS_SECONDS = 1, SILENCE_SECONDS = 30, NOTE_SECONDS = 30;
+// The time limit for one connection attempt, and the time kept for a last attempt before the
+// deadline.
 static const double CONNECT_SECONDS = 10, LAST_ATTEMPT_SECONDS = 0.02;
 static const Backoff BETWEEN_ATTEMPTS = {0.02, 2};
 
@@ -27,8 +31,9 @@ static bool is_set(const char *name) {
     return text && *text;
 }
 
-// Job scripts often set PyTorch's RANK and WORLD_SIZE under srun too. An srun job still uses MPI,
-// unless MOXIE_JOB_SECRET is set or srun has started torchrun.
+// A job that srun or mpirun started uses MPI even if RANK and WORLD_SIZE are set, because job
+// scripts often set them for PyTorch. Such a job uses the rendezvous only if MOXIE_JOB_SECRET is
+// set, or if the launcher started torchrun, which in turn started this rank.
 bool rendezvous_wanted(void) {
     int64_t size = 0;
     if (launched_ranks() > 1 && !is_set("MOXIE_JOB_SECRET") && !is_set("TORCHELASTIC_RUN_ID"))
@@ -56,7 +61,8 @@ static bool read_number(const char *name, const char *meaning, int min, int max,
     return true;
 }
 
-// torchrun's own store may be listening on MASTER_PORT. In that case, use the port next to it.
+// torchrun's own key-value store may be listening on MASTER_PORT. In that case, this returns the
+// adjacent port.
 static int port_beside_torchrun(int port) {
     const char *agent_store = getenv("TORCHELASTIC_USE_AGENT_STORE");
     if (!agent_store || strcmp(agent_store, "True") != 0)
@@ -92,7 +98,8 @@ bool rendezvous_read(Rendezvous *r, Error *error) {
                       MIN_SECRET_LENGTH);
 }
 
-// Returns NULL on success, and otherwise the reason why the name did not resolve.
+// Resolves r->host, without the brackets of an IPv6 address such as [::1]. Returns NULL on success,
+// and otherwise the reason why the name did not resolve.
 static const char *resolve(const Rendezvous *r, int flags, AddressList *addresses) {
     const size_t length = strlen(r->host), bracket = *r->host == '[' && r->host[length - 1] == ']';
     char *name = string_format("%.*s", (int)(length - 2 * bracket), r->host + bracket);
@@ -114,6 +121,8 @@ static bool is_loopback(const Address *a) {
                                        : IN6_IS_ADDR_LOOPBACK(&a->v6.sin6_addr);
 }
 
+// Returns whether r->host is "localhost" or a numeric loopback address, and if so fills in
+// `addresses`. It makes no DNS query.
 static bool find_loopback(const Rendezvous *r, AddressList *addresses) {
     Rendezvous literal = *r;
     if (strcmp(r->host, "localhost") == 0)
@@ -194,15 +203,15 @@ static bool run_server(const Rendezvous *r, const NcclUniqueId *id, const Notes 
     if (listener < 0)
         return false;
     RendezvousServer server = rendezvous_server_open(listener, r->own);
-    double noted = monotonic_seconds();
-    const double deadline = noted + r->seconds;
+    double last_note_time = monotonic_seconds();
+    const double deadline = last_note_time + r->seconds;
     bool all;
     while (!(all = rendezvous_server_serve(&server,
                                            fmin(deadline, monotonic_seconds() + STATUS_SECONDS))) &&
            monotonic_seconds() < deadline) {
         const SessionMessage status = missing_ranks(&server, MESSAGE_STATUS);
         rendezvous_server_broadcast(&server, status);
-        note_periodically(notes, &noted, status.body);
+        note_periodically(notes, &last_note_time, status.body);
     }
     SessionMessage last =
         all ? (SessionMessage){MESSAGE_ID} : missing_ranks(&server, MESSAGE_FAILED);
@@ -216,7 +225,8 @@ static bool run_server(const Rendezvous *r, const NcclUniqueId *id, const Notes 
     return ok;
 }
 
-// Returns rank 0's last message: the NCCL id, a failure, or a status if neither of those arrived.
+// Waits until rank 0 sends NCCL's id or reports a failure, and returns that message. If the
+// connection ends or times out first, it returns the last status message.
 static SessionMessage await_id(Session *session, double deadline) {
     SessionMessage last = {MESSAGE_STATUS, "some other rank has not joined"}, next;
     while (last.kind == MESSAGE_STATUS &&
@@ -226,15 +236,16 @@ static SessionMessage await_id(Session *session, double deadline) {
     return last;
 }
 
-// Returns await_id()'s result, a refusal, or a status that says why rank 0 was not reached.
+// Makes one attempt to join. If rank 0 admits this rank, this returns await_id()'s result.
+// Otherwise it returns a refusal, or a status message that says why rank 0 could not be reached.
 static SessionMessage connect_once(const Rendezvous *r, double deadline) {
     AddressList addresses;
     Session session;
     SessionMessage why, message = {MESSAGE_STATUS};
-    const char *unknown = resolve(r, 0, &addresses);
-    if (unknown) {
+    const char *resolve_error = resolve(r, 0, &addresses);
+    if (resolve_error) {
         snprintf(message.body, sizeof message.body, "MASTER_ADDR=%s has no address: %s", r->host,
-                 unknown);
+                 resolve_error);
         return message;
     }
     const ConnectResult result = session_connect(
@@ -249,19 +260,22 @@ static SessionMessage connect_once(const Rendezvous *r, double deadline) {
 }
 
 static bool run_client(const Rendezvous *r, NcclUniqueId *id, const Notes *notes, Error *error) {
-    double noted = monotonic_seconds(), refused = INFINITY;
-    const double deadline = noted + r->seconds;
+    double last_note_time = monotonic_seconds(), refused_since = INFINITY;
+    const double deadline = last_note_time + r->seconds;
     Backoff backoff = BETWEEN_ATTEMPTS;
     SessionMessage message;
     for (;;) {
         message = connect_once(r, deadline);
         const double now = monotonic_seconds();
-        refused = message.kind == MESSAGE_REFUSED ? fmin(refused, now) : INFINITY;
-        const bool may_retry = message.kind == MESSAGE_STATUS || (message.kind == MESSAGE_REFUSED &&
-                                                                  now - refused < r->retry_seconds);
+        // A refusal is retried for retry_seconds, because rank 0 may not yet have dropped an
+        // earlier process that had this rank number.
+        refused_since = message.kind == MESSAGE_REFUSED ? fmin(refused_since, now) : INFINITY;
+        const bool may_retry =
+            message.kind == MESSAGE_STATUS ||
+            (message.kind == MESSAGE_REFUSED && now - refused_since < r->retry_seconds);
         if (!may_retry || now + 2 * LAST_ATTEMPT_SECONDS >= deadline)
             break;
-        note_periodically(notes, &noted, message.body);
+        note_periodically(notes, &last_note_time, message.body);
         backoff_wait(&backoff, deadline - LAST_ATTEMPT_SECONDS);
     }
     if (message.kind == MESSAGE_REFUSED)

@@ -9,9 +9,11 @@ typedef struct {
     Credentials own;  // the job's secret, this rank and the world size
     const char *host; // rank 0's host name or address
     int port;
-    double seconds; // the timeout
+    double seconds; // the time within which all ranks must join
     int local_rank;
-    double retry_seconds; // how long to retry while an earlier attempt holds the port or rank
+    // How long to retry if the port is in use or rank 0 refuses this rank. After a restart, a
+    // process from before the restart may briefly still hold the port or the rank number.
+    double retry_seconds;
 } Rendezvous;
 
 typedef struct {

@@ -12,17 +12,19 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// The table of pending clients lets all ranks connect at once, each on several of the server's
+// These size the table of clients that have connected but not yet authenticated. It has room for
+// all ranks to connect at once, even though a rank may connect to several of the server's
 // addresses. When the table is full, the oldest client is dropped.
 enum { CLIENTS_PER_RANK = 2, SPARE_CLIENTS = 64 };
 
-// A rank whose host has vanished is dropped after this long, so that its replacement can join.
+// A rank is dropped if its host has not acknowledged a TCP packet for this long, so that a
+// replacement with the same rank number can join.
 enum { UNACKNOWLEDGED_MILLISECONDS = 30000 };
 
 // A client that has been sent a challenge, and has not yet completed its response.
 struct PendingClient {
     int socket;
-    int64_t serial;
+    int64_t serial; // the order of arrival
     Challenge challenge;
     ChallengeResponse response;
     size_t received;
@@ -33,6 +35,7 @@ static int client_capacity(const RendezvousServer *server) {
 }
 
 RendezvousServer rendezvous_server_open(int listener, Credentials own) {
+    // The server needs a socket for every rank, so raise the limit on open files as far as allowed.
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
@@ -97,6 +100,8 @@ static bool authenticate(RendezvousServer *server, const PendingClient *client) 
     const size_t capacity = sizeof server->last_refusal;
     if (!macs_equal(client->response.proof, session_proof(&session))) {
         snprintf(refusal, capacity, "it did not know the secret");
+        // Reply with zeros, which reveal nothing about the secret. They fail authentication at the
+        // client, which then reports that the secrets differ.
         send_nonblocking(client->socket, &(EncryptedMessage){0}, sizeof(EncryptedMessage));
         return false;
     }
@@ -126,7 +131,7 @@ static void read_response(RendezvousServer *server, PendingClient *client) {
     if (count > 0 && (client->received += (size_t)count) < sizeof client->response)
         return;
     if (count > 0 && authenticate(server, client))
-        client->socket = -1;
+        client->socket = -1; // the socket now belongs to `peers`, and must stay open
     close_socket(&client->socket);
 }
 
@@ -157,7 +162,8 @@ bool rendezvous_server_serve(RendezvousServer *server, double deadline) {
             if (server->clients[i].socket >= 0 && next++->revents)
                 read_response(server, &server->clients[i]);
         }
-        // Each round scans every socket, so a large job's connections are accepted in batches.
+        // Each pass of the outer loop scans every socket. Accepting one connection per pass would
+        // take quadratic time in a large job, so connections are accepted in batches.
         for (int batch = next->revents ? 1 + size / 16 : 0; batch && challenge_next(server);)
             batch--;
     }

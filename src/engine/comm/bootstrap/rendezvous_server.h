@@ -1,5 +1,6 @@
 // The server on which rank 0 authenticates the other ranks; see engine/comm/bootstrap/session.h. It
-// never blocks on a single client, so foreign or silent connections cannot delay the job.
+// never blocks on a single client, so a connection from an unrelated program, or one that sends
+// nothing, cannot delay the job.
 #pragma once
 
 #include "engine/comm/bootstrap/session.h"

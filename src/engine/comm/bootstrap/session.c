@@ -66,7 +66,7 @@ bool session_receive(Session *session, SessionMessage *message, double deadline)
     return true;
 }
 
-static ConnectResult explain(ConnectResult result, SessionMessage *why, const char *reason) {
+static ConnectResult with_reason(ConnectResult result, SessionMessage *why, const char *reason) {
     snprintf(why->body, sizeof why->body, "%s", reason);
     return result;
 }
@@ -77,31 +77,31 @@ static ConnectResult answer_challenge(Session *session, int socket, const Creden
     ChallengeResponse response = {.rank = htonl((uint32_t)own->rank),
                                   .size = htonl((uint32_t)own->size)};
     if (!receive_until(socket, &challenge, sizeof challenge, deadline))
-        return explain(CONNECT_UNANSWERED, why, strerror(errno));
+        return with_reason(CONNECT_UNANSWERED, why, strerror(errno));
     if (memcmp(challenge.protocol, SESSION_PROTOCOL, sizeof challenge.protocol) != 0)
-        return explain(CONNECT_UNANSWERED, why, "another program is listening there");
+        return with_reason(CONNECT_UNANSWERED, why, "another program is listening there");
     entropy_fill(response.nonce, sizeof response.nonce);
     *session = session_begin(socket, own->secret, &challenge, &response);
     response.proof = session_proof(session);
     if (send_nonblocking(socket, &response, sizeof response) &&
         session_receive(session, why, deadline))
         return why->kind == MESSAGE_ADMITTED ? CONNECT_ADMITTED : CONNECT_REFUSED;
-    return errno == EBADMSG ? explain(CONNECT_REFUSED, why,
-                                      "the two ranks have different values of MOXIE_JOB_SECRET")
-                            : explain(CONNECT_UNANSWERED, why, strerror(errno));
+    return errno == EBADMSG ? with_reason(CONNECT_REFUSED, why,
+                                          "the two ranks have different values of MOXIE_JOB_SECRET")
+                            : with_reason(CONNECT_UNANSWERED, why, strerror(errno));
 }
 
 ConnectResult session_connect(Session *session, const AddressList *addresses,
                               const Credentials *own, double deadline, SessionMessage *why) {
     struct pollfd connections[MAX_ADDRESSES];
-    ConnectResult result = explain(CONNECT_UNANSWERED, why, "nothing answers there");
+    ConnectResult result = with_reason(CONNECT_UNANSWERED, why, "nothing answers there");
     int open = 0;
     for (int i = 0; i < addresses->count; i++) {
         connections[open] = (struct pollfd){start_connecting(&addresses->items[i]), POLLIN};
         if (connections[open].fd >= 0)
             open++;
         else
-            explain(result, why, strerror(errno));
+            with_reason(result, why, strerror(errno));
     }
     while (open && result != CONNECT_ADMITTED && poll_until(connections, open, deadline)) {
         int i = 0;
@@ -110,8 +110,9 @@ ConnectResult session_connect(Session *session, const AddressList *addresses,
         SessionMessage reason;
         const ConnectResult next =
             answer_challenge(session, connections[i].fd, own, deadline, &reason);
+        // Keep the best result of any address. ConnectResult is ordered from worst to best.
         if (next >= result)
-            result = explain(next, why, reason.body);
+            result = with_reason(next, why, reason.body);
         if (next != CONNECT_ADMITTED)
             close(connections[i].fd);
         connections[i] = connections[--open];

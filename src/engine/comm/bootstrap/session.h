@@ -4,9 +4,10 @@
 //   client -> rank 0   A response with its own nonce, its rank, and a proof that it has the secret.
 //   rank 0 -> client   Whether it is admitted, then more messages, all under ChaCha20-Poly1305.
 //
-// The session key is the HMAC, under the secret, of both nonces and the client's rank and world
-// size. So the secret is never sent, and a recorded exchange cannot be replayed. Rank 0 sends
-// nothing that depends on the secret until the client has proved that it has the secret too.
+// The session key is an HMAC, keyed with the secret, of both nonces and the client's rank and world
+// size. Each side computes it for itself, so the secret is never sent. The nonces are new for each
+// connection, so a recorded exchange cannot be replayed. Rank 0 sends nothing that depends on the
+// secret until the client has proved that it has the secret too.
 #pragma once
 
 #include <nettle/chacha-poly1305.h>
@@ -28,16 +29,16 @@ typedef struct {
 
 typedef struct {
     uint8_t nonce[32];
-    uint32_t rank, size; // in network order
+    uint32_t rank, size; // in network byte order
     Mac proof;
 } ChallengeResponse;
 
 typedef enum {
     MESSAGE_ADMITTED,
     MESSAGE_REFUSED,
-    MESSAGE_STATUS,
-    MESSAGE_ID,
-    MESSAGE_FAILED
+    MESSAGE_STATUS, // rank 0 is still waiting, and the body lists the missing ranks
+    MESSAGE_ID,     // all ranks have joined, and the body is NCCL's unique id
+    MESSAGE_FAILED  // rank 0 has given up waiting
 } SessionMessageKind;
 
 typedef struct {
@@ -56,8 +57,10 @@ typedef struct {
     uint64_t messages; // sent or received so far
 } Session;
 
+// Derives the session key from the handshake. Both sides call this.
 Session session_begin(int socket, const char *secret, const Challenge *challenge,
                       const ChallengeResponse *response);
+// Returns the value with which the client proves that it has the session key, and thus the secret.
 Mac session_proof(const Session *session);
 
 bool session_send(Session *session, SessionMessage message);
@@ -66,7 +69,7 @@ bool session_send(Session *session, SessionMessage message);
 bool session_receive(Session *session, SessionMessage *message, double deadline);
 
 typedef enum {
-    CONNECT_UNANSWERED, // worth another try
+    CONNECT_UNANSWERED, // rank 0 was not reached, so the caller may retry
     CONNECT_REFUSED,
     CONNECT_ADMITTED,
 } ConnectResult;

@@ -19,7 +19,8 @@ typedef struct {
     Address items[MAX_ADDRESSES];
 } AddressList;
 
-// Ignores an address that is NULL, is of another family, or does not fit in the list.
+// Appends the address with this port. It ignores an address that is NULL, is neither IPv4 nor IPv6,
+// or does not fit in the list.
 void addresses_add(AddressList *list, const struct sockaddr *address, int port);
 
 int address_port(const Address *address);
@@ -32,8 +33,10 @@ int start_connecting(const Address *address);
 // Returns whether any socket became ready before the deadline.
 bool poll_until(struct pollfd *polls, int count, double deadline);
 
-// Sends without blocking, so the message must be far smaller than the socket's buffer.
+// Sends without blocking, and returns false unless the whole message was sent. Use it only for
+// messages that are far smaller than the socket's buffer.
 bool send_nonblocking(int socket, const void *data, size_t size);
 
-// On failure errno says why: ETIMEDOUT at the deadline, and ECONNRESET if the other end has closed.
+// Receives exactly `size` bytes. On failure, errno is ETIMEDOUT if the deadline passed, and
+// ECONNRESET if the other end has closed the connection.
 bool receive_until(int socket, void *data, size_t size, double deadline);

@@ -19,12 +19,13 @@
 
 // ---- Heartbeat connections
 //
-// Each rank has a TCP connection to rank 0 for heartbeats. It bypasses the transport, because
-// once a rank has died, MPI may hang or crash in the other ranks.
+// Each rank has its own TCP connection to rank 0 for heartbeats. The heartbeats do not go through
+// MPI or NCCL, because once a rank has died, those libraries may hang or crash in the other ranks.
 
 static const double CONNECT_SECONDS = 15;
 
-// Rank 0 broadcasts this over the transport, so only the job's ranks learn the secret.
+// What a rank needs in order to connect to rank 0. Rank 0 broadcasts it through MPI or NCCL, so
+// only the job's ranks learn the secret.
 typedef struct {
     Secret secret;
     AddressList addresses;
@@ -87,7 +88,8 @@ static void heartbeat_close(struct pollfd *polls, int count) {
     }
 }
 
-// Puts the sockets in `polls`, by rank. If any rank fails to connect, all ranks close them.
+// Opens the heartbeat connections, and stores each socket in `polls` at its peer's rank. If any
+// rank fails to connect, all ranks close their sockets and return false.
 static bool try_connect(Comm *comm, struct pollfd *polls, bool loopback) {
     for (int rank = 0; rank < comm->size; rank++)
         polls[rank] = (struct pollfd){-1, POLLIN};
@@ -133,7 +135,10 @@ struct Watchdog {
     struct pollfd *polls; // `polls` and `peers` are indexed by rank
     PeerState *peers;
 
-    // `clock` is the monotonic time. `now` omits any time for which this process was suspended.
+    // All of these are in seconds. `clock` is the monotonic time at the last tick(). `now` is the
+    // watchdog's own time, which omits the time for which this process was suspended, so that a
+    // resumed job does not time out at once. The last three are values of `now`: when this rank
+    // last sent a heartbeat, last made progress, and last received a busy heartbeat.
     double now, clock, timeout, heartbeat_sent, last_progress, others_busy;
     long long progress_counter;
 };
@@ -145,8 +150,9 @@ static void send_to_peers(const Watchdog *watchdog, const char *bytes, size_t co
     }
 }
 
-// Waits briefly before exiting, so that the other ranks can report the fault before the launcher
-// sees this exit and kills them.
+// Tells the peers about the fault, reports it, and ends this process. It waits briefly before
+// exiting, so that the other ranks can report the fault before the launcher sees this exit and
+// kills them.
 static void end_job(const Watchdog *watchdog, const char *fault) {
     char text[FAULT_SIZE + 1];
     send_to_peers(watchdog, text, (size_t)snprintf(text, sizeof text, "%s\n", fault));
@@ -201,15 +207,21 @@ static void check_for_faults(const Watchdog *watchdog) {
         blame(watchdog, watchdog->job->comm.rank, failure, 0);
     if (unreachable != NO_RANK)
         blame(watchdog, unreachable, "cannot be reached: a message has failed", 0);
+    // This rank has stalled if it is not waiting for a peer and yet has made no progress. The
+    // counter is read again in case it has advanced since the last tick().
     if (awaited == NO_RANK && idle > timeout &&
         watchdog->progress_counter == watchdog->health->progress_counter)
         blame(watchdog, watchdog->job->comm.rank, "has stalled: it has done nothing", timeout);
-    // A rank that waits for another allows twice the timeout, so that the checks above, which
-    // identify the faulty rank more reliably, fire first.
+    // If this rank is waiting for a peer and no rank is making progress, blame that peer. The peer
+    // may itself be waiting for the faulty rank, so this check allows twice the timeout. The checks
+    // above, which identify the faulty rank more reliably, then fire first.
     if (awaited != NO_RANK && fmin(idle, watchdog->now - watchdog->others_busy) > 2 * timeout)
         blame(watchdog, awaited, "does not answer, and no rank has done anything", 2 * timeout);
 }
 
+// Advances the watchdog's time, and records whether this rank has made progress. The time advances
+// by at most a second per call, because a longer gap means that this process was suspended. A
+// change of the timeout restarts the wait, as progress does.
 static void tick(Watchdog *watchdog) {
     const double clock = monotonic_seconds(), timeout = watchdog->health->timeout;
     const long long progress_counter = watchdog->health->progress_counter;
@@ -224,7 +236,8 @@ static void tick(Watchdog *watchdog) {
 static void *run_watchdog(void *context) {
     static const double HEARTBEAT_SECONDS = 0.2;
     Watchdog *watchdog = context;
-    // Other ranks poll only rank 0, as poll() rejects a list longer than their open-file limit.
+    // A rank other than 0 has only one connection, in polls[0]. It passes just that entry, because
+    // poll() rejects a list that is longer than the process's limit on open files.
     const int ranks = job_is_rank_zero(watchdog->job) ? watchdog->job->comm.size : 1;
     while (!watchdog->stopping) {
         const int ready = poll(watchdog->polls, (nfds_t)ranks, POLL_MILLISECONDS);
@@ -262,6 +275,8 @@ Watchdog *watchdog_start(Job *job, FaultHandler handler, const Notes *notes) {
     return watchdog;
 }
 
+// The first barrier waits until every rank has finished its work. The second keeps any rank from
+// exiting before all ranks have set `peers_may_exit`.
 void watchdog_allow_exit(Watchdog *watchdog) {
     Comm *comm = &watchdog->job->comm;
     comm_barrier(comm);

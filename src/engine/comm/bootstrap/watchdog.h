@@ -2,7 +2,8 @@
 // every rank with a message that names the faulty rank.
 //
 // Each rank exchanges heartbeats with rank 0 in both directions, so both sides notice a broken
-// link. Each rank also checks its own RankHealth. Rank 0 relays any fault to all the others.
+// link. Each rank also checks its own progress and errors, which it publishes in a RankHealth
+// (engine/comm/transport.h). Rank 0 relays any fault to all the others.
 #pragma once
 
 #include "engine/comm/job.h"
@@ -15,9 +16,10 @@ typedef struct {
     void (*terminate)(void); // must not return
 } FaultHandler;
 
-// Collective. The job and its transport must outlive the watchdog.
+// Starts the watchdog. All ranks must call it. The job and its transport must outlive the watchdog.
 Watchdog *watchdog_start(Job *job, FaultHandler handler, const Notes *notes);
 
-// Collective. Call it after all work and output. From then on, a rank's exit is not a fault.
+// All ranks must call this after they have finished all work and output. From then on, a rank's
+// exit is not a fault.
 void watchdog_allow_exit(Watchdog *watchdog);
 void watchdog_stop(Watchdog *watchdog);

@@ -1,7 +1,7 @@
 // A shared library that `moxie node` preloads into mpirun. Open MPI's launcher listens on every
 // interface even for a single-host job, and has no option to prevent that. This wrapper of bind()
 // replaces the wildcard address with the loopback address.
-#undef _GNU_SOURCE // with _GNU_SOURCE, bind() takes a union
+#undef _GNU_SOURCE // with _GNU_SOURCE, glibc declares bind()'s address as a union type
 #define _DEFAULT_SOURCE
 #include <netinet/in.h>
 #include <string.h>

@@ -1,5 +1,5 @@
-// Open MPI moves data only during MPI calls, so a progress thread keeps calling it while the rank
-// computes. One lock guards every MPI call.
+// The MPI transport. Open MPI moves data only during MPI calls, so a progress thread keeps calling
+// MPI_Test() while the rank computes. One lock guards every MPI call.
 #include <mpi.h>
 #include <pthread.h>
 #include <sched.h>
@@ -19,7 +19,7 @@ typedef struct {
     P2pMessage *messages;
     MPI_Request *requests;
     int count, capacity;
-    int ended; // the number of leading messages that have finished
+    int ended; // messages 0 to ended - 1 are known to have finished
 } PendingExchange;
 
 typedef struct {
@@ -54,7 +54,8 @@ static int open_exchange(Transport *transport, Channel channel, ProcessGroup gro
     return handle;
 }
 
-// This needs no lock, because the progress thread reads only exchanges that have started.
+// Splits a large message into several, because MPI's counts are ints. This function needs no lock,
+// because the progress thread reads only exchanges that have started.
 static void add_message(Transport *transport, int handle, P2pMessage message) {
     PendingExchange *exchange = &((Mpi *)transport)->exchanges[handle];
     for (int64_t done = 0; done < message.bytes; done += MAX_MESSAGE_BYTES) {
@@ -72,7 +73,7 @@ static void add_message(Transport *transport, int handle, P2pMessage message) {
 }
 
 // On an error, this reports the peer to the watchdog and waits for the watchdog to end the process.
-static void check(Mpi *mpi, int status, const P2pMessage *message) {
+static void check_status(Mpi *mpi, int status, const P2pMessage *message) {
     if (status == MPI_SUCCESS)
         return;
     mpi->transport.health.unreachable = message->rank;
@@ -84,7 +85,9 @@ static void start_exchange(Transport *transport, int handle) {
     Mpi *mpi = (Mpi *)transport;
     PendingExchange *exchange = &mpi->exchanges[handle];
     pthread_mutex_lock(&mpi->lock);
-    for (int sends = 0; sends < 2; sends++) { // receives first, so that MPI buffers nothing
+    // Post the receives before the sends, so that MPI is less likely to have to buffer a message
+    // that arrives before its receive.
+    for (int sends = 0; sends < 2; sends++) {
         for (int i = 0; i < exchange->count; i++) {
             const P2pMessage *m = &exchange->messages[i];
             const int tag = (int)exchange->channel;
@@ -95,7 +98,7 @@ static void start_exchange(Transport *transport, int handle) {
                                                  MPI_COMM_WORLD, request)
                                      : MPI_Irecv(m->data, (int)m->bytes, MPI_BYTE, m->rank, tag,
                                                  MPI_COMM_WORLD, request);
-            check(mpi, status, m);
+            check_status(mpi, status, m);
         }
     }
     exchange->started = true;
@@ -103,15 +106,17 @@ static void start_exchange(Transport *transport, int handle) {
     pthread_mutex_unlock(&mpi->lock);
 }
 
-// Tests the exchange's requests, and returns whether all have finished.
+// Tests the exchange's requests in order, stopping at the first unfinished one. Returns whether all
+// have finished.
 static bool advance(Mpi *mpi, PendingExchange *exchange) {
     for (int done = true; done && exchange->ended < exchange->count; exchange->ended += done)
-        check(mpi, MPI_Test(&exchange->requests[exchange->ended], &done, MPI_STATUS_IGNORE),
-              &exchange->messages[exchange->ended]);
+        check_status(mpi, MPI_Test(&exchange->requests[exchange->ended], &done, MPI_STATUS_IGNORE),
+                     &exchange->messages[exchange->ended]);
     return exchange->ended == exchange->count;
 }
 
-// Yields at first, and sleeps once the wait is long, so that ranks can share cores.
+// Polls until the exchange has finished. Between polls it yields the core, and after SPIN_SECONDS
+// it sleeps instead, so that other ranks on the same cores can run.
 static void wait_for_exchange(Transport *transport, int handle) {
     static const double SPIN_SECONDS = 0.02;
     Mpi *mpi = (Mpi *)transport;
@@ -133,7 +138,8 @@ static void wait_for_exchange(Transport *transport, int handle) {
     pthread_mutex_unlock(&mpi->lock);
 }
 
-// Sleeps before it polls, since the main thread usually waits right after starting an exchange.
+// The progress thread sleeps before each poll. The main thread usually waits for an exchange right
+// after starting it, and then does the polling itself.
 static void *run_progress_thread(void *context) {
     Mpi *mpi = context;
     pthread_mutex_lock(&mpi->lock);

@@ -10,12 +10,14 @@ typedef struct {
     const char *preload, *preload_end; // bytes of a library to preload into mpirun, or NULL
 } Mpirun;
 
-// Returns NULL in a build without MPI.
+// Returns the mpirun command of the MPI that Moxie was built with, or NULL in a build without MPI.
 const Mpirun *mpi_launcher(void);
 
-// Returns NULL on failure, and always in a build without MPI.
+// Initializes MPI and returns the transport. Returns NULL on failure, and always in a build without
+// MPI.
 Transport *mpi_join(Error *error);
 
-// Collective. The watchdog may still be running during mpi_leave(), so freeing is a separate call.
+// mpi_leave() finalizes MPI, and all ranks must call it. It does not free the transport, because
+// the watchdog thread may still be reading it. Call mpi_free() after the watchdog has stopped.
 void mpi_leave(Transport *transport);
 void mpi_free(Transport *transport);

@@ -1,4 +1,5 @@
-// Stubs for a build without CUDA. The linker uses them only if a program has no NCCL transport.
+// Stubs for a build without CUDA. The linker uses them only if the program does not also link the
+// real NCCL transport. In such a build cuda_select() fails, and that provides the error message.
 #include "engine/backend/cuda/cuda.h"
 #include "engine/comm/nccl/transport.h"
 

@@ -3,9 +3,11 @@
 
 #include "engine/comm/transport.h"
 
-// The communicator's maxCTAs. Each block of an NCCL kernel occupies an SM while it waits. At most
-// one model-parallel, three data-parallel, four pipeline and one host exchange run at once. That is
-// 97 blocks, which fit on every supported GPU.
+// Returns the limit on the thread blocks of each NCCL kernel on this channel (NCCL's maxCTAs). A
+// block occupies an SM while it waits for its peer, so the kernels that can be in flight together
+// must all fit on the GPU. Those are at most one model-parallel, three data-parallel, four pipeline
+// and one host exchange. They need 32 + 3 * 16 + 4 * 4 + 1 = 97 blocks, and every supported GPU has
+// at least that many SMs.
 static inline int nccl_max_blocks(Channel channel) {
     static const int BLOCKS[] = {
         [CHANNEL_HOST] = 1,       [CHANNEL_MODEL] = 32,  [CHANNEL_WEIGHTS] = 16,
@@ -14,12 +16,15 @@ static inline int nccl_max_blocks(Channel channel) {
     return BLOCKS[channel];
 }
 
-// Weights and gradients share a communicator to save memory. They use the same links anyway.
+// Returns the channel whose communicator this channel uses. Weights and gradients share a
+// communicator to save memory. Little overlap is lost, because they compete for the same network
+// links anyway.
 static inline Channel nccl_shared_channel(Channel channel) {
     return channel == CHANNEL_GRADIENTS ? CHANNEL_WEIGHTS : channel;
 }
 
-// Host exchanges never overlap one another, so one communicator serves all their process groups.
+// Returns whether two (channel, group) pairs use the same communicator. Host exchanges never
+// overlap one another, so one communicator serves all their process groups.
 static inline bool nccl_share_communicator(Channel channel, ProcessGroup a, Channel other,
                                            ProcessGroup b) {
     return nccl_shared_channel(channel) == nccl_shared_channel(other) &&

@@ -13,6 +13,8 @@ enum { POLL_MICROSECONDS = 20000, FAILURE_SIZE = 384 };
 // error, so that the watchdog can name the dead rank first.
 enum { GRACE_MICROSECONDS = 500000 };
 
+// Publishes the failure, and waits for the watchdog to end the process. If the watchdog has not
+// started yet (its timeout is still 0), this reports the failure and ends the process itself.
 static _Noreturn void end_job(Nccl *nccl, char *failure) {
     for (char *c = failure; *c; c++) {
         if ((unsigned char)*c < ' ') // the heartbeat protocol reserves control characters
@@ -58,8 +60,9 @@ static bool has_completed(Nccl *nccl, cudaEvent_t event) {
     return status == cudaSuccess;
 }
 
-// Advances `ended` past the launches that have finished. Until the next launch's `ready` event
-// fires, the GPU is still running this rank's own ops, and is not waiting for a peer.
+// Advances `ended` past the launched exchanges that have finished, and publishes the rank that the
+// GPU is waiting for. That is the peer of the oldest unfinished exchange, but only once its `ready`
+// event has fired. Until then, the GPU is still running this rank's own compute ops.
 static void poll_launches(Nccl *nccl, int64_t *ended) {
     const int64_t launched = nccl->launched;
     *ended = max_i64(*ended, launched - LAUNCH_RING);
@@ -72,7 +75,8 @@ static void poll_launches(Nccl *nccl, int64_t *ended) {
         *ended < launched && has_completed(nccl, next->ready) ? peer : NO_RANK;
 }
 
-// Skips the check while the main thread is in an NCCL call, because that call returns any error.
+// Checks every communicator for an asynchronous error. If the main thread holds the lock, it is in
+// an NCCL call that will return any error itself, so the check is skipped.
 static void poll_errors(Nccl *nccl) {
     if (pthread_mutex_trylock(&nccl->lock) != 0)
         return;
@@ -81,6 +85,8 @@ static void poll_errors(Nccl *nccl) {
     for (int i = 0; state == ncclSuccess && i < nccl->communicator_count; i++) {
         const Communicator *communicator = &nccl->communicators[i];
         CALL_NCCL(nccl, NO_RANK, ncclCommGetAsyncError, communicator->comm, &state);
+        // In a group of two, the peer is the other member. Otherwise, name the rank being waited
+        // for.
         peer = communicator->group.size == 2
                    ? group_rank(communicator->group, !communicator->group.index)
                : communicator->channel == CHANNEL_HOST ? nccl->health->awaited

@@ -3,9 +3,10 @@
 // An NCCL kernel spins until its peers' kernels run, and meanwhile the host may block on that
 // kernel in many places. CUDA may synchronize before it loads a kernel or allocates, streams may
 // share a hardware queue, and NCCL blocks while two ranks first connect. None of this can deadlock,
-// because all exchanges start in one global order (engine/comm/transport.h). The earliest
-// unfinished exchange has therefore been started by all its ranks, and waits for nothing later.
-// NCCL guarantees this only with NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
+// because all ranks start their exchanges in one global order (engine/comm/transport.h). Consider
+// the earliest unfinished exchange in that order. Everything before it has finished, so nothing
+// keeps its ranks from starting it, and it depends on no later exchange, so it finishes too. NCCL
+// guarantees this only with NCCL_LAUNCH_ORDER_IMPLICIT, which set_transport_defaults() sets.
 #pragma once
 
 #include <nccl.h>
@@ -22,21 +23,25 @@ typedef struct {
     cudaStream_t stream;
 } Communicator;
 
-// One exchange on a device channel.
+// An exchange on a device channel that has been launched, that is, queued on its communicator's
+// stream.
 typedef struct {
-    cudaEvent_t ready; // the compute ops queued before the exchange have finished
-    cudaEvent_t done;
-    atomic_int peer; // the rank to blame if the exchange hangs
+    cudaEvent_t ready; // fires when the compute ops queued before the exchange have finished
+    cudaEvent_t done;  // fires when the exchange has finished
+    atomic_int peer;   // the rank to blame if the exchange hangs
 } NcclLaunch;
 
-// At most LAUNCH_RING exchanges can be in flight. It is large because the oldest is often a
-// pipeline receive, with all of a model chunk's exchanges queued behind it: two per FSDP-sharded
-// weight.
+// The launches are kept in a ring buffer, so at most LAUNCH_RING exchanges can be in flight. The
+// ring is large because the oldest launch is often a pipeline receive, and all the exchanges of one
+// model chunk (a virtual pipeline stage) are queued behind it. With FSDP there are two of those for
+// each sharded weight.
 enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
-    Comm host; // uses the job's host transport, which may be `transport` itself
+    // For exchanges of host memory. It uses the MPI transport if the job has one, and otherwise
+    // `transport` itself.
+    Comm host;
     RankHealth *health;
     FaultHandler handler;
     int gpu;
@@ -46,11 +51,13 @@ typedef struct {
     pthread_mutex_t lock; // guards the communicators, which are not thread-safe
 
     NcclLaunch launches[LAUNCH_RING];
-    atomic_llong launched;
+    atomic_llong launched; // the number of launches so far
 
     // The exchange that is currently open.
     const Communicator *communicator;
-    P2pMessage *messages, *pieces; // `pieces` are the parts of host messages now in `staging`
+    // A host message is sent in pieces through `staging`, and `pieces` lists the pieces that are
+    // there now.
+    P2pMessage *messages, *pieces;
     int count, capacity;
 
     char *staging; // pinned host memory, which NCCL's kernels can access
@@ -71,9 +78,10 @@ static inline const Communicator *nccl_find_communicator(const Nccl *nccl, Chann
     return NULL;
 }
 
+// The main function of the monitor thread; see monitor.c.
 void *nccl_monitor(void *nccl);
 
-// On an error these end the job, and never return. `peer` may be NO_RANK.
+// If `status` is an error, these end the job and do not return. `peer` may be NO_RANK.
 void nccl_check(Nccl *nccl, ncclResult_t status, const char *call, int peer);
 void nccl_check_cuda(Nccl *nccl, cudaError_t status, const char *call);
 

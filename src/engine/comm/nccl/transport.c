@@ -13,7 +13,9 @@
 
 enum { PIECE_BYTES = 1 << 20, PIECE_ALIGNMENT = 16, MIN_STAGING_BYTES = 4 << 20 };
 
-// Returns the handle: a GPU exchange's sequence number, or -1 for a (synchronous) host exchange.
+// Returns the exchange's handle. On a device channel, that is the low 31 bits of its sequence
+// number. On the host channel it is -1, because a host exchange finishes within start_exchange()
+// and there is nothing to wait for.
 static int open_exchange(Transport *transport, Channel channel, ProcessGroup group) {
     Nccl *nccl = (Nccl *)transport;
     REQUIRE(!nccl->communicator);
@@ -68,10 +70,13 @@ static void enqueue(Nccl *nccl, const Communicator *communicator, const P2pMessa
     pthread_mutex_unlock(&nccl->lock);
 }
 
-// Receives also wait for earlier compute ops, which may still be reading the receive buffer.
+// Queues the open exchange on its communicator's stream, to run after the compute ops queued so
+// far. A send needs their results, and a receive must wait too because they may still be reading
+// its buffer.
 static void launch(Nccl *nccl, const Communicator *communicator) {
     NcclLaunch *l = &nccl->launches[nccl->launched % LAUNCH_RING];
     const int peer = blamed_peer(nccl->messages, nccl->count);
+    // Before reusing an entry of the ring, wait until its previous exchange has finished.
     if (nccl->launched >= LAUNCH_RING)
         CALL_CUDA(nccl, cudaEventSynchronize, l->done);
     l->peer = peer;
@@ -81,7 +86,9 @@ static void launch(Nccl *nccl, const Communicator *communicator) {
     enqueue(nccl, communicator, nccl->messages, nccl->count);
     CALL_CUDA(nccl, cudaEventRecord, l->done, communicator->stream);
     nccl->launched++;
-    // The monitor thread also sets gpu_awaited, but it blocks if this thread hangs in the driver.
+    // The monitor thread normally sets gpu_awaited. But if this thread later hangs inside the CUDA
+    // driver, the monitor's own CUDA calls block too. Set it here, unless it is already set, so
+    // that the watchdog can still name a peer.
     atomic_compare_exchange_strong(&nccl->health->gpu_awaited, &(int){NO_RANK}, peer);
     end_waiting(nccl);
 }
@@ -104,7 +111,7 @@ static void grow_staging(Nccl *nccl) {
 
 // Transfers the piece at `offset` of each host message, through the pinned staging buffer. Returns
 // whether any message had such a piece.
-static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
+static bool transfer_pieces(Nccl *nccl, const Communicator *communicator, int64_t offset) {
     const P2pMessage *const end = nccl->messages + nccl->count;
     char *place = nccl->staging;
     int count = 0;
@@ -131,20 +138,22 @@ static bool move_pieces(Nccl *nccl, const Communicator *communicator, int64_t of
     return true;
 }
 
-static void move_host_memory(Nccl *nccl, const Communicator *communicator) {
+static void run_host_exchange(Nccl *nccl, const Communicator *communicator) {
     grow_staging(nccl);
-    for (int64_t offset = 0; move_pieces(nccl, communicator, offset);)
+    for (int64_t offset = 0; transfer_pieces(nccl, communicator, offset);)
         offset += PIECE_BYTES;
 }
 
 static void start_exchange(Transport *transport, int handle) {
     Nccl *nccl = (Nccl *)transport;
-    (handle < 0 ? move_host_memory : launch)(nccl, nccl->communicator);
+    (handle < 0 ? run_host_exchange : launch)(nccl, nccl->communicator);
     nccl->communicator = NULL;
     nccl->count = 0;
 }
 
-// If the launch's entry in the ring has been reused, the host has already seen the launch finish.
+// Makes the compute stream wait for the exchange. If more than LAUNCH_RING exchanges have been
+// launched since, no wait is needed: launch() waited for this exchange before it reused its entry
+// in the ring.
 static void wait_for_exchange(Transport *transport, int handle) {
     Nccl *nccl = (Nccl *)transport;
     if (handle >= 0 && ((nccl->launched - handle) & INT32_MAX) <= LAUNCH_RING)
@@ -153,7 +162,8 @@ static void wait_for_exchange(Transport *transport, int handle) {
 }
 
 // Sends one byte between every pair of ranks that will use the communicator, so that NCCL connects
-// them and allocates their buffers now. On a pipeline link, only the group's first rank sends.
+// them and allocates their buffers now instead of during the first step. A pipeline channel's group
+// is a sender followed by a receiver, so there only the first rank sends.
 static void connect_peers(Nccl *nccl, const Communicator *communicator) {
     const ProcessGroup group = communicator->group;
     const bool one_way =
@@ -166,7 +176,7 @@ static void connect_peers(Nccl *nccl, const Communicator *communicator) {
                             (P2pMessage){group_rank(group, member), sends, &byte, 1});
         }
     }
-    move_host_memory(nccl, communicator);
+    run_host_exchange(nccl, communicator);
     nccl->count = 0;
 }
 
@@ -187,6 +197,7 @@ static const Communicator *add_communicator(Nccl *nccl, Channel channel, Process
     config.blocking = 1;
     config.maxCTAs = nccl_max_blocks(channel);
     pthread_mutex_lock(&nccl->lock);
+    // If this hangs, blame the group's first member, or its second if this rank is the first.
     begin_waiting(nccl, group_rank(group, !group.index));
     CALL_NCCL(nccl, NO_RANK, ncclCommInitRankConfig, &communicator->comm, group.size, id,
               group.index, &config);
@@ -207,7 +218,8 @@ static void connect_group(Transport *transport, Channel channel, ProcessGroup gr
     connect_peers(nccl, add_communicator(nccl, channel, group, id));
 }
 
-// If `host` is NULL, the new transport also carries the host channel.
+// Creates the NCCL transport. `host` is the MPI transport that carries the host channel. If it is
+// NULL, the new transport carries that channel too.
 static Nccl *create(int rank, int size, Transport *host, FaultHandler handler) {
     Nccl *nccl = allocate(1, sizeof *nccl);
     nccl->transport = (Transport){rank,        size,           open_exchange,

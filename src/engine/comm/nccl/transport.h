@@ -6,12 +6,13 @@
 #include "engine/comm/bootstrap/watchdog.h"
 #include "engine/comm/mpi/transport.h"
 
-// Collective. Selects this rank's GPU, and moves the device channels of an MPI job onto NCCL.
+// Adds NCCL to a job that MPI started. It selects this rank's GPU, after which NCCL carries the
+// device channels and MPI carries only the host channel. All ranks must call it.
 bool nccl_attach(Job *job, Error *error);
 
-// Without MPI, after the GPU is selected: nccl_rendezvous() shares NCCL's unique id, and
-// nccl_join() creates a transport for all channels. Until the watchdog starts, that transport
-// reports faults directly to the handler.
+// A job without MPI calls these two functions, after it has selected its GPU. nccl_rendezvous()
+// gives every rank NCCL's unique id, and nccl_join() then creates a transport for all channels.
+// Until the watchdog starts, that transport reports faults directly to the handler.
 bool nccl_rendezvous(const Rendezvous *rendezvous, NcclUniqueId *id, const Notes *notes,
                      Error *error);
 Transport *nccl_join(int rank, int size, const NcclUniqueId *id, FaultHandler handler);
