@@ -5,7 +5,7 @@
 
 #include "base/host.h"
 
-static void join(PendingRecords *to, const Bytes *records, int64_t first, int64_t last) {
+static void append_records(PendingRecords *to, const Bytes *records, int64_t first, int64_t last) {
     bytes_append(&to->records, records->data, records->size);
     to->first = to->first ? to->first : first;
     to->last = max_i64(to->last, last);
@@ -16,7 +16,8 @@ static void clear(PendingRecords *pending) {
     pending->first = pending->last = 0;
 }
 
-// Call this with the mutex held. Returns false if the thread should stop.
+// Waits until a flush is requested, or until the time `due` has passed and there are records to
+// write. Call it with the mutex held. Returns false if the thread should stop.
 static bool wait_until_due(AsyncWriter *writer, double due) {
     while (!writer->stopping && writer->requested == writer->attempted) {
         if (monotonic_seconds() < due)
@@ -29,13 +30,14 @@ static bool wait_until_due(AsyncWriter *writer, double due) {
     return !writer->stopping;
 }
 
-static void *work(void *context) {
+static void *run_writer_thread(void *context) {
     AsyncWriter *writer = context;
     PendingRecords *taken = &writer->taken;
     pthread_mutex_lock(&writer->lock);
     for (double due = 0; wait_until_due(writer, due);) {
         const int64_t requested = writer->requested;
-        join(taken, &writer->waiting.records, writer->waiting.first, writer->waiting.last);
+        append_records(taken, &writer->waiting.records, writer->waiting.first,
+                       writer->waiting.last);
         clear(&writer->waiting);
         pthread_mutex_unlock(&writer->lock);
 
@@ -51,7 +53,8 @@ static void *work(void *context) {
         pthread_cond_broadcast(&writer->changed);
         if (!ok)
             continue;
-        // No caller waits for compaction. If it fails, the next compaction catches up.
+        // Merge small segments only now, after waking the callers, so that they do not wait for it.
+        // A failure is ignored, because the merge is tried again after the next write.
         pthread_mutex_unlock(&writer->lock);
         clear(taken);
         segments_compact(&writer->segments, &error);
@@ -66,7 +69,7 @@ bool async_writer_start(AsyncWriter *writer, double interval_s, Error *error) {
     condition_init(&writer->changed);
     pthread_mutex_init(&writer->lock, NULL);
     writer->interval_s = interval_s;
-    const int failure = pthread_create(&writer->thread, NULL, work, writer);
+    const int failure = pthread_create(&writer->thread, NULL, run_writer_thread, writer);
     writer->running = !failure;
     return writer->running || fail_run(error, "cannot start a thread to write %s: %s",
                                        writer->segments.folder, strerror(failure));
@@ -76,7 +79,7 @@ void async_writer_add(AsyncWriter *writer, const Bytes *records, int64_t step) {
     pthread_mutex_lock(&writer->lock);
     if (!writer->waiting.first)
         pthread_cond_broadcast(&writer->changed);
-    join(&writer->waiting, records, step, step);
+    append_records(&writer->waiting, records, step, step);
     pthread_mutex_unlock(&writer->lock);
 }
 

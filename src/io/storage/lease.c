@@ -1,5 +1,6 @@
 // To take or renew the lease, a process writes a file and then lists the folder. If two processes
-// do so at once, at least one sees the other's file and backs off.
+// do so at once, at least one sees the other's file and backs off. A process's first file is called
+// its claim, and its later files are renewals.
 #include "io/storage/lease.h"
 
 #include <ctype.h>
@@ -16,11 +17,12 @@
 #include "base/host.h"
 #include "base/json.h"
 
-// A lease file's name holds everything that locking needs. Its content only names the holder.
+// The fields of a lease file's name, which is all that locking needs. The file's content only
+// identifies the holder's host and process, for messages.
 typedef struct {
-    unsigned long long id; // random, and new for each attempt to take the lease
-    long long serial;      // 0 for the claim, and higher for each renewal
-    long long milliseconds;
+    unsigned long long id;  // random, and new for each attempt to take the lease
+    long long serial;       // 0 for the claim, and higher for each renewal
+    long long milliseconds; // the lease's duration
 } LeaseFile;
 
 typedef struct {
@@ -41,7 +43,7 @@ static char *path_of(const char *folder, LeaseFile file) {
     return path;
 }
 
-// Returns 0 if the name is not that of a lease file.
+// Returns the format version in a lease file's name, or 0 if the name is not that of a lease file.
 static long version_of(const char *name) {
     char *end = NULL;
     const long version = name[0] == 'v' ? strtol(name + 1, &end, 10) : 0;
@@ -53,13 +55,14 @@ static bool parse_name(const char *name, LeaseFile *file) {
     file->id = strtoull(end + 1, &end, 16);
     file->serial = *end ? strtoll(end + 1, &end, 10) : -1;
     file->milliseconds = *end ? strtoll(end + 1, &end, 10) : -1;
-    char *proper = name_of(*file);
-    const bool matches = strcmp(proper, name) == 0 && file->milliseconds > 0;
-    free(proper);
+    char *canonical = name_of(*file);
+    const bool matches = strcmp(canonical, name) == 0 && file->milliseconds > 0;
+    free(canonical);
     return matches;
 }
 
-// The caller frees `items`, whether or not this succeeds. Fails on a newer Moxie's lease file.
+// Lists the lease files in the folder. It fails if one was written by a newer version of Moxie. The
+// caller frees `files->items`, whether or not this succeeds.
 static bool lease_files_list(const char *folder, LeaseFiles *files, Error *error) {
     StringList names = {0};
     bool exists;
@@ -120,19 +123,22 @@ static char *lease_file_holder(const char *folder, LeaseFile file) {
 // the holder trusts a renewal.
 static const double RENEWAL_FRACTION = 1.0 / 8, POLL_FRACTION = 1.0 / 32, SAFE_FRACTION = 2.0 / 3;
 
-// One renewal does not prove that a holder is alive: the write may land after the holder died.
+// A holder counts as alive once two renewals have been seen. One is not proof, because a write may
+// become visible after the holder has died.
 enum { RENEWALS_TO_PROVE_ALIVE = 2, MAX_FAILED_CLAIMS = 4 };
 
 struct Lease {
     char *folder;
     double seconds;
     const Notes *notes;
-    LeaseFile confirmed; // our last successful claim or renewal; a new holder removes it
+    // The file of our last successful claim or renewal. A process that takes over the lease removes
+    // this file, which is how we learn that the lease is lost.
+    LeaseFile confirmed;
     pthread_t thread;
 
     pthread_mutex_t mutex; // guards the fields below
     pthread_cond_t changed;
-    double safe_until;
+    double safe_until; // until this time, lease_check() succeeds without waiting for a renewal
     bool is_lost, is_released;
     Error last_error;
 };
@@ -148,19 +154,22 @@ static void wait_for_change(Lease *lease, double seconds) {
     condition_wait_until(&lease->changed, &lease->mutex, monotonic_seconds() + fmax(seconds, 0));
 }
 
-// Another process that has files in the folder, as seen by a process that wants the lease.
+// Another process that has files in the lease's folder: it holds the lease, is claiming it, or has
+// died.
 typedef struct {
     LeaseFile newest;
     double since; // when `newest` was first listed
-    int renewals;
-    char *name;
+    int renewals; // how many times it has been seen to renew
+    char *name;   // its process and host, for messages
 } Contender;
 
 typedef struct {
     LeaseFiles files;
     Contender *contenders;
     size_t count;
-    const Contender *blocker; // a contender with an unexpired lease, preferably a live one
+    // A contender whose lease has not expired, or NULL. If there are several, this is the one that
+    // has been seen to renew most often.
+    const Contender *blocker;
 } LeaseView;
 
 static Contender *find_contender(const LeaseView *view, unsigned long long id) {
@@ -178,6 +187,8 @@ static void view_free(LeaseView *view) {
     free(view->files.items);
 }
 
+// Lists the folder, and updates `view`, which holds what the earlier listings showed. A contender's
+// lease has expired if its newest file has stayed the same for the lease's duration, by our clock.
 static bool scan_folder(const Lease *lease, LeaseView *view, Error *error) {
     const double start = now();
     LeaseView next = {0};
@@ -213,6 +224,8 @@ static bool scan_folder(const Lease *lease, LeaseView *view, Error *error) {
 
 typedef enum { WON, CONTESTED, FAILED } ClaimResult;
 
+// Writes our claim and lists the folder. If no other process has an unexpired lease, this removes
+// the expired files and we hold the lease. Otherwise it removes our claim again.
 static ClaimResult claim(Lease *lease, LeaseView *view, Error *error) {
     lease->confirmed = (LeaseFile){entropy_bits(), 0, (long long)ceil(1e3 * lease->seconds)};
     lease->safe_until = now() + SAFE_FRACTION * lease->seconds;
@@ -235,7 +248,7 @@ static ClaimResult claim(Lease *lease, LeaseView *view, Error *error) {
 
 static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, Error *error) {
     const double pause = fmin(POLL_FRACTION * lease->seconds, 1);
-    bool has_noted = false;
+    bool has_printed_note = false;
     for (int collisions = 0, failures = 0; scan_folder(lease, view, error);) {
         const Contender *contender = view->blocker;
         if (contender && contender->renewals >= RENEWALS_TO_PROVE_ALIVE &&
@@ -244,12 +257,12 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
                               contender->name);
         if (contender) {
             const double length = 1e-3 * (double)contender->newest.milliseconds;
-            if (!has_noted)
+            if (!has_printed_note)
                 note(
                     lease->notes,
                     "waiting for the lease of %s in %s, which expires in %g s unless it is renewed",
                     contender->name, lease->folder, length);
-            has_noted = true;
+            has_printed_note = true;
             sleep_with_keepalive(fmin(pause, POLL_FRACTION * length), lease->notes);
             continue;
         }
@@ -259,6 +272,8 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
         if (outcome == WON || (outcome == FAILED && ++failures == MAX_FAILED_CLAIMS))
             return outcome == WON;
         // Wait for a random time, so that processes that collided do not collide again.
+        // entropy_bits() / 2^64 is uniform in [0, 1), so the longest wait starts at `pause` and
+        // doubles with each collision, up to 16 times `pause`.
         collisions += collisions < 5;
         sleep_with_keepalive(pause * ldexp((double)entropy_bits(), collisions - 65), lease->notes);
     }
@@ -267,9 +282,11 @@ static bool acquire(Lease *lease, const LeaseRequest *request, LeaseView *view, 
 
 typedef enum { RENEWED, UNCERTAIN, LOST } RenewalResult;
 
-// If the renewal is on time, no process can have seen the lease expire, so any contender will back
-// off. If it is late, the lease is still ours only if there is no contender and our last confirmed
-// file has not been removed.
+// Writes the renewal file `next`, and lists the folder to check that the lease is still ours. The
+// lease is lost if our last confirmed file has been removed. Otherwise, a renewal that finishes
+// before `safe_until` succeeds even if another process has written a claim: that process cannot
+// have seen our lease expire, so it will back off. A later renewal succeeds only if the folder has
+// no other process's file.
 static RenewalResult renew(Lease *lease, LeaseFile next, double safe_until, Error *error) {
     LeaseFiles files = {0};
     const bool ok = (lease_file_write(lease->folder, next, error) || !path_exists(lease->folder)) &&
@@ -298,6 +315,7 @@ static void *keep_renewing(void *context) {
     Lease *lease = context;
     LeaseFile next = lease->confirmed;
     pthread_mutex_lock(&lease->mutex);
+    // The first renewal is due RENEWAL_FRACTION of the lease's duration after the claim was made.
     double due = lease->safe_until - (SAFE_FRACTION - RENEWAL_FRACTION) * lease->seconds;
     while (!lease->is_released && !lease->is_lost) {
         const double start = now(), safe_until = lease->safe_until;
@@ -359,6 +377,8 @@ bool lease_check(Lease *lease, Error *error) {
     if (!lease)
         return true;
     pthread_mutex_lock(&lease->mutex);
+    // If a renewal is overdue, wait for it. After one full duration without it, the lease counts as
+    // lost.
     for (const double end = now() + lease->seconds;
          !lease->is_lost && now() >= lease->safe_until;) {
         lease->is_lost = now() >= end;

@@ -22,7 +22,9 @@ LockResult file_lock_try(int fd, const char *path) {
     return !path || is_file_at(fd, path) ? LOCK_ACQUIRED : LOCK_BUSY;
 }
 
-// If the holder has unlinked the file, the lock is worthless, so this starts again with a new file.
+// Opens the path and takes its flock(). While this waits, the previous holder may delete the file.
+// A lock on the deleted file would exclude nobody, so in that case this opens the path again and
+// starts over.
 static LockResult take_flock(StorageLock *lock, const LockRequest *request, Error *error) {
     const int flags = request->is_folder ? O_RDONLY | O_DIRECTORY : O_RDWR | O_CREAT;
     for (;;) {
@@ -59,15 +61,15 @@ static LockResult take_flock(StorageLock *lock, const LockRequest *request, Erro
 // disk waits for any existing lease to end.
 LockResult storage_lock_acquire(StorageLock *lock, LockRequest request, Error *error) {
     *lock = (StorageLock){0};
-    const bool is_mounted = request.lease.folder && path_is_on_bucket(request.path),
+    const bool is_on_bucket = request.lease.folder && path_is_on_bucket(request.path),
                as_disk = request.storage == LOCK_AS_DISK,
-               keeps_lease = is_mounted || request.storage == LOCK_AS_BUCKET;
+               keeps_lease = is_on_bucket || request.storage == LOCK_AS_BUCKET;
     LockResult result = request.is_folder ? take_flock(lock, &request, error) : LOCK_ACQUIRED;
     if (result == LOCK_ACQUIRED &&
         (keeps_lease || (as_disk && lease_is_present(request.lease.folder))) &&
         !(lock->lease = lease_take(request.lease, error)))
         result = LOCK_FAILED;
-    if (result == LOCK_ACQUIRED && !request.is_folder && (as_disk || !is_mounted)) {
+    if (result == LOCK_ACQUIRED && !request.is_folder && (as_disk || !is_on_bucket)) {
         result = take_flock(lock, &request, error);
         if (result == LOCK_FAILED && request.storage == LOCK_AS_BUCKET)
             result = LOCK_ACQUIRED; // the lease is enough

@@ -1,9 +1,10 @@
-// Recognizes Moxie's HTML reports, which may be overwritten and are never read as data.
+// Recognizes an HTML report that Moxie wrote. A new report may overwrite such a file, and the data
+// loader skips it when it collects training data.
 #pragma once
 
 #include <stdbool.h>
 
-// The version of the report's format follows this tag.
+// A report has this text near its start, followed by the version of the report's format.
 #define REPORT_GENERATOR "<meta name=generator content=\"Moxie report "
 
 bool file_is_report(const char *path);

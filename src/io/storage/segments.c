@@ -51,10 +51,13 @@ char *segment_path(const Segments *segments, const Segment *segment) {
                          (long long)segment->first, (long long)segment->last, format->suffix);
 }
 
+// Returns whether later segments have replaced all of this segment's steps.
 static bool is_replaced(const Segment *segment) {
     return segment->replaced_from <= segment->first;
 }
 
+// Appends the segment to the list, and records in the earlier segments that it replaces their steps
+// from `segment.first` on.
 static void register_segment(Segments *segments, Segment segment) {
     for (size_t i = segments->count; i-- && segments->items[i].replaced_from > segment.first;)
         segments->items[i].replaced_from = segment.first;
@@ -170,13 +173,13 @@ enum { MERGE_RATIO = 8, MAX_MERGED_BYTES = 4 << 20, WRITE_BYTES = 1 << 16 };
 
 #define UNFINISHED "unfinished-"
 
-// A segment that is being written. A killed writer leaves a partial file even on a bucket, so the
-// segment has a temporary name until it is complete.
+// A segment that is being written. If the writer is killed, a partial file is left behind, even on
+// a bucket. The segment therefore has a temporary name until it is complete.
 typedef struct {
     Lease *lease;
     AtomicFile file;
-    Bytes waiting;
-    int64_t size;
+    Bytes waiting;   // buffered bytes that have not been written yet
+    int64_t size;    // the bytes written so far
     Segment segment; // set by begin_segment()
 } SegmentOutput;
 
@@ -210,8 +213,9 @@ static bool output_open(SegmentOutput *output, const Segments *segments, const c
                                                                               error);
 }
 
-// Commits the file if `ok`. A writer that stalls after the lease check cannot rename its segment
-// later, since the next holder of the lease first removes the unfinished files.
+// Closes the file, and if `ok`, renames it to its final name. A writer could stall between the
+// lease check and the rename, and lose the lease meanwhile. That is safe: the next holder of the
+// lease first removes all unfinished files, so the late rename fails.
 static bool output_close(SegmentOutput *output, bool ok, Error *error) {
     ok = ok && output_drain(output, error) && atomic_file_sync(&output->file, error) &&
          lease_check(output->lease, error) && atomic_file_commit(&output->file, error);
@@ -220,7 +224,8 @@ static bool output_close(SegmentOutput *output, bool ok, Error *error) {
     return ok;
 }
 
-// TensorBoard reads any file with "tfevents" in its name, so the temporary name must not have that.
+// Opens a new segment under a temporary name. That name does not include the log's prefix, because
+// TensorBoard reads any file with "tfevents" in its name.
 static bool begin_segment(SegmentOutput *output, Segments *segments, int64_t first, int64_t last,
                           Error *error) {
     const Segment segment = segments_next(segments, first, last);
@@ -229,6 +234,7 @@ static bool begin_segment(SegmentOutput *output, Segments *segments, int64_t fir
                                                    (long long)segment.serial);
     const bool ok = output_open(output, segments, name, error);
     free(name);
+    // Committing the file renames it to `file.path`, so set that to the segment's final name.
     free(output->file.path);
     output->file.path = segment_path(segments, &segment);
     output->segment = segment;
@@ -237,8 +243,9 @@ static bool begin_segment(SegmentOutput *output, Segments *segments, int64_t fir
     return ok;
 }
 
-// A write that is reported to have failed may still have created the file. That does no harm, since
-// the next attempt has a higher serial number.
+// Finishes the segment and adds it to the list. A write that is reported to have failed may still
+// have created the file. That does no harm, because the next attempt has a higher serial number and
+// replaces it.
 static bool end_segment(SegmentOutput *output, Segments *segments, bool ok, Error *error) {
     if (!output_close(output, ok, error))
         return false;
@@ -308,7 +315,7 @@ bool segments_drop_after(Segments *segments, int64_t step, Error *error) {
     return true;
 }
 
-static bool measure(const Segments *segments, Segment *segment, Error *error) {
+static bool look_up_size(const Segments *segments, Segment *segment, Error *error) {
     if (segment->bytes >= 0)
         return true;
     char *path = segment_path(segments, segment);
@@ -322,12 +329,14 @@ static bool measure(const Segments *segments, Segment *segment, Error *error) {
 }
 
 bool segments_compact(Segments *segments, Error *error) {
+    // Go from the newest segment to the oldest, adding up their sizes. `first` becomes the first
+    // step of the oldest segment that is at most 1/MERGE_RATIO of the total so far.
     int64_t total = 0, first = 0;
     for (size_t i = segments->count; i--;) {
         Segment *segment = &segments->items[i];
         if (is_replaced(segment))
             continue;
-        if (!measure(segments, segment, error))
+        if (!look_up_size(segments, segment, error))
             return false;
         if (segment->bytes >= MAX_MERGED_BYTES && total)
             break;

@@ -1,8 +1,11 @@
-// A log stored as a folder of segment files, named {prefix}v1.{serial}.steps-{first}-{last}{suffix}
+// A log of per-step records, such as metrics, stored as a folder of files called segments. This
+// suits a bucket, where a file cannot be appended to. Each segment holds a range of training steps,
+// and is named {prefix}v1.{serial}.steps-{first}-{last}{suffix}.
 //
-// Segments are read in order of serial number, and each supersedes all earlier records from its
-// first step on. So one new file is enough to append steps, merge the newest segments or drop
-// steps, and the log is always consistent. TensorBoard reads a folder by the same rule.
+// Segments are read in order of serial number, and each replaces whatever earlier segments hold for
+// its first step and all later steps. Appending steps, merging the newest segments and dropping the
+// last steps each take only one new file, so the log is consistent at every moment. TensorBoard
+// reads a folder of event files by the same rule.
 #pragma once
 
 #include <stdio.h>
@@ -20,19 +23,23 @@ typedef struct {
     // Reads one record. Returns false at the end, at a truncated record, and if the stream fails.
     bool (*read)(FILE *stream, Record *record);
     void (*add_file_header)(Bytes *buffer, int64_t first_step); // optional: a file header
-    size_t keep_newest; // while a job runs, this many newest segments are kept even if replaced
+    // While a job runs, this many of the newest segments are kept even if they have been replaced,
+    // because a reader such as TensorBoard may still have them open.
+    size_t keep_newest;
 } LogFormat;
 
-// Truncates a plain log file after `last_step`. It may be missing, but must not be on a bucket.
+// Removes the records after `last_step` from a log that is a single file instead of segments. The
+// file may be missing, but must not be on a bucket.
 bool log_truncate(const LogFormat *format, const char *path, int64_t last_step, Error *error);
 
-// The `last` of a segment that is still being appended to, on a disk.
+// The value of `last` for a segment whose last step is not known yet, such as a file on a disk that
+// is still being appended to. As the end of a range to read, it means the end of the log.
 #define OPEN_END INT64_C(999999999999)
 
 typedef struct {
     int64_t serial, first, last; // `last` is first - 1 if the segment only drops steps
     int64_t replaced_from;       // the lowest `first` among the later segments
-    int64_t bytes;               // -1 until it is needed
+    int64_t bytes;               // the file's size, or -1 if it has not been looked up yet
 } Segment;
 
 // The segment's last step that no later segment replaces.
@@ -43,32 +50,36 @@ static inline int64_t segment_end(const Segment *segment) {
 typedef struct Segments {
     const LogFormat *format;
     char *folder;
-    Segment *items; // by serial
+    Segment *items; // in order of serial number
     size_t count;
     int64_t next_serial;
     Lease *lease; // optional; no file is added or removed after this lease is lost
-    // Optional, for a log that shares its folder and never uses segments_list(). Returns a
-    // segment's path, which the caller frees. The file is written there with no temporary name.
+    // Optional: returns a segment's path, which the caller frees. It is for a log that names its
+    // own files, as a node's text log does, and that never calls segments_list(). If this is set, a
+    // segment is written directly under that path, with no temporary name.
     char *(*path_of)(const struct Segments *segments, const Segment *segment);
 } Segments;
 
-// A missing folder has no segments. Call segments_free() whether or not this succeeds.
+// Lists the segments of a log in the run folder `run`. If the log's folder is missing, the log is
+// empty. Call segments_free() whether or not this succeeds.
 bool segments_list(Segments *segments, const LogFormat *format, const char *run, Error *error);
 void segments_free(Segments *segments);
 
 char *segment_path(const Segments *segments, const Segment *segment); // the caller frees it
 
-// Allocates the next serial. It does not add the segment to the list.
+// Returns a new segment with the next serial number. It does not add the segment to the list.
 Segment segments_next(Segments *segments, int64_t first, int64_t last);
 
 int64_t segments_last_step(const Segments *segments);
-bool segments_have_every_step(const Segments *segments); // from 1 to the last
+// Returns whether the segments cover every step from 1 to the last step, with no gap.
+bool segments_have_every_step(const Segments *segments);
 
-// Initialize `segments`, `first` and `last`, and leave the other fields zero.
+// Reads the records of steps `first` to `last`. Initialize `segments`, `first` and `last`, and
+// leave the other fields zero.
 typedef struct {
     const Segments *segments;
     int64_t first, last;
-    size_t index; // of the segment that is open, or is next
+    size_t index; // the index of the open segment, or of the next one to open
     FILE *stream;
     bool failed;
 } SegmentReader;
@@ -87,18 +98,23 @@ bool segments_prepare(Segments *segments, Error *error);
 bool segments_add(Segments *segments, const Bytes *records, int64_t first, int64_t last,
                   Error *error);
 
-// Replaces the log with steps 1 to `last` of the plain log file at `path`.
+// Replaces the log with steps 1 to `last` of the single-file log at `path`.
 bool segments_import(Segments *segments, const char *path, int64_t last, Error *error);
+
+// Writes the whole log as a single file at `path`.
 bool segments_export(const Segments *segments, const char *path, Error *error);
 
+// Drops the steps after `step` from the log, by adding a segment that replaces them.
 bool segments_drop_after(Segments *segments, int64_t step, Error *error);
 
-// Merges the newest small segments when their total size is 8 times that of the oldest one. So each
-// byte is rewritten only a few times, and there is at most about one file per 4 MiB.
+// Merges the newest small segments into one, once their total size is at least 8 times the size of
+// the oldest of them. Because merged files grow geometrically, each byte is rewritten only a few
+// times. Merging stops at segments of 4 MiB, so a log has roughly one file per 4 MiB.
 bool segments_compact(Segments *segments, Error *error);
 
 // Removes the replaced segments, except those among the `keep_newest` newest segments.
 void segments_remove_replaced(Segments *segments, size_t keep_newest);
 
-// Removes the folder too. segments_last_step() does not change until the last segment is removed.
+// Removes all segments and their folder. The newest segment is removed last, so if this is
+// interrupted, the log still has the same last step.
 bool segments_remove_all(Segments *segments, Error *error);
