@@ -9,6 +9,7 @@
 #include "base/text.h"
 
 double backoff_next(Backoff *backoff) {
+    // 64 random bits scaled by 2^-64 are uniform between 0 and 1.
     const double seconds = backoff->seconds * (1 - ldexp((double)entropy_bits(), -64) / 3);
     backoff->seconds = fmin(2 * backoff->seconds, backoff->longest);
     backoff->retries++;

@@ -6,6 +6,7 @@
 
 Batch batch_create(int64_t sequences, int64_t seq_len) {
     const int64_t n = sequences * seq_len;
+    // The seven arrays share one allocation, which starts at `ids`.
     int32_t *all = allocate(7 * (size_t)n, sizeof *all);
     return (Batch){sequences,   seq_len,     all,         all + n,    all + 2 * n,
                    all + 3 * n, all + 4 * n, all + 5 * n, all + 6 * n};

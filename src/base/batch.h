@@ -1,22 +1,26 @@
-// A micro-batch of sequences in host memory. It is the only type that the data loader and the
-// engine share.
+// A micro-batch of sequences in host memory. The data loader fills it in, and the model reads it.
 #pragma once
 
 #include <stdint.h>
 
 enum { NO_TARGET = -1, PADDING = -1 };
 
-// Each array is [sequences * seq_len].
+// Each array has sequences * seq_len elements, one for each token. Several documents may be packed
+// into one sequence. A document starts at each token whose position id is 0, and at the start of
+// each sequence.
 typedef struct {
     int64_t sequences, seq_len;
     int32_t *ids;
     int32_t *targets;   // the next token to predict, or NO_TARGET
-    int32_t *positions; // position ids, or PADDING; id 0 or a new sequence starts a document
+    int32_t *positions; // the position id, or PADDING for a padding token
 
-    // batch_find_documents() fills in the index at which each token's document starts, and the
-    // token mask, which is 0 for padding. Each padding token counts as a document.
+    // batch_find_documents() fills in these two arrays. `starts` holds the index of the first token
+    // of each token's document, and each padding token counts as a document of its own.
+    // `token_mask` is 0 for padding and 1 for other tokens.
     int32_t *starts, *token_mask;
-    int32_t *shifted, *picked; // batch_shift()'s result, and a buffer for one rank's tokens
+    // These are scratch arrays. `shifted` holds the result of batch_shift(). The model uses
+    // `picked` to gather the values of the tokens that this rank processes.
+    int32_t *shifted, *picked;
 } Batch;
 
 Batch batch_create(int64_t sequences, int64_t seq_len);
@@ -27,7 +31,9 @@ Batch batch_sequence(const Batch *batch, int64_t index);
 
 void batch_find_documents(Batch *batch);
 
-// Shifts `values` left by `offset` tokens within each document, and pads each end with `fill`.
+// Shifts `values`, which has one element per token, left by `offset` tokens within each document.
+// The last `offset` tokens of each document get the value `fill`. Returns `batch->shifted`. Call
+// batch_find_documents() first.
 const int32_t *batch_shift(const Batch *batch, const int32_t *values, int64_t offset, int32_t fill);
 
 // A dataset of sequences with random access.

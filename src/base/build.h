@@ -3,5 +3,6 @@
 
 const char *build_version(void);
 
-// Forty hexadecimal digits, with "-dirty" after them if the sources had changed; or "unknown".
+// Returns the commit's hash in 40 hexadecimal digits, followed by "-dirty" if there were
+// uncommitted changes. Returns "unknown" if the build could not determine the commit.
 const char *build_commit(void);

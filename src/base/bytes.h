@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 
-// All zeros is an empty buffer. Setting `size` to 0 keeps the memory for the next use.
+// A zeroed struct is an empty buffer. Setting `size` to 0 empties the buffer but keeps its memory.
 typedef struct {
     char *data;
     size_t size, capacity;

@@ -43,6 +43,7 @@ void problems_add(Error *all, const Error *problem) {
     if (colon && strncmp(text, all->message, (size_t)(colon + 2 - text)) == 0)
         text = colon + 2;
     const size_t length = strlen(all->message), left = sizeof all->message - length;
+    // Once the message is full it ends in MORE, and further problems are dropped.
     if (length >= strlen(MORE) && strcmp(all->message + length - strlen(MORE), MORE) == 0)
         return;
     if (strlen(text) + 3 + sizeof MORE <= left)

@@ -1,11 +1,14 @@
-// Error handling, and notes to the user. Bad input or a failed run returns an Error. A bug aborts,
-// and running out of memory ends the process at once.
+// Error handling, and notes, which are warnings and progress messages for the user. On bad input or
+// a runtime failure, a function fills in an Error and returns. A failed assertion aborts the
+// process, and running out of memory also ends the process at once.
 #pragma once
 
 #include <stdbool.h>
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
+// ERROR_INPUT is bad input from the user, and gives exit status 2. ERROR_RUN is any other failure,
+// such as an I/O error, and gives exit status 1.
 typedef enum { ERROR_NONE, ERROR_INPUT, ERROR_RUN } ErrorKind;
 
 typedef struct {
@@ -16,10 +19,11 @@ typedef struct {
 
 void error_set(Error *error, ErrorKind kind, const char *format, ...) PRINTF_LIKE(3);
 
-// For a failed system call. The message is "cannot ACTION PATH: " and the description of `cause`.
+// Sets the error for a system call that failed with the errno value `cause`. The message is "cannot
+// ACTION PATH: ", followed by strerror(cause).
 void error_set_errno(Error *error, ErrorKind kind, const char *action, const char *path, int cause);
 
-// Puts "CONTEXT: " before the message.
+// Puts the formatted text, followed by ": ", in front of the error's existing message.
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
 // Each macro evaluates to false, so a function can fail with `return fail_input(error, ...)`.
@@ -27,8 +31,8 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 #define fail_run(error, ...) (error_set(error, ERROR_RUN, __VA_ARGS__), false)
 #define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
 
-// These collect several problems into one error, a line for each, so that the user can fix them all
-// at once. Zero-initialize `all`. Its `kind` is set once it holds a problem.
+// These collect several problems into the error `all`, one per line, so that the user can fix them
+// all at once. Zero-initialize `all` first. `all->kind` is nonzero once a problem has been added.
 void problems_add(Error *all, const Error *problem);
 void problems_add_input(Error *all, const char *format, ...) PRINTF_LIKE(2);
 
@@ -37,8 +41,9 @@ bool problems_check(const Error *all, Error *error);
 
 __attribute__((noreturn)) void assertion_failed(const char *condition, const char *file, int line);
 
-// Called when an allocation fails. It calls the program's handler, which must end the process
-// without allocating. It aborts if there is no handler.
+// memory_ran_out() is called when an allocation fails. It calls the handler given to
+// set_memory_handler(), which must end the process without allocating. If no handler was set, it
+// aborts.
 __attribute__((noreturn)) void memory_ran_out(void);
 void set_memory_handler(void (*handler)(void));
 
@@ -47,18 +52,20 @@ void set_memory_handler(void (*handler)(void));
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : assertion_failed(#condition, __FILE__, __LINE__))
 
-#ifndef __cplusplus // which has no C atomics
+#ifndef __cplusplus // CUDA C++ code also includes this header, and cannot use <stdatomic.h>
 #include <stdatomic.h>
 
 // A log sink for the library's warnings and progress messages. A NULL Notes discards them.
 typedef struct {
     void (*write)(void *context, const char *message);
     void *context;
-    atomic_llong *progress_counter; // optional: the progress counter that the watchdog reads
+    atomic_llong *progress_counter; // optional; watchdog_keepalive() increments it
 } Notes;
 
 void note(const Notes *notes, const char *format, ...) PRINTF_LIKE(2);
 
-// Tells the watchdog that a long wait or task is not a hang. The task needs its own time limit.
+// The watchdog is a thread that ends a multi-rank job when a rank stops making progress. Call this
+// regularly during a long wait or task, so that the watchdog does not mistake it for a hang. The
+// watchdog then cannot detect a real hang in that task, so the task needs its own time limit.
 void watchdog_keepalive(const Notes *notes);
 #endif

@@ -15,11 +15,12 @@
 
 #include "base/text.h"
 
-static ErrorKind kind_of(int cause) {
+static ErrorKind error_kind_of(int cause) {
     return is_storage_fault(cause) ? ERROR_RUN : ERROR_INPUT;
 }
 
-// Returns 0, or an errno.
+// Opens a file for reading and calls fstat() on it. Returns 0 on success, or else an errno value.
+// On a bucket, transient failures are retried.
 static int open_with_status(const char *path, int *fd, struct stat *status) {
     Backoff backoff = STORAGE_BACKOFF;
     for (bool is_first = true;; is_first = false) {
@@ -30,6 +31,8 @@ static int open_with_status(const char *path, int *fd, struct stat *status) {
         if (*fd >= 0)
             close(*fd);
         *fd = -1;
+        // On a bucket, ENOENT may come from a stale cache. If path_find() shows that the file
+        // exists after all, the loop opens it again.
         bool exists = false;
         if (cause == ENOENT && is_first && !path_find(path, &exists, &(Error){0}))
             return EIO;
@@ -55,7 +58,7 @@ int file_open_input(const char *path, int64_t *size, Error *error) {
         *size = status.st_size;
         return fd;
     }
-    error_set(error, kind_of(cause), "cannot read %s: %s", path, problem);
+    error_set(error, error_kind_of(cause), "cannot read %s: %s", path, problem);
     if (fd >= 0)
         close(fd);
     return -1;
@@ -138,7 +141,7 @@ static void sync_parent(const char *path) {
 static bool create(AtomicFile *file, const char *name, int flags, Error *error) {
     file->fd = open(name, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
     if (file->fd < 0)
-        error_set_errno(error, kind_of(errno), "write", file->path, errno);
+        error_set_errno(error, error_kind_of(errno), "write", file->path, errno);
     return file->fd >= 0;
 }
 
@@ -172,6 +175,7 @@ bool atomic_file_sync(AtomicFile *file, Error *error) {
                                 : fail_to_write(file->path, error);
 }
 
+// Moves a file on a file system that cannot rename: copies `from` to `to`, and then removes `from`.
 static bool copy_file(const char *from, const char *to, Error *error) {
     enum { COPY_BYTES = 1 << 20 };
     int64_t size = 0;
@@ -182,8 +186,8 @@ static bool copy_file(const char *from, const char *to, Error *error) {
         return false;
     char *buffer = allocate(COPY_BYTES, 1);
     AtomicFile copy = {.fd = -1};
-    // The first block is read before the old file is removed, so a small file is missing only
-    // briefly.
+    // The old `to` is removed only after the first block of `from` has been read. For a small file,
+    // that shortens the time during which `to` does not exist.
     bool ok = file_read_at(fd, from, 0, buffer, min_i64(size, COPY_BYTES), error) &&
               (unlink(to) == 0 || errno == ENOENT ||
                fail_run(error, "cannot replace %s: %s", to, strerror(errno))) &&
@@ -193,11 +197,13 @@ static bool copy_file(const char *from, const char *to, Error *error) {
         ok = (at == 0 || file_read_at(fd, from, at, buffer, count, error)) &&
              file_write_at(copy.fd, to, at, buffer, count, error);
     }
+    // `partial_path` is set only if `to` already existed when it was opened, which means that
+    // another process created it after the unlink() above.
     ok = ok && atomic_file_finish(&copy, error) &&
          (!copy.partial_path || fail_run(error, "another process is writing %s", to));
-    const bool is_torn = !ok && copy.path && !copy.partial_path;
+    const bool is_incomplete = !ok && copy.path && !copy.partial_path;
     atomic_file_close(&copy);
-    if (ok || is_torn)
+    if (ok || is_incomplete)
         unlink(ok ? from : to);
     free(buffer);
     if (fd >= 0)
@@ -206,6 +212,7 @@ static bool copy_file(const char *from, const char *to, Error *error) {
 }
 
 bool file_move(const char *from, const char *to, Error *error) {
+    // On a bucket, ENOENT may come from a stale cache, so rename() is retried if `from` does exist.
     if (rename(from, to) == 0 || (errno == ENOENT && path_is_on_bucket(from) &&
                                   path_exists_fresh(from) && rename(from, to) == 0))
         return true;
@@ -313,7 +320,7 @@ bool folder_create_with_mode(const char *path, unsigned mode, Error *error) {
                 error_set(error, ERROR_INPUT, "cannot create the folder %s: a file has that name",
                           prefix);
             else if (!ok)
-                error_set_errno(error, kind_of(cause), "create the folder", prefix, cause);
+                error_set_errno(error, error_kind_of(cause), "create the folder", prefix, cause);
         }
         *slash = '/';
     }
@@ -328,7 +335,7 @@ static int compare_names(const void *a, const void *b) {
 bool folder_list(const char *path, StringList *names, Error *error) {
     const int cause = folder_read(path, false, names);
     if (cause)
-        error_set(error, kind_of(cause), "cannot list %s: %s", path, strerror(cause));
+        error_set(error, error_kind_of(cause), "cannot list %s: %s", path, strerror(cause));
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
     return !cause;

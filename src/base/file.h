@@ -7,21 +7,23 @@
 // Opens a regular file that is not empty. Returns its descriptor, or -1.
 int file_open_input(const char *path, int64_t *size, Error *error);
 
-// Returns the whole file followed by a NUL, or NULL on failure.
+// Returns the whole file followed by a NUL, or NULL on failure. The caller frees the result.
 char *file_read(const char *path, int64_t size_limit, int64_t *size, Error *error);
 
-// Reads a text file through text_from_bytes(). Returns NULL on failure.
+// Reads a UTF-8 or UTF-16 text file, and returns it as UTF-8 without a byte-order mark. Returns
+// NULL on failure. The caller frees the text.
 char *text_read(const char *path, int64_t size_limit, Error *error);
 
-// These read or write exactly `size` bytes at offset `at`. `path` is only for error messages.
+// These read or write exactly `size` bytes at offset `at`. `path` is the name of the open file. It
+// appears in error messages, and a failed read is retried if `path` is on a bucket.
 bool file_read_at(int fd, const char *path, int64_t at, void *data, int64_t size, Error *error);
 bool file_write_at(int fd, const char *path, int64_t at, const void *data, int64_t size,
                    Error *error);
 
 #define PARTIAL_SUFFIX ".partial"
 
-// A file that appears complete or not at all, even after a power cut. Until it is committed, its
-// name ends in PARTIAL_SUFFIX.
+// A file that appears complete or not at all, even after a power failure. It is written under its
+// final name plus PARTIAL_SUFFIX, and atomic_file_commit() syncs it and renames it.
 typedef struct {
     int fd;
     char *path, *partial_path;
@@ -31,17 +33,20 @@ bool atomic_file_open(AtomicFile *file, const char *path, Error *error);
 bool atomic_file_commit(AtomicFile *file, Error *error);
 void atomic_file_close(AtomicFile *file); // discards the file unless it was committed
 
-// Like atomic_file_open(), but writes a new file under its final name, so a crash may leave it
-// incomplete. Use it for files that readers ignore until a manifest lists them.
+// Like atomic_file_open(), but if `path` does not exist yet, the file is written directly under
+// that name. A crash may then leave it incomplete, so use this for files that readers ignore until
+// a manifest lists them.
 bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error);
 
 // Closes the descriptor, so that the file can be read, but does not commit it.
 bool atomic_file_finish(AtomicFile *file, Error *error);
 
-// Like atomic_file_finish(), but syncs first, so that the commit is only a rename.
+// Like atomic_file_finish(), but calls fsync() first, so that a later commit only has to rename the
+// file.
 bool atomic_file_sync(AtomicFile *file, Error *error);
 
-// Writes a new file under its final name, without syncing it.
+// Writes a new file directly under its final name, without fsync(). If the file already exists, it
+// is left unchanged, and that is not an error.
 bool file_create(const char *path, const char *text, Error *error);
 
 // Writes a whole file atomically, with retries on a bucket.
@@ -60,12 +65,13 @@ int64_t disk_free_bytes(const char *path);
 
 bool file_remove(const char *folder, const char *name, Error *error); // succeeds if it is missing
 
-// Removes a folder and all that it holds, if it exists. Links are removed, not followed.
+// Removes the folder `folder`/`name` and everything in it, or `folder` itself if `name` is empty.
+// Symbolic links are removed, not followed. Errors are ignored.
 void tree_remove(const char *folder, const char *name);
 
 // These create a folder with its parents. The umask applies to `mode`.
 bool folder_create(const char *path, Error *error);
 bool folder_create_with_mode(const char *path, unsigned mode, Error *error);
 
-// Lists the names in byte order, without those that start with a dot.
+// Lists the names in a folder, sorted as by strcmp(). Names that start with a dot are left out.
 bool folder_list(const char *path, StringList *names, Error *error);

@@ -29,7 +29,8 @@ static char *line_after(const char *path, const char *label) {
     return rest;
 }
 
-// Reads a limit from a cgroup, /proc or /sys file. "max", -1 and a missing file all give infinity.
+// Reads the number that follows `label` in a cgroup, /proc or /sys file. Returns infinity, meaning
+// no limit, if the value is "max" or -1 or the file is missing.
 static double read_limit(const char *folder, const char *name, const char *label) {
     char *path = string_format("%s/%s", folder, name), *text = line_after(path, label);
     const double limit = text ? strtod(text, NULL) : 0;
@@ -43,7 +44,8 @@ static double memory_limit(const char *group) {
                 read_limit(group, "memory.limit_in_bytes", ""));
 }
 
-// cgroup v2 has "QUOTA PERIOD" in one file; v1 has a file for each.
+// Returns the number of cores that a cgroup's CPU quota allows, which is the quota divided by its
+// period. cgroup v2 stores "QUOTA PERIOD" in one file, and cgroup v1 has a file for each number.
 static double core_limit(const char *group) {
     const double quota =
         fmin(read_limit(group, "cpu.max", ""), read_limit(group, "cpu.cfs_quota_us", ""));
@@ -52,7 +54,8 @@ static double core_limit(const char *group) {
     return isinf(period) ? INFINITY : quota / period;
 }
 
-// The tightest limit on this process's cgroup and its ancestors in one hierarchy.
+// Returns the lowest value of `limit` over this process's cgroup and that cgroup's ancestors. The
+// cgroup hierarchy is mounted at `mount`, and `label` identifies its line in /proc/self/cgroup.
 static double hierarchy_limit(const char *mount, const char *label, double (*limit)(const char *)) {
     char *relative = line_after("/proc/self/cgroup", label);
     char *group = string_format("%s%s", mount, relative ? relative : "");
@@ -82,7 +85,8 @@ uint64_t host_affinity(void) {
 }
 
 int host_cores(void) {
-    // OpenMP counts the CPUs in the affinity mask from before OMP_PROC_BIND pinned this thread.
+    // With OMP_PROC_BIND, OpenMP has already narrowed this thread's affinity mask. Unlike
+    // sched_getaffinity(), omp_get_num_procs() still counts the CPUs of the original mask.
     double cores = omp_get_num_procs();
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup", "0::", core_limit));
     cores = fmin(cores, hierarchy_limit("/sys/fs/cgroup/cpu", ":cpu,cpuacct:", core_limit));
@@ -113,8 +117,9 @@ int64_t host_page_faults(void) {
     return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
 }
 
-// The file has the nanoseconds spent running, and then those spent in the run queue. Training steps
-// call this and must not allocate, so it avoids stdio.
+// The schedstat file holds the nanoseconds spent running, and then the nanoseconds spent waiting
+// for a CPU. This function runs during training steps, which must not allocate memory, so it uses
+// read() rather than stdio.
 double thread_waited_seconds(void) {
     char text[80] = "";
     const int fd = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);

@@ -23,19 +23,21 @@ int host_cores(void);
 // The bytes that can be allocated now without swapping, or the cgroup's limit if that is less.
 int64_t host_available_memory(void);
 
-// The size of the L2 cache, divided by the number of hardware threads that share it.
+// Returns the bytes of L2 cache per hardware thread: the size of one core's L2 cache, halved if the
+// core runs several hardware threads (SMT). An unknown cache size is assumed to be 512 KiB.
 int64_t host_cache_bytes(void);
 
 // The page faults of this process so far.
 int64_t host_page_faults(void);
 
-// The time that the calling thread has spent in the run queue, or 0 if the kernel does not report
-// it.
+// Returns the total time that the calling thread has spent ready to run but waiting for a CPU, or 0
+// if Linux does not report that time.
 double thread_waited_seconds(void);
 
 double monotonic_seconds(void);
 
-// A condition variable whose deadlines are in monotonic_seconds().
+// These initialize and wait on a condition variable. `deadline` is a time on the
+// monotonic_seconds() clock.
 void condition_init(pthread_cond_t *condition);
 void condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline);
 

@@ -20,6 +20,8 @@ void json_check_allocations(void) {
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error) {
     const int64_t max_values = size_limit / BYTES_PER_VALUE;
     int64_t values = 0;
+    // This estimates the number of values by counting the commas and opening brackets outside
+    // strings. A text of at most `max_values` bytes cannot exceed the limit, so it is not scanned.
     for (size_t i = 0; (int64_t)size > max_values && values <= max_values && i < size; i++) {
         values += text[i] == ',' || text[i] == '[' || text[i] == '{';
         if (text[i] == '"') {

@@ -5,13 +5,15 @@
 
 #include "base/util.h"
 
-// Makes Jansson's failed allocations call memory_ran_out(). Otherwise Jansson's lexer ignores a
-// failure to grow its buffer, loses a string's closing quotation mark, and overflows the heap when
-// it copies that string. Jansson reports other failed allocations as invalid JSON.
+// Installs an allocator for Jansson that calls memory_ran_out() on failure, because Jansson
+// mishandles failed allocations. Its lexer ignores a failure to grow its buffer, loses a string's
+// closing quotation mark, and then overflows the heap when it copies that string. Jansson reports
+// other failed allocations as invalid JSON.
 void json_check_allocations(void);
 
-// A parsed value takes up to 70 times the memory of its text. So this counts the values before
-// parsing, and fails if there are more than size_limit / 16.
+// Fails if the JSON text holds more than size_limit / 16 values, where `size_limit` is the largest
+// file size in bytes that the caller accepts. Call this before parsing. Limiting the size of the
+// text alone is not enough, because a parsed value takes up to 70 times as much memory as its text.
 bool json_check_size(const char *text, size_t size, int64_t size_limit, Error *error);
 
 // These return a new reference to a JSON object, or NULL. `name` is for error messages.

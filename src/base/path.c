@@ -76,11 +76,14 @@ char *path_beside(const char *file, const char *name) {
     return string_format("%.*s%s", folder_size, file, name);
 }
 
-// gcsfuse caches a failed lookup for 5 s, and its older versions for 60 s.
+// How long to wait for a cached failed lookup to expire. gcsfuse caches one for 5 s, and its older
+// versions for 60 s.
 static const double MAX_STALE_SECONDS = 70;
 
-// GKE's driver and Mountpoint for S3 report only the type "fuse", so that type counts as a bucket.
-// Mistaking a disk for a bucket costs a little time, but the opposite mistake can lose a run.
+// A FUSE mount is a bucket if its type or source names a known object store driver. GKE's Cloud
+// Storage driver and Mountpoint for S3 report only the generic type "fuse", so that type counts as
+// a bucket too. Treating a disk as a bucket only costs a little time, whereas treating a bucket as
+// a disk can lose a run's files.
 static bool is_bucket(const struct mntent *mount) {
     static const char *const DRIVERS[] = {"gcsfuse",  "s3fs",   "mountpoint-s3", "rclone",
                                           "blobfuse", "goofys", "geesefs"};
@@ -91,6 +94,9 @@ static bool is_bucket(const struct mntent *mount) {
     return strcmp(mount->mnt_type, "fuse") == 0;
 }
 
+// Returns whether the mount that contains `path` is a bucket. That mount is the one whose mount
+// point is the longest prefix of the path. If the mount table cannot be read, this assumes a
+// bucket.
 static bool mount_is_bucket(const char *path) {
     FILE *mounts = setmntent("/proc/self/mounts", "re");
     if (!mounts)
@@ -124,6 +130,8 @@ bool path_is_on_bucket(const char *path) {
     char *nearest = string_copy(path);
     struct statfs system = {0};
     bool has_failed = false;
+    // The path may not exist, so this loop finds its nearest ancestor that does. It stops early if
+    // the storage fails, and the mount table alone then decides.
     while (nearest && !has_failed && statfs(nearest, &system) != 0) {
         has_failed = is_storage_fault(errno);
         char *parent = has_failed ? string_copy(nearest) : parent_of(nearest);
@@ -195,8 +203,9 @@ static bool is_listed(const char *path, bool *listed, Error *error) {
            fail_run(error, "cannot look for %s: %s", path, strerror(cause));
 }
 
-// If the parent folder, which must already be visible, lists the name but lstat() cannot find it,
-// this host has cached the name as missing. This waits for that cache entry to expire.
+// Sets `*exists` to whether the parent folder lists `path`. The caller must already have found the
+// parent. If the name is listed but lstat() cannot find it, this host has cached it as missing, and
+// this function waits for that cache entry to expire.
 static bool await_listed(const char *path, bool *exists, Error *error) {
     const double end = monotonic_seconds() + MAX_STALE_SECONDS;
     for (Backoff backoff = STORAGE_BACKOFF; is_listed(path, exists, error);) {
@@ -213,7 +222,8 @@ static bool await_listed(const char *path, bool *exists, Error *error) {
     return false;
 }
 
-// Waits for each missing component of the path in turn, from the root down.
+// On a bucket, any folder along the path may be wrongly cached as missing. So if the first lookup
+// fails, this checks each component of the path in turn, from the root down.
 bool path_find(const char *path, bool *exists, Error *error) {
     bool ok = look_up(path, exists, error);
     if (!ok || *exists || !path_is_on_bucket(path))

@@ -39,7 +39,8 @@ char *shell_command(const StringList *words) {
     StringList quoted = {0};
     for (size_t i = 0; i < words->count; i++) {
         char *word = shell_quote(words->items[i]);
-        // A bare a=b would be an assignment, not a program.
+        // If a command's first word contains an unquoted =, the shell reads it as a variable
+        // assignment.
         const bool assigns = i == 0 && *word != '\'' && strchr(word, '=');
         string_list_take(&quoted, string_format(assigns ? "'%s'" : "%s", word));
         free(word);
@@ -119,8 +120,9 @@ static ExecArguments exec_prepare(const ProcessSpec *spec) {
     ExecArguments exec = {spec->program ? spec->program : spec->command->items[0],
                           null_terminated(spec->command),
                           spec->environment ? null_terminated(spec->environment) : NULL};
-    // With OMP_PROC_BIND, OpenMP has pinned this thread to its first place. The new program would
-    // inherit that affinity, so it is given the cores of all the OpenMP places instead.
+    // With OMP_PROC_BIND, OpenMP divides the CPUs into sets that it calls places, and pins this
+    // thread to the first place. The new program would inherit that narrow affinity mask, so it is
+    // given the CPUs of all the places instead.
     for (int place = 0; place < omp_get_num_places(); place++) {
         const int count = omp_get_place_num_procs(place);
         int *ids = allocate((size_t)count, sizeof *ids);
@@ -162,7 +164,8 @@ static bool set_up_child(const ProcessSpec *spec, const int *streams, bool detac
         _exit(EXIT_FAILURE);
     if (detaches) {
         setpgid(0, 0);
-        // A signal that has been pending since fork() now gets its default action.
+        // The parent's handlers are removed before the signals are unblocked, so that a signal that
+        // has arrived since fork() does not run one of those handlers in the child.
         signal(SIGTERM, SIG_DFL);
         signal(SIGINT, SIG_DFL);
         signal(SIGUSR1, SIG_DFL);
@@ -246,7 +249,9 @@ static char *read_and_close(int fd, int64_t offset) {
     return text;
 }
 
-// The streams are in-memory files. Unlike pipes they never fill up, so neither side has to wait.
+// The child's standard streams are in-memory files, except that standard error goes to `spec->log`
+// if that is set. Unlike pipes, files never fill up, so the child does not block while this process
+// waits for it.
 bool process_run(const ProcessSpec *spec, ProcessResult *finished, Error *error) {
     const int input = spec->input ? memfd_create("input", MFD_CLOEXEC) : -1,
               output = memfd_create("output", MFD_CLOEXEC),

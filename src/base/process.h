@@ -6,7 +6,8 @@
 
 #include "base/util.h"
 
-enum { EXIT_BAD_INPUT = 2, EXIT_STOPPED = 128 + SIGTERM }; // beside EXIT_SUCCESS and EXIT_FAILURE
+// Moxie's exit statuses, in addition to EXIT_SUCCESS and EXIT_FAILURE.
+enum { EXIT_BAD_INPUT = 2, EXIT_STOPPED = 128 + SIGTERM };
 
 // Returns the absolute path of the running program. The caller frees it.
 char *executable_path(void);
@@ -22,8 +23,9 @@ StringList environment_inherit(bool (*excludes)(const char *entry));
 // Adds an entry, or replaces the one that has the same name.
 void environment_set(StringList *environment, const char *format, ...) PRINTF_LIKE(2);
 
-// From signals_hold() until signals_release(), SIGINT, SIGTERM and SIGHUP are blocked and polled,
-// so that they cannot interrupt a write.
+// The stop signals are SIGINT, SIGTERM and SIGHUP. From signals_hold() until signals_release() they
+// are blocked, so that they cannot interrupt a write. Meanwhile, signals_caught() polls for them
+// and returns `caught`.
 typedef struct {
     sigset_t stops, former_mask;
     int caught; // the first stop signal that arrived, or 0
@@ -38,13 +40,15 @@ typedef struct {
     const StringList *command;
     const char *program;           // by default the command's first word, looked up in PATH
     const StringList *environment; // by default this process's
-    const char *folder;            // the working folder
+    const char *folder;            // the child's working directory
     int parent_death_signal;       // the child gets this signal if the calling thread ends
 
-    // These apply only to process_run().
-    const char *input;    // standard input, which never reaches a disk; by default it is inherited
+    // The remaining fields apply only to process_run(). If `signals` is set, the first stop signal
+    // that this process receives makes it send SIGTERM to the child, and any later one makes it
+    // send SIGKILL.
+    const char *input;    // text for standard input, passed in memory; NULL inherits our input
     const char *log;      // a file to which the command and its standard error are appended
-    StopSignals *signals; // the first stop signal sends the child SIGTERM, and later ones SIGKILL
+    StopSignals *signals; // from signals_hold()
 } ProcessSpec;
 
 typedef struct {
@@ -52,13 +56,14 @@ typedef struct {
     char *output, *errors; // its standard output and standard error
 } ProcessResult;
 
-// Runs the program and waits for it. This fails only if the program cannot be started. Free
-// `finished` whether or not this succeeds.
+// Runs the program and waits for it to end. A nonzero exit status is not a failure: this fails only
+// if the program cannot be started or waited for. Free `finished` whether or not this succeeds.
 bool process_run(const ProcessSpec *spec, ProcessResult *finished, Error *error);
 void process_result_free(ProcessResult *finished);
 
-// Starts the program in a process group of its own, with no input and no blocked signals.
-// `*output` is a non-blocking pipe with its standard output and error. Returns its pid, or 0.
+// Starts the program in a process group of its own, with no input and no blocked signals. Sets
+// `*output` to the non-blocking read end of a pipe that carries the program's standard output and
+// standard error. Returns the pid, or 0 on failure.
 pid_t process_start_detached(const ProcessSpec *spec, int *output, Error *error);
 
 // Replaces this process with the command. It returns only on failure.

@@ -6,7 +6,8 @@
 #include <nettle/version.h>
 #include <stdbool.h>
 
-// Calls one of Nettle's digest functions, which took the digest's size until version 4.
+// Calls one of Nettle's digest functions. Before Nettle 4, they took the digest's size as an
+// argument.
 #if NETTLE_VERSION_MAJOR < 4
 #define FINISH_DIGEST(function, state, size, out) function(state, size, out)
 #else
@@ -24,7 +25,7 @@ typedef struct {
 } Digest;
 
 Sha sha1_begin(void);
-Sha sha1_begin_git_blob(int64_t size);
+Sha sha1_begin_git_blob(int64_t size); // starts Git's object hash for a file of `size` bytes
 Sha sha256_begin(void);
 void sha_add(Sha *hash, const void *data, size_t size);
 Digest sha_digest(Sha hash);

@@ -25,6 +25,7 @@ const char *utf16_convert(const char *encoding, Bytes *input, bool is_last, Byte
         return "is UTF-16, which this system cannot convert";
     size_t unread = input->size, space_left = 2 * unread;
     char *from = input->data, *to = bytes_reserve(text, space_left);
+    // EINVAL means that the input ends in the middle of a character.
     const bool ok = iconv(converter, &from, &unread, &to, &space_left) != (size_t)-1 ||
                     (errno == EINVAL && !is_last);
     iconv_close(converter);
@@ -63,7 +64,8 @@ bool text_is_utf8(const char *text) {
     return true;
 }
 
-// Copies a decimal number without its padding and digit separators.
+// Copies a decimal number without the white space around it and the underscores between its digits.
+// Returns false if the text has any other character that cannot be part of a number.
 static bool plain_number(const char *text, ShortText *plain) {
     text += strspn(text, " \t");
     const size_t span = strspn(text, "0123456789_+-.eE");
@@ -259,6 +261,8 @@ static size_t edit_distance(const char *a, const char *b) {
     return distance;
 }
 
+// Returns the part of a setting's key after the last dot. A dot before a digit, as in "glm-5.2", is
+// not a separator.
 static const char *last_part(const char *key) {
     const char *dot = strrchr(key, '.');
     return dot && !isdigit((unsigned char)dot[1]) ? dot + 1 : key;

@@ -13,8 +13,11 @@ static inline size_t utf8_size(uint8_t first) {
     return (size_t)1 + (first >= 0xC0) + (first >= 0xE0) + (first >= 0xF0);
 }
 
-// Reads the first character of a text that is not empty. Returns its size, or 0 if it is not UTF-8.
+// Decodes the first character of `text`, which has `available` bytes and must not be empty. Returns
+// the character's size in bytes, or 0 if the bytes are not valid UTF-8.
 static inline size_t utf8_read(const char *text, size_t available, uint32_t *character) {
+    // The smallest code point for each size. A smaller value is an overlong encoding, and is
+    // invalid.
     static const uint32_t MIN_VALUE[] = {0, 0, 0x80, 0x800, 0x10000};
     const uint8_t first = (uint8_t)text[0];
     const size_t size = utf8_size(first);
@@ -34,6 +37,7 @@ static inline size_t utf8_read(const char *text, size_t available, uint32_t *cha
     return value >= MIN_VALUE[size] && value < CODE_POINT_END && !is_surrogate ? size : 0;
 }
 
+// Returns whether all eight bytes are ASCII.
 static inline bool are_ascii(const char bytes[static 8]) {
     uint64_t word;
     memcpy(&word, bytes, sizeof word);

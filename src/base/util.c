@@ -29,6 +29,8 @@ void *reallocate(void *memory, size_t count, size_t size) {
 }
 
 void *grow(void *items, size_t count, size_t size) {
+    // count & (count - 1) is 0 only if `count` is 0 or a power of two, which is when the array is
+    // full.
     return count & (count - 1) ? items : reallocate(items, 2 * count, size);
 }
 

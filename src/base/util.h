@@ -1,4 +1,5 @@
-// Integer helpers and small host allocations. Tensors live in a device's arena instead.
+// Integer helpers, ranges, string lists, and heap allocation for small objects on the host. Tensors
+// are not allocated here, but from a device's memory arena.
 #pragma once
 
 #include <stdarg.h>
@@ -76,21 +77,25 @@ void *allocated(void *memory) __attribute__((returns_nonnull));
 // These never return NULL. Release the result with free().
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull)); // zeroed
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
-// Makes space for one more item in an array of `count` items. The array must be NULL or come from
-// grow(), which doubles the capacity whenever `count` is a power of two.
+
+// Makes space for one more element in an array of `count` elements, and returns the array, which
+// may have moved. The capacity is not stored: this doubles it whenever `count` is a power of two.
+// That works only if `items` is NULL or was returned by an earlier call of grow().
 void *grow(void *items, size_t count, size_t size) __attribute__((returns_nonnull));
+
+// These return a new string, and never NULL. Release it with free().
 char *string_copy(const char *text) __attribute__((returns_nonnull));
 char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));
 char *string_vformat(const char *format, va_list arguments)
     __attribute__((returns_nonnull, format(printf, 1, 0)));
 
-// An owned list of owned strings. All zeros is an empty list.
+// A growable list of strings, which owns the strings. A zeroed struct is an empty list.
 typedef struct {
     char **items;
     size_t count;
 } StringList;
 
-void string_list_take(StringList *list, char *item);
+void string_list_take(StringList *list, char *item);               // appends `item` and owns it
 void string_list_add(StringList *list, const char *item);          // appends a copy
 void string_list_extend(StringList *list, const StringList *more); // appends copies
 bool string_list_has(const StringList *list, const char *item);

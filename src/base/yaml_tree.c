@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 
-// NOLINTBEGIN(misc-no-recursion): a tree is at most MAX_NESTING deep, or is one of our documents
+// NOLINTBEGIN(misc-no-recursion): parsed trees are at most MAX_NESTING deep; Moxie builds the rest
 enum { MAX_NESTING = 16, MAX_ANCHORS = 256, MAX_ALIASED_BYTES = 1 << 20 };
 
 YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text) {
@@ -17,10 +17,13 @@ YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text) {
     return node;
 }
 
-// libyaml quotes only for syntax, so this quotes a string that could read back as another type.
+// Creates a scalar for a string. libyaml adds quotes only where YAML's syntax needs them, so a
+// string such as "yes" or "1.5" would be read back as a boolean or a number. To prevent that, this
+// quotes every string that is such a keyword or does not start with a letter or a slash.
 static YamlNode *new_string(const char *text) {
     static const char *const WORDS[] = {"y",   "n",    "yes",   "no",   "on",
                                         "off", "true", "false", "null", NULL};
+    // Setting the bit 0x20, which is ' ', converts an ASCII letter to lower case.
     const bool is_letter = (*text | ' ') >= 'a' && (*text | ' ') <= 'z',
                is_plain = (is_letter || *text == '/') && !text_is_among_any_case(text, WORDS);
     // YAML readers differ on whether these characters end a line.
@@ -165,6 +168,7 @@ static bool read_node(YamlReader *r, YamlNode *node, int depth) {
     return false;
 }
 
+// Reads the whole input, which must hold exactly one mapping, into `root`.
 static bool read_stream(YamlReader *r, YamlNode *root) {
     while (advance(r)) {
         const yaml_event_type_t type = r->event.type;

@@ -7,7 +7,9 @@
 
 typedef enum { YAML_KIND_SCALAR, YAML_KIND_LIST, YAML_KIND_MAPPING } YamlKind;
 
-// A scalar is plain, quoted or a literal block. A list is written on one line if it is YAML_FLOW.
+// How a node is written. A scalar is unquoted (YAML_PLAIN), quoted, or a literal block that starts
+// with |. A list is written on one line as [a, b] if its style is YAML_FLOW, and otherwise with one
+// element per line.
 typedef enum { YAML_PLAIN, YAML_QUOTED, YAML_LITERAL, YAML_FLOW } YamlStyle;
 
 typedef struct YamlNode {
@@ -29,19 +31,21 @@ YamlNode *yaml_parse(const char *text, const char *name, unsigned flags, Error *
 bool yaml_is_null(const YamlNode *node);
 void yaml_free(YamlNode *node);
 
-// Parses strictly into a new JSON object, and also refuses repeated keys. Returns NULL on failure.
+// Parses YAML with YAML_STRICT, and returns it as a new JSON object. Repeated keys are refused too.
+// Returns NULL on failure.
 json_t *yaml_mapping_parse(const char *text, const char *name, Error *error);
 
-// `text` is NULL unless the node is a scalar.
+// Creates a node. `text` is copied, and must be NULL unless the node is a scalar.
 YamlNode *yaml_new(YamlKind kind, YamlStyle style, const char *text);
 
-// Writes 1e-05 as 1.0e-05, since YAML 1.1 readers parse 1e-05 as a string.
+// Creates a scalar from the text of a floating-point number. It turns 1e-05 into 1.0e-05, because
+// YAML 1.1 parsers read 1e-05 as a string.
 YamlNode *yaml_new_real(const char *number);
 
 // Appends `child` to a mapping under `key`, or to a list if `key` is NULL. Returns the child.
 YamlNode *yaml_append(YamlNode *parent, const char *key, YamlNode *child);
 
-// Frees the tree, and returns its text, which the caller frees.
+// Serializes the tree as YAML, and frees the tree. The caller frees the returned text.
 char *yaml_finish(YamlNode *root);
 
 // Returns `value` as YAML, keeping the key order. Every string reads back as that string, in YAML
