@@ -1,3 +1,4 @@
+// The implementation of libmoxie's public API, which moxie.h documents.
 #include "api/moxie.h"
 
 #include <locale.h>
@@ -10,6 +11,7 @@
 #include "tools/plan/hardware.h"
 #include "tools/plan/plan_json.h"
 
+// A JSON object, both as text and in parsed form.
 typedef struct {
     char *text;
     json_t *fields;
@@ -17,7 +19,7 @@ typedef struct {
 
 struct MoxieRecipe {
     char *name, *value; // `value` is the last result of moxie_recipe_get()
-    Draft draft;
+    Draft draft; // the recipe's name and overrides, from which plans and runs load their own copies
     Recipe recipe;
     Notes notes;
 };
@@ -43,11 +45,12 @@ typedef struct {
 } ApiCall;
 
 static ApiCall call_begin(void) {
-    const locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
-    REQUIRE(plain);
-    return (ApiCall){uselocale(plain)};
+    const locale_t c_locale = newlocale(LC_ALL_MASK, "C", NULL);
+    REQUIRE(c_locale);
+    return (ApiCall){uselocale(c_locale)};
 }
 
+// Restores the caller's locale and, if the call failed, copies its error to `error`. Returns `ok`.
 static bool call_end(const ApiCall *call, bool ok, MoxieError *error) {
     freelocale(uselocale(call->caller_locale));
     if (!ok && error) {
@@ -73,7 +76,7 @@ const char *moxie_version(void) {
     return build_version();
 }
 
-static void ignore(void *context, const char *message) {
+static void discard_note(void *context, const char *message) {
 }
 
 MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, MoxieNote write,
@@ -81,7 +84,7 @@ MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, Mo
     ApiCall call = call_begin();
     MoxieRecipe *r = allocate(1, sizeof *r);
     r->draft.name = r->name = name ? string_copy(name) : NULL;
-    r->notes = (Notes){write ? write : ignore, context};
+    r->notes = (Notes){write ? write : discard_note, context};
     for (; settings && *settings; settings++)
         draft_set(&r->draft, "%s", *settings);
     const bool ok = draft_load(&r->draft, &r->recipe, &r->notes, &call.error);
@@ -110,7 +113,8 @@ void moxie_recipe_free(MoxieRecipe *r) {
     free(r);
 }
 
-static MoxiePlan *describe(const Plan *plan, const Draft *draft) {
+// Converts a plan to JSON. If the run does not fit in memory, the JSON suggests settings that fit.
+static MoxiePlan *describe_plan(const Plan *plan, const Draft *draft) {
     Suggestions suggestions = plan->fits ? (Suggestions){0} : suggestions_find(draft, draft, plan);
     MoxiePlan *described = allocate(1, sizeof *described);
     json_t *fields = plan_json(plan, &suggestions);
@@ -126,7 +130,7 @@ MoxiePlan *moxie_plan_create(const MoxieRecipe *r, MoxieError *error) {
     const bool ok =
         hardware_for(&hardware, &r->recipe, &r->notes, &call.error) &&
         plan_create(&plan, &r->draft, &hardware, PLAN_WHOLE | PLAN_SUGGEST_LAYOUTS, &call.error);
-    MoxiePlan *described = ok ? describe(&plan, &r->draft) : NULL;
+    MoxiePlan *described = ok ? describe_plan(&plan, &r->draft) : NULL;
     plan_free(&plan);
     hardware_free(&hardware);
     call_end(&call, ok, error);

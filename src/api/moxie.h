@@ -27,22 +27,26 @@ typedef void (*MoxieNote)(void *context, const char *message);
 
 const char *moxie_version(void);
 
-// Loads a recipe. `name` is what `moxie train` takes as RECIPE, and `settings` is a list of
-// key=value strings that ends with NULL. Any argument may be NULL. Warnings go to `note`,
-// including those of any plan or run created from the recipe.
+// Loads a recipe, which is the full set of settings for a run. `name` is the path of a YAML file or
+// the name of a built-in recipe, as for `moxie train`. `settings` is a NULL-terminated list of
+// key=value strings that override the recipe. Any argument may be NULL. Warnings are passed to
+// `note` together with `context`, including the warnings of any plan or run created from the
+// recipe.
 MoxieRecipe *moxie_recipe_load(const char *name, const char *const *settings, MoxieNote note,
                                void *context, MoxieError *error);
 
-// Returns a setting's resolved value, or NULL if there is no such key.
+// Returns a setting's value as text, after defaults and overrides have been applied. Returns NULL
+// if there is no such key.
 const char *moxie_recipe_get(MoxieRecipe *recipe, const char *key);
 void moxie_recipe_free(MoxieRecipe *recipe); // plans and runs created from it stay valid
 
-// Plans the recipe for its cluster.hardware and cluster.devices. This succeeds even if the plan
-// does not fit in memory.
+// Predicts the memory use and speed of the recipe on the cluster that its settings cluster.hardware
+// and cluster.devices describe. This succeeds even if the run would not fit in memory.
 MoxiePlan *moxie_plan_create(const MoxieRecipe *recipe, MoxieError *error);
 
-// The first returns the JSON that `moxie plan --json` prints. The second returns a numeric field of
-// it, such as "peak_bytes". A boolean field such as "fits" is 0 or 1. Anything else gives NaN.
+// moxie_plan_json() returns the JSON that `moxie plan --json` prints. moxie_plan_get() returns one
+// top-level field of that JSON, such as "peak_bytes". It returns 0 or 1 for a boolean field such as
+// "fits", and NaN for a field that is missing or is neither a number nor a boolean.
 const char *moxie_plan_json(const MoxiePlan *plan);
 double moxie_plan_get(const MoxiePlan *plan, const char *field);
 void moxie_plan_free(MoxiePlan *plan);
@@ -55,8 +59,9 @@ long long moxie_run_steps_left(const MoxieRun *run);
 // failed, the run can only be closed.
 bool moxie_run_step(MoxieRun *run, MoxieError *error);
 
-// These return the latest step's line of metrics.jsonl, without its MXFP8 statistics, and one
-// numeric field of it, such as "loss". Before the first step they return NULL and NaN.
+// moxie_run_metrics_json() returns the latest step's line of metrics.jsonl, without the MXFP8
+// statistics. moxie_run_metric() returns one numeric field of that line, such as "loss". Before the
+// first step, they return NULL and NaN respectively.
 const char *moxie_run_metrics_json(const MoxieRun *run);
 double moxie_run_metric(const MoxieRun *run, const char *field);
 
@@ -64,7 +69,8 @@ double moxie_run_metric(const MoxieRun *run, const char *field);
 // checkpoint.every > 0.
 bool moxie_run_save(MoxieRun *run, MoxieError *error);
 
-// Saves a checkpoint, unless checkpoints are off or a step has failed. It always frees the run.
+// Saves a final checkpoint, unless checkpoint.every is 0 or a step has failed. Then frees the run,
+// even if saving failed.
 bool moxie_run_close(MoxieRun *run, MoxieError *error);
 
 #pragma GCC visibility pop
