@@ -5,7 +5,8 @@
 #include <string.h>
 #include <time.h>
 
-// The field numbers come from event.proto, summary.proto, tensor.proto and types.proto.
+// The field numbers come from TensorFlow's event.proto, summary.proto, tensor.proto and
+// types.proto.
 enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
 enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_SESSION = 7 };
 enum { SESSION_STATUS = 1, STATUS_START = 1 };
@@ -19,11 +20,14 @@ enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7 };
 enum { LENGTH_BYTES = 8, CHECKSUM_BYTES = 4, HEAD_BYTES = LENGTH_BYTES + CHECKSUM_BYTES };
 enum { MAX_EVENT_BYTES = 1 << 26, MAX_VARINT_BYTES = 10 };
 
+// These macros build, at compile time, the table for computing the CRC four bits at a time.
+// 0x82f63b78 is the CRC-32C polynomial with its bits reversed.
 #define CRC_BIT(x) ((x) >> 1 ^ ((x) % 2 ? 0x82f63b78u : 0))
 #define CRC_NIBBLE(x) CRC_BIT(CRC_BIT(CRC_BIT(CRC_BIT((uint32_t)(x)))))
 #define CRC_FOUR(x) CRC_NIBBLE(x), CRC_NIBBLE((x) + 1), CRC_NIBBLE((x) + 2), CRC_NIBBLE((x) + 3)
 
-// CRC-32C, with TFRecord's masking.
+// Returns the CRC-32C of the data, rotated and offset by a constant as the TFRecord format
+// requires.
 static uint32_t checksum(const char *data, size_t size) {
     static const uint32_t NIBBLES[16] = {CRC_FOUR(0), CRC_FOUR(4), CRC_FOUR(8), CRC_FOUR(12)};
     uint32_t crc = UINT32_MAX;
@@ -44,7 +48,8 @@ static size_t encode_varint(uint8_t bytes[static MAX_VARINT_BYTES], uint64_t val
     return size + 1;
 }
 
-// A field's key is one byte, since no field number here exceeds 15.
+// Returns a protobuf field's key, which combines the field number and the wire type. The key fits
+// in one byte, since no field number here exceeds 15.
 static char key_of(int field, int wire) {
     return (char)(field << 3 | wire);
 }
@@ -126,8 +131,11 @@ static void put_text(Bytes *buffer, const char *tag, const char *markdown) {
     end_field(buffer, entry);
 }
 
-// At a session-start event, TensorBoard's Python readers purge everything from that step on. Its
-// Rust data server ignores that event, but purges a tag's later steps when it sees an earlier step.
+// Starts an event file with the format version and a session-start event at `first_step`. After a
+// resume, TensorBoard must discard the steps that are about to be repeated. Its Python readers
+// discard everything from `first_step` on when they see the session-start event. Its Rust data
+// server ignores that event, and instead discards a tag's later steps when that tag appears again
+// with an earlier step.
 static void add_file_header(Bytes *buffer, int64_t first_step) {
     size_t record = begin_record(buffer, 0);
     put_string(buffer, EVENT_VERSION, "brain.Event:2");
@@ -142,6 +150,8 @@ static void add_file_header(Bytes *buffer, int64_t first_step) {
 
 // Returns the step of an event that begin_record() wrote, or 0 if the event is in a file's header.
 static int64_t summary_step(const char *event, size_t size) {
+    // Skip the time field's key and value and the step field's key, and then decode the step's
+    // varint.
     size_t at = 1 + sizeof(double) + 1;
     uint64_t step = 0;
     for (int shift = 0; at + 1 < size && shift < 56; shift += 7) {
@@ -174,8 +184,9 @@ static bool read_event(FILE *stream, Record *record) {
     return true;
 }
 
-// The 8 newest files that merging has replaced are kept, since TensorBoard's Python reader gets
-// stuck if the file that it is reading is removed.
+// On a bucket, small event files are merged into larger ones, and the originals are then removed.
+// But TensorBoard's Python reader gets stuck if the file that it is reading is removed. So while a
+// job runs, the 8 newest files are kept even if they have been merged.
 const LogFormat EVENT_FORMAT = {.folder = "tensorboard",
                                 .prefix = "events.out.tfevents.",
                                 .suffix = "",
@@ -213,7 +224,10 @@ static void add_expert_load(Bytes *buffer, const StepMetrics *m) {
     put_scalar(buffer, "experts", "idle_share", mean_over((double)idle, layers * m->experts));
 }
 
-static void add_numeric(Bytes *buffer, json_t *layers, const char *operand, const char *measure) {
+// Adds the maximum and the mean, over all layers, of one MXFP8 statistic (`measure`) of one matmul
+// operand.
+static void add_mxfp8_statistic(Bytes *buffer, json_t *layers, const char *operand,
+                                const char *measure) {
     double worst = 0, sum = 0;
     const char *layer;
     json_t *operands;
@@ -230,12 +244,12 @@ static void add_numeric(Bytes *buffer, json_t *layers, const char *operand, cons
     put_scalar(buffer, "mxfp8", name, mean_over(sum, (int64_t)json_object_size(layers)));
 }
 
-static void add_numerics(Bytes *buffer, const char *numerics) {
+static void add_mxfp8_statistics(Bytes *buffer, const char *numerics) {
     static const char *const OPERAND_KEYS[] = {"input", "weight", "gradient"};
     json_t *layers = json_loads(numerics, 0, NULL);
     for (size_t i = 0; json_object_size(layers) && i < COUNT_OF(OPERAND_KEYS); i++) {
-        add_numeric(buffer, layers, OPERAND_KEYS[i], "underflow");
-        add_numeric(buffer, layers, OPERAND_KEYS[i], "error");
+        add_mxfp8_statistic(buffer, layers, OPERAND_KEYS[i], "underflow");
+        add_mxfp8_statistic(buffer, layers, OPERAND_KEYS[i], "error");
     }
     json_decref(layers);
 }
@@ -260,12 +274,13 @@ void events_add_step(Bytes *buffer, const StepMetrics *m) {
     put_scalar(buffer, "use", "bytes_sent", (double)m->bytes_sent);
     add_expert_load(buffer, m);
     if (m->numerics)
-        add_numerics(buffer, m->numerics);
+        add_mxfp8_statistics(buffer, m->numerics);
     end_field(buffer, summary);
     end_record(buffer, record);
 }
 
-// Each line is indented, so that Markdown shows it as code whatever it holds.
+// TensorBoard renders text as Markdown. Each line of the recipe is indented by four spaces, so that
+// it is shown as a code block and none of it is interpreted as markup.
 void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step) {
     char *yaml = recipe_to_yaml(recipe), *rest = yaml;
     Bytes text = {0};

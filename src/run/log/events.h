@@ -6,6 +6,7 @@
 
 extern const LogFormat EVENT_FORMAT;
 
-// Each of these appends one record to the buffer.
+// Each of these appends one TFRecord to the buffer: a step's metrics as scalar summaries, or the
+// recipe as a text summary.
 void events_add_step(Bytes *buffer, const StepMetrics *metrics);
 void events_add_recipe(Bytes *buffer, const Recipe *recipe, int64_t step);

@@ -10,7 +10,8 @@
 
 enum { FIRST_TAIL_BYTES = 1 << 16, ATTEMPTS = 5 };
 
-// Reads a growing tail of the file, until the tail holds a complete line.
+// Finds the last step in a metrics file without reading all of it. This reads the end of the file,
+// and then four times as much each time, until it finds a complete line.
 static bool find_last_step(const char *path, int64_t *step, Error *error) {
     FILE *stream = fopen(path, "re");
     Record record = {0};
@@ -32,13 +33,14 @@ static bool find_last_step(const char *path, int64_t *step, Error *error) {
     return ok;
 }
 
-// Metrics are in metrics.jsonl or in segments. A job writes one form before it removes the other.
+// When a job converts the metrics between metrics.jsonl and segments, it writes the new form before
+// it removes the old one. Both may therefore exist, and this function chooses between them.
 bool history_locate(History *history, const char *run_folder, Error *error) {
     *history = (History){.path = string_format("%s/metrics.jsonl", run_folder)};
     if (!segments_list(&history->segments, &METRICS_FORMAT, run_folder, error))
         return false;
-    // Each job on a bucket removes and rewrites the file, so a cached lookup may wrongly report it
-    // as present or as missing.
+    // On a bucket, each job removes metrics.jsonl when it starts and writes it again when it ends.
+    // A cached lookup may therefore be wrong either way, so the folder's listing is checked too.
     if (!path_find(history->path, &history->has_file, error) ||
         (history->has_file && path_is_on_bucket(history->path) &&
          !path_find_listed(history->path, &history->has_file, error)))
@@ -50,6 +52,7 @@ bool history_locate(History *history, const char *run_folder, Error *error) {
     if (!find_last_step(history->path, &in_file, error))
         return false;
     const int64_t lead = segments_last_step(&history->segments) - in_file;
+    // If both forms end at the same step, the segments are used unless they have a gap.
     history->in_segments = lead > 0 || (!lead && segments_have_every_step(&history->segments));
     return true;
 }
@@ -73,10 +76,11 @@ typedef struct {
     LineVisitor visit_line;
     void *context;
     Record record;
-    int64_t reached;
-    bool refused; // the visitor returned false
+    int64_t reached; // the last step that was passed to the visitor
+    bool refused;    // the visitor returned false
 } HistoryReader;
 
+// Passes the current line to the visitor, unless it is blank or its step has already been visited.
 // Returns false if the line is malformed.
 static bool take_line(HistoryReader *reader, Error *error) {
     const Record *record = &reader->record;
@@ -103,12 +107,12 @@ static bool read_file(HistoryReader *reader, const char *path, Error *error) {
     FILE *stream = fopen(path, "re");
     if (!stream)
         return fail_input(error, "cannot read %s: %s", path, strerror(errno));
-    bool ok = true, whole = true;
-    for (size_t number = 1; ok && whole && !reader->refused; number++) {
-        whole = METRICS_FORMAT.read(stream, &reader->record);
+    bool ok = true, is_complete = true;
+    for (size_t number = 1; ok && is_complete && !reader->refused; number++) {
+        is_complete = METRICS_FORMAT.read(stream, &reader->record);
         if (ferror(stream))
             ok = fail_input(error, "cannot read %s: %s", path, strerror(errno));
-        else if (reader->record.bytes.size && !take_line(reader, error) && whole)
+        else if (reader->record.bytes.size && !take_line(reader, error) && is_complete)
             ok = fail_input(error, "%s:%zu: this line is not a valid metrics record", path, number);
     }
     fclose(stream);
@@ -127,8 +131,10 @@ static bool read_segments(HistoryReader *reader, const Segments *segments, Error
     return ok && !input.failed;
 }
 
-// A live run may merge or remove the segments that are being read, and a listing made meanwhile may
-// have a gap. So this lists again and continues, until several attempts in a row make no progress.
+// A run that is still training may merge or remove segments while they are being read, and a folder
+// listing made at that moment may miss some steps. After such a failure, this lists the files again
+// and continues from the last step that it read. It gives up after ATTEMPTS consecutive attempts
+// that read no new step.
 static bool read_history(HistoryReader reader, const char *run_folder, Error *error) {
     bool ok = false;
     for (int attempt = 1; !ok && !reader.refused && attempt <= ATTEMPTS; attempt++) {

@@ -8,7 +8,7 @@
 
 #define LINE_START "{\"step\": "
 
-// JSON has no NaN or infinity.
+// JSON has no NaN or infinity, so such values are written as null.
 static void print_real(FILE *line, const char *name, double value) {
     fprintf(line, ", \"%s\": %s", name, isfinite(value) ? format_real(value).text : "null");
 }
@@ -29,7 +29,9 @@ static void print_expert_load(FILE *line, const StepMetrics *m) {
     fputc(']', line);
 }
 
-// Every line says whether the run has caveats, and the line of step 1 lists them.
+// Caveats are the ways in which a run differs from real training, such as the use of mock data.
+// Every line has "train_equivalent", which is true if there are none. Only the line of step 1 lists
+// them.
 static void print_caveats(FILE *line, const StepMetrics *m) {
     fprintf(line, ", \"train_equivalent\": %s", m->caveats->count ? "false" : "true");
     if (m->step == 1 && m->caveats->count) {
@@ -71,7 +73,8 @@ void metrics_add_line(Bytes *buffer, const StepMetrics *m) {
     free(text);
 }
 
-// Returns the line's step, or 0. It parses the JSON only if another program reformatted the line.
+// Returns the line's step, or 0 if it has none. Lines that Moxie wrote start with LINE_START, so
+// the JSON has to be parsed only if another program has reformatted the line.
 static int64_t step_of(const char *line) {
     if (starts_with(line, LINE_START))
         return max_i64(0, strtoll(line + sizeof LINE_START - 1, NULL, 10));

@@ -11,15 +11,17 @@ typedef struct {
     double step_time_s, tokens_per_s, model_tflops_per_device;
     int64_t tokens, skipped_steps;
     int64_t peak_bytes, bytes_sent; // the maximum over the ranks
-    bool skipped, validated;
+    bool skipped, validated;        // whether the update was skipped, and whether `val_loss` is set
     double val_loss;
-    const int64_t *expert_load; // [moe_layers, experts]
+    const int64_t *expert_load; // tokens routed to each expert, [moe_layers, experts]
     int64_t moe_layers, experts;
-    char *numerics;            // JSON, or NULL
+    char *numerics;            // the MXFP8 quantization statistics as JSON, or NULL
     const StringList *caveats; // differences from real training, such as the use of mock data
 } StepMetrics;
 
-// A record is one NUL-terminated line. On a truncated line, read() fills the record but fails.
+// The log format of the metrics, in which a record is one line, stored with a terminating NUL. If
+// the last line lacks its newline, the format's read() still stores it in the record, but returns
+// false.
 extern const LogFormat METRICS_FORMAT;
 
 void metrics_add_line(Bytes *buffer, const StepMetrics *metrics);

@@ -11,11 +11,12 @@
 #include "run/log/events.h"
 #include "run/log/history.h"
 
-// The resume_*() functions prepare a log to continue after `step`, whether it was written on a disk
-// or a bucket. They drop what a killed run wrote past its checkpoint, and are safe to interrupt at
-// any point. The caller frees `segments` even if they fail.
+// The resume_*() functions prepare a log to continue after `step`, the step of the checkpoint being
+// resumed. They remove any later steps that a killed run logged. The existing log may have been
+// written on either a disk or a bucket. They are safe to interrupt at any point. The caller frees
+// `segments` even if they fail.
 
-// Afterwards any metrics are in metrics.jsonl, and no segments remain.
+// If the metrics are in segments, this moves them into metrics.jsonl. No segments remain afterward.
 static bool resume_metrics_on_disk(const char *out, int64_t step, Error *error) {
     History history;
     Segments *segments = &history.segments;
@@ -27,8 +28,9 @@ static bool resume_metrics_on_disk(const char *out, int64_t step, Error *error) 
     return ok;
 }
 
-// metrics.jsonl is removed, since it would fall behind the segments and be mistaken for the whole
-// run.
+// If the metrics are in metrics.jsonl, this moves them into segments. The file is removed in any
+// case: new steps go only to the segments, so a reader could mistake the outdated file for the
+// whole run.
 static bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_t step,
                                      Lease *lease, Error *error) {
     History history;
@@ -46,8 +48,8 @@ static bool resume_metrics_on_bucket(Segments *segments, const char *out, int64_
     return ok && segments_drop_after(segments, step, error);
 }
 
-// Truncates the old event files after `step`, since TensorBoard itself discards those steps only
-// for the tags that also appear in the new file.
+// Removes the steps after `step` from the existing event files. TensorBoard would discard those
+// steps by itself, but only for the tags that also appear in the new event file.
 static bool resume_events_on_disk(Segments *segments, const char *out, int64_t step, Error *error) {
     bool ok =
         segments_list(segments, &EVENT_FORMAT, out, error) && segments_prepare(segments, error);
@@ -71,7 +73,8 @@ static bool resume_events_on_bucket(Segments *segments, const char *out, int64_t
            segments_drop_after(segments, step, error);
 }
 
-// Training waits for these retries. They are pointless once the lease is lost.
+// Sleeps and returns true if a failed write should be retried. These retries block training, so
+// there are none once this job has lost its lease on the run folder and may no longer write there.
 static bool should_retry(const MetricsLogger *logger, Backoff *backoff) {
     return lease_check(logger->lease, &(Error){0}) && backoff_retry(backoff, logger->notes);
 }
@@ -143,7 +146,8 @@ bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bu
     return logger->metrics.active;
 }
 
-// Writes at the end of the last successful write, overwriting whatever a failed write left.
+// Writes the pending records to the log's file. It starts where the last successful write ended,
+// and so overwrites any partial data from a failed write.
 static bool write_pending(Log *log, Error *error) {
     Bytes *pending = &log->pending;
     if (pending->size && !((log->fd >= 0 || open_file(log, error)) &&
@@ -155,7 +159,8 @@ static bool write_pending(Log *log, Error *error) {
     return true;
 }
 
-// Returns false if the latest write failed. Unwritten records are kept for the next write.
+// Moves the current step's records to `log`. Returns false if the log's latest write failed.
+// Records that could not be written are kept for the next write.
 static bool add_records(MetricsLogger *logger, Log *log, int64_t step, Error *error) {
     Bytes *records = &logger->records;
     if (logger->on_bucket)
@@ -196,7 +201,9 @@ static bool sync_file(const Log *log, Error *error) {
            fail_run(error, "cannot write %s: %s", log->path, strerror(errno));
 }
 
-// Flushes metrics and events concurrently. If writing events has failed before, it gets one retry.
+// Flushes the metrics and the events concurrently, and retries on failure. The events are less
+// important: if an earlier failure to write them has already been reported, they cause at most one
+// retry.
 static bool sync_async_writers(MetricsLogger *logger, Error *error) {
     AsyncWriter *metrics = &logger->metrics.async_writer, *events = &logger->events.async_writer;
     bool ok, events_ok = true;
@@ -227,7 +234,8 @@ bool metrics_logger_sync(MetricsLogger *logger, Error *error) {
     return write_pending(&logger->metrics, error) && sync_file(&logger->metrics, error);
 }
 
-// Removes the segments that merging has replaced, so that other tools see each step only once.
+// Stops the background thread. Then removes the small segments that have been merged into larger
+// ones, so that other tools see each step only once.
 static void finish_async_writer(Log *log) {
     async_writer_stop(&log->async_writer);
     if (log->active)

@@ -1,14 +1,16 @@
-// Logs each step's metrics and TensorBoard events, on rank 0. On a disk they are appended to files,
-// and on a bucket a background thread writes them as segments. A failure to write events is only a
-// warning.
+// Logs each step's metrics and TensorBoard events, on rank 0. On a disk they are appended to files.
+// A bucket (a mounted object store) cannot append to a file, so there a background thread writes
+// them as segments: files that each hold a range of steps. A failure to write TensorBoard events
+// causes only a warning.
 #pragma once
 
 #include "config/recipe.h"
 #include "io/storage/async_writer.h"
 #include "run/log/metrics.h"
 
+// One of the two logs: the metrics or the TensorBoard events.
 typedef struct {
-    bool active, warned;
+    bool active, warned; // whether the log is in use, and whether a failed write has been reported
     AsyncWriter async_writer; // on a bucket
     char *path;               // on a disk
     int fd;
@@ -21,13 +23,14 @@ typedef struct {
     const Recipe *recipe;
     const Notes *notes;
     bool on_bucket;
-    Lease *lease; // the lease on the run folder, or NULL; it must outlive the logger
+    Lease *lease; // the run folder's expiring lock, or NULL; it must outlive the logger
     int64_t first_step;
     Log metrics, events;
     Bytes records; // the encoded records of the current step
 } MetricsLogger;
 
-// Keeps the steps up to `last_step`, and drops what a killed run wrote after its checkpoint.
+// Opens the logs to continue after `last_step`, which is the step of the checkpoint being resumed,
+// or 0 for a new run. Any later steps, which a killed run may have logged, are removed.
 bool metrics_logger_open(MetricsLogger *logger, const Recipe *recipe, bool on_bucket, Lease *lease,
                          int64_t last_step, const Notes *notes, Error *error);
 
@@ -37,7 +40,8 @@ void metrics_logger_add(MetricsLogger *logger, const StepMetrics *metrics);
 // Returns once every step so far is stored durably.
 bool metrics_logger_sync(MetricsLogger *logger, Error *error);
 
-// Stores the remaining steps, and on a bucket also writes metrics.jsonl. Add no step afterward.
+// Writes any steps that are still buffered, and on a bucket also combines the segments into
+// metrics.jsonl. Do not call metrics_logger_add() after this.
 bool metrics_logger_finish(MetricsLogger *logger, Error *error);
 
 // Frees the logger without writing. This and metrics_logger_finish() accept a zeroed logger.
