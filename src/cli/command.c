@@ -44,6 +44,8 @@ const Command *command_find(const char *name, Error *error) {
 
 const Command *subcommand_find(const Command *parent, const char *word) {
     for (const Command *const *sub = parent->subcommands; sub && *sub; sub++) {
+        // A subcommand's name starts with its parent's name and a space, which the comparison
+        // skips.
         if (strcmp((*sub)->name + strlen(parent->name) + 1, word) == 0)
             return *sub;
     }
@@ -57,7 +59,8 @@ char *option_syntax(const Option *option) {
 
 char *command_usage(const Command *command) {
     static const char RECIPE_USAGE[] = "[RECIPE] [key=value ...]";
-    enum { MAX_LISTED = 2 }; // a command with more options shows only the required ones here
+    // If a command has more than MAX_LISTED options, its usage line lists only the required ones.
+    enum { MAX_LISTED = 2 };
     const bool lists_all = !command->options[MAX_LISTED].name;
     StringList parts = {0};
     string_list_take(&parts, string_format("moxie %s", command->name));
@@ -131,8 +134,9 @@ static bool accepts_operand(const Invocation *call) {
     return call->operands.count < (command->flags & TAKES_RECIPE ? 1 : command->operands.max);
 }
 
-// A path may contain `=` too, as in runs/lr=3. If the command can take another operand, a word with
-// `=` is a path if it has a slash before the `=` or names an existing file.
+// Returns whether `word` is a key=value setting rather than an operand. A path may contain `=` too,
+// as in runs/lr=3. So while the command still accepts an operand, a word is treated as a path if it
+// has a slash before its first `=`, or if it names an existing file or folder.
 static bool is_setting(const Invocation *call, const char *word) {
     if (!takes_settings(call->command) || !strchr(word, '='))
         return false;
@@ -203,7 +207,7 @@ void invocation_free(Invocation *call) {
 bool option_integer(const Option *option, int64_t min, int64_t max, int64_t *value, Error *error) {
     if (!option->value || (text_to_integer(option->value, value) && *value >= min && *value <= max))
         return true;
-    if (max > INT32_MAX) // so high a limit is not worth mentioning
+    if (max > INT32_MAX) // the message leaves out a maximum that users will not reach
         return fail_input(error, "%s needs a whole number from %lld, not '%s'", option->name,
                           (long long)min, option->value);
     return fail_input(error, "%s must be a whole number from %lld to %lld, not '%s'", option->name,

@@ -1,6 +1,9 @@
 // The commands of the `moxie` program, and their command-line parser. Each command's syntax is
 // described by a Command struct, which drives the parser, the help, the man page and the shell
 // completions.
+//
+// A command line has three kinds of arguments: options such as `--out FILE`, settings of the form
+// key=value, which override the recipe, and operands, which are the positional arguments.
 #pragma once
 
 #include "cli/console.h"
@@ -15,17 +18,18 @@ enum { OPTION_REQUIRED = 1, OPTION_MAY_BE_EMPTY = 2, OPTION_MAY_REPEAT = 4 };
 // An option is typed as `--name VALUE` or `--name=VALUE`, or as `--name` if it is a flag.
 typedef struct {
     const char *name;
-    const char *metavar; // what help calls the value; NULL for a flag
+    const char *metavar; // the value's placeholder in the help, such as FILE; NULL for a flag
     const char *help;
-    const char *key; // the setting that the option is short for, or NULL
+    const char *key; // if not NULL, `--name VALUE` is a shorthand for the setting key=VALUE
     unsigned flags;
     const char *value; // set by the parser; NULL if the option was not given
 } Option;
 
+// The bits of Command.flags.
 enum {
     TAKES_SETTINGS = 1, // accepts key=value arguments
     TAKES_RECIPE = 2,   // accepts key=value arguments and one optional operand, a recipe
-    APPLIES_ENV = 4,    // puts the recipe's `env` into the environment before it starts
+    APPLIES_ENV = 4,    // first sets the environment variables in the recipe's `env` section
     RESUMES_RUN = 8,    // continues the run in `out`, if there is one
     RUNS_AS_RANKS = 16, // joins a multi-rank job under mpirun, srun or WORLD_SIZE
 };
@@ -41,27 +45,27 @@ typedef struct {
     const Command *command;
     Option options[MAX_OPTIONS]; // the command's options, with their values
     StringList operands;         // the arguments that are neither options nor settings
-    Draft draft;                 // the recipe and the key=value settings
+    Draft draft;                 // the recipe's name and the key=value settings, not yet loaded
     Recipe recipe;               // empty until the command loads it; freed with the invocation
-    Hardware hardware;           // likewise
+    Hardware hardware;           // also loaded by the command and freed with the invocation
     Console *console;
     const Notes *notes;
-    Job *job;   // NULL without RUNS_AS_RANKS
+    Job *job;   // NULL unless the command has the flag RUNS_AS_RANKS
     int status; // the exit status if `run` returns true; 0 unless `run` sets it
 } Invocation;
 
 struct Command {
     const char *name;    // a subcommand's name includes its parent's, as in "verify check"
-    const char *usage;   // the operands and settings, if not just [RECIPE] [key=value ...]
+    const char *usage;   // the arguments in the usage line; default: [RECIPE] [key=value ...]
     const char *summary; // one line
-    const char *details; // optional paragraphs, which help wraps
+    const char *details; // optional paragraphs for --help, which are word-wrapped when printed
     unsigned flags;
     OperandCount operands;             // not used with TAKES_RECIPE
-    const char *operand_hint;          // shown for wrong operands; the default is the usage line
+    const char *operand_hint;          // the error for bad operands; default: the usage line
     Option options[MAX_OPTIONS];       // ends with a NULL name
     const Command *const *subcommands; // optional; ends with NULL
-    // If this returns false, the caller prints `error`. It may instead report a failure itself, set
-    // `call->status` and return true.
+    // Runs the command. If it returns false, the caller prints `error`. Alternatively, it may print
+    // a failure itself, set `call->status` and return true.
     bool (*run)(Invocation *call, Error *error);
     void (*on_failure)(const Error *error); // optional; also called for a bad command line
 };
@@ -92,7 +96,8 @@ int invocation_run(Invocation *call, bool parsed, Error *error);
 // It sets `call->job`, and silences the console of every rank except rank 0.
 int run_as_rank(Invocation *call, bool parsed, Error *error);
 
-// Leaves `*value` unchanged if the option was not given.
+// Parses an option's value as an integer from `min` to `max`. Leaves `*value` unchanged if the
+// option was not given.
 bool option_integer(const Option *option, int64_t min, int64_t max, int64_t *value, Error *error);
 
 // Returns the option as it is typed, such as "--out FILE". The caller frees it.

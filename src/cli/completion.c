@@ -67,8 +67,12 @@ static void offer_settings(const char *typed) {
     }
 }
 
+// Offers completions for one of a command's arguments. `previous` is the word before the one being
+// typed, and `is_first` says whether the typed word directly follows the command's name.
 static void offer_arguments(const char *typed, const Command *command, const char *previous,
                             bool is_first) {
+    // If `previous` is an option that takes a value, the typed word is that value. Otherwise this
+    // loop stops at the end of the list, where `name` and `key` are NULL.
     const Option *option = command->options;
     while (option->name && !(option->metavar && strcmp(option->name, previous) == 0))
         option++;

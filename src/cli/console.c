@@ -21,7 +21,8 @@ void console_open(Console *console) {
     };
 }
 
-// Control characters are replaced, so that a name from a file cannot emit escape sequences.
+// Control characters other than newline are printed as '?', so that text read from an untrusted
+// file cannot send escape sequences to the terminal.
 static void write_line(FILE *stream, const char *prefix, const char *format, va_list arguments) {
     char line[4096];
     vsnprintf(line, sizeof line, format, arguments);
@@ -52,7 +53,8 @@ void console_line(Console *console, const char *format, ...) {
 void console_status(Console *console, const char *text) {
     if (console->is_silent)
         return;
-    struct winsize size; // a line that wraps could not be redrawn
+    // The text is truncated to the terminal's width, because CLEAR_LINE erases only one row.
+    struct winsize size;
     const int columns =
         ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
     fprintf(stderr, "%s%.*s", CLEAR_LINE, columns - 1, text);

@@ -5,14 +5,15 @@
 
 typedef struct {
     bool is_terminal, is_silent, status_shown;
-    Notes notes; // prints the notes of library code
+    Notes notes; // passed to library code, so that its warnings are printed on this console
 } Console;
 
 void console_open(Console *console);
 void console_line(Console *console, const char *format, ...) PRINTF_LIKE(2);
 void console_note(void *console, const char *message);
 
-// Draws a status line, which the next line or status replaces. Use it only on a terminal.
+// Draws a temporary status line, which the next call of console_line() or console_status()
+// overwrites. Use it only if `is_terminal` is true.
 void console_status(Console *console, const char *text);
 
 // Prints the error, and returns the exit status for it.

@@ -8,8 +8,10 @@
 #include "base/text.h"
 #include "config/variables.h"
 
-// A submitted job's recipe omits `env` variables that may be secrets. They arrive in the job's
-// environment instead, with PRIVATE_VARIABLE_PREFIX before their names.
+// When `moxie launch` submits a job, it leaves the values of `env` variables that may be secrets
+// out of the job's recipe. It passes them in the job's environment instead, with
+// PRIVATE_VARIABLE_PREFIX before their names. This adds those variables to the list, without the
+// prefix.
 static void add_private_variables(StringList *variables) {
     for (char **entry = environ; *entry; entry++) {
         if (!starts_with(*entry, PRIVATE_VARIABLE_PREFIX) || !strchr(*entry, '='))
@@ -45,7 +47,8 @@ void restart_with_recipe_env(const Draft *draft, int count, char **words, const 
     string_list_take(&command, executable_path());
     string_list_extend(&command, &(StringList){words, (size_t)count});
     Error error;
-    // In secure-execution mode libc unsets some variables on each exec, so this would loop forever.
+    // In secure-execution mode, as for a setuid program, libc unsets some variables on each exec.
+    // The restarted program would find them changed again, and would restart forever.
     if (getauxval(AT_SECURE))
         error_set(&error, ERROR_RUN, "this program runs with elevated privileges");
     else

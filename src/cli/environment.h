@@ -3,9 +3,11 @@
 
 #include "run/recipe/draft.h"
 
-// Returns whether any variable changed. It ignores errors, which loading the recipe reports later.
+// Sets the variables, and returns whether any of them changed. Errors in the recipe are ignored
+// here, because they are reported later, when the recipe is loaded.
 bool set_recipe_env(const Draft *draft);
 
-// OpenMP and the dynamic linker read their variables before main(). So if the recipe changes any
-// variable, this executes the program again with `words`, the arguments after the program's name.
+// Sets the variables and, if any of them changed, executes the program again. The restart is needed
+// because OpenMP and the dynamic linker read their variables before main() starts. `words` are the
+// arguments after the program's name.
 void restart_with_recipe_env(const Draft *draft, int count, char **words, const Notes *notes);

@@ -37,7 +37,8 @@ static void print_wrapped(const char *text, int indent) {
     }
 }
 
-// Prints a term and frees it. Its description goes beside it, or below it if the term is too long.
+// Prints one entry of a two-column list, and frees `term`. The description starts at `column`, on
+// the same line as the term or, if the term is too long, on the next line.
 static void print_entry(char *term, const char *description, int column) {
     const int used = printf("  %s", term);
     if (used + 2 > column)
@@ -89,7 +90,7 @@ void print_overview(void) {
     print_wrapped(STATUS_HELP, 0);
 }
 
-// A setting as help shows it.
+// The strings that describe one setting in the help, the man page and the Markdown table.
 typedef struct {
     char *default_value;
     char *heading; // KEY = DEFAULT
@@ -97,6 +98,7 @@ typedef struct {
 } SettingText;
 
 static SettingText setting_text(const Setting *s) {
+    // A fixed setting is one for which Moxie supports only the default value.
     const bool is_fixed = s->kind == SETTING_FIXED;
     const char *default_text = s->default_text ? s->default_text : is_fixed ? "must be unset" : "";
     char *value = string_format("%.*s%s", (int)strcspn(default_text, "|"), default_text,
@@ -139,13 +141,14 @@ static void print_settings(bool markdown) {
     putchar('\n');
 }
 
-// Prints the roff `requests` as they are, and then `text`, escaped. In roff a backslash starts an
-// escape, a . or ' at the start of a line starts a request, and a plain - is a hyphen.
+// Prints part of the man page, which is in the roff language. `requests` are roff commands, and are
+// printed unchanged. `text` is escaped, because in roff a backslash starts an escape sequence, a .
+// or ' at the start of a line starts a command, and an unescaped - is a typographic hyphen.
 static void print_roff(const char *requests, const char *text) {
     puts(requests);
     for (const char *c = text; *c; c++) {
         const bool starts_line = c == text || c[-1] == '\n';
-        if (starts_line && *c == ' ') // turn off line wrapping for the examples at the end
+        if (starts_line && *c == ' ') // an indented line is an example; .nf keeps it unwrapped
             puts(".nf");
         if (starts_line && (*c == '.' || *c == '\''))
             fputs("\\&", stdout);
@@ -153,7 +156,7 @@ static void print_roff(const char *requests, const char *text) {
             fputs(*c == '-' ? "\\-" : "\\e", stdout);
         else
             putchar(*c);
-        if (*c == '/') // a long list of choices may be broken here
+        if (*c == '/') // allow a line break after each / in a long list of choices
             fputs("\\:", stdout);
     }
     puts(strstr(text, "\n ") ? "\n.fi" : "");

@@ -10,5 +10,6 @@ void print_command_help(const Command *command);
 // Prints a setting's key, default and description.
 void print_setting(const Setting *setting);
 
-// `words` are those after the program's name, and the last is the one being typed.
+// Prints the possible completions of a partly typed command line, one per line. `words` are the
+// words after the program's name, and the last of them is the one being typed.
 void print_completions(int count, char **words);

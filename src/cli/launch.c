@@ -21,7 +21,8 @@ static void print_job(Console *console, const Launch *launch) {
                  format_bytes((double)plan->capacity_bytes).text);
     if (launch->recipe->launch.target != TARGET_LOCAL)
         console_line(console, "folder  %s", launch->recipe->out);
-    // The forecast for CPUs does not model the network between nodes.
+    // For CPUs the forecast does not model the network between nodes, so no time is printed for a
+    // CPU job on several nodes.
     const bool has_forecast = launch->node_gpus || launch->nodes == 1;
     if (has_forecast && launch->recipe->train.epochs > 0) // the step count depends on the data
         console_line(console, "time    %.3g s for each step (a forecast), for %g epochs",
@@ -50,6 +51,8 @@ static bool submit(const Launcher *launcher, const Launch *launch, const char *t
     return true;
 }
 
+// Generates the job's script or Kubernetes manifest. With --dry-run or --out, it is printed or
+// written to a file. Otherwise the job is submitted.
 static bool write_or_submit(Console *console, const Option *options, Launch *launch, Error *error) {
     static const Launcher *const LAUNCHERS[] = {[TARGET_LOCAL] = &LOCAL_LAUNCHER,
                                                 [TARGET_SLURM] = &SLURM_LAUNCHER,

@@ -1,5 +1,5 @@
-// `moxie machine`: measures this machine's peak FLOP/s and memory bandwidth, and calibrates its
-// hardware profile.
+// `moxie machine`: measures this machine's peak FLOP/s and memory bandwidth. With --save or --out,
+// it also times the ops and writes a hardware profile, from which `moxie plan` forecasts speed.
 #include <stdio.h>
 #include <stdlib.h>
 

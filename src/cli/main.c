@@ -15,7 +15,7 @@
 static bool has_finished;
 
 // Several threads may run out of memory at once. Only the first prints the message.
-static void stop_for_memory(void) {
+static void exit_out_of_memory(void) {
     static atomic_flag is_stopping = ATOMIC_FLAG_INIT;
     while (atomic_flag_test_and_set(&is_stopping))
         pause();
@@ -24,10 +24,11 @@ static void stop_for_memory(void) {
         "use fewer threads (train.threads) or shorter lines of data\n");
 }
 
-// OpenMP's runtime exits without naming the cause when it cannot map a thread's stack.
+// This is an atexit() handler. When the OpenMP runtime cannot allocate a thread's stack, it calls
+// exit() without saying that memory ran out. This detects that case and prints the cause.
 static void explain_early_exit(void) {
     if (!has_finished && errno == ENOMEM)
-        stop_for_memory();
+        exit_out_of_memory();
 }
 
 static bool asks_for_help(int count, char **arguments) {
@@ -61,7 +62,8 @@ static int run(int count, char **words) {
     const Command *command = command_find(words[0], &error);
     if (!command)
         return console_fail(&console, &error);
-    // What follows --complete is another, unfinished command line, so it is not parsed.
+    // The words after --complete are the partly typed command line that the shell wants completed,
+    // so they must not be parsed as arguments of `moxie help`.
     if (command == &HELP_COMMAND && count > 1 && strcmp(words[1], "--complete") == 0) {
         print_completions(count - 2, words + 2);
         return finish_printing(&console);
@@ -85,7 +87,7 @@ static int run(int count, char **words) {
 }
 
 int main(int count, char **arguments) {
-    set_memory_handler(stop_for_memory);
+    set_memory_handler(exit_out_of_memory);
     json_check_allocations();
     atexit(explain_early_exit);
     const int status = run(count - 1, arguments + 1);

@@ -41,8 +41,9 @@ static void stop_at_once(int number) {
     _exit(EXIT_STOPPED);
 }
 
-// Discards notes, since rank 0 loads the same recipe and prints them. Passing NULL instead of this
-// callback would make the loader use a hub model's cached config without asking the hub.
+// Discards the warnings from loading the recipe, since rank 0 loads the same recipe and prints
+// them. A NULL Notes would discard them too, but it has a second meaning: it makes the loader use
+// the cached config of a Hugging Face Hub model without checking the Hub for a newer one.
 static void drop_note(void *context, const char *message) {
 }
 
@@ -61,11 +62,13 @@ static void record_failure(const Error *error) {
 }
 
 static bool run_node(Invocation *call, Error *error) {
-    // In a container this process is PID 1, which ignores signals that it does not catch. They are
-    // caught this early because loading a recipe may wait for the network.
+    // In a container this process is PID 1, and Linux does not deliver a signal such as SIGTERM to
+    // PID 1 unless it has a handler. The handlers are installed this early because loading a recipe
+    // may wait for the network.
     catch_stop_signals(stop_at_once);
-    // Ranks retry joining for 45 seconds. That is longer than rank 0 takes to drop a peer whose
-    // host has vanished, so the peer's replacement can still join.
+    // After a restart, rank 0 may refuse a rank because that rank's previous process still seems to
+    // be connected. If the old process's host has vanished, rank 0 drops the connection after 30
+    // seconds. Ranks therefore retry for 45 seconds, unless the user has set the variable.
     setenv(RETRY_VARIABLE, "45", false);
     Recipe *recipe = &call->recipe;
     NodeConfig node = {recipe, .nodes = 1, .mpirun = mpi_launcher(),
@@ -75,13 +78,16 @@ static bool run_node(Invocation *call, Error *error) {
         char *program = executable_path();
         node.train = command_for(program, "train", &call->draft);
         free(program);
-        // The ranks inherit these variables, and the HF_* ones also affect loading the recipe.
+        // Set the variables of the recipe's `env` section, which the ranks inherit. This comes
+        // before loading the recipe, because the HF_* variables control access to the Hugging Face
+        // Hub.
         set_recipe_env(&call->draft);
         ok = draft_load(&call->draft, recipe, &(Notes){drop_note}, error);
     }
     if (ok)
         note_unused_keys(recipe, "node", call->notes);
-    // The signals stay blocked until exit, so that a late one cannot change the exit status.
+    // The stop signals stay blocked until this process exits, so that one that arrives after the
+    // ranks have ended cannot change the exit status.
     sigset_t signals;
     stop_signals(&signals);
     sigprocmask(SIG_BLOCK, &signals, NULL);

@@ -12,7 +12,8 @@
 #include "io/storage/report_file.h"
 #include "run/train/probe.h"
 
-// These headings tell the kinds of output apart. A job's script or manifest has neither.
+// A recipe and a hardware profile each start with one of these lines, which identifies the kind of
+// an existing file. A job's script or manifest starts with neither.
 #define RECIPE_HEADING "# Written by `moxie "
 #define PROFILE_HEADING "# Measured by `moxie machine`.\n"
 
@@ -24,6 +25,7 @@ static char *checksum_line(const char *text, size_t length) {
 }
 
 static bool has_checksum_line(const char *text) {
+    // Find the newline before the last line. The search leaves out the file's final newline.
     const char *last = memrchr(text, '\n', strlen(text) - (*text != '\0'));
     char *checksum = last ? checksum_line(text, (size_t)(last + 1 - text)) : NULL;
     const bool stamped = checksum && strcmp(checksum, last + 1) == 0;
@@ -33,12 +35,12 @@ static bool has_checksum_line(const char *text) {
 
 static bool is_unedited_output(const char *path, OutputKind kind) {
     char *text = text_read(path, 1 << 20, &(Error){0});
-    const bool is = text && has_checksum_line(text) &&
-                    kind == (starts_with(text, RECIPE_HEADING)    ? OUTPUT_RECIPE
-                             : starts_with(text, PROFILE_HEADING) ? OUTPUT_PROFILE
-                                                                  : OUTPUT_JOB);
+    const bool is_unedited = text && has_checksum_line(text) &&
+                             kind == (starts_with(text, RECIPE_HEADING)    ? OUTPUT_RECIPE
+                                      : starts_with(text, PROFILE_HEADING) ? OUTPUT_PROFILE
+                                                                           : OUTPUT_JOB);
     free(text);
-    return is;
+    return is_unedited;
 }
 
 static bool check_existing(const char *path, OutputKind kind, Error *error) {
@@ -89,13 +91,16 @@ bool output_write(const char *path, OutputKind kind, const char *text, Error *er
     return ok;
 }
 
-// The recipe gets an explicit parallel.domain. Otherwise the run would assume that each host is one
-// NVLink domain, and would dispatch tokens differently from its plan.
+// For accelerators, the written recipe sets parallel.domain, the number of ranks in an NVLink
+// domain, to the value that the plan used. Without that setting the run would assume that each host
+// is one domain, and its expert dispatch could differ from the plan's.
 bool output_recipe(const char *path, const char *command, const char *remark, const Plan *plan,
                    Error *error) {
     Recipe recipe = plan->recipe;
     if (plan->hardware->kind != HARDWARE_CPU && !recipe.parallel.domain) {
         recipe.parallel.domain = plan->layout.domain;
+        // Mark the setting as given on the command line, so that it is included in the written
+        // recipe.
         recipe.sources[setting_find(SETTINGS, "parallel.domain") - SETTINGS] = SOURCE_COMMAND_LINE;
     }
     char *yaml = recipe_to_short_yaml(&recipe),

@@ -12,6 +12,7 @@ static bool run_probe(Invocation *call, Error *error) {
     double loss;
     const bool loaded = draft_load(&call->draft, recipe, call->notes, error) &&
                         (!job_is_rank_zero(call->job) || output_check(out, OUTPUT_PROBE, error));
+    // If the recipe or the output path is bad on any rank, all ranks stop with that error.
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
                     probe_run(recipe, call->job, batch, out, &loss, call->notes, error);
     if (ok)

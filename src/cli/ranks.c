@@ -22,7 +22,9 @@ static void exit_now(void) {
     _exit(EXIT_FAILURE);
 }
 
-// The watchdog starts only once all ranks have joined, so an alarm limits the time until then.
+// This and the next function are SIGALRM handlers. The watchdog, which detects hung ranks, starts
+// only after all ranks have joined the job. Until then, an alarm ends a startup that takes too
+// long.
 static void report_missing_ranks(int number) {
     _Static_assert(START_UP_SECONDS == 10 * 60, "the message says so");
     exit_with_message("moxie: not all of the job's ranks have started after ten minutes\n");
@@ -44,13 +46,16 @@ static bool binds_to_numa_node(void) {
     return wanted && strcmp(wanted, "1") == 0;
 }
 
-// This must run before NCCL starts its threads and allocates its buffers.
+// Binds this process to the NUMA node of its GPU. This must run before NCCL starts its threads and
+// allocates its buffers, so that they are placed on that node too.
 static void bind_to_gpu(const Notes *notes) {
     char *address = cuda_pci_address();
     numa_bind("/sys", address, notes);
     free(address);
 }
 
+// Without MPI, the ranks find each other through RANK, WORLD_SIZE and related variables, as under
+// torchrun. This selects the rank's GPU and obtains the NCCL unique id that all the ranks share.
 static bool run_rendezvous(Rendezvous *r, NcclUniqueId *id, const Notes *notes, Error *error) {
     if (!rendezvous_read(r, error))
         return fail_within(error, "WORLD_SIZE or RANK makes this process one of several ranks "
@@ -74,7 +79,7 @@ static Transport *join_by_rendezvous(const Notes *notes, Error *error) {
                      (FaultHandler){report_fault, exit_now});
 }
 
-// Returns NULL on failure.
+// Connects to the job's other ranks, through NCCL alone or through MPI. Returns NULL on failure.
 static Transport *join(const Notes *notes, Error *error) {
     if (rendezvous_wanted())
         return join_by_rendezvous(notes, error);
@@ -91,6 +96,8 @@ static void note_progress(void *context, const char *message) {
     console_note(console, message);
 }
 
+// Disconnects from the job. `transport` uses MPI, NCCL or both. If it uses only NCCL, its `gpus`
+// field points to the transport itself.
 static void leave(Transport *transport, Watchdog *watchdog) {
     Transport *gpus = transport->gpus;
     const bool has_mpi = gpus != transport;
@@ -106,8 +113,9 @@ static void leave(Transport *transport, Watchdog *watchdog) {
         mpi_free(transport);
 }
 
-// The ranks join even if the command line is bad, so that only rank 0 reports the error. Rank 0
-// prints it before leaving the job, because mpirun kills all ranks as soon as one fails.
+// The ranks join the job even if the command line is bad. Otherwise no process would know whether
+// it is rank 0, and each would print the same error. Rank 0 prints the error before the ranks leave
+// the job, because mpirun kills all ranks as soon as one of them exits with a failure.
 int run_as_rank(Invocation *call, bool parsed, Error *error) {
     Console *console = call->console;
     Error join_error;
@@ -115,7 +123,8 @@ int run_as_rank(Invocation *call, bool parsed, Error *error) {
     if ((rendezvous_wanted() || launched_ranks() > 1) &&
         !(transport = join(call->notes, &join_error)))
         return console_fail(console, &join_error);
-    // If there is no GPU, the command itself reports that later.
+    // A job of one rank may also need NUMA binding. A failure to select the GPU is ignored here,
+    // because the command reports it later.
     if (!transport && binds_to_numa_node() && cuda_select(0, &join_error))
         bind_to_gpu(call->notes);
     Job job = job_open(transport);

@@ -10,7 +10,8 @@
 
 enum { HARDWARE, DEVICES, OUT };
 
-// The operands are the folders of runs, or else a single recipe to plan.
+// The operands are either run folders or a single recipe to plan. For a recipe, this sets
+// `call->draft.name`.
 static bool read_operands(Invocation *call, Error *error) {
     for (size_t i = 0; i < call->operands.count; i++) {
         const char *operand = call->operands.items[i];
@@ -37,6 +38,7 @@ static bool check_settings(const Invocation *call, Error *error) {
     if (!run_count(call))
         return call->draft.name || settings->count ||
                fail_input(error, "report needs runs or a recipe, as in: moxie report runs/book");
+    // A report on runs accepts no settings, except the cluster.hardware that --hardware adds.
     for (size_t i = 0; i < settings->count; i++) {
         if (!call->options[HARDWARE].value || !starts_with(settings->items[i], "cluster.hardware="))
             return fail_input(
@@ -48,6 +50,7 @@ static bool check_settings(const Invocation *call, Error *error) {
 
 static char *page_of_runs(Invocation *call, Error *error) {
     const char *profile = call->options[HARDWARE].value;
+    // hardware_for() takes a recipe, so this builds one that has only the fields that it needs.
     const Recipe with_profile = {.cluster.hardware = (char *)profile,
                                  .train.backend = (char[]){"auto"}};
     Runs runs = {0};

@@ -48,7 +48,8 @@ static bool encode(const Tokenizer *tokenizer, const char *text, size_t size, Er
     return ok;
 }
 
-// Sets `*size` to 0 if `id` is not a valid token id.
+// Returns the bytes of the token `id`, and sets `*size` to their count, or to 0 if the id is
+// invalid.
 static const char *text_of_id(const Tokenizer *tokenizer, const json_t *id, size_t *size) {
     const json_int_t value = json_is_integer(id) ? json_integer_value(id) : NO_TOKEN;
     return tokenizer_text(tokenizer, value >= 0 && value <= INT32_MAX ? (int32_t)value : NO_TOKEN,

@@ -17,7 +17,8 @@
 static volatile sig_atomic_t stop_signal;
 
 static void request_stop(int number) {
-    // Schedulers and mpirun pass on a request to stop as SIGUSR1. It counts as SIGTERM.
+    // Schedulers and mpirun forward a request to stop as SIGUSR1. It is recorded as SIGTERM, so
+    // that the exit status is the same for both signals.
     stop_signal = number == SIGUSR1 ? SIGTERM : number;
 }
 
@@ -28,12 +29,13 @@ static void report_truncated_data(int number) {
         "\nmoxie: a file of data.path was cut short, or became unreadable, during the run\n");
 }
 
-// A second stop signal has no further effect, because launchers often signal both a process and its
-// process group.
+// A second stop signal does not force an immediate exit. Launchers often signal both a process and
+// its process group, so a single request to stop can arrive twice.
 static void catch_signals(void) {
     catch_stop_signals(request_stop);
     signal(SIGBUS, report_truncated_data);
-    // If Ctrl-C also ends a `tee` that reads the output, SIGPIPE must not prevent the final save.
+    // If the output is piped to `tee`, Ctrl-C ends `tee` too, and the next write raises SIGPIPE.
+    // That signal would kill this process before it saves its final checkpoint.
     signal(SIGPIPE, SIG_IGN);
 }
 
@@ -139,8 +141,8 @@ static void print_progress(Console *console, const Trainer *trainer, const StepM
                            ProgressClock *clock) {
     const double now = monotonic_seconds();
     const int64_t last_step = recipe_last_step(trainer->recipe);
-    const double left = (now - clock->start) / (double)(m->step - trainer->first_step + 1) *
-                        (double)(last_step - m->step);
+    const double seconds_left = (now - clock->start) / (double)(m->step - trainer->first_step + 1) *
+                                (double)(last_step - m->step);
     const int64_t epoch = dataset_epoch(&trainer->dataset);
     char line[256], epochs[40] = "";
     if (epoch)
@@ -150,10 +152,10 @@ static void print_progress(Console *console, const Trainer *trainer, const StepM
              "step %lld/%lld  loss %.4f%s  lr %.2e  grad norm %.3g  %s left  %.0f tokens/s  %.3f "
              "TFLOP/s",
              (long long)m->step, (long long)trainer->recipe->train.steps, m->losses.total, epochs,
-             m->lr, m->grad_norm, format_duration(left).text, m->tokens_per_s,
+             m->lr, m->grad_norm, format_duration(seconds_left).text, m->tokens_per_s,
              m->model_tflops_per_device);
-    const bool at_an_end = m->step == trainer->first_step || m->step == last_step;
-    if (at_an_end || (!console->is_terminal && m->step % trainer->recipe->log.every == 0)) {
+    const bool is_first_or_last = m->step == trainer->first_step || m->step == last_step;
+    if (is_first_or_last || (!console->is_terminal && m->step % trainer->recipe->log.every == 0)) {
         console_line(console, "%s", line);
     } else if (console->is_terminal && now - clock->last_drawn >= 0.1) {
         console_status(console, line);
@@ -188,9 +190,11 @@ static bool report_profile(Console *console, const Trainer *trainer, Error *erro
 static bool train(Console *console, Trainer *trainer, int *status, Error *error) {
     ProgressClock clock = {.start = monotonic_seconds()};
     const int64_t last_step = recipe_last_step(trainer->recipe);
-    int stop = 0; // a signal to any rank stops them all, after the same step
+    int stop = 0; // the number of the stop signal, or 0
     catch_signals();
     print_run(console, trainer);
+    // The all-reduce gives every rank the same `stop`, so that a signal to any one rank stops all
+    // of them after the same step.
     while (!(stop = (int)comm_all_reduce_max(&trainer->job->comm, stop_signal)) &&
            trainer->progress.step < last_step) {
         StepMetrics metrics;
@@ -230,7 +234,8 @@ static bool run_train(Invocation *call, Error *error) {
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
                     trainer_open(&trainer, recipe, call->job, call->notes, error) &&
                     train(call->console, &trainer, &call->status, error);
-    // Closing the trainer may wait for a background save, so the error is reported first.
+    // Closing the trainer may wait for an asynchronous checkpoint to finish. To avoid delaying an
+    // error message, this function prints it now and returns true with the exit status set.
     if (!ok)
         call->status = console_fail(call->console, error);
     trainer_close(&trainer);
