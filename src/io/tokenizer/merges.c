@@ -13,7 +13,9 @@ void merges_add(Merges *merges, Merge merge) {
     merges->list[merges->count++] = merge;
 }
 
-// Returns the pair's bit index in the filter. Dividing that by 8 gives its slot in the table.
+// Hashes a pair of tokens by multiplying by 2^64 / the golden ratio and keeping the top bits. The
+// result is the index of the pair's bit in the filter. Divided by 8, it is the slot at which the
+// search for the pair starts in the table.
 static inline uint64_t hash_of(const Merges *merges, int32_t left, int32_t right) {
     const uint64_t pair = (uint64_t)left << 32 | (uint64_t)right;
     return pair * 0x9E3779B97F4A7C15 >> (64 - 3 - merges->table_bits);
@@ -60,12 +62,13 @@ void merges_free(Merges *merges) {
 
 // A node in the linked list of a word's tokens, stored at the position of its first byte.
 typedef struct BpeSymbol {
-    int32_t id, merged; // `merged` results from merging with the next token
+    int32_t id, merged; // `merged` is the token that results if this one merges with the next
     uint32_t previous, next;
 } BpeSymbol;
 
-// `tree` is a tournament tree that finds the adjacent pair with the lowest rank, and the leftmost
-// among equals. Its root is at index 1, and the pair at position p is the leaf `count + p`.
+// A word that is being encoded. `tree` is a tournament tree, in which each node holds the smaller
+// of its two children's keys (see pair_key()). The root, at index 1, is therefore the next pair to
+// merge. The pair that starts at position p is the leaf at index `count + p`.
 typedef struct {
     const Merges *merges;
     BpeSymbol *symbols;
@@ -73,6 +76,8 @@ typedef struct {
     uint32_t count;
 } BpeWord;
 
+// Packs a pair's merge rank and position into one key. The smallest key belongs to the pair with
+// the lowest rank and, among pairs of equal rank, to the leftmost.
 static inline uint64_t pair_key(uint32_t rank, uint32_t position) {
     return (uint64_t)rank << 32 | position;
 }
@@ -81,6 +86,8 @@ static inline uint64_t min_key(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
 
+// Returns the key of the pair formed by the token at `position` and the next token. It also stores
+// the result of merging them in the first token's `merged` field.
 static inline uint64_t pair_at(BpeWord word, uint32_t position) {
     BpeSymbol *symbol = &word.symbols[position];
     const Merge *merge = symbol->next < word.count
@@ -90,6 +97,7 @@ static inline uint64_t pair_at(BpeWord word, uint32_t position) {
     return pair_key(merge->rank, position);
 }
 
+// Stores the key `pair` in the leaf for its position, and updates that leaf's ancestors.
 static inline void update_tree(BpeWord word, uint64_t pair) {
     size_t node = word.count + (uint32_t)pair;
     for (; node > 1; node /= 2) {
@@ -112,6 +120,8 @@ static void merge_at(BpeWord word, uint32_t position) {
         update_tree(word, pair_at(word, symbol->previous));
 }
 
+// Starts with one token per byte, and merges the lowest-ranked pair until no merge rule applies.
+// Bytes that the vocabulary lacks are dropped.
 static BpeWord merge_all(const Merges *merges, MergeWorkspace *workspace, const char *text,
                          size_t size) {
     if (workspace->capacity < size) {
@@ -136,7 +146,8 @@ static BpeWord merge_all(const Merges *merges, MergeWorkspace *workspace, const 
     return word;
 }
 
-// Appends the tokens that end by `limit`, and returns where the next one starts.
+// Appends the tokens that end at or before position `limit`, and returns the position at which the
+// next token starts.
 static uint32_t append_until(BpeWord word, uint32_t limit, Tokens *tokens) {
     tokens_reserve(tokens, word.count);
     uint32_t position = 0;
@@ -146,10 +157,16 @@ static uint32_t append_until(BpeWord word, uint32_t limit, Tokens *tokens) {
     return position;
 }
 
-// Encodes a long word in overlapping windows that fit the CPU cache. A token sequence is the
-// correct BPE encoding if each adjacent pair, decoded and re-encoded, gives the same pair. So the
-// result is exact if consecutive windows agree on the token at their boundary. Returns false if
-// they do not, which happens only with a contrived vocabulary.
+// Encodes a long word in overlapping windows that fit in the CPU cache. The tokens in the last
+// OVERLAP bytes of a window are discarded, and the next window starts at the first discarded token.
+//
+// A token sequence is the correct BPE encoding of its text if each adjacent pair of tokens, when
+// decoded and encoded again, gives the same pair. That holds for every pair within one window. If
+// the next window begins with the same token that was discarded first, the pair that spans the
+// boundary was also a pair in the earlier window, and so the whole result is exact.
+//
+// Returns false if two windows disagree on that token, if one token fills a window, or if the
+// vocabulary lacks one of the bytes. Real vocabularies do not cause the first two cases.
 static bool merge_in_windows(const Merges *merges, MergeWorkspace *workspace, const char *text,
                              size_t size, Tokens *tokens) {
     for (int32_t boundary_token = NO_TOKEN;;) {

@@ -8,7 +8,8 @@
 #include "base/utf8.h"
 #include "io/tokenizer/unicode_tables.h"
 
-// Sets whether the code points from `first` on are members. Calls must be in ascending order.
+// Sets whether the code points from `first` upward are members of the set. Successive calls on one
+// set must have increasing values of `first`.
 static void set_membership_from(CharacterSet *set, uint32_t first, bool are_members) {
     if (are_members == (set->count % 2 == 1) || first == CODE_POINT_END)
         return;
@@ -34,6 +35,8 @@ static CharacterSet characters_labeled(const char *table, const char *label) {
     return set;
 }
 
+// Counts the set's edges that are at or below `character`. The count is odd for a member of the
+// set.
 static size_t edges_up_to(const CharacterSet *set, uint32_t character) {
     size_t low = 0, high = set->count;
     while (low < high) {
@@ -56,7 +59,8 @@ uint32_t character_set_next_edge(const CharacterSet *set, uint32_t character) {
 }
 
 // Returns the code points that belong to at least `min_count` and at most `max_count` of the two
-// sets. This and the three functions below free their arguments.
+// sets. For example, 1 and 2 give the union. This and the three functions below free their
+// arguments.
 static CharacterSet combine(CharacterSet a, CharacterSet b, int min_count, int max_count) {
     CharacterSet set = {0};
     for (uint32_t at = 0; at < CODE_POINT_END;) {
@@ -83,7 +87,9 @@ static CharacterSet character_complement(CharacterSet set) {
 
 enum { MAX_PATTERN_BYTES = 4096, MAX_NESTING = 32 };
 
-static const char END_OF_LINE[] = "(?![^\\n])"; // translates $; no character expands to more
+// The PCRE2 translation of Oniguruma's $, which matches before a newline or at the end of the text.
+// No other character has a longer translation, so its size also bounds the output buffer.
+static const char END_OF_LINE[] = "(?![^\\n])";
 
 typedef struct {
     const char *at, *end;
@@ -133,9 +139,11 @@ static uint32_t read_escape(RegexParser *parser) {
     if (!letter && !ispunct(next) && next != ' ')
         return CODE_POINT_END;
     parser->at++;
+    // The control characters \t, \n, \v, \f and \r have consecutive codes, in the order of LETTERS.
     return letter ? (uint32_t)('\t' + (letter - LETTERS)) : next;
 }
 
+// Reads one literal or escaped character. In a case-insensitive group, only ASCII is supported.
 static uint32_t read_character(RegexParser *parser) {
     const char *start = parser->at;
     uint32_t character = CODE_POINT_END;
@@ -149,7 +157,8 @@ static uint32_t read_character(RegexParser *parser) {
     return 0;
 }
 
-// Adds the case variants of a set of ASCII characters.
+// Adds the case variants of a set of ASCII characters. Under Unicode case folding, s also matches
+// the long s (U+017F), and k also matches the Kelvin sign (U+212A).
 static CharacterSet with_other_cases(CharacterSet set) {
     enum { LONG_S = 0x17F, KELVIN_SIGN = 0x212A };
     for (uint32_t small = 'a'; small <= 'z'; small++) {
@@ -200,6 +209,8 @@ static bool read_named_set(RegexParser *parser, CharacterSet *set) {
     return true;
 }
 
+// Reads a named set such as \d, or a single character, or a range such as a-z if `may_be_range` is
+// true.
 static CharacterSet read_member(RegexParser *parser, bool may_be_range) {
     CharacterSet set;
     if (read_named_set(parser, &set))
@@ -222,6 +233,8 @@ static CharacterSet read_class(RegexParser *parser, int depth) { // NOLINT(misc-
     const bool is_negated = take(parser, "^");
     if (depth == MAX_NESTING || *parser->at == ']' || (depth && start[1] == ':'))
         refuse(parser, start);
+    // `side` is the union of the members since the last &&, and `common` is the intersection of the
+    // operands before it.
     CharacterSet common = character_range(0, CODE_POINT_END - 1), side = {0};
     while (*parser->at && *parser->at != ']') {
         if (take(parser, "&&")) {
@@ -239,7 +252,9 @@ static CharacterSet read_class(RegexParser *parser, int depth) { // NOLINT(misc-
 }
 
 static CharacterSet read_set(RegexParser *parser) {
-    // In case-insensitive mode, Oniguruma also matches these pairs against one-character ligatures.
+    // In case-insensitive mode, Oniguruma also matches these letter pairs against single
+    // characters, such as "ss" against the German sharp s and "fi" against its ligature. A sequence
+    // of character sets cannot express that, so the pairs are refused.
     static const char *const LIGATURES[] = {"ss", "st", "ff", "fi", "fl"};
     for (size_t i = 0; parser->caseless_depth && i < COUNT_OF(LIGATURES); i++) {
         if (strncasecmp(parser->at, LIGATURES[i], 2) == 0)
@@ -250,7 +265,8 @@ static CharacterSet read_set(RegexParser *parser) {
     return take(parser, "[") ? read_class(parser, 0) : read_member(parser, false);
 }
 
-// Reads a {m,n} quantifier. A following + or ? is refused, as Oniguruma and PCRE2 disagree on it.
+// Reads a {m,n} quantifier. A + or ? after the quantifier is refused, because Oniguruma and PCRE2
+// can give it different meanings.
 static void read_count(RegexParser *parser) {
     const char *start = parser->at++;
     const size_t digits = strspn(parser->at, "0123456789");
@@ -261,7 +277,8 @@ static void read_count(RegexParser *parser) {
         refuse(parser, start);
 }
 
-// Reads the start of a group, and returns its translation for PCRE2.
+// Reads the start of a group, and returns its translation for PCRE2. Capturing groups become
+// non-capturing. So does (?i:, because both letter cases are added to the character sets inside it.
 static const char *read_opening(RegexParser *parser) {
     static const char *const SAME[] = {"(?:", "(?=", "(?!", "(?>"};
     parser->depth++;
@@ -278,7 +295,8 @@ static const char *read_opening(RegexParser *parser) {
     return "(?:";
 }
 
-// Translates the next construct into `out`, and returns the new end of the skeleton.
+// Translates the next construct of the regex, and writes the result at `out`, which is the end of
+// `pattern->skeleton` so far. Returns the new end.
 static char *translate(RegexParser *parser, Regex *pattern, char *out) {
     const char *start = parser->at;
     switch (*start) {

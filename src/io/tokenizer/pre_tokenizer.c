@@ -9,6 +9,7 @@
 
 enum { ASCII_END = 0x80 };
 
+// Returns whether every character set in the regexes contains either both code points or neither.
 static bool are_equivalent(const Regex *patterns, size_t count, uint32_t a, uint32_t b) {
     for (const Regex *pattern = patterns; pattern < patterns + count; pattern++) {
         for (size_t i = 0; i < pattern->set_count; i++) {
@@ -19,6 +20,7 @@ static bool are_equivalent(const Regex *patterns, size_t count, uint32_t a, uint
     return true;
 }
 
+// Returns the first code point after `first` at which membership in any character set changes.
 static uint32_t end_of_equivalent_run(const Regex *patterns, size_t count, uint32_t first) {
     int64_t end = CODE_POINT_END;
     for (const Regex *pattern = patterns; pattern < patterns + count; pattern++) {
@@ -48,6 +50,9 @@ static bool alphabet_create(Alphabet *alphabet, const Regex *patterns, size_t co
     return true;
 }
 
+// Writes a PCRE2 character class that matches the symbols of `set`, and returns the end of the
+// output. An empty set is written as a class that excludes every byte, since PCRE2 does not accept
+// [].
 static char *write_class(const Alphabet *alphabet, const CharacterSet *set, char *out) {
     char *end = stpcpy(out, "[");
     for (int symbol = 0; symbol < alphabet->size; symbol++) {
@@ -68,8 +73,8 @@ static char *alphabet_write_pattern(const Alphabet *alphabet, const Regex *patte
     return text;
 }
 
-// Writes one symbol per character, and sets `count`. Returns the number of bytes read, which is
-// less than `size` if the text is not valid UTF-8.
+// Translates `text` into one symbol per character, and sets `*count` to the number of symbols.
+// Returns the number of bytes read, which is less than `size` if the text is not valid UTF-8.
 static size_t alphabet_write_text(const Alphabet *alphabet, const char *text, size_t size,
                                   uint8_t *symbols, size_t *count) {
     size_t read = 0, written = 0;
@@ -123,9 +128,9 @@ static bool compile_one(PreTokenizer *pre, size_t index, Error *error) {
     if (!code)
         return fail_input(error, "%s in the pattern %s", pcre_message(status).text,
                           pattern->source);
-    uint32_t matches_nothing;
-    pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &matches_nothing);
-    if (matches_nothing)
+    uint32_t can_match_empty;
+    pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &can_match_empty);
+    if (can_match_empty)
         return fail_input(error, "a pattern that matches an empty text is not supported: %s",
                           pattern->source);
     pre->has_jit &= pcre2_jit_compile(code, PCRE2_JIT_COMPLETE) == 0;
@@ -148,10 +153,12 @@ void pre_tokenizer_free(PreTokenizer *pre) {
     free(pre->alphabet.symbols);
 }
 
-// The piece that one regex is splitting. Offsets are indices into `symbols`.
+// The state of one regex as it splits a piece of text. Offsets are indices into the iterator's
+// `symbols`. When a search finds a match that is preceded by unmatched text, the unmatched text is
+// returned first, and `match_end` remembers the match for the next call.
 typedef struct {
-    size_t end;
-    size_t match_end; // the end of a pending match that follows unmatched text, or 0
+    size_t end;       // the end of the piece
+    size_t match_end; // the end of the remembered match, or 0 if there is none
 } SplitLevel;
 
 struct WordIterator {
@@ -214,8 +221,9 @@ size_t words_start(WordIterator *words, const char *text, size_t size) {
     return valid;
 }
 
-// Applies regex number `depth` to find the next piece at depth + 1.
-static bool cut(WordIterator *words, size_t depth, Error *error) {
+// Splits the next piece off `pieces[depth]` with regex number `depth`, and stores its end in
+// `pieces[depth + 1]`.
+static bool find_next_piece(WordIterator *words, size_t depth, Error *error) {
     SplitLevel *piece = &words->pieces[depth], *part = piece + 1;
     if (piece->match_end) {
         part->end = piece->match_end;
@@ -244,7 +252,8 @@ static bool cut(WordIterator *words, size_t depth, Error *error) {
 }
 
 // Advances by `count` characters, and returns their size in bytes.
-static size_t pass_characters(WordIterator *words, size_t count) {
+static size_t skip_characters(WordIterator *words, size_t count) {
+    // In the common case of at most 8 characters that are all ASCII, each character is one byte.
     size_t size = count;
     if (count > 8 || words->end - words->text < 8 || !are_ascii(words->text)) {
         for (size = 0; count; count--)
@@ -260,23 +269,27 @@ bool words_next(WordIterator *words, const char **word, size_t *size, Error *err
     *size = 0;
     if (words->text == words->end)
         return true;
+    // Find the deepest piece that still has unread text.
     size_t depth = pre->count;
     while (words->pieces[depth].end <= words->at)
         depth--;
 
+    // Split that piece with each remaining regex in turn. With add_prefix_space, each new piece
+    // that reaches the ByteLevel step gets a leading space unless it has one. The space overwrites
+    // the symbol before the piece, which has already been consumed.
     const size_t start = words->at;
     for (bool is_new = words->is_at_start;; depth++, is_new = true) {
         if (pre->adds_space && depth == pre->patterns_before_space && is_new && **word != ' ')
             words->symbols[--words->at] = ' ';
         if (depth == pre->count)
             break;
-        if (!cut(words, depth, error))
+        if (!find_next_piece(words, depth, error))
             return false;
     }
     words->is_at_start = false;
     const bool has_space = words->at < start;
     words->at = words->pieces[depth].end;
-    *size = pass_characters(words, words->at - start);
+    *size = skip_characters(words, words->at - start);
     if (has_space) {
         words->spaced[0] = ' ';
         memcpy(words->spaced + 1, *word, (*size)++);

@@ -1,5 +1,6 @@
-// The pre-tokenizer, which splits text into the words that BPE encodes. Each regex in turn splits
-// every piece into its matches and the gaps between them.
+// The pre-tokenizer, which splits text into the words that BPE encodes. It applies a list of
+// regexes. The first regex splits the text into pieces: its matches, and the gaps between them.
+// Each later regex splits every piece further in the same way, and the final pieces are the words.
 #pragma once
 
 #include <jansson.h>
@@ -8,8 +9,10 @@
 
 #include "io/tokenizer/pattern.h"
 
-// Maps Unicode to one-byte symbols, one for each class of code points that the regexes treat alike.
-// PCRE2 matches the symbols, so its Unicode version is irrelevant and a class test is one lookup.
+// Maps each Unicode code point to a one-byte symbol. Non-ASCII code points share a symbol if no
+// regex distinguishes them. Both the text and the regexes are translated into symbols before PCRE2
+// sees them. The result therefore does not depend on PCRE2's version of Unicode, and testing a
+// character against a class takes only one table lookup.
 typedef struct {
     uint8_t *symbols;              // indexed by code point; ASCII maps to itself
     uint32_t representatives[256]; // a representative code point for each symbol
@@ -18,11 +21,12 @@ typedef struct {
 
 enum { MAX_PATTERNS = 16 };
 
-// A zeroed struct, once compiled, does not split the text.
+// Start with a zeroed struct, add the regexes, and call pre_tokenizer_compile(). With no regexes,
+// the whole text is one word.
 typedef struct {
     Regex patterns[MAX_PATTERNS];
     size_t count;
-    bool adds_space;              // ByteLevel's add_prefix_space
+    bool adds_space;              // add_prefix_space of tokenizer.json's ByteLevel step
     size_t patterns_before_space; // the number of regexes that run before the space is added
     Alphabet alphabet;
     pcre2_code *compiled[MAX_PATTERNS];
@@ -41,8 +45,10 @@ typedef struct WordIterator WordIterator;
 WordIterator *words_create(const PreTokenizer *pre);
 void words_free(WordIterator *words);
 
-// Starts on a text and returns the size of its valid UTF-8 prefix. Iterate only if it is all valid.
+// Starts iterating over `text`, and returns the number of leading bytes that are valid UTF-8. Call
+// words_next() only if that number equals `size`.
 size_t words_start(WordIterator *words, const char *text, size_t size);
 
-// Gives the next word, which is valid until the next call. Its size is 0 after the last word.
+// Sets `*word` and `*size` to the next word, which stays valid until the next call. Sets `*size` to
+// 0 when there are no more words.
 bool words_next(WordIterator *words, const char **word, size_t *size, Error *error);

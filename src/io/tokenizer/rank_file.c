@@ -1,4 +1,5 @@
-// Reads Kimi's tiktoken.model. Each line has a token in Base64 and its rank, which is also its id.
+// Reads a tiktoken rank file, the format of the Kimi models' tiktoken.model. Each line has a token
+// in Base64 and the token's rank. The rank is both its BPE merge priority and its id.
 #include <nettle/base64.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,8 +9,8 @@
 #include "base/text.h"
 #include "io/tokenizer/internal.h"
 
-// The rank file holds neither the regex nor the number of special tokens. Both are defined in
-// Kimi's tokenization_kimi.py.
+// The rank file holds neither the pre-tokenizer's regex nor the number of special tokens. The
+// values below come from tokenization_kimi.py in Kimi's model repository.
 #define CAPITAL "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
 #define SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
 #define WORD(letters) "[^\\r\\n\\p{L}\\p{N}]?" letters "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
@@ -36,7 +37,7 @@ static bool read_line(Vocabulary *vocabulary, const char *line, char *scratch, E
     if (rank == gap || *rank < '0' || *rank > '9' || (*end && *end != '\n'))
         return fail_input(error, "expected a " JSON_FILE ", or a tiktoken file with a token in "
                                  "Base64 and its rank on each line");
-    if (size > MAX_TOKEN_BYTES) // derive_merges() is quadratic in the size
+    if (size > MAX_TOKEN_BYTES) // derive_merges() takes quadratic time in a token's length
         return fail_input(error, "the token has over %d bytes", MAX_TOKEN_BYTES);
     return vocabulary_add(vocabulary, strtoll(rank, NULL, 10), scratch, size, error);
 }
@@ -65,7 +66,9 @@ static bool read_lines(Vocabulary *vocabulary, const char *text, const char *pat
     return ok && (count == vocabulary->size || fail_input(error, "%s skips some ranks", path));
 }
 
-// In tiktoken, any two tokens merge if their concatenation is a token.
+// A rank file lists no merge rules. In tiktoken, any two tokens merge if their concatenation is a
+// token, with that token's rank as the priority. So this adds a rule for every way of splitting a
+// token into two tokens.
 static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
     for (int32_t id = 0; (size_t)id < vocabulary->size; id++) {
         size_t size;
@@ -80,7 +83,9 @@ static void derive_merges(Merges *merges, const Vocabulary *vocabulary) {
     }
 }
 
-// Special tokens take the ids after the last rank. Unnamed ones become <|reserved_token_ID|>.
+// Special tokens take the ids after the last rank. `names` is the added_tokens_decoder object of
+// tokenizer_config.json, which is keyed by id. A special token that it does not list is named
+// <|reserved_token_ID|>.
 static bool add_special_tokens(Tokenizer *tokenizer, const json_t *names, Error *error) {
     const int64_t first = (int64_t)tokenizer->vocabulary.size;
     size_t named = 0;

@@ -98,7 +98,9 @@ const char *vocabulary_text(const Vocabulary *vocabulary, int32_t id, size_t *si
     return *size ? vocabulary->bytes.data + vocabulary->entries[id].at : "";
 }
 
-// Bytes 0 to 32, 127 to 160 and 173 do not print, so characters from U+0100 on stand for them.
+// GPT-2's byte-level encoding writes each byte as a printable character. Most bytes map to the code
+// point of the same value. The bytes 0 to 32, 127 to 160 and 173 are not printable, so they map to
+// consecutive code points from U+0100 on. FOR_N is the code point for byte N.
 enum { FOR_0 = 0x100, FOR_127 = FOR_0 + 33, FOR_173 = FOR_127 + 34 };
 
 static uint32_t character_of(uint32_t byte) {
@@ -109,6 +111,8 @@ static uint32_t character_of(uint32_t byte) {
     return byte == 173 ? FOR_173 : byte;
 }
 
+// The inverse of character_of(). The cast to uint8_t maps FOR_0 + b back to b. A code point outside
+// the encoding also gives some byte, so the caller must check the result with character_of().
 static uint8_t byte_of(uint32_t character) {
     if (character >= FOR_173)
         return 173;
@@ -128,6 +132,7 @@ bool decode_byte_level(const char *text, size_t size, char *bytes, size_t *count
     for (size_t i = 0; i < size; i++) {
         uint32_t character = (uint8_t)text[i];
         if (character >= 0x80) {
+            // Every character of the encoding takes at most two bytes in UTF-8.
             if (character >= 0xE0 || ++i == size)
                 return false;
             character = (character & 0x1F) << 6 | ((uint8_t)text[i] & 0x3F);

@@ -16,23 +16,24 @@ void tokens_append(Tokens *tokens, int32_t id);
 void tokens_free(Tokens *tokens);
 
 typedef struct {
-    uint32_t at, size; // the token's range in `bytes`
+    uint32_t at, size; // the token's offset and length in Vocabulary.bytes
 } VocabularyEntry;
 
 typedef struct {
-    uint32_t check; // the upper half of the hash
+    uint32_t check; // the upper 32 bits of the token's hash, compared before its bytes
     int32_t id;
 } VocabularySlot;
 
 typedef struct {
-    Bytes bytes;
-    VocabularyEntry *entries; // by id
+    Bytes bytes;              // the bytes of all tokens, concatenated
+    VocabularyEntry *entries; // indexed by token id
     size_t size, capacity;
-    VocabularySlot *slots;
+    VocabularySlot *slots; // an open-addressing hash table from a token's bytes to its id
     size_t slot_mask;
 } Vocabulary;
 
-// `count` is the maximum number of calls to vocabulary_add().
+// Creates an empty vocabulary. Its hash table does not grow, so call vocabulary_add() at most
+// `count` times.
 void vocabulary_create(Vocabulary *vocabulary, size_t count);
 void vocabulary_free(Vocabulary *vocabulary);
 
@@ -40,7 +41,8 @@ void vocabulary_free(Vocabulary *vocabulary);
 bool vocabulary_add(Vocabulary *vocabulary, int64_t id, const char *bytes, size_t size,
                     Error *error);
 
-// Adds a token that BPE never produces. vocabulary_find() will not return it.
+// Adds a token that BPE never produces, such as a special token. vocabulary_text() can decode it,
+// but vocabulary_find() does not return it.
 bool vocabulary_add_unreachable(Vocabulary *vocabulary, int64_t id, const char *bytes, size_t size,
                                 Error *error);
 
