@@ -69,7 +69,8 @@ bool resolve_batch_sizes(EngineSettings *settings, int64_t dp_size, Error *error
                           (long long)t->micro_batch, (long long)each, (long long)dp_size,
                           (long long)gcd_i64(each, t->micro_batch));
     const int64_t tokens = t->micro_batch * t->seq_len; // rows and expert slots have 32-bit indices
-    if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / settings->model.num_experts_per_tok))
+    const int64_t slots = max_i64(settings->model.num_experts_per_tok, 1);
+    if (tokens > min_i64(MAX_MICRO_BATCH_TOKENS, INT32_MAX / slots))
         return fail_input(
             error,
             "train.micro_batch x train.seq_len is %lld tokens, too large for one micro-batch",

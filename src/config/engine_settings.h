@@ -65,9 +65,9 @@ typedef struct {
 // Groups of matrices for LoRA. LORA_TARGET_CHOICES lists these groups, then individual matrices.
 typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_GROUPS } LoraGroup;
 
-#define LORA_TARGET_CHOICES                                                               \
-    "attention|mlp|experts|q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj|" \
-    "gate_proj|up_proj|down_proj"
+#define LORA_TARGET_CHOICES                                                                      \
+    "attention|mlp|experts|q_proj|k_proj|v_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|" \
+    "o_proj|gate_proj|up_proj|down_proj"
 
 typedef struct {
     int64_t rank; // 0 without LoRA

@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/text.h"
+
 // Returns the highest-precedence source that sets any of the NULL-terminated `keys`, or -1.
 static int latest_source(const Entries *entries, const char *const *keys) {
     int latest = -1;
@@ -20,6 +22,13 @@ typedef int64_t LayerRule(const ModelConfig *model, int64_t layer);
 
 static int64_t mlp_by_count(const ModelConfig *model, int64_t layer) {
     return layer < model->first_k_dense_replace ? MLP_DENSE : MLP_SPARSE;
+}
+
+static int64_t mlp_by_period(const ModelConfig *model, int64_t layer) {
+    return (layer + 1) % model->decoder_sparse_step ||
+                   integer_list_has(&model->mlp_only_layers, layer)
+               ? MLP_DENSE
+               : MLP_SPARSE;
 }
 
 static int64_t indexer_by_period(const ModelConfig *model, int64_t layer) {
@@ -98,8 +107,26 @@ static void resolve_indexer(ModelConfig *model, const Entries *entries, Error *p
                            (long long)model->index_head_dim, (long long)model->qk_rope_head_dim);
 }
 
+// Overrides the keys that the model type does not have, so that the engine need not know the type.
+static void clear_unused_routing(ModelConfig *model) {
+    if (model_type_is_among(model->model_type, DEEPSEEK_MOE_TYPES))
+        return;
+    model->n_shared_experts = model->num_nextn_predict_layers = 0;
+    model->n_group = model->topk_group = 1;
+    model->routed_scaling_factor = 1;
+    model->scoring_func = SCORING_SOFTMAX;
+    model->topk_method = TOPK_GREEDY;
+    if (model_type_is_among(model->model_type, MOE_TYPES))
+        return;
+    model->n_routed_experts = model->num_experts_per_tok = model->moe_intermediate_size = 0;
+    model->aux_loss_alpha = 0;
+    model->first_k_dense_replace = model->num_hidden_layers;
+    model->mlp_layer_types.count = 0;
+}
+
 static void resolve_routing(ModelConfig *model, const Entries *entries, const Notes *notes,
                             Error *problems) {
+    clear_unused_routing(model);
     if (model->topk_method == TOPK_GREEDY && model->n_group > 1)
         note(notes, "model.n_group has no effect, as model.topk_method is greedy");
     if (model->topk_method == TOPK_GREEDY || !model->n_group)
@@ -110,18 +137,35 @@ static void resolve_routing(ModelConfig *model, const Entries *entries, const No
         problems_add_input(
             problems,
             "model.norm_topk_prob must be false for deepseek_v2: transformers ignores it there");
+    const bool by_period = model->model_type == QWEN3_MOE;
     Error problem;
-    if (!resolve_layers(model, &model->mlp_layer_types, "mlp_layer_types", mlp_by_count,
-                        LATEST(entries, "model.mlp_layer_types"),
-                        LATEST(entries, "model.first_k_dense_replace"), &problem))
+    if (!resolve_layers(
+            model, &model->mlp_layer_types, "mlp_layer_types",
+            by_period ? mlp_by_period : mlp_by_count, LATEST(entries, "model.mlp_layer_types"),
+            by_period ? LATEST(entries, "model.decoder_sparse_step", "model.mlp_only_layers")
+                      : LATEST(entries, "model.first_k_dense_replace"),
+            &problem))
         problems_add(problems, &problem);
 }
 
-static void resolve_yarn(ModelConfig *model, Error *problems) {
-    if (!model->yarn.original_max_position_embeddings)
-        model->yarn.original_max_position_embeddings = model->max_position_embeddings;
-    if (model->yarn.factor < 1)
-        problems_add_input(problems, "YaRN needs model.rope_parameters.factor");
+static void resolve_rope(ModelConfig *model, Error *problems) {
+    RopeScaling *scaling = &model->rope_scaling;
+    if (model->partial_rotary_factor != 1 && model->model_type != GLM4_MOE)
+        problems_add_input(problems, "model.rope_parameters.partial_rotary_factor must be 1, "
+                                     "except for model_type glm4_moe");
+    if (model->rope_type == ROPE_DEFAULT)
+        return;
+    if (!scaling->original_max_position_embeddings)
+        scaling->original_max_position_embeddings = model->max_position_embeddings;
+    if (model->rope_type != ROPE_YARN && model_has_mla(model))
+        problems_add_input(problems,
+                           "model.rope_parameters.rope_type must be default or yarn in MLA");
+    else if (scaling->factor < 1)
+        problems_add_input(problems, "RoPE scaling needs model.rope_parameters.factor");
+    if (model->rope_type == ROPE_LLAMA3 &&
+        !(scaling->low_freq_factor > 0 && scaling->high_freq_factor > scaling->low_freq_factor))
+        problems_add_input(problems, "llama3 scaling needs model.rope_parameters.low_freq_factor, "
+                                     "and a larger high_freq_factor");
 }
 
 // A redundant key must match its input keys, unless a higher-precedence source set an input.
@@ -141,14 +185,70 @@ static void check_redundant_keys(const ModelConfig *m, const Entries *entries, E
                            (long long)m->qk_head_dim);
 }
 
-static void check_shapes(const ModelConfig *m, Error *problems) {
-    const long long experts = m->n_routed_experts, chosen = m->num_experts_per_tok,
-                    groups = m->n_group;
-    const long long kept = m->topk_group, rope = m->qk_rope_head_dim;
-    if (rope % 2)
+static void resolve_mla(ModelConfig *m, const Entries *entries, Error *problems) {
+    check_redundant_keys(m, entries, problems);
+    if (m->attention_bias)
+        problems_add_input(problems, "model.attention_bias is not supported in MLA");
+    if (m->qk_rope_head_dim % 2)
         problems_add_input(
             problems, "model.qk_rope_head_dim must be even, since RoPE rotates pairs, not %lld",
-            rope);
+            (long long)m->qk_rope_head_dim);
+    m->num_key_value_heads = m->num_attention_heads;
+    m->rotary_dim = m->qk_rope_head_dim;
+    m->head_dim = 0;
+    m->use_qk_norm = false;
+}
+
+static void resolve_gqa(ModelConfig *m, Error *problems) {
+    const ModelType type = m->model_type;
+    m->kv_lora_rank = m->q_lora_rank = m->qk_head_dim = 0;
+    m->qk_nope_head_dim = m->qk_rope_head_dim = m->v_head_dim = 0;
+    m->rope_interleave = false;
+    m->qkv_bias = m->attention_bias || type == QWEN2;
+    m->o_bias = m->attention_bias && type != QWEN2 && type != GLM4_MOE;
+    m->use_qk_norm = type == GLM4_MOE ? m->use_qk_norm : model_type_is_among(type, QWEN3_TYPES);
+    if (!m->num_key_value_heads)
+        m->num_key_value_heads = m->num_attention_heads;
+    if (m->head_dim < 2) // null
+        m->head_dim = m->hidden_size / m->num_attention_heads;
+    m->rotary_dim = (int64_t)((double)m->head_dim * m->partial_rotary_factor);
+    if (m->num_attention_heads % m->num_key_value_heads)
+        problems_add_input(
+            problems, "model.num_key_value_heads (%lld) must divide num_attention_heads (%lld)",
+            (long long)m->num_key_value_heads, (long long)m->num_attention_heads);
+    if (m->rotary_dim < 2 || m->rotary_dim % 2)
+        problems_add_input(problems,
+                           "model.head_dim (%lld) leaves RoPE %lld dimensions, which must be even "
+                           "and at least 2, since RoPE rotates pairs",
+                           (long long)m->head_dim, (long long)m->rotary_dim);
+}
+
+// Many configs give a sliding_window that no layer uses, or one that spans the whole context.
+static void check_full_attention(const ModelConfig *m, Error *problems) {
+    static const char *const SUPPORTED[] = {"full_attention", "attention", "indexed_attention",
+                                            "deepseek_sparse_attention", NULL};
+    const bool is_per_layer = m->model_type == QWEN2 || m->model_type == QWEN3;
+    const bool has_window = m->use_sliding_window && m->sliding_window &&
+                            m->sliding_window < m->max_position_embeddings;
+    for (size_t i = 0; i < m->layer_types.count && (int64_t)i < m->num_hidden_layers; i++) {
+        if (!text_is_among(m->layer_types.items[i], SUPPORTED)) {
+            problems_add_input(problems,
+                               "model.layer_types: layer %zu has %s, which is not supported", i,
+                               m->layer_types.items[i]);
+            return;
+        }
+    }
+    if (has_window &&
+        !(is_per_layer && (m->layer_types.count || m->num_hidden_layers <= m->max_window_layers)))
+        problems_add_input(
+            problems, "model.sliding_window is %lld, but sliding-window attention is not supported",
+            (long long)m->sliding_window);
+}
+
+static void check_experts(const ModelConfig *m, Error *problems) {
+    const long long experts = m->n_routed_experts, chosen = m->num_experts_per_tok,
+                    groups = m->n_group;
+    const long long kept = m->topk_group;
     if (experts % groups)
         problems_add_input(problems, "model.n_group (%lld) must divide n_routed_experts (%lld)",
                            groups, experts);
@@ -170,7 +270,9 @@ static void check_shapes(const ModelConfig *m, Error *problems) {
 ModelConfig model_as_transformers_reads(const ModelConfig *model) {
     const ModelType type = model->model_type;
     ModelConfig read = *model;
-    read.rope_interleave |= type != DEEPSEEK_V3 && type != GLM4_MOE_LITE;
+    if (!model_type_is_among(type, DEEPSEEK_MOE_TYPES))
+        return read;
+    read.rope_interleave |= model_has_mla(model) && type != DEEPSEEK_V3 && type != GLM4_MOE_LITE;
     if (model_has_indexer(model))
         read.indexer_rope_interleave = type == GLM_MOE_DSA;
     read.scoring_func = type == DEEPSEEK_V2 ? SCORING_SOFTMAX : SCORING_SIGMOID;
@@ -192,11 +294,16 @@ void model_config_derive(ModelConfig *model, const Entries *entries, const Notes
     if ((model->model_type == GLM_MOE_DSA || model->model_type == GLM4_MOE_LITE) &&
         !entries_find(entries, "model.latent_norm_eps"))
         model->latent_norm_eps = model->rms_norm_eps;
-    check_redundant_keys(model, entries, problems);
+    if (model->mlp_bias && model->model_type != LLAMA)
+        problems_add_input(problems, "model.mlp_bias is supported only for model_type llama");
+    if (model_has_mla(model))
+        resolve_mla(model, entries, problems);
+    else
+        resolve_gqa(model, problems);
+    check_full_attention(model, problems);
     resolve_routing(model, entries, notes, problems);
-    check_shapes(model, problems);
-    if (model->rope_type == ROPE_YARN)
-        resolve_yarn(model, problems);
+    check_experts(model, problems);
+    resolve_rope(model, problems);
     if (model_has_indexer(model))
         resolve_indexer(model, entries, problems);
 }

@@ -1,17 +1,11 @@
-// A model's shape. Fields have the names of their config.json keys.
+// A model's shape. Fields have the names of their config.json keys. A size is 0, and a flag is
+// false, if the model has no such part: kv_lora_rank without multi-head latent attention (MLA),
+// head_dim without grouped-query attention (GQA), and n_routed_experts in a dense model.
 #pragma once
 
 #include "config/setting.h"
 
-typedef enum {
-    GLM_MOE_DSA,
-    DEEPSEEK_V32,
-    DEEPSEEK_V3,
-    KIMI_K2,
-    GLM4_MOE_LITE,
-    DEEPSEEK_V2
-} ModelType;
-typedef enum { ROPE_DEFAULT, ROPE_YARN } RopeType;
+typedef enum { ROPE_DEFAULT, ROPE_YARN, ROPE_LINEAR, ROPE_LLAMA3 } RopeType;
 typedef enum { SCORING_SIGMOID, SCORING_SOFTMAX } Scoring;
 typedef enum { TOPK_NOAUX_TC, TOPK_GREEDY, TOPK_GROUP_LIMITED_GREEDY } TopkMethod;
 typedef enum { INDEXER_FULL, INDEXER_SHARED } IndexerType;
@@ -19,26 +13,44 @@ typedef enum { MLP_DENSE, MLP_SPARSE } MlpType;
 
 // A negative value means that the key is absent.
 typedef struct {
-    double factor, beta_fast, beta_slow, mscale, mscale_all_dim, attention_factor;
-    int64_t original_max_position_embeddings;
-} Yarn;
+    double factor;
+    int64_t original_max_position_embeddings;                              // yarn and llama3
+    double beta_fast, beta_slow, mscale, mscale_all_dim, attention_factor; // yarn
+    double low_freq_factor, high_freq_factor;                              // llama3
+} RopeScaling;
 
 typedef struct {
     ModelType model_type;
     int64_t vocab_size, hidden_size, num_hidden_layers, intermediate_size;
-    int64_t first_k_dense_replace;
+    bool tie_word_embeddings, mlp_bias;
+    int64_t first_k_dense_replace, decoder_sparse_step;
+    IntegerList mlp_only_layers;
     IntegerList mlp_layer_types; // an MlpType for each layer
     double rms_norm_eps, latent_norm_eps, initializer_range;
 
-    int64_t num_attention_heads, kv_lora_rank;
+    int64_t num_attention_heads, num_key_value_heads;
+
+    int64_t head_dim;
+    bool attention_bias;   // the key, whose meaning depends on the model type
+    bool qkv_bias, o_bias; // whether q_proj, k_proj and v_proj have biases, and whether o_proj has
+    bool use_qk_norm;      // an RMSNorm on each query head and key head, before RoPE
+
+    int64_t kv_lora_rank;
     int64_t q_lora_rank; // 0 if queries are not compressed
     int64_t qk_nope_head_dim, qk_rope_head_dim, v_head_dim;
-    int64_t num_key_value_heads, qk_head_dim; // only checked for consistency
-    double rope_theta;
+    int64_t qk_head_dim; // only checked for consistency
+
+    int64_t rotary_dim; // RoPE rotates the first rotary_dim columns of a GQA head
+    double rope_theta, partial_rotary_factor;
     RopeType rope_type;
-    Yarn yarn;
+    RopeScaling rope_scaling;
     bool rope_interleave;
     int64_t max_position_embeddings;
+
+    // These are read only to refuse a model in which some layer has a sliding window.
+    int64_t sliding_window, max_window_layers;
+    bool use_sliding_window;
+    StringList layer_types;
 
     int64_t index_n_heads, index_head_dim, index_topk;
     bool indexer_rope_interleave;
@@ -62,7 +74,11 @@ typedef struct {
 #define TRANSFORMERS_LATENT_EPS 1e-6
 
 static inline bool model_has_indexer(const ModelConfig *model) {
-    return model->model_type == GLM_MOE_DSA || model->model_type == DEEPSEEK_V32;
+    return model_type_is_among(model->model_type, INDEXER_TYPES);
+}
+
+static inline bool model_has_mla(const ModelConfig *model) {
+    return model_type_is_among(model->model_type, MLA_TYPES);
 }
 
 static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {

@@ -18,12 +18,10 @@ const char *const IGNORED_MODEL_KEYS[] = {
     "compression_config",
     "dtype",
     "ep_size",
-    "head_dim",
     "id2label",
     "index_share_for_mtp_iteration",
     "is_encoder_decoder",
     "label2id",
-    "layer_types",
     "output_attentions",
     "output_hidden_states",
     "output_router_logits",
@@ -61,17 +59,18 @@ static const char *name_in_config(const Setting *s, const char *section) {
                : NULL;
 }
 
-static void put_section(json_t *settings, const json_t *object, const char *section) {
+static void put_section(json_t *settings, const json_t *object, const char *section,
+                        ModelType type) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const char *name = name_in_config(s, section);
-        if (name)
+        if (name && (setting_applies_to(s, type) || s->flags & ALWAYS_READ))
             put(settings, name, json_object_get(object, name));
     }
 }
 
 // rope_scaling, if present, is used instead of rope_parameters. A key in the section that is used
 // overrides the same key at the top level, except for original_max_position_embeddings.
-static json_t *rope_settings(const json_t *config) {
+static json_t *rope_settings(const json_t *config, ModelType type) {
     json_t *scaling = given(config, "rope_scaling"),
            *section = scaling ? scaling : given(config, "rope_parameters");
     if (section && !json_is_object(section))
@@ -80,7 +79,7 @@ static json_t *rope_settings(const json_t *config) {
     put(rope, "rope_theta", given(config, "rope_theta"));
     put(rope, "partial_rotary_factor", given(config, "partial_rotary_factor"));
     put(rope, "rope_type", given(section, "type"));
-    put_section(rope, section, "model.rope_parameters");
+    put_section(rope, section, "model.rope_parameters", type);
     put(rope, "original_max_position_embeddings",
         given(config, "original_max_position_embeddings"));
     const char *key;
@@ -99,7 +98,11 @@ static json_t *rope_settings(const json_t *config) {
 }
 
 static void put_aliases(json_t *settings, const json_t *config, ModelType type) {
-    if (type == DEEPSEEK_V2 || type == GLM_MOE_DSA || type == DEEPSEEK_V32)
+    if (!model_type_is_among(type, MOE_TYPES))
+        return;
+    if (type == QWEN3_MOE)
+        put(settings, "aux_loss_alpha", given(config, "router_aux_loss_coef"));
+    if (type == DEEPSEEK_V2 || type == QWEN3_MOE || model_type_is_among(type, INDEXER_TYPES))
         put(settings, "n_routed_experts", given(config, "num_experts"));
     if (type != DEEPSEEK_V2)
         put(settings, "n_routed_experts", given(config, "num_local_experts"));
@@ -121,17 +124,25 @@ static bool began_in_transformers(const json_t *config) {
     return given(config, "transformers_version") && !given(config, "topk_method");
 }
 
+json_t *config_text_model(json_t *config) {
+    const char *type = json_get_string(config, "model_type");
+    json_t *text = json_object_get(config, "text_config");
+    return type && strcmp(type, "kimi_k25") == 0 && json_is_object(text) ? text : config;
+}
+
 json_t *config_settings(const json_t *config, ModelType type) {
+    static const char *const FALSE_IF_NULL[] = {
+        "rope_interleave", "norm_topk_prob", "tie_word_embeddings", "attention_bias",
+        "mlp_bias",        "use_qk_norm",    "use_sliding_window"};
     json_t *settings = json_object();
-    if (began_in_transformers(config))
+    if (model_type_is_among(type, MLA_TYPES) && began_in_transformers(config))
         json_object_set_new(settings, "latent_norm_eps", json_real(TRANSFORMERS_LATENT_EPS));
-    put_section(settings, config, "model");
+    put_section(settings, config, "model", type);
     put_aliases(settings, config, type);
-    json_object_set_new(settings, "rope_parameters", rope_settings(config));
-    for (const char *const *flag = (const char *[]){"rope_interleave", "norm_topk_prob", NULL};
-         *flag; flag++) {
-        if (json_is_null(json_object_get(settings, *flag)))
-            json_object_set_new(settings, *flag, json_false());
+    json_object_set_new(settings, "rope_parameters", rope_settings(config, type));
+    for (size_t i = 0; i < COUNT_OF(FALSE_IF_NULL); i++) {
+        if (json_is_null(json_object_get(settings, FALSE_IF_NULL[i])))
+            json_object_set_new(settings, FALSE_IF_NULL[i], json_false());
     }
     return settings;
 }
@@ -142,6 +153,7 @@ json_t *config_unknown_keys(json_t *config) {
         "num_mtp_layers",        "rope_parameters",
         "rope_scaling",          "rope_theta",
         "partial_rotary_factor", "original_max_position_embeddings",
+        "router_aux_loss_coef",
     };
     json_t *rest = config ? json_copy(config) : json_object();
     for (const Setting *s = SETTINGS; s->key; s++) {
@@ -181,6 +193,7 @@ void model_config_normalize_keys(Entries *entries) {
         {"model.num_experts", "model.n_routed_experts"},
         {"model.num_local_experts", "model.n_routed_experts"},
         {"model.num_mtp_layers", "model.num_nextn_predict_layers"},
+        {"model.router_aux_loss_coef", "model.aux_loss_alpha"},
     };
     for (size_t i = 0; i < entries->count; i++) {
         Entry *entry = &entries->items[i];
@@ -201,40 +214,13 @@ void model_config_normalize_keys(Entries *entries) {
     }
 }
 
-// These are transformers' defaults, except for aux_loss_alpha: DeepSeek-V3 was trained with this
-// balance loss weight, although its config.json leaves it out.
-#define DEEPSEEK_V3_DEFAULTS                                                                   \
-    "vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, " \
-    "num_attention_heads: 128, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "    \
-    "n_group: 8, topk_group: 4, rms_norm_eps: 1e-6, aux_loss_alpha: 1e-4"
-
 void model_config_add_defaults(Entries *entries) {
-    static const char *const DEFAULTS[][2] = {
-        {"deepseek_v3", "{" DEEPSEEK_V3_DEFAULTS ", max_position_embeddings: 4096}"},
-        {"kimi_k2", "{" DEEPSEEK_V3_DEFAULTS ", max_position_embeddings: 4096}"},
-        {"deepseek_v32",
-         "{" DEEPSEEK_V3_DEFAULTS ", max_position_embeddings: 163840, index_n_heads: 64, "
-         "indexer_rope_interleave: false}"},
-        {"glm4_moe_lite",
-         "{hidden_size: 2048, intermediate_size: 10240, moe_intermediate_size: 1536, "
-         "num_hidden_layers: 47, first_k_dense_replace: 1, num_attention_heads: 20, "
-         "q_lora_rank: 768, n_routed_experts: 64, num_experts_per_tok: 4, "
-         "routed_scaling_factor: 1.8}"},
-        {"deepseek_v2",
-         "{vocab_size: 102400, hidden_size: 4096, intermediate_size: 11008, "
-         "moe_intermediate_size: 1407, num_hidden_layers: 32, first_k_dense_replace: 0, "
-         "num_attention_heads: 32, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "
-         "n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6, "
-         "routed_scaling_factor: 1, norm_topk_prob: false, scoring_func: softmax, "
-         "topk_method: greedy, rms_norm_eps: 1e-6, max_position_embeddings: 2048}"},
-    };
-    const char *type = entry_scalar(entries_find(entries, "model.model_type"));
+    const char *name = entry_scalar(entries_find(entries, "model.model_type"));
+    const int type = name ? choice_index(MODEL_TYPE_CHOICES, name) : -1;
     Error error;
-    for (size_t i = 0; type && i < COUNT_OF(DEFAULTS); i++) {
-        if (strcasecmp(type, DEFAULTS[i][0]) == 0)
-            REQUIRE(entries_add_yaml(entries, DEFAULTS[i][1], DEFAULTS[i][0], "model.",
-                                     SOURCE_MODEL_TYPE, &error));
-    }
+    if (type >= 0)
+        REQUIRE(entries_add_yaml(entries, MODEL_TYPES[type].defaults, name, "model.",
+                                 SOURCE_MODEL_TYPE, &error));
 }
 
 // A preset may start with `extends: OTHER`, and then holds only what differs.
@@ -274,13 +260,14 @@ static bool read_type(Entries *entries, const json_t *config, const char *path, 
 }
 
 static bool add_config_file(Entries *entries, const char *path, Error *error) {
-    json_t *config = config_json_read(path, error), *settings = NULL;
+    json_t *file = config_json_read(path, error), *config = config_text_model(file),
+           *settings = NULL;
     ModelType type;
     const bool ok = config && read_type(entries, config, path, &type, error) &&
                     entries_add_json(entries, settings = config_settings(config, type), path,
                                      "model.", SOURCE_MODEL_CONFIG, error);
     json_decref(settings);
-    json_decref(config);
+    json_decref(file);
     return ok;
 }
 
@@ -359,9 +346,10 @@ bool model_config_resolve(ModelConfig *model, const Entries *entries, const Note
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
-        const bool is_used = name_in_section(s->key, "model") && s->kind != SETTING_FIXED &&
-                             s->offset != offsetof(Recipe, model.rope_type) &&
-                             (s->kind != SETTING_REAL || s->flags & WITH_YARN);
+        const bool is_used =
+            name_in_section(s->key, "model") && s->kind != SETTING_FIXED &&
+            s->offset != offsetof(Recipe, model.rope_type) &&
+            (s->kind != SETTING_REAL || name_in_section(s->key, "model.rope_parameters"));
         if (entry && is_used && !setting_assign(s, recipe, entry, &(Error){0}))
             return;
     }

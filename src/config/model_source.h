@@ -4,6 +4,10 @@
 
 #include "config/recipe.h"
 
+// Returns the text_config of a wrapper whose text model Moxie supports (kimi_k25), and otherwise
+// `config` itself, which may be NULL. The reference is borrowed.
+json_t *config_text_model(json_t *config);
+
 // Returns a new object with the config's keys that are settings, named as in the settings table.
 json_t *config_settings(const json_t *config, ModelType type);
 

@@ -83,7 +83,8 @@ char *recipe_to_node_yaml(const Recipe *recipe) {
 // generate it, and redundant keys are left out, since they could contradict the other values.
 static bool is_in_short_form(const void *context, const Setting *s) {
     const Recipe *r = context;
-    const bool lists_indexers = recipe_gives(r, "model.indexer_types");
+    const bool lists_indexers = recipe_gives(r, "model.indexer_types"),
+               lists_mlps = recipe_gives(r, "model.mlp_layer_types");
     const struct {
         const char *key;
         bool included;
@@ -94,9 +95,9 @@ static bool is_in_short_form(const void *context, const Setting *s) {
         {"model.index_topk_pattern", false},
         {"model.index_topk_freq", !lists_indexers && recipe_gives(r, s->key)},
         {"model.index_skip_topk_offset", !lists_indexers && recipe_gives(r, s->key)},
-        {"model.first_k_dense_replace",
-         !recipe_gives(r, "model.mlp_layer_types") && recipe_gives(r, s->key)},
-        {"model.num_key_value_heads", false},
+        {"model.first_k_dense_replace", !lists_mlps && recipe_gives(r, s->key)},
+        {"model.decoder_sparse_step", !lists_mlps && recipe_gives(r, s->key)},
+        {"model.mlp_only_layers", !lists_mlps && recipe_gives(r, s->key)},
         {"model.qk_head_dim", false},
     };
     if (recipe_missing_prerequisite(r, s))

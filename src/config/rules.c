@@ -7,18 +7,27 @@
 #include "config/recipe.h"
 
 const char *recipe_missing_prerequisite(const Recipe *r, const Setting *setting) {
+    if (!setting_applies_to(setting, r->model.model_type))
+        return "a model_type that uses it";
+    const RopeType rope = r->model.rope_type;
     const struct {
         unsigned flag;
         bool met;
         const char *need;
     } needs[] = {
         {WITH_INDEXER, model_has_indexer(&r->model), "a model_type that has an indexer"},
-        {WITH_YARN, r->model.rope_type == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
+        {WITH_YARN, rope == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
+        {WITH_LLAMA3_ROPE, rope == ROPE_LLAMA3, "model.rope_parameters.rope_type=llama3"},
+        {WITH_ORIGINAL_CONTEXT, rope == ROPE_YARN || rope == ROPE_LLAMA3,
+         "model.rope_parameters.rope_type=yarn or llama3"},
+        {WITH_ROPE_SCALING, rope != ROPE_DEFAULT,
+         "model.rope_parameters.rope_type=yarn, linear or llama3"},
         {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "optimizer.schedule=wsd"},
         {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "a schedule that decays"},
         {WITH_TEXT, !r->data.mock, "data.mock=false"},
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
+        {WITHOUT_QK_NORM, !r->model.use_qk_norm, "a model that has no QK norm"},
         {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
         {WITH_EXPERT_PARALLEL, r->parallel.ep > 1, "parallel.ep"},
         {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
@@ -46,8 +55,9 @@ static bool check_length(const char *key, double length, Error *error) {
 }
 
 // Sorts the targets and removes duplicates, so that the same adapters always have the same list.
-static void sort_targets(LoraSettings *lora) {
-    int64_t end = lora->targets.count ? 0 : LORA_GROUPS;
+// An empty list becomes the groups that the model type has.
+static void sort_targets(LoraSettings *lora, const ModelConfig *model) {
+    int64_t end = lora->targets.count ? 0 : model->n_routed_experts ? LORA_GROUPS : LORA_EXPERTS;
     for (size_t i = 0; i < lora->targets.count; i++)
         end = max_i64(end, lora->targets.items[i] + 1);
     IntegerList sorted = {allocate((size_t)end, sizeof(int64_t))};
@@ -63,15 +73,19 @@ static bool has_target(const LoraSettings *lora, const char *name) {
     return integer_list_has(&lora->targets, choice_index(LORA_TARGET_CHOICES, name));
 }
 
-static bool check_query_targets(const Recipe *r, Error *error) {
-    const LoraSettings *lora = &r->lora;
-    if (r->model.q_lora_rank)
-        return !has_target(lora, "q_proj") ||
-               fail_input(error, "lora.targets: this model has no q_proj; its queries come from "
-                                 "q_a_proj and q_b_proj");
-    return !(has_target(lora, "q_a_proj") || has_target(lora, "q_b_proj")) ||
-           fail_input(error, "lora.targets: this model has no q_a_proj or q_b_proj; its queries "
-                             "come from q_proj");
+static bool check_attention_targets(const Recipe *r, Error *error) {
+    static const char *const NAMES[] = {
+        "q_proj", "k_proj", "v_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"};
+    const char *own = !model_has_mla(&r->model) ? "q_proj|k_proj|v_proj|o_proj"
+                      : r->model.q_lora_rank
+                          ? "q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj"
+                          : "q_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj";
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        if (has_target(&r->lora, NAMES[i]) && choice_index(own, NAMES[i]) < 0)
+            return fail_input(error, "lora.targets: this model has no %s; its attention has %s",
+                              NAMES[i], own);
+    }
+    return true;
 }
 
 // Only the adapters may be trained, so that base model plus adapters equals the trained model.
@@ -89,8 +103,8 @@ static bool resolve_lora(Recipe *r, Error *error) {
     if (r->loss.mtp < 0 && !r->mtp.depth)
         r->loss.mtp = 0;
     lora->alpha = lora->alpha > 0 ? lora->alpha : 2 * (double)lora->rank;
-    sort_targets(lora);
-    return check_query_targets(r, error);
+    sort_targets(lora, &r->model);
+    return check_attention_targets(r, error);
 }
 
 static bool resolve_mtp(Recipe *r, Error *error) {
@@ -161,7 +175,8 @@ static void note_ineffective_settings(const Recipe *r, const Notes *notes) {
     const bool has_experts = recipe_has_experts(r);
     if (r->train.epochs <= 0)
         recipe_note_length(r, notes);
-    if (!has_experts && (r->loss.balance > 0 || r->train.force_balance))
+    if (!has_experts && r->model.n_routed_experts &&
+        (r->loss.balance > 0 || r->train.force_balance))
         note(notes, "no layer has experts, so loss.balance and train.force_balance have no effect");
     if (!has_experts && r->parallel.ep > 1)
         note(notes, "no layer has experts, so parallel.ep has no effect");
@@ -189,6 +204,10 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         return fail_input(
             error,
             "optimizer.state=lean keeps only BF16 weights, so it cannot go with precision=fp32");
+    if (r->model.use_qk_norm)
+        r->optimizer.qk_clip = 0;
+    if (!r->model.n_routed_experts)
+        r->loss.balance = 0, r->train.force_balance = false;
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/entries.h"
+#include "config/model_types.h"
 
 // Each comment gives the type of the setting's field in Recipe.
 typedef enum {
@@ -48,10 +49,20 @@ enum {
     WITH_GKE = 1 << 22,
     WITH_SLURM = 1 << 23,
     WITH_SCHEDULER = 1 << 24,
+    WITH_ROPE_SCALING = 1 << 25,
+    WITH_ORIGINAL_CONTEXT = 1 << 26,
+    WITH_LLAMA3_ROPE = 1 << 27,
+    WITHOUT_QK_NORM = 1 << 28,
 
-    FOR_NODES = 1 << 25,   // sent to a launched job's nodes despite INPUT_ONLY
+    FOR_NODES = 1 << 29,   // sent to a launched job's nodes despite INPUT_ONLY
     MAY_BE_NAME = 1 << 30, // a path, unless it is a model on the hub or the word "bytes"
 };
+
+// The flag of a setting that only a set of model types uses, such as MLA_TYPES.
+#define FOR_TYPES(types) ((uint64_t)(types) << 32)
+
+// With FOR_TYPES: the key is also read from the configs of other types, so that it can be checked.
+#define ALWAYS_READ ((uint64_t)1 << 31)
 
 typedef struct {
     int64_t *items;
@@ -77,10 +88,15 @@ typedef struct {
     size_t offset;
     const char *default_text; // the default, as text; NULL for null
     const char *help;
-    unsigned flags;
+    uint64_t flags;
     double min, max;
     const char *choices; // "a|b|c"
 } Setting;
+
+static inline bool setting_applies_to(const Setting *setting, ModelType type) {
+    const unsigned types = (unsigned)(setting->flags >> 32);
+    return !types || model_type_is_among(type, types);
+}
 
 // The index of `word` in "a|b|c", ignoring case and surrounding spaces, or -1.
 int choice_index(const char *choices, const char *word);

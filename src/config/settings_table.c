@@ -1,5 +1,5 @@
 // The table of all settings. The model's defaults are those of transformers for glm_moe_dsa;
-// model_source.c has the defaults of the other model types.
+// model_types.c has the defaults of the other model types.
 #include <stddef.h>
 
 #include "base/host.h"
@@ -20,9 +20,17 @@
 #define SLURM (LAUNCH | WITH_SLURM)
 #define GKE (LAUNCH | WITH_GKE)
 
-#define YARN(field, default_text, min, flags, help)                                 \
-    REAL("model.rope_parameters." #field, model.yarn.field, default_text, min, 1e9, \
-         (flags) | WITH_YARN, help)
+#define MLA FOR_TYPES(MLA_TYPES)
+#define GQA FOR_TYPES(GQA_TYPES)
+#define MOE FOR_TYPES(MOE_TYPES)
+#define DEEPSEEK_MOE FOR_TYPES(DEEPSEEK_MOE_TYPES)
+#define ONLY(type) FOR_TYPES(TYPE_BIT(type))
+
+#define SCALING(field, default_text, min, flags, help)                                             \
+    REAL("model.rope_parameters." #field, model.rope_scaling.field, default_text, min, 1e9, flags, \
+         help)
+#define YARN(field, default_text, min, flags, help) \
+    SCALING(field, default_text, min, (flags) | WITH_YARN, help)
 
 // These limits are far above any real model, and low enough that no tensor's size overflows.
 enum {
@@ -72,16 +80,16 @@ const Setting SETTINGS[] = {
     INTEGER("train.threads", train.threads, NULL, 1, MAX_THREADS, MAY_CHANGE | OPTIONAL | PER_RANK, "CPU threads of each rank (default: its share of the available cores, and fewer while other programs are using them)"),
     PLAIN(SETTING_TEXT, "train.backend", train.backend, "auto", MAY_CHANGE | PER_RANK, "the CPU kernels: auto, amx, avx512bf16, avx512, avx2, neonbf16, neon, portable, or ref (the slow reference implementation)"),
     CHOICE("train.recompute", train.recompute, "none", "none|selective|full", MAY_CHANGE, "activation checkpointing: selective recomputes the norms and MLA's up-projections in the backward pass, and full recomputes whole layers"),
-    CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE, "whether MLA absorbs its up-projections or expands the keys and values; auto takes the form with fewer FLOPs; a layer whose indexer is being trained always uses the absorbed form"),
+    CHOICE("train.attention", train.attention, "auto", "auto|absorbed|expanded", MAY_CHANGE | MLA, "whether MLA absorbs its up-projections or expands the keys and values; auto takes the form with fewer FLOPs; a layer whose indexer is being trained always uses the absorbed form"),
     PLAIN(SETTING_FLAG, "train.repeatable", train.repeatable, "true", MAY_CHANGE, "deterministic training: every sum has a fixed order, so a run repeats bit for bit; false lets a GPU use atomic additions"),
-    PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", 0, "route tokens to random experts, which balances the load, for benchmarks"),
+    PLAIN(SETTING_FLAG, "train.force_balance", train.force_balance, "false", MOE, "route tokens to random experts, which balances the load, for benchmarks"),
     PLAIN(SETTING_FLAG, "train.profile", train.profile, "false", MAY_CHANGE | INPUT_ONLY | FOR_NODES, "time each op, print a table at the end, and write trace.json to the run's folder"),
     INTEGER("train.max_skipped", train.max_skipped, "5", 1, STEPS, MAY_CHANGE, "stop after this many consecutive steps are skipped for non-finite values"),
     INTEGER("train.max_diverged", train.max_diverged, "100", 0, STEPS, MAY_CHANGE, "stop after this many steps in a row whose loss is far above its earlier level; 0 for never"),
 
-    REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL, "weight of the multi-token prediction (MTP) loss; at 0 the MTP layers are left out (default: 0.1, or 0 with LoRA or if model.weights has no MTP layers)"),
+    REAL("loss.mtp", loss.mtp, NULL, 0, 1e6, OPTIONAL | DEEPSEEK_MOE, "weight of the multi-token prediction (MTP) loss; at 0 the MTP layers are left out (default: 0.1, or 0 with LoRA or if model.weights has no MTP layers)"),
     REAL("loss.indexer", loss.indexer, NULL, 0, 1e6, OPTIONAL | WITH_INDEXER, "weight of the loss that trains the sparse attention (DSA) indexer; at 0 the indexer is frozen (default: 0.001, or 0 with LoRA)"),
-    REAL("loss.balance", loss.balance, NULL, 0, 1e6, OPTIONAL, "weight of the sequence-wise auxiliary loss for MoE load balancing (default: model.aux_loss_alpha, or 0 with model.weights)"),
+    REAL("loss.balance", loss.balance, NULL, 0, 1e6, OPTIONAL | MOE, "weight of the sequence-wise auxiliary loss for MoE load balancing (default: model.aux_loss_alpha, or 0 with model.weights)"),
     INTEGER("loss.chunk", loss.chunk, NULL, 32, TOKENS, MAY_CHANGE | OPTIONAL, "tokens per chunk of the chunked cross-entropy, which bounds the memory for logits (default: 512 on a CPU and 2048 on a GPU, reduced if a chunk's logits would exceed 128 MiB on a CPU or 2 GiB on a GPU)"),
 
     INTEGER("mtp.depth", mtp.depth, NULL, 1, MAX_MTP_DEPTH, OPTIONAL | WITH_MTP, "number of extra tokens that MTP predicts (default: one for each MTP layer); if the model has only one MTP layer, all depths share it"),
@@ -114,7 +122,7 @@ const Setting SETTINGS[] = {
     REAL("optimizer.momentum", optimizer.momentum, "0.95", 0, 1, BELOW_MAX | WITH_MUON, "Muon's momentum"),
     PLAIN(SETTING_FLAG, "optimizer.nesterov", optimizer.nesterov, "false", WITH_MUON, "use Nesterov momentum in Muon"),
     PLAIN(SETTING_FLAG, "optimizer.split_heads", optimizer.split_heads, "true", WITH_MUON, "Muon orthogonalizes each attention head's up-projections separately"),
-    REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON, "QK-Clip threshold: rescale a head's query and key weights when its attention logits exceed this; 0 turns it off"),
+    REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON | WITHOUT_QK_NORM, "QK-Clip threshold: rescale a head's query and key weights when its attention logits exceed this; 0 turns it off, and so does QK norm, which would undo it"),
     REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "update rate of the router's expert bias, for auxiliary-loss-free load balancing; with model.weights the default is 0"),
 
     INTEGER("parallel.tp", parallel.tp, "1", 1, RANKS, MAY_CHANGE, "tensor-parallel size; it shards the attention heads, dense MLPs and vocabulary, with sequence parallelism elsewhere"),
@@ -194,25 +202,32 @@ const Setting SETTINGS[] = {
 
     PLAIN(SETTING_TEXT, "model.config", model_config, NULL, MAY_CHANGE, "a config.json, a preset, or `none` to use only the model keys (default: the config of model.weights, or else glm-5.2-tiny)"),
     PLAIN(SETTING_PATH, "model.weights", model_weights, NULL, MAY_BE_NAME, "the initial weights: a Hugging Face folder, a model's name on the hub, or a run's folder"),
-    CHOICE("model.model_type", model.model_type, "glm_moe_dsa", "glm_moe_dsa|deepseek_v32|deepseek_v3|kimi_k2|glm4_moe_lite|deepseek_v2", 0, "the architecture"),
+    CHOICE("model.model_type", model.model_type, "glm_moe_dsa", MODEL_TYPE_CHOICES, 0, "the architecture"),
     MODEL_INTEGER(vocab_size, "154880", 2, TOKENS, MODEL_SIZE, "vocabulary size: the rows of the embedding and the LM head"),
     MODEL_INTEGER(hidden_size, "6144", 1, WIDTH, MODEL_SIZE, "width of the residual stream"),
     MODEL_INTEGER(num_hidden_layers, "78", 1, LAYERS, MODEL_SIZE, "number of layers; per-layer lists are truncated to match"),
     MODEL_INTEGER(intermediate_size, "12288", 1, WIDTH, MODEL_SIZE, "width of a dense MLP"),
-    MODEL_INTEGER(first_k_dense_replace, "3", 0, LAYERS, MODEL_PATTERN | INPUT_ONLY, "number of first layers that have a dense MLP in place of MoE"),
-    MODEL_LAYERS(mlp_layer_types, "dense|sparse", MODEL_PATTERN, "each layer's MLP type, in place of first_k_dense_replace"),
-    MODEL_REAL(rms_norm_eps, "1e-5", 1e-30, 1, 0, "epsilon of the norms on the residual stream"),
-    MODEL_REAL(latent_norm_eps, "1e-6", 1e-30, 1, 0, "epsilon of MLA's two latent norms; for GLM models the default is rms_norm_eps"),
+    MODEL_INTEGER(first_k_dense_replace, "3", 0, LAYERS, MODEL_PATTERN | INPUT_ONLY | DEEPSEEK_MOE, "number of first layers that have a dense MLP in place of MoE"),
+    MODEL_INTEGER(decoder_sparse_step, "1", 1, LAYERS, MODEL_PATTERN | INPUT_ONLY | ONLY(QWEN3_MOE), "in qwen3_moe, one layer in this many is MoE, and the others have a dense MLP"),
+    {"model.mlp_only_layers", SETTING_INTEGERS, AT(model.mlp_only_layers), NULL, "in qwen3_moe, the layers that have a dense MLP whatever decoder_sparse_step says", MODEL_PATTERN | INPUT_ONLY | ONLY(QWEN3_MOE), 0, LAYERS, NULL},
+    MODEL_LAYERS(mlp_layer_types, "dense|sparse", MODEL_PATTERN | MOE, "each layer's MLP type, in place of first_k_dense_replace, or of decoder_sparse_step and mlp_only_layers"),
+    MODEL_FLAG(mlp_bias, "false", ONLY(LLAMA) | ALWAYS_READ, "in llama, the MLPs' projections have biases"),
+    MODEL_FLAG(tie_word_embeddings, "false", 0, "the LM head shares the embedding's weights"),
+    MODEL_REAL(rms_norm_eps, "1e-5", 1e-30, 1, 0, "epsilon of the norms on the residual stream, and of the QK norms"),
+    MODEL_REAL(latent_norm_eps, "1e-6", 1e-30, 1, MLA, "epsilon of MLA's two latent norms; for GLM models the default is rms_norm_eps"),
     MODEL_REAL(initializer_range, "0.02", 0, 1e38, ABOVE_MIN, "standard deviation of the initial matrices"),
     MODEL_INTEGER(num_attention_heads, "64", 1, HEADS, MODEL_SIZE, "attention heads"),
-    MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, OPTIONAL | INPUT_ONLY, "must equal num_attention_heads"),
-    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, MODEL_SIZE | OPTIONAL, "width of the query latent; null for none"),
-    MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, MODEL_SIZE, "width of the key-value latent"),
-    MODEL_INTEGER(qk_nope_head_dim, "192", 1, HEAD_WIDTH, MODEL_SIZE, "width of the part of a query or key head that RoPE does not rotate"),
-    MODEL_INTEGER(qk_rope_head_dim, "64", 2, HEAD_WIDTH, MODEL_SIZE, "width of the part of a query or key head that RoPE rotates"),
-    MODEL_INTEGER(qk_head_dim, NULL, 1, WIDTH, OPTIONAL | INPUT_ONLY, "must equal qk_nope_head_dim + qk_rope_head_dim"),
-    MODEL_INTEGER(v_head_dim, "256", 1, HEAD_WIDTH, MODEL_SIZE, "a head's value width"),
-    MODEL_FLAG(rope_interleave, "true", 0, "if true, RoPE pairs adjacent dimensions; if false, it pairs each dimension of the first half with one of the second half"),
+    MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, MODEL_SIZE | OPTIONAL | GQA | ALWAYS_READ, "key-value heads of grouped-query attention (GQA); null, or in MLA, as many as num_attention_heads"),
+    MODEL_INTEGER(head_dim, NULL, 2, HEAD_WIDTH, MODEL_SIZE | OPTIONAL | GQA, "width of a GQA head; null for hidden_size / num_attention_heads"),
+    MODEL_FLAG(attention_bias, "false", FOR_TYPES(GQA_TYPES & ~TYPE_BIT(QWEN2)) | ALWAYS_READ, "GQA's projections have biases, except for o_proj in glm4_moe; qwen2 always has them on q_proj, k_proj and v_proj"),
+    MODEL_FLAG(use_qk_norm, "false", ONLY(GLM4_MOE), "in glm4_moe, an RMSNorm is applied to each query head and key head; qwen3 and qwen3_moe always have these norms"),
+    MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, MODEL_SIZE | OPTIONAL | MLA, "width of the query latent; null for none"),
+    MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, MODEL_SIZE | MLA, "width of the key-value latent"),
+    MODEL_INTEGER(qk_nope_head_dim, "192", 1, HEAD_WIDTH, MODEL_SIZE | MLA, "width of the part of a query or key head that RoPE does not rotate"),
+    MODEL_INTEGER(qk_rope_head_dim, "64", 2, HEAD_WIDTH, MODEL_SIZE | MLA, "width of the part of a query or key head that RoPE rotates"),
+    MODEL_INTEGER(qk_head_dim, NULL, 1, WIDTH, OPTIONAL | INPUT_ONLY | MLA, "must equal qk_nope_head_dim + qk_rope_head_dim"),
+    MODEL_INTEGER(v_head_dim, "256", 1, HEAD_WIDTH, MODEL_SIZE | MLA, "a head's value width"),
+    MODEL_FLAG(rope_interleave, "true", MLA, "if true, RoPE pairs adjacent dimensions; if false, it pairs each dimension of the first half with one of the second half"),
     MODEL_INTEGER(max_position_embeddings, "202752", 1, 1e12, 0, "the intended context length; a longer train.seq_len gets a warning"),
     MODEL_INTEGER(index_n_heads, "32", 1, HEADS, MODEL_SIZE | WITH_INDEXER, "indexer heads"),
     MODEL_INTEGER(index_head_dim, "128", 2, HEAD_WIDTH, MODEL_SIZE | WITH_INDEXER, "width of an indexer head"),
@@ -222,44 +237,46 @@ const Setting SETTINGS[] = {
     MODEL_INTEGER(index_skip_topk_offset, "2", 0, LAYERS, INPUT_ONLY | WITH_INDEXER, "number of first layers that all have their own indexer"),
     PLAIN(SETTING_TEXT, "model.index_topk_pattern", model.index_topk_pattern, NULL, INPUT_ONLY | WITH_INDEXER, "an F (full) or S (shared) indexer for each layer, in place of index_topk_freq and index_skip_topk_offset"),
     MODEL_LAYERS(indexer_types, "full|shared", MODEL_PATTERN | WITH_INDEXER, "each layer's indexer type, as a list, in place of index_topk_pattern"),
-    MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, MODEL_SIZE, "routed experts in an MoE layer"),
-    MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, MODEL_SIZE, "routed experts that each token uses (the router's top-k)"),
-    MODEL_INTEGER(n_shared_experts, "1", 0, 64, MODEL_SIZE, "experts that every token uses; may be 0"),
-    MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, MODEL_SIZE, "width of an expert"),
-    MODEL_INTEGER(n_group, "1", 1, EXPERTS, MODEL_PATTERN | OPTIONAL, "number of expert groups, for group-limited routing"),
-    MODEL_INTEGER(topk_group, "1", 1, EXPERTS, MODEL_PATTERN | OPTIONAL, "number of expert groups that a token may be routed to"),
-    MODEL_FLAG(norm_topk_prob, "true", 0, "divide the chosen experts' scores by their sum"),
-    MODEL_REAL(routed_scaling_factor, "2.5", 0, 1e38, ABOVE_MIN, "scales the routed experts' output"),
-    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MAX_MTP_DEPTH, MODEL_SIZE, "multi-token prediction layers; built only if loss.mtp is above 0"),
+    MODEL_INTEGER(n_routed_experts, "256", 1, EXPERTS, MODEL_SIZE | MOE, "routed experts in an MoE layer"),
+    MODEL_INTEGER(num_experts_per_tok, "8", 1, EXPERTS, MODEL_SIZE | MOE, "routed experts that each token uses (the router's top-k)"),
+    MODEL_INTEGER(n_shared_experts, "1", 0, 64, MODEL_SIZE | DEEPSEEK_MOE, "experts that every token uses; may be 0"),
+    MODEL_INTEGER(moe_intermediate_size, "2048", 1, WIDTH, MODEL_SIZE | MOE, "width of an expert"),
+    MODEL_INTEGER(n_group, "1", 1, EXPERTS, MODEL_PATTERN | OPTIONAL | DEEPSEEK_MOE, "number of expert groups, for group-limited routing"),
+    MODEL_INTEGER(topk_group, "1", 1, EXPERTS, MODEL_PATTERN | OPTIONAL | DEEPSEEK_MOE, "number of expert groups that a token may be routed to"),
+    MODEL_FLAG(norm_topk_prob, "true", MOE, "divide the chosen experts' scores by their sum"),
+    MODEL_REAL(routed_scaling_factor, "2.5", 0, 1e38, ABOVE_MIN | DEEPSEEK_MOE, "scales the routed experts' output"),
+    MODEL_INTEGER(num_nextn_predict_layers, "0", 0, MAX_MTP_DEPTH, MODEL_SIZE | DEEPSEEK_MOE, "multi-token prediction layers; built only if loss.mtp is above 0"),
     MODEL_INTEGER(pad_token_id, NULL, 0, 1e12, OPTIONAL, "the padding token, whose embedding gets no gradient, as in transformers"),
     MODEL_INTEGER(bos_token_id, NULL, 0, 1e12, OPTIONAL, "the beginning-of-sequence token, which is saved with the model"),
     {"model.eos_token_id", SETTING_INTEGERS, AT(model.eos_token_id), NULL, "the end-of-sequence tokens, which are saved with the model", 0, 0, 1e12, NULL},
-    CHOICE("model.scoring_func", model.scoring_func, "sigmoid", "sigmoid|softmax", 0, "the function that turns the router's logits into scores"),
-    CHOICE("model.topk_method", model.topk_method, "noaux_tc", "noaux_tc|greedy|group_limited_greedy", 0, "how the router selects experts; only noaux_tc has an expert bias"),
-    MODEL_REAL(aux_loss_alpha, "0", 0, 1e6, INPUT_ONLY, "the weight used if loss.balance is not set; for DeepSeek-V3 and its descendants the default is 1e-4"),
+    CHOICE("model.scoring_func", model.scoring_func, "sigmoid", "sigmoid|softmax", DEEPSEEK_MOE, "the function that turns the router's logits into scores"),
+    CHOICE("model.topk_method", model.topk_method, "noaux_tc", "noaux_tc|greedy|group_limited_greedy", DEEPSEEK_MOE, "how the router selects experts; only noaux_tc has an expert bias"),
+    MODEL_REAL(aux_loss_alpha, "0", 0, 1e6, INPUT_ONLY | MOE, "the weight used if loss.balance is not set; for DeepSeek-V3 and its descendants the default is 1e-4, and for qwen3_moe, which calls it router_aux_loss_coef, 1e-3"),
     FIXED("model.seq_aux", "true", INPUT_ONLY, "the balance loss is sequence-wise"),
     FIXED("model.moe_router_dtype", "float32", INPUT_ONLY, "the data type in which the router computes"),
     FIXED("model.moe_layer_freq", "1", INPUT_ONLY, "every layer after the first dense layers is MoE; use mlp_layer_types for other patterns"),
     FIXED("model.hidden_act", "silu|swish", INPUT_ONLY, "the activation function of the gated MLPs"),
-    FIXED("model.attention_bias", "false", INPUT_ONLY, "no linear layer has a bias"),
-    FIXED("model.mlp_bias", "false", INPUT_ONLY, "no linear layer has a bias"),
     FIXED("model.attention_dropout", "0", INPUT_ONLY, "there is no dropout"),
-    FIXED("model.tie_word_embeddings", "false", INPUT_ONLY, "the LM head does not share the embedding's weights"),
     FIXED("model.is_causal", "true", INPUT_ONLY, "no token attends to a later one"),
-    FIXED("model.sliding_window", NULL, INPUT_ONLY, "attention has no window"),
+    MODEL_INTEGER(sliding_window, NULL, 1, 1e12, OPTIONAL | INPUT_ONLY, "a model is refused if any layer uses a window that is shorter than max_position_embeddings"),
+    MODEL_FLAG(use_sliding_window, "true", INPUT_ONLY, "whether sliding_window is used; for Qwen's types the default is false"),
+    MODEL_INTEGER(max_window_layers, "28", 0, 1e12, INPUT_ONLY | FOR_TYPES(TYPE_BIT(QWEN2) | TYPE_BIT(QWEN3)), "in qwen2 and qwen3, the number of first layers that do not use sliding_window"),
+    PLAIN(SETTING_TEXTS, "model.layer_types", model.layer_types, NULL, INPUT_ONLY, "each layer's kind of attention; sliding windows and linear attention are refused"),
     FIXED("model.attention_chunk_size", NULL, INPUT_ONLY, "attention has no chunks"),
     FIXED("model.per_layer_config", NULL, INPUT_ONLY, "all layers have the same sizes"),
     FIXED("model.configuration_files", NULL, INPUT_ONLY, "no other file replaces config.json"),
-    CHOICE("model.rope_parameters.rope_type", model.rope_type, "default", "default|yarn", 0, "the type of RoPE scaling; the section may also be called rope_scaling"),
-    YARN(factor, NULL, 1, OPTIONAL, "the factor by which YaRN extends the context"),
-    INTEGER("model.rope_parameters.original_max_position_embeddings", model.yarn.original_max_position_embeddings, NULL, 1, 1e12, OPTIONAL | WITH_YARN, "the context length before YaRN's extension"),
+    CHOICE("model.rope_parameters.rope_type", model.rope_type, "default", "default|yarn|linear|llama3", 0, "the type of RoPE scaling; MLA supports only yarn; the section may also be called rope_scaling"),
+    SCALING(factor, NULL, 1, OPTIONAL | WITH_ROPE_SCALING, "the factor by which RoPE scaling extends the context"),
+    INTEGER("model.rope_parameters.original_max_position_embeddings", model.rope_scaling.original_max_position_embeddings, NULL, 1, 1e12, OPTIONAL | WITH_ORIGINAL_CONTEXT, "the context length before yarn or llama3 scaling extended it"),
+    SCALING(low_freq_factor, NULL, 0, OPTIONAL | ABOVE_MIN | WITH_LLAMA3_ROPE, "in llama3 scaling, RoPE dimensions with fewer rotations than this over the original context are fully interpolated"),
+    SCALING(high_freq_factor, NULL, 0, OPTIONAL | ABOVE_MIN | WITH_LLAMA3_ROPE, "in llama3 scaling, RoPE dimensions with more rotations than this over the original context are not interpolated"),
     YARN(beta_fast, "32", 0, ABOVE_MIN, "RoPE dimensions with more rotations than this over the original context are not interpolated"),
     YARN(beta_slow, "1", 0, ABOVE_MIN, "RoPE dimensions with fewer rotations than this over the original context are fully interpolated"),
     YARN(mscale, NULL, 0, OPTIONAL, "the coefficient m in YaRN's magnitude scale, 1 + 0.1 m ln(factor), for the rotary dimensions"),
     YARN(mscale_all_dim, NULL, 0, OPTIONAL, "as mscale, but for all dimensions of a query or key head"),
     YARN(attention_factor, NULL, 0, OPTIONAL, "overrides the magnitude scale of the rotary dimensions"),
     FIXED("model.rope_parameters.truncate", "true", INPUT_ONLY | WITH_YARN, "the bounds of YaRN's interpolation ramp are rounded to whole dimensions"),
-    FIXED("model.rope_parameters.partial_rotary_factor", "1", INPUT_ONLY, "RoPE rotates all of qk_rope_head_dim"),
+    REAL("model.rope_parameters.partial_rotary_factor", model.partial_rotary_factor, "1", 0, 1, ABOVE_MIN | ONLY(GLM4_MOE) | ALWAYS_READ, "the fraction of a head that RoPE rotates; for glm4_moe the default is 0.5, and for other types it must be 1"),
     REAL("model.rope_parameters.rope_theta", model.rope_theta, "10000", 1, 1e30, ABOVE_MIN, "RoPE's base frequency; it may also be given as model.rope_theta"),
     {0},
 };

@@ -178,14 +178,10 @@ static void write_layer_rules(const ConfigRewrite *r) {
 }
 
 static json_t *new_config(ModelType type, json_t *original) {
-    static const char *const CLASSES[] = {
-        [GLM_MOE_DSA] = "GlmMoeDsa", [DEEPSEEK_V32] = "DeepseekV32",  [DEEPSEEK_V3] = "DeepseekV3",
-        [KIMI_K2] = "DeepseekV3",    [GLM4_MOE_LITE] = "Glm4MoeLite", [DEEPSEEK_V2] = "DeepseekV2",
-    };
-    json_t *config =
-        json_pack("{s:[s+], s:s, s:b, s:f, s:i, s:b, s:b}", "architectures", CLASSES[type],
-                  "ForCausalLM", "hidden_act", "silu", "attention_bias", false, "attention_dropout",
-                  0.0, "moe_layer_freq", 1, "tie_word_embeddings", false, "use_cache", true);
+    json_t *config = json_pack("{s:[s+], s:s, s:b, s:f, s:i, s:b, s:b}", "architectures",
+                               MODEL_TYPES[type].class_name, "ForCausalLM", "hidden_act", "silu",
+                               "attention_bias", false, "attention_dropout", 0.0, "moe_layer_freq",
+                               1, "tie_word_embeddings", false, "use_cache", true);
     json_object_update_new(config, config_unknown_keys(original));
     return config;
 }

@@ -141,7 +141,7 @@ int64_t cuts_full_seq_len(const Recipe *original) {
     while (length < m->hidden_size)
         length *= 2;
     const int64_t before_yarn =
-        m->rope_type == ROPE_YARN ? m->yarn.original_max_position_embeddings : 0;
+        m->rope_type == ROPE_YARN ? m->rope_scaling.original_max_position_embeddings : 0;
     return min_i64(length, before_yarn > 0 ? before_yarn : m->max_position_embeddings);
 }
 
