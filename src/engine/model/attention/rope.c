@@ -7,27 +7,28 @@
 
 // Returns the index of the pair of columns that makes `turns` rotations over the original context.
 static double pair_with_rotations(const ModelConfig *config, int64_t dim, double turns) {
-    const double context = (double)config->yarn.original_max_position_embeddings;
+    const double context = (double)config->rope_scaling.original_max_position_embeddings;
     return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
 }
 
 // Keeps high frequencies, divides low frequencies by YaRN's factor, and interpolates in between.
 static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencies) {
-    const double low = fmax(floor(pair_with_rotations(config, dim, config->yarn.beta_fast)), 0);
-    const double high =
-        fmin(ceil(pair_with_rotations(config, dim, config->yarn.beta_slow)), (double)dim - 1);
+    const double low =
+        fmax(floor(pair_with_rotations(config, dim, config->rope_scaling.beta_fast)), 0);
+    const double high = fmin(ceil(pair_with_rotations(config, dim, config->rope_scaling.beta_slow)),
+                             (double)dim - 1);
     for (int64_t i = 0; i < dim / 2; i++) {
         const double ramp =
             fmin(fmax(((double)i - low) / (high == low ? 0.001 : high - low), 0), 1);
-        frequencies[i] = (float)(frequencies[i] * (1 - ramp + ramp / config->yarn.factor));
+        frequencies[i] = (float)(frequencies[i] * (1 - ramp + ramp / config->rope_scaling.factor));
     }
 }
 
-static double magnitude(const Yarn *yarn, double mscale) {
+static double magnitude(const RopeScaling *yarn, double mscale) {
     return 1 + 0.1 * fmax(mscale, 0) * log(yarn->factor);
 }
 
-static double rotary_gain(const Yarn *yarn) {
+static double rotary_gain(const RopeScaling *yarn) {
     if (yarn->attention_factor >= 0)
         return yarn->attention_factor;
     if (yarn->mscale > 0 && yarn->mscale_all_dim > 0)
@@ -48,8 +49,8 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
     if (config->rope_type == ROPE_YARN) {
         apply_yarn(config, shape.rotary_dim, frequencies);
-        gain = rotary_gain(&config->yarn);
-        scale *= pow(magnitude(&config->yarn, config->yarn.mscale_all_dim), 2);
+        gain = rotary_gain(&config->rope_scaling);
+        scale *= pow(magnitude(&config->rope_scaling, config->rope_scaling.mscale_all_dim), 2);
     }
     const Rope rope = {
         device_tensor(device, MEMORY_BUFFERS, "rope frequencies", DTYPE_F32, 1, pairs), (float)gain,
