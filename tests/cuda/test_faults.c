@@ -26,9 +26,9 @@ static void run_without_barrier(const void *context) {
 }
 
 static void a_dropped_barrier_is_caught(void **state) {
-    static const Drop DROPS[] = {{OP_grouped_matmul, 1, 1},     {OP_grouped_matmul, 3, 2},
-                                 {OP_expanded_attention, 1, 1}, {OP_attention, 1, 1},
-                                 {OP_indexer_topk, 2, 1},       {OP_reduce, 1, 1}};
+    static const Drop DROPS[] = {{OP_grouped_matmul, 1, 1},  {OP_grouped_matmul, 3, 2},
+                                 {OP_flash_attention, 1, 1}, {OP_attention, 1, 1},
+                                 {OP_indexer_topk, 2, 1},    {OP_reduce, 1, 1}};
     for (size_t i = 0; i < COUNT_OF(DROPS); i++) {
         const Drop none = {DROPS[i].op, DROPS[i].number};
         assert_string_equal(failure_output(run_without_barrier, &none), "no error");

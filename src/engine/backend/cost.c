@@ -3,10 +3,12 @@
 
 #include "base/util.h"
 
+// A broadcast row counts once.
 static double total_bytes(const Tensor *tensors, size_t count) {
     double bytes = 0;
     for (size_t i = 0; i < count; i++)
-        bytes += (double)tensor_bytes(tensors[i]);
+        bytes += (double)tensor_bytes(
+            tensors[i].stride || !tensors[i].rows ? tensors[i] : tensor_rows(tensors[i], 0, 1));
     return bytes;
 }
 
@@ -174,17 +176,21 @@ OpCost embed_backward_cost(const EmbedBackwardArgs *a) {
                            2 * (double)(tensor_elements(a->dy) * dtype_size(a->grad.dtype))};
 }
 
+static bool is_gain_of(Tensor gain, Tensor x) {
+    return is_float(gain) && gain.rows == 1 && x.cols % gain.cols == 0;
+}
+
 OpCost norm_cost(const NormArgs *a) {
-    REQUIRE(is_float(a->x) && is_like(a->out, a->x) && is_float_shaped(a->gain, 1, a->x.cols));
+    REQUIRE(is_float(a->x) && is_like(a->out, a->x) && is_gain_of(a->gain, a->x));
     REQUIRE(is_absent_or_like(a->bias, a->gain));
     return (OpCost){0, BYTES(a->out, a->x)};
 }
 
 OpCost norm_backward_cost(const NormBackwardArgs *a) {
     REQUIRE(is_float(a->x) && is_like(a->dx, a->x) && is_like(a->dy, a->x));
-    REQUIRE(is_absent_or_like(a->addend, a->x) && is_float_shaped(a->gain, 1, a->x.cols));
-    REQUIRE(is_absent_or_array(a->dgain, DTYPE_F32, 1, a->x.cols));
-    REQUIRE(is_absent_or_array(a->dbias, DTYPE_F32, 1, a->x.cols));
+    REQUIRE(is_absent_or_like(a->addend, a->x) && is_gain_of(a->gain, a->x));
+    REQUIRE(is_absent_or_array(a->dgain, DTYPE_F32, 1, a->gain.cols));
+    REQUIRE(is_absent_or_array(a->dbias, DTYPE_F32, 1, a->gain.cols));
     return (OpCost){0, BYTES(a->dx, a->dy, a->x, a->addend)};
 }
 
@@ -197,7 +203,8 @@ OpCost rope_table_cost(const RopeTableArgs *a) {
 
 OpCost rope_cost(const RopeArgs *a) {
     REQUIRE(is_float(a->x) && is_like(a->out, a->x) && a->x.rows % a->table.rows == 0);
-    REQUIRE(is_array(a->table, DTYPE_F32, a->table.rows, a->x.cols) && a->x.cols % 2 == 0);
+    REQUIRE(is_array(a->table, DTYPE_F32, a->table.rows, a->table.cols) && a->table.cols % 2 == 0);
+    REQUIRE(a->x.cols % rope_row_heads(a) == 0 && a->table.cols <= a->x.cols / rope_row_heads(a));
     return (OpCost){0, BYTES(a->out, a->x, a->table)};
 }
 
@@ -332,34 +339,49 @@ OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     return backward_cost(forward, BYTES(a->dqueries, a->dkeys, a->dout));
 }
 
-OpCost expanded_attention_cost(const ExpandedAttentionArgs *a) {
-    const int64_t tokens = a->out.rows, heads = a->logsumexp.cols;
-    const int64_t nope = a->queries.cols / heads - a->shared_keys.cols, value = a->out.cols / heads;
-    const Dtype dtype = a->shared_keys.dtype;
-    REQUIRE(is_float(a->shared_keys) && nope > 0);
-    REQUIRE(is_array(a->queries, dtype, tokens, heads * (nope + a->shared_keys.cols)));
-    REQUIRE(is_array(a->keys_values, dtype, a->shared_keys.rows, heads * (nope + value)));
-    REQUIRE(is_array(a->out, dtype, tokens, heads * value));
+// Whether `t` is the first of the op's KV heads, [S, cols] each, and its rows have room for all.
+static bool is_first_kv_head(Tensor t, const FlashAttentionArgs *a, int64_t cols) {
+    return t.dtype == a->out.dtype && is_float_shaped(t, a->keys.rows, cols) &&
+           (a->kv_heads == 1 ||
+            (a->kv_step >= cols && (a->kv_heads - 1) * a->kv_step + cols <= t.stride));
+}
+
+OpCost flash_attention_cost(const FlashAttentionArgs *a) {
+    const int64_t tokens = a->out.rows, heads = a->logsumexp.cols, shared = a->shared_keys.cols;
+    const Dtype dtype = a->out.dtype;
+    REQUIRE(a->kv_heads > 0 && heads % a->kv_heads == 0 && a->keys.cols > 0);
+    REQUIRE(is_first_kv_head(a->keys, a, a->keys.cols) &&
+            is_first_kv_head(a->values, a, a->values.cols));
+    REQUIRE(tensor_present(a->shared_keys)
+                ? a->shared_keys.dtype == dtype && a->shared_keys.rows == a->keys.rows
+                : shared == 0);
+    REQUIRE(is_array(a->queries, dtype, tokens, heads * (a->keys.cols + shared)));
+    REQUIRE(is_array(a->out, dtype, tokens, heads * a->values.cols));
     REQUIRE(is_array(a->logsumexp, DTYPE_F32, tokens, heads));
     REQUIRE(is_absent_or_array(a->largest, DTYPE_F32, tokens, heads));
     REQUIRE(is_absent_or_array(a->selection, DTYPE_I32, tokens, a->selection.cols));
-    check_causal_mask(&a->causal_mask, tokens, a->shared_keys.rows);
+    check_causal_mask(&a->causal_mask, tokens, a->keys.rows);
     const double visible = causal_pairs(&a->causal_mask, (Tensor){0}),
                  selected = causal_pairs(&a->causal_mask, a->selection),
                  flops_per_pair = 2 * (double)(a->queries.cols + a->out.cols);
     return (OpCost){selected * flops_per_pair,
-                    BYTES(a->out, a->queries, a->keys_values, a->shared_keys, a->selection),
+                    BYTES(a->out, a->queries, a->shared_keys, a->selection) +
+                        (double)a->kv_heads * BYTES(a->keys, a->values),
                     dtype == DTYPE_BF16, .masked = (visible - selected) * flops_per_pair,
                     .scores = visible * (double)heads};
 }
 
-OpCost expanded_backward_cost(const ExpandedBackwardArgs *a) {
-    const ExpandedAttentionArgs *f = &a->forward;
-    const OpCost forward = expanded_attention_cost(f);
+OpCost flash_backward_cost(const FlashBackwardArgs *a) {
+    const FlashAttentionArgs *f = &a->forward;
+    const OpCost forward = flash_attention_cost(f);
     REQUIRE(is_array_like(a->dqueries, f->queries) && is_array_like(a->dout, f->out));
-    REQUIRE(is_array_like(a->dkeys_values, f->keys_values));
-    REQUIRE(a->dshared_keys.dtype == DTYPE_F32 && is_like(a->dshared_keys, f->shared_keys));
-    return backward_cost(forward, BYTES(a->dqueries, a->dkeys_values, a->dshared_keys, a->dout));
+    REQUIRE(is_first_kv_head(a->dkeys, f, f->keys.cols) &&
+            is_first_kv_head(a->dvalues, f, f->values.cols));
+    REQUIRE(tensor_present(f->shared_keys)
+                ? a->dshared_keys.dtype == DTYPE_F32 && is_like(a->dshared_keys, f->shared_keys)
+                : !tensor_present(a->dshared_keys));
+    return backward_cost(forward, BYTES(a->dqueries, a->dshared_keys, a->dout) +
+                                      (double)f->kv_heads * BYTES(a->dkeys, a->dvalues));
 }
 
 OpCost index_loss_cost(const IndexLossArgs *a) {
@@ -461,6 +483,11 @@ OpCost blend_cost(const BlendArgs *a) {
 OpCost column_max_cost(const ColumnMaxArgs *a) {
     REQUIRE(a->x.dtype == DTYPE_F32 && is_array(a->out, DTYPE_F32, 1, a->x.cols) &&
             is_array(a->token_mask, DTYPE_I32, a->x.rows, 1));
+    return (OpCost){0, BYTES(a->x)};
+}
+
+OpCost column_sum_cost(const ColumnSumArgs *a) {
+    REQUIRE(is_float(a->x) && is_array(a->out, DTYPE_F32, 1, a->x.cols));
     return (OpCost){0, BYTES(a->x)};
 }
 

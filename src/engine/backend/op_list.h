@@ -11,6 +11,7 @@
     X(add_parts, AddPartsArgs)                        \
     X(blend, BlendArgs)                               \
     X(column_max, ColumnMaxArgs)                      \
+    X(column_sum, ColumnSumArgs)                      \
     X(set_weights, SetWeightsArgs)                    \
     X(reduce, ReduceArgs)                             \
     X(matmul, MatmulArgs)                             \
@@ -30,8 +31,8 @@
     X(indexer_topk, IndexerTopkArgs)                  \
     X(attention, AttentionArgs)                       \
     X(attention_backward, AttentionBackwardArgs)      \
-    X(expanded_attention, ExpandedAttentionArgs)      \
-    X(expanded_backward, ExpandedBackwardArgs)        \
+    X(flash_attention, FlashAttentionArgs)            \
+    X(flash_backward, FlashBackwardArgs)              \
     X(index_loss, IndexLossArgs)                      \
     X(topk_indices, TopkIndicesArgs)                  \
     X(balance_loss, BalanceLossArgs)                  \

@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     Tensor out;    // [R, C]
     Tensor parts;  // [n * R, C]
-    Tensor addend; // optional; may be `out`
+    Tensor addend; // optional; may be `out`, or a tensor_broadcast()
 } AddPartsArgs;
 
 // out = (a * x + b * y) / (sqrt(squares) + 1e-7). Both the y term and the divisor are optional.
@@ -59,6 +59,12 @@ typedef struct {
     Tensor x;   // F32 [T, n]
     Tensor token_mask;
 } ColumnMaxArgs;
+
+// out[j] += the sum of x[t, j] over all rows t. This is the gradient of a linear layer's bias.
+typedef struct {
+    Tensor out; // F32 [1, n]
+    Tensor x;   // [T, n]
+} ColumnSumArgs;
 
 // total += the sum of x, or of its squares
 typedef struct {
@@ -99,7 +105,7 @@ typedef struct {
     Tensor out;    // [M, N]
     Tensor a;      // [M, depth], or [depth, M] if transposed
     Tensor b;      // [depth, N], or [N, depth] if transposed
-    Tensor addend; // optional [M, N]; may be `out`
+    Tensor addend; // optional [M, N]; may be `out`, or the tensor_broadcast() of a bias
     bool transpose_a, transpose_b;
     int64_t batch; // 0 means 1
     int64_t out_step, a_step, b_step;
@@ -163,9 +169,10 @@ typedef struct {
     int64_t first_id;
 } EmbedBackwardArgs;
 
-// RMSNorm. With a bias it is LayerNorm, which also subtracts the mean.
+// RMSNorm. With a bias it is LayerNorm, which also subtracts the mean. If a row is several times as
+// wide as the gain, it holds that many heads, and each head is normalized separately.
 typedef struct {
-    Tensor out, x; // [T, d]
+    Tensor out, x; // [T, H * d]; may be the same
     Tensor gain;   // [1, d]
     Tensor bias;   // optional [1, d]
     float epsilon;
@@ -189,12 +196,18 @@ typedef struct {
 } RopeTableArgs;
 
 // RoPE: rotates pairs of columns by their token's angles. The inverse is also the backward pass.
+// A head may be wider than the table (partial rotary). Its other columns are then copied.
 typedef struct {
-    Tensor out, x;    // [T * H, width]; may be the same
+    Tensor out, x;    // [T * H, head width], or [T, H * head width] with `heads`; may be the same
     Tensor table;     // [T, width]
     bool interleaved; // pairs are (2i, 2i + 1), not (i, i + width / 2)
     bool inverse;
+    int64_t heads; // the heads in each row; 0 means 1
 } RopeArgs;
+
+HOST_DEVICE int64_t rope_row_heads(const RopeArgs *a) {
+    return a->heads ? a->heads : 1;
+}
 
 // Softmax cross-entropy. A negative target gives loss 0 and no gradient.
 typedef struct {
@@ -303,26 +316,31 @@ typedef struct {
     AttentionArgs forward; // the forward op's arguments; its `out` is not read
 } AttentionBackwardArgs;
 
-// MLA in its expanded form, where each head has its own keys and values. In `keys_values` a head
-// has n key columns and then v value columns. Its full key is those n columns and the p RoPE
-// columns of `shared_keys`. Logits are computed for all visible keys; a selection only masks them.
+// Multi-head attention with G key-value (KV) heads, each of which serves H / G consecutive query
+// heads. This is grouped-query attention, and with G = H it is MLA in its expanded form. A head's
+// full key is its n columns of `keys`, followed by the p columns of `shared_keys` (MLA's RoPE key).
+// Logits are computed for all visible keys; a selection only masks them.
 typedef struct {
     Tensor out; // [T, H * v]
     Tensor logsumexp, largest;
-    Tensor queries;     // [T, H * (n + p)]
-    Tensor keys_values; // [S, H * (n + v)]
-    Tensor shared_keys; // [S, p]
+    Tensor queries;      // [T, H * (n + p)]
+    Tensor keys, values; // [S, n] and [S, v], with any strides: those of the first KV head
+    int64_t kv_heads;
+    int64_t kv_step;    // elements from a KV head's keys, or values, to those of the next one
+    Tensor shared_keys; // optional [S, p]
     Tensor selection;
     CausalMask causal_mask;
     float scale;
-} ExpandedAttentionArgs;
+} FlashAttentionArgs;
 
+// A KV head's gradients are summed over its query heads in FP32, and are rounded once.
 typedef struct {
-    Tensor dqueries, dkeys_values;
-    Tensor dshared_keys; // F32
+    Tensor dqueries;
+    Tensor dkeys, dvalues; // those of the first KV head, with the same kv_step but any strides
+    Tensor dshared_keys;   // F32; present if `shared_keys` is
     Tensor dout;
-    ExpandedAttentionArgs forward; // the forward op's arguments
-} ExpandedBackwardArgs;
+    FlashAttentionArgs forward; // the forward op's arguments
+} FlashBackwardArgs;
 
 // The indexer's loss and its gradients. Token t's loss is KL(p || q) over the keys that it attends
 // to, where p is the attention probabilities averaged over heads, and q = softmax(score_scale * the

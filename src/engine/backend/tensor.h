@@ -54,6 +54,14 @@ static inline Tensor tensor_reshape(Tensor t, int64_t cols) {
     return (Tensor){t.data, t.dtype, tensor_elements(t) / cols, cols, cols};
 }
 
+// A view that repeats one row `rows` times, to be read only.
+static inline Tensor tensor_broadcast(Tensor row, int64_t rows) {
+    if (!tensor_present(row))
+        return row;
+    REQUIRE(row.rows == 1);
+    return (Tensor){row.data, row.dtype, rows, row.cols, 0};
+}
+
 // A view of the same shape that starts `elements` further on in memory.
 static inline Tensor tensor_advance(Tensor t, int64_t elements) {
     if (tensor_present(t))

@@ -14,6 +14,7 @@ typedef struct {
     // the next one with the same id, and -1 ends the list.
     void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);
     RangeKernel *norm_backward; // adds to dgain and dbias, so each range needs its own copies
+    RangeKernel *column_sum;    // likewise adds to `out`
 } RowKernels;
 
 // These kernels work on elements [first, end) of contiguous tensors.

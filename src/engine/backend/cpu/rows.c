@@ -111,7 +111,12 @@ void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
     parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
 }
 
-// dgain and dbias are summed within fixed blocks of rows, and then over the blocks in order.
+// Sums over rows, such as dgain, are taken within fixed blocks of rows, and then over the blocks in
+// order.
+static int64_t summed_block_rows(Tensor x) {
+    return max_i64(32, ceil_div(x.rows, 256));
+}
+
 typedef struct {
     const NormBackwardArgs *args;
     RangeKernel *kernel;
@@ -145,17 +150,39 @@ static void add_rows(Tensor total, Tensor parts) {
 }
 
 void cpu_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
-    NormBackwardJob job = {a, kernels_of(backend)->rows->norm_backward,
-                           max_i64(32, ceil_div(a->x.rows, 256))};
+    NormBackwardJob job = {a, kernels_of(backend)->rows->norm_backward, summed_block_rows(a->x)};
     const int64_t blocks = ceil_div(a->x.rows, job.block_rows);
-    job.dgains = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
+    job.dgains = workspace_tensor(workspace, DTYPE_F32, blocks, a->gain.cols);
     if (tensor_present(a->dbias))
-        job.dbiases = workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols);
+        job.dbiases = workspace_tensor(workspace, DTYPE_F32, blocks, a->gain.cols);
     if (workspace->sizing)
         return;
     parallel_tasks(backend, norm_backward_task, &job, job.dgains.rows, (ThreadWorkspaces){0});
     add_rows(a->dgain, job.dgains);
     add_rows(a->dbias, job.dbiases);
+}
+
+typedef struct {
+    Tensor x;
+    RangeKernel *kernel;
+    Tensor sums; // F32 [blocks, n]
+} ColumnSumJob;
+
+static void column_sum_task(const void *context, int64_t block, Workspace *scratch) {
+    const ColumnSumJob *job = context;
+    const int64_t rows = summed_block_rows(job->x);
+    job->kernel(&(ColumnSumArgs){zeroed_row(job->sums, block), job->x}, block * rows,
+                min_i64((block + 1) * rows, job->x.rows));
+}
+
+void cpu_column_sum(const Backend *backend, const ColumnSumArgs *a, Workspace *workspace) {
+    const int64_t blocks = ceil_div(a->x.rows, summed_block_rows(a->x));
+    const ColumnSumJob job = {a->x, kernels_of(backend)->rows->column_sum,
+                              workspace_tensor(workspace, DTYPE_F32, blocks, a->x.cols)};
+    if (workspace->sizing)
+        return;
+    parallel_tasks(backend, column_sum_task, &job, blocks, (ThreadWorkspaces){0});
+    add_rows(a->out, job.sums);
 }
 
 static void rope_table_rows(const void *args, int64_t first, int64_t end) {

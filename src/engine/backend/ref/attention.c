@@ -1,4 +1,4 @@
-// Reference attention, in its absorbed and expanded forms, and the sparse attention indexer.
+// Reference attention, absorbed and multi-head, and the sparse attention indexer.
 #include "engine/backend/ref/internal.h"
 
 static double dot(Tensor a, int64_t a_row, Tensor b, int64_t b_row, int64_t count) {
@@ -196,28 +196,27 @@ void ref_index_loss(const Backend *backend, const IndexLossArgs *a, Workspace *w
     }
 }
 
-// ---- Expanded attention
+// ---- Multi-head attention
 
 // One head's columns of the attention tensors, or of their gradients.
 typedef struct {
     Tensor query_nope, query_shared, keys, values, out;
 } HeadViews;
 
-static HeadViews head_of(const ExpandedAttentionArgs *a, int64_t head, Tensor queries,
-                         Tensor keys_values, Tensor out) {
+static HeadViews head_of(const FlashAttentionArgs *a, int64_t head, Tensor queries, Tensor keys,
+                         Tensor values, Tensor out) {
     const int64_t heads = a->logsumexp.cols, width = queries.cols / heads;
-    const int64_t nope = width - a->shared_keys.cols, value = out.cols / heads;
-    return (HeadViews){tensor_cols(queries, head * width, nope),
-                       tensor_cols(queries, head * width + nope, width - nope),
-                       tensor_cols(keys_values, head * (nope + value), nope),
-                       tensor_cols(keys_values, head * (nope + value) + nope, value),
-                       tensor_cols(out, head * value, value)};
+    const int64_t kv_offset = head / (heads / a->kv_heads) * a->kv_step;
+    return (HeadViews){tensor_cols(queries, head * width, keys.cols),
+                       tensor_cols(queries, head * width + keys.cols, width - keys.cols),
+                       tensor_advance(keys, kv_offset), tensor_advance(values, kv_offset),
+                       tensor_cols(out, head * values.cols, values.cols)};
 }
 
 // Writes token t's attention probabilities to `weights`, which has an entry for each token of the
 // sequence. Tokens that t does not attend to get 0. Returns the logsumexp.
-static double attend_expanded(const ExpandedAttentionArgs *a, const HeadViews *h, int64_t t,
-                              double *weights, double *temporary) {
+static double attend_head(const FlashAttentionArgs *a, const HeadViews *h, int64_t t,
+                          double *weights, double *temporary) {
     const int64_t count = count_keys(a->selection, &a->causal_mask, t);
     for (int64_t i = 0; i < count; i++) {
         const int64_t key = key_at(a->selection, &a->causal_mask, t, i);
@@ -261,8 +260,8 @@ static void apply_weights(Tensor out, const double *weights, bool transposed, Te
     }
 }
 
-void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs *a,
-                            Workspace *workspace) {
+void ref_flash_attention(const Backend *backend, const FlashAttentionArgs *a,
+                         Workspace *workspace) {
     const int64_t length = a->causal_mask.seq_len;
     double *p = take_rows(&a->causal_mask, length + 1, workspace);
     if (workspace->sizing)
@@ -271,10 +270,10 @@ void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
         const SequenceRanges s = sequence_at(&a->causal_mask, index);
         const int64_t first = s.queries.first;
         for (int64_t head = 0; head < a->logsumexp.cols; head++) {
-            const HeadViews h = head_of(a, head, a->queries, a->keys_values, a->out);
+            const HeadViews h = head_of(a, head, a->queries, a->keys, a->values, a->out);
             for (int64_t i = 0; i < s.queries.count; i++) {
                 const double logsumexp =
-                    attend_expanded(a, &h, first + i, p + i * length, p + length * length);
+                    attend_head(a, &h, first + i, p + i * length, p + length * length);
                 double largest = 0;
                 for (int64_t j = 0; j < length; j++)
                     largest = fmax(largest, p[i * length + j]);
@@ -287,23 +286,32 @@ void ref_expanded_attention(const Backend *backend, const ExpandedAttentionArgs 
     }
 }
 
-void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a,
-                           Workspace *workspace) {
-    const ExpandedAttentionArgs *f = &a->forward;
+static void convert_rows(Tensor out, Tensor x, Range rows) {
+    ref_convert(NULL,
+                &(ConvertArgs){tensor_rows(out, rows.first, rows.count),
+                               tensor_rows(x, rows.first, rows.count)},
+                NULL);
+}
+
+void ref_flash_backward(const Backend *backend, const FlashBackwardArgs *a, Workspace *workspace) {
+    const FlashAttentionArgs *f = &a->forward;
     const int64_t length = f->causal_mask.seq_len;
     double *all_p = take_rows(&f->causal_mask, 2 * length, workspace);
+    const Tensor dkeys = workspace_tensor(workspace, DTYPE_F32, f->keys.rows, f->keys.cols),
+                 dvalues = workspace_tensor(workspace, DTYPE_F32, f->keys.rows, f->values.cols);
     if (workspace->sizing)
         return;
+    const int64_t group = f->logsumexp.cols / f->kv_heads;
     double *all_dlogits = all_p + length * length;
     for (int64_t index = 0; index < causal_mask_sequences(&f->causal_mask); index++) {
         const SequenceRanges s = sequence_at(&f->causal_mask, index);
         const int64_t first = s.queries.first;
         for (int64_t head = 0; head < f->logsumexp.cols; head++) {
-            const HeadViews h = head_of(f, head, f->queries, f->keys_values, f->out);
-            const HeadViews d = head_of(f, head, a->dqueries, a->dkeys_values, a->dout);
+            const HeadViews h = head_of(f, head, f->queries, f->keys, f->values, f->out);
+            const HeadViews d = head_of(f, head, a->dqueries, a->dkeys, a->dvalues, a->dout);
             for (int64_t i = 0; i < s.queries.count; i++) {
                 double *p = all_p + i * length, *dlogits = all_dlogits + i * length;
-                attend_expanded(f, &h, first + i, p, dlogits);
+                attend_head(f, &h, first + i, p, dlogits);
                 const double mean = dot(d.out, first + i, h.out, first + i, h.out.cols);
                 for (int64_t j = 0; j < length; j++)
                     dlogits[j] =
@@ -315,9 +323,11 @@ void ref_expanded_backward(const Backend *backend, const ExpandedBackwardArgs *a
             }
             apply_weights(d.query_nope, all_dlogits, false, h.keys, s, false);
             apply_weights(d.query_shared, all_dlogits, false, f->shared_keys, s, false);
-            apply_weights(d.keys, all_dlogits, true, h.query_nope, s, false);
+            apply_weights(dkeys, all_dlogits, true, h.query_nope, s, head % group > 0);
             apply_weights(a->dshared_keys, all_dlogits, true, h.query_shared, s, head > 0);
-            apply_weights(d.values, all_p, true, d.out, s, false);
+            apply_weights(dvalues, all_p, true, d.out, s, head % group > 0);
+            convert_rows(d.keys, dkeys, s.keys);
+            convert_rows(d.values, dvalues, s.keys);
         }
     }
 }

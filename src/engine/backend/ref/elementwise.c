@@ -75,6 +75,15 @@ void ref_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *w
     }
 }
 
+void ref_column_sum(const Backend *backend, const ColumnSumArgs *a, Workspace *workspace) {
+    for (int64_t j = 0; j < a->x.cols; j++) {
+        double sum = 0;
+        for (int64_t i = 0; i < a->x.rows; i++)
+            sum += get(a->x, i, j);
+        add(a->out, 0, j, sum);
+    }
+}
+
 // ---- Optimizer updates
 
 static void set_rounded(const StoredWeights *w, RoundingStream stream, Tensor t, int64_t i,

@@ -35,7 +35,7 @@ static RefRowMoments row_moments(Tensor x, int64_t t, bool centered, double epsi
     return (RefRowMoments){mean, 1 / sqrt(variance + epsilon)};
 }
 
-void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
+static void norm_head(const NormArgs *a) {
     for (int64_t t = 0; t < a->x.rows; t++) {
         const RefRowMoments moments = row_moments(a->x, t, tensor_present(a->bias), a->epsilon);
         for (int64_t j = 0; j < a->x.cols; j++) {
@@ -45,7 +45,16 @@ void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
     }
 }
 
-void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
+void ref_norm(const Backend *backend, const NormArgs *a, Workspace *workspace) {
+    for (int64_t col = 0, width = a->gain.cols; col < a->x.cols; col += width) {
+        NormArgs head = *a;
+        head.out = tensor_cols(a->out, col, width);
+        head.x = tensor_cols(a->x, col, width);
+        norm_head(&head);
+    }
+}
+
+static void norm_head_backward(const NormBackwardArgs *a) {
     const bool centered = tensor_present(a->dbias);
     const int64_t width = a->x.cols;
     for (int64_t t = 0; t < a->x.rows; t++) {
@@ -69,6 +78,17 @@ void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Worksp
     }
 }
 
+void ref_norm_backward(const Backend *backend, const NormBackwardArgs *a, Workspace *workspace) {
+    for (int64_t col = 0, width = a->gain.cols; col < a->x.cols; col += width) {
+        NormBackwardArgs head = *a;
+        head.dx = tensor_cols(a->dx, col, width);
+        head.dy = tensor_cols(a->dy, col, width);
+        head.x = tensor_cols(a->x, col, width);
+        head.addend = tensor_cols(a->addend, col, width);
+        norm_head_backward(&head);
+    }
+}
+
 void ref_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *workspace) {
     const int64_t pairs = a->frequencies.cols;
     for (int64_t t = 0; t < a->out.rows; t++) {
@@ -81,19 +101,26 @@ void ref_rope_table(const Backend *backend, const RopeTableArgs *a, Workspace *w
     }
 }
 
-void ref_rope(const Backend *backend, const RopeArgs *a, Workspace *workspace) {
-    const int64_t heads = a->x.rows / a->table.rows, pairs = a->x.cols / 2;
-    for (int64_t row = 0; row < a->x.rows; row++) {
+static void rotate_head(const RopeArgs *a, Tensor out, Tensor x) {
+    const int64_t rows_each = x.rows / a->table.rows, pairs = a->table.cols / 2;
+    for (int64_t row = 0; row < x.rows; row++) {
         for (int64_t i = 0; i < pairs; i++) {
             const int64_t first = a->interleaved ? 2 * i : i;
             const int64_t second = a->interleaved ? 2 * i + 1 : i + pairs;
-            const double cosine = get(a->table, row / heads, i);
-            const double sine = get(a->table, row / heads, pairs + i) * (a->inverse ? -1 : 1);
-            const double u = get(a->x, row, first), w = get(a->x, row, second);
-            set(a->out, row, first, u * cosine - w * sine);
-            set(a->out, row, second, u * sine + w * cosine);
+            const double cosine = get(a->table, row / rows_each, i);
+            const double sine = get(a->table, row / rows_each, pairs + i) * (a->inverse ? -1 : 1);
+            const double u = get(x, row, first), w = get(x, row, second);
+            set(out, row, first, u * cosine - w * sine);
+            set(out, row, second, u * sine + w * cosine);
         }
+        for (int64_t j = 2 * pairs; j < x.cols; j++)
+            set(out, row, j, get(x, row, j));
     }
+}
+
+void ref_rope(const Backend *backend, const RopeArgs *a, Workspace *workspace) {
+    for (int64_t col = 0, width = a->x.cols / rope_row_heads(a); col < a->x.cols; col += width)
+        rotate_head(a, tensor_cols(a->out, col, width), tensor_cols(a->x, col, width));
 }
 
 static double row_scale(Tensor scale, int64_t row) {

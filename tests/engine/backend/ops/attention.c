@@ -96,41 +96,67 @@ static int64_t value_width(int64_t own) {
     return width;
 }
 
-// heads, own width, shared width, sharpness
-static ExpandedAttentionArgs expanded_inputs(CaseRun *t, const int64_t *n) {
-    const AttentionArgs like = attention_inputs(t, n);
-    const int64_t tokens = like.out.rows, heads = n[4], value = value_width(n[5]);
-    ExpandedAttentionArgs args = {.logsumexp = like.logsumexp,
-                                  .queries = like.queries,
-                                  .shared_keys = tensor_cols(like.keys, n[5], n[6]),
-                                  .selection = like.selection,
-                                  .causal_mask = like.causal_mask,
-                                  .scale = like.scale};
-    args.keys_values = normal(t, t->dtype, like.keys.rows, heads * (n[5] + value), DENSE, 1);
-    args.out = blank(t, t->dtype, tokens, heads * value, DENSE);
-    return args;
+// A nonzero n[KV_HEADS] asks for grouped-query attention. Its values are as wide as its keys, and
+// are the second half of a fused tensor. Otherwise each head's key and value are adjacent, as in
+// MLA.
+enum { KV_HEADS = 9 };
+
+typedef struct {
+    Tensor keys, values; // those of the first KV head
+} FirstHead;
+
+static FirstHead keys_and_values(CaseRun *t, const int64_t *n, bool gradients) {
+    const int64_t rows = n[0] * n[1], own = n[5], all = n[KV_HEADS] * own;
+    const int64_t cols = n[KV_HEADS] ? 2 * all : n[4] * (own + value_width(own));
+    const Spacing spacing = n[KV_HEADS] ? PADDED : DENSE;
+    const Tensor both = gradients ? result(t, blank(t, t->dtype, rows, cols, spacing))
+                                  : normal(t, t->dtype, rows, cols, spacing, 1);
+    if (!n[KV_HEADS])
+        return (FirstHead){tensor_cols(both, 0, own), tensor_cols(both, own, value_width(own))};
+    const Tensor keys = gradients ? both : normal(t, t->dtype, rows, all, DENSE, 1);
+    return (FirstHead){tensor_cols(keys, 0, own), tensor_cols(both, all, own)};
 }
 
-static void expanded_attention(CaseRun *t, const int64_t *n) {
-    ExpandedAttentionArgs args = expanded_inputs(t, n);
+// heads, own width, shared width, sharpness
+static FlashAttentionArgs flash_inputs(CaseRun *t, const int64_t *n) {
+    const AttentionArgs like = attention_inputs(t, n);
+    const FirstHead first = keys_and_values(t, n, false);
+    return (FlashAttentionArgs){
+        .out = blank(t, t->dtype, like.out.rows, n[4] * first.values.cols, DENSE),
+        .logsumexp = like.logsumexp,
+        .queries = like.queries,
+        .keys = first.keys,
+        .values = first.values,
+        .kv_heads = n[KV_HEADS] ? n[KV_HEADS] : n[4],
+        .kv_step = n[KV_HEADS] ? n[5] : n[5] + first.values.cols,
+        .shared_keys = n[6] ? tensor_cols(like.keys, n[5], n[6]) : (Tensor){0},
+        .selection = like.selection,
+        .causal_mask = like.causal_mask,
+        .scale = like.scale};
+}
+
+static void flash_attention(CaseRun *t, const int64_t *n) {
+    FlashAttentionArgs args = flash_inputs(t, n);
     if (n[3])
         args.largest = result(t, blank(t, DTYPE_F32, args.out.rows, n[4], DENSE));
     result(t, args.out);
     result(t, args.logsumexp);
-    op_expanded_attention(&t->device, &args);
+    op_flash_attention(&t->device, &args);
 }
 
-static void expanded_backward(CaseRun *t, const int64_t *n) {
-    ExpandedBackwardArgs args = {.forward = expanded_inputs(t, n)};
-    const ExpandedAttentionArgs *f = &args.forward;
+static void flash_backward(CaseRun *t, const int64_t *n) {
+    FlashBackwardArgs args = {.forward = flash_inputs(t, n)};
+    const FlashAttentionArgs *f = &args.forward;
     const int64_t tokens = f->out.rows;
-    PREPARE(t, expanded_attention, f);
+    PREPARE(t, flash_attention, f);
     args.dout = normal(t, t->dtype, tokens, f->out.cols, DENSE, 1);
     args.dqueries = result(t, blank(t, t->dtype, tokens, f->queries.cols, DENSE));
-    args.dkeys_values =
-        result(t, blank(t, t->dtype, f->keys_values.rows, f->keys_values.cols, DENSE));
-    args.dshared_keys = result(t, blank(t, DTYPE_F32, f->shared_keys.rows, n[6], PADDED));
-    op_expanded_backward(&t->device, &args);
+    const FirstHead first = keys_and_values(t, n, true);
+    args.dkeys = first.keys;
+    args.dvalues = first.values;
+    if (n[6])
+        args.dshared_keys = result(t, blank(t, DTYPE_F32, f->keys.rows, n[6], PADDED));
+    op_flash_backward(&t->device, &args);
 }
 
 // The indexer's whole numbers keep its ReLU from flipping on a rounding error.
@@ -168,16 +194,16 @@ static void index_loss_as_published(CaseRun *t, const int64_t *n) {
         }                                                             \
     }
 
-#define EXPANDED(...)                                             \
-    {OP_expanded_attention, expanded_attention, {__VA_ARGS__}}, { \
-        OP_expanded_backward, expanded_backward, {                \
-            __VA_ARGS__                                           \
-        }                                                         \
+#define FLASH(...)                                          \
+    {OP_flash_attention, flash_attention, {__VA_ARGS__}}, { \
+        OP_flash_backward, flash_backward, {                \
+            __VA_ARGS__                                     \
+        }                                                   \
     }
 
-#define EXPANDED_ON(reach, ...)                                          \
-    {OP_expanded_attention, expanded_attention, {__VA_ARGS__}, reach}, { \
-        OP_expanded_backward, expanded_backward, {__VA_ARGS__}, reach    \
+#define FLASH_ON(reach, ...)                                       \
+    {OP_flash_attention, flash_attention, {__VA_ARGS__}, reach}, { \
+        OP_flash_backward, flash_backward, {__VA_ARGS__}, reach    \
     }
 
 const Case ATTENTION_CASES[] = {
@@ -234,28 +260,38 @@ const Case ATTENTION_CASES[] = {
 
     // With up to three heads in all, five threads split each head's backward pass, and one thread
     // does not, so both paths are compared.
-    EXPANDED(1, 2, 0, 0, 1, 1, 2, 1),
-    EXPANDED(2, 37, 9, 0, 3, 11, 6, 1),
-    EXPANDED(1, 300, 0, 0, 2, 16, 16, 10),
-    EXPANDED(1, 420, 5, 0, 1, 3, 2, 1),
-    EXPANDED(2, 291, 40, 90, 1, 5, 2, 1),
-    EXPANDED(1, 531, 0, 70, 1, 3, 4, 1),
-    EXPANDED(1, 10, 0, 0, 2, 801, 8, 1),
-    EXPANDED(1, 606, 0, 250, 1, 3, 2, 1, 3),
-    EXPANDED(2, 60, 9, 25, 3, 5, 2, 1, 3),
-    EXPANDED(2, 303, 0, 0, 1, 3, 2, 1, -3),
+    FLASH(1, 2, 0, 0, 1, 1, 2, 1),
+    FLASH(2, 37, 9, 0, 3, 11, 6, 1),
+    FLASH(1, 300, 0, 0, 2, 16, 16, 10),
+    FLASH(1, 420, 5, 0, 1, 3, 2, 1),
+    FLASH(2, 291, 40, 90, 1, 5, 2, 1),
+    FLASH(1, 531, 0, 70, 1, 3, 4, 1),
+    FLASH(1, 10, 0, 0, 2, 801, 8, 1),
+    FLASH(1, 606, 0, 250, 1, 3, 2, 1, 3),
+    FLASH(2, 60, 9, 25, 3, 5, 2, 1, 3),
+    FLASH(2, 303, 0, 0, 1, 3, 2, 1, -3),
+    // Groups of 3, 7 and 12 heads, multi-query with more heads than a tile has rows, and no groups.
+    FLASH(1, 290, 0, 0, 6, 8, 0, 1, 0, 2),
+    FLASH(2, 70, 0, 25, 7, 5, 0, 4, 0, 1),
+    FLASH(1, 35, 0, 0, 36, 3, 0, 1, 0, 3),
+    FLASH(1, 6, 0, 0, 101, 4, 0, 1, 0, 1),
+    FLASH(3, 40, 0, 9, 2, 33, 0, 1, 0, 2),
+    // Groups with context parallelism, with one query as in decoding, and with MLA's options.
+    FLASH(2, 222, 0, 80, 6, 4, 0, 1, 3, 2),
+    FLASH(2, 21, 0, 0, 6, 16, 0, 1, -21, 2),
+    FLASH(1, 60, 9, 25, 4, 5, 2, 1, 0, 2),
     // GLM-5's widths and DeepSeek-V3's, then those padded with zeros.
-    EXPANDED_ON(ON_GPUS, 1, 129, 100, 0, 1, 192, 64, 1),
-    EXPANDED_ON(ON_GPUS, 1, 128, 0, 50, 2, 128, 64, 1),
-    EXPANDED_ON(ON_GPUS, 1, 20, 0, 0, 2, 160, 8, 1),
-    EXPANDED_ON(ON_GPUS, 1, 65, 0, 0, 2, 45, 3, 1),
+    FLASH_ON(ON_GPUS, 1, 129, 100, 0, 1, 192, 64, 1),
+    FLASH_ON(ON_GPUS, 1, 128, 0, 50, 2, 128, 64, 1),
+    FLASH_ON(ON_GPUS, 1, 20, 0, 0, 2, 160, 8, 1),
+    FLASH_ON(ON_GPUS, 1, 65, 0, 0, 2, 45, 3, 1),
     // More heads than a launch takes, more tiles than a band has, and keys that no query sees.
-    EXPANDED_ON(ON_GPUS, 1, 5, 0, 0, 17, 32, 8, 1),
-    EXPANDED_ON(ON_GPUS, 130, 3, 2, 0, 1, 32, 8, 1),
-    EXPANDED_ON(ON_GPUS, 1, 512, 0, 40, 1, 32, 32, 1, 4),
-    EXPANDED_ON(ON_REAL_GPUS, 27, 260, 50, 100, 1, 32, 8, 1),
-    EXPANDED_ON(ON_REAL_GPUS, 4, 70, 0, 40, 40, 192, 64, 1),
-    EXPANDED_ON(ON_REAL_GPUS, 1, 450, 0, 0, 3, 192, 64, 1),
-    EXPANDED_ON(ON_REAL_GPUS, 1, 600, 200, 0, 3, 128, 64, 1),
+    FLASH_ON(ON_GPUS, 1, 5, 0, 0, 17, 32, 8, 1),
+    FLASH_ON(ON_GPUS, 130, 3, 2, 0, 1, 32, 8, 1),
+    FLASH_ON(ON_GPUS, 1, 512, 0, 40, 1, 32, 32, 1, 4),
+    FLASH_ON(ON_REAL_GPUS, 27, 260, 50, 100, 1, 32, 8, 1),
+    FLASH_ON(ON_REAL_GPUS, 4, 70, 0, 40, 40, 192, 64, 1),
+    FLASH_ON(ON_REAL_GPUS, 1, 450, 0, 0, 3, 192, 64, 1),
+    FLASH_ON(ON_REAL_GPUS, 1, 600, 200, 0, 3, 128, 64, 1),
     {0},
 };

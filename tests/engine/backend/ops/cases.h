@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     Op op;
     void (*run)(CaseRun *case_run, const int64_t *n);
-    int64_t n[9]; // sizes and flags, as each `run` describes
+    int64_t n[10]; // sizes and flags, as each `run` describes
     enum {
         EVERYWHERE,
         ON_GPUS,      // at the edge of a GPU kernel's tiles, and nothing new for a CPU

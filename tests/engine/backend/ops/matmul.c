@@ -13,6 +13,7 @@ enum {
     MXFP8 = 256, // in the BF16 run
     DECODED_B = 512,
     LAST_FIRST = 1024, // b's items are taken backwards
+    BIAS = 2048,       // with ADDEND: its first row is broadcast
 };
 
 // A [rows, cols] matrix for each of `batch` items, side by side like heads.
@@ -59,6 +60,8 @@ static void matmul(CaseRun *t, const int64_t *n) {
                           : tensor_cols(normal(t, flags & F32_ADDEND ? DTYPE_F32 : t->dtype, n[0],
                                                n[1] * batch, DENSE, 5),
                                         0, n[1]);
+    if (flags & BIAS)
+        args.addend = tensor_broadcast(tensor_rows(args.addend, 0, 1), n[0]);
     if (flags & LAST_FIRST) {
         args.b = tensor_advance(args.b, (batch - 1) * args.b_step);
         args.b_step = -args.b_step;
@@ -117,6 +120,11 @@ Case random_matmul(uint64_t *counter) {
 }
 
 const Case MATMUL_CASES[] = {
+    {OP_matmul, matmul, {50, 72, 40, TRANSPOSE_B | ADDEND | BIAS}},
+    {OP_matmul, matmul, {1, 64, 600, TRANSPOSE_B | ADDEND | BIAS}},
+    {OP_matmul, matmul, {13, 37, 21, TRANSPOSE_B | ADDEND | F32_ADDEND | BIAS}},
+    {OP_matmul, matmul, {24, 40, 16, ADDEND | F32_OUT | BIAS, 2}},
+    {OP_matmul, matmul, {40, 64, 128, TRANSPOSE_B | ADDEND | BIAS | MXFP8}},
     {OP_matmul, matmul, {1, 1, 1, 0}},
     {OP_matmul, matmul, {1, 1, 1, TRANSPOSE_A | TRANSPOSE_B}},
     {OP_matmul, matmul, {24, 64, 64, TRANSPOSE_B}},

@@ -40,13 +40,21 @@ static void copy_rows(CaseRun *t, const int64_t *n) {
     op_copy_rows(&t->device, &args);
 }
 
-// parts, in place on an addend
+// parts, in place on an addend, or else with a broadcast addend
 static void add_parts(CaseRun *t, const int64_t *n) {
     AddPartsArgs args = {.parts = normal(t, t->dtype, n[0] * n[2], n[1], DENSE, 1)};
     if (n[3])
         args.addend = normal(t, DTYPE_F32, n[0], n[1], PADDED, 1);
+    if (n[4])
+        args.addend = tensor_broadcast(normal(t, t->dtype, 1, n[1], DENSE, 1), n[0]);
     args.out = result(t, n[3] ? args.addend : blank(t, t->dtype, n[0], n[1], PADDED));
     op_add_parts(&t->device, &args);
+}
+
+static void column_sum(CaseRun *t, const int64_t *n) {
+    const Tensor x = normal(t, t->dtype, n[0], n[1], PADDED, 1);
+    op_column_sum(&t->device,
+                  &(ColumnSumArgs){result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1)), x});
 }
 
 // vocabulary, ids before it and after it
@@ -68,20 +76,21 @@ static void embed_backward(CaseRun *t, const int64_t *n) {
 
 enum { F32_X = 1, F32_DY = 2 }; // F32 regardless of the run's type
 
-// LayerNorm, inputs so small that epsilon matters. n[6] gives the gains the run's type, and n[7]
-// holds the flags above.
+// LayerNorm, inputs so small that epsilon matters. n[6] gives the gains the run's type, n[7] holds
+// the flags above, and a nonzero n[8] is the number of heads that the columns are split into.
 static NormArgs norm_inputs(CaseRun *t, const int64_t *n) {
     const Dtype dtype = n[7] & F32_X ? DTYPE_F32 : t->dtype;
     NormArgs args = {.x = normal(t, dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
-    args.gain = normal(t, n[6] ? t->dtype : DTYPE_F32, 1, n[1], DENSE, 1);
+    args.gain = normal(t, n[6] ? t->dtype : DTYPE_F32, 1, n[1] / max_i64(n[8], 1), DENSE, 1);
     if (n[2])
-        args.bias = normal(t, DTYPE_F32, 1, n[1], DENSE, 1);
+        args.bias = normal(t, DTYPE_F32, 1, args.gain.cols, DENSE, 1);
     return args;
 }
 
+// as in norm_inputs(), with n[4]: in place
 static void norm(CaseRun *t, const int64_t *n) {
     NormArgs args = norm_inputs(t, n);
-    args.out = result(t, blank(t, t->dtype, n[0], n[1], PADDED));
+    args.out = result(t, n[4] ? args.x : blank(t, t->dtype, n[0], n[1], PADDED));
     op_norm(&t->device, &args);
 }
 
@@ -92,7 +101,7 @@ static void norm_backward(CaseRun *t, const int64_t *n) {
         .x = forward.x, .gain = forward.gain, .epsilon = forward.epsilon, .dbias = forward.bias};
     args.dy = normal(t, n[7] & F32_DY ? DTYPE_F32 : t->dtype, n[0], n[1], PADDED, 1);
     if (!n[5])
-        args.dgain = result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1));
+        args.dgain = result(t, normal(t, DTYPE_F32, 1, args.gain.cols, DENSE, 1));
     if (n[2])
         result(t, args.dbias);
     if (n[4] == 2)
@@ -110,12 +119,14 @@ static void rope_table(CaseRun *t, const int64_t *n) {
                                                positions, frequencies, 1.25F});
 }
 
-// heads, interleaved, inverse and in place
+// rows for each token, interleaved, inverse and in place, heads in a row, columns that are not
+// rotated
 static void rope(CaseRun *t, const int64_t *n) {
-    const Tensor x = normal(t, t->dtype, n[0] * n[2], n[1], PADDED, 1),
+    const Tensor x = normal(t, t->dtype, n[0] * n[2], max_i64(n[5], 1) * (n[1] + n[6]), PADDED, 1),
                  table = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
-    op_rope(&t->device, &(RopeArgs){result(t, n[4] ? x : blank(t, t->dtype, x.rows, n[1], PADDED)),
-                                    x, table, n[3], n[4]});
+    op_rope(&t->device,
+            &(RopeArgs){result(t, n[4] ? x : blank(t, t->dtype, x.rows, x.cols, PADDED)), x, table,
+                        n[3], n[4], n[5]});
 }
 
 // scaled, deviation
@@ -203,6 +214,10 @@ const Case ROW_CASES[] = {
     {OP_add_parts, add_parts, {1, 1, 1}},
     {OP_add_parts, add_parts, {300, 37, 3, true}},
     {OP_add_parts, add_parts, {5, 64, 7}},
+    {OP_add_parts, add_parts, {9, 40, 1, false, true}},
+    {OP_column_sum, column_sum, {1, 1}},
+    {OP_column_sum, column_sum, {700, 37}},
+    {OP_column_sum, column_sum, {70, 264}},
     {OP_sharded_softmax, sharded_softmax, {30, 1, 1}},
     {OP_sharded_softmax, sharded_softmax, {300, 37, 20}},
     {OP_sharded_cross_entropy, sharded_cross_entropy, {300, 37, 20, true}},
@@ -219,6 +234,10 @@ const Case ROW_CASES[] = {
     {OP_norm_backward, norm_backward, {33, 64, false, true, 1}},
     {OP_norm_backward, norm_backward, {70, 21, true}},
     {OP_norm_backward, norm_backward, {70, 21, false, false, 2, true}},
+    {OP_norm, norm, {70, 63, [8] = 3}},
+    {OP_norm, norm, {9, 640, [4] = true, [6] = true, [8] = 5}},
+    {OP_norm_backward, norm_backward, {70, 63, true, false, 2, [8] = 3}},
+    {OP_norm_backward, norm_backward, {37, 640, [4] = 1, [6] = true, [8] = 5}},
     {OP_rope_table, rope_table, {1, 2}},
     {OP_rope_table, rope_table, {700, 38}},
     {OP_rope, rope, {1, 2, 1, true}},
@@ -227,6 +246,12 @@ const Case ROW_CASES[] = {
     {OP_rope, rope, {7, 22, 5, true}},
     {OP_rope, rope, {200, 38, 3, false, true}},
     {OP_rope, rope, {7, 6, 1, false}},
+    {OP_rope, rope, {9, 64, 1, false, false, 3}},
+    {OP_rope, rope, {9, 64, 1, false, false, 5, 64}},
+    {OP_rope, rope, {9, 32, 1, true, false, 2, 96}},
+    {OP_rope, rope, {9, 32, 1, false, true, 2, 8}},
+    {OP_rope, rope, {70, 6, 2, false, false, 3, 21}},
+    {OP_rope, rope, {7, 10, 1, true, false, 3, 3}},
     {OP_swiglu, swiglu, {1, 1, false, 1}},
     {OP_swiglu, swiglu, {700, 37, true, 2}},
     {OP_swiglu, swiglu, {9, 64, false, 100}},

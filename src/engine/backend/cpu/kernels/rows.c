@@ -30,6 +30,15 @@ static void add_parts(const void *args, int64_t first, int64_t end) {
     }
 }
 
+static void column_sum(const void *args, int64_t first, int64_t end) {
+    const ColumnSumArgs *a = args;
+    const FloatSpan sums = f32_span((float *)a->out.data, a->x.cols);
+    for (int64_t t = first; t < end; t++) {
+        const FloatSpan x = row_of(a->x, t, sums.length);
+        EACH_STEP(i, 0, sums.length, LANES, { store(sums, i, load(sums, i) + load(x, i)); });
+    }
+}
+
 static void embed(const void *args, int64_t first, int64_t end) {
     const EmbedArgs *a = args;
     const int32_t *ids = tensor_at(a->ids, 0, 0);
@@ -73,50 +82,67 @@ INLINE RowMoments row_moments(FloatSpan x, bool centered, float epsilon) {
     return (RowMoments){mean, isinf(variance) ? NAN : 1 / sqrtf(variance + epsilon)};
 }
 
+// The span of `length` elements that starts at element `first` of `whole`.
+INLINE FloatSpan part_of(FloatSpan whole, int64_t first, int64_t length) {
+    return (FloatSpan){whole.data ? (char *)whole.data + first * dtype_size(whole.dtype) : NULL,
+                       whole.dtype, length};
+}
+
+INLINE FloatSpan head_of(Tensor t, int64_t row, int64_t col, int64_t width) {
+    return part_of(row_span(t, row), col, width);
+}
+
 static void norm(const void *args, int64_t first, int64_t end) {
     const NormArgs *a = args;
-    const int64_t width = a->x.cols;
+    const int64_t width = a->gain.cols;
     const FloatSpan gain = row_of(a->gain, 0, width), bias = row_of(a->bias, 0, width);
     for (int64_t t = first; t < end; t++) {
-        const FloatSpan x = row_of(a->x, t, width), out = row_of(a->out, t, width);
-        const RowMoments m = row_moments(x, bias.data, a->epsilon);
-        EACH_STEP(i, 0, width, PAIR, {
-            const VecPair v = load_pair(x, i), g = load_pair(gain, i);
-            const VecPair b = bias.data ? load_pair(bias, i) : (VecPair){0};
-            store_pair(out, i, (v.left - m.mean) * m.scale * g.left + b.left,
-                       (v.right - m.mean) * m.scale * g.right + b.right);
-        });
+        for (int64_t col = 0; col < a->x.cols; col += width) {
+            const FloatSpan x = head_of(a->x, t, col, width), out = head_of(a->out, t, col, width);
+            const RowMoments m = row_moments(x, bias.data, a->epsilon);
+            EACH_STEP(i, 0, width, PAIR, {
+                const VecPair v = load_pair(x, i), g = load_pair(gain, i);
+                const VecPair b = bias.data ? load_pair(bias, i) : (VecPair){0};
+                store_pair(out, i, (v.left - m.mean) * m.scale * g.left + b.left,
+                           (v.right - m.mean) * m.scale * g.right + b.right);
+            });
+        }
     }
 }
 
 static void norm_backward(const void *args, int64_t first, int64_t end) {
     const NormBackwardArgs *a = args;
-    const int64_t width = a->x.cols;
+    const int64_t width = a->gain.cols;
     const FloatSpan gain = row_of(a->gain, 0, width),
                     dgain = f32_span((float *)a->dgain.data, width),
                     dbias = f32_span((float *)a->dbias.data, width);
     for (int64_t t = first; t < end; t++) {
-        const FloatSpan x = row_of(a->x, t, width), dy = row_of(a->dy, t, width);
-        const FloatSpan dx = row_of(a->dx, t, width), addend = row_of(a->addend, t, width);
-        const RowMoments m = row_moments(x, dbias.data, a->epsilon);
-        Vec sum_u = vec_splat(0), sum_un = sum_u; // u = gain * dy, and n is the normalized x
-        EACH_STEP(i, 0, width, LANES, {
-            const Vec n = (load(x, i) - m.mean) * m.scale, d = load(dy, i), u = load(gain, i) * d;
-            sum_u += u;
-            sum_un += u * n;
-            store(dgain, i, vec_fma(d, n, load(dgain, i)));
-            if (dbias.data)
-                store(dbias, i, d + load(dbias, i));
-        });
-        const float mean_u = dbias.data ? vec_sum(sum_u) / (float)width : 0;
-        const float mean_un = vec_sum(sum_un) / (float)width;
-        EACH_STEP(i, 0, width, PAIR, {
-            const VecPair v = load_pair(x, i), g = load_pair(gain, i), d = load_pair(dy, i);
-            const VecPair more = addend.data ? load_pair(addend, i) : (VecPair){0};
-            const Vec left = g.left * d.left - mean_u - (v.left - m.mean) * m.scale * mean_un;
-            const Vec right = g.right * d.right - mean_u - (v.right - m.mean) * m.scale * mean_un;
-            store_pair(dx, i, left * m.scale + more.left, right * m.scale + more.right);
-        });
+        for (int64_t col = 0; col < a->x.cols; col += width) {
+            const FloatSpan x = head_of(a->x, t, col, width), dy = head_of(a->dy, t, col, width);
+            const FloatSpan dx = head_of(a->dx, t, col, width),
+                            addend = head_of(a->addend, t, col, width);
+            const RowMoments m = row_moments(x, dbias.data, a->epsilon);
+            Vec sum_u = vec_splat(0), sum_un = sum_u; // u = gain * dy, and n is the normalized x
+            EACH_STEP(i, 0, width, LANES, {
+                const Vec n = (load(x, i) - m.mean) * m.scale, d = load(dy, i),
+                          u = load(gain, i) * d;
+                sum_u += u;
+                sum_un += u * n;
+                store(dgain, i, vec_fma(d, n, load(dgain, i)));
+                if (dbias.data)
+                    store(dbias, i, d + load(dbias, i));
+            });
+            const float mean_u = dbias.data ? vec_sum(sum_u) / (float)width : 0;
+            const float mean_un = vec_sum(sum_un) / (float)width;
+            EACH_STEP(i, 0, width, PAIR, {
+                const VecPair v = load_pair(x, i), g = load_pair(gain, i), d = load_pair(dy, i);
+                const VecPair more = addend.data ? load_pair(addend, i) : (VecPair){0};
+                const Vec left = g.left * d.left - mean_u - (v.left - m.mean) * m.scale * mean_un;
+                const Vec right =
+                    g.right * d.right - mean_u - (v.right - m.mean) * m.scale * mean_un;
+                store_pair(dx, i, left * m.scale + more.left, right * m.scale + more.right);
+            });
+        }
     }
 }
 
@@ -154,28 +180,32 @@ INLINE void rope_interleaved(FloatSpan out, FloatSpan x, FloatSpan table, float 
     }
 }
 
-INLINE FloatSpan half_of(FloatSpan whole, int64_t half) {
-    const int64_t length = whole.length / 2;
-    return (FloatSpan){(char *)whole.data + half * length * dtype_size(whole.dtype), whole.dtype,
-                       length};
+INLINE void rope_halves(FloatSpan out, FloatSpan x, FloatSpan table, float direction) {
+    const int64_t pairs = table.length / 2;
+    for (int64_t i = 0; i < pairs; i += LANES) {
+        Vec u = load(part_of(x, 0, pairs), i), w = load(part_of(x, pairs, pairs), i);
+        rotate(&u, &w, table, i, direction);
+        store(part_of(out, 0, pairs), i, u);
+        store(part_of(out, pairs, pairs), i, w);
+    }
 }
 
 static void rope(const void *args, int64_t first, int64_t end) {
     const RopeArgs *a = args;
-    const int64_t heads = a->x.rows / a->table.rows;
+    const int64_t rows_each = a->x.rows / a->table.rows, width = a->x.cols / rope_row_heads(a);
+    const int64_t rotated = a->table.cols, copied = width - rotated;
     const float direction = a->inverse ? -1 : 1;
     for (int64_t row = first; row < end; row++) {
-        const FloatSpan x = row_span(a->x, row), out = row_span(a->out, row);
-        const FloatSpan table = row_span(a->table, row / heads);
-        if (a->interleaved) {
-            rope_interleaved(out, x, table, direction);
-            continue;
-        }
-        for (int64_t i = 0; i < x.length / 2; i += LANES) {
-            Vec u = load(half_of(x, 0), i), w = load(half_of(x, 1), i);
-            rotate(&u, &w, table, i, direction);
-            store(half_of(out, 0), i, u);
-            store(half_of(out, 1), i, w);
+        const FloatSpan table = row_span(a->table, row / rows_each);
+        for (int64_t col = 0; col < a->x.cols; col += width) {
+            const FloatSpan x = head_of(a->x, row, col, rotated),
+                            out = head_of(a->out, row, col, rotated);
+            if (a->interleaved)
+                rope_interleaved(out, x, table, direction);
+            else
+                rope_halves(out, x, table, direction);
+            if (copied && out.data != x.data)
+                span_scale(part_of(out, rotated, copied), part_of(x, rotated, copied), 1);
         }
     }
 }
@@ -347,6 +377,7 @@ const RowKernels KERNELS(ROW_KERNELS) = {
     .cross_entropy = cross_entropy,
     .combine = combine,
     .add_parts = add_parts,
+    .column_sum = column_sum,
     .sharded_softmax = sharded_softmax,
     .sharded_cross_entropy = sharded_cross_entropy,
 };

@@ -71,19 +71,19 @@ FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspa
     return c;
 }
 
-HeadWidths expanded_widths(const ExpandedAttentionArgs *a) {
+HeadWidths expanded_widths(const FlashAttentionArgs *a) {
     const int64_t heads = a->logsumexp.cols, rope = a->shared_keys.cols;
     return (HeadWidths){(int)heads, (int)(a->queries.cols / heads - rope), (int)rope,
                         (int)(a->out.cols / heads)};
 }
 
-bool expanded_on_tensor_cores(const ExpandedAttentionArgs *a) {
+bool expanded_on_tensor_cores(const FlashAttentionArgs *a) {
     const HeadWidths w = expanded_widths(a);
     return a->queries.dtype == DTYPE_BF16 && w.nope <= EXPANDED_MAX_NOPE &&
            w.rope <= EXPANDED_MAX_ROPE && w.value <= EXPANDED_MAX_VALUE;
 }
 
-ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,
+ExpandedWorkspace expanded_workspace(const FlashAttentionArgs *a, bool backward,
                                      Workspace *workspace) {
     ExpandedWorkspace ws = {0};
     if (backward)

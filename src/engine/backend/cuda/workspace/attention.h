@@ -81,8 +81,8 @@ typedef struct {
     int heads, nope, rope, value; // `rope` is the part of the key that all heads share
 } HeadWidths;
 
-HeadWidths expanded_widths(const ExpandedAttentionArgs *a);
-bool expanded_on_tensor_cores(const ExpandedAttentionArgs *a);
+HeadWidths expanded_widths(const FlashAttentionArgs *a);
+bool expanded_on_tensor_cores(const FlashAttentionArgs *a);
 
 typedef struct {
     uint32_t *mask;          // one chunk's top-k selection, a bit per query-key pair, or NULL
@@ -90,7 +90,7 @@ typedef struct {
     float *dk_rope_partials; // [heads per launch, keys per chunk, EXPANDED_MAX_ROPE]
 } ExpandedWorkspace;
 
-ExpandedWorkspace expanded_workspace(const ExpandedAttentionArgs *a, bool backward,
+ExpandedWorkspace expanded_workspace(const FlashAttentionArgs *a, bool backward,
                                      Workspace *workspace);
 
 // ---- The DSA indexer. Its ops process the queries in chunks, which bounds their workspace.

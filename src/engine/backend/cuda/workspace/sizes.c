@@ -14,8 +14,8 @@ const GpuFamily GPU_HOPPER = {"hopper"}, GPU_BLACKWELL = {"blackwell", .native_m
     X(grouped_matmul, GroupedMatmulArgs, grouped_workspace(backend, a, w)) \
     X(grouped_weight_grad, GroupedWeightGradArgs, \
       if (a->mxfp8) weight_grad_workspace(backend, a, w)) \
-    X(expanded_attention, ExpandedAttentionArgs, expanded_workspace(a, false, w)) \
-    X(expanded_backward, ExpandedBackwardArgs, expanded_workspace(&a->forward, true, w)) \
+    X(flash_attention, FlashAttentionArgs, expanded_workspace(a, false, w)) \
+    X(flash_backward, FlashBackwardArgs, expanded_workspace(&a->forward, true, w)) \
     X(attention, AttentionArgs, take_absorbed(backend, a, false, w)) \
     X(attention_backward, AttentionBackwardArgs, take_absorbed(backend, &a->forward, true, w)) \
     X(indexer_topk, IndexerTopkArgs, topk_workspace(a, w)) \

@@ -102,8 +102,8 @@ compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSch
 
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    expanded_backward_dq(const __grid_constant__ ExpandedParams p,
-                         const __grid_constant__ TileSchedule schedule) {
+    flash_backward_dq(const __grid_constant__ ExpandedParams p,
+                      const __grid_constant__ TileSchedule schedule) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
     const ResidentTile resident = resident_tile(schedule);
     const TileRange range = visible_key_tiles(p.sequences, resident, TILE);
@@ -174,8 +174,8 @@ __device__ __forceinline__ void store_dk_rope(float *partial, const Accum (&sums
 // tile, so that concurrent blocks read the same tiles at the same time.
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    expanded_backward_dkv(const __grid_constant__ ExpandedParams p,
-                          const __grid_constant__ TileSchedule schedule, float *dk_rope_partials) {
+    flash_backward_dkv(const __grid_constant__ ExpandedParams p,
+                       const __grid_constant__ TileSchedule schedule, float *dk_rope_partials) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
     const ResidentTile resident = resident_tile(schedule);
     if (warpgroup_index() == 0)
@@ -245,13 +245,13 @@ void backward_on_tensor_cores(const ExpandedParams &p, const ExpandedWorkspace &
             {(int64_t)schedule.tiles * schedule.heads}, THREADS, sizeof(BackwardTiles<S>)};
     };
     for_each_chunk(p, false, TILE, ws.mask, [&](const TileSchedule &schedule) {
-        launch(expanded_backward_dq<S>, blocks(schedule), p, schedule);
+        launch(flash_backward_dq<S>, blocks(schedule), p, schedule);
     });
     const Tensor dk_rope = p.d.k_rope.first;
     for_each_chunk(p, true, TILE, ws.mask, [&](TileSchedule schedule) {
         for (; schedule.first_head < p.heads; schedule.first_head += schedule.heads) {
             schedule.heads = (int)min_i64(EXPANDED_HEADS_AT_ONCE, p.heads - schedule.first_head);
-            launch(expanded_backward_dkv<S>, blocks(schedule), p, schedule, ws.dk_rope_partials);
+            launch(flash_backward_dkv<S>, blocks(schedule), p, schedule, ws.dk_rope_partials);
             launch(sum_dk_rope,
                    {{ceil_div(schedule.tiles * TILE * dk_rope.cols, THREADS)}, THREADS}, dk_rope,
                    p.sequences, schedule, ws.dk_rope_partials);

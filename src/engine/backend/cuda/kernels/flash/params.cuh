@@ -87,7 +87,7 @@ struct ExpandedParams {
     }
 };
 
-inline ExpandedParams params_of(const ExpandedAttentionArgs *a) {
+inline ExpandedParams params_of(const FlashAttentionArgs *a) {
     const HeadWidths w = expanded_widths(a);
     return {.x = head_views(w, a->queries, a->keys_values, a->shared_keys, a->out),
             .sequences = sequences_of(&a->causal_mask),

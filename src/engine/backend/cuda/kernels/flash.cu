@@ -40,8 +40,7 @@ __global__ void compute_delta(float *delta, Tensor dout, Tensor out) {
 
 } // namespace
 
-void cuda_expanded_attention(const Backend *, const ExpandedAttentionArgs *a,
-                             Workspace *workspace) {
+void cuda_flash_attention(const Backend *, const FlashAttentionArgs *a, Workspace *workspace) {
     const ExpandedWorkspace ws = expanded_workspace(a, false, workspace);
     const ExpandedParams p = params_of(a);
     if (expanded_on_tensor_cores(a))
@@ -51,8 +50,8 @@ void cuda_expanded_attention(const Backend *, const ExpandedAttentionArgs *a,
         forward_fallback(p);
 }
 
-void cuda_expanded_backward(const Backend *, const ExpandedBackwardArgs *a, Workspace *workspace) {
-    const ExpandedAttentionArgs *f = &a->forward;
+void cuda_flash_backward(const Backend *, const FlashBackwardArgs *a, Workspace *workspace) {
+    const FlashAttentionArgs *f = &a->forward;
     const ExpandedWorkspace ws = expanded_workspace(f, true, workspace);
     const HeadWidths widths = expanded_widths(f);
     ExpandedParams p = params_of(f);

@@ -1,0 +1,240 @@
+// Flash attention's backward pass. Each tile contributes to the gradients of both its queries and
+// its keys. A task that handles a whole KV head of a sequence computes both in one pass, with five
+// GEMMs per tile. If the last such heads are too few for the threads, each of their tasks takes one
+// key block or one query block instead, and the two passes cost seven GEMMs per tile. The sums are
+// the same either way.
+#include "engine/backend/cpu/flash_tiles.h"
+
+enum { BLOCK_KEYS = 192 };
+
+typedef struct {
+    const FlashBackwardArgs *args;
+    FlashTiles tiles;
+    int64_t whole_heads, split_heads; // these count the KV heads of all sequences
+    Tensor deltas;                    // F32 [T, H]: dout . out, the D term of FlashAttention
+    Tensor shared_parts;              // F32 [S, G * p]: each KV head's gradient of the shared keys
+} FlashBackwardJob;
+
+typedef struct {
+    TileBuffers tile; // tile.weights holds the probabilities
+    Tensor dprobabilities, dlogits;
+    Tensor dqueries, dkeys, dvalues; // F32 accumulators
+} FlashBackwardBuffers;
+
+static FlashBackwardBuffers take_backward_buffers(const FlashBackwardJob *job,
+                                                  Workspace *workspace) {
+    const FlashTiles *t = &job->tiles;
+    const int64_t query_rows =
+        job->whole_heads ? causal_mask_queries(&t->args->causal_mask) * t->group : t->block_rows;
+    FlashBackwardBuffers buffers = {take_tile_buffers(t, workspace)};
+    buffers.dprobabilities = take_padded(workspace, DTYPE_F32, t->block_rows, t->block_keys);
+    buffers.dlogits = take_padded(workspace, t->args->out.dtype, t->block_rows, t->block_keys);
+    buffers.dqueries = take_padded(workspace, DTYPE_F32, query_rows, t->width);
+    buffers.dkeys = take_padded(workspace, DTYPE_F32, t->block_keys, t->width);
+    buffers.dvalues = take_padded(workspace, DTYPE_F32, t->block_keys, t->args->values.cols);
+    return buffers;
+}
+
+// Turns the tile's logits and dprobabilities into its probabilities and dlogits.
+static void softmax_backward(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                             QueryBlock queries, Range keys) {
+    const FlashTiles *t = &job->tiles;
+    const Tensor probabilities = buffers->tile.weights;
+    const AttentionKernels *kernels = kernels_of(t->backend)->attention;
+    const RowView logsumexp = tile_rows(t, t->args->logsumexp, queries),
+                  deltas = tile_rows(t, job->deltas, queries);
+    for (int64_t i = 0, row = 0; i < queries.rows.count; i++) {
+        const Range visible = visible_columns(t, queries, i, keys);
+        for (; row < (i + 1) * t->group; row++) {
+            float *logits = tensor_at(buffers->tile.logits, row, 0);
+            mask_unselected(t, logits, queries.rows.first + i, keys, visible);
+            zero_hidden(probabilities, row, visible, keys.count);
+            zero_hidden(buffers->dlogits, row, visible, keys.count);
+            kernels->online_softmax_backward(
+                tensor_at(buffers->dlogits, row, visible.first),
+                tensor_at(probabilities, row, visible.first), probabilities.dtype,
+                logits + visible.first, tensor_at(buffers->dprobabilities, row, visible.first),
+                visible.count, t->args->scale, *(float *)row_start(&logsumexp, row),
+                *(float *)row_start(&deltas, row));
+        }
+    }
+}
+
+// Adds the gradients of the queries' tile in this key block to `dqueries`, if that is present, and
+// to the block's dkeys and dvalues if `to_keys`.
+static void backward_tile(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                          QueryBlock queries, const KeyBlock *block, Tensor dqueries,
+                          bool to_keys) {
+    const FlashTiles *t = &job->tiles;
+    const TileBuffers *tile = &buffers->tile;
+    const Range keys = tile_keys(t, queries, block->tokens.first);
+    const int64_t rows = queries.rows.count * t->group, skipped = keys.first - block->tokens.first;
+    const RowView q = tile_rows(t, t->args->queries, queries),
+                  dout = tile_rows(t, job->args->dout, queries),
+                  k = rows_from(rows_of(block->keys), skipped, 0),
+                  v = rows_from(rows_of(block->values), skipped, 0);
+    const Gemm qk = tile_gemm(SET_A_BT, corner(tile->logits, rows, keys.count), q, k, t->width);
+    const Gemm value_dots = tile_gemm(SET_A_BT, corner(buffers->dprobabilities, rows, keys.count),
+                                      dout, v, block->values.cols);
+    gemm_run(&qk, &value_dots, &tile->gemm);
+    gemm_run(&value_dots, NULL, &tile->gemm);
+    softmax_backward(job, buffers, queries, keys);
+    const RowView dlogits = rows_of(buffers->dlogits);
+    const Gemm sums[] = {
+        tile_gemm(ADD_AT_B, tensor_rows(buffers->dkeys, skipped, keys.count), dlogits, q, rows),
+        tile_gemm(ADD_AT_B, tensor_rows(buffers->dvalues, skipped, keys.count),
+                  rows_of(tile->weights), dout, rows),
+        tile_gemm(ADD_A_B, dqueries, dlogits, k, keys.count)};
+    for (int i = to_keys ? 0 : 2; i < (tensor_present(dqueries) ? 3 : 2); i++)
+        gemm_run(&sums[i], NULL, &tile->gemm);
+}
+
+// Converts the F32 `sums` into the rows of `out`.
+static void store_sums(const FlashTiles *tiles, RowView out, Tensor sums) {
+    for (int64_t row = 0; row < sums.rows; row++)
+        kernels_of(tiles->backend)
+            ->attention->scale_row(row_start(&out, row), out.dtype, tensor_at(sums, row, 0),
+                                   sums.cols, 1);
+}
+
+static Range key_block_tokens(const FlashTiles *t, int64_t first_key) {
+    const int64_t seq_len = t->args->causal_mask.seq_len;
+    return (Range){first_key, min_i64(t->block_keys, seq_len - first_key % seq_len)};
+}
+
+// A query block's rows in the sums for a whole sequence.
+static Tensor block_sums(const FlashTiles *t, Tensor dqueries, QueryBlock queries) {
+    return tensor_rows(dqueries,
+                       queries.rows.first % causal_mask_queries(&t->args->causal_mask) * t->group,
+                       queries.rows.count * t->group);
+}
+
+// Computes one key block's gradients. Also adds to the whole sequence's `dqueries`, if present.
+static void finish_key_block(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                             int64_t kv_head, int64_t first_key, Tensor dqueries) {
+    const FlashTiles *t = &job->tiles;
+    const FlashAttentionArgs *f = t->args;
+    const KeyBlock block =
+        load_key_block(t, &buffers->tile, kv_head, key_block_tokens(t, first_key));
+    zero_rows(buffers->dkeys);
+    zero_rows(buffers->dvalues);
+    for (int64_t number = 0; number < query_blocks_per_sequence(t); number++) {
+        const QueryBlock queries =
+            query_block(t, first_key / f->causal_mask.seq_len, kv_head, number);
+        if (first_key_block(t, queries) > first_key)
+            break;
+        if (range_end(queries.tokens) > first_key)
+            backward_tile(job, buffers, queries, &block, block_sums(t, dqueries, queries), true);
+    }
+    const int64_t own = f->keys.cols, shared = f->shared_keys.cols;
+    const Tensor dkeys = tensor_rows(buffers->dkeys, 0, block.tokens.count);
+    store_sums(t, rows_from(rows_of(job->args->dkeys), first_key, kv_head * f->kv_step),
+               tensor_cols(dkeys, 0, own));
+    store_sums(t, rows_from(rows_of(job->args->dvalues), first_key, kv_head * f->kv_step),
+               tensor_rows(buffers->dvalues, 0, dkeys.rows));
+    if (shared)
+        store_sums(t, rows_from(rows_of(job->shared_parts), first_key, kv_head * shared),
+                   tensor_cols(dkeys, own, shared));
+}
+
+static void finish_query_block(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                               QueryBlock queries) {
+    const FlashTiles *t = &job->tiles;
+    const Tensor sums = tensor_rows(buffers->dqueries, 0, queries.rows.count * t->group);
+    zero_rows(sums);
+    for (int64_t key = first_key_block(t, queries); key < range_end(queries.tokens);
+         key += t->block_keys) {
+        const Range tokens = {key, range_end(tile_keys(t, queries, key)) - key};
+        const KeyBlock block = load_key_block(t, &buffers->tile, queries.kv_head, tokens);
+        backward_tile(job, buffers, queries, &block, sums, false);
+    }
+    store_sums(t, tile_rows(t, job->args->dqueries, queries), sums);
+}
+
+static void finish_head(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                        int64_t sequence, int64_t kv_head) {
+    const FlashTiles *t = &job->tiles;
+    const int64_t seq_len = t->args->causal_mask.seq_len;
+    zero_rows(buffers->dqueries);
+    for (int64_t key = 0; key < seq_len; key += t->block_keys)
+        finish_key_block(job, buffers, kv_head, sequence * seq_len + key, buffers->dqueries);
+    for (int64_t number = 0; number < query_blocks_per_sequence(t); number++) {
+        const QueryBlock queries = query_block(t, sequence, kv_head, number);
+        store_sums(t, tile_rows(t, job->args->dqueries, queries),
+                   block_sums(t, buffers->dqueries, queries));
+    }
+}
+
+static int64_t tasks_per_split_head(const FlashTiles *t) {
+    return ceil_div(t->args->causal_mask.seq_len, t->block_keys) + query_blocks_per_sequence(t);
+}
+
+static void backward_task(const void *context, int64_t index, Workspace *scratch) {
+    const FlashBackwardJob *job = context;
+    const FlashTiles *t = &job->tiles;
+    const FlashBackwardBuffers buffers = take_backward_buffers(job, scratch);
+    const int64_t kv_heads = t->args->kv_heads, seq_len = t->args->causal_mask.seq_len;
+    if (index < job->whole_heads) {
+        finish_head(job, &buffers, index / kv_heads, index % kv_heads);
+        return;
+    }
+    const int64_t head = job->whole_heads + (index - job->whole_heads) % job->split_heads,
+                  part = (index - job->whole_heads) / job->split_heads;
+    const int64_t sequence = head / kv_heads, kv_head = head % kv_heads;
+    if (part * t->block_keys < seq_len)
+        finish_key_block(job, &buffers, kv_head, sequence * seq_len + part * t->block_keys,
+                         (Tensor){0});
+    else // longest query blocks first
+        finish_query_block(job, &buffers,
+                           query_block(t, sequence, kv_head, tasks_per_split_head(t) - 1 - part));
+}
+
+static void find_deltas(const void *context, int64_t first, int64_t end) {
+    const FlashBackwardJob *job = context;
+    const Tensor out = tensor_reshape(job->tiles.args->out, job->tiles.args->values.cols),
+                 dout = tensor_reshape(job->args->dout, out.cols);
+    for (int64_t row = first; row < end; row++)
+        ((float *)job->deltas.data)[row] =
+            kernels_of(job->tiles.backend)
+                ->attention->dot(tensor_at(out, row, 0), tensor_at(dout, row, 0), out.dtype,
+                                 out.cols);
+}
+
+static void add_shared_parts(const void *context, int64_t first, int64_t end) {
+    const FlashBackwardJob *job = context;
+    const int64_t width = job->args->dshared_keys.cols;
+    for (int64_t token = first; token < end; token++) {
+        float *restrict sum = tensor_at(job->args->dshared_keys, token, 0);
+        const float *restrict part = tensor_at(job->shared_parts, token, 0);
+        memset(sum, 0, (size_t)width * sizeof *sum);
+        for (int64_t head = 0; head < job->tiles.args->kv_heads; head++, part += width) {
+            for (int64_t i = 0; i < width; i++)
+                sum[i] += part[i];
+        }
+    }
+}
+
+void cpu_flash_backward(const Backend *backend, const FlashBackwardArgs *a, Workspace *workspace) {
+    const FlashAttentionArgs *f = &a->forward;
+    FlashBackwardJob job = {a, flash_tiles_plan(backend, f, BLOCK_KEYS, workspace)};
+    const int64_t all_heads = causal_mask_sequences(&f->causal_mask) * f->kv_heads,
+                  last_heads = all_heads % backend->threads;
+    job.split_heads = 7 * last_heads < 5 * (int64_t)backend->threads ? last_heads : 0;
+    job.whole_heads = all_heads - job.split_heads;
+    job.deltas = workspace_tensor(workspace, DTYPE_F32, f->out.rows, job.tiles.heads);
+    if (tensor_present(f->shared_keys))
+        job.shared_parts =
+            workspace_tensor(workspace, DTYPE_F32, f->keys.rows, f->kv_heads * f->shared_keys.cols);
+    Workspace per_thread = {0};
+    take_backward_buffers(&job, &per_thread);
+    const ThreadWorkspaces workspaces = take_thread_workspaces(backend, workspace, per_thread);
+    if (workspace->sizing)
+        return;
+    flash_tiles_prepare(&job.tiles);
+    parallel_ranges(backend, find_deltas, &job, tensor_elements(job.deltas), f->values.cols);
+    parallel_tasks(backend, backward_task, &job,
+                   job.whole_heads + job.split_heads * tasks_per_split_head(&job.tiles),
+                   workspaces);
+    if (tensor_present(f->shared_keys))
+        parallel_ranges(backend, add_shared_parts, &job, f->keys.rows, job.shared_parts.cols);
+}

@@ -1,0 +1,133 @@
+#include "engine/backend/cpu/flash_tiles.h"
+
+// Half of each tile on the diagonal is masked, so short sequences use smaller tiles.
+enum { BLOCK_ROWS = 96, LONG_SEQUENCE = 4096 };
+
+// A tile skips the keys before its queries' document in multiples of this. No vector, and no word
+// of a packed panel, then holds other keys than it would have, so skipping changes no sum.
+enum { KEY_STEP = 32 };
+
+FlashTiles flash_tiles_plan(const Backend *backend, const FlashAttentionArgs *a, int64_t block_keys,
+                            Workspace *workspace) {
+    const CausalMask *mask = &a->causal_mask;
+    const int64_t heads = a->logsumexp.cols, group = heads / a->kv_heads;
+    const int64_t rows = mask->seq_len < LONG_SEQUENCE ? BLOCK_ROWS : 2 * BLOCK_ROWS;
+    FlashTiles tiles = {
+        .backend = backend,
+        .args = a,
+        .heads = heads,
+        .group = group,
+        .width = a->queries.cols / heads,
+        .block_tokens = min_i64(max_i64(rows / group, 1), causal_mask_run_len(mask)),
+        .block_keys = min_i64(block_keys, mask->seq_len),
+    };
+    tiles.block_rows = tiles.block_tokens * group;
+    tiles.row_index = workspace_take(workspace, tiles.block_rows * (int64_t)sizeof(int32_t));
+    if (tensor_present(a->selection))
+        tiles.selected =
+            workspace_tensor(workspace, DTYPE_I16, a->out.rows, ceil_div(mask->seq_len, 16));
+    return tiles;
+}
+
+static void mark_rows(const void *context, int64_t first, int64_t end) {
+    const FlashTiles *tiles = context;
+    const Tensor selection = tiles->args->selection;
+    for (int64_t t = first; t < end; t++) {
+        const int32_t *keys = tensor_at(selection, t, 0);
+        const int64_t origin =
+            t / causal_mask_queries(&tiles->args->causal_mask) * tiles->args->causal_mask.seq_len;
+        uint16_t *bits = tensor_at(tiles->selected, t, 0);
+        memset(bits, 0, (size_t)tiles->selected.cols * sizeof *bits);
+        for (int64_t i = 0; i < selection.cols && keys[i] >= 0; i++)
+            bits[(keys[i] - origin) >> 4] |= (uint16_t)(1 << ((keys[i] - origin) & 15));
+    }
+}
+
+void flash_tiles_prepare(const FlashTiles *tiles) {
+    for (int64_t row = 0; row < tiles->block_rows; row++)
+        tiles->row_index[row] = (int32_t)(row / tiles->group * tiles->heads + row % tiles->group);
+    if (tensor_present(tiles->selected))
+        parallel_ranges(tiles->backend, mark_rows, tiles, tiles->selected.rows,
+                        tiles->args->selection.cols);
+}
+
+TileBuffers take_tile_buffers(const FlashTiles *tiles, Workspace *workspace) {
+    const Dtype dtype = tiles->args->out.dtype;
+    const int64_t side = max_i64(max_i64(tiles->block_rows, tiles->block_keys),
+                                 max_i64(tiles->width, tiles->args->values.cols));
+    TileBuffers buffers = {gemm_take_buffers(tiles->backend,
+                                             gemm_kernels(tiles->backend, dtype, dtype),
+                                             (GemmBounds){side, side, side, DTYPE_F32}, workspace)};
+    if (tensor_present(tiles->args->shared_keys))
+        buffers.joined_keys = take_padded(workspace, dtype, tiles->block_keys, tiles->width);
+    buffers.logits = take_padded(workspace, DTYPE_F32, tiles->block_rows, tiles->block_keys);
+    buffers.weights = take_padded(workspace, dtype, tiles->block_rows, tiles->block_keys);
+    return buffers;
+}
+
+static int64_t blocks_per_run(const FlashTiles *tiles) {
+    return ceil_div(causal_mask_run_len(&tiles->args->causal_mask), tiles->block_tokens);
+}
+
+int64_t query_blocks_per_sequence(const FlashTiles *tiles) {
+    return causal_mask_runs(&tiles->args->causal_mask) * blocks_per_run(tiles);
+}
+
+QueryBlock query_block(const FlashTiles *tiles, int64_t sequence, int64_t kv_head, int64_t number) {
+    const CausalMask *mask = &tiles->args->causal_mask;
+    const int64_t run = number / blocks_per_run(tiles),
+                  place = number % blocks_per_run(tiles) * tiles->block_tokens;
+    const int64_t row =
+        sequence * causal_mask_queries(mask) + run * causal_mask_run_len(mask) + place;
+    const int64_t count = min_i64(tiles->block_tokens, causal_mask_run_len(mask) - place);
+    return (QueryBlock){{row, count}, {causal_mask_token(mask, row), count}, kv_head};
+}
+
+int64_t first_key_block(const FlashTiles *tiles, QueryBlock queries) {
+    const int64_t start = causal_mask_start(&tiles->args->causal_mask, queries.rows.first);
+    return start - start % tiles->args->causal_mask.seq_len % tiles->block_keys;
+}
+
+Range tile_keys(const FlashTiles *tiles, QueryBlock queries, int64_t first_key) {
+    const int64_t start = causal_mask_start(&tiles->args->causal_mask, queries.rows.first);
+    const int64_t first = first_key + max_i64(start - first_key, 0) / KEY_STEP * KEY_STEP;
+    return (Range){first,
+                   min_i64(first_key + tiles->block_keys, range_end(queries.tokens)) - first};
+}
+
+KeyBlock load_key_block(const FlashTiles *tiles, const TileBuffers *buffers, int64_t kv_head,
+                        Range tokens) {
+    const FlashAttentionArgs *a = tiles->args;
+    const Tensor own = tensor_advance(a->keys, kv_head * a->kv_step),
+                 values = tensor_advance(a->values, kv_head * a->kv_step);
+    KeyBlock block = {tokens, tensor_rows(own, tokens.first, tokens.count),
+                      tensor_rows(values, tokens.first, tokens.count)};
+    if (!tensor_present(a->shared_keys))
+        return block;
+    const Tensor joined = tensor_rows(buffers->joined_keys, 0, tokens.count);
+    const size_t size = (size_t)dtype_size(own.dtype);
+    for (int64_t i = 0; i < tokens.count; i++) {
+        memcpy(tensor_at(joined, i, 0), tensor_at(block.keys, i, 0), (size_t)own.cols * size);
+        memcpy(tensor_at(joined, i, own.cols), tensor_at(a->shared_keys, tokens.first + i, 0),
+               (size_t)a->shared_keys.cols * size);
+    }
+    block.keys = joined;
+    return block;
+}
+
+Range visible_columns(const FlashTiles *tiles, QueryBlock queries, int64_t i, Range keys) {
+    const int64_t start = causal_mask_start(&tiles->args->causal_mask, queries.rows.first + i);
+    const int64_t end = max_i64(0, min_i64(queries.tokens.first + i + 1 - keys.first, keys.count));
+    const int64_t first = min_i64(max_i64(0, start - keys.first), end);
+    return (Range){first, end - first};
+}
+
+void mask_unselected(const FlashTiles *tiles, float *logits, int64_t query, Range keys,
+                     Range visible) {
+    if (tensor_present(tiles->selected))
+        kernels_of(tiles->backend)
+            ->attention->mask_logits(logits,
+                                     tensor_at(tiles->selected, query,
+                                               keys.first % tiles->args->causal_mask.seq_len / 16),
+                                     range_end(visible));
+}
