@@ -52,11 +52,11 @@ class Kernels:
         inputs = [self.random(1, heads, self.tokens, width) for width in (key, key, value)]
         return inputs, heads * self.tokens * (self.tokens + 1) * (key + value)
 
-    def expanded_attention(self) -> Kernel:
+    def flash_attention(self) -> Kernel:
         inputs, work = self.attention()
         return lambda: functional.scaled_dot_product_attention(*inputs, is_causal=True), work
 
-    def expanded_backward(self) -> Kernel:
+    def flash_backward(self) -> Kernel:
         inputs, work = self.attention()
         inputs = [x.requires_grad_() for x in inputs]
         out = functional.scaled_dot_product_attention(*inputs, is_causal=True)
@@ -91,8 +91,8 @@ OPS = (
     "matmul",
     "grouped_matmul",
     "grouped_weight_grad",
-    "expanded_attention",
-    "expanded_backward",
+    "flash_attention",
+    "flash_backward",
     "norm",
     "swiglu",
     "cross_entropy",

@@ -16,7 +16,7 @@ const char *forecast_basis(const Hardware *hardware) {
 }
 
 static bool is_expanded(Op op) {
-    return op == OP_expanded_attention || op == OP_expanded_backward;
+    return op == OP_flash_attention || op == OP_flash_backward;
 }
 
 // On a CPU, expanded attention computes every pair under the causal mask, so it counts as dense.

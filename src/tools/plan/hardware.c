@@ -82,6 +82,16 @@ static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Erro
     return ok;
 }
 
+// The names that ops have in profiles from earlier releases.
+static const char *const FORMER_NAMES[OP_COUNT] = {
+    [OP_flash_attention] = "expanded_attention", [OP_flash_backward] = "expanded_backward"};
+
+static bool names_seconds(const Entry *entry, const char *op, const char *term) {
+    char key[80];
+    snprintf(key, sizeof key, "%s%s.%s", SECONDS, op, term);
+    return strcasecmp(key, entry->key) == 0;
+}
+
 // The set of ops changes between releases, so an unknown op gives a note and not an error.
 static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
                          const Notes *notes, Error *error) {
@@ -89,11 +99,11 @@ static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry
         return true;
     for (int op = 0; op < OP_COUNT; op++) {
         for (size_t term = 0; term < COUNT_OF(TERM_NAMES); term++) {
-            char key[80];
-            snprintf(key, sizeof key, "%s%s.%s", SECONDS, op_name((Op)op), TERM_NAMES[term]);
-            if (strcasecmp(key, entry->key) == 0)
-                return setting_assign(&(Setting){key, SETTING_REAL, .default_text = "", .max = 1},
-                                      &hardware->seconds.of[op][term], entry, error);
+            if (names_seconds(entry, op_name((Op)op), TERM_NAMES[term]) ||
+                (FORMER_NAMES[op] && names_seconds(entry, FORMER_NAMES[op], TERM_NAMES[term])))
+                return setting_assign(
+                    &(Setting){entry->key, SETTING_REAL, .default_text = "", .max = 1},
+                    &hardware->seconds.of[op][term], entry, error);
         }
     }
     note(notes, "%s: %s is not a known op and cost term in this release, and has no effect",

@@ -367,7 +367,7 @@ static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
             "model.config=glm-5.2 model.num_hidden_layers=4 loss.mtp=0 %s", CASES[i].settings);
         plan_alone(&engine, &recipe, settings);
         const OpTotals totals = planned_ops(&engine);
-        assert_int_equal(totals.calls[OP_expanded_attention], CASES[i].expanded_layers);
+        assert_int_equal(totals.calls[OP_flash_attention], CASES[i].expanded_layers);
         assert_int_equal(totals.calls[OP_attention], 4 - CASES[i].expanded_layers);
         engine_close(&engine);
         recipe_free(&recipe);

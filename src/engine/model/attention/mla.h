@@ -37,7 +37,7 @@ typedef struct {
     Tensor selection;
     union {
         AttentionArgs absorbed;
-        ExpandedAttentionArgs expanded;
+        FlashAttentionArgs expanded;
     };
     LinearInput values; // [W, H * d_v]
 } MlaSaved;

@@ -19,26 +19,37 @@ static Tensor expand(const Pass *pass, const Mla *mla, const MlaSaved *s) {
     return expanded;
 }
 
+// Each head's columns of the expanded tensor are its key, without the RoPE part, and then its
+// value.
+static void split_first_head(const Pass *pass, Tensor expanded, Tensor *keys, Tensor *values) {
+    const MlaSizes n = mla_sizes(pass);
+    *keys = tensor_cols(expanded, 0, n.nope);
+    *values = tensor_cols(expanded, n.nope, n.value);
+}
+
 static void prepare(const Pass *pass, const Mla *mla, MlaSaved *s) {
     mla_rotate(pass, s->queries, s->queries, mla_sizes(pass).heads, false);
     s->expanded.queries = s->queries;
-    s->expanded.keys_values = expand(pass, mla, s);
+    split_first_head(pass, expand(pass, mla, s), &s->expanded.keys, &s->expanded.values);
 }
 
 static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
     const MlaSizes n = mla_sizes(pass);
-    s->expanded = (ExpandedAttentionArgs){.queries = s->queries,
-                                          .keys_values = s->expanded.keys_values,
-                                          .shared_keys = tensor_cols(s->keys, n.rank, n.rope),
-                                          .selection = s->selection,
-                                          .causal_mask = pass->local.causal_mask,
-                                          .scale = pass->attention_scale};
+    s->expanded = (FlashAttentionArgs){.queries = s->queries,
+                                       .keys = s->expanded.keys,
+                                       .values = s->expanded.values,
+                                       .kv_heads = n.heads,
+                                       .kv_step = n.nope + n.value,
+                                       .shared_keys = tensor_cols(s->keys, n.rank, n.rope),
+                                       .selection = s->selection,
+                                       .causal_mask = pass->local.causal_mask,
+                                       .scale = pass->attention_scale};
     s->expanded.out = saved_rows(pass, "mla values", n.heads * n.value);
     s->expanded.logsumexp =
         saved_tensor(pass->device, "mla logsumexp", DTYPE_F32, pass->tokens, n.heads);
-    ExpandedAttentionArgs args = s->expanded;
+    FlashAttentionArgs args = s->expanded;
     args.largest = largest;
-    op_expanded_attention(pass->device, &args);
+    op_flash_attention(pass->device, &args);
 }
 
 // The core attention's backward pass needs its output unquantized, so no MXFP8 copy is saved.
@@ -50,18 +61,19 @@ static Tensor output_projection_input(const Pass *pass, const Mla *mla, MlaSaved
 static Tensor backward(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
                        Tensor dvalues) {
     const MlaSizes n = mla_sizes(pass);
-    ExpandedBackwardArgs args = {.dshared_keys = tensor_cols(dkeys, n.rank, n.rope),
-                                 .dout = dvalues,
-                                 .forward = s->expanded};
+    FlashBackwardArgs args = {.dshared_keys = tensor_cols(dkeys, n.rank, n.rope),
+                              .dout = dvalues,
+                              .forward = s->expanded};
     args.dqueries = scratch_like(pass->device, "mla query gradients", s->queries);
     const ArenaMark mark = scratch_mark(pass->device);
     if (!keeps_expanded(pass, s) && !pass->selective)
-        args.forward.keys_values = expand(pass, mla, s);
-    args.dkeys_values =
-        scratch_like(pass->device, "mla key and value gradients", s->expanded.keys_values);
-    op_expanded_backward(pass->device, &args);
-    linear_backward(pass, mla->latent_up, tensor_cols(dkeys, 0, n.rank), args.dkeys_values,
-                    latents(mla, s), (Tensor){0});
+        split_first_head(pass, expand(pass, mla, s), &args.forward.keys, &args.forward.values);
+    const Tensor dexpanded = scratch_tensor(pass->device, "mla key and value gradients",
+                                            pass->dtype, s->keys.rows, mla->latent_up->rows);
+    split_first_head(pass, dexpanded, &args.dkeys, &args.dvalues);
+    op_flash_backward(pass->device, &args);
+    linear_backward(pass, mla->latent_up, tensor_cols(dkeys, 0, n.rank), dexpanded, latents(mla, s),
+                    (Tensor){0});
     device_release(pass->device, mark);
     mla_rotate(pass, args.dqueries, args.dqueries, n.heads, true);
     return args.dqueries;
