@@ -32,7 +32,7 @@ typedef struct {
 // At most LAUNCH_RING exchanges can be in flight. It is large because the oldest is often a
 // pipeline receive, with all of a model chunk's exchanges queued behind it: two per FSDP-sharded
 // weight.
-enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
+enum { MAX_COMMUNICATORS = 18, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
