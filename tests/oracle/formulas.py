@@ -5,7 +5,7 @@ It covers plain RoPE and ungrouped routing; transformers is the oracle for the r
 """
 
 import torch
-from torch.nn.functional import cross_entropy, layer_norm, rms_norm, silu
+from torch.nn.functional import cross_entropy, layer_norm, rms_norm, scaled_dot_product_attention, silu
 
 
 class Formulas:
@@ -16,7 +16,7 @@ class Formulas:
         self.indexer_loss = self.balance_loss = torch.zeros((), dtype=torch.double)
 
     def linear(self, name, x):
-        return x @ self.w[f"{name}.weight"].T
+        return x @ self.w[f"{name}.weight"].T + self.w.get(f"{name}.bias", 0)
 
     def norm(self, name, x, eps=None):
         return rms_norm(x, x.shape[-1:], self.w[f"{name}.weight"], eps or self.c.rms_norm_eps)
@@ -37,7 +37,22 @@ class Formulas:
         u = self.linear(f"{name}.weights_proj", x) / (heads * width) ** 0.5
         return torch.einsum("tj,tjs->ts", u, (q @ k[:, 0].T).relu())
 
+    def grouped_query_attention(self, name, x):
+        c = self.c
+        rotary = int(c.head_dim * c.rope_parameters["partial_rotary_factor"])
+        q, k, v = (self.linear(f"{name}.{p}_proj", x).view(len(x), -1, c.head_dim) for p in "qkv")
+        if c.use_qk_norm:
+            q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
+        # Queries and keys may be permuted alike, so this interleaves the two rotary halves.
+        pairs = torch.arange(rotary).view(2, -1).T.flatten()
+        q, k = (torch.cat([self.rope(t[..., pairs]), t[..., rotary:]], -1) for t in (q, k))
+        heads = (t.transpose(0, 1) for t in (q, k, v))
+        out = scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        return self.linear(f"{name}.o_proj", out.transpose(0, 1).flatten(1))
+
     def attention(self, name, x, allowed):
+        if f"{name}.k_proj.weight" in self.w:
+            return self.grouped_query_attention(name, x), None
         c, heads = self.c, self.c.num_attention_heads
         latent = self.norm(f"{name}.q_a_layernorm", self.linear(f"{name}.q_a_proj", x), 1e-6)
         q = self.linear(f"{name}.q_b_proj", latent).view(len(x), heads, -1)
@@ -106,7 +121,7 @@ class Formulas:
             joined = torch.cat([later, self.norm(f"{name}.hnorm", states[-1])], -1)
             h, _ = self.layer(name, self.linear(f"{name}.eh_proj", joined), None)
             states.append(self.norm(f"{name}.shared_head.norm", h))
-        logits = [self.linear("lm_head", state) for state in states]
+        logits = [state @ self.w.get("lm_head.weight", embedding).T for state in states]
         targets = [shifted(labels, depth + 1, -100) for depth in range(len(states))]
         sums = [cross_entropy(x, t, reduction="sum") for x, t in zip(logits, targets, strict=True)]
         return logits[0], torch.stack(sums), torch.stack([(t >= 0).sum() for t in targets])
