@@ -59,9 +59,44 @@ UNGROUPED = {"n_group": 1, "topk_group": 1}
 GROUPS = {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 5}
 
 
+GQA = {
+    "vocab_size": 43,
+    "hidden_size": 19,
+    "num_hidden_layers": 2,
+    "intermediate_size": 13,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+TIED = {"tie_word_embeddings": True}
+GQA_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 5}
+GLM4_MOE = (
+    GQA
+    | GQA_EXPERTS
+    | {"attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.6}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 5, "routed_scaling_factor": 2.5}
+)
+
+
+def rope(rope_type, **settings):
+    parameters = {"rope_type": rope_type, "rope_theta": 30.0} | settings
+    return {"rope_parameters": parameters, "max_position_embeddings": 320}
+
+
 def yarn(**settings):
-    common = {"rope_type": "yarn", "rope_theta": 30.0, "original_max_position_embeddings": 40}
-    return {"rope_parameters": common | settings, "max_position_embeddings": 320}
+    return rope("yarn", original_max_position_embeddings=40, **settings)
+
+
+# Of the five frequencies, this keeps one, interpolates two and divides two by the factor.
+LLAMA3 = rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=40,
+)
 
 
 FAMILY = {
@@ -78,8 +113,27 @@ FAMILY = {
     | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}
     | EVEN,
     "deepseek_v2_lite": DENSE | EVEN | {"q_lora_rank": None},
+    "llama": GQA
+    | TIED
+    | LLAMA3
+    | {"hidden_size": 18, "attention_bias": True, "mlp_bias": True, "pad_token_id": 3},
+    "llama_mha": GQA
+    | rope("linear", factor=3.0)
+    | {"hidden_size": 18, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": None},
+    "qwen2": GQA | yarn(factor=8.0, mscale=1.0, mscale_all_dim=0.6) | {"pad_token_id": 3},
+    "qwen3": GQA | TIED | {"num_attention_heads": 3, "num_key_value_heads": 1},
+    "qwen3_moe": GQA
+    | GQA_EXPERTS
+    | yarn(factor=8.0)
+    | {"num_attention_heads": 4, "attention_bias": True, "decoder_sparse_step": 2}
+    | {"num_experts": 5, "norm_topk_prob": True},
+    "glm4_moe": GLM4_MOE | GROUPS | {"num_attention_heads": 4},
 }
-SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3", "deepseek_v2_lite": "deepseek_v2"}
+SAME_ARCHITECTURE = {
+    "kimi_k2": "deepseek_v3",
+    "deepseek_v2_lite": "deepseek_v2",
+    "llama_mha": "llama",
+}
 
 
 def write_probe(name, config, packed, shard_size):
@@ -183,6 +237,8 @@ def write_with_mtp(folder, config, mtp_layers):
     layers, hidden = config["num_hidden_layers"], config["hidden_size"]
     model = reference.build_model(config | {"num_hidden_layers": layers + mtp_layers}, seed=2)
     weights = reference.on_disk(model.state_dict())
+    if model.config.tie_word_embeddings:
+        del weights["lm_head.weight"]
     for i in range(layers, layers + mtp_layers):
         weights[f"model.layers.{i}.eh_proj.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
         for norm in ("enorm", "hnorm", "shared_head.norm"):
@@ -249,6 +305,9 @@ def main():
     write_formulas("mtp_shared", one, 1, {"expected": shared, "warmup": warmup})
     softmax = DENSE | EVEN | {"model_type": "deepseek_v2"}
     write_formulas("softmax_balance", softmax, 0, {"expected": {"loss_weights": {"balance": 0.2}}})
+    tied = GLM4_MOE | TIED | {"model_type": "glm4_moe", "num_attention_heads": 4}
+    case = {"loss_weights": {"mtp": 0.3, "balance": 0.2}, "mtp_layers": [1, 1]}
+    write_formulas("glm4_moe_mtp", tied | {"num_hidden_layers": 1}, 1, {"expected": case})
     write_adapter("glm_adapter", "glm")
 
 

@@ -25,7 +25,7 @@ Decoder decoder_create(Model *model, int64_t capacity) {
                              allocate((size_t)config->num_hidden_layers, sizeof(KvCache))};
     for (int64_t i = 0; i < config->num_hidden_layers; i++) {
         decoder.caches[i].keys =
-            allocate_cache(&decoder, "latent cache", attention_shape(config).kv_cache_dim);
+            allocate_cache(&decoder, "KV cache", attention_shape(config).kv_cache_dim);
         if (layer_has_indexer(config, i))
             decoder.caches[i].index_keys =
                 allocate_cache(&decoder, "indexer cache", config->index_head_dim);
@@ -69,6 +69,7 @@ static Pass start_pass(const Decoder *decoder, Range positions) {
                   .local = info,
                   .gathered = info,
                   .tensor = alone,
+                  .context = alone,
                   .sequence = alone,
                   .attention_scale = model->rope.attention_scale,
                   .phase = dsa_phase_at(model->settings, 1)};

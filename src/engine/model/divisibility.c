@@ -32,9 +32,19 @@ static bool has_dense_layer(const ModelConfig *config) {
     return false;
 }
 
+// Each tensor-parallel rank needs whole key-value heads, or query heads that share one of them.
+static bool check_key_value_heads(int64_t heads, int64_t tp, Error *error) {
+    return heads % tp == 0 || tp % heads == 0 ||
+           fail_input(error,
+                      "parallel.tp (%lld) must divide model.num_key_value_heads (%lld), or be a "
+                      "multiple of it",
+                      (long long)tp, (long long)heads);
+}
+
 static bool check_tensor_parallel(const ModelConfig *c, int64_t tp, Error *error) {
     const AttentionShape attention = attention_shape(c);
     return divides("parallel.tp", tp, attention.tp_heads_key, attention.tp_heads, error) &&
+           check_key_value_heads(attention.kv_heads, tp, error) &&
            (!has_dense_layer(c) ||
             divides("parallel.tp", tp, "model.intermediate_size", c->intermediate_size, error)) &&
            (tp <= c->vocab_size || fail_input(error, "parallel.tp is above model.vocab_size"));
@@ -58,6 +68,13 @@ static bool check_pipeline(const EngineSettings *settings, int64_t pp, int64_t v
                       (long long)chunks_limit(settings));
 }
 
+static bool check_expert_parallel(const ModelConfig *c, int64_t ep, Error *error) {
+    if (!c->n_routed_experts)
+        return ep == 1 || fail_input(error, "parallel.ep is %lld, but the model has no experts",
+                                     (long long)ep);
+    return divides("parallel.ep", ep, "model.n_routed_experts", c->n_routed_experts, error);
+}
+
 bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
                      int64_t given, Error *error) {
     const int64_t *n = sizes.n, replica_size = model_parallel_size(sizes);
@@ -65,8 +82,7 @@ bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_
                    ranks, error) &&
            divides("parallel.ep", n[EP], "the number of ranks in a pipeline stage", ranks / n[PP],
                    error) &&
-           divides("parallel.ep", n[EP], "model.n_routed_experts", settings->model.n_routed_experts,
-                   error) &&
+           check_expert_parallel(&settings->model, n[EP], error) &&
            check_tensor_parallel(&settings->model, n[TP], error) &&
            divides("parallel.tp x parallel.cp", n[TP] * n[CP], "the sequence length",
                    settings->train.seq_len, error) &&
@@ -206,6 +222,8 @@ bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, i
         return false;
     }
     layout_init_groups(layout, p, rank, ranks, host_ranks);
+    if (settings->model.tie_word_embeddings)
+        layout_tie_embeddings(layout);
     layout->chunks.count = (int)(p->pp * sizes.n[VP]);
     return resolve_batch_sizes(settings, layout->data.size, error);
 }

@@ -13,8 +13,7 @@ Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexe
     if (has_experts)
         layer.moe = moe_declare(scope_within(scope, "mlp"), config);
     else
-        layer.mlp =
-            mlp_declare_dense(scope_within(scope, "mlp"), hidden, config->intermediate_size);
+        layer.mlp = mlp_declare_dense(scope_within(scope, "mlp"), config);
     return layer;
 }
 
@@ -98,8 +97,10 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerSaved *r, Tensor 
     device_release(device, branch);
 
     x = pass->selective ? linear_input(attention_input(pass, layer, r)) : r->attention_input;
-    layer->attention.kind->backward(pass, &layer->attention, &r->attention, dnormed, dhidden, x);
-    norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
+    layer->attention.kind->backward(pass, &layer->attention, &r->attention,
+                                    layer->skips_input_grad ? (Tensor){0} : dnormed, dhidden, x);
+    if (!layer->skips_input_grad)
+        norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
     device_release(device, mark);
     device_release(device, r->before);
 }

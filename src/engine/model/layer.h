@@ -13,6 +13,7 @@ typedef struct {
     Norm attention_norm, mlp_norm;
     Attention attention;
     bool has_experts;
+    bool skips_input_grad; // nothing before its attention trains, as in the first layer under LoRA
     Mlp mlp;
     Moe moe;
 } Layer;

@@ -6,6 +6,16 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
+void linear_declare_bias(Scope scope, Param *weight, const char *first, const char *second) {
+    const ParamSpec *spec = &weight->spec;
+    REQUIRE(spec->parts[1].rows == (second ? spec->parts[0].rows : 0));
+    weight->bias =
+        param_add(scope, (ParamSpec){.parts = {{first, 0}, {second, 0}},
+                                     .cols = spec->parts[0].rows,
+                                     .init = INIT_ZEROS,
+                                     .shard = spec->shard == SHARD_ROWS ? SHARD_COLS : SHARD_NONE});
+}
+
 // Only a trainable MXFP8 weight can use a quantized input in wgrad. LoRA needs it unquantized.
 static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
@@ -83,23 +93,52 @@ static bool has_gradients(const Param *weight) {
     return !weight->spec.frozen || weight->adapter_count;
 }
 
+// Returns wgrad's input operand with `rows` rows, all-gathered if the input has only local tokens.
+static MatmulOperand wgrad_input(const Pass *pass, LinearInput input, int64_t rows) {
+    MatmulOperand x = materialize(pass, input);
+    if (x.values.rows < rows) {
+        x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
+        x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
+    }
+    return x;
+}
+
+static void wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperand x) {
+    if (weight->spec.frozen)
+        adapters_add_grads(g, weight, dy, x);
+    else
+        matmul_wgrad(g, weight, dy, x);
+}
+
 static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, LinearInput gradient,
                             LinearInput input) {
     if (!has_gradients(weight))
         return;
     const ArenaMark mark = scratch_mark(pass->device);
-    const MatmulContext g = {pass, offsets};
     const MatmulOperand dy = materialize(pass, gradient);
-    MatmulOperand x = materialize(pass, input);
-    if (!tensor_present(offsets) && x.values.rows < dy.values.rows) {
-        x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
-        x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
-    }
-    if (weight->spec.frozen)
-        adapters_add_grads(g, weight, dy, x);
-    else
-        matmul_wgrad(g, weight, dy, x);
+    wgrad((MatmulContext){pass, offsets}, weight, dy,
+          tensor_present(offsets) ? materialize(pass, input)
+                                  : wgrad_input(pass, input, dy.values.rows));
     device_release(pass->device, mark);
+}
+
+// Returns addend + bias as the addend of the GEMM or reduce-scatter that writes `out`.
+static Tensor plus_bias(const Pass *pass, const Param *weight, Tensor out, Tensor addend) {
+    if (!weight->bias)
+        return addend;
+    const Tensor bias = tensor_broadcast(tensor_reshape(weight->bias->value, out.cols), out.rows);
+    if (!tensor_present(addend))
+        return bias;
+    op_add_parts(pass->device, &(AddPartsArgs){out, addend, bias});
+    return out;
+}
+
+static void add_bias_grad(const Pass *pass, const Param *weight, Tensor dy) {
+    if (weight->bias && !weight->bias->spec.frozen)
+        op_column_sum(
+            pass->device,
+            &(ColumnSumArgs){tensor_reshape(param_grad_to_add(pass->device, weight->bias), dy.cols),
+                             dy});
 }
 
 static int64_t rows_in(LinearInput x) {
@@ -126,19 +165,61 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInp
     const ArenaMark mark = scratch_mark(pass->device);
     if (rows_in(x) < out.rows)
         x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
-    apply_and_reduce_scatter(pass, weight, out, x, addend, true);
+    apply_and_reduce_scatter(pass, weight, out, x, plus_bias(pass, weight, out, addend), true);
     device_release(pass->device, mark);
 }
 
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend) {
     const GradScope grad_scope = grad_scope_begin(weight);
+    add_bias_grad(pass, weight, dy);
     if (dy.rows < rows_in(x))
         dy = tokens_all_gather(&pass->tensor, "gathered gradients", dy);
     add_weight_grad(pass, weight, (Tensor){0}, linear_input(dy), x);
     if (tensor_present(dx))
         apply_and_reduce_scatter(pass, weight, dx, linear_input(dy), addend, false);
     grad_scope_end(grad_scope); // also frees the scratch memory
+}
+
+static bool both_gather(const Projection pair[2], int64_t input_rows) {
+    return input_rows < pair[0].y.rows && input_rows < pair[1].y.rows;
+}
+
+void linear_pair_forward(const Pass *pass, const Projection pair[2], Tensor x) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    if (both_gather(pair, x.rows))
+        x = tokens_all_gather(&pass->tensor, "gathered input", x);
+    for (int i = 0; i < 2; i++)
+        linear_forward(pass, pair[i].weight, pair[i].y, linear_input(x), (Tensor){0});
+    device_release(pass->device, mark);
+}
+
+// Tensor parallelism rules out optimizer-in-backward, so the shared collectives need no GradScope.
+void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx, LinearInput x) {
+    const Tensor none = {0};
+    if (!both_gather(pair, rows_in(x))) {
+        for (int i = 0; i < 2; i++)
+            linear_backward(pass, pair[i].weight, dx, pair[i].y, x, i ? dx : none);
+        return;
+    }
+    const MatmulContext g = {pass};
+    const ArenaMark mark = scratch_mark(pass->device);
+    const int64_t rows = pair[0].y.rows;
+    if (has_gradients(pair[0].weight) || has_gradients(pair[1].weight)) {
+        const MatmulOperand gathered = wgrad_input(pass, x, rows);
+        for (int i = 0; i < 2; i++) {
+            add_bias_grad(pass, pair[i].weight, pair[i].y);
+            wgrad(g, pair[i].weight, (MatmulOperand){pair[i].y}, gathered);
+        }
+        device_release(pass->device, mark);
+    }
+    if (!tensor_present(dx))
+        return;
+    const Tensor partial = scratch_tensor(pass->device, "partial sums", pass->dtype, rows, dx.cols);
+    for (int i = 0; i < 2; i++)
+        apply(g, pair[i].weight, partial, linear_input(pair[i].y), i ? partial : none, false);
+    tokens_reduce_scatter_into(&pass->tensor, dx, partial, none);
+    device_release(pass->device, mark);
 }
 
 // LoRA adapters read the GEMM's input and add to its output, so they rule out a fused SwiGLU.

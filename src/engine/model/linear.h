@@ -11,6 +11,10 @@
 Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t inputs,
                       ShardAxis shard);
 
+// Gives `weight` a bias, with a name for each of its parts. `second` is NULL if it has one part. A
+// row-parallel linear's bias is replicated, and is added after the reduce-scatter.
+void linear_declare_bias(Scope scope, Param *weight, const char *first, const char *second);
+
 // A linear layer's input, in any of the forms that it can take.
 typedef struct {
     Tensor values;
@@ -32,13 +36,24 @@ Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name
 // Returns what the backward pass needs of that input: the tensor itself, or a saved MXFP8 copy.
 LinearInput linear_save_input(const Pass *pass, const Param *weight, Tensor x);
 
-// out = addend + x W^T. The addend is optional.
+// out = addend + x W^T + bias. The addend is optional.
 void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInput x,
                     Tensor addend);
 
 // Computes wgrad, and dgrad: dx = addend + dy W. If dx is absent, it computes only wgrad.
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend);
+
+// A weight with its output, or with that output's gradient.
+typedef struct {
+    Param *weight;
+    Tensor y;
+} Projection;
+
+// These run two linear layers that have the same input. If both are column-parallel, they share one
+// all-gather of the input, and one reduce-scatter of its gradient.
+void linear_pair_forward(const Pass *pass, const Projection pair[2], Tensor x);
+void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx, LinearInput x);
 
 // Allocates scratch memory for swiglu(gate_up).
 Tensor activation_buffer(const Pass *pass, Tensor gate_up);

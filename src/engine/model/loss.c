@@ -31,39 +31,82 @@ static void cross_entropy(const Pass *pass, const Param *head, const CrossEntrop
     device_release(pass->device, mark);
 }
 
+// One chunk's tensors, each with a row per token. Without `dx` and `dlogits` there is no backward.
+typedef struct {
+    Tensor x, targets, losses, dx, logits, dlogits;
+} Chunk;
+
+// Returns `count` rows of `all` from `first` on. The logits are always the start of their buffers.
+static Chunk chunk_of(const Chunk *all, int64_t first, int64_t count) {
+    return (Chunk){tensor_rows(all->x, first, count),      tensor_rows(all->targets, first, count),
+                   tensor_rows(all->losses, first, count), tensor_rows(all->dx, first, count),
+                   tensor_rows(all->logits, 0, count),     tensor_rows(all->dlogits, 0, count)};
+}
+
+// `first` is the chunk's first token, which only the sink needs.
+static void run_chunk(const Pass *gathered, Param *head, const HeadLoss *loss, Chunk c,
+                      int64_t first) {
+    linear_forward(gathered, head, c.logits, linear_input(c.x), (Tensor){0});
+    send_logits(gathered, head, loss->sink, c.logits, first);
+    cross_entropy(gathered, head,
+                  &(CrossEntropyArgs){c.losses, c.dlogits, c.logits, c.targets, loss->scale});
+    if (tensor_present(c.dx))
+        linear_backward(gathered, head, c.dx, c.dlogits, linear_input(c.x), (Tensor){0});
+}
+
+// Gathers the tokens that have a target into chunks, and scatters their results back. Other tokens
+// fill up the last chunk, so that it has a shape for which the dry run reserved workspace.
+static void run_in_order(const Pass *gathered, Param *head, const HeadLoss *loss,
+                         const Chunk *all) {
+    Device *device = gathered->device;
+    const int64_t size = all->logits.rows;
+    const bool backward = tensor_present(all->dx);
+    Chunk buffers = *all;
+    buffers.x = scratch_like(device, "head inputs", tensor_rows(all->x, 0, size));
+    buffers.targets = scratch_like(device, "targets", tensor_rows(all->targets, 0, size));
+    buffers.losses = scratch_like(device, "token losses", tensor_rows(all->losses, 0, size));
+    device_zero(device, all->losses);
+    if (backward) {
+        REQUIRE(head->spec.frozen); // with no wgrad to read x, dgrad may overwrite it
+        buffers.dx = buffers.x;
+        device_zero(device, all->dx);
+    }
+    for (int64_t first = 0; first < loss->targets.count; first += size) {
+        const Tensor rows =
+            tensor_rows(loss->targets.order, first, min_i64(size, gathered->tokens - first));
+        const Chunk c = chunk_of(&buffers, 0, rows.rows);
+        op_copy_rows(device, &(CopyRowsArgs){c.x, all->x, .from = rows});
+        op_copy_rows(device, &(CopyRowsArgs){c.targets, all->targets, .from = rows});
+        run_chunk(gathered, head, loss, c, 0);
+        op_copy_rows(device, &(CopyRowsArgs){all->losses, c.losses, .to = rows});
+        if (backward)
+            op_copy_rows(device, &(CopyRowsArgs){all->dx, c.dx, .to = rows});
+    }
+}
+
 static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) {
     Device *device = gathered->device;
     const ArenaMark mark = scratch_mark(device);
-    const bool backward = tensor_present(loss->dx);
+    const int64_t tokens = gathered->tokens;
     // Chunk sizes are nearly equal, and are multiples of MX_BLOCK so that no MXFP8 block is split.
-    const int64_t blocks = ceil_div(gathered->tokens, MX_BLOCK),
+    const int64_t blocks = ceil_div(tokens, MX_BLOCK),
                   chunks = ceil_div(blocks, loss->chunk / MX_BLOCK);
-    const int64_t chunk = min_i64(ceil_div(blocks, chunks) * MX_BLOCK, gathered->tokens);
-    const Tensor losses = scratch_tensor(device, "token losses", DTYPE_F32, gathered->tokens, 1);
-    const Tensor all_logits = scratch_tensor(device, "logits", DTYPE_F32, chunk, head->rows);
-    const Tensor all_dlogits =
-        backward ? scratch_tensor(device, "logit gradients", gathered->dtype, chunk, head->rows)
-                 : (Tensor){0};
+    const int64_t size = min_i64(ceil_div(blocks, chunks) * MX_BLOCK, tokens);
+    Chunk all = {.x = loss->x, .targets = loss->targets.ids, .dx = loss->dx};
+    all.losses = scratch_tensor(device, "token losses", DTYPE_F32, tokens, 1);
+    all.logits = scratch_tensor(device, "logits", DTYPE_F32, size, head->rows);
+    if (tensor_present(loss->dx))
+        all.dlogits = scratch_tensor(device, "logit gradients", gathered->dtype, size, head->rows);
 
-    for (int64_t first = 0; first < gathered->tokens; first += chunk) {
-        const int64_t count = min_i64(chunk, gathered->tokens - first);
-        const Tensor x = tensor_rows(loss->x, first, count);
-        const Tensor logits = tensor_rows(all_logits, 0, count),
-                     dlogits = tensor_rows(all_dlogits, 0, count);
-        linear_forward(gathered, head, logits, linear_input(x), (Tensor){0});
-        send_logits(gathered, head, loss->sink, logits, first);
-        cross_entropy(gathered, head,
-                      &(CrossEntropyArgs){.losses = tensor_rows(losses, first, count),
-                                          .dlogits = dlogits,
-                                          .logits = logits,
-                                          .targets = tensor_rows(loss->targets, first, count),
-                                          .scale = loss->scale});
-        if (backward)
-            linear_backward(gathered, head, tensor_rows(loss->dx, first, count), dlogits,
-                            linear_input(x), (Tensor){0});
+    if (tensor_present(loss->targets.order)) {
+        run_in_order(gathered, head, loss, &all);
+    } else {
+        for (int64_t first = 0; first < tokens; first += size)
+            run_chunk(gathered, head, loss, chunk_of(&all, first, min_i64(size, tokens - first)),
+                      first);
     }
     if (gathered->tensor.group.index == 0) // all tensor-parallel ranks have the same losses
-        op_reduce(device, &(ReduceArgs){.total = loss->total, .x = losses});
+        op_reduce(device, &(ReduceArgs){.total = loss->total, .x = all.losses});
     device_release(device, mark);
 }
 

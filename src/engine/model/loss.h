@@ -11,11 +11,20 @@ typedef struct {
     void *context;
 } LogitSink;
 
+// The targets of the gathered tokens.
 typedef struct {
-    Tensor total;   // F64 [1, 1]: accumulates the sum of the tokens' losses
-    Tensor dx;      // optional: the gradient of scale * that sum
-    Tensor x;       // [T, d], after the final norm
-    Tensor targets; // I32, for the gathered tokens
+    Tensor ids; // I32, a row for each token
+    // Optional I32: all rows, starting with the `count` that have a target. The LM head takes the
+    // tokens in this order, and skips the chunks without a target, such as prompts in fine-tuning.
+    Tensor order;
+    int64_t count;
+} Targets;
+
+typedef struct {
+    Tensor total; // F64 [1, 1]: accumulates the sum of the tokens' losses
+    Tensor dx;    // optional: the gradient of scale * that sum
+    Tensor x;     // [T, d], after the final norm
+    Targets targets;
     float scale;
     int64_t chunk;  // tokens per chunk
     LogitSink sink; // optional

@@ -64,6 +64,8 @@ static void divide_tokens(Pass *pass, Model *model, const Batch *batch) {
     const ProcessGroup all = layout->sequence;
     const int runs = batch->seq_len % (2 * all.size) ? 1 : 2, tp = layout->tensor.size;
     pass->tensor = (TokenSplit){model->device, model->comm, layout->tensor, batch->sequences, runs};
+    pass->context =
+        (TokenSplit){model->device, model->comm, layout->context, batch->sequences, runs};
     pass->sequence = (TokenSplit){model->device, model->comm, all, batch->sequences, runs};
     pass->local =
         upload_token_info(model, batch, token_runs(batch->seq_len, runs, all.size, all.index));
@@ -108,6 +110,30 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
     return pass;
 }
 
+// The LM head skips tokens without a target only if it computes no wgrad. wgrad sums over the
+// tokens, so its rounding would change with their places in the chunks.
+static bool head_skips_tokens(const MicroBatch *m) {
+    return !m->step->sink.receive && (m->model->head->spec.frozen || !m->step->computes_grads);
+}
+
+static Targets upload_targets(const MicroBatch *m, const Batch *batch, int64_t depth) {
+    Device *device = m->pass.device;
+    Targets targets = {upload(device, "targets", batch,
+                              batch_shift(batch, batch->targets, depth, NO_TARGET),
+                              &m->pass.gathered.causal_mask)};
+    if (!head_skips_tokens(m))
+        return targets;
+    const int32_t *ids = batch->picked; // as upload() left them
+    int32_t *order = batch->shifted, rows = (int32_t)targets.ids.rows;
+    for (int32_t row = 0, last = rows; row < rows; row++) {
+        const bool has_target = ids[row] != NO_TARGET || device->arena.dry; // plans for the most
+        order[has_target ? targets.count++ : --last] = row;
+    }
+    targets.order = saved_like(device, "order of the targets", targets.ids);
+    device_write(device, targets.order, order);
+    return targets;
+}
+
 // Every rank has whole sequences on the host, so shifting tokens for MTP needs no communication.
 void micro_batch_begin(MicroBatch *m, Model *model, const StepContext *step, Range blocks,
                        const Batch *batch, int64_t first_sequence) {
@@ -122,8 +148,7 @@ void micro_batch_begin(MicroBatch *m, Model *model, const StepContext *step, Ran
             m->ids[j] = upload(model->device, "token ids", batch,
                                batch_shift(batch, batch->ids, j, 0), gathered);
         if (range_has(blocks, block_count(m->pass.config) - 1))
-            m->targets[j] = upload(model->device, "targets", batch,
-                                   batch_shift(batch, batch->targets, j, NO_TARGET), gathered);
+            m->targets[j] = upload_targets(m, batch, j);
     }
 }
 

@@ -44,7 +44,8 @@ typedef struct {
     Range blocks;
     Pass pass;
     StageTensors tensors;
-    Tensor ids[1 + MAX_MTP_DEPTH], targets[1 + MAX_MTP_DEPTH];
+    Tensor ids[1 + MAX_MTP_DEPTH];
+    Targets targets[1 + MAX_MTP_DEPTH];
     LayerSaved *layers;  // owned by the caller, with one entry per block
     Tensor trunk_output; // the last main layer's output, before the final norm
     MtpSaved depths[MAX_MTP_DEPTH];

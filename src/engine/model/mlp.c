@@ -19,8 +19,14 @@ static Mlp declare(Scope scope, int64_t hidden, int64_t width, int64_t experts, 
     return mlp;
 }
 
-Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width) {
-    return declare(scope, hidden, width, 0, SHARD_ROWS, SHARD_COLS);
+Mlp mlp_declare_dense(Scope scope, const ModelConfig *config) {
+    const Mlp mlp =
+        declare(scope, config->hidden_size, config->intermediate_size, 0, SHARD_ROWS, SHARD_COLS);
+    if (config->mlp_bias) {
+        linear_declare_bias(scope, mlp.gate_up, "gate_proj.bias", "up_proj.bias");
+        linear_declare_bias(scope, mlp.down, "down_proj.bias", NULL);
+    }
+    return mlp;
 }
 
 Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts) {

@@ -10,7 +10,7 @@ typedef struct {
 
 // Tensor parallelism shards a dense MLP. A shared expert is replicated instead, so that it needs no
 // collective and can overlap with the expert dispatch.
-Mlp mlp_declare_dense(Scope scope, int64_t hidden, int64_t width);
+Mlp mlp_declare_dense(Scope scope, const ModelConfig *config);
 
 // `experts` is the number of routed experts to declare, or 0 to declare a shared expert.
 Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts);

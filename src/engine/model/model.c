@@ -3,11 +3,40 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static Param *declare_over_vocabulary(Scope scope, const char *name, const ModelConfig *config) {
-    return param_add(scope, (ParamSpec){.parts = {{name, config->vocab_size}},
-                                        .cols = config->hidden_size,
-                                        .shard = SHARD_ROWS,
-                                        .is_embedding_or_head = true});
+static ParamSpec vocabulary_spec(const char *name, const ModelConfig *config) {
+    return (ParamSpec){.parts = {{name, config->vocab_size}},
+                       .cols = config->hidden_size,
+                       .shard = SHARD_ROWS,
+                       .is_embedding_or_head = true,
+                       .tied = config->tie_word_embeddings};
+}
+
+// See ParamSpec.tied_to for the layouts in which a tied LM head needs a Param of its own.
+static bool head_uses_embedding_param(const Model *model) {
+    const Layout *layout = model->layout;
+    return model->settings->model.tie_word_embeddings && layout->pipeline.size == 1 &&
+           !(model->params.fsdp && layout->tensor_replicas.size > 1);
+}
+
+static bool head_is_mxfp8(const EngineSettings *settings) {
+    return settings->precision == PRECISION_MXFP8 && settings->mxfp8.head;
+}
+
+static Param *declare_embedding(const Model *model, Scope trunk) {
+    trunk.mxfp8 = head_uses_embedding_param(model) && head_is_mxfp8(model->settings);
+    return param_add(trunk, vocabulary_spec("embed_tokens.weight", &model->settings->model));
+}
+
+static Param *declare_head(const Model *model, Scope top) {
+    const ModelConfig *config = &model->settings->model;
+    top.mxfp8 = head_is_mxfp8(model->settings);
+    if (!config->tie_word_embeddings)
+        return param_add(top, vocabulary_spec("lm_head.weight", config));
+    if (head_uses_embedding_param(model))
+        return model->embedding;
+    ParamSpec copy = model->embedding->spec;
+    copy.tied_to = model->embedding;
+    return param_add(scope_within(top, "model"), copy);
 }
 
 static Scope layer_scope(Scope trunk, const EngineSettings *settings, int64_t layer) {
@@ -40,25 +69,25 @@ static void declare_norm_and_mtp(Model *model, Scope trunk) {
 static void declare_block(Model *model, int64_t block) {
     const EngineSettings *settings = model->settings;
     const ModelConfig *config = &settings->model;
-    Scope top = {.table = &model->params,
-                 .on_other_stage = !layout_has_block(model->layout, block)};
+    const Scope top = {.table = &model->params,
+                       .on_other_stage = !layout_has_block(model->layout, block)};
     const Scope trunk = scope_within(top, "model");
     const int64_t i = block - 1;
     switch (block_kind(config, block)) {
     case BLOCK_EMBEDDING:
-        model->embedding = declare_over_vocabulary(trunk, "embed_tokens.weight", config);
+        model->embedding = declare_embedding(model, trunk);
         break;
     case BLOCK_LAYER:
         model->layers[i] =
             layer_declare(layer_scope(trunk, settings, i), settings, layer_has_indexer(config, i),
                           config->mlp_layer_types.items[i] == MLP_SPARSE);
+        model->layers[i].skips_input_grad = i == 0 && model->embedding->spec.frozen;
         break;
     case BLOCK_NORM_AND_MTP:
         declare_norm_and_mtp(model, trunk);
         break;
     case BLOCK_HEAD:
-        top.mxfp8 = settings->precision == PRECISION_MXFP8 && settings->mxfp8.head;
-        model->head = declare_over_vocabulary(top, "lm_head.weight", config);
+        model->head = declare_head(model, top);
         break;
     }
 }

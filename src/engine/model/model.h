@@ -15,9 +15,9 @@ typedef struct {
     Comm *comm;
     const Layout *layout;
     ParamTable params;
-    size_t *block_starts; // the index of each block's first parameter, then the total count
-    Param *embedding, *head;
-    Layer *layers; // the main layers, then the MTP layers
+    size_t *block_starts;    // the index of each block's first parameter, then the total count
+    Param *embedding, *head; // may be one Param, if they are tied
+    Layer *layers;           // the main layers, then the MTP layers
     int64_t layer_count;
     Norm final_norm;
     Mtp mtp[MAX_MTP_DEPTH]; // one per depth; depths may share their weights

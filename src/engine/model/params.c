@@ -21,8 +21,16 @@ bool param_stays_fp32(const Param *param) {
     return param->spec.fp32 || is_vector(&param->spec);
 }
 
+// A tied embedding's gradient lasts from the start of the backward pass to its end, so updating it
+// inside that pass would save no memory.
 static bool is_updated_in_backward(const Param *param) {
-    return param->table->grad_ready.run && !param->spec.frozen && !param_stays_fp32(param);
+    return param->table->grad_ready.run && !param->spec.frozen && !param_stays_fp32(param) &&
+           !param->spec.tied;
+}
+
+// A vector counts as one row.
+static int64_t rows_of_part(const ParamSpec *spec, int part) {
+    return spec->parts[part].name ? max_i64(spec->parts[part].rows, 1) : 0;
 }
 
 static Range part_of(int64_t total, bool divided, ProcessGroup group) {
@@ -36,8 +44,8 @@ static void set_local_part(Param *param, bool on_other_stage) {
     const ShardAxis axis = spec->shard;
     const ProcessGroup tensor = layout->tensor;
     param->experts = part_of(max_i64(spec->experts, 1), axis == SHARD_EXPERTS, layout->experts);
-    param->part_rows[0] = part_of(max_i64(spec->parts[0].rows, 1), axis == SHARD_ROWS, tensor);
-    param->part_rows[1] = part_of(spec->parts[1].rows, axis == SHARD_ROWS, tensor);
+    for (int part = 0; part < 2; part++)
+        param->part_rows[part] = part_of(rows_of_part(spec, part), axis == SHARD_ROWS, tensor);
     param->cols = part_of(spec->cols, axis == SHARD_COLS, tensor);
     param->rows = on_other_stage ? 0
                                  : param->experts.count *
@@ -52,7 +60,13 @@ static void set_local_part(Param *param, bool on_other_stage) {
 // The shard order rotates by parameter, because otherwise one rank would own every one-row vector.
 Range param_shard_rows(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
-    return split_range(param->rows, size, (replica + (int64_t)param->index) % size);
+    const size_t index = (param->spec.tied_to ? param->spec.tied_to : param)->index;
+    return split_range(param->rows, size, (replica + (int64_t)index) % size);
+}
+
+Param *param_shard_holder(Param *param) {
+    Param *embedding = param->spec.tied_to;
+    return embedding && embedding->rows && param->rows ? embedding : param;
 }
 
 // Allocates `rows` rows of the parameter's width. The result is absent if `rows` is 0.
@@ -70,8 +84,12 @@ static void allocate_part(Param *param) {
                 grad_dtype = small ? DTYPE_F32 : table->grad_dtype;
     param->fsdp_sharded = table->fsdp && param->replicas.size > 1 && !small;
     const int64_t rows = param->fsdp_sharded ? param->own.count : param->rows;
-    const Tensor value = rows_of_param(param, MEMORY_WEIGHTS, dtype, rows),
-                 grad = rows_of_param(param, MEMORY_GRADIENTS, grad_dtype, has_grad ? rows : 0);
+    const Param *holder = param_shard_holder(param);
+    Tensor value = holder->own_value, grad = holder->own_grad;
+    if (holder == param) {
+        value = rows_of_param(param, MEMORY_WEIGHTS, dtype, rows);
+        grad = rows_of_param(param, MEMORY_GRADIENTS, grad_dtype, has_grad ? rows : 0);
+    }
     if (param->fsdp_sharded) {
         param->own_value = value;
         param->own_grad = grad;
@@ -124,8 +142,9 @@ Tensor param_own_grad(const Param *param) {
 
 int64_t param_global_elements(const Param *param) {
     const ParamSpec *spec = &param->spec;
-    return max_i64(spec->experts, 1) * max_i64(spec->parts[0].rows + spec->parts[1].rows, 1) *
-           spec->cols;
+    if (spec->tied_to)
+        return 0;
+    return max_i64(spec->experts, 1) * (rows_of_part(spec, 0) + rows_of_part(spec, 1)) * spec->cols;
 }
 
 void params_start_step(ParamTable *table) {

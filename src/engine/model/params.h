@@ -19,12 +19,15 @@ typedef enum { SHARD_NONE, SHARD_ROWS, SHARD_COLS, SHARD_EXPERTS } ShardAxis;
 // Groups may train in different phases, so the optimizer counts updates for each group separately.
 typedef enum { GROUP_MAIN, GROUP_INDEXER, GROUP_COUNT } ParamGroup;
 
+typedef struct ParamTable ParamTable;
+typedef struct Param Param;
+
 // A parameter is one matrix in memory, but may be several tensors on disk. Parts with the same
 // input, such as gate_proj and up_proj, are stacked to share one GEMM. Experts are stacked too.
 typedef struct {
     struct {
         const char *name; // a string literal
-        int64_t rows;     // 0 for a vector
+        int64_t rows;     // 0 for a vector; two stacked vectors are two rows
     } parts[2];
     int64_t cols;
     int64_t experts; // if not 0, the parts repeat as PREFIX{e}.NAME
@@ -37,14 +40,17 @@ typedef struct {
     const char *lora_matrix;   // in an adapter, "lora_A" or "lora_B"; it goes before ".weight"
     float deviation;           // for INIT_NORMAL; 0 means model.initializer_range
     int64_t head_rows[2];      // rows per head, for Muon: {query, 0}, {key, value}, or zeros
+
+    // Tied embeddings. The LM head normally uses the embedding's Param. If it runs on another
+    // pipeline stage, or FSDP gathers it separately, it has a Param that is `tied_to` the
+    // embedding's. That Param has no optimizer state, and no tensor on disk.
+    bool tied; // the embedding is also the LM head
+    Param *tied_to;
 } ParamSpec;
 
 enum { NAME_SIZE = 128 };
 
 typedef enum { OPERAND_INPUT, OPERAND_WEIGHT, OPERAND_GRADIENT, OPERANDS } LinearOperand;
-
-typedef struct ParamTable ParamTable;
-typedef struct Param Param;
 
 // With LoRA, one part of a frozen matrix W acts as W + scale * B A.
 typedef struct {
@@ -72,6 +78,7 @@ struct Param {
 
     Adapter adapters[2]; // one per part, or NULLs; declared right after the weight
     int adapter_count;
+    Param *bias; // optional; has a row for each part
 
     bool mxfp8;                          // whether its GEMMs run in MXFP8
     Tensor numerics;                     // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
@@ -115,6 +122,10 @@ void params_free(ParamTable *table);
 // Returns true for vectors and `fp32` matrices. They stay in FP32, and FSDP never shards them.
 bool param_stays_fp32(const Param *param);
 bool param_decays(const Param *param);
+
+// Returns the parameter that allocated this one's shard. That is `param` itself, except for a tied
+// LM head on the embedding's pipeline stage.
+Param *param_shard_holder(Param *param);
 
 // The rows that a replica owns.
 Range param_shard_rows(const Param *param, int replica);

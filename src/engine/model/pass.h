@@ -35,9 +35,9 @@ typedef struct {
     Dtype dtype; // of activations
     int64_t tokens;
     TokenInfo local, gathered;
-    Tensor all_starts;           // where each token's document starts, for the whole micro-batch
-    TokenSplit tensor, sequence; // over the Layout's process groups of the same names
-    Dispatcher *dispatcher;      // NULL if this rank has every expert
+    Tensor all_starts; // where each token's document starts, for the whole micro-batch
+    TokenSplit tensor, context, sequence; // over the Layout's process groups of the same names
+    Dispatcher *dispatcher;               // NULL if this rank has every expert
     bool dispatches_mxfp8;
     KvCache cache; // present only in decoding, where the local tokens are a range of one sequence
 

@@ -10,7 +10,7 @@ static int64_t part_count(const ParamSpec *spec) {
 }
 
 int64_t param_slice_count(const Param *param) {
-    return max_i64(param->spec.experts, 1) * part_count(&param->spec);
+    return param->spec.tied_to ? 0 : max_i64(param->spec.experts, 1) * part_count(&param->spec);
 }
 
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label) {

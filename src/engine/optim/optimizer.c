@@ -12,6 +12,10 @@ static bool uses_muon(const Optimizer *optimizer, const Param *param) {
            !param->spec.is_embedding_or_head;
 }
 
+static bool has_state(const Param *param) {
+    return !param->spec.frozen && !param->spec.tied_to;
+}
+
 static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
     return device_tensor(param->table->device, MEMORY_OPTIMIZER, name, dtype, param->own.count,
                          param->cols.count);
@@ -32,9 +36,9 @@ static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
 
 int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param) {
     const StateParts parts = state_parts(optimizer, param);
-    return param->spec.frozen ? 0
-                              : 4 * parts.master + 2 * parts.remainder +
-                                    (1 + parts.second_moment) * dtype_size(parts.moments);
+    return !has_state(param) ? 0
+                             : 4 * parts.master + 2 * parts.remainder +
+                                   (1 + parts.second_moment) * dtype_size(parts.moments);
 }
 
 void optimizer_create(Optimizer *optimizer, Model *model) {
@@ -48,7 +52,7 @@ void optimizer_create(Optimizer *optimizer, Model *model) {
         const Param *param = params->items[i];
         const StateParts parts = state_parts(optimizer, param);
         ParamState *state = &optimizer->states[i];
-        if (param->spec.frozen || !param->own.count)
+        if (!has_state(param) || !param->own.count)
             continue;
         if (parts.master)
             state->master = state_like(param, "master weights", DTYPE_F32);
@@ -201,10 +205,12 @@ void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_
 }
 
 static bool awaits_update(const Param *param) {
-    return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
+    return has_state(param) && param->grad_started && param->own.count &&
+           tensor_present(param_own_grad(param));
 }
 
-// The matrices were updated in the backward pass, so only parameters that stay in FP32 are left.
+// Most matrices were updated in the backward pass. A tied embedding and the parameters that stay in
+// FP32 are left.
 static double finish_updates_in_backward(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
@@ -252,14 +258,26 @@ double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     return norm;
 }
 
+// The rows lie in the weight's first part, whose bias is the first row of an FP32 parameter.
+static void scale_outputs(Optimizer *optimizer, const ClippedRows *c) {
+    optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
+                         (Tensor){0});
+    const Param *bias = c->param->bias;
+    if (bias && range_has(bias->own, 0)) {
+        const Tensor values =
+            tensor_cols(tensor_rows(bias->value, 0, 1), c->rows.first, c->rows.count);
+        op_blend(optimizer->params->device,
+                 &(BlendArgs){.out = values, .x = values, .a = (float)c->scale});
+    }
+}
+
 static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t head,
                       double scale) {
     ClippedRows clipped[MAX_CLIPPED_RANGES];
     const int count =
         attention->kind->clip_head(attention, &optimizer->settings->model, head, scale, clipped);
-    for (const ClippedRows *c = clipped; c < clipped + count; c++)
-        optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
-                             (Tensor){0});
+    for (int i = 0; i < count; i++)
+        scale_outputs(optimizer, &clipped[i]);
 }
 
 void optimizer_qk_clip(Optimizer *optimizer, const Model *model) {

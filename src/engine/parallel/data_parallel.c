@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "engine/parallel/tied_embedding.h"
+
 #define FOR_EACH_PARAM_OF(param, dp, block)                                                 \
     for (Param **at_ = (dp)->model->params.items + (dp)->model->block_starts[block],        \
                **end_ = (dp)->model->params.items + (dp)->model->block_starts[(block) + 1], \
@@ -95,6 +97,7 @@ static void await_weights(DataParallel *dp, int64_t block) {
 
 void data_parallel_all_gather_weights(DataParallel *dp, bool all) {
     const int64_t blocks = block_count(&dp->model->settings->model);
+    tied_embedding_send_weights(dp->model, all);
     for (int64_t block = 0; block < blocks; block++) {
         FOR_EACH_PARAM_OF (param, dp, block) {
             if (param->replicas.size > 1 && !param->fsdp_sharded && (all || param->grad_started))
@@ -164,8 +167,9 @@ static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *receiv
     const ProcessGroup group = param->replicas;
     comm->sent = param->grad;
     comm->parts = suballocate(dp, dp->received, received_used, parts_shape(param));
-    comm->accumulates = param->fsdp_sharded && param->own_grad_started;
-    param->own_grad_started = true;
+    Param *holder = param_shard_holder(param);
+    comm->accumulates = param->fsdp_sharded && holder->own_grad_started;
+    holder->own_grad_started = true;
     if (dp->model->comm->memory_only)
         return;
     comm->gradients = exchange_open(dp->model->comm, CHANNEL_GRADIENTS, group);

@@ -18,15 +18,25 @@ void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int
     layout->pipeline = group_around(rank, stage, p->pp);
     layout->tensor = group_around(rank, 1, p->tp);
     layout->sequence = group_around(rank, 1, sequence);
+    layout->context = group_around(rank, p->tp, p->cp);
     layout->data = group_around(rank, sequence, stage / sequence);
     layout->experts = group_around(rank, 1, p->ep);
     layout->tensor_replicas = group_around(rank, p->tp, stage / p->tp);
     layout->expert_replicas = group_around(rank, p->ep, stage / p->ep);
+    layout->embedding = group_around(rank, 1, 1);
     const int64_t domain = p->domain ? p->domain : host_ranks;
     layout->domain =
         (int)(domain >= ranks || (p->domain && domain >= p->ep) ? p->ep : gcd_i64(domain, p->ep));
     layout->across_domains = group_around(rank, layout->domain, p->ep / layout->domain);
     layout->within_domain = group_around(rank, 1, layout->domain);
+}
+
+void layout_tie_embeddings(Layout *layout) {
+    const ProcessGroup stages = layout->pipeline;
+    const int last = stages.size - 1;
+    if (last > 0 && (stages.index == 0 || stages.index == last))
+        layout->embedding =
+            (ProcessGroup){stages.first, last * stages.stride, 2, stages.index == last};
 }
 
 bool layout_has_block(const Layout *layout, int64_t block) {
@@ -81,10 +91,10 @@ static void connect_links(const Layout *layout, Comm *comm, bool forward) {
 void groups_connect(const Layout *layout, Comm *comm) {
     if (!comm->transport || !transport_for(comm->transport, CHANNEL_MODEL)->connect)
         return;
-    const ProcessGroup model[] = {layout->tensor, layout->sequence, layout->across_domains,
-                                  layout->within_domain};
+    const ProcessGroup model[] = {layout->tensor, layout->sequence, layout->context,
+                                  layout->across_domains, layout->within_domain};
     const ProcessGroup replicas[] = {layout->stage, layout->tensor_replicas,
-                                     layout->expert_replicas};
+                                     layout->expert_replicas, layout->embedding};
     for (size_t i = 0; i < COUNT_OF(model); i++)
         connect_group(comm, CHANNEL_MODEL, model[i]);
     for (size_t i = 0; i < COUNT_OF(replicas); i++) {

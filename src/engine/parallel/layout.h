@@ -10,11 +10,15 @@ typedef struct {
     ProcessGroup world, stage, pipeline;
     ProcessGroup tensor;   // tensor parallelism, with sequence parallelism
     ProcessGroup sequence; // tensor x context parallelism: the ranks that split the same sequences
+    ProcessGroup context;  // context parallelism
     ProcessGroup data;     // data parallelism
     ProcessGroup experts;  // expert parallelism
 
     // The data-parallel replicas of a tensor-parallel weight, and of a rank's experts.
     ProcessGroup tensor_replicas, expert_replicas;
+    // With tied embeddings, a rank of the first pipeline stage and its peer on the last. Any other
+    // rank is alone in this group.
+    ProcessGroup embedding;
     // The two hops of expert dispatch: the ranks with this rank's index in each domain, and the
     // ranks of this rank's domain.
     ProcessGroup across_domains, within_domain;
@@ -27,6 +31,9 @@ typedef struct {
 // Sets the process groups and the domain. layout_create() checks the sizes, and then calls this.
 void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int ranks,
                         int host_ranks);
+
+// Sets up the embedding group, which only a model with tied embeddings needs.
+void layout_tie_embeddings(Layout *layout);
 
 bool layout_has_block(const Layout *layout, int64_t block);
 

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "engine/parallel/tied_embedding.h"
+
 typedef struct {
     Pipeline *pipeline;
     Model *model;
@@ -239,6 +241,8 @@ void pipeline_run(Pipeline *pipeline, const GlobalBatch *batch, const StepContex
         await(device, &pipeline->exchanges[number]);
     data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, before);
+    if (step_runs_backward(step))
+        tied_embedding_reduce_grad(pipeline->model);
     pipeline_schedule_free(&other);
 }
 

@@ -217,7 +217,7 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Dataset *dataset = &trainer->dataset;
     *m = train_step(trainer);
     // Expert loads are counted in the backward pass, which the indexer's warm-up skips.
-    if (is_due(m->step, recipe->log.expert_load_every) &&
+    if (is_due(m->step, recipe->log.expert_load_every) && recipe_has_experts(recipe) &&
         dsa_phase_at(&recipe->engine, m->step) != PHASE_INDEXER_WARMUP) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);
         m->experts = recipe->model.n_routed_experts;

@@ -57,6 +57,13 @@ static void every_model_type_agrees(void **state) {
         check_fixture(FAMILY[i]);
 }
 
+static void every_model_type_with_grouped_query_attention_agrees(void **state) {
+    static const char *const FAMILY[] = {"llama", "llama_mha", "qwen2",
+                                         "qwen3", "qwen3_moe", "glm4_moe"};
+    for (size_t i = 0; i < COUNT_OF(FAMILY); i++)
+        check_form(FAMILY[i], "expected", "");
+}
+
 // The reference runs each document alone, so these also show that packing and padding leak nothing.
 static void the_extra_losses_agree_with_autograd(void **state) {
     const char *weights = "loss.mtp=0.3 loss.indexer=0.7 loss.balance=0.2";
@@ -64,6 +71,7 @@ static void the_extra_losses_agree_with_autograd(void **state) {
     check_case("mtp_shared", "expected", text_of("%s mtp.depth=3", weights));
     check_case("mtp_shared", "warmup", text_of("%s indexer.warmup_steps=1", weights));
     check_case("softmax_balance", "expected", "loss.balance=0.2");
+    check_form("glm4_moe_mtp", "expected", "loss.mtp=0.3 loss.balance=0.2 mtp.depth=2");
 }
 
 static void the_fixtures_depend_on_the_selection(void **state) {
@@ -146,6 +154,7 @@ int main(void) {
         TEST(fp32_logits_loss_and_gradients_agree),
         TEST(groups_packing_masks_and_sharded_weights_agree),
         TEST(every_model_type_agrees),
+        TEST(every_model_type_with_grouped_query_attention_agrees),
         TEST(the_extra_losses_agree_with_autograd),
         TEST(the_fixtures_depend_on_the_selection),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),

@@ -14,13 +14,16 @@ typedef struct {
 
 // The sizes that depend only on the model's config. A NULL name or key ends an array early.
 typedef struct {
-    int64_t heads, rotary_dim;
+    int64_t heads, kv_heads, rotary_dim;
+    bool yarn_scales_softmax;  // YaRN's mscale_all_dim changes the softmax scale, as in DeepSeek's
+                               // code
+    bool normalizes_qk;        // QK norm, which would cancel QK-clip
     HeadDims dense, sparse;    // `sparse` applies when DSA selects the keys
     int64_t kv_cache_dim;      // KV cache elements per token and layer
     int64_t indexer_query_dim; // input width of the DSA indexer's query projection
     int64_t tp_heads;          // the head count that parallel.tp must divide
     const char *tp_heads_key;  // the setting that gives tp_heads, for error messages
-    int64_t norm_weights; // the parameter count of the norms; `projections` has all other weights
+    int64_t norm_weights;      // the parameter count of the norms; `projections` has the matrices
     struct {
         const char *name;
         int64_t inputs, outputs;
@@ -54,7 +57,7 @@ typedef struct {
     bool known;  // `keys` is already filled in; otherwise this layer's indexer fills it in
 } Selection;
 
-// QK-clip multiplies these local rows of `param` by `scale`.
+// QK-clip multiplies these local rows of `param`, and their biases, by `scale`.
 typedef struct {
     const Param *param;
     Range rows;
@@ -70,6 +73,7 @@ struct AttentionKind {
     // out = residual + attention(x). It updates `max_logits` and pass->cache if they are present.
     void (*forward)(const Pass *pass, const Attention *attention, AttentionSaved *saved, Tensor out,
                     Tensor x, Tensor residual, Selection selection);
+    // `dx` is absent if nothing needs the input's gradient.
     void (*backward)(const Pass *pass, const Attention *attention, const AttentionSaved *saved,
                      Tensor dx, Tensor dy, LinearInput x);
     // Lists the rows to rescale to multiply a local head's logits by `scale`. Returns the count.

@@ -13,7 +13,9 @@ static AttentionShape mla_shape(const ModelConfig *config) {
     const int64_t hidden = config->hidden_size, queries = n.heads * (n.nope + n.rope);
     return (AttentionShape){
         .heads = n.heads,
+        .kv_heads = n.heads,
         .rotary_dim = n.rope,
+        .yarn_scales_softmax = true,
         .dense = {n.nope + n.rope, n.value},
         .sparse = {n.rank + n.rope, n.rank}, // the absorbed form
         .kv_cache_dim = n.rank + n.rope,     // the normalized latent and the rotary key

@@ -24,6 +24,18 @@ static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencie
     }
 }
 
+// Like YaRN, but it interpolates by the number of rotations over the original context.
+static void apply_llama3(const RopeScaling *scaling, int64_t pairs, float *frequencies) {
+    const float low = (float)scaling->low_freq_factor, high = (float)scaling->high_freq_factor;
+    for (int64_t i = 0; i < pairs; i++) {
+        const float wavelength = (float)(2 * M_PI) / frequencies[i],
+                    turns = (float)scaling->original_max_position_embeddings / wavelength,
+                    kept = fminf(fmaxf((turns - low) / (high - low), 0), 1);
+        frequencies[i] =
+            (1 - kept) * frequencies[i] / (float)scaling->factor + kept * frequencies[i];
+    }
+}
+
 static double magnitude(const RopeScaling *yarn, double mscale) {
     return 1 + 0.1 * fmax(mscale, 0) * log(yarn->factor);
 }
@@ -47,10 +59,23 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     // The softmax scale is 1/sqrt(qk_dim) of the unabsorbed head, even when absorbed MLA uses a
     // larger dimension.
     double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
-    if (config->rope_type == ROPE_YARN) {
+    const RopeScaling *scaling = &config->rope_scaling;
+    switch (config->rope_type) {
+    case ROPE_DEFAULT:
+        break;
+    case ROPE_LINEAR:
+        for (int64_t i = 0; i < pairs; i++)
+            frequencies[i] /= (float)scaling->factor;
+        break;
+    case ROPE_LLAMA3:
+        apply_llama3(scaling, pairs, frequencies);
+        break;
+    case ROPE_YARN:
         apply_yarn(config, shape.rotary_dim, frequencies);
-        gain = rotary_gain(&config->rope_scaling);
-        scale *= pow(magnitude(&config->rope_scaling, config->rope_scaling.mscale_all_dim), 2);
+        gain = rotary_gain(scaling);
+        if (shape.yarn_scales_softmax)
+            scale *= pow(magnitude(scaling, scaling->mscale_all_dim), 2);
+        break;
     }
     const Rope rope = {
         device_tensor(device, MEMORY_BUFFERS, "rope frequencies", DTYPE_F32, 1, pairs), (float)gain,

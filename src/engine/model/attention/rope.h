@@ -1,4 +1,5 @@
-// Rotary position embeddings (RoPE). As in transformers, YaRN applies at every sequence length.
+// Rotary position embeddings (RoPE), with linear, YaRN or Llama 3 scaling. As in transformers, the
+// scaling applies at every sequence length.
 #pragma once
 
 #include "config/model_config.h"

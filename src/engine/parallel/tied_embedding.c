@@ -1,0 +1,42 @@
+#include "engine/parallel/tied_embedding.h"
+
+enum { EMBEDDING_STAGE, HEAD_STAGE };     // indices in the embedding group
+enum { MAX_RECEIVED_ELEMENTS = 1 << 24 }; // bounds the buffer for the received gradient
+
+static const Param *local_table(const Model *model) {
+    return model->layout->embedding.index == HEAD_STAGE ? model->head : model->embedding;
+}
+
+// Sends `tensor` if this rank is `sender`, and otherwise receives it.
+static void transfer(Model *model, Channel channel, int sender, Tensor tensor) {
+    const ProcessGroup group = model->layout->embedding;
+    Exchange exchange = exchange_open(model->comm, channel, group);
+    (group.index == sender ? send_tensor : receive_tensor)(&exchange, !group.index, tensor);
+    exchange_now(model->device, &exchange);
+}
+
+void tied_embedding_reduce_grad(Model *model) {
+    const Param *table = local_table(model);
+    if (model->layout->embedding.size == 1 || table->spec.frozen)
+        return;
+    const int64_t rows = table->own.count,
+                  step = max_i64(1, MAX_RECEIVED_ELEMENTS / table->cols.count);
+    for (int64_t row = 0; row < rows; row += step) {
+        const Tensor grad = tensor_rows(param_own_grad(table), row, min_i64(step, rows - row));
+        if (table == model->head) {
+            transfer(model, CHANNEL_GRADIENTS, HEAD_STAGE, grad);
+            continue;
+        }
+        const ArenaMark mark = scratch_mark(model->device);
+        const Tensor received = scratch_like(model->device, "the LM head's gradient", grad);
+        transfer(model, CHANNEL_GRADIENTS, HEAD_STAGE, received);
+        op_add_parts(model->device, &(AddPartsArgs){grad, received, grad});
+        device_release(model->device, mark);
+    }
+}
+
+void tied_embedding_send_weights(Model *model, bool always) {
+    const Param *table = local_table(model);
+    if (model->layout->embedding.size > 1 && table->own.count && (always || table->grad_started))
+        transfer(model, CHANNEL_WEIGHTS, EMBEDDING_STAGE, param_own_value(table));
+}
