@@ -12,6 +12,29 @@
                 "model.num_nextn_predict_layers=1 mtp.depth=2 loss.balance=0.1 loss.indexer=0.5 " \
                 "train.seq_len=48 train.global_batch=8 precision=fp32 train.threads=1 "
 
+// A model of each type with grouped-query attention. Each has 8 query heads and 2 key-value heads,
+// so parallel.tp=2 shards the key-value heads, and a larger parallel.tp replicates them.
+#define GQA_SIZES                                                                              \
+    "model.config=none model.hidden_size=24 model.intermediate_size=40 model.head_dim=6 "      \
+    "model.num_hidden_layers=5 model.num_attention_heads=8 model.num_key_value_heads=2 "       \
+    "model.vocab_size=131 model.initializer_range=0.15 train.seq_len=48 train.global_batch=8 " \
+    "precision=fp32 train.threads=1 "
+#define GQA_EXPERTS                                                                        \
+    "model.n_routed_experts=8 model.num_experts_per_tok=2 model.moe_intermediate_size=12 " \
+    "loss.balance=0.1 "
+#define TIED "model.tie_word_embeddings=true "
+#define SPLIT_LLAMA                                                                        \
+    GQA_SIZES TIED "model.model_type=llama model.attention_bias=true model.mlp_bias=true " \
+                   "model.pad_token_id=70 "
+#define SPLIT_QWEN2 GQA_SIZES "model.model_type=qwen2 "
+#define SPLIT_QWEN3 GQA_SIZES TIED "model.model_type=qwen3 "
+#define SPLIT_QWEN3_MOE \
+    GQA_SIZES GQA_EXPERTS "model.model_type=qwen3_moe model.decoder_sparse_step=2 "
+#define SPLIT_GLM4_MOE                                                             \
+    GQA_SIZES GQA_EXPERTS TIED "model.model_type=glm4_moe model.head_dim=8 "       \
+                               "model.attention_bias=true model.use_qk_norm=true " \
+                               "model.num_nextn_predict_layers=1 mtp.depth=2 "
+
 // AdamW divides a gradient by its own size plus this epsilon. With the default, the last bits of a
 // gradient that nearly cancels decide much of a weight's first step, and FP32 runs drift apart.
 #define STEADY_UPDATES "optimizer.eps=1e-5 "

@@ -7,6 +7,25 @@ static const char *one_of(uint64_t *counter, const char *choices) {
     return words.items[draw(counter, 0, (int64_t)words.count - 1)];
 }
 
+static const char *with_choices(uint64_t *counter, const char *settings, const char *const *choices,
+                                size_t count) {
+    for (size_t i = 0; i < count; i++)
+        settings = text_of("%s %s", settings, one_of(counter, choices[i]));
+    return settings;
+}
+
+static const char *random_gqa_model(uint64_t *counter) {
+    static const char *const TYPES[] = {SPLIT_LLAMA, SPLIT_QWEN2, SPLIT_QWEN3, SPLIT_QWEN3_MOE,
+                                        SPLIT_GLM4_MOE};
+    static const char *const CHOICES[] = {
+        "model.num_key_value_heads=1 model.num_key_value_heads=2 model.num_key_value_heads=8",
+        "model.tie_word_embeddings=true model.tie_word_embeddings=false",
+        "model.pad_token_id=70 model.pad_token_id=null",
+    };
+    return with_choices(counter, TYPES[draw(counter, 0, COUNT_OF(TYPES) - 1)], CHOICES,
+                        COUNT_OF(CHOICES));
+}
+
 const char *random_model(uint64_t *counter) {
     static const char *const CHOICES[] = {
         "train.attention=absorbed train.attention=expanded",
@@ -19,11 +38,10 @@ const char *random_model(uint64_t *counter) {
         "model.pad_token_id=70 model.pad_token_id=null",
         "indexer.dense_steps=0 indexer.dense_steps=0 indexer.dense_steps=1",
         "model.q_lora_rank=16 model.model_type=deepseek_v3\tmodel.q_lora_rank=null",
+        "model.tie_word_embeddings=false model.tie_word_embeddings=true",
     };
-    const char *settings = SPLIT_MODEL;
-    for (size_t i = 0; i < COUNT_OF(CHOICES); i++)
-        settings = text_of("%s %s", settings, one_of(counter, CHOICES[i]));
-    return settings;
+    return draw(counter, 0, 1) ? random_gqa_model(counter)
+                               : with_choices(counter, SPLIT_MODEL, CHOICES, COUNT_OF(CHOICES));
 }
 
 // The bars of the layout string fall anywhere, so some chunks are empty.
@@ -55,8 +73,7 @@ Split random_split(uint64_t *counter, const char *model, int64_t sequences, int6
     for (bool divides = false;;) {
         Split s = {(int)draw(counter, 2, 8), text_of("%s train.global_batch=%d train.seq_len=%d",
                                                      model, (int)sequences, (int)seq_len)};
-        for (size_t i = 0; i < COUNT_OF(CHOICES); i++)
-            s.settings = text_of("%s %s", s.settings, one_of(counter, CHOICES[i]));
+        s.settings = with_choices(counter, s.settings, CHOICES, COUNT_OF(CHOICES));
         Recipe recipe;
         Layout layout;
         assert_ok(load_settings(&recipe, NULL, s.settings, NULL, &error));

@@ -104,6 +104,22 @@ static GlobalBatch whole_batch(const Rig *rig) {
                          .computes_grads = true};
 }
 
+static void add_gradients(Arrays *arrays, Engine *engine) {
+    SliceList grads = {0};
+    for (size_t i = 0; i < engine->model.params.count; i++) {
+        const Param *param = engine->model.params.items[i];
+        if (param->grad_started)
+            slices_add_param(&grads, param, param->grad, "grad.");
+    }
+    arrays_add_slices(arrays, &engine->device, grads);
+}
+
+Arrays rig_gradients(Rig *rig) {
+    Arrays arrays = arrays_create();
+    add_gradients(&arrays, &rig->engine);
+    return arrays;
+}
+
 Arrays rig_probe(Rig *rig) {
     Engine *engine = &rig->engine;
     Arrays arrays = arrays_create();
@@ -117,14 +133,7 @@ Arrays rig_probe(Rig *rig) {
     *arrays_add(&arrays, "mtp_loss", 1)->values = (float)losses.mtp;
     *arrays_add(&arrays, "indexer_loss", 1)->values = (float)losses.indexer;
     *arrays_add(&arrays, "balance_loss", 1)->values = (float)losses.balance;
-
-    SliceList grads = {0};
-    for (size_t i = 0; i < engine->model.params.count; i++) {
-        const Param *param = engine->model.params.items[i];
-        if (param->grad_started)
-            slices_add_param(&grads, param, param->grad, "grad.");
-    }
-    arrays_add_slices(&arrays, &engine->device, grads);
+    add_gradients(&arrays, engine);
     return arrays;
 }
 

@@ -38,4 +38,5 @@ Arrays probe_with(const char *settings, const char *batch_file);
 double rig_step(Rig *rig, double rate);
 
 Arrays rig_weights(Rig *rig);
+Arrays rig_gradients(Rig *rig); // of the last step or probe
 Param *rig_param(Rig *rig, const char *first_name);

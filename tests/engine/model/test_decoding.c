@@ -2,12 +2,13 @@
 #include "base/random.h"
 #include "run/infer/generator.h"
 #include "support/choices.h"
-#include "support/process.h"
+#include "support/layouts.h"
 #include "support/rig.h"
 
 #define MODEL                                                                             \
     SMALL_MODEL "model.num_hidden_layers=4 model.initializer_range=0.15 train.threads=1 " \
                 "train.global_batch=1 loss.indexer=0 "
+#define ONE_SEQUENCE "train.global_batch=1 model.vocab_size=256 model.num_hidden_layers=2 "
 
 typedef struct {
     Recipe recipe;
@@ -72,6 +73,14 @@ static void cached_logits_equal_those_of_training(void **state) {
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         compare_with_training(text_of(MODEL "precision=fp32 %s", CASES[i]), FP32_DRIFT, 1e-5);
+}
+
+static void grouped_query_attention_decodes_as_it_trains(void **state) {
+    static const char *const CASES[] = {SPLIT_LLAMA, SPLIT_QWEN2 "lora.rank=2", SPLIT_QWEN3,
+                                        SPLIT_QWEN3_MOE, SPLIT_GLM4_MOE};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        compare_with_training(text_of("%s " ONE_SEQUENCE, CASES[i]), FP32_DRIFT, 1e-5);
+    compare_with_training(SPLIT_QWEN3 ONE_SEQUENCE "precision=bf16", 0.02, 0.02);
 }
 
 static void cached_logits_are_within_rounding_in_low_precision(void **state) {
@@ -165,6 +174,7 @@ static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(cached_logits_equal_those_of_training),
+        TEST(grouped_query_attention_decodes_as_it_trains),
         TEST(cached_logits_are_within_rounding_in_low_precision),
         TEST(a_cache_can_be_written_over),
         TEST(tokens_are_drawn_with_their_probabilities),

@@ -11,7 +11,9 @@
     SMALL_MODEL "model.num_hidden_layers=4 model.num_attention_heads=4 model.vocab_size=131 "    \
                 "model.initializer_range=0.15 loss.indexer=0 loss.balance=0.1 train.seq_len=24 " \
                 "train.global_batch=4 train.threads=1 precision=fp32 "
-#define LORA BASE "lora.rank=3 lora.alpha=5 "
+#define ADAPTERS "lora.rank=3 lora.alpha=5 "
+#define LORA BASE ADAPTERS
+#define FOUR "train.global_batch=4 "
 #define WITH_MTP "model.num_nextn_predict_layers=1 mtp.depth=2 loss.mtp=0.3 "
 static const double SCALE = 5.0 / 3;
 
@@ -95,6 +97,23 @@ static void project_gradient(const Slice *slice, void *context) {
     }
 }
 
+static void check_chain_rule(const char *model, const char *targets) {
+    Rig *adapted = open_randomized(text_of("%s " ADAPTERS "%s", model, targets)),
+        *full = rig_open(model, "batch.st", NULL);
+    ChainRule c = {.weights = rig_weights(adapted), .expected = arrays_create()};
+    for_each_adapted(adapted, full, merge, &c.weights);
+    record_choices(FP32_DRIFT);
+    c.full = rig_probe(full);
+    replay_choices();
+    const Arrays outputs = arrays_without(c.full, "grad.");
+    for (const Array *a = outputs.items; a < outputs.items + outputs.count; a++)
+        *arrays_add(&c.expected, a->name, a->count) = *a;
+    for_each_adapted(adapted, full, project_gradient, &c);
+    assert_probes_agree(rig_probe(adapted), c.expected, 1e-5, model);
+    rig_close(adapted);
+    rig_close(full);
+}
+
 static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
     static const char *const CASES[][2] = {
         {"train.attention=absorbed", ""},
@@ -108,21 +127,32 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
         {WITH_MTP "train.recompute=full", "lora.targets=attention"},
     };
     write_awkward_batch("batch.st", 4, 24, 1);
-    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
-        Rig *adapted = open_randomized(text_of(LORA "%s %s", CASES[i][0], CASES[i][1])),
-            *full = rig_open(text_of(BASE "%s", CASES[i][0]), "batch.st", NULL);
-        ChainRule c = {.weights = rig_weights(adapted), .expected = arrays_create()};
-        for_each_adapted(adapted, full, merge, &c.weights);
-        record_choices(FP32_DRIFT);
-        c.full = rig_probe(full);
-        replay_choices();
-        const Arrays outputs = arrays_without(c.full, "grad.");
-        for (const Array *a = outputs.items; a < outputs.items + outputs.count; a++)
-            *arrays_add(&c.expected, a->name, a->count) = *a;
-        for_each_adapted(adapted, full, project_gradient, &c);
-        assert_probes_agree(rig_probe(adapted), c.expected, 1e-5, CASES[i][0]);
-        rig_close(adapted);
-        rig_close(full);
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        check_chain_rule(text_of(BASE "%s", CASES[i][0]), CASES[i][1]);
+    check_chain_rule(SPLIT_LLAMA FOUR, "");
+    check_chain_rule(SPLIT_QWEN2 FOUR, "lora.targets=[q_proj,v_proj]");
+    check_chain_rule(SPLIT_QWEN3 FOUR "train.recompute=selective", "lora.targets=k_proj");
+    check_chain_rule(SPLIT_QWEN3_MOE FOUR "train.recompute=full", "");
+    check_chain_rule(SPLIT_GLM4_MOE FOUR, "lora.targets=attention");
+}
+
+// A probe asks for the logits of every token, so only a training step skips any.
+static void the_frozen_head_skips_tokens_without_a_target_and_no_bit_changes(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 1);
+    for (int i = 0; i < 2; i++) {
+        Rig *rig =
+            open_randomized(text_of("%s loss.chunk=32 train.micro_batch=8",
+                                    i ? SPLIT_GLM4_MOE ADAPTERS : LORA "train.global_batch=8"));
+        rig->engine.device.poison = true;
+        OpTotals all, skipping;
+        count_ops(&rig->engine.device, &all);
+        const Arrays expected = arrays_without(rig_probe(rig), "logits");
+        count_ops(&rig->engine.device, &skipping);
+        assert_true((float)rig_step(rig, 0) == array_named(expected, "loss").values[0]);
+        rig->engine.device.observer = (OpObserver){0};
+        assert_arrays_agree(rig_gradients(rig), arrays_without(expected, "loss"), 0);
+        assert_true(4 * skipping.calls[OP_cross_entropy] < 3 * all.calls[OP_cross_entropy]);
+        rig_close(rig);
     }
 }
 
@@ -169,13 +199,16 @@ static void a_new_adapter_changes_nothing(void **state) {
 
 static void only_adapters_move_and_only_they_have_state(void **state) {
     static const char *const CASES[] = {
-        WITH_MTP "loss.indexer=0.5", "precision=bf16 optimizer.state=bf16 train.attention=absorbed",
-        "precision=mxfp8",
-        "precision=bf16 optimizer.state=lean train.micro_batch=4 train.attention=absorbed"};
+        BASE WITH_MTP "loss.indexer=0.5 model.n_routed_experts=4",
+        BASE
+        "precision=bf16 optimizer.state=bf16 train.attention=absorbed model.n_routed_experts=4",
+        BASE "precision=mxfp8 model.n_routed_experts=4",
+        BASE "precision=bf16 optimizer.state=lean train.micro_batch=4 train.attention=absorbed "
+             "model.n_routed_experts=4",
+        SPLIT_LLAMA FOUR "precision=mxfp8 optimizer.state=lean train.micro_batch=4"};
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Rig *rig =
-            rig_open(text_of(LORA "optimizer.weight_decay=0 model.n_routed_experts=4 %s", CASES[i]),
-                     NULL, NULL);
+            rig_open(text_of("%s " ADAPTERS "optimizer.weight_decay=0", CASES[i]), NULL, NULL);
         rig->engine.device.poison = true;
         const Arrays before = rig_weights(rig);
         const double first = rig_step(rig, 1e-2);
@@ -246,8 +279,8 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
             "train.attention=absorbed train.recompute=selective"},
     };
     static const char *const MODELS[] = {
-        LORA,
-        LORA WITH_MTP "loss.indexer=0.5 lora.targets=[kv_a_proj_with_mqa,kv_b_proj,up_proj] "};
+        LORA, LORA WITH_MTP "loss.indexer=0.5 lora.targets=[kv_a_proj_with_mqa,kv_b_proj,up_proj] ",
+        SPLIT_GLM4_MOE FOUR ADAPTERS};
     write_awkward_batch("batch.st", 4, 24, 2);
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
         Rig *alone = open_randomized(MODELS[m]);
@@ -276,13 +309,25 @@ static double matmul_flops_of(const char *settings, double *formula) {
     return counted;
 }
 
+// Counts all layers but the first, which skips some of its dgrad.
+static double later_layers_flops(int rank, const char *targets, double *formula) {
+    const char *settings =
+        text_of(BASE "model.first_k_dense_replace=2 lora.rank=%d %s", rank, targets);
+    double first;
+    const double counted =
+        matmul_flops_of(settings, formula) -
+        matmul_flops_of(text_of("%s model.num_hidden_layers=1", settings), &first);
+    *formula -= first;
+    return counted;
+}
+
 // The formula leaves out the recomputed low-rank activations, which cost one more forward pass.
 static void the_flops_of_adapters_are_counted(void **state) {
     static const char *const TARGETS[] = {"", "lora.targets=[q_b_proj,kv_a_proj_with_mqa,up_proj]"};
     for (size_t i = 0; i < COUNT_OF(TARGETS); i++) {
         double small, large;
-        const double counted = matmul_flops_of(text_of(BASE "lora.rank=5 %s", TARGETS[i]), &large) -
-                               matmul_flops_of(text_of(BASE "lora.rank=2 %s", TARGETS[i]), &small);
+        const double counted =
+            later_layers_flops(5, TARGETS[i], &large) - later_layers_flops(2, TARGETS[i], &small);
         assert_near(counted, (large - small) * 4 / 3, 1e-6 * counted);
     }
 }
@@ -330,6 +375,7 @@ static void what_would_change_the_base_or_names_no_matrix_is_refused(void **stat
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(gradients_are_the_merged_models_by_the_chain_rule),
+        TEST(the_frozen_head_skips_tokens_without_a_target_and_no_bit_changes),
         TEST(matrices_are_targeted_by_name_or_by_group),
         TEST(a_frozen_indexers_loss_is_measured_and_changes_no_gradient),
         TEST(a_new_adapter_changes_nothing),

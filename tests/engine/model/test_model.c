@@ -1,7 +1,7 @@
 // Properties that the model must have whatever its weights.
 #include "engine/model/flops.h"
 #include "support/choices.h"
-#include "support/process.h"
+#include "support/layouts.h"
 #include "support/rig.h"
 
 #define MODEL SMALL_MODEL "model.initializer_range=0.2 train.global_batch=8 "
@@ -52,6 +52,19 @@ static Arrays after_three_steps(const char *settings, bool poison) {
     return arrays;
 }
 
+static void check_same_bits(const char *model) {
+    const char *settings =
+        text_of("%s train.seq_len=41 train.micro_batch=4 train.threads=1", model);
+    const Arrays expected = after_three_steps(settings, false);
+    assert_arrays_agree(after_three_steps(settings, true), expected, 0);
+    assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false), expected,
+                        0);
+    assert_arrays_agree(after_three_steps(text_of("%s train.recompute=selective", settings), true),
+                        expected, 0);
+    assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true),
+                        expected, 0);
+}
+
 static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
     static const char *const VARIANTS[] = {
         "precision=fp32",
@@ -64,19 +77,11 @@ static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
         "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1",
         "optimizer.state=bf16 optimizer.name=muon optimizer.qk_clip=1",
         EVERY_LOSS "optimizer.state=lean train.global_batch=4"};
-    for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
-        const char *settings =
-            text_of(MODEL "train.seq_len=41 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
-        const Arrays expected = after_three_steps(settings, false);
-        assert_arrays_agree(after_three_steps(settings, true), expected, 0);
-        assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false),
-                            expected, 0);
-        assert_arrays_agree(
-            after_three_steps(text_of("%s train.recompute=selective", settings), true), expected,
-            0);
-        assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true),
-                            expected, 0);
-    }
+    for (size_t i = 0; i < COUNT_OF(VARIANTS); i++)
+        check_same_bits(text_of(MODEL "%s", VARIANTS[i]));
+    check_same_bits(SPLIT_LLAMA "precision=bf16 optimizer.name=muon optimizer.qk_clip=1");
+    check_same_bits(SPLIT_GLM4_MOE
+                    "precision=mxfp8 mxfp8.head=true optimizer.state=lean train.global_batch=4");
 }
 
 static void a_token_cannot_see_the_future(void **state) {
@@ -347,6 +352,17 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
     }
 }
 
+static void the_flops_of_grouped_query_attention_are_counted(void **state) {
+    Rig *rig = rig_open(SPLIT_QWEN3, NULL, NULL);
+    OpTotals totals;
+    count_ops(&rig->engine.device, &totals);
+    rig_probe(rig);
+    // Each of 5 layers has two QK norms, and 8 heads of width 6 that see 24 keys on average.
+    assert_near(model_flops_per_token(&rig->recipe.engine, PHASE_DENSE),
+                totals.flops[OP_matmul] / (8 * 48) + 5 * 6 * (2 * 6 + 8 * 24 * 2 * 6), 1e-3);
+    rig_close(rig);
+}
+
 // At GLM-5's widths a pair of tokens costs 1,088 multiply-adds absorbed, and 512 expanded.
 static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
     static const struct {
@@ -410,6 +426,7 @@ int main(void) {
         TEST(the_latent_epsilon_is_the_one_asked_for),
         TEST(micro_batches_of_3_and_29_tokens_commute),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),
+        TEST(the_flops_of_grouped_query_attention_are_counted),
         TEST(each_layer_takes_the_cheaper_form_of_attention),
         TEST(flops_equal_those_of_published_runs),
     };

@@ -1,5 +1,5 @@
-// The bf16 and lean optimizer states, compared with the FP32 state.
-#include "support/process.h"
+// The bf16 and lean optimizer states, compared with the FP32 state; and QK-clip.
+#include "support/layouts.h"
 #include "support/rig.h"
 
 #define MODEL SMALL_MODEL EVERY_LOSS "model.initializer_range=0.2 train.global_batch=4 "
@@ -44,6 +44,52 @@ static void streamed_gradients_are_complete_and_never_all_exist(void **state) {
     assert_true(lean->engine.plan.by_kind[MEMORY_GRADIENTS] <
                 full->engine.plan.by_kind[MEMORY_GRADIENTS] / 8);
     assert_arrays_agree(state_of(lean), state_of(full), 0x1p-7);
+}
+
+static void a_tied_embedding_is_updated_once_with_both_gradients(void **state) {
+#define ONE_MICRO_BATCH SPLIT_GLM4_MOE "precision=bf16 train.micro_batch=8 optimizer.clip=0 "
+    Rig *lean = after_a_step(ONE_MICRO_BATCH "optimizer.state=lean", 0.1);
+    Rig *full = after_a_step(ONE_MICRO_BATCH "optimizer.gradients=bf16", 0.1);
+    assert_non_null(lean->engine.model.params.grad_ready.run);
+    assert_near(lean->last.grad_norm, full->last.grad_norm, 1e-9);
+    assert_arrays_agree(state_of(lean), state_of(full), 0x1p-7);
+}
+
+// Only the first layer is checked, because clipping one layer changes the next one's input.
+static void qk_clip_brings_each_head_down_to_the_limit(void **state) {
+    enum { HEADS = 8 };
+    for (int kv_heads = 2; kv_heads <= HEADS; kv_heads *= 4) {
+        Rig *rig =
+            rig_open(text_of(SPLIT_QWEN2
+                             "model.num_key_value_heads=%d optimizer.name=muon optimizer.qk_clip=1",
+                             kv_heads),
+                     NULL, NULL);
+        Device *device = &rig->engine.device;
+        op_fill(device,
+                &(FillArgs){rig_param(rig, "model.layers.0.self_attn.q_proj.bias")->value, 0.5F});
+        op_fill(device,
+                &(FillArgs){rig_param(rig, "model.layers.0.self_attn.k_proj.bias")->value, 0.3F});
+        const Arrays before = rig_weights(rig);
+        float largest[2][HEADS];
+        for (int step = 0; step < 2; step++) {
+            rig_step(rig, 0);
+            device_read(device, largest[step], rig->engine.model.layers[0].attention.max_logits);
+        }
+        for (int head = 0; head < HEADS; head++) {
+            assert_true(largest[0][head] > 1.1);
+            assert_near(largest[1][head], 1, 1e-5);
+        }
+        // The values never change, and keys change only if no two heads share them.
+        const Arrays after = rig_weights(rig);
+        const char *const names[] = {"v_proj.weight", "k_proj.weight"};
+        for (int i = 0; i < 2; i++) {
+            const char *name = text_of("model.layers.0.self_attn.%s", names[i]);
+            assert_int_equal(relative_error(array_named(after, name), array_named(before, name)) >
+                                 0,
+                             i && kv_heads == HEADS);
+        }
+        rig_close(rig);
+    }
 }
 
 static double first_moment_size(Rig *rig) {
@@ -97,6 +143,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(value_and_remainder_are_the_exact_master),
         TEST(streamed_gradients_are_complete_and_never_all_exist),
+        TEST(a_tied_embedding_is_updated_once_with_both_gradients),
+        TEST(qk_clip_brings_each_head_down_to_the_limit),
         TEST(streaming_clips_by_the_last_steps_norm),
         TEST(streaming_skips_only_the_tensors_that_are_not_finite),
         TEST(stochastic_rounding_keeps_small_updates),

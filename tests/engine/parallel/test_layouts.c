@@ -1,4 +1,5 @@
 // No layout changes a result: raw gradients, norms and loss curves against those of one rank.
+#include "engine/backend/ref/ref.h"
 #include "run/checkpoint/distributed_checkpoint.h"
 #include "support/random_layouts.h"
 #include "support/ranks.h"
@@ -32,6 +33,83 @@ static const Split MIXED[] = {
     {6, "parallel.cp=3 parallel.ep=2 train.recompute=full train.micro_batch=2 " FSDP},
 };
 
+// These need no experts. They shard and replicate key-value heads, and give a tied LM head the
+// embedding's own weights, its FSDP shards, and a copy on another stage.
+static const Split GQA_SPLITS[] = {
+    {8, "parallel.tp=2 parallel.cp=2 parallel.pp=2 train.recompute=selective"},
+    {8, "parallel.tp=4 parallel.cp=2 " FSDP},
+    {6, "parallel.pp=3 parallel.vp=2 train.recompute=full " FSDP},
+    {4, "parallel.pp=2"},
+    {6, "parallel.cp=3"},
+    {8, "parallel.tp=8"},
+};
+
+static void check_splits(const char *model, const Split *splits, size_t count) {
+    const Arrays expected = reference_probe(model);
+    for (size_t i = 0; i < count; i++) {
+        const char *settings = text_of("%s %s", model, splits[i].settings);
+        assert_probes_agree(probe_on(splits[i].ranks, settings), expected, 1e-5, settings);
+    }
+}
+
+static void grouped_query_attention_and_tied_embeddings_give_one_ranks_gradients(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 7);
+    check_splits(SPLIT_LLAMA, GQA_SPLITS, COUNT_OF(GQA_SPLITS));
+    check_splits(SPLIT_QWEN2, GQA_SPLITS, 2);
+    check_splits(SPLIT_QWEN3, GQA_SPLITS, 2);
+    check_splits(SPLIT_QWEN3_MOE, MIXED, 2);
+    check_splits(SPLIT_GLM4_MOE, MIXED, COUNT_OF(MIXED));
+}
+
+// Sums the planned bytes of one kind of memory over the ranks of a job.
+static int64_t planned_bytes(const char *settings, int ranks, MemoryKind kind) {
+    Recipe recipe;
+    Engine *engine = keep(allocate(1, sizeof *engine));
+    int64_t bytes = 0;
+    assert_ok(load_settings(&recipe, NULL, settings, NULL, &error));
+    for (int rank = 0; rank < ranks; rank++) {
+        Layout layout;
+        assert_ok(layout_create(&layout, &recipe.engine, rank, ranks, ranks, &error));
+        engine_open_dry(engine, &recipe.engine, &layout, ref_backend(), true);
+        bytes += engine->device.arena.used[kind];
+        engine_close(engine);
+    }
+    recipe_free(&recipe);
+    return bytes;
+}
+
+// Only a pipeline's last stage has a second copy of the table, and that has no optimizer state.
+static void a_tied_embedding_is_stored_once(void **state) {
+    static const struct {
+        const char *settings;
+        int64_t saved_weights; // in tables, against an untied model
+    } CASES[] = {{"", 2}, {FSDP, 1}, {"parallel.tp=2", 1}, {"parallel.pp=2", 0}};
+    const int64_t table = (int64_t)128 * 32 * 4;
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const char *untied = text_of(SPLIT_QWEN2 "model.vocab_size=128 model.hidden_size=32 %s",
+                                     CASES[i].settings),
+                   *tied = text_of("%s " TIED, untied);
+        for (MemoryKind kind = MEMORY_WEIGHTS; kind <= MEMORY_OPTIMIZER; kind++)
+            assert_int_equal(planned_bytes(untied, 2, kind) - planned_bytes(tied, 2, kind),
+                             (kind == MEMORY_OPTIMIZER ? 2 : CASES[i].saved_weights) * table);
+    }
+}
+
+static void a_layout_that_splits_key_value_heads_or_absent_experts_is_refused(void **state) {
+    static const char *const CASES[][2] = {
+        {"model.num_attention_heads=12 model.num_key_value_heads=3 parallel.tp=2",
+         "must divide model.num_key_value_heads (3), or be a multiple of it"},
+        {"parallel.ep=2", "the model has no experts"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        Recipe recipe;
+        assert_ok(
+            load_settings(&recipe, NULL, text_of(SPLIT_QWEN2 "%s", CASES[i][0]), NULL, &error));
+        assert_refused(layout_create(&(Layout){0}, &recipe.engine, 0, 2, 1, &error), CASES[i][1]);
+        recipe_free(&recipe);
+    }
+}
+
 static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 1);
     const Arrays expected = reference_probe(SPLIT_MODEL);
@@ -63,12 +141,7 @@ static void random_layouts_of_random_models_give_one_ranks_gradients(void **stat
 
 static void the_indexer_warm_up_gives_one_ranks_gradients(void **state) {
     write_awkward_batch("batch.st", 8, 48, 2);
-    const Arrays expected = reference_probe(SPLIT_MODEL "indexer.warmup_steps=1");
-    for (size_t i = 0; i < COUNT_OF(MIXED); i++)
-        assert_probes_agree(
-            probe_on(MIXED[i].ranks,
-                     text_of(SPLIT_MODEL "indexer.warmup_steps=1 %s", MIXED[i].settings)),
-            expected, 1e-5, MIXED[i].settings);
+    check_splits(SPLIT_MODEL "indexer.warmup_steps=1", MIXED, COUNT_OF(MIXED));
 }
 
 static void imported_weights_are_divided_as_random_ones_are(void **state) {
@@ -173,6 +246,17 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
     }
 }
 
+static void grouped_query_attention_in_mxfp8_agrees_within_rounding(void **state) {
+#define STEADY_LLAMA SPLIT_LLAMA "model.initializer_range=0.01 "
+    write_awkward_batch("batch.st", 8, 48, 3);
+    const char *low = STEADY_LLAMA "precision=mxfp8 mxfp8.head=true";
+    const Arrays exact = probe_on(1, STEADY_LLAMA), one = probe_on(1, low);
+    for (size_t i = 0; i < 3; i++) {
+        const char *settings = text_of("%s %s", low, GQA_SPLITS[i].settings);
+        assert_within_rounding(probe_on(GQA_SPLITS[i].ranks, settings), one, one, exact, settings);
+    }
+}
+
 // The experts' first GEMM quantizes its input in the same way, so only their weight gradients
 // change, and only where a value is too small for its token's scale.
 static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
@@ -199,21 +283,24 @@ static void take_a_step(Job *job, void *context) {
     rig_close(rig);
 }
 
-static void the_norm_is_that_of_the_dumped_gradients(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 5);
-    const Arrays grads =
-        arrays_without(arrays_without(reference_probe(SPLIT_MODEL), "logits"), "loss");
+static void check_norms(const char *model, const Split *splits, size_t count) {
+    const Arrays grads = arrays_without(arrays_without(reference_probe(model), "logits"), "loss");
     double squares = 0;
     for (size_t i = 0; i < grads.count; i++) {
         for (int64_t j = 0; j < grads.items[i].count; j++)
             squares += pow(grads.items[i].values[j], 2);
     }
-    for (size_t i = 0; i < COUNT_OF(ONE_AXIS) + COUNT_OF(MIXED); i++) {
-        const Split s = i < COUNT_OF(ONE_AXIS) ? ONE_AXIS[i] : MIXED[i - COUNT_OF(ONE_AXIS)];
+    for (const Split *s = splits; s < splits + count; s++)
         run_ranks(
-            s.ranks, take_a_step,
-            &(NormCheck){text_of(SPLIT_MODEL "optimizer.clip=0.01 %s", s.settings), sqrt(squares)});
-    }
+            s->ranks, take_a_step,
+            &(NormCheck){text_of("%s optimizer.clip=0.01 %s", model, s->settings), sqrt(squares)});
+}
+
+static void the_norm_is_that_of_the_dumped_gradients(void **state) {
+    write_awkward_batch("batch.st", 8, 48, 5);
+    check_norms(SPLIT_MODEL, ONE_AXIS, COUNT_OF(ONE_AXIS));
+    check_norms(SPLIT_MODEL, MIXED, COUNT_OF(MIXED));
+    check_norms(SPLIT_LLAMA, GQA_SPLITS, 4);
 }
 
 static void check_curves(const char *run, const Split *splits, size_t count, const char *name) {
@@ -229,11 +316,12 @@ static void check_curves(const char *run, const Split *splits, size_t count, con
     }
 }
 
-static void twenty_steps_follow_one_ranks_curve(void **state) {
-#define RUN                                                                    \
-    SPLIT_MODEL                                                                \
+#define TWENTY_STEPS                                                           \
     "data.path=text.txt train.seq_len=24 train.global_batch=4 train.steps=20 " \
     "optimizer.lr=2e-3 eval.every=9 eval.sequences=5 checkpoint.every=0 " STEADY_UPDATES
+
+static void twenty_steps_follow_one_ranks_curve(void **state) {
+#define RUN SPLIT_MODEL TWENTY_STEPS
     static const Split ALONE[] = {{2, ""},
                                   {2, FSDP},
                                   {4, "parallel.ep=4"},
@@ -248,17 +336,39 @@ static void twenty_steps_follow_one_ranks_curve(void **state) {
                  MIXED + 1, 1, "whole");
 }
 
+// The run moves to another layout at each checkpoint, so the LM head's copy is rebuilt from the
+// stored embedding.
+static void tied_embeddings_follow_one_ranks_curve_across_resumes(void **state) {
+    const char *run =
+        SPLIT_LLAMA TWENTY_STEPS "optimizer.name=muon optimizer.qk_clip=0.5 checkpoint.every=5";
+    write_corpus("text.txt");
+    reference_run(run, "alone");
+    for (int i = 0; i < 4; i++)
+        train_on(GQA_SPLITS[i].ranks,
+                 text_of("%s parallel.tp=1 parallel.cp=1 parallel.pp=1 parallel.vp=1 "
+                         "parallel.shard=optimizer %s train.stop_after=%d",
+                         run, GQA_SPLITS[i].settings, 5 * i + 5),
+                 "moved");
+    assert_curves_agree("moved", "alone", "loss", 1e-5);
+    assert_curves_agree("moved", "alone", "grad_norm", 1e-5);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(each_axis_and_their_mixtures_give_one_ranks_gradients),
+        TEST(grouped_query_attention_and_tied_embeddings_give_one_ranks_gradients),
+        TEST(a_tied_embedding_is_stored_once),
+        TEST(a_layout_that_splits_key_value_heads_or_absent_experts_is_refused),
         TEST(random_layouts_of_random_models_give_one_ranks_gradients),
         TEST(the_indexer_warm_up_gives_one_ranks_gradients),
         TEST(imported_weights_are_divided_as_random_ones_are),
         TEST(prediction_stops_at_documents_and_not_at_shards),
         TEST(bf16_and_mxfp8_agree_within_rounding),
+        TEST(grouped_query_attention_in_mxfp8_agrees_within_rounding),
         TEST(dispatch_in_8_bits_leaves_the_forward_pass_alone),
         TEST(the_norm_is_that_of_the_dumped_gradients),
         TEST(twenty_steps_follow_one_ranks_curve),
+        TEST(tied_embeddings_follow_one_ranks_curve_across_resumes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

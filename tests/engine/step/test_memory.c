@@ -69,6 +69,12 @@ static const char *random_settings(uint64_t *counter) {
                                  "optimizer.state=lean precision=bf16"}[draw(counter, 0, 2)]);
     settings = text_of("%s model.model_type=%s", settings,
                        draw(counter, 0, 2) ? "glm_moe_dsa" : "deepseek_v2");
+    if (draw(counter, 0, 2) == 0)
+        settings = text_of("%s model.config=none model.model_type=%s model.head_dim=%d "
+                           "model.num_key_value_heads=1 model.attention_bias=true",
+                           settings, draw(counter, 0, 1) ? "llama" : "qwen3_moe",
+                           2 * (int)draw(counter, 1, 20));
+    settings = text_of("%s model.tie_word_embeddings=%d", settings, (int)draw(counter, 0, 1));
     for (size_t i = 0; i < COUNT_OF(RANGES); i++)
         settings = text_of("%s %s=%lld", settings, RANGES[i].key,
                            (long long)draw(counter, RANGES[i].least, RANGES[i].most));
