@@ -54,7 +54,11 @@ def random_gqa_config(model_type, draw):
         "qwen3": bias,
         "qwen3_moe": moe | {"num_experts": draw(4, 16), "decoder_sparse_step": draw(1, 2)},
         "glm4_moe": moe
-        | {"n_routed_experts": groups * draw(3, 6), "n_group": groups, "topk_group": draw(1, groups)}
+        | {
+            "n_routed_experts": groups * draw(3, 6),
+            "n_group": groups,
+            "topk_group": draw(1, groups),
+        }
         | {"n_shared_experts": draw(1, 2), "first_k_dense_replace": draw(0, 1)}
         | {"use_qk_norm": bool(draw(0, 1)), "partial_rotary_factor": draw(1, 2) / 2},
     }

@@ -5,7 +5,13 @@ It covers plain RoPE and ungrouped routing; transformers is the oracle for the r
 """
 
 import torch
-from torch.nn.functional import cross_entropy, layer_norm, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import (
+    cross_entropy,
+    layer_norm,
+    rms_norm,
+    scaled_dot_product_attention,
+    silu,
+)
 
 
 class Formulas:

@@ -1,10 +1,15 @@
 """Compare Moxie with transformers on a released model's real weights, in FP32.
 
 It compares the logits, the loss and every gradient on a batch of text, and then the greedy text.
+
+Over a real vocabulary, the rounding of PyTorch's FP32 cross-entropy alone changes some gradients by
+more than the tolerance. The script prints that comparison too, but passes or fails on a second one,
+in which the same FP32 model has its cross-entropy computed in FP64.
 """
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -33,28 +38,44 @@ def text_batch(tokenizer, length):
     return {"input_ids": ids, "labels": labels, "position_ids": positions}
 
 
+def fp64_cross_entropy(logits, labels, **_):
+    logits, labels = logits[:, :-1].flatten(0, 1).double(), labels[:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(logits, labels).float()
+
+
+def largest_error(title, ours, expected):
+    assert ours.keys() == expected.keys(), ours.keys() ^ expected.keys()
+    errors = {name: reference.relative_error(ours[name], expected[name]) for name in expected}
+    grads = [errors[name] for name in errors if name.startswith("grad.")]
+    print(
+        f"{title}: loss {expected['loss']:.6f}; relative errors: logits {errors['logits']:.1e}, "
+        f"loss {errors['loss']:.1e}, {len(grads)} gradients {statistics.median(grads):.1e} "
+        f"(median) and {max(grads):.1e} (worst)"
+    )
+    return float(torch.tensor(list(errors.values())).max())
+
+
 def probes_agree(weights, model, batch):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_file(batch, folder / "batch.safetensors")
         files = ["--batch", folder / "batch.safetensors", "--out", folder / "out.safetensors"]
         reference.moxie("probe", f"model.weights={weights}", "precision=fp32", *files)
-        ours, expected = load_file(folder / "out.safetensors"), reference.probe(model, batch)
-        assert ours.keys() == expected.keys(), ours.keys() ^ expected.keys()
-        errors = {name: reference.relative_error(ours[name], expected[name]) for name in expected}
-        print(f"loss {ours['loss']:.6f} (transformers {expected['loss']:.6f})")
-    grads = [name for name in errors if name.startswith("grad.")]
-    worst = max(grads, key=errors.get)
-    print(f"relative errors: logits {errors['logits']:.1e}, loss {errors['loss']:.1e}")
-    print(f"the worst of {len(grads)} gradients is {worst}, at {errors[worst]:.1e}")
-    return all(error <= TOLERANCE for error in errors.values())
+        ours = load_file(folder / "out.safetensors")
+        print(f"Moxie: loss {ours['loss']:.6f}")
+        largest_error("transformers", ours, reference.probe(model, batch))
+        model.loss_function = fp64_cross_entropy
+        title = "transformers with its cross-entropy in FP64"
+        return largest_error(title, ours, reference.probe(model, batch)) <= TOLERANCE
 
 
 def texts_agree(weights, model, tokenizer, prompt, tokens):
     options = ["--prompt", prompt, "--max-tokens", tokens, "--no-model-defaults", "--json"]
     ours = json.loads(reference.moxie("generate", weights, "precision=fp32", *options))
     inputs = tokenizer(prompt, return_tensors="pt")
-    theirs = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, repetition_penalty=1.0)
+    theirs = model.generate(
+        **inputs, max_new_tokens=tokens, do_sample=False, repetition_penalty=1.0
+    )
     ids = theirs[0, inputs.input_ids.shape[1] :].tolist()
     same = ours["ids"] == ids and ours["text"] == tokenizer.decode(ids, skip_special_tokens=True)
     print(f"{len(ids)} greedy tokens {'agree' if same else 'DIFFER'}: {prompt + ours['text']!r}")
