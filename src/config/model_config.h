@@ -85,6 +85,13 @@ static inline bool layer_has_indexer(const ModelConfig *model, int64_t layer) {
     return model_has_indexer(model) && model->indexer_types.items[layer] == INDEXER_FULL;
 }
 
+static inline int64_t leading_dense_layers(const ModelConfig *model) {
+    int64_t count = 0;
+    while (count < model->num_hidden_layers && model->mlp_layer_types.items[count] == MLP_DENSE)
+        count++;
+    return count;
+}
+
 // Returns the config as transformers interprets it: for most model types, transformers hard-codes
 // the RoPE layouts and the router's scoring and top-k method. The result shares `model`'s lists.
 ModelConfig model_as_transformers_reads(const ModelConfig *model);

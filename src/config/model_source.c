@@ -140,6 +140,8 @@ json_t *config_settings(const json_t *config, ModelType type) {
     put_section(settings, config, "model", type);
     put_aliases(settings, config, type);
     json_object_set_new(settings, "rope_parameters", rope_settings(config, type));
+    if (json_get_integer(settings, "pad_token_id") < 0) // how early Llama configs say "none"
+        json_object_del(settings, "pad_token_id");
     for (size_t i = 0; i < COUNT_OF(FALSE_IF_NULL); i++) {
         if (json_is_null(json_object_get(settings, FALSE_IF_NULL[i])))
             json_object_set_new(settings, FALSE_IF_NULL[i], json_false());

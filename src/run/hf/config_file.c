@@ -56,6 +56,20 @@ static bool has_changed(const ConfigRewrite *r, const char *key) {
     return changed;
 }
 
+// Unless the config gives them, transformers derives these sizes from the others.
+static void write_derived_sizes(const ConfigRewrite *r) {
+    const ModelConfig *m = &r->recipe->model;
+    json_put_integer(r->json, "num_key_value_heads", m->num_key_value_heads);
+    if (!model_has_mla(m) &&
+        (has_changed(r, "model.hidden_size") || has_changed(r, "model.num_attention_heads")))
+        json_put_integer(r->json, "head_dim", m->head_dim);
+    if (model_has_mla(m) &&
+        (has_changed(r, "model.qk_nope_head_dim") || has_changed(r, "model.qk_rope_head_dim"))) {
+        json_put_integer(r->json, "qk_head_dim", m->qk_nope_head_dim + m->qk_rope_head_dim);
+        json_object_del(r->json, "head_dim");
+    }
+}
+
 static void write_plain_keys(const ConfigRewrite *r) {
     static const char *const OTHER_SPELLINGS[][2] = {
         {"model.n_routed_experts", "num_experts"},
@@ -72,12 +86,6 @@ static void write_plain_keys(const ConfigRewrite *r) {
         if (has_changed(r, OTHER_SPELLINGS[i][0]))
             json_object_del(r->json, OTHER_SPELLINGS[i][1]);
     }
-    const ModelConfig *m = &r->recipe->model;
-    json_put_integer(r->json, "num_key_value_heads", m->num_attention_heads);
-    if (has_changed(r, "model.qk_nope_head_dim") || has_changed(r, "model.qk_rope_head_dim")) {
-        json_put_integer(r->json, "qk_head_dim", m->qk_nope_head_dim + m->qk_rope_head_dim);
-        json_object_del(r->json, "head_dim");
-    }
 }
 
 // Fixes the keys that contradict the model. Moxie ignores them, but transformers does not.
@@ -92,6 +100,11 @@ static void fix_stale_keys(const ConfigRewrite *r) {
         json_object_del(r->json, "head_dim");
     if (json_array_size(json_object_get(r->json, "layer_types")) != layers)
         json_object_del(r->json, "layer_types");
+    // A window that no layer used may apply to a model with other layers or a longer context.
+    if (json_get_integer(r->json, "sliding_window") &&
+        !json_is_false(json_object_get(r->json, "use_sliding_window")) &&
+        (has_changed(r, "model.num_hidden_layers") || has_changed(r, "model.max_position_embeddings")))
+        json_object_set_new(r->json, "sliding_window", json_null());
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (s->kind != SETTING_CHOICES || !is_stored(r->recipe, s, MODEL))
             continue;
@@ -102,8 +115,10 @@ static void fix_stale_keys(const ConfigRewrite *r) {
 }
 
 // A config with rope_theta and rope_scaling keeps those keys, since the model's custom code
-// (trust_remote_code) may not read rope_parameters.
+// (trust_remote_code) may not read rope_parameters. A new config of a GQA type gets them too:
+// transformers 4 knows these types, and would silently use its default RoPE.
 static void write_rope(const ConfigRewrite *r) {
+    const ModelConfig *m = &r->recipe->model;
     json_t *rope = json_object();
     bool changed = false;
     for (const Setting *s = SETTINGS; s->key; s++) {
@@ -116,17 +131,21 @@ static void write_rope(const ConfigRewrite *r) {
     }
     if (changed)
         json_object_del(r->json, "original_max_position_embeddings");
-    if (changed && (!r->before || json_object_get(r->json, "rope_parameters"))) {
+    if (changed && m->model_type == GLM4_MOE)
+        json_object_set_new(r->json, "partial_rotary_factor", json_real(m->partial_rotary_factor));
+    if (changed && (r->before ? !!json_object_get(r->json, "rope_parameters") : model_has_mla(m))) {
         json_object_set(r->json, "rope_parameters", rope);
         json_object_del(r->json, "rope_scaling");
         json_object_del(r->json, "rope_theta");
     } else if (changed) {
         json_object_set(r->json, "rope_theta", json_object_get(rope, "rope_theta"));
-        json_object_set(rope, "type", json_object_get(rope, "rope_type"));
         json_object_del(rope, "rope_theta");
-        json_object_del(rope, "rope_type");
-        json_object_set(r->json, "rope_scaling",
-                        r->recipe->model.rope_type == ROPE_YARN ? rope : json_null());
+        json_object_del(rope, "partial_rotary_factor");
+        if (model_has_mla(m)) { // DeepSeek's custom code knows only the older name
+            json_object_set(rope, "type", json_object_get(rope, "rope_type"));
+            json_object_del(rope, "rope_type");
+        }
+        json_object_set(r->json, "rope_scaling", m->rope_type == ROPE_DEFAULT ? json_null() : rope);
     }
     json_decref(rope);
 }
@@ -136,16 +155,27 @@ static bool is_prefix_of(const IntegerList *start, const IntegerList *whole) {
            memcmp(start->items, whole->items, start->count * sizeof *start->items) == 0;
 }
 
-static int64_t leading_dense_layers(const ModelConfig *m) {
-    int64_t layers = 0;
-    while (layers < m->num_hidden_layers && m->mlp_layer_types.items[layers] == MLP_DENSE)
-        layers++;
-    return layers;
-}
-
 // For these model types, transformers reads only first_k_dense_replace.
 static bool ignores_mlp_list(const ModelConfig *m) {
-    return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 || m->model_type == DEEPSEEK_V2;
+    return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 || m->model_type == DEEPSEEK_V2 || m->model_type == GLM4_MOE;
+}
+
+// qwen3_moe has its own keys for the number of experts and for the dense layers.
+static void write_qwen_experts(const ConfigRewrite *r) {
+    const ModelConfig *m = &r->recipe->model;
+    json_object_del(r->json, "n_routed_experts");
+    json_object_del(r->json, "mlp_layer_types");
+    if (has_changed(r, "model.n_routed_experts"))
+        json_put_integer(r->json, "num_experts", m->n_routed_experts);
+    if (!has_changed(r, "model.mlp_layer_types"))
+        return;
+    json_t *dense = json_array();
+    for (int64_t layer = 0; layer < m->num_hidden_layers; layer++) {
+        if (m->mlp_layer_types.items[layer] == MLP_DENSE)
+            json_array_append_new(dense, json_integer(layer));
+    }
+    json_put_integer(r->json, "decoder_sparse_step", 1);
+    json_object_set_new(r->json, "mlp_only_layers", dense);
 }
 
 // Some programs read per-layer lists such as mlp_layer_types, and others read rules such as
@@ -178,10 +208,11 @@ static void write_layer_rules(const ConfigRewrite *r) {
 }
 
 static json_t *new_config(ModelType type, json_t *original) {
-    json_t *config = json_pack("{s:[s+], s:s, s:b, s:f, s:i, s:b, s:b}", "architectures",
+    json_t *config = json_pack("{s:[s+], s:s, s:f, s:b}", "architectures",
                                MODEL_TYPES[type].class_name, "ForCausalLM", "hidden_act", "silu",
-                               "attention_bias", false, "attention_dropout", 0.0, "moe_layer_freq",
-                               1, "tie_word_embeddings", false, "use_cache", true);
+                               "attention_dropout", 0.0, "use_cache", true);
+    if (model_type_is_among(type, MLA_TYPES))
+        json_object_update_new(config, json_pack("{s:b, s:i}", "attention_bias", false, "moe_layer_freq", 1));
     json_object_update_new(config, config_unknown_keys(original));
     return config;
 }
@@ -191,11 +222,12 @@ static void write_version(const ConfigRewrite *r) {
     if (json_is_string(json_object_get(r->json, "transformers_version")))
         return;
     json_object_set_new(r->json, "transformers_version", json_string(TRANSFORMERS_VERSION));
-    json_object_set_new(r->json, "latent_norm_eps", json_real(r->recipe->model.latent_norm_eps));
+    if (model_has_mla(&r->recipe->model))
+        json_object_set_new(r->json, "latent_norm_eps", json_real(r->recipe->model.latent_norm_eps));
 }
 
-static json_t *unquantized_modules(const WriteList *outputs) {
-    json_t *modules = json_array();
+static json_t *unquantized_modules(const ModelConfig *m, const WriteList *outputs) {
+    json_t *modules = m->tie_word_embeddings ? json_pack("[s]", "lm_head") : json_array();
     for (const WriteItem *item = outputs->items; item < outputs->items + outputs->count; item++) {
         const char *last = strrchr(item->name, '.');
         if (item->dtype != DTYPE_E4M3 && ends_with(item->name, ".weight"))
@@ -230,10 +262,10 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
                             json_pack("{s:s, s:s, s:s, s:[II], s:o}", "quant_method", "fp8", "fmt",
                                       "e4m3", "activation_scheme", "dynamic", "weight_block_size",
                                       (json_int_t)source->block[0], (json_int_t)source->block[1],
-                                      "modules_to_not_convert", unquantized_modules(outputs)));
+                                      "modules_to_not_convert", unquantized_modules(&r->recipe->model, outputs)));
     else if (json_object_get(given, "modules_to_not_convert") &&
              has_changed(r, "model.num_hidden_layers"))
-        json_object_set_new(given, "modules_to_not_convert", unquantized_modules(outputs));
+        json_object_set_new(given, "modules_to_not_convert", unquantized_modules(&r->recipe->model, outputs));
 }
 
 // Returns whether the source has a config that Moxie can read and whose model type is `type`.
@@ -266,15 +298,15 @@ bool config_file_check(const ModelConfig *m, Error *error) {
              leading < m->num_hidden_layers,
          "it needs at least two experts in each of the model.n_group groups"},
         {has_later_dense && ignores_mlp_list(m),
-         m->model_type == DEEPSEEK_V2
-             ? "it ignores model.mlp_layer_types for deepseek_v2, where dense layers come first"
+         m->model_type == DEEPSEEK_V2 || m->model_type == GLM4_MOE
+             ? "it ignores model.mlp_layer_types for this model type, where dense layers come first"
              : "it ignores model.mlp_layer_types for this model type; add "
                "model.model_type=glm4_moe_lite"},
         {shares_indexers && m->model_type == DEEPSEEK_V32,
          "it ignores model.indexer_types for this model type; add model.model_type=glm_moe_dsa"},
-        {m->model_type == DEEPSEEK_V2 && m->hidden_size % m->num_attention_heads,
+        {(m->model_type == DEEPSEEK_V2 || m->model_type == LLAMA) && m->hidden_size % m->num_attention_heads,
          "for this model type it needs model.num_attention_heads to divide model.hidden_size"},
-        {m->latent_norm_eps != TRANSFORMERS_LATENT_EPS && m->latent_norm_eps != m->rms_norm_eps,
+        {model_has_mla(m) && m->latent_norm_eps != TRANSFORMERS_LATENT_EPS && m->latent_norm_eps != m->rms_norm_eps,
          "it ignores model.latent_norm_eps, which must be 1e-6 (as in transformers) or "
          "rms_norm_eps (as in vLLM and SGLang)"},
     };
@@ -293,13 +325,17 @@ json_t *config_file_build(const Recipe *recipe, const WeightSource *source,
     Recipe before = {0}, written = *recipe;
     written.model = model_as_transformers_reads(&recipe->model);
     const bool is_new = !load_source_config(&before, source, type);
+    json_t *original = config_text_model(source->config);
     const ConfigRewrite r = {&written, is_new ? NULL : &before,
-                             is_new ? new_config(type, source->config)
-                                    : json_deep_copy(source->config)};
+                             is_new ? new_config(type, original) : json_deep_copy(original)};
     write_plain_keys(&r);
+    write_derived_sizes(&r);
     fix_stale_keys(&r);
     write_rope(&r);
-    write_layer_rules(&r);
+    if (type == QWEN3_MOE)
+        write_qwen_experts(&r);
+    else if (model_type_is_among(type, DEEPSEEK_MOE_TYPES))
+        write_layer_rules(&r);
     write_types(&r, source, outputs);
     write_version(&r);
     recipe_free(&before);

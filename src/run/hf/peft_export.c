@@ -8,7 +8,7 @@
 
 // PEFT matches targets as suffixes of module names. Dense MLPs, shared experts and routed experts
 // all have a gate_proj, up_proj and down_proj. So a target includes its parent module's name,
-// unless that projection has an adapter in all three kinds of MLP.
+// unless that projection has an adapter in every kind of MLP that the model type has.
 static json_t *target_modules(const Import *import, const LoraSettings *lora) {
     json_t *seen = json_object(), *targets = json_array();
     for (size_t i = 0; i < import->inventory.count; i++) {
@@ -18,8 +18,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
         const char *leaf = end;
         while (leaf[-1] != '.')
             leaf--;
-        const bool all_mlps =
-            lora_adapts(lora, LORA_MLP, leaf) && lora_adapts(lora, LORA_EXPERTS, leaf);
+        const bool all_mlps = !import->model->n_routed_experts ||
+            (lora_adapts(lora, LORA_MLP, leaf) && lora_adapts(lora, LORA_EXPERTS, leaf));
         const char *parent = all_mlps || !strstr(name, ".mlp.") ? ""
                              : strstr(name, ".shared_experts.") ? "shared_experts."
                              : strstr(name, ".experts.")        ? "experts."
@@ -88,7 +88,7 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
 
 // Warns of adapters that other programs would silently ignore, but that a merged export keeps.
 static void note_when_to_merge(const Recipe *run, const Notes *notes) {
-    if (lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
+    if (model_has_mla(&run->model) && lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
         note(notes,
              "vLLM is reported to ignore adapters on kv_b_proj, and this run has them; to serve "
              "with vLLM, export with --adapters merged, or leave kv_b_proj out of lora.targets");

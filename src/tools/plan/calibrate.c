@@ -31,6 +31,12 @@
 #define MANY_HEADS \
     SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
 
+#define DENSE(type, vocabulary, hidden, width, heads, kv_heads, head, sequences, length) \
+    "data.mock=true model.config=none model.num_hidden_layers=1 model.model_type=" #type \
+    " model.vocab_size=" #vocabulary " model.hidden_size=" #hidden " model.intermediate_size=" #width \
+    " model.num_attention_heads=" #heads " model.num_key_value_heads=" #kv_heads " model.head_dim=" #head \
+    " train.global_batch=" #sequences " train.micro_batch=" #sequences " train.seq_len=" #length " "
+
 // Together these model shapes use every op of a one-rank run. Each cost term dominates in some
 // shapes and is small in others, so the fit can tell the terms apart.
 static const char *const SHAPES[] = {
@@ -49,6 +55,8 @@ static const char *const SHAPES[] = {
     SMALL "optimizer.name=muon model.num_hidden_layers=1",
     TINY "loss.indexer=1 optimizer.state=fp32",
     TINY "precision=mxfp8",
+    DENSE(qwen2, 8192, 640, 2304, 10, 2, 64, 2, 1024) "model.tie_word_embeddings=true",
+    DENSE(qwen3, 1024, 512, 1024, 8, 4, 128, 1, 2560) "model.attention_bias=true",
 };
 
 const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};

@@ -91,13 +91,6 @@ static unsigned kinds_among(const ModelConfig *m, int64_t first, int64_t end) {
     return kinds;
 }
 
-static int64_t leading_dense_layers(const ModelConfig *m) {
-    int64_t count = 0;
-    while (count < m->num_hidden_layers && m->mlp_layer_types.items[count] == MLP_DENSE)
-        count++;
-    return count;
-}
-
 static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
     const ModelConfig *m = &c->original->model;
     const int64_t dense = leading_dense_layers(m);
@@ -132,7 +125,7 @@ static int64_t experts_at(const Cuts *c, int level) {
 }
 
 // Published runs of these models use sequences about as long as the hidden size. The length is
-// capped at the context length that the model was trained on, before any extension by YaRN.
+// capped at the context length that the model was trained on, before RoPE scaling extended it.
 int64_t cuts_full_seq_len(const Recipe *original) {
     const ModelConfig *m = &original->model;
     if (!recipe_leaves_unset(original, "train.seq_len"))
@@ -140,9 +133,7 @@ int64_t cuts_full_seq_len(const Recipe *original) {
     int64_t length = MIN_SEQUENCE;
     while (length < m->hidden_size)
         length *= 2;
-    const int64_t before_yarn =
-        m->rope_type == ROPE_YARN ? m->rope_scaling.original_max_position_embeddings : 0;
-    return min_i64(length, before_yarn > 0 ? before_yarn : m->max_position_embeddings);
+    return min_i64(length, m->rope_type == ROPE_DEFAULT ? m->max_position_embeddings : m->rope_scaling.original_max_position_embeddings);
 }
 
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget) {
@@ -157,7 +148,8 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
     // The experts available to a token must be at least twice the router's top-k.
     c.min_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
-    c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
+    if (model_type_is_among(m->model_type, DEEPSEEK_MOE_TYPES)) // it takes first_k_dense_replace
+        c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
     while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
         c.dropped_layers--;
     for (c.expert_levels = 1;
@@ -178,6 +170,34 @@ static int64_t scaled(int64_t size, double scale, int64_t multiple) {
     return scale < 1 ? min_i64(size, nearest) : size;
 }
 
+// Returns the largest number of key-value heads, up to the scaled number, that divides the model's
+// and that tensor parallelism can shard or replicate.
+static int64_t scaled_kv_heads(const Cuts *c, double scale) {
+    const int64_t all = c->original->model.num_key_value_heads, tp = c->sizes.n[TP];
+    if (recipe_pins(c->original, "model.num_key_value_heads"))
+        return all;
+    int64_t heads = scaled(all, scale, 1);
+    while (all % heads || (heads % tp && tp % heads))
+        heads--;
+    return heads;
+}
+
+// Returns the number of query heads. A model whose query heads share key-value heads keeps that
+// sharing, and a model with multi-head attention gains none.
+static int64_t cut_heads(const Cuts *c, Draft *draft, double scale) {
+    const ModelConfig *m = &c->original->model;
+    const bool is_grouped = m->num_key_value_heads < m->num_attention_heads ||
+                            (!model_has_mla(m) && recipe_pins(c->original, "model.num_key_value_heads"));
+    const int64_t kv_heads = is_grouped ? scaled_kv_heads(c, scale) : 1;
+    const int64_t heads = recipe_pins(c->original, "model.num_attention_heads")
+        ? m->num_attention_heads
+        : scaled(m->num_attention_heads, scale, lcm_i64(2 * kv_heads, c->sizes.n[TP]));
+    change(c, draft, "model.num_attention_heads", m->num_attention_heads, heads);
+    if (!model_has_mla(m))
+        change(c, draft, "model.num_key_value_heads", m->num_key_value_heads, is_grouped ? kv_heads : heads);
+    return heads;
+}
+
 // Head dimensions matter most to the kernels, so they shrink only once the scale is below 1/4.
 static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
@@ -185,10 +205,13 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     const double head_dim_scale = 4 * scale;
 #define SCALE(field, by, multiple) \
     change(c, draft, "model." #field, m->field, scaled(m->field, by, multiple))
-    SCALE(hidden_size, scale, MX_BLOCK);
+    const int64_t heads = cut_heads(c, draft, scale);
+    // transformers refuses a llama model whose heads do not divide its hidden size.
+    SCALE(hidden_size, scale, m->model_type == LLAMA ? lcm_i64(MX_BLOCK, heads) : MX_BLOCK);
     SCALE(intermediate_size, scale, MX_BLOCK * tp);
     SCALE(moe_intermediate_size, scale, MX_BLOCK);
-    SCALE(num_attention_heads, scale, lcm_i64(2, tp));
+    if (!model_has_mla(m) && scale < 1) // or else it might follow from the sizes above
+        change(c, draft, "model.head_dim", 0, m->head_dim);
     const AttentionShape a = attention_shape(m);
     for (const struct AttentionKey *k = a.keys; k < a.keys + MAX_ATTENTION_KEYS && k->key; k++)
         change(c, draft, k->key, k->value,

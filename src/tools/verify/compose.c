@@ -136,6 +136,8 @@ static json_t *describe_model(const Card *card) {
                   (json_int_t)recipe->model.num_hidden_layers, "latent_norm_eps",
                   recipe->model.latent_norm_eps, "recipe_sha256",
                   text_digest(card->recipe_text).text, "differences", caveats_of(recipe));
+    if (!model_has_mla(&recipe->model))
+        json_object_del(model, "latent_norm_eps");
     free(type);
     return model;
 }

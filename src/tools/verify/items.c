@@ -271,6 +271,9 @@ json_t *tuned_settings(const Card *card, const json_t *evidence) {
 }
 
 static const char *flops_convention(const Recipe *recipe) {
+    if (!model_has_mla(&recipe->model))
+        return "Megatron-Bridge's count for dense attention: causal grouped-query attention. "
+               "Recomputation, the router and vocabulary padding are not counted.";
     return dsa_phase_at(&recipe->engine, TIMED_STEPS) == PHASE_SPARSE
                ? "Megatron-Bridge's count for DSA: absorbed MLA over the selected keys, plus the "
                  "indexer. Recomputation, the router and vocabulary padding are not counted."

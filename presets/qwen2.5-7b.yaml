@@ -1,0 +1,11 @@
+# Qwen2.5-7B-Instruct.
+extends: qwen2.5-0.5b
+vocab_size: 152064
+hidden_size: 3584
+num_hidden_layers: 28
+intermediate_size: 18944
+tie_word_embeddings: false
+num_attention_heads: 28
+num_key_value_heads: 4
+head_dim: 128
+eos_token_id: 151645

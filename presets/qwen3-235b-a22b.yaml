@@ -1,0 +1,9 @@
+# Qwen3-235B-A22B-Instruct-2507.
+extends: qwen3-30b-a3b
+hidden_size: 4096
+num_hidden_layers: 94
+intermediate_size: 12288
+num_attention_heads: 64
+rope_theta: 5000000
+max_position_embeddings: 262144
+moe_intermediate_size: 1536
