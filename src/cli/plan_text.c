@@ -38,9 +38,13 @@ static void print_model(const Plan *plan) {
                     format_grouped(c->parameters - c->mtp_parameters).text,
                     format_grouped(c->tensors - c->mtp_tensors).text,
                     format_count((double)(c->active - c->mtp_active)).text);
-    result_line("GFLOP     %.6g per token by the DSA convention, and %.6g by the dense convention",
-                final_flops_per_token(&r->engine) / 1e9,
-                model_flops_per_token(&r->engine, PHASE_DENSE) / 1e9);
+    if (!model_has_indexer(&r->model))
+        result_line("GFLOP     %.6g per token", final_flops_per_token(&r->engine) / 1e9);
+    else
+        result_line(
+            "GFLOP     %.6g per token by the DSA convention, and %.6g by the dense convention",
+            final_flops_per_token(&r->engine) / 1e9,
+            model_flops_per_token(&r->engine, PHASE_DENSE) / 1e9);
     StringList caveats = recipe_caveats(r);
     for (size_t i = 0; i < caveats.count; i++)
         result_line("%-10s%s%s", i ? "" : "caveat",

@@ -107,6 +107,25 @@ static bool resolve_lora(Recipe *r, Error *error) {
     return check_attention_targets(r, error);
 }
 
+// Refuses targets that match no matrix at all, and notes a group that matches none.
+static bool check_target_groups(const Recipe *r, const Notes *notes, Error *error) {
+    const IntegerList *targets = &r->lora.targets;
+    if (!r->lora.rank)
+        return true;
+    const bool wants_experts = integer_list_has(targets, LORA_EXPERTS),
+               has_mlps = r->model.n_shared_experts ||
+                          integer_list_has(&r->model.mlp_layer_types, MLP_DENSE);
+    const char *missing = wants_experts ? r->model.n_routed_experts ? NULL : "experts"
+                          : integer_list_has(targets, LORA_MLP) && !has_mlps
+                              ? "dense MLPs or shared experts, which the group mlp covers"
+                              : NULL;
+    if (missing && targets->count == 1)
+        return fail_input(error, "lora.targets: this model has no %s", missing);
+    if (missing)
+        note(notes, "lora.targets: this model has no %s", missing);
+    return true;
+}
+
 static bool resolve_mtp(Recipe *r, Error *error) {
     const long long layers = r->model.num_nextn_predict_layers;
     const bool layout_omits_it = r->model_weights && !r->mtp.depth && r->parallel.pp > 1 &&
@@ -212,7 +231,8 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
           check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
+          check_weights(&r->data, error) && resolve_lora(r, error) &&
+          check_target_groups(r, notes, error) && resolve_mtp(r, error) &&
           resolve_indexer(r, error)))
         return false;
     note_ineffective_settings(r, notes);

@@ -74,6 +74,26 @@ static void one_key_overrides_another_as_in_transformers(void **state) {
         {"deepseek_v3", "'norm_topk_prob': null", "norm_topk_prob", "false"},
         {"glm_moe_dsa", "'num_hidden_layers': 2, 'index_topk_pattern': ['full', 'shared']",
          "indexer_types", "full, shared"},
+        {"llama", "'hidden_size': 96, 'num_attention_heads': 6, 'head_dim': null", "head_dim",
+         "16"},
+        {"llama", "'num_attention_heads': 16", "num_key_value_heads", "16"},
+        {"llama", "'pad_token_id': -1, 'kv_lora_rank': null", "pad_token_id", "null"},
+        {"llama", "'rope_scaling': {'type': 'linear', 'factor': 2}", "rope_parameters.factor", "2"},
+        {"qwen2", "'num_attention_heads': 64", "num_key_value_heads", "32"},
+        {"qwen2", "'num_attention_heads': 64, 'num_key_value_heads': null", "num_key_value_heads",
+         "64"},
+        {"qwen3", "'hidden_size': 1024", "head_dim", "128"},
+        {"qwen3_moe", "'hidden_size': 1024", "head_dim", "32"},
+        {"qwen3_moe", "'num_experts': 16", "n_routed_experts", "16"},
+        {"qwen3_moe", "'num_local_experts': 16, 'num_experts': 32", "n_routed_experts", "16"},
+        {"qwen3_moe", "'router_aux_loss_coef': 0.5", "aux_loss_alpha", "0.5"},
+        {"qwen3_moe", "'num_hidden_layers': 4, 'decoder_sparse_step': 2, 'mlp_only_layers': [3]",
+         "mlp_layer_types", "dense, sparse, dense, dense"},
+        {"glm4_moe", "'rope_parameters': {'rope_theta': 7}",
+         "rope_parameters.partial_rotary_factor", "0.5"},
+        {"glm4_moe",
+         "'partial_rotary_factor': 1, 'rope_parameters': {'partial_rotary_factor': 0.25}",
+         "rope_parameters.partial_rotary_factor", "0.25"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         write_config(CASES[i][0], CASES[i][1]);
@@ -85,7 +105,7 @@ static void one_key_overrides_another_as_in_transformers(void **state) {
 static void all_problems_come_in_one_message(void **state) {
     static const char *const PROBLEMS[][2] = {
         {"'hidden_act': 'gelu'", "model.hidden_act: 'gelu'"},
-        {"'tie_word_embeddings': true", "model.tie_word_embeddings"},
+        {"'attention_bias': true", "model.attention_bias"},
         {"'is_causal': false", "model.is_causal"},
         {"'sliding_window': 128", "model.sliding_window"},
         {"'per_layer_config': {'1': {'hidden_size': 8}}", "model.per_layer_config"},
@@ -109,8 +129,123 @@ static void all_problems_come_in_one_message(void **state) {
 
     // Nothing is said of what only follows from another problem.
     assert_lacks(refusal_of("model.qk_rope_head_dim=wide"), "\n");
-    json_file_update("config.json", "'model_type': 'llama'");
+    json_file_update("config.json", "'model_type': 'qwen3_next'");
     assert_lacks(refusal_of("model.config=."), "\n");
+    assert_contains(refusal_of("model.config=."), "'qwen3_next' is not supported");
+}
+
+static void a_gqa_models_problems_come_in_one_message(void **state) {
+    write_config("qwen3",
+                 "'num_key_value_heads': 5, 'head_dim': 7, 'mlp_bias': true, 'hidden_act': 'gelu', "
+                 "'layer_types': ['full_attention', 'linear_attention'], "
+                 "'rope_scaling': {'rope_type': 'llama3', 'factor': 8}");
+    const char *message = refusal_of("model.config=.");
+    static const char *const CAUSES[] = {
+        "num_key_value_heads (5)",      "head_dim (7)",   "mlp_bias", "'gelu'",
+        "layer 1 has linear_attention", "low_freq_factor"};
+    for (size_t i = 0; i < COUNT_OF(CAUSES); i++)
+        assert_contains(message, CAUSES[i]);
+    assert_contains(refusal_of("model.config=qwen3-8b model.partial_rotary_factor=0.5"),
+                    "must be 1");
+    assert_contains(refusal_of("model.config=qwen3-8b model.rope_scaling.type=dynamic"),
+                    "'dynamic'");
+    assert_contains(refusal_of("model.config=deepseek-v3 model.rope_scaling.type=linear"),
+                    "in MLA");
+}
+
+static void each_type_has_its_own_biases_and_norms(void **state) {
+    static const struct {
+        const char *type, *members;
+        bool qkv_bias, o_bias, qk_norm;
+    } CASES[] = {
+        {"llama", "'use_qk_norm': true", false, false, false},
+        {"llama", "'attention_bias': true", true, true, false},
+        {"qwen2", "'attention_bias': false", true, false, false},
+        {"qwen2", "'attention_bias': true", true, false, false},
+        {"qwen3", "'attention_bias': true, 'use_qk_norm': false", true, true, true},
+        {"qwen3_moe", "'attention_bias': null", false, false, true},
+        {"glm4_moe", "'attention_bias': true", true, false, false},
+        {"glm4_moe", "'use_qk_norm': true", false, false, true},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        Recipe r;
+        write_config(CASES[i].type, CASES[i].members);
+        assert_ok(load_settings(&r, NULL, "model.config=.", NULL, &error));
+        CHECK(r.model.qkv_bias == CASES[i].qkv_bias && r.model.o_bias == CASES[i].o_bias &&
+                  r.model.use_qk_norm == CASES[i].qk_norm,
+              "%s with %s", CASES[i].type, CASES[i].members);
+        recipe_free(&r);
+    }
+}
+
+static void a_sliding_window_is_refused_only_if_a_layer_uses_it(void **state) {
+    static const char *const CASES[][3] = {
+        {"qwen2", "'sliding_window': 64"},
+        {"qwen2", "'use_sliding_window': true, 'max_window_layers': 32"},
+        {"qwen2", "'use_sliding_window': true, 'sliding_window': null"},
+        {"qwen2", "'use_sliding_window': true, 'sliding_window': 32768"},
+        {"qwen3", "'use_sliding_window': true, 'max_window_layers': 0, 'num_hidden_layers': 1, "
+                  "'layer_types': ['full_attention']"},
+        {"qwen2", "'use_sliding_window': true", "sliding-window attention"},
+        {"qwen3", "'layer_types': ['sliding_attention']", "sliding_attention"},
+        {"qwen3_moe", "'use_sliding_window': true, 'max_window_layers': 24", "sliding-window"},
+        {"llama", "'sliding_window': 64", "sliding-window"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        write_config(CASES[i][0], CASES[i][1]);
+        if (CASES[i][2])
+            assert_contains(refusal_of("model.config=."), CASES[i][2]);
+        else
+            assert_string_equal(value_of("model.model_type", "model.config=."), CASES[i][0]);
+    }
+}
+
+static void only_kimis_wrapper_gives_its_text_model(void **state) {
+    static const char TEXT[] =
+        "'hidden_size': 8, 'text_config': {'model_type': 'kimi_k2', 'hidden_size': 24}";
+    write_config("kimi_k25", TEXT);
+    assert_string_equal(value_of("model.model_type", "model.config=."), "kimi_k2");
+    assert_string_equal(value_of("model.hidden_size", "model.config=."), "24");
+    write_config("kimi_vl", TEXT);
+    assert_contains(refusal_of("model.config=."), "'kimi_vl' is not supported");
+}
+
+static void a_setting_of_another_type_is_noted_and_left_out(void **state) {
+    static const char *const CASES[][3] = {
+        {"smollm2-135m", "model.kv_lora_rank", "8"},
+        {"smollm2-135m", "model.n_routed_experts", "8"},
+        {"smollm2-135m", "loss.balance", "0.1"},
+        {"smollm2-135m", "train.attention", "absorbed"},
+        {"qwen3-30b-a3b", "model.n_shared_experts", "1"},
+        {"qwen3-8b optimizer.name=muon", "optimizer.qk_clip", "50"},
+        {"glm-5.2", "model.use_qk_norm", "true"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const char *key = CASES[i][1],
+                   *output = run_moxie(0, "recipes %s %s=%s", CASES[i][0], key, CASES[i][2]);
+        assert_contains(output, text_of("%s has no effect", key));
+        assert_lacks(output, text_of("  %s:", strchr(key, '.') + 1));
+    }
+}
+
+static void lora_targets_are_those_of_the_model(void **state) {
+    assert_string_equal(value_of("lora.targets", "model.config=qwen3-8b lora.rank=2"),
+                        "attention, mlp");
+    assert_string_equal(
+        value_of("lora.targets", "model.config=glm-4.5 lora.rank=2 lora.targets=v_proj,q_proj"),
+        "q_proj, v_proj");
+    static const char *const REFUSED[][3] = {
+        {"qwen3-8b", "kv_b_proj", "no kv_b_proj"},
+        {"qwen3-8b", "experts", "no experts"},
+        {"qwen3-30b-a3b", "mlp", "no dense MLPs"},
+        {"deepseek-v2-lite", "q_proj,v_proj", "no v_proj"},
+    };
+    for (size_t i = 0; i < COUNT_OF(REFUSED); i++)
+        assert_contains(refusal_of(text_of("model.config=%s lora.rank=2 lora.targets=%s",
+                                           REFUSED[i][0], REFUSED[i][1])),
+                        REFUSED[i][2]);
+    assert_contains(run_moxie(0, "recipes qwen3-8b lora.rank=2 lora.targets=mlp,experts"),
+                    "no experts");
 }
 
 static void a_key_on_which_readers_disagree_must_be_given(void **state) {
@@ -169,6 +304,12 @@ int main(void) {
         TEST(unknown_keys_are_copied_into_exports),
         TEST(one_key_overrides_another_as_in_transformers),
         TEST(all_problems_come_in_one_message),
+        TEST(a_gqa_models_problems_come_in_one_message),
+        TEST(each_type_has_its_own_biases_and_norms),
+        TEST(a_sliding_window_is_refused_only_if_a_layer_uses_it),
+        TEST(only_kimis_wrapper_gives_its_text_model),
+        TEST(a_setting_of_another_type_is_noted_and_left_out),
+        TEST(lora_targets_are_those_of_the_model),
         TEST(a_key_on_which_readers_disagree_must_be_given),
         TEST(glms_latent_epsilon_is_that_of_its_other_norms),
         TEST(deepseek_v3_and_its_descendants_have_their_balance_loss),

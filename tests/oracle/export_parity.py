@@ -27,22 +27,24 @@ SHAPE = {
     "initializer_range": 0.1,  # large enough for greedy text to vary
     "hidden_size": 144,
     "intermediate_size": 160,
-    "moe_intermediate_size": 24,
     "num_hidden_layers": 3,
+    "bos_token_id": "null",
+    "eos_token_id": "null",
+    "pad_token_id": "null",
+}
+EXPERTS = {"moe_intermediate_size": 24, "n_routed_experts": 6, "num_experts_per_tok": 2}
+MLA = EXPERTS | {
     "first_k_dense_replace": 1,
     "num_attention_heads": 2,
     "kv_lora_rank": 24,
     "qk_nope_head_dim": 12,
     "qk_rope_head_dim": 8,
     "v_head_dim": 10,
-    "n_routed_experts": 6,
-    "num_experts_per_tok": 2,
-    "bos_token_id": "null",
-    "eos_token_id": "null",
-    "pad_token_id": "null",
     "latent_norm_eps": 1e-6,  # transformers' own; check_epsilon() has the default
 }
-LATENT = {"q_lora_rank": 32}
+LATENT = MLA | {"q_lora_rank": 32}
+GQA = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 12}
+SHORT_CONTEXT = {"rope_scaling.original_max_position_embeddings": 32}
 GROUPS = {"n_group": 2, "topk_group": 1}
 INDEXER = {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 14}
 MODELS: dict[str, dict[str, Any]] = {
@@ -51,7 +53,12 @@ MODELS: dict[str, dict[str, Any]] = {
     "deepseek-v3": LATENT | GROUPS,
     "kimi-k2": LATENT,
     "glm-4.7-flash": LATENT,
-    "deepseek-v2-lite": {},
+    "deepseek-v2-lite": MLA,
+    "glm-4.5": GQA | EXPERTS | GROUPS | {"first_k_dense_replace": 1, "head_dim": 16},
+    "llama-3.2-1b": GQA | SHORT_CONTEXT | {"attention_bias": "true", "mlp_bias": "true"},
+    "qwen2.5-7b": GQA | SHORT_CONTEXT | {"rope_scaling.type": "yarn", "rope_scaling.factor": 4},
+    "qwen3-0.6b": GQA | {"rope_scaling.type": "linear", "rope_scaling.factor": 2},
+    "qwen3-30b-a3b": GQA | EXPERTS | {"mlp_only_layers": "[1]"},
 }
 # Settings that transformers ignores for the type, and an export must make up for.
 HALVES = {"rope_interleave": "false"}
@@ -60,7 +67,12 @@ OTHER_LAYOUTS: dict[str, dict[str, Any]] = {
     "deepseek-v3.2": HALVES | {"indexer_rope_interleave": "true"},
     "glm-4.7-flash": HALVES | {"first_k_dense_replace": 2},
 }
-TARGETS = ("attention,mlp,experts", "attention", "mlp", "experts", "q_a_proj,o_proj,down_proj")
+EVERY_GROUP = "attention,mlp,experts"
+OTHER_TARGETS = {
+    "glm-5.2": ("attention", "mlp", "experts", "q_a_proj,o_proj,down_proj"),
+    "qwen3-0.6b": ("q_proj,v_proj", "mlp"),
+    "qwen3-30b-a3b": ("mlp", "experts"),
+}
 
 
 def train(run: Path, *settings: str) -> None:
@@ -105,7 +117,7 @@ def check_adapters(name: str, folder: Path, targets: str) -> Iterator[bool]:
     moxie("export", run, adapter, "--adapters", "peft")
     adapted = PeftModel.from_pretrained(reference.load_export(folder / "model"), adapter)
     yield compare(f"{name}, PEFT on {targets}", adapted, adapter, run, *lora)
-    if targets == TARGETS[0]:
+    if targets == EVERY_GROUP:
         found = AutoPeftModelForCausalLM.from_pretrained(adapter, experts_implementation="eager")
         yield compare(f"{name}, PEFT finding its base", found, adapter, run, *lora)
         both = shutil.copytree(folder / "model", folder / "both")
@@ -163,14 +175,20 @@ def check_model(name: str, folder: Path) -> Iterator[bool]:
     train(run, f"model.config={name}", "optimizer.lr=0.003", *shape)
     moxie("export", run, model, "--shard-size", "300KB")
     yield compare(name, reference.load_export(model), model, run)
-    cuts = ("model.num_hidden_layers=2", "model.n_routed_experts=4")
+    cuts = ["model.num_hidden_layers=2"]
+    if "n_routed_experts" in MODELS[name]:
+        cuts.append("model.n_routed_experts=4")
     moxie("export", model, cut, *cuts)
     yield compare(f"{name}, cut", reference.load_export(cut), cut, run, *cuts)
     yield check_fp8(name, folder)
-    yield from check_other_layout(name, folder, shape)
-    if name.startswith("glm"):
-        yield check_epsilon(name, folder, shape)
-    for targets in TARGETS if name == "glm-5.2" else TARGETS[:1]:
+    bf16 = folder / "bf16"
+    moxie("export", run, bf16, "--precision", "bf16")
+    yield compare(f"{name}, BF16", reference.load_export(bf16), bf16, bf16)
+    if "kv_lora_rank" in MODELS[name]:
+        yield from check_other_layout(name, folder, shape)
+        if name.startswith("glm"):
+            yield check_epsilon(name, folder, shape)
+    for targets in (EVERY_GROUP, *OTHER_TARGETS.get(name, ())):
         yield from check_adapters(name, folder, targets)
 
 

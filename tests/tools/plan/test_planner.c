@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "engine/backend/choose.h"
 #include "engine/model/flops.h"
+#include "run/recipe/load.h"
 #include "support/plans.h"
 #include "support/random_layouts.h"
 #include "tools/plan/largest.h"
@@ -39,6 +40,48 @@ static void counts_are_the_released_models(void **state) {
             assert_int_equal(c.active - c.mtp_active, 671026419200 - 58LL * 248 * 3 * 7168 * 2048);
         planned_close(p);
     }
+}
+
+// The totals that the hub shows. GLM-4.5's and 4.7's files repeat the embedding and the LM head in
+// the MTP layer, and Qwen3-0.6B's file repeats its tied embedding as the LM head.
+static void totals_are_those_of_the_released_files(void **state) {
+    static const struct {
+        const char *name;
+        int64_t parameters, repeated_tables;
+    } MODELS[] = {
+        {"glm-5.3", 753329940480},
+        {"kimi-k2.5", 1026408232448}, // Kimi-K2's, since the vision tower is left out
+        {"glm-4.5-air", 110468824832, 2},
+        {"glm-4.5", 358337791296, 2},
+        {"glm-4.6", 356785898816},
+        {"glm-4.7", 358337791296, 2},
+        {"smollm2-135m", 134515008},
+        {"llama-3.2-1b", 1235814400},
+        {"llama-3.1-8b", 8030261248},
+        {"llama-3.1-70b", 70553706496},
+        {"qwen2.5-0.5b", 494032768},
+        {"qwen2.5-7b", 7615616512},
+        {"qwen3-0.6b", 751632384, 1},
+        {"qwen3-8b", 8190735360},
+        {"qwen3-32b", 32762123264},
+        {"qwen3-30b-a3b", 30532122624},
+        {"qwen3-235b-a22b", 235093634560},
+    };
+    for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
+        Recipe r;
+        assert_ok(recipe_load(&r, MODELS[i].name, NULL, 0, NULL, &error));
+        assert_int_equal(count_parameters(&r).parameters +
+                             MODELS[i].repeated_tables * r.model.vocab_size * r.model.hidden_size,
+                         MODELS[i].parameters);
+        recipe_free(&r);
+    }
+    json_t *plan = plan_from_command("qwen3-235b-a22b" ON(H100, 16) "parallel.pp=2 parallel.ep=8");
+    assert_int_equal(number_at(plan, "active_parameters"), 22190763520);
+    json_decref(plan);
+    plan =
+        plan_from_command("llama-3.2-1b" ON(H100, 2) "parallel.pp=2"); // two stages hold the table
+    assert_int_equal(number_at(plan, "parameters"), 1235814400);
+    json_decref(plan);
 }
 
 static void flops_are_the_published_ones(void **state) {
@@ -314,6 +357,7 @@ static void the_search_finds_the_fastest_of_all_from_a_few(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(counts_are_the_released_models),
+        TEST(totals_are_those_of_the_released_files),
         TEST(flops_are_the_published_ones),
         TEST(the_sweep_of_layers_has_the_published_state),
         TEST(random_recipes_and_layouts_take_what_was_planned),

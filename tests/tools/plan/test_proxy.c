@@ -30,6 +30,9 @@ static void assert_keeps_the_structure(const Recipe *proxy, const Recipe *origin
     assert_int_equal(m->num_experts_per_tok, o->num_experts_per_tok);
     assert_true(m->n_group == o->n_group && m->topk_group == o->topk_group);
     assert_true(m->n_routed_experts / m->n_group * m->topk_group >= 2 * m->num_experts_per_tok);
+    assert_int_equal(m->num_key_value_heads < m->num_attention_heads,
+                     o->num_key_value_heads < o->num_attention_heads);
+    assert_true(m->model_type != LLAMA || m->hidden_size % m->num_attention_heads == 0);
     assert_true(!model_has_indexer(m) || m->index_topk < proxy->train.seq_len);
 }
 
@@ -118,6 +121,8 @@ static void unusual_patterns_of_layers_are_kept_too(void **state) {
     static const char *const RECIPES[] = {
         "model: {config: glm-5.2, num_hidden_layers: 3, mlp_layer_types: [sparse, dense, dense]}",
         "model: {config: glm-5.2, first_k_dense_replace: 10}",
+        "model: {config: qwen3-30b-a3b, decoder_sparse_step: 2, mlp_only_layers: [1]}",
+        "model: {config: llama-3.1-8b, num_key_value_heads: null, head_dim: null}",
         "{extends: deepseek-v3-gb300, mxfp8: {bf16_first_layers: 2, bf16_last_layers: 4}}",
     };
     for (size_t i = 0; i < COUNT_OF(RECIPES); i++) {
@@ -127,7 +132,7 @@ static void unusual_patterns_of_layers_are_kept_too(void **state) {
         Planned *p = proxy_of("real.yaml --parameters 5M");
         const Recipe *proxy = &p->plan.recipe;
         assert_keeps_the_structure(proxy, &original);
-        assert_true(proxy->model.first_k_dense_replace < 10 &&
+        assert_true((!proxy->model.n_routed_experts || proxy->model.first_k_dense_replace < 10) &&
                     proxy->mxfp8.bf16_first_layers + proxy->mxfp8.bf16_last_layers <
                         proxy->model.num_hidden_layers);
         planned_close(p);
