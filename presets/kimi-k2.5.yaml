@@ -3,3 +3,4 @@ extends: kimi-k2
 rms_norm_eps: 1e-5
 max_position_embeddings: 262144
 rope_parameters: {factor: 64, beta_fast: 32}
+pad_token_id: 163839

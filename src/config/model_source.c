@@ -100,8 +100,11 @@ static json_t *rope_settings(const json_t *config, ModelType type) {
 static void put_aliases(json_t *settings, const json_t *config, ModelType type) {
     if (!model_type_is_among(type, MOE_TYPES))
         return;
-    if (type == QWEN3_MOE)
+    if (type == QWEN3_MOE) { // transformers reads only this type's own names for these settings
+        json_object_del(settings, "n_routed_experts");
+        json_object_del(settings, "mlp_layer_types");
         put(settings, "aux_loss_alpha", given(config, "router_aux_loss_coef"));
+    }
     if (type == DEEPSEEK_V2 || type == QWEN3_MOE || model_type_is_among(type, INDEXER_TYPES))
         put(settings, "n_routed_experts", given(config, "num_experts"));
     if (type != DEEPSEEK_V2)

@@ -89,10 +89,11 @@ static void one_key_overrides_another_as_in_transformers(void **state) {
         {"qwen3_moe", "'router_aux_loss_coef': 0.5", "aux_loss_alpha", "0.5"},
         {"qwen3_moe", "'num_hidden_layers': 4, 'decoder_sparse_step': 2, 'mlp_only_layers': [3]",
          "mlp_layer_types", "dense, sparse, dense, dense"},
-        {"glm4_moe", "'rope_parameters': {'rope_theta': 7}",
+        {"glm4_moe", "'head_dim': 8, 'rope_parameters': {'rope_theta': 7}",
          "rope_parameters.partial_rotary_factor", "0.5"},
         {"glm4_moe",
-         "'partial_rotary_factor': 1, 'rope_parameters': {'partial_rotary_factor': 0.25}",
+         "'head_dim': 8, 'partial_rotary_factor': 1, 'rope_parameters': {'partial_rotary_factor': "
+         "0.25}",
          "rope_parameters.partial_rotary_factor", "0.25"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
@@ -164,8 +165,8 @@ static void each_type_has_its_own_biases_and_norms(void **state) {
         {"qwen2", "'attention_bias': true", true, false, false},
         {"qwen3", "'attention_bias': true, 'use_qk_norm': false", true, true, true},
         {"qwen3_moe", "'attention_bias': null", false, false, true},
-        {"glm4_moe", "'attention_bias': true", true, false, false},
-        {"glm4_moe", "'use_qk_norm': true", false, false, true},
+        {"glm4_moe", "'head_dim': 8, 'attention_bias': true", true, false, false},
+        {"glm4_moe", "'head_dim': 8, 'use_qk_norm': true", false, false, true},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Recipe r;

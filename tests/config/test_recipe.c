@@ -120,7 +120,7 @@ static void bad_values_and_impossible_shapes_are_refused(void **state) {
         {"model.mlp_layer_types=dense,dense,dense,dense model.first_k_dense_replace=1",
          "contradicts"},
         {"model.attention_bias=true", "model.attention_bias"},
-        {"model.tie_word_embeddings=true", "model.tie_word_embeddings"},
+        {"model.mlp_bias=true", "model.mlp_bias"},
         {"model.hidden_act=gelu", "model.hidden_act"},
         {"model.rope_scaling={type:\tlongrope}", "longrope"},
     };
@@ -156,9 +156,9 @@ static void overrides_reshape_a_config_file(void **state) {
                     "[full, full, full, shared, shared, shared, full, shared]");
 
     write_text("config.json", "{\"model_type\": \"glm_moe_dsa\", \"sliding_window\": 128}");
-    assert_load_refused(NULL, "model.config=.", "config.json: model.sliding_window: '128'");
-    write_text("config.json", "{\"sliding_window\": 128, \"model_type\": \"llama\"}");
-    assert_load_refused(NULL, "model.config=.", "'llama' is not supported");
+    assert_load_refused(NULL, "model.config=.", "model.sliding_window is 128");
+    write_text("config.json", "{\"sliding_window\": 128, \"model_type\": \"mistral\"}");
+    assert_load_refused(NULL, "model.config=.", "'mistral' is not supported");
     write_text("config.json", "{\n\"model_type\": \"glm_moe_dsa\",\n}");
     assert_load_refused(NULL, "model.config=.", "config.json:3: invalid JSON");
 }

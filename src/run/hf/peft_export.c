@@ -18,7 +18,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
         const char *leaf = end;
         while (leaf[-1] != '.')
             leaf--;
-        const bool all_mlps = !import->model->n_routed_experts ||
+        const bool all_mlps =
+            !import->model->n_routed_experts ||
             (lora_adapts(lora, LORA_MLP, leaf) && lora_adapts(lora, LORA_EXPERTS, leaf));
         const char *parent = all_mlps || !strstr(name, ".mlp.") ? ""
                              : strstr(name, ".shared_experts.") ? "shared_experts."

@@ -31,11 +31,13 @@
 #define MANY_HEADS \
     SHAPE(1024, 1280, 1, 32, 2, 640, 1, 768) HEADS(40, 512, 384, 128, 64, 192, 12, 256)
 
-#define DENSE(type, vocabulary, hidden, width, heads, kv_heads, head, sequences, length) \
-    "data.mock=true model.config=none model.num_hidden_layers=1 model.model_type=" #type \
-    " model.vocab_size=" #vocabulary " model.hidden_size=" #hidden " model.intermediate_size=" #width \
-    " model.num_attention_heads=" #heads " model.num_key_value_heads=" #kv_heads " model.head_dim=" #head \
-    " train.global_batch=" #sequences " train.micro_batch=" #sequences " train.seq_len=" #length " "
+#define DENSE(type, vocabulary, hidden, width, heads, kv_heads, head, sequences, length)         \
+    "data.mock=true model.config=none model.num_hidden_layers=1 model.model_type=" #type         \
+    " model.vocab_size=" #vocabulary " model.hidden_size=" #hidden                               \
+    " model.intermediate_size=" #width " model.num_attention_heads=" #heads                      \
+    " model.num_key_value_heads=" #kv_heads " model.head_dim=" #head                             \
+    " train.global_batch=" #sequences " train.micro_batch=" #sequences " train.seq_len=" #length \
+    " "
 
 // Together these model shapes use every op of a one-rank run. Each cost term dominates in some
 // shapes and is small in others, so the fit can tell the terms apart.

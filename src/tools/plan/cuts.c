@@ -133,7 +133,9 @@ int64_t cuts_full_seq_len(const Recipe *original) {
     int64_t length = MIN_SEQUENCE;
     while (length < m->hidden_size)
         length *= 2;
-    return min_i64(length, m->rope_type == ROPE_DEFAULT ? m->max_position_embeddings : m->rope_scaling.original_max_position_embeddings);
+    return min_i64(length, m->rope_type == ROPE_DEFAULT
+                               ? m->max_position_embeddings
+                               : m->rope_scaling.original_max_position_embeddings);
 }
 
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget) {
@@ -186,15 +188,18 @@ static int64_t scaled_kv_heads(const Cuts *c, double scale) {
 // sharing, and a model with multi-head attention gains none.
 static int64_t cut_heads(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
-    const bool is_grouped = m->num_key_value_heads < m->num_attention_heads ||
-                            (!model_has_mla(m) && recipe_pins(c->original, "model.num_key_value_heads"));
+    const bool is_grouped =
+        m->num_key_value_heads < m->num_attention_heads ||
+        (!model_has_mla(m) && recipe_pins(c->original, "model.num_key_value_heads"));
     const int64_t kv_heads = is_grouped ? scaled_kv_heads(c, scale) : 1;
-    const int64_t heads = recipe_pins(c->original, "model.num_attention_heads")
-        ? m->num_attention_heads
-        : scaled(m->num_attention_heads, scale, lcm_i64(2 * kv_heads, c->sizes.n[TP]));
+    const int64_t heads =
+        recipe_pins(c->original, "model.num_attention_heads")
+            ? m->num_attention_heads
+            : scaled(m->num_attention_heads, scale, lcm_i64(2 * kv_heads, c->sizes.n[TP]));
     change(c, draft, "model.num_attention_heads", m->num_attention_heads, heads);
     if (!model_has_mla(m))
-        change(c, draft, "model.num_key_value_heads", m->num_key_value_heads, is_grouped ? kv_heads : heads);
+        change(c, draft, "model.num_key_value_heads", m->num_key_value_heads,
+               is_grouped ? kv_heads : heads);
     return heads;
 }
 

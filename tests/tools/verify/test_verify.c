@@ -96,19 +96,17 @@ static void what_cannot_run_here_is_unverified(void **state) {
 }
 
 // Writes a reference file from the fixture's logits, which transformers computed.
-static void write_reference(const char *path, float scale) {
-    static const char *const NAMES[] = {"input_ids", "logits"}, *const FILES[] = {
-                                                                    FIXTURES
-                                                                    "/glm/batch.safetensors",
-                                                                    FIXTURES
-                                                                    "/glm/expected.safetensors"};
+static void write_reference(const char *fixture, const char *path, float scale) {
+    static const char *const NAMES[] = {"logits", "input_ids", "position_ids"};
     SafetensorsWriter writer = {0};
-    void *data[2];
-    int64_t counts[2];
-    for (size_t i = 0; i < 2; i++) {
+    void *data[3];
+    int64_t counts[3];
+    const size_t tensors = strcmp(fixture, "glm") == 0 ? 2 : 3; // the others pack documents
+    for (size_t i = 0; i < tensors; i++) {
+        const char *file = text_of(FIXTURES "/%s/%s.safetensors", fixture, i ? "batch" : "expected");
         SafetensorsReader reader = {0};
         StoredTensor tensor;
-        assert_ok(safetensors_open(&reader, FILES[i], &error) &&
+        assert_ok(safetensors_open(&reader, file, &error) &&
                   safetensors_find(&reader, NAMES[i], &tensor, &error));
         counts[i] = shape_elements(tensor.shape);
         data[i] = keep(allocate((size_t)counts[i], sizeof(int64_t)));
@@ -116,18 +114,18 @@ static void write_reference(const char *path, float scale) {
         safetensors_declare(&writer, NAMES[i], tensor.dtype, tensor.shape);
         safetensors_close(&reader);
     }
-    for (int64_t i = 0; i < counts[1]; i++)
-        ((float *)data[1])[i] *= scale;
-    assert_ok(safetensors_begin(&writer, path, &error) &&
-              safetensors_write(&writer, 0, 0, counts[0], data[0], &error) &&
-              safetensors_write(&writer, 1, 0, counts[1], data[1], &error) &&
-              safetensors_commit(&writer, &error));
+    for (int64_t i = 0; i < counts[0]; i++)
+        ((float *)data[0])[i] *= scale;
+    assert_ok(safetensors_begin(&writer, path, &error));
+    for (size_t i = 0; i < tensors; i++)
+        assert_ok(safetensors_write(&writer, i, 0, counts[i], data[i], &error));
+    assert_ok(safetensors_commit(&writer, &error));
     safetensors_writer_close(&writer);
 }
 
 static void given_weights_match_transformers_and_nothing_else(void **state) {
-    write_reference("right", 1);
-    write_reference("scaled", 1.01f); // which has the same cosine and next tokens
+    write_reference("glm", "right", 1);
+    write_reference("glm", "scaled", 1.01f); // which has the same cosine and next tokens
     run_moxie(0, "verify " GLM "--out card --only round_trip,forward_match --reference right");
     assert_card("2 verified, 0 failed");
     assert_no_local_path_or_host();
@@ -145,6 +143,25 @@ static void given_weights_match_transformers_and_nothing_else(void **state) {
     assert_card("1 verified, 1 failed");
     assert_contains(run_moxie(1, "verify compare earlier card"),
                     "REGRESSION   forward_match     was verified, and is now failed");
+}
+
+static void a_dense_model_with_tied_embeddings_gets_a_whole_card(void **state) {
+    const char *output = run_moxie(
+        0, "verify smollm2-135m model.vocab_size=256 model.hidden_size=32 "
+           "model.intermediate_size=64 model.num_hidden_layers=2 model.num_attention_heads=2 "
+           "model.num_key_value_heads=1 model.head_dim=16 train.seq_len=16 train.global_batch=2 "
+           "train.threads=1 optimizer.lr=0.003 --steps 4 --out card");
+    const int timed =
+        assert_timed(output, "performance_bf16") + assert_timed(output, "performance_mxfp8");
+    assert_card(text_of("%d verified, 0 failed, %d unverified", 7 + timed, 3 - timed));
+    assert_lacks(read_file("card/card.yaml", NULL), "latent");
+    assert_lacks(read_file("card/card.md", NULL), "MLA");
+
+    write_reference("llama", "right", 1);
+    run_moxie(0, "verify model.weights=" FIXTURES
+                 "/llama train.threads=1 train.seq_len=16 --out given "
+                 "--only round_trip,forward_match --reference right");
+    assert_contains(run_moxie(0, "verify check given"), "2 verified, 0 failed");
 }
 
 static void tuning_stays_apart_from_the_cards_figures(void **state) {
@@ -266,6 +283,7 @@ int main(void) {
         TEST(a_run_that_diverges_fails),
         TEST(what_cannot_run_here_is_unverified),
         TEST(given_weights_match_transformers_and_nothing_else),
+        TEST(a_dense_model_with_tied_embeddings_gets_a_whole_card),
         TEST(tuning_stays_apart_from_the_cards_figures),
         TEST(a_card_lists_each_loss_that_is_turned_off),
         TEST(a_timed_run_on_text_keeps_the_cards_forced_balance),
