@@ -108,7 +108,7 @@ def sanitizer_commands() -> dict[str, list[str | Path]]:
     if not program or EMULATED:
         return {}
     options = ["--error-exitcode=1", "--print-limit=20"]
-    for namespace in ("_GLOBAL__N_", "expanded"):  # check only Moxie's kernels, not NVIDIA's
+    for namespace in ("_GLOBAL__N_", "flash"):  # check only Moxie's kernels, not NVIDIA's
         options += ["--kernel-name", f"kns={namespace}"]
     test = (BUNDLE / "test_ops", "small")
     return {

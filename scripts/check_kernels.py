@@ -19,7 +19,7 @@ PIPELINED = (*MMA, "LDSM", "LDGSTS")  # with ldmatrix and cp.async
 ON_TENSOR_CORES = {
     "grouped_gemm_kernel": PIPELINED,
     "grouped_wgrad_kernel": PIPELINED,
-    "expanded_forward": PIPELINED,
+    "flash_forward": PIPELINED,
     "absorbed_attention": PIPELINED,
     "flash_backward_dq": PIPELINED,
     "flash_backward_dkv": PIPELINED,

@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     LtOperand operands[OPERANDS];
     int64_t batch, workspace_bytes;
+    int64_t bias_alignment; // 0 without a bias
 } LtProblem;
 
 typedef struct {
@@ -84,14 +85,19 @@ void cublaslt_close(struct CublasLt *cublas) {
     free(cublas);
 }
 
+// The largest power of two that divides `bits`, up to the most that cuBLASLt benefits from.
+static int64_t alignment_of(uintptr_t bits) {
+    bits |= MEMORY_ALIGNMENT;
+    return (int64_t)(bits & -bits);
+}
+
 static LtOperand operand_of(Tensor t, int64_t batch_stride, bool transposed) {
     REQUIRE(t.rows > 0 && t.cols > 0 && t.rows <= INT32_MAX && t.cols <= INT32_MAX &&
             batch_stride >= 0);
     // A single row may have any stride.
     const int64_t leading = t.rows > 1 ? t.stride : max_i64(t.stride, t.cols);
-    const uintptr_t bits = (uintptr_t)t.data |
-                           (uintptr_t)((leading | batch_stride) * dtype_size(t.dtype)) |
-                           MEMORY_ALIGNMENT;
+    const uintptr_t bits =
+        (uintptr_t)t.data | (uintptr_t)((leading | batch_stride) * dtype_size(t.dtype));
     return (LtOperand){.type = t.dtype == DTYPE_F32    ? CUDA_R_32F
                                : t.dtype == DTYPE_BF16 ? CUDA_R_16BF
                                                        : CUDA_R_8F_E4M3,
@@ -100,7 +106,7 @@ static LtOperand operand_of(Tensor t, int64_t batch_stride, bool transposed) {
                        .leading = leading,
                        .batch_stride = batch_stride,
                        .transposed = transposed,
-                       .alignment = (int64_t)(bits & -bits)};
+                       .alignment = alignment_of(bits)};
 }
 
 static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
@@ -109,6 +115,8 @@ static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
         p->operands[A].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
         p->operands[B].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t,
+        p->bias_alignment ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
     for (int i = 0; i < OPERANDS; i++) {
         const LtOperand *o = &p->operands[i];
         cublasLtMatrixLayout_t layout = cublas->layouts[i];
@@ -184,17 +192,22 @@ static void gemm(struct CublasLt *cublas, const MatmulArgs *a, const uint8_t *a_
     if (tensor_elements(a->out) == 0)
         return;
     const bool batched = a->batch > 1;
-    const Tensor addend = tensor_present(a->addend) ? a->addend : a->out;
-    REQUIRE(addend.dtype == a->out.dtype && a->batch <= INT32_MAX);
+    REQUIRE(cublas_takes_addend(a->out, a->addend) && a->batch <= INT32_MAX);
+    char *bias = is_bias(a->addend) ? a->addend.data : NULL;
+    const bool has_c = tensor_present(a->addend) && !bias;
+    const Tensor addend = has_c ? a->addend : a->out;
     const LtProblem problem = {{[A] = operand_of(a->b, batched * a->b_step, a->transpose_b),
                                 [B] = operand_of(a->a, batched * a->a_step, a->transpose_a),
                                 [C] = operand_of(addend, batched * a->out_step, false),
                                 [D] = operand_of(a->out, batched * a->out_step, false)},
                                max_i64(a->batch, 1),
-                               ws.bytes};
+                               ws.bytes,
+                               bias ? alignment_of((uintptr_t)bias) : 0};
     cublasLtMatmulDesc_t desc = a_scales ? cublas->scaled : cublas->plain;
     set_descriptors(cublas, desc, &problem);
-    const float alpha = 1, beta = tensor_present(a->addend) ? 1 : 0;
+    // The heuristic takes the bias's alignment from its pointer.
+    SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, void *, bias);
+    const float alpha = 1, beta = has_c ? 1 : 0;
     const cublasLtMatmulHeuristicResult_t *best = cached_heuristic(cublas, desc, &problem);
     const cublasLtMatrixLayout_t *layouts = cublas->layouts;
     cublasStatus_t status = best->state;

@@ -74,8 +74,8 @@ static void gemm_panel(const GemmContext *context, Tensor out, GemmOperand a, Ge
         gemm(context, tensor_cols(sums, 0, round_up(out.cols, packed ? PACKED_COLS : 1)), a, b,
              none);
         add_sums(out, sums, addend);
-    } else if (tensor_present(addend) && addend.dtype != out.dtype) {
-        add_sums(out, none, addend); // widens the addend into `out`
+    } else if (!cublas_takes_addend(out, addend)) {
+        add_sums(out, none, addend); // widens or broadcasts the addend into `out`
         gemm(context, out, a, b, out);
     } else {
         gemm(context, out, a, b, addend);

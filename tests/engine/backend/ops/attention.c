@@ -289,6 +289,13 @@ const Case ATTENTION_CASES[] = {
     FLASH_ON(ON_GPUS, 1, 5, 0, 0, 17, 32, 8, 1),
     FLASH_ON(ON_GPUS, 130, 3, 2, 0, 1, 32, 8, 1),
     FLASH_ON(ON_GPUS, 1, 512, 0, 40, 1, 32, 32, 1, 4),
+    // GQA at the widths of released models, then padded with zeros, and too wide for tensor cores.
+    FLASH_ON(ON_GPUS, 1, 130, 0, 0, 3, 64, 0, 1, 0, 1),
+    FLASH_ON(ON_GPUS, 1, 70, 0, 30, 4, 128, 0, 1, 0, 2),
+    FLASH_ON(ON_GPUS, 1, 20, 0, 0, 2, 80, 0, 1, 0, 1),
+    FLASH_ON(ON_GPUS, 1, 9, 0, 0, 4, 136, 0, 1, 0, 2),
+    FLASH_ON(ON_REAL_GPUS, 2, 600, 0, 200, 9, 64, 0, 1, 0, 3),
+    FLASH_ON(ON_REAL_GPUS, 1, 450, 0, 0, 24, 128, 0, 1, 0, 2),
     FLASH_ON(ON_REAL_GPUS, 27, 260, 50, 100, 1, 32, 8, 1),
     FLASH_ON(ON_REAL_GPUS, 4, 70, 0, 40, 40, 192, 64, 1),
     FLASH_ON(ON_REAL_GPUS, 1, 450, 0, 0, 3, 192, 64, 1),

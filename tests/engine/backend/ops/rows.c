@@ -295,6 +295,8 @@ const Case ROW_CASES[] = {
     {OP_norm, norm, {1500, 6144}, ON_REAL_GPUS},
     {OP_norm_backward, norm_backward, {4200, 2048, false, false, 2}, ON_REAL_GPUS},
     {OP_norm_backward, norm_backward, {4200, 2048, [4] = 2, [7] = F32_X | F32_DY}, ON_REAL_GPUS},
+    {OP_norm_backward, norm_backward, {2100, 4096, [6] = true, [8] = 32}, ON_REAL_GPUS},
+    {OP_column_sum, column_sum, {20000, 520}, ON_REAL_GPUS},
     {OP_rope, rope, {2048, 64, 64, true}, ON_REAL_GPUS},
     {OP_swiglu_backward, swiglu_backward, {3000, 2048, true, 2}, ON_REAL_GPUS},
     {OP_cross_entropy, cross_entropy, {64, 154880, 3, true}, ON_REAL_GPUS},

@@ -48,10 +48,13 @@ __global__ void fill_rope_table(const __grid_constant__ RopeTableArgs a, Element
     out[a.frequencies.cols] = (float)(a.scale * rotation.sine);
 }
 
+// The tensors are those of each row's first head. The grid has a row for each head of each row.
 struct RopeParams {
-    ColumnHalves out, x; // when interleaved, both halves are the whole tensor
+    ColumnHalves out, x;     // the rotated columns; when interleaved, both halves are all of them
+    Tensor out_rest, x_rest; // the columns that are copied
     ColumnHalves table;
-    FastDivisor heads;
+    FastDivisor row_heads, token_heads;
+    int head_cols, first_copy; // the grid's columns from `first_copy` on stand for the copied ones
     float sine_sign;
     bool interleaved;
 };
@@ -68,17 +71,33 @@ __device__ __forceinline__ Vec8 table_vec8(const Tensor &half, int64_t token, in
     return widen(t, ALIGNED ? fetch_aligned(t, token, col) : fetch(t, token, col));
 }
 
-// Each thread rotates eight pairs, which it loads as two Vec8s.
+// Each thread rotates eight pairs, which it loads as two Vec8s, or else copies one Vec8.
 template <bool ALIGNED>
 __global__ void apply_rope(const __grid_constant__ RopeParams a, ElementGrid grid) {
     using X = Vec8Access<ALIGNED>;
     const GridPosition p = thread_position(grid);
     if (!p.inside)
         return;
-    const int64_t token = quotient(p.row, a.heads), first = a.interleaved ? 2 * p.col : p.col,
+    const int64_t row = quotient(p.row, a.row_heads);
+    const int head_col = (int)(p.row - row * a.row_heads.value) * a.head_cols;
+    const auto start = [&](const Tensor &t, int64_t col) {
+        return ALIGNED ? X::start(t, row, head_col + col)
+                       : X::start(shifted(t, head_col), row, col);
+    };
+    const auto write = [&](const Tensor &t, int64_t col, const Vec8 &o) {
+        if constexpr (ALIGNED)
+            X::write(t, row, head_col + col, o);
+        else
+            X::write(shifted(t, head_col), row, col, o);
+    };
+    if (p.col >= a.first_copy) {
+        const int64_t col = p.col - a.first_copy;
+        write(a.out_rest, col, X::finish(a.x_rest, start(a.x_rest, col)));
+        return;
+    }
+    const int64_t token = quotient(p.row, a.token_heads), first = a.interleaved ? 2 * p.col : p.col,
                   second = a.interleaved ? first + VEC8 : first;
-    const RawVec8 fetched[] = {X::start(a.x.first, p.row, first),
-                               X::start(a.x.second, p.row, second)};
+    const RawVec8 fetched[] = {start(a.x.first, first), start(a.x.second, second)};
     const Vec8 cosines = table_vec8<ALIGNED>(a.table.first, token, p.col),
                sines = table_vec8<ALIGNED>(a.table.second, token, p.col);
     Vec8 x[] = {X::finish(a.x.first, fetched[0]), X::finish(a.x.second, fetched[1])};
@@ -92,9 +111,9 @@ __global__ void apply_rope(const __grid_constant__ RopeParams a, ElementGrid gri
         for (int i = 0; i < VEC8; i++)
             rotate_pair(x[0].v[i], x[1].v[i], cosines.v[i], sines.v[i] * a.sine_sign);
     }
-    X::write(a.out.first, p.row, first, x[0]);
+    write(a.out.first, first, x[0]);
     if (ALIGNED || second < a.out.second.cols)
-        X::write(a.out.second, p.row, second, x[1]);
+        write(a.out.second, second, x[1]);
 }
 
 // ---- SwiGLU
@@ -156,15 +175,27 @@ void cuda_rope_table(const Backend *, const RopeTableArgs *a, Workspace *) {
 }
 
 void cuda_rope(const Backend *, const RopeArgs *a, Workspace *) {
-    const ElementGrid grid = element_grid(a->x.rows, a->x.cols / 2);
-    const RopeParams rope = {a->interleaved ? ColumnHalves{a->out, a->out} : halves_of(a->out),
-                             a->interleaved ? ColumnHalves{a->x, a->x} : halves_of(a->x),
+    const int64_t heads = rope_row_heads(a), width = a->x.cols / heads, rotated = a->table.cols;
+    const int64_t first_copy = round_up(rotated / 2, VEC8),
+                  copied = a->out.data == a->x.data ? 0 : width - rotated;
+    const ElementGrid grid = element_grid(a->x.rows * heads, first_copy + copied);
+    const auto pairs_of = [&](Tensor t) {
+        t = tensor_cols(t, 0, rotated);
+        return a->interleaved ? ColumnHalves{t, t} : halves_of(t);
+    };
+    const RopeParams rope = {pairs_of(a->out),
+                             pairs_of(a->x),
+                             tensor_cols(a->out, rotated, copied),
+                             tensor_cols(a->x, rotated, copied),
                              halves_of(a->table),
-                             divisor_of(a->x.rows / a->table.rows),
+                             divisor_of(heads),
+                             divisor_of(a->x.rows / a->table.rows * heads),
+                             (int)width,
+                             (int)first_copy,
                              a->inverse ? -1.0F : 1.0F,
                              a->interleaved};
-    const bool aligned =
-        are_aligned_bf16(a->out, a->x) && a->x.cols / 2 % VEC8 == 0 && rows_aligned(a->table);
+    const bool aligned = are_aligned_bf16(a->out, a->x) && width % VEC8 == 0 &&
+                         rotated / 2 % VEC8 == 0 && rows_aligned(a->table);
     launch(aligned ? apply_rope<true> : apply_rope<false>, launch_of(grid), rope, grid);
 }
 
@@ -177,7 +208,8 @@ void cuda_swiglu(const Backend *, const SwigluArgs *a, Workspace *) {
 
 void swiglu_backward_and_forward(const SwigluBackwardArgs *a, Tensor activation) {
     const bool aligned = are_aligned_bf16(a->dy, a->gate_up, a->dgate_up, activation);
-    launch(aligned ? swiglu_backward<true> : swiglu_backward<false>, row_group_launch(a->dy),
+    launch(aligned ? swiglu_backward<true> : swiglu_backward<false>,
+           row_group_launch(a->dy.rows, a->dy.cols),
            SwigluParams{a->dy, halves_of(a->gate_up), halves_of(a->dgate_up),
                         (const float *)a->scale.data, (float *)a->dscale.data, activation},
            row_threads(a->dy.cols));

@@ -14,6 +14,12 @@ __device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_
     return t.data + (row * t.stride + col) * (t.dtype == DTYPE_BF16 ? 2 : 4);
 }
 
+// A view of the same shape that starts `cols` columns further on, such as a later head.
+__device__ __forceinline__ Tensor shifted(Tensor t, int cols) {
+    t.data = t.data ? address_of(t, 0, cols) : nullptr;
+    return t;
+}
+
 // The Vec8 must be whole, and aligned to 16 bytes.
 __device__ __forceinline__ RawVec8 fetch_aligned(const Tensor &t, int64_t row, int64_t col) {
     const uint4 *at = reinterpret_cast<const uint4 *>(address_of(t, row, col));
@@ -187,8 +193,8 @@ struct RowGroupSums {
 };
 
 // Returns a launch shape with one row group per row.
-inline LaunchShape row_group_launch(Tensor t) {
-    return {{ceil_div(t.rows, ROW_BLOCK / row_threads(t.cols))}, ROW_BLOCK, sizeof(RowGroupSums)};
+inline LaunchShape row_group_launch(int64_t rows, int64_t cols) {
+    return {{ceil_div(rows, ROW_BLOCK / row_threads(cols))}, ROW_BLOCK, sizeof(RowGroupSums)};
 }
 
 // Replaces each value with its sum over the row group. The whole thread block calls this.

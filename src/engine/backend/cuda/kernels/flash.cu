@@ -1,9 +1,9 @@
-// Launches attention in MLA's expanded form. The main kernels are in expanded/.
-#include "engine/backend/cuda/kernels/expanded/backward.cuh"
-#include "engine/backend/cuda/kernels/expanded/fallback.cuh"
-#include "engine/backend/cuda/kernels/expanded/forward.cuh"
+// Launches flash attention, for GQA and for MLA's expanded form. The main kernels are in flash/.
+#include "engine/backend/cuda/kernels/flash/backward.cuh"
+#include "engine/backend/cuda/kernels/flash/fallback.cuh"
+#include "engine/backend/cuda/kernels/flash/forward.cuh"
 
-using namespace expanded;
+using namespace flash;
 
 namespace {
 
@@ -11,8 +11,14 @@ namespace {
 template <typename Callback> void with_shape(HeadWidths widths, Callback callback) {
     using Narrow = PaddedHeadDims<32, 32, 64>;
     using Middle = PaddedHeadDims<128, 64, 128>;
-    using Wide = PaddedHeadDims<EXPANDED_MAX_NOPE, EXPANDED_MAX_ROPE, EXPANDED_MAX_VALUE>;
-    if (Narrow::fits(widths))
+    using Wide = PaddedHeadDims<FLASH_MAX_NOPE, FLASH_MAX_ROPE, FLASH_MAX_VALUE>;
+    using NarrowGqa = PaddedHeadDims<64, 0, 64>;
+    using WideGqa = PaddedHeadDims<FLASH_MAX_GQA_WIDTH, 0, FLASH_MAX_GQA_WIDTH>;
+    if (NarrowGqa::fits(widths))
+        callback(NarrowGqa());
+    else if (WideGqa::fits(widths))
+        callback(WideGqa());
+    else if (Narrow::fits(widths))
         callback(Narrow());
     else if (Middle::fits(widths))
         callback(Middle());
@@ -41,10 +47,10 @@ __global__ void compute_delta(float *delta, Tensor dout, Tensor out) {
 } // namespace
 
 void cuda_flash_attention(const Backend *, const FlashAttentionArgs *a, Workspace *workspace) {
-    const ExpandedWorkspace ws = expanded_workspace(a, false, workspace);
-    const ExpandedParams p = params_of(a);
-    if (expanded_on_tensor_cores(a))
-        with_shape(expanded_widths(a),
+    const FlashWorkspace ws = flash_workspace(a, false, workspace);
+    const FlashParams p = params_of(a);
+    if (flash_on_tensor_cores(a))
+        with_shape(flash_widths(a),
                    [&](auto shape) { forward_on_tensor_cores<decltype(shape)>(p, ws); });
     else
         forward_fallback(p);
@@ -52,15 +58,15 @@ void cuda_flash_attention(const Backend *, const FlashAttentionArgs *a, Workspac
 
 void cuda_flash_backward(const Backend *, const FlashBackwardArgs *a, Workspace *workspace) {
     const FlashAttentionArgs *f = &a->forward;
-    const ExpandedWorkspace ws = expanded_workspace(f, true, workspace);
-    const HeadWidths widths = expanded_widths(f);
-    ExpandedParams p = params_of(f);
-    p.d = head_views(widths, a->dqueries, a->dkeys_values, a->dshared_keys, a->dout);
+    const FlashWorkspace ws = flash_workspace(f, true, workspace);
+    const HeadWidths widths = flash_widths(f);
+    FlashParams p = params_of(f);
+    p.d = head_views(f, a->dqueries, a->dkeys, a->dvalues, a->dshared_keys, a->dout);
     p.delta = ws.delta;
     launch(compute_delta,
            {{ceil_div(tensor_elements(f->logsumexp) * DELTA_LANES, THREADS)}, THREADS}, ws.delta,
            tensor_reshape(a->dout, widths.value), tensor_reshape(f->out, widths.value));
-    if (expanded_on_tensor_cores(f))
+    if (flash_on_tensor_cores(f))
         with_shape(widths, [&](auto shape) { backward_on_tensor_cores<decltype(shape)>(p, ws); });
     else
         backward_fallback(p);

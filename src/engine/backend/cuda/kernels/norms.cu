@@ -1,4 +1,6 @@
-// RMSNorm and LayerNorm. With CACHED, a row stays in registers between passes. It must consist of
+// RMSNorm, LayerNorm and the column sum, which ends as their gradients do.
+//
+// With CACHED, a row stays in registers between passes. It must consist of
 // whole, aligned Vec8s, and the activations other than x (dtype X) and dy (dtype DY) must be BF16.
 // Without CACHED, rows may have any dtype and alignment, and each pass reads them again. Both
 // variants give bitwise identical results.
@@ -6,14 +8,31 @@
 
 namespace {
 
+// The kernels get the first head of each tensor. They treat each head of each row as a row, and
+// number these head by head within a token.
+struct NormShape {
+    FastDivisor heads;
+    int row_threads;
+};
+
 // One thread's part of a row. A thread past the last row has no columns, but joins the reductions.
 template <bool CACHED> struct RowSlice {
     RowGroup group;
     int64_t row;
-    int cols;
+    int first_col, cols; // those of the head
 
-    __device__ __forceinline__ RowSlice(const RowGroup &own, int64_t own_row, const Tensor &x)
-        : group(own), row(own_row), cols(own_row < x.rows ? (int)x.cols : 0) {
+    __device__ __forceinline__ RowSlice(const RowGroup &own, int64_t index, const Tensor &x,
+                                        const FastDivisor &heads)
+        : group(own), row(quotient(index, heads)),
+          first_col((int)(index - row * heads.value) * (int)x.cols),
+          cols(row < x.rows ? (int)x.cols : 0) {
+    }
+
+    __device__ __forceinline__ void write(const Tensor &t, int k, const Vec8 &o) const {
+        if constexpr (CACHED)
+            Vec8Access<true>::write(t, row, first_col + col(k), o);
+        else
+            store_vec8(shifted(t, first_col), row, col(k), o);
     }
 
     __device__ __forceinline__ int col(int k) const {
@@ -55,7 +74,7 @@ template <bool CACHED, Dtype TYPE> struct NormInput {
         if constexpr (CACHED) {
             slice.each([&](int k) {
                 if (t.data)
-                    cached[k] = fetch_aligned(typed(), own.row, own.col(k));
+                    cached[k] = fetch_aligned(typed(), own.row, own.first_col + own.col(k));
             });
         }
     }
@@ -71,7 +90,7 @@ template <bool CACHED, Dtype TYPE> struct NormInput {
         if constexpr (CACHED)
             return widen(typed(), cached[k]);
         else
-            return widen(tensor, fetch(tensor, slice.row, slice.col(k)));
+            return widen(tensor, fetch(shifted(tensor, slice.first_col), slice.row, slice.col(k)));
     }
 
     __device__ __forceinline__ Vec8 centered(float mean, int k) const {
@@ -102,9 +121,10 @@ __device__ __forceinline__ float scale_of(float squares, int64_t cols, float eps
 
 template <bool CACHED, Dtype X = DTYPE_BF16>
 __global__ void __launch_bounds__(ROW_BLOCK)
-    normalize(const __grid_constant__ NormArgs a, int row_threads) {
-    const RowGroup group = row_group_of(row_threads);
-    const RowSlice<CACHED> slice(group, (int64_t)blockIdx.x * group.count + group.index, a.x);
+    normalize(const __grid_constant__ NormArgs a, NormShape shape) {
+    const RowGroup group = row_group_of(shape.row_threads);
+    const RowSlice<CACHED> slice(group, (int64_t)blockIdx.x * group.count + group.index, a.x,
+                                 shape.heads);
     const NormInput<CACHED, X> x(slice, a.x);
     const float mean = a.bias.data ? mean_of(x) : 0;
     float squares[1] = {};
@@ -124,7 +144,7 @@ __global__ void __launch_bounds__(ROW_BLOCK)
             o.v[i] = o.v[i] * scale * gain.v[i];
         if (a.bias.data)
             add_to(o, slice.parameter(a.bias, k));
-        Vec8Access<CACHED>::write(a.out, slice.row, slice.col(k), o);
+        slice.write(a.out, k, o);
     });
 }
 
@@ -176,7 +196,7 @@ row_backward(const NormBackwardArgs &a, const RowSlice<CACHED> &slice, float *dg
             dx.v[i] = fmaf(scale, fmaf(-n, mean_un, gain.v[i] * d.v[i] - mean_u), dx.v[i]);
             of_gain.v[i] = d.v[i] * n;
         }
-        Vec8Access<CACHED>::write(a.dx, slice.row, slice.col(k), dx);
+        slice.write(a.dx, k, dx);
         if (a.dgain.data)
             add_running(dgain, k, of_gain);
         if (a.dbias.data)
@@ -186,19 +206,20 @@ row_backward(const NormBackwardArgs &a, const RowSlice<CACHED> &slice, float *dg
 
 template <bool CACHED, Dtype X = DTYPE_BF16, Dtype DY = DTYPE_BF16>
 __global__ void __launch_bounds__(ROW_BLOCK, 2)
-    normalize_backward(const __grid_constant__ NormBackwardArgs a, int row_threads,
+    normalize_backward(const __grid_constant__ NormBackwardArgs a, NormShape shape,
                        NormWorkspace ws) {
-    const RowGroup group = row_group_of(row_threads);
+    const RowGroup group = row_group_of(shape.row_threads);
     const int cols = (int)a.x.cols, each = (int)ws.running_floats, all = ws.gradients * each;
     float *running = !CACHED && ws.running
                          ? ws.running + (int64_t)blockIdx.x * all
                          : reinterpret_cast<float *>(shared_memory() + sizeof(RowGroupSums));
     for (int i = thread_index(); i < all / 4; i += ROW_BLOCK)
         reinterpret_cast<float4 *>(running)[i] = make_float4(0, 0, 0, 0);
-    for (int64_t first = (int64_t)blockIdx.x * group.count; first < a.x.rows;
+    for (int64_t first = (int64_t)blockIdx.x * group.count; first < a.x.rows * shape.heads.value;
          first += (int64_t)gridDim.x * group.count)
-        row_backward<CACHED, X, DY>(a, RowSlice<CACHED>(group, first + group.index, a.x), running,
-                                    running + each);
+        row_backward<CACHED, X, DY>(a,
+                                    RowSlice<CACHED>(group, first + group.index, a.x, shape.heads),
+                                    running, running + each);
 
     __syncthreads();
     for (int gradient = 0; gradient < ws.gradients; gradient++) {
@@ -236,6 +257,30 @@ __global__ void sum_block_partials(float *dgain, float *dbias, int64_t cols, Nor
     gradient[col] += sum;
 }
 
+// Each thread sums eight columns of one block of rows.
+__global__ void sum_row_blocks(const __grid_constant__ Tensor x,
+                               const __grid_constant__ Tensor sums, int block_rows,
+                               ElementGrid grid) {
+    const GridPosition p = thread_position(grid);
+    if (!p.inside)
+        return;
+    const int64_t first = p.row * block_rows;
+    Vec8 sum = {};
+    add_rows(sum, x, p.col, 0, (int)min_i64(block_rows, x.rows - first),
+             [&](int i) { return first + i; });
+    store_vec8(sums, p.row, p.col, sum);
+}
+
+void add_block_sums(Tensor first, Tensor second, int64_t cols, const NormWorkspace &ws) {
+    launch(sum_block_partials,
+           {{ceil_div(cols, WARP), ws.gradients}, SUM_WARPS * WARP, sizeof(WarpSums)},
+           (float *)first.data, (float *)second.data, cols, ws);
+}
+
+NormShape shape_of(Tensor x, Tensor gain) {
+    return {divisor_of(x.cols / gain.cols), row_threads(gain.cols)};
+}
+
 bool can_cache(Tensor x, Tensor gain) {
     return x.cols % VEC8 == 0 && x.cols <= MAX_CACHED_COLS && rows_aligned(x) && rows_aligned(gain);
 }
@@ -263,17 +308,36 @@ auto backward_kernel(const NormBackwardArgs *a) {
 } // namespace
 
 void cuda_norm(const Backend *, const NormArgs *a, Workspace *) {
-    launch(forward_kernel(a), row_group_launch(a->x), *a, row_threads(a->x.cols));
+    const NormShape shape = shape_of(a->x, a->gain);
+    NormArgs head = *a;
+    head.out = tensor_cols(a->out, 0, a->gain.cols);
+    head.x = tensor_cols(a->x, 0, a->gain.cols);
+    launch(forward_kernel(&head), row_group_launch(a->x.rows * shape.heads.value, a->gain.cols),
+           head, shape);
 }
 
 void cuda_norm_backward(const Backend *, const NormBackwardArgs *a, Workspace *workspace) {
     const NormWorkspace ws = norm_backward_workspace(a, workspace);
     const size_t running_bytes =
         ws.running ? 0 : sizeof(float[MAX_CACHED_COLS]) * (size_t)ws.gradients;
-    launch(backward_kernel(a), {{ws.blocks}, ROW_BLOCK, sizeof(RowGroupSums) + running_bytes}, *a,
-           row_threads(a->x.cols), ws);
+    const int64_t width = a->gain.cols;
+    NormBackwardArgs head = *a;
+    head.dx = tensor_cols(a->dx, 0, width);
+    head.dy = tensor_cols(a->dy, 0, width);
+    head.x = tensor_cols(a->x, 0, width);
+    head.addend = tensor_cols(a->addend, 0, width);
+    launch(backward_kernel(&head), {{ws.blocks}, ROW_BLOCK, sizeof(RowGroupSums) + running_bytes},
+           head, shape_of(a->x, a->gain), ws);
     if (ws.gradients)
-        launch(sum_block_partials,
-               {{ceil_div(a->x.cols, WARP), ws.gradients}, SUM_WARPS * WARP, sizeof(WarpSums)},
-               (float *)a->dgain.data, (float *)a->dbias.data, a->x.cols, ws);
+        add_block_sums(a->dgain, a->dbias, width, ws);
+}
+
+void cuda_column_sum(const Backend *, const ColumnSumArgs *a, Workspace *workspace) {
+    const NormWorkspace ws = column_sum_workspace(a, workspace);
+    const int64_t cols = a->x.cols;
+    const ElementGrid grid = element_grid(ws.blocks, cols);
+    launch(sum_row_blocks, launch_of(grid), a->x,
+           Tensor{(char *)ws.sums, DTYPE_F32, ws.blocks, cols, cols},
+           (int)ceil_div(a->x.rows, max_i64(ws.blocks, 1)), grid);
+    add_block_sums(a->out, {}, cols, ws);
 }

@@ -71,40 +71,41 @@ FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspa
     return c;
 }
 
-HeadWidths expanded_widths(const FlashAttentionArgs *a) {
-    const int64_t heads = a->logsumexp.cols, rope = a->shared_keys.cols;
-    return (HeadWidths){(int)heads, (int)(a->queries.cols / heads - rope), (int)rope,
-                        (int)(a->out.cols / heads)};
+HeadWidths flash_widths(const FlashAttentionArgs *a) {
+    const int64_t heads = a->logsumexp.cols;
+    return (HeadWidths){(int)heads, (int)(heads / a->kv_heads), (int)a->keys.cols,
+                        (int)a->shared_keys.cols, (int)a->values.cols};
 }
 
-bool expanded_on_tensor_cores(const FlashAttentionArgs *a) {
-    const HeadWidths w = expanded_widths(a);
-    return a->queries.dtype == DTYPE_BF16 && w.nope <= EXPANDED_MAX_NOPE &&
-           w.rope <= EXPANDED_MAX_ROPE && w.value <= EXPANDED_MAX_VALUE;
+bool flash_on_tensor_cores(const FlashAttentionArgs *a) {
+    const HeadWidths w = flash_widths(a);
+    const bool fits_gqa = !w.rope && max_i64(w.nope, w.value) <= FLASH_MAX_GQA_WIDTH;
+    const bool fits_mla = w.rope && w.group == 1 && w.nope <= FLASH_MAX_NOPE &&
+                          w.rope <= FLASH_MAX_ROPE && w.value <= FLASH_MAX_VALUE;
+    return a->queries.dtype == DTYPE_BF16 && (fits_gqa || fits_mla);
 }
 
-ExpandedWorkspace expanded_workspace(const FlashAttentionArgs *a, bool backward,
-                                     Workspace *workspace) {
-    ExpandedWorkspace ws = {0};
+FlashWorkspace flash_workspace(const FlashAttentionArgs *a, bool backward, Workspace *workspace) {
+    FlashWorkspace ws = {0};
     if (backward)
         ws.delta = workspace_take(workspace, tensor_bytes(a->logsumexp));
-    if (!expanded_on_tensor_cores(a))
+    if (!flash_on_tensor_cores(a))
         return ws;
 
     // These lengths are per sequence, rounded up to whole tiles.
-    const int64_t keys = round_up(a->causal_mask.seq_len, EXPANDED_TILE),
+    const int64_t keys = round_up(a->causal_mask.seq_len, FLASH_TILE),
                   queries = round_up(causal_mask_queries(&a->causal_mask),
-                                     backward ? EXPANDED_TILE : EXPANDED_FORWARD_TILE);
+                                     backward ? FLASH_TILE : FLASH_FORWARD_TILE);
     const int64_t sequences = causal_mask_sequences(&a->causal_mask),
-                  chunk_queries = min_i64(sequences * queries, EXPANDED_CHUNK),
-                  chunk_keys = backward ? min_i64(sequences * keys, EXPANDED_CHUNK) : 0;
+                  chunk_queries = min_i64(sequences * queries, FLASH_CHUNK),
+                  chunk_keys = backward ? min_i64(sequences * keys, FLASH_CHUNK) : 0;
     if (tensor_present(a->selection))
         ws.mask =
             workspace_take(workspace, max_i64(chunk_queries * keys, chunk_keys * queries) / 8);
-    if (backward)
+    if (backward && tensor_present(a->shared_keys))
         ws.dk_rope_partials =
-            workspace_take(workspace, min_i64(a->logsumexp.cols, EXPANDED_HEADS_AT_ONCE) *
-                                          chunk_keys * EXPANDED_MAX_ROPE * (int64_t)sizeof(float));
+            workspace_take(workspace, min_i64(a->logsumexp.cols, FLASH_HEADS_AT_ONCE) * chunk_keys *
+                                          FLASH_MAX_ROPE * (int64_t)sizeof(float));
     return ws;
 }
 

@@ -65,33 +65,34 @@ typedef struct {
 
 FallbackChunk take_fallback_chunk(const AttentionArgs *a, bool backward, Workspace *workspace);
 
-// ---- Expanded MLA, in which each head has separate keys and values
+// ---- Flash attention, for GQA and for MLA's expanded form
 
 enum {
-    EXPANDED_TILE = 64,          // keys per tile, and queries per tile in the backward pass
-    EXPANDED_FORWARD_TILE = 128, // queries per tile in the forward pass
-    EXPANDED_CHUNK = 8192,       // the most tokens per launch, for kernels that need workspace
-    EXPANDED_HEADS_AT_ONCE = 16, // heads per launch of the dK and dV kernel
-    EXPANDED_MAX_NOPE = 192,     // the largest head dimensions for the tensor-core kernels
-    EXPANDED_MAX_ROPE = 64,
-    EXPANDED_MAX_VALUE = 256,
+    FLASH_TILE = 64,          // keys per tile, and queries per tile in the backward pass
+    FLASH_FORWARD_TILE = 128, // queries per tile in the forward pass
+    FLASH_CHUNK = 8192,       // the most tokens per launch, for kernels that need workspace
+    FLASH_HEADS_AT_ONCE = 16, // heads per launch of the dK and dV kernel
+    FLASH_MAX_NOPE = 192,     // the largest head dimensions for the tensor-core kernels
+    FLASH_MAX_ROPE = 64,
+    FLASH_MAX_VALUE = 256,
+    FLASH_MAX_GQA_WIDTH = 128, // the limit for keys and values if there is no shared key
 };
 
 typedef struct {
-    int heads, nope, rope, value; // `rope` is the part of the key that all heads share
+    int heads, group;      // the query heads in all, and for each KV head
+    int nope, rope, value; // `rope` is the part of the key that all heads share
 } HeadWidths;
 
-HeadWidths expanded_widths(const FlashAttentionArgs *a);
-bool expanded_on_tensor_cores(const FlashAttentionArgs *a);
+HeadWidths flash_widths(const FlashAttentionArgs *a);
+bool flash_on_tensor_cores(const FlashAttentionArgs *a);
 
 typedef struct {
     uint32_t *mask;          // one chunk's top-k selection, a bit per query-key pair, or NULL
     float *delta;            // [T, H]: the dot product of dout and out, FlashAttention's D
-    float *dk_rope_partials; // [heads per launch, keys per chunk, EXPANDED_MAX_ROPE]
-} ExpandedWorkspace;
+    float *dk_rope_partials; // [heads per launch, keys per chunk, FLASH_MAX_ROPE], or NULL
+} FlashWorkspace;
 
-ExpandedWorkspace expanded_workspace(const FlashAttentionArgs *a, bool backward,
-                                     Workspace *workspace);
+FlashWorkspace flash_workspace(const FlashAttentionArgs *a, bool backward, Workspace *workspace);
 
 // ---- The DSA indexer. Its ops process the queries in chunks, which bounds their workspace.
 

@@ -62,6 +62,17 @@ typedef struct {
 MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,
                                  Workspace *workspace);
 
+// A broadcast addend is a bias, which cuBLASLt adds in its epilogue.
+static inline bool is_bias(Tensor addend) {
+    return addend.rows > 1 && addend.stride == 0;
+}
+
+// BF16 is the one type of bias that cuBLASLt takes with both BF16 and FP8 operands.
+static inline bool cublas_takes_addend(Tensor out, Tensor addend) {
+    return !tensor_present(addend) ||
+           (addend.dtype == out.dtype && (!is_bias(addend) || out.dtype == DTYPE_BF16));
+}
+
 // Pads K so that each slice starts on a 16-byte boundary.
 static inline int64_t slice_depth(int64_t depth) {
     return round_up(depth, 8);

@@ -20,14 +20,22 @@ int row_threads(int64_t cols) {
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
     enum { MAX_BLOCKS = 512 };
     // With 8 or more rows, a thread block's partial sums are much smaller than the rows it reads.
-    const int64_t cols = a->x.cols, rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
-    NormWorkspace ws = {.blocks = min_i64(ceil_div(a->x.rows, rows_per_block), MAX_BLOCKS),
+    const int64_t cols = a->gain.cols, rows = a->x.rows * (a->x.cols / cols),
+                  rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
+    NormWorkspace ws = {.blocks = min_i64(ceil_div(rows, rows_per_block), MAX_BLOCKS),
                         .gradients = tensor_present(a->dbias) ? 2 : tensor_present(a->dgain),
                         .running_floats = round_up(cols, MAX_CACHED_COLS)};
     ws.sums = take_floats(workspace, ws.blocks * ws.gradients * cols);
     if (cols > MAX_CACHED_COLS && ws.gradients)
         ws.running = take_floats(workspace, ws.blocks * ws.gradients * ws.running_floats);
     return ws;
+}
+
+NormWorkspace column_sum_workspace(const ColumnSumArgs *a, Workspace *workspace) {
+    enum { MIN_BLOCK_ROWS = 32, MAX_BLOCKS = 512 };
+    const int64_t blocks = min_i64(ceil_div(a->x.rows, MIN_BLOCK_ROWS), MAX_BLOCKS);
+    return (NormWorkspace){
+        .blocks = blocks, .gradients = 1, .sums = take_floats(workspace, blocks * a->x.cols)};
 }
 
 EmbedWorkspace embed_backward_workspace(const EmbedBackwardArgs *a, Workspace *workspace) {

@@ -31,6 +31,9 @@ typedef struct {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
+// A column sum is the gradient of a bias. Its blocks of rows need no running sums.
+NormWorkspace column_sum_workspace(const ColumnSumArgs *a, Workspace *workspace);
+
 // The embedding's backward pass sorts tokens by id, and cuts them into blocks of this size. A block
 // whose tokens all have the same id is summed first, so that a frequent id is summed in parallel.
 enum { TOKEN_BLOCK = 64 };

@@ -14,8 +14,8 @@ const GpuFamily GPU_HOPPER = {"hopper"}, GPU_BLACKWELL = {"blackwell", .native_m
     X(grouped_matmul, GroupedMatmulArgs, grouped_workspace(backend, a, w)) \
     X(grouped_weight_grad, GroupedWeightGradArgs, \
       if (a->mxfp8) weight_grad_workspace(backend, a, w)) \
-    X(flash_attention, FlashAttentionArgs, expanded_workspace(a, false, w)) \
-    X(flash_backward, FlashBackwardArgs, expanded_workspace(&a->forward, true, w)) \
+    X(flash_attention, FlashAttentionArgs, flash_workspace(a, false, w)) \
+    X(flash_backward, FlashBackwardArgs, flash_workspace(&a->forward, true, w)) \
     X(attention, AttentionArgs, take_absorbed(backend, a, false, w)) \
     X(attention_backward, AttentionBackwardArgs, take_absorbed(backend, &a->forward, true, w)) \
     X(indexer_topk, IndexerTopkArgs, topk_workspace(a, w)) \
@@ -26,6 +26,7 @@ const GpuFamily GPU_HOPPER = {"hopper"}, GPU_BLACKWELL = {"blackwell", .native_m
     X(reduce, ReduceArgs, reduce_workspace(a, w)) \
     X(embed_backward, EmbedBackwardArgs, embed_backward_workspace(a, w)) \
     X(norm_backward, NormBackwardArgs, norm_backward_workspace(a, w)) \
+    X(column_sum, ColumnSumArgs, column_sum_workspace(a, w)) \
     X(cross_entropy, CrossEntropyArgs, \
       segment_totals_workspace(a->logits, w); row_totals_workspace(a->logits, w)) \
     X(sharded_softmax, ShardedSoftmaxArgs, segment_totals_workspace(a->logits, w)) \

@@ -1,21 +1,22 @@
-// The backward pass of expanded MLA on tensor cores. One kernel computes dQ, and another dK and dV,
-// so each sum stays in one thread block and has a fixed order. Both recompute P and dS (dlogits).
+// The backward pass of flash attention on tensor cores. One kernel computes dQ, and another dK and
+// dV, so each sum stays in one thread block and has a fixed order. Both recompute P and dS
+// (dlogits).
 //
 // Warpgroup 0 computes Q * K^T, and warpgroup 1 dO * V^T, because a warp reads a third less shared
 // memory for a 32 x 32 tile of one GEMM than for 16 x 32 tiles of both. Warpgroup 1 also fetches
 // the streamed tiles, which delays its GEMM so that it overlaps with warpgroup 0's exponentials.
 #pragma once
 
-#include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
+#include "engine/backend/cuda/kernels/flash/matmuls.cuh"
 
-namespace expanded {
+namespace flash {
 
 // Holds queries and dout, or keys and values.
 template <typename S> struct TilePair {
     Tile<TILE, S::KEY> first;
     Tile<TILE, S::VALUE> second;
 
-    __device__ __forceinline__ void fetch_queries(const ExpandedParams &p,
+    __device__ __forceinline__ void fetch_queries(const FlashParams &p,
                                                   const ResidentTile &resident, int query) {
         const HeadRows rows = query_rows(p.sequences, resident, query);
         fetch_nope_and_rope<S>(first, p.x.q_nope, p.x.q_rope, rows);
@@ -23,8 +24,8 @@ template <typename S> struct TilePair {
         cp_async_commit();
     }
 
-    __device__ __forceinline__ void fetch_keys(const ExpandedParams &p,
-                                               const ResidentTile &resident, int key) {
+    __device__ __forceinline__ void fetch_keys(const FlashParams &p, const ResidentTile &resident,
+                                               int key) {
         const HeadRows rows = key_rows(p.sequences, resident, key);
         fetch_nope_and_rope<S>(first, p.x.k_nope, p.x.k_rope, rows);
         fetch_view<0, S::VALUE>(second, p.x.values, rows);
@@ -42,7 +43,7 @@ template <typename S> struct BackwardTiles {
 struct RowStatistics {
     float v[4];
 
-    __device__ __forceinline__ RowStatistics(const ExpandedParams &p, const ResidentTile &resident,
+    __device__ __forceinline__ RowStatistics(const FlashParams &p, const ResidentTile &resident,
                                              const WarpTile &at) {
         const float *all = warpgroup_index() == 0 ? p.logsumexp : p.delta;
 #pragma unroll
@@ -57,7 +58,7 @@ struct RowStatistics {
 // Until warpgroup 1 writes dlogits, that tile holds the BF16 rounding error of the probabilities.
 template <typename S, int STEPS>
 __device__ __forceinline__ void
-compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSchedule &schedule,
+compute_p_and_ds(BackwardTiles<S> &tiles, const FlashParams &p, const TileSchedule &schedule,
                  const ResidentTile &resident, int streamed, const WarpTile &at,
                  const TilePair<S> &queries, const TilePair<S> &keys,
                  const CachedFragments<STEPS> &cached, const RowStatistics &statistics) {
@@ -102,10 +103,10 @@ compute_p_and_ds(BackwardTiles<S> &tiles, const ExpandedParams &p, const TileSch
 
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    flash_backward_dq(const __grid_constant__ ExpandedParams p,
+    flash_backward_dq(const __grid_constant__ FlashParams p,
                       const __grid_constant__ TileSchedule schedule) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
-    const ResidentTile resident = resident_tile(schedule);
+    const ResidentTile resident = resident_tile(schedule, S::group(p));
     const TileRange range = visible_key_tiles(p.sequences, resident, TILE);
     if (warpgroup_index() == 0)
         tiles.resident.fetch_queries(p, resident, resident.first);
@@ -142,13 +143,13 @@ __global__ void __launch_bounds__(THREADS, 1)
     const HeadRows rows = query_rows(p.sequences, resident, resident.first);
     if (warpgroup_index() == 0)
         store_view(p.d.q_nope, rows, tiles.resident.first);
-    else
+    else if constexpr (S::ROPE > 0)
         store_view(p.d.q_rope, rows, tiles.resident.first, S::NOPE);
 }
 
-// Indexes ExpandedWorkspace's dk_rope_partials. `head` and `key` are relative to the launch.
+// Indexes FlashWorkspace's dk_rope_partials. `head` and `key` are relative to the launch.
 __device__ __forceinline__ int64_t dk_rope_offset(const TileSchedule &schedule, int head, int key) {
-    return ((int64_t)head * schedule.tiles * TILE + key) * EXPANDED_MAX_ROPE;
+    return ((int64_t)head * schedule.tiles * TILE + key) * FLASH_MAX_ROPE;
 }
 
 // Stores the warp's RoPE columns of dK. They stay in FP32 until they are summed over heads.
@@ -159,41 +160,52 @@ __device__ __forceinline__ void store_dk_rope(float *partial, const Accum (&sums
         const int col = first_col<S::KEY>() + j * 16 - S::NOPE;
         if (col < 0)
             continue;
-        float2 *first = reinterpret_cast<float2 *>(partial + accum_row(0) * EXPANDED_MAX_ROPE +
-                                                   col + accum_col(0, 0));
+        float2 *first = reinterpret_cast<float2 *>(partial + accum_row(0) * FLASH_MAX_ROPE + col +
+                                                   accum_col(0, 0));
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             const int r = i / 2, half = i % 2;
             const float *pair = &sums[r / 2][j].v[half][r % 2 * 2];
-            first[(r * 8 * EXPANDED_MAX_ROPE + half * 8) / 2] = make_float2(pair[0], pair[1]);
+            first[(r * 8 * FLASH_MAX_ROPE + half * 8) / 2] = make_float2(pair[0], pair[1]);
         }
     }
 }
 
 // Warpgroup 0 accumulates dV, and warpgroup 1 dK. Every thread block starts from its last query
-// tile, so that concurrent blocks read the same tiles at the same time.
+// tile, so that concurrent blocks read the same tiles at the same time. It takes that tile of
+// each query head in its KV head's group, so the sums over the group stay in its registers.
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    flash_backward_dkv(const __grid_constant__ ExpandedParams p,
+    flash_backward_dkv(const __grid_constant__ FlashParams p,
                        const __grid_constant__ TileSchedule schedule, float *dk_rope_partials) {
     BackwardTiles<S> &tiles = shared<BackwardTiles<S>>();
-    const ResidentTile resident = resident_tile(schedule);
+    const ResidentTile resident = resident_tile(schedule, S::group(p));
     if (warpgroup_index() == 0)
         tiles.resident.fetch_keys(p, resident, resident.first);
     const TileRange range = attending_query_tiles(p.sequences, resident);
-    if (warpgroup_index() == 1 && range.first < range.end)
-        tiles.streamed[(range.end - 1) & 1].fetch_queries(p, resident, (range.end - 1) * TILE);
+    const int group = S::group(p), first_step = range.first * group, end_step = range.end * group;
+    const auto with_head_of = [&](int step) {
+        ResidentTile member = resident;
+        member.head += step % group;
+        return member;
+    };
+    const auto fetch = [&](int step) {
+        tiles.streamed[step & 1].fetch_queries(p, with_head_of(step), step / group * TILE);
+    };
+    if (warpgroup_index() == 1 && first_step < end_step)
+        fetch(end_step - 1);
 
     Accum sums[4][S::KEY / 64] = {};
-    for (int tile = range.end - 1; tile >= range.first; tile--) {
+    for (int step = end_step - 1; step >= first_step; step--) {
         cp_async_wait<0>();
         __syncthreads();
-        if (warpgroup_index() == 1 && tile > range.first)
-            tiles.streamed[(tile - 1) & 1].fetch_queries(p, resident, (tile - 1) * TILE);
-        const TilePair<S> &queries = tiles.streamed[tile & 1];
+        if (warpgroup_index() == 1 && step > first_step)
+            fetch(step - 1);
+        const TilePair<S> &queries = tiles.streamed[step & 1];
+        const int tile = step / group;
         const WarpTile warp_tile = warp_tile_of(tile * TILE, resident.first);
         compute_p_and_ds(tiles, p, schedule, resident, tile, warp_tile, queries, tiles.resident,
-                         CachedFragments<0>(), RowStatistics(p, resident, warp_tile));
+                         CachedFragments<0>(), RowStatistics(p, with_head_of(step), warp_tile));
         if (warpgroup_index() == 0) {
             mma_weighted<true>(sums, tiles.probabilities, 0, queries.second);
         } else {
@@ -209,10 +221,11 @@ __global__ void __launch_bounds__(THREADS, 1)
     } else {
         for_each_accum(sums, [&](float &x, int) { x *= p.scale; });
         store_accums<S::KEY / 64>(tiles.resident.first, 0, first_col<S::KEY>(), sums);
-        store_dk_rope<S>(dk_rope_partials + dk_rope_offset(schedule,
-                                                           resident.head - schedule.first_head,
-                                                           resident.in_chunk * TILE),
-                         sums);
+        if constexpr (S::ROPE > 0)
+            store_dk_rope<S>(dk_rope_partials + dk_rope_offset(schedule,
+                                                               resident.head - schedule.first_head,
+                                                               resident.in_chunk * TILE),
+                             sums);
     }
     __syncthreads();
     const HeadRows rows = key_rows(p.sequences, resident, resident.first);
@@ -239,7 +252,7 @@ static __global__ void sum_dk_rope(Tensor out, SequenceLayout s, TileSchedule sc
 }
 
 template <typename S>
-void backward_on_tensor_cores(const ExpandedParams &p, const ExpandedWorkspace &ws) {
+void backward_on_tensor_cores(const FlashParams &p, const FlashWorkspace &ws) {
     const auto blocks = [](const TileSchedule &schedule) {
         return LaunchShape{
             {(int64_t)schedule.tiles * schedule.heads}, THREADS, sizeof(BackwardTiles<S>)};
@@ -247,16 +260,18 @@ void backward_on_tensor_cores(const ExpandedParams &p, const ExpandedWorkspace &
     for_each_chunk(p, false, TILE, ws.mask, [&](const TileSchedule &schedule) {
         launch(flash_backward_dq<S>, blocks(schedule), p, schedule);
     });
-    const Tensor dk_rope = p.d.k_rope.first;
     for_each_chunk(p, true, TILE, ws.mask, [&](TileSchedule schedule) {
-        for (; schedule.first_head < p.heads; schedule.first_head += schedule.heads) {
-            schedule.heads = (int)min_i64(EXPANDED_HEADS_AT_ONCE, p.heads - schedule.first_head);
+        const int kv_heads = schedule.heads, at_once = S::ROPE ? FLASH_HEADS_AT_ONCE : kv_heads;
+        const Tensor dk_rope = p.d.k_rope.first;
+        for (; schedule.first_head < kv_heads; schedule.first_head += schedule.heads) {
+            schedule.heads = (int)min_i64(at_once, kv_heads - schedule.first_head);
             launch(flash_backward_dkv<S>, blocks(schedule), p, schedule, ws.dk_rope_partials);
-            launch(sum_dk_rope,
-                   {{ceil_div(schedule.tiles * TILE * dk_rope.cols, THREADS)}, THREADS}, dk_rope,
-                   p.sequences, schedule, ws.dk_rope_partials);
+            if constexpr (S::ROPE > 0)
+                launch(sum_dk_rope,
+                       {{ceil_div(schedule.tiles * TILE * dk_rope.cols, THREADS)}, THREADS},
+                       dk_rope, p.sequences, schedule, ws.dk_rope_partials);
         }
     });
 }
 
-} // namespace expanded
+} // namespace flash

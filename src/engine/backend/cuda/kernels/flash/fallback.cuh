@@ -1,12 +1,12 @@
-// The FP32 fallback for expanded MLA, used for F32 and for heads too wide for the tensor-core
+// The FP32 fallback for flash attention, used for F32 and for heads too wide for the tensor-core
 // kernels. Each output is a weighted sum of rows, for which the attention weights are recomputed.
 #pragma once
 
 #include <float.h>
 
-#include "engine/backend/cuda/kernels/expanded/params.cuh"
+#include "engine/backend/cuda/kernels/flash/params.cuh"
 
-namespace expanded {
+namespace flash {
 
 template <typename T> __device__ __forceinline__ float dot_of(const T *a, const T *b, int count) {
     float sum = 0;
@@ -21,7 +21,7 @@ template <typename T> __device__ __forceinline__ float dot_of(const T *a, const 
 }
 
 struct QueryKeyPair {
-    int query_row, key_row, head;
+    int query_row, key_row, head, kv_head;
 };
 
 __device__ __forceinline__ float dot(const HeadView &of_query, const HeadView &of_key,
@@ -29,9 +29,9 @@ __device__ __forceinline__ float dot(const HeadView &of_query, const HeadView &o
     const int count = (int)of_query.first.cols;
     if (of_query.first.dtype == DTYPE_F32)
         return dot_of(of_query.row<float>(at.query_row, at.head),
-                      of_key.row<float>(at.key_row, at.head), count);
+                      of_key.row<float>(at.key_row, at.kv_head), count);
     return dot_of(of_query.row<uint16_t>(at.query_row, at.head),
-                  of_key.row<uint16_t>(at.key_row, at.head), count);
+                  of_key.row<uint16_t>(at.key_row, at.kv_head), count);
 }
 
 // Compared as unsigned, the -1s that pad a selection sort last, so binary search works.
@@ -51,20 +51,20 @@ __device__ __forceinline__ bool is_selected(const Tensor &selection, QueryKeyPai
 }
 
 // The key must not come after the query.
-__device__ __forceinline__ float logit(const ExpandedParams &p, QueryKeyPair at) {
+__device__ __forceinline__ float logit(const FlashParams &p, QueryKeyPair at) {
     if (at.key_row < p.sequences.starts[at.query_row] || !is_selected(p.selection, at))
         return -INFINITY;
     return p.scale * (dot(p.x.q_nope, p.x.k_nope, at) + dot(p.x.q_rope, p.x.k_rope, at));
 }
 
 // Runs one warp per query and head.
-static __global__ void compute_logsumexp(const __grid_constant__ ExpandedParams p) {
+static __global__ void compute_logsumexp(const __grid_constant__ FlashParams p) {
     const SequenceLayout &s = p.sequences;
     const int row = (int)blockIdx.x / p.heads, head = (int)blockIdx.x % p.heads,
               last = s.key_row(row / s.queries, s.last_key(row % s.queries));
     float row_max = -FLT_MAX, sum = 0;
     for (int key = s.starts[row] + lane_index(); key <= last; key += WARP) {
-        const float x = logit(p, {row, key, head}), next = fmaxf(row_max, x);
+        const float x = logit(p, {row, key, head, head / p.group}), next = fmaxf(row_max, x);
         sum = sum * expf(row_max - next) + expf(x - next);
         row_max = next;
     }
@@ -79,7 +79,7 @@ static __global__ void compute_logsumexp(const __grid_constant__ ExpandedParams 
 
 enum WeightKind { PROBABILITIES, LOGIT_GRADIENTS };
 
-__device__ __forceinline__ float weight_of(const ExpandedParams &p, WeightKind weights,
+__device__ __forceinline__ float weight_of(const FlashParams &p, WeightKind weights,
                                            QueryKeyPair at) {
     const int64_t statistic = (int64_t)at.query_row * p.heads + at.head;
     const float probability = expf(logit(p, at) - p.logsumexp[statistic]);
@@ -93,13 +93,13 @@ struct WeightedSum {
     HeadView out, x;
     WeightKind weights;
     bool out_is_keys;
-    int summed_heads; // the head count if all heads share `out`, and otherwise 1
+    int summed_heads; // how many consecutive query heads share one head of `out`
 };
 
 constexpr int WARP_COLS = WARP * VEC8;
 
 // Each warp computes WARP_COLS columns of one head in one row of `out`.
-static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
+static __global__ void weighted_sum(const __grid_constant__ FlashParams p,
                                     const __grid_constant__ WeightedSum m) {
     float(&weights)[WARP] = shared<float[WARP]>();
     const SequenceLayout &s = p.sequences;
@@ -112,13 +112,15 @@ static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
     const int col = (int)blockIdx.y * WARP_COLS + lane_index() * VEC8,
               cols = min(VEC8, (int)m.out.first.cols - col);
     float sums[VEC8] = {};
-    for (int head = out_head; head < out_head + m.summed_heads; head++) {
+    for (int head = out_head * m.summed_heads; head < (out_head + 1) * m.summed_heads; head++) {
+        const int kv_head = head / p.group, x_head = m.out_is_keys ? head : kv_head;
         for (int batch = first; batch < end; batch += WARP) {
             const int other = batch + lane_index();
             if (other < end)
-                weights[lane_index()] = weight_of(p, m.weights,
-                                                  m.out_is_keys ? QueryKeyPair{other, row, head}
-                                                                : QueryKeyPair{row, other, head});
+                weights[lane_index()] =
+                    weight_of(p, m.weights,
+                              m.out_is_keys ? QueryKeyPair{other, row, head, kv_head}
+                                            : QueryKeyPair{row, other, head, kv_head});
             __syncwarp();
 #pragma unroll 1
             for (int i = 0; cols > 0 && i < min(WARP, end - batch); i++) {
@@ -127,7 +129,7 @@ static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
                 for (int j = 0; j < VEC8; j++) {
                     if (weight == 0 || j >= cols)
                         break;
-                    sums[j] = fmaf(weight, load(m.x.first, batch + i, head * m.x.step + col + j),
+                    sums[j] = fmaf(weight, load(m.x.first, batch + i, x_head * m.x.step + col + j),
                                    sums[j]);
                 }
             }
@@ -141,8 +143,10 @@ static __global__ void weighted_sum(const __grid_constant__ ExpandedParams p,
     }
 }
 
-inline void launch_weighted_sum(const ExpandedParams &p, const WeightedSum &m) {
+inline void launch_weighted_sum(const FlashParams &p, const WeightedSum &m) {
     const Tensor out = m.out.first;
+    if (out.cols == 0)
+        return;
     launch(weighted_sum,
            {{out.rows * (p.heads / m.summed_heads), ceil_div(out.cols, WARP_COLS)},
             WARP,
@@ -150,17 +154,17 @@ inline void launch_weighted_sum(const ExpandedParams &p, const WeightedSum &m) {
            p, m);
 }
 
-inline void forward_fallback(const ExpandedParams &p) {
+inline void forward_fallback(const FlashParams &p) {
     launch(compute_logsumexp, {{p.x.out.first.rows * p.heads}, WARP}, p);
     launch_weighted_sum(p, {p.x.out, p.x.values, PROBABILITIES, false, 1});
 }
 
-inline void backward_fallback(const ExpandedParams &p) {
+inline void backward_fallback(const FlashParams &p) {
     launch_weighted_sum(p, {p.d.q_nope, p.x.k_nope, LOGIT_GRADIENTS, false, 1});
     launch_weighted_sum(p, {p.d.q_rope, p.x.k_rope, LOGIT_GRADIENTS, false, 1});
-    launch_weighted_sum(p, {p.d.k_nope, p.x.q_nope, LOGIT_GRADIENTS, true, 1});
+    launch_weighted_sum(p, {p.d.k_nope, p.x.q_nope, LOGIT_GRADIENTS, true, p.group});
     launch_weighted_sum(p, {p.d.k_rope, p.x.q_rope, LOGIT_GRADIENTS, true, p.heads});
-    launch_weighted_sum(p, {p.d.values, p.d.out, PROBABILITIES, true, 1});
+    launch_weighted_sum(p, {p.d.values, p.d.out, PROBABILITIES, true, p.group});
 }
 
-} // namespace expanded
+} // namespace flash

@@ -1,5 +1,5 @@
-// The forward pass of expanded MLA on tensor cores, with FlashAttention's online softmax. Each of
-// two warpgroups holds 64 queries, and processes a tile of keys in two phases:
+// The forward pass of flash attention on tensor cores, with FlashAttention's online softmax. Each
+// of two warpgroups holds 64 queries, and processes a tile of keys in two phases:
 //
 // 1. Each warp computes 32 x 32 logits, and the max of each row.
 // 2. Each warp exponentiates its logits, and accumulates P * V for 64 queries in a quarter of the
@@ -11,11 +11,11 @@
 
 #include <float.h>
 
-#include "engine/backend/cuda/kernels/expanded/matmuls.cuh"
+#include "engine/backend/cuda/kernels/flash/matmuls.cuh"
 
-namespace expanded {
+namespace flash {
 
-constexpr int QUERIES = EXPANDED_FORWARD_TILE;
+constexpr int QUERIES = FLASH_FORWARD_TILE;
 
 // The softmax state that warps exchange, because two warps share each query's logits.
 struct SoftmaxShared {
@@ -68,7 +68,7 @@ struct WarpSoftmax {
     }
 
     // The whole block calls this. It stores the logsumexp, and leaves 1 / sum in stats.rescale.
-    __device__ __forceinline__ void finish(const ExpandedParams &p, const ResidentTile &resident,
+    __device__ __forceinline__ void finish(const FlashParams &p, const ResidentTile &resident,
                                            SoftmaxShared &stats) const {
 #pragma unroll
         for (int r = 0; r < 4; r++) {
@@ -106,7 +106,7 @@ __device__ __forceinline__ void scale_rows(Accum (&sums)[4][N], const SoftmaxSha
 }
 
 template <typename S>
-__device__ __forceinline__ void fetch_streamed(ForwardTiles<S> &tiles, const ExpandedParams &p,
+__device__ __forceinline__ void fetch_streamed(ForwardTiles<S> &tiles, const FlashParams &p,
                                                const ResidentTile &resident, int tile) {
     const HeadRows rows = key_rows(p.sequences, resident, tile * TILE);
     if (warpgroup_index() == 0)
@@ -123,11 +123,11 @@ __device__ __forceinline__ void ping_pong_barrier() {
 
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
-    expanded_forward(const __grid_constant__ ExpandedParams p,
-                     const __grid_constant__ TileSchedule schedule) {
+    flash_forward(const __grid_constant__ FlashParams p,
+                  const __grid_constant__ TileSchedule schedule) {
     ForwardTiles<S> &tiles = shared<ForwardTiles<S>>();
     const SequenceLayout &s = p.sequences;
-    const ResidentTile resident = resident_tile(schedule);
+    const ResidentTile resident = resident_tile(schedule, S::group(p));
     const int warpgroup = warpgroup_index();
     Tile<TILE, S::KEY> &queries = tiles.queries[warpgroup];
     fetch_nope_and_rope<S>(queries, p.x.q_nope, p.x.q_rope,
@@ -180,13 +180,12 @@ __global__ void __launch_bounds__(THREADS, 1)
     store_view(p.x.out, query_rows(s, resident, resident.first + warpgroup * TILE), queries);
 }
 
-template <typename S>
-void forward_on_tensor_cores(const ExpandedParams &p, const ExpandedWorkspace &ws) {
+template <typename S> void forward_on_tensor_cores(const FlashParams &p, const FlashWorkspace &ws) {
     for_each_chunk(p, false, QUERIES, ws.mask, [&](const TileSchedule &schedule) {
-        launch(expanded_forward<S>,
+        launch(flash_forward<S>,
                {{(int64_t)schedule.tiles * schedule.heads}, THREADS, sizeof(ForwardTiles<S>)}, p,
                schedule);
     });
 }
 
-} // namespace expanded
+} // namespace flash

@@ -1,15 +1,20 @@
 // Copies one head's tiles to and from shared memory, and runs warp-level GEMMs on them.
 #pragma once
 
-#include "engine/backend/cuda/kernels/expanded/schedule.cuh"
+#include "engine/backend/cuda/kernels/flash/schedule.cuh"
 
-namespace expanded {
+namespace flash {
 
 // The head dimensions that a kernel is compiled for. Smaller heads are zero-padded. A tile of
 // queries or keys holds the NoPE part first, and the RoPE part from column NOPE on.
 template <int NOPE_, int ROPE_, int VALUE_> struct PaddedHeadDims {
     static constexpr int NOPE = NOPE_, ROPE = ROPE_, KEY = NOPE + ROPE, VALUE = VALUE_;
     static_assert(KEY % 64 == 0 && VALUE % 64 == 0 && VALUE <= KEY);
+
+    // MLA has no groups, and its widest kernels have no register to spare for them.
+    static __device__ __forceinline__ int group(const FlashParams &p) {
+        return ROPE ? 1 : p.group;
+    }
 
     static bool fits(HeadWidths w) {
         return w.nope <= NOPE && w.rope <= ROPE && w.value <= VALUE;
@@ -28,7 +33,7 @@ __device__ __forceinline__ HeadRows query_rows(const SequenceLayout &s,
 
 __device__ __forceinline__ HeadRows key_rows(const SequenceLayout &s, const ResidentTile &resident,
                                              int first) {
-    return {s.key_row(resident.sequence, first), s.keys - first, resident.head};
+    return {s.key_row(resident.sequence, first), s.keys - first, resident.kv_head};
 }
 
 // A range of a tile's columns, and the matching region of a tensor, which may be smaller.
@@ -129,7 +134,8 @@ template <typename S>
 __device__ __forceinline__ void fetch_nope_and_rope(Tile<TILE, S::KEY> &tile, const HeadView &nope,
                                                     const HeadView &rope, HeadRows rows) {
     fetch_view<0, S::NOPE>(tile, nope, rows);
-    fetch_view<S::NOPE, S::ROPE>(tile, rope, rows);
+    if constexpr (S::ROPE > 0)
+        fetch_view<S::NOPE, S::ROPE>(tile, rope, rows);
 }
 
 // Shared memory bandwidth limits these kernels, so spare registers cache the A fragments of the
@@ -217,4 +223,4 @@ __device__ __forceinline__ void store_accums(Tile<TILE, COLS> &tile, int m, int 
         store_accum(tile, m + i / WIDE * 16, n + i % WIDE * 16, sums[i / WIDE][i % WIDE]);
 }
 
-} // namespace expanded
+} // namespace flash

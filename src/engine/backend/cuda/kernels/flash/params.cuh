@@ -1,9 +1,10 @@
-// The parameters of the expanded MLA kernels: per-head views of the tensors, and sequence bounds.
+// The parameters of the flash attention kernels: per-head views of the tensors, and sequence
+// bounds.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-namespace expanded {
+namespace flash {
 
 // A view of the same range of columns in every head.
 struct HeadView {
@@ -22,18 +23,20 @@ inline HeadView head_view(Tensor t, int first_col, int cols, int step) {
     return {first, step, rows_aligned(first) && step % VEC8 == 0};
 }
 
-// Views of the op's tensors, or of their gradients.
-struct ExpandedViews {
+// Views of the op's tensors, or of their gradients. The heads of k_nope and `values` are KV heads.
+// GQA has no shared RoPE key, so its whole queries and keys count as the NoPE part.
+struct FlashViews {
     HeadView q_nope, q_rope, k_nope, k_rope, values, out;
 };
 
-inline ExpandedViews head_views(HeadWidths w, Tensor queries, Tensor keys_values,
-                                Tensor shared_keys, Tensor out) {
+inline FlashViews head_views(const FlashAttentionArgs *a, Tensor queries, Tensor keys,
+                             Tensor values, Tensor shared_keys, Tensor out) {
+    const HeadWidths w = flash_widths(a);
     return {head_view(queries, 0, w.nope, w.nope + w.rope),
             head_view(queries, w.nope, w.rope, w.nope + w.rope),
-            head_view(keys_values, 0, w.nope, w.nope + w.value),
+            head_view(keys, 0, w.nope, (int)a->kv_step),
             head_view(shared_keys, 0, w.rope, 0),
-            head_view(keys_values, w.nope, w.value, w.nope + w.value),
+            head_view(values, 0, w.value, (int)a->kv_step),
             head_view(out, 0, w.value, w.value)};
 }
 
@@ -74,12 +77,12 @@ inline SequenceLayout sequences_of(const CausalMask *s) {
             {(int)s->run_starts[0], (int)s->run_starts[1]}};
 }
 
-struct ExpandedParams {
-    ExpandedViews x, d; // the tensors and their gradients; the forward pass sets only `x`
+struct FlashParams {
+    FlashViews x, d; // the tensors and their gradients; the forward pass sets only `x`
     SequenceLayout sequences;
     Tensor selection;
     float *logsumexp, *largest, *delta; // [T, H]; `largest` is the max logit
-    int heads;
+    int heads, group;                   // the query heads in all, and for each KV head
     float scale;
 
     __device__ __forceinline__ int64_t statistic(int sequence, int query, int head) const {
@@ -87,15 +90,16 @@ struct ExpandedParams {
     }
 };
 
-inline ExpandedParams params_of(const FlashAttentionArgs *a) {
-    const HeadWidths w = expanded_widths(a);
-    return {.x = head_views(w, a->queries, a->keys_values, a->shared_keys, a->out),
+inline FlashParams params_of(const FlashAttentionArgs *a) {
+    const HeadWidths w = flash_widths(a);
+    return {.x = head_views(a, a->queries, a->keys, a->values, a->shared_keys, a->out),
             .sequences = sequences_of(&a->causal_mask),
             .selection = a->selection,
             .logsumexp = reinterpret_cast<float *>(a->logsumexp.data),
             .largest = reinterpret_cast<float *>(a->largest.data),
             .heads = w.heads,
+            .group = w.group,
             .scale = a->scale};
 }
 
-} // namespace expanded
+} // namespace flash

@@ -1,16 +1,16 @@
-// The tile schedule and the attention mask of the expanded MLA kernels.
+// The tile schedule and the attention mask of the flash attention kernels.
 //
 // A thread block keeps one head's query tile in shared memory (the resident tile) and loops over
 // key tiles (the streamed tiles), or the reverse. No tile crosses a sequence boundary, but resident
 // tiles are numbered across sequences. A chunk is the range of resident tiles in one launch.
 #pragma once
 
-#include "engine/backend/cuda/kernels/expanded/params.cuh"
+#include "engine/backend/cuda/kernels/flash/params.cuh"
 #include "engine/backend/cuda/kernels/tiles.cuh"
 
-namespace expanded {
+namespace flash {
 
-constexpr int THREADS = 256, TILE = EXPANDED_TILE;
+constexpr int THREADS = 256, TILE = FLASH_TILE;
 constexpr int WORD = 32; // keys per word of the mask
 
 // A thread block has two warpgroups. Each has one warp on each of the SM's four schedulers.
@@ -24,7 +24,8 @@ __device__ __forceinline__ void warpgroup_barrier() {
     barrier(1 + warpgroup_index(), WARPGROUP);
 }
 
-// The grid of one launch, with one thread block per (head, resident tile) pair.
+// The grid of one launch, with one thread block per (head, resident tile) pair. Its heads
+// are KV heads if the keys are resident, and otherwise query heads.
 struct TileSchedule {
     bool keys_resident;
     int query_tile;                     // queries per tile
@@ -41,20 +42,23 @@ struct TileSchedule {
 };
 
 struct ResidentTile {
-    int head, sequence;
+    int head, kv_head; // with resident keys, `head` is the first query head of the group
+    int sequence;
     int first;    // the tile's first query or key
     int in_chunk; // the tile's index in its chunk
 };
 
-// Thread blocks start in index order. Within each group of heads, the longest-running blocks go
+// Thread blocks start in index order. Within each batch of heads, the longest-running blocks go
 // first: those with the last queries, or with the first keys.
-__device__ __forceinline__ ResidentTile resident_tile(const TileSchedule &s) {
-    const int group_blocks = s.heads_in_l2 * s.tiles, index = (int)blockIdx.x % group_blocks,
-              first_head = (int)blockIdx.x / group_blocks * s.heads_in_l2,
+__device__ __forceinline__ ResidentTile resident_tile(const TileSchedule &s, int group) {
+    const int batch_blocks = s.heads_in_l2 * s.tiles, index = (int)blockIdx.x % batch_blocks,
+              first_head = (int)blockIdx.x / batch_blocks * s.heads_in_l2,
               heads = min(s.heads_in_l2, s.heads - first_head), order = index / heads;
     const int in_chunk = s.keys_resident ? order : s.tiles - 1 - order,
               tile = s.first_tile + in_chunk;
-    return {s.first_head + first_head + index % heads, tile / s.resident_tiles,
+    const int head = s.first_head + first_head + index % heads;
+    return {s.keys_resident ? head * group : head, s.keys_resident ? head : head / group,
+            tile / s.resident_tiles,
             tile % s.resident_tiles * (s.keys_resident ? TILE : s.query_tile), in_chunk};
 }
 
@@ -168,7 +172,7 @@ static __global__ void mark_selected(Tensor selection, SequenceLayout s, TileSch
     }
 }
 
-inline void make_mask(const ExpandedParams &p, const TileSchedule &schedule) {
+inline void make_mask(const FlashParams &p, const TileSchedule &schedule) {
     const int64_t words =
         (int64_t)schedule.tiles * schedule.streamed_tiles * schedule.query_tile * TILE / WORD;
     CUDA_CHECK(
@@ -182,27 +186,28 @@ inline void make_mask(const ExpandedParams &p, const TileSchedule &schedule) {
 }
 
 // Builds each chunk's mask, and calls callback() with a schedule of all heads for that chunk.
-// Chunks exist to bound the workspace. With resident queries and no mask, there is only one chunk.
+// Chunks exist to bound the workspace. A launch that needs none is a single chunk.
 template <typename Callback>
-void for_each_chunk(const ExpandedParams &p, bool keys_resident, int query_tile, uint32_t *mask,
+void for_each_chunk(const FlashParams &p, bool keys_resident, int query_tile, uint32_t *mask,
                     Callback callback) {
     constexpr int64_t CACHED_BYTES = 32 << 20;
     const SequenceLayout &s = p.sequences;
     const int query_tiles = (int)ceil_div(s.queries, query_tile),
               key_tiles = (int)ceil_div(s.keys, TILE);
-    const int64_t head_bytes =
-        2 * (int64_t)(keys_resident ? s.queries : s.keys) * (p.x.q_nope.step + p.x.out.step);
+    const int64_t row_bytes = 2 * (int64_t)(p.x.q_nope.step + p.x.out.step),
+                  head_bytes = keys_resident ? row_bytes * s.queries * p.group
+                                             : ceil_div(row_bytes * s.keys, p.group);
+    const int heads = keys_resident ? p.heads / p.group : p.heads;
     TileSchedule schedule = {.keys_resident = keys_resident,
                              .query_tile = query_tile,
                              .resident_tiles = keys_resident ? key_tiles : query_tiles,
                              .streamed_tiles = keys_resident ? query_tiles : key_tiles,
-                             .heads = p.heads,
-                             .heads_in_l2 =
-                                 (int)min_i64(ceil_div(CACHED_BYTES, head_bytes), p.heads),
+                             .heads = heads,
+                             .heads_in_l2 = (int)min_i64(ceil_div(CACHED_BYTES, head_bytes), heads),
                              .mask = mask};
-    const int all = s.count * schedule.resident_tiles, chunk = keys_resident ? EXPANDED_CHUNK / TILE
-                                                               : mask ? EXPANDED_CHUNK / query_tile
-                                                                      : all;
+    const bool has_workspace = mask || (keys_resident && tensor_present(p.x.k_rope.first));
+    const int all = s.count * schedule.resident_tiles,
+              chunk = has_workspace ? FLASH_CHUNK / (keys_resident ? TILE : query_tile) : all;
     for (; schedule.first_tile < all; schedule.first_tile += chunk) {
         schedule.tiles = (int)min_i64(chunk, all - schedule.first_tile);
         if (mask)
@@ -211,4 +216,4 @@ void for_each_chunk(const ExpandedParams &p, bool keys_resident, int query_tile,
     }
 }
 
-} // namespace expanded
+} // namespace flash
