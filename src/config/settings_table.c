@@ -99,7 +99,7 @@ const Setting SETTINGS[] = {
 
     INTEGER("lora.rank", lora.rank, "0", 0, 4096, 0, "rank of the LoRA adapters; only the adapters are then trained; 0 turns LoRA off"),
     REAL("lora.alpha", lora.alpha, NULL, 1e-6, 1e6, OPTIONAL | WITH_LORA, "an adapter's output is scaled by alpha / rank (default: twice the rank)"),
-    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the matrices that get adapters, by group or by name; the group mlp covers the dense MLPs and shared experts, and a name such as up_proj means that matrix in every MLP and expert (default: all)", WITH_LORA, 0, 0, LORA_TARGET_CHOICES},
+    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the matrices that get adapters, by group or by name; the group attention covers attention's projections, mlp covers the dense MLPs and shared experts, and a name such as up_proj means that matrix in every MLP and expert (default: all)", WITH_LORA, 0, 0, LORA_TARGET_CHOICES},
 
     PLAIN(SETTING_FLAG, "mxfp8.head", mxfp8.head, "false", WITH_MXFP8, "also quantize the LM head"),
     INTEGER("mxfp8.bf16_first_layers", mxfp8.bf16_first_layers, "0", 0, LAYERS, WITH_MXFP8, "number of first layers that stay in BF16"),
@@ -252,9 +252,9 @@ const Setting SETTINGS[] = {
     CHOICE("model.scoring_func", model.scoring_func, "sigmoid", "sigmoid|softmax", DEEPSEEK_MOE, "the function that turns the router's logits into scores"),
     CHOICE("model.topk_method", model.topk_method, "noaux_tc", "noaux_tc|greedy|group_limited_greedy", DEEPSEEK_MOE, "how the router selects experts; only noaux_tc has an expert bias"),
     MODEL_REAL(aux_loss_alpha, "0", 0, 1e6, INPUT_ONLY | MOE, "the weight used if loss.balance is not set; for DeepSeek-V3 and its descendants the default is 1e-4, and for qwen3_moe, which calls it router_aux_loss_coef, 1e-3"),
-    FIXED("model.seq_aux", "true", INPUT_ONLY, "the balance loss is sequence-wise"),
-    FIXED("model.moe_router_dtype", "float32", INPUT_ONLY, "the data type in which the router computes"),
-    FIXED("model.moe_layer_freq", "1", INPUT_ONLY, "every layer after the first dense layers is MoE; use mlp_layer_types for other patterns"),
+    FIXED("model.seq_aux", "true", INPUT_ONLY | MOE, "the balance loss is sequence-wise"),
+    FIXED("model.moe_router_dtype", "float32", INPUT_ONLY | MOE, "the data type in which the router computes"),
+    FIXED("model.moe_layer_freq", "1", INPUT_ONLY | MOE, "every layer after the first dense layers is MoE; use mlp_layer_types for other patterns"),
     FIXED("model.hidden_act", "silu|swish", INPUT_ONLY, "the activation function of the gated MLPs"),
     FIXED("model.attention_dropout", "0", INPUT_ONLY, "there is no dropout"),
     FIXED("model.is_causal", "true", INPUT_ONLY, "no token attends to a later one"),
