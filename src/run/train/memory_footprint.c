@@ -79,8 +79,11 @@ static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *er
         state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
         : ranks > 1 ? "shard it further (parallel.pp, .ep, .tp, .shard), use a smaller "
                       "optimizer.state, or shrink the model"
-                    : "shrink the model (model.num_hidden_layers, model.n_routed_experts, "
-                      "model.hidden_size), or use optimizer.state=lean with one micro-batch";
+        : engine->settings->model.n_routed_experts
+            ? "shrink the model (model.num_hidden_layers, model.n_routed_experts, "
+              "model.hidden_size), or use optimizer.state=lean with one micro-batch"
+            : "shrink the model (model.num_hidden_layers, model.hidden_size), or use "
+              "optimizer.state=lean with one micro-batch";
     const ShortText needed = format_bytes((double)plan->bytes);
     if (on_gpu(engine))
         return fail_input(

@@ -367,7 +367,7 @@ static void what_would_change_the_base_or_names_no_matrix_is_refused(void **stat
                       LORA
                       "model.model_type=deepseek_v3 model.q_lora_rank=null lora.targets=q_b_proj",
                       NULL, &error),
-        "come from q_proj");
+        "its attention has q_proj|");
     assert_refused(load_settings(&recipe, NULL, LORA "lora.targets=router", NULL, &error),
                    "attention");
 }
