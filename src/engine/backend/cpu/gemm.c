@@ -1,6 +1,7 @@
 // As in BLIS, a GEMM is split into blocks along its depth (K) and then its columns (N). Each block
 // of B is packed to stay in L2, and is multiplied by successive strips of A, packed into L1.
 #include "engine/backend/cpu/gemm.h"
+#include <stdlib.h>
 
 enum {
     BLOCK_LANES = 96, // rows in a packed block of A: whole tiles and whole cache lines
@@ -164,6 +165,21 @@ static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *plan, int64_t co
                        min_i64(plan->depth, gemm->depth), slices);
 }
 
+// If A is a single panel, as in decoding, each element of B is used by only one tile. A K-major B
+// is then transposed in registers, and the time goes to reading it from memory.
+static bool streams_b(const Gemm *gemm, const GemmKernels *k) {
+    const PackSource *b = &gemm->b;
+    return k->multiply_unpacked && gemm->target.rows <= k->tile_rows && b->k_major && !b->mxfp8 &&
+           !b->rows.index && gemm->depth &&
+           gemm->depth * dtype_size(b->rows.dtype) % CACHE_LINE == 0;
+}
+
+// If A has at most two panels, a gathered B is read at most twice, so it is not worth packing.
+static bool gathers_b(const Gemm *gemm, const GemmKernels *k, const Panels *a) {
+    return k->multiply_unpacked && gemm->target.rows <= 2 * a->width && a->by_rows &&
+           gemm->b.rows.index && !gemm->b.k_major && !gemm->b.mxfp8;
+}
+
 // Runs a GEMM of at most one depth block. Also prefetches for the next GEMM, `after`, assuming that
 // it has the same block sizes.
 static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan plan,
@@ -173,11 +189,9 @@ static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan pla
     const int64_t block_rows = plan.block_rows, block_cols = plan.block_cols;
     const Panels *a = &plan.a, *b = &plan.b;
     plan.a.words = plan.b.words = words_for(k, depth);
-    // If A has at most two panels, a gathered B is read at most twice, so it is not worth packing.
-    if (k->multiply_unpacked && rows <= 2 * a->width && a->by_rows && gemm->b.rows.index &&
-        !gemm->b.k_major && !gemm->b.mxfp8) {
+    if (skips_packing_b(gemm, k, a)) {
         pack(buffers, k->pack_a, a, gemm->a, rows, depth);
-        k->multiply_unpacked(a, &gemm->b.rows, depth, &gemm->target);
+        k->multiply_unpacked(a, &gemm->b, depth, &gemm->target);
         return;
     }
     const int64_t strips = ceil_div(rows, a->width),
@@ -205,7 +219,7 @@ static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan pla
     }
 }
 
-void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
+static void run_depth_blocks(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
     const GemmTarget *target = &gemm->target;
     const PackingPlan plan = plan_packing(gemm, buffers);
     const RowView partial =
@@ -223,4 +237,81 @@ void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
         run_depth_block(&block, &rest, plan, buffers);
     }
     run_depth_block(&rest, next, plan, buffers);
+}
+
+// With few rows in A, as in decoding, the time goes to reading B from memory. A K-major B is then
+// taken a few whole rows at a time, which reads it in order.
+static void run_in_column_blocks(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
+    const GemmKernels *k = buffers->kernels;
+    if (!k->multiply_unpacked || gemm->target.rows > k->tile_rows || !gemm->b.k_major ||
+        getenv("NOCH")) {
+        run_depth_blocks(gemm, next, buffers);
+        return;
+    }
+    const int64_t row_bytes = max_i64(gemm->depth, 1) * dtype_size(gemm->b.rows.dtype);
+    const int64_t cols = round_up(ceil_div(atoi(getenv("CH")), row_bytes), k->tile_cols);
+    for (int64_t col = 0; col < gemm->target.cols; col += cols) {
+        const Gemm block = gemm_block(gemm, 0, col, gemm->target.rows, cols);
+        run_depth_blocks(&block, NULL, buffers);
+    }
+}
+
+// ---- An output of few columns, such as that of a LoRA adapter's first matrix, would leave most of
+// each vector unused. Its transpose, B^T * A^T, has the same sums and few rows instead.
+
+enum { MAX_NARROW_COLS = 16, NARROW_BLOCK_ROWS = 256 };
+
+typedef float Transposed[MAX_NARROW_COLS][NARROW_BLOCK_ROWS + CACHE_LINE / sizeof(float)];
+
+// A small depth would not repay transposing the output.
+static bool is_narrow(const Gemm *gemm, const GemmKernels *k) {
+    const int64_t cols = gemm->target.cols;
+    return cols <= min_i64(k->tile_cols / 2, MAX_NARROW_COLS) &&
+           gemm->target.rows >= k->tile_cols && gemm->depth >= 8 * cols;
+}
+
+static void load_transposed(Transposed to, const GemmTarget *target) {
+    for (int64_t i = 0; i < target->rows; i++) {
+        const void *row = row_start(&target->addend, i);
+        for (int64_t j = 0; j < target->cols; j++)
+            to[j][i] = target->addend.dtype == DTYPE_F32 ? ((const float *)row)[j]
+                                                         : bf16_to_f32(((const uint16_t *)row)[j]);
+    }
+}
+
+static void store_transposed(const GemmTarget *target, Transposed from) {
+    for (int64_t i = 0; i < target->rows; i++) {
+        void *row = row_start(&target->out, i);
+        for (int64_t j = 0; j < target->cols; j++) {
+            if (target->out.dtype == DTYPE_F32)
+                ((float *)row)[j] = from[j][i];
+            else
+                ((uint16_t *)row)[j] = bf16_from_f32(from[j][i]);
+        }
+    }
+}
+
+static void run_transposed(const Gemm *gemm, const GemmBuffers *buffers) {
+    _Alignas(CACHE_LINE) Transposed sums;
+    const RowView view = {(char *)sums, DTYPE_F32, sizeof *sums, NULL};
+    const bool adds = gemm->target.addend.data;
+    for (int64_t row = 0; row < gemm->target.rows; row += NARROW_BLOCK_ROWS) {
+        const Gemm block = gemm_block(gemm, row, 0, NARROW_BLOCK_ROWS, gemm->target.cols);
+        const Gemm swapped = {
+            {view, adds ? view : (RowView){0}, block.target.cols, block.target.rows},
+            block.b,
+            block.a,
+            block.depth};
+        if (adds)
+            load_transposed(sums, &block.target);
+        run_in_column_blocks(&swapped, NULL, buffers);
+        store_transposed(&block.target, sums);
+    }
+}
+
+void gemm_run(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
+    if (is_narrow(gemm, buffers->kernels))
+        run_transposed(gemm, buffers);
+    else
+        run_in_column_blocks(gemm, next, buffers);
 }

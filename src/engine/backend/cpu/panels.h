@@ -92,8 +92,10 @@ typedef struct {
     // target = addend + a * b. `prefetches` has an entry for each of the two operands.
     void (*multiply)(const Panels *a, const Panels *b, const GemmTarget *target,
                      Prefetch *prefetches);
-    // Optional: computes the same sums without packing B. A must be `by_rows`.
-    void (*multiply_unpacked)(const Panels *a, const RowView *b, int64_t depth,
+    // Optional: computes the same sums without packing B. Either B is K-major, not gathered and
+    // whole cache lines deep, and A is one panel; or B is gathered and not K-major, and A is at
+    // most two panels that are `by_rows`.
+    void (*multiply_unpacked)(const Panels *a, const PackSource *b, int64_t depth,
                               const GemmTarget *target);
     // Runs `rounds` steps of one tile's multiply-adds in registers alone, to measure peak FLOPs.
     void (*peak_loop)(int64_t rounds);

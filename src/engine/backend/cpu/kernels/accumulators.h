@@ -32,7 +32,7 @@ INLINE void store_sums_as(const Epilogue epilogue, const int height, const Accum
 
 INLINE void store_sums(const int height, const Accumulators *sums, const Strip *strip,
                        int64_t col) {
-    if (strip->epilogue != TO_ANY && strip->rows == height && strip->cols - col >= TILE_COLS) {
+    if (strip->rows == height && strip->cols - col >= TILE_COLS) {
         WITH_EPILOGUE(strip->epilogue, store_sums_as, height, sums, strip, col);
     } else {
         Vec spilled[TILE_ROWS][2];

@@ -19,9 +19,9 @@ static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int6
         pack_as(F32_TO_F32, TILE_COLS, to, from, lanes, depth);
 }
 
-static void multiply_unpacked(const Panels *a, const RowView *b, int64_t depth,
+static void multiply_unpacked(const Panels *a, const PackSource *b, int64_t depth,
                               const GemmTarget *target) {
-    if (b->dtype == DTYPE_BF16)
+    if (b->rows.dtype == DTYPE_BF16)
         multiply_unpacked_as(BF16_TO_F32, a, b, depth, target);
     else
         multiply_unpacked_as(F32_TO_F32, a, b, depth, target);

@@ -20,8 +20,8 @@ INLINE void prefetch_some(Prefetch *fetch) {
     fetch->next = end;
 }
 
-// The common combinations of output and addend have specialized epilogues. TO_ANY handles the rest.
-typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16, TO_ANY } Epilogue;
+// Full tiles have a specialized epilogue for each type of output, with and without an addend.
+typedef enum { TO_F32, TO_BF16, ADD_TO_F32, ADD_TO_BF16 } Epilogue;
 
 // Calls `function` with a specialized epilogue as a compile-time constant.
 #define WITH_EPILOGUE(epilogue, function, ...)                    \
@@ -46,9 +46,7 @@ INLINE void find_strip(Strip *strip, const GemmTarget *target, int64_t first, in
     strip->out_dtype = out.dtype;
     strip->addend_dtype = addend.dtype;
     strip->has_addend = addend.data;
-    strip->epilogue = !addend.data                ? (f32 ? TO_F32 : TO_BF16)
-                      : addend.dtype == DTYPE_F32 ? (f32 ? ADD_TO_F32 : ADD_TO_BF16)
-                                                  : TO_ANY;
+    strip->epilogue = addend.data ? (f32 ? ADD_TO_F32 : ADD_TO_BF16) : f32 ? TO_F32 : TO_BF16;
     strip->rows = rows;
     strip->cols = target->cols;
     for (int64_t i = 0; i < rows; i++) {
@@ -76,8 +74,14 @@ INLINE void prefetch_tile(const Strip *strip, int64_t col) {
 INLINE void store_row(const Epilogue epilogue, const Strip *strip, int64_t row, int64_t col,
                       Vec left, Vec right) {
     if (epilogue == ADD_TO_F32 || epilogue == ADD_TO_BF16) {
-        left += load_f32(strip->addend[row] + 4 * col, LANES);
-        right += load_f32(strip->addend[row] + 4 * (col + LANES), LANES);
+        const char *addend = strip->addend[row];
+        if (__builtin_expect(strip->addend_dtype == DTYPE_F32, true)) {
+            left += load_f32(addend + 4 * col, LANES);
+            right += load_f32(addend + 4 * (col + LANES), LANES);
+        } else {
+            left += load_bf16(addend + 2 * col, LANES);
+            right += load_bf16(addend + 2 * (col + LANES), LANES);
+        }
     }
     char *out = strip->out[row];
     if (epilogue == TO_F32 || epilogue == ADD_TO_F32) {

@@ -101,7 +101,7 @@ NOINLINE void multiply_strip(const Strip *strip, const Strip *upcoming, const Pa
             multiply_tile(true, sums, a, panel, panel_at(b, j), prefetches);
         else
             multiply_tile(false, sums, a, panel, panel_at(b, j), prefetches);
-        if (strip->epilogue == TO_ANY || strip->cols - col < TILE_COLS)
+        if (strip->cols - col < TILE_COLS)
             store_tile(strip, (const Vec(*)[2])sums, col);
         else
             WITH_EPILOGUE(strip->epilogue, store_tile_rows, strip, sums, col);

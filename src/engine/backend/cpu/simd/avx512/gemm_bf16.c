@@ -13,7 +13,7 @@ static void pack_b(const Panels *to, const PackSource *from, int64_t lanes, int6
     pack_as(BF16_TO_PAIRS, TILE_COLS, to, from, lanes, depth);
 }
 
-static void multiply_unpacked(const Panels *a, const RowView *b, int64_t depth,
+static void multiply_unpacked(const Panels *a, const PackSource *b, int64_t depth,
                               const GemmTarget *target) {
     multiply_unpacked_as(BF16_TO_PAIRS, a, b, depth, target);
 }
