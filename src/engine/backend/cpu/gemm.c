@@ -1,14 +1,14 @@
 // As in BLIS, a GEMM is split into blocks along its depth (K) and then its columns (N). Each block
 // of B is packed to stay in L2, and is multiplied by successive strips of A, packed into L1.
 #include "engine/backend/cpu/gemm.h"
-#include <stdlib.h>
 
 enum {
     BLOCK_LANES = 96, // rows in a packed block of A: whole tiles and whole cache lines
     A_WORDS = BLOCK_LANES * ROW_WORDS,
     MAX_BLOCK_COLS = 1024,
-    FEW_ROWS = 32,         // if A has at most this many rows, B is reused too little for L2,
-    L1_BLOCK_WORDS = 5120, // so B's blocks are then limited to this size, which fits in L1
+    FEW_ROWS = 32,             // if A has at most this many rows, B is reused too little for L2,
+    L1_BLOCK_WORDS = 5120,     // so B's blocks are then limited to this size, which fits in L1
+    STREAMED_BYTES = 64 << 10, // how much of a streamed B is read through all of its depth at once
     ROUNDED_COLS = 2 * BLOCK_WORDS + MX_BLOCK,
 };
 
@@ -189,7 +189,7 @@ static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan pla
     const int64_t block_rows = plan.block_rows, block_cols = plan.block_cols;
     const Panels *a = &plan.a, *b = &plan.b;
     plan.a.words = plan.b.words = words_for(k, depth);
-    if (skips_packing_b(gemm, k, a)) {
+    if (streams_b(gemm, k) || gathers_b(gemm, k, a)) {
         pack(buffers, k->pack_a, a, gemm->a, rows, depth);
         k->multiply_unpacked(a, &gemm->b, depth, &gemm->target);
         return;
@@ -239,25 +239,25 @@ static void run_depth_blocks(const Gemm *gemm, const Gemm *next, const GemmBuffe
     run_depth_block(&rest, next, plan, buffers);
 }
 
-// With few rows in A, as in decoding, the time goes to reading B from memory. A K-major B is then
-// taken a few whole rows at a time, which reads it in order.
+// A streamed B is taken a few of its stored rows at a time, so that memory is read nearly in order.
 static void run_in_column_blocks(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
-    if (!k->multiply_unpacked || gemm->target.rows > k->tile_rows || !gemm->b.k_major ||
-        getenv("NOCH")) {
+    if (!streams_b(gemm, k)) {
         run_depth_blocks(gemm, next, buffers);
         return;
     }
-    const int64_t row_bytes = max_i64(gemm->depth, 1) * dtype_size(gemm->b.rows.dtype);
-    const int64_t cols = round_up(ceil_div(atoi(getenv("CH")), row_bytes), k->tile_cols);
+    const int64_t row_bytes = gemm->depth * dtype_size(gemm->b.rows.dtype);
+    const int64_t cols = round_up(ceil_div(STREAMED_BYTES, row_bytes), k->tile_cols);
     for (int64_t col = 0; col < gemm->target.cols; col += cols) {
         const Gemm block = gemm_block(gemm, 0, col, gemm->target.rows, cols);
         run_depth_blocks(&block, NULL, buffers);
     }
 }
 
-// ---- An output of few columns, such as that of a LoRA adapter's first matrix, would leave most of
-// each vector unused. Its transpose, B^T * A^T, has the same sums and few rows instead.
+// ---- Narrow outputs
+//
+// An output of few columns, such as that of a LoRA adapter's first matrix, would leave most of each
+// tile unused. Its transpose, B^T * A^T, has the same sums and few rows instead.
 
 enum { MAX_NARROW_COLS = 16, NARROW_BLOCK_ROWS = 256 };
 
@@ -279,7 +279,7 @@ static void load_transposed(Transposed to, const GemmTarget *target) {
     }
 }
 
-static void store_transposed(const GemmTarget *target, Transposed from) {
+static void save_transposed(const GemmTarget *target, Transposed from) {
     for (int64_t i = 0; i < target->rows; i++) {
         void *row = row_start(&target->out, i);
         for (int64_t j = 0; j < target->cols; j++) {
@@ -305,7 +305,7 @@ static void run_transposed(const Gemm *gemm, const GemmBuffers *buffers) {
         if (adds)
             load_transposed(sums, &block.target);
         run_in_column_blocks(&swapped, NULL, buffers);
-        store_transposed(&block.target, sums);
+        save_transposed(&block.target, sums);
     }
 }
 

@@ -120,6 +120,14 @@ Case random_matmul(uint64_t *counter) {
 }
 
 const Case MATMUL_CASES[] = {
+    // Few rows, as in decoding, and few columns, as in LoRA.
+    {OP_matmul, matmul, {1, 131, 576, TRANSPOSE_B}},
+    {OP_matmul, matmul, {3, 45, 320, TRANSPOSE_B | ADDEND | F32_OUT}},
+    {OP_matmul, matmul, {11, 70, 64, TRANSPOSE_A | TRANSPOSE_B | IN_PLACE}},
+    {OP_matmul, matmul, {300, 8, 288, TRANSPOSE_B}},
+    {OP_matmul, matmul, {70, 3, 64, IN_PLACE}},
+    {OP_matmul, matmul, {270, 4, 75, TRANSPOSE_A | IN_PLACE | F32_OUT}},
+    {OP_matmul, matmul, {40, 16, 128, TRANSPOSE_B | ADDEND | MXFP8}},
     {OP_matmul, matmul, {50, 72, 40, TRANSPOSE_B | ADDEND | BIAS}},
     {OP_matmul, matmul, {1, 64, 600, TRANSPOSE_B | ADDEND | BIAS}},
     {OP_matmul, matmul, {13, 37, 21, TRANSPOSE_B | ADDEND | F32_ADDEND | BIAS}},
