@@ -113,7 +113,7 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
 // The LM head skips tokens without a target only if it computes no wgrad. wgrad sums over the
 // tokens, so its rounding would change with their places in the chunks.
 static bool head_skips_tokens(const MicroBatch *m) {
-    return !m->step->sink.receive && (m->model->head->spec.frozen || !m->step->computes_grads);
+    return !m->step->sink.receive && (m->model->head->spec.frozen || !step_runs_backward(m->step));
 }
 
 static Targets upload_targets(const MicroBatch *m, const Batch *batch, int64_t depth) {

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "engine/backend/cpu/cpu.h"
+#include "io/data/batch_file.h"
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -104,6 +105,17 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
     }
 }
 
+// A single rank plans only for training. The LM head is this run's peak, and has no backward pass.
+static void validation_fits_in_a_run_that_only_warms_up_the_indexer(void **state) {
+    Rig *rig =
+        rig_open(SMALL_MODEL
+                 "model.vocab_size=9000 indexer.warmup_steps=2 train.steps=2 train.global_batch=2",
+                 NULL, NULL);
+    const GlobalBatch batch = {.source = batch_source(&rig->batch), .count = 2, .step = 1};
+    assert_true(engine_run(&rig->engine, &batch).lm > 0);
+    rig_close(rig);
+}
+
 typedef struct {
     int64_t elements, tensors, passing_bytes;
 } Plan;
@@ -186,6 +198,7 @@ static void logits_past_2_to_the_31_are_reached(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_planned_peak_is_the_real_one_and_no_step_allocates),
+        TEST(validation_fits_in_a_run_that_only_warms_up_the_indexer),
         TEST(presets_have_the_released_models_tensors),
         TEST(memory_is_linear_in_the_sequence),
         TEST(the_logits_never_exist_all_at_once),
