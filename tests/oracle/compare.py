@@ -11,7 +11,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-
 TYPES = ["glm_moe_dsa", "llama", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"]
 
 

@@ -15,8 +15,7 @@ typedef struct {
 // The sizes that depend only on the model's config. A NULL name or key ends an array early.
 typedef struct {
     int64_t heads, kv_heads, rotary_dim;
-    bool yarn_scales_softmax;  // YaRN's mscale_all_dim changes the softmax scale, as in DeepSeek's
-                               // code
+    bool yarn_scales_softmax;  // YaRN's mscale_all_dim also changes the softmax scale
     bool normalizes_qk;        // QK norm, which would cancel QK-clip
     HeadDims dense, sparse;    // `sparse` applies when DSA selects the keys
     int64_t kv_cache_dim;      // KV cache elements per token and layer
