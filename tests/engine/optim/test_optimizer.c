@@ -92,6 +92,16 @@ static void qk_clip_brings_each_head_down_to_the_limit(void **state) {
     }
 }
 
+// QK norm would undo the rescaling, so QK-clip is off. With a learning rate of 0, nothing else can
+// change a weight.
+static void qk_clip_leaves_a_model_with_qk_norm_unchanged(void **state) {
+    Rig *rig = rig_open(SPLIT_QWEN3 "optimizer.name=muon optimizer.qk_clip=0.01", NULL, NULL);
+    const Arrays before = rig_weights(rig);
+    rig_step(rig, 0);
+    assert_arrays_agree(rig_weights(rig), before, 0);
+    rig_close(rig);
+}
+
 static double first_moment_size(Rig *rig) {
     return sqrt(optimizer_sum_squares(
         &rig->engine.optimizer, rig->engine.optimizer.states[rig->engine.model.head->index].m));
@@ -145,6 +155,7 @@ int main(void) {
         TEST(streamed_gradients_are_complete_and_never_all_exist),
         TEST(a_tied_embedding_is_updated_once_with_both_gradients),
         TEST(qk_clip_brings_each_head_down_to_the_limit),
+        TEST(qk_clip_leaves_a_model_with_qk_norm_unchanged),
         TEST(streaming_clips_by_the_last_steps_norm),
         TEST(streaming_skips_only_the_tensors_that_are_not_finite),
         TEST(stochastic_rounding_keeps_small_updates),

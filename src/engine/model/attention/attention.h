@@ -16,7 +16,6 @@ typedef struct {
 typedef struct {
     int64_t heads, kv_heads, rotary_dim;
     bool yarn_scales_softmax;  // YaRN's mscale_all_dim also changes the softmax scale
-    bool normalizes_qk;        // QK norm, which would cancel QK-clip
     HeadDims dense, sparse;    // `sparse` applies when DSA selects the keys
     int64_t kv_cache_dim;      // KV cache elements per token and layer
     int64_t indexer_query_dim; // input width of the DSA indexer's query projection

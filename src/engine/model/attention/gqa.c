@@ -44,7 +44,6 @@ static AttentionShape gqa_shape(const ModelConfig *c) {
         .heads = c->num_attention_heads,
         .kv_heads = c->num_key_value_heads,
         .rotary_dim = c->rotary_dim,
-        .normalizes_qk = c->use_qk_norm,
         .dense = {c->head_dim, c->head_dim},
         .kv_cache_dim = 2 * keys,
         .tp_heads = c->num_attention_heads,
