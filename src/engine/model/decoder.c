@@ -5,8 +5,9 @@
 #include "engine/model/embedding.h"
 
 // Positions are grouped into blocks of this size. A forward pass runs a power-of-two number of
-// tokens within one block, and reads the KV cache up to that block's end. This keeps the tensor
-// shapes few enough for the dry run to try them all.
+// tokens within one block, and reads the KV cache up to that block's end. That leaves so few
+// different tensor shapes that the dry run, which measures the peak memory in advance, can try them
+// all.
 enum { BLOCK = 256 };
 
 static Tensor allocate_cache(const Decoder *decoder, const char *name, int64_t width) {
@@ -84,7 +85,7 @@ static void run_head(Pass pass, const Model *model, Tensor hidden, float *logits
     device_read(pass.device, logits, out);
 }
 
-// `logits` is optional.
+// Runs one forward pass. If `logits` is not NULL, it receives the logits at the last position.
 static void run_pass(const Decoder *decoder, const int32_t *ids, Range positions, float *logits) {
     const Model *model = decoder->model;
     Device *device = model->device;
@@ -119,6 +120,7 @@ void decoder_forward(Decoder *decoder, const int32_t *sequence, Range positions,
     const int64_t end = range_end(positions);
     REQUIRE(positions.count > 0 && end <= decoder->capacity);
     for (int64_t first = positions.first, count; first < end; first += count) {
+        // Take the largest power of two that fits in both the remaining tokens and the block.
         for (count = BLOCK; count > min_i64(end - first, BLOCK - first % BLOCK);)
             count /= 2;
         run_pass(decoder, sequence + first, (Range){first, count},

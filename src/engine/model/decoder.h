@@ -13,7 +13,8 @@ typedef struct {
 Decoder decoder_create(Model *model, int64_t capacity);
 void decoder_free(Decoder *decoder);
 
-// Dry-runs a forward pass of every possible shape, so that the arena records the peak memory.
+// Runs a forward pass of every possible shape on a dry-run device, which computes nothing but
+// records the peak memory.
 void decoder_dry_run(Decoder *decoder);
 
 // Runs the tokens at `positions`, and writes the logits of the next token. The KV cache must hold

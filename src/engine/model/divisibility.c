@@ -32,7 +32,8 @@ static bool has_dense_layer(const ModelConfig *config) {
     return false;
 }
 
-// Each tensor-parallel rank needs whole key-value heads, or query heads that share one of them.
+// Either the key-value heads are divided evenly among the tensor-parallel ranks, or each key-value
+// head is replicated on the same number of ranks.
 static bool check_key_value_heads(int64_t heads, int64_t tp, Error *error) {
     return heads % tp == 0 || tp % heads == 0 ||
            fail_input(error,
@@ -50,16 +51,17 @@ static bool check_tensor_parallel(const ModelConfig *c, int64_t tp, Error *error
            (tp <= c->vocab_size || fail_input(error, "parallel.tp is above model.vocab_size"));
 }
 
-static bool check_pipeline(const EngineSettings *settings, int64_t pp, int64_t vp, int64_t given,
-                           Error *error) {
+static bool check_pipeline(const EngineSettings *settings, int64_t pp, int64_t vp,
+                           int64_t given_chunks, Error *error) {
     if (pp == 1)
         return vp == 1 ||
                fail_input(error, "parallel.vp (%lld) needs parallel.pp above 1", (long long)vp);
-    if (given)
-        return pp * vp == given || fail_input(error,
-                                              "parallel.layout has %lld chunks, which is not "
-                                              "parallel.pp (%lld) x parallel.vp (%lld)",
-                                              (long long)given, (long long)pp, (long long)vp);
+    if (given_chunks)
+        return pp * vp == given_chunks ||
+               fail_input(error,
+                          "parallel.layout has %lld chunks, which is not "
+                          "parallel.pp (%lld) x parallel.vp (%lld)",
+                          (long long)given_chunks, (long long)pp, (long long)vp);
     return pp * vp <= chunks_limit(settings) ||
            fail_input(error,
                       "parallel.pp x parallel.vp is %lld chunks, but a model of %lld layers can be "
@@ -76,7 +78,7 @@ static bool check_expert_parallel(const ModelConfig *c, int64_t ep, Error *error
 }
 
 bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
-                     int64_t given, Error *error) {
+                     int64_t given_chunks, Error *error) {
     const int64_t *n = sizes.n, replica_size = model_parallel_size(sizes);
     return divides("parallel.tp x parallel.cp x parallel.pp", replica_size, "the number of ranks",
                    ranks, error) &&
@@ -86,7 +88,7 @@ bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_
            check_tensor_parallel(&settings->model, n[TP], error) &&
            divides("parallel.tp x parallel.cp", n[TP] * n[CP], "the sequence length",
                    settings->train.seq_len, error) &&
-           check_pipeline(settings, n[PP], n[VP], given, error) &&
+           check_pipeline(settings, n[PP], n[VP], given_chunks, error) &&
            divides("the data-parallel size", ranks / replica_size, "the global batch",
                    settings->train.global_batch, error);
 }
@@ -99,8 +101,12 @@ typedef struct {
     int count;
 } NearbyLayouts;
 
-static void offer(NearbyLayouts *nearby, ParallelSizes sizes) {
-    double distance = 0; // in doublings, plus one for each axis that changes at all
+// Inserts `sizes` into the sorted list of layouts that are nearest to the wanted one, if it is near
+// enough.
+static void keep_if_near(NearbyLayouts *nearby, ParallelSizes sizes) {
+    // Each axis adds 1 for every factor of two by which it differs, and 1 more if it differs at
+    // all.
+    double distance = 0;
     for (int axis = 0; axis < AXES; axis++)
         distance += fabs(log2((double)sizes.n[axis] / (double)nearby->wanted.n[axis])) +
                     (sizes.n[axis] != nearby->wanted.n[axis]);
@@ -126,21 +132,21 @@ int64_t next_divisor(int64_t number, int64_t after) {
 }
 
 static NearbyLayouts find_nearby(const EngineSettings *settings, ParallelSizes wanted,
-                                 int64_t ranks, int64_t given) {
+                                 int64_t ranks, int64_t given_chunks) {
     const int64_t heads = attention_shape(&settings->model).tp_heads;
     NearbyLayouts nearby = {wanted};
     Error unused;
     for (int64_t pp = 1; pp; pp = next_divisor(ranks, pp)) {
         const int64_t stage_size = ranks / pp,
-                      max_vp =
-                          given ? given / pp : min_i64(wanted.n[VP], chunks_limit(settings) / pp);
+                      max_vp = given_chunks ? given_chunks / pp
+                                            : min_i64(wanted.n[VP], chunks_limit(settings) / pp);
         const int64_t experts = gcd_i64(stage_size, settings->model.n_routed_experts);
         for (int64_t tp = 1; tp; tp = next_divisor(gcd_i64(stage_size, heads), tp)) {
             for (int64_t cp = 1; cp; cp = next_divisor(stage_size / tp, cp)) {
                 for (int64_t ep = 1; ep; ep = next_divisor(experts, ep)) {
                     const ParallelSizes sizes = {{tp, cp, pp, ep, pp > 1 ? max_i64(max_vp, 1) : 1}};
-                    if (check_divisible(settings, sizes, ranks, given, &unused))
-                        offer(&nearby, sizes);
+                    if (check_divisible(settings, sizes, ranks, given_chunks, &unused))
+                        keep_if_near(&nearby, sizes);
                 }
             }
         }
@@ -163,16 +169,16 @@ static void print_layout(FILE *text, const EngineSettings *settings, ParallelSiz
 
 // Suggests rank counts and a global batch with which the requested layout would be valid.
 static void print_alternatives(FILE *text, const EngineSettings *settings, ParallelSizes wanted,
-                               int64_t ranks, int64_t given) {
+                               int64_t ranks, int64_t given_chunks) {
     enum { MAX_DISTANCE = 1 << 16 };
     Error unused;
     const int64_t batch = settings->train.global_batch; // the data-parallel size must divide it
     const int64_t end =
         min_i64(ranks + MAX_DISTANCE, batch ? batch * model_parallel_size(wanted) + 1 : INT64_MAX);
     int64_t fewer = ranks, more = ranks;
-    while (--fewer > 0 && !check_divisible(settings, wanted, fewer, given, &unused))
+    while (--fewer > 0 && !check_divisible(settings, wanted, fewer, given_chunks, &unused))
         ;
-    while (++more < end && !check_divisible(settings, wanted, more, given, &unused))
+    while (++more < end && !check_divisible(settings, wanted, more, given_chunks, &unused))
         ;
     const int64_t counts[] = {fewer, more < end ? more : 0};
     if (counts[0] && counts[1])
@@ -186,15 +192,15 @@ static void print_alternatives(FILE *text, const EngineSettings *settings, Paral
     const int64_t step =
         data_parallel_size(wanted, ranks) * max_i64(settings->train.micro_batch, 1);
     larger.train.global_batch = round_up(settings->train.global_batch, step);
-    if (check_divisible(&larger, wanted, ranks, given, &unused))
+    if (check_divisible(&larger, wanted, ranks, given_chunks, &unused))
         fprintf(text, "\na global batch of %lld sequences would divide evenly",
                 (long long)larger.train.global_batch);
 }
 
 // Appends the nearest valid layouts to the error of check_divisible().
 static void suggest_layouts(const EngineSettings *settings, ParallelSizes wanted, int64_t ranks,
-                            int64_t given, Error *error) {
-    const NearbyLayouts nearby = find_nearby(settings, wanted, ranks, given);
+                            int64_t given_chunks, Error *error) {
+    const NearbyLayouts nearby = find_nearby(settings, wanted, ranks, given_chunks);
     const size_t length = strlen(error->message);
     FILE *text = fmemopen(error->message + length, sizeof error->message - length, "w");
     REQUIRE(text);
@@ -203,7 +209,7 @@ static void suggest_layouts(const EngineSettings *settings, ParallelSizes wanted
                          : "no layout is valid for this model and batch size");
     for (int i = 0; i < nearby.count; i++)
         print_layout(text, settings, nearby.best[i], wanted, ranks);
-    print_alternatives(text, settings, wanted, ranks, given);
+    print_alternatives(text, settings, wanted, ranks, given_chunks);
     fclose(text);
 }
 
@@ -213,12 +219,12 @@ bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, i
     layout->chunks_given = p->layout && p->pp > 1;
     if (layout->chunks_given && !chunks_parse(&layout->chunks, p->layout, settings, error))
         return false;
-    const int64_t given = layout->chunks_given ? layout->chunks.count : 0;
+    const int64_t given_chunks = layout->chunks_given ? layout->chunks.count : 0;
     const ParallelSizes sizes = {
-        {p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given / p->pp, 1)}};
-    if (!check_divisible(settings, sizes, ranks, given, error)) {
+        {p->tp, p->cp, p->pp, p->ep, p->vp ? p->vp : max_i64(given_chunks / p->pp, 1)}};
+    if (!check_divisible(settings, sizes, ranks, given_chunks, error)) {
         if (suggests)
-            suggest_layouts(settings, sizes, ranks, given, error);
+            suggest_layouts(settings, sizes, ranks, given_chunks, error);
         return false;
     }
     layout_init_groups(layout, p, rank, ranks, host_ranks);

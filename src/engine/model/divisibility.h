@@ -3,12 +3,14 @@
 
 #include "engine/parallel/layout.h"
 
+// Tensor, context, pipeline and expert parallelism, and the number of virtual pipeline stages.
 typedef enum { TP, CP, PP, EP, VP, AXES } ParallelAxis;
 
 typedef struct {
     int64_t n[AXES];
 } ParallelSizes;
 
+// The name of each axis's setting, such as "parallel.tp".
 extern const char *const AXIS_KEYS[AXES];
 
 int64_t data_parallel_size(ParallelSizes sizes, int64_t ranks);
@@ -16,12 +18,13 @@ int64_t data_parallel_size(ParallelSizes sizes, int64_t ranks);
 // Returns the smallest divisor of `number` above `after`, or 0 if there is none.
 int64_t next_divisor(int64_t number, int64_t after);
 
-// `given` is the number of model chunks in parallel.layout, or 0 if that setting is unset.
+// `given_chunks` is the number of model chunks in parallel.layout, or 0 if that setting is unset.
 bool check_divisible(const EngineSettings *settings, ParallelSizes sizes, int64_t ranks,
-                     int64_t given, Error *error);
+                     int64_t given_chunks, Error *error);
 
-// Checks the settings, sets this rank's groups, and resolves the batch sizes. An error suggests
-// similar valid layouts. `host_ranks`, the ranks per host, is the default of parallel.domain.
+// Checks the settings, sets this rank's groups, and resolves the batch sizes. If the layout is
+// invalid, the error message suggests similar valid ones. `host_ranks` is the number of ranks on a
+// host, which is the default of parallel.domain.
 bool layout_create(Layout *layout, EngineSettings *settings, int rank, int ranks, int host_ranks,
                    Error *error);
 

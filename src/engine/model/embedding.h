@@ -1,5 +1,6 @@
-// The embedding lookup. Tensor parallelism shards the table by vocabulary, so each rank looks up
-// the `ids` of all gathered tokens (see pass.h), and a reduce-scatter sums the partial results.
+// The embedding lookup. Tensor parallelism shards the table by vocabulary, so `ids` has the tokens
+// of the whole tensor-parallel group. Each rank looks up those that are in its shard, and a
+// reduce-scatter sums the partial results.
 #pragma once
 
 #include "engine/model/params.h"

@@ -12,6 +12,7 @@ static double projections(const ModelConfig *c) {
     return (double)weights;
 }
 
+// A dense causal query is counted as seeing half of the sequence.
 static double core_attention(const EngineSettings *settings, DsaPhase phase) {
     const AttentionShape a = attention_shape(&settings->model);
     const HeadDims head = phase == PHASE_SPARSE ? a.sparse : a.dense;
@@ -20,8 +21,9 @@ static double core_attention(const EngineSettings *settings, DsaPhase phase) {
     return keys * (double)a.heads * (double)(head.qk_dim + head.v_dim);
 }
 
-// Unlike the functions above, this includes the indexer's loss and backward pass, whose cost is not
-// twice that of the forward pass.
+// Unlike the functions above, this also counts the indexer's loss and backward pass. They need a
+// formula of their own, because the usual rule that backward costs twice as much as forward does
+// not hold for the indexer.
 static double indexer(const EngineSettings *settings, DsaPhase phase) {
     const ModelConfig *c = &settings->model;
     const AttentionShape a = attention_shape(c);
@@ -94,7 +96,9 @@ static double layer_flops(const EngineSettings *settings, DsaPhase phase, int64_
 static double block_flops_per_token(const EngineSettings *settings, DsaPhase phase, int64_t block) {
     const ModelConfig *c = &settings->model;
     const double hidden = (double)c->hidden_size, depth = (double)settings->mtp.depth;
-    const double flops_per_mac = phase == PHASE_INDEXER_WARMUP ? 2 : 6; // warm-up has no backward
+    // A multiply-add (MAC) is 2 FLOPs, and the backward pass has two for each one in the forward
+    // pass. While only the indexer trains, the rest of the model has no backward pass.
+    const double flops_per_mac = phase == PHASE_INDEXER_WARMUP ? 2 : 6;
     switch (block_kind(c, block)) {
     case BLOCK_LAYER:
         return layer_flops(settings, phase, block - 1, flops_per_mac);

@@ -6,7 +6,8 @@
 
 double model_flops_per_token(const EngineSettings *settings, DsaPhase phase);
 
-// The count for the last phase of training, which is sparse if the model has DSA.
+// The FLOPs per token in the last phase of training. That phase uses sparse attention if the model
+// has DeepSeek Sparse Attention (DSA).
 double final_flops_per_token(const EngineSettings *settings);
 
 // Splits the model into `count` pipeline chunks with FLOPs as equal as possible.

@@ -65,7 +65,12 @@ LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor input,
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
     Pass first = *pass;
-    first.selective |= !keep; // avoids quantizing inputs that will not be saved
+    // If this pass saves nothing, `selective` stops it from making MXFP8 copies of inputs for the
+    // backward pass.
+    first.selective |= !keep;
+    // Under pipeline parallelism, `slot_memory` holds a micro-batch's activations until its
+    // backward pass. Activations that are freed at the end of this function go in the device's main
+    // arena instead.
     Arena *slot_memory = pass->device->slot_memory;
     pass->device->slot_memory = keep ? slot_memory : NULL;
     run(&first, layer, &record, false);

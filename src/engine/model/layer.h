@@ -1,8 +1,9 @@
 // A transformer layer: h += attention(norm(h)), then h += MLP(norm(h)) or MoE(norm(h)).
 //
 // Activation checkpointing (train.recompute) happens here. With `full`, a layer saves only its
-// input and DSA's selection, and the backward pass runs its forward pass again. With `selective`,
-// it saves the costly activations and recomputes the cheap ones, such as the outputs of norms.
+// input and the keys that DeepSeek Sparse Attention (DSA) selected, and the backward pass runs its
+// forward pass again. With `selective`, it saves the costly activations and recomputes the cheap
+// ones, such as the outputs of norms.
 #pragma once
 
 #include "engine/model/attention/attention.h"
@@ -13,7 +14,9 @@ typedef struct {
     Norm attention_norm, mlp_norm;
     Attention attention;
     bool has_experts;
-    bool skips_input_grad; // nothing before its attention trains, as in the first layer under LoRA
+    // True if the backward pass need not compute the gradient of the layer's input, because no
+    // parameter before the attention is trained. That is so for the first layer under LoRA.
+    bool skips_input_grad;
     Mlp mlp;
     Moe moe;
 } Layer;
@@ -38,8 +41,9 @@ static inline int64_t selection_width(const ModelConfig *config, int64_t seq_len
     return min_i64(config->index_topk, seq_len);
 }
 
-// A layer without an indexer reuses `earlier_selection`. `keep` says whether to save intermediate
-// activations. It is false for full checkpointing, and when no backward pass will follow.
+// A layer without a DSA indexer attends to the keys in `earlier_selection`, which an earlier layer
+// selected. `keep` says whether to save intermediate activations. It is false for full
+// checkpointing, and when no backward pass will follow.
 LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor input,
                          Tensor earlier_selection, bool keep);
 

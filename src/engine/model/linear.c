@@ -16,7 +16,8 @@ void linear_declare_bias(Scope scope, Param *weight, const char *first, const ch
                                      .shard = spec->shard == SHARD_ROWS ? SHARD_COLS : SHARD_NONE});
 }
 
-// Only a trainable MXFP8 weight can use a quantized input in wgrad. LoRA needs it unquantized.
+// The wgrad of a trainable MXFP8 weight reads its input in MXFP8, so only that copy needs to be
+// saved. A frozen weight has no wgrad, and its LoRA adapters need the input unquantized.
 static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
 }
@@ -55,7 +56,8 @@ static SwigluArgs swiglu_of(LinearInput x, Tensor activation) {
                         rows_in_use(x.gate_scale, x.unused_rows)};
 }
 
-// Replaces the gated input *x with a new scratch buffer. Returns the SwiGLU call that must fill it.
+// *x is an input to which SwiGLU has yet to be applied. This points *x at a new scratch buffer, and
+// returns the arguments of the SwiGLU call that must fill that buffer.
 static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     const Tensor activation = activation_buffer(pass, x->values);
     const SwigluArgs swiglu = swiglu_of(*x, activation);
@@ -97,6 +99,8 @@ static bool has_gradients(const Param *weight) {
 static MatmulOperand wgrad_input(const Pass *pass, LinearInput input, int64_t rows) {
     MatmulOperand x = materialize(pass, input);
     if (x.values.rows < rows) {
+        // Each rank quantized its own tokens in blocks of MX_BLOCK. The blocks stay aligned after
+        // the all-gather only if each run of consecutive tokens is a whole number of blocks.
         x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
         x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
     }
@@ -122,7 +126,8 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     device_release(pass->device, mark);
 }
 
-// Returns addend + bias as the addend of the GEMM or reduce-scatter that writes `out`.
+// Returns addend + bias, for the GEMM or reduce-scatter that writes `out` to add to its result. If
+// there is both an addend and a bias, their sum is stored in `out`.
 static Tensor plus_bias(const Pass *pass, const Param *weight, Tensor out, Tensor addend) {
     if (!weight->bias)
         return addend;
@@ -194,7 +199,8 @@ void linear_pair_forward(const Pass *pass, const Projection pair[2], Tensor x) {
     device_release(pass->device, mark);
 }
 
-// Tensor parallelism rules out optimizer-in-backward, so the shared collectives need no GradScope.
+// The code that shares the collectives opens no GradScope. A GradScope matters only when the
+// optimizer runs inside the backward pass, and that never happens with tensor parallelism.
 void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx, LinearInput x) {
     const Tensor none = {0};
     if (!both_gather(pair, rows_in(x))) {
@@ -222,7 +228,9 @@ void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx,
     device_release(pass->device, mark);
 }
 
-// LoRA adapters read the GEMM's input and add to its output, so they rule out a fused SwiGLU.
+// Runs apply() with the SwiGLU calls in `fused_swiglu`, fused into the GEMM if the back end
+// supports that. They are never fused for a weight with LoRA adapters, because the adapters need
+// the GEMM's input and output in memory, to read the one and add to the other.
 static void apply_gated(MatmulContext g, const Param *weights, Tensor out, LinearInput x,
                         const FusedSwiglu *fused_swiglu, bool forward) {
     Device *device = g.pass->device;

@@ -1,9 +1,12 @@
-// Linear layers, y = x W^T, for one matrix or for a group of experts, with any LoRA adapters.
+// Linear layers, y = x W^T, for one matrix or for a group of experts, with any LoRA adapters. A
+// layer has three GEMMs: fprop computes y, dgrad computes the gradient of x, and wgrad computes the
+// gradient of W.
 //
-// This is Megatron's tensor parallelism with sequence parallelism. SHARD_ROWS is a column-parallel
-// linear: given only local tokens, it all-gathers its input. SHARD_COLS is a row-parallel linear:
-// asked for only local tokens, it reduce-scatters its output. The backward pass does the opposite
-// collective. The row counts of the tensors decide whether a collective is needed.
+// Sharding follows Megatron's tensor parallelism with sequence parallelism. A SHARD_ROWS weight is
+// a column-parallel linear, which all-gathers its input if the input has only this rank's tokens. A
+// SHARD_COLS weight is a row-parallel linear, which reduce-scatters its output if `out` has only
+// this rank's tokens. The functions detect both cases by comparing the tensors' row counts. The
+// backward pass does the opposite collective.
 #pragma once
 
 #include "engine/model/lora.h"
@@ -11,7 +14,8 @@
 Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t inputs,
                       ShardAxis shard);
 
-// Gives `weight` a bias, with a name for each of its parts. `second` is NULL if it has one part. A
+// Gives `weight` a bias. A weight may be two stacked matrices, such as k_proj and v_proj, and
+// `first` and `second` name their biases. `second` is NULL if the weight is one matrix. A
 // row-parallel linear's bias is replicated, and is added after the reduce-scatter.
 void linear_declare_bias(Scope scope, Param *weight, const char *first, const char *second);
 
@@ -29,11 +33,13 @@ static inline LinearInput linear_input(Tensor values) {
     return (LinearInput){.values = values};
 }
 
-// Allocates a [T, inputs] input for `weight`. The tensor is saved for the backward pass, unless
-// that pass will recompute the input or use an MXFP8 copy. In those cases it is scratch memory.
+// Allocates an input for `weight`, with a row for each local token. The tensor is saved for the
+// backward pass, unless that pass will recompute the input or use an MXFP8 copy. In those cases it
+// is scratch memory.
 Tensor linear_input_rows(const Pass *pass, const Param *weight, const char *name);
 
-// Returns what the backward pass needs of that input: the tensor itself, or a saved MXFP8 copy.
+// Returns what the backward pass needs of the input x, which came from linear_input_rows(): either
+// x itself, or a saved MXFP8 copy.
 LinearInput linear_save_input(const Pass *pass, const Param *weight, Tensor x);
 
 // out = addend + x W^T + bias. The addend is optional.
@@ -58,8 +64,9 @@ void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx,
 // Allocates scratch memory for swiglu(gate_up).
 Tensor activation_buffer(const Pass *pass, Tensor gate_up);
 
-// A grouped GEMM, in which rows offsets[e] to offsets[e + 1] belong to expert e. `swiglu_after` is
-// optional: a SwiGLU to apply to `out`, fused into the GEMM if the back end supports that.
+// A grouped GEMM, in which the rows from offsets[e] up to offsets[e + 1] belong to expert e.
+// `swiglu_after` is optional: a SwiGLU to apply to `out`, fused into the GEMM if the back end
+// supports that.
 void experts_forward(const Pass *pass, const Param *weights, Tensor offsets, Tensor out,
                      LinearInput x, SwigluArgs swiglu_after);
 

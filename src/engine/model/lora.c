@@ -20,7 +20,8 @@ static Param *declare_lora_matrix(Scope scope, const ParamSpec *base, int part, 
 
 Param *with_adapters(Scope scope, LoraGroup group, Param *weight) {
     REQUIRE(weight->index + 1 == scope.table->count);
-    scope.mxfp8 = false; // the LoRA rank is shorter than an MXFP8 block
+    // Adapters never run in MXFP8, because the LoRA rank is usually smaller than an MXFP8 block.
+    scope.mxfp8 = false;
     for (int part = 0; part < 2 && weight->spec.parts[part].name; part++) {
         if (!lora_adapts(scope.table->lora, group, weight->spec.parts[part].name))
             continue;
@@ -31,6 +32,7 @@ Param *with_adapters(Scope scope, LoraGroup group, Param *weight) {
     return weight;
 }
 
+// Computes out = x * lora.alpha / lora.rank, and returns `out`.
 static Tensor scaled(const Pass *pass, const Param *weight, Tensor out, Tensor x) {
     const LoraSettings *lora = weight->table->lora;
     op_blend(pass->device,
@@ -44,7 +46,7 @@ static Tensor part_cols(const Param *weight, int part, Tensor outputs) {
 }
 
 // Returns the low-rank activation in scratch memory: scale * x A^T for fprop, and scale * x B for
-// dgrad. It is cheap, so wgrad recomputes it.
+// dgrad. It is cheap to compute, so wgrad recomputes it and it is never saved.
 static MatmulOperand down_project(MatmulContext g, const Param *weight, int part, MatmulOperand x,
                                   bool forward) {
     const Adapter *adapter = &weight->adapters[part];

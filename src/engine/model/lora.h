@@ -1,8 +1,11 @@
-// LoRA: low-rank adapters for a frozen matrix, one per expert and part (see ParamSpec).
+// LoRA: low-rank adapters for a frozen matrix, where W acts as W + scale * B A. A weight may stack
+// several matrices, such as gate_proj and up_proj or those of many experts, and each has its own
+// adapter (see ParamSpec).
 //
 // Tensor parallelism shards whichever of A and B lies along the matrix's sharded axis, and
-// replicates the other. Each shard's contribution is a term of a sum, so the existing tensor- and
-// data-parallel reductions also sum the adapters' results. LoRA adds no collective.
+// replicates the other. A rank's share of the adapter's output or gradient is then a partial sum,
+// like the matrix's own. The existing tensor- and data-parallel reductions add up both, so LoRA
+// needs no extra collective.
 #pragma once
 
 #include "engine/model/matmul.h"
@@ -15,8 +18,9 @@ void adapters_apply(MatmulContext g, const Param *weight, Tensor out, MatmulOper
                     bool forward);
 void adapters_add_grads(MatmulContext g, const Param *weight, MatmulOperand dy, MatmulOperand x);
 
-// These take a one-part matrix that is not used as a linear layer. adapter_merged() returns
-// W + scale * B A, possibly in scratch memory. adapter_add_merged_grad() turns that sum's gradient
-// into the gradients of A and B, and overwrites `grad`.
+// These two are for a single matrix that is not used as a linear layer, such as kv_b_proj in
+// absorbed MLA. adapter_merged() returns W + scale * B A, possibly in scratch memory.
+// adapter_add_merged_grad() turns that sum's gradient into the gradients of A and B, and overwrites
+// `grad`.
 Tensor adapter_merged(const Pass *pass, const Param *weight);
 void adapter_add_merged_grad(const Pass *pass, const Param *weight, Tensor grad);

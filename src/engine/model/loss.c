@@ -2,6 +2,7 @@
 
 #include "engine/model/linear.h"
 
+// Passes the logits to the sink, with one call for each run of consecutive tokens.
 static void send_logits(const Pass *gathered, const Param *head, LogitSink sink, Tensor logits,
                         int64_t first) {
     const int64_t run = causal_mask_run_len(&gathered->local.causal_mask);
@@ -31,19 +32,22 @@ static void cross_entropy(const Pass *pass, const Param *head, const CrossEntrop
     device_release(pass->device, mark);
 }
 
-// One chunk's tensors, each with a row per token. Without `dx` and `dlogits` there is no backward.
+// The tensors of one chunk of tokens, each with a row per token. `dx` and `dlogits` are absent if
+// there is no backward pass.
 typedef struct {
     Tensor x, targets, losses, dx, logits, dlogits;
 } Chunk;
 
-// Returns `count` rows of `all` from `first` on. The logits are always the start of their buffers.
+// Returns `count` rows of `all`, from row `first` on. `logits` and `dlogits` have room for only one
+// chunk, which all chunks reuse, so their rows always start at 0.
 static Chunk chunk_of(const Chunk *all, int64_t first, int64_t count) {
     return (Chunk){tensor_rows(all->x, first, count),      tensor_rows(all->targets, first, count),
                    tensor_rows(all->losses, first, count), tensor_rows(all->dx, first, count),
                    tensor_rows(all->logits, 0, count),     tensor_rows(all->dlogits, 0, count)};
 }
 
-// `first` is the chunk's first token, which only the sink needs.
+// `first` is the index of the chunk's first token, which is used only to label the logits for
+// loss->sink.
 static void run_chunk(const Pass *gathered, Param *head, const HeadLoss *loss, Chunk c,
                       int64_t first) {
     linear_forward(gathered, head, c.logits, linear_input(c.x), (Tensor){0});
@@ -54,10 +58,11 @@ static void run_chunk(const Pass *gathered, Param *head, const HeadLoss *loss, C
         linear_backward(gathered, head, c.dx, c.dlogits, linear_input(c.x), (Tensor){0});
 }
 
-// Gathers the tokens that have a target into chunks, and scatters their results back. Other tokens
-// fill up the last chunk, so that it has a shape for which the dry run reserved workspace.
-static void run_in_order(const Pass *gathered, Param *head, const HeadLoss *loss,
-                         const Chunk *all) {
+// Runs the LM head only on the tokens that have a target: gathers them into chunks, and scatters
+// their results back. The last chunk is filled up with tokens that have no target. It then has the
+// same shape as in the dry run, which reserved the kernels' workspace for that shape.
+static void run_tokens_with_targets(const Pass *gathered, Param *head, const HeadLoss *loss,
+                                    const Chunk *all) {
     Device *device = gathered->device;
     const int64_t size = all->logits.rows;
     const bool backward = tensor_present(all->dx);
@@ -67,7 +72,7 @@ static void run_in_order(const Pass *gathered, Param *head, const HeadLoss *loss
     buffers.losses = scratch_like(device, "token losses", tensor_rows(all->losses, 0, size));
     device_zero(device, all->losses);
     if (backward) {
-        REQUIRE(head->spec.frozen); // with no wgrad to read x, dgrad may overwrite it
+        REQUIRE(head->spec.frozen); // no wgrad will read x, so dgrad may overwrite it
         buffers.dx = buffers.x;
         device_zero(device, all->dx);
     }
@@ -99,7 +104,7 @@ static void run_chunks(const Pass *gathered, Param *head, const HeadLoss *loss) 
         all.dlogits = scratch_tensor(device, "logit gradients", gathered->dtype, size, head->rows);
 
     if (tensor_present(loss->targets.order)) {
-        run_in_order(gathered, head, loss, &all);
+        run_tokens_with_targets(gathered, head, loss, &all);
     } else {
         for (int64_t first = 0; first < tokens; first += size)
             run_chunk(gathered, head, loss, chunk_of(&all, first, min_i64(size, tokens - first)),

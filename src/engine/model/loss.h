@@ -11,19 +11,20 @@ typedef struct {
     void *context;
 } LogitSink;
 
-// The targets of the gathered tokens.
+// The targets (labels) of the tensor-parallel group's tokens.
 typedef struct {
     Tensor ids; // I32, a row for each token
-    // Optional I32: all rows, starting with the `count` that have a target. The LM head takes the
-    // tokens in this order, and skips the chunks without a target, such as prompts in fine-tuning.
+    // Optional, I32: a permutation of the row indices, in which the `count` rows that have a target
+    // come first. The LM head takes the tokens in this order, and stops after the last chunk that
+    // has a target. In fine-tuning, this skips the prompts.
     Tensor order;
     int64_t count;
 } Targets;
 
 typedef struct {
     Tensor total; // F64 [1, 1]: accumulates the sum of the tokens' losses
-    Tensor dx;    // optional: the gradient of scale * that sum
-    Tensor x;     // [T, d], after the final norm
+    Tensor dx;    // optional: receives the gradient of scale * that sum with respect to x
+    Tensor x;     // [local tokens, hidden size]: the output of the final norm
     Targets targets;
     float scale;
     int64_t chunk;  // tokens per chunk

@@ -4,9 +4,11 @@ Tensor operand_statistics(const Pass *pass, const Param *weight, LinearOperand o
     return pass->collects_mx_stats ? tensor_rows(weight->numerics, operand, 1) : (Tensor){0};
 }
 
+// A GEMM's reduction axis in an operand: along each row, or down each column.
 typedef enum { SUM_ACROSS, SUM_DOWN } SummedAxis;
 
-// Collects MXFP8 statistics by quantizing x separately, because GEMMs quantize only internally.
+// Collects the MXFP8 statistics of x. A GEMM quantizes its operands internally and reports nothing,
+// so this quantizes x again just to measure it.
 static void measure(MatmulContext g, const Param *weight, LinearOperand operand, MatmulOperand x,
                     SummedAxis axis) {
     if (!weight->mxfp8 || !g.pass->collects_mx_stats || x.quantized)

@@ -1,7 +1,9 @@
-// The three GEMMs of a weight (fprop, dgrad and wgrad), plain or grouped by expert.
+// The three GEMMs of a weight: fprop (its output), dgrad (its input's gradient) and wgrad (its own
+// gradient). Each is a plain GEMM, or a grouped GEMM over experts.
 //
-// In MXFP8, each GEMM quantizes both operands in blocks along its reduction axis. It always starts
-// from the BF16 tensor, because transposed MXFP8 data would have its blocks along the wrong axis.
+// In MXFP8, each GEMM quantizes both operands in blocks along its reduction axis. Quantization
+// always starts from the BF16 tensor, because transposed MXFP8 data would have its blocks along the
+// wrong axis.
 #pragma once
 
 #include "engine/model/params.h"

@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "engine/model/embedding.h"
 
+// Returns the number of multi-token prediction (MTP) depths that this step runs.
 static int64_t depths_of(const Model *model, const StepContext *step) {
     return step->computes_grads ? model->settings->mtp.depth : 0;
 }
@@ -31,7 +32,8 @@ StageTensors stage_tensors_before(const Model *model, const StepContext *step, i
          shape_of(model->params.dtype, depths_of(model, step) * tokens, config->hidden_size)}};
 }
 
-// Returns only those entries of `values` whose tokens are in `runs`.
+// `values` has an entry for every token of the batch. Returns only the entries of the tokens that
+// `runs` covers, in the buffer batch->picked.
 static const int32_t *batch_pick(const Batch *batch, const int32_t *values,
                                  const CausalMask *runs) {
     const int64_t length = causal_mask_run_len(runs);
@@ -62,6 +64,8 @@ static TokenInfo upload_token_info(Model *model, const Batch *batch, CausalMask 
 static void divide_tokens(Pass *pass, Model *model, const Batch *batch) {
     const Layout *layout = model->layout;
     const ProcessGroup all = layout->sequence;
+    // Each rank gets two runs of tokens from every sequence if the length allows that, and
+    // otherwise one (see parallel/sequence_parallel.h).
     const int runs = batch->seq_len % (2 * all.size) ? 1 : 2, tp = layout->tensor.size;
     pass->tensor = (TokenSplit){model->device, model->comm, layout->tensor, batch->sequences, runs};
     pass->context =
@@ -110,8 +114,9 @@ static Pass start_pass(Model *model, const StepContext *step, const Batch *batch
     return pass;
 }
 
-// The LM head skips tokens without a target only if it computes no wgrad. wgrad sums over the
-// tokens, so its rounding would change with their places in the chunks.
+// The LM head skips tokens without a target only if no caller wants their logits, and it computes
+// no weight gradient. Skipping moves tokens to other chunks. That would change the order in which
+// the weight gradient sums over the tokens, and so its rounding.
 static bool head_skips_tokens(const MicroBatch *m) {
     return !m->step->sink.receive && (m->model->head->spec.frozen || !step_runs_backward(m->step));
 }
@@ -123,10 +128,12 @@ static Targets upload_targets(const MicroBatch *m, const Batch *batch, int64_t d
                               &m->pass.gathered.causal_mask)};
     if (!head_skips_tokens(m))
         return targets;
-    const int32_t *ids = batch->picked; // as upload() left them
+    // upload() left the uploaded targets in batch->picked, and batch->shifted is free to reuse.
+    const int32_t *ids = batch->picked;
     int32_t *order = batch->shifted, rows = (int32_t)targets.ids.rows;
     for (int32_t row = 0, last = rows; row < rows; row++) {
-        const bool has_target = ids[row] != NO_TARGET || device->arena.dry; // plans for the most
+        // A dry run plans for the worst case, in which every token has a target.
+        const bool has_target = ids[row] != NO_TARGET || device->arena.dry;
         order[has_target ? targets.count++ : --last] = row;
     }
     targets.order = saved_like(device, "order of the targets", targets.ids);
@@ -181,7 +188,8 @@ static void embed_backward(MicroBatch *m, Tensor gradient) {
     grad_scope_end(grad_scope);
 }
 
-// Gives each MTP depth its own random key, because several depths may share one router.
+// Gives each MTP depth its own random key. Several depths may share one router, and
+// train.force_balance would otherwise draw the same noise for all of them.
 static Pass pass_of_depth(const MicroBatch *m, int64_t j) {
     Pass pass = m->pass;
     pass.random_key = random_bits(pass.random_key, (uint64_t)j);
@@ -193,6 +201,7 @@ static GradScope begin_shared_layer_scope(const MicroBatch *m, int64_t block, Pa
     Model *model = m->model;
     const size_t *starts = &model->block_starts[block];
     const bool shares = depths_of(model, m->step) > mtp_layer_count(model->settings);
+    // The range is the block's parameters if the depths share a layer, and is empty otherwise.
     return grad_scope_begin_range(&model->params, starts[0], starts[shares], group);
 }
 
@@ -235,6 +244,7 @@ static void norm_and_mtp_backward(MicroBatch *m, int64_t block, Tensor gradient)
 static void run_head(MicroBatch *m, Tensor gradient) {
     Model *model = m->model;
     const EngineSettings *settings = model->settings;
+    // The GradScope covers the head if there is a backward pass, and is empty otherwise.
     const size_t head = model->head->index;
     const GradScope grad_scope =
         grad_scope_begin_range(&model->params, head, head + tensor_present(gradient), GROUP_MAIN);

@@ -15,8 +15,8 @@ Mlp mlp_declare_dense(Scope scope, const ModelConfig *config);
 // `experts` is the number of routed experts to declare, or 0 to declare a shared expert.
 Mlp mlp_declare_experts(Scope scope, int64_t hidden, int64_t width, int64_t experts);
 
-// out = residual + MLP(x). Returns the only saved activation, the [T, 2 * width] output of gate_up,
-// from which the backward pass recomputes the SwiGLU.
+// out = residual + MLP(x). Returns the only saved activation, the [tokens, 2 * width] output of
+// gate_up, from which the backward pass recomputes the SwiGLU.
 Tensor mlp_forward(const Pass *pass, const Mlp *mlp, Tensor out, Tensor x, Tensor residual);
 void mlp_backward(const Pass *pass, const Mlp *mlp, Tensor gate_up, Tensor dx, Tensor dy,
                   LinearInput x);

@@ -11,7 +11,8 @@ static ParamSpec vocabulary_spec(const char *name, const ModelConfig *config) {
                        .tied = config->tie_word_embeddings};
 }
 
-// See ParamSpec.tied_to for the layouts in which a tied LM head needs a Param of its own.
+// A tied LM head uses the embedding's own Param, except under pipeline parallelism and when FSDP
+// shards the table. In those cases it gets a second Param (see ParamSpec.tied_to).
 static bool head_uses_embedding_param(const Model *model) {
     const Layout *layout = model->layout;
     return model->settings->model.tie_word_embeddings && layout->pipeline.size == 1 &&

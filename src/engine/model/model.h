@@ -6,7 +6,8 @@
 #include "engine/model/divisibility.h"
 #include "engine/model/mtp.h"
 
-// Columns of loss_sums. The next-token loss is depth 0.
+// Columns of loss_sums. SUM_DEPTH_0 is the next-token loss, and the loss of each MTP depth follows
+// it.
 enum { SUM_INDEXER, SUM_BALANCE, SUM_DEPTH_0, SUM_COUNT = SUM_DEPTH_0 + 1 + MAX_MTP_DEPTH };
 
 typedef struct {
@@ -16,7 +17,7 @@ typedef struct {
     const Layout *layout;
     ParamTable params;
     size_t *block_starts;    // the index of each block's first parameter, then the total count
-    Param *embedding, *head; // may be one Param, if they are tied
+    Param *embedding, *head; // with tied embeddings, these may be the same Param
     Layer *layers;           // the main layers, then the MTP layers
     int64_t layer_count;
     Norm final_norm;
@@ -24,7 +25,7 @@ typedef struct {
     Rope rope;
     Dispatcher dispatcher; // used only with expert parallelism
     Tensor loss_sums;      // F64
-    double *host_loads;    // [layer_count, experts]: a buffer for the all-reduce of loads
+    double *host_loads;    // [layer_count, experts]: for all-reducing the tokens per expert
 } Model;
 
 // Allocates the parameters without initializing them. The model must not move afterwards. With
@@ -39,7 +40,9 @@ static inline int64_t model_tokens(const Model *model) {
            model->layout->sequence.size;
 }
 
-// Whether the group's trainable parameters get gradients in this DSA phase.
+// Whether the group's trainable parameters get gradients in this phase of DeepSeek Sparse Attention
+// training. The indexer gets none in the dense phase, and the other parameters get none during the
+// indexer's warm-up.
 static inline bool group_is_trainable(ParamGroup group, DsaPhase phase) {
     return phase != (group == GROUP_INDEXER ? PHASE_DENSE : PHASE_INDEXER_WARMUP);
 }

@@ -1,6 +1,7 @@
-// One depth of multi-token prediction (MTP): an MoE layer whose input concatenates a later token's
-// embedding with the previous depth's hidden state. That state is taken after its final norm,
-// which is how inference engines run the released weights.
+// One depth of multi-token prediction (MTP): an MoE layer whose input is a projection of two
+// concatenated vectors: a later token's embedding, and the hidden state of the previous depth (or
+// of the main model). That hidden state is taken after its final norm, as inference engines do when
+// they run the released weights.
 #pragma once
 
 #include "engine/model/layer.h"

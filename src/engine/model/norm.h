@@ -12,6 +12,7 @@ typedef struct {
 Norm norm_declare(Scope scope, const char *name, int64_t width, double epsilon);
 void norm_forward(const Pass *pass, const Norm *norm, Tensor out, Tensor x);
 
-// dx = addend + the gradient. dx may alias dy or the addend. The addend is optional.
+// dx = addend + the gradient with respect to x. dx may alias dy or the addend. The addend is
+// optional.
 void norm_backward(const Pass *pass, const Norm *norm, Tensor dx, Tensor dy, Tensor x,
                    Tensor addend);

@@ -21,8 +21,9 @@ bool param_stays_fp32(const Param *param) {
     return param->spec.fp32 || is_vector(&param->spec);
 }
 
-// A tied embedding's gradient lasts from the start of the backward pass to its end, so updating it
-// inside that pass would save no memory.
+// Returns whether the optimizer updates this parameter inside the backward pass, so that its
+// gradient can be freed early. A tied embedding is excluded. The LM head writes its gradient at the
+// start of the backward pass and the lookup adds to it at the end, so it cannot be freed early.
 static bool is_updated_in_backward(const Param *param) {
     return param->table->grad_ready.run && !param->spec.frozen && !param_stays_fp32(param) &&
            !param->spec.tied;
@@ -57,7 +58,9 @@ static void set_local_part(Param *param, bool on_other_stage) {
     param->own = param_shard_rows(param, param->replicas.index);
 }
 
-// The shard order rotates by parameter, because otherwise one rank would own every one-row vector.
+// Which replica gets which shard rotates with the parameter's index, because otherwise one rank
+// would own every one-row vector. A tied LM head uses the embedding's index, so that the two have
+// the same shards.
 Range param_shard_rows(const Param *param, int replica) {
     const int64_t size = param->replicas.size;
     const size_t index = (param->spec.tied_to ? param->spec.tied_to : param)->index;
@@ -179,7 +182,9 @@ GradScope grad_scope_begin_range(ParamTable *table, size_t first, size_t end, Pa
         Param *param = table->items[i];
         if (is_updated_in_backward(param) && param->spec.group == group &&
             param->scope_depth++ == 0) {
-            REQUIRE(!param->grad_started); // or an earlier update used a partial gradient
+            // If this step had already written the gradient, an earlier scope would have updated
+            // the weight with only part of it.
+            REQUIRE(!param->grad_started);
             param->grad = scratch_tensor(table->device, "streamed gradient", table->grad_dtype,
                                          param->value.rows, param->value.cols);
         }

@@ -16,21 +16,23 @@ typedef enum { INIT_NORMAL, INIT_ONES, INIT_ZEROS } Init;
 // (row-parallel linear), or by whole experts (expert parallelism).
 typedef enum { SHARD_NONE, SHARD_ROWS, SHARD_COLS, SHARD_EXPERTS } ShardAxis;
 
-// Groups may train in different phases, so the optimizer counts updates for each group separately.
+// The sparse-attention indexer and the rest of the model may train in different steps, so the
+// optimizer counts updates for each group separately.
 typedef enum { GROUP_MAIN, GROUP_INDEXER, GROUP_COUNT } ParamGroup;
 
 typedef struct ParamTable ParamTable;
 typedef struct Param Param;
 
-// A parameter is one matrix in memory, but may be several tensors on disk. Parts with the same
-// input, such as gate_proj and up_proj, are stacked to share one GEMM. Experts are stacked too.
+// A parameter is one matrix in memory, but may be several tensors on disk. Two matrices with the
+// same input, such as gate_proj and up_proj, are stacked as its two `parts`, so that they share one
+// GEMM. The matrices of all experts are stacked too.
 typedef struct {
     struct {
         const char *name; // a string literal
-        int64_t rows;     // 0 for a vector; two stacked vectors are two rows
+        int64_t rows;     // 0 for a vector, which takes one row in memory
     } parts[2];
     int64_t cols;
-    int64_t experts; // if not 0, the parts repeat as PREFIX{e}.NAME
+    int64_t experts; // if not 0, each expert e has its own parts, named PREFIX{e}.NAME
     Init init;
     ShardAxis shard;
     bool fp32;   // stays FP32 at any precision, as vectors do
@@ -41,10 +43,11 @@ typedef struct {
     float deviation;           // for INIT_NORMAL; 0 means model.initializer_range
     int64_t head_rows[2];      // rows per head, for Muon: {query, 0}, {key, value}, or zeros
 
-    // Tied embeddings. The LM head normally uses the embedding's Param. If it runs on another
-    // pipeline stage, or FSDP gathers it separately, it has a Param that is `tied_to` the
-    // embedding's. That Param has no optimizer state, and no tensor on disk.
-    bool tied; // the embedding is also the LM head
+    // With tied embeddings, the LM head normally uses the embedding's Param. It has a second Param
+    // if it runs on another pipeline stage, or if FSDP all-gathers the table separately for it.
+    // That Param's `tied_to` points to the embedding, and it has no optimizer state and no tensor
+    // on disk.
+    bool tied; // true for the embedding and the LM head if they are tied
     Param *tied_to;
 } ParamSpec;
 
@@ -72,13 +75,15 @@ struct Param {
 
     // With FSDP, `value` and `grad` have memory only while their block runs, but keep their shapes.
     Tensor value; // what the model computes with
-    Tensor grad;  // absent if frozen; with a GradReadyHook, matrices have it only in a GradScope
+    // Absent if the parameter is frozen. With a GradReadyHook, a matrix that the hook updates has a
+    // gradient only inside a GradScope.
+    Tensor grad;
     bool fsdp_sharded;
     Tensor own_value, own_grad; // with FSDP, the shards that stay in memory
 
     Adapter adapters[2]; // one per part, or NULLs; declared right after the weight
     int adapter_count;
-    Param *bias; // optional; has a row for each part
+    Param *bias; // optional; row i is the bias of spec.parts[i]
 
     bool mxfp8;                          // whether its GEMMs run in MXFP8
     Tensor numerics;                     // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
@@ -123,24 +128,30 @@ void params_free(ParamTable *table);
 bool param_stays_fp32(const Param *param);
 bool param_decays(const Param *param);
 
-// Returns the parameter that allocated this one's shard. That is `param` itself, except for a tied
-// LM head on the embedding's pipeline stage.
+// Returns the parameter that owns the memory of this parameter's shard. That is normally `param`
+// itself. A tied LM head on the same pipeline stage as the embedding uses the embedding's shard.
 Param *param_shard_holder(Param *param);
 
 // The rows that a replica owns.
 Range param_shard_rows(const Param *param, int replica);
 
-// This rank's shard. The gradient's shard is complete only after the reduce-scatter.
+// These return this rank's shard of the value and of the gradient. The gradient's shard is complete
+// only after the reduce-scatter.
 Tensor param_own_value(const Param *param);
 Tensor param_own_grad(const Param *param);
 
+// The number of elements over all ranks. It is 0 for a tied LM head, so the table counts once.
 int64_t param_global_elements(const Param *param);
 
 // Gradient accumulation. The first micro-batch of a step overwrites each gradient, which saves
 // zeroing and reading it. Later micro-batches add to it.
 void params_start_step(ParamTable *table);
-bool param_grad_accumulates(Param *param);              // false on a step's first call
-Tensor param_grad_to_add(Device *device, Param *param); // zeroes it on a step's first call
+
+// Returns whether to add to the gradient, which is false on the first call in a step.
+bool param_grad_accumulates(Param *param);
+
+// Returns the gradient for an op that can only add to it. The first call in a step zeroes it.
+Tensor param_grad_to_add(Device *device, Param *param);
 
 // Gradients are written inside a GradScope, and these scopes can nest. With a GradReadyHook, the
 // outermost scope allocates the gradient on entry, and calls the hook on exit. A weight's scope

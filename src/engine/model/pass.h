@@ -1,6 +1,6 @@
 // The context that every module gets for one micro-batch, and the conventions of all modules:
 // - A forward function fills the `out` that it is given, and saves the activations that backward
-//   needs on the arena's saved stack, where they stay until the caller releases them.
+//   needs. They stay in the device's arena (see backend/arena.h) until the caller releases them.
 // - A backward function overwrites its `dx` and adds to its parameters' gradients. It may overwrite
 //   the saved activations.
 // - Both free all the scratch memory that they allocate.
@@ -14,7 +14,9 @@
 // An auxiliary loss, which a module computes as it runs.
 typedef struct {
     Tensor total; // F64 [1, 1]: accumulates the unweighted sum
-    float scale;  // loss weight / the global batch's token or document count; 0 disables it
+    // The loss's weight, divided by the number of tokens or documents in the global batch. A scale
+    // of 0 disables the loss.
+    float scale;
 } AuxLoss;
 
 typedef struct {
@@ -36,8 +38,9 @@ typedef struct {
     int64_t tokens;
     TokenInfo local, gathered;
     Tensor all_starts; // where each token's document starts, for the whole micro-batch
-    TokenSplit tensor, context, sequence; // over the Layout's process groups of the same names
+    TokenSplit tensor, context, sequence; // the split over each of these Layout groups
     Dispatcher *dispatcher;               // NULL if this rank has every expert
+    // Whether expert parallelism sends tokens in MXFP8.
     bool dispatches_mxfp8;
     KvCache cache; // present only in decoding, where the local tokens are a range of one sequence
 

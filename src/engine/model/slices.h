@@ -1,4 +1,5 @@
-// Maps parameters to their form on disk: named global tensors, of which a rank owns 2-D slices.
+// Maps parameters to their form on disk. There a parameter is one or more global (unsharded)
+// tensors with Hugging Face's names, and each rank owns a 2-D slice of each.
 #pragma once
 
 #include "engine/model/params.h"
@@ -15,7 +16,8 @@ typedef struct {
 int64_t param_slice_count(const Param *param);
 
 // Returns the rows of `own` that belong to the parameter's global tensor number `index`. `own` is
-// shaped like this rank's shard. The slice's name starts with `label`.
+// any tensor with the shape of this rank's shard, such as its weights or its optimizer state.
+// `label` is a prefix for the slice's name, such as "adam_m.".
 Slice param_slice(const Param *param, int64_t index, Tensor own, const char *label);
 
 typedef struct {

@@ -33,8 +33,9 @@ Losses model_losses(Model *model, const BatchCounts *counts) {
     return losses;
 }
 
-// The all-reduce spans all pipeline stages, so that rank 0 can report every layer. Doubles hold
-// these counts exactly.
+// The all-reduce spans all pipeline stages, so that rank 0 can report every layer.
+// comm_all_reduce() takes doubles, which hold these counts exactly, so the counts are converted in
+// place and back.
 static void all_reduce_expert_loads(Model *model) {
     const int64_t experts = model->settings->model.n_routed_experts;
     union {

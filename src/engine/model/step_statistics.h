@@ -1,4 +1,5 @@
-// What a step accumulates besides gradients: losses, expert loads and maximum attention logits.
+// What a step accumulates besides gradients: losses, expert loads (tokens per expert) and maximum
+// attention logits.
 #pragma once
 
 #include "engine/model/model.h"
@@ -39,10 +40,11 @@ static inline NamedLoss named_loss(const Losses *l, int index) {
                                    {"balance_loss", l->balance}}[index];
 }
 
-// Collective. All-reduces the losses of all micro-batches since model_start_step().
+// All-reduces the losses of all micro-batches since model_start_step(). Every rank must call it.
 Losses model_losses(Model *model, const BatchCounts *counts);
 
-// Collective. All-reduces the expert loads and the maximum logits, to cover the global batch.
+// All-reduces the expert loads and the maximum logits, so that they cover the global batch. Every
+// rank must call it.
 void model_all_reduce_statistics(Model *model);
 
 // Auxiliary-loss-free load balancing: moves each router's bias toward an even load. Call it once

@@ -1,4 +1,6 @@
-// Replaying recorded choices corrects a flip at a near tie, but does not hide a wrong choice.
+// Tests support/choices.h, which records one run's discrete choices (such as top-k keys and
+// experts) and replays them in another run. Replay must override a choice that rounding flipped at
+// a near tie, but must not hide a wrong choice.
 #include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -30,14 +32,16 @@ static Tensor filled(Device *device, Dtype dtype, int64_t rows, int64_t cols, co
     filled(device, DTYPE_F32, rows, cols, (float[(rows) * (cols)]){__VA_ARGS__})
 #define ZEROS(rows, cols) filled(device, DTYPE_I32, rows, cols, (int32_t[(rows) * (cols)]){0})
 
-// Two tokens. The second one's scores for the two keys are those given, if they are positive.
+// Returns the indexer's inputs for two tokens. The second token's scores for the two keys are
+// `first` and `second`, after a ReLU.
 static IndexerTopkArgs index_of(Device *device, float first, float second) {
     return (IndexerTopkArgs){ZEROS(2, 1), FLOATS(2, 2, 0, 1, 1, 0),
                              FLOATS(2, 2, first, 1, second, 1), FLOATS(2, 1, 1, 1),
                              (CausalMask){ZEROS(2, 1), 2}};
 }
 
-// Each of these says whether the second of two candidates wins.
+// A function of this type runs an op on two candidates with the given scores, and returns whether
+// the second wins.
 typedef bool BinaryChoice(Device *device, float first, float second);
 
 static bool select_key(Device *device, float first, float second) {
@@ -64,7 +68,7 @@ static bool choose_top_expert(Device *device, float first, float second) {
     return *(int32_t *)topk_indices.experts.data == 1;
 }
 
-// The second key has a gradient only if its score, the difference, is positive.
+// The second key has a gradient only if its score, which is second - first, is positive.
 static bool pass_relu(Device *device, float first, float second) {
     const IndexerTopkArgs index = index_of(device, 1, second - first);
     const IndexLossArgs loss = {FLOATS(2, 1, 0),
@@ -85,7 +89,7 @@ static bool pass_relu(Device *device, float first, float second) {
     return *(float *)tensor_at(loss.dkeys, 1, 0) != 0;
 }
 
-static void a_near_tie_goes_as_recorded_and_other_inputs_decide_for_themselves(void **state) {
+static void replay_overrides_only_a_near_tie(void **state) {
     BinaryChoice *const choices[] = {select_key, route_token, choose_top_expert, pass_relu};
     Device device = open_device(NULL);
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
@@ -155,7 +159,7 @@ static void run_choice(const char *seed) {
     device_close(&device);
 }
 
-static void a_seed_with_a_near_tie_is_passed_over(void **state) {
+static void a_seed_with_a_near_tie_is_skipped(void **state) {
     BinaryChoice *const choices[] = {select_key, route_token, choose_top_expert, pass_relu};
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         watched = choices[i];
@@ -165,7 +169,7 @@ static void a_seed_with_a_near_tie_is_passed_over(void **state) {
     }
 }
 
-static void the_variables_reach_engines_and_processes(void **state) {
+static void the_test_environment_variables_reach_engines_and_processes(void **state) {
     setenv("MOXIE_TEST_SEED", "41", 1);
     setenv("MOXIE_TEST_KERNELS", "portable", 1);
     Rig *rig = rig_open(SMALL_MODEL, NULL, NULL);
@@ -179,11 +183,11 @@ static void the_variables_reach_engines_and_processes(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_near_tie_goes_as_recorded_and_other_inputs_decide_for_themselves),
+        TEST(replay_overrides_only_a_near_tie),
         TEST(a_wrong_choice_fails_the_test),
-        TEST(a_seed_with_a_near_tie_is_passed_over),
+        TEST(a_seed_with_a_near_tie_is_skipped),
         // last, because it leaves the variables set
-        TEST(the_variables_reach_engines_and_processes),
+        TEST(the_test_environment_variables_reach_engines_and_processes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -17,7 +17,7 @@ typedef struct {
     Generator generator;
 } Generation;
 
-// Its weights are those that a rig draws with the same settings.
+// Opens a generator. Its random weights equal those of rig_open() with the same settings.
 static Generation *generation_open(const char *settings, int64_t capacity) {
     Generation *s = keep(allocate(1, sizeof *s));
     s->job = job_open(NULL);
@@ -37,7 +37,8 @@ static void generation_close(Generation *s) {
     recipe_free(&s->recipe);
 }
 
-// Decodes the sequence in pieces of random lengths, replaying the training pass's choices.
+// Decodes the sequence in pieces of random lengths, and compares the logits with those of the
+// training pass. Decoding replays that pass's choices of keys and experts (see support/choices.h).
 static void compare_with_training(const char *settings, double drift, double tolerance) {
     const int64_t length = 300;
     Rig *rig = rig_open(text_of("%s train.seq_len=%lld", settings, (long long)length), NULL, NULL);
@@ -88,7 +89,7 @@ static void cached_logits_are_within_rounding_in_low_precision(void **state) {
     compare_with_training(MODEL "precision=mxfp8 train.attention=absorbed", 0.02, 0.02);
 }
 
-static void a_cache_can_be_written_over(void **state) {
+static void the_kv_cache_can_be_overwritten(void **state) {
     Generation *s = generation_open(MODEL, 40);
     Generator *g = &s->generator;
     int32_t ids[2][40];
@@ -151,7 +152,7 @@ static Completion complete(Generation *s, uint64_t key, const char *stop, int32_
     return c;
 }
 
-static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
+static void a_seed_determines_the_text_and_a_stop_string_or_token_ends_it(void **state) {
     Generation *s = generation_open(MODEL, 61);
     const Completion whole = complete(s, 1, NULL, NO_TOKEN);
     assert_true(whole.size == 60 && !whole.stopped);
@@ -176,9 +177,9 @@ int main(void) {
         TEST(cached_logits_equal_those_of_training),
         TEST(grouped_query_attention_decodes_as_it_trains),
         TEST(cached_logits_are_within_rounding_in_low_precision),
-        TEST(a_cache_can_be_written_over),
+        TEST(the_kv_cache_can_be_overwritten),
         TEST(tokens_are_drawn_with_their_probabilities),
-        TEST(a_seed_fixes_the_text_and_a_stop_cuts_it),
+        TEST(a_seed_determines_the_text_and_a_stop_string_or_token_ends_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

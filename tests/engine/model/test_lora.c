@@ -1,4 +1,5 @@
-// LoRA, compared with the merged model, in every layout and precision.
+// Tests LoRA against a model whose weights have the adapters merged in, and across parallel layouts
+// and precisions.
 #include "engine/model/flops.h"
 #include "run/train/engine_setup.h"
 #include "support/choices.h"
@@ -13,11 +14,12 @@
                 "train.global_batch=4 train.threads=1 precision=fp32 "
 #define ADAPTERS "lora.rank=3 lora.alpha=5 "
 #define LORA BASE ADAPTERS
-#define FOUR "train.global_batch=4 "
+#define BATCH_OF_4 "train.global_batch=4 "
 #define WITH_MTP "model.num_nextn_predict_layers=1 mtp.depth=2 loss.mtp=0.3 "
 static const double SCALE = 5.0 / 3;
 
-// A B of zeros would hide most faults, so each gets values that do not depend on the layout.
+// LoRA's B matrices start as zeros, which would hide most faults. This gives them random values
+// that do not depend on the parallel layout.
 static void randomize_lora_b(Rig *rig) {
     Engine *engine = &rig->engine;
     for (size_t i = 0; i < engine->model.params.count; i++) {
@@ -129,14 +131,15 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
     write_awkward_batch("batch.st", 4, 24, 1);
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         check_chain_rule(text_of(BASE "%s", CASES[i][0]), CASES[i][1]);
-    check_chain_rule(SPLIT_LLAMA FOUR, "");
-    check_chain_rule(SPLIT_QWEN2 FOUR, "lora.targets=[q_proj,v_proj]");
-    check_chain_rule(SPLIT_QWEN3 FOUR "train.recompute=selective", "lora.targets=k_proj");
-    check_chain_rule(SPLIT_QWEN3_MOE FOUR "train.recompute=full", "");
-    check_chain_rule(SPLIT_GLM4_MOE FOUR, "lora.targets=attention");
+    check_chain_rule(SPLIT_LLAMA BATCH_OF_4, "");
+    check_chain_rule(SPLIT_QWEN2 BATCH_OF_4, "lora.targets=[q_proj,v_proj]");
+    check_chain_rule(SPLIT_QWEN3 BATCH_OF_4 "train.recompute=selective", "lora.targets=k_proj");
+    check_chain_rule(SPLIT_QWEN3_MOE BATCH_OF_4 "train.recompute=full", "");
+    check_chain_rule(SPLIT_GLM4_MOE BATCH_OF_4, "lora.targets=attention");
 }
 
-// A probe asks for the logits of every token, so only a training step skips any.
+// rig_probe() asks for the logits of every token, so it skips none. It is the reference for the
+// training step, which skips the tokens without a target.
 static void the_frozen_head_skips_tokens_without_a_target_and_no_bit_changes(void **state) {
     write_awkward_batch("batch.st", 8, 48, 1);
     for (int i = 0; i < 2; i++) {
@@ -158,7 +161,8 @@ static void the_frozen_head_skips_tokens_without_a_target_and_no_bit_changes(voi
 
 static void matrices_are_targeted_by_name_or_by_group(void **state) {
     static const char *const CASES[][2] = {
-        // the targets, and which of these matrices then have adapters
+        // Each case has lora.targets, and one character for each entry of MATRICES. A letter means
+        // that the matrix gets an adapter, and a dot means that it does not.
         {"attention", "QKO...."},         {"kv_a_proj_with_mqa", ".K....."},
         {"[o_proj,q_a_proj]", "Q.O...."}, {"up_proj", "...DSE."},
         {"[mlp,gate_proj]", "...DS.G"},
@@ -205,7 +209,7 @@ static void only_adapters_move_and_only_they_have_state(void **state) {
         BASE "precision=mxfp8 model.n_routed_experts=4",
         BASE "precision=bf16 optimizer.state=lean train.micro_batch=4 train.attention=absorbed "
              "model.n_routed_experts=4",
-        SPLIT_LLAMA FOUR "precision=mxfp8 optimizer.state=lean train.micro_batch=4"};
+        SPLIT_LLAMA BATCH_OF_4 "precision=mxfp8 optimizer.state=lean train.micro_batch=4"};
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Rig *rig =
             rig_open(text_of("%s " ADAPTERS "optimizer.weight_decay=0", CASES[i]), NULL, NULL);
@@ -280,7 +284,7 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
     };
     static const char *const MODELS[] = {
         LORA, LORA WITH_MTP "loss.indexer=0.5 lora.targets=[kv_a_proj_with_mqa,kv_b_proj,up_proj] ",
-        SPLIT_GLM4_MOE FOUR ADAPTERS};
+        SPLIT_GLM4_MOE BATCH_OF_4 ADAPTERS};
     write_awkward_batch("batch.st", 4, 24, 2);
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
         Rig *alone = open_randomized(MODELS[m]);
@@ -309,7 +313,8 @@ static double matmul_flops_of(const char *settings, double *formula) {
     return counted;
 }
 
-// Counts all layers but the first, which skips some of its dgrad.
+// Counts the FLOPs of all layers but the first. The first layer does not compute its input's
+// gradient under LoRA, and the formula ignores that.
 static double later_layers_flops(int rank, const char *targets, double *formula) {
     const char *settings =
         text_of(BASE "model.first_k_dense_replace=2 lora.rank=%d %s", rank, targets);
@@ -321,7 +326,8 @@ static double later_layers_flops(int rank, const char *targets, double *formula)
     return counted;
 }
 
-// The formula leaves out the recomputed low-rank activations, which cost one more forward pass.
+// The formula counts three passes over the adapters' weights. The engine also recomputes the
+// low-rank activations, which costs as much as a fourth pass, hence the factor 4 / 3.
 static void the_flops_of_adapters_are_counted(void **state) {
     static const char *const TARGETS[] = {"", "lora.targets=[q_b_proj,kv_a_proj_with_mqa,up_proj]"};
     for (size_t i = 0; i < COUNT_OF(TARGETS); i++) {
@@ -355,7 +361,7 @@ static void a_peft_export_says_when_to_merge(void **state) {
     run_moxie(0, "export two merged");
 }
 
-static void what_would_change_the_base_or_names_no_matrix_is_refused(void **state) {
+static void settings_that_conflict_with_lora_and_unknown_targets_are_refused(void **state) {
     Recipe recipe;
     assert_refused(load_settings(&recipe, NULL, LORA "optimizer.name=muon", NULL, &error), "adamw");
     assert_refused(load_settings(&recipe, NULL, LORA "indexer.warmup_steps=2", NULL, &error),
@@ -383,7 +389,7 @@ int main(void) {
         TEST(every_layout_gives_one_ranks_gradients),
         TEST(the_flops_of_adapters_are_counted),
         TEST(a_peft_export_says_when_to_merge),
-        TEST(what_would_change_the_base_or_names_no_matrix_is_refused),
+        TEST(settings_that_conflict_with_lora_and_unknown_targets_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

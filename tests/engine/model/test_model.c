@@ -6,10 +6,11 @@
 
 #define MODEL SMALL_MODEL "model.initializer_range=0.2 train.global_batch=8 "
 
+// Probes a batch in which sequence i has 2 * i targets, so that micro-batches differ widely in
+// their target counts.
 static Arrays masked_probe(const char *settings) {
     Rig *rig = rig_open(settings, NULL, NULL);
-    for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len;
-         t++) { // from no targets to many
+    for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len; t++) {
         if (t % rig->batch.seq_len >= 2 * (t / rig->batch.seq_len))
             rig->batch.targets[t] = NO_TARGET;
     }
@@ -30,8 +31,8 @@ static void no_split_of_the_batch_changes_a_gradient(void **state) {
     }
 }
 
-// Equal logits mean that no choice can flip, so tests that cannot replay choices may compare
-// micro-batch sizes.
+// Other tests compare micro-batch sizes without replaying the choices of keys and experts. That is
+// safe only because the forward pass is bitwise the same for every size, which this test checks.
 static void no_split_of_the_batch_changes_a_bit_of_the_logits(void **state) {
     const Array whole =
         array_named(masked_probe(MODEL "precision=fp32 train.micro_batch=8"), "logits");
@@ -222,7 +223,7 @@ static void initial_weights_depend_on_name_and_seed_alone(void **state) {
     for (int64_t i = 0; i < first.count; i++)
         squares += pow(first.values[i], 2);
     assert_near(sqrt(squares / (double)first.count), 0.02, 2e-4);
-    const int64_t second_chunk = 65 * (int64_t)4000; // the tensor is made in two parts
+    const int64_t second_chunk = 65 * (int64_t)4000; // initialization writes 65 rows at a time
     assert_memory_not_equal(first.values, first.values + second_chunk, 4000 * sizeof(float));
 }
 
@@ -290,8 +291,9 @@ static void each_key_of_yarn_and_grouped_routing_changes_the_output(void **state
     }
 }
 
-// With latents near 1e-3 the two references' epsilons give different models. Scaling the latents by
-// sqrt(10) must undo the difference exactly.
+// Reference implementations disagree on the epsilon of MLA's latent norms: 1e-6 or 1e-5. With
+// latents near 1e-3, the two give different logits. RMSNorm is unchanged if its input grows by
+// sqrt(10) and its epsilon by 10, so that scaling must undo the difference.
 static void the_latent_epsilon_is_the_one_asked_for(void **state) {
     Array logits[3];
     for (int i = 0; i < 3; i++) {
@@ -309,7 +311,7 @@ static void the_latent_epsilon_is_the_one_asked_for(void **state) {
     assert_true(relative_error(logits[2], logits[0]) < 1e-5);
 }
 
-static void micro_batches_of_3_and_29_tokens_commute(void **state) {
+static void the_order_of_a_short_and_a_long_micro_batch_does_not_matter(void **state) {
     Arrays results[3];
     record_choices(FP32_DRIFT);
     for (int order = 2; order >= 0; order--) {
@@ -345,7 +347,8 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
         double counted = 0;
         for (int op = 0; op < OP_COUNT; op++)
             counted += totals.flops[op] / (8 * 16);
-        // The convention leaves out the 3 routers, and counts the 4 layers' latent norms.
+        // The formula follows Megatron-Bridge, which leaves out the 3 routers and counts the
+        // weights of the 4 layers' latent norms.
         assert_near(model_flops_per_token(&rig->recipe.engine, PHASE_SPARSE),
                     counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
         rig_close(rig);
@@ -363,7 +366,8 @@ static void the_flops_of_grouped_query_attention_are_counted(void **state) {
     rig_close(rig);
 }
 
-// At GLM-5's widths a pair of tokens costs 1,088 multiply-adds absorbed, and 512 expanded.
+// At GLM-5's widths a query-key pair costs 1,088 multiply-adds per head in MLA's absorbed form, and
+// 512 in its expanded form.
 static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
     static const struct {
         const char *settings;
@@ -424,7 +428,7 @@ int main(void) {
         TEST(each_model_key_changes_the_output),
         TEST(each_key_of_yarn_and_grouped_routing_changes_the_output),
         TEST(the_latent_epsilon_is_the_one_asked_for),
-        TEST(micro_batches_of_3_and_29_tokens_commute),
+        TEST(the_order_of_a_short_and_a_long_micro_batch_does_not_matter),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),
         TEST(the_flops_of_grouped_query_attention_are_counted),
         TEST(each_layer_takes_the_cheaper_form_of_attention),

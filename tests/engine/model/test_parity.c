@@ -1,4 +1,5 @@
-// The whole model against transformers and PyTorch, through fixtures from oracle/make_fixtures.py.
+// Compares the whole model with transformers and PyTorch, using fixtures from
+// oracle/make_fixtures.py.
 #include "engine/optim/lr_schedule.h"
 #include "io/data/batch_file.h"
 #include "support/backends.h"
@@ -74,7 +75,7 @@ static void the_extra_losses_agree_with_autograd(void **state) {
     check_form("glm4_moe_mtp", "expected", "loss.mtp=0.3 loss.balance=0.2 mtp.depth=2");
 }
 
-static void the_fixtures_depend_on_the_selection(void **state) {
+static void the_fixtures_would_fail_with_dense_attention(void **state) {
     const Arrays dense =
         probe_with("model.weights=" FIXTURES "/glm precision=fp32 model.index_topk=23",
                    FIXTURES "/glm/batch.safetensors");
@@ -91,7 +92,7 @@ static void bf16_is_as_close_to_fp32_as_in_transformers(void **state) {
     const Arrays exact = probe_with(text_of("%s precision=fp32", settings), batch);
     for (int i = 0; testable_kernels(i / 2); i++) {
         if (!cpu_kernels_supported(i / 2) && i % 2 == i / 2 % 2)
-            continue; // emulated kernels are slow, so they take one form each
+            continue; // emulated kernels are slow, so each set runs only one form of MLA
         const Backend backend = cpu_backend(testable_kernels(i / 2), 2);
         const char *form = i % 2 ? "expanded" : "absorbed";
         Rig *rig = rig_open(text_of("%s precision=bf16 train.attention=%s", settings, form), batch,
@@ -130,7 +131,7 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
         losses[i] = (float)result.losses.total;
         norms[i] = (float)result.grad_norm;
     }
-    assert_true(norms[0] > 1); // so clipping took part
+    assert_true(norms[0] > 1); // shows that the gradients were clipped
     Arrays ours = rig_weights(rig);
     rig_close(rig);
     memcpy(arrays_add(&ours, "losses", STEPS)->values, losses, sizeof losses);
@@ -156,7 +157,7 @@ int main(void) {
         TEST(every_model_type_agrees),
         TEST(every_model_type_with_grouped_query_attention_agrees),
         TEST(the_extra_losses_agree_with_autograd),
-        TEST(the_fixtures_depend_on_the_selection),
+        TEST(the_fixtures_would_fail_with_dense_attention),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),
         TEST(twenty_steps_follow_pytorch),
     };

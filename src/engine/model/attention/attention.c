@@ -29,5 +29,6 @@ Attention attention_declare(Scope scope, const EngineSettings *settings, bool ha
 
 double mean_keys(const EngineSettings *settings, int64_t limit) {
     const double length = (double)settings->train.seq_len, k = fmin((double)limit, length);
+    // The query at position p sees min(p + 1, k) keys. This is the mean over all positions.
     return k - k * (k - 1) / (2 * length);
 }

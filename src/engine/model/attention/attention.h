@@ -1,5 +1,5 @@
 // The attention interface. The layer, the decoder, the FLOP count, the layout check, the optimizer
-// and the planner know attention only through this file. To add a kind of attention, define an
+// and the planner use attention only through this file. To add a kind of attention, define an
 // AttentionKind in a new file and list it in the table in attention.c.
 #pragma once
 
@@ -12,11 +12,13 @@ typedef struct {
     int64_t qk_dim, v_dim;
 } HeadDims;
 
-// The sizes that depend only on the model's config. A NULL name or key ends an array early.
+// The attention's sizes that depend only on the model's config. In the two arrays, an entry whose
+// `name` or `key` is NULL ends the list.
 typedef struct {
     int64_t heads, kv_heads, rotary_dim;
-    bool yarn_scales_softmax;  // YaRN's mscale_all_dim also changes the softmax scale
-    HeadDims dense, sparse;    // `sparse` applies when DSA selects the keys
+    bool yarn_scales_softmax; // YaRN's mscale_all_dim also changes the softmax scale
+    // `sparse` applies when DeepSeek Sparse Attention (DSA) selects each query's keys.
+    HeadDims dense, sparse;
     int64_t kv_cache_dim;      // KV cache elements per token and layer
     int64_t indexer_query_dim; // input width of the DSA indexer's query projection
     int64_t tp_heads;          // the head count that parallel.tp must divide
@@ -26,7 +28,9 @@ typedef struct {
         const char *name;
         int64_t inputs, outputs;
     } projections[MAX_PROJECTIONS];
-    struct AttentionKey { // a setting that a scaled-down model may cut to a multiple of `multiple`
+    // The settings that give the attention's widths. When a tool scales the model down, it keeps
+    // each `value` a multiple of `multiple`. Here `key` is a setting's name, not an attention key.
+    struct AttentionKey {
         const char *key;
         int64_t value, multiple;
         bool is_head_dim;
@@ -39,9 +43,11 @@ typedef struct AttentionKind AttentionKind;
 typedef struct {
     const AttentionKind *kind;
     bool has_indexer;
-    Tensor max_logits; // F32 [1, local heads]: maximum logits in this step; only for QK-clip
-    void *weights;     // the kind's own struct, from allocate(); model_free() frees it
-    Param *input;      // the first projection; its precision decides how the input is saved
+    // F32 [1, local heads]: each head's largest attention logit in this step. It is present only
+    // with QK-clip, which rescales the query and key weights of heads whose logits grow too large.
+    Tensor max_logits;
+    void *weights; // the AttentionKind's struct, from allocate(); model_free() frees it
+    Param *input;  // the first projection; its precision decides how the input is saved
 } Attention;
 
 // Storage for the struct in which an AttentionKind saves its activations for the backward pass.
@@ -63,6 +69,7 @@ typedef struct {
 } ClippedRows;
 
 struct AttentionKind {
+    // Returns whether a model with this config uses this kind of attention.
     bool (*matches)(const ModelConfig *config);
     AttentionShape (*shape)(const ModelConfig *config);
     // Declares the parameters, and sets `weights` and `input`. Muon updates a matrix head by head
@@ -74,7 +81,8 @@ struct AttentionKind {
     // `dx` is absent if nothing needs the input's gradient.
     void (*backward)(const Pass *pass, const Attention *attention, const AttentionSaved *saved,
                      Tensor dx, Tensor dy, LinearInput x);
-    // Lists the rows to rescale to multiply a local head's logits by `scale`. Returns the count.
+    // For QK-clip: lists the weight rows to rescale, so that the logits of this rank's head number
+    // `head` are multiplied by `scale`. Returns the number of entries in `out`.
     int (*clip_head)(const Attention *attention, const ModelConfig *config, int64_t head,
                      double scale, ClippedRows out[MAX_CLIPPED_RANGES]);
 };

@@ -3,11 +3,12 @@
 //
 // Tensor parallelism shards the query heads and the KV heads, and context parallelism all-gathers
 // the keys and values. With more tensor-parallel ranks than KV heads, k_proj and v_proj are
-// replicated instead. Each rank then projects its local tokens to all KV heads, and after the
-// all-gather uses the one KV head that its query heads share.
+// replicated instead. Each rank then computes all KV heads for its local tokens. After the keys and
+// values are all-gathered, it uses only the one KV head that its query heads share.
 //
 // In this file, H and G are this rank's numbers of query heads and KV heads, and D is a head's
-// width. W is the number of gathered tokens (see pass.h).
+// width. W is the number of gathered tokens, which are the tokens of all ranks in the
+// tensor-parallel group (see pass.h).
 #include <math.h>
 
 #include "engine/model/attention/attention.h"
@@ -20,8 +21,10 @@ typedef struct {
 
 // A layer's queries, keys and values, or their gradients.
 typedef struct {
-    Tensor queries;     // [W, H * D]
-    Tensor keys_values; // [the tokens of key_value_pass(), 2 * G * D]: all keys, then all values
+    Tensor queries; // [W, H * D]
+    // A row for each token of key_value_pass(), with the keys of all KV heads and then their
+    // values. Its width is 2 * G * D.
+    Tensor keys_values;
 } Qkv;
 
 // The keys and values of other ranks' tokens are not saved. The backward pass gathers them again.
@@ -109,7 +112,8 @@ static Tensor values_of(Tensor keys_values) {
     return tensor_cols(keys_values, keys_values.cols / 2, keys_values.cols / 2);
 }
 
-// Returns the first head of `heads` (keys, values or their gradients) that this rank attends to.
+// `heads` holds keys, values or their gradients. Returns the columns of the first KV head that this
+// rank's query heads use.
 static Tensor first_kv_head(const Pass *pass, const Gqa *gqa, Tensor heads) {
     const ProcessGroup ranks = pass->tensor.group;
     const int64_t width = pass->config->head_dim,
@@ -128,19 +132,19 @@ static void rotate_heads(const Pass *pass, Tensor heads, bool inverse) {
 }
 
 static void rotate(const Pass *pass, const Gqa *gqa, Qkv qkv, bool inverse) {
-    const Pass gathered = gathered_pass(pass), of_keys = key_value_pass(pass, gqa);
+    const Pass gathered = gathered_pass(pass), kv_pass = key_value_pass(pass, gqa);
     rotate_heads(&gathered, qkv.queries, inverse);
-    rotate_heads(&of_keys, keys_of(qkv.keys_values), inverse);
+    rotate_heads(&kv_pass, keys_of(qkv.keys_values), inverse);
 }
 
 // Applies QK norm and RoPE. Selective checkpointing recomputes the result if there is a QK norm.
 static Qkv normalize_and_rotate(const Pass *pass, const Gqa *gqa, Qkv projected) {
     Qkv qkv = projected;
     if (pass->config->use_qk_norm) {
-        const Pass gathered = gathered_pass(pass), of_keys = key_value_pass(pass, gqa);
+        const Pass gathered = gathered_pass(pass), kv_pass = key_value_pass(pass, gqa);
         qkv.queries = recomputable_rows(&gathered, "normalized queries", qkv.queries.cols);
         qkv.keys_values =
-            recomputable_rows(&of_keys, "normalized keys and values", qkv.keys_values.cols);
+            recomputable_rows(&kv_pass, "normalized keys and values", qkv.keys_values.cols);
         norm_forward(pass, &gqa->query_norm, qkv.queries, projected.queries);
         norm_forward(pass, &gqa->key_norm, keys_of(qkv.keys_values),
                      keys_of(projected.keys_values));
@@ -150,8 +154,8 @@ static Qkv normalize_and_rotate(const Pass *pass, const Gqa *gqa, Qkv projected)
     return qkv;
 }
 
-// Returns the keys and values of whole sequences, possibly in scratch memory. Decoding appends the
-// new ones to the KV cache.
+// Returns the keys and values of whole sequences, possibly in scratch memory. `own` has those that
+// this rank just computed. In decoding, this appends `own` to the KV cache and returns the cache.
 static Tensor all_keys_values(const Pass *pass, const Gqa *gqa, Tensor own) {
     if (!tensor_present(pass->cache.keys))
         return tokens_all_gather(key_value_split(pass, gqa), "all keys and values", own);
@@ -179,10 +183,10 @@ static void gqa_forward(const Pass *pass, const Attention *attention, AttentionS
     const Gqa *gqa = attention->weights;
     Device *device = pass->device;
     const ArenaMark mark = scratch_mark(device);
-    const Pass gathered = gathered_pass(pass), of_keys = key_value_pass(pass, gqa);
+    const Pass gathered = gathered_pass(pass), kv_pass = key_value_pass(pass, gqa);
     GqaSaved s = {0};
     s.projected.queries = saved_rows(&gathered, "queries", gqa->query->rows);
-    s.projected.keys_values = saved_rows(&of_keys, "keys and values", gqa->key_value->rows);
+    s.projected.keys_values = saved_rows(&kv_pass, "keys and values", gqa->key_value->rows);
     linear_pair_forward(pass,
                         (Projection[]){{gqa->query, s.projected.queries},
                                        {gqa->key_value, s.projected.keys_values}},
@@ -258,8 +262,9 @@ static void gqa_backward(const Pass *pass, const Attention *attention, const Att
     device_release(pass->device, mark);
 }
 
-// A head's query and key weights are each multiplied by sqrt(scale). A key that several heads share
-// is left unchanged, and the query is then multiplied by `scale`.
+// QK-clip multiplies a head's query weights and key weights by sqrt(scale) each. If several query
+// heads share a KV head, the key weights are left unchanged, and the query weights are multiplied
+// by `scale` instead.
 static int gqa_clip_head(const Attention *attention, const ModelConfig *config, int64_t head,
                          double scale, ClippedRows out[MAX_CLIPPED_RANGES]) {
     const Gqa *gqa = attention->weights;

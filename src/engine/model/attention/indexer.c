@@ -79,12 +79,14 @@ void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection
         tokens_all_gather_into(&pass->tensor, selection, index->selection);
 }
 
-// The loss's target is the mean attention over all heads, so an all-to-all within the
-// tensor-parallel group gives each rank all heads of its local tokens.
+// The indexer learns to match the main attention's probabilities, averaged over all heads. A
+// tensor-parallel rank has only some of the heads, so an all-to-all gives each rank all heads of
+// its local tokens.
 static AttentionArgs with_all_heads(const Pass *pass, const IndexerInputs *p, AttentionArgs a) {
     const int64_t rank = a.out.cols / a.logsumexp.cols;
     a.queries = tokens_all_to_all(&pass->tensor, "all heads' queries", a.queries);
     a.logsumexp = tokens_all_to_all(&pass->tensor, "all heads' logsumexp", a.logsumexp);
+    // The loss needs only the shape of `out`, so this tensor has no memory.
     a.out =
         (Tensor){NULL, a.out.dtype, pass->tokens, a.logsumexp.cols * rank, a.logsumexp.cols * rank};
     a.selection = p->index.selection;

@@ -1,8 +1,10 @@
-// The indexer of DeepSeek Sparse Attention (DSA): a light attention whose scores select each
-// query's top-k keys. The selection passes no gradient, so the indexer trains on a separate loss.
-// That loss needs nothing from later layers, so its gradients are computed in the forward pass.
+// The indexer of DeepSeek Sparse Attention (DSA): a small attention module whose scores select the
+// top-k keys that each query attends to. Top-k selection is not differentiable, so the indexer
+// trains on a separate loss. That loss needs nothing from later layers, so its gradients are
+// computed in the forward pass.
 //
-// The indexer is replicated. Each rank scores its local queries against whole sequences of keys.
+// The indexer's weights are replicated across tensor-parallel ranks. Each rank scores its local
+// queries against whole sequences of keys.
 #pragma once
 
 #include "engine/model/params.h"
@@ -20,13 +22,15 @@ typedef struct {
     IndexerTopkArgs index;  // indexer_select() adds the selection
 } IndexerInputs;
 
-// The result is scratch memory, which the caller releases.
+// Computes the indexer's queries, keys and head weights in scratch memory, which the caller
+// releases.
 IndexerInputs indexer_project(const Pass *pass, const Indexer *indexer, Tensor x,
                               Tensor query_latent);
 
 // Writes the top-k key indices of each gathered token (see pass.h). May allocate scratch memory.
 void indexer_select(const Pass *pass, IndexerInputs *projected, Tensor selection);
 
-// Adds the indexer's loss and gradients. The target is the distribution of the main `attention`.
+// Adds the indexer's loss to the step's total, and accumulates the gradients of its weights. The
+// loss trains the indexer's scores to match the probabilities of the main `attention`.
 void indexer_add_loss(const Pass *pass, const Indexer *indexer, const IndexerInputs *projected,
                       const AttentionArgs *attention);

@@ -37,8 +37,9 @@ static AttentionShape mla_shape(const ModelConfig *config) {
     };
 }
 
-// Chooses the cheaper form, unless train.attention names one. A layer that trains its indexer
-// always uses the absorbed form, from which the indexer's loss is computed.
+// Chooses the absorbed or the expanded form (see mla.h), whichever needs fewer multiply-adds,
+// unless train.attention names one. A layer that trains its indexer always uses the absorbed form,
+// from which the indexer's loss is computed.
 static const MlaForm *choose_form(const EngineSettings *settings, DsaPhase phase,
                                   bool has_indexer) {
     const MlaSizes n = mla_global_sizes(&settings->model);
@@ -82,7 +83,8 @@ static void mla_declare(Attention *attention, Scope scope, const EngineSettings 
     }
     mla->latent_norm =
         norm_declare(scope, "kv_a_layernorm.weight", n.rank, config->latent_norm_eps);
-    Scope unquantized = scope; // kv_b_proj belongs to the core attention, so it stays BF16
+    // kv_b_proj counts as part of the core attention, which never runs in MXFP8.
+    Scope unquantized = scope;
     unquantized.mxfp8 = false;
     mla->latent_up = declare_projection(unquantized, "kv_b_proj.weight",
                                         n.heads * (n.nope + n.value), n.rank, SHARD_ROWS);
@@ -221,8 +223,9 @@ static void mla_backward(const Pass *pass, const Attention *attention, const Att
     device_release(device, mark);
 }
 
-// A head's query and key weights are each multiplied by sqrt(scale). All heads share the rotary
-// key, so it is left unchanged, and the query's rotary rows are multiplied by `scale`.
+// QK-clip multiplies a head's query weights and key weights by sqrt(scale) each. The exception is
+// the rotary part: all heads share the rotary key, so its weights are left unchanged, and the
+// query's rotary rows are multiplied by `scale` instead.
 static int mla_clip_head(const Attention *attention, const ModelConfig *config, int64_t head,
                          double scale, ClippedRows out[MAX_CLIPPED_RANGES]) {
     const Mla *mla = attention->weights;

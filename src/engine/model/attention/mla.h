@@ -1,22 +1,26 @@
-// Multi-head latent attention (MLA): what mla.c shares with the two forms of the core attention,
-// which compute the same function.
+// Multi-head latent attention (MLA). Its core attention (the part between the projections) has two
+// forms, absorbed and expanded, which compute the same function. This header has what they share
+// with mla.c.
 //
 // The absorbed form folds each head's key projection into its query, and applies its value
-// projection after the attention. All heads then share one key per token, which makes DSA's
-// selected keys cheap to gather, but a query-key pair costs 2 r + d_rope multiply-adds per head.
-// The expanded form builds keys and values for each head. A pair costs only d_nope + d_rope + d_v,
-// but every pair under the causal mask is computed.
+// projection after the attention. All heads then share one key per token, so the keys that DeepSeek
+// Sparse Attention (DSA) selects are cheap to gather. But a query-key pair costs 2 r + d_rope
+// multiply-adds per head, where r is kv_lora_rank. The expanded form builds keys and values for
+// each head. A pair costs only d_nope + d_rope + d_v, but every pair under the causal mask is
+// computed, even if DSA did not select it.
 //
-// Ranks exchange only latents: context parallelism all-gathers the key latents, and tensor
-// parallelism, which shards the heads, all-gathers the query latents. In this file, r and r_q are
-// the widths of those latents, and H is the number of local heads. T, W and S are the numbers of
-// local tokens, gathered tokens (see pass.h) and tokens in the whole micro-batch.
+// The queries and keys travel between ranks only as low-rank latents: context parallelism
+// all-gathers the key latents, and tensor parallelism, which shards the heads, all-gathers the
+// query latents. In this file, r and r_q are the widths of those latents, and H is the number of
+// local heads. T, W and S are the numbers of local tokens, gathered tokens (see pass.h) and tokens
+// in the whole micro-batch.
 #pragma once
 
 #include "engine/model/attention/attention.h"
 #include "engine/model/attention/indexer.h"
 #include "engine/model/norm.h"
 
+// The functions of one form of the core attention.
 typedef struct MlaForm MlaForm;
 
 typedef struct {
@@ -46,9 +50,10 @@ typedef struct {
 struct MlaForm {
     // Computes the core attention's inputs. Selective checkpointing puts them in scratch memory.
     void (*prepare)(const Pass *pass, const Mla *mla, MlaSaved *s);
-    // `largest` is optional: F32 [T, H], for each query's maximum logit.
+    // `largest` is optional: an F32 [W, H] tensor that receives each query's maximum logit.
     void (*attend)(const Pass *pass, MlaSaved *s, Tensor largest);
-    // Returns o_proj's input, possibly in scratch memory, and sets s->values. May run in backward.
+    // Returns o_proj's input, possibly in scratch memory, and sets s->values. With selective
+    // checkpointing, the backward pass calls it again.
     Tensor (*output_projection_input)(const Pass *pass, const Mla *mla, MlaSaved *s);
     // Returns the queries' gradient, perhaps in scratch memory. `dkeys` is F32.
     Tensor (*backward)(const Pass *pass, const Mla *mla, const MlaSaved *s, Tensor dkeys,
@@ -58,7 +63,7 @@ struct MlaForm {
 extern const MlaForm MLA_ABSORBED, MLA_EXPANDED;
 
 typedef struct {
-    int64_t heads, query_rank, rank, nope, rope, value;
+    int64_t heads, query_rank, rank, nope, rope, value; // H, r_q, r, d_nope, d_rope and d_v
 } MlaSizes;
 
 static inline MlaSizes mla_global_sizes(const ModelConfig *c) {
@@ -66,7 +71,7 @@ static inline MlaSizes mla_global_sizes(const ModelConfig *c) {
                       c->qk_nope_head_dim,    c->qk_rope_head_dim, c->v_head_dim};
 }
 
-// The sizes with only this tensor-parallel rank's heads.
+// Like mla_global_sizes(), but `heads` counts only this tensor-parallel rank's heads.
 static inline MlaSizes mla_sizes(const Pass *pass) {
     MlaSizes sizes = mla_global_sizes(pass->config);
     sizes.heads /= pass->tensor.group.size;

@@ -12,7 +12,8 @@ static HeadMatrices leading_cols(MlaSizes n, Tensor x, int64_t count) {
     return (HeadMatrices){tensor_cols(x, 0, count), x.cols / n.heads};
 }
 
-// `latent_up` is kv_b_proj's weight or its gradient.
+// These two return each head's key rows and value rows of `latent_up`, which is kv_b_proj's weight
+// or its gradient.
 static HeadMatrices key_rows(MlaSizes n, Tensor latent_up) {
     return (HeadMatrices){tensor_rows(latent_up, 0, n.nope), (n.nope + n.value) * n.rank};
 }
@@ -21,6 +22,7 @@ static HeadMatrices value_rows(MlaSizes n, Tensor latent_up) {
     return (HeadMatrices){tensor_rows(latent_up, n.nope, n.value), (n.nope + n.value) * n.rank};
 }
 
+// Which product to compute: a b, a b^T, a^T b, or a^T b added to `out`.
 typedef enum { A_B, A_BT, AT_B, ADD_AT_B } HeadMatmul;
 
 static void multiply_heads(const Pass *pass, HeadMatmul kind, HeadMatrices out, HeadMatrices a,

@@ -5,8 +5,9 @@ static LinearInput latents(const Mla *mla, const MlaSaved *s) {
     return linear_input(tensor_cols(s->keys, 0, mla->latent_up->value.cols));
 }
 
-// With context parallelism the expanded keys and values cover whole sequences, not just the local
-// tokens, so the backward pass recomputes them to save memory.
+// Returns whether the expanded keys and values are saved for the backward pass. With context
+// parallelism they cover whole sequences, not just this rank's tokens, so the backward pass
+// recomputes them to save memory. Selective checkpointing recomputes them too.
 static bool keeps_expanded(const Pass *pass, const MlaSaved *s) {
     return !pass->selective && s->keys.rows == pass->tokens;
 }
@@ -19,8 +20,9 @@ static Tensor expand(const Pass *pass, const Mla *mla, const MlaSaved *s) {
     return expanded;
 }
 
-// Each head's columns of the expanded tensor are its key, without the RoPE part, and then its
-// value.
+// In `expanded`, each head has the columns of its key (without the RoPE part) and then those of its
+// value. Sets `keys` and `values` to the first head's columns. The attention op finds the other
+// heads at a stride of `kv_step` columns.
 static void split_first_head(const Pass *pass, Tensor expanded, Tensor *keys, Tensor *values) {
     const MlaSizes n = mla_sizes(pass);
     *keys = tensor_cols(expanded, 0, n.nope);
@@ -52,7 +54,8 @@ static void attend(const Pass *pass, MlaSaved *s, Tensor largest) {
     op_flash_attention(pass->device, &args);
 }
 
-// The core attention's backward pass needs its output unquantized, so no MXFP8 copy is saved.
+// o_proj's input is the core attention's output, which is already saved unquantized for the
+// attention's backward pass. An MXFP8 copy of it would only add memory, so none is saved.
 static Tensor output_projection_input(const Pass *pass, const Mla *mla, MlaSaved *s) {
     s->values = linear_input(s->expanded.out);
     return s->expanded.out;

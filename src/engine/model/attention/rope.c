@@ -5,7 +5,8 @@
 
 #include "engine/model/attention/attention.h"
 
-// Returns the index of the pair of columns that makes `turns` rotations over the original context.
+// RoPE rotates each pair of columns at its own frequency. Returns the fractional index of the pair
+// that makes `turns` full rotations over the model's original context length.
 static double pair_with_rotations(const ModelConfig *config, int64_t dim, double turns) {
     const double context = (double)config->rope_scaling.original_max_position_embeddings;
     return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
@@ -24,7 +25,9 @@ static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencie
     }
 }
 
-// Like YaRN, but it interpolates by the number of rotations over the original context.
+// Llama 3's scaling also keeps high frequencies and divides low ones by the factor. In between, it
+// blends the two linearly in the number of rotations that a pair makes over the original context
+// length.
 static void apply_llama3(const RopeScaling *scaling, int64_t pairs, float *frequencies) {
     const float low = (float)scaling->low_freq_factor, high = (float)scaling->high_freq_factor;
     for (int64_t i = 0; i < pairs; i++) {
@@ -36,10 +39,12 @@ static void apply_llama3(const RopeScaling *scaling, int64_t pairs, float *frequ
     }
 }
 
+// YaRN's correction of the attention's magnitude, which transformers calls get_mscale().
 static double magnitude(const RopeScaling *yarn, double mscale) {
     return 1 + 0.1 * fmax(mscale, 0) * log(yarn->factor);
 }
 
+// Returns the factor by which YaRN multiplies the cosines and sines.
 static double rotary_gain(const RopeScaling *yarn) {
     if (yarn->attention_factor >= 0)
         return yarn->attention_factor;
@@ -52,7 +57,8 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     const AttentionShape shape = attention_shape(config);
     const int64_t pairs = shape.rotary_dim / 2;
     float *frequencies = allocate((size_t)pairs, sizeof *frequencies);
-    // This uses FP32 to match Hugging Face, because large positions magnify rounding differences.
+    // The frequencies are computed in FP32, as in transformers. An angle is a frequency times a
+    // position, so any difference in rounding would grow with the position.
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 

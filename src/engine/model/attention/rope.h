@@ -12,5 +12,6 @@ typedef struct {
 } Rope;
 
 Rope rope_create(Device *device, const ModelConfig *config);
-// Returns the cosines and sines of the I32 `positions`, on the arena's saved stack.
+// Returns the cosines and sines of the I32 `positions`, in memory that is kept for the backward
+// pass (see backend/arena.h).
 Tensor rope_table(Device *device, const Rope *rope, Tensor positions);

@@ -13,8 +13,9 @@ static LinearInput by_slot(const ExpertSlots *s, Tensor rows) {
     return (LinearInput){.values = rows, .index = s->slot_rows, .unused_rows = s->unused};
 }
 
-// The routing weight is applied before the down projection, not after it. The result is the same,
-// and the routing weight's gradient then needs no saved expert outputs.
+// The routing weight is applied before the down projection, not after it. The result is the same
+// because the projection is linear. The routing weight's gradient can then be computed without
+// saving the experts' outputs.
 static LinearInput activation(const ExpertSlots *s, Tensor gate_up) {
     return (LinearInput){
         .values = gate_up, .gated = true, .gate_scale = s->slot_weights, .unused_rows = s->unused};
@@ -26,9 +27,10 @@ static void sum_slots(const Pass *pass, const ExpertSlots *s, Tensor out, Tensor
                                             s->slots, addend});
 }
 
-// SwiGLU is cheapest where the values are already in registers. In MXFP8 it is fused into the
-// quantization of the down projection's input. In other precisions it is fused into the up
-// projection's epilogue, if the back end supports that and the projection has no LoRA adapter.
+// SwiGLU is memory-bound, so it is fused into a kernel that reads or writes the same values anyway.
+// In MXFP8 it is fused into the quantization of the down projection's input. In other precisions it
+// is fused into the up projection's epilogue, if the back end supports that and the projection has
+// no LoRA adapter.
 ExpertActivations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up) {
     const bool in_epilogue = pass->device->backend.fuses_swiglu && !experts->down->mxfp8;
     return (ExpertActivations){gate_up,

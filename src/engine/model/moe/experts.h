@@ -6,7 +6,7 @@
 
 typedef struct {
     Tensor offsets;      // I32 [1, experts + 1]
-    Tensor slots;        // I32 [rows, K]: slot indices per token; -1 for another rank's expert
+    Tensor slots;        // I32 [tokens, top-k]: each token's slots; -1 for another rank's expert
     Tensor slot_rows;    // I32 [capacity, 1]: for each slot, its token's row index
     Tensor slot_weights; // F32 [capacity, 1]: each slot's routing weight
     int64_t unused;      // the number of unused slots at the end
@@ -18,7 +18,8 @@ typedef struct {
     Tensor gated;   // optional: swiglu(gate_up)
 } ExpertActivations;
 
-// May allocate scratch memory for `gated`.
+// Wraps the buffer `gate_up`. If routed_up() will also apply the SwiGLU, this allocates `gated` in
+// scratch memory.
 ExpertActivations routed_activations(const Pass *pass, const Mlp *experts, Tensor gate_up);
 
 void routed_up(const Pass *pass, const Mlp *experts, const ExpertSlots *slots,

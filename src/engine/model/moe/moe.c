@@ -65,9 +65,11 @@ static ExpertSlots slots_of(const RouteArgs *route) {
 // Expert parallelism. An all-to-all dispatches tokens to their experts' ranks while the shared
 // expert runs, and a second all-to-all combines the results (see parallel/expert_dispatch.h).
 //
-// Tokens that overflow the buffers are dispatched in extra rounds. Only round 0 keeps its
-// activations, and all rounds use the same buffers, so the forward pass runs round 0 last. The
-// backward pass runs round 0 first, and then dispatches and recomputes each extra round.
+// Round 0 dispatches as many tokens as fit in the buffers, and any others take extra rounds. Each
+// round overwrites the activations of the round before it, so the forward pass runs round 0 last,
+// which leaves that round's activations for the backward pass. The backward pass runs round 0
+// first. For each extra round, it then dispatches the tokens again and recomputes their
+// activations.
 static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *moe,
                                                    MemoryKind kind, int64_t rows) {
     Device *device = pass->device;
@@ -83,11 +85,12 @@ static DispatchedTokens allocate_dispatched_tokens(const Pass *pass, const Moe *
     return t;
 }
 
-// Starts the dispatch of x, and of `also` if present. The caller frees the scratch memory.
+// Starts the dispatch of the tokens x, and of the payload `extra` unless that is NO_PAYLOAD. The
+// caller frees the scratch memory.
 static void send_tokens(const Pass *pass, const Moe *moe, DispatchRound *round,
-                        DispatchedTokens remote, Tensor x, Payload also) {
+                        DispatchedTokens remote, Tensor x, Payload extra) {
     if (tensor_present(remote.values)) {
-        dispatch_start(round, (Payload[]){{x, remote.values}, also, NO_PAYLOAD});
+        dispatch_start(round, (Payload[]){{x, remote.values}, extra, NO_PAYLOAD});
         return;
     }
     const MxTensor local = allocate_dispatched_tokens(pass, moe, MEMORY_SCRATCH, x.rows).mx;
@@ -97,7 +100,7 @@ static void send_tokens(const Pass *pass, const Moe *moe, DispatchRound *round,
                                               .x = tensor_rows(x, t.first, t.count)});
     dispatch_start(round, (Payload[]){{local.codes, remote.mx.codes},
                                       {local.scales, remote.mx.scales},
-                                      also,
+                                      extra,
                                       NO_PAYLOAD});
 }
 

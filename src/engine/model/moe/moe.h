@@ -1,5 +1,5 @@
 // Mixture of experts (MoE): the router, the routed experts and the shared expert, with or without
-// expert parallelism. It is dropless, and its memory does not depend on the routing.
+// expert parallelism. No token is ever dropped, and the memory use does not depend on the routing.
 #pragma once
 
 #include "engine/model/mlp.h"
@@ -8,7 +8,7 @@ typedef struct {
     Param *router;
     Param *bias;         // the load-balancing bias, which has no gradient; or NULL
     Mlp experts, shared; // shared.width is 0 if there is no shared expert
-    Tensor load;         // I64 [1, E]: tokens routed to each expert in this step
+    Tensor load;         // I64 [1, experts]: tokens routed to each expert in this step
 } Moe;
 
 // Tokens in the format of the dispatch all-to-all. Either `values` or `mx` is present.
@@ -19,7 +19,8 @@ typedef struct {
 
 typedef struct {
     RouteArgs route;
-    Tensor gate_up; // [slots, 2 * width]
+    // The routed experts' gate and up outputs, with a row for each (token, expert) pair.
+    Tensor gate_up;
     Tensor shared_gate_up;
     DispatchedTokens received; // absent if the backward pass will dispatch the tokens again
 } MoeSaved;
