@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+// A value below 1 is a fraction of the run's `steps`. Any other value is a number of steps.
 static int64_t length_in_steps(double steps_or_share, int64_t steps) {
     return llround(steps_or_share < 1 ? steps_or_share * (double)steps : steps_or_share);
 }
@@ -19,6 +20,8 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
                                step == warmup};
     }
 
+    // If the run's length changed after the warm-up, the decay continues from the rate that it had
+    // reached.
     const double peak = start.step && warmup <= start.step ? start.lr_fraction : 1,
                  minimum = fmin(settings->min_lr_ratio, peak);
     int64_t last_at_peak = max_i64(max_i64(warmup, start.step), 1);
@@ -34,6 +37,8 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
 }
 
 ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step) {
+    // The indexer's warm-up starts after `before` steps, and the schedule does not count its
+    // `pause` steps.
     const int64_t before = settings->indexer.dense_steps, steps = settings->train.steps;
     const int64_t pause = max_i64(0, min_i64(settings->indexer.warmup_steps, steps - before));
     return position(&settings->optimizer, start,

@@ -1,17 +1,20 @@
-// The learning-rate schedule: linear warm-up, then cosine, linear, constant or WSD decay.
+// The learning-rate schedule: linear warm-up, then a cosine, linear, constant or
+// warmup-stable-decay (WSD) schedule.
 #pragma once
 
 #include "config/engine_settings.h"
 
-// The schedule's state when the run's length last changed. The schedule continues from there to the
-// new last step, so the rate does not jump. A zeroed struct is the start of a run.
+// A run may be resumed with a different train.steps. This is the schedule's state at the last such
+// change. The schedule continues from that state to the new last step, so the learning rate does
+// not jump. A zeroed struct is the start of a run.
 typedef struct {
     int64_t step;       // not counting the steps of the indexer's warm-up
     double lr_fraction; // the learning rate as a fraction of optimizer.lr
     bool is_warm;       // the warm-up is over, and a longer run does not restart it
 } ScheduleStart;
 
-// `step` counts from 1. The indexer's warm-up uses indexer.warmup_lr, and pauses the main schedule.
+// `step` counts from 1. While only the sparse-attention indexer trains (its warm-up), the rate is
+// indexer.warmup_lr and the main schedule is paused.
 double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step);
 
 // Continues the schedule from `start`, and returns its state after `step`.

@@ -4,7 +4,8 @@
 #include "engine/parallel/sequence_parallel.h"
 
 // Five Newton-Schulz iterations, X = a X + (b A + c A^2) X with A = X X^T, starting from X divided
-// by its norm. A tall matrix uses A = X^T X, which is smaller.
+// by its norm. A tall matrix uses the smaller A = X^T X, and multiplies X by the polynomial from
+// the right.
 static Tensor orthogonalized(const Muon *muon, Tensor direction) {
     static const float A = 3.4445F, B = -4.7750F, C = 2.0315F;
     Device *device = muon->param->table->device;

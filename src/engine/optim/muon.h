@@ -14,5 +14,6 @@ typedef struct {
 } Muon;
 
 // Treats the parameter's local `rows` as one matrix. Updates its momentum, and returns the
-// orthogonalized update in scratch memory. `axis` is that matrix's tensor-parallel axis, if any.
+// orthogonalized update in scratch memory. `axis` is the axis along which tensor parallelism shards
+// that matrix, or SHARD_NONE.
 Tensor muon_direction(const Muon *muon, Range rows, ShardAxis axis);

@@ -129,7 +129,8 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
 static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range rows, ShardAxis axis) {
     const ArenaMark mark = scratch_mark(optimizer->params->device);
     const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
-    // Scales the update to AdamW's typical RMS, as Kimi does, so both can use one learning rate.
+    // This scales the update to the RMS that AdamW's updates typically have, as in Kimi K2's
+    // training, so that Muon and AdamW can share one learning rate.
     const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
     optimizer_axpby_rows(optimizer, muon->param, rows.first, rows.count,
                          1 - optimizer->rate * muon->settings->weight_decay,
@@ -209,8 +210,8 @@ static bool awaits_update(const Param *param) {
            tensor_present(param_own_grad(param));
 }
 
-// Most matrices were updated in the backward pass. A tied embedding and the parameters that stay in
-// FP32 are left.
+// With optimizer-in-backward, most matrices have been updated already. This updates the rest, which
+// are a tied embedding and the parameters that stay in FP32. Returns the gradient norm.
 static double finish_updates_in_backward(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
@@ -219,7 +220,8 @@ static double finish_updates_in_backward(Optimizer *optimizer) {
     return sqrt(optimizer->backward_grad_squares);
 }
 
-// Each element has exactly one owner in the job, so the global norm is one all-reduce of squares.
+// Each gradient element is in exactly one rank's shard, so one all-reduce of the shards' sums of
+// squares gives the global norm.
 static double update_after_backward(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
     // sums[g] counts group g's parameters that have gradients. The last entry sums the squares.
@@ -258,7 +260,9 @@ double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     return norm;
 }
 
-// The rows lie in the weight's first part, whose bias is the first row of an FP32 parameter.
+// Scales some rows of a weight, and their biases. If the weight stacks two matrices, the rows are
+// always in the first, so their biases are in row 0 of the bias parameter. A bias is FP32 and has
+// no master copy, so the rank that owns that row scales it directly.
 static void scale_outputs(Optimizer *optimizer, const ClippedRows *c) {
     optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
                          (Tensor){0});

@@ -12,7 +12,7 @@
 #define MOMENTUM_PREFIX "momentum."
 
 typedef struct {
-    Tensor master, remainder; // as in StoredWeights
+    Tensor master, remainder; // FP32 master weights, or only their low 16 bits (StoredWeights)
     Tensor m, v;              // Muon has only m; a frozen parameter has neither
 } ParamState;
 
@@ -22,7 +22,7 @@ typedef struct {
     ParamTable *params;
     ParamState *states;             // one for each parameter
     Tensor squares;                 // F64 [1, 1]
-    int64_t updates[GROUP_COUNT];   // applied so far; skipped steps do not count
+    int64_t updates[GROUP_COUNT];   // the number of updates so far, without skipped steps
     double last_norms[GROUP_COUNT]; // the last finite gradient norm for each trained_group, or 0
 
     // The state of the current step.
@@ -32,9 +32,11 @@ typedef struct {
     const Param *first_bad; // with optimizer-in-backward, the first to get a non-finite gradient
 } Optimizer;
 
-// Returns the hook for model_create(). It is set only if the run has one rank, one micro-batch and
-// optimizer.state=lean. The hook updates each tensor once its gradient is complete, clipping by the
-// previous step's norm. A tensor whose gradient is not finite is skipped, but the others are not.
+// Returns the hook with which model_create() runs the optimizer inside the backward pass. The hook
+// is empty unless the run has one rank, one micro-batch and optimizer.state=lean. The hook updates
+// each tensor once its gradient is complete, when this step's gradient norm is not yet known, so it
+// clips by the previous step's norm. It skips a tensor whose gradient is not finite, but still
+// updates the other tensors.
 GradReadyHook optimizer_in_backward_hook(Optimizer *optimizer, const EngineSettings *settings,
                                          int ranks);
 
@@ -54,12 +56,13 @@ int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *par
 void optimizer_init_rows(Optimizer *optimizer, const Param *param, int64_t first_row,
                          Tensor weights);
 
-// `trained_group` is GROUP_INDEXER while only the indexer trains. The indexer's gradient norm is
-// unrelated to the whole model's norm, so it is stored separately.
+// `trained_group` is GROUP_INDEXER while only the sparse-attention indexer trains, and GROUP_MAIN
+// otherwise. The indexer's gradient norm is unrelated to the whole model's norm, so it is stored
+// separately.
 void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_group);
 
-// Collective. Clips the gradients and updates every parameter that has one, unless the gradient
-// norm or the loss is not finite. Returns the gradient norm.
+// Every rank must call this. It clips the gradients and updates every parameter that has a
+// gradient, unless the gradient norm or the loss is not finite. Returns the gradient norm.
 double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite);
 
 // QK-clip: rescales each head whose maximum attention logit in this step exceeded the limit.

@@ -18,7 +18,8 @@ static Arrays state_of(Rig *rig) {
 }
 
 static void value_and_remainder_are_the_exact_master(void **state) {
-    // These weights start exact in BF16, so that the two forms' rules for ties do not come into it.
+    // The two optimizer states round a tie to BF16 differently. These weights start exactly
+    // representable in BF16, so both runs compute the same first gradient.
     Rig *full = after_a_step(
         "model.weights=" FIXTURES "/glm train.seq_len=20 optimizer.gradients=bf16", 1e-3);
     Rig *half =
@@ -34,9 +35,10 @@ static void value_and_remainder_are_the_exact_master(void **state) {
     rig_close(half);
 }
 
-// The first moment is a tenth of the gradient, so it shows that each gradient was complete when
-// used.
-static void streamed_gradients_are_complete_and_never_all_exist(void **state) {
+// With optimizer.state=lean, each matrix is updated inside the backward pass, and its gradient is
+// then freed. After one step, Adam's first moment is a tenth of the gradient, so equal moments show
+// that each gradient was complete when it was used.
+static void optimizer_in_backward_uses_complete_gradients_and_frees_them(void **state) {
     Rig *lean = after_a_step(MODEL "optimizer.state=lean optimizer.clip=0", 0.1);
     Rig *full = after_a_step(MODEL "optimizer.gradients=bf16 optimizer.clip=0", 0.1);
     assert_near(lean->engine.optimizer.last_norms[GROUP_MAIN],
@@ -79,7 +81,8 @@ static void qk_clip_brings_each_head_down_to_the_limit(void **state) {
             assert_true(largest[0][head] > 1.1);
             assert_near(largest[1][head], 1, 1e-5);
         }
-        // The values never change, and keys change only if no two heads share them.
+        // v_proj never changes, and k_proj changes only if each query head has its own key-value
+        // head.
         const Arrays after = rig_weights(rig);
         const char *const names[] = {"v_proj.weight", "k_proj.weight"};
         for (int i = 0; i < 2; i++) {
@@ -107,7 +110,7 @@ static double first_moment_size(Rig *rig) {
         &rig->engine.optimizer, rig->engine.optimizer.states[rig->engine.model.head->index].m));
 }
 
-static void streaming_clips_by_the_last_steps_norm(void **state) {
+static void optimizer_in_backward_clips_by_the_previous_steps_norm(void **state) {
     Rig *rig = after_a_step(MODEL "optimizer.state=lean optimizer.clip=0.01 optimizer.beta1=0", 0);
     const double unclipped = first_moment_size(rig);
     rig->engine.optimizer.last_norms[GROUP_MAIN] = 0.04;
@@ -116,7 +119,7 @@ static void streaming_clips_by_the_last_steps_norm(void **state) {
     rig_close(rig);
 }
 
-static void streaming_skips_only_the_tensors_that_are_not_finite(void **state) {
+static void optimizer_in_backward_skips_only_the_tensors_that_are_not_finite(void **state) {
     Rig *rig = rig_open(MODEL "optimizer.state=lean", NULL, NULL);
     // This puts NaN into MTP, and through it into every gradient but those of the main layers'
     // indexers.
@@ -133,7 +136,8 @@ static void streaming_skips_only_the_tensors_that_are_not_finite(void **state) {
     rig_close(rig);
 }
 
-// Each step's decay is far under half a BF16 step, so rounding to nearest would never move.
+// Each step's weight decay is far less than half the spacing of BF16 values, so rounding to nearest
+// would never change a weight.
 static void stochastic_rounding_keeps_small_updates(void **state) {
     Rig *rig =
         rig_open(SMALL_MODEL "optimizer.state=lean optimizer.weight_decay=1 train.global_batch=1",
@@ -152,12 +156,12 @@ static void stochastic_rounding_keeps_small_updates(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(value_and_remainder_are_the_exact_master),
-        TEST(streamed_gradients_are_complete_and_never_all_exist),
+        TEST(optimizer_in_backward_uses_complete_gradients_and_frees_them),
         TEST(a_tied_embedding_is_updated_once_with_both_gradients),
         TEST(qk_clip_brings_each_head_down_to_the_limit),
         TEST(qk_clip_leaves_a_model_with_qk_norm_unchanged),
-        TEST(streaming_clips_by_the_last_steps_norm),
-        TEST(streaming_skips_only_the_tensors_that_are_not_finite),
+        TEST(optimizer_in_backward_clips_by_the_previous_steps_norm),
+        TEST(optimizer_in_backward_skips_only_the_tensors_that_are_not_finite),
         TEST(stochastic_rounding_keeps_small_updates),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
