@@ -14,6 +14,7 @@ static bool is_reduced(const Param *param) {
     return param->replicas.size > 1 && !param->spec.frozen;
 }
 
+// The shape of the buffer that receives this rank's gradient shard from each other replica.
 static Tensor parts_shape(const Param *param) {
     return (Tensor){NULL, param->grad.dtype, (param->replicas.size - 1) * param->own.count,
                     param->cols.count};
@@ -68,7 +69,8 @@ void data_parallel_free(DataParallel *dp) {
     *dp = (DataParallel){0};
 }
 
-static Tensor share_in(const Param *param, Tensor all, int replica) {
+// Returns the rows of `all` that are in `replica`'s shard.
+static Tensor shard_of(const Param *param, Tensor all, int replica) {
     const Range rows = param_shard_rows(param, replica);
     return tensor_rows(all, rows.first, rows.count);
 }
@@ -76,7 +78,7 @@ static Tensor share_in(const Param *param, Tensor all, int replica) {
 static void start_all_gather(DataParallel *dp, const Param *param) {
     Exchange *exchange = &dp->comms[param->index].weights;
     const ProcessGroup group = param->replicas;
-    const Tensor own = share_in(param, param->value, group.index);
+    const Tensor own = shard_of(param, param->value, group.index);
     if (param->fsdp_sharded && own.rows)
         device_copy(dp->model->device, own, param->own_value);
     if (dp->model->comm->memory_only)
@@ -85,7 +87,7 @@ static void start_all_gather(DataParallel *dp, const Param *param) {
     for (int replica = 0; replica < group.size; replica++) {
         if (replica != group.index)
             send_and_receive(dp->model->device, exchange, replica,
-                             share_in(param, param->value, replica), own);
+                             shard_of(param, param->value, replica), own);
     }
     exchange_start(exchange);
 }
@@ -113,6 +115,7 @@ bool data_parallel_gathers(const DataParallel *dp, int64_t block) {
     return gathered_bytes(dp, block) > 0;
 }
 
+// Drops the all-gathered weights that one end of dp->gathered holds.
 static void evict(DataParallel *dp, int buffer) {
     if (dp->resident[buffer] == NO_BLOCK)
         return;
@@ -167,6 +170,7 @@ static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *receiv
     const ProcessGroup group = param->replicas;
     comm->sent = param->grad;
     comm->parts = suballocate(dp, dp->received, received_used, parts_shape(param));
+    // Under FSDP, a tied LM head and the embedding add to the same gradient shard.
     Param *holder = param_shard_holder(param);
     comm->accumulates = param->fsdp_sharded && holder->own_grad_started;
     holder->own_grad_started = true;
@@ -177,7 +181,7 @@ static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *receiv
         if (replica != group.index)
             send_and_receive(dp->model->device, &comm->gradients, replica,
                              tensor_rows(comm->parts, part++ * param->own.count, param->own.count),
-                             share_in(param, comm->sent, replica));
+                             shard_of(param, comm->sent, replica));
     }
     exchange_start(&comm->gradients);
 }
@@ -190,7 +194,7 @@ static void finish_reduce_scatter(DataParallel *dp) {
         ParamComm *comm = &dp->comms[param->index];
         await(device, &comm->gradients);
         if (tensor_present(comm->parts)) {
-            const Tensor ours = share_in(param, comm->sent, param->replicas.index),
+            const Tensor ours = shard_of(param, comm->sent, param->replicas.index),
                          total = param_own_grad(param);
             op_add_parts(device,
                          &(AddPartsArgs){comm->accumulates ? ours : total, comm->parts, ours});

@@ -1,4 +1,5 @@
 // Data parallelism: the gradient reduce-scatter and the weight all-gather, one block at a time. A
+// block is a layer, the embedding, the final norm with multi-token prediction, or the LM head. A
 // block's reduce-scatter starts after its backward pass, and runs while the next block computes.
 //
 // With parallel.shard=optimizer (ZeRO-1), gradients are reduce-scattered after the last
@@ -21,7 +22,7 @@ enum { NO_BLOCK = -1 };
 
 typedef struct {
     Exchange weights, gradients;
-    Tensor sent, parts; // the local gradient, and the other ranks' terms for this rank's shard
+    Tensor sent, parts; // the local gradient, and the other ranks' gradients of this rank's shard
     bool accumulates;   // add the result to the shard's gradient from earlier micro-batches
 } ParamComm;
 
@@ -35,7 +36,9 @@ typedef struct {
     // names those blocks. Each of `grad_buffers` holds one block's unsharded gradients.
     Tensor gathered, grad_buffers[2];
     int64_t resident[2];
-    int weights_in_use, free_grads; // 0 or 1: the end in use, and the free one of `grad_buffers`
+    // Each is 0 or 1: the end of `gathered` that the running block uses, and the index of the
+    // buffer in `grad_buffers` that no reduce-scatter is reading.
+    int weights_in_use, free_grads;
 } DataParallel;
 
 void data_parallel_create(DataParallel *dp, Model *model);
@@ -50,5 +53,7 @@ void data_parallel_after_block(DataParallel *dp, const BlockPass *call);
 // Waits for the last reduce-scatter. Each rank then has the complete gradient of its shards.
 void data_parallel_finish_grad_sync(DataParallel *dp);
 
-// ZeRO-1's weight all-gather, for all parameters or only for those that got a gradient.
+// ZeRO-1's weight all-gather. It covers every parameter if `all` is true, and otherwise only those
+// that got a gradient in this step. It first updates the last pipeline stage's copy of a tied
+// embedding.
 void data_parallel_all_gather_weights(DataParallel *dp, bool all);

@@ -25,6 +25,8 @@ static double balanced_share(const ModelConfig *c, int64_t count) {
     const int64_t groups = c->n_group, kept = c->topk_group, size = c->n_routed_experts / groups;
     const int64_t spanned = ceil_div(count, size);
     double share = 0;
+    // The experts lie in `spanned` groups. Sum over `met`, the number of those groups that a token
+    // keeps, which has a hypergeometric distribution.
     for (int64_t met = max_i64(1, spanned + kept - groups); met <= min_i64(spanned, kept); met++)
         share += exp(log_binomial(spanned, met) + log_binomial(groups - spanned, kept - met) -
                      log_binomial(groups, kept)) *
@@ -63,7 +65,8 @@ static void count_local(Dispatcher *d, Tensor experts, DispatchCount count) {
         counts_of(d, d->ranks.index, count)[i] = d->offsets[(i + 1) * step] - d->offsets[i * step];
 }
 
-// A dry run reads only zeros from the device, so it assumes balanced routing.
+// A dry run computes nothing, so it has no real send counts. It uses the counts that balanced
+// routing would give.
 static void assume_balanced(Dispatcher *d, int64_t tokens) {
     const int64_t per_rank = d->config->n_routed_experts / d->ranks.size;
     if (d->assumed.tokens == tokens)
@@ -127,7 +130,8 @@ static double buffer_usage(const Dispatcher *d) {
 
 // All-gathers the send counts, and shrinks the round until it fits every rank's buffers.
 static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
-    static const double MARGIN = 0.97; // so that a second try nearly always fits
+    // Shrinking a little more than in proportion makes the second try nearly always fit.
+    static const double MARGIN = 0.97;
     Range tokens = {first, experts.rows - first};
     if (d->dry_overflow && first == 0)
         tokens.count = ceil_div(tokens.count, 2);
@@ -148,7 +152,8 @@ static Range agree_on_round(Dispatcher *d, Tensor experts, int64_t first) {
 }
 
 // Returns a buffer's capacity in rows: at least enough for one token from every rank, and at most
-// what the worst-case routing needs.
+// what the worst-case routing needs. `balanced_each` and `max_each` are the rows needed per local
+// token, with balanced routing and in the worst case.
 static int64_t capacity_for(const EngineSettings *settings, int64_t tokens, double balanced_each,
                             int64_t max_each) {
     const double wanted = ceil(settings->parallel.capacity * balanced_each * (double)tokens);
@@ -188,7 +193,8 @@ void dispatcher_free(Dispatcher *dispatcher) {
     *dispatcher = (Dispatcher){0};
 }
 
-// Allocates the full capacity, so that memory use does not depend on the routing.
+// Returns `rows` rows of a scratch buffer. It allocates all `capacity` rows, so that memory use
+// does not depend on the routing.
 static Tensor buffer(const Dispatcher *d, const char *name, int64_t capacity, int64_t rows,
                      Tensor like) {
     return tensor_rows(scratch_tensor(d->device, name, like.dtype, capacity, like.cols), 0, rows);

@@ -6,9 +6,9 @@
 // in that domain equals the sender's. In the second hop, that rank forwards it once to each rank of
 // the domain that needs it. Results return along the same path, and are summed at each hop.
 //
-// Buffers have a fixed size, set by the capacity factor parallel.capacity. A round dispatches as
-// many of each rank's tokens as fit, nearly always all. Overflow takes extra rounds; no token is
-// dropped.
+// Buffers have a fixed size, set by the capacity factor parallel.capacity. One round of dispatch
+// sends as many of each rank's tokens as fit, which is nearly always all of them. Tokens that do
+// not fit are sent in extra rounds, so no token is dropped.
 #pragma once
 
 #include "engine/parallel/layout.h"
@@ -17,8 +17,10 @@
 typedef struct {
     ProcessGroup group;
     bool between_domains;
-    int64_t first_expert, experts_per_bucket; // member 0's first expert, and the experts per member
-    int64_t capacity;                         // the most rows that a rank can send or receive
+    // Member i of `group` gets the tokens for `experts_per_bucket` consecutive experts, starting
+    // with expert first_expert + i * experts_per_bucket.
+    int64_t first_expert, experts_per_bucket;
+    int64_t capacity; // the most rows that a rank can send or receive
 } DispatchHop;
 
 enum { MAX_HOPS = 2, MAX_PAYLOADS = 4 };
@@ -28,7 +30,7 @@ typedef struct {
     Comm *comm;
     const ModelConfig *config;
     ProcessGroup ranks;
-    int domain, hop_count;
+    int domain, hop_count; // the number of ranks in a domain, and of hops (1 or 2)
     DispatchHop hops[MAX_HOPS];
     int64_t tokens, slot_capacity; // a slot is one (token, expert) pair
     int32_t *counts;               // every rank's send counts for this round
@@ -62,17 +64,20 @@ typedef struct {
     Range tokens;        // the same on every rank
     int64_t rows, slots; // the tokens and the slots that this rank receives
     SortChoicesArgs sorted[MAX_HOPS];
-    Tensor choices; // I32 [rows, K]: the chosen experts of the received tokens
+    Tensor choices; // I32 [rows, top-k]: the chosen experts of the received tokens
 
     // The state of the all-to-all in progress.
     Payload payloads[MAX_PAYLOADS];
     Tensor forwarded[MAX_PAYLOADS]; // each payload's rows between the two hops
     int payload_count;
     Exchange exchange;
-    ArenaMark mark, packed; // taken before allocating any buffer, and before the send buffers
+    // The scratch memory's position before any buffer was allocated, and before the send buffers
+    // were.
+    ArenaMark mark, packed;
 } DispatchRound;
 
-// Collective. Plans the round that begins with token `first`. `experts` is I32 [T, K].
+// Plans the round that begins with token `first`. Every rank of the expert-parallel group must call
+// it. `experts` is I32 [local tokens, top-k], and has each token's chosen experts.
 DispatchRound dispatch_plan(Dispatcher *dispatcher, Tensor experts, int64_t first);
 
 // The dispatch all-to-all, which fills each payload's `remote`. The list ends with NO_PAYLOAD. The

@@ -24,6 +24,7 @@ void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int
     layout->tensor_replicas = group_around(rank, p->tp, stage / p->tp);
     layout->expert_replicas = group_around(rank, p->ep, stage / p->ep);
     layout->embedding = group_around(rank, 1, 1);
+    // A domain never exceeds the expert-parallel group, and its size must divide that group's.
     const int64_t domain = p->domain ? p->domain : host_ranks;
     layout->domain =
         (int)(domain >= ranks || (p->domain && domain >= p->ep) ? p->ep : gcd_i64(domain, p->ep));

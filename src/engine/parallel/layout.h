@@ -7,6 +7,8 @@
 #include "engine/parallel/model_chunks.h"
 
 typedef struct {
+    // All ranks; the ranks of this pipeline stage; and this rank with its peers on the other
+    // stages.
     ProcessGroup world, stage, pipeline;
     ProcessGroup tensor;   // tensor parallelism, with sequence parallelism
     ProcessGroup sequence; // tensor x context parallelism: the ranks that split the same sequences
@@ -16,15 +18,19 @@ typedef struct {
 
     // The data-parallel replicas of a tensor-parallel weight, and of a rank's experts.
     ProcessGroup tensor_replicas, expert_replicas;
-    // With tied embeddings, a rank of the first pipeline stage and its peer on the last. Any other
-    // rank is alone in this group.
+    // With tied embeddings and pipeline parallelism, this group pairs a rank of the first stage
+    // with the corresponding rank of the last stage. For every other rank, the group has only that
+    // rank.
     ProcessGroup embedding;
-    // The two hops of expert dispatch: the ranks with this rank's index in each domain, and the
-    // ranks of this rank's domain.
+    // The groups for the two hops of expert dispatch (see expert_dispatch.h). A domain is a set of
+    // ranks with fast links. The groups are the ranks with this rank's index in each domain, and
+    // the ranks of this rank's domain.
     ProcessGroup across_domains, within_domain;
 
-    int domain;    // the number of ranks that share fast links (NVLink); divides experts.size
-    Chunks chunks; // chunk c is on stage c % stages; only `count` is set unless chunks_given
+    int domain; // the number of ranks that share fast links (NVLink); divides experts.size
+    // Chunk c is on stage c % stages. If parallel.layout gave the chunks, `chunks_given` is true.
+    // Otherwise only chunks.count is set at first, and the engine chooses the boundaries.
+    Chunks chunks;
     bool chunks_given;
 } Layout;
 
@@ -44,5 +50,6 @@ char *layout_describe(const Layout *layout);
 // each link has a separate group, so that a send never blocks a receive.
 ProcessGroup pipeline_link(const Layout *layout, bool forward, bool sends);
 
-// Collective. Creates all communicators that a step will use, to allocate their memory up front.
+// Creates all communicators that a step will use, so that their memory is allocated before training
+// starts. Every rank must call it.
 void groups_connect(const Layout *layout, Comm *comm);

@@ -134,7 +134,8 @@ char *chunks_describe(const Chunks *chunks, const EngineSettings *settings) {
     return text;
 }
 
-// Without MTP, the final norm stays in the same chunk as the head.
+// Each block can be a chunk of its own, except that without MTP the final norm stays in the same
+// chunk as the LM head.
 int64_t chunks_limit(const EngineSettings *settings) {
     return block_count(&settings->model) - (settings->mtp.depth == 0);
 }
@@ -142,6 +143,7 @@ int64_t chunks_limit(const EngineSettings *settings) {
 Chunks chunks_balanced(const EngineSettings *settings, int count, const double *costs) {
     const int blocks = (int)block_count(&settings->model), places = (int)chunks_limit(settings);
     REQUIRE(count <= places);
+    // before[i] is the total cost of the blocks before block i.
     double before[MAX_BLOCKS + 1] = {0}, best[MAX_BLOCKS + 1] = {0};
     for (int i = 0; i < blocks; i++)
         before[i + 1] = before[i] + costs[i];

@@ -1,5 +1,7 @@
-// The model as a sequence of blocks, split into model chunks, which go to the pipeline stages
-// round-robin. Several chunks per stage are Megatron's virtual pipeline stages.
+// For pipeline parallelism, the model is a sequence of blocks: the embedding, each layer, the final
+// norm with multi-token prediction (MTP), and the LM head. Consecutive blocks form model chunks,
+// which are assigned to the pipeline stages round-robin. Several chunks per stage are Megatron's
+// virtual pipeline stages.
 #pragma once
 
 #include "base/util.h"

@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-// A send buffer is not reused for this many ticks, so that the sender seldom has to wait for it.
+// The simulation advances in ticks, and each stage runs at most one pass in a tick. A send buffer
+// is not reused for this many ticks, so that the sender seldom has to wait for the send to finish.
 enum { TICKS_TO_SEND = 3 };
 
 typedef struct {
@@ -130,6 +131,7 @@ static int take_slot(Simulation *sim, ChunkPass work) {
             number = i;
         } else if (range_overlap(bytes, other->bytes).count) {
             bytes.first = range_end(other->bytes);
+            // The range has moved, so check it against all slots again.
             i = -1;
         }
     }
@@ -179,6 +181,8 @@ static void post_receives(Simulation *sim, int first, int end) {
     const int senders[2] = {s->stage ? s->stage - 1 : s->stages - 1,
                             s->stage + 1 < s->stages ? s->stage + 1 : 0};
     for (int i = 0; i < 2; i++) {
+        // Visit the lower-numbered sender first. senders[0] sends activations, and senders[1] sends
+        // gradients.
         const bool backward = i != (senders[true] < senders[false]);
         const int sender = senders[backward];
         const ChunkPass *work =

@@ -1,10 +1,11 @@
 // The pipeline-parallel schedule, as one stage's list of actions: 1F1B, or interleaved 1F1B if a
 // stage has several model chunks.
 //
-// The list comes from simulating all stages in lockstep ticks. A receive is posted in the tick that
-// produces its message, and every wait is for an earlier tick's message, so the schedule cannot
-// deadlock. Within a tick, messages are ordered by their sender's stage, which gives the global
-// order that engine/comm/transport.h requires.
+// The list comes from simulating all stages in lockstep, in time steps called ticks. In a tick,
+// each stage runs at most one forward or backward pass. A receive is posted in the tick that
+// produces its message, and a stage waits only for messages from earlier ticks, so the schedule
+// cannot deadlock. Within a tick, messages are ordered by their sender's stage, which gives the
+// global order that engine/comm/transport.h requires.
 #pragma once
 
 #include "base/util.h"
@@ -19,8 +20,10 @@ typedef struct {
     ActionKind pass_kind; // for a receive, the kind of pass that uses the data; otherwise `kind`
     int chunk;            // counted over all stages
     int64_t micro;
-    int in, out;         // the p2p buffers of the input and the output
-    int slot;            // the activation slot, held from the forward to the backward pass
+    int in, out; // the p2p buffers of the input and the output
+    // The index of the memory range (the slot) that holds this micro-batch's activations from its
+    // forward pass to its backward pass.
+    int slot;
     int64_t slot_offset; // the slot's byte offset in the memory that holds all slots
 } Action;
 

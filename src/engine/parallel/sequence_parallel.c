@@ -10,7 +10,8 @@ CausalMask token_runs(int64_t seq_len, int runs, int parts, int index) {
         .run_starts = {index * length, runs == 2 ? seq_len - (index + 1) * length : 0}};
 }
 
-// Returns the rows of `all` in one of `member`'s token runs. `number` counts across sequences.
+// Returns the rows of `all` in one of `member`'s token runs. `number` is the run's index among that
+// member's runs of all sequences.
 static Tensor run_in(const TokenSplit *split, Tensor all, int member, int64_t number) {
     const CausalMask runs =
         token_runs(all.rows / split->sequences, split->runs, split->group.size, member);

@@ -2,9 +2,11 @@
 // the all-gather, reduce-scatter and all-to-all over tokens.
 //
 // Later tokens attend to more keys, so the split is a zigzag that balances the load: each sequence
-// is cut into two contiguous runs per rank, and rank i gets the i-th run from the start and the
-// i-th from the end. The combined tokens of consecutive ranks follow the same zigzag pattern, so
-// the same code serves a tensor-parallel group and all the ranks that share a sequence.
+// is cut into twice as many runs of consecutive tokens as there are ranks, and rank i gets the i-th
+// run from the start and the i-th from the end. Neighboring ranks have adjacent runs, so the tokens
+// of a tensor-parallel group together again form one run from the start and one from the end. The
+// same code therefore splits tokens within a tensor-parallel group, across context-parallel ranks,
+// or over both.
 #pragma once
 
 #include "engine/parallel/p2p.h"

@@ -1,4 +1,5 @@
-// No layout changes a result: raw gradients, norms and loss curves against those of one rank.
+// Checks that no parallel layout changes a result, by comparing gradients, gradient norms and loss
+// curves with those of a single rank.
 #include "engine/backend/ref/ref.h"
 #include "run/checkpoint/distributed_checkpoint.h"
 #include "support/random_layouts.h"
@@ -33,8 +34,9 @@ static const Split MIXED[] = {
     {6, "parallel.cp=3 parallel.ep=2 train.recompute=full train.micro_batch=2 " FSDP},
 };
 
-// These need no experts. They shard and replicate key-value heads, and give a tied LM head the
-// embedding's own weights, its FSDP shards, and a copy on another stage.
+// Layouts for models with grouped-query attention, with or without experts. Some shard the
+// key-value heads and some replicate them. They also cover the three forms of a tied LM head: it
+// uses the embedding's Param, shares only its FSDP shards, or is a copy on another pipeline stage.
 static const Split GQA_SPLITS[] = {
     {8, "parallel.tp=2 parallel.cp=2 parallel.pp=2 train.recompute=selective"},
     {8, "parallel.tp=4 parallel.cp=2 " FSDP},
@@ -78,11 +80,12 @@ static int64_t planned_bytes(const char *settings, int ranks, MemoryKind kind) {
     return bytes;
 }
 
-// Only a pipeline's last stage has a second copy of the table, and that has no optimizer state.
+// Only a pipeline's last stage has a second copy of the table, and that copy has no optimizer
+// state.
 static void a_tied_embedding_is_stored_once(void **state) {
     static const struct {
         const char *settings;
-        int64_t saved_weights; // in tables, against an untied model
+        int64_t saved_weights; // how many fewer tables the two ranks hold than if untied
     } CASES[] = {{"", 2}, {FSDP, 1}, {"parallel.tp=2", 1}, {"parallel.pp=2", 0}};
     const int64_t table = (int64_t)128 * 32 * 4;
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
@@ -165,7 +168,9 @@ static void imported_weights_are_divided_as_random_ones_are(void **state) {
     assert_probes_agree(probe_on(MIXED[1].ranks, settings), expected, 1e-5, settings);
 }
 
-// Four documents and a token of padding, against each document in a sequence of its own.
+// Packs four documents and one token of padding into a sequence, and compares that with each
+// document in a sequence of its own. Multi-token prediction must stop at the end of a document, but
+// not where context parallelism splits one.
 static void prediction_stops_at_documents_and_not_at_shards(void **state) {
     enum { LENGTH = 24, DOCUMENTS = 4 };
     static const int LENGTHS[DOCUMENTS] = {1, 2, 7, 13};
@@ -204,11 +209,12 @@ static double gradient_error(Arrays values, Arrays expected) {
     return sqrt(difference / size);
 }
 
-// "Within rounding" means that a layout's error against FP32 is at most 1.25 times one rank's, both
-// overall and as a mean over the tensors. Its distance from `alike`, a run with mostly the same
-// rounding, must be below one rank's error. The choices of experts and keys are fixed, because a
-// flipped choice would outweigh the rounding. The weights are small, so that most of the error
-// comes from rounding the weights.
+// `many` and `one` are low-precision results on several ranks and on one, and `exact` is the FP32
+// result. The error of `many` must be at most 1.25 times that of `one`, both overall and as a mean
+// over the tensors. The distance of `many` from `alike`, a run with mostly the same rounding, must
+// be below the error of `one`. The choices of experts and keys are fixed, because a flipped choice
+// would outweigh the rounding. The weights are small, so that most of the error comes from rounding
+// the weights.
 static void assert_within_rounding(Arrays many, Arrays one, Arrays alike, Arrays exact,
                                    const char *settings) {
     const double rounding = gradient_error(one, exact);
@@ -257,8 +263,9 @@ static void grouped_query_attention_in_mxfp8_agrees_within_rounding(void **state
     }
 }
 
-// The experts' first GEMM quantizes its input in the same way, so only their weight gradients
-// change, and only where a value is too small for its token's scale.
+// MXFP8 dispatch quantizes tokens exactly as the experts' first GEMM does anyway, so the forward
+// pass is unchanged. Only the experts' weight gradients change, and only where a value is so small
+// relative to its block's scale that the dispatch loses some of its bits.
 static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
     write_awkward_batch("batch.st", 8, 48, 4);
     const Arrays wide = probe_on(4, SPLIT_MODEL "precision=mxfp8 parallel.ep=4 parallel.domain=2"),

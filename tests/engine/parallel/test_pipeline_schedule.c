@@ -4,7 +4,8 @@
 #include "support/layouts.h"
 #include "support/rig.h"
 
-// The chunks that the first rank gets, in the notation of layout strings.
+// Returns all model chunks as a layout string, as rank 0 plans them, or NULL if the layout is
+// refused.
 static const char *chunks_of(const char *settings, int ranks, Error *error) {
     Recipe recipe;
     Layout layout;
@@ -65,7 +66,7 @@ static void layout_strings_read_as_megatron_writes_them(void **state) {
 }
 
 static void the_default_chunks_are_the_most_even(void **state) {
-    // The head and the MTP layer are worth about four layers.
+    // The head and the MTP layer together cost about as much as four layers.
     assert_string_equal(chunks_of(V3 "parallel.pp=4", 4, &(Error){0}), "Et*16|t*16|t*16|t*13mL");
     Recipe recipe;
     assert_ok(load_settings(&recipe, NULL, SPLIT_MODEL, NULL, &error));
@@ -146,7 +147,8 @@ static void schedules_do_all_the_work_in_bounded_memory(void **state) {
         assert_true(schedule.slots <= 1 + (each == 1 ? later : 2 * later + (each - 1) * stages));
         pipeline_schedule_free(&schedule);
 
-        // The dry run relies on this bound for validation.
+        // The dry run plans validation with 4 micro-batches per stage, so no number of
+        // micro-batches may need more p2p buffers than that.
         spec = (PipelineScheduleSpec){stages, stage, stages * each, spec.micro_batches};
         schedule = pipeline_schedule_create(&spec);
         spec.micro_batches = 4 * stages;

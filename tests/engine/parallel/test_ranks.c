@@ -106,7 +106,9 @@ static void differentiate_router(Job *job, void *settings) {
     enum { SIZE = 8 * 32 };
     Rig *rig = rig_open_as_rank(job, settings, NULL);
     const Param *router = rig_param(rig, "model.layers.2.mlp.gate.weight");
-    collapse_routing(rig); // with one expert on each rank, and choices that a nudge cannot flip
+    // Large biases fix the routing, so that a small change of the router's weights cannot flip a
+    // choice. This layer uses experts 1 and 6, which are on different ranks.
+    collapse_routing(rig);
     device_write(&rig->engine.device,
                  rig_param(rig, "model.layers.2.mlp.gate.e_score_correction_bias")->value,
                  (float[8]){[1] = 8, [6] = 8});
@@ -139,7 +141,7 @@ static void the_routers_gradient_matches_finite_differences(void **state) {
 typedef struct {
     const char *settings;
     bool collapsed;
-    double tolerance; // of the bytes sent; below 0 if they cannot be planned
+    double tolerance; // for the bytes sent; negative if the plan cannot predict them
 } Usage;
 
 static void check_usage(Job *job, void *context) {
@@ -193,7 +195,8 @@ static void bytes_sent_are_as_planned(void **state) {
                        false, 0.02});
 }
 
-// Counts the bytes of tokens that leave this rank's pair for the other pair.
+// A transport that counts the bytes of tokens sent between two domains, which are ranks 0 and 1,
+// and ranks 2 and 3.
 typedef struct {
     Transport transport, *inner;
     int64_t crossing;
@@ -239,8 +242,10 @@ static int64_t bytes_crossing(Job *job, const char *settings) {
 }
 
 static void count_crossings(Job *job, void *unused) {
-    // For 16 tokens in 6 passes of a MoE layer: a token, its output and their gradients, and eight
-    // numbers each for the choices and weights both times, and for the weights' gradient.
+    // A rank has 16 tokens, and runs 6 MoE layers. Each token sends 4 vectors of 32 numbers:
+    // itself, its output, and their gradients. It also sends 5 vectors of 8 numbers: its chosen
+    // experts and its routing weights in both the forward and the backward pass, and the weights'
+    // gradient. Each number is 4 bytes.
     const int64_t once = 16 * 6 * (4 * 32 + 5 * 8) * 4;
     CHECK(bytes_crossing(job, "parallel.domain=2") == once, "a token crosses more than once");
     CHECK(bytes_crossing(job, "parallel.domain=4") == 2 * once,
@@ -304,7 +309,7 @@ static void two_ranks_resume_bit_for_bit_with_every_optimizer(void **state) {
     }
 }
 
-static void a_run_goes_on_under_any_other_layout(void **state) {
+static void a_run_resumes_under_any_other_layout(void **state) {
     static const Split LAYOUTS[] = {{4, "parallel.ep=4"},
                                     {1, ""},
                                     {8, EVERY_AXIS "parallel.shard=parameters"},
@@ -341,7 +346,7 @@ static void a_run_keeps_its_batch_on_any_number_of_ranks(void **state) {
     assert_curves_agree("many", "one", "loss", 1e-5);
 }
 
-static void one_ranks_damaged_file_sends_all_to_the_checkpoint_before(void **state) {
+static void one_damaged_shard_makes_all_ranks_resume_from_the_previous_checkpoint(void **state) {
     static const char *const FILES[] = {"rank-00001.json", "rank-00001.safetensors"};
     write_corpus("text.txt");
     train_on(2, RUN, "whole");
@@ -383,9 +388,9 @@ int main(void) {
         TEST(bytes_sent_are_as_planned),
         TEST(a_token_crosses_to_another_domain_once),
         TEST(two_ranks_resume_bit_for_bit_with_every_optimizer),
-        TEST(a_run_goes_on_under_any_other_layout),
+        TEST(a_run_resumes_under_any_other_layout),
         TEST(a_run_keeps_its_batch_on_any_number_of_ranks),
-        TEST(one_ranks_damaged_file_sends_all_to_the_checkpoint_before),
+        TEST(one_damaged_shard_makes_all_ranks_resume_from_the_previous_checkpoint),
         TEST(saving_in_the_background_saves_the_same),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
