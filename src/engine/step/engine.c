@@ -35,9 +35,9 @@ static GlobalBatch dry_batch(const Engine *engine, DsaPhase phase, int64_t micro
                          .collects_mx_stats = true};
 }
 
-// Dry-runs the passes that need extra memory but are not part of an ordinary step: the overflow
-// rounds of expert dispatch, and validation. A few micro-batches per stage are enough for
-// validation to reach its peak number of p2p buffers.
+// Dry-runs the passes that need extra memory but are not part of an ordinary step. They are
+// validation, and the extra rounds that expert dispatch takes when its buffers overflow. A few
+// micro-batches per stage are enough for validation to reach its peak number of p2p buffers.
 static void dry_run_rare_passes(Engine *engine, DsaPhase phase) {
     const bool only_infers = !engine->model.params.trains;
     engine->model.dispatcher.dry_overflow = true;

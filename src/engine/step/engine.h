@@ -22,7 +22,8 @@ typedef struct {
     int64_t planned_bytes_sent[PHASE_COUNT]; // per step, if the routing is balanced
 } Engine;
 
-// Does the dry run. It needs no other rank, so one process can plan for any rank.
+// Builds the engine without memory, and does the dry run. A dry run needs no other rank, so one
+// process can plan the memory of any rank.
 void engine_plan(Engine *engine, const EngineSettings *settings, const Layout *layout,
                  Backend backend, bool trains);
 
@@ -41,7 +42,8 @@ void engine_dry_step(Engine *engine, DsaPhase phase);
 bool engine_allocate(Engine *engine, Transport *transport, Error *error);
 void engine_close(Engine *engine);
 
-// Collective. Runs the batch as micro-batches. Each rank ends with the gradients of its shards.
+// Every rank must call this. It runs the batch as micro-batches. Each rank ends with the gradients
+// of its shards.
 Losses engine_run(Engine *engine, const GlobalBatch *batch);
 
 typedef struct {
@@ -51,5 +53,6 @@ typedef struct {
     int64_t bytes_sent;
 } StepResult;
 
-// Collective. One training step: forward and backward, the optimizer, and the weight all-gather.
+// Every rank must call this. It runs one training step: forward and backward, the optimizer, and
+// the weight all-gather.
 StepResult engine_step(Engine *engine, GlobalBatch batch, double rate);

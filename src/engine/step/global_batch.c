@@ -12,6 +12,8 @@ int64_t global_batch_fetch(const GlobalBatch *batch, const Model *model, int64_t
     const int64_t first = (micro * data.size + data.index) * out->sequences;
     for (int64_t i = 0; i < out->sequences; i++) {
         const Batch sequence = batch_sequence(out, i);
+        // Past the end of the batch, fetch its first sequence again, and mark all of that as
+        // padding.
         const bool filler = first + i >= batch->count;
         batch->source.fetch(batch->source.context, batch->first + (filler ? 0 : first + i),
                             &sequence);

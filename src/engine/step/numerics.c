@@ -103,7 +103,9 @@ static bool find_bad_slice(Engine *engine, const Param *param, Tensor own, Slice
     return false;
 }
 
-// Each rank makes a diagnosis. The one with the highest priority is closest to the root cause.
+// Each rank looks for the cause of a skipped step among its own shards. The diagnosis with the
+// highest priority is reported, as it is closest to the root cause: a bad weight ranks above a bad
+// gradient.
 typedef struct {
     size_t priority;
     char *text;

@@ -12,7 +12,9 @@ typedef struct {
     const StepContext *step;
     Exchange *exchanges; // the send or receive of each p2p buffer
     Tensor p2p_memory;   // U8; each row is a p2p buffer, for tensors sent between stages
-    Tensor slot_memory;  // the activation slots; absent without pipelining, where a stack suffices
+    // The activations of all micro-batches in flight. It is absent without pipelining, where
+    // activations are freed in reverse order and so fit on the arena's stack.
+    Tensor slot_memory;
 } PipelineRun;
 
 // The shapes of the tensors that cross the boundary at the start of `chunk`.
@@ -67,6 +69,7 @@ static StageTensors input_shapes(const PipelineRun *run, const Action *action) {
     return shapes_at(run, action->chunk, action->pass_kind == ACTION_FORWARD);
 }
 
+// Waits until a p2p buffer's last send or receive has finished, so that it can be reused.
 static void reclaim(const PipelineRun *run, int number) {
     await(run->model->device, &run->exchanges[number]);
     device_poison(run->model->device, p2p_buffer(run, number));
@@ -108,6 +111,8 @@ static int64_t nth_block(const Pipeline *pipeline, const Action *action, int64_t
     return action->kind == ACTION_FORWARD ? blocks.first + n : range_end(blocks) - 1 - n;
 }
 
+// Returns the next block whose weights FSDP must all-gather, or NO_BLOCK. The search starts at the
+// action's block number `n`, and goes on through the later actions.
 static int64_t next_to_gather(const PipelineRun *run, const Action *action, int64_t n) {
     const Pipeline *pipeline = run->pipeline;
     if (!tensor_present(pipeline->data_parallel->gathered))
@@ -122,7 +127,8 @@ static int64_t next_to_gather(const PipelineRun *run, const Action *action, int6
     return NO_BLOCK;
 }
 
-// Runs each of the chunk's blocks with its data-parallel hooks. `gradient` is absent in forward.
+// Runs each of the chunk's blocks with its data-parallel hooks. `gradient` is absent in a forward
+// pass.
 static void run_blocks(const PipelineRun *run, const Action *action, Tensor gradient) {
     Pipeline *pipeline = run->pipeline;
     MicroBatch *micro_batch = &pipeline->in_flight[action->slot];
@@ -258,6 +264,7 @@ static void allocate_in_flight(Pipeline *pipeline, int count) {
         pipeline->in_flight[i].layers = pipeline->records + i * longest;
 }
 
+// Dry-runs one forward pass of the chunk, and returns the bytes of activations that it saves.
 static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *step) {
     Device *device = pipeline->model->device;
     const ArenaMark mark = saved_mark(device);

@@ -6,8 +6,9 @@
 #include "engine/parallel/pipeline_schedule.h"
 #include "engine/step/global_batch.h"
 
-// Lets a dry run skip micro-batches that have the same cost as others. `accepts` is called before
-// each action, and once more with a NULL action at the end.
+// Lets a dry run, which only measures a step's costs, skip micro-batches that cost the same as
+// others. `accepts` is called before each action, which is skipped if it returns false. It is
+// called once more with a NULL action at the end.
 typedef struct {
     bool (*accepts)(void *context, const PipelineSchedule *schedule, const Action *action);
     void *context;
@@ -18,7 +19,8 @@ typedef struct {
     DataParallel *data_parallel;
     Batch *buffer;                   // the host memory that each micro-batch is read into
     int64_t chunk_bytes[MAX_CHUNKS]; // the activations that each chunk saves per micro-batch
-    // For the training batch: [0] is forward only, for the indexer's warm-up, and [1] is 1F1B.
+    // The schedules for a training batch. schedules[false] has only forward passes, for steps that
+    // train only the sparse-attention indexer. schedules[true] is 1F1B.
     PipelineSchedule schedules[2];
     MicroBatch *in_flight; // one for each activation slot
     LayerSaved *records;

@@ -18,6 +18,8 @@ void profile_close(Profile *profile) {
 }
 
 void profile_start_step(Profile *profile, Device *device) {
+    // When the second step starts, discard the first step's totals, because page faults slow that
+    // step down.
     if (profile->steps && !profile->warm)
         *profile = (Profile){profile->roofline, profile->timeline, .warm = true};
     profile->timeline.count = 0;

@@ -14,12 +14,13 @@ typedef struct {
     Timeline timeline; // of the latest step
     OpProfile ops[OP_COUNT];
     int64_t steps, page_faults;
-    bool warm; // the first step, which page faults slow down, has been left out of the totals
+    bool warm; // true once the first step, which page faults slow down, is out of the totals
     double seconds;
     OpProfile waits; // the time spent waiting for other ranks
 } Profile;
 
-// Measures the device's roofline, which needs memory, so call it before allocating the model.
+// Measures the device's roofline (its peak FLOP/s and memory bandwidth). The measurement needs free
+// device memory, so call this before allocating the model.
 Profile profile_open(const Backend *backend);
 void profile_close(Profile *profile);
 

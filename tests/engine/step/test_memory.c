@@ -1,4 +1,5 @@
-// The dry run's memory, compared with real runs, and at sizes that are too large to run.
+// Tests the dry run, which plans a step's memory: against real runs, and alone at sizes that are
+// too large to run.
 #include <sys/mman.h>
 
 #include "engine/backend/cpu/cpu.h"
@@ -88,7 +89,7 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
         const char *settings = random_settings(&counter);
         int64_t before = allocations;
         Rig *rig = rig_open(settings, NULL, NULL);
-        assert_true(allocations > before); // so the counting works
+        assert_true(allocations > before); // shows that the wrappers count allocations
         before = allocations;
         rig->engine.device.poison = true;
         rig_step(rig, 1e-3);
@@ -105,7 +106,9 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
     }
 }
 
-// A single rank plans only for training. The LM head is this run's peak, and has no backward pass.
+// A single-rank job plans its memory from a training step alone, and assumes that validation needs
+// no more. The hardest case is a run that trains only the indexer: its peak is in the LM head,
+// which then has no backward pass, just as in validation.
 static void validation_fits_in_a_run_that_only_warms_up_the_indexer(void **state) {
     Rig *rig =
         rig_open(SMALL_MODEL
@@ -117,14 +120,14 @@ static void validation_fits_in_a_run_that_only_warms_up_the_indexer(void **state
 }
 
 typedef struct {
-    int64_t elements, tensors, passing_bytes;
+    int64_t elements, tensors, activation_bytes;
 } Plan;
 
 static Plan plan(const char *settings) {
     Recipe recipe;
     Engine engine;
     plan_alone(&engine, &recipe, settings);
-    Plan result = {.passing_bytes =
+    Plan result = {.activation_bytes =
                        engine.plan.by_kind[MEMORY_SAVED] + engine.plan.by_kind[MEMORY_SCRATCH]};
     for (size_t i = 0; i < engine.model.params.count; i++) {
         result.elements += tensor_elements(engine.model.params.items[i]->value);
@@ -159,17 +162,18 @@ static void presets_have_the_released_models_tensors(void **state) {
 }
 
 static void memory_is_linear_in_the_sequence(void **state) {
-    const int64_t shorter = plan("train.threads=2 train.seq_len=4096").passing_bytes;
-    assert_in_range(plan("train.threads=2 train.seq_len=65536").passing_bytes, 14 * shorter,
+    const int64_t shorter = plan("train.threads=2 train.seq_len=4096").activation_bytes;
+    assert_in_range(plan("train.threads=2 train.seq_len=65536").activation_bytes, 14 * shorter,
                     16 * shorter);
-    assert_true(plan("train.threads=2 train.seq_len=4096 train.recompute=full").passing_bytes <
+    assert_true(plan("train.threads=2 train.seq_len=4096 train.recompute=full").activation_bytes <
                 shorter * 2 / 3);
 }
 
 static void the_logits_never_exist_all_at_once(void **state) {
     const int64_t all_logits_in_bf16 = (int64_t)8192 * 154880 * 2;
-    assert_true(plan("train.threads=2 train.seq_len=8192 model.vocab_size=154880").passing_bytes <
-                all_logits_in_bf16 / 3);
+    assert_true(
+        plan("train.threads=2 train.seq_len=8192 model.vocab_size=154880").activation_bytes <
+        all_logits_in_bf16 / 3);
 }
 
 // Only the pages of the last row are ever touched.

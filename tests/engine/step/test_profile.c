@@ -48,7 +48,8 @@ static void a_profile_has_each_op_and_changes_no_result(void **state) {
         "\nadamw ",         "\nwhole step", "profiled/trace.json"};
     for (size_t i = 0; i < COUNT_OF(PARTS); i++)
         assert_contains(output, PARTS[i]);
-    check_trace("profiled/trace.json", "step 2"); // the last reports on MXFP8, which is unusual
+    // Step 3 collects MXFP8 statistics, which is extra work, so the profile leaves it out.
+    check_trace("profiled/trace.json", "step 2");
 
     assert_null(strstr(run_moxie(0, TRAIN "precision=mxfp8 out=plain"), "roofline"));
     assert_false(path_exists("plain/trace.json"));
@@ -56,7 +57,7 @@ static void a_profile_has_each_op_and_changes_no_result(void **state) {
     assert_null(strstr(read_file("profiled/recipe.yaml", NULL), "profile:"));
 }
 
-static void a_resumed_run_and_the_oracle_can_be_profiled(void **state) {
+static void a_resumed_run_on_the_reference_back_end_can_be_profiled(void **state) {
     run_moxie(0, TRAIN "train.stop_after=2 out=run");
     const char *output = run_moxie(0, TRAIN "train.profile=true train.backend=ref out=run");
     assert_contains(output, "the first step");
@@ -81,7 +82,7 @@ static const char *device_line(const char *out) {
 
 static void the_thread_count_follows_the_affinity_mask(void **state) {
     const char *all = text_of("kernels on %d thread", host_cores());
-    setenv("OMP_PROC_BIND", "true", 1); // which ties the first thread to one core as it starts
+    setenv("OMP_PROC_BIND", "true", 1); // OpenMP then pins the main thread to one core at startup
     assert_contains(device_line("bound"), all);
     unsetenv("OMP_PROC_BIND");
 
@@ -98,7 +99,7 @@ static void the_thread_count_follows_the_affinity_mask(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_profile_has_each_op_and_changes_no_result),
-        TEST(a_resumed_run_and_the_oracle_can_be_profiled),
+        TEST(a_resumed_run_on_the_reference_back_end_can_be_profiled),
         TEST(machine_reports_its_limits_and_refuses_other_settings),
         TEST(the_thread_count_follows_the_affinity_mask),
     };
