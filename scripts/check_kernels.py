@@ -19,10 +19,10 @@ PIPELINED = (*MMA, "LDSM", "LDGSTS")  # with ldmatrix and cp.async
 ON_TENSOR_CORES = {
     "grouped_gemm_kernel": PIPELINED,
     "grouped_wgrad_kernel": PIPELINED,
-    "expanded_forward": PIPELINED,
+    "flash_forward": PIPELINED,
     "absorbed_attention": PIPELINED,
-    "expanded_backward_dq": PIPELINED,
-    "expanded_backward_dkv": PIPELINED,
+    "flash_backward_dq": PIPELINED,
+    "flash_backward_dkv": PIPELINED,
     "absorbed_backward_dp": PIPELINED,
     "absorbed_backward_dq": PIPELINED,
     "absorbed_dk_kernel": PIPELINED,

@@ -13,8 +13,7 @@ Layer layer_declare(Scope scope, const EngineSettings *settings, bool has_indexe
     if (has_experts)
         layer.moe = moe_declare(scope_within(scope, "mlp"), config);
     else
-        layer.mlp =
-            mlp_declare_dense(scope_within(scope, "mlp"), hidden, config->intermediate_size);
+        layer.mlp = mlp_declare_dense(scope_within(scope, "mlp"), config);
     return layer;
 }
 
@@ -66,7 +65,12 @@ LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor input,
     record.output = saved_residual(pass, "layer output");
     const ArenaMark inside = saved_mark(pass->device);
     Pass first = *pass;
-    first.selective |= !keep; // avoids quantizing inputs that will not be saved
+    // If this pass saves nothing, `selective` stops it from making MXFP8 copies of inputs for the
+    // backward pass.
+    first.selective |= !keep;
+    // Under pipeline parallelism, `slot_memory` holds a micro-batch's activations until its
+    // backward pass. Activations that are freed at the end of this function go in the device's main
+    // arena instead.
     Arena *slot_memory = pass->device->slot_memory;
     pass->device->slot_memory = keep ? slot_memory : NULL;
     run(&first, layer, &record, false);
@@ -98,8 +102,10 @@ void layer_backward(const Pass *pass, const Layer *layer, LayerSaved *r, Tensor 
     device_release(device, branch);
 
     x = pass->selective ? linear_input(attention_input(pass, layer, r)) : r->attention_input;
-    layer->attention.kind->backward(pass, &layer->attention, &r->attention, dnormed, dhidden, x);
-    norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
+    layer->attention.kind->backward(pass, &layer->attention, &r->attention,
+                                    layer->skips_input_grad ? (Tensor){0} : dnormed, dhidden, x);
+    if (!layer->skips_input_grad)
+        norm_backward(pass, &layer->attention_norm, dhidden, dnormed, r->input, dhidden);
     device_release(device, mark);
     device_release(device, r->before);
 }

@@ -6,7 +6,18 @@ Param *linear_declare(Scope scope, const char *name, int64_t outputs, int64_t in
                      (ParamSpec){.parts = {{name, outputs}}, .cols = inputs, .shard = shard});
 }
 
-// Only a trainable MXFP8 weight can use a quantized input in wgrad. LoRA needs it unquantized.
+void linear_declare_bias(Scope scope, Param *weight, const char *first, const char *second) {
+    const ParamSpec *spec = &weight->spec;
+    REQUIRE(spec->parts[1].rows == (second ? spec->parts[0].rows : 0));
+    weight->bias =
+        param_add(scope, (ParamSpec){.parts = {{first, 0}, {second, 0}},
+                                     .cols = spec->parts[0].rows,
+                                     .init = INIT_ZEROS,
+                                     .shard = spec->shard == SHARD_ROWS ? SHARD_COLS : SHARD_NONE});
+}
+
+// The wgrad of a trainable MXFP8 weight reads its input in MXFP8, so only that copy needs to be
+// saved. A frozen weight has no wgrad, and its LoRA adapters need the input unquantized.
 static bool saves_quantized_input(const Param *weight) {
     return weight->mxfp8 && !weight->spec.frozen;
 }
@@ -45,7 +56,8 @@ static SwigluArgs swiglu_of(LinearInput x, Tensor activation) {
                         rows_in_use(x.gate_scale, x.unused_rows)};
 }
 
-// Replaces the gated input *x with a new scratch buffer. Returns the SwiGLU call that must fill it.
+// *x is an input to which SwiGLU has yet to be applied. This points *x at a new scratch buffer, and
+// returns the arguments of the SwiGLU call that must fill that buffer.
 static SwigluArgs split_off_swiglu(const Pass *pass, LinearInput *x) {
     const Tensor activation = activation_buffer(pass, x->values);
     const SwigluArgs swiglu = swiglu_of(*x, activation);
@@ -83,23 +95,55 @@ static bool has_gradients(const Param *weight) {
     return !weight->spec.frozen || weight->adapter_count;
 }
 
+// Returns wgrad's input operand with `rows` rows, all-gathered if the input has only local tokens.
+static MatmulOperand wgrad_input(const Pass *pass, LinearInput input, int64_t rows) {
+    MatmulOperand x = materialize(pass, input);
+    if (x.values.rows < rows) {
+        // Each rank quantized its own tokens in blocks of MX_BLOCK. The blocks stay aligned after
+        // the all-gather only if each run of consecutive tokens is a whole number of blocks.
+        x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
+        x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
+    }
+    return x;
+}
+
+static void wgrad(MatmulContext g, Param *weight, MatmulOperand dy, MatmulOperand x) {
+    if (weight->spec.frozen)
+        adapters_add_grads(g, weight, dy, x);
+    else
+        matmul_wgrad(g, weight, dy, x);
+}
+
 static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, LinearInput gradient,
                             LinearInput input) {
     if (!has_gradients(weight))
         return;
     const ArenaMark mark = scratch_mark(pass->device);
-    const MatmulContext g = {pass, offsets};
     const MatmulOperand dy = materialize(pass, gradient);
-    MatmulOperand x = materialize(pass, input);
-    if (!tensor_present(offsets) && x.values.rows < dy.values.rows) {
-        x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
-        x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
-    }
-    if (weight->spec.frozen)
-        adapters_add_grads(g, weight, dy, x);
-    else
-        matmul_wgrad(g, weight, dy, x);
+    wgrad((MatmulContext){pass, offsets}, weight, dy,
+          tensor_present(offsets) ? materialize(pass, input)
+                                  : wgrad_input(pass, input, dy.values.rows));
     device_release(pass->device, mark);
+}
+
+// Returns addend + bias, for the GEMM or reduce-scatter that writes `out` to add to its result. If
+// there is both an addend and a bias, their sum is stored in `out`.
+static Tensor plus_bias(const Pass *pass, const Param *weight, Tensor out, Tensor addend) {
+    if (!weight->bias)
+        return addend;
+    const Tensor bias = tensor_broadcast(tensor_reshape(weight->bias->value, out.cols), out.rows);
+    if (!tensor_present(addend))
+        return bias;
+    op_add_parts(pass->device, &(AddPartsArgs){out, addend, bias});
+    return out;
+}
+
+static void add_bias_grad(const Pass *pass, const Param *weight, Tensor dy) {
+    if (weight->bias && !weight->bias->spec.frozen)
+        op_column_sum(
+            pass->device,
+            &(ColumnSumArgs){tensor_reshape(param_grad_to_add(pass->device, weight->bias), dy.cols),
+                             dy});
 }
 
 static int64_t rows_in(LinearInput x) {
@@ -126,13 +170,14 @@ void linear_forward(const Pass *pass, const Param *weight, Tensor out, LinearInp
     const ArenaMark mark = scratch_mark(pass->device);
     if (rows_in(x) < out.rows)
         x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
-    apply_and_reduce_scatter(pass, weight, out, x, addend, true);
+    apply_and_reduce_scatter(pass, weight, out, x, plus_bias(pass, weight, out, addend), true);
     device_release(pass->device, mark);
 }
 
 void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, LinearInput x,
                      Tensor addend) {
     const GradScope grad_scope = grad_scope_begin(weight);
+    add_bias_grad(pass, weight, dy);
     if (dy.rows < rows_in(x))
         dy = tokens_all_gather(&pass->tensor, "gathered gradients", dy);
     add_weight_grad(pass, weight, (Tensor){0}, linear_input(dy), x);
@@ -141,7 +186,51 @@ void linear_backward(const Pass *pass, Param *weight, Tensor dx, Tensor dy, Line
     grad_scope_end(grad_scope); // also frees the scratch memory
 }
 
-// LoRA adapters read the GEMM's input and add to its output, so they rule out a fused SwiGLU.
+static bool both_gather(const Projection pair[2], int64_t input_rows) {
+    return input_rows < pair[0].y.rows && input_rows < pair[1].y.rows;
+}
+
+void linear_pair_forward(const Pass *pass, const Projection pair[2], Tensor x) {
+    const ArenaMark mark = scratch_mark(pass->device);
+    if (both_gather(pair, x.rows))
+        x = tokens_all_gather(&pass->tensor, "gathered input", x);
+    for (int i = 0; i < 2; i++)
+        linear_forward(pass, pair[i].weight, pair[i].y, linear_input(x), (Tensor){0});
+    device_release(pass->device, mark);
+}
+
+// The code that shares the collectives opens no GradScope. A GradScope matters only when the
+// optimizer runs inside the backward pass, and that never happens with tensor parallelism.
+void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx, LinearInput x) {
+    const Tensor none = {0};
+    if (!both_gather(pair, rows_in(x))) {
+        for (int i = 0; i < 2; i++)
+            linear_backward(pass, pair[i].weight, dx, pair[i].y, x, i ? dx : none);
+        return;
+    }
+    const MatmulContext g = {pass};
+    const ArenaMark mark = scratch_mark(pass->device);
+    const int64_t rows = pair[0].y.rows;
+    if (has_gradients(pair[0].weight) || has_gradients(pair[1].weight)) {
+        const MatmulOperand gathered = wgrad_input(pass, x, rows);
+        for (int i = 0; i < 2; i++) {
+            add_bias_grad(pass, pair[i].weight, pair[i].y);
+            wgrad(g, pair[i].weight, (MatmulOperand){pair[i].y}, gathered);
+        }
+        device_release(pass->device, mark);
+    }
+    if (!tensor_present(dx))
+        return;
+    const Tensor partial = scratch_tensor(pass->device, "partial sums", pass->dtype, rows, dx.cols);
+    for (int i = 0; i < 2; i++)
+        apply(g, pair[i].weight, partial, linear_input(pair[i].y), i ? partial : none, false);
+    tokens_reduce_scatter_into(&pass->tensor, dx, partial, none);
+    device_release(pass->device, mark);
+}
+
+// Runs apply() with the SwiGLU calls in `fused_swiglu`, fused into the GEMM if the back end
+// supports that. They are never fused for a weight with LoRA adapters, because the adapters need
+// the GEMM's input and output in memory, to read the one and add to the other.
 static void apply_gated(MatmulContext g, const Param *weights, Tensor out, LinearInput x,
                         const FusedSwiglu *fused_swiglu, bool forward) {
     Device *device = g.pass->device;

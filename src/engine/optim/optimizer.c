@@ -12,6 +12,10 @@ static bool uses_muon(const Optimizer *optimizer, const Param *param) {
            !param->spec.is_embedding_or_head;
 }
 
+static bool has_state(const Param *param) {
+    return !param->spec.frozen && !param->spec.tied_to;
+}
+
 static Tensor state_like(const Param *param, const char *name, Dtype dtype) {
     return device_tensor(param->table->device, MEMORY_OPTIMIZER, name, dtype, param->own.count,
                          param->cols.count);
@@ -32,9 +36,9 @@ static StateParts state_parts(const Optimizer *optimizer, const Param *param) {
 
 int64_t optimizer_bytes_per_element(const Optimizer *optimizer, const Param *param) {
     const StateParts parts = state_parts(optimizer, param);
-    return param->spec.frozen ? 0
-                              : 4 * parts.master + 2 * parts.remainder +
-                                    (1 + parts.second_moment) * dtype_size(parts.moments);
+    return !has_state(param) ? 0
+                             : 4 * parts.master + 2 * parts.remainder +
+                                   (1 + parts.second_moment) * dtype_size(parts.moments);
 }
 
 void optimizer_create(Optimizer *optimizer, Model *model) {
@@ -48,7 +52,7 @@ void optimizer_create(Optimizer *optimizer, Model *model) {
         const Param *param = params->items[i];
         const StateParts parts = state_parts(optimizer, param);
         ParamState *state = &optimizer->states[i];
-        if (param->spec.frozen || !param->own.count)
+        if (!has_state(param) || !param->own.count)
             continue;
         if (parts.master)
             state->master = state_like(param, "master weights", DTYPE_F32);
@@ -125,7 +129,8 @@ double optimizer_sum_squares(Optimizer *optimizer, Tensor tensor) {
 static void muon_update_matrix(Optimizer *optimizer, const Muon *muon, Range rows, ShardAxis axis) {
     const ArenaMark mark = scratch_mark(optimizer->params->device);
     const int64_t ranks = axis == SHARD_ROWS ? optimizer->params->layout->tensor.size : 1;
-    // Scales the update to AdamW's typical RMS, as Kimi does, so both can use one learning rate.
+    // This scales the update to the RMS that AdamW's updates typically have, as in Kimi K2's
+    // training, so that Muon and AdamW can share one learning rate.
     const double size = 0.2 * sqrt((double)max_i64(rows.count * ranks, muon->param->spec.cols));
     optimizer_axpby_rows(optimizer, muon->param, rows.first, rows.count,
                          1 - optimizer->rate * muon->settings->weight_decay,
@@ -201,10 +206,12 @@ void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_
 }
 
 static bool awaits_update(const Param *param) {
-    return param->grad_started && param->own.count && tensor_present(param_own_grad(param));
+    return has_state(param) && param->grad_started && param->own.count &&
+           tensor_present(param_own_grad(param));
 }
 
-// The matrices were updated in the backward pass, so only parameters that stay in FP32 are left.
+// With optimizer-in-backward, most matrices have been updated already. This updates the rest, which
+// are a tied embedding and the parameters that stay in FP32. Returns the gradient norm.
 static double finish_updates_in_backward(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (awaits_update(optimizer->params->items[i]))
@@ -213,7 +220,8 @@ static double finish_updates_in_backward(Optimizer *optimizer) {
     return sqrt(optimizer->backward_grad_squares);
 }
 
-// Each element has exactly one owner in the job, so the global norm is one all-reduce of squares.
+// Each gradient element is in exactly one rank's shard, so one all-reduce of the shards' sums of
+// squares gives the global norm.
 static double update_after_backward(Optimizer *optimizer, bool loss_is_finite) {
     const ParamTable *params = optimizer->params;
     // sums[g] counts group g's parameters that have gradients. The last entry sums the squares.
@@ -252,14 +260,28 @@ double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     return norm;
 }
 
+// Scales some rows of a weight, and their biases. If the weight stacks two matrices, the rows are
+// always in the first, so their biases are in row 0 of the bias parameter. A bias is FP32 and has
+// no master copy, so the rank that owns that row scales it directly.
+static void scale_outputs(Optimizer *optimizer, const ClippedRows *c) {
+    optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
+                         (Tensor){0});
+    const Param *bias = c->param->bias;
+    if (bias && range_has(bias->own, 0)) {
+        const Tensor values =
+            tensor_cols(tensor_rows(bias->value, 0, 1), c->rows.first, c->rows.count);
+        op_blend(optimizer->params->device,
+                 &(BlendArgs){.out = values, .x = values, .a = (float)c->scale});
+    }
+}
+
 static void clip_head(Optimizer *optimizer, const Attention *attention, int64_t head,
                       double scale) {
     ClippedRows clipped[MAX_CLIPPED_RANGES];
     const int count =
         attention->kind->clip_head(attention, &optimizer->settings->model, head, scale, clipped);
-    for (const ClippedRows *c = clipped; c < clipped + count; c++)
-        optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
-                             (Tensor){0});
+    for (int i = 0; i < count; i++)
+        scale_outputs(optimizer, &clipped[i]);
 }
 
 void optimizer_qk_clip(Optimizer *optimizer, const Model *model) {

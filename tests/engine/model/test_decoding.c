@@ -2,12 +2,13 @@
 #include "base/random.h"
 #include "run/infer/generator.h"
 #include "support/choices.h"
-#include "support/process.h"
+#include "support/layouts.h"
 #include "support/rig.h"
 
 #define MODEL                                                                             \
     SMALL_MODEL "model.num_hidden_layers=4 model.initializer_range=0.15 train.threads=1 " \
                 "train.global_batch=1 loss.indexer=0 "
+#define ONE_SEQUENCE "train.global_batch=1 model.vocab_size=256 model.num_hidden_layers=2 "
 
 typedef struct {
     Recipe recipe;
@@ -16,7 +17,7 @@ typedef struct {
     Generator generator;
 } Generation;
 
-// Its weights are those that a rig draws with the same settings.
+// Opens a generator. Its random weights equal those of rig_open() with the same settings.
 static Generation *generation_open(const char *settings, int64_t capacity) {
     Generation *s = keep(allocate(1, sizeof *s));
     s->job = job_open(NULL);
@@ -36,7 +37,8 @@ static void generation_close(Generation *s) {
     recipe_free(&s->recipe);
 }
 
-// Decodes the sequence in pieces of random lengths, replaying the training pass's choices.
+// Decodes the sequence in pieces of random lengths, and compares the logits with those of the
+// training pass. Decoding replays that pass's choices of keys and experts (see support/choices.h).
 static void compare_with_training(const char *settings, double drift, double tolerance) {
     const int64_t length = 300;
     Rig *rig = rig_open(text_of("%s train.seq_len=%lld", settings, (long long)length), NULL, NULL);
@@ -74,12 +76,20 @@ static void cached_logits_equal_those_of_training(void **state) {
         compare_with_training(text_of(MODEL "precision=fp32 %s", CASES[i]), FP32_DRIFT, 1e-5);
 }
 
+static void grouped_query_attention_decodes_as_it_trains(void **state) {
+    static const char *const CASES[] = {SPLIT_LLAMA, SPLIT_QWEN2 "lora.rank=2", SPLIT_QWEN3,
+                                        SPLIT_QWEN3_MOE, SPLIT_GLM4_MOE};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        compare_with_training(text_of("%s " ONE_SEQUENCE, CASES[i]), FP32_DRIFT, 1e-5);
+    compare_with_training(SPLIT_QWEN3 ONE_SEQUENCE "precision=bf16", 0.02, 0.02);
+}
+
 static void cached_logits_are_within_rounding_in_low_precision(void **state) {
     compare_with_training(MODEL "precision=bf16 train.attention=absorbed", 0.02, 0.02);
     compare_with_training(MODEL "precision=mxfp8 train.attention=absorbed", 0.02, 0.02);
 }
 
-static void a_cache_can_be_written_over(void **state) {
+static void the_kv_cache_can_be_overwritten(void **state) {
     Generation *s = generation_open(MODEL, 40);
     Generator *g = &s->generator;
     int32_t ids[2][40];
@@ -142,7 +152,7 @@ static Completion complete(Generation *s, uint64_t key, const char *stop, int32_
     return c;
 }
 
-static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
+static void a_seed_determines_the_text_and_a_stop_string_or_token_ends_it(void **state) {
     Generation *s = generation_open(MODEL, 61);
     const Completion whole = complete(s, 1, NULL, NO_TOKEN);
     assert_true(whole.size == 60 && !whole.stopped);
@@ -165,10 +175,11 @@ static void a_seed_fixes_the_text_and_a_stop_cuts_it(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(cached_logits_equal_those_of_training),
+        TEST(grouped_query_attention_decodes_as_it_trains),
         TEST(cached_logits_are_within_rounding_in_low_precision),
-        TEST(a_cache_can_be_written_over),
+        TEST(the_kv_cache_can_be_overwritten),
         TEST(tokens_are_drawn_with_their_probabilities),
-        TEST(a_seed_fixes_the_text_and_a_stop_cuts_it),
+        TEST(a_seed_determines_the_text_and_a_stop_string_or_token_ends_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

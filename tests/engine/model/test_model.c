@@ -1,15 +1,16 @@
 // Properties that the model must have whatever its weights.
 #include "engine/model/flops.h"
 #include "support/choices.h"
-#include "support/process.h"
+#include "support/layouts.h"
 #include "support/rig.h"
 
 #define MODEL SMALL_MODEL "model.initializer_range=0.2 train.global_batch=8 "
 
+// Probes a batch in which sequence i has 2 * i targets, so that micro-batches differ widely in
+// their target counts.
 static Arrays masked_probe(const char *settings) {
     Rig *rig = rig_open(settings, NULL, NULL);
-    for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len;
-         t++) { // from no targets to many
+    for (int64_t t = 0; t < rig->batch.sequences * rig->batch.seq_len; t++) {
         if (t % rig->batch.seq_len >= 2 * (t / rig->batch.seq_len))
             rig->batch.targets[t] = NO_TARGET;
     }
@@ -30,8 +31,8 @@ static void no_split_of_the_batch_changes_a_gradient(void **state) {
     }
 }
 
-// Equal logits mean that no choice can flip, so tests that cannot replay choices may compare
-// micro-batch sizes.
+// Other tests compare micro-batch sizes without replaying the choices of keys and experts. That is
+// safe only because the forward pass is bitwise the same for every size, which this test checks.
 static void no_split_of_the_batch_changes_a_bit_of_the_logits(void **state) {
     const Array whole =
         array_named(masked_probe(MODEL "precision=fp32 train.micro_batch=8"), "logits");
@@ -52,6 +53,19 @@ static Arrays after_three_steps(const char *settings, bool poison) {
     return arrays;
 }
 
+static void check_same_bits(const char *model) {
+    const char *settings =
+        text_of("%s train.seq_len=41 train.micro_batch=4 train.threads=1", model);
+    const Arrays expected = after_three_steps(settings, false);
+    assert_arrays_agree(after_three_steps(settings, true), expected, 0);
+    assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false), expected,
+                        0);
+    assert_arrays_agree(after_three_steps(text_of("%s train.recompute=selective", settings), true),
+                        expected, 0);
+    assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true),
+                        expected, 0);
+}
+
 static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
     static const char *const VARIANTS[] = {
         "precision=fp32",
@@ -64,19 +78,11 @@ static void threads_recomputation_and_stale_memory_change_no_bit(void **state) {
         "model.model_type=deepseek_v2 model.q_lora_rank=null loss.balance=0.1",
         "optimizer.state=bf16 optimizer.name=muon optimizer.qk_clip=1",
         EVERY_LOSS "optimizer.state=lean train.global_batch=4"};
-    for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
-        const char *settings =
-            text_of(MODEL "train.seq_len=41 train.micro_batch=4 train.threads=1 %s", VARIANTS[i]);
-        const Arrays expected = after_three_steps(settings, false);
-        assert_arrays_agree(after_three_steps(settings, true), expected, 0);
-        assert_arrays_agree(after_three_steps(text_of("%s train.threads=3", settings), false),
-                            expected, 0);
-        assert_arrays_agree(
-            after_three_steps(text_of("%s train.recompute=selective", settings), true), expected,
-            0);
-        assert_arrays_agree(after_three_steps(text_of("%s train.recompute=full", settings), true),
-                            expected, 0);
-    }
+    for (size_t i = 0; i < COUNT_OF(VARIANTS); i++)
+        check_same_bits(text_of(MODEL "%s", VARIANTS[i]));
+    check_same_bits(SPLIT_LLAMA "precision=bf16 optimizer.name=muon optimizer.qk_clip=1");
+    check_same_bits(SPLIT_GLM4_MOE
+                    "precision=mxfp8 mxfp8.head=true optimizer.state=lean train.global_batch=4");
 }
 
 static void a_token_cannot_see_the_future(void **state) {
@@ -217,7 +223,7 @@ static void initial_weights_depend_on_name_and_seed_alone(void **state) {
     for (int64_t i = 0; i < first.count; i++)
         squares += pow(first.values[i], 2);
     assert_near(sqrt(squares / (double)first.count), 0.02, 2e-4);
-    const int64_t second_chunk = 65 * (int64_t)4000; // the tensor is made in two parts
+    const int64_t second_chunk = 65 * (int64_t)4000; // initialization writes 65 rows at a time
     assert_memory_not_equal(first.values, first.values + second_chunk, 4000 * sizeof(float));
 }
 
@@ -285,8 +291,9 @@ static void each_key_of_yarn_and_grouped_routing_changes_the_output(void **state
     }
 }
 
-// With latents near 1e-3 the two references' epsilons give different models. Scaling the latents by
-// sqrt(10) must undo the difference exactly.
+// Reference implementations disagree on the epsilon of MLA's latent norms: 1e-6 or 1e-5. With
+// latents near 1e-3, the two give different logits. RMSNorm is unchanged if its input grows by
+// sqrt(10) and its epsilon by 10, so that scaling must undo the difference.
 static void the_latent_epsilon_is_the_one_asked_for(void **state) {
     Array logits[3];
     for (int i = 0; i < 3; i++) {
@@ -304,7 +311,7 @@ static void the_latent_epsilon_is_the_one_asked_for(void **state) {
     assert_true(relative_error(logits[2], logits[0]) < 1e-5);
 }
 
-static void micro_batches_of_3_and_29_tokens_commute(void **state) {
+static void the_order_of_a_short_and_a_long_micro_batch_does_not_matter(void **state) {
     Arrays results[3];
     record_choices(FP32_DRIFT);
     for (int order = 2; order >= 0; order--) {
@@ -340,14 +347,27 @@ static void the_flops_formula_equals_the_counted_multiply_adds(void **state) {
         double counted = 0;
         for (int op = 0; op < OP_COUNT; op++)
             counted += totals.flops[op] / (8 * 16);
-        // The convention leaves out the 3 routers, and counts the 4 layers' latent norms.
+        // The formula follows Megatron-Bridge, which leaves out the 3 routers and counts the
+        // weights of the 4 layers' latent norms.
         assert_near(model_flops_per_token(&rig->recipe.engine, PHASE_SPARSE),
                     counted - 3 * 6 * 32 * 8 + 4 * 6 * (16 + 12), 1e-3);
         rig_close(rig);
     }
 }
 
-// At GLM-5's widths a pair of tokens costs 1,088 multiply-adds absorbed, and 512 expanded.
+static void the_flops_of_grouped_query_attention_are_counted(void **state) {
+    Rig *rig = rig_open(SPLIT_QWEN3, NULL, NULL);
+    OpTotals totals;
+    count_ops(&rig->engine.device, &totals);
+    rig_probe(rig);
+    // Each of 5 layers has two QK norms, and 8 heads of width 6 that see 24 keys on average.
+    assert_near(model_flops_per_token(&rig->recipe.engine, PHASE_DENSE),
+                totals.flops[OP_matmul] / (8 * 48) + 5 * 6 * (2 * 6 + 8 * 24 * 2 * 6), 1e-3);
+    rig_close(rig);
+}
+
+// At GLM-5's widths a query-key pair costs 1,088 multiply-adds per head in MLA's absorbed form, and
+// 512 in its expanded form.
 static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
     static const struct {
         const char *settings;
@@ -367,7 +387,7 @@ static void each_layer_takes_the_cheaper_form_of_attention(void **state) {
             "model.config=glm-5.2 model.num_hidden_layers=4 loss.mtp=0 %s", CASES[i].settings);
         plan_alone(&engine, &recipe, settings);
         const OpTotals totals = planned_ops(&engine);
-        assert_int_equal(totals.calls[OP_expanded_attention], CASES[i].expanded_layers);
+        assert_int_equal(totals.calls[OP_flash_attention], CASES[i].expanded_layers);
         assert_int_equal(totals.calls[OP_attention], 4 - CASES[i].expanded_layers);
         engine_close(&engine);
         recipe_free(&recipe);
@@ -408,8 +428,9 @@ int main(void) {
         TEST(each_model_key_changes_the_output),
         TEST(each_key_of_yarn_and_grouped_routing_changes_the_output),
         TEST(the_latent_epsilon_is_the_one_asked_for),
-        TEST(micro_batches_of_3_and_29_tokens_commute),
+        TEST(the_order_of_a_short_and_a_long_micro_batch_does_not_matter),
         TEST(the_flops_formula_equals_the_counted_multiply_adds),
+        TEST(the_flops_of_grouped_query_attention_are_counted),
         TEST(each_layer_takes_the_cheaper_form_of_attention),
         TEST(flops_equal_those_of_published_runs),
     };

@@ -1,7 +1,9 @@
-// The dry run's memory, compared with real runs, and at sizes that are too large to run.
+// Tests the dry run, which plans a step's memory: against real runs, and alone at sizes that are
+// too large to run.
 #include <sys/mman.h>
 
 #include "engine/backend/cpu/cpu.h"
+#include "io/data/batch_file.h"
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -69,6 +71,12 @@ static const char *random_settings(uint64_t *counter) {
                                  "optimizer.state=lean precision=bf16"}[draw(counter, 0, 2)]);
     settings = text_of("%s model.model_type=%s", settings,
                        draw(counter, 0, 2) ? "glm_moe_dsa" : "deepseek_v2");
+    if (draw(counter, 0, 2) == 0)
+        settings = text_of("%s model.config=none model.model_type=%s model.head_dim=%d "
+                           "model.num_key_value_heads=1 model.attention_bias=true",
+                           settings, draw(counter, 0, 1) ? "llama" : "qwen3_moe",
+                           2 * (int)draw(counter, 1, 20));
+    settings = text_of("%s model.tie_word_embeddings=%d", settings, (int)draw(counter, 0, 1));
     for (size_t i = 0; i < COUNT_OF(RANGES); i++)
         settings = text_of("%s %s=%lld", settings, RANGES[i].key,
                            (long long)draw(counter, RANGES[i].least, RANGES[i].most));
@@ -81,7 +89,7 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
         const char *settings = random_settings(&counter);
         int64_t before = allocations;
         Rig *rig = rig_open(settings, NULL, NULL);
-        assert_true(allocations > before); // so the counting works
+        assert_true(allocations > before); // shows that the wrappers count allocations
         before = allocations;
         rig->engine.device.poison = true;
         rig_step(rig, 1e-3);
@@ -98,15 +106,28 @@ static void the_planned_peak_is_the_real_one_and_no_step_allocates(void **state)
     }
 }
 
+// A single-rank job plans its memory from a training step alone, and assumes that validation needs
+// no more. The hardest case is a run that trains only the indexer: its peak is in the LM head,
+// which then has no backward pass, just as in validation.
+static void validation_fits_in_a_run_that_only_warms_up_the_indexer(void **state) {
+    Rig *rig =
+        rig_open(SMALL_MODEL
+                 "model.vocab_size=9000 indexer.warmup_steps=2 train.steps=2 train.global_batch=2",
+                 NULL, NULL);
+    const GlobalBatch batch = {.source = batch_source(&rig->batch), .count = 2, .step = 1};
+    assert_true(engine_run(&rig->engine, &batch).lm > 0);
+    rig_close(rig);
+}
+
 typedef struct {
-    int64_t elements, tensors, passing_bytes;
+    int64_t elements, tensors, activation_bytes;
 } Plan;
 
 static Plan plan(const char *settings) {
     Recipe recipe;
     Engine engine;
     plan_alone(&engine, &recipe, settings);
-    Plan result = {.passing_bytes =
+    Plan result = {.activation_bytes =
                        engine.plan.by_kind[MEMORY_SAVED] + engine.plan.by_kind[MEMORY_SCRATCH]};
     for (size_t i = 0; i < engine.model.params.count; i++) {
         result.elements += tensor_elements(engine.model.params.items[i]->value);
@@ -141,17 +162,18 @@ static void presets_have_the_released_models_tensors(void **state) {
 }
 
 static void memory_is_linear_in_the_sequence(void **state) {
-    const int64_t shorter = plan("train.threads=2 train.seq_len=4096").passing_bytes;
-    assert_in_range(plan("train.threads=2 train.seq_len=65536").passing_bytes, 14 * shorter,
+    const int64_t shorter = plan("train.threads=2 train.seq_len=4096").activation_bytes;
+    assert_in_range(plan("train.threads=2 train.seq_len=65536").activation_bytes, 14 * shorter,
                     16 * shorter);
-    assert_true(plan("train.threads=2 train.seq_len=4096 train.recompute=full").passing_bytes <
+    assert_true(plan("train.threads=2 train.seq_len=4096 train.recompute=full").activation_bytes <
                 shorter * 2 / 3);
 }
 
 static void the_logits_never_exist_all_at_once(void **state) {
     const int64_t all_logits_in_bf16 = (int64_t)8192 * 154880 * 2;
-    assert_true(plan("train.threads=2 train.seq_len=8192 model.vocab_size=154880").passing_bytes <
-                all_logits_in_bf16 / 3);
+    assert_true(
+        plan("train.threads=2 train.seq_len=8192 model.vocab_size=154880").activation_bytes <
+        all_logits_in_bf16 / 3);
 }
 
 // Only the pages of the last row are ever touched.
@@ -180,6 +202,7 @@ static void logits_past_2_to_the_31_are_reached(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_planned_peak_is_the_real_one_and_no_step_allocates),
+        TEST(validation_fits_in_a_run_that_only_warms_up_the_indexer),
         TEST(presets_have_the_released_models_tensors),
         TEST(memory_is_linear_in_the_sequence),
         TEST(the_logits_never_exist_all_at_once),

@@ -35,7 +35,7 @@ typedef struct {
 // ring is large because the oldest launch is often a pipeline receive, and all the exchanges of one
 // model chunk (a virtual pipeline stage) are queued behind it. With FSDP there are two of those for
 // each sharded weight.
-enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
+enum { MAX_COMMUNICATORS = 18, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;

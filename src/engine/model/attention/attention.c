@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-extern const AttentionKind MLA_ATTENTION;
-static const AttentionKind *const KINDS[] = {&MLA_ATTENTION};
+extern const AttentionKind MLA_ATTENTION, GQA_ATTENTION;
+static const AttentionKind *const KINDS[] = {&MLA_ATTENTION, &GQA_ATTENTION};
 
 static const AttentionKind *kind_of(const ModelConfig *config) {
     size_t i = 0;
@@ -29,5 +29,6 @@ Attention attention_declare(Scope scope, const EngineSettings *settings, bool ha
 
 double mean_keys(const EngineSettings *settings, int64_t limit) {
     const double length = (double)settings->train.seq_len, k = fmin((double)limit, length);
+    // The query at position p sees min(p + 1, k) keys. This is the mean over all positions.
     return k - k * (k - 1) / (2 * length);
 }

@@ -5,29 +5,47 @@
 
 #include "engine/model/attention/attention.h"
 
-// Returns the index of the pair of columns that makes `turns` rotations over the original context.
+// RoPE rotates each pair of columns at its own frequency. Returns the fractional index of the pair
+// that makes `turns` full rotations over the model's original context length.
 static double pair_with_rotations(const ModelConfig *config, int64_t dim, double turns) {
-    const double context = (double)config->yarn.original_max_position_embeddings;
+    const double context = (double)config->rope_scaling.original_max_position_embeddings;
     return (double)dim * log(context / (2 * M_PI * turns)) / (2 * log(config->rope_theta));
 }
 
 // Keeps high frequencies, divides low frequencies by YaRN's factor, and interpolates in between.
 static void apply_yarn(const ModelConfig *config, int64_t dim, float *frequencies) {
-    const double low = fmax(floor(pair_with_rotations(config, dim, config->yarn.beta_fast)), 0);
-    const double high =
-        fmin(ceil(pair_with_rotations(config, dim, config->yarn.beta_slow)), (double)dim - 1);
+    const double low =
+        fmax(floor(pair_with_rotations(config, dim, config->rope_scaling.beta_fast)), 0);
+    const double high = fmin(ceil(pair_with_rotations(config, dim, config->rope_scaling.beta_slow)),
+                             (double)dim - 1);
     for (int64_t i = 0; i < dim / 2; i++) {
         const double ramp =
             fmin(fmax(((double)i - low) / (high == low ? 0.001 : high - low), 0), 1);
-        frequencies[i] = (float)(frequencies[i] * (1 - ramp + ramp / config->yarn.factor));
+        frequencies[i] = (float)(frequencies[i] * (1 - ramp + ramp / config->rope_scaling.factor));
     }
 }
 
-static double magnitude(const Yarn *yarn, double mscale) {
+// Llama 3's scaling also keeps high frequencies and divides low ones by the factor. In between, it
+// blends the two linearly in the number of rotations that a pair makes over the original context
+// length.
+static void apply_llama3(const RopeScaling *scaling, int64_t pairs, float *frequencies) {
+    const float low = (float)scaling->low_freq_factor, high = (float)scaling->high_freq_factor;
+    for (int64_t i = 0; i < pairs; i++) {
+        const float wavelength = (float)(2 * M_PI) / frequencies[i],
+                    turns = (float)scaling->original_max_position_embeddings / wavelength,
+                    kept = fminf(fmaxf((turns - low) / (high - low), 0), 1);
+        frequencies[i] =
+            (1 - kept) * frequencies[i] / (float)scaling->factor + kept * frequencies[i];
+    }
+}
+
+// YaRN's correction of the attention's magnitude, which transformers calls get_mscale().
+static double magnitude(const RopeScaling *yarn, double mscale) {
     return 1 + 0.1 * fmax(mscale, 0) * log(yarn->factor);
 }
 
-static double rotary_gain(const Yarn *yarn) {
+// Returns the factor by which YaRN multiplies the cosines and sines.
+static double rotary_gain(const RopeScaling *yarn) {
     if (yarn->attention_factor >= 0)
         return yarn->attention_factor;
     if (yarn->mscale > 0 && yarn->mscale_all_dim > 0)
@@ -39,17 +57,31 @@ Rope rope_create(Device *device, const ModelConfig *config) {
     const AttentionShape shape = attention_shape(config);
     const int64_t pairs = shape.rotary_dim / 2;
     float *frequencies = allocate((size_t)pairs, sizeof *frequencies);
-    // This uses FP32 to match Hugging Face, because large positions magnify rounding differences.
+    // The frequencies are computed in FP32, as in transformers. An angle is a frequency times a
+    // position, so any difference in rounding would grow with the position.
     for (int64_t i = 0; i < pairs; i++)
         frequencies[i] = 1 / powf((float)config->rope_theta, (float)i / (float)pairs);
 
     // The softmax scale is 1/sqrt(qk_dim) of the unabsorbed head, even when absorbed MLA uses a
     // larger dimension.
     double gain = 1, scale = 1 / sqrt((double)shape.dense.qk_dim);
-    if (config->rope_type == ROPE_YARN) {
+    const RopeScaling *scaling = &config->rope_scaling;
+    switch (config->rope_type) {
+    case ROPE_DEFAULT:
+        break;
+    case ROPE_LINEAR:
+        for (int64_t i = 0; i < pairs; i++)
+            frequencies[i] /= (float)scaling->factor;
+        break;
+    case ROPE_LLAMA3:
+        apply_llama3(scaling, pairs, frequencies);
+        break;
+    case ROPE_YARN:
         apply_yarn(config, shape.rotary_dim, frequencies);
-        gain = rotary_gain(&config->yarn);
-        scale *= pow(magnitude(&config->yarn, config->yarn.mscale_all_dim), 2);
+        gain = rotary_gain(scaling);
+        if (shape.yarn_scales_softmax)
+            scale *= pow(magnitude(scaling, scaling->mscale_all_dim), 2);
+        break;
     }
     const Rope rope = {
         device_tensor(device, MEMORY_BUFFERS, "rope frequencies", DTYPE_F32, 1, pairs), (float)gain,

@@ -1,4 +1,5 @@
-// Rotary position embeddings (RoPE). As in transformers, YaRN applies at every sequence length.
+// Rotary position embeddings (RoPE), with linear, YaRN or Llama 3 scaling. As in transformers, the
+// scaling applies at every sequence length.
 #pragma once
 
 #include "config/model_config.h"
@@ -11,5 +12,6 @@ typedef struct {
 } Rope;
 
 Rope rope_create(Device *device, const ModelConfig *config);
-// Returns the cosines and sines of the I32 `positions`, on the arena's saved stack.
+// Returns the cosines and sines of the I32 `positions`, in memory that is kept for the backward
+// pass (see backend/arena.h).
 Tensor rope_table(Device *device, const Rope *rope, Tensor positions);
