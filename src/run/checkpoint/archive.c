@@ -200,7 +200,8 @@ bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error) {
     return ok;
 }
 
-// A version 1 base/ may hold hard links, whose contents change if the source model is overwritten.
+// A run's base/ folder holds its frozen weights. In version 1 of that folder's format, the files
+// may be hard links to the original model's files, so they change if that model is overwritten.
 static bool check_fingerprint(const Archive *archive, const ArchiveFile *file, Error *error) {
     const char *expected = json_get_string(archive->fingerprints, file->name);
     ShortText found;
@@ -221,7 +222,10 @@ static bool find_path(Archive *archive, ArchiveFile *file, Error *error) {
     return true;
 }
 
-static bool locate(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice, Error *error) {
+// Finds the slice's offset in its file. The first call for a file downloads the file if necessary,
+// and parses its header.
+static bool locate_slice(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
+                         Error *error) {
     if (slice->start)
         return true;
     ArchiveFile *file = &archive->files[slice->file];
@@ -241,7 +245,8 @@ ArchiveTensor *archive_find(Archive *archive, const char *name, Error *error) {
     ArchiveTensor *tensor = archive_lookup(archive, name);
     if (!tensor)
         error_set(error, ERROR_INPUT, "%s has no tensor %s", archive->folder.name, name);
-    return tensor && (archive->is_checkpoint || locate(archive, tensor, tensor->slices, error))
+    return tensor &&
+                   (archive->is_checkpoint || locate_slice(archive, tensor, tensor->slices, error))
                ? tensor
                : NULL;
 }
@@ -268,7 +273,7 @@ static bool read_bytes(Archive *archive, const StoredSlice *slice, int64_t offse
 
 bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
                   ChunkConsumer consume, void *context, Error *error) {
-    bool ok = locate(archive, tensor, slice, error);
+    bool ok = locate_slice(archive, tensor, slice, error);
     const Region region = slice->region;
     const int64_t step = region_chunk_rows(region), size = dtype_size(tensor->dtype);
     char *buffer = ok ? reallocate(NULL, (size_t)(step * region.cols.count), (size_t)size) : NULL;
@@ -318,6 +323,7 @@ bool archive_read(Archive *archive, ArchiveTensor *tensor, Region region, void *
          slice++) {
         const Region shared = region_overlap(region, slice->region);
         const int64_t col = shared.cols.first, cols = shared.cols.count;
+        // If the rows are contiguous both in the file and in `out`, one read gets them all.
         const int64_t step =
             cols == region.cols.count && cols == slice->region.cols.count ? shared.rows.count : 1;
         for (int64_t row = shared.rows.first; ok && cols && row < range_end(shared.rows);

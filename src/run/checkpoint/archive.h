@@ -28,19 +28,19 @@ static inline Region region_overlap(Region a, Region b) {
     return (Region){range_overlap(a.rows, b.rows), range_overlap(a.cols, b.cols)};
 }
 
-// The row-major index within the region of a row and column of the whole tensor.
+// Converts a row and column of the whole tensor into a row-major index within the region.
 static inline int64_t region_index(Region region, int64_t row, int64_t col) {
     return (row - region.rows.first) * region.cols.count + col - region.cols.first;
 }
 
-// Large regions are processed in chunks of region_chunk_rows() rows. This is the chunk that starts
-// at `row`.
+// Large regions are processed in chunks of region_chunk_rows() rows. region_chunk() returns the
+// chunk that starts at `row` and has at most `rows` rows.
 Region region_chunk(Region region, int64_t row, int64_t rows);
 int64_t region_chunk_rows(Region region);
 
 // The part of a tensor that is stored in one file. A Hugging Face model has one slice per tensor.
 typedef struct {
-    size_t file;
+    size_t file; // index in Archive.files
     Region region;
     int64_t start; // offset in the file; 0 until the file's header has been parsed
     uint64_t checksum;
@@ -67,8 +67,8 @@ typedef struct {
     ArchiveFile *files;
     size_t tensor_count, file_count;
     json_t *tensor_numbers, *file_numbers; // map names to indices in the two arrays
-    const json_t *fingerprints;     // optional, borrowed: maps file names to expected fingerprints
-    bool is_local;                  // made by archive_create()
+    const json_t *fingerprints;     // optional, borrowed: each file's expected file_fingerprint()
+    bool is_local;                  // made by archive_create(), so no file is downloaded
     bool is_checkpoint;             // the dtypes and shapes come from a manifest
     bool damaged;                   // a listed slice was missing, unreadable or corrupt
     atomic_llong *progress_counter; // optional: incremented on each read, for the watchdog
@@ -78,15 +78,18 @@ typedef struct {
     int fd;
 } Archive;
 
-// Opens a model by its path or hub name. Close the archive whether or not opening succeeds.
+// Opens a model by its path or hub name. Call archive_close() whether or not opening succeeds.
 bool archive_open_model(Archive *archive, const char *name, const Notes *notes, Error *error);
 
-// archive_open_model() in two steps. `file` is a safetensors file, an index, or NULL for defaults.
+// The two steps of archive_open_model(): the first opens the folder, and the second lists the
+// tensors in `file`, which is a safetensors file or a JSON index of such files. If `file` is NULL,
+// archive_list() tries MODEL_FILE and then MODEL_INDEX.
 bool archive_open_folder(Archive *archive, const char *name, const Notes *notes, Error *error);
 bool archive_list(Archive *archive, const char *file, Error *error);
 void archive_close(Archive *archive);
 
-// Creates an empty archive for a local folder. Add all of one file's slices before the next file's.
+// Creates an empty archive for a local folder. Call archive_add() for all the slices in one file
+// before those in the next file, so that each tensor's slices stay sorted by file.
 Archive archive_create(const char *folder);
 ArchiveTensor *archive_add(Archive *archive, const char *name, const char *file, StoredSlice slice);
 
@@ -113,8 +116,10 @@ bool archive_scan(Archive *archive, ArchiveTensor *tensor, StoredSlice *slice,
 // Checks the checksums of the slices that overlap the region. Each slice is checked only once.
 bool archive_verify(Archive *archive, ArchiveTensor *tensor, Region region, Error *error);
 
-// Verifies a region, and assembles it in its stored dtype from the slices that overlap it.
+// Reads a region of a tensor into `out`, in the stored dtype. It first checks the checksums of the
+// slices that overlap the region.
 bool archive_read(Archive *archive, ArchiveTensor *tensor, Region region, void *out, Error *error);
 
-// A hash of a file's size and of samples spread through it, which shows if it was rewritten.
+// Hashes a file's size and evenly spaced samples of its contents. This detects a rewritten file
+// without reading all of it, but it may miss a small change.
 bool file_fingerprint(const char *path, ShortText *fingerprint, Error *error);

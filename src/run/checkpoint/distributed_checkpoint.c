@@ -66,7 +66,8 @@ static bool write_tensor(SafetensorsWriter *writer, size_t number, Device *devic
     return ok;
 }
 
-// Writes wider dtypes first, which is the file's order, since a bucket needs sequential writes.
+// A file on a bucket must be written sequentially. The safetensors writer lays out tensors with
+// wider dtypes first, so they are written in that order.
 static bool write_slices(SafetensorsWriter *writer, Device *device, const SliceList *slices,
                          uint64_t *checksums, Error *error) {
     bool ok = true;
@@ -141,10 +142,11 @@ bool checkpoint_check_present(const char *folder, const json_t *listings, Error 
 
 bool checkpoint_commit(const char *folder, json_t *tensors, json_t *listings, json_t *state,
                        Error *error) {
-    const bool lists = json_array_size(listings) > 0; // version 2 adds only `listings`
+    // Version 2 differs from version 1 only by `listings`, so a manifest with none is version 1.
+    const bool has_listings = json_array_size(listings) > 0;
     json_t *manifest =
-        json_pack("{s:s, s:i, s:O, s:O, s:O*}", "format", FORMAT, "version", lists ? 2 : 1, "state",
-                  state, "tensors", tensors, "listings", lists ? listings : NULL);
+        json_pack("{s:s, s:i, s:O, s:O, s:O*}", "format", FORMAT, "version", has_listings ? 2 : 1,
+                  "state", state, "tensors", tensors, "listings", has_listings ? listings : NULL);
     json_object_set_new(manifest, "xxh3", json_string(json_checksum(manifest).text));
     const bool ok = write_json(folder, CHECKPOINT_MANIFEST, manifest, error);
     json_decref(manifest);
@@ -157,7 +159,8 @@ static CheckpointStatus check_manifest(json_t *manifest, const char *path, Error
     const bool matches = json_is_string(stored) &&
                          strcmp(json_string_value(stored), json_checksum(manifest).text) == 0;
     json_decref(stored);
-    if (!matches) { // every version computes the checksum in the same way
+    // The checksum can be checked before the version, because all versions compute it alike.
+    if (!matches) {
         error_set(error, ERROR_INPUT, "%s does not match its checksum", path);
         return CHECKPOINT_DAMAGED;
     }

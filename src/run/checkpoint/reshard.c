@@ -1,5 +1,6 @@
-// Loads a distributed checkpoint with resharding: a rank fills each slice that it owns now from the
-// stored slices that overlap it. The checkpoint may come from any parallel layout.
+// Loads a distributed checkpoint with resharding: a rank fills each slice that it owns in the
+// current parallel layout from the stored slices that overlap it. The checkpoint may come from any
+// parallel layout.
 #include <stdlib.h>
 
 #include "engine/optim/optimizer.h"
@@ -10,6 +11,8 @@ static bool is_moment(const char *name) {
            starts_with(name, MOMENTUM_PREFIX);
 }
 
+// Adds the slice that `json` describes to the archive. `entry` has the whole tensor's dtype and
+// shape. Returns false if either is malformed.
 static bool list_slice(Archive *archive, const char *name, json_t *entry, json_t *json) {
     const char *type, *file, *checksum;
     json_t *whole_json, *offset_json, *shape_json;
@@ -86,6 +89,8 @@ typedef struct {
     int64_t missing; // elements that are still to be filled
 } LoadTarget;
 
+// Copies to the device the part of a stored chunk that overlaps the target slice. It makes one copy
+// if the rows are contiguous on both sides, and otherwise one copy per row.
 static void upload_overlap(void *context, Region chunk, const char *bytes) {
     LoadTarget *target = context;
     const Tensor tensor = target->slice->tensor;
@@ -114,7 +119,8 @@ static bool load_overlaps(Archive *archive, LoadTarget *target, Error *error) {
     return ok;
 }
 
-// Reads one shard's listing at a time, since a large job's listings would take too much memory.
+// Reads one shard's listing at a time, since all of a large job's listings together would take too
+// much memory.
 bool checkpoint_load(const char *folder, const json_t *manifest, int rank, Device *device,
                      const SliceList *slices, Error *error) {
     LoadTarget *targets = allocate(slices->count, sizeof *targets);

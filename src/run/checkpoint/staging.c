@@ -57,18 +57,18 @@ static bool move_in(const Staging *staging, const char *file, Error *error) {
     return ok;
 }
 
-bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *key,
-                    bool key_first, Error *error) {
+bool staging_commit(Staging *staging, bool (*is_stale)(const char *file), const char *marker,
+                    bool marker_first, Error *error) {
     StringList files = {0};
-    bool ok =
-        lease_check(staging->lease, error) &&
-        (key_first ? move_in(staging, key, error) : file_remove(staging->folder, key, error)) &&
-        remove_files(staging->folder, is_stale, key, error) &&
-        folder_list(staging->partial, &files, error);
+    bool ok = lease_check(staging->lease, error) &&
+              (marker_first ? move_in(staging, marker, error)
+                            : file_remove(staging->folder, marker, error)) &&
+              remove_files(staging->folder, is_stale, marker, error) &&
+              folder_list(staging->partial, &files, error);
     for (size_t i = 0; ok && i < files.count; i++)
-        ok = strcmp(files.items[i], key) == 0 || move_in(staging, files.items[i], error);
+        ok = strcmp(files.items[i], marker) == 0 || move_in(staging, files.items[i], error);
     string_list_free(&files);
-    ok = ok && (key_first || move_in(staging, key, error));
+    ok = ok && (marker_first || move_in(staging, marker, error));
     fsync(staging->lock.fd);
     return ok;
 }
@@ -86,7 +86,7 @@ void staging_close(Staging *staging) {
         }
         rmdir(staging->partial);
         if (staging->created)
-            rmdir(staging->folder); // if it is still empty
+            rmdir(staging->folder); // succeeds only if the folder is still empty
         storage_lock_release(&staging->lock);
     }
     free(staging->partial);
@@ -94,7 +94,8 @@ void staging_close(Staging *staging) {
     *staging = (Staging){0};
 }
 
-// Numbers get 15 digits if that is exact, so that 1e-5 is not written as 1.0000000000000001e-5.
+// Numbers are written with 15 digits if they all read back unchanged, so that 1e-5 is not written
+// as 1.0000000000000001e-5.
 bool staging_write_json(const Staging *staging, const char *file, const json_t *json,
                         Error *error) {
     char *text = json_dumps(json, JSON_INDENT(2) | JSON_REAL_PRECISION(15));

@@ -22,14 +22,16 @@ char *store_step_folder(const char *root, int64_t step) {
     return string_format("%s/%s%0*lld", root, PREFIX, DIGITS, (long long)step);
 }
 
-// On a bucket, a marker file pins a checkpoint. Its name is this prefix and its expiry time. A day
-// is long enough to need no renewal and to exceed any clock skew. If a reader crashes, the only
-// cost is that one checkpoint is pruned up to a day late.
+// On a bucket, a marker file pins a checkpoint. Its name is this prefix, its expiry time and a
+// random number. A marker lasts a day, which is longer than a read or the clock skew between hosts,
+// so markers are never renewed. If a reader crashes, the only cost is that one checkpoint is pruned
+// up to a day late.
 static const char HOLD_PREFIX[] = "hold-v1-";
 enum { HOLD_SECONDS = 24 * 3600 };
 
-// Wrongly reporting a manifest as missing would get the checkpoint removed, so a failed lookup is
-// an error. On a bucket only a listing is sure to be up to date.
+// A step folder without a manifest gets pruned, so an I/O error must not be reported as a missing
+// manifest. On a bucket this lists the folder, because looking up a single file may give an
+// outdated, cached answer.
 static bool find_manifest(const char *root, int64_t step, bool *found, Error *error) {
     char *folder = store_step_folder(root, step),
          *path = string_format("%s/%s", folder, CHECKPOINT_MANIFEST);
@@ -128,7 +130,8 @@ static bool remove_files(const char *folder, const StringList *names, Lease *lea
     return ok;
 }
 
-// Skips a checkpoint that store_pin() protects. A later save removes it.
+// Removes a step's folder, unless store_pin() protects it. In that case this still returns true,
+// and the pruning after a later save tries again.
 static bool remove_step(const char *root, int64_t step, bool is_complete, Lease *lease,
                         Error *error) {
     char *folder = store_step_folder(root, step);
@@ -171,27 +174,29 @@ bool store_prune(const char *root, Retention keep, Lease *lease, Error *error) {
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease) {
     IntegerList steps;
     Error error;
-    bool stays = true; // if a reader protects a checkpoint, the next oldest is tried
+    // remove_step() leaves a pinned checkpoint in place, and the loop then tries the next oldest.
+    bool still_exists = true;
     const bool listed = store_list(root, &steps, &error);
-    for (size_t i = 0; listed && stays && steps.count > 1 && i < steps.count; i++) {
+    for (size_t i = 0; listed && still_exists && steps.count > 1 && i < steps.count; i++) {
         if (steps.items[i] != best && !(remove_step(root, steps.items[i], true, lease, &error) &&
-                                        find_manifest(root, steps.items[i], &stays, &error)))
+                                        find_manifest(root, steps.items[i], &still_exists, &error)))
             break;
     }
     free(steps.items);
-    return !stays;
+    return !still_exists;
 }
 
 // The manifest is moved last. If this is interrupted, the next job then finds the checkpoint
 // damaged again, and moves the remaining files instead of pruning them.
-static bool move_files(const char *folder, const char *aside, Lease *lease, Error *error) {
+static bool move_files(const char *folder, const char *destination, Lease *lease, Error *error) {
     StringList names = {0};
-    bool ok = folder_list(folder, &names, error) && folder_create(aside, error);
-    for (int manifests = 0; manifests < 2; manifests++) {
+    bool ok = folder_list(folder, &names, error) && folder_create(destination, error);
+    for (int pass = 0; pass < 2; pass++) {
+        const bool moves_manifest = pass == 1;
         for (size_t i = 0; ok && i < names.count; i++) {
             char *from = string_format("%s/%s", folder, names.items[i]),
-                 *to = string_format("%s/%s", aside, names.items[i]);
-            if ((strcmp(names.items[i], CHECKPOINT_MANIFEST) == 0) == manifests &&
+                 *to = string_format("%s/%s", destination, names.items[i]);
+            if ((strcmp(names.items[i], CHECKPOINT_MANIFEST) == 0) == moves_manifest &&
                 !path_is_folder(from))
                 ok = lease_check(lease, error) && file_move(from, to, error);
             free(to);
@@ -205,17 +210,18 @@ static bool move_files(const char *folder, const char *aside, Lease *lease, Erro
 }
 
 bool store_quarantine(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error) {
-    char *folder = store_step_folder(root, step), *aside = string_format("%s.damaged", folder);
-    for (int copy = 2; path_exists_fresh(aside); copy++) {
-        free(aside);
-        aside = string_format("%s.damaged-%d", folder, copy);
+    char *folder = store_step_folder(root, step),
+         *destination = string_format("%s.damaged", folder);
+    for (int copy = 2; path_exists_fresh(destination); copy++) {
+        free(destination);
+        destination = string_format("%s.damaged-%d", folder, copy);
     }
     const bool ok =
         lease_check(lease, error) &&
-        (on_bucket ? move_files(folder, aside, lease, error)
-                   : rename(folder, aside) == 0 ||
+        (on_bucket ? move_files(folder, destination, lease, error)
+                   : rename(folder, destination) == 0 ||
                          fail_run(error, "cannot rename %s: %s", folder, strerror(errno)));
-    free(aside);
+    free(destination);
     free(folder);
     return ok;
 }

@@ -6,11 +6,13 @@
 
 char *store_step_folder(const char *root, int64_t step);
 
-// The steps that have a manifest, ascending. The caller frees `items`.
+// Lists the steps whose folders have a manifest, in ascending order. The caller frees
+// `steps->items`.
 bool store_list(const char *root, IntegerList *steps, Error *error);
 
-// Protects a checkpoint from pruning while it is read: with a shared flock(), or on a bucket with a
-// marker file that expires. A zeroed struct protects nothing.
+// A pin keeps a checkpoint from being pruned while it is read. On a disk, the pin is a shared
+// flock() on the manifest. On a bucket, it is a marker file that expires. A zeroed struct protects
+// nothing.
 typedef struct {
     bool is_locked;
     int fd;
@@ -28,17 +30,18 @@ typedef struct {
     int64_t unwanted; // remove this step in any case
 } Retention;
 
-// Removes the checkpoints that are not to be kept, and the remains of interrupted saves. It stops
-// if the lease, which may be NULL, is lost.
+// Removes the checkpoints that are not to be kept, and the remains of interrupted saves. `lease` is
+// this job's expiring lock on the run folder, or NULL if it needs none. Pruning stops with an error
+// if the lease is lost.
 bool store_prune(const char *root, Retention keep, Lease *lease, Error *error);
 
-// For a disk that is full: removes the oldest checkpoint other than step `best`. It never removes
-// the only checkpoint. Returns whether it removed one.
+// Frees space on a full disk by removing the oldest checkpoint other than that of step `best`. It
+// never removes the only checkpoint. Returns whether it removed one.
 bool store_remove_oldest(const char *root, int64_t best, Lease *lease);
 
-// Calls store_quarantine() on each step folder after the newest complete checkpoint, up to `saved`,
-// the last step that the run is known to have saved. These folders were once complete and later
-// lost their manifests, so they must not be pruned.
+// `saved` is the last step that the run is known to have saved. A step folder that is newer than
+// every complete checkpoint, but not newer than `saved`, has probably lost its manifest. Pruning
+// would remove it as an interrupted save, so this calls store_quarantine() on it instead.
 bool store_quarantine_lost(const char *root, int64_t saved, bool on_bucket, Lease *lease,
                            Error *error);
 
