@@ -41,6 +41,7 @@ void saver_close(Saver *saver) {
     saver->staging = (Tensor){0};
 }
 
+// An asynchronous save reads from the host copy, so it uses a Device that wraps host memory.
 static bool write_shard(Saver *saver, const char *folder) {
     Device *device = &saver->engine->device,
            host = {.backend.memory = &HOST_MEMORY, .progress_counter = device->progress_counter};
@@ -58,11 +59,14 @@ static bool commit(Saver *saver, const char *folder) {
         !checkpoint_commit(folder, saver->tensors, saver->listings, saver->state, &saver->error))
         return false;
     run_folder_record_save(recipe_of(saver->engine->settings)->out, saver->step);
-    // Pruning examines every checkpoint that is kept, so it is skipped if nothing can be removed.
+    // Pruning looks up the manifest of every checkpoint, which is slow if there are many. It is
+    // skipped if all checkpoints are to be kept.
     return !(saver->keep.newest || saver->keep.unwanted) || prune(saver, saver->keep);
 }
 
-// A single rank writes and commits in one phase, since it has no other ranks to wait for.
+// Runs the current phase: writing this rank's shard, or committing the checkpoint by writing its
+// manifest. A job with one rank does both in the first phase, since it has no other ranks to wait
+// for.
 static void *run_phase(void *context) {
     Saver *saver = context;
     char *folder = store_step_folder(saver->folder->checkpoints, saver->step);

@@ -1,6 +1,7 @@
-// Saves checkpoints, asynchronously if there is memory for a host copy of the state. Each rank
-// writes its shard, and then rank 0 writes the manifest. A background thread does the writing, but
-// only the main thread communicates, so it must call saver_advance() between steps.
+// Saves checkpoints, asynchronously if there is memory for a host copy of the weights and optimizer
+// state. Each rank writes its shard, and then rank 0 writes the manifest. A background thread does
+// the writing, but only the main thread may communicate with other ranks. The main thread must
+// therefore call saver_advance() between steps, to move a save from one phase to the next.
 //
 // All these functions except saver_close() are collective.
 #pragma once
@@ -19,8 +20,8 @@ typedef struct {
     Comm *comm;
     const RunFolder *folder;
     const Notes *notes;
-    Tensor staging; // host memory for the copy; absent if saves are synchronous
-    int64_t saved_step;
+    Tensor staging;     // host memory for the copy; absent if saves are synchronous
+    int64_t saved_step; // the step of the last complete checkpoint, or 0
     bool noted_full_disk;
     BestCheckpoint best; // the complete checkpoint with the lowest validation loss
 
@@ -44,10 +45,11 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
                 Error *error);
 void saver_close(Saver *saver);
 
-// Starts a save; no other may be in progress. Old checkpoints are then pruned, unless the last
-// step was skipped or had a high loss, in which case the new checkpoint may be bad. If the disk is
-// full, the oldest checkpoint is removed and the save is retried.
+// Starts a save; no other may be in progress. When the save completes, old checkpoints are pruned.
+// But if the last step was skipped or had a high loss, the new checkpoint may be bad, so the old
+// ones are kept. If the disk is full, the oldest checkpoint is removed and the save is retried.
 void saver_begin(Saver *saver, const TrainProgress *progress, bool may_be_async);
 
-// Advances the save, blocking until it ends only if `waits` is true. Returns false if it failed.
+// Moves the save to its next phase if all ranks have finished the current one. If `waits` is true,
+// it blocks until the whole save has ended. Returns false if the save failed.
 bool saver_advance(Saver *saver, bool waits, Error *error);

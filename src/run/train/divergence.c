@@ -6,8 +6,9 @@
 
 enum { AVERAGED_STEPS = 32, TIMES_UNIFORM_LOSS = 10 };
 
-// The margin above the moving average is one nat or a quarter of the average, whichever is larger.
-// The term 2 / count widens it early on, when the average may be low by chance.
+// The limits are a moving average plus a margin. The margin is one nat or a quarter of the average,
+// whichever is larger. The term 2 / count widens the margin in the first steps, when the average
+// may be low by chance.
 void divergence_add(Divergence *d, double loss) {
     const double count = (double)min_i64(++d->steps, AVERAGED_STEPS);
     d->mean += (loss - d->mean) / count;
@@ -18,8 +19,8 @@ void divergence_add(Divergence *d, double loss) {
     d->limit = d->steps == 1 ? limit : fmin(d->limit, limit);
     if (d->steps >= AVERAGED_STEPS)
         d->mean_limit = d->mean_limit > 0 ? fmin(d->mean_limit, limit) : limit;
-    // Easy first batches may set `limit` too low, so it is reset once the window is full and the
-    // step is not high.
+    // If the first batches were easy, `limit` may be too low. `mean_limit` ignores those early
+    // averages, so it replaces `limit` once it is available and a step is not high.
     if (d->steps >= AVERAGED_STEPS && !is_high)
         d->limit = d->mean_limit;
 }

@@ -9,8 +9,8 @@ typedef struct {
     int64_t steps;
     double mean; // a moving average of the loss
     // A step counts as high if its loss exceeds `limit`, or if `mean` exceeds `mean_limit`. Both
-    // limits are the lowest moving average so far plus a margin, but `mean_limit` uses only
-    // averages of a full window of steps, and is 0 until the first window is full.
+    // limits are the lowest moving average so far plus a margin, but `mean_limit` ignores the noisy
+    // averages of the first steps, and is 0 until 32 steps have been averaged.
     double limit, mean_limit;
     int64_t high_in_a_row; // consecutive steps that counted as high
 } Divergence;
@@ -22,5 +22,6 @@ void divergence_add(Divergence *divergence, double loss);
 bool divergence_has_lasted(const Divergence *divergence, int64_t steps);
 
 // Whether a validation loss shows that the weights are broken. Overfitting raises that loss too, so
-// it counts only if it is not finite or is many times the loss of a uniform prediction.
+// this is true only if the loss is not finite, or exceeds both `limit` and ten times the loss of a
+// uniform prediction.
 bool divergence_in_val_loss(const Divergence *divergence, double loss, int64_t vocab_size);

@@ -101,7 +101,7 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
                              "ranks with mpirun or srun");
 }
 
-static bool lay_out(Layout *layout, Recipe *recipe, Job *job, Error *error) {
+static bool create_layout(Layout *layout, Recipe *recipe, Job *job, Error *error) {
     return layout_create(layout, &recipe->engine, job->comm.rank, job->comm.size,
                          job_ranks_per_host(job), error);
 }
@@ -113,9 +113,11 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
     if (!comm_all_ok(comm, recipe_locate(recipe, notes, error), error) ||
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
-    // Restored below, since lay_out() picks its default from train.seq_len, which may yet change.
+    // create_layout() gives train.micro_batch a default that depends on train.seq_len, which the
+    // caller may still change. The original value is restored below, so that job_plan_prepared()
+    // computes the default again.
     const int64_t micro_batch = recipe->train.micro_batch;
-    const bool ok = lay_out(&layout, recipe, job, error) &&
+    const bool ok = create_layout(&layout, recipe, job, error) &&
                     backend_choose(backend, &recipe->train, job_ranks_sharing_cores(job), error);
     if (!comm_all_ok(comm, ok, error))
         return false;
@@ -129,7 +131,7 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
 bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
                        const Notes *notes, Error *error) {
     Layout layout;
-    if (!comm_all_ok(&job->comm, lay_out(&layout, recipe, job, error), error))
+    if (!comm_all_ok(&job->comm, create_layout(&layout, recipe, job, error), error))
         return false;
     note_warnings(recipe, job, trains, notes);
     engine_plan(engine, &recipe->engine, &layout, backend, trains);
@@ -143,6 +145,7 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
            job_plan_prepared(engine, backend, recipe, job, trains, notes, error);
 }
 
+// Whether the slice is read from the source of weights, instead of being initialized randomly.
 static bool is_imported(const Import *import, const Slice *slice) {
     return import->source && slice->tensor.rows &&
            (!strstr(slice->name, ".lora_") ||
@@ -162,7 +165,8 @@ typedef struct {
     bool is_rank_0;
 } SourceCheck;
 
-// Untrained MTP layers are not in the engine, but rank 0 copies them to the run's base/ folder.
+// Verifies the multi-token prediction (MTP) layers that the run does not train. The engine does not
+// load them, but rank 0 will read them, to copy them to the run's base/ folder.
 static bool check_untrained_mtp(const Import *import, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
@@ -196,8 +200,8 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
                   check_untrained_mtp(import, error));
 }
 
-// Checks the source against the engine, which need not be allocated yet, and fetches the files that
-// hold this rank's rows.
+// Opens the model or run `name`, checks that its tensors match the engine's parameters, and
+// downloads the files that hold this rank's shards. The engine need not be allocated yet.
 static bool initial_weights_open(InitialWeights *initial, const char *name, const Engine *engine,
                                  Comm *comm, const Notes *notes, Error *error) {
     *initial = (InitialWeights){0};
@@ -244,8 +248,8 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
     for (int64_t row = 0; row < slice->tensor.rows; row += step) {
         const int64_t rows = min_i64(step, slice->tensor.rows - row);
         const Tensor weights = tensor_reshape(tensor_cols(staging, 0, rows * cols), cols);
-        // read_rows() checks that frozen weights are finite, since a NaN that only feeds a top-k
-        // would not show up in the loss.
+        // read_rows() checks that frozen weights are finite. A frozen router or indexer may affect
+        // only a top-k selection, so a NaN in it would not show up in the loss.
         if (!imported)
             param_initial_rows(&engine->device, param, slice, row, (uint64_t)recipe->train.seed,
                                (float)recipe->model.initializer_range, weights);
@@ -262,7 +266,8 @@ static bool init_slice(Engine *engine, const Import *import, const Param *param,
     return true;
 }
 
-// Initializes this rank's rows. LoRA adapters that the source does not have get new random values.
+// Initializes this rank's shard of each parameter. LoRA adapters that the source does not have get
+// new random values.
 static bool init_parameters(Engine *engine, const InitialWeights *initial, Error *error) {
     const ArenaMark mark = scratch_mark(&engine->device);
     const Tensor staging = engine_alloc_staging_buffer(engine);

@@ -6,7 +6,8 @@
 #include "engine/step/engine.h"
 #include "run/hf/import.h"
 
-// The weights that an engine starts from. A zeroed struct means random weights. Do not move it.
+// The weights that an engine starts from. A zeroed struct means random weights. Do not move or copy
+// an open struct, because `import` points to `source`.
 typedef struct {
     WeightSource source;
     Import import;
@@ -15,12 +16,14 @@ typedef struct {
 void initial_weights_close(InitialWeights *initial);
 
 // Checks that all ranks have the same recipe and that its parallel layout fits the job. Then it
-// resolves the batch sizes, chooses the back end, and plans memory with a dry run.
+// resolves the batch sizes, chooses the back end, and measures the peak memory with a dry run,
+// which is a step that computes nothing. `trains` is false if the engine will not update its
+// weights.
 bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                      Error *error);
 
-// job_plan_engine() in two parts. In between, the caller may still change the sequence length, the
-// number of steps and the losses.
+// Calling these two functions in order is the same as calling job_plan_engine(). Between the calls,
+// the caller may still change the sequence length, the number of steps and the losses.
 bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                  Error *error);
 bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,

@@ -9,30 +9,33 @@ enum {
     MPI_BYTES = 12 << 20,
     THREAD_BYTES = 64 << 10,
     BATCH_BYTES_PER_TOKEN = 28,
-    SAVING_BYTES = 8 << 20,
-    LISTED_TENSOR_BYTES = 4 << 10, // manifest entries of a tensor and its optimizer state
+    CHECKPOINT_BUFFER_BYTES = 8 << 20,
+    MANIFEST_BYTES_PER_TENSOR = 4 << 10, // manifest entries of a tensor and its optimizer state
 };
 
 int64_t runtime_allowance(const Engine *engine) {
     const ParamTable *params = &engine->model.params;
-    int64_t saving = SAVING_BYTES;
+    int64_t checkpoint_bytes = CHECKPOINT_BUFFER_BYTES;
     for (size_t i = 0; i < params->count; i++) {
         const Param *param = params->items[i];
+        // A checkpoint stores each expert separately, and a parameter usually stacks at most two
+        // tensors, such as gate_proj and up_proj. This estimates how many of them this rank saves.
         if (param->own.count)
-            saving += LISTED_TENSOR_BYTES *
-                      ceil_div(param->experts.count * 2 * param->own.count, param->rows);
+            checkpoint_bytes += MANIFEST_BYTES_PER_TENSOR *
+                                ceil_div(param->experts.count * 2 * param->own.count, param->rows);
     }
     return PROCESS_BYTES + (engine->comm.size > 1) * MPI_BYTES +
            (int64_t)engine->device.backend.threads * THREAD_BYTES +
            engine->batch.sequences * engine->batch.seq_len * BATCH_BYTES_PER_TOKEN +
-           (recipe_of(engine->settings)->checkpoint.every ? saving : 0);
+           (recipe_of(engine->settings)->checkpoint.every ? checkpoint_bytes : 0);
 }
 
 int64_t gpu_allowance(int ranks) {
     return (int64_t)(ranks > 1 ? 2048 : 512) << 20;
 }
 
-// A run's last save is synchronous, since there is no training left to overlap it with.
+// A run's last save is synchronous, since there is no training left to overlap it with. So this is
+// false unless a periodic save is due before the last step.
 bool may_save_async(const Recipe *recipe) {
     return recipe->checkpoint.background != BACKGROUND_NEVER && recipe->checkpoint.every &&
            recipe->checkpoint.every < recipe_last_step(recipe);
@@ -47,7 +50,8 @@ int64_t staging_bytes(const Engine *engine) {
     return bytes;
 }
 
-// By default the copy may take only half of the free memory, since other programs may need more.
+// With checkpoint.background=auto, the host copy of the state may take only half of the free
+// memory, since other programs may need more.
 int64_t staging_headroom(const Recipe *recipe, int64_t bytes) {
     return recipe->checkpoint.background == BACKGROUND_AUTO ? 2 * bytes : bytes;
 }
@@ -56,6 +60,7 @@ static bool on_gpu(const Engine *engine) {
     return engine->settings->train.device == DEVICE_CUDA;
 }
 
+// The result is clamped so that converting it to int64_t cannot overflow for a huge model.
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
     const double available = (double)host_available_memory(),
                  arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
@@ -64,7 +69,9 @@ int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
                          -0x1p62);
 }
 
-static bool refuse_size(const Engine *engine, int64_t left, int ranks, Error *error) {
+// Sets the error for an engine that does not fit. `left` is the memory that would remain, which is
+// negative. The message lists each kind of memory that takes over 0.5% of the peak.
+static bool fail_too_large(const Engine *engine, int64_t left, int ranks, Error *error) {
     const ArenaPeak *plan = &engine->plan;
     char parts[256] = "";
     for (int kind = 0; kind < MEMORY_KINDS; kind++) {
@@ -110,5 +117,5 @@ bool check_engine_fits(const Engine *engine, Job *job, Error *error) {
     const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
                                               gpu_allowance(ranks) - engine->plan.bytes
                                         : memory_left(engine, job, 0);
-    return comm_all_ok(&job->comm, left >= 0 || refuse_size(engine, left, ranks, error), error);
+    return comm_all_ok(&job->comm, left >= 0 || fail_too_large(engine, left, ranks, error), error);
 }

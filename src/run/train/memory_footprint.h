@@ -1,4 +1,5 @@
-// Estimates the memory that a rank needs in addition to its arena, and checks that it all fits.
+// Estimates the memory that a rank needs besides its arena (the one allocation that holds all its
+// tensors), and checks that the total fits.
 #pragma once
 
 #include "config/recipe.h"
@@ -8,14 +9,17 @@
 // An estimate of the host memory for code, stacks, the batch, MPI and checkpoint buffers.
 int64_t runtime_allowance(const Engine *engine);
 
-// An estimate of the GPU memory that lazily loaded kernels, cuBLASLt and NCCL allocate after free
-// memory is measured. It excludes NCCL's connection buffers, which are allocated earlier.
+// An estimate of the GPU memory that lazily loaded kernels, cuBLASLt and NCCL allocate after
+// check_engine_fits() has measured the free memory. It excludes NCCL's connection buffers, which
+// are allocated before that measurement.
 int64_t gpu_allowance(int ranks);
 
-// Whether the recipe would save asynchronously, from a host copy of the state, given enough memory.
+// Whether the run saves checkpoints asynchronously, provided that there is enough host memory for a
+// copy of the weights and optimizer state.
 bool may_save_async(const Recipe *recipe);
 
-// The size of the host copy of the state, and the memory that must be free to allocate it.
+// staging_bytes() is the size of that host copy. staging_headroom() is the memory that must be free
+// before a copy of `bytes` is allocated.
 int64_t staging_bytes(const Engine *engine);
 int64_t staging_headroom(const Recipe *recipe, int64_t bytes);
 

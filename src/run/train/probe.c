@@ -9,8 +9,9 @@
 #include "run/checkpoint/distributed_checkpoint.h"
 #include "run/train/engine_setup.h"
 
-// The output file, which has unsharded FP32 tensors. Rank 0 writes it one block at a time, so no
-// rank holds more than its own shard and the hosts need no shared folder.
+// The output file, which has unsharded FP32 tensors. Each rank cuts its shards into blocks of rows
+// and sends them to rank 0, which writes one block at a time. No rank has to hold a whole tensor,
+// and the hosts need no shared folder.
 typedef struct {
     Comm *comm;
     SafetensorsWriter writer; // every rank declares the tensors
@@ -23,7 +24,8 @@ static const char KIND[] = "probe";
 
 // The header that precedes a block's values. A rank sends one with 0 rows after its last block.
 typedef struct {
-    int64_t number, row, col, rows, cols;
+    int64_t number;               // the tensor's index in the file
+    int64_t row, col, rows, cols; // the block's position in that tensor, and its size
 } ProbeBlock;
 
 static int64_t bytes_of(const ProbeBlock *block) {
@@ -111,7 +113,8 @@ static void receive_blocks(ProbeFile *file, int rank) {
 
 static bool probe_file_commit(ProbeFile *file, Error *error) {
     Comm *comm = file->comm;
-    // A barrier after each rank has sent its blocks keeps every wait short enough not to time out.
+    // The ranks send their blocks in turn, with a barrier after each turn. Without the barriers,
+    // the last rank would wait for all the others in one call, which could time out.
     for (int rank = 1; rank < comm->size; rank++) {
         if (comm->rank == rank)
             send_blocks(file);
@@ -191,7 +194,8 @@ static bool run_and_write(Probe *probe, const Batch *batch, const char *path, do
     return probe_file_commit(&probe->file, error);
 }
 
-static bool adopt_shape(Recipe *recipe, const Batch *batch, const Notes *notes, Error *error) {
+// Sets the recipe's batch size and sequence length to those of the batch file.
+static bool use_batch_shape(Recipe *recipe, const Batch *batch, const Notes *notes, Error *error) {
     TrainSettings *train = &recipe->train;
     if (train->global_batch &&
         (train->global_batch != batch->sequences || train->seq_len != batch->seq_len))
@@ -219,7 +223,7 @@ bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out
         note(notes, "this probes the initial weights, not the checkpoints in %s", recipe->out);
     const bool ready =
         batch_file_read(&batch, batch_path, recipe->model.vocab_size, notes, error) &&
-        adopt_shape(recipe, &batch, notes, error);
+        use_batch_shape(recipe, &batch, notes, error);
     const bool ok = comm_all_ok(&job->comm, ready, error) &&
                     job_plan_engine(&probe.engine, recipe, job, false, notes, error) &&
                     check_same_input(job, "the batch file", batch_fingerprint(&batch), error) &&

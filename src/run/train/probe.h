@@ -9,6 +9,6 @@
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error);
 
-// Returns whether `moxie probe` wrote this file. It checks the metadata, because another
-// framework's file has the same tensor names.
+// Returns whether `moxie probe` wrote this file. It checks the file's metadata and not its tensor
+// names, because a reference file that another framework wrote for comparison has the same names.
 bool is_probe_file(const char *path);

@@ -29,8 +29,9 @@ char *processor_name(DeviceKind device) {
     return name ? name : string_copy(system.machine);
 }
 
-// Collective. A rank's capacity is the memory that it holds plus what is still free. On CPUs, the
-// host's total is divided among its ranks.
+// Collective. Adds `memory` and `capacity_bytes` to a rank's entry. A rank's capacity is the memory
+// that it has allocated plus the memory that is still free. CPU ranks share their host's memory, so
+// each reports an equal part of the host's capacity.
 static void put_memory(json_t *entry, Job *job, const Saver *saver) {
     const Device *device = &saver->engine->device;
     json_t *kinds = json_object();

@@ -34,8 +34,8 @@ static bool lock_folder(RunFolder *folder, const Recipe *recipe, const Notes *no
                                : result == LOCK_ACQUIRED;
 }
 
-// A run without checkpoints has only metrics, which a restart replaces. So it may be restarted only
-// with the same data and at least as many steps.
+// The only result of a run without checkpoints is its metrics, and restarting the run overwrites
+// them. To avoid losing that result, a restart must use the same data and at least as many steps.
 static bool check_unsaved_run(const Recipe *stored, const Recipe *recipe, Error *error) {
     const Setting *path = setting_find(SETTINGS, "data.path");
     char *before = setting_describe(path, stored), *now = setting_describe(path, recipe);

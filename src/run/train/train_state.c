@@ -11,7 +11,9 @@
 
 #define STATE_FORMAT "{s:I, s:I, s:I, s:I, s:I, s:I, s:[ff], s:s, s:s}"
 
-// Checkpoints whose recipe has version 1 do not have these keys, which then start from zero.
+// The format of the keys `schedule`, `divergence` and `best`. Checkpoints whose recipe has version
+// 1 lack these keys, whose values then start from zero. The argument is jansson's code for a key:
+// "s:" for writing, or "s?" for reading an optional key.
 #define OPTIONAL_FORMAT(s) \
     "{" s "{s:I, s:f, s:b}, " s "{s:I, s:f, s:f, s:f, s:I}, " s "{s:I, s:f, s:b}}"
 
@@ -38,7 +40,7 @@ json_t *train_state_to_json(const Engine *engine, const TrainProgress *p) {
 }
 
 // If train.steps has changed, the learning-rate schedule continues from its current value, with no
-// jump. More steps are refused if the rate has already decayed to 0.
+// jump. Extending a run is refused if its rate has already decayed to 0.
 static bool continue_schedule(const Recipe *stored, const Recipe *recipe, TrainProgress *progress,
                               Error *error) {
     if (recipe->train.steps == stored->train.steps || recipe->train.steps <= progress->step)
@@ -98,8 +100,8 @@ static CheckpointStatus read_state(json_t *state, Engine *engine, TrainProgress 
                              recipe_check_resume(&stored, recipe_of(engine->settings), error) &&
                              continue_schedule(&stored, recipe_of(engine->settings), &read, error);
     // Validation losses are not comparable after eval.sequences changes, so forget the best loss.
-    const int64_t sample = recipe_of(engine->settings)->eval.sequences;
-    if (same_recipe && read.best.step && sample && sample != stored.eval.sequences)
+    const int64_t eval_sequences = recipe_of(engine->settings)->eval.sequences;
+    if (same_recipe && read.best.step && eval_sequences && eval_sequences != stored.eval.sequences)
         read.best = (BestCheckpoint){read.best.step, DBL_MAX};
     recipe_free(&stored);
     if (!same_recipe)
@@ -138,7 +140,8 @@ bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engi
     for (; count > 0; count--) {
         char *folder = store_step_folder(root, steps->items[count - 1]);
         CheckpointStatus status = load(folder, engine, progress, error);
-        // An I/O error on a disk means a damaged checkpoint, but on a bucket only an outage.
+        // On a disk, an I/O error means that the checkpoint is damaged. On a bucket it usually
+        // means an outage, so the job stops instead of falling back to an older checkpoint.
         if (status == CHECKPOINT_DAMAGED && run->on_bucket && error->kind == ERROR_RUN)
             status = CHECKPOINT_REFUSED;
         status = (CheckpointStatus)comm_sync_error(&engine->comm, (int)status, error);

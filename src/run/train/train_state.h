@@ -1,4 +1,5 @@
-// The training state that a checkpoint holds besides tensors, and resuming from it bit for bit.
+// Defines the training state that a checkpoint holds besides its tensors, and resumes a run bit for
+// bit from a checkpoint.
 #pragma once
 
 #include <jansson.h>
@@ -15,10 +16,11 @@ typedef struct {
     bool is_extra; // not a periodic save, so it is pruned when a better step is saved
 } BestCheckpoint;
 
-// Random numbers are keyed by the seed and these counters, so there is no other RNG state.
+// How far training has come. Random numbers are computed from the seed and these counters, so no
+// RNG state needs saving.
 typedef struct {
     int64_t step;      // steps finished, skipped ones included
-    int64_t sequences; // the position in the data
+    int64_t sequences; // training sequences consumed, which is the position in the data
     int64_t skipped_steps, skipped_in_a_row;
     uint64_t data_fingerprint;
     ScheduleStart schedule;

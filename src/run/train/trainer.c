@@ -73,7 +73,8 @@ static StepMetrics train_step(Trainer *trainer) {
                                .count = recipe->train.global_batch,
                                .step = m.step,
                                .collects_mx_stats = reports_numerics(recipe, m.step)};
-    // A step that measures MXFP8 numerics does extra work, so it is left out of the profile.
+    // A step that measures MXFP8 numerics does extra work, so it is left out of the profile. The
+    // job's first two steps are always profiled, so that the profile is never empty.
     const bool profiled =
         recipe->train.profile && !(batch.collects_mx_stats && trainer->profile.warm);
     if (profiled)
@@ -89,7 +90,8 @@ static StepMetrics train_step(Trainer *trainer) {
     progress->sequences += recipe->train.global_batch;
     progress->skipped_steps += m.skipped;
     progress->skipped_in_a_row = m.skipped ? progress->skipped_in_a_row + 1 : 0;
-    // The loss may jump when attention turns sparse, so each DSA phase resets the divergence check.
+    // The loss may jump when attention switches from dense to sparse, so the divergence check
+    // starts again in each training phase of DeepSeek Sparse Attention (DSA).
     if (m.step == dsa_first_step(&recipe->engine, phase))
         progress->divergence = (Divergence){0};
     if (!m.skipped && recipe->train.max_diverged)
@@ -129,7 +131,8 @@ static bool fail_diverged(Trainer *trainer, int64_t good_step, Error *error) {
     return false;
 }
 
-// Notes a step that was skipped for non-finite values, and stops the run after too many in a row.
+// Warns about a step that was skipped for non-finite values, and stops the run after too many in a
+// row.
 static bool handle_skip(Trainer *trainer, const StepMetrics *m, Error *error) {
     const TrainSettings *train = &trainer->recipe->train;
     char *cause = diagnose_skip(&trainer->engine, &m->losses);
@@ -152,9 +155,12 @@ static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *erro
     const TrainSettings *train = &trainer->recipe->train;
     const Divergence *d = &trainer->progress.divergence;
     // The limit is lower at the last step, so that a run that diverges near its end still fails.
-    const int64_t at_the_end = min_i64(max_i64(min_i64(d->steps / 2, 20), 2), train->max_diverged);
+    // There it is half of the steps so far, but from 2 to 20, and at most train.max_diverged.
+    const int64_t limit_at_last_step =
+        min_i64(max_i64(min_i64(d->steps / 2, 20), 2), train->max_diverged);
     if (!train->max_diverged ||
-        !divergence_has_lasted(d, m->step < train->steps ? train->max_diverged : at_the_end))
+        !divergence_has_lasted(d,
+                               m->step < train->steps ? train->max_diverged : limit_at_last_step))
         return true;
     error_set(
         error, ERROR_RUN,
@@ -164,8 +170,10 @@ static bool check_divergence(Trainer *trainer, const StepMetrics *m, Error *erro
     return fail_diverged(trainer, last_good_step(&trainer->progress), error);
 }
 
-// No later training step would reveal that the last update broke the weights. So without validation
-// data, the loss on the next training sequence is checked before the final save.
+// Computes the validation loss if it is due, and stops the run if that loss shows divergence. The
+// run's last update may break the weights, and no training step follows to reveal it. If there is
+// no validation data, the loss on the next training sequence is therefore checked before the final
+// save.
 static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
@@ -190,8 +198,9 @@ static bool validate(Trainer *trainer, StepMetrics *m, Error *error) {
     return fail_diverged(trainer, min_i64(m->step - 1, last_good_step(&trainer->progress)), error);
 }
 
-// A checkpoint is due every checkpoint.every steps, and at each new best validation loss. It is put
-// off after a skipped or high-loss step, so that bad weights do not displace good checkpoints.
+// A checkpoint is due every checkpoint.every steps, and at each new best validation loss. The save
+// is postponed after a skipped or high-loss step, so that good checkpoints are not pruned in favor
+// of bad weights. This never saves the job's last step, which trainer_finish() saves.
 static void save_if_due(Trainer *trainer, const StepMetrics *m) {
     const Recipe *recipe = trainer->recipe;
     TrainProgress *progress = &trainer->progress;
@@ -216,7 +225,8 @@ bool trainer_step(Trainer *trainer, StepMetrics *m, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Dataset *dataset = &trainer->dataset;
     *m = train_step(trainer);
-    // Expert loads are counted in the backward pass, which the indexer's warm-up skips.
+    // Expert loads are counted in the MoE layers' backward pass, which does not run during the
+    // warm-up of the DSA indexer.
     if (is_due(m->step, recipe->log.expert_load_every) && recipe_has_experts(recipe) &&
         dsa_phase_at(&recipe->engine, m->step) != PHASE_INDEXER_WARMUP) {
         m->moe_layers = model_expert_loads(&trainer->engine.model, trainer->expert_load);

@@ -28,12 +28,12 @@ typedef struct {
     int64_t *expert_load; // [moe_layers, experts]: the tokens routed to each in the last step
 } Trainer;
 
-// Checks every input, then starts the run or resumes it. Bad input leaves nothing behind and
-// changes nothing. Close the trainer whether or not this succeeds.
+// Checks every input, then starts the run or resumes it. If an input is bad, no file is created or
+// changed. Close the trainer whether or not this succeeds.
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error);
 void trainer_close(Trainer *trainer);
 
-// Runs one step, with its validation and checkpoint if they are due.
+// Runs one training step, and then validates and saves a checkpoint if either is due.
 bool trainer_step(Trainer *trainer, StepMetrics *metrics, Error *error);
 
 // Saves the current step synchronously, unless it is already saved or checkpoints are off.

@@ -53,7 +53,8 @@ static bool keep_if_best(void *context, json_t *line, Error *error) {
 }
 
 // Searches the metrics for the `saved` step with the lowest validation loss. This is needed only if
-// the checkpoint records no best step (recipe version 1), or if that step has since been removed.
+// the checkpoint records no best step, as in runs whose recipe has version 1, or if the best step's
+// checkpoint has since been removed.
 static bool find_best(Trainer *trainer, const IntegerList *saved, Error *error) {
     TrainProgress *progress = &trainer->progress;
     Comm *comm = &trainer->job->comm;
@@ -88,16 +89,17 @@ static bool start_or_resume(Trainer *trainer, InitialWeights *initial, Error *er
     return ok;
 }
 
-// Rank 0 claims and writes the run folder, only after every other check has passed.
-static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
+// Locks the run folder and writes the run's first files. Rank 0 calls this only after every other
+// check has passed. `existed` says whether the folder existed when this job started.
+static bool initialize_run_folder(Trainer *trainer, bool existed, Error *error) {
     const Recipe *recipe = trainer->recipe;
     RunFolder *folder = &trainer->folder;
-    bool was_taken = false;
+    bool has_other_run = false;
     if (!run_folder_claim(folder, recipe, trainer->notes, error) ||
         !run_folder_is_ours(folder, error) ||
-        (!existed && !path_find(folder->checkpoints, &was_taken, error)))
+        (!existed && !path_find(folder->checkpoints, &has_other_run, error)))
         return false;
-    if (was_taken)
+    if (has_other_run)
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
     if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every)
@@ -119,6 +121,8 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
            store_prune(folder->checkpoints, (Retention){0}, folder->lease, error);
 }
 
+// Checks that all hosts share the run folder. A new run also writes its base/ folder, which holds
+// what the checkpoints omit, such as the tokenizer and the frozen weights.
 static bool prepare_to_save(Trainer *trainer, const InitialWeights *initial, Error *error) {
     const Recipe *recipe = trainer->recipe;
     const Tokenizer *tokenizer = trainer->dataset.tokenizer;
@@ -134,8 +138,9 @@ static bool prepare_to_save(Trainer *trainer, const InitialWeights *initial, Err
             base_write(&base, &trainer->job->comm, trainer->notes, error));
 }
 
-// Reports a broken mount as a run failure, which launchers restart. Otherwise every file would seem
-// to be missing, which counts as bad input and is not restarted.
+// Looks up each input path, so that a broken mount is reported as a failure of the run (ERROR_RUN),
+// after which a launcher restarts the job. Without this check, the files would seem to be missing.
+// That counts as bad input, and a launcher does not restart a job with bad input.
 static bool check_storage(const DataSettings *data, Error *error) {
     bool exists, ok = (!data->tokenizer || path_find(data->tokenizer, &exists, error)) &&
                       (!data->cache || path_find(data->cache, &exists, error));
@@ -156,7 +161,8 @@ static bool find_mtp(void *found, WeightSource *source, Error *error) {
     return true;
 }
 
-// A config may declare MTP layers that its weights do not have, since transformers saves none.
+// Turns off multi-token prediction (MTP) if it is on only by default and the weights have no MTP
+// layer. That happens because transformers saves no MTP weights, even if the config declares them.
 static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *error) {
     if (!recipe_tunes_mtp_by_default(recipe))
         return true;
@@ -179,7 +185,9 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
     const Notes *notes = trainer->notes;
     const ParallelSettings *p = &recipe->parallel;
     Backend backend;
-    // If only some ranks found an existing run, check first that all hosts share `out`.
+    // If only some ranks found an existing run, the hosts probably do not share the folder `out`.
+    // That is checked first, since job_prepare() might report it only as a difference between the
+    // ranks' recipes.
     if ((comm_all_reduce_max(&job->comm, recipe->is_resumed) > 0 &&
          comm_all_reduce_max(&job->comm, !recipe->is_resumed) > 0 &&
          !run_folder_check_shared(job, recipe->out, error)) ||
@@ -224,7 +232,8 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                     error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
         start_or_resume(trainer, &initial, error) &&
-        comm_all_ok(&job->comm, !job_is_rank_zero(job) || take_over_folder(trainer, existed, error),
+        comm_all_ok(&job->comm,
+                    !job_is_rank_zero(job) || initialize_run_folder(trainer, existed, error),
                     error) &&
         (!recipe->checkpoint.every || prepare_to_save(trainer, &initial, error));
     initial_weights_close(&initial);
