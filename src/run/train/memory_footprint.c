@@ -86,7 +86,7 @@ static bool fail_too_large(const Engine *engine, int64_t left, int ranks, Error 
         state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
         : ranks > 1 ? "shard it further (parallel.pp, .ep, .tp, .shard), use a smaller "
                       "optimizer.state, or shrink the model"
-        : engine->settings->model.n_routed_experts
+        : recipe_has_experts(recipe_of(engine->settings))
             ? "shrink the model (model.num_hidden_layers, model.n_routed_experts, "
               "model.hidden_size), or use optimizer.state=lean with one micro-batch"
             : "shrink the model (model.num_hidden_layers, model.hidden_size), or use "

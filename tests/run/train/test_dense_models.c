@@ -1,0 +1,41 @@
+// The trainer's metrics and advice mention experts only if the model has an MoE layer.
+#include "support/process.h"
+#include "support/rig.h"
+
+#define TRAIN "train data.mock=true train.threads=1 train.seq_len=8 train.steps=1 "
+
+static const struct {
+    const char *settings;
+    bool has_experts;
+} MODELS[] = {
+    {"model.config=" FIXTURES "/llama/config.json", false},
+    {"model.config=" FIXTURES "/qwen3_moe/config.json", true},
+    // This config has n_routed_experts, but all of its layers are dense.
+    {"model.config=" FIXTURES "/glm4_moe/config.json model.first_k_dense_replace=99 loss.mtp=0",
+     false},
+};
+
+static void expert_loads_are_logged_only_with_experts(void **state) {
+    for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
+        run_moxie(0, TRAIN "%s log.expert_load_every=1 out=run%zu", MODELS[i].settings, i);
+        const char *metrics = run_moxie(0, "metrics run%zu", i);
+        CHECK((strstr(metrics, "expert_load") != NULL) == MODELS[i].has_experts, "%s", metrics);
+    }
+}
+
+static void fewer_experts_are_suggested_only_with_experts(void **state) {
+    for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
+        const char *output = run_moxie(
+            2, TRAIN "%s out=run model.hidden_size=1e6 model.vocab_size=1e6", MODELS[i].settings);
+        assert_contains(output, "shrink the model");
+        CHECK((strstr(output, "n_routed_experts") != NULL) == MODELS[i].has_experts, "%s", output);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(expert_loads_are_logged_only_with_experts),
+        TEST(fewer_experts_are_suggested_only_with_experts),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
