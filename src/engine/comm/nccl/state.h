@@ -31,18 +31,11 @@ typedef struct {
     atomic_int peer;   // the rank to blame if the exchange hangs
 } NcclLaunch;
 
-<<<<<<< .merge_file_pDZ4Uv
-// At most LAUNCH_RING exchanges can be in flight. It is large because the oldest is often a
-// pipeline receive, with all of a model chunk's exchanges queued behind it: two per FSDP-sharded
-// weight.
-enum { MAX_COMMUNICATORS = 18, LAUNCH_RING = 2048 };
-=======
 // The launches are kept in a ring buffer, so at most LAUNCH_RING exchanges can be in flight. The
 // ring is large because the oldest launch is often a pipeline receive, and all the exchanges of one
 // model chunk (a virtual pipeline stage) are queued behind it. With FSDP there are two of those for
 // each sharded weight.
-enum { MAX_COMMUNICATORS = 16, LAUNCH_RING = 2048 };
->>>>>>> .merge_file_36xGsQ
+enum { MAX_COMMUNICATORS = 18, LAUNCH_RING = 2048 };
 
 typedef struct {
     Transport transport;
