@@ -1,0 +1,190 @@
+#include "io/jinja/operators.h"
+
+#include <math.h>
+
+#include "io/jinja/loops.h"
+#include "io/jinja/printing.h"
+
+const char *const OPERATOR_SYMBOLS[OPERATOR_COUNT] = {
+    "+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "in", "not in"};
+
+static Value apply_to_floats(Operator operation, double a, double b) {
+    if (operation == OPERATOR_FLOOR_DIVIDE || operation == OPERATOR_MODULO) {
+        double rest = fmod(a, b);
+        rest = rest == 0 ? copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+        return value_float(operation == OPERATOR_MODULO ? rest : round((a - rest) / b));
+    }
+    return value_float(operation == OPERATOR_ADD        ? a + b
+                       : operation == OPERATOR_SUBTRACT ? a - b
+                       : operation == OPERATOR_MULTIPLY ? a * b
+                       : operation == OPERATOR_DIVIDE   ? a / b
+                                                        : pow(a, b));
+}
+
+static Value apply_to_integers(Jinja *j, Operator operation, __int128 a, __int128 b) {
+    __int128 result = 1;
+    if (operation == OPERATOR_POWER) {
+        jinja_spend(j, (size_t)min_i64((int64_t)b, INT32_MAX));
+        for (; b && result == (int64_t)result; b--)
+            result *= a;
+    } else if (operation == OPERATOR_FLOOR_DIVIDE || operation == OPERATOR_MODULO) {
+        const __int128 rest = (a % b + b) % b;
+        result = operation == OPERATOR_MODULO ? rest : (a - rest) / b;
+    } else {
+        result = operation == OPERATOR_ADD ? a + b : operation == OPERATOR_SUBTRACT ? a - b : a * b;
+    }
+    if (result != (int64_t)result)
+        jinja_fail(j, "integers of more than 64 bits are not supported");
+    return value_int((int64_t)result);
+}
+
+static bool is_sequence(Value v) {
+    return v.kind >= KIND_STRING && v.kind <= KIND_TUPLE;
+}
+
+static Value add_sequences(Jinja *j, Value a, Value b) {
+    if (a.kind == KIND_STRING) {
+        const bool is_markup = a.is_markup || b.is_markup;
+        const Value both[] = {is_markup ? str_escape(j, a) : a, is_markup ? str_escape(j, b) : b};
+        Value sum = jinja_join(j, both, 2);
+        sum.is_markup = is_markup;
+        return sum;
+    }
+    const size_t count = (size_t)a.size + b.size;
+    jinja_check_size(j, count);
+    Value *items = jinja_allocate(j, count * sizeof *items);
+    for (size_t i = 0; i < count; i++)
+        items[i] = i < a.size ? a.items[i] : b.items[i - a.size];
+    return value_sized(a.kind, items, count);
+}
+
+static Value repeat(Jinja *j, Value v, int64_t times) {
+    StringBuilder string = {0};
+    ListBuilder list = {0};
+    for (; v.size && times > 0; times--) {
+        jinja_spend(j, 1);
+        if (v.kind == KIND_STRING)
+            str_append(j, &string, v);
+        for (size_t i = 0; v.kind != KIND_STRING && i < v.size; i++)
+            list_append(j, &list, v.items[i]);
+    }
+    return v.kind == KIND_STRING ? str_built(string) : value_sized(v.kind, list.items, list.count);
+}
+
+static bool contains(Jinja *j, Value container, Value wanted) {
+    if (container.kind == KIND_STRING)
+        return str_find(j, container, expect_string(j, wanted), 0) >= 0;
+    if (container.kind == KIND_DICT)
+        return dict_find(j, container, wanted);
+    const Value items = value_items(j, container);
+    for (size_t i = 0; i < items.size; i++) {
+        if (!values_equal(j, items.items[i], wanted))
+            continue;
+        if (container.kind == KIND_GENERATOR)
+            *(Value *)container.object = jinja_list(items.items + i + 1, items.size - i - 1);
+        return true;
+    }
+    return false;
+}
+
+static bool holds(Jinja *j, Operator operation, Value a, Value b) {
+    if (operation <= OPERATOR_NOT_EQUAL)
+        return values_equal(j, a, b) == (operation == OPERATOR_EQUAL);
+    if (operation >= OPERATOR_IN)
+        return contains(j, b, a) == (operation == OPERATOR_IN);
+    const int order = values_compare(j, a, b);
+    return order < 0   ? operation <= OPERATOR_LESS_OR_EQUAL
+           : order > 0 ? operation >= OPERATOR_GREATER
+                       : operation == OPERATOR_LESS_OR_EQUAL || operation == OPERATOR_GREATER_OR_EQUAL;
+}
+
+Value operator_apply(Jinja *j, Operator operation, Value a, Value b) {
+    if (operation >= OPERATOR_EQUAL)
+        return value_bool(holds(j, operation, a, b));
+    if (value_is_number(a) && value_is_number(b)) {
+        if (operation >= OPERATOR_DIVIDE && operation <= OPERATOR_MODULO && !value_truth(b))
+            jinja_fail(j, "cannot divide by zero");
+        return value_is_integer(a) && value_is_integer(b) && operation != OPERATOR_DIVIDE &&
+                       (operation != OPERATOR_POWER || b.integer >= 0)
+                   ? apply_to_integers(j, operation, a.integer, b.integer)
+                   : apply_to_floats(operation, value_real(a), value_real(b));
+    }
+    if (operation == OPERATOR_ADD && a.kind == b.kind && is_sequence(a))
+        return add_sequences(j, a, b);
+    if (operation == OPERATOR_MULTIPLY && is_sequence(a) && value_is_integer(b))
+        return repeat(j, a, b.integer);
+    if (operation == OPERATOR_MULTIPLY && value_is_integer(a) && is_sequence(b))
+        return repeat(j, b, a.integer);
+    if (operation == OPERATOR_MODULO && a.kind == KIND_STRING)
+        return format_with_percent(j, a, b);
+    if (a.kind == KIND_UNDEFINED || b.kind == KIND_UNDEFINED)
+        value_refuse(j, "compute with", a.kind == KIND_UNDEFINED ? a : b);
+    jinja_fail(j, "cannot apply %s to %s and %s", OPERATOR_SYMBOLS[operation], value_type_name(a),
+               value_type_name(b));
+}
+
+Value value_attribute(Jinja *j, Value v, Value name, const Builtin *method) {
+    if (v.kind == KIND_UNDEFINED)
+        value_refuse(j, "read an attribute of", v);
+    if (method && (method = method_for(method, v)))
+        return method->call == method_that_mutates ? value_undefined(name)
+                                                   : function_value(j, method, v);
+    if (v.kind == KIND_LOOP)
+        return loop_attribute(j, v.object, name);
+    const Value dict = v.kind == KIND_NAMESPACE ? dict_built(*(DictBuilder *)v.object) : v;
+    const Value *found = dict.kind == KIND_DICT ? dict_find(j, dict, name) : NULL;
+    return found ? *found : value_undefined(name);
+}
+
+Value value_item(Jinja *j, Value v, Value key) {
+    if (v.kind == KIND_UNDEFINED)
+        value_refuse(j, "read an item of", v);
+    const bool is_key = v.kind == KIND_DICT && key.kind != KIND_LIST && key.kind != KIND_DICT;
+    const Value *found = is_key ? dict_find(j, v, key) : NULL;
+    if (found)
+        return *found;
+    if (key.kind == KIND_STRING)
+        return value_attribute(j, v, key, method_named(key));
+    if (!value_is_integer(key) || v.kind < KIND_STRING || v.kind > KIND_RANGE)
+        return value_undefined(key);
+    const int64_t length = (int64_t)value_length(j, v),
+                  index = key.integer < 0 ? key.integer + length : key.integer;
+    if (index < 0 || index >= length)
+        return value_undefined(key);
+    return v.kind == KIND_STRING ? value_slice(j, v, value_int(index), value_int(index + 1), NONE)
+                                 : v.items[index];
+}
+
+static int64_t slice_bound(Jinja *j, Value bound, int64_t length, int64_t step, bool is_start) {
+    const int64_t lowest = step < 0 ? -1 : 0, highest = lowest + length;
+    if (bound.kind == KIND_NONE)
+        return is_start == (step > 0) ? lowest : highest;
+    const int64_t index = expect_integer(j, bound);
+    return max_i64(lowest, min_i64(index < 0 ? index + length : index, highest));
+}
+
+Value value_slice(Jinja *j, Value v, Value start, Value stop, Value step) {
+    if (v.kind < KIND_STRING || v.kind > KIND_RANGE)
+        value_refuse(j, "slice", v);
+    const int64_t stride = step.kind == KIND_NONE
+                               ? 1
+                               : max_i64(-INT32_MAX, min_i64(expect_integer(j, step), INT32_MAX));
+    if (!stride)
+        jinja_fail(j, "the step of a slice cannot be zero");
+    const int64_t length = (int64_t)value_length(j, v),
+                  first = slice_bound(j, start, length, stride, true),
+                  end = slice_bound(j, stop, length, stride, false);
+    if (stride == 1) {
+        const size_t count = (size_t)max_i64(0, end - first);
+        if (v.kind != KIND_STRING)
+            return value_sized(v.kind, count ? v.items + first : NULL, count);
+        const Value rest = str_part(v, str_position(j, v, (size_t)first), v.size);
+        return str_part(rest, 0, str_position(j, rest, count));
+    }
+    const Value items = value_items(j, v);
+    ListBuilder taken = {0};
+    for (int64_t i = first; stride > 0 ? i < end : i > end; i += stride)
+        list_append(j, &taken, items.items[i]);
+    return v.kind == KIND_STRING ? jinja_join(j, taken.items, taken.count)
+                                 : value_sized(v.kind, taken.items, taken.count);
+}

@@ -1,0 +1,54 @@
+// Python's str, on UTF-8 text whose bytes keep their origins. Positions count bytes.
+#pragma once
+
+#include "io/jinja/values.h"
+
+static inline Value str_with_origin(const char *bytes, size_t size, JinjaOrigin origin) {
+    Value string = value_sized(KIND_STRING, bytes, size);
+    string.origin = origin;
+    return string;
+}
+
+static inline Value str_part(Value string, size_t first, size_t end) {
+    string.bytes += first;
+    string.size = (end - first) & JINJA_MAX_SIZE;
+    return string;
+}
+
+static inline JinjaOrigin str_origin(Value string, size_t at) {
+    return string.is_mixed ? (JinjaOrigin)string.bytes[string.origin + at]
+                           : (JinjaOrigin)string.origin;
+}
+
+void str_reserve(Jinja *j, StringBuilder *builder, size_t more);
+void str_append(Jinja *j, StringBuilder *builder, Value string);
+void str_append_text(Jinja *j, StringBuilder *builder, const char *text, JinjaOrigin origin);
+void str_append_character(Jinja *j, StringBuilder *builder, uint32_t character, JinjaOrigin origin);
+Value str_built(StringBuilder builder);
+
+// Returns the character at `*at`, and moves `*at` past it.
+uint32_t str_next(Value string, size_t *at);
+size_t str_previous(Value string, size_t at); // the start of the character before `at`
+
+size_t str_length(Jinja *j, Value string);                   // in characters
+size_t str_position(Jinja *j, Value string, size_t index); // of a character, or the size
+
+// These return the position of the first or the last occurrence, or -1.
+int64_t str_find(Jinja *j, Value string, Value wanted, size_t from);
+int64_t str_find_last(Jinja *j, Value string, Value wanted);
+
+// `characters` is a string, or none or undefined for white space.
+typedef enum { STRIP_LEFT = 1, STRIP_RIGHT = 2, STRIP_BOTH = 3 } StripSides;
+Value str_strip(Jinja *j, Value string, Value characters, StripSides sides);
+
+// A negative `limit` is no limit. `separator` is like `characters` above.
+Value str_split(Jinja *j, Value string, Value separator, int64_t limit, bool from_right);
+Value str_split_lines(Jinja *j, Value string, bool keeps_ends);
+Value str_replace(Jinja *j, Value string, Value old, Value new, int64_t limit);
+
+// Returns markup, with the characters that are special in HTML escaped unless it is markup already.
+Value str_escape(Jinja *j, Value string);
+
+typedef enum { CASE_LOWER, CASE_UPPER, CASE_CAPITALIZED, CASE_TITLE } LetterCase;
+Value str_in_case(Jinja *j, Value string, LetterCase letter_case);
+bool str_has_case(Jinja *j, Value string, LetterCase lower_or_upper); // islower() and isupper()
