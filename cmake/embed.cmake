@@ -1,5 +1,5 @@
-# Writes OUTPUT, a C file that embeds ROOT's presets, recipes, hardware profiles and assets in the
-# tables that config/shipped.h declares.
+# Writes OUTPUT, a C file that embeds ROOT's presets, recipes, hardware profiles, chat templates
+# and assets in the tables that config/shipped.h declares.
 set(source "#include \"config/shipped.h\"\n")
 function(embed table pattern name_part)
   file(GLOB paths "${ROOT}/${pattern}")
@@ -16,5 +16,6 @@ endfunction()
 embed(PRESETS presets/*.yaml NAME_WLE)
 embed(RECIPES recipes/*.yaml NAME_WLE)
 embed(HARDWARE hardware/*.yaml NAME_WLE)
+embed(CHAT_TEMPLATES src/io/chat/templates/*.jinja NAME_WLE)
 embed(ASSETS src/tools/*/assets/* NAME)
 file(WRITE "${OUTPUT}" "${source}")

@@ -1,120 +1,179 @@
-#include "io/chat/chat.h"
-
+// Turns a conversation into samples, in which each reply follows the prompt that serving gives it.
 #include <stdlib.h>
-#include <strings.h>
 
-#include "io/chat/format.h"
-#include "io/tokenizer/internal.h"
+#include "io/chat/replies.h"
+#include "io/chat/samples.h"
 
-const ChatFormat *const CHAT_FORMATS[] = {
-    &GLM_5_CHAT,         &GLM_5_1_CHAT,       &GLM_5_2_CHAT, &DEEPSEEK_V3_CHAT,
-    &DEEPSEEK_V3_1_CHAT, &DEEPSEEK_V3_2_CHAT, &CHATML_CHAT,  NULL};
+typedef struct ChatWorkspace {
+    Jinja *jinja;
+    SampleBuilder samples;
+    RenderedBuffer reply;
+} ChatWorkspace;
 
-static bool has_token(const Tokenizer *tokenizer, const char *text) {
-    return tokenizer_added_token(tokenizer, text) != NO_TOKEN;
-}
-
-// The next three functions guess the format. `template` is empty unless data.version is 1.
-static const ChatFormat *named_on_first_line(const char *template) {
-    for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
-        if (strncmp(template, (*format)->template, strcspn((*format)->template, "\n")) == 0)
-            return *format;
-    return NULL;
-}
-
-static const ChatFormat *glm_format(const char *template) {
-    if (strstr(template, "Reasoning Effort"))
-        return &GLM_5_2_CHAT;
-    const bool is_glm_5 = strstr(template, "<arg_key>") && !strstr(template, "defer_loading");
-    return is_glm_5 ? &GLM_5_CHAT : &GLM_5_1_CHAT;
-}
-
-// R1 has V3.1's thinking tokens, but uses V3's format, with tool arguments in a ```json block.
-static const ChatFormat *deepseek_format(const Tokenizer *tokenizer, const char *template) {
-    if (has_token(tokenizer, "｜DSML｜"))
-        return &DEEPSEEK_V3_2_CHAT;
-    const bool has_modes = has_token(tokenizer, "</think>") && !strstr(template, "```json");
-    return has_modes ? &DEEPSEEK_V3_1_CHAT : &DEEPSEEK_V3_CHAT;
-}
-
-// Reports an unknown format name, or an unknown chat template if `name` is NULL.
-static const ChatFormat *refuse(const char *name, Error *error) {
-    StringList names = {0};
-    for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
-        string_list_add(&names, (*format)->name);
-    char *choices = string_list_join(&names, ", ");
-    if (name)
-        error_set(error, ERROR_INPUT, "data.chat: '%s' is not one of auto, glm, deepseek, %s", name,
-                  choices);
-    else
-        error_set(error, ERROR_INPUT,
-                  "Moxie does not know the tokenizer's chat template, and cannot run it; to use a "
-                  "built-in chat format instead, set data.chat=NAME, where NAME is one of %s",
-                  choices);
-    free(choices);
-    string_list_free(&names);
-    return NULL;
-}
-
-const ChatFormat *chat_format_find(const char *name, const Tokenizer *tokenizer, Error *error) {
-    for (const ChatFormat *const *format = CHAT_FORMATS; *format; format++)
-        if (strcasecmp(name, (*format)->name) == 0)
-            return *format;
-    const bool is_auto = strcasecmp(name, "auto") == 0;
-    const bool says_glm = strcasecmp(name, "glm") == 0;
-    const bool says_deepseek = strcasecmp(name, "deepseek") == 0;
-    if (!is_auto && !says_glm && !says_deepseek)
-        return refuse(name, error);
-
-    const json_t *templates = tokenizer->files.templates,
-                 *text = json_object_get(templates, "default");
-    const bool guesses = tokenizer->guesses_template;
-    const char *template = guesses && text ? json_string_value(text) : "";
-    const ChatFormat *known =
-        guesses ? named_on_first_line(template) : format_of_templates(templates);
-    if (known && (is_auto || strncasecmp(known->name, name, strlen(name)) == 0))
-        return known;
-
-    // A family name such as "glm" does not say which version an unknown template is.
-    const bool has_glm = has_token(tokenizer, "[gMASK]") || has_token(tokenizer, "<|observation|>");
-    const bool has_deepseek = has_token(tokenizer, "<｜Assistant｜>");
-    if (!guesses && !known && json_object_size(templates) &&
-        (is_auto || (says_glm ? has_glm : has_deepseek)))
-        return refuse(NULL, error);
-    if (says_glm || (is_auto && has_glm))
-        return glm_format(template);
-    if (says_deepseek || has_deepseek)
-        return deepseek_format(tokenizer, template);
-    return !*template || strstr(template, "<|im_start|>") ? &CHATML_CHAT : refuse(NULL, error);
-}
-
-const char *chat_format_name(const ChatFormat *format) {
-    return format->name;
-}
-
-const char *const *chat_stops(const ChatFormat *format) {
-    return format->stops;
-}
-
-const char *chat_template(const ChatFormat *format) {
-    return format->template;
-}
+typedef struct {
+    const ChatFormat *format;
+    const Chat *chat;
+    Renderer renderer;
+    ChatWorkspace *workspace;
+    Error *error;
+} Encoding;
 
 void conversation_free(Conversation *conversation) {
+    ChatWorkspace *workspace = conversation->workspace;
+    if (workspace) {
+        jinja_free(workspace->jinja);
+        samples_free(&workspace->samples);
+        rendered_buffer_free(&workspace->reply);
+    }
+    free(workspace);
     tokens_free(&conversation->tokens);
     free(conversation->loss_mask);
+    free(conversation->ends);
     *conversation = (Conversation){0};
+}
+
+static bool render(Encoding *e, RenderRequest request, JinjaOutput *output) {
+    return renderer_run(&e->renderer, request, output, e->error) ||
+           fail_within(e->error, "the chat template");
+}
+
+// Whether thinking is on for the reply at `index`. The replies between two user messages share a
+// mode. A shipped template applies the line's own mode only after the last user message.
+static bool thinks_at(const Encoding *e, size_t index) {
+    const Chat *chat = e->chat;
+    while (index && role_at(chat, index - 1) != ROLE_USER)
+        index--;
+    for (; index < chat->read_count && chat->messages[index].role != ROLE_USER; index++)
+        if (chat->messages[index].reasoning.bytes)
+            return true;
+    return e->format->shipped ? index == chat->read_count && chat->thinks : chat->asks_to_think;
+}
+
+static bool encode_prompt(Encoding *e) {
+    const size_t count = e->chat->count;
+    JinjaOutput prompt;
+    return render(e, (RenderRequest){count, true, thinks_at(e, count)}, &prompt) &&
+           (e->format->shipped ||
+            prompt_check(&e->renderer, count, rendered_of(prompt), e->error)) &&
+           samples_add_prompt(&e->workspace->samples, rendered_of(prompt), e->error);
+}
+
+// Appends what the template writes after the last reply's stop, if `whole` continues the sample.
+static bool add_remainder(Encoding *e, Rendered whole) {
+    SampleBuilder *samples = &e->workspace->samples;
+    const Rendered done = rendered_buffer_text(&samples->text);
+    return whole.size <= done.size || rendered_common_prefix(done, whole) < done.size ||
+           samples_append(samples, rendered_from(whole, done.size), false, e->error);
+}
+
+static bool add_reply(Encoding *e, size_t index) {
+    ChatWorkspace *w = e->workspace;
+    const bool thinks = thinks_at(e, index);
+    JinjaOutput prompt, whole;
+    return render(e, (RenderRequest){index, true, thinks}, &prompt) &&
+           (e->format->shipped ||
+            prompt_check(&e->renderer, index, rendered_of(prompt), e->error)) &&
+           render(e, (RenderRequest){index + 1, false, thinks, index + 1}, &whole) &&
+           (reply_find(e->format, &e->renderer, index, rendered_of(prompt), rendered_of(whole),
+                       &w->reply, e->error) ||
+            fail_within(e->error, "message %zu", index + 1)) &&
+           samples_add_prompt(&w->samples, rendered_of(prompt), e->error) &&
+           samples_append(&w->samples, rendered_buffer_text(&w->reply), true, e->error) &&
+           (index + 1 < e->chat->count || add_remainder(e, rendered_of(whole)));
+}
+
+// Any template may render earlier turns differently once more follow, so it runs twice for each
+// reply: without the reply, which gives the prompt, and with it.
+static bool encode_by_reply(Encoding *e) {
+    const size_t count = e->chat->count;
+    const JinjaMark mark = jinja_mark(e->workspace->jinja);
+    for (size_t i = 0; i < count; i++) {
+        if (e->chat->messages[i].has_loss && !add_reply(e, i))
+            return false;
+        jinja_release(e->workspace->jinja, mark);
+    }
+    JinjaOutput whole;
+    return e->chat->messages[count - 1].has_loss ||
+           (render(e, (RenderRequest){count, false, thinks_at(e, count - 1)}, &whole) &&
+            add_remainder(e, rendered_of(whole)));
+}
+
+// A shipped template only appends as a conversation grows, unless the thinking mode changes or a
+// system message comes late. One rendering then holds every prompt.
+static bool renders_in_order(const Chat *chat) {
+    for (size_t i = 0; i < chat->count; i++) {
+        const ChatMessage *m = &chat->messages[i];
+        const ChatRole previous = role_at(chat, i - 1);
+        if (m->role == ROLE_SYSTEM
+                ? i && previous != ROLE_SYSTEM
+                : m->role == ROLE_ASSISTANT &&
+                      (previous == ROLE_ASSISTANT || (m->reasoning.bytes != NULL) != chat->thinks))
+            return false;
+    }
+    return true;
+}
+
+// Renders once, and takes the replies from a shipped template's {% generation %} blocks.
+static bool encode_by_generation(Encoding *e) {
+    const Chat *chat = e->chat;
+    SampleBuilder *samples = &e->workspace->samples;
+    JinjaOutput output;
+    if (!render(e, (RenderRequest){chat->count, chat->is_prompt, chat->thinks}, &output))
+        return false;
+    const Rendered whole = rendered_of(output);
+    size_t done = 0;
+    bool ok = true;
+    for (size_t i = 0, replies = 0; ok && i < chat->count; i++) {
+        if (chat->messages[i].role != ROLE_ASSISTANT)
+            continue;
+        const bool has_loss = chat->messages[i].has_loss;
+        const Range range = output.generations[replies++];
+        const size_t first = (size_t)range.first, end = (size_t)range_end(range);
+        if (e->format->is_version_1)
+            ok =
+                samples_append_alone(samples, rendered_part(whole, done, first), false, e->error) &&
+                samples_append_alone(samples, rendered_part(whole, first, end), has_loss, e->error);
+        else if (has_loss)
+            ok = samples_add_prompt(samples, rendered_part(whole, 0, first), e->error) &&
+                 samples_append(samples, rendered_part(whole, first, end), true, e->error);
+        done = end;
+    }
+    return ok && (e->format->is_version_1
+                      ? samples_append_alone(samples, rendered_from(whole, done), false, e->error)
+                      : add_remainder(e, whole));
+}
+
+static bool encode(Encoding *e, const ChatTemplate *template) {
+    const ChatFormat *format = e->format;
+    const Chat *chat = e->chat;
+    if (chat->asks_to_think && !template->thinking_switch && !template->has_think_tags)
+        return fail_input(e->error,
+                          "`enable_thinking` is true, but this chat format has no thinking mode");
+    if (!renderer_open(&e->renderer, e->workspace->jinja, format, template, chat, e->error))
+        return false;
+    if (format->is_version_1 || (format->shipped && !chat->is_prompt && renders_in_order(chat)))
+        return encode_by_generation(e);
+    return chat->is_prompt ? encode_prompt(e) : encode_by_reply(e);
 }
 
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error) {
+    if (!out->workspace) {
+        out->workspace = allocate(1, sizeof *out->workspace);
+        out->workspace->jinja = jinja_create();
+    }
+    samples_begin(&out->workspace->samples, &format->markers, encoder, out);
+    const ChatTemplate *template =
+        format->for_tools.text && chat_has_tools(example) ? &format->for_tools : &format->plain;
+    const ThinkingControls controls = format->shipped ? format->shipped->controls
+                                      : template->has_think_tags
+                                          ? CONTROLS_OF_TEMPLATE
+                                          : CONTROLS_OF_TEMPLATE_WITHOUT_TAGS;
     Chat chat;
-    Rendering rendering = {.markers = format->markers};
-    out->tokens.count = 0;
-    const bool ok = chat_read(example, format->controls, is_prompt, &chat, error) &&
-                    format->write(&chat, format->version, &rendering, error) &&
-                    rendering_encode(&rendering, encoder, &out->tokens, &out->loss_mask, error);
-    rendering_free(&rendering);
+    const bool ok =
+        chat_read(example, controls, is_prompt, &chat, error) &&
+        encode(&(Encoding){format, &chat, .workspace = out->workspace, error}, template);
+    samples_end(&out->workspace->samples);
     chat_free(&chat);
     return ok;
 }

@@ -1,63 +1,46 @@
-// The interface of a chat format. Each family's file has a C renderer and a matching Jinja
-// template.
+// The ChatFormat struct, for use within io/chat.
 #pragma once
 
-#include "io/chat/rendering.h"
+#include "io/chat/chat.h"
+#include "io/chat/shipped_templates.h"
+#include "io/jinja/jinja.h"
 
-typedef struct ChatFormat {
-    const char *name;
-    const char *const *markers; // special tokens that delimit turns; each starts with < or [
-    const char *const *stops;
-    const char *template;
-    ThinkingControls controls;
-    int version; // the version within the family, passed to `write`
-    bool (*write)(const Chat *chat, int version, Rendering *out, Error *error);
-} ChatFormat;
+#define THINK_OPEN "<think>"
+#define THINK_CLOSE "</think>"
 
-extern const ChatFormat GLM_5_CHAT, GLM_5_1_CHAT, GLM_5_2_CHAT;
-extern const ChatFormat DEEPSEEK_V3_CHAT, DEEPSEEK_V3_1_CHAT, DEEPSEEK_V3_2_CHAT;
-extern const ChatFormat CHATML_CHAT;
-extern const ChatFormat *const CHAT_FORMATS[]; // all formats, ending with NULL
+// One Jinja template, and the shape of messages that it takes.
+typedef struct {
+    const char *text;
+    JinjaTemplate *compiled;
+    const char *thinking_switch; // the variable that turns thinking on and off, or NULL
+    bool has_developer_role;
+    bool has_think_tags;
+    bool needs_parts;        // `content` must be a list of parts
+    bool needs_null_content; // a reply that only calls tools must have none as its `content`
+    bool takes_object_arguments, takes_string_arguments;
+} ChatTemplate;
 
-// Returns the format that matches a tokenizer's chat templates (keyed by name), or NULL if unknown.
-const ChatFormat *format_of_templates(const json_t *templates);
+// Special tokens that only the template may write.
+typedef struct {
+    StringList texts;
+    bool starts[256]; // starts[b] is true if some marker starts with byte b
+    Tokens ids;       // of those that are added tokens
+} Markers;
 
-// The text that introduces the list of tools, in both GLM and Qwen.
-#define TOOLS_HEADING                                                                \
-    "# Tools\n\nYou may call one or more functions to assist with the user query.\n" \
-    "\nYou are provided with function signatures within <tools></tools> XML tags:\n<tools>\n"
+struct ChatFormat {
+    char *name;
+    const ShippedTemplate *shipped; // or NULL
+    bool is_version_1;              // it tokenizes as the first release did
+    json_t *texts;                  // the templates by name, as a tokenizer stores them
+    json_t *special_tokens;         // variables such as bos_token
+    ChatTemplate plain, for_tools;  // `for_tools` is zero unless there is a template named tool_use
+    Markers markers;
+    StringList stops; // `items` ends with NULL
 
-// The start of every template. It does in Jinja what chat_read() does in C, and sets `chat.turns`
-// and `chat.thinks`. Every tag trims the whitespace before it.
-#define JINJA_READ_CHAT(name, has_modes)                                                     \
-    "{#- Moxie's chat format: " name " #}\n"                                                 \
-    "{%- set has_modes = " has_modes " %}\n"                                                 \
-    "{%- set chat = namespace(turns=[], thinks=false) %}\n"                                  \
-    "{%- for message in messages %}\n"                                                       \
-    "  {%- set role = message.role | lower %}\n"                                             \
-    "  {%- if role not in ['system', 'user', 'assistant', 'tool'] %}\n"                      \
-    "    {{- raise_exception('unknown role: ' ~ message.role) }}\n"                          \
-    "  {%- endif %}\n"                                                                       \
-    "  {%- set turn = namespace(content='', reasoning=message.reasoning_content "            \
-    "or message.reasoning or message.thinking or none) %}\n"                                 \
-    "  {%- for part in ([message.content] if message.content is string "                     \
-    "else message.content or []) %}\n"                                                       \
-    "    {%- if part is not string and part.text is not string %}\n"                         \
-    "      {{- raise_exception('only text parts are supported') }}\n"                        \
-    "    {%- endif %}\n"                                                                     \
-    "    {%- set turn.content = turn.content + (part if part is string else part.text) %}\n" \
-    "  {%- endfor %}\n"                                                                      \
-    "  {%- if has_modes and role == 'assistant' and turn.reasoning is none "                 \
-    "and '</think>' in turn.content %}\n"                                                    \
-    "    {%- set head, tail = turn.content.split('</think>', 1) %}\n"                        \
-    "    {%- set turn.reasoning = head.split('<think>', 1)[1] "                              \
-    "if head.strip().startswith('<think>') else head %}\n"                                   \
-    "    {%- set turn.content = tail %}\n"                                                   \
-    "  {%- endif %}\n"                                                                       \
-    "  {%- set chat.thinks = chat.thinks or turn.reasoning is not none %}\n"                 \
-    "  {%- set chat.turns = chat.turns + [{'role': role, 'content': turn.content, "          \
-    "'reasoning': turn.reasoning, 'calls': message.tool_calls or []}] %}\n"                  \
-    "{%- endfor %}\n"                                                                        \
-    "{%- for choice in [enable_thinking, thinking] if choice is boolean %}\n"                \
-    "  {%- set chat.thinks = choice %}\n"                                                    \
-    "{%- endfor %}\n"
+    // If the template writes no stop after the last reply, these are the texts to append, up to the
+    // end of a stop. Otherwise they are NULL.
+    char *ending, *ending_before_tool;
+};
+
+// Finds out the rest of a format by rendering small conversations with its compiled templates.
+bool format_probe(ChatFormat *format, const Tokenizer *tokenizer, Error *error);

@@ -4,8 +4,11 @@
 #include <strings.h>
 
 #include "base/bytes.h"
+#include "base/json.h"
+#include "base/utf8.h"
+#include "io/jinja/jinja.h"
 
-static const char *const ROLES[] = {"system", "user", "assistant", "tool"};
+const char *const ROLE_NAMES[ROLE_NONE] = {"system", "user", "assistant", "tool"};
 
 // No format renders these keys. From data.version 2 on, chat_normalize() handles them earlier.
 static const char *const UNRENDERED_IN_MESSAGE[] = {"function_call", "refusal", "audio", "images",
@@ -13,20 +16,14 @@ static const char *const UNRENDERED_IN_MESSAGE[] = {"function_call", "refusal", 
 static const char *const UNRENDERED_IN_LINE[] = {"system", "functions", "image", "images",
                                                  "videos", "audios",    NULL};
 
-static const char *const SPACES[] = {" ",        "\t",     "\n",     "\v",     "\f",     "\r",
-                                     "\x1c",     "\x1d",   "\x1e",   "\x1f",   "\u00a0", "\u1680",
-                                     "\xc2\x85", "\u2000", "\u2001", "\u2002", "\u2003", "\u2004",
-                                     "\u2005",   "\u2006", "\u2007", "\u2008", "\u2009", "\u200a",
-                                     "\u2028",   "\u2029", "\u202f", "\u205f", "\u3000"};
-
 static size_t size_of_space(StringView view, bool at_end) {
-    for (size_t i = 0; i < COUNT_OF(SPACES); i++) {
-        const size_t size = strlen(SPACES[i]);
-        if (size <= view.size &&
-            memcmp(view.bytes + (at_end ? view.size - size : 0), SPACES[i], size) == 0)
-            return size;
-    }
-    return 0;
+    size_t first = at_end && view.size ? view.size - 1 : 0;
+    while (first && (view.bytes[first] & 0xC0) == 0x80)
+        first--;
+    uint32_t character;
+    const size_t size =
+        view.size ? utf8_read(view.bytes + first, view.size - first, &character) : 0;
+    return size && is_python_space(character) ? size : 0;
 }
 
 static StringView view_from(StringView view, const char *start) {
@@ -73,6 +70,10 @@ static bool type_is(const json_t *object, const char *wanted, Error *error) {
 
 bool chat_is_example(const json_t *line) {
     return field(line, "messages") || (field(line, "prompt") && field(line, "completion"));
+}
+
+bool chat_has_tools(const json_t *line) {
+    return filled_field(line, "tools") && !json_string_is(line, "tools", "[]");
 }
 
 const json_t *function_of(const json_t *entry) {
@@ -124,14 +125,18 @@ static bool read_content(const json_t *content, Chat *chat, StringView *view, Er
     return ok;
 }
 
-static bool read_role(const json_t *object, ChatRole *role, Error *error) {
+static bool read_role(const json_t *object, ChatMessage *message, Error *error) {
+    ChatRole *role = &message->role;
     const char *name = json_string_value(field(object, "role"));
     if (!name)
         return fail_input(error, "expected an object with `role` and `content`");
+    message->is_developer = strcasecmp(name, "developer") == 0;
+    name = message->is_developer ? "system" : name;
     for (*role = 0; *role < ROLE_NONE; ++*role)
-        if (strcasecmp(name, ROLES[*role]) == 0)
+        if (strcasecmp(name, ROLE_NAMES[*role]) == 0)
             return true;
-    return fail_input(error, "the role is '%s', not system, user, assistant or tool", name);
+    return fail_input(error, "the role is '%s', not system, developer, user, assistant or tool",
+                      name);
 }
 
 static bool read_weight(const json_t *weight, ChatMessage *message, Error *error) {
@@ -183,8 +188,8 @@ static bool read_reasoning(const json_t *object, ChatMessage *message, Error *er
 
 static bool read_message(const json_t *object, bool may_have_loss, Chat *chat, Error *error) {
     ChatMessage *message = &chat->messages[chat->count];
-    if (!read_role(object, &message->role, error) ||
-        !has_none_of(object, UNRENDERED_IN_MESSAGE, error) ||
+    *message = (ChatMessage){.object = object};
+    if (!read_role(object, message, error) || !has_none_of(object, UNRENDERED_IN_MESSAGE, error) ||
         !read_reasoning(object, message, error))
         return false;
     const bool is_reply = message->role == ROLE_ASSISTANT;
@@ -252,33 +257,31 @@ static void split_reasoning_from_content(ChatMessage *reply) {
         reply->reasoning = view_from(reply->reasoning, bare.bytes + opening);
 }
 
-// The thinking options that an example sets. Each may be NULL.
-typedef struct {
-    const json_t *thinks, *effort;
-} ThinkingOptions;
+static bool set_option(Chat *chat, const char *key, const json_t *value, Error *error) {
+    if (!value || json_is_null(value))
+        return true;
+    const char *name = strcmp(key, "thinking") == 0 ? "enable_thinking" : key;
+    const json_t *earlier = json_object_get(chat->options, name);
+    chat->options = chat->options ? chat->options : json_object();
+    return earlier ? json_equal(earlier, value) ||
+                         fail_input(error, "`%s` is given twice, with two values", key)
+                   : json_object_set(chat->options, name, (json_t *)value) == 0;
+}
 
-static bool read_choices(const json_t *example, ThinkingOptions *choices, Error *error) {
-    *choices =
-        (ThinkingOptions){field(example, "enable_thinking"), field(example, "reasoning_effort")};
+// Sets `*thinks` to the line's `enable_thinking`, or to NULL.
+static bool read_options(const json_t *example, Chat *chat, const json_t **thinks, Error *error) {
     const json_t *options = field(example, "chat_template_kwargs"), *value;
     if (options && !json_is_object(options))
         return fail_input(error, "`chat_template_kwargs` must be an object");
+    bool ok = set_option(chat, "enable_thinking", field(example, "enable_thinking"), error) &&
+              set_option(chat, "reasoning_effort", field(example, "reasoning_effort"), error);
     const char *key;
-    json_object_foreach ((json_t *)options, key, value) {
-        if (json_is_null(value))
-            continue;
-        const bool is_mode = strcmp(key, "enable_thinking") == 0 || strcmp(key, "thinking") == 0;
-        if (!is_mode && strcmp(key, "reasoning_effort") != 0)
-            return fail_input(
-                error, "`chat_template_kwargs` may set enable_thinking or reasoning_effort, not %s",
-                key);
-        const json_t **choice = is_mode ? &choices->thinks : &choices->effort;
-        if (*choice && !json_equal(*choice, value))
-            return fail_input(error, "`%s` is given twice, with two values", key);
-        *choice = value;
-    }
-    return !choices->thinks || json_is_boolean(choices->thinks) ||
-           fail_input(error, "`enable_thinking` must be true or false");
+    json_object_foreach ((json_t *)options, key, value)
+        ok = ok && set_option(chat, key, value, error);
+    *thinks = json_object_get(chat->options, "enable_thinking");
+    json_object_del(chat->options, "enable_thinking"); // `example` still holds the value
+    return ok && (!*thinks || json_is_boolean(*thinks) ||
+                  fail_input(error, "`enable_thinking` must be true or false"));
 }
 
 static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *chat, Error *error) {
@@ -289,8 +292,9 @@ static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *cha
     size_t last_reasoning = 0; // 1-based index of this turn's last reply with reasoning, or 0
     for (size_t i = 0; i < chat->count; i++) {
         ChatMessage *message = &chat->messages[i];
-        if (controls >= CONTROLS_MODE && message->role == ROLE_ASSISTANT &&
-            !message->reasoning.bytes)
+        message->text = message->content;
+        if (controls >= CONTROLS_MODE && controls != CONTROLS_OF_TEMPLATE_WITHOUT_TAGS &&
+            message->role == ROLE_ASSISTANT && !message->reasoning.bytes)
             split_reasoning_from_content(message);
         if (message->role == ROLE_USER)
             last_reasoning = 0;
@@ -302,18 +306,19 @@ static bool read_mode(const json_t *choice, ThinkingControls controls, Chat *cha
     if (last_reasoning && json_is_false(choice))
         return fail_input(error, "message %zu: it has reasoning, but `enable_thinking` is false",
                           last_reasoning);
+    chat->asks_to_think = json_is_true(choice);
     chat->thinks = controls >= CONTROLS_MODE && (choice ? json_is_true(choice) : reasons);
     return true;
 }
 
-static bool read_effort(const json_t *effort, ThinkingControls controls, Chat *chat, Error *error) {
-    if (!effort)
+static bool check_effort(ThinkingControls controls, const Chat *chat, Error *error) {
+    const json_t *effort = json_object_get(chat->options, "reasoning_effort");
+    if (!effort || controls >= CONTROLS_OF_TEMPLATE)
         return true;
     if (controls < CONTROLS_EFFORT)
         return fail_input(error, "this chat format does not support `reasoning_effort`");
     const char *level = json_is_string(effort) ? json_string_value(effort) : "";
-    chat->is_high_effort = strcasecmp(level, "high") == 0;
-    if (!chat->is_high_effort && strcasecmp(level, "max") != 0)
+    if (strcasecmp(level, "high") != 0 && strcasecmp(level, "max") != 0)
         return fail_input(error, "`reasoning_effort` must be high or max");
     return chat->thinks ||
            fail_input(error, "`reasoning_effort` needs reasoning, or `enable_thinking`");
@@ -348,11 +353,11 @@ bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt,
     if (!is_prompt && !has_reply_from(chat, given))
         return fail_input(error, "`%s` has no assistant reply to train on",
                           is_pair ? "completion" : "messages");
-    ThinkingOptions choices;
-    if (!read_choices(example, &choices, error) ||
-        !read_mode(choices.thinks, controls, chat, error) ||
-        !read_effort(choices.effort, controls, chat, error))
+    const json_t *thinks;
+    if (!read_options(example, chat, &thinks, error) || !read_mode(thinks, controls, chat, error) ||
+        !check_effort(controls, chat, error))
         return false;
+    chat->read_count = chat->count;
 
     // A prompt excludes the final reply, which was read only to determine the thinking mode.
     if (is_prompt && completes)
@@ -365,5 +370,6 @@ bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt,
 void chat_free(Chat *chat) {
     free(chat->messages);
     json_decref(chat->owned);
+    json_decref(chat->options);
     *chat = (Chat){0};
 }

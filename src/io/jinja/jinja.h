@@ -54,13 +54,14 @@ typedef struct JinjaValue {
 
 enum { JINJA_MAX_SIZE = (1 << 28) - 1 }; // of a string, a list or a dict
 
-// These borrow their arguments. Text must be UTF-8.
+// These borrow their arguments. Text must be UTF-8. If the values have more than JINJA_MAX_SIZE
+// bytes in all, rendering fails.
 JinjaValue jinja_string(Jinja *jinja, const char *bytes, size_t size, JinjaOrigin origin);
 JinjaValue jinja_from_json(Jinja *jinja, const json_t *json, JinjaOrigin origin); // NULL is none
 JinjaValue jinja_list(const JinjaValue *items, size_t count);
 JinjaValue jinja_dict(const JinjaValue *keys_and_values, size_t pairs);
 
-// Concatenates strings. Their total size must not exceed JINJA_MAX_SIZE.
+// Concatenates strings.
 JinjaValue jinja_join(Jinja *jinja, const JinjaValue *strings, size_t count);
 
 // What a template wrote. It lives as long as a value does.

@@ -92,6 +92,8 @@ void jinja_fail(Jinja *j, const char *format, ...) {
 }
 
 bool jinja_try(Jinja *j, void (*work)(Jinja *j, void *context), void *context, Error *error) {
+    if (j->at.input > JINJA_MAX_SIZE)
+        return fail_input(error, "its input is larger than 256 MiB");
     j->error = error;
     j->line = 1;
     j->depth = 0;

@@ -5,10 +5,22 @@
 #include "io/jinja/strings.h"
 
 const char *value_type_name(Value v) {
-    static const char *const NAMES[] = {
-        "an undefined value", "none",        "a boolean", "an integer", "a float",       "a string",
-        "a list",             "a tuple",     "a range",   "a dict view", "a dict", "a generator",
-        "a namespace",        "the loop",    "a macro",   "a function"};
+    static const char *const NAMES[] = {"an undefined value",
+                                        "none",
+                                        "a boolean",
+                                        "an integer",
+                                        "a float",
+                                        "a string",
+                                        "a list",
+                                        "a tuple",
+                                        "a range",
+                                        "a dict view",
+                                        "a dict",
+                                        "a generator",
+                                        "a namespace",
+                                        "the loop",
+                                        "a macro",
+                                        "a function"};
     return NAMES[v.kind];
 }
 
@@ -31,9 +43,8 @@ Value expect_string(Jinja *j, Value v) {
 }
 
 JinjaValue jinja_string(Jinja *j, const char *bytes, size_t size, JinjaOrigin origin) {
-    REQUIRE(size <= JINJA_MAX_SIZE);
     j->at.input += sizeof(Value) + size;
-    return str_with_origin(bytes, size, origin);
+    return str_with_origin(bytes, j->at.input > JINJA_MAX_SIZE ? 0 : size, origin);
 }
 
 JinjaValue jinja_list(const JinjaValue *items, size_t count) {

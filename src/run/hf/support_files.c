@@ -94,13 +94,14 @@ void support_files_note_stop_string(const Staging *staging, const Notes *notes) 
     Tokenizer *tokenizer = folder_has(staging->partial, "chat_template.jinja")
                                ? tokenizer_open(staging->partial, NULL, &(Error){0})
                                : NULL;
-    const ChatFormat *chat = tokenizer ? chat_format_find("auto", tokenizer, &(Error){0}) : NULL;
+    ChatFormat *chat = tokenizer ? chat_format_open("auto", tokenizer, &(Error){0}) : NULL;
     const char *stop = chat ? *chat_stops(chat) : NULL;
     if (stop && tokenizer_added_token(tokenizer, stop) == NO_TOKEN)
         note(notes,
              "a reply ends with %s, which is several tokens; pass it to transformers' generate() "
              "in stop_strings, and pass the tokenizer too",
              stop);
+    chat_format_close(chat);
     tokenizer_close(tokenizer);
 }
 

@@ -9,6 +9,7 @@
 #include "config/hub_name.h"
 #include "config/shipped.h"
 #include "config/stored_run.h"
+#include "io/chat/chat.h"
 
 static bool starts_with_any(const char *key, const char *const *prefixes) {
     for (; *prefixes; prefixes++) {
@@ -59,7 +60,10 @@ static bool inherit_settings(Draft *draft, const char *run, const Recipe *asked,
     for (const Entry *e = stored.items; ok && e < stored.items + stored.count; e++) {
         const bool wanted =
             starts_with_any(e->key, OF_MODEL) || (with_data && starts_with_any(e->key, OF_DATA));
-        const bool obsolete = strcmp(e->key, "data.tokenizer") == 0 || // the run has its own copy
+        // The run has its own copy of the tokenizer, and of a chat template that is not built in.
+        const bool obsolete = strcmp(e->key, "data.tokenizer") == 0 ||
+                              (strcmp(e->key, "data.chat") == 0 && e->values.count &&
+                               !chat_name_is_shipped(e->values.items[0])) ||
                               (other_precision && starts_with(e->key, "mxfp8."));
         if (wanted && !obsolete && e->values.count && setting_find(SETTINGS, e->key) &&
             (!recipe_gives(asked, e->key) || starts_with(e->key, "lora.")))

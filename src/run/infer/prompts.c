@@ -45,7 +45,7 @@ bool prompts_add_text(Prompts *prompts, const char *text, Error *error) {
 static bool add_conversation(Prompts *prompts, const json_t *example, Error *error) {
     if (!prompts->chat)
         prompts->chat =
-            chat_format_find(prompts->chat_name, encoder_tokenizer(prompts->encoder), error);
+            chat_format_open(prompts->chat_name, encoder_tokenizer(prompts->encoder), error);
     Conversation conversation = {0};
     bool ok = prompts->chat &&
               chat_encode(prompts->chat, prompts->encoder, example, true, &conversation, error);
@@ -112,4 +112,5 @@ void prompts_free(Prompts *prompts) {
     for (size_t i = 0; i < prompts->count; i++)
         tokens_free(&prompts->items[i].tokens);
     free(prompts->items);
+    chat_format_close(prompts->chat);
 }

@@ -15,7 +15,7 @@ typedef struct {
     int64_t vocab_size;
     const StringList *ignored_keys; // data.ignore_keys, or NULL to ignore all
 
-    const ChatFormat *chat; // set when the first conversation is added
+    ChatFormat *chat; // set when the first conversation is added
     Prompt *items;
     size_t count, longest; // `longest` is the most tokens in any prompt
 } Prompts;
