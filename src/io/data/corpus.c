@@ -19,12 +19,25 @@ static bool check_chat(Corpus *corpus, const DataContext *context, const Indexed
                     : fail_mixed_inputs(first->path, file->path, error);
     if (!name)
         return true;
-    corpus->chat = chat_format_find(context->recipe->data.chat, context->tokenizer, error);
-    return corpus->chat && (strcmp(name, chat_format_name(corpus->chat)) == 0 ||
-                            fail_input(error,
-                                       "%s was prepared in the chat format %s, not %s; set "
-                                       "data.chat=%s, or prepare it again",
-                                       file->path, name, chat_format_name(corpus->chat), name));
+    const char *setting = context->recipe->data.chat;
+    const uint64_t fingerprint = file->sidecar.chat_fingerprint;
+    if (!fingerprint)
+        setting = chat_name_for_old_dataset(setting, context->tokenizer, name);
+    if (!corpus->chat && !(corpus->chat = chat_format_open(setting, context->tokenizer, error)))
+        return false;
+    const char *wanted = chat_format_name(corpus->chat);
+    if (fingerprint ? fingerprint == chat_format_fingerprint(corpus->chat)
+                    : strcmp(name, wanted) == 0)
+        return true;
+    if (chat_name_is_shipped(name) && strcmp(name, wanted) != 0)
+        return fail_input(error,
+                          "%s was prepared in the chat format %s, not %s; set data.chat=%s, or "
+                          "prepare it again",
+                          file->path, name, wanted, name);
+    return fail_input(error,
+                      "%s was prepared with another chat template (%s); set data.chat to that "
+                      "template, or prepare it again",
+                      file->path, name);
 }
 
 // A dataset from Megatron's own tools has no sidecar, so only its ids can reveal a wrong tokenizer.
@@ -140,6 +153,7 @@ void corpus_close(Corpus *corpus) {
         indexed_close(&corpus->files[i].tokens);
     for (size_t i = 0; i < corpus->input_count; i++)
         free(corpus->inputs[i].path);
+    chat_format_close(corpus->chat);
     free(corpus->inputs);
     free(corpus->files);
     *corpus = (Corpus){0};
@@ -217,11 +231,17 @@ const unsigned char *corpus_mask(const Corpus *corpus, int64_t document) {
            indexed_document_start(&file->tokens, document - file->first_document);
 }
 
+bool corpus_continues(const Corpus *corpus, int64_t document) {
+    return corpus->chat && document < corpus->documents &&
+           corpus_document(corpus, document).count &&
+           *corpus_mask(corpus, document) & MASK_CONTINUES;
+}
+
 bool corpus_next_reply(const Corpus *corpus, int64_t document, Range *turns) {
     const Range all = corpus_document(corpus, document);
     const unsigned char *mask = corpus_mask(corpus, document);
     for (int64_t count = turns->count + 1; count <= all.count; count++) {
-        if (mask[count - 1] && (count == all.count || !mask[count])) {
+        if (mask[count - 1] & MASK_TARGET && (count == all.count || !mask[count])) {
             *turns = (Range){all.first, count};
             return true;
         }

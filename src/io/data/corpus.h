@@ -24,7 +24,7 @@ typedef struct {
     CorpusInput *inputs;
     size_t count, input_count;
     int64_t size, documents;
-    const ChatFormat *chat; // NULL unless the documents are conversations
+    ChatFormat *chat; // NULL unless the documents are conversations
 } Corpus;
 
 // Raw files are tokenized through the cache. Close the corpus even after a failure.
@@ -52,6 +52,9 @@ enum { DOCUMENTS_PER_RELEASE = 256 }; // how often a scan calls corpus_release()
 
 // Returns a conversation's loss mask: one byte per token, which is 1 if the token is a target.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
+
+// Whether a document is a further sample of the same conversation as the document before it.
+bool corpus_continues(const Corpus *corpus, int64_t document);
 
 // Iterates over the prefixes of a conversation that end with a reply. `turns` starts empty, and
 // each call extends it to the end of the next reply. Returns false if there is no next reply.

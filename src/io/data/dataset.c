@@ -57,7 +57,12 @@ static bool open_corpus(Dataset *dataset, DataContext *context, const FileSet *s
         return fail_within(error, "%s", setting_of(dataset, context->recipe, index));
     if (!dataset->chat && index < dataset->component_count)
         dataset->chat = component->corpus.chat;
-    return true;
+    const ChatFormat *own = component->corpus.chat;
+    return !own || !dataset->chat ||
+           chat_format_fingerprint(own) == chat_format_fingerprint(dataset->chat) ||
+           fail_input(
+               error, "%s uses %s, but the data before it uses %s; set data.chat to one of them",
+               component->corpus.path, chat_format_name(own), chat_format_name(dataset->chat));
 }
 
 static void note_unused_settings(const Dataset *dataset, const DataContext *context) {

@@ -79,7 +79,9 @@ static bool unpack(Sidecar *sidecar, json_t *root) {
     sidecar->tokenizer = string_copy(tokenizer);
     sidecar->chat = json_is_string(chat) ? string_copy(json_string_value(chat)) : NULL;
     sidecar->empty_documents = empty;
-    bool ok = text_to_hash(fingerprint, &sidecar->tokenizer_fingerprint);
+    const char *of_chat = json_get_string(root, "chat_fingerprint");
+    bool ok = text_to_hash(fingerprint, &sidecar->tokenizer_fingerprint) &&
+              (!of_chat || text_to_hash(of_chat, &sidecar->chat_fingerprint));
     for (DatasetFile file = 0; ok && file < FILE_SIDECAR; file++) {
         const json_t *checksum = json_object_get(checksums, DATASET_EXTENSIONS[file] + 1);
         ok = file == FILE_MASK && !sidecar->chat
@@ -132,6 +134,9 @@ bool sidecar_write(const Sidecar *sidecar, const char *prefix, mode_t mode, Erro
                              sidecar->chat, "empty_documents", (json_int_t)sidecar->empty_documents,
                              "checksums", checksums, "inputs", inputs);
     REQUIRE(root);
+    if (sidecar->chat)
+        json_object_set_new(root, "chat_fingerprint",
+                            json_string(format_hash(sidecar->chat_fingerprint).text));
     char *json = json_dumps(root, JSON_INDENT(2)), *text = string_format("%s\n", json),
          *path = dataset_file_path(prefix, FILE_SIDECAR);
     const bool ok = precreate_with_mode(path, mode, error) && file_replace(path, text, error);

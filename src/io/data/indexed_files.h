@@ -43,6 +43,9 @@ static inline int64_t token_type_largest(TokenType type) {
 }
 
 // Only conversations have a loss mask. It has one byte per token, which is 1 for a target.
+// A document's first token is never a target. Its byte is MASK_CONTINUES if the document is a
+// further sample of the conversation before it.
+enum { MASK_TARGET = 1, MASK_CONTINUES = 2 };
 typedef enum { FILE_BIN, FILE_MASK, FILE_IDX, FILE_SIDECAR, FILE_KINDS } DatasetFile;
 
 extern const char *const DATASET_EXTENSIONS[FILE_KINDS];
@@ -64,6 +67,7 @@ typedef struct {
     uint64_t checksums[FILE_SIDECAR]; // XXH3 hashes of the other files
     int64_t *inputs;                  // documents per input; NULL in a version 1 sidecar
     size_t input_count;
+    uint64_t chat_fingerprint; // 0 in a version 1 sidecar
 } Sidecar;
 
 // Free the sidecar even after a failure.

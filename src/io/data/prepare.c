@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "io/data/cache.h"
 #include "io/data/file_sets.h"
 #include "io/data/lock.h"
@@ -16,7 +17,7 @@
 // Increase this when the same input would give different tokens, to invalidate caches.
 enum { PREPARATION_VERSION = 1 };
 
-static bool choose_chat(const DataContext *context, Inputs inputs, const ChatFormat **chat,
+static bool choose_chat(const DataContext *context, Inputs inputs, ChatFormat **chat,
                         Error *error) {
     const InputFile *first = inputs.items;
     REQUIRE(first);
@@ -27,7 +28,7 @@ static bool choose_chat(const DataContext *context, Inputs inputs, const ChatFor
                                      : fail_mixed_inputs(input->path, first->path, error);
     }
     *chat = has_conversations
-                ? chat_format_find(context->recipe->data.chat, context->tokenizer, error)
+                ? chat_format_open(context->recipe->data.chat, context->tokenizer, error)
                 : NULL;
     return *chat || !has_conversations || fail_within(error, "%s", first->path);
 }
@@ -51,6 +52,7 @@ static bool write_dataset(const char *prefix, mode_t mode, DataContext *context,
     Sidecar sidecar = {string_copy(data_tokenizer_name(context->recipe)),
                        tokenizer_fingerprint(context->tokenizer),
                        chat ? string_copy(chat_format_name(chat)) : NULL};
+    sidecar.chat_fingerprint = chat ? chat_format_fingerprint(chat) : 0;
     if (!chat && data_context_document_end(context, true) == NO_TOKEN)
         note(context->notes, "the tokenizer names no EOS token, so nothing marks a document's end; "
                              "a tokenizer_config.json beside it can name one");
@@ -96,11 +98,11 @@ static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs input
 // Computes the cache key from everything that the tokens depend on.
 static bool find_key(DataContext *context, Inputs inputs, const ChatFormat *chat, uint64_t *key,
                      Error *error) {
-    char *method = string_format("%d %llx %d %s %s", PREPARATION_VERSION,
-                                 (unsigned long long)tokenizer_fingerprint(context->tokenizer),
-                                 data_context_document_end(context, true),
-                                 chat ? chat_format_name(chat) : "documents",
-                                 chat ? chat_template(chat) : data_context_field(context));
+    char *method = string_format(
+        "%d %llx %d %s %s", PREPARATION_VERSION,
+        (unsigned long long)tokenizer_fingerprint(context->tokenizer),
+        data_context_document_end(context, true), chat ? chat_format_name(chat) : "documents",
+        chat ? format_hash(chat_format_fingerprint(chat)).text : data_context_field(context));
     *key = XXH3_64bits(method, strlen(method));
     free(method);
     for (size_t i = 0; i < inputs.count; i++)
@@ -171,14 +173,17 @@ static bool fill_cache(IndexedDataset *file, DataContext *context, Inputs inputs
 
 bool prepare_cached(IndexedDataset *file, DataContext *context, Inputs inputs, Error *error) {
     *file = (IndexedDataset){0};
-    const ChatFormat *chat = NULL;
+    ChatFormat *chat = NULL;
     uint64_t key;
     if (!choose_chat(context, inputs, &chat, error) ||
-        !find_key(context, inputs, chat, &key, error))
+        !find_key(context, inputs, chat, &key, error)) {
+        chat_format_close(chat);
         return false;
+    }
     char *prefix = entry_prefix(context, key);
     const bool ok = reopen(file, context, prefix, &(Error){0}) ||
                     fill_cache(file, context, inputs, chat, prefix, error);
+    chat_format_close(chat);
     free(prefix);
     free(file->path);
     file->path = string_copy(inputs.items->path);
@@ -290,7 +295,7 @@ static bool create_destination(const char *out, Prepared *prepared, Error *error
 bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error *error) {
     *prepared = (Prepared){absolute_prefix(out)};
     FileSets sets = {0};
-    const ChatFormat *chat = NULL;
+    ChatFormat *chat = NULL;
     DataLock lock;
     bool ok = check_destination(out, prepared->prefix, error) &&
               list_unprepared(&sets, context, prepared->prefix, error) &&
@@ -307,6 +312,7 @@ bool prepare_to(const char *out, DataContext *context, Prepared *prepared, Error
         // Waiting processes may have different inputs, so a failure is not passed on to them.
         data_lock_release(&lock, NULL);
     }
+    chat_format_close(chat);
     file_sets_free(&sets);
     return ok;
 }

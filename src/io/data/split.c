@@ -329,6 +329,20 @@ static void hold_out_evenly(DatasetSplitter *s, size_t component_count, Excerpts
     free(s->is_held);
 }
 
+// A conversation may have several samples, which share their earlier turns. If `documents` has one
+// of them, it gets them all.
+static void add_other_samples(const Corpus *corpus, Ranges *documents) {
+    for (size_t i = 0, count = corpus->chat ? documents->count : 0; i < count; i++) {
+        int64_t first = documents->items[i].numbers.first,
+                end = range_end(documents->items[i].numbers);
+        while (first && corpus_continues(corpus, first))
+            first--;
+        while (corpus_continues(corpus, end))
+            end++;
+        ranges_add(documents, (Range){first, end - first});
+    }
+}
+
 bool split_components(BlendComponent *components, size_t training_count, size_t count,
                       const SeenData *seen, Excerpts *held_out, DataContext *context,
                       Error *error) {
@@ -348,6 +362,8 @@ bool split_components(BlendComponent *components, size_t training_count, size_t 
     free(splitter.candidates.items);
     for (BlendComponent *component = components; component < components + training_count;
          component++) {
+        add_other_samples(&component->corpus, &component->validation);
+        add_other_samples(&component->corpus, &component->unused);
         ranges_sort(&component->validation);
         ranges_sort(&component->unused);
     }

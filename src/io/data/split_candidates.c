@@ -26,7 +26,7 @@ int64_t *held_out_limits(const BlendComponent *component, DataContext *context) 
         const Range documents = corpus->inputs[i].documents;
         int64_t size = corpus->chat ? 0 : corpus_input_tokens(corpus, i).count - 1;
         for (int64_t d = documents.first; corpus->chat && d < range_end(documents); d++)
-            size += packing_length(&component->packing, context, d) > 0;
+            size += packing_length(&component->packing, context, d) && !corpus_continues(corpus, d);
         limits[i] = (int64_t)(limit * (double)size);
         data_report_progress(context, "splitting", corpus->inputs[i].path, 0, 0);
     }
@@ -58,7 +58,7 @@ static void choose_conversations(const CandidatePicker *c, double share, Range d
     int64_t lowest_at = 0;
     double lowest = INFINITY;
     for (int64_t d = documents.first; d < range_end(documents); d++) {
-        if (!packing_length(c->packing, c->context, d))
+        if (!packing_length(c->packing, c->context, d) || corpus_continues(c->corpus, d))
             continue;
         const double draw = 0x1p-64 * (double)corpus_hash(c->corpus, corpus_document(c->corpus, d));
         if (draw < share)

@@ -16,7 +16,7 @@ static int64_t count_loss_tokens(const Corpus *corpus) {
     for (size_t i = 0; i < corpus->count; i++) {
         const Mapping mask = corpus->files[i].tokens.maps[FILE_MASK];
         for (int64_t t = 0; t < mask.size; t++)
-            count += mask.bytes[t] != 0;
+            count += mask.bytes[t] & MASK_TARGET;
     }
     return count;
 }
@@ -190,7 +190,7 @@ json_t *document_sample(const Dataset *dataset, int64_t document, int64_t max_to
     corpus_read(corpus, all.first, count, ids);
     const unsigned char *loss_mask = corpus->chat ? corpus_mask(corpus, own) : NULL;
     for (int64_t i = 0; i < count; i++)
-        mask[i] = !loss_mask || loss_mask[i];
+        mask[i] = !loss_mask || loss_mask[i] & MASK_TARGET;
     json_t *sample =
         json_pack("{s:s, s:I, s:I, s:o, s:o}", "kind", corpus->chat ? "conversation" : "document",
                   "number", (json_int_t)document + 1, "tokens", (json_int_t)all.count, "ids",

@@ -185,9 +185,16 @@ static bool encode_conversation(TokenizerWorker *w, const json_t *object) {
                                      "or \"prompt\" and \"completion\"");
     if (!chat_encode(w->pool->chat, w->encoder, object, false, &w->conversation, &w->error))
         return false;
-    for (size_t i = 0; i < c->tokens.count; i++)
-        tokens_append(&w->tokens, c->tokens.ids[i]);
+    const size_t first = w->mask.size;
     bytes_append(&w->mask, c->loss_mask, c->tokens.count);
+    for (size_t sample = 0, i = 0; sample < c->samples; sample++) {
+        if (sample) {
+            mark_end(w);
+            w->mask.data[first + i] = MASK_CONTINUES;
+        }
+        for (; i < c->ends[sample]; i++)
+            tokens_append(&w->tokens, c->tokens.ids[i]);
+    }
     return true;
 }
 
