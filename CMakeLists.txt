@@ -48,7 +48,7 @@ set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
                     $<$<BOOL:${MOXIE_WERROR}>:-Werror>)
 
 file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml hardware/*.yaml
-     src/tools/*/assets/*)
+     src/io/chat/templates/*.jinja src/tools/*/assets/*)
 add_custom_command(
   OUTPUT shipped_files.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=shipped_files.c -P

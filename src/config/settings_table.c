@@ -51,7 +51,7 @@ const Setting SETTINGS[] = {
     CHOICE("data.format", data.format, "auto", "auto|text|jsonl", MAY_CHANGE | WITH_TEXT, "the format of the data files; auto detects it from each file's name and first line"),
     PLAIN(SETTING_TEXT, "data.field", data.field, NULL, MAY_CHANGE | WITH_TEXT, "the key of a document's text in JSON Lines (default: text)"),
     PLAIN(SETTING_PATH, "data.tokenizer", data.tokenizer, NULL, MAY_CHANGE | MAY_BE_NAME, "a tokenizer.json, a tiktoken file, a model's folder or name, or `bytes` for one token per byte (default: the tokenizer of model.weights, or else `bytes`)"),
-    PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat template for conversations; auto chooses it from the tokenizer"),
+    PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat template for conversations: auto for the model's own, a shipped one such as chatml or none, or a .jinja file"),
     PLAIN(SETTING_FLAG, "data.isolate_documents", data.isolate_documents, "false", WITH_TEXT, "prevent attention across documents, and restart positions at each document; conversations are always isolated"),
     PLAIN(SETTING_PATH, "data.cache", data.cache, NULL, MAY_CHANGE | PER_RANK | WITH_TEXT, "the folder for tokenized data (default: moxie/data in XDG_CACHE_HOME or ~/.cache)"),
     REAL("data.cache_gib", data.cache_gib, "20", 0, 1e9, MAY_CHANGE | PER_RANK | WITH_TEXT, "size limit of data.cache in GiB; above it, the least recently used entries are removed"),

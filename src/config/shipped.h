@@ -10,6 +10,9 @@ typedef struct {
 // Each ends with a NULL name.
 extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[], SHIPPED_HARDWARE[];
 
+// The parts of the chat templates, from src/io/chat/templates.
+extern const ShippedFile SHIPPED_CHAT_TEMPLATES[];
+
 // Style sheets and scripts from each src/FOLDER/assets. Their names include the file extension.
 extern const ShippedFile SHIPPED_ASSETS[];
 

@@ -120,18 +120,13 @@ static json_t *templates_of_config(const json_t *config) {
 // If there are any template files, the config's `chat_template` is ignored.
 static bool read_templates(ConfigFiles *files, ModelFolder *folder, bool is_version_1,
                            Error *error) {
-    json_t *hidden = templates_of_config(files->config);
     files->templates = json_object();
-    ModelFolder local = {.path = folder->path, .name = folder->name}; // no hub lookup
     const bool ok = add_template(files->templates, folder, TEMPLATE_FILE, "default", error) &&
-                    (is_version_1 || add_named_templates(files->templates, folder, error)) &&
-                    add_template(hidden, &local, REPLACED_TEMPLATE_FILE, "default", error);
+                    (is_version_1 || add_named_templates(files->templates, folder, error));
     if (!json_object_size(files->templates)) {
         json_decref(files->templates);
         files->templates = templates_of_config(files->config);
     }
-    files->replaced_template = json_incref(json_object_get(hidden, "default"));
-    json_decref(hidden);
     json_object_del(files->config, "chat_template");
     return ok;
 }
@@ -174,7 +169,6 @@ void config_files_free(ConfigFiles *files) {
     json_decref(files->added_tokens);
     free(files->config_text);
     json_decref(files->templates);
-    json_decref(files->replaced_template);
     *files = (ConfigFiles){0};
 }
 

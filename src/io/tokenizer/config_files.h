@@ -27,8 +27,7 @@ typedef struct {
     json_t *config, *special_tokens, *added_tokens;
     char *config_text;
 
-    json_t *templates;         // chat templates by name; a single one is "default"
-    json_t *replaced_template; // the model's original template, from REPLACED_TEMPLATE_FILE
+    json_t *templates; // chat templates by name; a single one is "default"
 } ConfigFiles;
 
 // `is_version_1` reads only the files that the first release read (the setting data.version=1).

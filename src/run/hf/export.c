@@ -362,14 +362,15 @@ static bool write_support_files(const Recipe *recipe, WeightSource *source, cons
                        : has_chat             ? source->name
                                               : NULL;
     Tokenizer *tokenizer = NULL;
-    const ChatFormat *chat = NULL;
+    ChatFormat *chat = NULL;
     const bool ok =
         (!name || (tokenizer = tokenizer_open(name, notes, error))) &&
         (!recipe->data.tokenizer || tokenizer_size(tokenizer) <= recipe->model.vocab_size ||
          fail_input(error, "data.tokenizer has %lld tokens, but model.vocab_size is %lld",
                     (long long)tokenizer_size(tokenizer), (long long)recipe->model.vocab_size)) &&
-        (!has_chat || (chat = chat_format_find(recipe->data.chat, tokenizer, error))) &&
+        (!has_chat || (chat = chat_format_open(recipe->data.chat, tokenizer, error))) &&
         support_files_write(staging, source, &recipe->model, tokenizer, chat, error);
+    chat_format_close(chat);
     tokenizer_close(tokenizer);
     if (ok)
         support_files_note_stop_string(staging, notes);

@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "config/hub_name.h"
 #include "config/model_source.h"
 #include "config/stored_run.h"
@@ -99,6 +100,21 @@ static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     free(stored);
 }
 
+// A run that resumes from another folder may not find the file that data.chat names.
+static void fall_back_on_own_template(Recipe *recipe, const Notes *notes) {
+    const char *name = recipe->data.chat;
+    if (!recipe->out || !ends_with(name, ".jinja") || path_exists(name))
+        return;
+    char *stored = stored_run_value(recipe->out, "data.chat"),
+         *copy = string_format("%s/base/chat_template.jinja", recipe->out);
+    if (stored && strcmp(stored, name) == 0 && path_is_file(copy)) {
+        note(notes, "%s is not here, so the chat template is the run's own copy", name);
+        replace(&recipe->data.chat, copy);
+    }
+    free(copy);
+    free(stored);
+}
+
 static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     static const char *const FILES[] = {"tokenizer.json", "tiktoken.model"};
     const char *weights = recipe->model_weights;
@@ -150,6 +166,7 @@ static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *e
     if (!recipe->data.tokenizer || strcasecmp(recipe->data.tokenizer, "bytes") == 0)
         replace(&recipe->data.tokenizer, "bytes");
     fall_back_on_own_tokenizer(recipe, notes);
+    fall_back_on_own_template(recipe, notes);
     return true;
 }
 
