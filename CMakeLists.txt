@@ -29,7 +29,7 @@ if(MOXIE_MPI AND NOT CMAKE_CROSSCOMPILING)
 endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd
-                  nettle)
+                  nettle libutf8proc)
 pkg_check_modules(CURL REQUIRED libcurl) # headers only; the library is loaded with dlopen()
 
 include_directories(src)
@@ -48,7 +48,7 @@ set(SOURCE_WARNINGS -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
                     $<$<BOOL:${MOXIE_WERROR}>:-Werror>)
 
 file(GLOB SHIPPED_FILES CONFIGURE_DEPENDS presets/*.yaml recipes/*.yaml hardware/*.yaml
-     src/tools/*/assets/*)
+     src/io/chat/templates/*.jinja src/tools/*/assets/*)
 add_custom_command(
   OUTPUT shipped_files.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=shipped_files.c -P
