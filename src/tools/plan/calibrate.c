@@ -59,6 +59,7 @@ static const char *const SHAPES[] = {
     TINY "precision=mxfp8",
     DENSE(qwen2, 8192, 640, 2304, 10, 2, 64, 2, 1024) "model.tie_word_embeddings=true",
     DENSE(qwen3, 1024, 512, 1024, 8, 4, 128, 1, 2560) "model.attention_bias=true",
+    DENSE(llama, 256, 64, 160, 4, 2, 16, 2, 48) "model.attention_bias=true model.mlp_bias=true",
 };
 
 const Calibration FULL_CALIBRATION = {SHAPES, COUNT_OF(SHAPES), 1.2};

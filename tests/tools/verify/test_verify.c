@@ -103,7 +103,8 @@ static void write_reference(const char *fixture, const char *path, float scale) 
     int64_t counts[3];
     const size_t tensors = strcmp(fixture, "glm") == 0 ? 2 : 3; // the others pack documents
     for (size_t i = 0; i < tensors; i++) {
-        const char *file = text_of(FIXTURES "/%s/%s.safetensors", fixture, i ? "batch" : "expected");
+        const char *file =
+            text_of(FIXTURES "/%s/%s.safetensors", fixture, i ? "batch" : "expected");
         SafetensorsReader reader = {0};
         StoredTensor tensor;
         assert_ok(safetensors_open(&reader, file, &error) &&
