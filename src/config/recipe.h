@@ -7,11 +7,11 @@ enum { RECIPE_VERSION = 2, MAX_SETTINGS = 256 };
 
 typedef enum { BACKGROUND_AUTO, BACKGROUND_NEVER, BACKGROUND_ALWAYS } Background;
 typedef enum { STORAGE_AUTO, STORAGE_DISK, STORAGE_BUCKET } Storage;
-typedef enum { DATA_AUTO, DATA_TEXT, DATA_JSONL } DataFormat;
+typedef enum { DATA_AUTO, DATA_TEXT, DATA_JSONL, DATA_JSON, DATA_CSV, DATA_TSV } DataFormat;
 typedef enum { TOO_LONG_AUTO, TOO_LONG_DROP, TOO_LONG_TRUNCATE } TooLong;
 
 typedef struct {
-    StringList path, validation_path, ignore_keys;
+    StringList path, validation_path, ignore_keys, columns;
     RealList weights; // one for each path, or none
     DataFormat format;
     char *field, *cache; // NULL for the defaults
