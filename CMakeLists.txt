@@ -31,6 +31,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET yaml-0.1 jansson libxxhash libpcre2-8 zlib libzstd
                   nettle)
 pkg_check_modules(CURL REQUIRED libcurl) # headers only; the library is loaded with dlopen()
+find_library(CSV_LIBRARY csv HINTS ${LIBRARIES_LIBRARY_DIRS} REQUIRED) # it has no pkg-config file
 
 include_directories(src)
 include_directories(SYSTEM ${CURL_INCLUDE_DIRS})
@@ -74,8 +75,8 @@ list(FILTER NCCL_SOURCES EXCLUDE REGEX "/absent\\.c$")
 add_library(engine STATIC ${ENGINE_SOURCES} shipped_files.c commit.c)
 add_dependencies(engine find_commit)
 target_compile_options(engine PRIVATE ${SOURCE_WARNINGS})
-target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES OpenMP::OpenMP_C Threads::Threads m
-                                    ${CMAKE_DL_LIBS})
+target_link_libraries(engine PUBLIC PkgConfig::LIBRARIES ${CSV_LIBRARY} OpenMP::OpenMP_C
+                                    Threads::Threads m ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE BACKEND_SOURCES src/engine/backend/*.c)
 set_source_files_properties(${BACKEND_SOURCES} PROPERTIES COMPILE_OPTIONS "${MOXIE_BACKEND_FLAGS}")

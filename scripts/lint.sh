@@ -10,7 +10,7 @@ if [ ! -x $tools/bin/mypy ]; then
     python3 -m venv $tools
     $tools/bin/pip install --quiet --disable-pip-version-check 'ruff==0.8.*' 'mypy==1.13.*'
 fi
-mapfile -t c_files < <(find src tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+mapfile -t c_files < <(find src tests bench examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 if [ "${1:-}" = --fix ]; then
     clang-format -i "${c_files[@]}"

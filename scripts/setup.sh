@@ -19,6 +19,7 @@ need_library zlib zlib1g-dev
 need_library libzstd libzstd-dev
 need_library nettle nettle-dev
 need_library libcurl libcurl4-openssl-dev
+echo '#include <csv.h>' | "${CC:-cc}" -E - >/dev/null 2>&1 || missing+=(libcsv-dev)
 need_library cmocka libcmocka-dev
 for pair in "$@"; do need_command "${pair%%:*}" "${pair#*:}"; done
 [ ${#missing[@]} -gt 0 ] || exit 0

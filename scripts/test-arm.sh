@@ -8,13 +8,14 @@ scripts/setup.sh aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu qemu-aarch64:qemu-u
 [ -e /usr/aarch64-linux-gnu/include/stdio.h ] || scripts/setup.sh :libc6-dev-arm64-cross
 
 root=$PWD/build/arm/root
-if [ ! -d "$root" ]; then
+if [ ! -e "$root/usr/include/csv.h" ]; then
+    rm -rf "$root"
     state=$PWD/build/arm/apt
     mkdir -p "$state/lists/partial"
     apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
         -o Dir::State="$state" -o Dir::State::status=/dev/null -o Dir::Cache="$state")
     "${apt[@]}" update || true
-    (cd "$state" && "${apt[@]}" download libyaml-{dev,0-2} libjansson{-dev,4} libxxhash{-dev,0} libcmocka{-dev,0} \
+    (cd "$state" && "${apt[@]}" download libyaml-{dev,0-2} libjansson{-dev,4} libxxhash{-dev,0} libcmocka{-dev,0} libcsv{-dev,3} \
         libpcre2-{dev,8-0} zlib1g{-dev,} libzstd{-dev,1} nettle-dev '?exact-name(libnettle8)|?exact-name(libnettle8t64)' libcurl4-openssl-dev)
     for package in "$state"/*.deb; do dpkg -x "$package" "$root.partial"; done
     mv "$root.partial" "$root"
