@@ -10,8 +10,11 @@ ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update && \
     apt-get install -y --no-install-recommends --allow-change-held-packages --allow-downgrades \
         cmake make g++ pkg-config libyaml-dev libjansson-dev libxxhash-dev libpcre2-dev zlib1g-dev \
-        libzstd-dev nettle-dev libcurl4-openssl-dev "libnccl2=${NCCL}" "libnccl-dev=${NCCL}"
+        libzstd-dev nettle-dev libcurl4-openssl-dev libcsv-dev python3-pip \
+        "libnccl2=${NCCL}" "libnccl-dev=${NCCL}"
 WORKDIR /source
+COPY scripts/fetch-arrow.sh scripts/
+RUN scripts/fetch-arrow.sh
 COPY . .
 # The commit that verification cards record. Pass --build-arg COMMIT=$(git rev-parse HEAD)
 ARG COMMIT=
@@ -27,7 +30,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update && \
     apt-get install -y --no-install-recommends --allow-change-held-packages --allow-downgrades \
         libyaml-0-2 libjansson4 libxxhash0 libpcre2-8-0 zlib1g libzstd1 libnettle8t64 libgomp1 libcurl4t64 \
-        ca-certificates curl "libnccl2=${NCCL}" && \
+        libcsv3 ca-certificates curl "libnccl2=${NCCL}" && \
     if [ "${TARGETARCH}" = arm64 ]; then \
         doca=https://linux.mellanox.com/public/repo/doca && \
         curl -fsS --retry 5 -o /etc/apt/keyrings/doca.asc "$doca/GPG-KEY-Mellanox.pub" && \
@@ -58,6 +61,8 @@ RUN google=https://packages.cloud.google.com/apt && \
 FROM libraries
 COPY --from=gib /gib /usr/local/gib
 COPY --from=build /source/build/cuda/moxie /usr/local/bin/moxie
+COPY --from=build /source/build/lib/moxie /usr/local/lib/moxie
+COPY --from=build /source/build/arrow/licenses /usr/local/share/doc/moxie/apache-arrow
 # This fails if a library is missing.
 RUN moxie help >/dev/null
 ENTRYPOINT []

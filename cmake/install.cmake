@@ -1,6 +1,7 @@
 # Defines libmoxie, the files that `cmake --install` installs, and the Debian package of those files.
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
+include(cmake/arrow.cmake)
 
 add_library(libmoxie SHARED src/api/moxie.c)
 target_compile_options(libmoxie PRIVATE ${SOURCE_WARNINGS})
@@ -54,6 +55,7 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Moxie plans, trains, verifies and launches such models from one recipe.
 This package has the program for CPUs, and libmoxie with its header.")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS ${ARROW_READER_FOLDER})
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libcurl4, ca-certificates, openmpi-bin")
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")

@@ -24,7 +24,7 @@ static const char *const METADATA_KEYS[] = {
     "license", "author", "model", "generator", "created", "created_at", "date", "timestamp",
     "category", "domain", "topic", "task", "tags", "lang", "language", "difficulty", "quality",
     "score", "length", "num_tokens", "num_turns", "turn", "usage", "cache_control",
-    "parallel_tool_calls", NULL};
+    "parallel_tool_calls", "Unnamed: 0", NULL};
 
 // Other trainers use these to turn a reply's loss on (true, 1) or off. `masked` is the opposite.
 static const char *const LOSS_FLAGS[] = {
@@ -66,10 +66,10 @@ typedef struct {
 } KeyCheck;
 
 // An item of data.ignore_keys may list several keys, separated by commas.
-static bool is_ignored(const KeyCheck *check, const char *key) {
+bool key_is_ignored(const StringList *ignored, const char *key) {
     const size_t length = strlen(key);
-    for (size_t i = 0; i < check->ignored->count; i++) {
-        for (const char *at = check->ignored->items[i];; at += strspn(at, ", ")) {
+    for (size_t i = 0; i < ignored->count; i++) {
+        for (const char *at = ignored->items[i];; at += strspn(at, ", ")) {
             if (strncmp(at, key, length) == 0 && (!at[length] || at[length] == ','))
                 return true;
             if (!(at = strchr(at, ',')))
@@ -79,10 +79,14 @@ static bool is_ignored(const KeyCheck *check, const char *key) {
     return false;
 }
 
-static bool is_empty(const json_t *value) {
+bool value_is_empty(const json_t *value) {
     return !value || json_is_null(value) || (json_is_string(value) && !json_string_length(value)) ||
            (json_is_array(value) && !json_array_size(value)) ||
            (json_is_object(value) && !json_object_size(value));
+}
+
+bool key_is_metadata(const char *key) {
+    return text_is_among_any_case(key, METADATA_KEYS) || ends_with(key, "_id");
 }
 
 static const Advice *advice_for(const char *key) {
@@ -112,7 +116,7 @@ typedef struct {
 } KeyLocation;
 
 static void refuse(KeyCheck *check, const char *key, KeyLocation location, const char *advice) {
-    if (is_ignored(check, key) || json_object_get(check->refused, key))
+    if (key_is_ignored(check->ignored, key) || json_object_get(check->refused, key))
         return;
     char *where = location.message
                       ? string_format(" in %smessage %zu", location.piece ? location.piece : "",
@@ -139,10 +143,10 @@ static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
     json_t *value;
     void *next;
     json_object_foreach_safe(object, next, key, value) {
-        if (text_is_among(key, used) || text_is_among_any_case(key, METADATA_KEYS) ||
-            ends_with(key, "_id") || (location.message && flag_of(key, value)))
+        if (text_is_among(key, used) || key_is_metadata(key) ||
+            (location.message && flag_of(key, value)))
             continue;
-        if (is_empty(value))
+        if (value_is_empty(value))
             json_object_del(object, key);
         else
             reject(check, object, key, location,
@@ -182,7 +186,7 @@ static bool is_all_no_loss(const json_t *message) {
     size_t pieces = 0;
     for (const char *const *key = MESSAGE_KEYS + 1; *key; key++) {
         const json_t *list = json_object_get(message, *key);
-        if (!is_empty(list) && !json_is_array(list))
+        if (!value_is_empty(list) && !json_is_array(list))
             return false;
         for (size_t i = 0; i < json_array_size(list); i++, pieces++)
             if (!is_flagged_no_loss(json_array_get(list, i)))
@@ -234,18 +238,17 @@ static void move_tools_to_line(json_t *line, json_t *messages) {
     for (size_t i = 0; has_role(json_array_get(messages, i), "system"); i++) {
         json_t *message = json_array_get(messages, i), *tools = json_object_get(message, "tools");
         const json_t *listed = json_object_get(line, "tools");
-        if (is_empty(tools) || !(is_empty(listed) || json_equal(listed, tools)))
+        if (value_is_empty(tools) || !(value_is_empty(listed) || json_equal(listed, tools)))
             continue;
         json_object_set(line, "tools", tools);
         json_object_del(message, "tools");
-        if (is_empty(json_object_get(message, "content")))
+        if (value_is_empty(json_object_get(message, "content")))
             json_object_set_new(message, "content", json_string(""));
     }
 }
 
-// Many datasets repeat the question in a `prompt` column.
-static bool is_repeated(const json_t *prompt, const json_t *messages) {
-    const StringView text = view_trimmed(view_of(prompt));
+bool text_is_a_message(const json_t *string, const json_t *messages) {
+    const StringView text = view_trimmed(view_of(string));
     for (size_t i = 0; text.bytes && i < json_array_size(messages); i++) {
         const StringView content =
             view_trimmed(view_of(json_object_get(json_array_get(messages, i), "content")));
@@ -386,7 +389,7 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Err
     KeyCheck check = {ignored, is_prompt, json_object()};
     json_t *messages = json_object_get(line, "messages"), *prompt = json_object_get(line, "prompt");
     const bool is_pair = !json_is_array(messages);
-    if (!is_pair && !is_empty(prompt) && !is_repeated(prompt, messages))
+    if (!is_pair && !value_is_empty(prompt) && !text_is_a_message(prompt, messages))
         reject(&check, line, "prompt", (KeyLocation){0}, NULL);
     check_keys(&check, line, LINE_KEYS, (KeyLocation){0});
 
@@ -414,7 +417,7 @@ static bool masks_text(const char *key, const json_t *value) {
     for (size_t i = 0; i < json_array_size(value); i++)
         if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LOSS)
             return true;
-    return !is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LOSS;
+    return !value_is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LOSS;
 }
 
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error) {

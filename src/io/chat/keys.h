@@ -1,4 +1,4 @@
-// Validates the keys of a JSON Lines example. A key that could affect training is either applied or
+// Validates the keys of a row of data. A key that could affect training is either applied or
 // refused. Keys in `ignored` (data.ignore_keys) are dropped instead of being refused.
 #pragma once
 
@@ -12,6 +12,13 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Err
 
 // Refuses a document's keys that ask to mask the loss on part of its text. Accepts all other keys.
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error);
+
+bool key_is_ignored(const StringList *ignored, const char *key);
+bool key_is_metadata(const char *key);    // such as `id` or `source`
+bool value_is_empty(const json_t *value); // absent, null, "", [] or {}
+
+// Whether a string only repeats the content of one of the messages, as many datasets' columns do.
+bool text_is_a_message(const json_t *string, const json_t *messages);
 
 // Fails with a message that gives `advice` about `key`, unless the key is in `ignored`.
 bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error);

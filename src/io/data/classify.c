@@ -4,15 +4,16 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "io/data/columns.h"
 #include "io/data/json_lines.h"
-#include "io/data/stream.h"
 
 enum { HEAD_BYTES = 1 << 14 };
 
 static const char AS_TEXT[] = "data.format=text reads it as plain text";
 
 static bool check_readable(const InputFile *input, const Bytes *head, Error *error) {
-    static const char EXPORT[] = "export it as JSON Lines", UNPACK[] = "unpack it first";
+    static const char EXPORT[] = "data.version=1 cannot read it, so export it as JSON Lines",
+                      UNPACK[] = "unpack it first";
     static const struct {
         size_t at;
         const char *magic, *name, *advice;
@@ -53,11 +54,6 @@ static bool check_is_text(const char *path, const Bytes *head, const Bytes *text
     if (head->size > TAR_MAGIC_AT && memchr(head->data, 0, TAR_MAGIC_AT) &&
         bytes_start_with(head->data + TAR_MAGIC_AT, head->size - TAR_MAGIC_AT, "ustar"))
         return fail_input(error, "%s is a tar archive; unpack it first", path);
-    if (has_extension(path, ".csv") || has_extension(path, ".tsv"))
-        return fail_input(error,
-                          "%s is a CSV or TSV table; export it as JSON Lines, with an object for "
-                          "each row, or %s",
-                          path, AS_TEXT);
     if (bytes_start_with(head->data, head->size, "%PDF-") ||
         bytes_start_with(head->data, head->size, "{\\rtf"))
         return fail_input(error, "%s is a PDF or RTF document; export it as plain text", path);
@@ -81,7 +77,8 @@ static bool read_start(InputFile *input, bool decodes, Bytes *start, Error *erro
 }
 
 static bool read_head(const DataContext *context, InputFile *input, Error *error) {
-    const bool checks = context->recipe->data.format != DATA_TEXT;
+    const bool checks = context->recipe->data.format != DATA_TEXT &&
+                        input->format != ROWS_PARQUET && input->format != ROWS_ARROW;
     Bytes head = {0}, text = {0};
     bool ok =
         read_start(input, false, &head, error) && (!checks || check_readable(input, &head, error));
@@ -107,11 +104,14 @@ typedef struct {
     StringView rest;
 } FirstLines;
 
-static bool read_first_lines(const char *path, FirstLines *lines, Error *error) {
+static bool read_first_lines(const DataContext *context, const char *path, FirstLines *lines,
+                             Error *error) {
     InputStream *stream = stream_open(path, true, error);
     bool ok = stream, found = false;
     while (ok && !found &&
            (ok = stream_fill(stream, &lines->text, 2 * lines->text.size + 1, error))) {
+        if (!data_is_version_1(context))
+            convert_lone_returns(&lines->text);
         lines->rest = (StringView){lines->text.data, lines->text.size};
         lines->line = (StringView){0};
         for (lines->number = 0; lines->rest.size && !lines->line.size; lines->number++)
@@ -123,23 +123,71 @@ static bool read_first_lines(const char *path, FirstLines *lines, Error *error) 
     return ok;
 }
 
-// A file whose first two lines are objects is JSON Lines, even if it lacks the required keys.
-static bool classify_first_lines(const DataContext *context, FirstLines lines, InputKind *kind,
-                                 Error *error) {
-    if (*lines.line.bytes == '[')
-        return fail_input(error, "this is a JSON array, but JSON Lines has one object on each "
-                                 "line; `jq -c '.[]'` converts it");
-    json_t *object = line_parse(lines.line, error);
+static uint64_t named_columns_of(const DataSettings *data, const json_t *row) {
+    StringList parts, columns;
+    uint64_t found = 0;
+    columns_parse(data, &parts, &columns, &(Error){0});
+    for (size_t i = 0; i < columns.count; i++)
+        found |= (uint64_t)(json_object_get(row, columns.items[i]) != NULL) << i % 64;
+    string_list_free(&parts);
+    string_list_free(&columns);
+    return found;
+}
+
+// Sets `kind` if the line is a JSON object, even one that cannot be used.
+static bool classify_row(const DataContext *context, InputFile *input, StringView line,
+                         InputKind *kind, Error *error) {
+    json_t *object = line_parse(line, error);
     if (!object)
         return false;
-    const bool is_conversation = line_is_conversation(context, object),
-               ok = is_conversation || line_text(context, object, &(StringView){0}, error);
+    input->named_columns = named_columns_of(&context->recipe->data, object);
+    const bool is_converted = line_convert(context, object, ROW_FIRST, error),
+               is_conversation = line_is_conversation(context, object),
+               ok = is_converted &&
+                    (is_conversation || line_text(context, object, &(StringView){0}, error));
     json_decref(object);
+    *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
+    return ok;
+}
+
+// Classifies a file in any format of rows but JSON Lines, by its first row.
+static bool classify_table(const DataContext *context, InputFile *input, Error *error) {
+    RowReader reader;
+    Bytes lines = {0};
+    StringView line = {0};
+    int64_t next_row = 0;
+    bool ok = rows_open(&reader, input->path, input->format, error);
+    while (ok && !line.size && !reader.has_ended &&
+           (ok = rows_read(&reader, 1, &lines, &next_row, error))) {
+        for (StringView rest = {lines.data, lines.size}; rest.size && !line.size; next_row++)
+            line = line_next(&rest);
+    }
+    input->is_skipped = ok && !line.size;
+    if (input->is_skipped)
+        ok = input->in_folder || fail_input(error, "%s has no rows", input->path);
+    else if (ok)
+        ok = classify_row(context, input, line, &input->kind, error) ||
+             fail_at_row(input->path, input->format, next_row - 1, error);
+    rows_close(&reader);
+    bytes_free(&lines);
+    return ok;
+}
+
+// A file whose first two lines are objects is JSON Lines, even if it lacks the required keys.
+static bool classify_first_lines(const DataContext *context, InputFile *input, FirstLines lines,
+                                 InputKind *kind, Error *error) {
+    if (*lines.line.bytes == '[')
+        return fail_input(
+            error, "this is a JSON array, but JSON Lines has one object on each line; %s",
+            data_is_version_1(context) ? "`jq -c '.[]'` converts it"
+                                       : "name the file .json, or set data.format=json");
+    InputKind of_row = INPUT_TEXT;
+    const bool ok = classify_row(context, input, lines.line, &of_row, error);
     StringView next = {0};
     while (lines.rest.size && !next.size)
         next = line_next(&lines.rest);
     if (ok || (next.size && *next.bytes == '{'))
-        *kind = is_conversation ? INPUT_CONVERSATIONS : INPUT_DOCUMENTS;
+        *kind = of_row;
     return ok;
 }
 
@@ -159,17 +207,25 @@ typedef struct {
 } JsonLinesCheck;
 
 // Sets `error` to the reason whenever the result's `is_usable` is false.
-static JsonLinesCheck classify_lines(const DataContext *context, const char *path, Error *error) {
+static JsonLinesCheck classify_lines(const DataContext *context, InputFile *input, Error *error) {
+    const char *path = input->path;
     FirstLines first_lines = {0};
     JsonLinesCheck lines = {INPUT_TEXT};
-    if (read_first_lines(path, &first_lines, error) &&
+    if (read_first_lines(context, path, &first_lines, error) &&
         (first_lines.line.size || fail_input(error, "%s has only blank lines", path))) {
         lines.begins_as_json = begins_as_json(&first_lines);
-        lines.is_usable = classify_first_lines(context, first_lines, &lines.kind, error) ||
+        lines.is_usable = classify_first_lines(context, input, first_lines, &lines.kind, error) ||
                           fail_within(error, "%s:%lld", path, (long long)first_lines.number);
     }
     bytes_free(&first_lines.text);
     return lines;
+}
+
+static bool fail_offering_text(Error *error) {
+    const Error cause = *error;
+    if (!strstr(cause.message, "data.format=text"))
+        error_set(error, cause.kind, "%s; %s", cause.message, AS_TEXT);
+    return false;
 }
 
 // Refuses JSON that would be read as plain text. `error` must come from classify_lines().
@@ -178,23 +234,26 @@ static bool refuse_json(const char *path, JsonLinesCheck lines, Error *error) {
         return fail_input(
             error, "%s has a text extension, but holds JSON Lines; set data.format=jsonl, or %s",
             path, AS_TEXT);
-    const Error cause = *error;
-    if (!strstr(cause.message, "data.format=text"))
-        error_set(error, cause.kind, "%s; %s", cause.message, AS_TEXT);
-    return false;
+    return fail_offering_text(error);
 }
 
 bool input_classify(const DataContext *context, InputFile *input, Error *error) {
     const DataFormat format = context->recipe->data.format;
     const char *path = input->path;
+    if (format != DATA_TEXT && !data_is_version_1(context) &&
+        !row_format_find(path, format, &input->format, error))
+        return false;
     if (!read_head(context, input, error))
         return false;
     if (format == DATA_TEXT)
         return true;
+    if (input->format != ROWS_JSON_LINES) // a folder of source code may have CSV or JSON files
+        return classify_table(context, input, error) ||
+               (input->in_folder && input->format < ROWS_PARQUET && fail_offering_text(error));
     const bool is_json = has_extension(path, ".json"),
-               must_be_lines = format == DATA_JSONL || has_extension(path, ".jsonl") ||
+               must_be_lines = format != DATA_AUTO || has_extension(path, ".jsonl") ||
                                has_extension(path, ".ndjson") || (is_json && !input->in_folder);
-    const JsonLinesCheck lines = classify_lines(context, path, error);
+    const JsonLinesCheck lines = classify_lines(context, input, error);
     if (must_be_lines || (lines.kind != INPUT_TEXT && !has_extension(path, ".txt"))) {
         input->kind = lines.kind;
         return lines.is_usable;

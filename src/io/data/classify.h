@@ -3,6 +3,7 @@
 
 #include "io/data/context.h"
 #include "io/data/file_names.h"
+#include "io/data/rows.h"
 
 typedef enum { INPUT_TEXT, INPUT_DOCUMENTS, INPUT_CONVERSATIONS, INPUT_PREPARED } InputKind;
 
@@ -17,7 +18,10 @@ typedef struct {
     bool is_short;      // `head_hash` covers the whole file
     uint64_t head_hash; // a hash of the first bytes of the content
     int64_t size;
+    RowFormat format;       // of documents or conversations
+    uint64_t named_columns; // bit i is set if the first row has column i of data.columns
 } InputFile;
 
 // Fills in the other fields of `input` from its `path`. Fails if the format is not supported.
+// A table in a folder that has no rows is marked as skipped.
 bool input_classify(const DataContext *context, InputFile *input, Error *error);

@@ -75,7 +75,7 @@ static void add_inputs(Corpus *corpus, Inputs inputs, const IndexedDataset *file
         corpus->inputs = grow(corpus->inputs, corpus->input_count, sizeof *corpus->inputs);
         corpus->inputs[corpus->input_count++] =
             (CorpusInput){string_copy(input->path), corpus->count - 1,
-                          input->kind == INPUT_PREPARED, (Range){first, documents}};
+                          input->kind == INPUT_PREPARED, (Range){first, documents}, input->format};
         first += documents;
     }
 }
@@ -302,6 +302,15 @@ static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     return true;
 }
 
+// Copies of a file in one format were found earlier, by their bytes.
+static bool has_same_rows(const DocumentRun *a, const DocumentRun *b) {
+    bool same = !a->input->is_prepared && !b->input->is_prepared &&
+                a->input->format != b->input->format && a->documents.count == b->documents.count;
+    for (int64_t i = a->documents.count - 1; same && i > 0; i--)
+        same = hash_document(a, i) == hash_document(b, i);
+    return same;
+}
+
 // Adds a DocumentRun for each input. In a very large dataset, only the first input gets one.
 static void add_runs(Bytes *runs, const Corpus *corpus, DataContext *context) {
     enum { MAX_TOKENS_SEARCHED = 1 << 28 };
@@ -323,13 +332,15 @@ static void add_runs(Bytes *runs, const Corpus *corpus, DataContext *context) {
 bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
                                Error *error) {
     size_t files = 0;
-    bool has_prepared = false;
+    bool has_prepared = false, mixes_formats = false;
     for (size_t c = 0; c < count; c++) {
         files += corpora[c]->count;
-        for (size_t i = 0; i < corpora[c]->input_count; i++)
+        for (size_t i = 0; i < corpora[c]->input_count; i++) {
             has_prepared |= corpora[c]->inputs[i].is_prepared;
+            mixes_formats |= corpora[c]->inputs[i].format != corpora[0]->inputs->format;
+        }
     }
-    if (!has_prepared || files < 2 || data_is_version_1(context))
+    if (!(mixes_formats || (has_prepared && files > 1)) || data_is_version_1(context))
         return true;
     Bytes all = {0};
     bytes_reserve(&all, 0);
@@ -346,6 +357,13 @@ bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataC
                  fail_input(error,
                             "the dataset %s has the same documents as %s, so they would be read "
                             "twice; name only one of the two",
+                            a->input->path, b->input->path);
+        for (const DocumentRun *b = first;
+             ok && a->input->format != ROWS_JSON_LINES && b < end && b->hash == a->hash; b++)
+            ok = !has_same_rows(a, b) ||
+                 fail_input(error,
+                            "%s has the same rows as %s, so they would be read twice; name only "
+                            "one of the two, or give a pattern that matches one format",
                             a->input->path, b->input->path);
     }
     bytes_free(&all);

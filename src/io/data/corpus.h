@@ -16,6 +16,7 @@ typedef struct {
     size_t file;      // an index into Corpus.files
     bool is_prepared; // the user gave an indexed dataset, not the raw file
     Range documents;
+    RowFormat format;
 } CorpusInput;
 
 typedef struct {
@@ -63,6 +64,7 @@ uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context);
 // Hashes the boundaries and loss masks of up to 65,536 evenly spaced documents.
 uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context);
 
-// Fails if an indexed dataset has the same tokens as another input, such as its source file.
+// Fails if an indexed dataset has the same tokens as another input, such as its source file, or if
+// two files hold the same rows in different formats.
 bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
                                Error *error);

@@ -38,15 +38,16 @@ bool is_metadata(const char *name, bool is_folder) {
     static const char *const NAMES[] = {
         "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json",
         "dummy_data.zip", "croissant.json", "md5sums", "sha1sums", "sha256sums", "thumbs.db",
-        "desktop.ini", "license-mit", "license-apache", NULL};
+        "desktop.ini", "license-mit", "license-apache", "_metadata", "_common_metadata", NULL};
     static const char *const STEMS[] = {
         "readme", "license", "licence", "copying", "notice", "citation", "changelog", NULL};
-    // Logs, editors' backups, private keys and other secrets.
+    // Logs, editors' backups, private keys and other secrets, and the caches of Dataset.map().
     static const char *const PATTERNS[] = {
         "*.log", "*.log.[0-9]*", "nohup.out", "slurm-*.out",
         "*~", "#*#", "*.bak", "*.orig", "*.swp",
         "*.pem", "*.key", "id_rsa*", "id_ecdsa*", "id_ed25519*",
-        "*.env", "credentials", "credentials.json", "service?account*.json"};
+        "*.env", "credentials", "credentials.json", "service?account*.json",
+        "cache-*.arrow"};
     // clang-format on
     static const char *const EXTENSIONS[] = {"", ".md", ".txt", ".rst", ".cff", ".bib", NULL};
     if (is_folder)

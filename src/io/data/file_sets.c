@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "io/data/cache.h"
+#include "io/data/columns.h"
 #include "io/data/indexed_files.h"
 #include "io/data/stream.h"
 
@@ -213,14 +214,29 @@ static void note_unused_field(const FileSets *sets, const DataContext *context) 
         }
     }
     if (context->recipe->data.field)
-        note(context->notes, "data.field has no effect without untokenized JSON Lines documents");
+        note(context->notes, "data.field has no effect without untokenized rows of documents");
 }
 
-bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error) {
+static void note_unused_columns(const FileSets *sets, const DataContext *context,
+                                const StringList *columns) {
+    uint64_t found = 0;
+    for (const FileSet *set = sets->items; set < sets->items + sets->count; set++) {
+        for (size_t i = 0; i < set->inputs.count; i++)
+            found |= set->inputs.items[i].named_columns;
+    }
+    for (size_t i = 0; i < columns->count; i++) {
+        if (!(found >> i % 64 & 1))
+            note(context->notes, "data.columns names `%s`, but no file has that in its first row",
+                 columns->items[i]);
+    }
+}
+
+static bool find_sets(FileSets *sets, DataContext *context, const StringList *columns,
+                      const char *output, Error *error) {
     const DataSettings *data = &context->recipe->data;
-    *sets = (FileSets){.training_count = data->weights.count ? data->weights.count : 1};
-    while (sets->count < sets->training_count)
-        add_set(sets, -1);
+    if (data_is_version_1(context) && (columns->count || data->format > DATA_JSONL))
+        return fail_input(error, "%s needs data.version=2, which only a new run can use",
+                          columns->count ? "data.columns" : "this data.format");
     for (size_t i = 0; i < data->path.count; i++) {
         if (!add_item(sets, context, i, output, error))
             return false;
@@ -228,7 +244,21 @@ bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Er
     if (context->use == FOR_TRAINING && !add_validation(sets, *context, output, error))
         return false;
     note_unused_field(sets, context);
+    note_unused_columns(sets, context, columns);
     return data_is_version_1(context) || remove_duplicate_files(sets, context, error);
+}
+
+bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error) {
+    const DataSettings *data = &context->recipe->data;
+    *sets = (FileSets){.training_count = data->weights.count ? data->weights.count : 1};
+    while (sets->count < sets->training_count)
+        add_set(sets, -1);
+    StringList parts, columns;
+    const bool ok = columns_parse(data, &parts, &columns, error) &&
+                    find_sets(sets, context, &columns, output, error);
+    string_list_free(&parts);
+    string_list_free(&columns);
+    return ok;
 }
 
 void file_sets_free(FileSets *sets) {

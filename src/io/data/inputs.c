@@ -206,25 +206,28 @@ static FileType data_type(const InputFile *input) {
                : TYPE_OTHER;
 }
 
-// Skips scripts if most of the folder's bytes are data. A folder of source code keeps them.
+// Skips scripts, and the images of a README, if most of the folder's other bytes are data. A folder
+// of source code keeps them.
 static void skip_scripts(Inputs *found, const DataContext *context) {
     static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
                                              ".yml", ".toml",  ".cfg", ".ini",    NULL};
+    static const char *const IMAGES[] = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", NULL};
     int64_t balance = 0; // bytes of data files minus bytes of other files
     for (const InputFile *input = found->items; input < found->items + found->count; input++) {
         struct stat status;
-        if (stat(input->path, &status) == 0)
+        if (!has_any_extension(input->path, IMAGES) && stat(input->path, &status) == 0)
             balance += data_type(input) == TYPE_OTHER ? -status.st_size : status.st_size;
     }
-    SkippedFiles scripts = {0};
+    SkippedFiles scripts = {0}, images = {0};
     for (InputFile *input = found->items; input < found->items + found->count; input++) {
-        if (balance > 0 && has_any_extension(input->path, EXTENSIONS)) {
-            record_skipped(&scripts, input->path);
-            input->is_skipped = true;
-        }
+        const bool is_image = has_any_extension(input->path, IMAGES);
+        input->is_skipped = balance > 0 && (is_image || has_any_extension(input->path, EXTENSIONS));
+        if (input->is_skipped)
+            record_skipped(is_image ? &images : &scripts, input->path);
     }
     inputs_remove_skipped(found);
     note_skipped(context, &scripts, "scripts and config files in a data folder are not read");
+    note_skipped(context, &images, "images in a data folder are not read");
 }
 
 // A split name in the folder's path takes precedence over a split name in the file's name.
@@ -333,7 +336,14 @@ static bool classify_all(FileWalk *walk, Error *error) {
         if (input->kind != INPUT_PREPARED && !input_classify(walk->context, input, error))
             return false;
     }
-    return true;
+    SkippedFiles tables = {0};
+    for (size_t i = 0; i < walk->found.count; i++) {
+        if (walk->found.items[i].is_skipped)
+            record_skipped(&tables, walk->found.items[i].path);
+    }
+    inputs_remove_skipped(&walk->found);
+    note_skipped(walk->context, &tables, "a table without rows is not data");
+    return walk->found.count || fail_input(error, "%s has no files with content", walk->path);
 }
 
 static void note_plain_text_files(const DataContext *context, const char *folder, Inputs added) {

@@ -6,6 +6,7 @@
 #include "base/bytes.h"
 #include "base/json.h"
 #include "io/chat/keys.h"
+#include "io/data/columns.h"
 #include "io/data/file_names.h"
 
 StringView line_next(StringView *rest) {
@@ -37,6 +38,14 @@ static void blank_non_finite(char *text, size_t size) {
     }
 }
 
+static bool has_tools(const json_t *object, StringView line) {
+    const bool is_example = chat_is_example(object),
+               is_sharegpt =
+                   json_object_get(object, "conversations") && !json_object_get(object, "text");
+    return (is_example && json_array_size(json_object_get(object, "functions"))) ||
+           ((is_example || is_sharegpt) && memmem(line.bytes, line.size, "\"tool", 5));
+}
+
 // Accepts 64-bit unsigned integers and Python's NaN in metadata. This alters numbers, so it is not
 // used for conversations with tools, whose numbers become training text.
 static json_t *parse_loosely(StringView line, json_error_t *problem) {
@@ -49,8 +58,7 @@ static json_t *parse_loosely(StringView line, json_error_t *problem) {
     bytes_free(&copy);
     if (!object)
         *problem = left;
-    if (!json_is_object(object) || !chat_is_example(object) ||
-        !memmem(line.bytes, line.size, "\"tool", 5))
+    if (!has_tools(object, line))
         return object;
     json_decref(object);
     return NULL;
@@ -66,6 +74,9 @@ json_t *line_parse(StringView line, Error *error) {
         return object;
     if (object)
         error_set(error, ERROR_INPUT, "expected a JSON object, in braces");
+    else if (json_error_code(&problem) == json_error_invalid_utf8)
+        error_set(error, ERROR_INPUT, "this is not UTF-8 text (%s); `iconv` converts it",
+                  problem.text);
     else if (json_error_code(&problem) == json_error_premature_end_of_input)
         error_set(
             error, ERROR_INPUT,
@@ -95,7 +106,7 @@ static bool check_split(const DataContext *context, const json_t *object, Error 
 static bool check_no_lost_reply(const DataContext *context, const json_t *object, Error *error) {
     static const char *const KEYS[] = {"completion", "response", "answer", "output"};
     const char *text = json_get_string(object, data_context_field(context));
-    for (size_t i = 0; text && !context->recipe->data.field && i < COUNT_OF(KEYS); i++) {
+    for (size_t i = 0; text && i < COUNT_OF(KEYS); i++) {
         const StringView reply = view_trimmed(view_of(json_object_get(object, KEYS[i])));
         if (reply.size && !memmem(text, strlen(text), reply.bytes, reply.size) &&
             !refuse_key(KEYS[i],
@@ -107,34 +118,23 @@ static bool check_no_lost_reply(const DataContext *context, const json_t *object
     return true;
 }
 
-bool line_check_keys(const DataContext *context, json_t *object, Error *error) {
+bool line_convert(const DataContext *context, json_t *object, RowUse use, Error *error) {
+    bool is_text_named;
+    return data_is_version_1(context) ||
+           row_convert(&context->recipe->data, object, use, &is_text_named, error);
+}
+
+bool line_normalize(const DataContext *context, json_t *object, RowUse use, Error *error) {
     const DataSettings *data = &context->recipe->data;
+    bool is_text_named;
     if (data_is_version_1(context)) // version 1 ignores every key that it does not read
         return true;
-    return check_split(context, object, error) &&
+    return row_convert(data, object, use, &is_text_named, error) &&
+           check_split(context, object, error) &&
            (line_is_conversation(context, object)
                 ? chat_normalize(object, &data->ignore_keys, false, error)
                 : document_check_keys(object, &data->ignore_keys, error) &&
-                      check_no_lost_reply(context, object, error));
-}
-
-static bool refuse_missing_text(const char *field, json_t *object, Error *error) {
-    if (json_object_get(object, "chosen") && json_object_get(object, "rejected"))
-        return fail_input(error,
-                          "this is a preference pair, and Moxie does only supervised tuning; to "
-                          "train on the preferred reply, rename `chosen` to `completion`");
-    StringList keys = {0};
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
-        string_list_add(&keys, json_object_iter_key(at));
-    char *listed = string_list_join(&keys, ", ");
-    error_set(error, ERROR_INPUT,
-              "there is no \"%s\" among its keys (%.300s); data.field names the key of the text, a "
-              "conversation has \"messages\", or \"prompt\" and \"completion\", and "
-              "data.format=text reads the file as plain text",
-              field, listed);
-    free(listed);
-    string_list_free(&keys);
-    return false;
+                      (is_text_named || check_no_lost_reply(context, object, error)));
 }
 
 bool line_text(const DataContext *context, json_t *object, StringView *text, Error *error) {
@@ -143,7 +143,10 @@ bool line_text(const DataContext *context, json_t *object, StringView *text, Err
     if (!value && chat_is_example(object))
         return fail_input(error, "this is a conversation, but the first line is a document");
     if (!value)
-        return refuse_missing_text(field, object, error);
-    *text = view_of(value);
+        return fail_unknown_columns(object, field, error);
+    // A table holds a missing text as null, where CSV has an empty cell.
+    const bool is_missing =
+        json_is_null(value) && !data_is_version_1(context) && !chat_is_example(object);
+    *text = is_missing ? (StringView){"", 0} : view_of(value);
     return text->bytes || fail_input(error, "\"%s\" must be a string", field);
 }

@@ -86,8 +86,12 @@ static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs input
         key = add_to_key(key, data->ignore_keys.items[i], strlen(data->ignore_keys.items[i]) + 1);
     if (data_is_version_1(context))
         return key;
-    for (size_t i = 0; i < inputs.count; i++)
+    for (size_t i = 0; i < inputs.count; i++) {
         key = add_to_key(key, &inputs.items[i].is_encoded, sizeof(bool));
+        key = add_to_key(key, &inputs.items[i].format, sizeof(RowFormat));
+    }
+    for (size_t i = 0; i < data->columns.count; i++)
+        key = add_to_key(key, data->columns.items[i], strlen(data->columns.items[i]) + 1);
     // Lines marked as a test split are accepted in held-out files, but refused in training files.
     key = add_to_key(key, &context->is_held_out, sizeof(bool));
     return add_to_key(key, &data->version, sizeof data->version);

@@ -1,4 +1,4 @@
-// Preprocesses text and JSON Lines into an indexed dataset, in the cache or at a given prefix.
+// Preprocesses text and rows into an indexed dataset, in the cache or at a given prefix.
 #pragma once
 
 #include "io/data/indexed_dataset.h"

@@ -6,14 +6,14 @@
 
 #include "base/host.h"
 #include "io/data/json_lines.h"
-#include "io/data/stream.h"
+#include "io/data/rows.h"
 
 enum { CHUNK = 1 << 18, MAX_TEXT_CHUNK = 1 << 24, MARGIN = 512, MAX_ATTEMPTS = 64 };
 
 // A piece of a file that can be tokenized independently. Its boundaries depend only on the content.
 typedef struct {
     const InputFile *input; // NULL after the last chunk
-    Bytes text;             // for JSON Lines, this holds whole lines
+    Bytes text;             // for rows, this holds whole lines of JSON
     int64_t first_line;
     bool ends_file;
     int64_t progress; // bytes read so far, over all files
@@ -22,7 +22,8 @@ typedef struct {
 typedef struct {
     Inputs remaining;
     Encoder *encoder;
-    InputStream *stream; // reads the first input in `remaining`
+    InputStream *stream; // reads the first input in `remaining`, if that is plain text
+    RowReader rows;      // reads it otherwise
     Bytes unread;
     int64_t line, finished_bytes;
     int64_t forced_cuts; // cuts in text that had no safe boundary
@@ -63,7 +64,7 @@ static bool cut_changes_nothing(Encoder *encoder, const char *text, size_t cut) 
     return same;
 }
 
-// cut_text() and cut_lines() return the size of the next chunk, or 0 if they need more text.
+// Returns the size of the next chunk, or 0 if more text is needed.
 static size_t cut_text(Chunker *chunker) {
     const Bytes *text = &chunker->unread;
     if (tokenizer_is_bytes(encoder_tokenizer(chunker->encoder)))
@@ -83,58 +84,53 @@ static size_t cut_text(Chunker *chunker) {
     return character_start(text->data, last);
 }
 
-static size_t cut_lines(const Bytes *text) {
-    const char *newline = memrchr(text->data, '\n', text->size);
-    return newline ? (size_t)(newline + 1 - text->data) : 0;
-}
-
-static bool find_cut(Chunker *chunker, const InputFile *input, size_t *cut, Error *error) {
-    Bytes *unread = &chunker->unread;
-    for (size_t size = CHUNK; size <= MAX_LINE_BYTES; size *= 2) {
-        if (!stream_fill(chunker->stream, unread, size, error))
-            return false;
-        *cut = chunker->stream->has_ended  ? unread->size
-               : input->kind == INPUT_TEXT ? cut_text(chunker)
-                                           : cut_lines(unread);
-        if (*cut || chunker->stream->has_ended)
-            return true;
-    }
-    return fail_input(error, "%s:%lld: the line is longer than 1 GiB", input->path,
-                      (long long)chunker->line);
-}
-
-static int64_t count_newlines(const Bytes *text) {
-    int64_t count = 0;
-    for (size_t i = 0; i < text->size; i++)
-        count += text->data[i] == '\n';
-    return count;
-}
-
-// Reads the next chunk into `chunk`, reusing its buffer.
-static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
-    const InputFile *input = chunk->input =
-        chunker->remaining.count ? chunker->remaining.items : NULL;
-    if (!input)
-        return true;
+static bool read_text(Chunker *chunker, TextChunk *chunk, Error *error) {
     if (!chunker->stream) {
-        const bool keeps_raw_bytes = input->kind == INPUT_TEXT && !input->is_encoded &&
-                                     tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
-        chunker->stream = stream_open(input->path, !keeps_raw_bytes, error);
+        const bool keeps_raw_bytes =
+            !chunk->input->is_encoded && tokenizer_is_bytes(encoder_tokenizer(chunker->encoder));
+        chunker->stream = stream_open(chunk->input->path, !keeps_raw_bytes, error);
         chunker->line = 1;
+        if (!chunker->stream)
+            return false;
     }
-    size_t cut;
-    if (!chunker->stream || !find_cut(chunker, input, &cut, error))
-        return false;
+    size_t cut = 0;
+    chunk->ends_file = false;
+    for (size_t size = CHUNK; !cut && !chunk->ends_file; size *= 2) {
+        if (!stream_fill(chunker->stream, &chunker->unread, size, error))
+            return false;
+        chunk->ends_file = chunker->stream->has_ended;
+        cut = chunk->ends_file ? chunker->unread.size : cut_text(chunker);
+    }
     chunk->text.size = 0;
     bytes_append(&chunk->text, chunker->unread.data, cut);
     bytes_drop(&chunker->unread, cut);
     chunk->first_line = chunker->line;
-    chunk->ends_file = chunker->stream->has_ended;
     chunk->progress = chunker->finished_bytes + chunker->stream->position;
     chunker->line += count_newlines(&chunk->text);
+    return true;
+}
+
+static bool read_rows(Chunker *chunker, TextChunk *chunk, Error *error) {
+    RowReader *rows = &chunker->rows;
+    if ((!rows->path && !rows_open(rows, chunk->input->path, chunk->input->format, error)) ||
+        !rows_read(rows, CHUNK, &chunk->text, &chunk->first_line, error))
+        return false;
+    chunk->ends_file = rows->has_ended;
+    chunk->progress = chunker->finished_bytes + rows->position;
+    return true;
+}
+
+// Reads the next chunk into `chunk`, reusing its buffer.
+static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
+    chunk->input = chunker->remaining.count ? chunker->remaining.items : NULL;
+    if (!chunk->input)
+        return true;
+    if (!(chunk->input->kind == INPUT_TEXT ? read_text : read_rows)(chunker, chunk, error))
+        return false;
     if (chunk->ends_file) {
         stream_close(chunker->stream);
         chunker->stream = NULL;
+        rows_close(&chunker->rows);
         chunker->finished_bytes = chunk->progress;
         chunker->remaining = (Inputs){chunker->remaining.items + 1, chunker->remaining.count - 1};
     }
@@ -193,8 +189,9 @@ static bool encode_conversation(TokenizerWorker *w, const json_t *object) {
 
 static bool encode_line(TokenizerWorker *w, StringView line) {
     json_t *object = line_parse(line, &w->error);
+    const RowUse use = w->pool->chat ? ROW_CONVERSATION : ROW_DOCUMENT;
     StringView text;
-    const bool ok = object && line_check_keys(w->pool->context, object, &w->error) &&
+    const bool ok = object && line_normalize(w->pool->context, object, use, &w->error) &&
                     (w->pool->chat ? encode_conversation(w, object)
                                    : line_text(w->pool->context, object, &text, &w->error) &&
                                          encoder_encode(w->encoder, text.bytes, text.size,
@@ -209,7 +206,7 @@ static bool encode_lines(TokenizerWorker *w) {
     for (int64_t number = w->chunk.first_line; rest.size; number++) {
         const StringView line = line_next(&rest);
         if (line.size && !encode_line(w, line))
-            return fail_within(&w->error, "%s:%lld", w->chunk.input->path, (long long)number);
+            return fail_at_row(w->chunk.input->path, w->chunk.input->format, number, &w->error);
     }
     return true;
 }
@@ -338,6 +335,7 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
              "may differ from those of the whole text",
              (long long)pool.chunker.forced_cuts);
     stream_close(pool.chunker.stream);
+    rows_close(&pool.chunker.rows);
     bytes_free(&pool.chunker.unread);
     encoder_free(pool.chunker.encoder);
     return !pool.failed;

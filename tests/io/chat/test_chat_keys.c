@@ -83,8 +83,6 @@ static void other_keys_that_may_matter_are_refused(void **state) {
         {LINE("", ASK ", " CALLS("", "{}, 'result': 1")), "`result` in a tool call"},
         {LINE("", ASK ", {'role': 'system', 'content': 'S', 'tools': " TOOL("") "}" LAST),
          "`tools` in message 2"},
-        {"{'conversations': [{'from': 'human', 'value': 'U'}]}", "conversations"},
-        {"{'instruction': 'U', 'output': 'A'}", "instruction, output"},
         {"{'text': 'T', 'label': false}", "`label` masks text from the loss"},
         {"{'text': 'T', 'loss_mask': [1, 0]}", "`loss_mask` masks text"},
         {"{'text': 'T', 'weight': 0}", "`weight` masks text"},
@@ -170,9 +168,15 @@ static void a_prompt_may_have_any_key_that_is_no_part_of_it(void **state) {
     write_corpus("book.txt");
     run_moxie(0, "train " SMALL_MODEL "data.path=book.txt train.steps=1 train.threads=1 out=run");
     const char *command = "generate run train.threads=1 --input in.jsonl --max-tokens 1";
-    write_text("in.jsonl", double_quoted("{'prompt': 'U', 'expected': 'A', 'input': 'I'}"));
-    assert_contains(run_moxie(2, "%s", command), "set data.ignore_keys=input\n");
-    assert_lacks(run_moxie(0, "%s data.ignore_keys=input", command), "no effect");
+    write_text("in.jsonl", double_quoted("{'prompt': 'U', 'expected': 'A', 'image': 'I'}"));
+    assert_contains(run_moxie(2, "%s", command), "set data.ignore_keys=image\n");
+    const char *output = run_moxie(0, "%s data.ignore_keys=image", command);
+    assert_lacks(output, "no effect");
+
+    write_text("in.csv", "ask,answer\nU,A\n");
+    assert_string_equal(run_moxie(0, "generate run train.threads=1 --input in.csv --max-tokens 1 "
+                                     "data.columns=prompt:ask"),
+                        output);
 }
 
 int main(void) {

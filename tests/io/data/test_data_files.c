@@ -150,9 +150,10 @@ static void a_bad_line_is_reported_with_its_number(void **state) {
     static const char *const CASES[][2] = {
         {"{\"text\": \"open", "invalid JSON"},
         {"{\"text\": \"a\",", "invalid JSON: the line ends early"},
-        {"{\"text\": \"\xFF\"}", "invalid JSON at column"},
+        {"{\"text\": \"\xFF\"}", "this is not UTF-8"},
+        {"{\"text\": a}", "invalid JSON at column"},
         {"\"text\"", "expected a JSON object"},
-        {"{\"text\": null}", "\"text\" must be a string"},
+        {"{\"text\": 5}", "\"text\" must be a string"},
         {"{\"id\": 1, \"body\": \"a\"}", "there is no \"text\" among its keys (id, body)"},
         {"{\"prompt\": \"a\", \"completion\": \"b\"}", "this is a conversation"},
     };
@@ -174,12 +175,11 @@ static void a_bad_line_is_reported_with_its_number(void **state) {
 
 static void a_file_that_cannot_be_read_is_named_with_the_cause(void **state) {
     static const char *const CASES[][3] = {
-        {"array.json", "[{\"text\": \"a\"}]", "array.json:1: this is a JSON array"},
-        {"pretty.json", "{\n  \"text\": \"a\"\n}", "each object whole on one line"},
+        {"array", "[{\"text\": \"a\"}]", "array:1: this is a JSON array"},
+        {"broken.json", "{\"text\":\n\"a\"}", "each object whole on one line"},
         {"shard-0", "{\"body\": \"a\"}\n{\"body\": \"b\"}", "shard-0:1: there is no \"text\""},
         {"blank.jsonl", "\n\r\n", "blank.jsonl has only blank lines"},
         {"empty.jsonl", "{\"text\": \"\"}", "empty.jsonl has no text"},
-        {"a.parquet", "PAR1\x15\x04", "is a Parquet file"},
         {"a.zip", "PK\x03\x04...", "unpack it first"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
@@ -223,11 +223,9 @@ static void what_is_no_plain_text_is_read_as_text_only_on_request(void **state) 
         const char *name, *content, *message;
         size_t size;
     } CASES[] = {
-        {"a.csv", "prompt,completion\na,b\n",
-         "a.csv is a CSV or TSV table; export it as JSON Lines"},
-        {"a.TSV", "text\tid\na\t1\n", "a.TSV is a CSV or TSV table"},
+        {"a.csv", "x,y\na,b\n", "a.csv: row 2: there is no \"text\" among its keys (x, y)"},
         {"shard", TAR, "shard is a tar archive; unpack it first", sizeof TAR},
-        {"a.json", "[\n {\"text\": \"a\"}\n]", "a.json:1: this is a JSON array"},
+        {"a.json", "[1, 2]", "a.json: row 1: expected a JSON object"},
         {"array.txt", "[{\"text\": \"a\"}]", "array.txt:1: this is a JSON array"},
         {"b.json", "{\n\"rows\": []}", "data.format=text reads it as plain text"},
         {"a.ipynb", "{\"cells\": []}", "a.ipynb:1: there is no \"text\""},

@@ -1,0 +1,339 @@
+#include "io/data/layouts.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "base/text.h"
+#include "io/chat/keys.h"
+#include "io/chat/messages.h"
+#include "io/data/columns.h"
+#include "io/data/turns.h"
+
+typedef struct {
+    json_t *row;
+    const StringList *ignored; // data.ignore_keys
+    StringList named;          // the parts that data.columns gave this row
+    bool is_prompt, is_sharegpt;
+    Error *error;
+} Conversion;
+
+// Returns NULL for a column that is absent, null, or in data.ignore_keys.
+static json_t *column(const Conversion *c, const char *key) {
+    json_t *value = json_object_get(c->row, key);
+    return value && !json_is_null(value) &&
+                   (!key_is_ignored(c->ignored, key) || string_list_has(&c->named, key))
+               ? value
+               : NULL;
+}
+
+static const char *first_filled(const Conversion *c, const char *const *keys) {
+    while (*keys && value_is_empty(column(c, *keys)))
+        keys++;
+    return *keys;
+}
+
+// Returns the one key that the row has, or NULL if it has none or several.
+static const char *only_present(const Conversion *c, const char *const *keys, size_t *count) {
+    const char *found = NULL;
+    for (*count = 0; *keys; keys++) {
+        if (column(c, *keys) && !(*count)++)
+            found = *keys;
+    }
+    return *count == 1 ? found : NULL;
+}
+
+// CSV holds true and false as text.
+static void text_to_boolean(json_t *row, const char *key) {
+    const char *text = json_get_string(row, key);
+    if (text && text_is_among_any_case(text, (const char *const[]){"true", "false", "", NULL}))
+        json_object_set_new(row, key, !*text ? json_null() : json_boolean(strchr("tT", *text)));
+}
+
+static bool refuse_pair(const Conversion *c, const char *chosen, const char *rejected) {
+    const json_t *value = column(c, chosen), *first = json_array_get(value, 0);
+    const bool is_whole = json_array_size(value) > 1 && !json_string_is(first, "role", "assistant");
+    char *advice = string_format(
+        "is half of a preference pair. This is preference data, and Moxie does only supervised "
+        "tuning; to train on the preferred replies alone, data.columns=%s:%s names them",
+        is_whole ? "messages" : "completion", chosen);
+    const bool can_name = json_is_string(value) || json_is_array(value);
+    const bool ok = refuse_key(rejected,
+                               can_name && !chat_is_example(c->row)
+                                   ? advice
+                                   : "is half of a preference pair. This is preference data, and "
+                                     "Moxie does only supervised tuning",
+                               c->ignored, c->error);
+    free(advice);
+    return ok;
+}
+
+static bool check_not_preference(const Conversion *c) {
+    static const char *const PAIRS[][2] = {{"chosen", "rejected"},
+                                           {"chosen_response", "rejected_response"},
+                                           {"response_chosen", "response_rejected"},
+                                           {"response_j", "response_k"},
+                                           {"preferred_output", "non_preferred_output"}};
+    static const char *const LABELS[] = {"label", "kto_tag"};
+    for (size_t i = 0; i < COUNT_OF(PAIRS); i++)
+        if (!value_is_empty(column(c, PAIRS[i][1])))
+            return refuse_pair(c, PAIRS[i][0], PAIRS[i][1]);
+    const bool has_reply = first_filled(c, COMPLETION_COLUMNS) || first_filled(c, MESSAGES_COLUMNS);
+    for (size_t i = 0; has_reply && i < COUNT_OF(LABELS); i++) {
+        text_to_boolean(c->row, LABELS[i]);
+        if (json_is_boolean(column(c, LABELS[i])))
+            return refuse_key(LABELS[i],
+                              "may mark a bad example, which would be trained on like a good one. "
+                              "This is preference data, as for KTO, and Moxie does only supervised "
+                              "tuning",
+                              c->ignored, c->error);
+    }
+    return true;
+}
+
+static json_t *new_message(const char *role, const json_t *content) {
+    return json_pack("{s:s, s:O}", "role", role, "content", content);
+}
+
+// Returns the row's list of messages under `key`. Anything else there becomes one message.
+static json_t *as_list(json_t *row, const char *key, const char *role) {
+    const json_t *value = json_object_get(row, key);
+    if (!json_is_array(value))
+        json_object_set_new(row, key, json_pack("[o]", new_message(role, value)));
+    return json_object_get(row, key);
+}
+
+// Decodes a string only if it holds a list of messages, since a prompt may be any other JSON.
+static void decode_if_messages(json_t *row, const char *key) {
+    const char *text = json_get_string(row, key);
+    if (!text || *text != '[')
+        return;
+    json_t *holder = json_pack("{s:O}", key, json_object_get(row, key));
+    decode_json_string(holder, key, &(Error){0});
+    const json_t *first = json_array_get(json_object_get(holder, key), 0);
+    if (json_get_string(first, "role") ||
+        (json_get_string(first, "from") && json_get_string(first, "value")))
+        json_object_update(row, holder);
+    json_decref(holder);
+}
+
+// Renames the columns of a prompt and its completion, unless the choice is ambiguous.
+static bool find_pair(Conversion *c) {
+    json_t *row = c->row;
+    size_t prompts, completions;
+    const char *prompt = only_present(c, PROMPT_COLUMNS, &prompts),
+               *completion = only_present(c, COMPLETION_COLUMNS, &completions);
+    if (json_object_get(row, "completion"))
+        completion = "completion";
+    if (json_object_get(row, "prompt") && (json_object_get(row, "completion") || c->is_prompt ||
+                                           string_list_has(&c->named, "prompt")))
+        prompt = "prompt";
+    else if (!prompts && column(c, "input"))
+        prompt = "input";
+    if (!prompt || !(completion || c->is_prompt))
+        return false;
+    rename_key(row, prompt, "prompt");
+    if (completion)
+        rename_key(row, completion, "completion");
+    column_number_to_text(row, "prompt");
+    column_number_to_text(row, "completion");
+    decode_if_messages(row, "prompt");
+    if (json_is_array(json_object_get(row, "prompt")))
+        decode_if_messages(row, "completion");
+    return c->is_prompt ? !json_is_null(json_object_get(row, "prompt")) : chat_is_example(row);
+}
+
+// Alpaca's `input` follows its instruction on a new line, as in LLaMA-Factory.
+static void add_input(const Conversion *c) {
+    const char *key = first_filled(c, INPUT_COLUMNS);
+    const json_t *prompt = json_object_get(c->row, "prompt");
+    if (!key || !json_is_string(prompt))
+        return;
+    column_number_to_text(c->row, key);
+    if (!json_is_string(column(c, key)))
+        return;
+    json_object_set_new(c->row, "prompt", join_texts(prompt, "\n", column(c, key)));
+    json_object_del(c->row, key);
+}
+
+static void add_reasoning(const Conversion *c) {
+    json_t *reasoning = column(c, "reasoning");
+    if (!string_list_has(&c->named, "reasoning") || !json_string_length(reasoning) ||
+        !json_get_string(c->row, "completion"))
+        return;
+    json_object_set(json_array_get(as_list(c->row, "completion", "assistant"), 0),
+                    "reasoning_content", reasoning);
+    json_object_del(c->row, "reasoning");
+}
+
+// Appends the turns of `history`, which holds [prompt, reply] pairs or messages.
+static bool append_history(json_t *messages, const json_t *history, Error *error) {
+    bool ok = json_is_array(history);
+    for (size_t i = 0; ok && i < json_array_size(history); i++) {
+        json_t *turn = json_array_get(history, i);
+        if (json_is_object(turn)) {
+            json_array_append(messages, turn);
+        } else if ((ok = json_array_size(turn) == 2)) {
+            json_array_append_new(messages, new_message("user", json_array_get(turn, 0)));
+            json_array_append_new(messages, new_message("assistant", json_array_get(turn, 1)));
+        }
+    }
+    return ok ||
+           fail_input(error, "`history` must be a list of [prompt, reply] pairs, or of messages");
+}
+
+// The replies in `history` carry loss, as in LLaMA-Factory, so the row becomes `messages`. If the
+// prompt is itself a list, whose replies carry no loss, the history becomes part of that list.
+static bool add_history(const Conversion *c) {
+    json_t *row = c->row;
+    if (column(c, "history") && !decode_json_string(row, "history", c->error))
+        return false;
+    if (value_is_empty(column(c, "history")))
+        return true;
+    const bool stays_pair = json_is_array(json_object_get(row, "prompt"));
+    json_t *messages = json_array();
+    const bool ok = append_history(messages, column(c, "history"), c->error);
+    json_array_extend(messages, as_list(row, "prompt", "user"));
+    if (!stays_pair && column(c, "completion"))
+        json_array_extend(messages, as_list(row, "completion", "assistant"));
+    if (!stays_pair) {
+        json_object_del(row, "prompt");
+        json_object_del(row, "completion");
+    }
+    json_object_set_new(row, stays_pair ? "prompt" : "messages", messages);
+    json_object_del(row, "history");
+    return ok;
+}
+
+static bool add_system(const Conversion *c) {
+    const char *key = first_filled(c, SYSTEM_COLUMNS);
+    if (!key)
+        return true;
+    json_t *messages = json_object_get(c->row, "messages");
+    if (!json_is_array(messages))
+        messages = as_list(c->row, "prompt", "user");
+    const json_t *first = json_array_get(messages, 0);
+    if (!json_string_is(first, "role", "system") && !json_string_is(first, "role", "developer"))
+        json_array_insert_new(messages, 0, new_message("system", column(c, key)));
+    else if (!json_equal(json_object_get(first, "content"), column(c, key)))
+        return refuse_key(key, "differs from the conversation's own system message", c->ignored,
+                          c->error);
+    json_object_del(c->row, key);
+    return true;
+}
+
+// Many datasets repeat the question and the answer in columns beside the conversation.
+static void drop_repeated_columns(json_t *row, const char *const *keys) {
+    for (; *keys; keys++)
+        if (text_is_a_message(json_object_get(row, *keys), json_object_get(row, "messages")))
+            json_object_del(row, *keys);
+}
+
+static bool contains(StringView text, const json_t *string) {
+    const StringView part = view_trimmed(view_of(string));
+    return !part.size || memmem(text.bytes, text.size, part.bytes, part.size);
+}
+
+// Whether `text` contains a string, or the content of each message in a list.
+static bool contains_all(StringView text, const json_t *value) {
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        const json_t *content = json_object_get(json_array_get(value, i), "content");
+        if (!json_is_string(content) || !contains(text, content))
+            return false;
+    }
+    return contains(text, value);
+}
+
+// Whether the row's `text` is only its conversation written out, as in Stanford's Alpaca.
+static bool text_repeats_conversation(const json_t *row) {
+    const StringView text = view_of(json_object_get(row, "text"));
+    return text.size && contains_all(text, json_object_get(row, "messages")) &&
+           contains_all(text, json_object_get(row, "prompt")) &&
+           contains_all(text, json_object_get(row, "completion"));
+}
+
+static bool convert_turns(Conversion *c) {
+    static const char *const LISTS[] = {"messages", "prompt", "completion"};
+    for (size_t i = 0; i < COUNT_OF(LISTS); i++)
+        if (!turns_convert(json_object_get(c->row, LISTS[i]), &c->is_sharegpt, c->error))
+            return false;
+    return true;
+}
+
+static bool convert_options(const Conversion *c) {
+    const bool has_functions = !value_is_empty(column(c, "functions"));
+    if (has_functions)
+        rename_key(c->row, "functions", "tools");
+    text_to_boolean(c->row, "enable_thinking");
+    if (json_string_is(c->row, "reasoning_effort", ""))
+        json_object_del(c->row, "reasoning_effort");
+    return tools_convert(c->row, has_functions || c->is_sharegpt, c->error) &&
+           decode_json_string(c->row, "chat_template_kwargs", c->error);
+}
+
+static bool convert_conversation(Conversion *c) {
+    json_t *row = c->row;
+    if (!c->is_prompt && !check_not_preference(c))
+        return false;
+    const char *list = first_filled(c, MESSAGES_COLUMNS);
+    if (list && !decode_json_string(row, list, c->error))
+        return false;
+    if (list)
+        rename_key(row, list, "messages");
+    else if (json_string_is(row, "messages", ""))
+        json_object_del(row, "messages");
+    const json_t *messages = json_object_get(row, "messages");
+    const bool is_pair = !messages || json_is_null(messages);
+    if (is_pair ? !find_pair(c) : !json_is_array(messages))
+        return true;
+    if (!convert_turns(c))
+        return false;
+    if (text_repeats_conversation(row))
+        json_object_del(row, "text");
+    if (is_pair) {
+        add_input(c);
+        add_reasoning(c);
+        if (!add_history(c) || !convert_turns(c))
+            return false;
+    } else {
+        drop_repeated_columns(row, PROMPT_COLUMNS + 1);
+        drop_repeated_columns(row, COMPLETION_COLUMNS + 1);
+    }
+    return add_system(c) && convert_options(c);
+}
+
+// A row with `text` is a document, unless that text only repeats the row's conversation.
+static bool is_document(const Conversion *c, RowUse use) {
+    if (use == ROW_CONVERSATION || !json_object_get(c->row, "text") || chat_is_example(c->row) ||
+        (use == ROW_PROMPT && json_object_get(c->row, "prompt")))
+        return false;
+    if (use == ROW_DOCUMENT)
+        return true;
+    Conversion trial = {json_deep_copy(c->row), c->ignored, c->named, .error = &(Error){0}};
+    const bool is_conversation = convert_conversation(&trial) && chat_is_example(trial.row) &&
+                                 (c->named.count || value_is_empty(column(&trial, "text")));
+    json_decref(trial.row);
+    return !is_conversation;
+}
+
+bool row_convert(const DataSettings *data, json_t *row, RowUse use, bool *is_text_named,
+                 Error *error) {
+    *is_text_named = use != ROW_PROMPT && data->field && json_object_get(row, data->field);
+    if (*is_text_named)
+        return true;
+    Conversion c = {row, &data->ignore_keys, .is_prompt = use == ROW_PROMPT, .error = error};
+    bool ok = columns_apply(data, row, &c.named, error);
+    *is_text_named = string_list_has(&c.named, "text");
+    if (*is_text_named) {
+        json_object_del(row, "messages");
+        json_object_del(row, "prompt");
+    } else if (ok) {
+        if (!json_object_get(row, "text"))
+            columns_lower_case(row);
+        ok = is_document(&c, use) ||
+             (convert_conversation(&c) && (use != ROW_CONVERSATION || chat_is_example(row) ||
+                                           columns_check_not_null(row, error)));
+    }
+    string_list_free(&c.named);
+    return ok;
+}
