@@ -140,7 +140,7 @@ static bool generate(Recipe *recipe, const Option *options, const Notes *notes, 
     if (!tokenizer)
         return false;
     Prompts prompts = {encoder_create(tokenizer), recipe->data.chat, recipe->model.vocab_size,
-                       version == 1 ? NULL : &recipe->data.ignore_keys};
+                       version == 1 && !recipe->data.columns.count ? NULL : &recipe->data};
     GenerationDefaults defaults;
     GenerationRequest request;
     Generator generator = {0};
@@ -179,9 +179,9 @@ const Command GENERATE_COMMAND = {
     .flags = TAKES_RECIPE,
     .options =
         {[PROMPT] = {"--prompt", "TEXT", "the text to continue", .flags = OPTION_MAY_BE_EMPTY},
-         [INPUT] =
-             {"--input", "FILE",
-              "read prompts from JSON Lines that have text, prompt or messages; implies --json"},
+         [INPUT] = {"--input", "FILE",
+                    "read prompts from a file of rows, such as JSON Lines, CSV or Parquet; implies "
+                    "--json"},
          [CHAT] = {"--chat", NULL, "send the prompt as a user turn, in the format data.chat"},
          [SYSTEM] = {"--system", "TEXT", "the system message; implies --chat",
                      .flags = OPTION_MAY_BE_EMPTY},

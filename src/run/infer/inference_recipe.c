@@ -50,8 +50,9 @@ static void inherit_setting(Draft *draft, const Entry *entry) {
 
 static bool inherit_settings(Draft *draft, const char *run, const Recipe *asked, bool with_data,
                              Error *error) {
-    static const char *const OF_MODEL[] = {
-        "precision", "mxfp8.", "lora.", "train.seq_len", "data.chat", "data.ignore_keys", NULL};
+    static const char *const OF_MODEL[] = {"precision",     "mxfp8.",    "lora.",
+                                           "train.seq_len", "data.chat", "data.ignore_keys",
+                                           "data.columns",  NULL};
     static const char *const OF_DATA[] = {"data.", "train.seed", "eval.sequences", NULL};
     const bool other_precision = recipe_gives(asked, "precision");
     Entries stored = {0};
@@ -81,7 +82,7 @@ static void note_unused_settings(const Recipe *asked, bool reads_data, const Not
         "train.attention", NULL};
     // clang-format on
     static const char *const OF_PROMPTS[] = {"data.tokenizer", "data.chat", "data.ignore_keys",
-                                             NULL};
+                                             "data.columns", NULL};
     if (asked->env.count)
         note(notes, "env has no effect, as nothing is trained; export its variables instead");
     for (const Setting *s = SETTINGS; s->key; s++) {

@@ -3,9 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
 #include "base/json.h"
 #include "io/chat/keys.h"
+#include "io/data/json_lines.h"
+#include "io/data/rows.h"
 
 // Takes ownership of the tokens.
 static bool add(Prompts *prompts, Tokens tokens, bool is_chat, Error *error) {
@@ -76,35 +77,43 @@ bool prompts_add_user_message(Prompts *prompts, const char *system, const char *
 }
 
 static bool add_example(Prompts *prompts, json_t *example, Error *error) {
+    bool is_text_named;
+    if (prompts->data && !row_convert(prompts->data, example, ROW_PROMPT, &is_text_named, error))
+        return false;
     if (json_object_get(example, "prompt") || json_object_get(example, "messages"))
-        return (!prompts->ignored_keys ||
-                chat_normalize(example, prompts->ignored_keys, true, error)) &&
+        return (!prompts->data ||
+                chat_normalize(example, &prompts->data->ignore_keys, true, error)) &&
                add_conversation(prompts, example, error);
     const char *text = json_get_string(example, "text");
     return text ? prompts_add_text(prompts, text, error)
-                : fail_input(error, "it has no text, prompt or messages");
+                : fail_input(error, "it has no text, prompt or messages; data.columns=prompt:NAME "
+                                    "names the column of the prompt");
 }
 
-static bool add_line(Prompts *prompts, const char *line, Error *error) {
-    json_error_t cause;
-    json_t *example = json_loads(line, 0, &cause);
-    const bool ok = json_is_object(example)
-                        ? add_example(prompts, example, error)
-                        : fail_input(error, "not a JSON object%s%s", example ? "" : ": ",
-                                     example ? "" : cause.text);
+static bool add_line(Prompts *prompts, StringView line, Error *error) {
+    json_t *example = line_parse(line, error);
+    const bool ok = example && add_example(prompts, example, error);
     json_decref(example);
     return ok;
 }
 
 bool prompts_add_file(Prompts *prompts, const char *path, Error *error) {
-    char *text = text_read(path, 1 << 30, error), *rest = text;
-    bool ok = text;
-    for (long long number = 1; ok && rest; number++) {
-        const char *line = strsep(&rest, "\n");
-        if (line[strspn(line, " \t\r")])
-            ok = add_line(prompts, line, error) || fail_within(error, "%s:%lld", path, number);
+    RowFormat format;
+    RowReader reader = {0};
+    Bytes lines = {0};
+    int64_t row;
+    bool ok =
+        row_format_find(path, DATA_AUTO, &format, error) && rows_open(&reader, path, format, error);
+    while (ok && !reader.has_ended &&
+           (ok = rows_read(&reader, STREAM_BLOCK, &lines, &row, error))) {
+        for (StringView rest = {lines.data, lines.size}; ok && rest.size; row++) {
+            const StringView line = line_next(&rest);
+            ok = !line.size || add_line(prompts, line, error) ||
+                 fail_at_row(path, format, row, error);
+        }
     }
-    free(text);
+    rows_close(&reader);
+    bytes_free(&lines);
     return ok && (prompts->count || fail_input(error, "%s has no prompts", path));
 }
 

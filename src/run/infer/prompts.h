@@ -1,6 +1,7 @@
 // Tokenizes the prompts for generation, which are plain text or conversations.
 #pragma once
 
+#include "config/recipe.h"
 #include "io/chat/chat.h"
 
 typedef struct {
@@ -13,7 +14,7 @@ typedef struct {
     Encoder *encoder;
     const char *chat_name; // data.chat
     int64_t vocab_size;
-    const StringList *ignored_keys; // data.ignore_keys, or NULL to ignore all
+    const DataSettings *data; // for reading rows, or NULL to ignore every unknown key
 
     const ChatFormat *chat; // set when the first conversation is added
     Prompt *items;
@@ -27,7 +28,7 @@ bool prompts_add_text(Prompts *prompts, const char *text, Error *error);
 bool prompts_add_user_message(Prompts *prompts, const char *system, const char *question,
                               bool thinks, Error *error);
 
-// Adds a JSON Lines file. A line's `text` is continued, and its `messages` or `prompt` is answered.
+// Adds a file of rows. A row's `text` is continued, and its `messages` or `prompt` is answered.
 // A final assistant reply, as in training data, is left out.
 bool prompts_add_file(Prompts *prompts, const char *path, Error *error);
 
