@@ -32,6 +32,9 @@ if [[ $tests == */emulated ]]; then
 fi
 
 tar -czf "$out.tar.gz" -C "$(dirname "$out")" "$(basename "$out")"
+if [ -d build/lib/moxie ]; then # Apache Arrow is as large as all the rest, and the checks do not use it
+    tar -czf "$out-parquet.tar.gz" -C build --transform "s|^|$(basename "$out")/|" lib/moxie arrow/licenses
+fi
 bytes=$(du -sb "$out" | cut -f1)
 echo "$out has $((bytes / 1000000)) MB, and $out.tar.gz $(($(stat -c %s "$out.tar.gz") / 1000000)). On the GPU machine, run its ./check"
 [ "$bytes" -lt 50000000 ] || { echo "That is over 50 MB." >&2; exit 1; }

@@ -44,6 +44,11 @@ check_prefix() (
     cmake -S "$examples" -B by-cmake "-DCMAKE_PREFIX_PATH=$1" >/dev/null
     cmake --build by-cmake >/dev/null
     expect "step 3: loss" by-cmake/train tiny data.mock=true train.steps=3 out=example
+    if [ -d "$1/lib/moxie" ]; then # the program and the library must each find the Parquet reader
+        local rows=data.path=$root/tests/fixtures/rows/documents.zstd.parquet
+        expect "documents" moxie data "$rows" train.seq_len=4 data.validation=0 data.cache=by-program
+        expect "step 1: loss" by-cmake/train tiny "$rows" train.seq_len=4 data.validation=0 train.steps=1 out=parquet
+    fi
     if nm -D --defined-only "$library/libmoxie.so" | grep -v ' moxie_'; then exit 1; fi
 
     MANWIDTH=120 man --warnings -M "$share/man" moxie >page 2>warnings
