@@ -16,8 +16,9 @@ typedef struct {
     const Notes *notes;
     double last_report; // the time of the last progress note
     size_t mapped_files;
-    bool checks_lazily; // a large dataset's ids are checked as they are read, not up front
-    bool is_held_out;   // the files now being read are not for training
+    int64_t released_at; // the token at which corpus_release() last released memory
+    bool checks_lazily;  // a large dataset's ids are checked as they are read, not up front
+    bool is_held_out;    // the files now being read are not for training
     InputUse use;
 } DataContext;
 

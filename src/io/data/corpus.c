@@ -207,8 +207,14 @@ uint64_t corpus_hash(const Corpus *corpus, Range tokens) {
     return hash;
 }
 
-void corpus_release(const Corpus *corpus, int64_t document) {
-    mapping_release(file_with(corpus, document, true)->tokens.maps[FILE_BIN]);
+void corpus_release(const Corpus *corpus, DataContext *context, int64_t document) {
+    enum { MIN_TOKENS = 1 << 19, MAX_RELEASES = 1024 }; // a release walks all of the file's pages
+    const int64_t position = corpus_document(corpus, document).first;
+    if (llabs(position - context->released_at) < max_i64(MIN_TOKENS, corpus->size / MAX_RELEASES))
+        return;
+    context->released_at = position;
+    for (DatasetFile kind = 0; kind < FILE_SIDECAR; kind++)
+        mapping_release(file_with(corpus, document, true)->tokens.maps[kind]);
 }
 
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document) {
@@ -258,6 +264,7 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context)
         hash = XXH3_64bits_withSeed(&document, sizeof document, hash);
         if (corpus->chat)
             hash = XXH3_64bits_withSeed(corpus_mask(corpus, i), (size_t)document.count, hash);
+        corpus_release(corpus, context, i);
         data_report_progress(context, "sampling", corpus->path, i, corpus->documents);
     }
     return hash;

@@ -47,9 +47,9 @@ size_t corpus_input_with(const Corpus *corpus, int64_t document);
 // Hashes tokens by content. Beyond 4,096 tokens, only the count and four blocks are hashed.
 uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
-// Drops the mapped pages of the document's file from this process's resident memory.
-void corpus_release(const Corpus *corpus, int64_t document);
-enum { DOCUMENTS_PER_RELEASE = 256 }; // how often a scan calls corpus_release()
+// A scan calls this for each document. Whenever the scan has moved a few megabytes, it drops the
+// mapped pages of the document's file from this process's resident memory.
+void corpus_release(const Corpus *corpus, DataContext *context, int64_t document);
 
 // Returns a conversation's loss mask: one byte per token, which is 1 if the token is a target.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);

@@ -43,6 +43,7 @@ int64_t packing_length(const SequencePacking *packing, DataContext *context, int
     const Corpus *corpus = packing->corpus;
     if (document % 1024 == 0)
         data_report_progress(context, "packing", corpus->path, document, corpus->documents);
+    corpus_release(corpus, context, document);
     const int64_t length = corpus_document(corpus, document).count, seq_len = packing->seq_len;
     if (packing->splits_long || length <= seq_len)
         return has_target(corpus, document, length) ? length : 0;

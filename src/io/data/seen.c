@@ -164,10 +164,9 @@ static void add_split(SeenData *seen, const BlendComponent *component, const Ran
                          corpus->chat ? document : range_overlap(document, range->numbers),
                          split == &component->validation, ngram_share);
             at = corpus->chat ? at + 1 : range_end(document);
-            if (number % DOCUMENTS_PER_RELEASE == 0) {
+            if (number % 256 == 0)
                 data_report_progress(context, "recording", corpus->path, number, corpus->documents);
-                corpus_release(corpus, number);
-            }
+            corpus_release(corpus, context, number);
         }
     }
 }

@@ -121,8 +121,7 @@ static void list_excerpts(DatasetSplitter *s, size_t component_count) {
                      content_of(s, component, candidate->document), candidate->tokens);
         list_prefixes(s, i);
         data_report_progress(s->context, "splitting", component->corpus.path, 0, 0);
-        if (i % DOCUMENTS_PER_RELEASE == 0)
-            corpus_release(&component->corpus, candidate->document);
+        corpus_release(&component->corpus, s->context, candidate->document);
     }
     for (const BlendComponent *component = s->components + s->training_count;
          component < s->components + component_count; component++) {
@@ -179,10 +178,9 @@ static void search_component(DatasetSplitter *s, size_t index) {
     const Corpus *corpus = &component->corpus;
     int64_t unused = 0;
     for (int64_t d = 0; d < corpus->documents; d++) {
-        if (d % DOCUMENTS_PER_RELEASE == 0) {
+        if (d % 256 == 0)
             data_report_progress(s->context, "comparing", corpus->path, d, corpus->documents);
-            corpus_release(corpus, d);
-        }
+        corpus_release(corpus, s->context, d);
         if (corpus->chat && !packing_length(&component->packing, s->context, d))
             continue;
         const Range content = content_of(s, component, d),

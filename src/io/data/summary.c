@@ -10,13 +10,18 @@
 enum { SUMMARY_VERSION = 1 };
 
 static int64_t count_loss_tokens(const Corpus *corpus) {
+    enum { BLOCK = 1 << 20 };
     if (!corpus->chat)
         return corpus->size;
     int64_t count = 0;
     for (size_t i = 0; i < corpus->count; i++) {
         const Mapping mask = corpus->files[i].tokens.maps[FILE_MASK];
-        for (int64_t t = 0; t < mask.size; t++)
-            count += mask.bytes[t] != 0;
+        for (int64_t at = 0; at < mask.size; at += BLOCK) {
+            const Mapping block = {mask.bytes + at, min_i64(BLOCK, mask.size - at)};
+            for (int64_t t = 0; t < block.size; t++)
+                count += block.bytes[t] != 0;
+            mapping_release(block);
+        }
     }
     return count;
 }

@@ -11,10 +11,12 @@
 #include <arrow/util/float16.h>
 #include <arrow/util/utf8.h>
 #include <parquet/arrow/reader.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <utility>
 
 namespace {
 
@@ -163,9 +165,49 @@ struct RowWriter {
     }
 };
 
-// Arrow's default allocator keeps freed memory, which would make the process grow with the file.
+// Maps each large buffer by itself, so that freeing it returns the memory. With malloc or with
+// Arrow's own allocator, the gaps between pages of varying size make the process grow with the
+// file.
+class MappingPool : public arrow::ProxyMemoryPool {
+    static constexpr int64_t LARGE = 1 << 18;
+
+  public:
+    MappingPool() : ProxyMemoryPool(arrow::system_memory_pool()) {
+    }
+
+    Status Allocate(int64_t size, int64_t alignment, uint8_t **out) override {
+        if (size < LARGE)
+            return ProxyMemoryPool::Allocate(size, alignment, out);
+        void *memory =
+            mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (memory == MAP_FAILED)
+            return Status::OutOfMemory("mmap failed");
+        *out = static_cast<uint8_t *>(memory);
+        return Status::OK();
+    }
+
+    Status Reallocate(int64_t old_size, int64_t size, int64_t alignment,
+                      uint8_t **buffer) override {
+        if (size < LARGE && old_size < LARGE)
+            return ProxyMemoryPool::Reallocate(old_size, size, alignment, buffer);
+        uint8_t *moved;
+        ARROW_RETURN_NOT_OK(Allocate(size, alignment, &moved));
+        std::copy_n(*buffer, std::min(old_size, size), moved);
+        Free(std::exchange(*buffer, moved), old_size, alignment);
+        return Status::OK();
+    }
+
+    void Free(uint8_t *buffer, int64_t size, int64_t alignment) override {
+        if (size < LARGE)
+            ProxyMemoryPool::Free(buffer, size, alignment);
+        else
+            munmap(buffer, size);
+    }
+};
+
 arrow::MemoryPool *pool() {
-    return arrow::system_memory_pool();
+    static MappingPool pool;
+    return &pool;
 }
 
 } // namespace
