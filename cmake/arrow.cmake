@@ -9,6 +9,18 @@ if(NOT ARROW_LIBRARIES OR CMAKE_CROSSCOMPILING)
 endif()
 
 enable_language(CXX)
+include(CheckCXXSourceCompiles)
+set(CMAKE_REQUIRED_FLAGS -std=c++20)
+set(CMAKE_REQUIRED_LIBRARIES ${ARROW_LIBRARIES})
+check_cxx_source_compiles("#include <charconv>
+int main() { char text[8]; std::to_chars(text, text + 8, 0.5); }" CAN_USE_ARROW)
+unset(CMAKE_REQUIRED_FLAGS)
+unset(CMAKE_REQUIRED_LIBRARIES)
+if(NOT CAN_USE_ARROW)
+  message(WARNING "Apache Arrow needs glibc and GCC 11's C++ library: this build does not read Parquet")
+  return()
+endif()
+
 set(ARROW_READER_FOLDER ${PROJECT_BINARY_DIR}/lib/moxie)
 file(COPY ${ARROW_LIBRARIES} DESTINATION ${ARROW_READER_FOLDER})
 add_library(arrow_reader MODULE src/io/data/arrow/reader.cc)

@@ -73,7 +73,7 @@ def conversations():
     items = [{key: [json.dumps(item) for item in row[key]] for key in row} for row in rows]
     write_table("chats.items.parquet", table_of(items))
     typed = {
-        key: pa.array([key in row and json.dumps(row[key], indent=1) or None for row in rows])
+        key: pa.array([json.dumps(row[key], indent=1) if key in row else None for row in rows])
         for key in ["messages", "tools"]
     }
     typed = {key: pa.ExtensionArray.from_storage(pa.json_(), text) for key, text in typed.items()}

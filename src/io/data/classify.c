@@ -49,7 +49,10 @@ static bool is_binary(const Bytes *text) {
 }
 
 // `text` is NULL if the file could not be decoded.
-static bool check_is_text(const char *path, const Bytes *head, const Bytes *text, Error *error) {
+static bool check_is_text(const InputFile *input, const Bytes *head, const Bytes *text,
+                          Error *error) {
+    const char *path = input->path;
+    const bool is_table = input->format == ROWS_CSV || input->format == ROWS_TSV;
     enum { TAR_MAGIC_AT = 257 };
     if (head->size > TAR_MAGIC_AT && memchr(head->data, 0, TAR_MAGIC_AT) &&
         bytes_start_with(head->data + TAR_MAGIC_AT, head->size - TAR_MAGIC_AT, "ustar"))
@@ -60,7 +63,7 @@ static bool check_is_text(const char *path, const Bytes *head, const Bytes *text
     if (has_extension(path, ".bin"))
         return fail_input(error, "%s has no .idx beside it, so it is not a Megatron dataset; %s",
                           path, AS_TEXT);
-    return (text && !is_binary(text)) ||
+    return (text && (is_table || !is_binary(text))) ||
            fail_input(error, "%s is binary, not UTF-8 or UTF-16 text; leave it out, or %s", path,
                       AS_TEXT);
 }
@@ -85,7 +88,7 @@ static bool read_head(const DataContext *context, InputFile *input, Error *error
     if (ok && checks && !data_is_version_1(context)) {
         const bool is_decoded = read_start(input, true, &text, error);
         ok = (is_decoded || error->kind == ERROR_INPUT) &&
-             check_is_text(input->path, &head, is_decoded ? &text : NULL, error);
+             check_is_text(input, &head, is_decoded ? &text : NULL, error);
         input->is_encoded =
             ok && (text.size != head.size || memcmp(text.data, head.data, head.size) != 0);
     }

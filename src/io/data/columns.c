@@ -190,6 +190,9 @@ static char *suggest_setting(const json_t *row) {
 bool fail_unknown_columns(const json_t *row, const char *field, Error *error) {
     if (!columns_check_not_null(row, error))
         return false;
+    if (json_object_get(row, "Unnamed: 1"))
+        return fail_input(error, "its columns have no names; the table's first row must name them, "
+                                 "so remove any title above that row");
     StringList keys = {0};
     const char *key;
     const json_t *value;

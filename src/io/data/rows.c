@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "io/data/file_names.h"
-#include "io/data/row_source.h"
 
 static bool read_start(const char *path, bool decodes, Bytes *start, bool *is_compressed,
                        Error *error) {

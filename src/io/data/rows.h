@@ -24,7 +24,7 @@ typedef struct {
     int64_t position; // in bytes of the file on disk
     bool has_ended;
 
-    // The remaining fields are private to rows.c and the readers in row_source.h.
+    // The remaining fields are private to rows.c and the readers of each format.
     const char *path;
     RowFormat format;
     int64_t row, size;
@@ -50,3 +50,19 @@ bool fail_at_row(const char *path, RowFormat format, int64_t row, Error *error);
 void convert_lone_returns(Bytes *text);
 
 int64_t count_newlines(const Bytes *text);
+
+// The rest is for rows.c and the readers of each format.
+
+// Each function appends whole lines to `lines`, about `size` bytes of them, and sets the reader's
+// `has_ended`. It appends nothing only at the end of the file. `reader->row` is the number of the
+// first new row.
+bool json_lines_append(RowReader *reader, Bytes *lines, size_t size, Error *error);
+bool json_values_append(RowReader *reader, Bytes *lines, size_t size, Error *error);
+bool csv_rows_append(RowReader *reader, Bytes *lines, size_t size, Error *error);
+bool arrow_rows_append(RowReader *reader, Bytes *lines, size_t size, Error *error);
+
+void csv_rows_close(struct CsvRows *rows);
+void arrow_rows_close(struct ArrowTable *table);
+
+// Appends a JSON string. Bytes that are not UTF-8 are copied, and are reported when it is parsed.
+void append_json_string(Bytes *json, const char *text, size_t size);

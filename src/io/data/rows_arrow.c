@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "io/data/arrow/reader.h"
-#include "io/data/row_source.h"
+#include "io/data/rows.h"
 
 static const ArrowReader *arrow;
 static Error load_error;

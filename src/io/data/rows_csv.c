@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "io/data/row_source.h"
+#include "io/data/rows.h"
 
 enum { OPTIONS = CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL };
 
@@ -41,10 +41,17 @@ static bool equals_name(const CsvRows *rows, const char *text, size_t size) {
                 : starts_with(name, "Unnamed: ");
 }
 
+static bool is_all_spaces(const char *text, size_t size) {
+    while (size && (text[size - 1] == ' ' || text[size - 1] == '\t'))
+        size--;
+    return !size;
+}
+
 static void end_cell(void *text, size_t size, void *argument) {
     CsvRows *rows = argument;
     if (rows->failed)
         return;
+    const bool is_blank = is_all_spaces(text, size);
     if (!rows->has_header) {
         string_list_take(&rows->names, column_name(text, size, rows->cells));
     } else if (rows->cells < rows->names.count) {
@@ -54,7 +61,7 @@ static void end_cell(void *text, size_t size, void *argument) {
         bytes_append(&rows->object, ":", 1);
         append_json_string(&rows->object, text, size);
         rows->header_cells += equals_name(rows, text, size);
-    } else if (size) {
+    } else if (!is_blank) {
         rows->failed =
             !fail_input(rows->error,
                         "it has more cells than the %zu that the header names; the first "
@@ -62,7 +69,8 @@ static void end_cell(void *text, size_t size, void *argument) {
                         "separator must be in double quotes",
                         rows->names.count);
     }
-    rows->filled_cells += size > 0;
+    // Spaces alone are a blank line, unless the table has only one column.
+    rows->filled_cells += rows->has_header && rows->names.count == 1 ? size > 0 : !is_blank;
     rows->cells++;
 }
 

@@ -1,7 +1,7 @@
 // Finds where the rows of JSON Lines and of JSON arrays end. They are parsed later, in parallel.
 #include <string.h>
 
-#include "io/data/row_source.h"
+#include "io/data/rows.h"
 
 static bool is_space(char c) {
     return c == ' ' || c == '\t' || c == '\r' || c == '\n';

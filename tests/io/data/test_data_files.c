@@ -227,7 +227,7 @@ static void what_is_no_plain_text_is_read_as_text_only_on_request(void **state) 
         {"shard", TAR, "shard is a tar archive; unpack it first", sizeof TAR},
         {"a.json", "[1, 2]", "a.json: row 1: expected a JSON object"},
         {"array.txt", "[{\"text\": \"a\"}]", "array.txt:1: this is a JSON array"},
-        {"b.json", "{\n\"rows\": []}", "data.format=text reads it as plain text"},
+        {"b.json", "{\n\"rows\": []}", "data.format=text reads the file as plain text"},
         {"a.ipynb", "{\"cells\": []}", "a.ipynb:1: there is no \"text\""},
         {"a.png", "\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.png is binary", 16},
         {"tokens", "\x11\0\x02\0\x03\0\x04\0", "tokens is binary", 8},

@@ -1,7 +1,7 @@
 // Tests that the same rows give the same tokens in every file format, and that errors name the row.
 #include <sys/stat.h>
 
-#include "io/data/row_source.h"
+#include "io/data/rows.h"
 #include "support/datasets.h"
 #include "support/process.h"
 #include "support/tokenizers.h"
@@ -35,7 +35,7 @@ static void csv_reads_alike_however_it_is_saved(void **state) {
     static const char *const FILES[][2] = {
         {"a.csv", "text\none\n\"twö \"\"2\"\"\n\"\n007\nNA\n\"a,b\t\\\r\n\x01\"\none\n"},
         {"a.CSV",
-         "\xEF\xBB\xBFText,id\r\none,1\r\n\"twö \"\"2\"\"\n\",2\r\n,\r\n\r\n007,\r\nNA,4,,\r\n"
+         "\xEF\xBB\xBFText,id\r\none,1\r\n\"twö \"\"2\"\"\n\",2\r\n,\r\n \r\n007,\r\nNA,4,,\r\n"
          "\"a,b\t\\\r\n\x01\",5\r\n\xEF\xBB\xBFText,id\r\none,6"},
         {"b.csv",
          ";text\r0;one\r1;\"twö \"\"2\"\"\n\"\r2;007\r3;NA\r4;\"a,b\t\\\r\n\x01\"\r5;one\r"},
@@ -67,6 +67,7 @@ static void malformed_csv_is_refused_with_its_row(void **state) {
         {"text,text\na,b\n", "a.csv: row 1: two columns are named `text`"},
         {"text\na\ncaf\xE9\n", "a.csv: row 3: this is not UTF-8"},
         {"text\n", "a.csv has no rows"},
+        {"A title,\ntext,id\n", "remove any title above that row"},
         {"messages\n\"[{'role': 'user'}]\"\n", "a.csv: row 2: `messages` is a string of Python"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
