@@ -193,6 +193,10 @@ bool fail_unknown_columns(const json_t *row, const char *field, Error *error) {
     if (json_object_get(row, "Unnamed: 1"))
         return fail_input(error, "its columns have no names; the table's first row must name them, "
                                  "so remove any title above that row");
+    if (json_object_get(row, "role") && json_object_get(row, "content"))
+        return fail_input(error,
+                          "this is one message, but a row is a whole conversation, as in "
+                          "{\"messages\": [...]}; data.field=content reads it as a document");
     StringList keys = {0};
     const char *key;
     const json_t *value;

@@ -19,8 +19,8 @@ void convert_lone_returns(Bytes *text) {
         if (next == end || *next != '{' || (before > text->data && before[-1] != '}') ||
             memchr(at, '\n', (size_t)(next - at)))
             continue;
-        for (; at < next; at++)
-            *at = *at == '\r' ? '\n' : *at;
+        while ((at = memchr(at, '\r', (size_t)(next - at))))
+            *at = '\n';
     }
 }
 

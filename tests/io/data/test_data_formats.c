@@ -77,8 +77,8 @@ static void malformed_csv_is_refused_with_its_row(void **state) {
 static void json_reads_alike_in_an_array_or_with_any_line_ends(void **state) {
     static const char *const FILES[] = {
         "[{\"text\":\"a]\"},{\"text\":\"\\\"},\\\\\"}]",
-        "\xEF\xBB\xBF\r\n[\r\n {\r\n  \"text\": \"a]\",\r\n  \"b\": [{}]\r\n },\r\n {\"text\": "
-        "\"\\\"},\\\\\"}\r\n]\r\n",
+        ("\xEF\xBB\xBF\r\n[\r\n {\r\n  \"text\": \"a]\",\r\n  \"b\": [{}]\r\n },\r\n {\"text\": "
+         "\"\\\"},\\\\\"}\r\n]\r\n"),
         "[\"a]\", \"\\\"},\\\\\"]",
         "[{\"text\":\"a]\"}]\n[]\n[{\"text\":null},{\"text\":\"\\\"},\\\\\"}]\n",
         "{\n  \"text\": \"a]\"\n}\n{\n  \"text\": \"\\\"},\\\\\"\n}\n",

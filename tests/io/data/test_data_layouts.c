@@ -141,6 +141,7 @@ static void nothing_is_guessed_or_dropped(void **state) {
         {"{'prompt': 'Q A', 'instruction': 'Q', 'output': 'A'}",
          "keys (prompt, instruction, output)"},
         {"{'id': 'x', 'dialog': [" TURN "]}", "such as data.columns=messages:dialog."},
+        {"[" TURN "]", "this is one message"},
         {"{'url': 'x', 'content': 'T'}", "such as data.field=content."},
         {"{'question': 'Q', 'answer': 'A', 'choices': ['A']}", "`choices` is unknown"},
         {"{'instruction': 'Q', 'input': 'I', 'context': 'C', 'output': 'A'}", "`context` belongs"},

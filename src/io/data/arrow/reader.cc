@@ -23,6 +23,7 @@ namespace {
 using arrow::Status;
 using arrow::Type;
 
+// NOLINTBEGIN(misc-no-recursion): no deeper than Arrow's own recursion over the same schema
 struct RowWriter {
     const JsonSink &sink;
 
@@ -164,6 +165,7 @@ struct RowWriter {
         syntax("}");
     }
 };
+// NOLINTEND(misc-no-recursion)
 
 // Maps each large buffer by itself, so that freeing it returns the memory. With malloc or with
 // Arrow's own allocator, the gaps between pages of varying size make the process grow with the
