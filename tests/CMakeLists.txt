@@ -74,6 +74,9 @@ target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=r
 target_link_options(test_logs PRIVATE
                     -Wl,--wrap=rename,--wrap=unlink,--wrap=pwrite,--wrap=fsync,--wrap=usleep)
 
+add_executable(chat_driver EXCLUDE_FROM_ALL oracle/chat_driver.c) # for oracle/chat_parity.py
+target_link_libraries(chat_driver PRIVATE engine)
+
 add_library(fuzz_readers STATIC fuzz/bundle.c fuzz/readers.c fuzz/seals.c)
 target_link_libraries(fuzz_readers PUBLIC support)
 target_link_libraries(test_fuzzing PRIVATE fuzz_readers)

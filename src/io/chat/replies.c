@@ -51,15 +51,27 @@ static Rendered last_header(Rendered head) {
     return rendered_from(head, first);
 }
 
+// Whether a header is a tag such as </a> or <a|>.
+static bool is_closing_tag(Rendered tag) {
+    return tag.size > 3 &&
+           (tag.bytes[1] == '/'
+                ? *tag.bytes == '<'
+                : tag.bytes[1] != '|' && memcmp(tag.bytes + tag.size - 2, "|>", 2) == 0);
+}
+
 // Finds where the assistant's turn goes on in `whole`. The text before that may differ from the
 // prompt, as when a template puts the system message into the last turn only.
 static bool find_turn(Rendered head, Rendered whole, Rendered *turn) {
-    const size_t shared = rendered_common_prefix(head, whole);
-    if (shared == head.size) {
+    size_t shared = rendered_common_prefix(head, whole);
+    const Rendered header = last_header(head), extra = rendered_from(head, shared);
+    if (!extra.size || (is_closing_tag(header) && rendered_is_from_template(extra) &&
+                        extra.size > header.size)) { // an empty block that only the prompt has
+        const Rendered last = last_header(rendered_part(head, 0, shared));
+        if (extra.size && last.size && *last.bytes == '<' && !memchr(last.bytes, '>', last.size))
+            shared -= last.size;
         *turn = rendered_from(whole, shared);
         return true;
     }
-    const Rendered header = last_header(head);
     for (size_t end = (size_t)rendered_reply_range(whole).first; header.size && end >= header.size;
          end--) {
         if (whole.origins[end - 1] == FROM_TEMPLATE &&

@@ -3,18 +3,22 @@
 #include "io/jinja/printing.h"
 
 // `path` is an index, or names between dots, such as "function.name". None is the item itself.
-static Value follow(Jinja *j, Value item, Value path) {
-    if (path.kind != KIND_STRING)
-        return path.kind <= KIND_NONE ? item : value_item(j, item, path);
-    const Value names = str_split(j, path, LITERAL("."), -1, false);
+// Unless it is none, `fallback` takes the place of whatever is missing on the way.
+static Value follow(Jinja *j, Value item, Value path, Value fallback) {
+    if (path.kind <= KIND_NONE)
+        return item;
+    const bool is_text = path.kind == KIND_STRING;
+    const Value names =
+        is_text ? str_split(j, path, LITERAL("."), -1, false) : jinja_list(&path, 1);
     for (size_t i = 0; i < names.size; i++) {
         const Value name = names.items[i];
-        int64_t index = name.size && name.size < 10 ? 0 : -1;
+        int64_t index = is_text && name.size && name.size < 10 ? 0 : -1;
         for (size_t at = 0; index >= 0 && at < name.size; at++)
             index = name.bytes[at] >= '0' && name.bytes[at] <= '9'
                         ? 10 * index + name.bytes[at] - '0'
                         : -1;
         item = value_item(j, item, index < 0 ? name : value_int(index));
+        item = item.kind == KIND_UNDEFINED && fallback.kind != KIND_NONE ? fallback : item;
     }
     return item;
 }
@@ -22,7 +26,7 @@ static Value follow(Jinja *j, Value item, Value path) {
 static Value keys_of(Jinja *j, Value items, Value path, bool is_case_sensitive) {
     Value *keys = jinja_allocate(j, items.size * sizeof *keys);
     for (size_t i = 0; i < items.size; i++) {
-        keys[i] = follow(j, items.items[i], path);
+        keys[i] = follow(j, items.items[i], path, NONE);
         if (!is_case_sensitive && keys[i].kind == KIND_STRING)
             keys[i] = str_in_case(j, keys[i], CASE_LOWER);
     }
@@ -90,8 +94,9 @@ static Value filter_sort(const BuiltinCall *c) {
                             ? str_split(c->j, c->given[2], LITERAL(","), -1, false)
                             : jinja_list(&c->given[2], 1);
     for (size_t i = paths.size; i--;)
-        items = list_sorted(c->j, items, keys_of(c->j, items, paths.items[i], value_truth(c->given[1])),
-                            value_truth(c->given[0]));
+        items =
+            list_sorted(c->j, items, keys_of(c->j, items, paths.items[i], value_truth(c->given[1])),
+                        value_truth(c->given[0]));
     return items;
 }
 
@@ -146,17 +151,15 @@ static Value items_if_any(const BuiltinCall *c) {
 static Value filter_map(const BuiltinCall *c) {
     Arguments rest = c->arguments;
     const Value items = items_if_any(c),
-                *path = rest.positional.size ? NULL
-                                             : dict_find(c->j, rest.named, LITERAL("attribute")),
+                *path =
+                    rest.positional.size ? NULL : dict_find(c->j, rest.named, LITERAL("attribute")),
                 *fallback = dict_find(c->j, rest.named, LITERAL("default"));
     const Builtin *filter = path ? NULL : shift_builtin(c->j, &rest, false);
     Value *mapped = jinja_allocate(c->j, items.size * sizeof *mapped);
     jinja_enter(c->j, 2);
     for (size_t i = 0; i < items.size; i++) {
-        mapped[i] = path ? follow(c->j, items.items[i], *path)
+        mapped[i] = path ? follow(c->j, items.items[i], *path, fallback ? *fallback : NONE)
                          : builtin_call(c->j, filter, items.items[i], rest);
-        if (path && mapped[i].kind == KIND_UNDEFINED && fallback && fallback->kind != KIND_NONE)
-            mapped[i] = *fallback;
     }
     jinja_leave(c->j, 2);
     return value_generator(c->j, jinja_list(mapped, items.size));
@@ -172,7 +175,7 @@ static Value filter_select(const BuiltinCall *c) {
     ListBuilder kept = {0};
     jinja_spend(c->j, items.size);
     for (size_t i = 0; i < items.size; i++) {
-        const Value v = follow(c->j, items.items[i], path);
+        const Value v = follow(c->j, items.items[i], path, NONE);
         if (value_truth(test ? builtin_call(c->j, test, v, rest) : v) != (c->variant & REJECTS))
             list_append(c->j, &kept, items.items[i]);
     }
