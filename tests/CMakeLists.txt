@@ -77,7 +77,7 @@ target_link_options(test_logs PRIVATE
 add_executable(chat_driver EXCLUDE_FROM_ALL oracle/chat_driver.c) # for oracle/chat_parity.py
 target_link_libraries(chat_driver PRIVATE engine)
 
-add_library(fuzz_readers STATIC fuzz/bundle.c fuzz/readers.c fuzz/seals.c)
+add_library(fuzz_readers STATIC fuzz/bundle.c fuzz/chats.c fuzz/readers.c fuzz/seals.c)
 target_link_libraries(fuzz_readers PUBLIC support)
 target_link_libraries(test_fuzzing PRIVATE fuzz_readers)
 if(MOXIE_FUZZ)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/host.h"
+#include "base/text.h"
 #include "io/data/json_lines.h"
 #include "io/data/rows.h"
 
@@ -155,6 +156,7 @@ typedef struct {
     int64_t turn;
     Sidecar *sidecar;
     IndexedBuilder *builder;
+    int64_t samples, further_samples; // of conversations
     bool failed;
     Error *error;
 } TokenizerPool;
@@ -272,6 +274,9 @@ static bool write_chunk(TokenizerPool *pool, const TokenizerWorker *w) {
     const size_t *ends = (const void *)w->ends.data;
     size_t first = 0;
     for (size_t i = 0; i < w->ends.size / sizeof *ends; first = ends[i++]) {
+        pool->samples++;
+        pool->further_samples +=
+            pool->chat && first < ends[i] && w->mask.data[first] == MASK_CONTINUES;
         if (!write_tokens(pool, w, first, ends[i]) || !end_document(pool, input, eod_token))
             return false;
     }
@@ -341,6 +346,12 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
              "the text has %lld runs of 16 MiB without a word boundary; at the end of each, tokens "
              "may differ from those of the whole text",
              (long long)pool.chunker.forced_cuts);
+    if (!pool.failed && pool.further_samples)
+        note(context->notes,
+             "%s conversations became %s samples, since the chat template rewrites earlier turns; "
+             "each sample counts as a conversation from here on",
+             format_grouped(pool.samples - pool.further_samples).text,
+             format_grouped(pool.samples).text);
     stream_close(pool.chunker.stream);
     rows_close(&pool.chunker.rows);
     bytes_free(&pool.chunker.unread);
