@@ -13,6 +13,10 @@ typedef struct {
 
 extern const Reader READERS[]; // ends with a NULL name
 
+// A line of JSON Lines in each shipped template, and a template on some conversations.
+bool read_chat(Error *error);
+bool read_template(Error *error);
+
 // Unpacks the bundle in a new folder within the working one, reads it, and removes it. Returns
 // whether it was accepted. It aborts if a refusal has no reason.
 bool reader_try(const Reader *reader, const uint8_t *bundle, size_t size, Error *error);

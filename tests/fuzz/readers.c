@@ -140,8 +140,10 @@ static bool read_tokenizer(Error *error) {
         return false;
     Encoder *encoder = encoder_create(tokenizer);
     Tokens tokens = {0};
+    ChatFormat *format = NULL;
     const bool ok = encoder_encode(encoder, TEXT, strlen(TEXT), &tokens, error) &&
-                    chat_format_find("auto", tokenizer, error);
+                    (format = chat_format_open("auto", tokenizer, error));
+    chat_format_close(format);
     for (size_t i = 0; i < tokens.count; i++) {
         REQUIRE(tokens.ids[i] >= 0 && tokens.ids[i] < tokenizer_size(tokenizer));
         tokenizer_text(tokenizer, tokens.ids[i], &(size_t){0});
@@ -179,31 +181,6 @@ static bool read_dataset(Error *error) {
     ok = ok && dataset_check_reads(&dataset, error);
     dataset_close(&dataset);
     recipe_free(&recipe);
-    return ok;
-}
-
-static bool read_chat(Error *error) {
-    static const char *const FORMATS[] = {"chatml",      "glm-5",         "glm-5.1",      "glm-5.2",
-                                          "deepseek-v3", "deepseek-v3.1", "deepseek-v3.2"};
-    static Encoder *encoder; // cached, since creating it is the slowest part
-    if (!encoder)
-        encoder = encoder_create(tokenizer_open(FIXTURES "/data_v1", NULL, error));
-    int64_t size;
-    char *text = file_read("chat.jsonl", INT32_MAX, &size, error);
-    json_t *example = text ? line_parse((StringView){text, (size_t)size}, error) : NULL;
-    const bool is_example =
-        example && (chat_is_example(example) || fail_input(error, "no conversation"));
-    bool ok = false; // in any format
-    Conversation conversation = {0};
-    for (size_t i = 0; is_example && i < 2 * COUNT_OF(FORMATS); i++) {
-        const ChatFormat *format =
-            chat_format_find(FORMATS[i / 2], encoder_tokenizer(encoder), error);
-        REQUIRE(format);
-        ok |= chat_encode(format, encoder, example, i % 2, &conversation, error);
-    }
-    conversation_free(&conversation);
-    json_decref(example);
-    free(text);
     return ok;
 }
 
@@ -246,6 +223,7 @@ const Reader READERS[] = {
     {"tokenizer", "tokenizer.json", read_tokenizer},
     {"dataset", "data/text", read_dataset},
     {"chat", "chat.jsonl", read_chat},
+    {"template", "chat.jinja", read_template},
     {"card", "card.yaml", read_card},
     {"metrics", "metrics.jsonl", read_metrics},
     {NULL},

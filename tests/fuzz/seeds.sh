@@ -69,6 +69,24 @@ seed chat tools <<'END'
    {"name": "g", "arguments": {"y": "z"}}]}, {"role": "tool", "content": "1"}, {"role": "assistant", "content": "<think>T</think>A", "weight": 1}]}
 END
 
+seed template released <"$fixtures/tokenizers/released_glm-5.2.jinja"
+cat "$root"/src/io/chat/templates/{messages,chatml}.jinja | seed template chatml
+for family in glm deepseek; do
+    { echo '{% set version = 1 %}' && cat "$root"/src/io/chat/templates/{messages,thinking,$family}.jinja; } | seed template $family
+done
+seed template builtins <<'END'
+{%- set ns = namespace(text='', n=0) %}{% raw %}{{ {% endraw %}{{ strftime_now('%d %b') }}
+{%- macro line(m, end='<|im_end|>') %}{{ '<|im_start|>%s\n' % m.role }}{{ m.content | trim }}{{ end }}{% endmacro %}
+{%- for name, value in {'a': [1.5, none], 'B': (2 ** 3 // 2, 'é' * 2)} | dictsort %}
+  {%- set ns.text = ns.text + '{}={x}'.format(name.title(), x=value | tojson(indent=1)) | indent(2) | e %}
+{%- endfor %}
+{%- with words = ns.text.split() | map('upper') | reject('in', ['A']) | unique | sort(true) %}
+  {%- filter replace('1', '2') %}{{ words[::-1][1:] | join(',') }}{{ '7' | int + range(3) | sum }}{% endfilter %}
+{%- endwith %}
+{%- for m in messages if m.content.rpartition(' ')[2] is string %}{{ line(m) }}{{ loop.cycle('', ' ') }}{% endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}
+END
+
 for folder in "$fixtures"/card_v1/evidence/*/; do
     item=$(basename "$folder")
     {

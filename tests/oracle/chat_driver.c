@@ -34,7 +34,9 @@ static json_t *open_format(Driver *d, const json_t *request, Error *error) {
     chat_format_close(d->format);
     encoder_free(d->encoder);
     tokenizer_close(d->tokenizer);
-    d->tokenizer = tokenizer_open(json_get_string(request, "tokenizer"), NULL, error);
+    d->tokenizer =
+        tokenizer_open_for(json_get_string(request, "tokenizer"),
+                           json_object_get(request, "is_version_1") ? 1 : 2, NULL, error);
     REQUIRE(d->tokenizer);
     d->encoder = encoder_create(d->tokenizer);
     if (!(d->format = chat_format_open(json_get_string(request, "chat"), d->tokenizer, error)))

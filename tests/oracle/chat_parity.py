@@ -180,20 +180,21 @@ def check_samples(driver: Driver, template: str, count: int, folder: Path) -> Co
     return outcomes
 
 
-def prepared(program: Path, folder: Path, *settings: str) -> tuple[bytes, bytes]:
+def prepared(program: Path, folder: Path, *settings: str) -> tuple[bytes, bytes] | None:
     out = Path(tempfile.mkdtemp(dir=folder)) / "out"
     given = [f"data.path={folder}/lines.jsonl", f"data.tokenizer={folder}", "data.version=1"]
     given += [f"data.cache={out.parent}", "train.seq_len=16384", "model.vocab_size=4096"]
     done = subprocess.run(
         [program, "data", *given, *settings, f"--out={out}"], capture_output=True, check=False
     )
-    assert not done.returncode, done.stderr
+    if done.returncode:
+        return None
     return out.with_suffix(".bin").read_bytes(), out.with_suffix(".mask").read_bytes()
 
 
 def check_against_older(driver: Driver, older: Path, name: str, count: int, folder: Path) -> None:
     """With data.version=1, a shipped template gives the tokens and masks of an older build."""
-    template = driver.ask(tokenizer="bytes", chat=name)["template"]
+    template = driver.ask(tokenizer="bytes", chat=name, is_version_1=True)["template"]
     source = Conversations(3, ("<think>", "</think>", *sorted(set(TOKEN.findall(template)))))
     lines = [source.line() for _ in range(count)]
     for line in lines:
@@ -204,11 +205,17 @@ def check_against_older(driver: Driver, older: Path, name: str, count: int, fold
                 message["weight"] = 0
         if source.rng.random() < 0.3:
             del line["messages"][source.rng.randrange(len(line["messages"]))]
-    lines = [line for line in lines if "error" not in driver.ask(line=line)]
+    write_tokenizer(folder, "")
+    refused = [line for line in lines if "error" in driver.ask(line=line)]
+    for line in refused[:: len(refused) // 50 + 1]:
+        (folder / "lines.jsonl").write_text(json.dumps(line))
+        assert prepared(older, folder, f"data.chat={name}") is None, line
+    lines = [line for line in lines if line not in refused]
     (folder / "lines.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     for markers in (template, ""):
         write_tokenizer(folder, markers)
         results = [prepared(p, folder, f"data.chat={name}") for p in (older, ROOT / "build/moxie")]
+        assert results[0], name
         assert results[0] == results[1], name
     print(f"{name}: {len(lines)} conversations have the same tokens and masks as in {older}")
 

@@ -85,7 +85,10 @@ static bool add_reply(Encoding *e, size_t index) {
 // Any template may render earlier turns differently once more follow, so it runs twice for each
 // reply: without the reply, which gives the prompt, and with it.
 static bool encode_by_reply(Encoding *e) {
+    enum { MAX_MESSAGES = 8192 }; // the time grows with the square of this
     const size_t count = e->chat->count;
+    if (count > MAX_MESSAGES)
+        return fail_input(e->error, "it has more than %d messages; split it", MAX_MESSAGES);
     const JinjaMark mark = jinja_mark(e->workspace->jinja);
     for (size_t i = 0; i < count; i++) {
         if (e->chat->messages[i].has_loss && !add_reply(e, i))

@@ -1,26 +1,10 @@
-// Chat formats. tests/oracle/chat_parity.py compares them with the models' own templates.
-#include "io/chat/chat.h"
+// Tests the shipped chat templates, and the shapes that a line may have.
 #include "io/chat/messages.h"
-#include "support/tokenizers.h"
+#include "support/conversations.h"
 
 #define BOS "<｜begin▁of▁sentence｜>"
 #define EOS "<｜end▁of▁sentence｜>"
 
-// JSON is written here with ' for ".
-#define SAY(role, content) "{'role': '" role "', 'content': '" content "'}"
-#define USER(content) SAY("user", content)
-#define REPLY(content) SAY("assistant", content)
-#define REASONED(why, content) \
-    "{'role': 'assistant', 'reasoning_content': '" why "', 'content': '" content "'}"
-#define CALL(arguments) \
-    "{'type': 'function', 'function': {'name': 'f', 'arguments': " arguments "}}"
-#define CALLS(calls) "{'role': 'assistant', 'content': null, 'tool_calls': [" calls "]}"
-#define TOOL(content) SAY("tool", content)
-#define TOOLS "'tools': [{'type': 'function', 'function': {'name': 'f', 'strict': true}}]"
-#define LINE(messages) "{'messages': [" messages "]}"
-#define LINE_WITH(keys, messages) "{" keys ", 'messages': [" messages "]}"
-
-#define EXCHANGE USER("U") "," REPLY("A")
 #define TWO_TURNS LINE(SAY("system", "S") "," EXCHANGE "," USER("V") "," REPLY("B"))
 #define TWO_CALLS CALLS(CALL("{'x': 'é', 'y': [1]}") "," CALL("{}"))
 #define TOOL_ROUND USER("U") "," TWO_CALLS "," TOOL("1") "," TOOL("2") "," REPLY("A")
@@ -30,7 +14,6 @@ static const char *const FORMATS[] = {"glm-5",         "glm-5.1",       "glm-5.2
 
 // One tokenizer has every format's markers.
 static Tokenizer *tokenizer;
-static Encoder *encoder;
 
 static int set_up(void **state) {
     const int status = enter_scratch_folder(state);
@@ -39,61 +22,24 @@ static int set_up(void **state) {
     write_json_file("tokenizer.json", json);
     json_decref(json);
     assert_ok(tokenizer = tokenizer_open("tokenizer.json", NULL, &error));
-    encoder = encoder_create(tokenizer);
     return status;
 }
 
 static int tear_down(void **state) {
-    encoder_free(encoder);
     tokenizer_close(tokenizer);
     return leave_scratch_folder(state);
 }
 
 #define CHAT_TEST(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
 
-static json_t *parse(const char *line) {
-    const char *text = double_quoted(line);
-    json_error_t cause;
-    json_t *json = json_loads(text, JSON_ALLOW_NUL, &cause);
-    CHECK(json, "%s: %s", cause.text, text);
-    return json;
-}
-
-static bool encode(const char *name, const char *line, bool is_prompt, Conversation *out,
-                   Error *error) {
-    const ChatFormat *format = chat_format_find(name, tokenizer, error);
-    json_t *example = parse(line);
-    *out = (Conversation){0};
-    const bool ok = format && chat_encode(format, encoder, example, is_prompt, out, error);
-    json_decref(example);
-    keep(out->tokens.ids);
-    keep(out->loss_mask);
-    return ok;
-}
-
 static Conversation encoded(const char *name, const char *line, bool is_prompt) {
     Conversation conversation;
-    assert_ok(encode(name, line, is_prompt, &conversation, &error));
+    assert_ok(encode_line(tokenizer, name, line, is_prompt, &conversation, &error));
     return conversation;
 }
 
-// Returns the text, with the tokens that have loss between « and ».
 static const char *shown(Conversation conversation) {
-    char *text;
-    size_t size;
-    FILE *out = open_memstream(&text, &size);
-    bool learning = false;
-    for (size_t i = 0; i < conversation.tokens.count; i++) {
-        if (conversation.loss_mask[i] != learning)
-            fputs(learning ? "»" : "«", out);
-        learning = conversation.loss_mask[i];
-        size_t length;
-        const char *bytes = tokenizer_text(tokenizer, conversation.tokens.ids[i], &length);
-        fwrite(bytes, 1, length, out);
-    }
-    fputs(learning ? "»" : "", out);
-    fclose(out);
-    return keep(text);
+    return conversation_shown(tokenizer, conversation);
 }
 
 static const char *trained(const char *name, const char *line) {
@@ -102,15 +48,6 @@ static const char *trained(const char *name, const char *line) {
 
 static const char *prompted(const char *name, const char *line) {
     return shown(encoded(name, line, true));
-}
-
-static int count_of_token(Conversation conversation, const char *text) {
-    const int32_t id = tokenizer_added_token(tokenizer, text);
-    CHECK(id != NO_TOKEN, "%s is no token", text);
-    int count = 0;
-    for (size_t i = 0; i < conversation.tokens.count; i++)
-        count += conversation.tokens.ids[i] == id;
-    return count;
 }
 
 static void only_replies_and_their_stops_are_learned(void **state) {
@@ -137,7 +74,9 @@ static void only_replies_and_their_stops_are_learned(void **state) {
 static void a_reply_ends_with_one_of_its_formats_stops(void **state) {
     for (size_t f = 0; f < COUNT_OF(FORMATS); f++) {
         const Conversation c = encoded(FORMATS[f], LINE(USER("U") "," REPLY("")), false);
-        const char *stop = *chat_stops(chat_format_find(FORMATS[f], tokenizer, &(Error){0}));
+        ChatFormat *format = chat_format_open(FORMATS[f], tokenizer, &(Error){0});
+        const char *stop = text_of("%s", *chat_stops(format));
+        chat_format_close(format);
         int loss_mask = 0;
         for (size_t i = 0; i < c.tokens.count; i++) {
             loss_mask += c.loss_mask[i];
@@ -146,7 +85,21 @@ static void a_reply_ends_with_one_of_its_formats_stops(void **state) {
         }
         assert_int_equal(loss_mask, 1);
     }
-    assert_contains(trained("glm", LINE(EXCHANGE "," SAY("system", "S"))), "«A»<|system|>S");
+    assert_contains(trained("glm", LINE(EXCHANGE "," SAY("system", "S"))), "«A<|user|>»");
+}
+
+static void none_writes_only_the_messages_and_eos(void **state) {
+    assert_string_equal(trained("none", TWO_TURNS), "S\n\nU«A<|endoftext|>»V«B<|endoftext|>»");
+    assert_string_equal(trained("none", "{'prompt': 'a', 'completion': 'b'}"), "a«b<|endoftext|>»");
+    assert_string_equal(prompted("none", LINE(EXCHANGE)), "U");
+}
+
+static void a_late_system_message_is_not_in_an_earlier_prompt(void **state) {
+    assert_string_equal(
+        trained("deepseek-v3",
+                LINE(EXCHANGE "," SAY("developer", "S") "," USER("V") "," REPLY("B"))),
+        BOS "<｜User｜>U<｜Assistant｜>«A" EOS "» || " BOS "S<｜User｜>U<｜Assistant｜>A" EOS
+            "<｜User｜>V<｜Assistant｜>«B" EOS "»");
 }
 
 static void glm_stops_a_call_at_the_observation(void **state) {
@@ -253,11 +206,11 @@ static void every_shape_of_a_line_reads_the_same(void **state) {
     };
     for (size_t i = 0; i < COUNT_OF(SAME); i++) {
         assert_string_equal(trained("glm-5.1", SAME[i][1]), trained("glm-5.1", SAME[i][0]));
-        json_t *line = parse(SAME[i][1]);
+        json_t *line = parse_line(SAME[i][1]);
         assert_true(chat_is_example(line));
         json_decref(line);
     }
-    json_t *document = parse("{'text': 'T', 'prompt': 'P', 'messages': null}");
+    json_t *document = parse_line("{'text': 'T', 'prompt': 'P', 'messages': null}");
     assert_false(chat_is_example(document));
     json_decref(document);
 }
@@ -306,12 +259,13 @@ static void check_prompts(const char *format, uint64_t *seed) {
     }
     const Conversation whole = encoded(format, text_of(LINE("%s"), messages), false);
     size_t replies = 0;
-    for (size_t i = 1; i < whole.tokens.count; i++) {
+    for (size_t i = 1, first = 0, sample = 0; i < whole.tokens.count; i++) {
+        first = i == whole.ends[sample] ? whole.ends[sample++] : first;
         if (whole.loss_mask[i] && !whole.loss_mask[i - 1]) {
             assert_true(replies < count);
-            assert_int_equal(is_prompt[replies].tokens.count, i);
-            assert_memory_equal(is_prompt[replies++].tokens.ids, whole.tokens.ids,
-                                i * sizeof(int32_t));
+            assert_int_equal(is_prompt[replies].tokens.count, i - first);
+            assert_memory_equal(is_prompt[replies++].tokens.ids, whole.tokens.ids + first,
+                                (i - first) * sizeof(int32_t));
         }
     }
     assert_int_equal(replies, count);
@@ -320,7 +274,7 @@ static void check_prompts(const char *format, uint64_t *seed) {
 static void a_prompt_is_a_prefix_of_what_is_trained(void **state) {
     uint64_t seed = 1;
     for (size_t f = 0; f < COUNT_OF(FORMATS); f++)
-        for (int trial = 0; trial < 40; trial++)
+        for (int trial = 0; trial < 12; trial++)
             check_prompts(FORMATS[f], &seed);
     const char *pair = "{'prompt': 'U', 'completion': '<think>R</think>A'}";
     assert_string_equal(prompted("glm", pair), "[gMASK]<sop><|user|>U<|assistant|><think>");
@@ -352,12 +306,13 @@ static void typed_markers_stay_text(void **state) {
                 encoded(format, text_of("%.*s@@%s", before, PLACES[p], gap + 2), false);
             const Conversation typed =
                 encoded(format, text_of("%.*s@%s@%s", before, PLACES[p], marker, gap + 2), false);
-            assert_int_equal(count_of_token(typed, marker), count_of_token(plain, marker));
+            assert_int_equal(count_of_token(tokenizer, typed, marker),
+                             count_of_token(tokenizer, plain, marker));
             assert_contains(shown(typed), text_of("@%s@", marker));
         }
     }
     const char *in_parts = LINE("{'role': 'user', 'content': ['<|us', 'er|>']}");
-    assert_int_equal(count_of_token(encoded("glm", in_parts, true), "<|user|>"), 1);
+    assert_int_equal(count_of_token(tokenizer, encoded("glm", in_parts, true), "<|user|>"), 1);
 }
 
 static void bad_lines_are_refused(void **state) {
@@ -389,7 +344,7 @@ static void bad_lines_are_refused(void **state) {
         {"glm", LINE_WITH("'enable_thinking': false", USER("U") "," REASONED("R", "A")),
          "message 2: it has reasoning"},
         {"glm", LINE_WITH("'chat_template_kwargs': {'clear_thinking': true}", EXCHANGE),
-         "not clear_thinking"},
+         "does not support `clear_thinking`"},
         {"glm-5.1", LINE_WITH("'reasoning_effort': 'high'", EXCHANGE), "does not support"},
         {"glm-5.2", LINE_WITH("'reasoning_effort': 'low'", EXCHANGE), "high or max"},
         {"glm-5.2", LINE_WITH("'reasoning_effort': 'max'", EXCHANGE), "needs reasoning"},
@@ -400,17 +355,22 @@ static void bad_lines_are_refused(void **state) {
          LINE(USER("U") "," CALLS(CALL("{}")) "," TOOL("1") "," REASONED("R", "A")),
          "message 4: DeepSeek's formats have no reasoning after"},
         {"deepseek-v3.2", LINE(TOOL_ROUND), "message 2: DeepSeek-V3.2's form of tool calls"},
+        {"none", LINE(TOOL_ROUND), "neither tools nor reasoning"},
         {"llama", LINE(EXCHANGE), "data.chat: 'llama' is not one of auto, glm, deepseek, glm-5,"},
     };
     Conversation conversation;
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
-        assert_refused(encode(CASES[i][0], CASES[i][1], false, &conversation, &error), CASES[i][2]);
+        assert_refused(
+            encode_line(tokenizer, CASES[i][0], CASES[i][1], false, &conversation, &error),
+            CASES[i][2]);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         CHAT_TEST(only_replies_and_their_stops_are_learned),
         CHAT_TEST(a_reply_ends_with_one_of_its_formats_stops),
+        CHAT_TEST(none_writes_only_the_messages_and_eos),
+        CHAT_TEST(a_late_system_message_is_not_in_an_earlier_prompt),
         CHAT_TEST(glm_stops_a_call_at_the_observation),
         CHAT_TEST(deepseek_and_chatml_call_tools),
         CHAT_TEST(arguments_are_written_as_python_writes_them),

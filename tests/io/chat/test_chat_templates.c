@@ -1,12 +1,18 @@
 // Tests which format a chat template selects, and which template a run and its export keep.
 #include <unistd.h>
 
+#include "base/json.h"
 #include "io/chat/chat.h"
+#include "io/chat/shipped_templates.h"
 #include "support/process.h"
 #include "support/tokenizers.h"
 
-#define UNKNOWN "{{ 'Reasoning Effort: Low' }}"
-#define REFUSAL "set data.chat=NAME"
+#define EACH_MESSAGE                                                     \
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}" \
+    "{{ '<|assistant|>' if add_generation_prompt }}"
+#define CUSTOM "Reasoning Effort: Low" EACH_MESSAGE
+#define UNSUPPORTED "{% include 'other' %}"
+#define OWN "the model's template"
 #define RELEASED FIXTURES "/tokenizers/released_glm-5.2.jinja"
 #define TRAIN                                                                                   \
     "train " SMALL_MODEL "train.seq_len=64 model.vocab_size=300 train.steps=1 train.threads=1 " \
@@ -16,7 +22,7 @@ static const char *const FORMATS[] = {"glm-5",         "glm-5.1",       "glm-5.2
                                       "deepseek-v3.1", "deepseek-v3.2", "chatml"};
 
 static const char *template_of(const char *format) {
-    return chat_template(chat_format_find(format, NULL, &(Error){0}));
+    return keep(shipped_template_text(shipped_template_named(format)));
 }
 
 // The name of the format, or else the error.
@@ -24,9 +30,11 @@ static const char *chosen_in(const char *folder, const char *name, int64_t data_
     Tokenizer *tokenizer;
     assert_ok(tokenizer = tokenizer_open_for(folder, data_version, NULL, &error));
     Error error = {0};
-    const ChatFormat *format = chat_format_find(name, tokenizer, &error);
+    ChatFormat *format = chat_format_open(name, tokenizer, &error);
+    const char *chosen = text_of("%s", format ? chat_format_name(format) : error.message);
+    chat_format_close(format);
     tokenizer_close(tokenizer);
-    return text_of("%s", format ? chat_format_name(format) : error.message);
+    return chosen;
 }
 
 static const char *model_with(const char *specials, const char *template) {
@@ -70,21 +78,25 @@ static void without_a_template_the_tokens_decide(void **state) {
     assert_string_equal(chosen("auto", DEEPSEEK_SPECIALS " ｜DSML｜", NULL), "deepseek-v3.2");
 }
 
-static void an_unknown_template_is_refused_unless_a_format_is_named(void **state) {
-    assert_contains(chosen("auto", GLM_SPECIALS, UNKNOWN), REFUSAL);
-    assert_contains(chosen("glm", GLM_SPECIALS, UNKNOWN), REFUSAL);
-    assert_contains(chosen("deepseek", DEEPSEEK_SPECIALS, UNKNOWN), REFUSAL);
-    assert_contains(chosen("auto", CHATML_SPECIALS, "'<|im_start|>' + role"), REFUSAL);
-    assert_contains(chosen("auto", GLM_SPECIALS, text_of("%s!", template_of("glm-5"))), REFUSAL);
-    assert_string_equal(chosen("GLM-5", GLM_SPECIALS, UNKNOWN), "glm-5");
-    assert_string_equal(chosen("glm", "[EOS]", UNKNOWN), "glm-5.1");
+static void the_models_template_runs_unless_another_is_named(void **state) {
+    assert_string_equal(chosen("auto", GLM_SPECIALS, CUSTOM), OWN);
+    assert_string_equal(chosen("glm", GLM_SPECIALS, CUSTOM), OWN);
+    assert_string_equal(
+        chosen("auto", GLM_SPECIALS, text_of("%s{# edited #}", template_of("glm-5"))), OWN);
+    assert_string_equal(chosen("GLM-5", GLM_SPECIALS, UNSUPPORTED), "glm-5");
+    assert_string_equal(chosen("glm", "[EOS]", CUSTOM), "glm-5.1");
+    write_text("mine.jinja", CUSTOM);
+    assert_string_equal(chosen("./mine.jinja", GLM_SPECIALS, UNSUPPORTED), "mine.jinja");
+    assert_contains(chosen("other.jinja", GLM_SPECIALS, NULL), "chatml, none, nor a file");
 }
 
 static void moxies_own_templates_are_known(void **state) {
     for (size_t f = 0; f < COUNT_OF(FORMATS); f++) {
         const char *template = template_of(FORMATS[f]);
         assert_string_equal(chosen("auto", GLM_SPECIALS, template), FORMATS[f]);
-        assert_string_equal(chosen("auto", GLM_SPECIALS, text_of("%s\r\n", template)), FORMATS[f]);
+        assert_string_equal(
+            chosen("auto", GLM_SPECIALS, text_of("%.*s\r\n", (int)strlen(template) - 1, template)),
+            FORMATS[f]);
         assert_string_equal(chosen("glm", GLM_SPECIALS, template),
                             FORMATS[f][0] == 'g' ? FORMATS[f] : "glm-5.1");
     }
@@ -100,14 +112,15 @@ static void template_files_override_the_config(void **state) {
                   json_pack("[{ss ss}]", "name", "default", "template", template_of("chatml")));
     assert_string_equal(chosen_in("model", "auto", 2), "chatml");
     assert_ok(folder_create("model/additional_chat_templates", &error));
-    write_text("model/additional_chat_templates/rag.jinja", "R");
-    assert_contains(chosen_in("model", "auto", 2), REFUSAL); // there is no default now
+    write_text("model/additional_chat_templates/rag.jinja", CUSTOM);
+    assert_contains(chosen_in("model", "auto", 2), "is named default");
+    assert_string_equal(chosen_in("model", "rag", 2), "rag");
     write_text("model/chat_template.jinja", template_of("deepseek-v3"));
-    assert_string_equal(chosen_in("model", "auto", 2), "deepseek-v3");
+    assert_string_equal(chosen_in("model", "default", 2), "deepseek-v3");
     write_text("model/additional_chat_templates/default.jinja", template_of("glm-5.2"));
-    assert_string_equal(chosen_in("model", "auto", 2), "glm-5.2");
-    write_text("model/additional_chat_templates/tool_use.jinja", "T");
-    assert_contains(chosen_in("model", "auto", 2), REFUSAL);
+    assert_string_equal(chosen_in("model", "default", 2), "glm-5.2");
+    write_text("model/additional_chat_templates/tool_use.jinja", UNSUPPORTED);
+    assert_contains(chosen_in("model", "auto", 2), "tool_use: line 1: the tag 'include'");
 
     run_moxie(0, "export " FIXTURES "/glm out");
     assert_int_equal(rename("model/additional_chat_templates", "out/additional_chat_templates"), 0);
@@ -121,23 +134,70 @@ static void version_1_goes_on_guessing(void **state) {
         {GLM_SPECIALS, "defer_loading <arg_key>", "glm-5.1"},
         {GLM_SPECIALS, "{#- Moxie's chat format: chatml #}", "chatml"},
         {DEEPSEEK_SPECIALS THINKING, "```json", "deepseek-v3"},
-        {"[EOS]", "<|im_user|>", REFUSAL},
-        {GLM_SPECIALS, UNKNOWN, "glm-5.2"}};
+        {"[EOS]", CUSTOM, OWN},
+        {GLM_SPECIALS, CUSTOM, "glm-5.2"}};
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_contains(chosen_in(model_with(CASES[i][0], CASES[i][1]), "auto", 1), CASES[i][2]);
     write_chats();
-    assert_contains(run_moxie(2, TRAIN "data.path=chats.jsonl out=run"), REFUSAL);
     assert_contains(run_moxie(0, TRAIN "data.path=chats.jsonl data.version=1 out=run"), "glm-5.2");
 }
 
-static void plain_text_and_export_need_no_known_template(void **state) {
-    put_in_config(model_with(GLM_SPECIALS, UNKNOWN), json_string("stale"));
+static void a_dataset_belongs_to_its_template(void **state) {
+    const char *data = "data data.tokenizer=model model.vocab_size=300 data.cache=cache";
+    model_with(GLM_SPECIALS, CUSTOM);
+    write_chats();
+    assert_contains(run_moxie(0, "%s data.path=chats.jsonl", data), "Effort: Low");
+    run_moxie(0, "%s data.path=chats.jsonl --out new", data);
+    run_moxie(0, "%s data.path=new", data);
+
+    // The first release guessed a format, and recorded only its name.
+    run_moxie(0, "%s data.path=chats.jsonl data.version=1 --out old", data);
+    json_t *sidecar = json_load_file("old.moxie.json", 0, NULL);
+    assert_int_equal(json_object_del(sidecar, "chat_fingerprint"), 0);
+    write_json_file("old.moxie.json", sidecar);
+    json_decref(sidecar);
+    run_moxie(0, TRAIN "data.path=old out=run");
+    assert_one_template("run/base", template_of("glm-5.2"));
+    assert_contains(run_moxie(2, "%s data.path=old,new data.weights=1,1", data), "the data before");
+
+    write_text("model/chat_template.jinja", "Edited" EACH_MESSAGE);
+    assert_contains(run_moxie(0, "%s data.path=chats.jsonl", data), "Edited");
+    assert_contains(run_moxie(2, "%s data.path=new", data), "another chat template");
+}
+
+static void the_template_of_training_is_exported_and_prompts(void **state) {
+    put_in_config(model_with(GLM_SPECIALS, CUSTOM), json_string("stale"));
+    write_chats();
+    run_moxie(0, TRAIN "data.path=chats.jsonl out=run");
+    run_moxie(0, "export run out");
+    assert_one_template("out", CUSTOM);
+    json_t *config = json_load_file("out/generation_config.json", 0, NULL), *stop;
+    size_t i, user_stops = 0;
+    json_array_foreach (json_object_get(config, "eos_token_id"), i, stop)
+        user_stops += json_integer_value(stop) == FIRST_SPECIAL + 4;
+    assert_int_equal(user_stops, 1);
+    json_decref(config);
+
+    // The run keeps a template from a file, so it needs that file no longer.
+    write_text("mine.jinja", EACH_MESSAGE);
+    const char *train = TRAIN "data.path=chats.jsonl data.chat=mine.jinja out=mine train.steps=2";
+    run_moxie(0, "%s train.stop_after=1", train);
+    unlink("mine.jinja");
+    assert_contains(run_moxie(0, "%s", train), "resuming");
+    assert_contains(run_moxie(0, "generate mine --chat --prompt U --json --max-tokens 1"),
+                    "\"prompt_tokens\": 3");
+    run_moxie(0, "export mine out --overwrite");
+    assert_one_template("out", EACH_MESSAGE);
+}
+
+static void plain_text_and_export_work_with_any_template(void **state) {
+    put_in_config(model_with(GLM_SPECIALS, UNSUPPORTED), json_string("stale"));
     write_corpus("book.txt");
     run_moxie(0, TRAIN "data.path=book.txt out=run");
     run_moxie(0, "generate run train.threads=1 --prompt the --max-tokens 1");
-    assert_contains(run_moxie(2, "generate run --chat --prompt the"), REFUSAL);
+    assert_contains(run_moxie(2, "generate run --chat --prompt the"), "line 1: the tag 'include'");
     run_moxie(0, "export run out");
-    assert_one_template("out", UNKNOWN);
+    assert_one_template("out", UNSUPPORTED);
 
     // Named templates all go into the config.
     assert_ok(folder_create("out/additional_chat_templates", &error));
@@ -145,7 +205,7 @@ static void plain_text_and_export_need_no_known_template(void **state) {
     run_moxie(0, "export out again");
     assert_false(folder_has("again", "chat_template.jinja"));
     assert_contains(read_file("again/tokenizer_config.json", NULL), "\"name\": \"rag\"");
-    assert_contains(read_file("again/tokenizer_config.json", NULL), UNKNOWN);
+    assert_contains(read_file("again/tokenizer_config.json", NULL), UNSUPPORTED);
 }
 
 // Gives the run's base the files that the first release left there.
@@ -158,13 +218,13 @@ static void make_base_old(const char *own, bool was_in_config) {
 }
 
 static void a_template_that_training_did_not_use_is_replaced(void **state) {
-    put_in_config(model_with(GLM_SPECIALS, NULL), json_string(UNKNOWN));
+    put_in_config(model_with(GLM_SPECIALS, NULL), json_string(UNSUPPORTED));
     write_chats();
     run_moxie(0, TRAIN "data.path=chats.jsonl data.chat=glm-5.2 out=run");
     run_moxie(0, "export run out");
     assert_one_template("out", template_of("glm-5.2"));
     for (int was_in_config = 0; was_in_config < 2; was_in_config++) {
-        make_base_old(UNKNOWN, was_in_config);
+        make_base_old(UNSUPPORTED, was_in_config);
         run_moxie(0, "export run out --overwrite");
         assert_one_template("out", template_of("glm-5.2"));
     }
@@ -180,18 +240,12 @@ static const char *published(const char *name) {
 }
 
 static void a_published_template_that_training_used_is_exported_unchanged(void **state) {
-    const char *own = published("glm5_2");
-    assert_contains(chosen("auto", GLM_SPECIALS, published("glm5_3")), REFUSAL);
+    const char *own = published("glm5_3");
     put_in_config(model_with(GLM_SPECIALS, own), json_string("stale"));
     write_chats();
-    assert_contains(run_moxie(0, TRAIN "data.path=chats.jsonl out=run"), "glm-5.2");
+    assert_contains(run_moxie(0, TRAIN "data.path=chats.jsonl out=run"), OWN);
     run_moxie(0, "export run out");
     assert_one_template("out", own);
-    for (int was_in_config = 0; was_in_config < 2; was_in_config++) {
-        make_base_old(own, was_in_config);
-        run_moxie(0, "export run out --overwrite");
-        assert_one_template("out", own);
-    }
     run_moxie(0, "export out other data.chat=glm-5");
     assert_one_template("other", template_of("glm-5"));
 }
@@ -199,11 +253,13 @@ static void a_published_template_that_training_used_is_exported_unchanged(void *
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(without_a_template_the_tokens_decide),
-        TEST(an_unknown_template_is_refused_unless_a_format_is_named),
+        TEST(the_models_template_runs_unless_another_is_named),
         TEST(moxies_own_templates_are_known),
         TEST(template_files_override_the_config),
         TEST(version_1_goes_on_guessing),
-        TEST(plain_text_and_export_need_no_known_template),
+        TEST(a_dataset_belongs_to_its_template),
+        TEST(the_template_of_training_is_exported_and_prompts),
+        TEST(plain_text_and_export_work_with_any_template),
         TEST(a_template_that_training_did_not_use_is_replaced),
         TEST(a_published_template_that_training_used_is_exported_unchanged),
     };

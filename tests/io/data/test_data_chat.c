@@ -1,4 +1,6 @@
 // Tests the packing of conversations, and their loss mask.
+#include "base/json.h"
+#include "support/conversations.h"
 #include "support/datasets.h"
 #include "support/process.h"
 #include "support/rig.h"
@@ -298,9 +300,44 @@ static void a_blend_with_conversations_resumes_exactly_from_its_prepared_form(vo
     assert_same_metric("whole", "parts", "loss");
 }
 
+// The template marks the last turn, so each reply needs a sample of its own.
+static void a_conversations_samples_stay_on_one_side_of_the_split(void **state) {
+    write_text("last.jinja", "{% for m in messages %}{{ m.content }}{{ '!' if loop.last and "
+                             "m.role == 'assistant' else ';' }}{% endfor %}");
+    FILE *file = fopen("turns.jsonl", "w");
+    for (int i = 0; i < COUNT; i++)
+        fprintf(
+            file, "%s\n",
+            double_quoted(text_of(LINE(USER("%03d") "," REPLY("A") "," EXCHANGE "," EXCHANGE), i)));
+    fclose(file);
+    Data data = data_open(dataset_open, "data.path=turns.jsonl data.chat=last.jinja "
+                                        "train.seq_len=64 data.validation=0.25");
+    assert_contains(data.notes, "120 conversations became 360 samples");
+    int held[COUNT] = {0}, conversations = 0;
+    for (int64_t i = 0; i < data.dataset.validation_sequences; i++) {
+        const Batch *batch = data_fetch(&data, dataset_validation, i);
+        for (const int32_t *id = batch->ids; id < batch->ids + batch->seq_len; id++)
+            if (batch->positions[id - batch->ids] == 0)
+                held[(id[0] - '0') * 100 + (id[1] - '0') * 10 + id[2] - '0']++;
+    }
+    for (int i = 0; i < COUNT; i++) {
+        CHECK(held[i] == 0 || held[i] == 3, "%d samples of line %d are held out", held[i], i);
+        conversations += held[i] > 0;
+    }
+    assert_in_range(conversations, COUNT / 8, COUNT * 3 / 8);
+    data_close(&data);
+    json_t *report = data_report("data.path=turns.jsonl data.chat=last.jinja --first 2");
+    const json_t *spans =
+        json_object_get(json_array_get(json_object_get(report, "samples"), 0), "spans");
+    assert_int_equal(json_array_size(spans), 2);
+    assert_string_equal(json_get_string(json_array_get(spans, 0), "text"), "000;A;U;");
+    json_decref(report);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(an_epoch_has_each_conversation_once_with_only_its_reply_learned),
+        TEST(a_conversations_samples_stay_on_one_side_of_the_split),
         TEST(long_conversations_are_dropped_only_on_request),
         TEST(the_whole_data_gives_each_learned_token_once_at_any_length),
         TEST(a_truncated_conversation_keeps_the_start_of_its_reply),
