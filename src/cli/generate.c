@@ -182,7 +182,7 @@ const Command GENERATE_COMMAND = {
          [INPUT] = {"--input", "FILE",
                     "read prompts from a file of rows, such as JSON Lines, CSV or Parquet; implies "
                     "--json"},
-         [CHAT] = {"--chat", NULL, "send the prompt as a user turn, in the format data.chat"},
+         [CHAT] = {"--chat", NULL, "send the prompt as a user turn, in the chat template"},
          [SYSTEM] = {"--system", "TEXT", "the system message; implies --chat",
                      .flags = OPTION_MAY_BE_EMPTY},
          [THINK] = {"--think", NULL, "let the model reason before it answers; implies --chat"},

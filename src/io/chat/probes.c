@@ -67,12 +67,14 @@ static bool has_text(Rendered text, const char *wanted) {
     return memmem(text.bytes, text.size, wanted, strlen(wanted));
 }
 
+// Templates also use the name `thinking` for their own variables, so that one must change the prompt.
 static void find_thinking_switch(Prober *p, ChatTemplate *template) {
     static const char *const NAMES[] = {"enable_thinking", "thinking"};
     for (size_t i = 0; i < COUNT_OF(NAMES) && !template->thinking_switch; i++) {
         template->thinking_switch = NAMES[i];
         char *on = prompt_of(p, template, true), *off = prompt_of(p, template, false);
-        if (!*on || !*off || strcmp(on, off) == 0)
+        const bool has_effect = i ? strcmp(on, off) != 0 : jinja_reads(template->compiled, NAMES[i]);
+        if (!*on || !*off || !has_effect)
             template->thinking_switch = NULL;
         free(on);
         free(off);
