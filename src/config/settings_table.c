@@ -52,7 +52,7 @@ const Setting SETTINGS[] = {
     PLAIN(SETTING_TEXT, "data.field", data.field, NULL, MAY_CHANGE | WITH_TEXT, "the key or column of a document's text (default: text)"),
     PLAIN(SETTING_TEXTS, "data.columns", data.columns, NULL, MAY_CHANGE | WITH_TEXT, "what the columns of the data hold, as in prompt:question,completion:answer; the parts are text, messages, prompt, input, completion, reasoning, system, history and tools (default: common names are recognized)"),
     PLAIN(SETTING_PATH, "data.tokenizer", data.tokenizer, NULL, MAY_CHANGE | MAY_BE_NAME, "a tokenizer.json, a tiktoken file, a model's folder or name, or `bytes` for one token per byte (default: the tokenizer of model.weights, or else `bytes`)"),
-    PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat template for conversations; auto chooses it from the tokenizer"),
+    PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat template for conversations: auto for the model's own, a shipped one such as chatml or none, or a .jinja file"),
     PLAIN(SETTING_FLAG, "data.isolate_documents", data.isolate_documents, "false", WITH_TEXT, "prevent attention across documents, and restart positions at each document; conversations are always isolated"),
     PLAIN(SETTING_PATH, "data.cache", data.cache, NULL, MAY_CHANGE | PER_RANK | WITH_TEXT, "the folder for tokenized data (default: moxie/data in XDG_CACHE_HOME or ~/.cache)"),
     REAL("data.cache_gib", data.cache_gib, "20", 0, 1e9, MAY_CHANGE | PER_RANK | WITH_TEXT, "size limit of data.cache in GiB; above it, the least recently used entries are removed"),

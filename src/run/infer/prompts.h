@@ -16,7 +16,7 @@ typedef struct {
     int64_t vocab_size;
     const DataSettings *data; // for reading rows, or NULL to ignore every unknown key
 
-    const ChatFormat *chat; // set when the first conversation is added
+    ChatFormat *chat; // set when the first conversation is added
     Prompt *items;
     size_t count, longest; // `longest` is the most tokens in any prompt
 } Prompts;
