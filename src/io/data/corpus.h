@@ -16,6 +16,7 @@ typedef struct {
     size_t file;      // an index into Corpus.files
     bool is_prepared; // the user gave an indexed dataset, not the raw file
     Range documents;
+    RowFormat format;
 } CorpusInput;
 
 typedef struct {
@@ -46,9 +47,9 @@ size_t corpus_input_with(const Corpus *corpus, int64_t document);
 // Hashes tokens by content. Beyond 4,096 tokens, only the count and four blocks are hashed.
 uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
-// Drops the mapped pages of the document's file from this process's resident memory.
-void corpus_release(const Corpus *corpus, int64_t document);
-enum { DOCUMENTS_PER_RELEASE = 256 }; // how often a scan calls corpus_release()
+// A scan calls this for each document. Whenever the scan has moved a few megabytes, it drops the
+// mapped pages of the document's file from this process's resident memory.
+void corpus_release(const Corpus *corpus, DataContext *context, int64_t document);
 
 // Returns a conversation's loss mask: one byte per token, which is 1 if the token is a target.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
@@ -66,6 +67,7 @@ uint64_t corpus_fingerprint(const Corpus *corpus, DataContext *context);
 // Hashes the boundaries and loss masks of up to 65,536 evenly spaced documents.
 uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context);
 
-// Fails if an indexed dataset has the same tokens as another input, such as its source file.
+// Fails if an indexed dataset has the same tokens as another input, such as its source file, or if
+// two files hold the same rows in different formats.
 bool check_no_repeated_dataset(const Corpus *const *corpora, size_t count, DataContext *context,
                                Error *error);
