@@ -5,9 +5,9 @@
 #include "base/util.h"
 
 static const char *const NAMES[] = {
-    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16",
-    [DTYPE_F64] = "F64", [DTYPE_U8] = "U8",     [DTYPE_I16] = "I16",
-    [DTYPE_I32] = "I32", [DTYPE_I64] = "I64",   [DTYPE_E4M3] = "F8_E4M3",
+    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16",    [DTYPE_F16] = "F16",      [DTYPE_F64] = "F64",
+    [DTYPE_U8] = "U8",   [DTYPE_I16] = "I16",      [DTYPE_I32] = "I32",      [DTYPE_I64] = "I64",
+    [DTYPE_I8] = "I8",   [DTYPE_E8M0] = "F8_E8M0", [DTYPE_E4M3] = "F8_E4M3",
 };
 
 const char *dtype_name(Dtype dtype) {
@@ -30,7 +30,7 @@ typedef struct {
     uint32_t bias;
 } FloatFormat;
 
-static const FloatFormat F16 = {16, 10, 15}, E4M3 = {8, 3, 7};
+static const FloatFormat F16 = {16, 10, 15}, E4M3 = {8, 3, 7}, E2M1 = {4, 1, 1};
 enum { F16_INFINITY = 0x7C00, F16_NAN = 0x7E00, E4M3_NAN = 0x7F };
 
 static inline uint32_t magnitude_of(uint32_t code, FloatFormat format) {
@@ -70,6 +70,14 @@ static float f16_to_f32(uint16_t code) {
 
 static float e4m3_to_f32(uint8_t code) {
     return magnitude_of(code, E4M3) == E4M3_NAN ? NAN : decode(code, E4M3);
+}
+
+float e8m0_to_f32(uint8_t code) {
+    return code == UINT8_MAX ? NAN : code ? f32_from_bits((uint32_t)code << 23) : 0x1p-127F;
+}
+
+float e2m1_to_f32(uint8_t code) {
+    return decode(code, E2M1);
 }
 
 bool dtype_widens_to_f32(Dtype dtype) {

@@ -19,12 +19,17 @@ typedef enum {
     DTYPE_I16,
     DTYPE_I32,
     DTYPE_I64,
-    DTYPE_E4M3 // only in files
+    // The remaining types are only in files.
+    DTYPE_I8,
+    DTYPE_E8M0, // a power of two, for scales
+    DTYPE_E4M3
 } Dtype;
 
 HOST_DEVICE int64_t dtype_size(Dtype dtype) {
     switch (dtype) {
     case DTYPE_U8:
+    case DTYPE_I8:
+    case DTYPE_E8M0:
     case DTYPE_E4M3:
         return 1;
     case DTYPE_BF16:
@@ -69,6 +74,10 @@ HOST_DEVICE uint16_t bf16_from_f32(float value) {
 }
 
 enum { E4M3_MAX = 448 };
+
+// The two other formats of the OCP microscaling specification. An E2M1 code has four bits.
+float e8m0_to_f32(uint8_t code);
+float e2m1_to_f32(uint8_t code);
 
 bool dtype_widens_to_f32(Dtype dtype);
 

@@ -85,7 +85,8 @@ static void choose_links(BaseWriter *writer) {
             !name_is_auxiliary(import->source, files->tensors[i].name);
     for (size_t i = 0; i < import->inventory.count; i++) {
         const TensorSpec *item = &import->inventory.items[i];
-        const ArchiveTensor *stored = archive_lookup(files, item->name);
+        const char *name = json_get_string(import->source->weights, item->name);
+        const ArchiveTensor *stored = name ? archive_lookup(files, name) : NULL;
         if (stored && belongs_in_base(writer, item))
             balance[stored->slices->file] += 2;
     }
@@ -122,48 +123,83 @@ static bool link_file(const BaseWriter *writer, const char *from, const char *to
     return linked;
 }
 
-static bool link_tensor(BaseWriter *writer, const ArchiveTensor *tensor) {
+static char *linked_name(const ArchiveTensor *tensor) {
+    return string_format("linked-%05zu.safetensors", tensor->slices->file);
+}
+
+static bool link_file_of(BaseWriter *writer, const ArchiveTensor *tensor) {
     FileUse *use = &writer->uses[tensor->slices->file];
-    char *file = string_format("linked-%05zu.safetensors", tensor->slices->file),
-         *path = staging_path(&writer->staging, file);
+    char *file = linked_name(tensor), *path = staging_path(&writer->staging, file);
     if (*use != FILE_LINKED)
         *use = link_file(writer, archive_path(&writer->import->source->files, tensor), path)
                    ? FILE_LINKED
                    : FILE_COPIED;
-    if (*use == FILE_LINKED)
-        json_object_set_new(part(writer, FILES), tensor->name, json_string(file));
     free(path);
     free(file);
     return *use == FILE_LINKED;
 }
 
-static bool try_link(BaseWriter *writer, const char *name, Shape shape,
-                     const SourceWeight *weight) {
-    const EncodedTensor *own = &weight->own;
-    return weight_is_unmodified(weight) && writer->uses[own->values->slices->file] != FILE_COPIED &&
-           strcmp(own->values->name, name) == 0 && shape_equal(own->values->shape, shape) &&
-           (!own->scales || link_tensor(writer, own->scales)) && link_tensor(writer, own->values);
+// A linked weight keeps the names that it is stored under, and so do the tensors that decode it.
+static bool try_link(BaseWriter *writer, const char *name, const EncodedTensor *own) {
+    ArchiveTensor *tensors[MAX_ENCODED_TENSORS];
+    const size_t count = encoded_tensors(own, tensors);
+    bool linked = writer->uses[own->values->slices->file] != FILE_COPIED &&
+                  strcmp(name_in_model(own->values->name).text, name) == 0;
+    for (size_t i = 0; linked && i < count; i++)
+        linked = link_file_of(writer, tensors[i]);
+    for (size_t i = 0; linked && i < count; i++) {
+        char *file = linked_name(tensors[i]);
+        json_object_set_new(part(writer, FILES), tensors[i]->name, json_string(file));
+        free(file);
+    }
+    return linked;
 }
 
-// A weight that was merged or trained is stored in the dtype that the run computes with. The
-// original dtype and FP8 scales are recorded, so that an export can restore them.
+static void copy_stored(BaseWriter *writer, char *name, ArchiveTensor *tensor, Shape shape) {
+    const SourceWeight stored = weight_of_stored(writer->import->source, tensor);
+    write_list_add(&writer->outputs, name, &stored, shape, tensor->dtype);
+}
+
+// A quantized weight is copied as it is, since decoding it would take up to four times the space.
+static void copy_quantized(BaseWriter *writer, const char *name, const EncodedTensor *own) {
+    ArchiveTensor *tensors[MAX_ENCODED_TENSORS];
+    const size_t count = encoded_tensors(own, tensors),
+                 stem = strlen(own->values->name) -
+                        (ends_with(own->values->name, "_packed") ? strlen("_packed") : 0);
+    for (size_t i = 0; i < count; i++)
+        copy_stored(writer, string_format("%s%s", name, tensors[i]->name + stem), tensors[i],
+                    tensors[i]->shape);
+}
+
+// A weight that was merged or trained is stored in the dtype that the run computes with.
+static void keep_tensor(BaseWriter *writer, const char *name, Shape shape,
+                        const SourceWeight *weight, bool is_exact) {
+    const EncodedTensor *own = &weight->own;
+    const bool is_whole = weight_is_as_stored(weight) && shape_equal(own->shape, shape),
+               is_plain_part = encoded_is_part(own) && !own->scales && !weight->update.a.values;
+    if (is_whole && try_link(writer, name, own))
+        return;
+    if (is_whole && !weight_is_unmodified(weight))
+        copy_quantized(writer, name, own);
+    else
+        write_list_add(&writer->outputs, string_copy(name), weight, shape,
+                       weight_is_unmodified(weight) || is_plain_part ? own->values->dtype
+                       : is_exact                                    ? DTYPE_F32
+                                                                     : DTYPE_BF16);
+}
+
+// The original dtype and FP8 scales are recorded, so that an export can restore them.
 static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
                        const SourceWeight *weight, bool is_kept, bool is_exact) {
-    const bool is_unmodified = weight_is_unmodified(weight);
     if (weight->original.is_known)
         json_object_set_new(part(writer, TYPES), name,
                             json_string(dtype_name(weight->original.dtype)));
-    if (is_kept && !try_link(writer, name, shape, weight))
-        write_list_add(&writer->outputs, string_copy(name), weight, shape,
-                       is_unmodified ? weight->own.values->dtype
-                       : is_exact    ? DTYPE_F32
-                                     : DTYPE_BF16);
-    WeightSource *source = weight->source;
+    if (is_kept)
+        keep_tensor(writer, name, shape, weight, is_exact);
     ArchiveTensor *scales = weight->original.scales;
-    if (scales && !(is_kept && is_unmodified && weight->own.scales))
-        write_list_add(&writer->outputs, string_format("%s%s", ORIGINAL_SCALES_PREFIX, name),
-                       &(SourceWeight){source, {&source->files, scales}},
-                       shape_of_scales(shape, source->block), scales->dtype);
+    if (scales && !(is_kept && weight_is_unmodified(weight) && weight->own.scales))
+        copy_stored(writer, string_format("%s%s", ORIGINAL_SCALES_PREFIX, name), scales,
+                    shape_of_scales(shape, weight->source->quantization.block));
 }
 
 static bool add_model_tensors(BaseWriter *writer, Error *error) {
@@ -188,25 +224,6 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
     return true;
 }
 
-static bool compare_weights(const SourceWeight *a, const SourceWeight *b, bool *same,
-                            Error *error) {
-    const Region whole = region_of_shape(a->own.values->shape);
-    const int64_t step = region_chunk_rows(whole), capacity = step * whole.cols.count;
-    float *values = reallocate(NULL, (size_t)capacity, 2 * sizeof *values);
-    bool ok = true;
-    *same = shape_equal(a->own.values->shape, b->own.values->shape);
-    for (int64_t row = 0; ok && *same && a->own.values != b->own.values && row < whole.rows.count;
-         row += step) {
-        const Region region = region_chunk(whole, row, step);
-        ok = weight_read(a, region, values, error) &&
-             weight_read(b, region, values + capacity, error);
-        *same = ok && !memcmp(values, values + capacity,
-                              (size_t)region_elements(region) * sizeof *values);
-    }
-    free(values);
-    return ok;
-}
-
 // An MTP layer's copy of the embedding or output head is recorded as tied to the original, so an
 // export gives the copy the original's trained values. The copy is stored instead if the MTP layer
 // is not trained and the copy differs from the original.
@@ -217,11 +234,11 @@ static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
     if (!import_find(writer->import, name, NULL, &weight, error) ||
         (original_name && !is_tied &&
          !(import_find(writer->import, original_name, NULL, &original, error) &&
-           compare_weights(&weight, &original, &is_tied, error))))
+           weights_compare(&weight, &original, &is_tied, error))))
         return false;
     if (is_tied)
         json_object_set_new(part(writer, COPIES), name, json_string(original_name));
-    add_tensor(writer, name, weight.own.values->shape, &weight, !is_tied, true);
+    add_tensor(writer, name, weight.shape, &weight, !is_tied, true);
     return true;
 }
 
@@ -301,12 +318,25 @@ static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Er
                        error);
 }
 
+// Whether the source has changed a weight of its base model that this run keeps frozen.
+static bool freezes_changed_weights(const Import *import, const LoraSettings *lora) {
+    const WeightSource *source = import->source;
+    const json_t *saved = source->adapter.replacements;
+    const size_t embeddings =
+        (size_t)(!!json_object_get(saved, EMBEDDING_NAME) + !!json_object_get(saved, HEAD_NAME));
+    return !import->keeps_adapters || json_object_size(saved) > embeddings ||
+           (!lora->train_embeddings &&
+            (embeddings || json_object_size(source->adapter.token_rows) ||
+             source->recipe.lora.train_embeddings));
+}
+
 // Returns the name of a model whose weights are exactly this run's frozen weights, or NULL. A PEFT
 // export names it as the base model.
-static json_t *origin_of(const Import *import) {
+static json_t *origin_of(const Import *import, const LoraSettings *lora) {
     const WeightSource *source = import->source;
-    if (!source || source->adapter.config || import_truncates(import) ||
-        (source->step && !import->keeps_adapters))
+    if (!source || import_truncates(import) ||
+        (source->adapter.config && !source->adapter.has_own_folder) ||
+        ((source->step || source->adapter.config) && freezes_changed_weights(import, lora)))
         return NULL;
     return source->step ? json_incref(json_object_get(source->record, "origin"))
                         : json_string(source->files.folder.name);
@@ -340,10 +370,11 @@ static bool write_metadata(BaseWriter *writer, Error *error) {
     for (size_t i = PARTS; i < json_array_size(writer->parts); i++)
         json_object_update(part(writer, i % PARTS), part(writer, i));
     json_t *index = json_pack("{s:O}", "weight_map", part(writer, FILES)),
-           *record = json_pack("{s:s, s:i, s:o?, s:O, s:O, s:O}", "format", "moxie-base", "version",
-                               BASE_VERSION, "origin", origin_of(writer->import), "checksums",
-                               part(writer, CHECKSUMS), "copies", part(writer, COPIES), "types",
-                               part(writer, TYPES));
+           *record =
+               json_pack("{s:s, s:i, s:o?, s:O, s:O, s:O}", "format", "moxie-base", "version",
+                         BASE_VERSION, "origin", origin_of(writer->import, &writer->recipe->lora),
+                         "checksums", part(writer, CHECKSUMS), "copies", part(writer, COPIES),
+                         "types", part(writer, TYPES));
     json_t *config = source->config ? json_incref(source->config)
                                     : config_unknown_keys_of(writer->recipe->model_config);
     const bool ok =

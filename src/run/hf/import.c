@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "config/model_source.h"
+#include "run/hf/peft_training.h"
 
 static TensorName layer_tensor(int64_t layer, const char *rest) {
     return tensor_name("model.layers.%lld%s", (long long)layer, rest);
@@ -69,39 +70,33 @@ static int64_t kept_layer(const Import *import, int64_t layer) {
                                                                  : -1;
 }
 
-const char *tied_tensor_name(const char *name) {
-    const char *rest;
-    if (name_layer(name, &rest) < 0)
-        return NULL;
-    if (strcmp(rest, ".embed_tokens.weight") == 0)
-        return "model.embed_tokens.weight";
-    return strcmp(rest, ".shared_head.head.weight") == 0 ? "lm_head.weight" : NULL;
-}
-
 // Whether the tensor is a known one that training does not use. This includes empty tensors, which
 // transformers saves for the shared experts of a model that has none.
-static bool is_extra(Archive *archive, const char *name) {
+static bool is_extra(Archive *archive, const char *stored, const char *name) {
     if (strstr(name, ".rotary_emb.inv_freq") || tied_tensor_name(name))
         return true;
-    const ArchiveTensor *tensor = archive_find(archive, name, &(Error){0});
+    const ArchiveTensor *tensor = archive_find(archive, stored, &(Error){0});
     return tensor && shape_elements(tensor->shape) == 0;
 }
 
-static bool check_unwanted_tensor(Import *import, Archive *archive, const char *name,
+static bool check_unwanted_tensor(Import *import, Archive *archive, const char *stored,
                                   Error *error) {
     const ModelConfig *model = import->model;
-    const char *rest;
+    const TensorName in_model = name_in_model(stored);
+    const char *name = in_model.text, *rest;
     const int64_t layer = name_layer(name, &rest), kept = kept_layer(import, layer),
                   expert = name_expert(name);
     const bool layer_is_dropped =
         kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
-    if (name_is_auxiliary(import->source, name) ||
+    // recipe_fit_weights() has checked that the output head of a tied model equals its embedding.
+    if (name_is_auxiliary(import->source, stored) || name_is_of_vision(stored) ||
+        (model->tie_word_embeddings && strcmp(name, HEAD_NAME) == 0) ||
         (layer >= 0 && layer_is_dropped && has_layer(import->source, layer)) ||
         (expert >= model->n_routed_experts && expert < import->source_experts))
         return true;
-    if (strlen(name) >= NAME_SIZE || !is_extra(archive, name))
+    if (strlen(name) >= NAME_SIZE || !is_extra(archive, stored, name))
         return fail_input(error, "%s has a tensor that the model's config does not: %s",
-                          import->source->name, name);
+                          import->source->name, stored);
     if (layer < 0 || !layer_is_dropped)
         string_list_add(&import->extras, layer < 0 ? name : layer_tensor(kept, rest).text);
     return true;
@@ -114,7 +109,8 @@ static bool check_names(Import *import, Error *error) {
     for (size_t i = 0; ok && i < import->inventory.count; i++) {
         const TensorSpec *item = &import->inventory.items[i];
         const TensorName name = import_name(import, item->name);
-        json_object_set_new(wanted, name.text, json_null());
+        const char *stored = names_find(source->weights, name.text);
+        json_object_set_new(wanted, stored ? stored : name.text, json_null());
         ok = item->role == ROLE_ADAPTER || source_has(source, name.text) ||
              fail_input(error, "%s has no tensor %s", source->name, name.text);
     }
@@ -144,6 +140,7 @@ bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bo
         mtp_layer_count(&recipe->engine) || (keeps_mtp && recipe->model.num_nextn_predict_layers &&
                                              has_layer(source, import->source_layers));
     import->inventory = inventory_of(recipe, import->has_mtp);
+    import->keeps_adapters |= adapter_is_continued(&source->adapter, recipe, &import->inventory);
     return check_names(import, error);
 }
 
@@ -160,6 +157,45 @@ bool import_truncates(const Import *import) {
 
 bool import_is_mtp(const Import *import, const char *name) {
     return name_layer(name, NULL) >= import->model->num_hidden_layers;
+}
+
+static void note_adapters(const Import *import, const Notes *notes) {
+    const WeightSource *source = import->source;
+    const PeftAdapter *adapter = &source->adapter;
+    if (source->recipe.lora.rank && !import->keeps_adapters)
+        note(notes, "merging the run's adapters into its weights");
+    if (!adapter->config)
+        return;
+    const char *base = adapter->has_own_folder ? source->files.folder.name : "its folder";
+    if (import->keeps_adapters)
+        note(notes, "continuing the PEFT adapter in %s, on the weights in %s", source->name, base);
+    else
+        note(notes, "merging the PEFT adapter in %s into the weights in %s", source->name, base);
+    if (import->keeps_adapters && json_get_number(adapter->config, "lora_dropout") > 0)
+        note(notes, "the adapter's lora_dropout is not applied, since Moxie has no dropout");
+}
+
+static void note_format(const Import *import, const Notes *notes) {
+    const WeightSource *source = import->source;
+    long long vision = 0;
+    for (size_t i = 0; i < source->files.tensor_count; i++)
+        vision += name_is_of_vision(source->files.tensors[i].name);
+    if (vision)
+        note(notes, "reading only the text model, and leaving out the vision tower's %lld tensors",
+             vision);
+    char *method = quantization_describe(&source->quantization);
+    if (source->quantization.is_decoded && !source->step)
+        note(notes,
+             "decoding the quantized weights (%s); activations are not quantized, and an "
+             "export is BF16 by default",
+             method);
+    free(method);
+    const long long before = source_vocab_size(source), size = import->model->vocab_size;
+    if (before && size > before)
+        note(notes,
+             "growing the vocabulary from %lld to %lld tokens; each new row of the "
+             "embedding and the output head starts as the mean of the others",
+             before, size);
 }
 
 void import_note(const Import *import, const Notes *notes) {
@@ -187,10 +223,8 @@ void import_note(const Import *import, const Notes *notes) {
              "at step %lld the run still used dense attention, so its indexer may not be ready for "
              "sparse attention",
              (long long)source->step);
-    if (source->recipe.lora.rank && !import->keeps_adapters)
-        note(notes, "merging the run's adapters into its weights");
-    if (source->adapter.config)
-        note(notes, "merging the PEFT adapter in %s into its weights", source->name);
+    note_adapters(import, notes);
+    note_format(import, notes);
     if (!source->step)
         note_latent_epsilon(model, notes);
 }
@@ -203,19 +237,33 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
              format_real(model->latent_norm_eps).text);
 }
 
+// Stored rows that contradict the source's own config are an error, and not a vocabulary to grow.
+// A vocabulary shrinks only to the size of the embeddings that an adapter saved.
+static void fit_vocabulary(const Import *import, SourceWeight *weight) {
+    const WeightSource *source = import->source;
+    const int64_t rows = weight->shape.sizes[0], size = import->model->vocab_size,
+                  stated = source_stated_vocab_size(source), saved = source->adapter.vocab_size;
+    if (weight->shape.rank == 2 && rows > 0 && (!stated || rows == stated || rows == saved) &&
+        (rows < size || size == saved))
+        weight_resize(weight, size);
+}
+
 bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error) {
     if (!weight_find(weight, import->source, import_name(import, name).text,
                      !import->keeps_adapters, error))
         return false;
-    const ArchiveTensor *stored = weight->own.values;
-    if (!shape || shape_equal(stored->shape, *shape))
+    if (name_spans_vocabulary(name))
+        fit_vocabulary(import, weight);
+    if (!shape || shape_equal(weight->shape, *shape))
         return true;
     Shape untruncated = *shape; // a router has one row and one bias per expert
     if (strstr(name, ".mlp.gate."))
         untruncated.sizes[0] = max_i64(untruncated.sizes[0], import->source_experts);
-    return shape_equal(stored->shape, untruncated) ||
-           fail_input(error, "%s: %s has shape %s, but the model's config needs %s",
-                      archive_path(weight->own.archive, stored), stored->name,
-                      format_shape(stored->shape).text, format_shape(untruncated).text);
+    const EncodedTensor *own = &weight->own;
+    return shape_equal(weight->shape, untruncated) ||
+           fail_input(error, "%s: %s%s has shape %s, but the model's config needs %s",
+                      archive_path(own->archive, own->values),
+                      encoded_is_part(own) ? "an expert's matrix in " : "", own->values->name,
+                      format_shape(own->shape).text, format_shape(untruncated).text);
 }

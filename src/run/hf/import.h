@@ -9,7 +9,7 @@ typedef struct {
     WeightSource *source;
     const ModelConfig *model;
     int64_t source_layers, source_experts; // the source's MTP layers are not counted
-    bool keeps_adapters;                   // the source run's adapters stay unmerged
+    bool keeps_adapters;                   // the source's adapters stay unmerged
     bool has_mtp;                          // the config's MTP layers are imported
     Inventory inventory;                   // the model's tensors, with MTP if `has_mtp`
     StringList extras; // tensors unused in training, such as an MTP layer's copy of the head
@@ -36,8 +36,6 @@ TensorName import_name(const Import *import, const char *name);
 
 // Finds a tensor by the model's name for it, and checks its shape unless `shape` is NULL. A
 // router's stored weight may have extra rows for dropped experts; the model uses the first rows.
+// The embedding and the output head get new rows if the model's vocabulary is larger.
 bool import_find(const Import *import, const char *name, const Shape *shape, SourceWeight *weight,
                  Error *error);
-
-// For an MTP layer's copy of the embedding or output head, the original's name. Otherwise NULL.
-const char *tied_tensor_name(const char *name);

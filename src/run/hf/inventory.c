@@ -1,7 +1,5 @@
 #include "run/hf/inventory.h"
 
-#include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "engine/backend/ref/ref.h"
@@ -52,32 +50,4 @@ Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     model_free(&model);
     device_close(&device);
     return inventory;
-}
-
-TensorName tensor_name(const char *format, ...) {
-    TensorName name;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(name.text, sizeof name.text, format, arguments);
-    va_end(arguments);
-    return name;
-}
-
-int64_t name_layer(const char *name, const char **rest) {
-    static const char LAYERS[] = "model.layers.";
-    if (!starts_with(name, LAYERS) || !isdigit((unsigned char)name[strlen(LAYERS)]))
-        return -1;
-    char *end;
-    const int64_t layer = strtoll(name + strlen(LAYERS), &end, 10);
-    if (rest)
-        *rest = end;
-    return *end == '.' && layer < INT32_MAX ? layer : -1;
-}
-
-int64_t name_expert(const char *name) {
-    static const char EXPERTS[] = ".mlp.experts.";
-    const char *place = strstr(name, EXPERTS);
-    char *end = NULL;
-    const int64_t expert = place ? strtoll(place + strlen(EXPERTS), &end, 10) : -1;
-    return end && *end == '.' && expert < INT32_MAX ? expert : -1;
 }

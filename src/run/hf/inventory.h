@@ -2,8 +2,7 @@
 #pragma once
 
 #include "config/recipe.h"
-#include "engine/model/params.h"
-#include "io/storage/safetensors.h"
+#include "run/hf/tensor_names.h"
 
 typedef enum {
     ROLE_PROJECTION,  // a matrix that released FP8 models quantize
@@ -27,16 +26,3 @@ typedef struct {
 // Includes the recipe's LoRA adapters, and all MTP layers if `with_mtp` is true. The caller frees
 // `items`.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp);
-
-// The name of a tensor or a module. A name that is too long is truncated, and then matches nothing.
-typedef struct {
-    char text[2 * NAME_SIZE];
-} TensorName;
-
-TensorName tensor_name(const char *format, ...) PRINTF_LIKE(1);
-
-// Returns N for model.layers.N.*, or else -1. `rest`, unless NULL, gets the text after the number.
-int64_t name_layer(const char *name, const char **rest);
-
-// Returns N for *.mlp.experts.N.*, or else -1.
-int64_t name_expert(const char *name);

@@ -1,38 +1,49 @@
-// Reads a PEFT LoRA adapter that is in a model's folder, so that it can be merged into the weights.
+// Reads a PEFT LoRA adapter, so that it can be merged into its base model's weights or trained on.
 #pragma once
 
-#include "run/checkpoint/archive.h"
+#include "io/hub/peft_folder.h"
+#include "run/hf/adapter_config.h"
+#include "run/hf/encoded_tensor.h"
 
-// PEFT's two file names, and the prefix of the tensor names in its weights file.
-extern const char PEFT_CONFIG[], PEFT_WEIGHTS[], PEFT_PREFIX[];
-
-// Which parts of the stored A and B matrices form one weight's update, scale * B * A.
+// One weight's update is scale * B * A. A zeroed struct is no update.
 typedef struct {
-    int64_t rank;
+    EncodedTensor a, b;
     float scale;
-    int64_t a_row, b_row;       // the first rows of A and B that belong to the weight
-    int64_t b_column, b_stride; // column k of B is stored column b_column + k * b_stride
-    bool is_transposed;         // an embedding's update is the transpose of B * A
-} LoraLayout;
+    bool is_transposed; // an embedding's update is the transpose of B * A
+} LoraUpdate;
+
+// The rows that trainable_token_indices replaces in an embedding or output head, if there are any.
+typedef struct {
+    EncodedTensor rows;
+    const json_t *ids; // a valid token id for each row
+} TokenRows;
 
 // A zeroed struct means that there is no adapter.
 typedef struct {
     json_t *config;
+    bool has_own_folder; // its base model is in another folder
     Archive tensors;
-    json_t *changes; // maps a weight or fused expert parameter to its "a", "b" and "replacement"
+    json_t *updates;      // maps a weight or fused experts to the "a", "b", "rank" and "alpha"
+    json_t *replacements; // the tensors that it saved whole, for names_find()
+    json_t *token_rows;   // maps a weight to the "tensor" and "ids" of its trainable tokens
+    int64_t vocab_size;   // the rows of its saved embeddings, or 0
 } PeftAdapter;
 
-// What the adapter does to one weight. Each tensor may be NULL.
-typedef struct {
-    ArchiveTensor *replacement; // a whole new weight, as modules_to_save gives
-    ArchiveTensor *a, *b;
-    LoraLayout layout;
-} AdapterChange;
-
-// Opens the model's adapter, if it has one. Refuses an adapter that Moxie cannot apply as
-// transformers would. Close the adapter whether or not this succeeds.
-bool adapter_open(PeftAdapter *adapter, Archive *model, Error *error);
+// Matches the tensors of an adapter, whose config and folder are set, with the model's `weights`
+// (see names_find()). Refuses an adapter that Moxie cannot apply as transformers would.
+bool adapter_read(PeftAdapter *adapter, const json_t *weights, bool ties_embeddings, Error *error);
 void adapter_close(PeftAdapter *adapter);
 
-bool adapter_find(PeftAdapter *adapter, const ArchiveTensor *weight, AdapterChange *change,
-                  Error *error);
+// The size of the adapter's update to one of the model's weights. The rank is 0 if there is none.
+LoraSize adapter_update_size(const PeftAdapter *adapter, const char *weight);
+
+// Finds the update to a weight of that shape, if there is one.
+bool adapter_find_update(PeftAdapter *adapter, const char *weight, Shape shape, LoraUpdate *update,
+                         Error *error);
+
+// Finds the trainable tokens' rows of a weight of that shape, if there are any.
+bool adapter_find_tokens(PeftAdapter *adapter, const char *weight, Shape shape, TokenRows *tokens,
+                         Error *error);
+
+// Whether modules_to_save or trainable_token_indices has the embedding or the output head.
+bool adapter_trains_embeddings(const PeftAdapter *adapter);

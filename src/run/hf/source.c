@@ -11,83 +11,137 @@
 
 const char BASE_FOLDER[] = "base", BASE_RECORD[] = "moxie-base.json";
 
-enum { RELEASED_BLOCK = 128, MAX_BLOCK = 1 << 16 };
+static bool is_stored(const WeightSource *source, const char *name) {
+    return names_find(source->weights, name) || archive_has(&source->trained, name);
+}
 
 const char *source_resolve(const WeightSource *source, const char *name) {
     const char *original = json_get_string(source->copies, name);
-    return original ? original : name;
+    name = original ? original : name;
+    return source->ties_embeddings && strcmp(name, HEAD_NAME) == 0 && !is_stored(source, name)
+               ? EMBEDDING_NAME
+               : name;
 }
 
 bool source_has(const WeightSource *source, const char *name) {
-    name = source_resolve(source, name);
-    return archive_has(&source->files, name) || archive_has(&source->trained, name);
+    TensorName weight;
+    if (source->adapter.config && name_is_lora_matrix(name, &weight))
+        return adapter_update_size(&source->adapter, weight.text).rank;
+    return is_stored(source, source_resolve(source, name));
 }
 
 bool source_find_file(WeightSource *source, const char *file, char **path, Error *error) {
     *path = NULL;
-    return !source->files.folder.path ||
-           model_folder_find(&source->files.folder, file, path, error);
+    return (!source->adapter.has_own_folder ||
+            model_folder_find(&source->adapter.tensors.folder, file, path, error)) &&
+           (*path || !source->files.folder.path ||
+            model_folder_find(&source->files.folder, file, path, error));
+}
+
+bool source_tokenizer_folder(WeightSource *source, ModelFolder **folder, Error *error) {
+    ModelFolder *own = &source->adapter.tensors.folder;
+    char *path = NULL;
+    const bool ok = !source->adapter.has_own_folder ||
+                    (model_folder_find(own, "tokenizer.json", &path, error) &&
+                     (path || model_folder_find(own, "tiktoken.model", &path, error)));
+    *folder = path ? own : &source->files.folder;
+    free(path);
+    return ok;
 }
 
 bool source_has_fp8_config(const WeightSource *source) {
-    const char *method =
-        json_get_string(json_object_get(source->config, "quantization_config"), "quant_method");
-    return method && strcmp(method, "fp8") == 0;
+    return json_string_is(source->quantization.config, "quant_method", "fp8") &&
+           !source->quantization.is_decoded;
 }
 
-static bool read_block_size(WeightSource *source, Error *error) {
-    const json_t *sizes = json_object_get(json_object_get(source->config, "quantization_config"),
-                                          "weight_block_size");
-    for (size_t axis = 0; sizes && !json_is_null(sizes) && axis < 2; axis++) {
-        source->block[axis] = json_integer_value(json_array_get(sizes, axis));
-        if (json_array_size(sizes) != 2 || source->block[axis] < 1 ||
-            source->block[axis] > MAX_BLOCK)
-            return fail_input(error,
-                              "%s: quantization_config.weight_block_size must be two sizes, such "
-                              "as [128, 128]",
-                              source->files.folder.name);
+int64_t source_stated_vocab_size(const WeightSource *source) {
+    return source->step ? source->recipe.model.vocab_size
+                        : json_get_integer(source->config, "vocab_size");
+}
+
+int64_t source_vocab_size(const WeightSource *source) {
+    return source->adapter.vocab_size ? source->adapter.vocab_size
+                                      : source_stated_vocab_size(source);
+}
+
+// Opens the folder that holds the model's weights, which is not `name` if that is an adapter alone.
+static bool open_folders(WeightSource *source, const char *name, const Notes *notes, Error *error) {
+    PeftAdapter *adapter = &source->adapter;
+    PeftFolder peft = {0}, inner = {0};
+    ModelFolder *folder = &source->files.folder;
+    bool ok = archive_open_folder(&source->files, name, notes, error) &&
+              (source->step || peft_folder_read(&peft, folder, error)) &&
+              (!peft.config || archive_open_folder(&adapter->tensors, folder->name, notes, error));
+    adapter->config = json_incref(peft.config);
+    if (ok && peft.base) {
+        adapter->has_own_folder = true;
+        model_folder_close(folder);
+        ok = (model_folder_reopen(folder, peft.base, notes, error) &&
+              peft_folder_read(&inner, folder, error) &&
+              (!inner.config ||
+               fail_input(error, "%s has an adapter too; merge that one first", folder->name))) ||
+             fail_within(error, "the base model of the PEFT adapter in %s", name);
     }
+    peft_folder_free(&inner);
+    peft_folder_free(&peft);
+    return ok;
+}
+
+// A wrapper's quantization_config may be outside the text model's config, and is moved into it.
+static bool read_config(WeightSource *source, json_t **whole, Error *error) {
+    if (!model_folder_find(&source->files.folder, MODEL_CONFIG, &source->config_path, error) ||
+        (source->config_path && !(*whole = config_json_read(source->config_path, error))))
+        return false;
+    source->config = json_incref(config_text_model(*whole));
+    json_t *quantization = json_object_get(*whole, "quantization_config");
+    if (json_object_size(quantization))
+        json_object_set(source->config, "quantization_config", quantization);
     return true;
+}
+
+static void name_weights(WeightSource *source) {
+    json_t *weights = source->weights = json_object();
+    for (size_t i = 0; i < source->files.tensor_count; i++) {
+        const char *stored = source->files.tensors[i].name;
+        if (!name_is_of_vision(stored))
+            json_object_set_new(weights, name_in_model(stored).text, json_string(stored));
+    }
+    source->ties_embeddings =
+        source->step ? source->recipe.model.tie_word_embeddings
+                     : json_is_true(json_object_get(source->config, "tie_word_embeddings"));
+    // Either of two tied tensors may be the one that was saved.
+    const char *const pair[] = {EMBEDDING_NAME, HEAD_NAME};
+    for (size_t i = 0; source->ties_embeddings && !source->step && i < 2; i++) {
+        if (json_object_get(weights, pair[i]) && !json_object_get(weights, pair[1 - i]))
+            json_object_set(weights, pair[1 - i], json_object_get(weights, pair[i]));
+    }
 }
 
 // A model's config may name its weights file or index in transformers_weights. A run's base/
 // ignores that key and any PEFT adapter, since it has its own weight files, already merged.
-static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
-    if (!archive_open_folder(&source->files, name, notes, error) ||
-        !source_find_file(source, MODEL_CONFIG, &source->config_path, error) ||
-        (source->config_path && !(source->config = config_json_read(source->config_path, error))) ||
-        !read_block_size(source, error))
-        return false;
-    if (source->step)
-        return archive_list(&source->files, NULL, error);
-    const char *file = json_get_string(source->config, "transformers_weights");
+static bool list_weights(WeightSource *source, const json_t *config, Error *error) {
+    const char *file = source->step ? NULL : json_get_string(config, "transformers_weights");
     if (file && !ends_with(file, ".safetensors") && !ends_with(file, ".safetensors.index.json"))
         return fail_input(
             error,
             "%s: transformers_weights must be a safetensors file or a safetensors index, not %s",
             source->config_path, file);
-    return archive_list(&source->files, file, error) &&
-           adapter_open(&source->adapter, &source->files, error);
+    if (!archive_list(&source->files, file, error))
+        return false;
+    name_weights(source);
+    return true;
 }
 
-// If the tensors do not fit the model, an unsupported quantization is the likeliest cause.
-static void name_quantization(const WeightSource *source, Error *error) {
-    static const char *const KEYS[] = {"quant_method", "format", "quant_algo", "mode"};
-    const json_t *config = json_object_get(source->config, "quantization_config");
-    StringList words = {0};
-    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
-        const char *word = json_get_string(config, KEYS[i]);
-        if (word)
-            string_list_add(&words, word);
-    }
-    char *kind = words.count ? string_list_join(&words, ", ") : string_copy("no method is named");
-    if (json_object_size(config) && !source_has_fp8_config(source))
-        error_prefix(error,
-                     "%s is quantized (%s), and only blockwise FP8 can be read; use the model's "
-                     "BF16 or FP8 weights",
-                     source->name, kind);
-    free(kind);
-    string_list_free(&words);
+static bool open_model(WeightSource *source, const char *name, const Notes *notes, Error *error) {
+    json_t *config = NULL;
+    const bool ok =
+        open_folders(source, name, notes, error) && read_config(source, &config, error) &&
+        list_weights(source, config, error) &&
+        quantization_read(&source->quantization, source->config, &source->files, error) &&
+        (!source->adapter.config ||
+         adapter_read(&source->adapter, source->weights, source->ties_embeddings, error));
+    json_decref(config);
+    return ok;
 }
 
 static bool open_base(WeightSource *source, Error *error) {
@@ -151,7 +205,7 @@ static bool choose_step(SourceRequest request, const char *root, const IntegerLi
 static CheckpointStatus try_open(WeightSource *source, SourceRequest request,
                                  const IntegerList *damaged, Comm *comm, const Notes *notes,
                                  Error *error) {
-    *source = (WeightSource){string_copy(request.name), .block = {RELEASED_BLOCK, RELEASED_BLOCK}};
+    *source = (WeightSource){string_copy(request.name)};
     char *root = string_format("%s/checkpoints", request.name);
     bool ok = comm_all_ok(comm,
                           comm->rank || !folder_is_run(request.name) ||
@@ -167,8 +221,6 @@ static CheckpointStatus try_open(WeightSource *source, SourceRequest request,
         comm->transport ? &comm->transport->health.progress_counter : NULL;
     if (ok && request.check(request.context, source, error))
         return CHECKPOINT_OK;
-    if (ok && !source->step && error->kind == ERROR_INPUT)
-        name_quantization(source, error);
     const bool is_outage = error->kind == ERROR_RUN && path_is_on_bucket(request.name);
     return source->trained.damaged && !request.step && !is_outage ? CHECKPOINT_DAMAGED
                                                                   : CHECKPOINT_REFUSED;
@@ -197,6 +249,11 @@ void source_close(WeightSource *source) {
     archive_close(&source->files);
     archive_close(&source->trained);
     recipe_free(&source->recipe);
+    quantization_free(&source->quantization);
+    for (size_t i = 0; i < source->mean_count; i++)
+        free(source->means[i].row);
+    free(source->means);
+    json_decref(source->weights);
     json_decref(source->config);
     json_decref(source->record);
     free(source->config_path);

@@ -10,13 +10,23 @@
 extern const char BASE_FOLDER[], BASE_RECORD[];
 enum { BASE_VERSION = 2 };
 
+// The mean row of an embedding or output head, kept so that it is computed only once.
 typedef struct {
-    char *name;     // for messages
-    Archive files;  // the model, or the run's base/; searched before `trained`
-    json_t *config; // its config.json, or NULL
+    const ArchiveTensor *values, *of_adapter; // these identify the weight
+    float *row;
+} MeanRow;
+
+typedef struct {
+    char *name;      // for messages
+    Archive files;   // the model, or the run's base/; searched before `trained`
+    json_t *weights; // maps the model's names to those in `files`; see names_find()
+    json_t *config;  // its config.json, or NULL; for a multimodal wrapper, the text model's part
     char *config_path;
-    int64_t block[2];    // the rows and columns that share an FP8 scale
-    PeftAdapter adapter; // a PEFT adapter in the model's folder
+    Quantization quantization;
+    bool ties_embeddings; // the embedding stands in for a missing output head
+    PeftAdapter adapter;  // the PEFT adapter that the source's name refers to
+    MeanRow *means;
+    size_t mean_count;
 
     // The remaining fields are set only for a run.
     int64_t step;      // 0 for a model
@@ -43,13 +53,24 @@ bool source_open(WeightSource *source, SourceRequest request, Comm *comm, const 
                  Error *error);
 void source_close(WeightSource *source);
 
+// Whether the source has a tensor that the model calls `name`.
 bool source_has(const WeightSource *source, const char *name);
 
 // Whether the source's quantization_config is DeepSeek's blockwise FP8.
 bool source_has_fp8_config(const WeightSource *source);
 
+// The vocabulary size that the source's recipe or config states, or 0. An adapter is not counted.
+int64_t source_stated_vocab_size(const WeightSource *source);
+
+// Like source_stated_vocab_size(), but the embeddings that an adapter saved come first.
+int64_t source_vocab_size(const WeightSource *source);
+
 // The name under which a tensor is stored. A tied tensor is stored under its original's name.
 const char *source_resolve(const WeightSource *source, const char *name);
 
-// Finds a file in the model's folder. The caller frees `*path`, which is NULL if there is none.
+// Finds a file in the adapter's folder, or else in the model's. The caller frees `*path`, which is
+// NULL if there is none.
 bool source_find_file(WeightSource *source, const char *file, char **path, Error *error);
+
+// Sets `*folder` to the adapter's folder if that has a tokenizer, and otherwise to the model's.
+bool source_tokenizer_folder(WeightSource *source, ModelFolder **folder, Error *error);

@@ -5,248 +5,177 @@
 
 #include "base/json.h"
 #include "engine/optim/optimizer.h"
-#include "run/hf/inventory.h"
 
-const char SCALES_SUFFIX[] = "_scale_inv", ORIGINAL_SCALES_PREFIX[] = "former_scales.";
-static const char WEIGHT_SUFFIX[] = "weight";
-
-Shape shape_of_scales(Shape shape, const int64_t block[2]) {
-    return (Shape){2, {ceil_div(shape.sizes[0], block[0]), ceil_div(shape.sizes[1], block[1])}};
-}
-
-static bool is_plain_float(Dtype dtype) {
-    return dtype_widens_to_f32(dtype) && dtype != DTYPE_E4M3;
-}
-
-static bool check_scales(const WeightSource *source, const ArchiveTensor *scales, Shape shape,
-                         Error *error) {
-    const char *path = archive_path(&source->files, scales);
-    const Shape wanted = shape_of_scales(shape, source->block);
-    if (!shape_equal(scales->shape, wanted))
-        return fail_input(error, "%s: %s has shape %s, but %s in blocks of %lld x %lld needs %s",
-                          path, scales->name, format_shape(scales->shape).text,
-                          format_shape(shape).text, (long long)source->block[0],
-                          (long long)source->block[1], format_shape(wanted).text);
-    return is_plain_float(scales->dtype) ||
-           fail_input(error, "%s: %s has type %s; scales must be F32, BF16 or F16", path,
-                      scales->name, dtype_name(scales->dtype));
-}
-
-static bool find_scales(EncodedTensor *encoded, WeightSource *source, Error *error) {
-    const ArchiveTensor *values = encoded->values;
-    const TensorName name = tensor_name("%s%s", values->name, SCALES_SUFFIX);
-    if (values->shape.rank != 2)
-        return fail_input(error, "%s: %s is FP8, which only a matrix may be", source->name,
-                          values->name);
-    if (!archive_has(&source->files, name.text))
-        return fail_input(error, "%s: %s is FP8, but its scales are missing: no tensor %s",
-                          source->name, values->name, name.text);
-    encoded->scales = archive_find(&source->files, name.text, error);
-    return encoded->scales && check_scales(source, encoded->scales, values->shape, error);
-}
-
-static Range blocks_touched(Range items, int64_t block) {
-    return (Range){items.first / block, ceil_div(range_end(items), block) - items.first / block};
-}
+const char ORIGINAL_SCALES_PREFIX[] = "former_scales.";
 
 float *scales_read(WeightSource *source, ArchiveTensor *scales, Region region, Error *error) {
-    const Region blocks = {blocks_touched(region.rows, source->block[0]),
-                           blocks_touched(region.cols, source->block[1])};
-    float *values = reallocate(NULL, (size_t)region_elements(blocks), sizeof *values);
-    if (!archive_read(&source->files, scales, blocks, values, error)) {
-        free(values);
-        return NULL;
-    }
-    widen_to_f32(values, scales->dtype, region_elements(blocks));
-    return values;
-}
-
-// Refuses FP8 values that were cast to a wider dtype without being scaled. They would load and
-// train without an error, but their magnitudes are wrong.
-static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
-    const ArchiveTensor *values = encoded->values;
-    const TensorName scales = tensor_name("%s%s", values->name, SCALES_SUFFIX);
-    return !archive_has(encoded->archive, scales.text) ||
-           fail_input(error, "%s: %s is %s, not FP8, and yet there is a tensor %s",
-                      archive_path(encoded->archive, values), values->name,
-                      dtype_name(values->dtype), scales.text);
-}
-
-static bool find_remainder(EncodedTensor *encoded, Error *error) {
-    const ArchiveTensor *low = encoded->remainder = archive_lookup(
-        encoded->archive, tensor_name("%s%s", REMAINDER_PREFIX, encoded->values->name).text);
-    return !low || (low->dtype == DTYPE_I16 && shape_equal(low->shape, encoded->values->shape)) ||
-           fail_input(error, "%s has the wrong type or shape", low->name);
+    return numbers_read(&source->files, scales, blocks_touched(region, source->quantization.block),
+                        error);
 }
 
 static bool find_encoded(EncodedTensor *encoded, WeightSource *source, const char *name,
                          Error *error) {
-    if (!source_has(source, name))
+    const char *resolved = source_resolve(source, name),
+               *stored = names_find(source->weights, resolved);
+    if (!stored && !archive_has(&source->trained, resolved))
         return fail_input(error, "%s has no tensor %s", source->name, name);
-    name = source_resolve(source, name);
-    Archive *archive = archive_has(&source->files, name) ? &source->files : &source->trained;
-    *encoded = (EncodedTensor){archive, archive_find(archive, name, error)};
-    const ArchiveTensor *values = encoded->values;
-    if (!values)
-        return false;
-    if (values->dtype == DTYPE_E4M3)
-        return find_scales(encoded, source, error);
-    if (!is_plain_float(values->dtype))
-        return fail_input(error, "%s: %s has type %s; weights must be F32, BF16, F16 or F8_E4M3",
-                          archive_path(archive, values), name, dtype_name(values->dtype));
-    return archive->is_checkpoint ? find_remainder(encoded, error) : check_unscaled(encoded, error);
+    return encoded_find_weight(encoded, stored ? &source->files : &source->trained,
+                               stored ? stored : resolved, resolved, &source->quantization, error);
 }
 
-static bool find_adapter(SourceWeight *weight, const char *name, Error *error) {
+static bool find_run_update(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
-    const int stem = (int)(strlen(name) - strlen(WEIGHT_SUFFIX));
-    const TensorName a = tensor_name("%.*slora_A.weight", stem, name),
-                     b = tensor_name("%.*slora_B.weight", stem, name);
-    const Region whole = region_of_shape(weight->own.values->shape);
+    TensorName module = tensor_name("%s", name);
+    if (!source->recipe.lora.rank || !name_strip(&module, ".weight"))
+        return true;
+    const TensorName a = tensor_name("%s.lora_A.weight", module.text),
+                     b = tensor_name("%s.lora_B.weight", module.text);
+    const Region whole = region_of_shape(weight->shape);
     const int64_t rank = source->recipe.lora.rank;
-    weight->lora =
-        (LoraLayout){rank, (float)(source->recipe.lora.alpha / (double)rank), .b_stride = 1};
+    LoraUpdate *update = &weight->update;
+    update->scale = (float)(source->recipe.lora.alpha / (double)rank);
     return !source_has(source, a.text) ||
-           (find_encoded(&weight->lora_a, source, a.text, error) &&
-            find_encoded(&weight->lora_b, source, b.text, error) &&
-            ((shape_equal(weight->lora_a.values->shape, (Shape){2, {rank, whole.cols.count}}) &&
-              shape_equal(weight->lora_b.values->shape, (Shape){2, {whole.rows.count, rank}})) ||
+           (find_encoded(&update->a, source, a.text, error) &&
+            find_encoded(&update->b, source, b.text, error) &&
+            ((shape_equal(update->a.shape, (Shape){2, {rank, whole.cols.count}}) &&
+              shape_equal(update->b.shape, (Shape){2, {whole.rows.count, rank}})) ||
              fail_input(error, "%s: the adapter of %s does not fit it", source->name, name)));
-}
-
-static bool take_from_adapter(EncodedTensor *encoded, PeftAdapter *adapter, ArchiveTensor *tensor,
-                              Error *error) {
-    if (tensor)
-        *encoded = (EncodedTensor){&adapter->tensors, tensor};
-    return !tensor || is_plain_float(tensor->dtype) ||
-           fail_input(error, "%s: %s has type %s; an adapter must be F32, BF16 or F16",
-                      archive_path(&adapter->tensors, tensor), tensor->name,
-                      dtype_name(tensor->dtype));
-}
-
-static bool find_peft_adapter(SourceWeight *weight, Error *error) {
-    PeftAdapter *adapter = &weight->source->adapter;
-    AdapterChange change;
-    if (!adapter_find(adapter, weight->own.values, &change, error))
-        return false;
-    weight->lora = change.layout;
-    return take_from_adapter(&weight->own, adapter, change.replacement, error) &&
-           take_from_adapter(&weight->lora_a, adapter, change.a, error) &&
-           take_from_adapter(&weight->lora_b, adapter, change.b, error);
 }
 
 static bool find_original(SourceWeight *weight, const char *name, Error *error) {
     WeightSource *source = weight->source;
+    const EncodedTensor *own = &weight->own;
     const char *type = json_get_string(json_object_get(source->record, "types"), name);
-    weight->original.dtype = weight->own.values->dtype;
-    weight->original.scales = weight->own.scales;
+    const bool is_block_fp8 = own->encoding == ENCODING_BLOCK_FP8 && !encoded_is_part(own);
+    weight->original.dtype = own->scales && !is_block_fp8 ? DTYPE_BF16 : own->values->dtype;
+    weight->original.scales = is_block_fp8 ? own->scales : NULL;
     weight->original.is_known =
         !source->step || (type && dtype_from_name(type, &weight->original.dtype));
+    if (!dtype_widens_to_f32(weight->original.dtype))
+        return fail_input(error, "%s: %s gives %s the type %s", source->name, BASE_RECORD, name,
+                          type);
     if (weight->original.dtype != DTYPE_E4M3 || weight->original.scales)
         return true;
-    weight->original.scales =
+    ArchiveTensor *scales = weight->original.scales =
         archive_find(&source->files, tensor_name("%s%s", ORIGINAL_SCALES_PREFIX, name).text, error);
-    return weight->original.scales &&
-           check_scales(source, weight->original.scales, weight->own.values->shape, error);
+    return scales && (block_scales_fit(scales, own->shape, source->quantization.block) ||
+                      fail_input(error, "%s: %s has the wrong type or shape",
+                                 archive_path(&source->files, scales), scales->name));
+}
+
+static void forget_fp8(SourceWeight *weight) {
+    if (weight->original.scales)
+        weight->original.dtype = DTYPE_BF16;
+    weight->original.scales = NULL;
+}
+
+// An adapter may have saved embeddings after resizing them.
+static bool find_replacement(SourceWeight *weight, const char *name, Error *error) {
+    PeftAdapter *adapter = &weight->source->adapter;
+    const char *stored = names_find(adapter->replacements, name);
+    const Quantization none = quantization_default();
+    Shape wanted = weight->own.shape;
+    if (!stored)
+        return true;
+    if (!encoded_find_weight(&weight->own, &adapter->tensors, stored, name, &none, error))
+        return false;
+    if (name_spans_vocabulary(name)) {
+        wanted.sizes[0] = adapter->vocab_size;
+        forget_fp8(weight);
+    }
+    return shape_equal(weight->own.shape, wanted) ||
+           fail_input(error, "%s: %s has shape %s, but the model's has %s",
+                      archive_path(&adapter->tensors, weight->own.values), stored,
+                      format_shape(weight->own.shape).text, format_shape(wanted).text);
+}
+
+static bool find_weight(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
+                        Error *error) {
+    *weight = (SourceWeight){source};
+    if (!find_encoded(&weight->own, source, name, error) || !find_original(weight, name, error) ||
+        !find_replacement(weight, name, error))
+        return false;
+    weight->shape = weight->own.shape;
+    if (!adapter_find_tokens(&source->adapter, name, weight->shape, &weight->tokens, error))
+        return false;
+    return !merges || (source->step ? find_run_update(weight, name, error)
+                                    : adapter_find_update(&source->adapter, name, weight->shape,
+                                                          &weight->update, error));
 }
 
 bool weight_find(SourceWeight *weight, WeightSource *source, const char *name, bool merges,
                  Error *error) {
-    *weight = (SourceWeight){source};
-    return find_encoded(&weight->own, source, name, error) && find_original(weight, name, error) &&
-           (!source->adapter.config || find_peft_adapter(weight, error)) &&
-           (!merges || !source->recipe.lora.rank || !ends_with(name, WEIGHT_SUFFIX) ||
-            find_adapter(weight, name, error));
+    TensorName adapted;
+    if (!source->adapter.config || !name_is_lora_matrix(name, &adapted))
+        return find_weight(weight, source, name, merges, error);
+    if (!find_weight(weight, source, adapted.text, true, error))
+        return false;
+    const EncodedTensor matrix = strstr(name, ".lora_A.") ? weight->update.a : weight->update.b;
+    *weight = (SourceWeight){source, matrix, .shape = matrix.shape};
+    return matrix.values || fail_input(error, "%s has no tensor %s", source->name, name);
+}
+
+void weight_resize(SourceWeight *weight, int64_t rows) {
+    if (rows != weight->shape.sizes[0])
+        forget_fp8(weight);
+    weight->shape.sizes[0] = rows;
+}
+
+SourceWeight weight_of_stored(WeightSource *source, ArchiveTensor *tensor) {
+    return (SourceWeight){source,
+                          {&source->files, tensor, .shape = tensor->shape, .col_step = 1},
+                          .shape = tensor->shape};
+}
+
+const ArchiveTensor *weight_adapter_tensor(const SourceWeight *weight) {
+    return weight->update.a.values ? weight->update.a.values : weight->tokens.rows.values;
+}
+
+bool weight_is_as_stored(const SourceWeight *weight) {
+    return weight->own.archive == &weight->source->files && !weight_adapter_tensor(weight) &&
+           !encoded_is_part(&weight->own) && shape_equal(weight->shape, weight->own.shape);
 }
 
 bool weight_is_unmodified(const SourceWeight *weight) {
-    return weight->own.archive == &weight->source->files && !weight->lora_a.values;
+    return weight_is_as_stored(weight) && weight->own.encoding <= ENCODING_BLOCK_FP8;
 }
 
-bool name_is_auxiliary(const WeightSource *source, const char *name) {
-    if (source->step && (starts_with(name, REMAINDER_PREFIX) ||
-                         starts_with(name, ORIGINAL_SCALES_PREFIX) || strstr(name, ".lora_")))
+bool name_is_auxiliary(const WeightSource *source, const char *stored) {
+    if (source->step && (starts_with(stored, REMAINDER_PREFIX) ||
+                         starts_with(stored, ORIGINAL_SCALES_PREFIX) || strstr(stored, ".lora_")))
         return true;
-    const int stem = (int)strlen(name) - (int)strlen(SCALES_SUFFIX);
-    return ends_with(name, SCALES_SUFFIX) &&
-           source_has(source, tensor_name("%.*s", stem, name).text);
+    return name_quantizes_activations(stored) ||
+           json_object_get(source->weights, name_decoded_by(stored).text);
 }
 
-static bool verify_encoded(const EncodedTensor *encoded, Region region, Error *error) {
-    return (!encoded->values || archive_verify(encoded->archive, encoded->values, region, error)) &&
-           (!encoded->remainder ||
-            archive_verify(encoded->archive, encoded->remainder, region, error));
+static Region region_of_a(const LoraUpdate *update, Region region) {
+    return (Region){{0, update->a.shape.sizes[0]},
+                    update->is_transposed ? region.rows : region.cols};
 }
 
-static Region region_of_a(const SourceWeight *weight, Region region) {
-    const LoraLayout *lora = &weight->lora;
-    return (Region){{lora->a_row, lora->rank}, lora->is_transposed ? region.rows : region.cols};
+static Region region_of_b(const LoraUpdate *update, Region region) {
+    return (Region){update->is_transposed ? region.cols : region.rows,
+                    {0, update->b.shape.sizes[1]}};
 }
 
-static Region region_of_b(const SourceWeight *weight, Region region) {
-    const LoraLayout *lora = &weight->lora;
-    const Range rows = lora->is_transposed ? region.cols : region.rows;
-    return (Region){{lora->b_row + rows.first, rows.count}, {0, lora->rank * lora->b_stride}};
-}
-
+// A new row of the vocabulary depends on all of the stored rows.
 bool weight_verify(const SourceWeight *weight, Region region, Error *error) {
-    return verify_encoded(&weight->own, region, error) &&
-           verify_encoded(&weight->lora_a, region_of_a(weight, region), error) &&
-           verify_encoded(&weight->lora_b, region_of_b(weight, region), error);
-}
-
-static bool apply_scales(WeightSource *source, ArchiveTensor *stored, Region region, float *values,
-                         Error *error) {
-    float *scales = scales_read(source, stored, region, error);
-    const int64_t height = source->block[0], width = source->block[1];
-    const Range down = blocks_touched(region.rows, height),
-                across = blocks_touched(region.cols, width);
-    for (int64_t row = 0; scales && row < region.rows.count; row++) {
-        const float *of_row =
-            scales + ((region.rows.first + row) / height - down.first) * across.count;
-        for (int64_t block = 0; block < across.count; block++) {
-            const Range cols =
-                range_overlap((Range){(across.first + block) * width, width}, region.cols);
-            float *part = values + row * region.cols.count + cols.first - region.cols.first;
-            const float scale = of_row[block];
-            for (int64_t i = 0; i < cols.count; i++)
-                part[i] *= scale;
-        }
-    }
-    const bool ok = scales;
-    free(scales);
-    return ok;
-}
-
-static bool add_remainder(const EncodedTensor *encoded, Region region, float *values,
-                          Error *error) {
-    int16_t *low = reallocate(NULL, (size_t)region_elements(region), sizeof *low);
-    const bool ok = archive_read(encoded->archive, encoded->remainder, region, low, error);
-    for (int64_t i = 0; ok && i < region_elements(region); i++) {
-        const uint32_t change = (uint32_t)low[i];
-        values[i] = f32_from_bits(f32_bits(values[i]) + change);
-    }
-    free(low);
-    return ok;
-}
-
-static bool read_encoded(WeightSource *source, const EncodedTensor *encoded, Region region,
-                         float *out, Error *error) {
-    if (!archive_read(encoded->archive, encoded->values, region, out, error))
-        return false;
-    widen_to_f32(out, encoded->values->dtype, region_elements(region));
-    return (!encoded->scales || apply_scales(source, encoded->scales, region, out, error)) &&
-           (!encoded->remainder || add_remainder(encoded, region, out, error));
+    const Region stored = region_of_shape(weight->own.shape);
+    if (range_end(region.rows) > stored.rows.count)
+        region = stored;
+    const LoraUpdate *update = &weight->update;
+    return encoded_verify(&weight->own, region, error) &&
+           encoded_verify(&update->a, region_of_a(update, region), error) &&
+           encoded_verify(&update->b, region_of_b(update, region), error);
 }
 
 // The update is accumulated separately and added last, so that the weight is rounded only once.
-static void add_low_rank_update(float *restrict row, const float *a, const float *b,
-                                int64_t b_stride, int64_t rank, int64_t cols, float scale,
-                                float *restrict change) {
+static void add_low_rank_update(float *restrict row, const float *a, const float *b, int64_t rank,
+                                int64_t cols, float scale, float *restrict change) {
     memset(change, 0, (size_t)cols * sizeof *change);
     for (int64_t k = 0; k < rank; k++) {
         for (int64_t j = 0; j < cols; j++)
-            change[j] += b[k * b_stride] * a[k * cols + j];
+            change[j] += b[k] * a[k * cols + j];
     }
     for (int64_t j = 0; j < cols; j++)
         row[j] -= 0 - scale * change[j]; // unlike +=, this preserves a negative zero
@@ -260,30 +189,115 @@ static float *transposed(float *matrix, Region region) {
     return result;
 }
 
-static bool merge_adapter(const SourceWeight *weight, Region region, float *values, Error *error) {
-    const LoraLayout *lora = &weight->lora;
-    const Region of_a = region_of_a(weight, region), of_b = region_of_b(weight, region);
-    const int64_t cols = region.cols.count;
+static bool merge_update(const LoraUpdate *update, Region region, float *values, Error *error) {
+    const Region of_a = region_of_a(update, region), of_b = region_of_b(update, region);
+    const int64_t cols = region.cols.count, rank = of_a.rows.count;
     float *a = reallocate(NULL, (size_t)region_elements(of_a), sizeof *a),
           *b = reallocate(NULL, (size_t)region_elements(of_b), sizeof *b),
           *change = reallocate(NULL, (size_t)cols, sizeof *change);
-    const bool ok = read_encoded(weight->source, &weight->lora_a, of_a, a, error) &&
-                    read_encoded(weight->source, &weight->lora_b, of_b, b, error);
-    if (ok && lora->is_transposed) {
+    const bool ok =
+        encoded_read(&update->a, of_a, a, error) && encoded_read(&update->b, of_b, b, error);
+    if (ok && update->is_transposed) {
         float *left = transposed(a, of_a);
         a = transposed(b, of_b);
         b = left;
     }
     for (int64_t row = 0; ok && row < region.rows.count; row++)
-        add_low_rank_update(values + row * cols, a, b + row * of_b.cols.count + lora->b_column,
-                            lora->b_stride, lora->rank, cols, lora->scale, change);
+        add_low_rank_update(values + row * cols, a, b + row * rank, rank, cols, update->scale,
+                            change);
     free(change);
     free(b);
     free(a);
     return ok;
 }
 
+static bool replace_token_rows(const TokenRows *tokens, Region region, float *values,
+                               Error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(tokens->ids); i++) {
+        const int64_t id = json_integer_value(json_array_get(tokens->ids, i));
+        ok = !range_has(region.rows, id) ||
+             encoded_read(&tokens->rows, (Region){{(int64_t)i, 1}, region.cols},
+                          values + region_index(region, id, region.cols.first), error);
+    }
+    return ok;
+}
+
+static bool read_stored_rows(const SourceWeight *weight, Region region, float *out, Error *error) {
+    return encoded_read(&weight->own, region, out, error) &&
+           replace_token_rows(&weight->tokens, region, out, error) &&
+           (!weight->update.a.values || merge_update(&weight->update, region, out, error));
+}
+
+// The rows are summed in order and in FP64, so every rank of every layout gets the same bits.
+static bool compute_mean_row(const SourceWeight *weight, float *mean, Error *error) {
+    const Region whole = region_of_shape(weight->own.shape);
+    const int64_t step = region_chunk_rows(whole), cols = whole.cols.count;
+    float *values = reallocate(NULL, (size_t)(step * cols), sizeof *values);
+    double *sums = allocate((size_t)cols, sizeof *sums);
+    bool ok = true;
+    for (int64_t first = 0; ok && first < whole.rows.count; first += step) {
+        const Region chunk = region_chunk(whole, first, step);
+        ok = read_stored_rows(weight, chunk, values, error);
+        for (int64_t row = 0; ok && row < chunk.rows.count; row++) {
+            for (int64_t col = 0; col < cols; col++)
+                sums[col] += (double)values[row * cols + col];
+        }
+    }
+    for (int64_t col = 0; col < cols; col++)
+        mean[col] = (float)(sums[col] / (double)whole.rows.count);
+    free(sums);
+    free(values);
+    return ok;
+}
+
+// Returns a row that the source owns, or NULL.
+static const float *mean_row(const SourceWeight *weight, Error *error) {
+    WeightSource *source = weight->source;
+    MeanRow mean = {weight->own.values, weight_adapter_tensor(weight)};
+    for (size_t i = 0; i < source->mean_count; i++) {
+        if (source->means[i].values == mean.values &&
+            source->means[i].of_adapter == mean.of_adapter)
+            return source->means[i].row;
+    }
+    mean.row = allocate((size_t)weight->shape.sizes[1], sizeof *mean.row);
+    if (!compute_mean_row(weight, mean.row, error)) {
+        free(mean.row);
+        return NULL;
+    }
+    source->means = grow(source->means, source->mean_count, sizeof mean);
+    source->means[source->mean_count++] = mean;
+    return mean.row;
+}
+
 bool weight_read(const SourceWeight *weight, Region region, float *out, Error *error) {
-    return read_encoded(weight->source, &weight->own, region, out, error) &&
-           (!weight->lora_a.values || merge_adapter(weight, region, out, error));
+    const Region stored = region_overlap(region, region_of_shape(weight->own.shape));
+    if (stored.rows.count && !read_stored_rows(weight, stored, out, error))
+        return false;
+    if (stored.rows.count == region.rows.count)
+        return true;
+    const float *mean = mean_row(weight, error);
+    for (int64_t row = stored.rows.count; mean && row < region.rows.count; row++)
+        memcpy(out + row * region.cols.count, mean + region.cols.first,
+               (size_t)region.cols.count * sizeof *out);
+    return mean;
+}
+
+bool weights_compare(const SourceWeight *a, const SourceWeight *b, bool *same, Error *error) {
+    const Region whole = region_of_shape(a->shape);
+    const int64_t step = region_chunk_rows(whole), capacity = step * whole.cols.count;
+    float *values = reallocate(NULL, (size_t)capacity, 2 * sizeof *values);
+    bool ok = true;
+    *same = shape_equal(a->shape, b->shape);
+    const bool is_one_tensor =
+        a->own.values == b->own.values && weight_adapter_tensor(a) == weight_adapter_tensor(b);
+    for (int64_t row = 0; ok && *same && !is_one_tensor && row < whole.rows.count; row += step) {
+        const Region region = region_chunk(whole, row, step);
+        ok = weight_read(a, region, values, error) &&
+             weight_read(b, region, values + capacity, error);
+        *same = ok && !memcmp(values, values + capacity,
+                              (size_t)region_elements(region) * sizeof *values);
+    }
+    free(values);
+    return ok;
 }

@@ -1,0 +1,146 @@
+#include "run/hf/fit_recipe.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "config/stored_run.h"
+#include "engine/comm/collectives.h"
+#include "io/tokenizer/tokenizer.h"
+#include "run/hf/peft_training.h"
+#include "run/hf/weight.h"
+
+// Rank 0 finds these out, since it may have to download and read whole tensors.
+typedef struct {
+    int64_t vocab_size;
+    bool embeddings_differ;
+} Findings;
+
+typedef struct {
+    const Recipe *recipe;
+    bool is_rank_0;
+    Findings found;
+} Inspection;
+
+// The stored lora.* settings are restored when the recipe is loaded, but the model's config takes
+// precedence over the stored model.* settings there.
+static bool resume_choices(Recipe *recipe, Comm *comm) {
+    struct {
+        bool has_checkpoint, is_untied;
+        int64_t vocab_size;
+    } run = {0};
+    char *root = string_format("%s/checkpoints", recipe->out);
+    IntegerList steps = {0};
+    Entries stored = {0};
+    Error unused; // resuming reports a folder that cannot be read
+    if (comm->rank == 0 && recipe->is_resumed && store_list(root, &steps, &unused) &&
+        stored_run_read(&stored, recipe->out, SOURCE_RECIPE, &unused)) {
+        const char *tie = entry_scalar(entries_find(&stored, "model.tie_word_embeddings"));
+        run.has_checkpoint = steps.count > 0;
+        run.is_untied = tie && strcmp(tie, "false") == 0;
+        run.vocab_size = stored_integer(&stored, "model.vocab_size", 0);
+    }
+    comm_broadcast(comm, 0, &run, sizeof run);
+    if (run.has_checkpoint && !recipe_pins(recipe, "model.vocab_size"))
+        recipe->model.vocab_size = max_i64(recipe->model.vocab_size, run.vocab_size);
+    if (run.has_checkpoint && run.is_untied && !recipe_pins(recipe, "model.tie_word_embeddings"))
+        recipe->model.tie_word_embeddings = false;
+    entries_free(&stored);
+    free(steps.items);
+    free(root);
+    return run.has_checkpoint;
+}
+
+// Returns 0 if no text is tokenized. Opening the data reports a tokenizer that cannot be read.
+static int64_t tokens_needed(const Recipe *recipe, Comm *comm) {
+    Tokenizer *tokenizer =
+        comm->rank || recipe->data.mock
+            ? NULL
+            : tokenizer_open_for(recipe->data.tokenizer, recipe->data.version, NULL, &(Error){0});
+    int64_t size = tokenizer && !tokenizer_is_bytes(tokenizer) ? tokenizer_size(tokenizer) : 0;
+    tokenizer_close(tokenizer);
+    comm_broadcast(comm, 0, &size, sizeof size);
+    return size;
+}
+
+static bool inspect(void *context, WeightSource *source, Error *error) {
+    Inspection *inspection = context;
+    Findings *found = &inspection->found;
+    *found = (Findings){source_vocab_size(source)};
+    const bool compares =
+        inspection->recipe->model.tie_word_embeddings && source_has(source, HEAD_NAME);
+    if (!inspection->is_rank_0 || (found->vocab_size && !compares))
+        return true;
+    SourceWeight embedding, head;
+    bool same = true;
+    if (!weight_find(&embedding, source, EMBEDDING_NAME, true, error) ||
+        (compares && !(weight_find(&head, source, HEAD_NAME, true, error) &&
+                       weights_compare(&embedding, &head, &same, error))))
+        return false;
+    *found = (Findings){found->vocab_size ? found->vocab_size : embedding.shape.sizes[0], !same};
+    return true;
+}
+
+// transformers does the same, with a warning.
+static bool untie(Recipe *recipe, const WeightSource *source, const Notes *notes, Error *error) {
+    if (!source->ties_embeddings || recipe_pins(recipe, "model.tie_word_embeddings"))
+        return fail_input(error,
+                          "the embedding and the output head of %s differ, so "
+                          "model.tie_word_embeddings must be false",
+                          source->name);
+    note(notes,
+         "the embedding and the output head of %s differ, so they are not tied, although its "
+         "config has tie_word_embeddings",
+         source->name);
+    recipe->model.tie_word_embeddings = false;
+    return true;
+}
+
+static bool fit_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_size,
+                     const Notes *notes, Error *error) {
+    const PeftAdapter *adapter = &source->adapter;
+    const long long added = recipe->model.vocab_size - vocab_size;
+    if (adapter->config && !adapter_choose_lora(adapter, recipe))
+        note(notes,
+             "new adapters of rank %lld are trained, since the PEFT adapter in %s has other ranks, "
+             "scales or targets than the lora.* settings give or can express",
+             (long long)recipe->lora.rank, source->name);
+    if (recipe_gives(recipe, "lora.train_embeddings"))
+        return added <= 0 || recipe->lora.train_embeddings ||
+               fail_input(error,
+                          "the vocabulary grows by %lld tokens, which could not be learned with "
+                          "lora.train_embeddings=false",
+                          added);
+    const int64_t stated = source_stated_vocab_size(source);
+    recipe->lora.train_embeddings = added > 0 || (stated && vocab_size > stated) ||
+                                    adapter_trains_embeddings(adapter) ||
+                                    source->recipe.lora.train_embeddings;
+    if (recipe->lora.train_embeddings)
+        note(notes, "lora.train_embeddings is true, %s",
+             added > 0 ? "so that the new tokens can be learned"
+                       : "since model.weights has embeddings of its own beside its adapters");
+    return true;
+}
+
+bool recipe_fit_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes, Error *error) {
+    if (!recipe->model_weights || (trains && resume_choices(recipe, comm)))
+        return true;
+    ModelConfig *model = &recipe->model;
+    const int64_t tokens = trains ? tokens_needed(recipe, comm) : 0;
+    const bool trains_lora = trains && recipe->lora.rank;
+    if (!model->tie_word_embeddings && !trains_lora && tokens <= model->vocab_size)
+        return true;
+    WeightSource source;
+    Inspection inspection = {recipe, comm->rank == 0};
+    const Findings *found = &inspection.found;
+    const SourceRequest request = {recipe->model_weights, .check = inspect, .context = &inspection};
+    bool ok = source_open(&source, request, comm, notes, error);
+    if (ok) {
+        comm_broadcast(comm, 0, &inspection.found, sizeof inspection.found);
+        if (model->vocab_size == found->vocab_size && !recipe_pins(recipe, "model.vocab_size"))
+            model->vocab_size = max_i64(model->vocab_size, tokens);
+        ok = (!found->embeddings_differ || untie(recipe, &source, notes, error)) &&
+             (!trains_lora || fit_lora(recipe, &source, found->vocab_size, notes, error));
+    }
+    source_close(&source);
+    return ok || fail_within(error, "model.weights");
+}

@@ -1,0 +1,57 @@
+#include "run/recipe/adapter_defaults.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "config/model_source.h"
+#include "io/hub/peft_folder.h"
+
+enum { PEFT_DEFAULT_RANK = 8 };
+
+static bool read_config(Entries *entries, ModelFolder *folder, Error *error) {
+    char *path = NULL;
+    const bool ok = (!folder->hub || model_folder_require(folder, "config.json", &path, error)) &&
+                    model_config_read(entries, folder->path, error);
+    free(path);
+    return ok;
+}
+
+static bool read_base_config(Entries *entries, const ModelFolder *adapter, const char *name,
+                             bool trusts_cache, Error *error) {
+    ModelFolder base;
+    const bool ok = (trusts_cache ? model_folder_reopen
+                                  : model_folder_open)(&base, name, adapter->notes, error) &&
+                    read_config(entries, &base, error);
+    model_folder_close(&base);
+    return ok || fail_within(error, "the base model of the PEFT adapter in %s", adapter->name);
+}
+
+static void add_integer(Entries *entries, const char *key, int64_t value, Source source,
+                        const char *origin) {
+    char *text = string_format("%lld", (long long)value);
+    entries_add_value(entries, key, text, source, origin);
+    free(text);
+}
+
+bool folder_read_settings(Entries *entries, ModelFolder *folder, bool trains, bool trusts_cache,
+                          Error *error) {
+    // Planning asks the hub for no file but config.json, if the model has one.
+    char *config = NULL;
+    if (folder->hub && !trains && !model_folder_find(folder, "config.json", &config, error))
+        return false;
+    PeftFolder peft = {0};
+    int64_t vocab_size = 0;
+    const bool ok = (config || peft_folder_read(&peft, folder, error)) &&
+                    (peft.base ? read_base_config(entries, folder, peft.base, trusts_cache, error)
+                               : read_config(entries, folder, error)) &&
+                    (!peft.config || peft_saved_vocab_size(folder, &vocab_size, error));
+    if (ok && vocab_size)
+        add_integer(entries, "model.vocab_size", vocab_size, SOURCE_MODEL_CONFIG, folder->name);
+    const int64_t rank = json_get_integer(peft.config, "r");
+    if (ok && peft.config && trains)
+        add_integer(entries, "lora.rank", rank > 0 ? rank : PEFT_DEFAULT_RANK, SOURCE_MODEL_TYPE,
+                    folder->name);
+    peft_folder_free(&peft);
+    free(config);
+    return ok;
+}
