@@ -73,6 +73,7 @@ typedef struct {
     int64_t rank; // 0 without LoRA
     double alpha;
     IntegerList targets; // sorted indices into LORA_TARGET_CHOICES
+    bool train_embeddings;
 } LoraSettings;
 
 typedef struct {

@@ -88,7 +88,7 @@ static bool check_attention_targets(const Recipe *r, Error *error) {
     return true;
 }
 
-// Only the adapters may be trained, so that base model plus adapters equals the trained model.
+// Only what PEFT saves may be trained, so that base model plus adapters equals the trained model.
 static bool resolve_lora(Recipe *r, Error *error) {
     LoraSettings *lora = &r->lora;
     if (!lora->rank)

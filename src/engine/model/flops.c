@@ -102,8 +102,9 @@ static double block_flops_per_token(const EngineSettings *settings, DsaPhase pha
         return depth * (flops_per_mac * hidden * (2 * hidden + 3) +
                         layer_flops(settings, phase, c->num_hidden_layers, flops_per_mac));
     case BLOCK_HEAD:
-        return flops_per_weight(settings, flops_per_mac) * (1 + depth) * hidden *
-               (double)c->vocab_size;
+        return (settings->lora.train_embeddings ? flops_per_mac
+                                                : flops_per_weight(settings, flops_per_mac)) *
+               (1 + depth) * hidden * (double)c->vocab_size;
     default:
         return 0;
     }

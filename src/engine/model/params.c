@@ -104,7 +104,9 @@ static void allocate_part(Param *param) {
 Param *param_add(Scope scope, ParamSpec spec) {
     ParamTable *table = scope.table;
     Param *param = allocate(1, sizeof *param);
-    spec.frozen |= !table->trains || (table->lora && !spec.lora_matrix);
+    spec.frozen |=
+        !table->trains || (table->lora && !spec.lora_matrix &&
+                           !(spec.is_embedding_or_head && table->lora->train_embeddings));
     *param = (Param){.table = table, .spec = spec, .index = table->count};
     memcpy(param->prefix, scope.prefix, sizeof param->prefix);
     table->items = grow(table->items, table->count, sizeof(Param *));
