@@ -1,5 +1,6 @@
 // `moxie export`: writes a Hugging Face model folder or a PEFT adapter.
 #include "run/hf/export.h"
+#include "run/hf/fit_recipe.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -100,6 +101,7 @@ static bool run_export(Invocation *call, Error *error) {
     const bool loaded =
         load_recipe(recipe, call, error) && read_options(&request, call->options, error);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
+                    recipe_fit_weights(recipe, false, &call->job->comm, call->notes, error) &&
                     export_write(&request, &call->job->comm, &result, call->notes, error);
     if (ok)
         report(call->console, &request, &result);

@@ -20,7 +20,8 @@ void defaults_prefer_weights_config(Entries *entries, const Notes *notes) {
         config->source >= weights->source || strcasecmp(entry_scalar(config), "none") == 0)
         return;
     char *folder = path_absolute(entry_scalar(weights));
-    if (folder_is_run(folder) || folder_has(folder, "config.json")) {
+    if (folder_is_run(folder) || folder_has(folder, "config.json") ||
+        folder_has(folder, "adapter_config.json")) {
         note(notes, "using the config of model.weights instead of %s", entry_scalar(config));
         entries_append(entries, string_copy("model.config"), weights->source,
                        string_copy("default"));

@@ -296,9 +296,7 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
     else if (folder_is_run(path))
         ok = add_run(entries, path, error);
     else if (!path_exists(inside) && folder_has(path, "adapter_config.json"))
-        ok = fail_input(error,
-                        "%s has a PEFT adapter but no config.json; put the adapter's files in a "
-                        "copy of its base model's folder",
+        ok = fail_input(error, "%s has a PEFT adapter but no config.json; name it in model.weights",
                         path);
     else if (path_exists(path) || strchr(name, '/'))
         ok = add_config_file(entries, path_is_folder(path) ? inside : path, error);

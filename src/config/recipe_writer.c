@@ -44,6 +44,8 @@ static bool is_sent_to_nodes(const void *context, const Setting *s) {
         return true;
     if (recipe_gives(recipe, s->key))
         return is_in_resolved_form(recipe, s) || s->flags & FOR_NODES;
+    if (strcmp(s->key, "lora.alpha") == 0 || strcmp(s->key, "lora.targets") == 0)
+        return false; // they may come from a PEFT adapter
     for (size_t i = 0; i < COUNT_OF(RESOLVED_BY_NODES); i++) {
         if (name_in_section(s->key, RESOLVED_BY_NODES[i]))
             return false;

@@ -19,7 +19,8 @@ static json_t *read_config(const Recipe *recipe, const Notes *notes, Error *erro
     char *path = NULL, *stored_path = NULL;
     json_t *stored = NULL, *config = NULL;
     ModelFolder folder;
-    if (model_folder_open(&folder, home, notes, error) &&
+    if (model_folder_open_holding(&folder, home, (const char *[]){GENERATION_CONFIG, NULL}, notes,
+                                  error) &&
         model_folder_find(&folder, GENERATION_CONFIG, &path, error) &&
         model_folder_find(&folder, MODEL_CONFIG, &stored_path, error) &&
         (!stored_path || (stored = json_object_read(stored_path, 16 << 20, error))))

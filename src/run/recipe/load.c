@@ -15,6 +15,7 @@
 #include "config/resume.h"
 #include "config/stored_run.h"
 #include "config/variables.h"
+#include "run/recipe/adapter_defaults.h"
 
 // If the file is a run's recipe.yaml, points `out` at its folder, which may have been moved.
 static void follow_run_folder(Entries *entries, const char *recipe_path, const char *text) {
@@ -81,14 +82,14 @@ static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_t
 
 // A NULL `notes` means that the recipe is being loaded again, as in a layout search. A repeat must
 // get the same commit of the model, so it trusts the cache and does not ask the hub again.
-static bool read_model_config(Entries *entries, const Notes *notes, Error *error) {
+static bool read_model_config(Entries *entries, bool trains, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
     if (name && strcasecmp(name, "none") == 0)
         return true;
     const char *source = name ? name : weights;
     if (source && hub_is_name(source))
-        return hub_read_config_and_pin(entries, source, !notes, notes, error) ||
+        return hub_read_config_and_pin(entries, source, trains && !name, !notes, notes, error) ||
                fail_within(error, "%s", name ? "model.config" : "model.weights");
     if (name || !weights)
         return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
@@ -98,11 +99,13 @@ static bool read_model_config(Entries *entries, const Notes *notes, Error *error
             error,
             "model.weights: the config of %s cannot be read from here; give model.config too",
             weights);
-    char *folder = path_absolute(weights);
-    const bool ok = path_find(folder, &(bool){0}, error) &&
-                    (path_is_folder(folder) ? model_config_read(entries, folder, error)
-                                            : fail_input(error, "%s is not a folder", folder));
-    free(folder);
+    char *path = path_absolute(weights);
+    ModelFolder folder = {0};
+    const bool ok = path_find(path, &(bool){0}, error) &&
+                    model_folder_open(&folder, path, notes, error) &&
+                    folder_read_settings(entries, &folder, trains, !notes, error);
+    model_folder_close(&folder);
+    free(path);
     return ok || fail_within(error, "model.weights");
 }
 
@@ -190,7 +193,7 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
     if (resume)
         resume_keep_model_source(resume, entries);
     defaults_prefer_weights_config(entries, notes);
-    if (!read_model_config(entries, notes, error))
+    if (!read_model_config(entries, resume, notes, error))
         return false;
     model_config_normalize_keys(entries);
     model_config_add_defaults(entries);

@@ -8,7 +8,8 @@
 #include "config/hub_name.h"
 #include "config/model_source.h"
 #include "config/stored_run.h"
-#include "io/hub/model_folder.h"
+#include "io/hub/peft_folder.h"
+#include "run/recipe/adapter_defaults.h"
 
 static void replace(char **field, const char *value) {
     char *copy = string_copy(value);
@@ -57,17 +58,14 @@ void hub_pin_to_run_commits(Entries *entries, const Notes *notes) {
     free(out);
 }
 
-bool hub_read_config_and_pin(Entries *entries, const char *name, bool trusts_cache,
+bool hub_read_config_and_pin(Entries *entries, const char *name, bool trains, bool trusts_cache,
                              const Notes *notes, Error *error) {
     ModelFolder folder;
-    char *path = NULL;
     const bool ok =
         (trusts_cache ? model_folder_reopen : model_folder_open)(&folder, name, notes, error) &&
-        model_folder_require(&folder, "config.json", &path, error) &&
-        model_config_read(entries, folder.path, error);
+        folder_read_settings(entries, &folder, trains, trusts_cache, error);
     if (ok)
         pin_entries(entries, name, folder.name);
-    free(path);
     model_folder_close(&folder);
     return ok;
 }
@@ -100,20 +98,20 @@ static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
 }
 
 static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
-    static const char *const FILES[] = {"tokenizer.json", "tiktoken.model"};
+    static const char *const FILES[] = {"tokenizer.json", "tiktoken.model", NULL};
     const char *weights = recipe->model_weights;
     const bool is_run = folder_is_run(weights);
     char *home = string_format(is_run ? "%s/base" : "%s", weights), *path = NULL;
     ModelFolder folder = {0};
     bool ok = true;
     if (hub_is_name(home) || path_is_folder(home)) { // the weights' loader reports a missing folder
-        ok = model_folder_open(&folder, home, notes, error);
-        for (size_t i = 0; ok && !path && i < COUNT_OF(FILES); i++)
+        ok = model_folder_open_holding(&folder, home, FILES, notes, error);
+        for (size_t i = 0; ok && !path && FILES[i]; i++)
             ok = model_folder_find(&folder, FILES[i], &path, error);
     }
     const bool needs_one = ok && folder.path && reads_text && recipe->model.vocab_size > 256;
-    if (path)
-        replace(&recipe->data.tokenizer, weights);
+    if (path) // a PEFT adapter may use its base model's tokenizer
+        replace(&recipe->data.tokenizer, is_run ? weights : folder.name);
     else if (is_run) // base/ has no tokenizer, but the run's recipe names one
         recipe->data.tokenizer = stored_run_value(weights, "data.tokenizer");
     else if (needs_one && folder.guessed)

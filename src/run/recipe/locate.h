@@ -9,7 +9,8 @@ void hub_pin_to_run_commits(Entries *entries, const Notes *notes);
 
 // Appends the config of the hub model `name`, and pins every setting that names this model to the
 // config's commit. If `trusts_cache` is true, a cached commit is used without asking the hub.
-bool hub_read_config_and_pin(Entries *entries, const char *name, bool trusts_cache,
+// `trains` is as for folder_read_settings().
+bool hub_read_config_and_pin(Entries *entries, const char *name, bool trains, bool trusts_cache,
                              const Notes *notes, Error *error);
 
 // Resolves the commits of models on the hub, and the default tokenizer. This may need the network,

@@ -9,6 +9,7 @@
 #include "engine/comm/nccl/transport.h"
 #include "engine/parallel/layout.h"
 #include "run/checkpoint/distributed_checkpoint.h"
+#include "run/hf/fit_recipe.h"
 #include "run/recipe/load.h"
 #include "run/train/memory_footprint.h"
 
@@ -123,7 +124,7 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
     groups_connect(&layout, comm);
     if (comm->transport)
         comm->transport->health.timeout = recipe->parallel.timeout;
-    return true;
+    return recipe_fit_weights(recipe, trains, comm, notes, error);
 }
 
 bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
