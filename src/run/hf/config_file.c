@@ -103,7 +103,8 @@ static void fix_stale_keys(const ConfigRewrite *r) {
     // A window that no layer used may apply to a model with other layers or a longer context.
     if (json_get_integer(r->json, "sliding_window") &&
         !json_is_false(json_object_get(r->json, "use_sliding_window")) &&
-        (has_changed(r, "model.num_hidden_layers") || has_changed(r, "model.max_position_embeddings")))
+        (has_changed(r, "model.num_hidden_layers") ||
+         has_changed(r, "model.max_position_embeddings")))
         json_object_set_new(r->json, "sliding_window", json_null());
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (s->kind != SETTING_CHOICES || !is_stored(r->recipe, s, MODEL))
@@ -157,7 +158,8 @@ static bool is_prefix_of(const IntegerList *start, const IntegerList *whole) {
 
 // For these model types, transformers reads only first_k_dense_replace.
 static bool ignores_mlp_list(const ModelConfig *m) {
-    return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 || m->model_type == DEEPSEEK_V2 || m->model_type == GLM4_MOE;
+    return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 ||
+           m->model_type == DEEPSEEK_V2 || m->model_type == GLM4_MOE;
 }
 
 // qwen3_moe has its own keys for the number of experts and for the dense layers.
@@ -208,11 +210,12 @@ static void write_layer_rules(const ConfigRewrite *r) {
 }
 
 static json_t *new_config(ModelType type, json_t *original) {
-    json_t *config = json_pack("{s:[s+], s:s, s:f, s:b}", "architectures",
-                               MODEL_TYPES[type].class_name, "ForCausalLM", "hidden_act", "silu",
-                               "attention_dropout", 0.0, "use_cache", true);
+    json_t *config =
+        json_pack("{s:[s+], s:s, s:f, s:b}", "architectures", MODEL_TYPES[type].class_name,
+                  "ForCausalLM", "hidden_act", "silu", "attention_dropout", 0.0, "use_cache", true);
     if (model_type_is_among(type, MLA_TYPES))
-        json_object_update_new(config, json_pack("{s:b, s:i}", "attention_bias", false, "moe_layer_freq", 1));
+        json_object_update_new(
+            config, json_pack("{s:b, s:i}", "attention_bias", false, "moe_layer_freq", 1));
     json_object_update_new(config, config_unknown_keys(original));
     return config;
 }
@@ -223,7 +226,8 @@ static void write_version(const ConfigRewrite *r) {
         return;
     json_object_set_new(r->json, "transformers_version", json_string(TRANSFORMERS_VERSION));
     if (model_has_mla(&r->recipe->model))
-        json_object_set_new(r->json, "latent_norm_eps", json_real(r->recipe->model.latent_norm_eps));
+        json_object_set_new(r->json, "latent_norm_eps",
+                            json_real(r->recipe->model.latent_norm_eps));
 }
 
 static json_t *unquantized_modules(const ModelConfig *m, const WriteList *outputs) {
@@ -261,11 +265,14 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
         json_object_set_new(r->json, "quantization_config",
                             json_pack("{s:s, s:s, s:s, s:[II], s:o}", "quant_method", "fp8", "fmt",
                                       "e4m3", "activation_scheme", "dynamic", "weight_block_size",
-                                      (json_int_t)source->block[0], (json_int_t)source->block[1],
-                                      "modules_to_not_convert", unquantized_modules(&r->recipe->model, outputs)));
+                                      (json_int_t)source->quantization.block[0],
+                                      (json_int_t)source->quantization.block[1],
+                                      "modules_to_not_convert",
+                                      unquantized_modules(&r->recipe->model, outputs)));
     else if (json_object_get(given, "modules_to_not_convert") &&
              has_changed(r, "model.num_hidden_layers"))
-        json_object_set_new(given, "modules_to_not_convert", unquantized_modules(&r->recipe->model, outputs));
+        json_object_set_new(given, "modules_to_not_convert",
+                            unquantized_modules(&r->recipe->model, outputs));
 }
 
 // Returns whether the source has a config that Moxie can read and whose model type is `type`.
@@ -304,9 +311,11 @@ bool config_file_check(const ModelConfig *m, Error *error) {
                "model.model_type=glm4_moe_lite"},
         {shares_indexers && m->model_type == DEEPSEEK_V32,
          "it ignores model.indexer_types for this model type; add model.model_type=glm_moe_dsa"},
-        {(m->model_type == DEEPSEEK_V2 || m->model_type == LLAMA) && m->hidden_size % m->num_attention_heads,
+        {(m->model_type == DEEPSEEK_V2 || m->model_type == LLAMA) &&
+             m->hidden_size % m->num_attention_heads,
          "for this model type it needs model.num_attention_heads to divide model.hidden_size"},
-        {model_has_mla(m) && m->latent_norm_eps != TRANSFORMERS_LATENT_EPS && m->latent_norm_eps != m->rms_norm_eps,
+        {model_has_mla(m) && m->latent_norm_eps != TRANSFORMERS_LATENT_EPS &&
+             m->latent_norm_eps != m->rms_norm_eps,
          "it ignores model.latent_norm_eps, which must be 1e-6 (as in transformers) or "
          "rms_norm_eps (as in vLLM and SGLang)"},
     };

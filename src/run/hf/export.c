@@ -94,6 +94,20 @@ static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
     return true;
 }
 
+// PEFT expects both tensors even if they are tied. They get the adapters' dtype.
+static bool list_saved_modules(ExportPlan *plan, Error *error) {
+    const char *const names[] = {EMBEDDING_NAME, HEAD_NAME};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        SourceWeight weight;
+        if (!import_find(&plan->import, names[i], NULL, &weight, error))
+            return false;
+        write_list_add(&plan->outputs, string_format("%s%s", PEFT_PREFIX, names[i]), &weight,
+                       weight.shape,
+                       choose_dtype(plan->request->precision, false, &weight, ROLE_ADAPTER));
+    }
+    return true;
+}
+
 static bool list_tensors(ExportPlan *plan, Error *error) {
     const Import *import = &plan->import;
     const ExportPrecision precision = plan->request->precision;
@@ -120,12 +134,12 @@ static bool list_tensors(ExportPlan *plan, Error *error) {
         const char *name = import->extras.items[i];
         if (!import_find(import, name, NULL, &weight, error))
             return false;
-        write_list_add(&plan->outputs, string_copy(name), &weight, weight.own.values->shape,
+        write_list_add(&plan->outputs, string_copy(name), &weight, weight.shape,
                        tied_tensor_name(name)
                            ? choose_dtype(precision, was_fp8, &weight, ROLE_UNQUANTIZED)
                            : weight.own.values->dtype);
     }
-    return true;
+    return !is_peft || !plan->recipe.lora.train_embeddings || list_saved_modules(plan, error);
 }
 
 // A PEFT adapter is never sharded, since PEFT reads only one file.
@@ -202,7 +216,9 @@ static void note_types(const ExportPlan *plan, const Notes *notes) {
     for (const WriteItem *item = plan->outputs.items;
          item < plan->outputs.items + plan->outputs.count; item++) {
         widened |= item->weight.original.dtype == DTYPE_E4M3 && item->dtype != DTYPE_E4M3;
-        rounded |= !weight_is_unmodified(&item->weight) && item->dtype != DTYPE_F32;
+        rounded |= (item->weight.own.archive != &plan->source.files ||
+                    weight_adapter_tensor(&item->weight)) &&
+                   item->dtype != DTYPE_F32;
     }
     if (widened)
         note(notes,
@@ -357,9 +373,12 @@ static bool write_index(const ExportPlan *plan, const Staging *staging, Error *e
 static bool write_support_files(const Recipe *recipe, WeightSource *source, const Staging *staging,
                                 const Notes *notes, Error *error) {
     const bool has_chat = recipe_gives(recipe, "data.chat");
+    ModelFolder *folder;
+    if (!source_tokenizer_folder(source, &folder, error))
+        return false;
     // With no tokenizer to open, the source's files are copied as they are.
     const char *name = recipe->data.tokenizer ? recipe->data.tokenizer
-                       : has_chat             ? source->name
+                       : has_chat             ? (source->step ? source->name : folder->name)
                                               : NULL;
     Tokenizer *tokenizer = NULL;
     const ChatFormat *chat = NULL;

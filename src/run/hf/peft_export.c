@@ -18,7 +18,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
         const char *leaf = end;
         while (leaf[-1] != '.')
             leaf--;
-        const bool all_mlps = !import->model->n_routed_experts ||
+        const bool all_mlps =
+            !import->model->n_routed_experts ||
             (lora_adapts(lora, LORA_MLP, leaf) && lora_adapts(lora, LORA_EXPERTS, leaf));
         const char *parent = all_mlps || !strstr(name, ".mlp.") ? ""
                              : strstr(name, ".shared_experts.") ? "shared_experts."
@@ -74,7 +75,10 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
                       const Notes *notes) {
     const char *origin = peft_base(import->source);
     HubName name;
-    if (!origin || import_truncates(import) || !config_file_matches(recipe, import->source) ||
+    Recipe of_base = *recipe; // saved embeddings may have another size than the base model's
+    if (recipe->lora.train_embeddings)
+        of_base.model.vocab_size = json_get_integer(import->source->config, "vocab_size");
+    if (!origin || import_truncates(import) || !config_file_matches(&of_base, import->source) ||
         (*origin == '/' && was_overwritten(origin, import->source))) {
         note(notes, "no model folder has exactly the base weights and config of these adapters; "
                     "export the base model with --adapters none");
@@ -92,6 +96,12 @@ static void note_when_to_merge(const Recipe *run, const Notes *notes) {
         note(notes,
              "vLLM is reported to ignore adapters on kv_b_proj, and this run has them; to serve "
              "with vLLM, export with --adapters merged, or leave kv_b_proj out of lora.targets");
+    if (run->lora.train_embeddings)
+        note(
+            notes,
+            "the adapter holds the whole embedding and LM head, so PEFT needs a base model resized "
+            "to %lld tokens, and vLLM needs --adapters merged",
+            (long long)run->model.vocab_size);
     if (mtp_layer_count(&run->engine))
         note(notes, "the adapters of multi-token prediction are left out, since transformers has "
                     "no such layer; --adapters merged keeps them");
@@ -106,6 +116,10 @@ json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *not
                   "task_type", "CAUSAL_LM", "base_model_name_or_path", "r", (json_int_t)lora->rank,
                   "lora_alpha", alpha, "lora_dropout", 0.0, "bias", "none", "fan_in_fan_out", false,
                   "inference_mode", true, "target_modules", target_modules(import, lora));
+    if (lora->train_embeddings)
+        json_object_update_new(config, json_pack("{s:[ss], s:b}", "modules_to_save", "embed_tokens",
+                                                 "lm_head", "ensure_weight_tying",
+                                                 recipe->model.tie_word_embeddings));
     name_base(config, recipe, import, notes);
     note_when_to_merge(&import->source->recipe, notes);
     return config;

@@ -113,8 +113,10 @@ static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *
                                folder_has(source->files.folder.path, "tokenizer.json")
                            ? tokenizer_open(source->name, NULL, &(Error){0})
                            : NULL;
+    ModelFolder *folder;
     const bool ok = older ? tokenizer_save(older, NULL, staging->partial, error)
-                          : tokenizer_copy(&source->files.folder, staging->partial, error);
+                          : source_tokenizer_folder(source, &folder, error) &&
+                                tokenizer_copy(folder, staging->partial, error);
     tokenizer_close(older);
     return ok;
 }

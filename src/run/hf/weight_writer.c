@@ -62,14 +62,19 @@ static bool is_copied(const WriteItem *item) {
            !item->order.head;
 }
 
+// FP8 has a tensor of scales, unless the item is itself one of a quantized weight's tensors.
+static bool has_scales(const WriteItem *item) {
+    return item->dtype == DTYPE_E4M3 && (!is_copied(item) || item->weight.own.scales);
+}
+
 static StoredTensor scales_of(const WriteItem *item) {
     return (StoredTensor){is_copied(item) ? item->weight.own.scales->dtype : DTYPE_F32,
-                          shape_of_scales(item->shape, item->weight.source->block)};
+                          shape_of_scales(item->shape, item->weight.source->quantization.block)};
 }
 
 int64_t write_item_bytes(const WriteItem *item) {
     const int64_t values = shape_elements(item->shape) * dtype_size(item->dtype);
-    if (item->dtype != DTYPE_E4M3)
+    if (!has_scales(item))
         return values;
     const StoredTensor scales = scales_of(item);
     return values + shape_elements(scales.shape) * dtype_size(scales.dtype);
@@ -79,7 +84,7 @@ void write_list_index(const WriteItem *items, size_t count, const char *file, js
     json_t *place = json_string(file);
     for (const WriteItem *item = items; item < items + count; item++) {
         json_object_set(weight_map, item->name, place);
-        if (item->dtype == DTYPE_E4M3)
+        if (has_scales(item))
             json_object_set(weight_map, tensor_name("%s%s", item->name, SCALES_SUFFIX).text, place);
     }
     json_decref(place);
@@ -181,7 +186,7 @@ static bool read_item(const WriteItem *item, Region region, float *out, Error *e
 // shape divided by the scales' shape, if that divides evenly. Where this differs from the config's
 // block size, transformers dequantizes correctly only if all scales are equal.
 static bool needs_one_scale(const WriteItem *item) {
-    const int64_t *block = item->weight.source->block;
+    const int64_t *block = item->weight.source->quantization.block;
     const Shape scales = shape_of_scales(item->shape, block);
     bool divides = true, differs = false;
     for (int axis = 0; axis < 2; axis++) {
@@ -196,7 +201,7 @@ static bool needs_one_scale(const WriteItem *item) {
 static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, Region region,
                          float min_amax, float *values, Error *error) {
     WeightSource *source = item->weight.source;
-    const int64_t width = source->block[1], cols = region.cols.count,
+    const int64_t width = source->quantization.block[1], cols = region.cols.count,
                   blocks = ceil_div(cols, width);
     const char *format =
         json_get_string(json_object_get(source->config, "quantization_config"), "scale_fmt");
@@ -218,10 +223,10 @@ static bool scale_blocks(WritePass *pass, size_t number, const WriteItem *item, 
         ok = isfinite(amax) || fail_input(error, "%s: %s is not finite, so it cannot be FP8",
                                           source->name, item->name);
     }
-    ok =
-        ok && (!is_in_pass(pass, number) ||
-               safetensors_write(&pass->file, number, region.rows.first / source->block[0] * blocks,
-                                 blocks, scales, error));
+    ok = ok && (!is_in_pass(pass, number) ||
+                safetensors_write(&pass->file, number,
+                                  region.rows.first / source->quantization.block[0] * blocks,
+                                  blocks, scales, error));
     free(scales);
     return ok;
 }
@@ -231,8 +236,9 @@ static bool convert_tensor(WritePass *pass, size_t number, const WriteItem *item
     if (!is_in_pass(pass, number) && !(is_fp8 && is_in_pass(pass, number + 1)))
         return true;
     const Region whole = region_of_shape(item->shape);
-    const int64_t step = is_fp8 ? min_i64(item->weight.source->block[0], whole.rows.count)
-                                : region_chunk_rows(whole);
+    const int64_t step = is_fp8
+                             ? min_i64(item->weight.source->quantization.block[0], whole.rows.count)
+                             : region_chunk_rows(whole);
     float *values = reallocate(NULL, (size_t)(step * whole.cols.count), sizeof *values);
     float amax = 0;
     bool ok = true;
@@ -269,7 +275,7 @@ static bool write_items(WritePass *pass, const WriteItem *items, size_t count, E
     bool ok = true;
     for (size_t i = 0, number = 0; ok && i < count; i++) {
         ok = write_item(pass, number, &items[i], error);
-        number += items[i].dtype == DTYPE_E4M3 ? 2 : 1;
+        number += has_scales(&items[i]) ? 2 : 1;
     }
     return ok;
 }
@@ -280,7 +286,7 @@ bool write_list_save(const WriteItem *items, size_t count, const char *path, boo
     SafetensorsWriter *writer = &pass.file;
     for (const WriteItem *item = items; item < items + count; item++) {
         safetensors_declare(writer, item->name, item->dtype, item->shape);
-        if (item->dtype == DTYPE_E4M3)
+        if (has_scales(item))
             safetensors_declare(writer, tensor_name("%s%s", item->name, SCALES_SUFFIX).text,
                                 scales_of(item).dtype, scales_of(item).shape);
     }
