@@ -20,7 +20,7 @@ EMBEDDING = {"target_modules": ["o_proj", "embed_tokens"]}
 TOKENS = {"target_modules": ["o_proj"], "trainable_token_indices": [7, 2]}
 BY_MODULE = {"embed_tokens": [5, 44], "lm_head": [45]}
 TIE = {"ensure_weight_tying": True}
-# Each case has PEFT's settings, the size of the vocabulary, and whether Moxie continues the adapter.
+# Each case has PEFT's settings, the vocabulary size, and whether Moxie continues the adapter.
 CASES: dict[str, tuple[dict[str, Any], int, bool]] = {
     "attention": ({"target_modules": QKVO}, 43, True),
     "rsLoRA": ({"target_modules": ["o_proj"], "use_rslora": True}, 43, True),

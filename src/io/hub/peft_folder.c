@@ -22,12 +22,17 @@ static bool has_model_weights(const char *folder) {
 
 // transformers takes a hub adapter's weights from its base model, even if the adapter's repository
 // has weights too. Those may already have the adapter merged in.
-static bool holds_own_base(const ModelFolder *folder, const char *base) {
-    if (!folder->hub)
-        return has_model_weights(folder->path);
+static bool find_own_base(ModelFolder *folder, const char *base, bool *found, Error *error) {
     HubName own, other;
-    return !base || !hub_is_name(base) || !hub_name_parse(&other, base) ||
-           !hub_name_parse(&own, folder->name) || strcasecmp(own.repository, other.repository) == 0;
+    char *config = NULL;
+    const bool names_other_model = base && hub_is_name(base) && hub_name_parse(&other, base) &&
+                                   hub_name_parse(&own, folder->name) &&
+                                   strcasecmp(own.repository, other.repository) != 0,
+               ok = !folder->hub || names_other_model ||
+                    model_folder_find(folder, "config.json", &config, error);
+    *found = folder->hub ? config != NULL : has_model_weights(folder->path);
+    free(config);
+    return ok;
 }
 
 // PEFT resolves a relative path in the working directory. The adapter may have been saved from
@@ -51,8 +56,13 @@ bool peft_folder_read(PeftFolder *peft, ModelFolder *folder, Error *error) {
     free(path);
     const char *base = json_get_string(peft->config, "base_model_name_or_path");
     base = base && *base ? base : NULL;
-    if (!peft->config || holds_own_base(folder, base))
+    if (!peft->config)
         return ok;
+    bool is_beside_base;
+    if (!find_own_base(folder, base, &is_beside_base, error))
+        return false;
+    if (is_beside_base)
+        return true;
     peft->base = base ? locate_base(folder, base, json_get_string(peft->config, "revision")) : NULL;
     return peft->base ||
            fail_input(error,

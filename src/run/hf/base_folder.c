@@ -331,10 +331,10 @@ static bool freezes_changed_weights(const Import *import, const LoraSettings *lo
 }
 
 // Returns the name of a model whose weights are exactly this run's frozen weights, or NULL. A PEFT
-// export names it as the base model.
+// export names it as the base model. A wrapper's modules do not have the adapters' names.
 static json_t *origin_of(const Import *import, const LoraSettings *lora) {
     const WeightSource *source = import->source;
-    if (!source || import_truncates(import) ||
+    if (!source || source->is_wrapped || import_truncates(import) ||
         (source->adapter.config && !source->adapter.has_own_folder) ||
         ((source->step || source->adapter.config) && freezes_changed_weights(import, lora)))
         return NULL;

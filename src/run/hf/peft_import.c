@@ -73,10 +73,14 @@ static bool add_lora_matrix(PeftAdapter *adapter, const json_t *weights, TensorN
     return true;
 }
 
+// After a resize, PEFT saves the embedding's rows once more under a tied head, and never reads
+// them.
 static bool add_token_rows(PeftAdapter *adapter, const char *module, const char *tensor,
                            Error *error) {
     json_t *ids = adapter_token_indices(adapter->config, module);
     const TensorName weight = name_unwrapped(tensor_name("%s.weight", module).text);
+    if (!ids && adapter->ties_embeddings && strcmp(weight.text, HEAD_NAME) == 0)
+        return true;
     if (!json_is_array(ids) || !name_spans_vocabulary(weight.text))
         return fail_input(error, "%s is for a module that %s does not target", tensor, PEFT_CONFIG);
     json_object_set_new(adapter->token_rows, weight.text,
@@ -146,7 +150,7 @@ static void share_replacement(PeftAdapter *adapter, const char *saved, const cha
         json_object_set(adapter->replacements, other, tensor);
 }
 
-bool adapter_read(PeftAdapter *adapter, const json_t *weights, bool ties_embeddings, Error *error) {
+bool adapter_read(PeftAdapter *adapter, const json_t *weights, Error *error) {
     ModelFolder *folder = &adapter->tensors.folder;
     adapter->updates = json_object();
     adapter->replacements = json_object();
@@ -157,7 +161,7 @@ bool adapter_read(PeftAdapter *adapter, const json_t *weights, bool ties_embeddi
               (adapter->tensors.tensor_count || fail_input(error, "%s is empty", PEFT_WEIGHTS));
     for (size_t i = 0; ok && i < adapter->tensors.tensor_count; i++)
         ok = add_tensor(adapter, weights, adapter->tensors.tensors[i].name, error);
-    if (ok && ties_embeddings) {
+    if (ok && adapter->ties_embeddings) {
         share_replacement(adapter, EMBEDDING_NAME, HEAD_NAME);
         share_replacement(adapter, HEAD_NAME, EMBEDDING_NAME);
         json_t *tokens = json_object_get(adapter->token_rows, EMBEDDING_NAME);

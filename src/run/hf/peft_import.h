@@ -21,7 +21,8 @@ typedef struct {
 // A zeroed struct means that there is no adapter.
 typedef struct {
     json_t *config;
-    bool has_own_folder; // its base model is in another folder
+    bool has_own_folder;  // its base model is in another folder
+    bool ties_embeddings; // its base model does
     Archive tensors;
     json_t *updates;      // maps a weight or fused experts to the "a", "b", "rank" and "alpha"
     json_t *replacements; // the tensors that it saved whole, for names_find()
@@ -29,9 +30,9 @@ typedef struct {
     int64_t vocab_size;   // the rows of its saved embeddings, or 0
 } PeftAdapter;
 
-// Matches the tensors of an adapter, whose config and folder are set, with the model's `weights`
-// (see names_find()). Refuses an adapter that Moxie cannot apply as transformers would.
-bool adapter_read(PeftAdapter *adapter, const json_t *weights, bool ties_embeddings, Error *error);
+// Matches the tensors of an adapter, whose config, flags and folder are set, with the model's
+// `weights` (see names_find()). Refuses an adapter that Moxie cannot apply as transformers would.
+bool adapter_read(PeftAdapter *adapter, const json_t *weights, Error *error);
 void adapter_close(PeftAdapter *adapter);
 
 // The size of the adapter's update to one of the model's weights. The rank is 0 if there is none.

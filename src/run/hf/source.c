@@ -93,6 +93,7 @@ static bool read_config(WeightSource *source, json_t **whole, Error *error) {
         (source->config_path && !(*whole = config_json_read(source->config_path, error))))
         return false;
     source->config = json_incref(config_text_model(*whole));
+    source->is_wrapped = source->config != *whole;
     json_t *quantization = json_object_get(*whole, "quantization_config");
     if (json_object_size(quantization))
         json_object_set(source->config, "quantization_config", quantization);
@@ -106,7 +107,7 @@ static void name_weights(WeightSource *source) {
         if (!name_is_of_vision(stored))
             json_object_set_new(weights, name_in_model(stored).text, json_string(stored));
     }
-    source->ties_embeddings =
+    source->ties_embeddings = source->adapter.ties_embeddings =
         source->step ? source->recipe.model.tie_word_embeddings
                      : json_is_true(json_object_get(source->config, "tie_word_embeddings"));
     // Either of two tied tensors may be the one that was saved.
@@ -138,8 +139,7 @@ static bool open_model(WeightSource *source, const char *name, const Notes *note
         open_folders(source, name, notes, error) && read_config(source, &config, error) &&
         list_weights(source, config, error) &&
         quantization_read(&source->quantization, source->config, &source->files, error) &&
-        (!source->adapter.config ||
-         adapter_read(&source->adapter, source->weights, source->ties_embeddings, error));
+        (!source->adapter.config || adapter_read(&source->adapter, source->weights, error));
     json_decref(config);
     return ok;
 }

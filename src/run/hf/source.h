@@ -21,6 +21,7 @@ typedef struct {
     Archive files;   // the model, or the run's base/; searched before `trained`
     json_t *weights; // maps the model's names to those in `files`; see names_find()
     json_t *config;  // its config.json, or NULL; for a multimodal wrapper, the text model's part
+    bool is_wrapped; // the model is inside such a wrapper
     char *config_path;
     Quantization quantization;
     bool ties_embeddings; // the embedding stands in for a missing output head

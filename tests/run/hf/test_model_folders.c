@@ -210,6 +210,7 @@ static void the_text_model_is_read_from_a_wrapper(void **state) {
         run_moxie(0, "export run%zu out --overwrite --adapters none", i);
         assert_same_model("out", FIXTURES "/kimi_k2");
     }
+    assert_contains(run_moxie(0, "export run0 adapter --adapters peft"), "--adapters none");
 }
 
 static void tied_embeddings_are_read_as_transformers_reads_them(void **state) {

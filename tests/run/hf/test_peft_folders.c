@@ -1,6 +1,7 @@
 // A PEFT adapter in a folder of its own: reading it, and training on from it.
 // tests/oracle/adapter_parity.py checks the folders that PEFT itself saves.
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "support/hub_server.h"
 #include "support/layouts.h"
@@ -15,10 +16,6 @@ static void write_adapter(const char *fixture, const char *lora) {
     copy_model(fixture, "model");
     train_on(1, text_of(TWO_STEPS "model.weights=model optimizer.lr=0.03 %s", lora), "tuned");
     run_moxie(0, "export tuned adapter --adapters peft");
-}
-
-static ModelFiles read_adapter(void) {
-    return model_files_read("adapter");
 }
 
 static void write_adapter_tensors(ModelFiles *tensors) {
@@ -38,6 +35,15 @@ static void training_continues_the_same_adapters(void **state) {
         assert_same_model("again", "adapter");
         assert_string_equal(read_file("again/adapter_config.json", NULL), read_file(CONFIG, NULL));
     }
+}
+
+static void the_base_model_is_protected_like_the_source(void **state) {
+    write_adapter("llama", "lora.rank=2");
+    assert_contains(run_moxie(2, "export adapter model --overwrite"), "holds the base model");
+    assert_int_equal(chmod("model/0.safetensors", 0600), 0);
+    train_on(1, STILL, "run");
+    struct stat status;
+    assert_true(stat("run", &status) == 0 && !(status.st_mode & (S_IRWXG | S_IRWXO)));
 }
 
 static void other_lora_settings_merge_the_adapter(void **state) {
@@ -69,7 +75,7 @@ static void add_random(ModelFiles *tensors, const char *name, int64_t rows, int6
 
 static void an_adapter_on_fused_experts_is_continued_for_each_expert(void **state) {
     write_adapter("glm", "lora.rank=2 lora.targets=o_proj");
-    ModelFiles tensors = read_adapter();
+    ModelFiles tensors = model_files_read("adapter");
     for (int layer = 1; layer < 4; layer++) {
         add_random(&tensors, text_of("layers.%d.mlp.experts.base_layer.lora_A.weight", layer), 10,
                    26);
@@ -88,7 +94,7 @@ static void an_adapter_on_fused_experts_is_continued_for_each_expert(void **stat
 
 static void trainable_tokens_replace_rows_of_tied_embeddings(void **state) {
     write_adapter("llama", "lora.rank=2");
-    ModelFiles tensors = read_adapter();
+    ModelFiles tensors = model_files_read("adapter");
     add_random(&tensors, "embed_tokens.token_adapter.trainable_tokens_delta", 2, 18);
     const float *rows = blob_values(&tensors.items[tensors.count - 1]).values;
     write_adapter_tensors(&tensors);
@@ -109,12 +115,19 @@ static void the_base_model_is_found_by_path_or_on_the_hub(void **state) {
     write_adapter("llama", "lora.rank=2");
     const Arrays expected = logits_of("model.weights=tuned");
     hub_server_start();
-    serve_model(FIRST_COMMIT, FIXTURES "/qwen2");
     serve_model(SECOND_COMMIT, FIXTURES "/llama");
     json_file_update(CONFIG,
                      "'base_model_name_or_path': 'org/model', 'revision': '" SECOND_COMMIT "'");
     assert_arrays_agree(logits_of("model.weights=adapter"), expected, 0);
-    train_on(1, STILL, "more");
+    for (const char *const *file =
+             (const char *[]){"adapter_config.json", "adapter_model.safetensors", NULL};
+         *file; file++) {
+        int64_t size;
+        const char *bytes = read_file(text_of("adapter/%s", *file), &size);
+        serve_file(FIRST_COMMIT, *file, bytes, size);
+    }
+    assert_arrays_agree(logits_of("model.weights=org/model"), expected, 0);
+    train_on(1, STILL "model.weights=org/model", "more");
     run_moxie(0, "export more again --adapters peft");
     assert_string_equal(json_key("again/adapter_config.json", "revision"), "\"" SECOND_COMMIT "\"");
 
@@ -156,6 +169,7 @@ static void the_base_model_supplies_the_files_that_the_adapter_lacks(void **stat
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(training_continues_the_same_adapters),
+        TEST(the_base_model_is_protected_like_the_source),
         TEST(other_lora_settings_merge_the_adapter),
         TEST(an_adapter_on_fused_experts_is_continued_for_each_expert),
         TEST(trainable_tokens_replace_rows_of_tied_embeddings),
