@@ -198,6 +198,10 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
         return fail_input(
             error, "%s holds the base model of these adapters; export them to another folder",
             plan->request->folder);
+    if (source->adapter.has_own_folder &&
+        strcmp(source->files.folder.path, plan->request->folder) == 0)
+        return fail_input(error, "%s holds the base model of %s; export to another folder",
+                          plan->request->folder, source->name);
     if (adapters == ADAPTERS_PEFT && !peft_check_targets(&source->recipe, error))
         return false;
     plan->recipe = *plan->request->recipe;
@@ -385,8 +389,10 @@ static bool write_support_files(const Recipe *recipe, WeightSource *source, cons
     const bool ok =
         (!name || (tokenizer = tokenizer_open(name, notes, error))) &&
         (!recipe->data.tokenizer || tokenizer_size(tokenizer) <= recipe->model.vocab_size ||
-         fail_input(error, "data.tokenizer has %lld tokens, but model.vocab_size is %lld",
-                    (long long)tokenizer_size(tokenizer), (long long)recipe->model.vocab_size)) &&
+         fail_input(
+             error,
+             "data.tokenizer has %lld tokens, but model.vocab_size is %lld; raise it to add rows",
+             (long long)tokenizer_size(tokenizer), (long long)recipe->model.vocab_size)) &&
         (!has_chat || (chat = chat_format_open(recipe->data.chat, tokenizer, error))) &&
         support_files_write(staging, source, &recipe->model, tokenizer, chat, error);
     chat_format_close(chat);

@@ -89,7 +89,8 @@ static bool start_or_resume(Trainer *trainer, InitialWeights *initial, Error *er
 }
 
 // Rank 0 claims and writes the run folder, only after every other check has passed.
-static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
+static bool take_over_folder(Trainer *trainer, const WeightSource *source, bool existed,
+                             Error *error) {
     const Recipe *recipe = trainer->recipe;
     RunFolder *folder = &trainer->folder;
     bool was_taken = false;
@@ -100,8 +101,11 @@ static bool take_over_folder(Trainer *trainer, bool existed, Error *error) {
     if (was_taken)
         return fail_input(error, "another process began a run in %s while this one was starting",
                           recipe->out);
-    if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every)
+    if (!folder->had_run && recipe->model_weights && recipe->checkpoint.every) {
         restrict_like_weights(recipe->out, recipe->model_weights);
+        if (source->adapter.has_own_folder)
+            restrict_like_weights(recipe->out, source->files.folder.name);
+    }
     if (trainer->progress.step == 0 && trainer->folder.had_run)
         note(trainer->notes, "the run in %s has no checkpoint, so it starts again from step 1",
              recipe->out);
@@ -224,7 +228,9 @@ bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes
                     error) &&
         saver_open(&trainer->saver, &trainer->engine, job, &trainer->folder, notes, error) &&
         start_or_resume(trainer, &initial, error) &&
-        comm_all_ok(&job->comm, !job_is_rank_zero(job) || take_over_folder(trainer, existed, error),
+        comm_all_ok(&job->comm,
+                    !job_is_rank_zero(job) ||
+                        take_over_folder(trainer, &initial.source, existed, error),
                     error) &&
         (!recipe->checkpoint.every || prepare_to_save(trainer, &initial, error));
     initial_weights_close(&initial);
