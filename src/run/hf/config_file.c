@@ -265,7 +265,8 @@ static void write_types(const ConfigRewrite *r, const WeightSource *source,
         json_object_set_new(r->json, "quantization_config",
                             json_pack("{s:s, s:s, s:s, s:[II], s:o}", "quant_method", "fp8", "fmt",
                                       "e4m3", "activation_scheme", "dynamic", "weight_block_size",
-                                      (json_int_t)source->block[0], (json_int_t)source->block[1],
+                                      (json_int_t)source->quantization.block[0],
+                                      (json_int_t)source->quantization.block[1],
                                       "modules_to_not_convert",
                                       unquantized_modules(&r->recipe->model, outputs)));
     else if (json_object_get(given, "modules_to_not_convert") &&
