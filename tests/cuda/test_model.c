@@ -28,10 +28,17 @@ static void fp32_agrees_with_transformers(void **state) {
     check_fixture("deepseek_v3", "expected", FORMS[1]);
 }
 
+static void grouped_query_attention_agrees_with_transformers(void **state) {
+    static const char *const FAMILY[] = {"llama", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"};
+    for (size_t i = 0; i < COUNT_OF(FAMILY); i++)
+        check_fixture(FAMILY[i], "expected", "");
+}
+
 static void the_extra_losses_agree_with_autograd(void **state) {
     const char *weights = "loss.mtp=0.3 loss.indexer=0.7 loss.balance=0.2";
     check_fixture("mtp", "expected", weights);
     check_fixture("mtp_shared", "warmup", text_of("%s indexer.warmup_steps=1", weights));
+    check_fixture("glm4_moe_mtp", "expected", "loss.mtp=0.3 loss.balance=0.2 mtp.depth=2");
 }
 
 static Arrays probe_glm(const char *batch, const char *settings) {
@@ -143,6 +150,7 @@ static void a_step_allocates_nothing_and_waits_three_times(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(fp32_agrees_with_transformers),
+        TEST(grouped_query_attention_agrees_with_transformers),
         TEST(the_extra_losses_agree_with_autograd),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),
         TEST(bf16_rounds_as_much_as_on_the_cpu),

@@ -1,5 +1,7 @@
 // GEMM kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
-#include "engine/backend/cpu/kernels/tile.h"
+#define WIDE_TILES (LANES == 16) // they have been timed only with AVX-512
+
+#include "engine/backend/cpu/kernels/unpacked.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return vec_fma(a, b, sum);

@@ -1,5 +1,7 @@
 // GEMM kernels on AVX-512 BF16, whose vdpbf16ps does two multiply-adds in each lane.
-#include "engine/backend/cpu/kernels/tile.h"
+#define WIDE_TILES false
+
+#include "engine/backend/cpu/kernels/unpacked.h"
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
