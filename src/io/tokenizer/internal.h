@@ -22,6 +22,7 @@ typedef struct Tokenizer {
     bool ignores_merges; // a word that is in the vocabulary skips BPE
     bool is_bytes;
     int32_t bos, eos;
+    Tokens prefix; // see tokenizer_prefix()
 
     ConfigFiles files;     // includes the vocabulary file, for saving
     bool is_rank_file;     // the vocabulary is a tiktoken file

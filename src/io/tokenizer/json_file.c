@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "io/tokenizer/internal.h"
 #include "io/tokenizer/nfc.h"
+#include "io/tokenizer/tokenizer.h"
 
 static bool is_set(const json_t *value) {
     return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
@@ -164,6 +165,33 @@ static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *v
     return ok;
 }
 
+// Reads the special tokens that a TemplateProcessing step puts before a single text.
+// NOLINTNEXTLINE(misc-no-recursion): the JSON parser limits the depth
+static bool read_prefix(Tokenizer *tokenizer, const json_t *processor, Error *error) {
+    const json_t *steps = json_object_get(processor, "processors");
+    for (size_t i = json_array_size(steps); i--;) { // a later step's tokens come first
+        if (!read_prefix(tokenizer, json_array_get(steps, i), error))
+            return false;
+    }
+    const json_t *pieces = json_object_get(processor, "single");
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        const char *name =
+            json_get_string(json_object_get(json_array_get(pieces, i), "SpecialToken"), "id");
+        if (!name)
+            break;
+        const json_t *token = json_object_get(json_object_get(processor, "special_tokens"), name),
+                     *ids = json_object_get(token, "ids");
+        for (size_t j = 0; j < json_array_size(ids) || !ids; j++) {
+            const json_t *value = json_array_get(ids, j);
+            const int64_t id = json_is_integer(value) ? json_integer_value(value) : NO_TOKEN;
+            if (id < 0 || id >= tokenizer_size(tokenizer))
+                return fail_input(error, "post_processor: %s has no id in the vocabulary", name);
+            tokens_append(&tokenizer->prefix, (int32_t)id);
+        }
+    }
+    return true;
+}
+
 // A `normalized` token is matched in text that is already in NFC, so it must be in NFC too.
 static bool check_normalized_tokens(const AddedTokens *added, Error *error) {
     Nfc *nfc = nfc_create();
@@ -199,6 +227,9 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
     // If the vocab skips ids, the tokenizers library may give an added token an id already in use.
     if (tokenizer->vocabulary.size > vocab_size && vocab_size != json_object_size(vocab))
         return fail_input(error, "added tokens after a vocab that skips ids are not supported");
+    if (!tokenizer->is_version_1 &&
+        !read_prefix(tokenizer, json_object_get(root, "post_processor"), error))
+        return false;
     return !tokenizer->applies_nfc || check_normalized_tokens(&tokenizer->added[1], error);
 }
 

@@ -43,6 +43,7 @@ void tokenizer_close(Tokenizer *tokenizer) {
     pre_tokenizer_free(&tokenizer->pre);
     vocabulary_free(&tokenizer->vocabulary);
     merges_free(&tokenizer->merges);
+    tokens_free(&tokenizer->prefix);
     config_files_free(&tokenizer->files);
     free(tokenizer);
 }
@@ -103,6 +104,10 @@ int32_t tokenizer_bos(const Tokenizer *tokenizer) {
 
 int32_t tokenizer_eos(const Tokenizer *tokenizer) {
     return tokenizer->eos;
+}
+
+const Tokens *tokenizer_prefix(const Tokenizer *tokenizer) {
+    return &tokenizer->prefix;
 }
 
 const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size) {

@@ -36,6 +36,10 @@ int32_t tokenizer_added_token(const Tokenizer *tokenizer, const char *text);
 int32_t tokenizer_bos(const Tokenizer *tokenizer);
 int32_t tokenizer_eos(const Tokenizer *tokenizer);
 
+// Returns the special tokens that tokenizer.json's post-processor puts before a text, such as Llama
+// 3's BOS. Most tokenizers have none. They are not part of the fingerprint.
+const Tokens *tokenizer_prefix(const Tokenizer *tokenizer);
+
 // Returns a token's bytes, which need not be whole characters. An unused id has size 0.
 const char *tokenizer_text(const Tokenizer *tokenizer, int32_t id, size_t *size);
 
