@@ -103,11 +103,22 @@ static json_t *as_list(json_t *row, const char *key, const char *role) {
     return json_object_get(row, key);
 }
 
-// Decodes a string only if it holds a list of messages, since a prompt may be any other JSON.
-static void decode_if_messages(json_t *row, const char *key) {
+// Whether `text` starts as a list of messages does when Python prints it. Dataset.to_csv() and
+// pandas write a list in that form.
+static bool is_python_messages(const char *text) {
+    return (starts_with(text, "[{'role': ") || starts_with(text, "[{'content': ") ||
+            starts_with(text, "[{'from': ")) &&
+           (strstr(text, "'role': ") || strstr(text, "'value': ")) && ends_with(text, "}]");
+}
+
+// Replaces the string `row[key]` with the list of messages that it holds as JSON. Any other string
+// stays text, because a prompt or a reply may itself be JSON.
+static bool decode_if_messages(json_t *row, const char *key, Error *error) {
     const char *text = json_get_string(row, key);
     if (!text || *text != '[')
-        return;
+        return true;
+    if (is_python_messages(text))
+        return decode_json_string(row, key, error); // this fails, with advice about Python
     json_t *holder = json_pack("{s:O}", key, json_object_get(row, key));
     decode_json_string(holder, key, &(Error){0});
     const json_t *first = json_array_get(json_object_get(holder, key), 0);
@@ -115,6 +126,14 @@ static void decode_if_messages(json_t *row, const char *key) {
         (json_get_string(first, "from") && json_get_string(first, "value")))
         json_object_update(row, holder);
     json_decref(holder);
+    return true;
+}
+
+// `completion` is decoded only if the prompt is a list of messages too.
+static bool decode_pair(const Conversion *c) {
+    return decode_if_messages(c->row, "prompt", c->error) &&
+           (!json_is_array(json_object_get(c->row, "prompt")) ||
+            decode_if_messages(c->row, "completion", c->error));
 }
 
 // Renames the columns of a prompt and its completion, unless the choice is ambiguous.
@@ -137,9 +156,6 @@ static bool find_pair(Conversion *c) {
         rename_key(row, completion, "completion");
     column_number_to_text(row, "prompt");
     column_number_to_text(row, "completion");
-    decode_if_messages(row, "prompt");
-    if (json_is_array(json_object_get(row, "prompt")))
-        decode_if_messages(row, "completion");
     return c->is_prompt ? !json_is_null(json_object_get(row, "prompt")) : chat_is_example(row);
 }
 
@@ -286,7 +302,7 @@ static bool convert_conversation(Conversion *c) {
     const bool is_pair = !messages || json_is_null(messages);
     if (is_pair ? !find_pair(c) : !json_is_array(messages))
         return true;
-    if (!convert_turns(c))
+    if ((is_pair && !decode_pair(c)) || !convert_turns(c))
         return false;
     if (text_repeats_conversation(row))
         json_object_del(row, "text");

@@ -69,6 +69,8 @@ static void malformed_csv_is_refused_with_its_row(void **state) {
         {"text\n", "a.csv has no rows"},
         {"A title,\ntext,id\n", "remove any title above that row"},
         {"messages\n\"[{'role': 'user'}]\"\n", "a.csv: row 2: `messages` is a string of Python"},
+        {"prompt,completion\n\"[{'content': 'Q', 'role': 'user'}]\",A\n",
+         "a.csv: row 2: `prompt` is a string of Python"},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         assert_file_refused("a.csv", CASES[i][0], CASES[i][1]);
