@@ -18,13 +18,14 @@ typedef struct {
     Error *error;
 } Conversion;
 
+static bool is_ignored(const Conversion *c, const char *key) {
+    return key_is_ignored(c->ignored, key) && !string_list_has(&c->named, key);
+}
+
 // Returns NULL for a column that is absent, null, or in data.ignore_keys.
 static json_t *column(const Conversion *c, const char *key) {
     json_t *value = json_object_get(c->row, key);
-    return value && !json_is_null(value) &&
-                   (!key_is_ignored(c->ignored, key) || string_list_has(&c->named, key))
-               ? value
-               : NULL;
+    return json_is_null(value) || is_ignored(c, key) ? NULL : value;
 }
 
 static const char *first_filled(const Conversion *c, const char *const *keys) {
@@ -287,8 +288,31 @@ static bool convert_options(const Conversion *c) {
            decode_json_string(c->row, "chat_template_kwargs", c->error);
 }
 
+// Some datasets hold each example twice, such as in `messages` and also in `problem` and
+// `solution`. This removes the columns that data.columns or data.ignore_keys has decided against.
+// An ignored column stays if the row has nothing in its place, since the setting may be meant for
+// another file.
+static void drop_unchosen_columns(const Conversion *c) {
+    const bool names_pair = string_list_has(&c->named, "prompt") &&
+                            string_list_has(&c->named, "completion") &&
+                            !string_list_has(&c->named, "messages");
+    for (const char *const *key = MESSAGES_COLUMNS; names_pair && *key; key++)
+        json_object_del(c->row, *key);
+    if (is_ignored(c, "messages") &&
+        (first_filled(c, MESSAGES_COLUMNS) || first_filled(c, COMPLETION_COLUMNS)))
+        json_object_del(c->row, "messages");
+    if (is_ignored(c, "prompt") && first_filled(c, PROMPT_COLUMNS))
+        json_object_del(c->row, "prompt");
+    if (is_ignored(c, "completion") &&
+        (first_filled(c, MESSAGES_COLUMNS) || first_filled(c, COMPLETION_COLUMNS)))
+        json_object_del(c->row, "completion");
+    if (is_ignored(c, "tools"))
+        json_object_del(c->row, "tools");
+}
+
 static bool convert_conversation(Conversion *c) {
     json_t *row = c->row;
+    drop_unchosen_columns(c);
     if (!c->is_prompt && !check_not_preference(c))
         return false;
     const char *list = first_filled(c, MESSAGES_COLUMNS);

@@ -176,6 +176,18 @@ static void preference_data_is_refused_as_such(void **state) {
     assert_data_refused(open_with(ROWS[1], ""), "data.columns=messages:");
 }
 
+static void settings_choose_between_two_copies_of_an_example(void **state) {
+    const char *both = "{'problem': 'Q', 'solution': 'A', 'messages': [" SAYS(
+        "user", "P") ", " SAYS("assistant", "C") "]}";
+    ALIKE("data.columns=prompt:problem,completion:solution", MESSAGES(TURN), both);
+    ALIKE("data.ignore_keys=messages", MESSAGES(TURN), both, MESSAGES(TURN));
+    ALIKE("data.ignore_keys=prompt,completion", MESSAGES(TURN),
+          "{'instruction': 'Q', 'output': 'A', 'prompt': '### Q', 'completion': '### A'}",
+          "{'messages': [" TURN "], 'completion': 'C'}", "{'prompt': 'Q', 'completion': 'A'}");
+    ALIKE("data.ignore_keys=tools", MESSAGES(TURN),
+          "{'tools': [" FUNCTION "], 'messages': [" TURN "]}");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
@@ -185,6 +197,7 @@ int main(void) {
         TEST(a_row_with_its_own_text_stays_a_document),
         TEST(nothing_is_guessed_or_dropped),
         TEST(preference_data_is_refused_as_such),
+        TEST(settings_choose_between_two_copies_of_an_example),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
