@@ -38,12 +38,20 @@ static void blank_non_finite(char *text, size_t size) {
     }
 }
 
+static bool has_any_key(const json_t *object, const char *const *keys) {
+    while (*keys && !json_object_get(object, *keys))
+        keys++;
+    return *keys;
+}
+
+// Whether the row is a conversation, in any layout, that may list tools or call them.
 static bool has_tools(const json_t *object, StringView line) {
-    const bool is_example = chat_is_example(object),
-               is_sharegpt =
-                   json_object_get(object, "conversations") && !json_object_get(object, "text");
-    return (is_example && json_array_size(json_object_get(object, "functions"))) ||
-           ((is_example || is_sharegpt) && memmem(line.bytes, line.size, "\"tool", 5));
+    const bool is_conversation =
+        chat_is_example(object) ||
+        (!json_object_get(object, "text") &&
+         (has_any_key(object, MESSAGES_COLUMNS) || has_any_key(object, COMPLETION_COLUMNS)));
+    return is_conversation && (json_array_size(json_object_get(object, "functions")) ||
+                               memmem(line.bytes, line.size, "\"tool", 5));
 }
 
 // Accepts 64-bit unsigned integers and Python's NaN in metadata. This alters numbers, so it is not

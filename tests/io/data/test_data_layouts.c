@@ -188,6 +188,12 @@ static void settings_choose_between_two_copies_of_an_example(void **state) {
           "{'tools': [" FUNCTION "], 'messages': [" TURN "]}");
 }
 
+static void nan_in_metadata_never_changes_the_numbers_of_a_tool(void **state) {
+    const char *row = "{'score': NaN, 'query': 'Q', 'response': 'A', 'tools': [{'name': 'f', "
+                      "'parameters': {'maximum': 1}}]}";
+    assert_data_refused(open_with(row, ""), "invalid JSON");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
@@ -198,6 +204,7 @@ int main(void) {
         TEST(nothing_is_guessed_or_dropped),
         TEST(preference_data_is_refused_as_such),
         TEST(settings_choose_between_two_copies_of_an_example),
+        TEST(nan_in_metadata_never_changes_the_numbers_of_a_tool),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
