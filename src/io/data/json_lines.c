@@ -126,6 +126,16 @@ static bool check_no_lost_reply(const DataContext *context, const json_t *object
     return true;
 }
 
+// OpenAssistant's datasets have a row for each message. Read as documents, their prompts would be
+// trained on, and their replies would have no prompts.
+static bool check_not_one_message(const DataContext *context, const json_t *object, Error *error) {
+    return !json_get_string(object, "role") || !json_object_get(object, "parent_id") ||
+           refuse_key("role",
+                      "says that this row is one message, but a row must be a whole conversation, "
+                      "as in {\"messages\": [...]}, or a document",
+                      &context->recipe->data.ignore_keys, error);
+}
+
 bool line_convert(const DataContext *context, json_t *object, RowUse use, Error *error) {
     bool is_text_named;
     return data_is_version_1(context) ||
@@ -142,7 +152,8 @@ bool line_normalize(const DataContext *context, json_t *object, RowUse use, Erro
            (line_is_conversation(context, object)
                 ? chat_normalize(object, &data->ignore_keys, false, error)
                 : document_check_keys(object, &data->ignore_keys, error) &&
-                      (is_text_named || check_no_lost_reply(context, object, error)));
+                      (is_text_named || (check_no_lost_reply(context, object, error) &&
+                                         check_not_one_message(context, object, error))));
 }
 
 bool line_text(const DataContext *context, json_t *object, StringView *text, Error *error) {

@@ -194,6 +194,12 @@ static void nan_in_metadata_never_changes_the_numbers_of_a_tool(void **state) {
     assert_data_refused(open_with(row, ""), "invalid JSON");
 }
 
+static void a_message_of_a_tree_is_not_a_document(void **state) {
+    const char *row = "{'message_id': '1', 'parent_id': null, 'text': 'Q', 'role': 'prompter'}";
+    assert_data_refused(open_with(row, ""), "this row is one message");
+    assert_string_equal(documents_of(open_with(row, "data.field=text")), "Q\n|");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
@@ -205,6 +211,7 @@ int main(void) {
         TEST(preference_data_is_refused_as_such),
         TEST(settings_choose_between_two_copies_of_an_example),
         TEST(nan_in_metadata_never_changes_the_numbers_of_a_tool),
+        TEST(a_message_of_a_tree_is_not_a_document),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
