@@ -160,6 +160,18 @@ static bool find_pair(Conversion *c) {
     return c->is_prompt ? !json_is_null(json_object_get(row, "prompt")) : chat_is_example(row);
 }
 
+// `task` is metadata if it holds a name, such as "summarization". In a row that has no column for
+// an instruction, a sentence in `task` is probably the instruction, and must not be dropped.
+static bool check_task_is_metadata(const Conversion *c) {
+    const char *task = json_get_string(c->row, "task");
+    const char *space = task ? strchr(task, ' ') : NULL;
+    const bool has_three_words = space && strchr(space + 1, ' ');
+    return !has_three_words || !column(c, "input") || first_filled(c, PROMPT_COLUMNS) ||
+           first_filled(c, MESSAGES_COLUMNS) ||
+           refuse_key("task", "may be the instruction; if it is, set data.columns=prompt:task",
+                      c->ignored, c->error);
+}
+
 // Alpaca's `input` follows its instruction on a new line, as in LLaMA-Factory.
 static void add_input(const Conversion *c) {
     const char *key = first_filled(c, INPUT_COLUMNS);
@@ -313,7 +325,7 @@ static void drop_unchosen_columns(const Conversion *c) {
 static bool convert_conversation(Conversion *c) {
     json_t *row = c->row;
     drop_unchosen_columns(c);
-    if (!c->is_prompt && !check_not_preference(c))
+    if ((!c->is_prompt && !check_not_preference(c)) || !check_task_is_metadata(c))
         return false;
     const char *list = first_filled(c, MESSAGES_COLUMNS);
     if (list && !decode_json_string(row, list, c->error))

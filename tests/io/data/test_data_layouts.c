@@ -200,6 +200,15 @@ static void a_message_of_a_tree_is_not_a_document(void **state) {
     assert_string_equal(documents_of(open_with(row, "data.field=text")), "Q\n|");
 }
 
+static void an_instruction_in_task_is_not_dropped_as_metadata(void **state) {
+    const char *row = "{'task': 'Say it again', 'input': 'Q', 'output': 'A'}";
+    assert_data_refused(open_with(row, ""), "data.columns=prompt:task");
+    ALIKE("data.columns=prompt:task", "{'prompt': 'Say it again\\nQ', 'completion': 'A'}", row);
+    ALIKE("data.ignore_keys=task", MESSAGES(TURN), row);
+    ALIKE("", MESSAGES(TURN), "{'task': 'open qa', 'input': 'Q', 'output': 'A'}",
+          "{'task': 'open domain qa', 'instruction': 'Q', 'input': '', 'output': 'A'}");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
@@ -212,6 +221,7 @@ int main(void) {
         TEST(settings_choose_between_two_copies_of_an_example),
         TEST(nan_in_metadata_never_changes_the_numbers_of_a_tool),
         TEST(a_message_of_a_tree_is_not_a_document),
+        TEST(an_instruction_in_task_is_not_dropped_as_metadata),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
