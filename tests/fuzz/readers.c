@@ -222,6 +222,8 @@ const Reader READERS[] = {
     {"checkpoint", "run/recipe.yaml", read_checkpoint},
     {"tokenizer", "tokenizer.json", read_tokenizer},
     {"dataset", "data/text", read_dataset},
+    {"csv", "data/a.csv", read_dataset},
+    {"json", "data/a.json", read_dataset},
     {"chat", "chat.jsonl", read_chat},
     {"template", "chat.jinja", read_template},
     {"card", "card.yaml", read_card},

@@ -61,6 +61,17 @@ for file in "$fixtures"/data_v1/text.{bin,idx}; do part "data/${file##*/}" "$fil
 head -c 900 "$root/README.md" | seed dataset plain
 head -c 900 "$root/LICENSE" | iconv -t UTF-16 | seed dataset utf-16
 
+rows() { for _ in {1..12}; do printf '%b' "$1"; done; }
+{ echo 'id,text' && rows '1,"a ""quoted"", cell\nof two lines"\n,a 5" nail\n'; } | seed csv documents
+{ printf 'sep=;\r\nInstruction;Input;Output\r\n' && rows 'a;;b\r\n'; } | seed csv spreadsheet
+{ printf 'question\tanswer\n' && rows 'a\tb\n'; } | part data/a.tsv | seed csv tabs
+{ echo '[' && rows '{"text": "a ] in \\"quotes\\"", "b": [{}]},\n' && echo '"a string"]'; } | seed json documents
+seed json layouts <<'END'
+[{"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"},
+ {"tools": "[{\"name\": \"f\"}]", "conversations": [{"from": "human", "value": "a"},
+  {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {}}"}]}]
+END
+
 echo '{"prompt": "a", "completion": "b"}' | seed chat completion
 seed chat tools <<'END'
 {"tools": [{"type": "function", "function": {"name": "f", "strict": true, "parameters": {"x": 1.5}}}], "enable_thinking": true,
