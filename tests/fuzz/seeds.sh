@@ -66,8 +66,9 @@ rows() { for _ in {1..12}; do printf '%b' "$1"; done; }
 { printf 'sep=;\r\nInstruction;Input;Output\r\n' && rows 'a;;b\r\n'; } | seed csv spreadsheet
 { printf 'question\tanswer\n' && rows 'a\tb\n'; } | part data/a.tsv | seed csv tabs
 { echo '[' && rows '{"text": "a ] in \\"quotes\\"", "b": [{}]},\n' && echo '"a string"]'; } | seed json documents
-seed json layouts <<'END'
-[{"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"},
+# The conversation with tools is too long for the reader's sequences, so many short ones come first.
+{ echo '[' && rows '{"query": "a", "answer": 1}, {"prompt": "b", "completion": "c"},\n' && cat; } <<'END' | seed json layouts
+ {"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"},
  {"tools": "[{\"name\": \"f\"}]", "conversations": [{"from": "human", "value": "a"},
   {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {}}"}]}]
 END
