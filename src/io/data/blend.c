@@ -42,6 +42,8 @@ size_t blend_find(const Blend *blend, int64_t *index) {
         const int64_t weight = blend->bounds[middle] - blend->bounds[low],
                       total = blend->bounds[high] - blend->bounds[low],
                       before = rounded_share(*index, weight, total);
+        // The sample belongs to the first half if it raises that half's rounded share of the
+        // samples.
         const bool in_first_half = rounded_share(*index + 1, weight, total) > before;
         *index = in_first_half ? before : *index - before;
         *(in_first_half ? &high : &low) = middle;

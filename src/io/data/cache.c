@@ -162,7 +162,8 @@ Mapping cache_scratch(const DataContext *context, int64_t size) {
     return (Mapping){bytes, size};
 }
 
-// A flock lasts as long as any mapping of its file, so a pin needs no open file descriptor.
+// An entry is pinned by a shared flock on its .idx file. A flock lasts as long as any mapping of
+// the file, so this maps one byte and closes the descriptor.
 Mapping cache_pin(const char *prefix) {
     if (path_is_on_bucket(prefix))
         return (Mapping){0};
@@ -202,7 +203,8 @@ static bool is_cached_value(const char *extension, const struct stat *status) {
            status->st_size == KEY_DIGITS;
 }
 
-// A file counts as part of a cached dataset only if a valid sidecar lies beside it.
+// A file counts as part of a cached dataset only if a valid sidecar (.moxie.json) lies beside it.
+// `is_known` says that the caller has already found that sidecar.
 static bool is_of_dataset(const char *prefix, const char *extension, bool is_known) {
     bool matches = false;
     for (DatasetFile kind = 0; kind < FILE_KINDS; kind++)

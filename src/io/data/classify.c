@@ -137,7 +137,8 @@ static uint64_t named_columns_of(const DataSettings *data, const json_t *row) {
     return found;
 }
 
-// Sets `kind` if the line is a JSON object, even one that cannot be used.
+// Returns whether the row is a usable document or conversation. Sets `kind` whenever the line is a
+// JSON object, even if it is not usable.
 static bool classify_row(const DataContext *context, InputFile *input, StringView line,
                          InputKind *kind, Error *error) {
     json_t *object = line_parse(line, error);
@@ -153,7 +154,7 @@ static bool classify_row(const DataContext *context, InputFile *input, StringVie
     return ok;
 }
 
-// Classifies a file in any format of rows but JSON Lines, by its first row.
+// Classifies a CSV, TSV, Parquet, Arrow or JSON array file by its first row.
 static bool classify_table(const DataContext *context, InputFile *input, Error *error) {
     RowReader reader;
     Bytes lines = {0};
@@ -250,7 +251,9 @@ bool input_classify(const DataContext *context, InputFile *input, Error *error) 
         return false;
     if (format == DATA_TEXT)
         return true;
-    if (input->format != ROWS_JSON_LINES) // a folder of source code may have CSV or JSON files
+    // A folder of source code may have CSV or JSON files that are not datasets, so the error for
+    // such a file suggests data.format=text.
+    if (input->format != ROWS_JSON_LINES)
         return classify_table(context, input, error) ||
                (input->in_folder && input->format < ROWS_PARQUET && fail_offering_text(error));
     const bool is_json = has_extension(path, ".json"),

@@ -22,6 +22,6 @@ typedef struct {
     uint64_t named_columns; // bit i is set if the first row has column i of data.columns
 } InputFile;
 
-// Fills in the other fields of `input` from its `path`. Fails if the format is not supported.
-// A table in a folder that has no rows is marked as skipped.
+// Fills in the other fields of `input` from its `path`. Fails if the format is not supported. If a
+// file that was found in a folder is a table with no rows, it is marked as skipped.
 bool input_classify(const DataContext *context, InputFile *input, Error *error);

@@ -159,8 +159,8 @@ static bool holds_messages(const json_t *value) {
            (text && *text == '[' && (strstr(text, "\"role\"") || strstr(text, "\"from\"")));
 }
 
-// Returns the first text column that has one of the names or, if `names` is NULL, that is neither
-// metadata nor `taken`.
+// Returns the name of the first string column that is among `names`. If `names` is NULL, any column
+// that is not metadata will do. The column `taken` is never returned.
 static const char *text_column(const json_t *row, const char *const *names, const char *taken) {
     const char *key;
     const json_t *value;

@@ -1,4 +1,6 @@
-// Applies data.columns, which says what a row's columns hold, and suggests it where it is needed.
+// Applies data.columns, the setting that says which column holds each part of an example. The parts
+// are `prompt`, `completion`, `system` and so on. This file also suggests a value for the setting
+// when a row's columns are not recognized.
 #pragma once
 
 #include <jansson.h>
@@ -11,7 +13,8 @@ extern const char *const MESSAGES_COLUMNS[],
     *const PROMPT_COLUMNS[], *const COMPLETION_COLUMNS[], *const INPUT_COLUMNS[],
                                                               *const SYSTEM_COLUMNS[];
 
-// Splits data.columns into parts and the columns that hold them. Free both even after a failure.
+// Splits the PART:COLUMN pairs of data.columns into two lists of equal length. Free both lists even
+// after a failure.
 bool columns_parse(const DataSettings *data, StringList *parts, StringList *columns, Error *error);
 
 // Renames the row's columns to the parts that they hold, and adds those parts to `named`. Several
@@ -27,8 +30,10 @@ void column_number_to_text(json_t *row, const char *column);
 // Joins two strings, of which either may be empty. Returns a new reference.
 json_t *join_texts(const json_t *first, const char *separator, const json_t *second);
 
-// Fails if a common column is null, which makes a row unrecognizable.
+// Fails if a column for messages, a prompt or a completion is null. Callers use this on a row that
+// was not recognized, to report the likely cause.
 bool columns_check_not_null(const json_t *row, Error *error);
 
-// Fails with a list of the row's columns, and the setting that would most likely read them.
+// Sets an error that lists the row's columns and suggests a setting to read them, and returns
+// false. `field` is the key under which a document's text was expected.
 bool fail_unknown_columns(const json_t *row, const char *field, Error *error);

@@ -29,8 +29,9 @@ static void plan_held_out_text(BlendComponent *component, const DataContext *con
 static void plan_text(BlendComponent *component, const DataContext *context) {
     const int64_t seq_len = context->recipe->train.seq_len;
     plan_held_out_text(component, context);
-    // The first token of a text is never a target, but is included in the token counts.
     component->wraps = !data_is_version_1(context);
+    // The splits count only targets. The token counts add 1 for a text's first token, which is
+    // never a target. Under data.version 1, the validation text has such a first token too.
     component->train_tokens = component->training.total + !component->is_all_held_out;
     component->held_out_tokens =
         component->validation.total +

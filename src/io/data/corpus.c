@@ -21,6 +21,7 @@ static bool check_chat(Corpus *corpus, const DataContext *context, const Indexed
         return true;
     const char *setting = context->recipe->data.chat;
     const uint64_t fingerprint = file->sidecar.chat_fingerprint;
+    // The first release recorded only the chat format's name, and no fingerprint of its template.
     if (!fingerprint)
         setting = chat_name_for_old_dataset(setting, context->tokenizer, name);
     if (!corpus->chat && !(corpus->chat = chat_format_open(setting, context->tokenizer, error)))
@@ -222,7 +223,8 @@ uint64_t corpus_hash(const Corpus *corpus, Range tokens) {
 }
 
 void corpus_release(const Corpus *corpus, DataContext *context, int64_t document) {
-    enum { MIN_TOKENS = 1 << 19, MAX_RELEASES = 1024 }; // a release walks all of the file's pages
+    // Each release takes time in proportion to the file's size, so their number is limited.
+    enum { MIN_TOKENS = 1 << 19, MAX_RELEASES = 1024 };
     const int64_t position = corpus_document(corpus, document).first;
     if (llabs(position - context->released_at) < max_i64(MIN_TOKENS, corpus->size / MAX_RELEASES))
         return;
@@ -290,7 +292,8 @@ uint64_t corpus_document_fingerprint(const Corpus *corpus, DataContext *context)
     return hash;
 }
 
-// The documents from an input's first one to the end of the raw file or dataset that contains it.
+// A run of consecutive documents, used to find data that was given twice. It starts at the first
+// document of one input, and ends where the raw file or prepared dataset that holds it ends.
 typedef struct {
     uint64_t hash; // the hash of the first document
     const Corpus *corpus;
@@ -329,7 +332,8 @@ static bool repeats(const DocumentRun *dataset, const DocumentRun *whole) {
     return true;
 }
 
-// Copies of a file in one format were found earlier, by their bytes.
+// Whether two files in different formats have the same documents. The caller has compared the first
+// document. Byte-for-byte copies need no check here, because file_sets_find() removes them.
 static bool has_same_rows(const DocumentRun *a, const DocumentRun *b) {
     bool same = !a->input->is_prepared && !b->input->is_prepared &&
                 a->input->format != b->input->format && a->documents.count == b->documents.count;

@@ -47,14 +47,16 @@ size_t corpus_input_with(const Corpus *corpus, int64_t document);
 // Hashes tokens by content. Beyond 4,096 tokens, only the count and four blocks are hashed.
 uint64_t corpus_hash(const Corpus *corpus, Range tokens);
 
-// A scan calls this for each document. Whenever the scan has moved a few megabytes, it drops the
-// mapped pages of the document's file from this process's resident memory.
+// Keeps resident memory small during a pass over the corpus. Call it for each document. Whenever
+// the pass has moved on by a few megabytes, it drops the mapped pages of the document's file.
 void corpus_release(const Corpus *corpus, DataContext *context, int64_t document);
 
-// Returns a conversation's loss mask: one byte per token, which is 1 if the token is a target.
+// Returns a conversation's loss mask, which has one byte per token. The byte is MASK_TARGET for a
+// token that carries loss. The first byte may be MASK_CONTINUES; see indexed_files.h.
 const unsigned char *corpus_mask(const Corpus *corpus, int64_t document);
 
-// Whether a document is a further sample of the same conversation as the document before it.
+// If a chat template rewrites earlier turns, one conversation is stored as several consecutive
+// documents. Returns whether this document belongs to the same conversation as the one before it.
 bool corpus_continues(const Corpus *corpus, int64_t document);
 
 // Iterates over the prefixes of a conversation that end with a reply. `turns` starts empty, and

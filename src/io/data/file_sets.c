@@ -113,7 +113,8 @@ static bool report_set(const FileSets *sets, const FileSet *set, const ComparedF
     return true;
 }
 
-// Validation sets have priority over training sets when a file is in both.
+// Returns the sets in the order that decides which copy of a duplicate file is kept: the validation
+// sets first, and then the training sets.
 static FileSet *set_by_priority(const FileSets *sets, size_t priority) {
     return &sets->items[(sets->training_count + priority) % sets->count];
 }

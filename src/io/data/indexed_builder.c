@@ -141,9 +141,10 @@ bool builder_finish(IndexedBuilder *b, DataContext *context, Sidecar *sidecar, E
     }
     if (!ok)
         return false;
+    // The old files go first, because they would not match the checksums in the new sidecar.
     remove_file(b->prefix, FILE_IDX);
     remove_file(b->prefix, FILE_MASK);
-    remove_file(b->prefix, FILE_BIN); // the new checksums would not match the old files
+    remove_file(b->prefix, FILE_BIN);
     ok = sidecar_write(sidecar, b->prefix, b->mode, error);
     for (DatasetFile kind = 0; ok && kind < FILE_SIDECAR; kind++)
         ok = !b->files[kind].checksum || atomic_file_commit(&b->files[kind].file, error);

@@ -58,6 +58,7 @@ static bool read_header(IndexedDataset *f, Error *error) {
         return fail_input(error, "%s.idx is damaged: it has the unknown type %d", f->path, h.type);
     const bool possible = h.sequences && h.sequences < size && h.boundaries && h.boundaries < size;
     const uint64_t expected = sizeof h + 12 * h.sequences + 8 * h.boundaries;
+    // Megatron's multimodal index has one more byte for each sequence.
     if (possible && size == expected + h.sequences)
         return fail_input(error, "%s is a multimodal dataset, which is not supported", f->path);
     if (!possible || size != expected)

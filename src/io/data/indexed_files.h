@@ -42,9 +42,10 @@ static inline int64_t token_type_largest(TokenType type) {
     return (int64_t)(UINT64_MAX >> (64 - 8 * token_type_size(type) + is_signed));
 }
 
-// Only conversations have a loss mask. It has one byte per token, which is 1 for a target.
-// A document's first token is never a target. Its byte is MASK_CONTINUES if the document is a
-// further sample of the conversation before it.
+// Only conversations have a loss mask. It has one byte per token, which is MASK_TARGET if the token
+// carries loss. A document's first token never does, so its byte is free to hold a flag. If a chat
+// template rewrites earlier turns, one conversation is stored as several consecutive documents, and
+// each of them but the first starts with MASK_CONTINUES.
 enum { MASK_TARGET = 1, MASK_CONTINUES = 2 };
 typedef enum { FILE_BIN, FILE_MASK, FILE_IDX, FILE_SIDECAR, FILE_KINDS } DatasetFile;
 

@@ -206,8 +206,8 @@ static FileType data_type(const InputFile *input) {
                : TYPE_OTHER;
 }
 
-// Skips scripts, and the images of a README, if most of the folder's other bytes are data. A folder
-// of source code keeps them.
+// Skips a folder's scripts, config files and images if data files make up over half of its bytes,
+// not counting the images. In any other folder, such as one of source code, nothing is skipped.
 static void skip_scripts(Inputs *found, const DataContext *context) {
     static const char *const EXTENSIONS[] = {".py",  ".ipynb", ".sh",  ".sbatch", ".yaml",
                                              ".yml", ".toml",  ".cfg", ".ini",    NULL};
@@ -265,7 +265,8 @@ static bool check_trainable(const FileWalk *walk, const size_t *counts, Error *e
     return true;
 }
 
-// Returns a bit mask of the splits to read.
+// Returns a bit mask of the splits to read. `counts` has the number of files in each split, and
+// `has_others` says whether to read the files that belong to no split.
 static unsigned wanted_splits(const DataContext *context, const size_t *counts, bool has_others) {
     if (context->use == FOR_EVALUATION)
         return 1U << (counts[SPLIT_TEST] ? SPLIT_TEST : SPLIT_VALIDATION);

@@ -54,8 +54,10 @@ static bool has_tools(const json_t *object, StringView line) {
                                memmem(line.bytes, line.size, "\"tool", 5));
 }
 
-// Accepts 64-bit unsigned integers and Python's NaN in metadata. This alters numbers, so it is not
-// used for conversations with tools, whose numbers become training text.
+// Parses a line that strict JSON parsing refused. Metadata may hold unsigned 64-bit integers, or
+// the NaN and Infinity that Python writes. To accept them, this reads all integers as reals and NaN
+// and Infinity as 0. It returns NULL for a conversation with tools, because the numbers in tools
+// and their calls become training text and must stay exact.
 static json_t *parse_loosely(StringView line, json_error_t *problem) {
     Bytes copy = {0};
     bytes_append(&copy, line.bytes, line.size);
@@ -163,7 +165,7 @@ bool line_text(const DataContext *context, json_t *object, StringView *text, Err
         return fail_input(error, "this is a conversation, but the first line is a document");
     if (!value)
         return fail_unknown_columns(object, field, error);
-    // A table holds a missing text as null, where CSV has an empty cell.
+    // A null text counts as empty, so that a missing value in Parquet reads like an empty CSV cell.
     const bool is_missing =
         json_is_null(value) && !data_is_version_1(context) && !chat_is_example(object);
     *text = is_missing ? (StringView){"", 0} : view_of(value);

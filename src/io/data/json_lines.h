@@ -1,4 +1,4 @@
-// Parses the lines that rows.h makes of a file. Each holds a document or a conversation.
+// Parses the JSON Lines that rows_read() produces. Each line holds a document or a conversation.
 #pragma once
 
 #include "io/chat/chat.h"
@@ -9,10 +9,12 @@
 // Removes the first line from `rest` and returns it, without leading spaces or byte-order mark.
 StringView line_next(StringView *rest);
 
-// Returns a new reference to an object, or NULL. The caller adds the line number to the error.
+// Parses a line, and returns a new reference to its JSON object, or NULL on failure. The caller
+// adds the line number to the error.
 json_t *line_parse(StringView line, Error *error);
 
-// False for a line with the key that data.field names, even if it has a conversation too.
+// Whether the row is a conversation. A row that has the key named by data.field is a document, even
+// if it also has messages.
 bool line_is_conversation(const DataContext *context, const json_t *object);
 
 // Rewrites a row in another layout, such as Alpaca's, into one of Moxie's own.

@@ -28,13 +28,15 @@ static json_t *column(const Conversion *c, const char *key) {
     return json_is_null(value) || is_ignored(c, key) ? NULL : value;
 }
 
+// Returns the first of `keys` whose column is neither empty nor ignored, or NULL.
 static const char *first_filled(const Conversion *c, const char *const *keys) {
     while (*keys && value_is_empty(column(c, *keys)))
         keys++;
     return *keys;
 }
 
-// Returns the one key that the row has, or NULL if it has none or several.
+// Sets `count` to how many of `keys` the row has. Returns the key if there is exactly one, and
+// otherwise NULL.
 static const char *only_present(const Conversion *c, const char *const *keys, size_t *count) {
     const char *found = NULL;
     for (*count = 0; *keys; keys++) {
@@ -44,15 +46,17 @@ static const char *only_present(const Conversion *c, const char *const *keys, si
     return *count == 1 ? found : NULL;
 }
 
-// CSV holds true and false as text.
+// Every CSV cell is a string. This turns "true" and "false" into booleans, and "" into null.
 static void text_to_boolean(json_t *row, const char *key) {
     const char *text = json_get_string(row, key);
     if (text && text_is_among_any_case(text, (const char *const[]){"true", "false", "", NULL}))
         json_object_set_new(row, key, !*text ? json_null() : json_boolean(strchr("tT", *text)));
 }
 
+// `chosen` and `rejected` are the names of the two columns of a preference pair.
 static bool refuse_pair(const Conversion *c, const char *chosen, const char *rejected) {
     const json_t *value = column(c, chosen), *first = json_array_get(value, 0);
+    // The chosen column holds either the whole conversation or only the reply.
     const bool is_whole = json_array_size(value) > 1 && !json_string_is(first, "role", "assistant");
     char *advice = string_format(
         "is half of a preference pair. This is preference data, and Moxie does only supervised "
@@ -96,7 +100,8 @@ static json_t *new_message(const char *role, const json_t *content) {
     return json_pack("{s:s, s:O}", "role", role, "content", content);
 }
 
-// Returns the row's list of messages under `key`. Anything else there becomes one message.
+// Returns the list of messages in `row[key]`. If the value there is not a list, it is first
+// replaced by a list of one message, with that value as its content.
 static json_t *as_list(json_t *row, const char *key, const char *role) {
     const json_t *value = json_object_get(row, key);
     if (!json_is_array(value))
@@ -137,7 +142,9 @@ static bool decode_pair(const Conversion *c) {
             decode_if_messages(c->row, "completion", c->error));
 }
 
-// Renames the columns of a prompt and its completion, unless the choice is ambiguous.
+// Finds the columns that hold the prompt and the completion, and renames them to `prompt` and
+// `completion`. Returns false if either is missing, or if several columns could hold it. A row for
+// `moxie generate` needs only the prompt.
 static bool find_pair(Conversion *c) {
     json_t *row = c->row;
     size_t prompts, completions;
@@ -172,7 +179,7 @@ static bool check_task_is_metadata(const Conversion *c) {
                       c->ignored, c->error);
 }
 
-// Alpaca's `input` follows its instruction on a new line, as in LLaMA-Factory.
+// Appends Alpaca's `input` to the prompt, on a new line, as LLaMA-Factory does.
 static void add_input(const Conversion *c) {
     const char *key = first_filled(c, INPUT_COLUMNS);
     const json_t *prompt = json_object_get(c->row, "prompt");
@@ -185,6 +192,7 @@ static void add_input(const Conversion *c) {
     json_object_del(c->row, key);
 }
 
+// Moves the column that data.columns names as `reasoning` into the reply's message.
 static void add_reasoning(const Conversion *c) {
     json_t *reasoning = column(c, "reasoning");
     if (!string_list_has(&c->named, "reasoning") || !json_string_length(reasoning) ||
@@ -211,8 +219,9 @@ static bool append_history(json_t *messages, const json_t *history, Error *error
            fail_input(error, "`history` must be a list of [prompt, reply] pairs, or of messages");
 }
 
-// The replies in `history` carry loss, as in LLaMA-Factory, so the row becomes `messages`. If the
-// prompt is itself a list, whose replies carry no loss, the history becomes part of that list.
+// Puts the turns of `history` before the prompt. Their replies should carry loss, as in
+// LLaMA-Factory, and replies within a `prompt` never do, so the row is rewritten as `messages`. If
+// the prompt is already a list of messages, the history joins that list and carries no loss.
 static bool add_history(const Conversion *c) {
     json_t *row = c->row;
     if (column(c, "history") && !decode_json_string(row, "history", c->error))
@@ -289,6 +298,7 @@ static bool convert_turns(Conversion *c) {
     return true;
 }
 
+// Converts the columns that are passed to the chat template beside the messages.
 static bool convert_options(const Conversion *c) {
     const bool has_functions = !value_is_empty(column(c, "functions"));
     if (has_functions)
@@ -348,13 +358,16 @@ static bool convert_conversation(Conversion *c) {
         if (!add_history(c) || !convert_turns(c))
             return false;
     } else {
+        // The + 1 skips `prompt` and `completion` themselves, which later steps check.
         drop_repeated_columns(row, PROMPT_COLUMNS + 1);
         drop_repeated_columns(row, COMPLETION_COLUMNS + 1);
     }
     return add_system(c) && convert_options(c);
 }
 
-// A row with `text` is a document, unless that text only repeats the row's conversation.
+// A row with `text` is a document, unless its other columns form a conversation and either `text`
+// only repeats that conversation or data.columns names those columns. To find out, this converts a
+// copy of the row.
 static bool is_document(const Conversion *c, RowUse use) {
     if (use == ROW_CONVERSATION || !json_object_get(c->row, "text") || chat_is_example(c->row) ||
         (use == ROW_PROMPT && json_object_get(c->row, "prompt")))

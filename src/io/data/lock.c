@@ -10,10 +10,12 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// On a bucket, a lock holder that fails writes its error to a new file in the lease's folder.
+// On a bucket (mounted object storage), the lock is a lease, which is kept in a folder. A holder
+// that fails writes its error to a new file in that folder, whose name starts with this prefix.
 static const char FAILURE_PREFIX[] = "failure-";
 
-// A failure is stored as a letter for its kind, followed by its message.
+// Sets `error` from a stored failure, and returns false. The stored text is a letter for the
+// error's kind (I for input, R for run), followed by its message.
 static bool fail_as(const char *text, Error *error) {
     error_set(error, text[0] == 'I' ? ERROR_INPUT : ERROR_RUN, "%s", text + 1);
     return false;
@@ -62,6 +64,8 @@ static bool check_last_holder(void *context, int fd, Error *error) {
     return pread(fd, left, sizeof left - 1, 0) <= 0 || fail_as(left, error);
 }
 
+// Whether to go on waiting for the lease. It returns false if another process has finished the
+// work, or has failed at it since this wait began.
 static bool is_still_wanted(void *context, Error *error) {
     Waiter *waiter = context;
     waiter->is_done = waiter->work.is_done && waiter->work.is_done(waiter->work.context);

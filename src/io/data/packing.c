@@ -65,7 +65,8 @@ typedef struct {
     int64_t count, too_long, longest;
 } LengthStats;
 
-// Returns the statistics of the first input whose conversations are mostly too long, or zeros.
+// Counts the conversations that are usable, too long or without a reply. Returns the statistics of
+// the first input file in which most conversations are too long, or zeros if there is none.
 static LengthStats count_lengths(SequencePacking *packing, DataContext *context) {
     const Corpus *corpus = packing->corpus;
     LengthStats worst = {0};
@@ -104,6 +105,9 @@ static int64_t longest_unassigned(LengthBucket *buckets, int64_t length) {
     return found;
 }
 
+// Fills one sample greedily, starting with the conversations of length `longest`, and records the
+// result as a pattern. The pattern is used for as many samples as the remaining conversations
+// allow.
 static void add_pattern(SequencePacking *packing, LengthBucket *buckets, int64_t longest) {
     PackPattern pattern = {packing->training.sequences,
                            {(int64_t)(packing->slots.size / sizeof(PackSlot))}};
@@ -343,6 +347,8 @@ void packing_fetch_held_out(const SequencePacking *packing, int64_t index, const
                   *starts = documents + packing->held_out_pieces;
     int64_t at = 0;
     for (int64_t i = starts[index]; i < starts[index + 1]; i++) {
+        // A split conversation is listed once per piece, so the repeats before it give the piece's
+        // index.
         int64_t piece = 0;
         while (piece < i && documents[i - piece - 1] == documents[i])
             piece++;

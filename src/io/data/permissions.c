@@ -11,11 +11,14 @@
 #include "base/file.h"
 #include "base/text.h"
 
-// Returns S_IRGRP if `group` has `right` (S_IROTH or S_IXOTH), plus S_IROTH if all users have it.
+// Returns who besides the owner has `right` to `path`, where `right` is S_IROTH (read) or S_IXOTH
+// (search a folder). The result is S_IRGRP | S_IROTH if all users have it, S_IRGRP if the members
+// of `group` do, and otherwise 0.
 static mode_t readers_of(const char *path, mode_t right, gid_t group) {
     struct stat s;
     if (stat(path, &s) != 0 || getxattr(path, "system.posix_acl_access", NULL, 0) > 0)
         return 0; // an ACL could deny anyone
+    // Shifting a permission bit for other users left by 3 gives the same bit for the group.
     const bool for_group = s.st_mode & right << 3, for_others = s.st_mode & right;
     return for_group && for_others          ? S_IRGRP | S_IROTH
            : for_group && s.st_gid == group ? S_IRGRP

@@ -15,6 +15,9 @@ static bool read_start(const char *path, bool decodes, Bytes *start, bool *is_co
     return ok;
 }
 
+// Sets `format` if the file starts with the magic bytes of Parquet or Arrow, and otherwise leaves
+// it. "PAR1" could also begin a text, so a file that is not named .parquet must have the byte 0x15
+// next, which starts Parquet's first page header. Four 0xFF bytes start an Arrow stream.
 static bool find_binary_format(const char *path, const Bytes *start, bool is_compressed,
                                RowFormat *format, Error *error) {
     const bool is_named = has_extension(path, ".parquet");

@@ -1,5 +1,6 @@
-// Streams the rows of a file in any supported format as JSON Lines, so that the code that reads
-// rows knows nothing of formats. Line n of the result is row n of the file, and may be blank.
+// Reads a file of rows in any supported format, and converts it to JSON Lines as it goes, so that
+// the code that interprets rows needs to handle only JSON. Line n of the output is row n of the
+// file. A row without data, such as a CSV header, becomes a blank line.
 #pragma once
 
 #include "config/recipe.h"
@@ -46,16 +47,16 @@ bool rows_read(RowReader *reader, size_t size, Bytes *lines, int64_t *first, Err
 // Puts the file and the row before the error's message, and returns false.
 bool fail_at_row(const char *path, RowFormat format, int64_t row, Error *error);
 
-// Turns each CR that ends a line of JSON Lines by itself into LF.
+// Converts the line ends of JSON Lines from a lone CR, as old Mac programs write them, to LF.
 void convert_lone_returns(Bytes *text);
 
 int64_t count_newlines(const Bytes *text);
 
 // The rest is for rows.c and the readers of each format.
 
-// Each function appends whole lines to `lines`, about `size` bytes of them, and sets the reader's
-// `has_ended`. It appends nothing only at the end of the file. `reader->row` is the number of the
-// first new row.
+// These read one format each. They append whole lines to `lines`, about `size` bytes of them, and
+// update `reader->has_ended`. They append at least one line unless the file has ended. On entry,
+// `reader->row` is the number of the first row to append.
 bool json_lines_append(RowReader *reader, Bytes *lines, size_t size, Error *error);
 bool json_values_append(RowReader *reader, Bytes *lines, size_t size, Error *error);
 bool csv_rows_append(RowReader *reader, Bytes *lines, size_t size, Error *error);

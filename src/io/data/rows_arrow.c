@@ -20,8 +20,8 @@ static char *own_path(void) {
 }
 
 static void load(void) {
-    // The module's place beside a build or a bundle, under a prefix, and above
-    // lib/x86_64-linux-gnu.
+    // The module's path relative to this program or libmoxie.so. The three cases are a build folder
+    // or a copy of one, an installed bin/ or lib/, and an installed lib/x86_64-linux-gnu/.
     static const char *const PLACES[] = {
         "lib/moxie/arrow_reader.so", "../lib/moxie/arrow_reader.so", "../moxie/arrow_reader.so"};
     char *own = own_path();

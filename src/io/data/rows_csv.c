@@ -16,7 +16,8 @@ typedef struct CsvRows {
 
     // The current row.
     Bytes object;
-    size_t cells, filled_cells, header_cells; // `header_cells` equal their column's name
+    size_t cells, filled_cells;
+    size_t header_cells; // how many cells equal their column's name
 
     // The arguments of csv_rows_append().
     Bytes *lines;
@@ -24,7 +25,8 @@ typedef struct CsvRows {
     bool failed;
 } CsvRows;
 
-// Takes the name without the spaces around it, or else names the column as pandas does.
+// Returns a header cell's text without the spaces around it. A column whose header cell is empty
+// gets the name that pandas would give it.
 static char *column_name(const char *text, size_t size, size_t column) {
     while (size && text[size - 1] == ' ')
         size--;
@@ -33,6 +35,7 @@ static char *column_name(const char *text, size_t size, size_t column) {
     return size ? allocated(strndup(text, size)) : string_format("Unnamed: %zu", column);
 }
 
+// Whether a cell equals its column's header cell, apart from a byte-order mark.
 static bool equals_name(const CsvRows *rows, const char *text, size_t size) {
     const char *name = rows->names.items[rows->cells];
     if (bytes_start_with(text, size, "\xEF\xBB\xBF"))
@@ -69,7 +72,8 @@ static void end_cell(void *text, size_t size, void *argument) {
                         "separator must be in double quotes",
                         rows->names.count);
     }
-    // Spaces alone are a blank line, unless the table has only one column.
+    // A row is skipped if none of its cells is filled. A cell of spaces counts as filled only if
+    // the table has a single column.
     rows->filled_cells += rows->has_header && rows->names.count == 1 ? size > 0 : !is_blank;
     rows->cells++;
 }
@@ -113,6 +117,7 @@ static bool write_row(CsvRows *rows) {
 
 static void end_row(int terminator, void *argument) {
     CsvRows *rows = argument;
+    // libcsv reports the CR and the LF of a CRLF as two row ends, which must count as one.
     const bool ends_crlf = terminator == '\n' && rows->follows_return && !rows->cells;
     rows->follows_return = terminator == '\r';
     rows->failed = rows->failed || !write_row(rows);
@@ -129,9 +134,10 @@ static int is_never_padding(unsigned char c) {
     return false;
 }
 
-// Spreadsheets save "CSV" with the separator of their locale. This takes the one that is most
-// frequent in the header, or the one that Excel's first line "sep=;" names. Spaces around cells are
-// text, unless the header has a space after each separator.
+// Chooses the separator, which in a spreadsheet's "CSV" depends on the user's locale. If the file
+// starts with a line such as "sep=;", as Excel allows, that line names it. Otherwise it is the
+// candidate that is most frequent in the header. Spaces around a cell are kept, unless the header
+// has a space after every separator.
 static void choose_dialect(struct csv_parser *parser, Bytes *text, bool is_tsv) {
     const char *candidates = is_tsv ? "\t,;|" : ",;\t|";
     *bytes_reserve(text, 1) = '\0';
@@ -180,8 +186,10 @@ void csv_rows_close(CsvRows *rows) {
     free(rows);
 }
 
-// A quotation mark within an unquoted cell is text, as in 5" nail. A quoted cell must be well
-// formed, since a stray quotation mark at its start would swallow the rows that follow.
+// Parses a block of the file. libcsv runs in strict mode, because a stray quotation mark at the
+// start of a cell would otherwise merge the following rows into that cell. Strict mode also stops
+// at a quotation mark within an unquoted cell, as in 5" nail. That one is ordinary text, so strict
+// mode is turned off for that byte.
 static bool parse(CsvRows *rows, const Bytes *text, bool is_last) {
     struct csv_parser *parser = &rows->parser;
     for (size_t at = 0; at < text->size;) {

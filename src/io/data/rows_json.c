@@ -7,7 +7,8 @@ static bool is_space(char c) {
     return c == ' ' || c == '\t' || c == '\r' || c == '\n';
 }
 
-// A CR is also JSON's white space, so it ends a line only between two objects.
+// JSON also allows a CR as white space within an object, so a CR is converted only if it lies
+// between a closing and an opening brace.
 void convert_lone_returns(Bytes *text) {
     char *end = text->data + text->size;
     for (char *at = text->data, *next; (at = memchr(at, '\r', (size_t)(end - at))); at = next) {
@@ -44,8 +45,9 @@ bool json_lines_append(RowReader *reader, Bytes *lines, size_t size, Error *erro
     return fail_at_row(reader->path, reader->format, reader->row, error);
 }
 
-// Sets `length` to that of the object, array or string that `text` starts with, or to 0 if it goes
-// on past `size`. Line breaks within it become spaces.
+// Finds the end of the object, array or string that `text` starts with. Sets `length` to the
+// value's size in bytes, or to 0 if it does not end within `size` bytes. Line breaks within the
+// value are replaced by spaces, so that it fits on one line.
 static bool measure_value(char *text, size_t size, size_t *length, Error *error) {
     bool in_string = false;
     *length = 0;
@@ -67,7 +69,8 @@ static bool measure_value(char *text, size_t size, size_t *length, Error *error)
     return true;
 }
 
-// Returns whether `c` is white space or the array's own punctuation, and if so steps over it.
+// Returns whether `c` is white space, or a bracket or comma of the array that holds the rows. A
+// bracket or comma also updates `reader->array`.
 static bool skip_punctuation(RowReader *reader, char c) {
     if ((c == '[' && reader->array == OUTSIDE_ARRAY) || (c == ',' && reader->array == AFTER_ITEM))
         reader->array = BEFORE_ITEM;
@@ -78,7 +81,8 @@ static bool skip_punctuation(RowReader *reader, char c) {
     return true;
 }
 
-// Moves the complete rows from the reader's `unread` to `lines`. A string is a document's text.
+// Moves the complete rows from `reader->unread` to `lines`, one on each line. An item of the array
+// that is a string becomes the row {"text": STRING}.
 static bool move_values(RowReader *reader, Bytes *lines, Error *error) {
     Bytes *unread = &reader->unread;
     size_t at = 0;

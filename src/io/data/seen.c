@@ -15,7 +15,8 @@ static const char *const TENSORS[] = {"start.trained", "start.held_out", "traine
 // are kept: one n-gram in SAMPLING, or about MAX_NGRAMS in all for a large corpus.
 enum { NGRAM = 32, SAMPLING = 8, MAX_NGRAMS = 1 << 21, NGRAMS_TESTED = 16, INPUT_HEAD = 4096 };
 
-// The role salts the hash, so that one set can hold all three kinds.
+// What a hash stands for: a whole document, the first turns of a conversation, or the start of an
+// input file. The role is mixed into the hash, so that one set can hold all three kinds.
 typedef enum { AS_DOCUMENT, AS_FIRST_TURNS, AS_INPUT_HEAD } HashRole;
 
 static uint64_t hash_as(HashRole role, const Corpus *corpus, Range tokens) {
@@ -54,6 +55,8 @@ static void sample_ngrams(HashSet *set, const Corpus *corpus, Range document, Ra
     enum { BLOCK = 4096 };
     const uint64_t base = 0x9e3779b97f4a7c15,
                    bound = (uint64_t)(0x1p64 * fmin(share, 1.0 / SAMPLING));
+    // This is a polynomial rolling hash. `leaving` is base^NGRAM, the factor of the token that
+    // leaves the window.
     uint64_t leaving = 1, rolling = 0, window[NGRAM] = {0};
     for (int i = 0; i < NGRAM; i++)
         leaving *= base;

@@ -8,7 +8,10 @@
 
 enum {
     MAX_COPIES = 4096, // a document with more duplicates stays in training
-    MAX_BRANCHES = 8,  // a prefix shared by more candidates than this does not imply duplication
+    // If more candidates than this start with the same turns, those turns are a common opening,
+    // such as a greeting. A conversation that has only those turns is then not a copy of any of
+    // them.
+    MAX_BRANCHES = 8,
 };
 
 typedef struct {
@@ -76,6 +79,7 @@ static void hold_out_the_end(BlendComponent *component, DataContext *context) {
         ranges_add(&component->validation, (Range){first, corpus->documents - first});
     } else if (tokens_to_hold_out(component, context)) {
         const int64_t first = corpus->size - tokens_to_hold_out(component, context);
+        // The first held-out token is only an input, so it is a target in neither split.
         ranges_add(&component->unused, (Range){first, 1});
         ranges_add(&component->validation, (Range){first + 1, corpus->size - first - 1});
     }
@@ -248,8 +252,10 @@ static bool hold_out(DatasetSplitter *s, size_t number) {
     return s->is_held[number] = true;
 }
 
-// Each candidate adds 1 to `credit`, and holding out one with k copies costs k. This keeps
-// duplicates from inflating the validation fraction.
+// Decides which candidates to hold out. Holding out a candidate also holds out its copies, which
+// would inflate the validation fraction. To compensate, each candidate adds 1 to `credit`, and one
+// that has k copies is accepted only when it can take k from `credit`. If that leaves a component
+// with no validation data, it gets the first candidate that can be held out.
 static void accept_candidates(DatasetSplitter *s) {
     for (size_t first = 0, end = 0; first < s->candidates.count; first = end) {
         const size_t component = s->candidates.items[first].component;
@@ -327,8 +333,9 @@ static void hold_out_evenly(DatasetSplitter *s, size_t component_count, Excerpts
     free(s->is_held);
 }
 
-// A conversation may have several samples, which share their earlier turns. If `documents` has one
-// of them, it gets them all.
+// One conversation may be stored as several documents that repeat its earlier turns; see
+// corpus_continues(). If `documents` has any of those, this adds the others, so that they all end
+// up in the same split.
 static void add_other_samples(const Corpus *corpus, Ranges *documents) {
     for (size_t i = 0, count = corpus->chat ? documents->count : 0; i < count; i++) {
         int64_t first = documents->items[i].numbers.first,

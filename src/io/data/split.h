@@ -1,9 +1,11 @@
 // Splits the data into training and validation, with deduplication between the two.
 //
-// Each component proposes candidates for validation, and the corpora are searched for duplicates of
-// them. A candidate is held out with all of its duplicates, or not at all. Training data that
-// duplicates a validation file is dropped, and data that the initial weights were trained on is
-// never held out. The split does not depend on train.seed.
+// Each component of the blend proposes candidates for validation (conversations, or pieces of
+// text), and the training data is searched for duplicates of them.
+//
+// A candidate is held out with all of its duplicates, or not at all. Training data that duplicates
+// a validation file is dropped, and data that the initial weights were trained on is never held
+// out. The split does not depend on train.seed.
 #pragma once
 
 #include "io/data/seen.h"

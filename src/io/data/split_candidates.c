@@ -52,8 +52,9 @@ static void take_conversation(const CandidatePicker *c, int64_t document) {
     }
 }
 
-// Selects by content hash, so that adding, removing or moving lines changes no other line's split.
-// If no line is selected and `share` of the lines rounds to 1 or more, takes the lowest hash.
+// Selects each conversation whose hash, scaled to [0, 1), is below `share`. Adding, removing or
+// moving rows thus changes no other row's split. If none is selected, although the expected number
+// rounds to 1 or more, this selects the conversation with the lowest hash.
 static void choose_conversations(const CandidatePicker *c, double share, Range documents) {
     int64_t lowest_at = 0;
     double lowest = INFINITY;

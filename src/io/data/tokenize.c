@@ -138,8 +138,9 @@ static bool chunker_next(Chunker *chunker, TextChunk *chunk, Error *error) {
     return true;
 }
 
-// Each thread takes the next chunk and its number (`ticket`), encodes it, and writes it when `turn`
-// reaches that number. So each thread holds one chunk, and output and errors keep input order.
+// Each thread reads the next chunk and takes a sequence number for it (`ticket`). It encodes the
+// chunk, waits until `turn` reaches that number, and then writes it. As a result, each thread holds
+// only one chunk, and the output and any error come in the order of the input.
 typedef struct {
     DataContext *context;
     const ChatFormat *chat;
@@ -156,7 +157,8 @@ typedef struct {
     int64_t turn;
     Sidecar *sidecar;
     IndexedBuilder *builder;
-    int64_t samples, further_samples; // of conversations
+    // The documents written, and how many of them continue the conversation before them.
+    int64_t samples, further_samples;
     bool failed;
     Error *error;
 } TokenizerPool;

@@ -29,7 +29,8 @@ bool decode_json_string(json_t *object, const char *key, Error *error) {
     return value && json_object_set_new(object, key, value) == 0;
 }
 
-// Some datasets store each item as JSON, since Arrow needs all items of a list to have one type.
+// Parses each item of the list that is a JSON object in a string. Some datasets store items that
+// way, because Arrow requires all items of a list to have one type.
 static void decode_items(json_t *list) {
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *item = json_array_get(list, i);
@@ -58,7 +59,7 @@ static void wrap_functions(json_t *list) {
     }
 }
 
-// Makes `tool_calls` of the call or calls under `key`.
+// Moves the function call, or list of calls, from `message[key]` to the message's `tool_calls`.
 static bool move_calls(json_t *message, const char *key, Error *error) {
     if (value_is_empty(json_object_get(message, key)) ||
         !value_is_empty(json_object_get(message, "tool_calls")))
@@ -122,7 +123,9 @@ bool turns_convert(json_t *messages, bool *is_sharegpt, Error *error) {
 }
 
 bool tools_convert(json_t *row, bool wraps, Error *error) {
-    // chat_normalize() decodes any other string. It keeps the nulls in it, which are not padding.
+    // Unless it must be wrapped here, a `tools` string is left for chat_normalize() to parse. That
+    // function removes the nulls that Arrow adds to a list of tools, but keeps those that were
+    // written in a string.
     if (wraps && !decode_json_string(row, "tools", error))
         return false;
     decode_items(json_object_get(row, "tools"));

@@ -49,7 +49,8 @@ struct RowWriter {
         syntax(text.find_first_of(".e") == text.npos ? ".0" : "");
     }
 
-    // Old writers store text as binary. Other binary data, such as an image, is only described.
+    // Some older Parquet writers store text as binary, so valid UTF-8 becomes a string. Other
+    // binary data, such as an image, is replaced by an object that gives its size.
     void binary(std::string_view bytes) const {
         if (arrow::util::ValidateUTF8(bytes))
             return string(bytes);
@@ -80,7 +81,8 @@ struct RowWriter {
         syntax("}");
     }
 
-    // A column of structs has every field that any row has, with null where a row lacks it.
+    // Omits null fields. Arrow gives each struct in a column every field that any row has, and
+    // fills in null where a row lacks one.
     void fields(const arrow::StructArray &structs, int64_t i) const {
         syntax("{");
         for (int f = 0, written = 0; f < structs.num_fields(); f++) {
@@ -167,9 +169,9 @@ struct RowWriter {
 };
 // NOLINTEND(misc-no-recursion)
 
-// Maps each large buffer by itself, so that freeing it returns the memory. With malloc or with
-// Arrow's own allocator, the gaps between pages of varying size make the process grow with the
-// file.
+// Allocates each large buffer with its own mmap(), so that freeing it returns the memory to the
+// system. Parquet's data pages vary in size, which fragments the heap of malloc or of Arrow's own
+// allocator, so that the process would keep growing as it reads the file.
 class MappingPool : public arrow::ProxyMemoryPool {
     static constexpr int64_t LARGE = 1 << 18;
 
@@ -229,7 +231,8 @@ struct ArrowTable {
     arrow::ArrayVector columns;
     int64_t next_row = 0, rows_read = 0;
 
-    // By default Arrow loads whole row groups, and some files are a single row group.
+    // Reads a page at a time. By default Arrow loads a whole row group, which can be the whole
+    // file.
     Status open_parquet() {
         parquet::ReaderProperties pages(pool());
         pages.enable_buffered_stream();
@@ -257,7 +260,9 @@ struct ArrowTable {
         return arrow::ipc::RecordBatchStreamReader::Open(file, options).Value(&batches);
     }
 
-    // Batches hold about 1 MiB. The limit on rows allows for values that a dictionary encodes.
+    // Chooses a batch size of about 1 MiB, and at most 256 rows. The limit on rows is needed
+    // because dictionary-encoded values can be far larger in memory than the metadata's size
+    // suggests.
     Status open_row_group() {
         const auto group = parquet->parquet_reader()->metadata()->RowGroup(next_part);
         const int64_t row_bytes =
@@ -285,7 +290,8 @@ struct ArrowTable {
             return Status::OK();
         if (!batch->schema()->HasDistinctFieldNames())
             return Status::Invalid("two columns have the same name");
-        // An Arrow file's offsets are used as they are stored, so all of them must be checked.
+        // Arrow uses the offsets in an Arrow file just as they are stored, so a damaged file could
+        // cause reads out of bounds unless it gets the full validation.
         ARROW_RETURN_NOT_OK(is_parquet ? batch->Validate() : batch->ValidateFull());
         columns = batch->columns();
         return Status::OK();

@@ -21,7 +21,7 @@ typedef struct {
     ArrowTable *(*open)(int fd, bool is_parquet);
     ArrowResult (*next_row)(ArrowTable *table, const JsonSink *sink);
     const char *(*problem)(const ArrowTable *table); // the reason for ARROW_FAILED
-    double (*share_read)(const ArrowTable *table);
+    double (*share_read)(const ArrowTable *table);   // the fraction of the file read so far
     void (*close)(ArrowTable *table);
 } ArrowReader;
 
