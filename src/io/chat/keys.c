@@ -36,7 +36,8 @@ static const char *const LOSS_FLAGS[] = {
 #define BY_MESSAGE "must be 0 or 1, and apply to a whole reply"
 #define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
 
-// Advice for the user about an unsupported key. `is_in_prompt` means that the key affects a prompt.
+// Advice for the user about an unsupported key. `is_in_prompt` marks a key whose content belongs in
+// the prompt, so that it is refused in inputs for generation as well as in training data.
 typedef struct {
     const char *key, *advice;
     bool is_in_prompt;
@@ -233,7 +234,8 @@ static void check_one_message(KeyCheck *check, json_t *message, bool may_have_lo
     }
 }
 
-// GLM-4's and DeepSeek-V3.2's data list the tools on the system message.
+// Datasets for GLM-4 and DeepSeek-V3.2 list the tools in the system message. This moves them to the
+// row's own `tools` key.
 static void move_tools_to_line(json_t *line, json_t *messages) {
     for (size_t i = 0; has_role(json_array_get(messages, i), "system"); i++) {
         json_t *message = json_array_get(messages, i), *tools = json_object_get(message, "tools");
@@ -280,7 +282,8 @@ static void drop_from_schema(json_t *schema, bool has_names) {
     }
 }
 
-// Removes Arrow's padding from the tools, and returns the list, which `line` owns, or NULL.
+// Removes the nulls that Arrow added to the row's tools. Tools in a JSON string are only parsed,
+// since Arrow cannot have added to them. Returns the list of tools, which `line` owns, or NULL.
 static const json_t *tools_drop_padding(json_t *line) {
     json_t *tools = json_object_get(line, "tools");
     if (!json_is_string(tools)) {
@@ -323,8 +326,8 @@ static void drop_from_arguments(json_t *arguments, const json_t *schema, bool dr
     }
 }
 
-// Removes Arrow's padding from tool calls. A null stays if the tool is not in `tools`, or if the
-// tool's schema allows null.
+// Removes the nulls that Arrow added to the arguments of tool calls. A null stays if the tool is
+// not in `tools`, or if the tool's schema allows null for that argument.
 static void calls_drop_padding(json_t *calls, const json_t *tools) {
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *call = (json_t *)function_of(json_array_get(calls, i));
@@ -407,8 +410,8 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Err
     return finish_check(&check, error);
 }
 
-// Whether a key turns off the loss. A `label` that holds a class, or a `loss` that holds a measured
-// value, does not.
+// Whether a key of a document asks for the loss to be turned off on some or all of its text. A
+// `label` that holds a class name does not, and neither does a `loss` that holds a measured value.
 static bool masks_text(const char *key, const json_t *value) {
     if (strcmp(key, "label") == 0)
         return json_is_false(value);

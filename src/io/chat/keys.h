@@ -17,8 +17,10 @@ bool key_is_ignored(const StringList *ignored, const char *key);
 bool key_is_metadata(const char *key);    // such as `id` or `source`
 bool value_is_empty(const json_t *value); // absent, null, "", [] or {}
 
-// Whether a string only repeats the content of one of the messages, as many datasets' columns do.
+// Whether the string equals the content of one of the messages, ignoring white space around either.
+// Many datasets repeat a message in a column of its own.
 bool text_is_a_message(const json_t *string, const json_t *messages);
 
-// Fails with a message that gives `advice` about `key`, unless the key is in `ignored`.
+// Refuses `key`: sets an error that names the key, continues with `advice` and suggests
+// data.ignore_keys, and returns false. Returns true instead if the key is in `ignored`.
 bool refuse_key(const char *key, const char *advice, const StringList *ignored, Error *error);
