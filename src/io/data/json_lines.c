@@ -38,16 +38,26 @@ static void blank_non_finite(char *text, size_t size) {
     }
 }
 
-static bool has_tools(const json_t *object, StringView line) {
-    const bool is_example = chat_is_example(object),
-               is_sharegpt =
-                   json_object_get(object, "conversations") && !json_object_get(object, "text");
-    return (is_example && json_array_size(json_object_get(object, "functions"))) ||
-           ((is_example || is_sharegpt) && memmem(line.bytes, line.size, "\"tool", 5));
+static bool has_any_key(const json_t *object, const char *const *keys) {
+    while (*keys && !json_object_get(object, *keys))
+        keys++;
+    return *keys;
 }
 
-// Accepts 64-bit unsigned integers and Python's NaN in metadata. This alters numbers, so it is not
-// used for conversations with tools, whose numbers become training text.
+// Whether the row is a conversation, in any layout, that may list tools or call them.
+static bool has_tools(const json_t *object, StringView line) {
+    const bool is_conversation =
+        chat_is_example(object) ||
+        (!json_object_get(object, "text") &&
+         (has_any_key(object, MESSAGES_COLUMNS) || has_any_key(object, COMPLETION_COLUMNS)));
+    return is_conversation && (json_array_size(json_object_get(object, "functions")) ||
+                               memmem(line.bytes, line.size, "\"tool", 5));
+}
+
+// Parses a line that strict JSON parsing refused. Metadata may hold unsigned 64-bit integers, or
+// the NaN and Infinity that Python writes. To accept them, this reads all integers as reals and NaN
+// and Infinity as 0. It returns NULL for a conversation with tools, because the numbers in tools
+// and their calls become training text and must stay exact.
 static json_t *parse_loosely(StringView line, json_error_t *problem) {
     Bytes copy = {0};
     bytes_append(&copy, line.bytes, line.size);
@@ -118,6 +128,16 @@ static bool check_no_lost_reply(const DataContext *context, const json_t *object
     return true;
 }
 
+// OpenAssistant's datasets have a row for each message. Read as documents, their prompts would be
+// trained on, and their replies would have no prompts.
+static bool check_not_one_message(const DataContext *context, const json_t *object, Error *error) {
+    return !json_get_string(object, "role") || !json_object_get(object, "parent_id") ||
+           refuse_key("role",
+                      "says that this row is one message, but a row must be a whole conversation, "
+                      "as in {\"messages\": [...]}, or a document",
+                      &context->recipe->data.ignore_keys, error);
+}
+
 bool line_convert(const DataContext *context, json_t *object, RowUse use, Error *error) {
     bool is_text_named;
     return data_is_version_1(context) ||
@@ -134,7 +154,8 @@ bool line_normalize(const DataContext *context, json_t *object, RowUse use, Erro
            (line_is_conversation(context, object)
                 ? chat_normalize(object, &data->ignore_keys, false, error)
                 : document_check_keys(object, &data->ignore_keys, error) &&
-                      (is_text_named || check_no_lost_reply(context, object, error)));
+                      (is_text_named || (check_no_lost_reply(context, object, error) &&
+                                         check_not_one_message(context, object, error))));
 }
 
 bool line_text(const DataContext *context, json_t *object, StringView *text, Error *error) {
@@ -144,7 +165,7 @@ bool line_text(const DataContext *context, json_t *object, StringView *text, Err
         return fail_input(error, "this is a conversation, but the first line is a document");
     if (!value)
         return fail_unknown_columns(object, field, error);
-    // A table holds a missing text as null, where CSV has an empty cell.
+    // A null text counts as empty, so that a missing value in Parquet reads like an empty CSV cell.
     const bool is_missing =
         json_is_null(value) && !data_is_version_1(context) && !chat_is_example(object);
     *text = is_missing ? (StringView){"", 0} : view_of(value);

@@ -18,22 +18,25 @@ typedef struct {
     Error *error;
 } Conversion;
 
+static bool is_ignored(const Conversion *c, const char *key) {
+    return key_is_ignored(c->ignored, key) && !string_list_has(&c->named, key);
+}
+
 // Returns NULL for a column that is absent, null, or in data.ignore_keys.
 static json_t *column(const Conversion *c, const char *key) {
     json_t *value = json_object_get(c->row, key);
-    return value && !json_is_null(value) &&
-                   (!key_is_ignored(c->ignored, key) || string_list_has(&c->named, key))
-               ? value
-               : NULL;
+    return json_is_null(value) || is_ignored(c, key) ? NULL : value;
 }
 
+// Returns the first of `keys` whose column is neither empty nor ignored, or NULL.
 static const char *first_filled(const Conversion *c, const char *const *keys) {
     while (*keys && value_is_empty(column(c, *keys)))
         keys++;
     return *keys;
 }
 
-// Returns the one key that the row has, or NULL if it has none or several.
+// Sets `count` to how many of `keys` the row has. Returns the key if there is exactly one, and
+// otherwise NULL.
 static const char *only_present(const Conversion *c, const char *const *keys, size_t *count) {
     const char *found = NULL;
     for (*count = 0; *keys; keys++) {
@@ -43,15 +46,17 @@ static const char *only_present(const Conversion *c, const char *const *keys, si
     return *count == 1 ? found : NULL;
 }
 
-// CSV holds true and false as text.
+// Every CSV cell is a string. This turns "true" and "false" into booleans, and "" into null.
 static void text_to_boolean(json_t *row, const char *key) {
     const char *text = json_get_string(row, key);
     if (text && text_is_among_any_case(text, (const char *const[]){"true", "false", "", NULL}))
         json_object_set_new(row, key, !*text ? json_null() : json_boolean(strchr("tT", *text)));
 }
 
+// `chosen` and `rejected` are the names of the two columns of a preference pair.
 static bool refuse_pair(const Conversion *c, const char *chosen, const char *rejected) {
     const json_t *value = column(c, chosen), *first = json_array_get(value, 0);
+    // The chosen column holds either the whole conversation or only the reply.
     const bool is_whole = json_array_size(value) > 1 && !json_string_is(first, "role", "assistant");
     char *advice = string_format(
         "is half of a preference pair. This is preference data, and Moxie does only supervised "
@@ -95,7 +100,8 @@ static json_t *new_message(const char *role, const json_t *content) {
     return json_pack("{s:s, s:O}", "role", role, "content", content);
 }
 
-// Returns the row's list of messages under `key`. Anything else there becomes one message.
+// Returns the list of messages in `row[key]`. If the value there is not a list, it is first
+// replaced by a list of one message, with that value as its content.
 static json_t *as_list(json_t *row, const char *key, const char *role) {
     const json_t *value = json_object_get(row, key);
     if (!json_is_array(value))
@@ -103,11 +109,22 @@ static json_t *as_list(json_t *row, const char *key, const char *role) {
     return json_object_get(row, key);
 }
 
-// Decodes a string only if it holds a list of messages, since a prompt may be any other JSON.
-static void decode_if_messages(json_t *row, const char *key) {
+// Whether `text` starts as a list of messages does when Python prints it. Dataset.to_csv() and
+// pandas write a list in that form.
+static bool is_python_messages(const char *text) {
+    return (starts_with(text, "[{'role': ") || starts_with(text, "[{'content': ") ||
+            starts_with(text, "[{'from': ")) &&
+           (strstr(text, "'role': ") || strstr(text, "'value': ")) && ends_with(text, "}]");
+}
+
+// Replaces the string `row[key]` with the list of messages that it holds as JSON. Any other string
+// stays text, because a prompt or a reply may itself be JSON.
+static bool decode_if_messages(json_t *row, const char *key, Error *error) {
     const char *text = json_get_string(row, key);
     if (!text || *text != '[')
-        return;
+        return true;
+    if (is_python_messages(text))
+        return decode_json_string(row, key, error); // this fails, with advice about Python
     json_t *holder = json_pack("{s:O}", key, json_object_get(row, key));
     decode_json_string(holder, key, &(Error){0});
     const json_t *first = json_array_get(json_object_get(holder, key), 0);
@@ -115,9 +132,19 @@ static void decode_if_messages(json_t *row, const char *key) {
         (json_get_string(first, "from") && json_get_string(first, "value")))
         json_object_update(row, holder);
     json_decref(holder);
+    return true;
 }
 
-// Renames the columns of a prompt and its completion, unless the choice is ambiguous.
+// `completion` is decoded only if the prompt is a list of messages too.
+static bool decode_pair(const Conversion *c) {
+    return decode_if_messages(c->row, "prompt", c->error) &&
+           (!json_is_array(json_object_get(c->row, "prompt")) ||
+            decode_if_messages(c->row, "completion", c->error));
+}
+
+// Finds the columns that hold the prompt and the completion, and renames them to `prompt` and
+// `completion`. Returns false if either is missing, or if several columns could hold it. A row for
+// `moxie generate` needs only the prompt.
 static bool find_pair(Conversion *c) {
     json_t *row = c->row;
     size_t prompts, completions;
@@ -137,13 +164,22 @@ static bool find_pair(Conversion *c) {
         rename_key(row, completion, "completion");
     column_number_to_text(row, "prompt");
     column_number_to_text(row, "completion");
-    decode_if_messages(row, "prompt");
-    if (json_is_array(json_object_get(row, "prompt")))
-        decode_if_messages(row, "completion");
     return c->is_prompt ? !json_is_null(json_object_get(row, "prompt")) : chat_is_example(row);
 }
 
-// Alpaca's `input` follows its instruction on a new line, as in LLaMA-Factory.
+// `task` is metadata if it holds a name, such as "summarization". In a row that has no column for
+// an instruction, a sentence in `task` is probably the instruction, and must not be dropped.
+static bool check_task_is_metadata(const Conversion *c) {
+    const char *task = json_get_string(c->row, "task");
+    const char *space = task ? strchr(task, ' ') : NULL;
+    const bool has_three_words = space && strchr(space + 1, ' ');
+    return !has_three_words || !column(c, "input") || first_filled(c, PROMPT_COLUMNS) ||
+           first_filled(c, MESSAGES_COLUMNS) ||
+           refuse_key("task", "may be the instruction; if it is, set data.columns=prompt:task",
+                      c->ignored, c->error);
+}
+
+// Appends Alpaca's `input` to the prompt, on a new line, as LLaMA-Factory does.
 static void add_input(const Conversion *c) {
     const char *key = first_filled(c, INPUT_COLUMNS);
     const json_t *prompt = json_object_get(c->row, "prompt");
@@ -156,6 +192,7 @@ static void add_input(const Conversion *c) {
     json_object_del(c->row, key);
 }
 
+// Moves the column that data.columns names as `reasoning` into the reply's message.
 static void add_reasoning(const Conversion *c) {
     json_t *reasoning = column(c, "reasoning");
     if (!string_list_has(&c->named, "reasoning") || !json_string_length(reasoning) ||
@@ -182,8 +219,9 @@ static bool append_history(json_t *messages, const json_t *history, Error *error
            fail_input(error, "`history` must be a list of [prompt, reply] pairs, or of messages");
 }
 
-// The replies in `history` carry loss, as in LLaMA-Factory, so the row becomes `messages`. If the
-// prompt is itself a list, whose replies carry no loss, the history becomes part of that list.
+// Puts the turns of `history` before the prompt. Their replies should carry loss, as in
+// LLaMA-Factory, and replies within a `prompt` never do, so the row is rewritten as `messages`. If
+// the prompt is already a list of messages, the history joins that list and carries no loss.
 static bool add_history(const Conversion *c) {
     json_t *row = c->row;
     if (column(c, "history") && !decode_json_string(row, "history", c->error))
@@ -260,6 +298,7 @@ static bool convert_turns(Conversion *c) {
     return true;
 }
 
+// Converts the columns that are passed to the chat template beside the messages.
 static bool convert_options(const Conversion *c) {
     const bool has_functions = !value_is_empty(column(c, "functions"));
     if (has_functions)
@@ -271,9 +310,32 @@ static bool convert_options(const Conversion *c) {
            decode_json_string(c->row, "chat_template_kwargs", c->error);
 }
 
+// Some datasets hold each example twice, such as in `messages` and also in `problem` and
+// `solution`. This removes the columns that data.columns or data.ignore_keys has decided against.
+// An ignored column stays if the row has nothing in its place, since the setting may be meant for
+// another file.
+static void drop_unchosen_columns(const Conversion *c) {
+    const bool names_pair = string_list_has(&c->named, "prompt") &&
+                            string_list_has(&c->named, "completion") &&
+                            !string_list_has(&c->named, "messages");
+    for (const char *const *key = MESSAGES_COLUMNS; names_pair && *key; key++)
+        json_object_del(c->row, *key);
+    if (is_ignored(c, "messages") &&
+        (first_filled(c, MESSAGES_COLUMNS) || first_filled(c, COMPLETION_COLUMNS)))
+        json_object_del(c->row, "messages");
+    if (is_ignored(c, "prompt") && first_filled(c, PROMPT_COLUMNS))
+        json_object_del(c->row, "prompt");
+    if (is_ignored(c, "completion") &&
+        (first_filled(c, MESSAGES_COLUMNS) || first_filled(c, COMPLETION_COLUMNS)))
+        json_object_del(c->row, "completion");
+    if (is_ignored(c, "tools"))
+        json_object_del(c->row, "tools");
+}
+
 static bool convert_conversation(Conversion *c) {
     json_t *row = c->row;
-    if (!c->is_prompt && !check_not_preference(c))
+    drop_unchosen_columns(c);
+    if ((!c->is_prompt && !check_not_preference(c)) || !check_task_is_metadata(c))
         return false;
     const char *list = first_filled(c, MESSAGES_COLUMNS);
     if (list && !decode_json_string(row, list, c->error))
@@ -286,7 +348,7 @@ static bool convert_conversation(Conversion *c) {
     const bool is_pair = !messages || json_is_null(messages);
     if (is_pair ? !find_pair(c) : !json_is_array(messages))
         return true;
-    if (!convert_turns(c))
+    if ((is_pair && !decode_pair(c)) || !convert_turns(c))
         return false;
     if (text_repeats_conversation(row))
         json_object_del(row, "text");
@@ -296,13 +358,16 @@ static bool convert_conversation(Conversion *c) {
         if (!add_history(c) || !convert_turns(c))
             return false;
     } else {
+        // The + 1 skips `prompt` and `completion` themselves, which later steps check.
         drop_repeated_columns(row, PROMPT_COLUMNS + 1);
         drop_repeated_columns(row, COMPLETION_COLUMNS + 1);
     }
     return add_system(c) && convert_options(c);
 }
 
-// A row with `text` is a document, unless that text only repeats the row's conversation.
+// A row with `text` is a document, unless its other columns form a conversation and either `text`
+// only repeats that conversation or data.columns names those columns. To find out, this converts a
+// copy of the row.
 static bool is_document(const Conversion *c, RowUse use) {
     if (use == ROW_CONVERSATION || !json_object_get(c->row, "text") || chat_is_example(c->row) ||
         (use == ROW_PROMPT && json_object_get(c->row, "prompt")))

@@ -176,6 +176,39 @@ static void preference_data_is_refused_as_such(void **state) {
     assert_data_refused(open_with(ROWS[1], ""), "data.columns=messages:");
 }
 
+static void settings_choose_between_two_copies_of_an_example(void **state) {
+    const char *both = "{'problem': 'Q', 'solution': 'A', 'messages': [" SAYS(
+        "user", "P") ", " SAYS("assistant", "C") "]}";
+    ALIKE("data.columns=prompt:problem,completion:solution", MESSAGES(TURN), both);
+    ALIKE("data.ignore_keys=messages", MESSAGES(TURN), both, MESSAGES(TURN));
+    ALIKE("data.ignore_keys=prompt,completion", MESSAGES(TURN),
+          "{'instruction': 'Q', 'output': 'A', 'prompt': '### Q', 'completion': '### A'}",
+          "{'messages': [" TURN "], 'completion': 'C'}", "{'prompt': 'Q', 'completion': 'A'}");
+    ALIKE("data.ignore_keys=tools", MESSAGES(TURN),
+          "{'tools': [" FUNCTION "], 'messages': [" TURN "]}");
+}
+
+static void nan_in_metadata_never_changes_the_numbers_of_a_tool(void **state) {
+    const char *row = "{'score': NaN, 'query': 'Q', 'response': 'A', 'tools': [{'name': 'f', "
+                      "'parameters': {'maximum': 1}}]}";
+    assert_data_refused(open_with(row, ""), "invalid JSON");
+}
+
+static void a_message_of_a_tree_is_not_a_document(void **state) {
+    const char *row = "{'message_id': '1', 'parent_id': null, 'text': 'Q', 'role': 'prompter'}";
+    assert_data_refused(open_with(row, ""), "this row is one message");
+    assert_string_equal(documents_of(open_with(row, "data.field=text")), "Q\n|");
+}
+
+static void an_instruction_in_task_is_not_dropped_as_metadata(void **state) {
+    const char *row = "{'task': 'Say it again', 'input': 'Q', 'output': 'A'}";
+    assert_data_refused(open_with(row, ""), "data.columns=prompt:task");
+    ALIKE("data.columns=prompt:task", "{'prompt': 'Say it again\\nQ', 'completion': 'A'}", row);
+    ALIKE("data.ignore_keys=task", MESSAGES(TURN), row);
+    ALIKE("", MESSAGES(TURN), "{'task': 'open qa', 'input': 'Q', 'output': 'A'}",
+          "{'task': 'open domain qa', 'instruction': 'Q', 'input': '', 'output': 'A'}");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
@@ -185,6 +218,10 @@ int main(void) {
         TEST(a_row_with_its_own_text_stays_a_document),
         TEST(nothing_is_guessed_or_dropped),
         TEST(preference_data_is_refused_as_such),
+        TEST(settings_choose_between_two_copies_of_an_example),
+        TEST(nan_in_metadata_never_changes_the_numbers_of_a_tool),
+        TEST(a_message_of_a_tree_is_not_a_document),
+        TEST(an_instruction_in_task_is_not_dropped_as_metadata),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
