@@ -94,6 +94,8 @@ static uint64_t add_rules(uint64_t key, const DataContext *context, Inputs input
     }
     for (size_t i = 0; i < data->columns.count; i++)
         key = add_to_key(key, data->columns.items[i], strlen(data->columns.items[i]) + 1);
+    const Tokens *prefix = tokenizer_prefix(context->tokenizer);
+    key = add_to_key(key, prefix->ids, prefix->count * sizeof *prefix->ids);
     // Lines marked as a test split are accepted in held-out files, but refused in training files.
     key = add_to_key(key, &context->is_held_out, sizeof(bool));
     return add_to_key(key, &data->version, sizeof data->version);

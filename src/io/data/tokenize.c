@@ -248,9 +248,15 @@ static bool encode_chunk(TokenizerWorker *w) {
 }
 
 static bool write_tokens(TokenizerPool *pool, const TokenizerWorker *w, size_t first, size_t end) {
-    return first == end || builder_add(pool->builder, w->tokens.ids + first,
-                                       pool->chat ? w->mask.data + first : NULL,
-                                       (int64_t)(end - first), pool->error);
+    if (first == end)
+        return true;
+    const Tokens *prefix = tokenizer_prefix(pool->context->tokenizer);
+    const bool needs_prefix = prefix->count && !pool->chat && !pool->builder->length;
+    return (!needs_prefix ||
+            builder_add(pool->builder, prefix->ids, NULL, (int64_t)prefix->count, pool->error)) &&
+           builder_add(pool->builder, w->tokens.ids + first,
+                       pool->chat ? w->mask.data + first : NULL, (int64_t)(end - first),
+                       pool->error);
 }
 
 static bool end_document(TokenizerPool *pool, const InputFile *input, int32_t eod_token) {

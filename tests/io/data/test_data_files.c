@@ -52,6 +52,30 @@ static void json_lines_read_alike_however_they_are_saved(void **state) {
         assert_string_equal(documents_of(text_of("data.path=%s", PATHS[i])), DOCUMENTS);
 }
 
+static void a_document_starts_as_the_post_processor_says(void **state) {
+    json_t *file = tokenizer_json("", "<|endoftext|> <s>");
+    assert_true(mkdir("plain", 0700) == 0 && mkdir("llama", 0700) == 0);
+    write_json_file("plain/tokenizer.json", file);
+    json_object_set_new(
+        file, "post_processor",
+        json_loads(double_quoted("{'type': 'Sequence', 'processors': [{'type': 'ByteLevel'}, "
+                                 "{'type': 'TemplateProcessing', 'single': [{'SpecialToken': "
+                                 "{'id': '<s>'}}, {'Sequence': {'id': 'A'}}], "
+                                 "'special_tokens': {'<s>': {'ids': [257]}}}]}"),
+                   0, NULL));
+    write_json_file("llama/tokenizer.json", file);
+    json_decref(file);
+    write_text("a.jsonl", "{\"text\": \"a\"}\n{\"text\": \"\"}\n{\"text\": \"b\"}\n");
+    static const char *const CASES[][2] = {{"plain", "a<256>|b<256>|"},
+                                           {"llama", "<257>a<256>|<257>b<256>|"},
+                                           {"llama data.version=1", "a<256>|b<256>|"}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_string_equal(
+            documents_of(
+                text_of("data.path=a.jsonl model.vocab_size=300 data.tokenizer=%s", CASES[i][0])),
+            CASES[i][1]);
+}
+
 static void numbers_beside_the_text_may_be_any_that_python_writes(void **state) {
     write_text("a.jsonl", "{\"a\": NaN, \"text\": \"\\\"NaN\\\\\", \"b\": [-Infinity, Infinity]}");
     assert_string_equal(documents_of("data.path=a.jsonl"), "\"NaN\\\n|");
@@ -325,6 +349,7 @@ static void processes_that_start_together_tokenize_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(json_lines_read_alike_however_they_are_saved),
+        TEST(a_document_starts_as_the_post_processor_says),
         TEST(numbers_beside_the_text_may_be_any_that_python_writes),
         TEST(settings_choose_the_format_and_the_field),
         TEST(thousands_of_text_files_read_as_a_few_do),
