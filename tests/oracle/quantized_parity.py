@@ -13,7 +13,6 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from reference import moxie
 from safetensors.torch import load_file, save_file
 
@@ -78,6 +77,10 @@ def compressed_tensors_quantizer(label: str) -> tuple[Quantizer, dict[str, Any]]
 
 
 def modelopt_nvfp4(weight: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
+    # Importing ModelOpt needs torch.jit.script, which the newest PyTorch no longer has.
+    torch.jit.script = lambda function: function
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
     codes, scale, scale_2 = NVFP4QTensor.quantize(weight, 16)
     decoded = codes.dequantize(scale=scale, double_scale=scale_2, block_sizes={-1: 16})
     stored = {"weight": codes._quantized_data, "weight_scale": scale, "weight_scale_2": scale_2}

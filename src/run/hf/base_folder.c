@@ -322,8 +322,8 @@ static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Er
 static bool freezes_changed_weights(const Import *import, const LoraSettings *lora) {
     const WeightSource *source = import->source;
     const json_t *saved = source->adapter.replacements;
-    const size_t embeddings =
-        (size_t)(!!json_object_get(saved, EMBEDDING_NAME) + !!json_object_get(saved, HEAD_NAME));
+    const size_t embeddings = (json_object_get(saved, EMBEDDING_NAME) ? 1U : 0U) +
+                              (json_object_get(saved, HEAD_NAME) ? 1U : 0U);
     return !import->keeps_adapters || json_object_size(saved) > embeddings ||
            (!lora->train_embeddings &&
             (embeddings || json_object_size(source->adapter.token_rows) ||

@@ -78,6 +78,7 @@ static float *read_zero_points(const EncodedTensor *encoded, Region blocks, Erro
     float *zeros = allocate((size_t)region_elements(blocks), sizeof *zeros);
     if (!stored)
         return zeros;
+    REQUIRE(encoded->bits);
     const int64_t per_word = 32 / encoded->bits;
     const Region words = {range_blocks(blocks.rows, per_word), blocks.cols};
     uint32_t *packed = reallocate(NULL, (size_t)region_elements(words), sizeof *packed);

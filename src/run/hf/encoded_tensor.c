@@ -266,7 +266,9 @@ bool encoded_find(EncodedTensor *encoded, Archive *archive, const char *stored,
         return false;
     const Shape shape = encoded->shape = values->shape;
     const Dtype dtype = values->dtype;
-    const bool is_packed = ends_with(stored, PACKED), has_scale = has_companion(encoded, SCALE);
+    const bool is_packed = ends_with(stored, PACKED),
+               has_scale =
+                   (is_packed || ends_with(stored, ".weight")) && has_companion(encoded, SCALE);
     if (is_plain_float(dtype) && !is_packed)
         return archive->is_checkpoint ? find_remainder(encoded, error)
                                       : check_unscaled(encoded, error);
