@@ -23,6 +23,8 @@ MODELS: dict[str, dict[str, Any]] = {"glm_moe_dsa": make_fixtures.GLM} | {
     for name, config in make_fixtures.FAMILY.items()
     if name not in make_fixtures.SAME_ARCHITECTURE
 }
+# An edit that replaces rope_parameters changes the rotary fraction, and both widths must be even.
+MODELS["glm4_moe"]["head_dim"] = 20
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 EDITS: dict[str, dict[str, Any]] = {
     "unread keys": {"unsloth_fixed": True, "Hidden_Size": 3, "weights": "x", "top_k": {"a": 1}},
