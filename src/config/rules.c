@@ -107,21 +107,24 @@ static bool resolve_lora(Recipe *r, Error *error) {
     return check_attention_targets(r, error);
 }
 
-// Refuses targets that match no matrix at all, and notes a group that matches none.
+// Refuses lora.targets if it matches no matrix at all, and prints a note if only some of its groups
+// match none. This needs mtp.depth to be resolved, because an MTP layer has experts.
 static bool check_target_groups(const Recipe *r, const Notes *notes, Error *error) {
     const IntegerList *targets = &r->lora.targets;
-    if (!r->lora.rank)
+    const bool has_mlps =
+        r->model.n_shared_experts || integer_list_has(&r->model.mlp_layer_types, MLP_DENSE);
+    const bool lacks_experts = integer_list_has(targets, LORA_EXPERTS) && !recipe_has_experts(r),
+               lacks_mlps = integer_list_has(targets, LORA_MLP) && !has_mlps;
+    if (!r->lora.rank || !(lacks_experts || lacks_mlps))
         return true;
-    const bool wants_experts = integer_list_has(targets, LORA_EXPERTS),
-               has_mlps = r->model.n_shared_experts ||
-                          integer_list_has(&r->model.mlp_layer_types, MLP_DENSE);
-    const char *missing = wants_experts ? r->model.n_routed_experts ? NULL : "experts"
-                          : integer_list_has(targets, LORA_MLP) && !has_mlps
-                              ? "dense MLPs or shared experts, which the group mlp covers"
-                              : NULL;
-    if (missing && targets->count == 1)
+    const char *missing =
+        lacks_experts ? "experts" : "dense MLPs or shared experts, which the group mlp covers";
+    if (targets->count == 1)
         return fail_input(error, "lora.targets: this model has no %s", missing);
-    if (missing)
+    // An MoE type's default is the list of all groups, which needs no note. The list is sorted.
+    const bool is_default = r->model.n_routed_experts && targets->count == LORA_GROUPS &&
+                            targets->items[LORA_EXPERTS] == LORA_EXPERTS;
+    if (!is_default)
         note(notes, "lora.targets: this model has no %s", missing);
     return true;
 }
@@ -231,9 +234,8 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
     if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
           check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && resolve_lora(r, error) &&
-          check_target_groups(r, notes, error) && resolve_mtp(r, error) &&
-          resolve_indexer(r, error)))
+          check_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
+          check_target_groups(r, notes, error) && resolve_indexer(r, error)))
         return false;
     note_ineffective_settings(r, notes);
     return true;

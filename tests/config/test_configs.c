@@ -238,6 +238,7 @@ static void lora_targets_are_those_of_the_model(void **state) {
     static const char *const REFUSED[][3] = {
         {"qwen3-8b", "kv_b_proj", "no kv_b_proj"},
         {"qwen3-8b", "experts", "no experts"},
+        {"glm-5.2 model.num_hidden_layers=3", "experts", "no experts"}, // all 3 layers are dense
         {"qwen3-30b-a3b", "mlp", "no dense MLPs"},
         {"deepseek-v2-lite", "q_proj,v_proj", "no v_proj"},
     };
@@ -247,6 +248,10 @@ static void lora_targets_are_those_of_the_model(void **state) {
                         REFUSED[i][2]);
     assert_contains(run_moxie(0, "recipes qwen3-8b lora.rank=2 lora.targets=mlp,experts"),
                     "no experts");
+    assert_lacks(run_moxie(0, "recipes qwen3-30b-a3b lora.rank=2"), "this model has no");
+    assert_lacks(run_moxie(0, "recipes glm-5.2 model.num_hidden_layers=3 lora.rank=2 "
+                              "lora.targets=experts loss.mtp=0.1"),
+                 "this model has no");
 }
 
 static void a_key_on_which_readers_disagree_must_be_given(void **state) {
