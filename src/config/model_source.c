@@ -77,6 +77,9 @@ static json_t *rope_settings(const json_t *config, ModelType type) {
         return json_incref(section);
     json_t *rope = json_object();
     put(rope, "rope_theta", given(config, "rope_theta"));
+    // In transformers, a null here rotates the whole head, even where the type's default is 0.5.
+    if (json_is_null(json_object_get(config, "partial_rotary_factor")))
+        json_object_set_new(rope, "partial_rotary_factor", json_real(1));
     put(rope, "partial_rotary_factor", given(config, "partial_rotary_factor"));
     put(rope, "rope_type", given(section, "type"));
     put_section(rope, section, "model.rope_parameters", type);

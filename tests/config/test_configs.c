@@ -91,6 +91,8 @@ static void one_key_overrides_another_as_in_transformers(void **state) {
          "mlp_layer_types", "dense, sparse, dense, dense"},
         {"glm4_moe", "'head_dim': 8, 'rope_parameters': {'rope_theta': 7}",
          "rope_parameters.partial_rotary_factor", "0.5"},
+        {"glm4_moe", "'head_dim': 8, 'partial_rotary_factor': null",
+         "rope_parameters.partial_rotary_factor", "1"},
         {"glm4_moe",
          "'head_dim': 8, 'partial_rotary_factor': 1, 'rope_parameters': {'partial_rotary_factor': "
          "0.25}",
