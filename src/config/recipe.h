@@ -134,7 +134,8 @@ static inline bool recipe_pins(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
 }
 
-// Returns a description of a missing prerequisite that makes the setting ineffective, or NULL.
+// Returns NULL if the setting takes effect in this recipe. Otherwise returns the words that
+// complete the sentence "KEY has no effect ...", such as "without optimizer.name=muon".
 const char *recipe_missing_prerequisite(const Recipe *recipe, const Setting *setting);
 
 // Resolves the values that depend on other settings, and checks that they are consistent.

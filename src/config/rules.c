@@ -8,42 +8,44 @@
 
 const char *recipe_missing_prerequisite(const Recipe *r, const Setting *setting) {
     if (!setting_applies_to(setting, r->model.model_type))
-        return "a model_type that uses it";
+        return "for this model_type";
     const RopeType rope = r->model.rope_type;
     const struct {
         unsigned flag;
         bool met;
-        const char *need;
+        const char *reason;
     } needs[] = {
-        {WITH_INDEXER, model_has_indexer(&r->model), "a model_type that has an indexer"},
-        {WITH_YARN, rope == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
-        {WITH_LLAMA3_ROPE, rope == ROPE_LLAMA3, "model.rope_parameters.rope_type=llama3"},
+        {WITH_INDEXER, model_has_indexer(&r->model), "without a model_type that has an indexer"},
+        {WITH_YARN, rope == ROPE_YARN, "without model.rope_parameters.rope_type=yarn"},
+        {WITH_LLAMA3_ROPE, rope == ROPE_LLAMA3, "without model.rope_parameters.rope_type=llama3"},
         {WITH_ORIGINAL_CONTEXT, rope == ROPE_YARN || rope == ROPE_LLAMA3,
-         "model.rope_parameters.rope_type=yarn or llama3"},
+         "without model.rope_parameters.rope_type=yarn or llama3"},
         {WITH_ROPE_SCALING, rope != ROPE_DEFAULT,
-         "model.rope_parameters.rope_type=yarn, linear or llama3"},
-        {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "optimizer.schedule=wsd"},
-        {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "a schedule that decays"},
-        {WITH_TEXT, !r->data.mock, "data.mock=false"},
-        {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
-        {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
-        {WITHOUT_QK_NORM, !r->model.use_qk_norm, "a model that has no QK norm"},
-        {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
-        {WITH_EXPERT_PARALLEL, r->parallel.ep > 1, "parallel.ep"},
-        {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
-        {WITH_LORA, r->lora.rank > 0, "lora.rank"},
-        {WITH_GKE, r->launch.target == TARGET_GKE, "launch.target=gke"},
-        {WITH_SLURM, r->launch.target == TARGET_SLURM, "launch.target=slurm"},
-        {WITH_SCHEDULER, r->launch.target != TARGET_LOCAL, "launch.target=slurm or gke"},
+         "without model.rope_parameters.rope_type=yarn, linear or llama3"},
+        {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "without optimizer.schedule=wsd"},
+        {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "without a schedule that decays"},
+        {WITH_TEXT, !r->data.mock, "without data.mock=false"},
+        {WITH_CHECKPOINTS, r->checkpoint.every > 0, "without checkpoint.every"},
+        {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "without optimizer.name=muon"},
+        {WITHOUT_QK_NORM, !r->model.use_qk_norm,
+         "in a model with QK norm, which would undo its rescaling"},
+        {WITH_PIPELINE, r->parallel.pp > 1, "without parallel.pp"},
+        {WITH_EXPERT_PARALLEL, r->parallel.ep > 1, "without parallel.ep"},
+        {WITH_MXFP8, r->precision == PRECISION_MXFP8, "without precision=mxfp8"},
+        {WITH_LORA, r->lora.rank > 0, "without lora.rank"},
+        {WITH_GKE, r->launch.target == TARGET_GKE, "without launch.target=gke"},
+        {WITH_SLURM, r->launch.target == TARGET_SLURM, "without launch.target=slurm"},
+        {WITH_SCHEDULER, r->launch.target != TARGET_LOCAL, "without launch.target=slurm or gke"},
         {WITH_MTP, r->loss.mtp > 0,
-         "multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
-        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "an indexer and indexer.warmup_steps"},
+         "without multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
+        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0,
+         "without an indexer and indexer.warmup_steps"},
         {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC && !r->lora.rank,
-         "a router bias (model.topk_method=noaux_tc) that LoRA does not freeze"},
+         "without a router bias (model.topk_method=noaux_tc) that LoRA does not freeze"},
     };
     for (size_t i = 0; i < COUNT_OF(needs); i++) {
         if (setting->flags & needs[i].flag && !needs[i].met)
-            return needs[i].need;
+            return needs[i].reason;
     }
     return NULL;
 }

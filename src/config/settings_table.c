@@ -58,7 +58,7 @@ const Setting SETTINGS[] = {
     {"data.weights", SETTING_REALS, AT(data.weights), NULL, "the sampling weight of each item of data.path in the data blend (default: the items are concatenated)", WITH_TEXT, 1e-12, 1e15, NULL},
     CHOICE("data.format", data.format, "auto", "auto|text|jsonl|json|csv|tsv", MAY_CHANGE | WITH_TEXT, "the format of the data files; auto detects it from each file's name and first line"),
     PLAIN(SETTING_TEXT, "data.field", data.field, NULL, MAY_CHANGE | WITH_TEXT, "the key or column of a document's text (default: text)"),
-    PLAIN(SETTING_TEXTS, "data.columns", data.columns, NULL, MAY_CHANGE | WITH_TEXT, "what the columns of the data hold, as in prompt:question,completion:answer; the parts are text, messages, prompt, input, completion, reasoning, system, history and tools (default: common names are recognized)"),
+    PLAIN(SETTING_TEXTS, "data.columns", data.columns, NULL, MAY_CHANGE | WITH_TEXT, "maps the parts of an example to the data's columns, each as PART:COLUMN, such as prompt:question,completion:answer; the parts are text, messages, prompt, input, completion, reasoning, system, history and tools (default: columns with common names are recognized)"),
     PLAIN(SETTING_PATH, "data.tokenizer", data.tokenizer, NULL, MAY_CHANGE | MAY_BE_NAME, "a tokenizer.json, a tiktoken file, a model's folder or name, or `bytes` for one token per byte (default: the tokenizer of model.weights, or else `bytes`)"),
     PLAIN(SETTING_TEXT, "data.chat", data.chat, "auto", MAY_CHANGE, "the chat template for conversations: auto for the model's own, a shipped one such as chatml or none, or a .jinja file"),
     PLAIN(SETTING_FLAG, "data.isolate_documents", data.isolate_documents, "false", WITH_TEXT, "prevent attention across documents, and restart positions at each document; conversations are always isolated"),
@@ -100,7 +100,7 @@ const Setting SETTINGS[] = {
 
     INTEGER("lora.rank", lora.rank, "0", 0, 4096, 0, "rank of the LoRA adapters; only the adapters are then trained; 0 turns LoRA off"),
     REAL("lora.alpha", lora.alpha, NULL, 1e-6, 1e6, OPTIONAL | WITH_LORA, "an adapter's output is scaled by alpha / rank (default: twice the rank)"),
-    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the matrices that get adapters, by group or by name; the group attention covers attention's projections, mlp covers the dense MLPs and shared experts, and a name such as up_proj means that matrix in every MLP and expert (default: all)", WITH_LORA, 0, 0, LORA_TARGET_CHOICES},
+    {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the matrices that get adapters, by group or by name; the group `attention` covers the attention projections, `mlp` the dense MLPs and shared experts, and `experts` the routed experts; a name such as up_proj means that matrix in every MLP and expert (default: all)", WITH_LORA, 0, 0, LORA_TARGET_CHOICES},
     PLAIN(SETTING_FLAG, "lora.train_embeddings", lora.train_embeddings, "false", WITH_LORA, "also train the whole embedding and LM head, as PEFT's modules_to_save does; the default is true if the vocabulary grows, or if model.weights has adapters that were trained this way"),
 
     PLAIN(SETTING_FLAG, "mxfp8.head", mxfp8.head, "false", WITH_MXFP8, "also quantize the LM head"),
@@ -123,8 +123,8 @@ const Setting SETTINGS[] = {
     REAL("optimizer.clip", optimizer.clip, "1", 0, 1e38, 0, "gradient clipping: the maximum global gradient norm; 0 for no clipping"),
     REAL("optimizer.momentum", optimizer.momentum, "0.95", 0, 1, BELOW_MAX | WITH_MUON, "Muon's momentum"),
     PLAIN(SETTING_FLAG, "optimizer.nesterov", optimizer.nesterov, "false", WITH_MUON, "use Nesterov momentum in Muon"),
-    PLAIN(SETTING_FLAG, "optimizer.split_heads", optimizer.split_heads, "true", WITH_MUON, "Muon orthogonalizes each attention head's up-projections separately"),
-    REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON | WITHOUT_QK_NORM, "QK-Clip threshold: rescale a head's query and key weights when its attention logits exceed this; 0 turns it off, and so does QK norm, which would undo it"),
+    PLAIN(SETTING_FLAG, "optimizer.split_heads", optimizer.split_heads, "true", WITH_MUON, "Muon orthogonalizes each attention head's part of the query, key and value projections separately; in MLA, these are the up-projections"),
+    REAL("optimizer.qk_clip", optimizer.qk_clip, "100", 0, 1e38, WITH_MUON | WITHOUT_QK_NORM, "QK-Clip threshold: rescale a head's query and key weights when its attention logits exceed this; 0 turns it off; it is always off in a model with QK norm, which would undo the rescaling"),
     REAL("optimizer.router_bias_rate", optimizer.router_bias_rate, "1e-3", 0, 1, WITH_ROUTER_BIAS, "update rate of the router's expert bias, for auxiliary-loss-free load balancing; with model.weights the default is 0"),
 
     INTEGER("parallel.tp", parallel.tp, "1", 1, RANKS, MAY_CHANGE, "tensor-parallel size; it shards the attention heads, dense MLPs and vocabulary, with sequence parallelism elsewhere"),
@@ -219,9 +219,9 @@ const Setting SETTINGS[] = {
     MODEL_REAL(latent_norm_eps, "1e-6", 1e-30, 1, MLA, "epsilon of MLA's two latent norms; for GLM models the default is rms_norm_eps"),
     MODEL_REAL(initializer_range, "0.02", 0, 1e38, ABOVE_MIN, "standard deviation of the initial matrices"),
     MODEL_INTEGER(num_attention_heads, "64", 1, HEADS, MODEL_SIZE, "attention heads"),
-    MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, MODEL_SIZE | OPTIONAL | GQA | ALWAYS_READ, "key-value heads of grouped-query attention (GQA); null, or in MLA, as many as num_attention_heads"),
+    MODEL_INTEGER(num_key_value_heads, NULL, 1, HEADS, MODEL_SIZE | OPTIONAL | GQA | ALWAYS_READ, "key-value heads of grouped-query attention (GQA); null means num_attention_heads, which is also the only value that MLA allows"),
     MODEL_INTEGER(head_dim, NULL, 2, HEAD_WIDTH, MODEL_SIZE | OPTIONAL | GQA, "width of a GQA head; null for hidden_size / num_attention_heads"),
-    MODEL_FLAG(attention_bias, "false", FOR_TYPES(GQA_TYPES & ~TYPE_BIT(QWEN2)) | ALWAYS_READ, "GQA's projections have biases, except for o_proj in glm4_moe; qwen2 always has them on q_proj, k_proj and v_proj"),
+    MODEL_FLAG(attention_bias, "false", FOR_TYPES(GQA_TYPES & ~TYPE_BIT(QWEN2)) | ALWAYS_READ, "adds biases to GQA's q_proj, k_proj, v_proj and o_proj; in glm4_moe, o_proj gets none; qwen2 ignores this key, and always has biases on q_proj, k_proj and v_proj"),
     MODEL_FLAG(use_qk_norm, "false", ONLY(GLM4_MOE), "in glm4_moe, an RMSNorm is applied to each query head and key head; qwen3 and qwen3_moe always have these norms"),
     MODEL_INTEGER(q_lora_rank, "2048", 1, HEAD_WIDTH, MODEL_SIZE | OPTIONAL | MLA, "width of the query latent; null for none"),
     MODEL_INTEGER(kv_lora_rank, "512", 1, HEAD_WIDTH, MODEL_SIZE | MLA, "width of the key-value latent"),
@@ -253,18 +253,18 @@ const Setting SETTINGS[] = {
     {"model.eos_token_id", SETTING_INTEGERS, AT(model.eos_token_id), NULL, "the end-of-sequence tokens, which are saved with the model", 0, 0, 1e12, NULL},
     CHOICE("model.scoring_func", model.scoring_func, "sigmoid", "sigmoid|softmax", DEEPSEEK_MOE, "the function that turns the router's logits into scores"),
     CHOICE("model.topk_method", model.topk_method, "noaux_tc", "noaux_tc|greedy|group_limited_greedy", DEEPSEEK_MOE, "how the router selects experts; only noaux_tc has an expert bias"),
-    MODEL_REAL(aux_loss_alpha, "0", 0, 1e6, INPUT_ONLY | MOE, "the weight used if loss.balance is not set; for DeepSeek-V3 and its descendants the default is 1e-4, and for qwen3_moe, which calls it router_aux_loss_coef, 1e-3"),
+    MODEL_REAL(aux_loss_alpha, "0", 0, 1e6, INPUT_ONLY | MOE, "the weight of the load-balancing loss if loss.balance is not set; the default is 1e-4 for DeepSeek-V3 and its descendants, and 1e-3 for qwen3_moe, whose config calls it router_aux_loss_coef"),
     FIXED("model.seq_aux", "true", INPUT_ONLY | MOE, "the balance loss is sequence-wise"),
     FIXED("model.moe_router_dtype", "float32", INPUT_ONLY | MOE, "the data type in which the router computes"),
     FIXED("model.moe_layer_freq", "1", INPUT_ONLY | MOE, "every layer after the first dense layers is MoE; use mlp_layer_types for other patterns"),
     FIXED("model.hidden_act", "silu|swish", INPUT_ONLY, "the activation function of the gated MLPs"),
     FIXED("model.attention_dropout", "0", INPUT_ONLY, "there is no dropout"),
     FIXED("model.is_causal", "true", INPUT_ONLY, "no token attends to a later one"),
-    MODEL_INTEGER(sliding_window, NULL, 1, 1e12, OPTIONAL | INPUT_ONLY, "a model is refused if any layer uses a window that is shorter than max_position_embeddings"),
+    MODEL_INTEGER(sliding_window, NULL, 1, 1e12, OPTIONAL | INPUT_ONLY, "size of the sliding attention window, which is not supported: a model is refused if any layer uses a window that is shorter than max_position_embeddings"),
     MODEL_FLAG(use_sliding_window, "true", INPUT_ONLY, "whether sliding_window is used; for Qwen's types the default is false"),
     MODEL_INTEGER(max_window_layers, "28", 0, 1e12, INPUT_ONLY | FOR_TYPES(TYPE_BIT(QWEN2) | TYPE_BIT(QWEN3)), "in qwen2 and qwen3, the number of first layers that do not use sliding_window"),
     PLAIN(SETTING_TEXTS, "model.layer_types", model.layer_types, NULL, INPUT_ONLY, "each layer's kind of attention; sliding windows and linear attention are refused"),
-    FIXED("model.attention_chunk_size", NULL, INPUT_ONLY, "attention has no chunks"),
+    FIXED("model.attention_chunk_size", NULL, INPUT_ONLY, "chunked attention is not supported"),
     FIXED("model.per_layer_config", NULL, INPUT_ONLY, "all layers have the same sizes"),
     FIXED("model.configuration_files", NULL, INPUT_ONLY, "no other file replaces config.json"),
     CHOICE("model.rope_parameters.rope_type", model.rope_type, "default", "default|yarn|linear|llama3", 0, "the type of RoPE scaling; MLA supports only yarn; the section may also be called rope_scaling"),
@@ -284,4 +284,4 @@ const Setting SETTINGS[] = {
 };
 // clang-format on
 
-_Static_assert(COUNT_OF(SETTINGS) <= MAX_SETTINGS, "a Recipe keeps the source of each");
+_Static_assert(COUNT_OF(SETTINGS) <= MAX_SETTINGS, "a Recipe stores the source of each setting");

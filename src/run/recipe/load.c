@@ -161,11 +161,11 @@ static bool check_keys(const Entries *entries, bool of_config, const Notes *note
 static void record_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
-        const char *need = recipe_missing_prerequisite(recipe, s);
+        const char *reason = recipe_missing_prerequisite(recipe, s);
         recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
         recipe->is_unset[s - SETTINGS] = !entry || !entry->values.count;
-        if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && need)
-            note(notes, "%s: %s has no effect without %s", entry->origin, s->key, need);
+        if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && reason)
+            note(notes, "%s: %s has no effect %s", entry->origin, s->key, reason);
     }
 }
 
