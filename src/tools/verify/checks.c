@@ -229,7 +229,7 @@ static bool check_loads(const Card *card, const StringList *settings, const Note
          fail_input(error, "a tuning run needs train.steps to be above %d", TIMED_STEPS));
     for (const Setting *s = SETTINGS; ok && s->key; s++) {
         if (recipe_pins(&recipe, s->key) && recipe_missing_prerequisite(&recipe, s))
-            note(notes, "%s has no effect without %s", s->key,
+            note(notes, "%s has no effect %s", s->key,
                  recipe_missing_prerequisite(&recipe, s));
     }
     recipe_free(&recipe);
