@@ -14,6 +14,8 @@ void defaults_add_fine_tuning(Entries *entries, bool resumes_lora);
 // defaults to the earlier run's. This keeps data that it trained on out of the validation set.
 void defaults_inherit_validation_split(Entries *entries, const Notes *notes);
 
-// Giving data.path on top of a benchmark recipe turns off mock data and forced balance, and turns
-// on checkpoints. A resumed run that already had a data.path keeps its values from `stored`.
+// A benchmark recipe has mock data, forced expert balance and no checkpoints. If a
+// higher-precedence source gives data.path, the user wants real training, so those three settings
+// return to their defaults. A resumed run that already had a data.path keeps its values from
+// `stored`.
 void defaults_undo_benchmark(Entries *entries, const Entries *stored, const Notes *notes);

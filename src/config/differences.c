@@ -22,6 +22,8 @@ static const Setting *difference_setting(const char *item) {
     const bool takes_words = setting && setting->kind != SETTING_INTEGER &&
                              setting->kind != SETTING_REAL && setting->kind != SETTING_FLAG &&
                              setting->kind != SETTING_CHOICE;
+    // A number, flag or choice is a single word. If more words follow, the item is the user's own
+    // sentence.
     return !was || (!takes_words && strchr(was + strlen(WAS), ' ')) ? NULL : setting;
 }
 
@@ -57,6 +59,8 @@ static bool names_a_model(const Recipe *recipe) {
                                 : recipe->model_weights != NULL;
 }
 
+// Records the config's value of a model setting that the user has overridden. Raising a size does
+// not count as a difference.
 static void add_model_difference(Recipe *recipe, const Entries *entries, const Setting *s) {
     const Entry *entry = entries_find_up_to(entries, s->key, SOURCE_MODEL_CONFIG);
     const char *text = entry ? entry_scalar(entry) : s->default_text;
@@ -108,7 +112,8 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     *items = kept;
 }
 
-// Skips LoRA, and the balance loss in fine-tuning, since there these losses are off by default.
+// With LoRA these losses are off by default, and so is the balance loss in any fine-tuning. Turning
+// them off in those cases does not count as a difference.
 void differences_add_losses_off(StringList *items, const Recipe *r) {
     const struct {
         const char *key;

@@ -62,7 +62,8 @@ typedef struct {
     double warmup_lr;
 } IndexerSettings;
 
-// Groups of matrices for LoRA. LORA_TARGET_CHOICES lists these groups, then individual matrices.
+// Groups of matrices for LoRA. LORA_TARGET_CHOICES lists these groups first, in this order, and
+// then the names of individual matrices.
 typedef enum { LORA_ATTENTION, LORA_MLP, LORA_EXPERTS, LORA_GROUPS } LoraGroup;
 
 #define LORA_TARGET_CHOICES                                                                      \

@@ -53,8 +53,9 @@ void entries_add_copy(Entries *entries, const Entry *entry, Source source);
 // Takes ownership of `key` and `origin`.
 Entry *entries_append(Entries *entries, char *key, Source source, char *origin);
 
-// Ignores letter case. A layout search compares millions of keys, so the first letter is tested
-// first.
+// Compares two keys, ignoring letter case. The planner's search for a parallel layout compares
+// millions of keys, so the first letters are compared before the call. Setting the bit of ' ' makes
+// an ASCII letter lowercase.
 static inline bool is_same_key(const char *a, const char *b) {
     return (*a | ' ') == (*b | ' ') && strcasecmp(a, b) == 0;
 }
@@ -63,6 +64,7 @@ static inline bool is_same_key(const char *a, const char *b) {
 const char *name_in_section(const char *key, const char *section);
 
 // Returns the key's entry from the source with the highest precedence, or NULL.
+// entries_find_up_to() ignores the sources with a higher precedence than `latest`.
 const Entry *entries_find(const Entries *entries, const char *key);
 const Entry *entries_find_up_to(const Entries *entries, const char *key, Source latest);
 

@@ -34,7 +34,7 @@ bool hub_name_parse(HubName *name, const char *text) {
     *name = (HubName){0};
     memcpy(name->repository, text, length);
     memcpy(name->revision, revision, strlen(revision) + 1);
-    // The cache writes the slash as "--", so the hub forbids "--" in names.
+    // The hub forbids "--" in names, because its cache writes the slash as "--" in folder names.
     return count_parts(name->repository, ".-") == 2 && !strstr(name->repository, "--") &&
            !strstr(text, "..") && count_parts(revision, ".-+=") > 0;
 }

@@ -6,9 +6,10 @@
 #include "base/file.h"
 
 // Finds the document `name`, and returns its path or built-in name, which the caller frees. `child`
-// is the file that extends it, or NULL. If the user's own document of that name is `child` itself,
-// it is skipped, so a user's h100 can extend the built-in h100. `*shipped` points to the child on
-// entry and to the result on return, and is NULL for a document that is not built in.
+// is the document whose `extends:` names it, or NULL. A document never resolves to itself among the
+// user's own documents, so a user's hardware profile h100 can extend the built-in h100. On entry,
+// `*shipped` is the child's built-in file, and on return it is the result's. It is NULL for a
+// document that is not built in.
 static char *locate(const ConfigLibrary *library, const char *child, const char *name,
                     const ShippedFile **shipped) {
     const bool may_be_file = !*shipped; // built-in documents extend only each other

@@ -15,7 +15,8 @@ typedef struct {
     char *(*own_file)(const char *name);
 } ConfigLibrary;
 
-// Appends the document as SOURCE_RECIPE, and its base documents as earlier sources. A name is
-// looked up as a file, then among the user's own documents, and then among the built-in ones.
+// Appends the document as SOURCE_RECIPE, and each document that it extends with a lower precedence.
+// A name is looked up as a file, then among the user's own documents, and then among the built-in
+// ones.
 bool config_library_read(const ConfigLibrary *library, Entries *entries, const char *name,
                          Error *error);

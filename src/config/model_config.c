@@ -6,24 +6,28 @@
 #include "base/text.h"
 
 // Returns the highest-precedence source that sets any of the NULL-terminated `keys`, or -1.
-static int latest_source(const Entries *entries, const char *const *keys) {
-    int latest = -1;
+static int highest_source(const Entries *entries, const char *const *keys) {
+    int highest = -1;
     for (; *keys; keys++) {
         const Entry *entry = entries_find(entries, *keys);
-        if (entry && entry->values.count && (int)entry->source > latest)
-            latest = (int)entry->source;
+        if (entry && entry->values.count && (int)entry->source > highest)
+            highest = (int)entry->source;
     }
-    return latest;
+    return highest;
 }
 
-#define LATEST(entries, ...) latest_source(entries, (const char *const[]){__VA_ARGS__, NULL})
+#define HIGHEST_SOURCE(entries, ...) \
+    highest_source(entries, (const char *const[]){__VA_ARGS__, NULL})
 
+// A rule computes one item of a per-layer list, such as mlp_layer_types, from scalar keys such as
+// first_k_dense_replace.
 typedef int64_t LayerRule(const ModelConfig *model, int64_t layer);
 
 static int64_t mlp_by_count(const ModelConfig *model, int64_t layer) {
     return layer < model->first_k_dense_replace ? MLP_DENSE : MLP_SPARSE;
 }
 
+// In qwen3_moe, every decoder_sparse_step-th layer is MoE, unless mlp_only_layers lists it.
 static int64_t mlp_by_period(const ModelConfig *model, int64_t layer) {
     return (layer + 1) % model->decoder_sparse_step ||
                    integer_list_has(&model->mlp_only_layers, layer)
@@ -31,6 +35,8 @@ static int64_t mlp_by_period(const ModelConfig *model, int64_t layer) {
                : MLP_SPARSE;
 }
 
+// The first index_skip_topk_offset layers each have their own indexer. After them, every
+// index_topk_freq-th layer has one.
 static int64_t indexer_by_period(const ModelConfig *model, int64_t layer) {
     const int64_t place = max_i64(layer + 1 - model->index_skip_topk_offset, 0);
     return place % model->index_topk_freq == 0 ? INDEXER_FULL : INDEXER_SHARED;
@@ -60,7 +66,7 @@ static bool resolve_layers(const ModelConfig *model, IntegerList *list, const ch
     return true;
 }
 
-static bool read_pattern(ModelConfig *model, Error *error) {
+static bool read_indexer_pattern(ModelConfig *model, Error *error) {
     const char *pattern = model->index_topk_pattern;
     IntegerList *types = &model->indexer_types;
     if (pattern[strspn(pattern, "FSfs")])
@@ -75,20 +81,21 @@ static bool read_pattern(ModelConfig *model, Error *error) {
 }
 
 static bool resolve_indexer_types(ModelConfig *model, const Entries *entries, Error *error) {
-    int list_source = LATEST(entries, "model.indexer_types");
-    const int pattern_source = LATEST(entries, "model.index_topk_pattern");
+    int list_source = HIGHEST_SOURCE(entries, "model.indexer_types");
+    const int pattern_source = HIGHEST_SOURCE(entries, "model.index_topk_pattern");
     const bool by_pattern = pattern_source > list_source;
     if (pattern_source == list_source && list_source > SOURCE_MODEL_CONFIG)
         return fail_input(error, "give model.indexer_types or model.index_topk_pattern, not both");
     if (by_pattern) {
         list_source = pattern_source;
-        if (!read_pattern(model, error))
+        if (!read_indexer_pattern(model, error))
             return false;
     }
     return resolve_layers(
                model, &model->indexer_types, by_pattern ? "index_topk_pattern" : "indexer_types",
                indexer_by_period, list_source,
-               LATEST(entries, "model.index_topk_freq", "model.index_skip_topk_offset"), error) &&
+               HIGHEST_SOURCE(entries, "model.index_topk_freq", "model.index_skip_topk_offset"),
+               error) &&
            (model->indexer_types.items[0] == INDEXER_FULL ||
             fail_input(error, "model.indexer_types: layer 0 must be full, as it has no earlier "
                               "indexer to share"));
@@ -107,7 +114,9 @@ static void resolve_indexer(ModelConfig *model, const Entries *entries, Error *p
                            (long long)model->index_head_dim, (long long)model->qk_rope_head_dim);
 }
 
-// Overrides the keys that the model type does not have, so that the engine need not know the type.
+// Gives neutral values to the MoE settings that the model type does not have, such as one expert
+// group, or no experts in a dense model. The engine can then read these fields without checking the
+// model type.
 static void clear_unused_routing(ModelConfig *model) {
     if (model_type_is_among(model->model_type, DEEPSEEK_MOE_TYPES))
         return;
@@ -139,12 +148,13 @@ static void resolve_routing(ModelConfig *model, const Entries *entries, const No
             "model.norm_topk_prob must be false for deepseek_v2: transformers ignores it there");
     const bool by_period = model->model_type == QWEN3_MOE;
     Error problem;
-    if (!resolve_layers(
-            model, &model->mlp_layer_types, "mlp_layer_types",
-            by_period ? mlp_by_period : mlp_by_count, LATEST(entries, "model.mlp_layer_types"),
-            by_period ? LATEST(entries, "model.decoder_sparse_step", "model.mlp_only_layers")
-                      : LATEST(entries, "model.first_k_dense_replace"),
-            &problem))
+    if (!resolve_layers(model, &model->mlp_layer_types, "mlp_layer_types",
+                        by_period ? mlp_by_period : mlp_by_count,
+                        HIGHEST_SOURCE(entries, "model.mlp_layer_types"),
+                        by_period ? HIGHEST_SOURCE(entries, "model.decoder_sparse_step",
+                                                   "model.mlp_only_layers")
+                                  : HIGHEST_SOURCE(entries, "model.first_k_dense_replace"),
+                        &problem))
         problems_add(problems, &problem);
 }
 
@@ -168,18 +178,20 @@ static void resolve_rope(ModelConfig *model, Error *problems) {
                                      "and a larger high_freq_factor");
 }
 
-// A redundant key must match its input keys, unless a higher-precedence source set an input.
+// In MLA, num_key_value_heads and qk_head_dim follow from other keys, and must agree with them. The
+// check is skipped if a higher-precedence source changed one of those other keys, as when the
+// command line overrides the num_attention_heads of a config.json.
 static void check_redundant_keys(const ModelConfig *m, const Entries *entries, Error *problems) {
     if (m->num_key_value_heads && m->num_key_value_heads != m->num_attention_heads &&
-        LATEST(entries, "model.num_key_value_heads") >=
-            LATEST(entries, "model.num_attention_heads"))
+        HIGHEST_SOURCE(entries, "model.num_key_value_heads") >=
+            HIGHEST_SOURCE(entries, "model.num_attention_heads"))
         problems_add_input(
             problems,
             "model.num_key_value_heads (%lld) must equal num_attention_heads (%lld) in MLA",
             (long long)m->num_key_value_heads, (long long)m->num_attention_heads);
     if (m->qk_head_dim && m->qk_head_dim != m->qk_nope_head_dim + m->qk_rope_head_dim &&
-        LATEST(entries, "model.qk_head_dim") >=
-            LATEST(entries, "model.qk_nope_head_dim", "model.qk_rope_head_dim"))
+        HIGHEST_SOURCE(entries, "model.qk_head_dim") >=
+            HIGHEST_SOURCE(entries, "model.qk_nope_head_dim", "model.qk_rope_head_dim"))
         problems_add_input(problems,
                            "model.qk_head_dim (%lld) must be qk_nope_head_dim + qk_rope_head_dim",
                            (long long)m->qk_head_dim);
@@ -209,7 +221,7 @@ static void resolve_gqa(ModelConfig *m, Error *problems) {
     m->use_qk_norm = type == GLM4_MOE ? m->use_qk_norm : model_type_is_among(type, QWEN3_TYPES);
     if (!m->num_key_value_heads)
         m->num_key_value_heads = m->num_attention_heads;
-    if (m->head_dim < 2) // null
+    if (m->head_dim < 2) // a null head_dim is stored as 1
         m->head_dim = m->hidden_size / m->num_attention_heads;
     m->rotary_dim = (int64_t)((double)m->head_dim * m->partial_rotary_factor);
     if (m->num_attention_heads % m->num_key_value_heads)
@@ -223,10 +235,14 @@ static void resolve_gqa(ModelConfig *m, Error *problems) {
                            (long long)m->head_dim, (long long)m->rotary_dim);
 }
 
-// Many configs give a sliding_window that no layer uses, or one that spans the whole context.
+// Refuses a model in which any layer has something other than full or DSA attention. Many configs
+// have a sliding_window that changes nothing, because no layer uses it or it spans the whole
+// context, and those are accepted.
 static void check_full_attention(const ModelConfig *m, Error *problems) {
     static const char *const SUPPORTED[] = {"full_attention", "attention", "indexed_attention",
                                             "deepseek_sparse_attention", NULL};
+    // In qwen2 and qwen3, layer_types says which layers use the window. Without that list, the
+    // layers after the first max_window_layers use it. In other types, all layers do.
     const bool is_per_layer = m->model_type == QWEN2 || m->model_type == QWEN3;
     const bool has_window = m->use_sliding_window && m->sliding_window &&
                             m->sliding_window < m->max_position_embeddings;

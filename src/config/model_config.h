@@ -11,7 +11,7 @@ typedef enum { TOPK_NOAUX_TC, TOPK_GREEDY, TOPK_GROUP_LIMITED_GREEDY } TopkMetho
 typedef enum { INDEXER_FULL, INDEXER_SHARED } IndexerType;
 typedef enum { MLP_DENSE, MLP_SPARSE } MlpType;
 
-// A negative value means that the key is absent.
+// The RoPE scaling keys. An absent key is stored as its minimum minus 1, which is 0 or less.
 typedef struct {
     double factor;
     int64_t original_max_position_embeddings;                              // yarn and llama3
@@ -31,14 +31,14 @@ typedef struct {
     int64_t num_attention_heads, num_key_value_heads;
 
     int64_t head_dim;
-    bool attention_bias;   // the key, whose meaning depends on the model type
-    bool qkv_bias, o_bias; // whether q_proj, k_proj and v_proj have biases, and whether o_proj has
+    bool attention_bias;   // as in config.json; with the model type, it decides the next two
+    bool qkv_bias, o_bias; // biases on q_proj, k_proj and v_proj, and a bias on o_proj
     bool use_qk_norm;      // an RMSNorm on each query head and key head, before RoPE
 
     int64_t kv_lora_rank;
     int64_t q_lora_rank; // 0 if queries are not compressed
     int64_t qk_nope_head_dim, qk_rope_head_dim, v_head_dim;
-    int64_t qk_head_dim; // only checked for consistency
+    int64_t qk_head_dim; // unused, but must equal qk_nope_head_dim + qk_rope_head_dim
 
     int64_t rotary_dim; // RoPE rotates the first rotary_dim columns of a GQA head
     double rope_theta, partial_rotary_factor;

@@ -36,14 +36,16 @@ const char *const IGNORED_MODEL_KEYS[] = {
     NULL,
 };
 
-// A null or empty value counts as absent, so an alias or the default applies.
+// Returns the value of `key`, or NULL if it is absent, null or an empty object. In all three cases,
+// an alias of the key or its default then applies.
 static json_t *given(const json_t *object, const char *key) {
     json_t *value = json_object_get(object, key);
     return json_is_null(value) || (json_is_object(value) && !json_object_size(value)) ? NULL
                                                                                       : value;
 }
 
-// No setting takes an object, so a non-empty object becomes a string that fails validation.
+// Stores `value` under `key`, unless it is NULL or an empty object. No setting accepts an object,
+// so any other object is stored as the string "{...}", which validation later refuses.
 static void put(json_t *settings, const char *key, json_t *value) {
     if (json_object_size(value))
         json_object_set_new(settings, key, json_string("{...}"));
@@ -51,7 +53,8 @@ static void put(json_t *settings, const char *key, json_t *value) {
         json_object_set(settings, key, value);
 }
 
-// Returns the setting's key in a config.json, or NULL. Unlike a recipe's key, it is case-sensitive.
+// Returns the name that a setting directly inside `section` has in a config.json, or NULL if it has
+// none. Keys in a config.json are case-sensitive, whereas keys in a recipe are not.
 static const char *name_in_config(const Setting *s, const char *section) {
     const char *name = name_in_section(s->key, section);
     return name && !strchr(name, '.') && strcmp(name, "config") != 0 && strcmp(name, "weights") != 0
@@ -88,9 +91,12 @@ static json_t *rope_settings(const json_t *config, ModelType type) {
     const char *key;
     json_t *value;
     json_object_foreach (section, key, value) {
-        if (json_object_size(value)) // parameters for one type of layer
+        // A nested object gives one type of layer its own RoPE, which Moxie does not support.
+        // Storing the object as rope_type makes validation refuse it.
+        if (json_object_size(value))
             put(rope, "rope_type", value);
     }
+    // transformers uses the default for a beta_fast or beta_slow that is null or 0.
     for (const char *const *beta = (const char *[]){"beta_fast", "beta_slow", NULL}; *beta;
          beta++) {
         const json_t *number = given(rope, *beta);
@@ -100,6 +106,8 @@ static json_t *rope_settings(const json_t *config, ModelType type) {
     return rope;
 }
 
+// Reads the other names that transformers accepts for a setting, which depend on the model type. A
+// later put() overrides an earlier one.
 static void put_aliases(json_t *settings, const json_t *config, ModelType type) {
     if (!model_type_is_among(type, MOE_TYPES))
         return;
@@ -124,8 +132,10 @@ static void put_aliases(json_t *settings, const json_t *config, ModelType type) 
     }
 }
 
-// GLM's publisher, Megatron and Moxie all write topk_method, but transformers' GLM classes do not.
-// So if transformers wrote a config without that key, the model was created in transformers.
+// Whether the model was created in transformers, and so was trained with TRANSFORMERS_LATENT_EPS.
+// The configs from GLM's publisher, Megatron and Moxie all have topk_method, but transformers' GLM
+// classes do not write that key. A config that transformers saved without it cannot have come from
+// one of the others.
 static bool began_in_transformers(const json_t *config) {
     return given(config, "transformers_version") && !given(config, "topk_method");
 }
@@ -146,7 +156,7 @@ json_t *config_settings(const json_t *config, ModelType type) {
     put_section(settings, config, "model", type);
     put_aliases(settings, config, type);
     json_object_set_new(settings, "rope_parameters", rope_settings(config, type));
-    if (json_get_integer(settings, "pad_token_id") < 0) // how early Llama configs say "none"
+    if (json_get_integer(settings, "pad_token_id") < 0) // early Llama configs use -1 for none
         json_object_del(settings, "pad_token_id");
     for (size_t i = 0; i < COUNT_OF(FALSE_IF_NULL); i++) {
         if (json_is_null(json_object_get(settings, FALSE_IF_NULL[i])))
@@ -244,8 +254,8 @@ static void add_preset(Entries *entries, const ShippedFile *preset) {
     entries_merge(entries, &own, extends);
 }
 
-// A quantization_config may list every tensor's name, so the file size limit is generous compared
-// with the limit on the number of values.
+// The file may be 16 MiB, which is generous for the limit on its number of values, because a
+// quantization_config may list the long name of every tensor.
 json_t *config_json_read(const char *path, Error *error) {
     char *text = text_read(path, 16 << 20, error);
     json_t *config = text ? json_object_parse(text, path, 4 << 20, error) : NULL;
@@ -313,9 +323,11 @@ bool model_config_read(Entries *entries, const char *name, Error *error) {
     return ok;
 }
 
-// transformers ignores these keys, while other frameworks honor them. So if a config.json's value
-// differs from the one that transformers uses, it is unclear how the weights were trained.
-static void check_readers_agree(const ModelConfig *m, const Entries *entries, Error *problems) {
+// transformers ignores the four keys below and hard-codes their values, while other frameworks
+// honor them. If a config.json has a value other than the hard-coded one, it is unclear which value
+// the weights were trained with, so the user must choose.
+static void check_keys_that_transformers_ignores(const ModelConfig *m, const Entries *entries,
+                                                 Error *problems) {
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
     const ModelConfig read = model_as_transformers_reads(m);
     const struct {
@@ -343,12 +355,13 @@ static void check_readers_agree(const ModelConfig *m, const Entries *entries, Er
 bool model_config_resolve(ModelConfig *model, const Entries *entries, const Notes *notes,
                           Error *error) {
     Error problems = {0};
-    check_readers_agree(model, entries, &problems);
+    check_keys_that_transformers_ignores(model, entries, &problems);
     model_config_derive(model, entries, notes, &problems);
     return problems_check(&problems, error);
 }
 
-// Skips the shape checks if one of their inputs is invalid, so that its error is not repeated.
+// The shape checks read the model's integers, flags, lists and RoPE numbers. If one of those is
+// invalid, the checks are skipped, since they would only report the same mistake in other words.
 void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *error) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
@@ -359,6 +372,6 @@ void model_config_add_problems(Recipe *recipe, const Entries *entries, Error *er
         if (entry && is_used && !setting_assign(s, recipe, entry, &(Error){0}))
             return;
     }
-    check_readers_agree(&recipe->model, entries, error);
+    check_keys_that_transformers_ignores(&recipe->model, entries, error);
     model_config_derive(&recipe->model, entries, NULL, error);
 }

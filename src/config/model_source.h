@@ -4,8 +4,8 @@
 
 #include "config/recipe.h"
 
-// Returns the text_config of a wrapper whose text model Moxie supports (kimi_k25), and otherwise
-// `config` itself, which may be NULL. The reference is borrowed.
+// Returns the config of the text model. For a multimodal model of type kimi_k25, that is its
+// text_config. For any other, it is `config` itself, which may be NULL. The reference is borrowed.
 json_t *config_text_model(json_t *config);
 
 // Returns a new object with the config's keys that are settings, named as in the settings table.

@@ -1,7 +1,9 @@
 #include "config/model_types.h"
 
-// These are transformers' defaults, except for aux_loss_alpha: DeepSeek-V3 was trained with this
-// balance loss weight, although its config.json leaves it out.
+// The defaults in this file are those of transformers' config classes. One exception is
+// aux_loss_alpha, the weight of the load-balancing loss: DeepSeek-V3 was trained with 1e-4,
+// although its config.json leaves the key out. The others are the token ids and the number of MTP
+// layers, which default to none in Moxie.
 #define DEEPSEEK_V3_DEFAULTS                                                                   \
     "vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_hidden_layers: 61, " \
     "num_attention_heads: 128, q_lora_rank: 1536, qk_nope_head_dim: 128, v_head_dim: 128, "    \

@@ -23,7 +23,7 @@ typedef enum {
     "glm_moe_dsa|deepseek_v32|deepseek_v3|kimi_k2|glm4_moe_lite|deepseek_v2|glm4_moe|llama|" \
     "qwen2|qwen3|qwen3_moe"
 
-// A set of types has one bit for each ModelType.
+// A set of model types is a bit mask, with one bit for each ModelType.
 #define TYPE_BIT(type) (1 << (type))
 
 enum {
@@ -33,7 +33,8 @@ enum {
     QWEN3_TYPES = TYPE_BIT(QWEN3) | TYPE_BIT(QWEN3_MOE),
     QWEN_TYPES = TYPE_BIT(QWEN2) | QWEN3_TYPES,
     GQA_TYPES = TYPE_BIT(GLM4_MOE) | TYPE_BIT(LLAMA) | QWEN_TYPES,
-    // These have DeepSeek's keys for shared experts, expert groups and multi-token prediction.
+    // These types have DeepSeek's keys for shared experts, expert groups and multi-token
+    // prediction.
     DEEPSEEK_MOE_TYPES = MLA_TYPES | TYPE_BIT(GLM4_MOE),
     MOE_TYPES = DEEPSEEK_MOE_TYPES | TYPE_BIT(QWEN3_MOE),
 };
@@ -44,7 +45,7 @@ static inline bool model_type_is_among(ModelType type, unsigned types) {
 
 typedef struct {
     const char *class_name; // transformers' class, without "ForCausalLM"
-    const char *defaults;   // as a YAML mapping, where they differ from the settings table's
+    const char *defaults;   // a YAML mapping of the defaults that differ from settings_table.c
 } ModelTypeInfo;
 
 extern const ModelTypeInfo MODEL_TYPES[MODEL_TYPE_COUNT];

@@ -145,8 +145,8 @@ bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
 // commands that do not train.
 void recipe_leave_out_default_losses(Recipe *recipe);
 
-// Whether the MTP layers of model.weights are trained only because that is the default. The weights
-// may turn out to have no such layers.
+// Whether the recipe fine-tunes MTP layers by default, with neither loss.mtp nor mtp.depth set. In
+// that case it is not an error if model.weights turns out to have no MTP layers.
 bool recipe_tunes_mtp_by_default(const Recipe *recipe);
 
 // Warns if train.steps ends during the learning-rate warm-up or before DSA's sparse phase. Loading
@@ -184,7 +184,8 @@ extern const char RUN_RECIPE_HEADING[];
 // YAML that loads to the same recipe without the model's config file. The caller frees it.
 char *recipe_to_yaml(const Recipe *recipe);
 
-// The YAML for the nodes of a launched job, without the defaults that the nodes resolve themselves.
+// The YAML for the nodes of a launched job. It leaves out the defaults that the nodes resolve
+// themselves.
 char *recipe_to_node_yaml(const Recipe *recipe);
 
 // The YAML with only the settings that a recipe or the command line gave.

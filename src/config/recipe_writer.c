@@ -15,7 +15,7 @@ static bool is_null(const Recipe *recipe, const Setting *s) {
     return empty;
 }
 
-static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
+static bool has_default_value(const Recipe *recipe, const Setting *s) {
     char *value = setting_describe(s, recipe);
     const bool same = strcmp(value, s->default_text ? s->default_text : "null") == 0;
     free(value);
@@ -25,7 +25,7 @@ static bool has_fallback_value(const Recipe *recipe, const Setting *s) {
 // Whether the resolved recipe includes the setting. Checkpoint settings are included even while
 // checkpoints are turned off, in case they are turned on again.
 static bool is_in_resolved_form(const void *recipe, const Setting *s) {
-    if (s->flags & WITH_CHECKPOINTS && !has_fallback_value(recipe, s))
+    if (s->flags & WITH_CHECKPOINTS && !has_default_value(recipe, s))
         return true;
     return !(s->flags & INPUT_ONLY) && !recipe_missing_prerequisite(recipe, s) &&
            !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
@@ -45,14 +45,14 @@ static bool is_sent_to_nodes(const void *context, const Setting *s) {
     if (recipe_gives(recipe, s->key))
         return is_in_resolved_form(recipe, s) || s->flags & FOR_NODES;
     if (strcmp(s->key, "lora.alpha") == 0 || strcmp(s->key, "lora.targets") == 0)
-        return false; // they may come from a PEFT adapter
+        return false; // the nodes may take these from a PEFT adapter in model.weights
     for (size_t i = 0; i < COUNT_OF(RESOLVED_BY_NODES); i++) {
         if (name_in_section(s->key, RESOLVED_BY_NODES[i]))
             return false;
     }
     return is_in_resolved_form(recipe, s) &&
            (name_in_section(s->key, "model") || strcmp(s->key, "version") == 0 ||
-            !has_fallback_value(recipe, s));
+            !has_default_value(recipe, s));
 }
 
 static char *standalone_yaml(const Recipe *recipe,
@@ -81,8 +81,9 @@ char *recipe_to_node_yaml(const Recipe *recipe) {
     return text;
 }
 
-// Within one file no key overrides another. So a per-layer list is written without the keys that
-// generate it, and redundant keys are left out, since they could contradict the other values.
+// Whether recipe_to_short_yaml() includes the setting. The keys of one file all have the same
+// precedence, so two that contradict each other are an error. To avoid that, a per-layer list is
+// written without the keys that would generate it, and qk_head_dim is left out.
 static bool is_in_short_form(const void *context, const Setting *s) {
     const Recipe *r = context;
     const bool lists_indexers = recipe_gives(r, "model.indexer_types"),

@@ -9,14 +9,15 @@
 #include "config/shipped.h"
 #include "config/stored_run.h"
 
-// A scheduled job without `out` gets a new folder, so it must not resume a run in the default
+// A Slurm or GKE job without `out` gets a new folder, so it must not resume a run in the default
 // folder.
 static bool is_scheduled_without_out(const Entries *entries, int ranks) {
     const char *target = entry_scalar(entries_find(entries, "launch.target"));
     return !ranks && target && strcasecmp(target, "local") != 0 && !entries_find(entries, "out");
 }
 
-// A run that never saves checkpoints is not resumed, so only rank 0 needs to see its folder.
+// A run that never saves checkpoints is treated as absent. It cannot be resumed, and ignoring it
+// gives all ranks the same settings even if only rank 0 can see its folder.
 Resume resume_open(const Entries *entries, int ranks) {
     Resume resume = {.ranks = ranks};
     char *out = stored_run_folder(entries), *checkpoints = string_format("%s/checkpoints", out),
@@ -91,9 +92,10 @@ static bool is_from_command_line(const Entries *entries, const Entry *entry) {
             string_list_has(&launched->values, setting_find(SETTINGS, entry->key)->key));
 }
 
-// Returns whether the value stored by an earlier release, which wrote no `superseded` list,
-// overrides `entry`. It does if `entry` is from a source that may change between releases: a model
-// config, a built-in recipe or a launcher's copy. The model and precision must still match.
+// A run from an earlier release has no `superseded` list, so this decides whether its stored value
+// overrides `entry`. The stored value wins if `entry` comes from a model config, a shipped recipe
+// or the recipe that `moxie launch` wrote, because those may change between releases. It never wins
+// for paths, the precision, or the model's type and shape, so a change to those is still detected.
 static bool older_run_keeps(const Entries *entries, const Setting *setting, const Entry *entry) {
     if (setting->flags & (MODEL_SIZE | MODEL_PATTERN) || setting->kind == SETTING_PATH ||
         setting->kind == SETTING_PATHS || strcmp(setting->key, "model.model_type") == 0 ||
@@ -103,6 +105,7 @@ static bool older_run_keeps(const Entries *entries, const Setting *setting, cons
            (entries_find(entries, "launch.command_line") && !(setting->flags & MAY_CHANGE));
 }
 
+// Whether `entry` should override the stored run's value. resume.h describes the rules.
 static bool is_given_again(const Resume *resume, const Entries *entries, const Entry *entry) {
     if (!entry || entry->source == SOURCE_MODEL_TYPE)
         return false;
@@ -156,8 +159,9 @@ static bool is_kept(const Setting *setting) {
     return !(setting->flags & INPUT_ONLY) && !text_is_among(setting->key, NEVER);
 }
 
-// The first LAYOUT_AXES keys are the sizes of the parallel axes. The first LAYOUT_KEYS define the
-// layout, and the others are restored only if the layout is.
+// The first LAYOUT_AXES keys are the sizes of the parallel axes, and the first LAYOUT_KEYS keys
+// define the parallel layout. The remaining keys depend on the layout, so they are restored only if
+// the layout is restored.
 enum { LAYOUT_AXES = 4, LAYOUT_KEYS = 7 };
 static const char *const LAYOUT_SETTINGS[] = {
     "parallel.tp",     "parallel.cp",     "parallel.pp",       "parallel.ep",     "parallel.vp",
@@ -175,6 +179,7 @@ static bool keeps_layout(const Resume *resume, const Entries *entries) {
     int64_t sizes[LAYOUT_AXES];
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         sizes[i] = min_i64(max_i64(stored_integer(stored, LAYOUT_SETTINGS[i], 1), 1), MAX_RANKS);
+    // The rank count must be a multiple of tp x cp x pp, and of pp x ep.
     return resume->ranks % (sizes[0] * sizes[1] * sizes[2]) == 0 &&
            resume->ranks % (sizes[2] * sizes[3]) == 0;
 }

@@ -50,7 +50,7 @@ const char *recipe_missing_prerequisite(const Recipe *r, const Setting *setting)
     return NULL;
 }
 
-static bool check_length(const char *key, double length, Error *error) {
+static bool check_steps_or_fraction(const char *key, double length, Error *error) {
     return length < 1 || length == (double)(int64_t)length ||
            fail_input(error, "%s must be a fraction below 1 or a whole number of steps, not %s",
                       key, format_real(length).text);
@@ -59,6 +59,8 @@ static bool check_length(const char *key, double length, Error *error) {
 // Sorts the targets and removes duplicates, so that the same adapters always have the same list.
 // An empty list becomes the groups that the model type has.
 static void sort_targets(LoraSettings *lora, const ModelConfig *model) {
+    // `end` is one past the highest target. LORA_EXPERTS is the last group, so ending there gives a
+    // dense model every group but that one.
     int64_t end = lora->targets.count ? 0 : model->n_routed_experts ? LORA_GROUPS : LORA_EXPERTS;
     for (size_t i = 0; i < lora->targets.count; i++)
         end = max_i64(end, lora->targets.items[i] + 1);
@@ -90,7 +92,8 @@ static bool check_attention_targets(const Recipe *r, Error *error) {
     return true;
 }
 
-// Only what PEFT saves may be trained, so that base model plus adapters equals the trained model.
+// A LoRA run may train only tensors that a PEFT adapter can hold. Otherwise the base model plus the
+// exported adapter would differ from the trained model.
 static bool resolve_lora(Recipe *r, Error *error) {
     LoraSettings *lora = &r->lora;
     if (!lora->rank)
@@ -133,10 +136,12 @@ static bool check_target_groups(const Recipe *r, const Notes *notes, Error *erro
 
 static bool resolve_mtp(Recipe *r, Error *error) {
     const long long layers = r->model.num_nextn_predict_layers;
-    const bool layout_omits_it = r->model_weights && !r->mtp.depth && r->parallel.pp > 1 &&
-                                 r->parallel.layout && !strchr(r->parallel.layout, 'm');
+    // In fine-tuning, MTP is off by default if the user's pipeline layout has no place for it,
+    // which Megatron's layout strings mark with an m.
+    const bool layout_omits_mtp = r->model_weights && !r->mtp.depth && r->parallel.pp > 1 &&
+                                  r->parallel.layout && !strchr(r->parallel.layout, 'm');
     if (r->loss.mtp < 0)
-        r->loss.mtp = layers && !layout_omits_it ? 0.1 : 0;
+        r->loss.mtp = layers && !layout_omits_mtp ? 0.1 : 0;
     if (r->loss.mtp == 0) {
         r->mtp.depth = 0;
         return true;
@@ -163,7 +168,7 @@ static bool resolve_indexer(Recipe *r, Error *error) {
                "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
 }
 
-static bool check_weights(const DataSettings *data, Error *error) {
+static bool check_data_weights(const DataSettings *data, Error *error) {
     return !data->weights.count || !data->path.count || data->weights.count == data->path.count ||
            fail_input(
                error,
@@ -216,8 +221,9 @@ static void note_ineffective_settings(const Recipe *r, const Notes *notes) {
 
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     r->validates = !r->data.mock;
-    // Each loss chunk reads and writes the LM head's whole gradient. A GPU needs larger chunks to
-    // amortize that.
+    // Each loss chunk reads and writes the LM head's whole gradient, and a GPU needs larger chunks
+    // to amortize that. A chunk has at most 2^29 FP32 logits (2 GiB) on a GPU, and 2^25 (128 MiB)
+    // on a CPU.
     const bool on_gpu = r->train.device == DEVICE_CUDA;
     if (r->loss.chunk < 32)
         r->loss.chunk = max_i64(
@@ -234,9 +240,9 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = 0, r->train.force_balance = false;
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
-    if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
-          check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
+    if (!(check_steps_or_fraction("optimizer.warmup", r->optimizer.warmup, error) &&
+          check_steps_or_fraction("optimizer.decay", r->optimizer.decay, error) &&
+          check_data_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
           check_target_groups(r, notes, error) && resolve_indexer(r, error)))
         return false;
     note_ineffective_settings(r, notes);

@@ -32,6 +32,7 @@ static char *choice_text(const char *choices, int64_t index) {
 }
 
 static bool parse_flag(const char *text, bool *value) {
+    // The words alternate between false and true, so an odd index means true.
     const int index = choice_index("false|true|no|yes|off|on|0|1", text);
     *value = index % 2 == 1;
     return index >= 0;
@@ -81,6 +82,7 @@ static bool check_utf8(const char *text, Error *error) {
     return text_is_utf8(text) || fail_input(error, "'%s' is not valid UTF-8", text);
 }
 
+// Handles a null or empty value. An OPTIONAL number stores it as one less than its minimum.
 static bool assign_none(const Setting *s, void *field, Error *error) {
     if (s->kind == SETTING_INTEGER && s->flags & OPTIONAL)
         *(int64_t *)field = (int64_t)s->min - 1;
@@ -148,7 +150,8 @@ static bool append_item(const Setting *s, void *field, const char *text, Error *
     return parse_item(s, text, &list->items[list->count++], error);
 }
 
-// A scalar may be a comma-separated list, unless it names an existing file.
+// Splits a scalar at its commas into list items. Free-form text is not split, and neither is the
+// path of an existing file.
 static bool append_items(const Setting *s, void *field, const char *text, Error *error) {
     char *whole = path_absolute(text);
     const bool one_path = s->kind == SETTING_PATHS && path_exists(whole);

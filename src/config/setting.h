@@ -1,4 +1,5 @@
-// One row of the settings table, which drives parsing, validation, help and the resolved recipe.
+// A Setting is one row of a settings table. The table drives parsing, validation and help, and the
+// writing of the resolved recipe, which lists the final value of every setting.
 #pragma once
 
 #include "config/entries.h"
@@ -22,11 +23,11 @@ typedef enum {
 } SettingKind;
 
 enum {
-    MAY_CHANGE = 1 << 0, // a resumed run may have another value
-    OPTIONAL = 1 << 1,   // also accepts null or "auto", which are stored as `min` - 1
-    ABOVE_MIN = 1 << 2,  // the bound itself is excluded
-    BELOW_MAX = 1 << 3,
-    INPUT_ONLY = 1 << 4,    // folded into other settings, and not written out
+    MAY_CHANGE = 1 << 0,    // a resumed run may have another value
+    OPTIONAL = 1 << 1,      // also accepts null or "auto", which are stored as `min` - 1
+    ABOVE_MIN = 1 << 2,     // the value may not equal `min`
+    BELOW_MAX = 1 << 3,     // the value may not equal `max`
+    INPUT_ONLY = 1 << 4,    // read, but left out of the resolved recipe that a run stores
     PER_RANK = 1 << 5,      // the value may differ between the ranks of a job
     MODEL_SIZE = 1 << 6,    // a size; lowering it from the config's value shrinks the model
     MODEL_PATTERN = 1 << 7, // a layer or routing pattern; any change alters the model
@@ -58,10 +59,12 @@ enum {
     MAY_BE_NAME = 1 << 30, // a path, unless it is a model on the hub or the word "bytes"
 };
 
-// The flag of a setting that only a set of model types uses, such as MLA_TYPES.
+// The flags for a setting that only some model types use. `types` is a set such as MLA_TYPES, and
+// is stored in the upper 32 bits.
 #define FOR_TYPES(types) ((uint64_t)(types) << 32)
 
-// With FOR_TYPES: the key is also read from the configs of other types, so that it can be checked.
+// A key with FOR_TYPES is normally skipped in the config.json of any other model type. With this
+// flag it is read there too, so that an unsupported value can be refused.
 #define ALWAYS_READ ((uint64_t)1 << 31)
 
 typedef struct {

@@ -7,10 +7,10 @@ typedef struct {
     const char *name, *text;
 } ShippedFile;
 
-// Each ends with a NULL name.
+// Each array ends with a NULL name.
 extern const ShippedFile SHIPPED_PRESETS[], SHIPPED_RECIPES[], SHIPPED_HARDWARE[];
 
-// The parts of the chat templates, from src/io/chat/templates.
+// The files of src/io/chat/templates, from which the shipped chat templates are assembled.
 extern const ShippedFile SHIPPED_CHAT_TEMPLATES[];
 
 // Style sheets and scripts from each src/FOLDER/assets. Their names include the file extension.

@@ -30,7 +30,8 @@ char *stored_run_folder(const Entries *entries) {
     return path_absolute(given ? given : setting_find(SETTINGS, "out")->default_text);
 }
 
-// A version 1 recipe implies data.version=1 and data.too_long=drop.
+// A resolved recipe of version 1 implies data.version=1 and data.too_long=drop. If it has no
+// data.validation, the run used mock data, and needs neither setting.
 bool stored_recipe_read(Entries *entries, const char *text, const char *name, Source source,
                         Error *error) {
     if (!entries_add_yaml(entries, text, name, "", source, error) ||

@@ -11,7 +11,8 @@
 // Whether the folder holds a run rather than a Hugging Face model.
 bool folder_is_run(const char *folder);
 
-// A stricter test for an arbitrary folder: it also checks that Moxie wrote its recipe.yaml.
+// Like folder_is_run(), but also checks that Moxie wrote the folder's recipe.yaml. Use it for a
+// folder that may hold anything.
 bool folder_has_run_recipe(const char *folder);
 
 // Returns the absolute path of the folder that `out` names. The caller frees it.
