@@ -35,7 +35,8 @@ static void add_integer(Entries *entries, const char *key, int64_t value, Source
 
 bool folder_read_settings(Entries *entries, ModelFolder *folder, bool trains, bool trusts_cache,
                           Error *error) {
-    // Planning asks the hub for no file but config.json, if the model has one.
+    // A command that does not train, such as `moxie plan`, downloads as little as it can: if the
+    // repository has a config.json, the command does not look for an adapter's files.
     char *config = NULL;
     if (folder->hub && !trains && !model_folder_find(folder, "config.json", &config, error))
         return false;

@@ -1,4 +1,5 @@
-// A recipe's name and overrides before loading, so that it can be loaded again with more overrides.
+// A Draft is a recipe that is not loaded yet: its name and its key=value overrides. It can be
+// loaded many times, with more overrides each time.
 #pragma once
 
 #include "run/recipe/load.h"

@@ -39,8 +39,8 @@ static bool input_exists(const char *path) {
 static void find_inputs_beside_recipe(Entries *entries, const char *recipe_path) {
     static const struct {
         const char *key;
-        const ShippedFile *names;
-        const char *word; // a keyword that is not a path
+        const ShippedFile *names; // built-in names, which are not paths
+        const char *word;         // a keyword that is not a path
     } INPUTS[] = {{"data.path", SHIPPED_PRESETS},
                   {"data.tokenizer", SHIPPED_PRESETS, "bytes"},
                   {"model.config", SHIPPED_PRESETS, "none"},
@@ -80,8 +80,9 @@ static bool load_model_as_recipe(Entries *entries, const char *name, Source sour
 static const ConfigLibrary RECIPES = {SHIPPED_RECIPES, "shipped recipe", adapt_to_file,
                                       load_model_as_recipe};
 
-// A NULL `notes` means that the recipe is being loaded again, as in a layout search. A repeat must
-// get the same commit of the model, so it trusts the cache and does not ask the hub again.
+// Appends the model's config. A NULL `notes` means that the recipe has been loaded before, as when
+// the planner tries many parallel layouts. Each later load must get the same commit of a model on
+// the hub, so it uses the cached commit and does not ask the hub again.
 static bool read_model_config(Entries *entries, bool trains, const Notes *notes, Error *error) {
     const char *name = entry_scalar(entries_find(entries, "model.config"));
     const char *weights = entry_scalar(entries_find(entries, "model.weights"));
@@ -140,7 +141,7 @@ static bool check_key(const Entries *entries, const Entry *entry, const Notes *n
             note(notes, "%s: %s has no effect on training", entry->origin, entry->key);
         return true;
     }
-    if (strcasecmp(entry->key, "parallel.dp") == 0) // "did you mean" would mislead
+    if (strcasecmp(entry->key, "parallel.dp") == 0) // do not suggest the similar parallel.tp
         return fail_input(error,
                           "%s: there is no parallel.dp: the data-parallel size is the number of "
                           "ranks divided by tp x cp x pp",
@@ -148,6 +149,8 @@ static bool check_key(const Entries *entries, const Entry *entry, const Notes *n
     return settings_refuse_key(SETTINGS, entry->origin, entry->key, "moxie help settings", error);
 }
 
+// Refuses unknown keys. It checks the model's config and the defaults if `of_config` is true, and
+// otherwise the recipes and the command line.
 static bool check_keys(const Entries *entries, bool of_config, const Notes *notes, Error *error) {
     for (size_t i = 0; i < entries->count; i++) {
         const Entry *entry = &entries->items[i];
@@ -171,7 +174,7 @@ static void record_sources(Recipe *recipe, const Entries *entries, const Notes *
 
 // Of train.steps and train.epochs, the one from the higher-priority source wins. If both have the
 // priority of defaults, train.steps wins, since it then comes from the resumed run.
-static bool choose_length(Recipe *recipe, const Entries *entries, Error *error) {
+static bool choose_steps_or_epochs(Recipe *recipe, const Entries *entries, Error *error) {
     const Entry *steps = entries_find(entries, "train.steps"),
                 *epochs = entries_find(entries, "train.epochs");
     const bool has_both = entry_scalar(steps) && recipe->train.epochs > 0;
@@ -207,7 +210,8 @@ static bool load(Recipe *recipe, Entries *entries, const Resume *resume, const N
         model_config_add_problems(recipe, entries, error);
         return false;
     }
-    if (!check_keys(entries, true, notes, error) || !choose_length(recipe, entries, error) ||
+    if (!check_keys(entries, true, notes, error) ||
+        !choose_steps_or_epochs(recipe, entries, error) ||
         !model_config_resolve(&recipe->model, entries, notes, error) ||
         !recipe_resolve_training(recipe, notes, error))
         return false;

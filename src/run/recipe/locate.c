@@ -34,7 +34,8 @@ static bool is_unpinned(const char *text, HubName *name) {
     return text && hub_is_name(text) && hub_name_parse(name, text) && !is_commit(name->revision);
 }
 
-static void adopt(Entries *entries, const char *key, const char *out, const Notes *notes) {
+static void pin_to_stored_commit(Entries *entries, const char *key, const char *out,
+                                 const Notes *notes) {
     const char *text = entry_scalar(entries_find(entries, key));
     HubName name, stored_name;
     if (!is_unpinned(text, &name))
@@ -54,8 +55,8 @@ static void adopt(Entries *entries, const char *key, const char *out, const Note
 
 void hub_pin_to_run_commits(Entries *entries, const Notes *notes) {
     char *out = stored_run_folder(entries);
-    adopt(entries, "model.weights", out, notes);
-    adopt(entries, "data.tokenizer", out, notes);
+    pin_to_stored_commit(entries, "model.weights", out, notes);
+    pin_to_stored_commit(entries, "data.tokenizer", out, notes);
     free(out);
 }
 
@@ -85,6 +86,7 @@ static bool pin(char **field, char **other, const char *key, const Notes *notes,
     return ok || fail_within(error, "%s", key);
 }
 
+// If a resumed run's tokenizer no longer exists, uses the copy in the run's base/ folder.
 static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     const char *name = recipe->data.tokenizer, *out = recipe->out;
     if (*name != '/' || path_exists(name))
@@ -98,7 +100,8 @@ static void fall_back_on_own_tokenizer(Recipe *recipe, const Notes *notes) {
     free(stored);
 }
 
-// A run that resumes from another folder may not find the file that data.chat names.
+// data.chat may be a relative path, which is not found if the run is resumed from another working
+// directory. The copy in the run's base/ folder is then used.
 static void fall_back_on_own_template(Recipe *recipe, const Notes *notes) {
     const char *name = recipe->data.chat;
     if (!recipe->out || !ends_with(name, ".jinja") || path_exists(name))
@@ -126,7 +129,7 @@ static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *no
             ok = model_folder_find(&folder, FILES[i], &path, error);
     }
     const bool needs_one = ok && folder.path && reads_text && recipe->model.vocab_size > 256;
-    if (path) // a PEFT adapter may use its base model's tokenizer
+    if (path) // for a PEFT adapter without a tokenizer, `folder` is its base model
         replace(&recipe->data.tokenizer, is_run ? weights : folder.name);
     else if (is_run) // base/ has no tokenizer, but the run's recipe names one
         recipe->data.tokenizer = stored_run_value(weights, "data.tokenizer");
@@ -148,8 +151,8 @@ static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *no
 
 static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
-    // Only an explicit `out` is a conflict. Commands that write no run leave it at its default,
-    // which may be the run whose weights they read.
+    // model.weights may equal `out` only if `out` was left at its default. A command that writes no
+    // run, such as `moxie export`, does not set `out`, and may read the run in the default folder.
     if (weights && recipe_gives(recipe, "out") && strcmp(weights, recipe->out) == 0)
         return fail_input(error,
                           "model.weights and `out` are both %s; choose another `out`, or resume "

@@ -1,5 +1,6 @@
-// Resolves where a recipe's model and tokenizer come from. All the settings that name one model on
-// the hub are pinned to the same commit.
+// Resolves where a recipe's model and tokenizer come from. To pin a name on the Hugging Face hub is
+// to replace its branch or tag with a Git commit, as in ORGANIZATION/MODEL@COMMIT. All the settings
+// that name one model are pinned to the same commit.
 #pragma once
 
 #include "config/recipe.h"
