@@ -15,11 +15,12 @@ static const char TRANSFORMERS_VERSION[] = "5.27.1";
 
 typedef struct {
     const Recipe *recipe;
-    const Recipe *before; // loaded from the source's config; NULL for a new config
+    const Recipe *before; // the model in the source's config.json; NULL if writing a new one
     json_t *json;
 } ConfigRewrite;
 
-static bool is_stored(const Recipe *recipe, const Setting *s, const char *section) {
+// Whether the setting is in `section`, is a field of ModelConfig, and applies to this model.
+static bool belongs_in_config(const Recipe *recipe, const Setting *s, const char *section) {
     return starts_with(s->key, section) && !(s->flags & INPUT_ONLY) &&
            s->offset - offsetof(Recipe, model) < sizeof(ModelConfig) &&
            !recipe_missing_prerequisite(recipe, s);
@@ -45,6 +46,8 @@ static json_t *value_to_json(const Setting *s, const Recipe *recipe) {
     return json;
 }
 
+// Whether the recipe's value differs from the source's. In a new config, every key counts as
+// changed.
 static bool has_changed(const ConfigRewrite *r, const char *key) {
     if (!r->before)
         return true;
@@ -56,7 +59,8 @@ static bool has_changed(const ConfigRewrite *r, const char *key) {
     return changed;
 }
 
-// Unless the config gives them, transformers derives these sizes from the others.
+// Writes the sizes that transformers would otherwise derive from other keys, possibly with another
+// result than the model has.
 static void write_derived_sizes(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     json_put_integer(r->json, "num_key_value_heads", m->num_key_value_heads);
@@ -78,7 +82,7 @@ static void write_plain_keys(const ConfigRewrite *r) {
         {"model.num_hidden_layers", "layer_types"},
     };
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (is_stored(r->recipe, s, MODEL) && !is_stored(r->recipe, s, ROPE) &&
+        if (belongs_in_config(r->recipe, s, MODEL) && !belongs_in_config(r->recipe, s, ROPE) &&
             has_changed(r, s->key))
             json_object_set_new(r->json, s->key + strlen(MODEL), value_to_json(s, r->recipe));
     }
@@ -100,14 +104,15 @@ static void fix_stale_keys(const ConfigRewrite *r) {
         json_object_del(r->json, "head_dim");
     if (json_array_size(json_object_get(r->json, "layer_types")) != layers)
         json_object_del(r->json, "layer_types");
-    // A window that no layer used may apply to a model with other layers or a longer context.
+    // The source's sliding window was unused, or Moxie would have refused it. With another number
+    // of layers or a longer context, transformers might start to use it, so it is removed.
     if (json_get_integer(r->json, "sliding_window") &&
         !json_is_false(json_object_get(r->json, "use_sliding_window")) &&
         (has_changed(r, "model.num_hidden_layers") ||
          has_changed(r, "model.max_position_embeddings")))
         json_object_set_new(r->json, "sliding_window", json_null());
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->kind != SETTING_CHOICES || !is_stored(r->recipe, s, MODEL))
+        if (s->kind != SETTING_CHOICES || !belongs_in_config(r->recipe, s, MODEL))
             continue;
         const char *key = s->key + strlen(MODEL);
         if (json_is_array(json_object_get(r->json, key)))
@@ -115,15 +120,16 @@ static void fix_stale_keys(const ConfigRewrite *r) {
     }
 }
 
-// A config with rope_theta and rope_scaling keeps those keys, since the model's custom code
-// (trust_remote_code) may not read rope_parameters. A new config of a GQA type gets them too:
-// transformers 4 knows these types, and would silently use its default RoPE.
+// RoPE is described either by rope_parameters or by the older rope_theta and rope_scaling. A config
+// that has the older keys keeps them, since the model's custom code (trust_remote_code) may not
+// read rope_parameters. A new config of a GQA type also gets the older keys. transformers 4 can
+// load these types, but it ignores rope_parameters and would silently use its default RoPE.
 static void write_rope(const ConfigRewrite *r) {
     const ModelConfig *m = &r->recipe->model;
     json_t *rope = json_object();
     bool changed = false;
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (!is_stored(r->recipe, s, ROPE))
+        if (!belongs_in_config(r->recipe, s, ROPE))
             continue;
         json_t *value = value_to_json(s, r->recipe);
         changed |= has_changed(r, s->key);
@@ -156,7 +162,7 @@ static bool is_prefix_of(const IntegerList *start, const IntegerList *whole) {
            memcmp(start->items, whole->items, start->count * sizeof *start->items) == 0;
 }
 
-// For these model types, transformers reads only first_k_dense_replace.
+// For these model types, transformers ignores mlp_layer_types and reads first_k_dense_replace.
 static bool ignores_mlp_list(const ModelConfig *m) {
     return m->model_type == DEEPSEEK_V3 || m->model_type == KIMI_K2 ||
            m->model_type == DEEPSEEK_V2 || m->model_type == GLM4_MOE;
@@ -188,7 +194,9 @@ static void write_layer_rules(const ConfigRewrite *r) {
     if (has_changed(r, "model.mlp_layer_types") ||
         (ignores_mlp_list(m) && json_object_get(r->json, "mlp_layer_types")))
         json_put_integer(r->json, "first_k_dense_replace", dense);
-    if (m->model_type == GLM4_MOE_LITE && dense != 1) // transformers reads only this list
+    // For glm4_moe_lite, transformers reads only mlp_layer_types, whose default has one dense
+    // layer.
+    if (m->model_type == GLM4_MOE_LITE && dense != 1)
         json_object_set_new(
             r->json, "mlp_layer_types",
             value_to_json(setting_find(SETTINGS, "model.mlp_layer_types"), r->recipe));
@@ -220,7 +228,8 @@ static json_t *new_config(ModelType type, json_t *original) {
     return config;
 }
 
-// The default of latent_norm_eps depends on transformers_version, so both are written together.
+// Adds transformers_version if it is missing. That key can change Moxie's default for
+// latent_norm_eps (see began_in_transformers()), so the epsilon is then written explicitly.
 static void write_version(const ConfigRewrite *r) {
     if (json_is_string(json_object_get(r->json, "transformers_version")))
         return;
@@ -240,8 +249,8 @@ static json_t *unquantized_modules(const ModelConfig *m, const WriteList *output
     return modules;
 }
 
-static void write_types(const ConfigRewrite *r, const WeightSource *source,
-                        const WriteList *outputs) {
+static void write_dtype_and_quantization(const ConfigRewrite *r, const WeightSource *source,
+                                         const WriteList *outputs) {
     int64_t elements[DTYPE_E4M3 + 1] = {0};
     bool was_fp8 = false;
     for (const WriteItem *item = outputs->items; item < outputs->items + outputs->count; item++) {
@@ -345,7 +354,7 @@ json_t *config_file_build(const Recipe *recipe, const WeightSource *source,
         write_qwen_experts(&r);
     else if (model_type_is_among(type, DEEPSEEK_MOE_TYPES))
         write_layer_rules(&r);
-    write_types(&r, source, outputs);
+    write_dtype_and_quantization(&r, source, outputs);
     write_version(&r);
     recipe_free(&before);
     return r.json;
@@ -365,8 +374,8 @@ bool config_file_matches(const Recipe *recipe, const WeightSource *source) {
     before.model.num_nextn_predict_layers = recipe->model.num_nextn_predict_layers;
     before.model.latent_norm_eps = recipe->model.latent_norm_eps; // transformers ignores it
     for (const Setting *s = SETTINGS; fits && s->key; s++)
-        fits =
-            !is_stored(recipe, s, MODEL) || !has_changed(&(ConfigRewrite){recipe, &before}, s->key);
+        fits = !belongs_in_config(recipe, s, MODEL) ||
+               !has_changed(&(ConfigRewrite){recipe, &before}, s->key);
     recipe_free(&before);
     return fits;
 }

@@ -6,8 +6,10 @@
 // Refuses a model that transformers cannot reproduce, whatever its config.json says.
 bool config_file_check(const ModelConfig *model, Error *error);
 
-// Returns a new config that describes the tensors in `outputs`, with transformers' RoPE layouts. If
-// the source has a usable config, the result is that config with the recipe's changes.
+// Returns a new config that describes the tensors in `outputs`. It names the RoPE layouts
+// (interleaved or half-split) that transformers uses, since an export permutes the weights to match
+// them. If the source has a config of the same model type, the result is that config with the
+// recipe's changes.
 json_t *config_file_build(const Recipe *recipe, const WeightSource *source,
                           const WriteList *outputs);
 

@@ -20,7 +20,8 @@ typedef struct {
     bool is_own; // this rank writes it
 } PlannedShard;
 
-// The tensors to export, with their dtypes and files. The struct must not be moved in memory.
+// The tensors to export, with their dtypes and files. Its fields point to one another, so the
+// struct must not be moved in memory.
 typedef struct {
     const ExportRequest *request;
     const Comm *comm;
@@ -55,8 +56,9 @@ static Dtype choose_dtype(ExportPrecision precision, bool was_fp8, const SourceW
     return precision == EXPORT_FP8 && role == ROLE_PROJECTION ? DTYPE_E4M3 : DTYPE_BF16;
 }
 
-// A router bias is large compared with the score differences that decide the routing. So it is
-// written in FP32 unless its original dtype holds it exactly.
+// The router's expert bias is large compared with the score differences that decide the routing, so
+// rounding it could change which experts are chosen. It is written in FP32 unless its original
+// dtype holds it exactly.
 static bool keep_bias_exact(WriteItem *bias, Error *error) {
     const int64_t count = shape_elements(bias->shape);
     float *values = allocate((size_t)count, 2 * sizeof *values), *rounded = values + count;
@@ -94,7 +96,8 @@ static bool came_as_fp8(const ExportPlan *plan, bool *was_fp8, Error *error) {
     return true;
 }
 
-// PEFT expects both tensors even if they are tied. They get the adapters' dtype.
+// Adds the embedding and the LM head, as PEFT's modules_to_save. PEFT expects both tensors even if
+// they are tied. They get the adapters' dtype.
 static bool list_saved_modules(ExportPlan *plan, Error *error) {
     const char *const names[] = {EMBEDDING_NAME, HEAD_NAME};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
@@ -187,7 +190,7 @@ static void clear_plan(ExportPlan *plan) {
     plan->bytes = 0;
 }
 
-static bool plan_from(void *context, WeightSource *source, Error *error) {
+static bool plan_from_source(void *context, WeightSource *source, Error *error) {
     ExportPlan *plan = context;
     const AdapterForm adapters = plan->request->adapters;
     clear_plan(plan);
@@ -215,7 +218,7 @@ static bool plan_from(void *context, WeightSource *source, Error *error) {
     return verify_own_shards(plan, error);
 }
 
-static void note_types(const ExportPlan *plan, const Notes *notes) {
+static void note_dtype_changes(const ExportPlan *plan, const Notes *notes) {
     bool widened = false, rounded = false;
     for (const WriteItem *item = plan->outputs.items;
          item < plan->outputs.items + plan->outputs.count; item++) {
@@ -240,7 +243,8 @@ static bool export_plan(ExportPlan *plan, const ExportRequest *request, Comm *co
     *plan = (ExportPlan){request, comm};
     if (request->adapters == ADAPTERS_PEFT && request->precision == EXPORT_FP8)
         return fail_input(error, "PEFT's adapters cannot be FP8; merge them, or choose bf16");
-    const SourceRequest wanted = {request->recipe->model_weights, request->step, plan_from, plan};
+    const SourceRequest wanted = {request->recipe->model_weights, request->step, plan_from_source,
+                                  plan};
     if (!config_file_check(&request->recipe->model, error) ||
         !source_open(&plan->source, wanted, comm, notes, error))
         return false;
@@ -248,11 +252,12 @@ static bool export_plan(ExportPlan *plan, const ExportRequest *request, Comm *co
     if (plan->source.step)
         note_latent_epsilon(&request->recipe->model, notes);
     if (request->precision == EXPORT_AUTO)
-        note_types(plan, notes);
+        note_dtype_changes(plan, notes);
     return true;
 }
 
-// This file lists the files that an export wrote. A later export overwrites only those.
+// The export record, moxie-export.json, lists the files that an export wrote, with a fingerprint of
+// each. A later export into the same folder overwrites only those files.
 static const char EXPORT_RECORD[] = "moxie-export.json", RECORD_FORMAT[] = "moxie-export";
 enum { EXPORT_RECORD_VERSION = 1 };
 
@@ -303,8 +308,10 @@ static bool is_recorded(const json_t *record, const char *folder, const char *fi
     return same || (record && strcmp(file, EXPORT_RECORD) == 0);
 }
 
-// Fails if the commit would replace or remove any file other than an unchanged file of an earlier
-// export. Sets `obsolete` to the earlier export's unchanged files that the commit would not touch.
+// An export is written to a staging folder, and then committed by moving its files into the
+// destination. This fails if the commit would replace or remove any file other than an unchanged
+// file of an earlier export. It sets `obsolete` to the earlier export's unchanged files that the
+// commit would leave behind.
 static bool export_record_check(const Staging *staging, StringList *obsolete, Error *error) {
     StringList files, foreign = {0};
     json_t *record = read_record(staging->folder);
@@ -441,7 +448,8 @@ static bool check_shared(const Staging *staging, Error *error) {
                       staging->folder);
 }
 
-// Checks the folder again, since writing the shards may have taken hours.
+// Moves the staged files into the destination folder. It checks that folder again first, since
+// writing the shards may have taken hours.
 static bool commit(Staging *staging, const char *key, StringList *obsolete, Error *error) {
     bool ok = export_record_write(staging, error) &&
               export_record_check(staging, obsolete, error) &&

@@ -12,7 +12,7 @@ typedef struct {
     const char *folder;
     ExportPrecision precision;
     AdapterForm adapters;
-    int64_t step; // 0 for the newest
+    int64_t step; // the checkpoint's step; 0 for the newest
     int64_t shard_bytes;
     bool overwrites;
 } ExportRequest;

@@ -35,7 +35,8 @@ static json_t *target_modules(const Import *import, const LoraSettings *lora) {
 }
 
 // transformers fuses the routed experts' gate_proj and up_proj, so PEFT 0.22 refuses an adapter on
-// only one of them. If both have adapters but down_proj has none, it drops them with a warning.
+// only one of them. If both have adapters but down_proj has none, PEFT drops those two adapters
+// with a warning.
 bool peft_check_targets(const Recipe *run, Error *error) {
     const bool gate = lora_adapts(&run->lora, LORA_EXPERTS, "gate_proj"),
                up = lora_adapts(&run->lora, LORA_EXPERTS, "up_proj"),
@@ -71,11 +72,13 @@ static bool was_overwritten(const char *folder, const WeightSource *source) {
     return !same;
 }
 
-static void name_base(json_t *config, const Recipe *recipe, const Import *import,
-                      const Notes *notes) {
+static void write_base_model_name(json_t *config, const Recipe *recipe, const Import *import,
+                                  const Notes *notes) {
     const char *origin = peft_base(import->source);
     HubName name;
-    Recipe of_base = *recipe; // saved embeddings may have another size than the base model's
+    // An adapter with its own embeddings may have another vocabulary size than its base model, so
+    // the comparison below ignores that size.
+    Recipe of_base = *recipe;
     if (recipe->lora.train_embeddings)
         of_base.model.vocab_size = json_get_integer(import->source->config, "vocab_size");
     if (!origin || import_truncates(import) || !config_file_matches(&of_base, import->source) ||
@@ -90,7 +93,8 @@ static void name_base(json_t *config, const Recipe *recipe, const Import *import
     }
 }
 
-// Warns of adapters that other programs would silently ignore, but that a merged export keeps.
+// Prints a note for each part of the adapter that other programs cannot use as it is. An export
+// with merged adapters has none of these problems.
 static void note_when_to_merge(const Recipe *run, const Notes *notes) {
     if (model_has_mla(&run->model) && lora_adapts(&run->lora, LORA_ATTENTION, "kv_b_proj"))
         note(notes,
@@ -120,7 +124,7 @@ json_t *peft_config(const Recipe *recipe, const Import *import, const Notes *not
         json_object_update_new(config, json_pack("{s:[ss], s:b}", "modules_to_save", "embed_tokens",
                                                  "lm_head", "ensure_weight_tying",
                                                  recipe->model.tie_word_embeddings));
-    name_base(config, recipe, import, notes);
+    write_base_model_name(config, recipe, import, notes);
     note_when_to_merge(&import->source->recipe, notes);
     return config;
 }

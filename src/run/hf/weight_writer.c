@@ -53,6 +53,7 @@ static int64_t rope_order_source(RopePermutation order, int64_t place) {
     if (!order.head || !range_has(order.rotary, place % order.head))
         return place;
     const int64_t i = place % order.head - order.rotary.first, half = order.rotary.count / 2;
+    // Interleaved positions 2k and 2k + 1 correspond to half-split positions k and half + k.
     return place - i + (order.interleaves ? i % 2 * half + i / 2 : i % half * 2 + i / half);
 }
 
@@ -62,7 +63,8 @@ static bool is_copied(const WriteItem *item) {
            !item->order.head;
 }
 
-// FP8 has a tensor of scales, unless the item is itself one of a quantized weight's tensors.
+// Whether the item is written with a second tensor that holds its FP8 block scales. That is true of
+// every FP8 item, except one that is a raw copy of a stored tensor with no scales attached.
 static bool has_scales(const WriteItem *item) {
     return item->dtype == DTYPE_E4M3 && (!is_copied(item) || item->weight.own.scales);
 }
@@ -90,8 +92,9 @@ void write_list_index(const WriteItem *items, size_t count, const char *file, js
     json_decref(place);
 }
 
-// The file stores wider dtypes first, so writing it sequentially takes one pass per element size. A
-// tensor that is quantized to FP8 is then read twice: for its scales, and for its values.
+// A safetensors file stores the tensors with wider dtypes first. On a bucket the file must be
+// written sequentially, which takes one pass over the items for each element size. A tensor that is
+// quantized to FP8 is then read twice: once for its scales, and once for its values.
 typedef struct {
     SafetensorsWriter file;
     int64_t width;              // the element size written in this pass; 0 for all
@@ -165,6 +168,7 @@ static float choose_scale(float amax, float original, bool is_power_of_two) {
     if (original >= FLT_MIN && amax <= original * (E4M3_MAX + 4))
         return original;
     const float scale = amax > 0 ? fmaxf(amax / E4M3_MAX, FLT_MIN) : 1;
+    // Adding the largest mantissa and then keeping only the exponent rounds up to a power of two.
     return is_power_of_two ? f32_from_bits((f32_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 

@@ -1,5 +1,5 @@
-// Writes a source's weights to a safetensors file a few rows at a time, converting their dtype. FP8
-// is quantized blockwise, as in DeepSeek-V3.
+// Writes the weights of a model or a run to a safetensors file a few rows at a time, converting
+// their dtype. FP8 is quantized blockwise, as in DeepSeek-V3.
 #pragma once
 
 #include "run/hf/weight.h"
