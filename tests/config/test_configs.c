@@ -1,4 +1,4 @@
-// A config.json is read as transformers reads it, and a model's defaults are its own.
+// Tests that a config.json is read as transformers reads it, with the defaults of its model type.
 #include <unistd.h>
 
 #include "support/model_files.h"
@@ -130,7 +130,7 @@ static void all_problems_come_in_one_message(void **state) {
         assert_contains(message, PROBLEMS[i][1]);
     assert_int_equal(lines, COUNT_OF(PROBLEMS));
 
-    // Nothing is said of what only follows from another problem.
+    // A problem that is only a consequence of another one is not reported.
     assert_lacks(refusal_of("model.qk_rope_head_dim=wide"), "\n");
     json_file_update("config.json", "'model_type': 'qwen3_next'");
     assert_lacks(refusal_of("model.config=."), "\n");
@@ -288,8 +288,8 @@ static void glms_latent_epsilon_is_that_of_its_other_norms(void **state) {
         {"model.config=glm-5.2 model.latent_norm_eps=1e-6", 1e-6},
         {"model.config=.", 1e-5},
         {"model.config=kimi-k2 model.rms_norm_eps=1e-5", 1e-6},
-        {"model.config=" FIXTURES "/glm", 1e-6},    // it began in transformers
-        {"model.config=" FIXTURES "/run_v2", 1e-6}, // a stored run keeps its own
+        {"model.config=" FIXTURES "/glm", 1e-6},    // this model was created in transformers
+        {"model.config=" FIXTURES "/run_v2", 1e-6}, // a stored run keeps its own epsilon
     };
     write_config("glm_moe_dsa", "'transformers_version': '5.4.0', 'topk_method': 'noaux_tc'");
     for (size_t i = 0; i < COUNT_OF(CASES); i++)

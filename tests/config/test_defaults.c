@@ -1,4 +1,5 @@
-// Defaults that follow from what else is given: weights, data, and cores that are shared.
+// Tests the defaults that depend on the weights, on the data, or on other programs' use of the
+// cores.
 #include "engine/backend/cpu/parallel.h"
 #include "support/process.h"
 #include "support/rig.h"

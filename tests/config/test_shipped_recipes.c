@@ -1,4 +1,4 @@
-// The shipped recipes, against their sources and their plans.
+// Compares the shipped recipes with the published recipes that they follow, and checks their plans.
 #include "config/shipped.h"
 #include "run/recipe/load.h"
 #include "support/plans.h"
@@ -45,7 +45,8 @@ static void recipes_match_their_sources(void **state) {
     planned_close(p);
 }
 
-// Under plain mpirun or srun, the ranks know only how many of them a host has.
+// Under plain mpirun or srun, a rank knows how many ranks its host has, but not the size of its
+// NVLink domain.
 static void assert_runs_as_planned(const char *name) {
     Planned *p = planned_open(name, "", false);
     Recipe recipe;

@@ -9,7 +9,7 @@
 #define RUN "data.path=text.txt train.threads=1 train.global_batch=2 eval.sequences=2 out=run "
 #define TRAIN "train " SMALL_MODEL RUN
 
-// As `moxie train` on so many ranks would load it.
+// Loads the recipe as `moxie train` would on the given number of ranks.
 static const char *resumed(const char *name, const char *settings, int ranks, const char *key) {
     const StringList words = split_words(text_of("out=run %s", settings));
     Recipe recipe;
@@ -120,7 +120,7 @@ static void a_run_of_the_first_release_keeps_its_settings_split_and_order(void *
         assert_near(losses.values[2 + i], LOSSES[i], 1e-5);
     assert_near(read_metric("run", "val_loss").values[11], 5.4158305, 1e-5);
 
-    // Another split of that data would hold out what the run has learned.
+    // A different split of that data would validate on text that the run has trained on.
     const char *further = "model.weights=run data.path=more.jsonl out=further";
     assert_string_equal(resumed(NULL, further, 1, "data.validation"), "0");
     assert_string_equal(resumed(NULL, text_of("%s data.version=1", further), 1, "data.validation"),
@@ -189,7 +189,7 @@ static void paths_and_a_reused_recipe_are_superseded_too(void **state) {
     assert_string_equal(resumed("earlier.yaml", "", 1, "train.steps"), "100000");
 }
 
-// The first release left a benchmark's forced balance on beside real data.
+// In the first release, a benchmark recipe kept train.force_balance on when it was given real data.
 static void data_over_a_benchmark_changes_no_run_that_has_begun(void **state) {
     store_recipe("glm-5.2-50b", "data.path=/a.txt train.force_balance=true");
     assert_string_equal(resumed("glm-5.2-50b", "data.path=/a.txt", 8, "train.force_balance"),
