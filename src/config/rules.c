@@ -8,47 +8,49 @@
 
 const char *recipe_missing_prerequisite(const Recipe *r, const Setting *setting) {
     if (!setting_applies_to(setting, r->model.model_type))
-        return "a model_type that uses it";
+        return "for this model_type";
     const RopeType rope = r->model.rope_type;
     const struct {
         unsigned flag;
         bool met;
-        const char *need;
+        const char *reason;
     } needs[] = {
-        {WITH_INDEXER, model_has_indexer(&r->model), "a model_type that has an indexer"},
-        {WITH_YARN, rope == ROPE_YARN, "model.rope_parameters.rope_type=yarn"},
-        {WITH_LLAMA3_ROPE, rope == ROPE_LLAMA3, "model.rope_parameters.rope_type=llama3"},
+        {WITH_INDEXER, model_has_indexer(&r->model), "without a model_type that has an indexer"},
+        {WITH_YARN, rope == ROPE_YARN, "without model.rope_parameters.rope_type=yarn"},
+        {WITH_LLAMA3_ROPE, rope == ROPE_LLAMA3, "without model.rope_parameters.rope_type=llama3"},
         {WITH_ORIGINAL_CONTEXT, rope == ROPE_YARN || rope == ROPE_LLAMA3,
-         "model.rope_parameters.rope_type=yarn or llama3"},
+         "without model.rope_parameters.rope_type=yarn or llama3"},
         {WITH_ROPE_SCALING, rope != ROPE_DEFAULT,
-         "model.rope_parameters.rope_type=yarn, linear or llama3"},
-        {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "optimizer.schedule=wsd"},
-        {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "a schedule that decays"},
-        {WITH_TEXT, !r->data.mock, "data.mock=false"},
-        {WITH_CHECKPOINTS, r->checkpoint.every > 0, "checkpoint.every"},
-        {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "optimizer.name=muon"},
-        {WITHOUT_QK_NORM, !r->model.use_qk_norm, "a model that has no QK norm"},
-        {WITH_PIPELINE, r->parallel.pp > 1, "parallel.pp"},
-        {WITH_EXPERT_PARALLEL, r->parallel.ep > 1, "parallel.ep"},
-        {WITH_MXFP8, r->precision == PRECISION_MXFP8, "precision=mxfp8"},
-        {WITH_LORA, r->lora.rank > 0, "lora.rank"},
-        {WITH_GKE, r->launch.target == TARGET_GKE, "launch.target=gke"},
-        {WITH_SLURM, r->launch.target == TARGET_SLURM, "launch.target=slurm"},
-        {WITH_SCHEDULER, r->launch.target != TARGET_LOCAL, "launch.target=slurm or gke"},
+         "without model.rope_parameters.rope_type=yarn, linear or llama3"},
+        {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "without optimizer.schedule=wsd"},
+        {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "without a schedule that decays"},
+        {WITH_TEXT, !r->data.mock, "without data.mock=false"},
+        {WITH_CHECKPOINTS, r->checkpoint.every > 0, "without checkpoint.every"},
+        {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "without optimizer.name=muon"},
+        {WITHOUT_QK_NORM, !r->model.use_qk_norm,
+         "in a model with QK norm, which would undo its rescaling"},
+        {WITH_PIPELINE, r->parallel.pp > 1, "without parallel.pp"},
+        {WITH_EXPERT_PARALLEL, r->parallel.ep > 1, "without parallel.ep"},
+        {WITH_MXFP8, r->precision == PRECISION_MXFP8, "without precision=mxfp8"},
+        {WITH_LORA, r->lora.rank > 0, "without lora.rank"},
+        {WITH_GKE, r->launch.target == TARGET_GKE, "without launch.target=gke"},
+        {WITH_SLURM, r->launch.target == TARGET_SLURM, "without launch.target=slurm"},
+        {WITH_SCHEDULER, r->launch.target != TARGET_LOCAL, "without launch.target=slurm or gke"},
         {WITH_MTP, r->loss.mtp > 0,
-         "multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
-        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0, "an indexer and indexer.warmup_steps"},
+         "without multi-token prediction (model.num_nextn_predict_layers and loss.mtp)"},
+        {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0,
+         "without an indexer and indexer.warmup_steps"},
         {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC && !r->lora.rank,
-         "a router bias (model.topk_method=noaux_tc) that LoRA does not freeze"},
+         "without a router bias (model.topk_method=noaux_tc) that LoRA does not freeze"},
     };
     for (size_t i = 0; i < COUNT_OF(needs); i++) {
         if (setting->flags & needs[i].flag && !needs[i].met)
-            return needs[i].need;
+            return needs[i].reason;
     }
     return NULL;
 }
 
-static bool check_length(const char *key, double length, Error *error) {
+static bool check_steps_or_fraction(const char *key, double length, Error *error) {
     return length < 1 || length == (double)(int64_t)length ||
            fail_input(error, "%s must be a fraction below 1 or a whole number of steps, not %s",
                       key, format_real(length).text);
@@ -57,6 +59,8 @@ static bool check_length(const char *key, double length, Error *error) {
 // Sorts the targets and removes duplicates, so that the same adapters always have the same list.
 // An empty list becomes the groups that the model type has.
 static void sort_targets(LoraSettings *lora, const ModelConfig *model) {
+    // `end` is one past the highest target. LORA_EXPERTS is the last group, so ending there gives a
+    // dense model every group but that one.
     int64_t end = lora->targets.count ? 0 : model->n_routed_experts ? LORA_GROUPS : LORA_EXPERTS;
     for (size_t i = 0; i < lora->targets.count; i++)
         end = max_i64(end, lora->targets.items[i] + 1);
@@ -88,7 +92,8 @@ static bool check_attention_targets(const Recipe *r, Error *error) {
     return true;
 }
 
-// Only what PEFT saves may be trained, so that base model plus adapters equals the trained model.
+// A LoRA run may train only tensors that a PEFT adapter can hold. Otherwise the base model plus the
+// exported adapter would differ from the trained model.
 static bool resolve_lora(Recipe *r, Error *error) {
     LoraSettings *lora = &r->lora;
     if (!lora->rank)
@@ -107,31 +112,36 @@ static bool resolve_lora(Recipe *r, Error *error) {
     return check_attention_targets(r, error);
 }
 
-// Refuses targets that match no matrix at all, and notes a group that matches none.
+// Refuses lora.targets if it matches no matrix at all, and prints a note if only some of its groups
+// match none. This needs mtp.depth to be resolved, because an MTP layer has experts.
 static bool check_target_groups(const Recipe *r, const Notes *notes, Error *error) {
     const IntegerList *targets = &r->lora.targets;
-    if (!r->lora.rank)
+    const bool has_mlps =
+        r->model.n_shared_experts || integer_list_has(&r->model.mlp_layer_types, MLP_DENSE);
+    const bool lacks_experts = integer_list_has(targets, LORA_EXPERTS) && !recipe_has_experts(r),
+               lacks_mlps = integer_list_has(targets, LORA_MLP) && !has_mlps;
+    if (!r->lora.rank || !(lacks_experts || lacks_mlps))
         return true;
-    const bool wants_experts = integer_list_has(targets, LORA_EXPERTS),
-               has_mlps = r->model.n_shared_experts ||
-                          integer_list_has(&r->model.mlp_layer_types, MLP_DENSE);
-    const char *missing = wants_experts ? r->model.n_routed_experts ? NULL : "experts"
-                          : integer_list_has(targets, LORA_MLP) && !has_mlps
-                              ? "dense MLPs or shared experts, which the group mlp covers"
-                              : NULL;
-    if (missing && targets->count == 1)
+    const char *missing =
+        lacks_experts ? "experts" : "dense MLPs or shared experts, which the group mlp covers";
+    if (targets->count == 1)
         return fail_input(error, "lora.targets: this model has no %s", missing);
-    if (missing)
+    // An MoE type's default is the list of all groups, which needs no note. The list is sorted.
+    const bool is_default = r->model.n_routed_experts && targets->count == LORA_GROUPS &&
+                            targets->items[LORA_EXPERTS] == LORA_EXPERTS;
+    if (!is_default)
         note(notes, "lora.targets: this model has no %s", missing);
     return true;
 }
 
 static bool resolve_mtp(Recipe *r, Error *error) {
     const long long layers = r->model.num_nextn_predict_layers;
-    const bool layout_omits_it = r->model_weights && !r->mtp.depth && r->parallel.pp > 1 &&
-                                 r->parallel.layout && !strchr(r->parallel.layout, 'm');
+    // In fine-tuning, MTP is off by default if the user's pipeline layout has no place for it,
+    // which Megatron's layout strings mark with an m.
+    const bool layout_omits_mtp = r->model_weights && !r->mtp.depth && r->parallel.pp > 1 &&
+                                  r->parallel.layout && !strchr(r->parallel.layout, 'm');
     if (r->loss.mtp < 0)
-        r->loss.mtp = layers && !layout_omits_it ? 0.1 : 0;
+        r->loss.mtp = layers && !layout_omits_mtp ? 0.1 : 0;
     if (r->loss.mtp == 0) {
         r->mtp.depth = 0;
         return true;
@@ -158,7 +168,7 @@ static bool resolve_indexer(Recipe *r, Error *error) {
                "indexer.warmup_steps trains the indexer alone, so loss.indexer must be above 0");
 }
 
-static bool check_weights(const DataSettings *data, Error *error) {
+static bool check_data_weights(const DataSettings *data, Error *error) {
     return !data->weights.count || !data->path.count || data->weights.count == data->path.count ||
            fail_input(
                error,
@@ -211,8 +221,9 @@ static void note_ineffective_settings(const Recipe *r, const Notes *notes) {
 
 bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     r->validates = !r->data.mock;
-    // Each loss chunk reads and writes the LM head's whole gradient. A GPU needs larger chunks to
-    // amortize that.
+    // Each loss chunk reads and writes the LM head's whole gradient, and a GPU needs larger chunks
+    // to amortize that. A chunk has at most 2^29 FP32 logits (2 GiB) on a GPU, and 2^25 (128 MiB)
+    // on a CPU.
     const bool on_gpu = r->train.device == DEVICE_CUDA;
     if (r->loss.chunk < 32)
         r->loss.chunk = max_i64(
@@ -229,11 +240,10 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
         r->loss.balance = 0, r->train.force_balance = false;
     if (r->loss.balance < 0)
         r->loss.balance = r->model_weights ? 0 : r->model.aux_loss_alpha;
-    if (!(check_length("optimizer.warmup", r->optimizer.warmup, error) &&
-          check_length("optimizer.decay", r->optimizer.decay, error) &&
-          check_weights(&r->data, error) && resolve_lora(r, error) &&
-          check_target_groups(r, notes, error) && resolve_mtp(r, error) &&
-          resolve_indexer(r, error)))
+    if (!(check_steps_or_fraction("optimizer.warmup", r->optimizer.warmup, error) &&
+          check_steps_or_fraction("optimizer.decay", r->optimizer.decay, error) &&
+          check_data_weights(&r->data, error) && resolve_lora(r, error) && resolve_mtp(r, error) &&
+          check_target_groups(r, notes, error) && resolve_indexer(r, error)))
         return false;
     note_ineffective_settings(r, notes);
     return true;

@@ -1,4 +1,4 @@
-// A config.json is read as transformers reads it, and a model's defaults are its own.
+// Tests that a config.json is read as transformers reads it, with the defaults of its model type.
 #include <unistd.h>
 
 #include "support/model_files.h"
@@ -91,6 +91,8 @@ static void one_key_overrides_another_as_in_transformers(void **state) {
          "mlp_layer_types", "dense, sparse, dense, dense"},
         {"glm4_moe", "'head_dim': 8, 'rope_parameters': {'rope_theta': 7}",
          "rope_parameters.partial_rotary_factor", "0.5"},
+        {"glm4_moe", "'head_dim': 8, 'partial_rotary_factor': null",
+         "rope_parameters.partial_rotary_factor", "1"},
         {"glm4_moe",
          "'head_dim': 8, 'partial_rotary_factor': 1, 'rope_parameters': {'partial_rotary_factor': "
          "0.25}",
@@ -128,7 +130,7 @@ static void all_problems_come_in_one_message(void **state) {
         assert_contains(message, PROBLEMS[i][1]);
     assert_int_equal(lines, COUNT_OF(PROBLEMS));
 
-    // Nothing is said of what only follows from another problem.
+    // A problem that is only a consequence of another one is not reported.
     assert_lacks(refusal_of("model.qk_rope_head_dim=wide"), "\n");
     json_file_update("config.json", "'model_type': 'qwen3_next'");
     assert_lacks(refusal_of("model.config=."), "\n");
@@ -238,6 +240,7 @@ static void lora_targets_are_those_of_the_model(void **state) {
     static const char *const REFUSED[][3] = {
         {"qwen3-8b", "kv_b_proj", "no kv_b_proj"},
         {"qwen3-8b", "experts", "no experts"},
+        {"glm-5.2 model.num_hidden_layers=3", "experts", "no experts"}, // all 3 layers are dense
         {"qwen3-30b-a3b", "mlp", "no dense MLPs"},
         {"deepseek-v2-lite", "q_proj,v_proj", "no v_proj"},
     };
@@ -247,6 +250,10 @@ static void lora_targets_are_those_of_the_model(void **state) {
                         REFUSED[i][2]);
     assert_contains(run_moxie(0, "recipes qwen3-8b lora.rank=2 lora.targets=mlp,experts"),
                     "no experts");
+    assert_lacks(run_moxie(0, "recipes qwen3-30b-a3b lora.rank=2"), "this model has no");
+    assert_lacks(run_moxie(0, "recipes glm-5.2 model.num_hidden_layers=3 lora.rank=2 "
+                              "lora.targets=experts loss.mtp=0.1"),
+                 "this model has no");
 }
 
 static void a_key_on_which_readers_disagree_must_be_given(void **state) {
@@ -281,8 +288,8 @@ static void glms_latent_epsilon_is_that_of_its_other_norms(void **state) {
         {"model.config=glm-5.2 model.latent_norm_eps=1e-6", 1e-6},
         {"model.config=.", 1e-5},
         {"model.config=kimi-k2 model.rms_norm_eps=1e-5", 1e-6},
-        {"model.config=" FIXTURES "/glm", 1e-6},    // it began in transformers
-        {"model.config=" FIXTURES "/run_v2", 1e-6}, // a stored run keeps its own
+        {"model.config=" FIXTURES "/glm", 1e-6},    // this model was created in transformers
+        {"model.config=" FIXTURES "/run_v2", 1e-6}, // a stored run keeps its own epsilon
     };
     write_config("glm_moe_dsa", "'transformers_version': '5.4.0', 'topk_method': 'noaux_tc'");
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
