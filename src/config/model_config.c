@@ -10,7 +10,9 @@ static int highest_source(const Entries *entries, const char *const *keys) {
     int highest = -1;
     for (; *keys; keys++) {
         const Entry *entry = entries_find(entries, *keys);
-        if (entry && entry->values.count && (int)entry->source > highest)
+        // An empty entry means unset, except that an empty mlp_only_layers is a list of no layers.
+        if (entry && (entry->values.count || strcmp(*keys, "model.mlp_only_layers") == 0) &&
+            (int)entry->source > highest)
             highest = (int)entry->source;
     }
     return highest;
