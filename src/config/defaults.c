@@ -1,5 +1,6 @@
 #include "config/defaults.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,12 +30,25 @@ void defaults_prefer_weights_config(Entries *entries, const Notes *notes) {
     free(folder);
 }
 
+// Adam's best learning rate is roughly inversely proportional to the model's width, as in muP. So a
+// model narrower than GLM-5 gets a higher rate, by a whole factor of up to 10.
+static ShortText fine_tuning_rate(const Entries *entries, bool has_lora) {
+    enum { GLM_5_WIDTH = 6144, MAX_FACTOR = 10 };
+    const char *text = entry_scalar(entries_find(entries, "model.hidden_size"));
+    double width;
+    if (!text || !text_to_real(text, &width) || !(width >= 1))
+        width = GLM_5_WIDTH;
+    const double factor = fmin(fmax(floor(GLM_5_WIDTH / width), 1), MAX_FACTOR);
+    return format_real(factor / (has_lora ? 1e4 : 1e5));
+}
+
 void defaults_add_fine_tuning(Entries *entries, bool resumes_lora) {
     if (!entry_scalar(entries_find(entries, "model.weights")))
         return;
     const Entry *rank = entries_find(entries, "lora.rank");
+    const ShortText rate = fine_tuning_rate(entries, rank ? is_above_zero(rank) : resumes_lora);
     const char *const defaults[][2] = {
-        {"optimizer.lr", (rank ? is_above_zero(rank) : resumes_lora) ? "1e-4" : "1e-5"},
+        {"optimizer.lr", rate.text},
         {"optimizer.weight_decay", "0"},
         {"optimizer.router_bias_rate", "0"},
         {"train.epochs", "3"},

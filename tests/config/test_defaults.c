@@ -47,7 +47,7 @@ static void fine_tuning_has_its_own_length_and_rates(void **state) {
     run_moxie(0, BASE "out=base");
     const char *output = run_moxie(0, TUNE "model.weights=base out=full");
     assert_contains(output, "epoch 3.");
-    assert_contains(output, "lr 1.00e-06  grad norm");
+    assert_contains(output, "lr 1.00e-05  grad norm");
     assert_string_equal(value_of("full/recipe.yaml", "", "optimizer.weight_decay"), "0");
     assert_string_equal(value_of("full/recipe.yaml", "", "optimizer.router_bias_rate"), "0");
     assert_true(read_metric("full", "mtp_loss").values[0] > 0);
@@ -62,10 +62,24 @@ static void fine_tuning_has_its_own_length_and_rates(void **state) {
     assert_contains(run_moxie(0, TUNE "model.weights=base out=full"), "nothing to do");
 
     output = run_moxie(0, TUNE "model.weights=base lora.rank=2 train.epochs=1 out=lora");
-    assert_contains(output, "at a peak learning rate of 0.0001");
+    assert_contains(output, "at a peak learning rate of 0.001");
     assert_contains(output, "epoch 1.");
     assert_contains(run_moxie(2, TUNE "train.epochs=1 train.steps=5"), "not both");
     assert_contains(run_moxie(0, TUNE "tiny " SMALL_MODEL "train.epochs=1 out=new"), "epoch 1.");
+}
+
+static void a_narrower_model_is_tuned_at_a_higher_rate(void **state) {
+    run_moxie(0, BASE "out=base");
+    static const char *const CASES[][2] = {{"7168", "1e-05"},
+                                           {"6144", "1e-05"},
+                                           {"2048", "3e-05"},
+                                           {"576", "0.0001"},
+                                           {"576 lora.rank=8", "0.001"},
+                                           {"576 optimizer.lr=1e-5", "1e-05"}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const char *settings = text_of("model.weights=base model.hidden_size=%s", CASES[i][0]);
+        assert_string_equal(value_of(NULL, settings, "optimizer.lr"), CASES[i][1]);
+    }
 }
 
 static void mtp_missing_from_the_weights_is_left_out_unless_asked_for(void **state) {
@@ -124,6 +138,7 @@ int main(void) {
         TEST(data_makes_a_benchmark_a_real_run),
         TEST(a_whole_model_is_not_trained_on_bytes_by_default),
         TEST(fine_tuning_has_its_own_length_and_rates),
+        TEST(a_narrower_model_is_tuned_at_a_higher_rate),
         TEST(mtp_missing_from_the_weights_is_left_out_unless_asked_for),
         TEST(threads_give_way_on_busy_cores_and_come_back),
         TEST(any_thread_count_gives_the_same_run),
