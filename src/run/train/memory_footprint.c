@@ -69,6 +69,32 @@ int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
                          -0x1p62);
 }
 
+// Writes the changes that could make the engine fit. It names only those that apply to the recipe.
+static void write_advice(char *advice, size_t size, const Engine *engine, int64_t left, int ranks) {
+    const Recipe *recipe = recipe_of(engine->settings);
+    const int64_t *bytes = engine->plan.by_kind;
+    const bool trains = bytes[MEMORY_OPTIMIZER] > 0, has_experts = recipe_has_experts(recipe);
+    if (left + bytes[MEMORY_SAVED] + bytes[MEMORY_SCRATCH] >= 0) { // it fits without activations
+        snprintf(advice, size, "%slower train.seq_len or the batch sizes",
+                 trains && recipe->train.recompute != RECOMPUTE_FULL
+                     ? "set train.recompute=full, or "
+                     : "");
+        return;
+    }
+    // LoRA keeps optimizer state only for its adapters, so a smaller state would save very little.
+    const bool trains_all = trains && !recipe->lora.rank;
+    const bool offers_lean =
+        trains_all && recipe->optimizer.state != STATE_LEAN && recipe->precision != PRECISION_FP32;
+    // Moxie can load only the first layers or experts of model.weights, but cannot narrow them.
+    snprintf(advice, size, "%s%s%s%s, or shrink the model (model.num_hidden_layers%s%s)",
+             trains_all && recipe->model_weights ? "train only LoRA adapters (lora.rank), " : "",
+             offers_lean ? "use optimizer.state=lean with one micro-batch, " : "",
+             ranks > 1 ? "shard the model further" : "shard the model over more devices",
+             has_experts ? " (parallel.pp, .ep, .tp, .shard)" : " (parallel.pp, .tp, .shard)",
+             has_experts ? ", model.n_routed_experts" : "",
+             recipe->model_weights ? "" : ", model.hidden_size");
+}
+
 // Sets the error for an engine that does not fit. `left` is the memory that would remain, which is
 // negative. The message lists each kind of memory that takes over 0.5% of the peak.
 static bool fail_too_large(const Engine *engine, int64_t left, int ranks, Error *error) {
@@ -80,17 +106,8 @@ static bool fail_too_large(const Engine *engine, int64_t left, int ranks, Error 
                      *parts ? ", " : "", memory_kind_name((MemoryKind)kind),
                      format_bytes((double)plan->by_kind[kind]).text);
     }
-    const int64_t transient = plan->by_kind[MEMORY_SAVED] + plan->by_kind[MEMORY_SCRATCH];
-    const bool state_fits = left + transient >= 0;
-    const char *advice =
-        state_fits  ? "set train.recompute=full, or lower train.seq_len or the batch sizes"
-        : ranks > 1 ? "shard it further (parallel.pp, .ep, .tp, .shard), use a smaller "
-                      "optimizer.state, or shrink the model"
-        : recipe_has_experts(recipe_of(engine->settings))
-            ? "shrink the model (model.num_hidden_layers, model.n_routed_experts, "
-              "model.hidden_size), or use optimizer.state=lean with one micro-batch"
-            : "shrink the model (model.num_hidden_layers, model.hidden_size), or use "
-              "optimizer.state=lean with one micro-batch";
+    char advice[512];
+    write_advice(advice, sizeof advice, engine, left, ranks);
     const ShortText needed = format_bytes((double)plan->bytes);
     if (on_gpu(engine))
         return fail_input(

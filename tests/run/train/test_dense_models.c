@@ -1,4 +1,4 @@
-// The trainer's metrics and advice mention experts only if the model has an MoE layer.
+// The trainer's metrics and out-of-memory advice mention only what the run has, such as experts.
 #include "support/process.h"
 #include "support/rig.h"
 
@@ -32,10 +32,34 @@ static void fewer_experts_are_suggested_only_with_experts(void **state) {
     }
 }
 
+static void memory_advice_suits_the_kind_of_training(void **state) {
+#define WEIGHTS "model.weights=" FIXTURES "/llama "
+    static const struct {
+        const char *settings;
+        bool lean, lora, narrower;
+    } CASES[] = {
+        {"model.config=" FIXTURES "/llama/config.json", .lean = true, .narrower = true},
+        {WEIGHTS, .lean = true, .lora = true},
+        {WEIGHTS "optimizer.state=lean", .lora = true},
+        {WEIGHTS "precision=fp32", .lora = true},
+        {WEIGHTS "lora.rank=2"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const char *output = run_moxie(
+            2, TRAIN "%s out=run model.hidden_size=1e6 model.vocab_size=1e6", CASES[i].settings);
+        const char *message = strstr(output, "too large for this machine");
+        CHECK(message && !strstr(message, "state=lean") == !CASES[i].lean &&
+                  !strstr(message, "lora.rank") == !CASES[i].lora &&
+                  !strstr(message, "hidden_size") == !CASES[i].narrower,
+              "%s", output);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(expert_loads_are_logged_only_with_experts),
         TEST(fewer_experts_are_suggested_only_with_experts),
+        TEST(memory_advice_suits_the_kind_of_training),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
