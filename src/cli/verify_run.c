@@ -283,7 +283,12 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
                             key);
         free(key);
     }
-    ok = ok && find_inputs(v, &paths, v->card.recipe.model.vocab_size) &&
+    // The card's data settings, such as data.columns, decide whether the files hold conversations.
+    Recipe located = {.model_weights = paths.model_weights, .data = v->card.recipe.data};
+    located.data.path = paths.data.path;
+    located.data.tokenizer = paths.data.tokenizer;
+    located.data.cache = paths.data.cache;
+    ok = ok && find_inputs(v, &located, v->card.recipe.model.vocab_size) &&
          card_inputs_match(&v->inputs, &v->card, v->error);
     recipe_free(&paths);
     entries_free(&entries);

@@ -50,8 +50,11 @@ void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role) 
     if (starts_with(work->card->recipe_text, "version: 1\n")) // Keep version 1's data split.
         draft_set_words(settings, "data.version=1 data.too_long=drop");
     if (role != IN_TEXT || !names)
-        settings_override(settings, work,
-                          "data.weights=null data.format=auto data.field=null data.columns=null");
+        settings_override(settings, work, "data.weights=null data.field=null");
+    // The recipe's data.format and data.columns describe the user's text. If the user gave no text,
+    // they describe the user's conversations. They never apply to generated data.
+    if (!names || (role == IN_CHATS && work_has_input(work, IN_TEXT)))
+        settings_override(settings, work, "data.format=auto data.columns=null");
     if (!names || json_object_get(work->inputs->links, "cache"))
         draft_set(settings, "data.cache=cache");
     free(value);

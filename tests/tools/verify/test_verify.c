@@ -165,6 +165,17 @@ static void a_dense_model_with_tied_embeddings_gets_a_whole_card(void **state) {
     assert_contains(run_moxie(0, "verify check given"), "2 verified, 0 failed");
 }
 
+static void conversations_keep_their_column_mapping(void **state) {
+    FILE *rows = fopen("rows.jsonl", "w");
+    for (int i = 0; i < 100; i++)
+        fprintf(rows, "{\"q\": \"%d?\", \"a\": \"yes, yes\"}\n", i);
+    fclose(rows);
+    assert_item(run_moxie(0, "verify " MODEL "train.seq_len=80 --steps 4 --out card --only sft "
+                             "data.path=rows.jsonl data.columns=prompt:q,completion:a"),
+                "sft", "verified");
+    assert_item(run_moxie(0, "verify rerun card sft data.path=rows.jsonl"), "sft", "verified");
+}
+
 static void tuning_stays_apart_from_the_cards_figures(void **state) {
     run_moxie(0, VERIFY "--only none");
     assert_timed(run_moxie(0, "verify tune card lean train.recompute=full"), "tuning-lean");
@@ -285,6 +296,7 @@ int main(void) {
         TEST(what_cannot_run_here_is_unverified),
         TEST(given_weights_match_transformers_and_nothing_else),
         TEST(a_dense_model_with_tied_embeddings_gets_a_whole_card),
+        TEST(conversations_keep_their_column_mapping),
         TEST(tuning_stays_apart_from_the_cards_figures),
         TEST(a_card_lists_each_loss_that_is_turned_off),
         TEST(a_timed_run_on_text_keeps_the_cards_forced_balance),
