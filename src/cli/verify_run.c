@@ -268,7 +268,9 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
         const char *text = settings->overrides.items[i];
         char *key = string_format("%.*s", (int)strcspn(text, "="), text);
         const Setting *s = setting_find(SETTINGS, key);
-        if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS) &&
+        const bool is_template =
+            s && strcmp(s->key, "data.chat") == 0 && card_input(&v->card, role_name(IN_TEMPLATE));
+        if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS || is_template) &&
             strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
             ok = entries_add_argument(&entries, text, v->error) &&
                  setting_assign(s, &paths, &entries.items[entries.count - 1], v->error);
@@ -287,6 +289,7 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
     Recipe located = {.model_weights = paths.model_weights, .data = v->card.recipe.data};
     located.data.path = paths.data.path;
     located.data.tokenizer = paths.data.tokenizer;
+    located.data.chat = paths.data.chat;
     located.data.cache = paths.data.cache;
     ok = ok && find_inputs(v, &located, v->card.recipe.model.vocab_size) &&
          card_inputs_match(&v->inputs, &v->card, v->error);

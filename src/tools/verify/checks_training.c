@@ -182,14 +182,21 @@ bool check_resume(WorkFolder *work, Error *error) {
 static Draft settings_for_chats(const WorkFolder *work, const char *model) {
     const int64_t length = work->card->recipe.train.seq_len;
     Draft settings = settings_for_train_and_eval(work, model, IN_CHATS, half_of_steps(work->card));
+    if (work_input(work, IN_TEMPLATE))
+        draft_set(&settings, "data.chat=%s", work_input(work, IN_TEMPLATE));
     if (!work_has_input(work, IN_CHATS) && length < MAX_SAMPLE_CHAT_BYTES)
         draft_set_integer(&settings, "train.seq_len", round_up(MAX_SAMPLE_CHAT_BYTES, length));
     return settings;
 }
 
+static bool require_chats(WorkFolder *work, Error *error) {
+    return work_require_input(work, IN_CHATS, error) &&
+           work_require_input(work, IN_TEMPLATE, error);
+}
+
 bool check_sft(WorkFolder *work, Error *error) {
     const char *model;
-    if (!work_require_input(work, IN_CHATS, error) || !work_model(work, &model, error))
+    if (!require_chats(work, error) || !work_model(work, &model, error))
         return false;
     Draft settings = settings_for_chats(work, model);
     draft_set(&settings, "checkpoint.every=0");
@@ -219,7 +226,7 @@ bool check_long_context(WorkFolder *work, Error *error) {
 bool check_lora(WorkFolder *work, Error *error) {
     const int64_t rank = work->card->recipe.lora.rank;
     const char *model;
-    if (!work_require_input(work, IN_CHATS, error) || !work_model(work, &model, error))
+    if (!require_chats(work, error) || !work_model(work, &model, error))
         return false;
     Draft settings = settings_for_chats(work, model);
     settings_override(&settings, work,

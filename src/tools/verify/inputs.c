@@ -7,6 +7,7 @@
 
 #include "base/sha.h"
 #include "config/stored_run.h"
+#include "io/chat/chat.h"
 #include "io/data/indexed_files.h"
 #include "io/data/inputs.h"
 #include "run/checkpoint/archive.h"
@@ -15,12 +16,12 @@
 enum { MAX_DEPTH = 8, FINGERPRINT_DIGITS = 16 };
 
 const char *role_name(InputRole role) {
-    return (const char *[]){"weights", "tokenizer", "text", "chats", "reference"}[role];
+    return (const char *[]){"weights", "tokenizer", "text", "chats", "template", "reference"}[role];
 }
 
 const char *role_option(InputRole role) {
-    return (const char *[]){"model.weights=", "data.tokenizer=", "data.path=", "--chats",
-                            "--reference"}[role];
+    return (const char *[]){"model.weights=", "data.tokenizer=", "data.path=",
+                            "--chats",        "data.chat=",      "--reference"}[role];
 }
 
 // A file of up to 64 MiB is hashed whole, and for a larger file only samples are hashed.
@@ -134,6 +135,16 @@ static bool add_file(CardInputs *inputs, InputRole role, const char *path, Error
     return ok;
 }
 
+// data.chat is an input only if it names a file, and not one of Moxie's or the model's templates.
+static bool add_chat_template(CardInputs *inputs, const char *chat, Error *error) {
+    if (!chat || chat_name_is_shipped(chat) || !path_is_file(chat))
+        return true;
+    char *path = path_absolute(chat);
+    const bool ok = add_input(inputs, IN_TEMPLATE, &path, 1, error);
+    free(path);
+    return ok;
+}
+
 static bool has_conversations(const DataSettings *data) {
     const Recipe recipe = {.out = (char[]){NO_RUN}, .data = *data};
     DataContext data_context = {.recipe = &recipe};
@@ -164,6 +175,7 @@ bool card_inputs_find(CardInputs *inputs, const Recipe *recipe, const char *chat
            add_input(inputs, IN_TOKENIZER, &data->tokenizer, 1, error) &&
            add_input(inputs, of_data, data->path.items, data->path.count, error) &&
            add_file(inputs, IN_CHATS, chats, error) &&
+           add_chat_template(inputs, data->chat, error) &&
            add_file(inputs, IN_REFERENCE, reference, error);
 }
 

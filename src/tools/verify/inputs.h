@@ -6,7 +6,15 @@
 #include "tools/verify/card_data.h"
 #include "tools/verify/values.h"
 
-typedef enum { IN_WEIGHTS, IN_TOKENIZER, IN_TEXT, IN_CHATS, IN_REFERENCE, IN_ROLES } InputRole;
+typedef enum {
+    IN_WEIGHTS,
+    IN_TOKENIZER,
+    IN_TEXT,
+    IN_CHATS,
+    IN_TEMPLATE,
+    IN_REFERENCE,
+    IN_ROLES
+} InputRole;
 
 typedef struct {
     json_t *given[IN_ROLES]; // objects with `names` and `fingerprint`; NULL if not given

@@ -106,6 +106,7 @@ static char *write_recipe(const Recipe *recipe, const json_t *names,
     copy.model_config = (char[]){"none"};
     copy.model_weights = portable_name(recipe->model_weights, names, &held);
     copy.data.tokenizer = portable_name(recipe->data.tokenizer, names, &held);
+    copy.data.chat = (char *)last_component(recipe->data.chat);
     if (copy.cluster.hardware)
         copy.cluster.hardware = (char *)last_component(recipe->cluster.hardware);
     copy.data.path = copy.proxy.differences = copy.env = (StringList){0};

@@ -176,6 +176,20 @@ static void conversations_keep_their_column_mapping(void **state) {
     assert_item(run_moxie(0, "verify rerun card sft data.path=rows.jsonl"), "sft", "verified");
 }
 
+static void a_chat_template_file_is_an_input(void **state) {
+    FILE *file = fopen("own.jinja", "w");
+    fputs("{% for m in messages %}<{{ m.role }}>{{ m.content }}</end>{% endfor %}"
+          "{% if add_generation_prompt %}<assistant>{% endif %}",
+          file);
+    fclose(file);
+    const char *path = keep(path_absolute("own.jinja"));
+    assert_item(run_moxie(0, VERIFY "--only sft data.chat=%s", path), "sft", "verified");
+    assert_no_local_path_or_host();
+    assert_contains(run_moxie(2, "verify rerun card sft"), "given again with data.chat=");
+    assert_item(run_moxie(0, "verify rerun card sft data.chat=own.jinja"), "sft", "verified");
+    assert_card("1 verified, 0 failed");
+}
+
 static void tuning_stays_apart_from_the_cards_figures(void **state) {
     run_moxie(0, VERIFY "--only none");
     assert_timed(run_moxie(0, "verify tune card lean train.recompute=full"), "tuning-lean");
@@ -297,6 +311,7 @@ int main(void) {
         TEST(given_weights_match_transformers_and_nothing_else),
         TEST(a_dense_model_with_tied_embeddings_gets_a_whole_card),
         TEST(conversations_keep_their_column_mapping),
+        TEST(a_chat_template_file_is_an_input),
         TEST(tuning_stays_apart_from_the_cards_figures),
         TEST(a_card_lists_each_loss_that_is_turned_off),
         TEST(a_timed_run_on_text_keeps_the_cards_forced_balance),
