@@ -39,8 +39,9 @@
     " train.global_batch=" #sequences " train.micro_batch=" #sequences " train.seq_len=" #length \
     " "
 
-// Together these model shapes use every op of a one-rank run. Each cost term dominates in some
-// shapes and is small in others, so the fit can tell the terms apart.
+// Together these model shapes use every op of a one-rank run. An op's time is modeled as a sum of
+// cost terms, such as FLOPs and bytes moved (see work.h). Each term dominates in some shapes and is
+// small in others, so the fit can tell the terms apart.
 static const char *const SHAPES[] = {
     MIDDLE,
     MIDDLE "precision=mxfp8 train.attention=absorbed model.index_head_dim=64",
@@ -97,9 +98,10 @@ typedef struct {
     double terms[TERM_COUNT], seconds; // summed over the samples
 } OpSamples;
 
-// Every step runs the same ops, and each call is a timeline event. An event's time is its median
-// over the steps, scaled so that the events add up to the median step. Squared errors are weighted
-// by 1 / time, because the variance of timing noise grows with the duration.
+// Adds each op call in the timeline as a sample for that op's fit. Every step makes the same calls,
+// so a call's time is taken as its median over the steps. These times are then scaled to add up to
+// the median step time. Squared errors are weighted by 1 / time, because the variance of timing
+// noise grows with the duration.
 static void add_samples(OpSamples *ops, const Timeline *timeline, int steps, double step_seconds,
                         double weight) {
     const size_t count = timeline->count / (size_t)steps;

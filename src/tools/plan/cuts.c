@@ -15,8 +15,10 @@ static ParallelSizes sizes_of(const Recipe *r) {
                                     : 1}};
 }
 
-// Scores the sizes `s` by how many of the kinds of parallelism in `wanted` they keep. Ties go to
-// the larger expert-parallel size, since expert parallelism saves the most memory.
+// Scores how closely the parallel sizes `s` resemble the recipe's sizes, `wanted`. Each of TP, CP,
+// PP and EP that is above 1 scores 2, and data parallelism scores 1. Ties go to the larger
+// expert-parallel size, since expert parallelism saves the most memory. Sizes that the proxy may
+// not use score minus infinity.
 static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
                          ParallelSizes wanted) {
     double score =
@@ -54,7 +56,7 @@ static ParallelSizes most_similar_sizes(const Recipe *recipe, int64_t devices) {
 }
 
 // The fewest devices that the parallel sizes on the command line need.
-static int64_t pinned_devices(const Recipe *r) {
+static int64_t devices_for_overrides(const Recipe *r) {
     Recipe pinned = *r;
     int64_t *axes[] = {&pinned.parallel.tp, &pinned.parallel.cp, &pinned.parallel.pp,
                        &pinned.parallel.ep};
@@ -74,11 +76,14 @@ enum {
 };
 
 // Changes a setting whose current value is `from`, unless the command line sets it.
-static void change(const Cuts *c, Draft *draft, const char *key, int64_t from, int64_t to) {
+static void set_unless_overridden(const Cuts *c, Draft *draft, const char *key, int64_t from,
+                                  int64_t to) {
     if (from != to && !recipe_pins(c->original, key))
         draft_set_integer(draft, key, to);
 }
 
+// Returns a number from 0 to 3 that says whether the layer is dense or MoE, and whether it has its
+// own DSA indexer.
 static int kind_of_layer(const ModelConfig *m, int64_t layer) {
     return 2 * (int)m->mlp_layer_types.items[layer] + layer_has_indexer(m, layer);
 }
@@ -94,10 +99,10 @@ static unsigned kinds_among(const ModelConfig *m, int64_t first, int64_t end) {
 static void drop_layers(const Cuts *c, Draft *draft, int64_t count) {
     const ModelConfig *m = &c->original->model;
     const int64_t dense = leading_dense_layers(m);
-    change(c, draft, "model.first_k_dense_replace", dense, dense - count);
+    set_unless_overridden(c, draft, "model.first_k_dense_replace", dense, dense - count);
     if (model_has_indexer(m) && m->index_topk_freq > 1)
-        change(c, draft, "model.index_skip_topk_offset", m->index_skip_topk_offset,
-               max_i64(m->index_skip_topk_offset - count, 1));
+        set_unless_overridden(c, draft, "model.index_skip_topk_offset", m->index_skip_topk_offset,
+                              max_i64(m->index_skip_topk_offset - count, 1));
 }
 
 // Returns whether dropping the first `count` layers leaves a layer of every kind, and changes no
@@ -117,6 +122,8 @@ static bool can_drop(const Cuts *c, int64_t count) {
     return same;
 }
 
+// Returns the number of experts after `level` halvings. It is rounded up so that the experts still
+// divide evenly among the router's groups and the expert-parallel ranks.
 static int64_t experts_at(const Cuts *c, int level) {
     const ModelConfig *m = &c->original->model;
     return min_i64(m->n_routed_experts,
@@ -141,7 +148,8 @@ int64_t cuts_full_seq_len(const Recipe *original) {
 Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budget) {
     const ModelConfig *m = &original->model;
     Cuts c = {draft, original, budget->hardware_name,
-              budget->devices ? budget->devices : pinned_devices(original), sizes_of(original)};
+              budget->devices ? budget->devices : devices_for_overrides(original),
+              sizes_of(original)};
     if (c.devices != recipe_devices(original)) {
         c.sizes = most_similar_sizes(original, c.devices);
         c.maximizes_ep = budget->memory && recipe_has_experts(original) &&
@@ -150,7 +158,9 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
     // The experts available to a token must be at least twice the router's top-k.
     c.min_experts = m->n_group * ceil_div(2 * m->num_experts_per_tok, m->topk_group);
-    if (model_type_is_among(m->model_type, DEEPSEEK_MOE_TYPES)) // it takes first_k_dense_replace
+    // Only these model types have first_k_dense_replace, the setting through which leading dense
+    // layers are dropped.
+    if (model_type_is_among(m->model_type, DEEPSEEK_MOE_TYPES))
         c.dropped_layers = max_i64(leading_dense_layers(m) - 1, 0);
     while (c.dropped_layers && !can_drop(&c, c.dropped_layers))
         c.dropped_layers--;
@@ -167,13 +177,15 @@ static double width_scale(const Cuts *c, Cut cut) {
     return ldexp(steps % 2 ? 0.75 : 1, -(steps / 2));
 }
 
+// Returns size x scale, rounded to the nearest positive multiple of `multiple`, but at most `size`.
 static int64_t scaled(int64_t size, double scale, int64_t multiple) {
     const int64_t nearest = max_i64(llround((double)size * scale / (double)multiple), 1) * multiple;
     return scale < 1 ? min_i64(size, nearest) : size;
 }
 
-// Returns the largest number of key-value heads, up to the scaled number, that divides the model's
-// and that tensor parallelism can shard or replicate.
+// Returns the proxy's number of key-value heads. It is the scaled count, lowered until it divides
+// the original count and suits tensor parallelism. The heads suit it if they split evenly over the
+// TP ranks, or if each can be replicated on the same number of ranks.
 static int64_t scaled_kv_heads(const Cuts *c, double scale) {
     const int64_t all = c->original->model.num_key_value_heads, tp = c->sizes.n[TP];
     if (recipe_pins(c->original, "model.num_key_value_heads"))
@@ -184,8 +196,9 @@ static int64_t scaled_kv_heads(const Cuts *c, double scale) {
     return heads;
 }
 
-// Returns the number of query heads. A model whose query heads share key-value heads keeps that
-// sharing, and a model with multi-head attention gains none.
+// Sets the proxy's head counts, and returns its number of query heads. A model with grouped-query
+// attention keeps at least two query heads for each key-value head. A model with multi-head
+// attention keeps one key-value head for each query head.
 static int64_t cut_heads(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
     const bool is_grouped =
@@ -196,31 +209,35 @@ static int64_t cut_heads(const Cuts *c, Draft *draft, double scale) {
         recipe_pins(c->original, "model.num_attention_heads")
             ? m->num_attention_heads
             : scaled(m->num_attention_heads, scale, lcm_i64(2 * kv_heads, c->sizes.n[TP]));
-    change(c, draft, "model.num_attention_heads", m->num_attention_heads, heads);
+    set_unless_overridden(c, draft, "model.num_attention_heads", m->num_attention_heads, heads);
     if (!model_has_mla(m))
-        change(c, draft, "model.num_key_value_heads", m->num_key_value_heads,
-               is_grouped ? kv_heads : heads);
+        set_unless_overridden(c, draft, "model.num_key_value_heads", m->num_key_value_heads,
+                              is_grouped ? kv_heads : heads);
     return heads;
 }
 
-// Head dimensions matter most to the kernels, so they shrink only once the scale is below 1/4.
+// The head dimensions affect the attention kernels more than any other size. So that the proxy runs
+// the same kernel code as the full model, they shrink only once the scale is below 1/4.
 static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
     const int64_t tp = c->sizes.n[TP];
     const double head_dim_scale = 4 * scale;
 #define SCALE(field, by, multiple) \
-    change(c, draft, "model." #field, m->field, scaled(m->field, by, multiple))
+    set_unless_overridden(c, draft, "model." #field, m->field, scaled(m->field, by, multiple))
     const int64_t heads = cut_heads(c, draft, scale);
-    // transformers refuses a llama model whose heads do not divide its hidden size.
+    // transformers refuses a llama model whose hidden size is not a multiple of its head count.
     SCALE(hidden_size, scale, m->model_type == LLAMA ? lcm_i64(MX_BLOCK, heads) : MX_BLOCK);
     SCALE(intermediate_size, scale, MX_BLOCK * tp);
     SCALE(moe_intermediate_size, scale, MX_BLOCK);
-    if (!model_has_mla(m) && scale < 1) // or else it might follow from the sizes above
-        change(c, draft, "model.head_dim", 0, m->head_dim);
+    // A config without head_dim derives it from the hidden size and the head count, which have just
+    // changed. So head_dim is set explicitly.
+    if (!model_has_mla(m) && scale < 1)
+        set_unless_overridden(c, draft, "model.head_dim", 0, m->head_dim);
     const AttentionShape a = attention_shape(m);
     for (const struct AttentionKey *k = a.keys; k < a.keys + MAX_ATTENTION_KEYS && k->key; k++)
-        change(c, draft, k->key, k->value,
-               scaled(k->value, k->is_head_dim ? head_dim_scale : scale, k->multiple));
+        set_unless_overridden(
+            c, draft, k->key, k->value,
+            scaled(k->value, k->is_head_dim ? head_dim_scale : scale, k->multiple));
     if (model_has_indexer(m)) {
         SCALE(index_n_heads, scale, 2);
         SCALE(index_head_dim, head_dim_scale,
@@ -238,10 +255,11 @@ static int64_t bf16_layers(const Cuts *c, const char *key, int64_t given) {
 
 static void cut_bf16_layers(const Cuts *c, Draft *draft, const char *key, int64_t given) {
     if (c->original->precision == PRECISION_MXFP8)
-        change(c, draft, key, given, bf16_layers(c, key, given));
+        set_unless_overridden(c, draft, key, given, bf16_layers(c, key, given));
 }
 
-// The defaults of these settings depend on model.weights, which the proxy does not have.
+// These settings have different defaults when model.weights is set. The proxy has no model.weights,
+// so this writes out the values that the original recipe had.
 static void keep_fine_tuning_defaults(const Recipe *original, Draft *draft) {
     static const char *const KEYS[] = {
         "loss.mtp",     "loss.indexer",           "loss.balance",
@@ -265,13 +283,14 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
         draft_set(draft, "model.weights=null");
         keep_fine_tuning_defaults(r, draft);
     }
-    change(c, draft, "model.n_routed_experts", m->n_routed_experts, experts_at(c, cut.level));
+    set_unless_overridden(c, draft, "model.n_routed_experts", m->n_routed_experts,
+                          experts_at(c, cut.level));
     if (cut.level >= c->expert_levels && c->dropped_layers)
         drop_layers(c, draft, c->dropped_layers);
     if (cut.level > c->expert_levels && !recipe_pins(r, "model.vocab_size")) {
         const int64_t size =
             min_i64(m->vocab_size, scaled(CUT_VOCABULARY, 2 * scale, BYTE_VOCABULARY));
-        change(c, draft, "model.vocab_size", m->vocab_size, size);
+        set_unless_overridden(c, draft, "model.vocab_size", m->vocab_size, size);
         if (m->pad_token_id >= size)
             draft_set(draft, "model.pad_token_id=null");
     }
@@ -297,15 +316,16 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
     else if (recipe_pins(r, "train.seq_len"))
         length = r->train.seq_len;
     else
-        change(c, draft, "train.seq_len", r->train.seq_len, length);
+        set_unless_overridden(c, draft, "train.seq_len", r->train.seq_len, length);
     if (model_has_indexer(&r->model) &&
         (r->model.index_topk >= length || length < r->train.seq_len))
-        change(c, draft, "model.index_topk", r->model.index_topk,
-               min_i64(r->model.index_topk, max_i64(length / 4, 1)));
+        set_unless_overridden(c, draft, "model.index_topk", r->model.index_topk,
+                              min_i64(r->model.index_topk, max_i64(length / 4, 1)));
 }
 
-// If the number of devices changes, a data-parallel rank keeps only enough micro-batches to
-// accumulate gradients and fill the pipeline.
+// Sets the proxy's hardware, device count and parallel sizes. If the device count changes, this
+// also lowers the global batch to at most 2 x PP micro-batches for each data-parallel rank, which
+// is enough to exercise gradient accumulation and to fill the pipeline.
 static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     const Recipe *r = c->original;
     const ParallelSizes before = sizes_of(r);
@@ -319,20 +339,22 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     if (resets_layout)
         draft_set(draft, "parallel.layout=null");
     for (ParallelAxis axis = 0; axis < AXES; axis++)
-        change(c, draft, AXIS_KEYS[axis],
-               axis == VP && resets_layout && c->sizes.n[VP] > 1 ? 0 : before.n[axis],
-               c->sizes.n[axis]);
+        set_unless_overridden(c, draft, AXIS_KEYS[axis],
+                              axis == VP && resets_layout && c->sizes.n[VP] > 1 ? 0
+                                                                                : before.n[axis],
+                              c->sizes.n[axis]);
     if (c->maximizes_ep)
-        change(c, draft, "parallel.ep", 1,
-               gcd_i64(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
-                                                        ? r->model.n_routed_experts
-                                                        : experts_at(c, cut.level)));
+        set_unless_overridden(
+            c, draft, "parallel.ep", 1,
+            gcd_i64(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
+                                                     ? r->model.n_routed_experts
+                                                     : experts_at(c, cut.level)));
     if (changes_devices && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
                       each = r->train.global_batch / recipe_dp_size(r) / micro;
-        change(c, draft, "train.global_batch", r->train.global_batch,
-               data_parallel_size(c->sizes, c->devices) * micro *
-                   max_i64(1, min_i64(each, 2 * c->sizes.n[PP])));
+        set_unless_overridden(c, draft, "train.global_batch", r->train.global_batch,
+                              data_parallel_size(c->sizes, c->devices) * micro *
+                                  max_i64(1, min_i64(each, 2 * c->sizes.n[PP])));
     }
 }
 
@@ -346,7 +368,7 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     if (cut.saving >= SAVING_RECOMPUTE && !recipe_pins(r, "train.recompute"))
         draft_set(&draft, "train.recompute=full");
     if (cut.saving >= SAVING_RECOMPUTE)
-        change(c, &draft, "train.micro_batch", r->train.micro_batch, 1);
+        set_unless_overridden(c, &draft, "train.micro_batch", r->train.micro_batch, 1);
     if (!r->data.mock && !r->data.path.count && !recipe_pins(r, "data.mock"))
         draft_set(&draft, "data.mock=true");
     if (recipe_gives(r, "out") &&

@@ -1,6 +1,8 @@
-// The cuts in size that turn a recipe into a small proxy (see proxy.h). They come in cumulative
-// levels: the number of experts is halved repeatedly, then the leading dense layers are dropped,
-// then the vocabulary shrinks, and finally the widths and the sequence length shrink.
+// The size reductions ("cuts") that turn a recipe into a proxy, which is a smaller model with the
+// same structure (see proxy.h). Cuts are numbered in levels, and each level includes the cuts of
+// the levels before it. The first levels each halve the number of experts. The next drops leading
+// dense layers, and the next shrinks the vocabulary. The remaining levels shrink the widths (the
+// hidden size, MLP sizes and heads) and the sequence length.
 #pragma once
 
 #include "tools/plan/largest.h"
@@ -10,7 +12,7 @@ typedef struct {
     const Recipe *original;
     const char *hardware;
     int64_t devices;
-    ParallelSizes sizes; // of the proxy's layout
+    ParallelSizes sizes; // the proxy's parallel sizes
     bool maximizes_ep;   // the recipe has no parallel.ep, so use the largest valid size
     bool is_for_cpu;     // the budget is a CPU's memory, so the proxy is meant to run there
     int64_t min_experts;
@@ -18,7 +20,7 @@ typedef struct {
     int expert_levels, levels; // the number of levels that cut only experts, and the total
 } Cuts;
 
-// Ways to save memory without changing the model.
+// Ways to save memory without changing the model. Each includes the ones before it.
 typedef enum { SAVING_NONE, SAVING_RECOMPUTE, SAVING_SHORT_SEQUENCES, SAVING_COUNT } MemorySaving;
 
 typedef struct {
@@ -36,5 +38,6 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
 // Applies the cut to a copy of the draft. The caller still has to choose the number of layers.
 Draft cuts_draft(const Cuts *cuts, Cut cut);
 
-// The range of layer counts with which the proxy has every kind of layer of the original.
+// Returns the layer counts that the proxy may have. The lowest is the fewest layers that still
+// include every kind of layer in the original: dense or MoE, with or without a DSA indexer.
 Range cuts_layers(const Cuts *cuts, Cut cut);

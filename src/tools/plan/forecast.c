@@ -15,24 +15,27 @@ const char *forecast_basis(const Hardware *hardware) {
     return "rough, from the machine's peaks alone; `moxie machine --save` measures its ops";
 }
 
-static bool is_expanded(Op op) {
+static bool is_flash_attention(Op op) {
     return op == OP_flash_attention || op == OP_flash_backward;
 }
 
-// On a CPU, expanded attention computes every pair under the causal mask, so it counts as dense.
+// Returns whether the op runs at the efficiency of sparse attention, and not at that of matmuls. In
+// DSA's sparse phase, the flash attention ops count as sparse only on an accelerator, because the
+// CPU kernels compute every query-key pair under the causal mask.
 static bool is_sparse(const Plan *plan, const Hardware *hardware, Op op) {
     const bool selects = op == OP_attention || op == OP_attention_backward ||
-                         (is_expanded(op) && hardware->kind == HARDWARE_ACCELERATOR);
+                         (is_flash_attention(op) && hardware->kind == HARDWARE_ACCELERATOR);
     return op == OP_indexer_topk || op == OP_index_loss || (selects && plan->phase == PHASE_SPARSE);
 }
 
-// achieved.sparse_attention was fitted to runs that use the absorbed form. The expanded form has
-// fewer FLOPs per pair, so its efficiency is scaled down to give the same time in both forms.
+// achieved.sparse_attention was fitted to runs that use absorbed MLA. The flash attention ops
+// compute MLA without absorption, which takes fewer FLOPs per query-key pair. The forecast assumes
+// that both forms take the same time, so it lowers those ops' efficiency by the ratio of the FLOPs.
 static double sparse_efficiency(const Plan *plan, const Hardware *hardware, Op op) {
     const AttentionShape a = attention_shape(&plan->recipe.model);
     const double over_absorbed =
         (double)(a.dense.qk_dim + a.dense.v_dim) / (double)(a.sparse.qk_dim + a.sparse.v_dim);
-    return hardware->achieved.sparse_attention * (is_expanded(op) ? over_absorbed : 1);
+    return hardware->achieved.sparse_attention * (is_flash_attention(op) ? over_absorbed : 1);
 }
 
 // How much slower one CPU rank is than a run on all of the profile's threads.
@@ -106,8 +109,9 @@ double forecast_op_seconds(const Plan *plan, Op op) {
     return seconds / stages;
 }
 
-// A tuned library reduces and gathers hierarchically, within a domain first, so fewer bytes of
-// weights and gradients cross the network.
+// Returns the time that the traffic takes on the links. `hierarchical` assumes that collectives
+// first reduce or gather within each NVLink domain, as tuned libraries do for weights and
+// gradients, so that fewer bytes cross the network.
 static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic *t,
                               bool hierarchical) {
     const double crossing = hierarchical ? t->hierarchical_bytes : t->bytes[LINK_SCALE_OUT];
@@ -119,7 +123,8 @@ static double traffic_seconds(const Plan *plan, const Hardware *h, const Traffic
                h->achieved.links;
 }
 
-// The communication time that remains after `share` of the possible overlap with compute.
+// Returns the communication time that is not hidden behind compute. At most min(traffic, compute)
+// could overlap, and `share` is the fraction of that which does.
 static double exposed(double traffic, double compute, double share) {
     return traffic - share * fmin(traffic, compute);
 }
@@ -155,7 +160,8 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
         time.compute += compute;
         time.traffic += waits;
     }
-    // FSDP's collectives overlap with all micro-batches. ZeRO-1's collectives overlap with one.
+    // FSDP's collectives can overlap with the compute of every micro-batch, but ZeRO-1's can
+    // overlap with that of only one.
     Traffic data_parallel = step_costs_traffic(costs, MESSAGE_WEIGHTS);
     const Traffic gradients = step_costs_traffic(costs, MESSAGE_GRADIENTS);
     traffic_add(&data_parallel, &gradients);
@@ -167,8 +173,9 @@ static StageTime time_stage(const Plan *plan, const Hardware *h, const OpTerms *
     return time;
 }
 
-// Simulates the stage's passes until one lacks its input, and returns whether any ran. `arrivals`
-// is [2, chunks, micro-batches]: when a pass's output reaches the next chunk, or 0 before it runs.
+// Simulates the stage's passes until it reaches one whose input has not been computed yet, and
+// returns whether any pass ran. `arrivals` is [2, chunks, micro-batches]. It holds the time at
+// which each pass's output reaches the next chunk, or 0 if the pass has not run.
 static bool advance(const Plan *plan, int stage, const PassTime *passes, double *arrivals,
                     StageTime *time) {
     const StepCosts *costs = &plan->stages[stage].step_costs;

@@ -89,21 +89,22 @@ static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Erro
 static const char *const FORMER_NAMES[OP_COUNT] = {
     [OP_flash_attention] = "expanded_attention", [OP_flash_backward] = "expanded_backward"};
 
-static bool names_seconds(const Entry *entry, const char *op, const char *term) {
+static bool key_is_for_op_term(const Entry *entry, const char *op, const char *term) {
     char key[80];
     snprintf(key, sizeof key, "%s%s.%s", SECONDS, op, term);
     return strcasecmp(key, entry->key) == 0;
 }
 
-// The set of ops changes between releases, so an unknown op gives a note and not an error.
+// Reads a measured time, whose key is seconds.OP.TERM. The set of ops changes between releases, so
+// an unknown op gives a note and not an error.
 static bool read_seconds(Hardware *hardware, const Entries *entries, const Entry *entry,
                          const Notes *notes, Error *error) {
     if (entries_find(entries, entry->key) != entry)
         return true;
     for (int op = 0; op < OP_COUNT; op++) {
         for (size_t term = 0; term < COUNT_OF(TERM_NAMES); term++) {
-            if (names_seconds(entry, op_name((Op)op), TERM_NAMES[term]) ||
-                (FORMER_NAMES[op] && names_seconds(entry, FORMER_NAMES[op], TERM_NAMES[term])))
+            if (key_is_for_op_term(entry, op_name((Op)op), TERM_NAMES[term]) ||
+                (FORMER_NAMES[op] && key_is_for_op_term(entry, FORMER_NAMES[op], TERM_NAMES[term])))
                 return setting_assign(
                     &(Setting){entry->key, SETTING_REAL, .default_text = "", .max = 1},
                     &hardware->seconds.of[op][term], entry, error);
@@ -258,8 +259,10 @@ Hardware local_hardware(const Backend *backend, Roofline roofline) {
     return h;
 }
 
-// The stored profile may be another machine's, because machines can share a home folder.
-static bool suits(const Hardware *stored, const Backend *backend, const Notes *notes) {
+// Returns whether the stored profile was measured with this back end's kernels and thread count. It
+// may come from another machine, because machines can share a home folder.
+static bool profile_matches_backend(const Hardware *stored, const Backend *backend,
+                                    const Notes *notes) {
     const char *kernels = stored->cpu.kernels ? stored->cpu.kernels : "no";
     const bool same = stored->kind == HARDWARE_CPU && stored->cpu.threads == backend->threads &&
                       strcasecmp(kernels, backend->name) == 0;
@@ -278,7 +281,7 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     free(path);
     if (stored && !read)
         return fail_within(error, "`moxie machine --save` can replace this machine's profile");
-    if (!stored || !suits(hardware, backend, notes)) {
+    if (!stored || !profile_matches_backend(hardware, backend, notes)) {
         const Roofline roofline = backend->measure(backend, EFFORT_QUICK);
         if (roofline.bytes == 0)
             return fail_run(error, "cannot allocate the buffer for measuring memory bandwidth");

@@ -40,8 +40,8 @@ typedef struct {
 
 extern const Setting HARDWARE_SETTINGS[]; // ends with a NULL key
 
-// `name` is a file, a profile in hardware_folder(), or a shipped profile. Free the hardware whether
-// or not this succeeds.
+// `name` is a file, a profile in hardware_folder(), or a shipped profile. Call hardware_free()
+// whether or not this succeeds.
 bool hardware_read(Hardware *hardware, const char *name, const Notes *notes, Error *error);
 void hardware_free(Hardware *hardware);
 
@@ -61,6 +61,8 @@ char *hardware_user_file(const char *name);
 // Makes this machine's profile from its roofline alone, which gives only a rough forecast.
 Hardware local_hardware(const Backend *backend, Roofline roofline);
 
-// Loads the recipe's cluster.hardware. For this machine it uses the stored profile, if still valid,
-// and sets its memory to what is available now. Free the hardware even if this fails.
+// Loads the profile that cluster.hardware names, or by default this machine's. For this machine's
+// CPU, it uses the stored profile if that matches the current kernels and thread count, and
+// otherwise takes a quick measurement. This machine's memory is set to what is available now. Call
+// hardware_free() even if this fails.
 bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, Error *error);

@@ -29,7 +29,8 @@ static FitResult check_value(const Draft *draft, const char *key, int64_t value,
     return result;
 }
 
-// Doubles the value until it is too large, and then bisects.
+// Doubles the value until it is too large, and then bisects. If the value to be tried is invalid,
+// the nearest valid value below it is tried instead.
 Largest largest_value(const Draft *draft, const char *key, Bounds bounds, const Budget *budget) {
     Largest found = {NONE_FITS};
     int64_t least = bounds.least, most = bounds.most, power = max_i64(bounds.start, 1);

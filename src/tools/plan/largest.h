@@ -11,7 +11,7 @@ typedef struct {
     bool memory;               // whether it must fit in the hardware's memory
     int64_t parameters;        // the most parameters, or 0 for no limit
     const char *hardware_name; // the cluster.hardware to give a proxy; NULL for the local machine
-    int64_t devices;           // a proxy's device count; 0 for the fewest that the overrides allow
+    int64_t devices; // a proxy's device count; 0 for the fewest that the command line allows
 } Budget;
 
 FitResult check_budget(const Budget *budget, const Draft *draft);

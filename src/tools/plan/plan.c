@@ -14,7 +14,8 @@ enum {
     MAX_DEVICES = 1 << 17,
 };
 
-// The op table for an accelerator with no back end. The profile's runtime_gib covers workspace.
+// An empty op table, for an accelerator that Moxie has no kernels for. Its ops request no
+// workspace, so the profile's runtime_gib is assumed to include the workspace.
 static const OpTable NO_WORKSPACE;
 
 // Saturates, because the settings allow models whose parameter count would overflow.
@@ -22,7 +23,7 @@ static void add_elements(int64_t *sum, int64_t elements) {
     *sum = min_i64(*sum + elements, (int64_t)1 << 62);
 }
 
-static ParameterCounts count(const Model *model) {
+static ParameterCounts count_model_parameters(const Model *model) {
     const ModelConfig *config = &model->settings->model;
     const size_t *mtp_block = &model->block_starts[block_count(config) - 2];
     ParameterCounts c = {0};
@@ -49,7 +50,7 @@ ParameterCounts count_parameters(const Recipe *recipe) {
     Device device = device_dry((Backend){.ops = &NO_WORKSPACE});
     Model model;
     model_create(&model, &device, NULL, &layout, &recipe->engine, (GradReadyHook){0});
-    const ParameterCounts counts = count(&model);
+    const ParameterCounts counts = count_model_parameters(&model);
     model_free(&model);
     return counts;
 }
@@ -67,8 +68,9 @@ static int used_domain(const Hardware *hardware, int64_t devices, int64_t ep) {
     return (int)best;
 }
 
-// The hardware decides the `device` setting, on which some defaults depend. If the recipe did not
-// set `device`, it still counts as unset when the recipe is written out.
+// Loads the recipe with the `device` setting that suits the hardware, because some defaults depend
+// on that setting. The setting's recorded source is then restored, so that --out does not write a
+// `device` that the user never gave.
 static bool load_for_hardware(Recipe *recipe, const Draft *draft, const Hardware *hardware,
                               Error *error) {
     if (!draft_load(draft, recipe, NULL, error))
@@ -157,8 +159,9 @@ static void add_param(const Engine *engine, const Param *param, RankMemory *memo
     }
 }
 
-// Ranks of a stage differ slightly in memory, because shards are whole rows. This estimates which
-// rank needs the most, for jobs that are too large to dry-run every rank.
+// The ranks of a stage differ slightly in memory, because parameters are sharded by whole rows,
+// which may not divide evenly. This estimates which rank needs the most, for jobs that are too
+// large to dry-run every rank.
 static int likely_peak_rank(const Engine *engine) {
     const Model *model = &engine->model;
     const ProcessGroup stage = engine->layout.stage;
@@ -235,7 +238,7 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
         (s->peak_bytes <= plan->capacity_bytes * plan->devices))
         s->staging_bytes = staging_bytes(engine);
     if (stage == 0)
-        plan->counts = count(&engine->model);
+        plan->counts = count_model_parameters(&engine->model);
     if (parts & PLAN_FORECAST) {
         s->step_costs = step_costs_record(engine, plan->phase, plan->domain);
         for (MessageKind kind = 0; kind < MESSAGE_KINDS; kind++)

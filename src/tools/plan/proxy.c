@@ -16,7 +16,8 @@ static bool fill_with_layers(Draft *draft, Range layers, const Budget *budget) {
     return most != NONE_FITS;
 }
 
-// The global batch may differ even if neither recipe sets it, as its default depends on rank count.
+// Records in proxy.differences each setting that the cuts changed. The global batch is compared
+// even if neither recipe sets it, because its default depends on the number of ranks.
 static void list_differences(Recipe *proxy, Recipe original) {
     StringList *items = &proxy->proxy.differences;
     original.train.global_batch = global_batch_size(&original.engine, recipe_dp_size(&original));
@@ -32,7 +33,7 @@ static void list_differences(Recipe *proxy, Recipe original) {
 }
 
 // Reports that no proxy fits the budget. `smallest` is the last one that was tried.
-static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
+static bool fail_no_proxy_fits(const Draft *smallest, const Budget *budget, Error *error) {
     Plan plan;
     if (plan_create(&plan, smallest, budget->hardware, PLAN_PEAK_RANK | PLAN_SUGGEST_LAYOUTS,
                     error))
@@ -45,7 +46,8 @@ static bool refuse(const Draft *smallest, const Budget *budget, Error *error) {
     return false;
 }
 
-// The first attempt leaves the model unchanged, with its weights and its pipeline chunks.
+// Tries ever deeper cuts until one fits the budget. The first attempt changes only the devices and
+// the sequence length, so that a model that already fits keeps its weights.
 static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *budget) {
     *proxy = cuts_draft(cuts, (Cut){0});
     if (check_budget(budget, proxy) == FIT_OK)
@@ -61,8 +63,9 @@ static bool shrink_until_it_fits(Draft *proxy, const Cuts *cuts, const Budget *b
     return false;
 }
 
-// On a machine with more memory than the budget, a run would use the excess to copy its state for
-// asynchronous checkpoints. So asynchronous saving is turned off if the budget has no room for it.
+// Plans the proxy. A run saves checkpoints asynchronously if the machine has room for a copy of the
+// training state, so on a machine with more memory than the budget it could exceed the budget. To
+// prevent that, this turns asynchronous saving off if the copy does not fit in the budget.
 static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, Error *error) {
     if (!plan_create(plan, proxy, budget->hardware, PLAN_PEAK_RANK, error))
         return false;
@@ -83,7 +86,8 @@ bool proxy_find(Plan *plan, const Draft *draft, const Budget *budget, Error *err
     if (ok) {
         original.train.seq_len = cuts_full_seq_len(&original);
         const Cuts cuts = cuts_prepare(draft, &original, budget);
-        ok = (shrink_until_it_fits(&proxy, &cuts, budget) || refuse(&proxy, budget, error)) &&
+        ok = (shrink_until_it_fits(&proxy, &cuts, budget) ||
+              fail_no_proxy_fits(&proxy, budget, error)) &&
              plan_within_budget(plan, &proxy, budget, error);
     }
     if (ok)

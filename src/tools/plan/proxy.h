@@ -1,5 +1,6 @@
-// Finds a proxy: a smaller model that exercises the same code. It keeps every kind of layer, the
-// sharing of indexers, and the router's top-k and groups. DSA's top-k stays below train.seq_len.
+// Finds a proxy: a smaller model that exercises the same code as the original. It keeps every kind
+// of layer, the pattern in which layers share a DSA indexer, and the router's top-k and expert
+// groups. The indexer's top-k stays below train.seq_len, so that attention is still sparse.
 #pragma once
 
 #include "tools/plan/cuts.h"

@@ -1,5 +1,6 @@
-// There are tens of thousands of candidates, so this is a local search. It starts from one
-// candidate for each pipeline-parallel size, and repeatedly plans the neighbors of the best so far.
+// There are tens of thousands of possible layouts, too many to plan them all, so this is a local
+// search. It starts from one candidate for each pipeline-parallel size, and repeatedly plans the
+// neighbors of the best so far. A neighbor has the next valid value of one setting.
 #include "tools/plan/search.h"
 
 #include <math.h>
@@ -76,7 +77,7 @@ static int64_t value_at(const SearchSpace *s, SearchPoint p, SearchDim dim) {
     return s->dims[dim].values[p.at[dim]];
 }
 
-static bool divides(const SearchSpace *s, SearchPoint p) {
+static bool is_valid_point(const SearchSpace *s, SearchPoint p) {
     const ParallelSizes sizes = {{value_at(s, p, SEARCH_TP), value_at(s, p, SEARCH_CP),
                                   value_at(s, p, SEARCH_PP), value_at(s, p, SEARCH_EP),
                                   value_at(s, p, SEARCH_VP)}};
@@ -86,7 +87,8 @@ static bool divides(const SearchSpace *s, SearchPoint p) {
                0;
 }
 
-// If any value of one of these dimensions is valid, so is its lowest, whatever the other two are.
+// These dimensions can be lowered independently. If a point is valid, it stays valid when any of
+// the three is set to its lowest value.
 static const SearchDim DEPENDENT_DIMS[] = {SEARCH_EP, SEARCH_VP, SEARCH_MICRO_BATCH};
 
 // Lowers the DEPENDENT_DIMS other than `kept` just enough to make the point valid, if possible.
@@ -94,11 +96,11 @@ static bool lower_until_valid(const SearchSpace *s, SearchPoint *point, SearchDi
     const SearchPoint wanted = *point;
     for (size_t i = 0; i < COUNT_OF(DEPENDENT_DIMS); i++)
         point->at[DEPENDENT_DIMS[i]] = DEPENDENT_DIMS[i] == kept ? wanted.at[kept] : 0;
-    if (!divides(s, *point))
+    if (!is_valid_point(s, *point))
         return false;
     for (size_t i = 0; i < COUNT_OF(DEPENDENT_DIMS); i++) {
         uint8_t *at = &point->at[DEPENDENT_DIMS[i]];
-        for (*at = wanted.at[DEPENDENT_DIMS[i]]; !divides(s, *point);)
+        for (*at = wanted.at[DEPENDENT_DIMS[i]]; !is_valid_point(s, *point);)
             --*at;
     }
     return true;
@@ -163,8 +165,9 @@ Draft space_draft(const SearchSpace *s, SearchPoint point) {
 
 static const double MAX_SECONDS = 20;
 
-// A candidate's neighbors are planned only if its score is within a factor of the best:
-// LEADER_SLACK if it is the best of its pipeline-parallel size, and SLACK otherwise.
+// A candidate's neighbors are planned only if its score is at most a certain multiple of the best
+// score. The multiple is LEADER_SLACK for the best candidate of each pipeline-parallel size, and
+// SLACK for any other candidate.
 static const double LEADER_SLACK = 2, SLACK = 1.15;
 
 typedef struct {
@@ -222,7 +225,9 @@ static bool is_better(const LayoutCandidate *a, const LayoutCandidate *b) {
                                 : memcmp(&a->point, &b->point, sizeof a->point) < 0;
 }
 
-// `stages` is an index into the values of SEARCH_PP, or -1 for any.
+// Returns the best planned candidate whose pipeline-parallel size has the index `stages` in
+// SEARCH_PP's values, or of any size if `stages` is -1. If `unexpanded` is true, it skips
+// candidates whose neighbors have already been added.
 static LayoutCandidate *find_best(const SearchState *state, int stages, bool unexpanded) {
     LayoutCandidate *best = NULL;
     for (LayoutCandidate *c = state->candidates; c < state->candidates + state->planned; c++) {

@@ -55,11 +55,15 @@ static void count_exchange(Transport *transport, int handle) {
 static void wait_for_nothing(Transport *transport, int handle) {
 }
 
-static bool accept_first(void *context, const PipelineSchedule *schedule, const Action *action) {
+static bool accept_first_micro_batch(void *context, const PipelineSchedule *schedule,
+                                     const Action *action) {
     return action && action->micro == 0;
 }
 
-static bool accept_samples(void *context, const PipelineSchedule *schedule, const Action *action) {
+// Runs only the first, second and last micro-batches, and directs their counts to the right chunk
+// and pass. The second stands for every micro-batch between the first and the last.
+static bool accept_sampled_micro_batches(void *context, const PipelineSchedule *schedule,
+                                         const Action *action) {
     CountingTransport *counting = context;
     StepCosts *costs = counting->costs;
     const int64_t last = schedule->micro_batches - 1;
@@ -77,7 +81,7 @@ static bool accept_samples(void *context, const PipelineSchedule *schedule, cons
 }
 
 void measure_memory_quickly(Engine *engine) {
-    engine->pipeline.filter = (ActionFilter){accept_first};
+    engine->pipeline.filter = (ActionFilter){accept_first_micro_batch};
     engine->comm.memory_only = true;
     engine_measure_memory(engine);
     engine->comm.memory_only = false;
@@ -97,7 +101,7 @@ StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain) {
         .domain = {rank - rank % domain, domain},
         .work = costs.work,
         .times = 1};
-    engine->pipeline.filter = (ActionFilter){accept_samples, &counting};
+    engine->pipeline.filter = (ActionFilter){accept_sampled_micro_batches, &counting};
     engine->device.observer = (OpObserver){count_op, &counting};
     engine->comm.transport = &counting.transport;
     engine_dry_step(engine, phase);

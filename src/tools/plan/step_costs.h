@@ -27,7 +27,8 @@ typedef struct {
 // A faster engine_measure_memory(), which runs only the first micro-batch.
 void measure_memory_quickly(Engine *engine);
 
-// Each block of `domain` consecutive ranks shares scale-up links.
+// Dry-runs one step and returns its counts. Each block of `domain` consecutive ranks shares
+// scale-up links, such as NVLink.
 StepCosts step_costs_record(Engine *engine, DsaPhase phase, int domain);
 void step_costs_free(StepCosts *costs);
 

@@ -35,7 +35,7 @@ static bool apply_option(MemoryOption option, const Recipe *r, int64_t devices, 
                   max_ep = gcd_i64(stage, r->model.n_routed_experts);
     const bool has_experts = recipe_has_experts(r);
     switch (option) {
-    case OPTION_MICRO_BATCH: // the default global batch would shrink with the micro-batch
+    case OPTION_MICRO_BATCH: // keep the global batch, whose default depends on the micro-batch
         if (r->train.micro_batch > 1 && !recipe_gives(r, "train.global_batch"))
             draft_set_integer(draft, "train.global_batch", round_up(r->train.global_batch, stage));
         return set_if(r->train.micro_batch > 1, draft, "train.micro_batch=1");
@@ -87,7 +87,9 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
         options &= ~(1U << OPTION_SELECTIVE);
     if (options & 1U << OPTION_LEAN_STATE)
         options &= ~(1U << OPTION_BF16_STATE);
-    bool applied = false; // if the last option does not apply, the set without it was tried
+    // `applied` refers to the last option only. If that option changes nothing, the candidate is
+    // the same as one that was already tried without it.
+    bool applied = false;
     for (MemoryOption option = 0; option < MEMORY_OPTIONS; option++) {
         if (options & 1U << option)
             applied = apply_option(option, recipe, devices, &candidate);
@@ -98,7 +100,8 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
     return false;
 }
 
-// Tries all options up to `first` together, and then adds one more at a time.
+// Tries all the options up to `first` together, and then adds the later ones up to `last`, one at a
+// time. Returns whether any of these combinations fits.
 static bool try_together(SuggestionSearch *search, MemoryOption first, MemoryOption last) {
     for (MemoryOption option = first; option <= last; option++) {
         if (try_options(search, (2U << option) - 1, search->plan->devices))
@@ -107,7 +110,8 @@ static bool try_together(SuggestionSearch *search, MemoryOption first, MemoryOpt
     return false;
 }
 
-// This skips CPUs, because more ranks on one host get no more memory.
+// Doubles the number of devices until the plan fits. It does nothing for a CPU, because adding
+// ranks on one host adds no memory.
 static void try_more_devices(SuggestionSearch *search) {
     enum { MAX_DEVICES = 4096 };
     const Plan *plan = search->plan;

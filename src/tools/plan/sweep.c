@@ -12,7 +12,7 @@ static bool add_value(Sweep *sweep, char *value, Error *error) {
            fail_input(error, "a sweep may have at most %d values", MAX_SWEPT_VALUES);
 }
 
-// Modifies `text`.
+// Adds the values of a range such as 4..17, 0..64+8 or 1024..8192x2. This overwrites `text`.
 static bool add_range(Sweep *sweep, char *text, Error *error) {
     char *end = strstr(text, ".."), *stride = strpbrk(end, "+xX*");
     const bool multiplies = stride && *stride != '+';

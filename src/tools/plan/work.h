@@ -1,4 +1,5 @@
-// Counts of the work in part of a step, split into terms. Time is modeled as linear in the terms.
+// Counts of the work in part of a training step. An op's work is split into cost terms, such as
+// calls, FLOPs and bytes moved. Its time is modeled as the sum of each term times a cost per unit.
 #pragma once
 
 #include "engine/backend/op_list.h"
