@@ -19,15 +19,16 @@ static void card_init(Card *card, const char *path) {
     card->evidence_folder = string_format("%s/evidence", card->folder);
 }
 
-// The lock is taken on the folder, so that no lock file ends up in version control. On a file
-// system without locks, the card is written unlocked.
+// Locks the card against other writers. The lock is taken on the folder itself, because a lock file
+// could end up in version control with the card. On a file system without locks, the card is
+// written unlocked.
 static bool take_lock(Card *card, Error *error) {
     card->lock = open(card->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     return card->lock < 0 || file_lock_try(card->lock, NULL) != LOCK_BUSY ||
            fail_input(error, "another process is writing the card in %s", card->folder);
 }
 
-static bool read_stated(Card *card, Error *error) {
+static bool read_card_yaml(Card *card, Error *error) {
     card->is_unsupported = !folder_has(card->folder, "card.yaml");
     if (card->is_unsupported)
         return fail_input(error, "%s is not a card folder: it has no card.yaml", card->folder);
@@ -82,7 +83,7 @@ static bool read_all_evidence(Card *card, Error *error) {
 }
 
 static bool read_card(Card *card, Error *error) {
-    if (!read_stated(card, error))
+    if (!read_card_yaml(card, error))
         return false;
     card->recipe_text = card_file_read(card->folder, "recipe.yaml", error);
     return card->recipe_text &&

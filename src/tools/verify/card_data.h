@@ -1,4 +1,6 @@
-// A verification card in memory. card.h reads and writes one, and items.h evaluates its evidence.
+// A verification card in memory. A card records the results of a fixed set of checks, which are
+// called items, and the evidence for each. card.h reads and writes a card, and items.h evaluates
+// its evidence.
 #pragma once
 
 #include "config/recipe.h"

@@ -45,9 +45,12 @@ void settings_add_data(Draft *settings, const WorkFolder *work, InputRole role) 
                                                                   : string_copy(name);
     settings_override(settings, work, "data.mock=false");
     draft_set(settings, "data.path=%s", value);
-    if (work->card->recipe.train.force_balance) // Setting data.path would turn it off.
+    // Overriding data.path turns train.force_balance off, unless the command line sets that too.
+    if (work->card->recipe.train.force_balance)
         draft_set(settings, "train.force_balance=true");
-    if (starts_with(work->card->recipe_text, "version: 1\n")) // Keep version 1's data split.
+    // A card with a version 1 recipe keeps that version's rules for reading and splitting data, so
+    // that a rerun gives the same losses.
+    if (starts_with(work->card->recipe_text, "version: 1\n"))
         draft_set_words(settings, "data.version=1 data.too_long=drop");
     if (role != IN_TEXT || !names)
         settings_override(settings, work, "data.weights=null data.field=null");
@@ -92,8 +95,9 @@ static void add_settings(Draft *words, const Draft *settings) {
     }
 }
 
-// Maps the paths in a run's recipe to their names in the work folder. A run does not resolve
-// symbolic links in a glob pattern, so the map also takes WORK_FOLDER/NAME to NAME.
+// Returns a map from the absolute paths in a run's recipe to their names in the work folder. A run
+// usually records the target of a symbolic link, but for a glob pattern it records the path through
+// the link. So the map also takes WORK_FOLDER/NAME to NAME.
 static json_t *path_names(WorkFolder *work) {
     json_t *names = json_copy(work->inputs->names), *name;
     const char *path;

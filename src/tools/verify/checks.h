@@ -17,7 +17,8 @@ CheckResult verify_item(Card *card, WorkFolder *work, const char *name, Error *e
 // Fails unless a tuning run may use these settings.
 bool tuning_check(const Card *card, const StringList *settings, const Notes *notes, Error *error);
 
-// The rest of this header is for the checks themselves. Each names its files ITEM-*.
+// The rest of this header is for the checks themselves. Each check starts the names of its files
+// with its item's name and a hyphen, so that they can be removed when it ends.
 bool check_round_trip(WorkFolder *work, Error *error);
 bool check_forward_match(WorkFolder *work, Error *error);
 bool check_inference(WorkFolder *work, Error *error);

@@ -156,10 +156,10 @@ static bool could_sample(const LogitsFile *logits, uint64_t bits, int32_t id) {
            id <= sample_token(&plain, logits->row, logits->width, high);
 }
 
-// Counts the tokens from `first` on that `moxie generate` would sample from these logits, at
-// temperature 1 with seed 0.
-static bool logits_replay(int64_t *agreeing, const char *path, const Tokens *tokens, int64_t first,
-                          int64_t vocab_size, Error *error) {
+// Counts how many of the tokens from index `first` on are the ones that `moxie generate` would
+// sample from the logits in `path`, at temperature 1 with seed 0.
+static bool count_agreeing_tokens(int64_t *agreeing, const char *path, const Tokens *tokens,
+                                  int64_t first, int64_t vocab_size, Error *error) {
     const uint64_t key = random_bits(sampling_key(0), 0); // generate's RNG key for prompt 0
     const int64_t count = (int64_t)tokens->count;
     LogitsFile logits = {0};
@@ -218,9 +218,9 @@ bool check_forward_match(WorkFolder *work, Error *error) {
            logits_compare(observed, work_path(work, OUT), reference, vocab_size, error);
 }
 
-// Returns the output of `moxie generate` as JSON that the caller owns, or NULL. The command
-// samples, because greedy decoding of a barely trained model gives the same token whatever the
-// model attends to.
+// Returns the output of `moxie generate` as JSON that the caller owns, or NULL. The command samples
+// instead of decoding greedily. A barely trained model has the same top token whatever it attends
+// to, so greedy decoding would hide a fault in attention.
 static json_t *decode(WorkFolder *work, const char *model, Error *error) {
     Draft words = on_one_rank(work, "generate", model, "fp32");
     draft_set_words(&words, "--input prompt.jsonl --no-model-defaults --temperature 1 --seed 0 "
@@ -286,8 +286,8 @@ static bool compare_with_forward(WorkFolder *work, const char *model, const json
         tokens_append(&tokens, (int32_t)json_integer_value(json_array_get(ids, i)));
     ok = ok && batch_write_ids(work_path(work, BATCH), tokens.ids, count, error) &&
          probe(work, model, "fp32", BATCH, OUT, error) &&
-         logits_replay(&agreeing, work_path(work, OUT), &tokens, first,
-                       work->card->recipe.model.vocab_size, error);
+         count_agreeing_tokens(&agreeing, work_path(work, OUT), &tokens, first,
+                               work->card->recipe.model.vocab_size, error);
     json_put_integer(work_observed(work), "agreeing_tokens", agreeing);
     tokens_free(&tokens);
     return ok;

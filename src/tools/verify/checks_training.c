@@ -126,7 +126,10 @@ bool check_round_trip(WorkFolder *work, Error *error) {
     return ok;
 }
 
-enum { LORA_RANK = 8, MAX_SAMPLE_CHAT_BYTES = 128 }; // including ChatML's markers
+enum {
+    LORA_RANK = 8,
+    MAX_SAMPLE_CHAT_BYTES = 128, // the longest generated chat, including ChatML's markers
+};
 
 // Measures the losses before training, by a one-step run of `settings` that changes no weight.
 static bool measure_before(WorkFolder *work, const Draft *settings, Error *error) {
@@ -150,7 +153,8 @@ static bool measure_before(WorkFolder *work, const Draft *settings, Error *error
     return ok;
 }
 
-// Measures the held-out loss, trains, and frees the settings.
+// Measures the held-out loss before training, then trains into the folder `out`. It frees
+// `settings`.
 static bool measure_and_train(WorkFolder *work, Draft *settings, const char *out, Error *error) {
     const bool ok =
         measure_before(work, settings, error) && work_train(work, settings, out, "run", error);

@@ -84,7 +84,8 @@ static char *mismatch(const ComparedItem *was, const ComparedItem *is, Tolerance
                : NULL;
 }
 
-// Returns the larger step-time spread of the two items, taking it as 0 if the item is not noisy.
+// Returns the larger `spread` of the two items, which is how much the step time varied between
+// their runs. A spread of 5% or less counts as 0.
 static double noise_of(const ComparedItem *was, const ComparedItem *is) {
     const json_t *a = json_object_get(was->entry, "figures"),
                  *b = json_object_get(is->entry, "figures");

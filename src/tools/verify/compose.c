@@ -194,8 +194,9 @@ static char *convergence_obstacle(const json_t *card) {
     return of_run ? string_format("pretrain is a proxy for the recipe's run (%s)", of_run) : NULL;
 }
 
-// "Converges" and "does not converge" cannot be reliably told apart, so any mention counts. Only
-// letters are compared, so that a hyphen or a line break cannot hide a mention.
+// Returns whether the text mentions convergence or time to train. A claim cannot be reliably told
+// from a denial, so both count. Only letters are compared, so that a hyphen or a line break cannot
+// hide a mention.
 bool mentions_convergence(const char *text) {
     static const char *const PHRASES[] = {"converg",        "trainequivalen", "trainingequivalen",
                                           "timetoaccuracy", "timetoquality",  "timetotrain"};

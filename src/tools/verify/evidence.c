@@ -98,7 +98,8 @@ static bool write_files(const char *folder, const json_t *evidence, Error *error
     return ok;
 }
 
-// Where the file system cannot exchange two names atomically, the old folder is moved aside first.
+// Replaces the folder `target` with `fresh`. If the file system cannot exchange two names
+// atomically, `target` is first renamed to `aside`.
 static bool swap_in(const char *fresh, const char *target, const char *aside) {
     if (!path_exists(target))
         return rename(fresh, target) == 0;

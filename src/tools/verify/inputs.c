@@ -62,6 +62,7 @@ static int add_files(Sha *hash, const char *path, int depth) {
 static bool add_contents(Sha *hash, const char *path) {
     if (path_exists(path))
         return add_files(hash, path, 0);
+    // This pattern matches both PATH.bin and PATH.idx.
     char *dataset = string_format("%s.[bi][id][nx]", path);
     glob_t found = {0};
     int count = 0;

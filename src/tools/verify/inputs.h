@@ -31,7 +31,8 @@ void card_inputs_free(CardInputs *inputs);
 const char *role_name(InputRole role);
 const char *role_option(InputRole role); // the setting or option that gives the input
 
-// Returns a new object for a card's setup. It omits the reference logits, which may change later.
+// Returns the inputs' names and fingerprints as a new object, for a card's setup.json. It omits the
+// reference logits, so that a rerun may use other ones.
 json_t *card_inputs_describe(const CardInputs *inputs);
 
 // Compares two inputs by fingerprint, so renaming is harmless. Without fingerprints, it uses names.

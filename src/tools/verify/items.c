@@ -15,7 +15,9 @@
 // The settings that a run may change to train on real data. A trailing dot means a whole section.
 #define LEARNING_SETTINGS "data. train.force_balance lora."
 
-// The settings that do not count as tuning, because the check or `moxie launch` chooses them.
+// The settings in which a run may differ from the card's recipe and still count as the card's own
+// result, because the check or `moxie launch` chooses them. Any other difference makes it a tuning
+// run.
 #define UNTUNED_SETTINGS                                                                   \
     "precision train.steps indexer.dense_steps indexer.warmup_steps device train.threads " \
     "train.backend loss.chunk parallel.domain parallel.timeout env."
@@ -39,6 +41,8 @@ static bool was_recorded(const ItemEvaluation *e) {
     return json_is_true(json_object_get(e->observed, "recorded"));
 }
 
+// If the user gave no weights, the item used those of the short `pretrain` run. This adds that to
+// the item's differences from real training.
 static void note_substitute_weights(ItemEvaluation *e) {
     if (!card_input(e->card, "weights"))
         append_text(e->differences, "the weights come from %lld steps of pre-training",
@@ -214,7 +218,9 @@ static void evaluate_resume(ItemEvaluation *e) {
     evaluate_stability(e, &run, card_setup(e->card, "steps"));
     json_put_integer(e->figures, "stopped_after", (int64_t)json_array_size(stopped));
 
-    // A run that restarted from step 1 would have the same losses too, but other step times.
+    // Equal losses do not prove that the run resumed, because a restart from step 1 would give them
+    // too. But a restart would record new step times, so the metrics up to the stop must be
+    // identical to the stopped run's.
     bool continued = json_array_size(stopped) == stop;
     for (size_t i = 0; continued && i < stop; i++)
         continued = json_equal(json_array_get(stopped, i), json_array_get(resumed, i));

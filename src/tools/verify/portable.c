@@ -72,9 +72,10 @@ static bool is_path(const Setting *s) {
     return s->kind == SETTING_PATH || s->kind == SETTING_PATHS;
 }
 
-// Returns whether the card's recipe stores `s`. MXFP8 settings are kept at any precision, for the
-// performance_mxfp8 item. Device-dependent settings are stored only if the recipe sets them. That
-// also holds for MTP settings if model.weights is set, since the weights may have no MTP layers.
+// Returns whether the card's recipe stores the setting `s`. MXFP8 settings are stored at any
+// precision, because the performance_mxfp8 item needs them. `device` and loss.chunk are stored only
+// if the user set them, since their defaults depend on the machine. With model.weights, the MTP
+// settings are also stored only if the user set them, since the weights may have no MTP layers.
 static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||

@@ -27,9 +27,10 @@ typedef struct {
     bool counts_null;    // whether a change from null in `base` to a value is reported
 } ChangeRule;
 
-// Appends "KEY is VALUE, not VALUE" for each setting in which two stored recipes differ. Their
-// texts are compared, so a later release's defaults and new settings have no effect. Path, logging
-// and checkpoint settings are ignored. Outside `env`, so is a key that only one recipe has.
+// Appends "KEY is VALUE, not VALUE" for each setting in which two stored recipes differ. It
+// compares their YAML without loading them, so a later release's defaults and new settings have no
+// effect. It ignores path, logging and checkpoint settings. It also ignores a key that only one
+// recipe has, unless the key is an environment variable.
 void recipe_add_changes(json_t *changes, const char *base, const char *changed, ChangeRule rule);
 
 // Returns the same changes as a new array.

@@ -141,8 +141,9 @@ static bool check_repeat(const json_t *first, const json_t *evidence, Error *err
             fail_input(error, "its hardware or Moxie commit differs from the first run's"));
 }
 
-// A run's recipe.yaml and ranks.json describe only its latest job, so a resumed run is refused.
-static bool check_one_job(const char *folder, Error *error) {
+// Fails if the run was resumed. A resumed run's recipe.yaml and ranks.json describe only the last
+// launch, so the settings and hardware of its earlier steps are unknown.
+static bool check_not_resumed(const char *folder, Error *error) {
     json_t *rank_report = rank_report_read(folder, error);
     const double first = number_in(rank_report, "first_step");
     json_decref(rank_report);
@@ -155,7 +156,7 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     const size_t count = json_object_size(metrics);
     char *name = string_format("run-%zu", count + 1);
     bool ok = evidence_add_run(evidence, name, folder, TIMED_STEPS, NULL, error) &&
-              check_one_job(folder, error) && (!count || check_repeat(first, evidence, error));
+              check_not_resumed(folder, error) && (!count || check_repeat(first, evidence, error));
     const json_t *own = json_object_get(metrics, name);
     if (ok && json_array_size(own) < TIMED_STEPS)
         ok = fail_input(error, "it has %zu steps, and %d are needed", json_array_size(own),

@@ -29,7 +29,9 @@ static void add_facts(StringList *facts, const char *text) {
         string_list_add(facts, "convergence");
 }
 
-// Recognizes "KEY is VALUE, not VALUE", which is compared verbatim, as a value may be any word.
+// Returns whether the sentence starts with a setting's name, as "KEY is VALUE, not VALUE" does.
+// Such a sentence is compared verbatim, because its values may be ordinary words that add_facts()
+// would drop.
 static bool starts_with_setting(const char *text) {
     char *word = string_format("%.*s", (int)strcspn(text, " "), text);
     const bool is_setting = strchr(word, '.') || setting_find(SETTINGS, word);

@@ -51,7 +51,8 @@ static char *generate(void (*print)(FILE *, uint64_t), int64_t min_count, int64_
 }
 
 enum {
-    // Per token of long_context. With any tokenizer, the held-out 5% then fills a few sequences.
+    // The bytes of text to generate for each token of the long_context item's sequence length. With
+    // any tokenizer, the held-out 5% of that text then fills a few sequences.
     TEXT_BYTES_PER_TOKEN = 400,
     MIN_CHATS = 400,
     MAX_PROMPT_BYTES = 4096,
@@ -185,7 +186,8 @@ static char *error_message(const ProcessResult *finished) {
     return string_format("%.*s", (int)min_i64((int64_t)length, 1000), start);
 }
 
-// These failures have the same exit status as bad input, so they are recognized by their messages.
+// Returns whether a command failed because this machine cannot run it. Such a failure has the same
+// exit status as bad input, so it is recognized by its message.
 static bool is_unsupported_here(const char *message) {
     static const char *const PHRASES[] = {
         "is too large for this", "the job does not fit", "was built without ",

@@ -52,8 +52,9 @@ const char *work_input(const WorkFolder *work, InputRole role);
 // Starts a command line: `moxie` and then these words, which end with NULL.
 Draft command_of(const char *word, ...) __attribute__((sentinel));
 
-// Runs a command, adds it to the evidence, and frees it. If `output` is NULL and the same command
-// has already run, its earlier outcome is reused.
+// Runs a command, records its text in the evidence, and frees `command`. If `output` is not NULL,
+// it receives the command's standard output, which the caller frees. If `output` is NULL and the
+// same command has already run, its earlier outcome is reused.
 bool work_run(WorkFolder *work, Draft *command, char **output, Error *error);
 
 static inline json_t *work_observed(const WorkFolder *work) {
