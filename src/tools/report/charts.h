@@ -89,7 +89,8 @@ typedef struct {
     double capacity; // 0 if unknown
 } MemoryRow;
 
-// Draws each device's memory against its capacity, and frees the labels. `other` labels USE_OTHER.
+// Draws each device's memory against its capacity, and frees the rows' labels. `other` is the
+// legend's name for the USE_OTHER part.
 void memory_chart_draw(Html *page, MemoryRow *rows, size_t count, const char *other);
 
 enum { MAX_OP_NAMES = 96 };
@@ -111,7 +112,7 @@ typedef struct {
 // Adds `time` to the op with that name.
 void op_times_add(OpTimes *times, const char *name, OpTime time);
 
-// Draws the slowest ops first. `all` holds `count` profiles. Each op gets one bar for each
-// non-empty profile, colored by the profile's index.
+// Draws a bar chart of the time in each op, slowest first. `all` holds the op times of `count`
+// runs. Each op gets one bar for each run that has op times, colored by the run's index.
 void op_times_draw(Html *page, const char *title, const char *unit, const OpTimes *const *all,
                    int count);

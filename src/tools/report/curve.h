@@ -32,8 +32,8 @@ static inline double bin_middle(const Bin *bin) {
     return ((double)bin->first + (double)bin->last) / 2;
 }
 
-// Returns the mean of the last RECENT_VALUES, or NaN if any is not finite. Use the harmonic mean
-// for a throughput, so that it agrees with the mean step time.
+// Returns the mean of the last RECENT_VALUES values, or NaN if any is not finite. Use the harmonic
+// mean for a throughput, so that it equals the tokens per step divided by the mean step time.
 double curve_recent_mean(const Curve *curve, bool is_harmonic);
 
 double curve_last(const Curve *curve);

@@ -138,7 +138,8 @@ static ChartAxis value_axis(const LineChart *chart) {
         return axis_linear(0, 1);
     if (chart->range == RANGE_WITH_REFERENCE)
         return axis_linear(fmin(min, chart->reference), fmax(max, chart->reference));
-    // An axis from zero becomes logarithmic only if a spike would flatten the other values.
+    // A RANGE_FROM_ZERO axis becomes logarithmic only if a spike is over 8 times the highest mean
+    // of any line, since a linear axis would then flatten the other values.
     const double limit = chart->range == RANGE_FITTED ? LOGARITHMIC_SPAN * min : 8 * highest_mean;
     if (min > 0 && max > limit)
         return axis_logarithmic(min, max);

@@ -11,7 +11,9 @@ typedef struct {
     const ShortText *layer_names; // [layers]
 } HeatMap;
 
-// The color scale is fixed, so that maps can be compared, and is roughly logarithmic.
+// The heat map's shades, by an expert's load relative to the mean load. The scale is roughly
+// logarithmic, and is the same for every map so that maps can be compared. The first shade is for
+// an expert with no tokens.
 static const struct {
     double below;
     const char *label; // the upper bound as the legend shows it

@@ -148,7 +148,9 @@ static MemoryRow row_of(const json_t *rank, double peak_bytes) {
 // Adds a row for each pipeline stage, and returns their number.
 static size_t add_rows(MemoryRow *rows, const Runs *runs, int index, const Hardware *hardware) {
     const ReportedRun *run = &runs->items[index];
-    // A running job may differ in parallel layout from the job that last wrote ranks.json.
+    // ranks.json is written when a job ends, so a resumed run that is still going may have another
+    // parallel layout than that file describes. The file is used only if its peak memory matches
+    // the latest step's.
     const bool by_rank = json_get_number(peak_rank(run, -1), "peak_bytes") == run->peak_bytes;
     const int64_t stages = by_rank ? run->recipe.parallel.pp : 1;
     const double planned = hardware ? 0 : capacity_in_recipe(run);

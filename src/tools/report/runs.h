@@ -15,8 +15,9 @@ typedef struct {
     double *tokens;                         // [layers, experts]
 } LoadPeriod;
 
-// A run's expert loads, stored in a fixed amount of memory. A layer's imbalance is its
-// maximum expert load divided by its mean load.
+// A run's expert loads, summed over at most LOAD_PERIODS ranges of steps (periods), so that they
+// take a fixed amount of memory. A layer's imbalance is its maximum expert load divided by its mean
+// load.
 typedef struct {
     int64_t layers, experts;
     Curve worst, mean; // the highest and the mean imbalance of the layers
@@ -26,8 +27,8 @@ typedef struct {
     int64_t period_records; // logged steps per full period; doubles when periods are merged
 } ExpertLoads;
 
-// Returns the sum of the last two periods, which cover 6% to 25% of a long run. There must be at
-// least one period. The caller frees the result's `tokens`.
+// Returns the sum of the last two periods. A long run has 9 to 16 periods, so these cover its last
+// 6% to 25%. There must be at least one period. The caller frees the result's `tokens`.
 LoadPeriod loads_recent(const ExpertLoads *loads);
 
 typedef enum { MEASURE_UNDERFLOW, MEASURE_ERROR, MEASURES } QuantizationMeasure;

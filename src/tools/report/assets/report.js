@@ -15,7 +15,8 @@ function figure(value) {
   return isTiny ? value.toExponential(3) : value.toLocaleString("en", { maximumSignificantDigits: 6 });
 }
 
-// `describe` takes the pointer's x and y in the plot, from 0 to 1, and returns the tooltip's rows.
+// Shows a tooltip that follows the pointer over `plot`. `describe` takes the pointer's x and y in
+// the plot, from 0 to 1, and returns the tooltip's rows.
 function follow(plot, describe, leave = () => {}) {
   const show = (event) => {
     const frame = plot.parentNode.getBoundingClientRect(), style = getComputedStyle(plot.parentNode);
