@@ -1,6 +1,5 @@
 // `moxie export`: writes a Hugging Face model folder or a PEFT adapter.
 #include "run/hf/export.h"
-#include "run/hf/fit_recipe.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,11 +10,12 @@
 #include "cli/command.h"
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
+#include "run/hf/fit_recipe.h"
 
 enum { PRECISION, ADAPTERS, STEP, SHARD_SIZE, OVERWRITE };
 
-// Here `precision=` is another spelling of --precision. It is kept out of the recipe, where that
-// key means the training precision.
+// Loads the recipe of the model to export. For this command, `precision=` is another spelling of
+// --precision. It is kept out of the recipe, where that key means the training precision.
 static bool load_recipe(Recipe *recipe, Invocation *call, Error *error) {
     const char *name = call->operands.items[0];
     Draft draft = {0};

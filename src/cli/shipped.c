@@ -8,7 +8,8 @@
 #include "cli/help.h"
 #include "tools/plan/hardware.h"
 
-// Each file's first line is a comment that says what it is.
+// Prints each file's name and description. The description is the file's first line, which is a
+// YAML comment, without the leading "# ".
 static void list(const ShippedFile *files) {
     for (; files->name; files++)
         printf("%-24s%.*s\n", files->name, (int)strcspn(files->text + 2, "\n"), files->text + 2);

@@ -12,7 +12,8 @@
 #include "tools/verify/compare.h"
 #include "tools/verify/portable.h"
 
-// The subcommands have only the first two or three of these options.
+// `verify rerun` and `verify tune` have only the first three of these options, and `verify prepare`
+// has only the first two.
 enum { CHATS, REFERENCE, WORK, OUT, ONLY, STEPS, LONG_CONTEXT, REPEATS, TITLE, SUMMARY };
 
 #define INPUT_OPTIONS                                                                             \
@@ -258,8 +259,9 @@ static bool run_verify(Invocation *call, Error *error) {
     return run_and_close(&v, ok, exists ? card_save : card_write_new);
 }
 
-// Settings such as data.path say where the card's input files are now. Settings that are not paths
-// are allowed only for `moxie verify tune`.
+// Reads the key=value arguments of a subcommand that works on an existing card. Path settings, such
+// as data.path, say where the card's input files are now. Other settings are allowed only if
+// `tunes` is true, as it is for `moxie verify tune`.
 static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
     Entries entries = {0};
     Recipe paths = {0};
