@@ -34,8 +34,8 @@ int64_t gpu_allowance(int ranks) {
     return (int64_t)(ranks > 1 ? 2048 : 512) << 20;
 }
 
-// A run's last save is synchronous, since there is no training left to overlap it with. So this is
-// false unless a periodic save is due before the last step.
+// A run's last save is always synchronous, since there is no training left to overlap it with. So a
+// run can save asynchronously only if a periodic save is due before its last step.
 bool may_save_async(const Recipe *recipe) {
     return recipe->checkpoint.background != BACKGROUND_NEVER && recipe->checkpoint.every &&
            recipe->checkpoint.every < recipe_last_step(recipe);
