@@ -5,6 +5,7 @@
 #include "config/differences.h"
 #include "config/stored_run.h"
 #include "run/checkpoint/archive.h"
+#include "run/hf/tensor_names.h"
 #include "run/hf/weight.h"
 #include "tools/verify/checks.h"
 #include "tools/verify/figures.h"
@@ -58,9 +59,24 @@ static bool has_fp8(const Archive *model) {
     return false;
 }
 
-// If the user's weights are a run's folder, or the recipe drops layers or experts, there is no
-// Hugging Face folder to compare an export with. The weights are then exported, and `*model` is set
-// to that export.
+// Whether the model has tensors that Moxie reads but never writes: fused experts, the weights of a
+// multimodal wrapper, or weights quantized by compressed-tensors or to NVFP4.
+static bool has_import_only_tensors(const char *model) {
+    Archive archive = {0};
+    const bool opened = archive_open_model(&archive, model, NULL, &(Error){0});
+    bool found = false;
+    for (size_t i = 0; opened && !found && i < archive.tensor_count; i++) {
+        const char *name = archive.tensors[i].name;
+        found = strcmp(name_in_model(name).text, name) != 0 || ends_with(name, ".weight_scale") ||
+                ends_with(name, ".experts.gate_up_proj");
+    }
+    archive_close(&archive);
+    return found;
+}
+
+// An export cannot be compared with the user's weights if they are a run's folder, if they are in a
+// form that Moxie does not write, or if the recipe drops layers or experts. In those cases this
+// first exports the weights, and sets `*model` to that export.
 static bool convert_if_needed(WorkFolder *work, const char **model, Error *error) {
     static const char *const CUTS[] = {"model.num_hidden_layers", "model.n_routed_experts",
                                        "model.num_nextn_predict_layers"};
@@ -68,6 +84,10 @@ static bool convert_if_needed(WorkFolder *work, const char **model, Error *error
     if (!work_has_input(work, IN_WEIGHTS))
         return true;
     bool converts = folder_is_run(work_model_path(work, *model));
+    if (!converts && has_import_only_tensors(work_model_path(work, *model))) {
+        converts = true;
+        json_object_set_new(work_observed(work), "converted", json_true());
+    }
     Draft words = command_of("export", *model, "model", NULL);
     for (size_t i = 0; i < COUNT_OF(CUTS); i++) {
         const Setting *cut = setting_find(SETTINGS, CUTS[i]);

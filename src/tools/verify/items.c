@@ -118,6 +118,9 @@ static void evaluate_tensors(ItemEvaluation *e, const char *subject) {
                  same = report_observed(e, "tensors_unchanged");
     if (*text_in(e->observed, "first_changed"))
         put_text(e->figures, "first_changed", text_in(e->observed, "first_changed"));
+    if (json_is_true(json_object_get(e->observed, "converted")))
+        append_text(e->differences,
+                    "the weights were first converted to the form that Moxie writes");
     criterion(e, in > 0 && out == in && same == in,
               "%s equal the imported tensors in name, dtype, shape and every bit", subject);
 }

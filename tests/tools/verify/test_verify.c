@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "io/storage/safetensors.h"
+#include "support/model_files.h"
 #include "support/process.h"
 
 #define MODEL                                                                                 \
@@ -190,6 +191,19 @@ static void a_chat_template_file_is_an_input(void **state) {
     assert_card("1 verified, 0 failed");
 }
 
+// Moxie reads a multimodal wrapper's tensors, but exports them under the text model's names.
+static void weights_that_moxie_does_not_write_are_converted_first(void **state) {
+    ModelFiles model = model_files_read(FIXTURES "/kimi_k2");
+    for (size_t i = 0; i < model.count; i++)
+        model.items[i].name = text_of("language_model.%s", model.items[i].name);
+    model_files_write(&model, "wrapped", 1);
+    assert_item(run_moxie(0, "verify model.weights=wrapped train.threads=1 train.seq_len=16 "
+                             "--out card --only round_trip"),
+                "round_trip", "verified");
+    assert_contains(read_file("card/card.md", NULL), "first converted");
+    assert_card("1 verified, 0 failed");
+}
+
 static void tuning_stays_apart_from_the_cards_figures(void **state) {
     run_moxie(0, VERIFY "--only none");
     assert_timed(run_moxie(0, "verify tune card lean train.recompute=full"), "tuning-lean");
@@ -312,6 +326,7 @@ int main(void) {
         TEST(a_dense_model_with_tied_embeddings_gets_a_whole_card),
         TEST(conversations_keep_their_column_mapping),
         TEST(a_chat_template_file_is_an_input),
+        TEST(weights_that_moxie_does_not_write_are_converted_first),
         TEST(tuning_stays_apart_from_the_cards_figures),
         TEST(a_card_lists_each_loss_that_is_turned_off),
         TEST(a_timed_run_on_text_keeps_the_cards_forced_balance),
