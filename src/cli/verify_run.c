@@ -12,7 +12,8 @@
 #include "tools/verify/compare.h"
 #include "tools/verify/portable.h"
 
-// The subcommands have only the first two or three of these options.
+// `verify rerun` and `verify tune` have only the first three of these options, and `verify prepare`
+// has only the first two.
 enum { CHATS, REFERENCE, WORK, OUT, ONLY, STEPS, LONG_CONTEXT, REPEATS, TITLE, SUMMARY };
 
 #define INPUT_OPTIONS                                                                             \
@@ -258,8 +259,9 @@ static bool run_verify(Invocation *call, Error *error) {
     return run_and_close(&v, ok, exists ? card_save : card_write_new);
 }
 
-// Settings such as data.path say where the card's input files are now. Settings that are not paths
-// are allowed only for `moxie verify tune`.
+// Reads the key=value arguments of a subcommand that works on an existing card. Path settings, such
+// as data.path, say where the card's input files are now. Other settings are allowed only if
+// `tunes` is true, as it is for `moxie verify tune`.
 static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
     Entries entries = {0};
     Recipe paths = {0};
@@ -268,7 +270,9 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
         const char *text = settings->overrides.items[i];
         char *key = string_format("%.*s", (int)strcspn(text, "="), text);
         const Setting *s = setting_find(SETTINGS, key);
-        if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS) &&
+        const bool is_template =
+            s && strcmp(s->key, "data.chat") == 0 && card_input(&v->card, role_name(IN_TEMPLATE));
+        if (s && (s->kind == SETTING_PATH || s->kind == SETTING_PATHS || is_template) &&
             strcmp(s->key, "out") != 0 && strcmp(s->key, "data.validation_path") != 0)
             ok = entries_add_argument(&entries, text, v->error) &&
                  setting_assign(s, &paths, &entries.items[entries.count - 1], v->error);
@@ -283,7 +287,13 @@ static bool read_settings(VerifyRun *v, const Draft *settings, bool tunes) {
                             key);
         free(key);
     }
-    ok = ok && find_inputs(v, &paths, v->card.recipe.model.vocab_size) &&
+    // The card's data settings, such as data.columns, decide whether the files hold conversations.
+    Recipe located = {.model_weights = paths.model_weights, .data = v->card.recipe.data};
+    located.data.path = paths.data.path;
+    located.data.tokenizer = paths.data.tokenizer;
+    located.data.chat = paths.data.chat;
+    located.data.cache = paths.data.cache;
+    ok = ok && find_inputs(v, &located, v->card.recipe.model.vocab_size) &&
          card_inputs_match(&v->inputs, &v->card, v->error);
     recipe_free(&paths);
     entries_free(&entries);
