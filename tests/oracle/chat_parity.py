@@ -174,7 +174,9 @@ def check_samples(driver: Driver, template: str, count: int, folder: Path) -> Co
             assert tokenizer.encode(text, add_special_tokens=False).ids == before, text
             rests = [whole[len(text) :] for whole in wholes if whole.startswith(text)]
             check_reply(line["messages"][index], learned, rests, opened["stops"])
-            served = driver.ask(line=line | {"messages": line["messages"][: index + 1]}, is_prompt=True)
+            served = driver.ask(
+                line=line | {"messages": line["messages"][: index + 1]}, is_prompt=True
+            )
             if not any("so" in json.dumps(m) for m in line["messages"][index + 1 :]):
                 assert served["ids"] == before, (line, index)
     return outcomes
@@ -230,12 +232,15 @@ def main() -> None:
     templates = {path.stem: path.read_text() for path in arguments.templates}
     if not templates:
         trl = importlib.util.find_spec("trl")
-        assert trl and trl.origin, "pip install --no-deps trl"  # noqa: PT018
+        assert trl and trl.origin, "pip install --no-deps trl"
         paths = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
         templates = {path.stem: path.read_text() for path in paths}
         templates |= {n: driver.ask(tokenizer="bytes", chat=n)["template"] for n in SHIPPED}
     today = mock.Mock(now=lambda: datetime.datetime(2026, 1, 1))
-    with tempfile.TemporaryDirectory() as work, mock.patch.object(chat_template_utils, "datetime", today):
+    with (
+        tempfile.TemporaryDirectory() as work,
+        mock.patch.object(chat_template_utils, "datetime", today),
+    ):
         if arguments.older:
             for name in SHIPPED:
                 check_against_older(driver, arguments.older, name, arguments.count, Path(work))

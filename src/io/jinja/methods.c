@@ -27,9 +27,9 @@ static Value method_has_case(const BuiltinCall *c) {
 }
 
 static bool has_affix(Jinja *j, Value string, Value affix, bool at_end) {
-    if (expect_string(j, affix).size > string.size)
+    if ((size_t)expect_string(j, affix).size > string.size)
         return false;
-    const size_t first = at_end ? (size_t)(string.size - affix.size) : 0;
+    const size_t first = at_end ? (size_t)string.size - affix.size : 0;
     return values_equal(j, str_part(string, first, first + affix.size), affix);
 }
 
@@ -173,8 +173,10 @@ enum {
     OF_LOOP = 1 << KIND_LOOP,
 };
 
-#define MUTATES(name, types) {name, method_that_mutates, .kinds = types}
-#define UNSUPPORTED(name, types) {name, .kinds = types}
+#define MUTATES(name, types) \
+    { name, method_that_mutates, .kinds = types }
+#define UNSUPPORTED(name, types) \
+    { name, .kinds = types }
 
 // Methods that share a name are neighbors.
 const Builtin JINJA_METHODS[] = {

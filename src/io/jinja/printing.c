@@ -72,7 +72,7 @@ static void write_quoted(Jinja *j, StringBuilder *b, Value string, const JsonSty
     for (size_t at = 0; at < string.size;) {
         const size_t first = at;
         const uint8_t byte = (uint8_t)string.bytes[at];
-        if (byte >= ' ' && byte <= last_plain && byte != '\\' && byte != *quote) {
+        if (byte >= ' ' && byte <= last_plain && byte != '\\' && byte != (uint8_t)*quote) {
             at++;
             continue;
         }
