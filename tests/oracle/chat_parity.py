@@ -53,12 +53,12 @@ class Driver:
 def render(template: str, messages: list[Json], **variables: Any) -> str | None:
     """What apply_chat_template() renders, or None if it fails."""
     try:
-        texts, _ = chat_template_utils.render_jinja_template(
+        result: Any = chat_template_utils.render_jinja_template(
             [messages], chat_template=template, **variables
         )
     except Exception:
         return None
-    return str(texts[0])
+    return str(result[0][0])
 
 
 def with_string_arguments(messages: list[Json]) -> list[Json]:
@@ -147,9 +147,9 @@ def check_reply(reply: Json, learned: str, rests: list[str], stops: list[str]) -
     stop = next(filter(learned.endswith, stops))
     assert learned.count(stop) == 1, learned
     reasons = "reasoning_content" in reply or "</think>" in reply["content"]
-    assert ("so" in learned) >= reasons, learned
+    assert ("thus" in learned) >= reasons, learned
     assert all(call["function"]["name"] in learned for call in reply.get("tool_calls", []))
-    if rests and all(("so" in rest) >= reasons for rest in rests):
+    if rests and all(("thus" in rest) >= reasons for rest in rests):
         assert any(rest.startswith(learned.removesuffix(stop)) for rest in rests), (learned, rests)
 
 
@@ -177,7 +177,7 @@ def check_samples(driver: Driver, template: str, count: int, folder: Path) -> Co
             served = driver.ask(
                 line=line | {"messages": line["messages"][: index + 1]}, is_prompt=True
             )
-            if not any("so" in json.dumps(m) for m in line["messages"][index + 1 :]):
+            if not any("thus" in json.dumps(m) for m in line["messages"][index + 1 :]):
                 assert served["ids"] == before, (line, index)
     return outcomes
 

@@ -59,7 +59,7 @@ class Conversations:
     def reply(self, calls: int, reasons: bool) -> Json:
         reply: Json = {"role": "assistant", "content": self.text()}
         if reasons:
-            reasoning = self.text() + "so" + self.text()
+            reasoning = self.text() + "thus" + self.text()
             if self.rng.random() < 0.25:
                 reply["content"] = f"<think>\n{reasoning}\n</think>\n\n{reply['content']}"
             else:

@@ -1,7 +1,7 @@
 // Finds where the rows of JSON Lines and of JSON arrays end. They are parsed later, in parallel.
 #include <string.h>
 
-#include "io/data/row_source.h"
+#include "io/data/rows.h"
 
 static bool is_space(char c) {
     return c == ' ' || c == '\t' || c == '\r' || c == '\n';
@@ -19,8 +19,8 @@ void convert_lone_returns(Bytes *text) {
         if (next == end || *next != '{' || (before > text->data && before[-1] != '}') ||
             memchr(at, '\n', (size_t)(next - at)))
             continue;
-        for (; at < next; at++)
-            *at = *at == '\r' ? '\n' : *at;
+        while ((at = memchr(at, '\r', (size_t)(next - at))))
+            *at = '\n';
     }
 }
 
