@@ -75,9 +75,9 @@ JinjaValue jinja_join(Jinja *j, const JinjaValue *strings, size_t count) {
         return only;
     }
     jinja_check_size(j, total);
-    const bool is_long = strings->size >= LONG,
-               continues = is_long && strings->bytes == j->last_sum.bytes &&
-                           strings->size == j->last_sum.size;
+    const bool is_long = strings->size >= LONG, continues = is_long &&
+                                                            strings->bytes == j->last_sum.bytes &&
+                                                            strings->size == j->last_sum.size;
     StringBuilder b = continues ? j->last_sum : (StringBuilder){0};
     str_reserve(j, &b, total - b.size);
     for (size_t i = continues; i < count; i++)
@@ -101,14 +101,6 @@ size_t str_previous(Value string, size_t at) {
     return at;
 }
 
-size_t str_length(Jinja *j, Value string) {
-    size_t length = 0;
-    jinja_spend(j, (size_t)string.size / 16);
-    for (size_t i = 0, size = string.size; i < size; i++)
-        length += (string.bytes[i] & 0xC0) != 0x80;
-    return length;
-}
-
 size_t str_position(Jinja *j, Value string, size_t index) {
     size_t at = 0;
     for (; index && at < string.size; index--)
@@ -120,7 +112,8 @@ size_t str_position(Jinja *j, Value string, size_t index) {
 int64_t str_find(Jinja *j, Value string, Value wanted, size_t from) {
     const char *start = string.bytes + from, *end = string.bytes + string.size;
     const char *first = wanted.size ? memchr(start, *wanted.bytes, (size_t)(end - start)) : start;
-    const char *found = first ? memmem(first, (size_t)(end - first), wanted.bytes, wanted.size) : NULL;
+    const char *found =
+        first ? memmem(first, (size_t)(end - first), wanted.bytes, wanted.size) : NULL;
     jinja_spend(j, 1 + (size_t)((found ? found + wanted.size : end) - start) / 32);
     return found ? found - string.bytes : -1;
 }

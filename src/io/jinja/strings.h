@@ -3,18 +3,6 @@
 
 #include "io/jinja/values.h"
 
-static inline Value str_with_origin(const char *bytes, size_t size, JinjaOrigin origin) {
-    Value string = value_sized(KIND_STRING, bytes, size);
-    string.origin = origin;
-    return string;
-}
-
-static inline Value str_part(Value string, size_t first, size_t end) {
-    string.bytes += first;
-    string.size = (end - first) & JINJA_MAX_SIZE;
-    return string;
-}
-
 static inline JinjaOrigin str_origin(Value string, size_t at) {
     return string.is_mixed ? (JinjaOrigin)string.bytes[string.origin + at]
                            : (JinjaOrigin)string.origin;
@@ -30,7 +18,6 @@ Value str_built(StringBuilder builder);
 uint32_t str_next(Value string, size_t *at);
 size_t str_previous(Value string, size_t at); // the start of the character before `at`
 
-size_t str_length(Jinja *j, Value string);                   // in characters
 size_t str_position(Jinja *j, Value string, size_t index); // of a character, or the size
 
 // These return the position of the first or the last occurrence, or -1.

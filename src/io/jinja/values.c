@@ -2,7 +2,6 @@
 #include "io/jinja/values.h"
 
 #include "base/utf8.h"
-#include "io/jinja/strings.h"
 
 const char *value_type_name(Value v) {
     static const char *const NAMES[] = {"an undefined value",
@@ -122,6 +121,14 @@ int values_compare(Jinja *j, Value a, Value b) {
             order = values_compare(j, a.items[i], b.items[i]);
     jinja_leave(j, 1);
     return order ? order : (a.size > b.size) - (a.size < b.size);
+}
+
+size_t str_length(Jinja *j, Value string) {
+    size_t length = 0;
+    jinja_spend(j, (size_t)string.size / 16);
+    for (size_t i = 0, size = string.size; i < size; i++)
+        length += (string.bytes[i] & 0xC0) != 0x80;
+    return length;
 }
 
 size_t value_length(Jinja *j, Value v) {

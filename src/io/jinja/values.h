@@ -82,6 +82,20 @@ static inline bool string_is(Value string, const char *text) {
     return strings_equal(string, value_sized(KIND_STRING, text, strlen(text)));
 }
 
+static inline Value str_with_origin(const char *bytes, size_t size, JinjaOrigin origin) {
+    Value string = value_sized(KIND_STRING, bytes, size);
+    string.origin = origin;
+    return string;
+}
+
+static inline Value str_part(Value string, size_t first, size_t end) {
+    string.bytes += first;
+    string.size = (end - first) & JINJA_MAX_SIZE;
+    return string;
+}
+
+size_t str_length(Jinja *j, Value string); // in characters
+
 const char *value_type_name(Value v);
 
 // Fails with "cannot ACTION TYPE", or with the missing name if the value is undefined.

@@ -66,7 +66,8 @@ bool jinja_render(Jinja *j, const JinjaTemplate *template, JinjaValue variables,
                   JinjaOutput *output, Error *error) {
     if (!jinja_try(j, render, &(RenderRequest){template, variables}, error))
         return false;
-    *output = (JinjaOutput){j->output.bytes, (const JinjaOrigin *)j->output.bytes + j->output.capacity,
-                            j->output.size, j->generations, j->generation_count};
+    *output =
+        (JinjaOutput){j->output.bytes, (const JinjaOrigin *)j->output.bytes + j->output.capacity,
+                      j->output.size, j->generations, j->generation_count};
     return true;
 }

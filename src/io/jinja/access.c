@@ -1,0 +1,68 @@
+// Reads attributes, items and slices.
+#include "io/jinja/loops.h"
+
+Value value_attribute(Jinja *j, Value v, Value name, const Builtin *method) {
+    if (v.kind == KIND_UNDEFINED)
+        value_refuse(j, "read an attribute of", v);
+    if (method && (method = method_for(method, v)))
+        return method->call == method_that_mutates ? value_undefined(name)
+                                                   : function_value(j, method, v);
+    if (v.kind == KIND_LOOP)
+        return loop_attribute(j, v.object, name);
+    const Value dict = v.kind == KIND_NAMESPACE ? dict_built(*(DictBuilder *)v.object) : v;
+    const Value *found = dict.kind == KIND_DICT ? dict_find(j, dict, name) : NULL;
+    return found ? *found : value_undefined(name);
+}
+
+Value value_item(Jinja *j, Value v, Value key) {
+    if (v.kind == KIND_UNDEFINED)
+        value_refuse(j, "read an item of", v);
+    const bool is_key = v.kind == KIND_DICT && key.kind != KIND_LIST && key.kind != KIND_DICT;
+    const Value *found = is_key ? dict_find(j, v, key) : NULL;
+    if (found)
+        return *found;
+    if (key.kind == KIND_STRING)
+        return value_attribute(j, v, key, method_named(key));
+    if (!value_is_integer(key) || v.kind < KIND_STRING || v.kind > KIND_RANGE)
+        return value_undefined(key);
+    const int64_t length = (int64_t)value_length(j, v),
+                  index = key.integer < 0 ? key.integer + length : key.integer;
+    if (index < 0 || index >= length)
+        return value_undefined(key);
+    return v.kind == KIND_STRING ? value_slice(j, v, value_int(index), value_int(index + 1), NONE)
+                                 : v.items[index];
+}
+
+static int64_t slice_bound(Jinja *j, Value bound, int64_t length, int64_t step, bool is_start) {
+    const int64_t lowest = step < 0 ? -1 : 0, highest = lowest + length;
+    if (bound.kind == KIND_NONE)
+        return is_start == (step > 0) ? lowest : highest;
+    const int64_t index = expect_integer(j, bound);
+    return max_i64(lowest, min_i64(index < 0 ? index + length : index, highest));
+}
+
+Value value_slice(Jinja *j, Value v, Value start, Value stop, Value step) {
+    if (v.kind < KIND_STRING || v.kind > KIND_RANGE)
+        value_refuse(j, "slice", v);
+    const int64_t stride = step.kind == KIND_NONE
+                               ? 1
+                               : max_i64(-INT32_MAX, min_i64(expect_integer(j, step), INT32_MAX));
+    if (!stride)
+        jinja_fail(j, "the step of a slice cannot be zero");
+    const int64_t length = (int64_t)value_length(j, v),
+                  first = slice_bound(j, start, length, stride, true),
+                  end = slice_bound(j, stop, length, stride, false);
+    if (stride == 1) {
+        const size_t count = (size_t)max_i64(0, end - first);
+        if (v.kind != KIND_STRING)
+            return value_sized(v.kind, count ? v.items + first : NULL, count);
+        const Value rest = str_part(v, str_position(j, v, (size_t)first), v.size);
+        return str_part(rest, 0, str_position(j, rest, count));
+    }
+    const Value items = value_items(j, v);
+    ListBuilder taken = {0};
+    for (int64_t i = first; stride > 0 ? i < end : i > end; i += stride)
+        list_append(j, &taken, items.items[i]);
+    return v.kind == KIND_STRING ? jinja_join(j, taken.items, taken.count)
+                                 : value_sized(v.kind, taken.items, taken.count);
+}
