@@ -53,12 +53,12 @@ class Driver:
 def render(template: str, messages: list[Json], **variables: Any) -> str | None:
     """What apply_chat_template() renders, or None if it fails."""
     try:
-        texts, _ = chat_template_utils.render_jinja_template(
+        result: Any = chat_template_utils.render_jinja_template(
             [messages], chat_template=template, **variables
         )
     except Exception:
         return None
-    return str(texts[0])
+    return str(result[0][0])
 
 
 def with_string_arguments(messages: list[Json]) -> list[Json]:
@@ -147,9 +147,9 @@ def check_reply(reply: Json, learned: str, rests: list[str], stops: list[str]) -
     stop = next(filter(learned.endswith, stops))
     assert learned.count(stop) == 1, learned
     reasons = "reasoning_content" in reply or "</think>" in reply["content"]
-    assert ("so" in learned) >= reasons, learned
+    assert ("thus" in learned) >= reasons, learned
     assert all(call["function"]["name"] in learned for call in reply.get("tool_calls", []))
-    if rests and all(("so" in rest) >= reasons for rest in rests):
+    if rests and all(("thus" in rest) >= reasons for rest in rests):
         assert any(rest.startswith(learned.removesuffix(stop)) for rest in rests), (learned, rests)
 
 
@@ -174,8 +174,10 @@ def check_samples(driver: Driver, template: str, count: int, folder: Path) -> Co
             assert tokenizer.encode(text, add_special_tokens=False).ids == before, text
             rests = [whole[len(text) :] for whole in wholes if whole.startswith(text)]
             check_reply(line["messages"][index], learned, rests, opened["stops"])
-            served = driver.ask(line=line | {"messages": line["messages"][: index + 1]}, is_prompt=True)
-            if not any("so" in json.dumps(m) for m in line["messages"][index + 1 :]):
+            served = driver.ask(
+                line=line | {"messages": line["messages"][: index + 1]}, is_prompt=True
+            )
+            if not any("thus" in json.dumps(m) for m in line["messages"][index + 1 :]):
                 assert served["ids"] == before, (line, index)
     return outcomes
 
@@ -230,12 +232,15 @@ def main() -> None:
     templates = {path.stem: path.read_text() for path in arguments.templates}
     if not templates:
         trl = importlib.util.find_spec("trl")
-        assert trl and trl.origin, "pip install --no-deps trl"  # noqa: PT018
+        assert trl and trl.origin, "pip install --no-deps trl"
         paths = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
         templates = {path.stem: path.read_text() for path in paths}
         templates |= {n: driver.ask(tokenizer="bytes", chat=n)["template"] for n in SHIPPED}
     today = mock.Mock(now=lambda: datetime.datetime(2026, 1, 1))
-    with tempfile.TemporaryDirectory() as work, mock.patch.object(chat_template_utils, "datetime", today):
+    with (
+        tempfile.TemporaryDirectory() as work,
+        mock.patch.object(chat_template_utils, "datetime", today),
+    ):
         if arguments.older:
             for name in SHIPPED:
                 check_against_older(driver, arguments.older, name, arguments.count, Path(work))
