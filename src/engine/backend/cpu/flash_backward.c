@@ -16,8 +16,8 @@ typedef struct {
 } FlashBackwardJob;
 
 typedef struct {
-    TileBuffers tile; // tile.weights holds the probabilities
-    Tensor dprobabilities, dlogits;
+    TileBuffers tile;    // its weights are the probabilities
+    ScoreTile gradients; // of the probabilities, and then as weights those of the logits
     Tensor dqueries, dkeys, dvalues; // F32 accumulators
 } FlashBackwardBuffers;
 
@@ -27,8 +27,7 @@ static FlashBackwardBuffers take_backward_buffers(const FlashBackwardJob *job,
     const int64_t query_rows =
         job->whole_heads ? causal_mask_queries(&t->args->causal_mask) * t->group : t->block_rows;
     FlashBackwardBuffers buffers = {take_tile_buffers(t, workspace)};
-    buffers.dprobabilities = take_padded(workspace, DTYPE_F32, t->block_rows, t->block_keys);
-    buffers.dlogits = take_padded(workspace, t->args->out.dtype, t->block_rows, t->block_keys);
+    buffers.gradients = take_score_tile(t, workspace);
     buffers.dqueries = take_padded(workspace, DTYPE_F32, query_rows, t->width);
     buffers.dkeys = take_padded(workspace, DTYPE_F32, t->block_keys, t->width);
     buffers.dvalues = take_padded(workspace, DTYPE_F32, t->block_keys, t->args->values.cols);
@@ -39,22 +38,22 @@ static FlashBackwardBuffers take_backward_buffers(const FlashBackwardJob *job,
 static void softmax_backward(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
                              QueryBlock queries, Range keys) {
     const FlashTiles *t = &job->tiles;
-    const Tensor probabilities = buffers->tile.weights;
+    const Tensor probabilities = buffers->tile.logits.weights, dlogits = buffers->gradients.weights;
     const AttentionKernels *kernels = kernels_of(t->backend)->attention;
     const RowView logsumexp = tile_rows(t, t->args->logsumexp, queries),
                   deltas = tile_rows(t, job->deltas, queries);
     for (int64_t i = 0, row = 0; i < queries.rows.count; i++) {
         const Range visible = visible_columns(t, queries, i, keys);
         for (; row < (i + 1) * t->group; row++) {
-            float *logits = tensor_at(buffers->tile.logits, row, 0);
+            float *logits = tensor_at(buffers->tile.logits.products, row, 0);
             mask_unselected(t, logits, queries.rows.first + i, keys, visible);
             zero_hidden(probabilities, row, visible, keys.count);
-            zero_hidden(buffers->dlogits, row, visible, keys.count);
+            zero_hidden(dlogits, row, visible, keys.count);
             kernels->online_softmax_backward(
-                tensor_at(buffers->dlogits, row, visible.first),
-                tensor_at(probabilities, row, visible.first), probabilities.dtype,
-                logits + visible.first, tensor_at(buffers->dprobabilities, row, visible.first),
-                visible.count, t->args->scale, *(float *)row_start(&logsumexp, row),
+                tensor_at(dlogits, row, visible.first),
+                tensor_at(probabilities, row, visible.first), t->format, logits + visible.first,
+                tensor_at(buffers->gradients.products, row, visible.first), visible.count,
+                t->args->scale, *(float *)row_start(&logsumexp, row),
                 *(float *)row_start(&deltas, row));
         }
     }
@@ -73,18 +72,17 @@ static void backward_tile(const FlashBackwardJob *job, const FlashBackwardBuffer
                   dout = tile_rows(t, job->args->dout, queries),
                   k = rows_from(rows_of(block->keys), skipped, 0),
                   v = rows_from(rows_of(block->values), skipped, 0);
-    const Gemm qk = tile_gemm(SET_A_BT, corner(tile->logits, rows, keys.count), q, k, t->width);
-    const Gemm value_dots = tile_gemm(SET_A_BT, corner(buffers->dprobabilities, rows, keys.count),
-                                      dout, v, block->values.cols);
+    const Gemm qk = products_gemm(tile->logits, rows, keys.count, q, k, t->width);
+    const Gemm value_dots =
+        products_gemm(buffers->gradients, rows, keys.count, dout, v, block->values.cols);
     gemm_run(&qk, &value_dots, &tile->gemm);
     gemm_run(&value_dots, NULL, &tile->gemm);
     softmax_backward(job, buffers, queries, keys);
-    const RowView dlogits = rows_of(buffers->dlogits);
-    const Gemm sums[] = {
-        tile_gemm(ADD_AT_B, tensor_rows(buffers->dkeys, skipped, keys.count), dlogits, q, rows),
-        tile_gemm(ADD_AT_B, tensor_rows(buffers->dvalues, skipped, keys.count),
-                  rows_of(tile->weights), dout, rows),
-        tile_gemm(ADD_A_B, dqueries, dlogits, k, keys.count)};
+    const Gemm sums[] = {weights_gemm(tensor_rows(buffers->dkeys, skipped, keys.count),
+                                      buffers->gradients, true, q, rows),
+                         weights_gemm(tensor_rows(buffers->dvalues, skipped, keys.count),
+                                      tile->logits, true, dout, rows),
+                         weights_gemm(dqueries, buffers->gradients, false, k, keys.count)};
     for (int i = to_keys ? 0 : 2; i < (tensor_present(dqueries) ? 3 : 2); i++)
         gemm_run(&sums[i], NULL, &tile->gemm);
 }

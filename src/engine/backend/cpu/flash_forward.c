@@ -25,21 +25,22 @@ static void forward_tile(const FlashTiles *tiles, const FlashForwardBuffers *buf
     const AttentionKernels *kernels = kernels_of(tiles->backend)->attention;
     const KeyBlock block = load_key_block(tiles, tile, queries.kv_head, keys);
     const int64_t rows = queries.rows.count * tiles->group;
-    const Gemm qk = tile_gemm(SET_A_BT, corner(tile->logits, rows, keys.count),
-                              tile_rows(tiles, tiles->args->queries, queries), rows_of(block.keys),
-                              tiles->width);
-    const Gemm apply = tile_gemm(ADD_A_B, tensor_rows(buffers->output, 0, rows),
-                                 rows_of(tile->weights), rows_of(block.values), keys.count);
+    const Tensor weights = tile->logits.weights;
+    const Gemm qk = products_gemm(tile->logits, rows, keys.count,
+                                  tile_rows(tiles, tiles->args->queries, queries),
+                                  rows_of(block.keys), tiles->width);
+    const Gemm apply = weights_gemm(tensor_rows(buffers->output, 0, rows), tile->logits, false,
+                                    rows_of(block.values), keys.count);
     gemm_run(&qk, NULL, &tile->gemm);
     for (int64_t i = 0, row = 0; i < queries.rows.count; i++) {
         const Range visible = visible_columns(tiles, queries, i, keys);
         for (; row < (i + 1) * tiles->group; row++) {
-            float *logits = tensor_at(tile->logits, row, 0);
+            float *logits = tensor_at(tile->logits.products, row, 0);
             mask_unselected(tiles, logits, queries.rows.first + i, keys, visible);
-            zero_hidden(tile->weights, row, visible, keys.count);
-            kernels->online_softmax(tensor_at(tile->weights, row, visible.first),
-                                    tile->weights.dtype, logits + visible.first, visible.count,
-                                    tiles->args->scale, &buffers->rows[row]);
+            zero_hidden(weights, row, visible, keys.count);
+            kernels->online_softmax(tensor_at(weights, row, visible.first), tiles->format,
+                                    logits + visible.first, visible.count, tiles->args->scale,
+                                    &buffers->rows[row]);
         }
     }
     gemm_run(&apply, NULL, &tile->gemm);

@@ -7,6 +7,12 @@ enum { BLOCK_ROWS = 96, LONG_SEQUENCE = 4096 };
 // of a packed panel, then holds other keys than it would have, so skipping changes no sum.
 enum { KEY_STEP = 32 };
 
+static WeightFormat weight_format(const CpuKernels *kernels, Dtype dtype) {
+    if (dtype == DTYPE_F32)
+        return WEIGHTS_F32;
+    return kernels->gemm_bf16 == kernels->gemm_f32 ? WEIGHTS_BF16_AS_F32 : WEIGHTS_BF16;
+}
+
 FlashTiles flash_tiles_plan(const Backend *backend, const FlashAttentionArgs *a, int64_t block_keys,
                             Workspace *workspace) {
     const CausalMask *mask = &a->causal_mask;
@@ -20,6 +26,7 @@ FlashTiles flash_tiles_plan(const Backend *backend, const FlashAttentionArgs *a,
         .width = a->queries.cols / heads,
         .block_tokens = min_i64(max_i64(rows / group, 1), causal_mask_run_len(mask)),
         .block_keys = min_i64(block_keys, mask->seq_len),
+        .format = weight_format(kernels_of(backend), a->out.dtype),
     };
     tiles.block_rows = tiles.block_tokens * group;
     tiles.row_index = workspace_take(workspace, tiles.block_rows * (int64_t)sizeof(int32_t));
@@ -51,6 +58,18 @@ void flash_tiles_prepare(const FlashTiles *tiles) {
                         tiles->args->selection.cols);
 }
 
+ScoreTile take_score_tile(const FlashTiles *tiles, Workspace *workspace) {
+    const int64_t rows = tiles->block_rows, keys = tiles->block_keys;
+    if (tiles->format == WEIGHTS_BF16) {
+        const Tensor products = take_padded(workspace, DTYPE_F32, rows, keys);
+        return (ScoreTile){products, take_padded(workspace, DTYPE_BF16, rows, keys)};
+    }
+    REQUIRE(keys <= BLOCK_WORDS);
+    const int64_t tile_rows = kernels_of(tiles->backend)->gemm_f32->tile_rows;
+    const Tensor both = workspace_tensor(workspace, DTYPE_F32, rows + tile_rows, ROW_WORDS);
+    return (ScoreTile){both, both};
+}
+
 TileBuffers take_tile_buffers(const FlashTiles *tiles, Workspace *workspace) {
     const Dtype dtype = tiles->args->out.dtype;
     const int64_t side = max_i64(max_i64(tiles->block_rows, tiles->block_keys),
@@ -60,8 +79,7 @@ TileBuffers take_tile_buffers(const FlashTiles *tiles, Workspace *workspace) {
                                              (GemmBounds){side, side, side, DTYPE_F32}, workspace)};
     if (tensor_present(tiles->args->shared_keys))
         buffers.joined_keys = take_padded(workspace, dtype, tiles->block_keys, tiles->width);
-    buffers.logits = take_padded(workspace, DTYPE_F32, tiles->block_rows, tiles->block_keys);
-    buffers.weights = take_padded(workspace, dtype, tiles->block_rows, tiles->block_keys);
+    buffers.logits = take_score_tile(tiles, workspace);
     return buffers;
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     const FlashAttentionArgs *args;
     int64_t heads, group, width; // `width` is that of a query
     int64_t block_tokens, block_rows, block_keys;
+    WeightFormat format;
     int32_t *row_index; // for each row of a tile, how many heads after the first row it is stored
     Tensor selected;    // I16 [T, seq_len / 16]: a bitmap of selected keys; absent if dense
 } FlashTiles;
@@ -21,10 +22,16 @@ typedef struct {
     int64_t kv_head;
 } QueryBlock;
 
+// A tile's F32 products, and the weights that the softmax turns them into. F32 weights replace the
+// products, and the next GEMM reads them without packing.
+typedef struct {
+    Tensor products, weights;
+} ScoreTile;
+
 typedef struct {
     GemmBuffers gemm;
     Tensor joined_keys; // each key followed by its shared key; absent without shared keys
-    Tensor logits, weights;
+    ScoreTile logits;
 } TileBuffers;
 
 // One KV head's full keys and values, for a range of tokens.
@@ -39,6 +46,7 @@ FlashTiles flash_tiles_plan(const Backend *backend, const FlashAttentionArgs *a,
 // Fills the tables in the workspace, so it must not run in a size query.
 void flash_tiles_prepare(const FlashTiles *tiles);
 
+ScoreTile take_score_tile(const FlashTiles *tiles, Workspace *workspace);
 TileBuffers take_tile_buffers(const FlashTiles *tiles, Workspace *workspace);
 
 int64_t query_blocks_per_sequence(const FlashTiles *tiles);
@@ -70,8 +78,11 @@ static inline RowView tile_rows(const FlashTiles *tiles, Tensor all, QueryBlock 
 
 // Zeroes the columns of one row that are before `visible`, or between its end and `cols`.
 static inline void zero_hidden(Tensor weights, int64_t row, Range visible, int64_t cols) {
-    if (visible.count < cols)
-        memset(tensor_at(weights, row, 0), 0, (size_t)(cols * dtype_size(weights.dtype)));
+    const int64_t size = dtype_size(weights.dtype), end = range_end(visible);
+    if (visible.first)
+        memset(tensor_at(weights, row, 0), 0, (size_t)(visible.first * size));
+    if (end < cols)
+        memset(tensor_at(weights, row, end), 0, (size_t)((cols - end) * size));
 }
 
 static inline void zero_rows(Tensor t) {
@@ -79,18 +90,17 @@ static inline void zero_rows(Tensor t) {
         memset(tensor_at(t, row, 0), 0, (size_t)(t.cols * dtype_size(t.dtype)));
 }
 
-// The three forms of tile GEMM: out = A * B^T, out += A * B and out += A^T * B.
-typedef enum { SET_A_BT, ADD_A_B, ADD_AT_B } TileGemmKind;
-
-// The shape of `out` sets the GEMM's M and N.
-static inline Gemm tile_gemm(TileGemmKind kind, Tensor out, RowView a, RowView b, int64_t depth) {
-    return (Gemm){
-        {rows_of(out), kind == SET_A_BT ? (RowView){0} : rows_of(out), out.rows, out.cols},
-        {a, kind != ADD_AT_B},
-        {b, kind == SET_A_BT},
-        depth};
+// products = a * b^T, for a tile of `rows` by `cols`
+static inline Gemm products_gemm(ScoreTile tile, int64_t rows, int64_t cols, RowView a, RowView b,
+                                 int64_t depth) {
+    return (Gemm){{rows_of(tile.products), {0}, rows, cols}, {a, true}, {b, true}, depth};
 }
 
-static inline Tensor corner(Tensor t, int64_t rows, int64_t cols) {
-    return tensor_cols(tensor_rows(t, 0, rows), 0, cols);
+// sums += weights * b, or weights^T * b if `transposed`
+static inline Gemm weights_gemm(Tensor sums, ScoreTile tile, bool transposed, RowView b,
+                                int64_t depth) {
+    return (Gemm){{rows_of(sums), rows_of(sums), sums.rows, sums.cols},
+                  {rows_of(tile.weights), !transposed, .in_place = tile.weights.dtype == DTYPE_F32},
+                  {b, false},
+                  depth};
 }

@@ -129,12 +129,19 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
             : k->tile_rows;
     PackingPlan plan = {
         .a = {buffers->a, height, words, by_rows ? height * ROW_WORDS : panel_words(height, words),
-              by_rows},
-        .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words)},
+              by_rows, height},
+        .b = {buffers->b, k->tile_cols, words, panel_words(k->tile_cols, words), false,
+              k->tile_cols},
         .depth = depth,
     };
+    if (gemm->a.in_place && !by_rows) {
+        plan.a.step = height;
+        plan.a.pitch = ROW_WORDS;
+    }
     // If the depth is small, pack several strips at once, to prefetch the next strip's output.
-    if (by_rows && !few && words >= 128)
+    if (gemm->a.in_place)
+        plan.block_rows = round_up(rows, height);
+    else if (by_rows && !few && words >= 128)
         plan.block_rows = height;
     else if (by_rows || words > 32)
         plan.block_rows = BLOCK_LANES;
@@ -189,8 +196,12 @@ static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan pla
     const int64_t block_rows = plan.block_rows, block_cols = plan.block_cols;
     const Panels *a = &plan.a, *b = &plan.b;
     plan.a.words = plan.b.words = words_for(k, depth);
+    const bool packs_a = !gemm->a.in_place;
+    if (!packs_a)
+        plan.a.data = (PanelWord *)gemm->a.rows.data;
     if (streams_b(gemm, k) || gathers_b(gemm, k, a)) {
-        pack(buffers, k->pack_a, a, gemm->a, rows, depth);
+        if (packs_a)
+            pack(buffers, k->pack_a, a, gemm->a, rows, depth);
         k->multiply_unpacked(a, &gemm->b, depth, &gemm->target);
         return;
     }
@@ -208,7 +219,7 @@ static void run_depth_block(const Gemm *gemm, const Gemm *after, PackingPlan pla
                                        strips * slices);
         for (int64_t row = 0; row < rows; row += block_rows) {
             const GemmTarget block = target_block(&gemm->target, row, col, block_rows, width);
-            if (col == 0 || repacks)
+            if (packs_a && (col == 0 || repacks))
                 pack(buffers, k->pack_a, a, operand_from(gemm->a, row, 0), block.rows, depth);
             if (row + block_rows < rows)
                 prefetches[0] = prefetch_a(gemm, &plan, row + block_rows, block_strips * slices);

@@ -31,6 +31,10 @@ typedef struct {
     int64_t width;
 } OnlineSoftmax;
 
+// How attention weights are stored for the next GEMM. If that GEMM would widen BF16 weights again,
+// they are rounded to BF16 but stored as F32.
+typedef enum { WEIGHTS_F32, WEIGHTS_BF16, WEIGHTS_BF16_AS_F32 } WeightFormat;
+
 typedef struct {
     // Writes softmax(scale * logits), using the logits as scratch. Returns the logsumexp.
     float (*softmax)(void *probabilities, Dtype dtype, float *logits, int64_t count, float scale,
@@ -54,12 +58,13 @@ typedef struct {
 
     // Sets logit i to minus infinity unless bit i of `visible` is set.
     void (*mask_logits)(float *logits, const uint16_t *visible, int64_t count);
-    // Adds one block of logits to the row, and writes their unnormalized weights. It uses the
-    // logits as scratch.
-    void (*online_softmax)(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
-                           OnlineSoftmax *row);
-    // `mean` is the probability-weighted mean of dprobabilities over the whole row.
-    void (*online_softmax_backward)(void *dlogits, void *probabilities, Dtype dtype,
+    // Adds one block of logits to the row, and writes their unnormalized weights, which may replace
+    // the logits.
+    void (*online_softmax)(void *weights, WeightFormat format, const float *logits, int64_t count,
+                           float scale, OnlineSoftmax *row);
+    // `mean` is the probability-weighted mean of dprobabilities over the whole row. The outputs may
+    // replace the logits and dprobabilities.
+    void (*online_softmax_backward)(void *dlogits, void *probabilities, WeightFormat format,
                                     const float *logits, const float *dprobabilities, int64_t count,
                                     float scale, float logsumexp, float mean);
     float (*dot)(const void *x, const void *y, Dtype dtype, int64_t count);

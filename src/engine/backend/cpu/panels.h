@@ -43,6 +43,10 @@ typedef struct {
     RowView rows;
     bool k_major; // if true, the lanes are the stored rows; otherwise the stored columns
     bool mxfp8;   // it is BF16, and is rounded to MXFP8 along the depth while it is packed
+
+    // As A of the FP32 kernels, it needs no packing: it is F32, its rows are ROW_WORDS apart, and
+    // a tile may read lanes past its last one.
+    bool in_place;
 } PackSource;
 
 // Packed operands are 32-bit words: one float, or two BF16 values that are adjacent in depth.
@@ -56,13 +60,14 @@ enum {
     PREFETCH_WORDS = 64,          // a tile issues prefetches once per this much depth
 };
 
-// Each panel holds `width` lanes, laid out as [words][width]. If `by_rows`, the layout is
+// Each panel holds `width` lanes, laid out as [words][pitch]. If `by_rows`, the layout is
 // [width][ROW_WORDS], which lets a K-major A be packed by copying instead of transposing.
 typedef struct {
     PanelWord *data;
     int64_t width, words;
     int64_t step; // words from one panel to the next
     bool by_rows;
+    int64_t pitch; // the same as `width`, unless the panels are those of an operand `in_place`
 } Panels;
 
 static inline PanelWord *panel_at(const Panels *panels, int64_t index) {

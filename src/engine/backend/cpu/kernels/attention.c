@@ -41,8 +41,22 @@ static void mask_logits(float *logits, const uint16_t *visible, int64_t count) {
     });
 }
 
-static void online_softmax(void *weights, Dtype dtype, float *logits, int64_t count, float scale,
-                           OnlineSoftmax *row) {
+INLINE Vec round_to_bf16(Vec value) {
+    return (Vec)(round_to_upper(value) & 0xFFFF0000);
+}
+
+INLINE void store_weights(void *weights, WeightFormat format, int64_t count, int64_t i, Vec left,
+                          Vec right) {
+    if (format == WEIGHTS_BF16)
+        store_pair((FloatSpan){weights, DTYPE_BF16, count}, i, left, right);
+    else if (format == WEIGHTS_F32)
+        store_pair(f32_span(weights, count), i, left, right);
+    else
+        store_pair(f32_span(weights, count), i, round_to_bf16(left), round_to_bf16(right));
+}
+
+static void online_softmax(void *weights, WeightFormat format, const float *logits, int64_t count,
+                           float scale, OnlineSoftmax *row) {
     const FloatSpan x = f32_span(logits, count), output = f32_span(row->output, row->width);
     const float block_max = span_max(x);
     if (block_max > row->largest) {
@@ -51,11 +65,17 @@ static void online_softmax(void *weights, Dtype dtype, float *logits, int64_t co
         row->sum *= rescale;
         row->largest = block_max;
     }
-    row->sum += span_exponentiate(x, row->largest == -INFINITY ? 0 : row->largest, scale);
-    span_scale((FloatSpan){weights, dtype, count}, x, 1);
+    const float shift = row->largest == -INFINITY ? 0 : row->largest;
+    Vec sums = vec_splat(0);
+    EACH_STEP(i, 0, count, PAIR, {
+        const VecPair p = pair_exponentiate(x, i, shift, scale);
+        store_weights(weights, format, count, i, p.left, p.right);
+        sums += p.left + p.right;
+    });
+    row->sum += vec_sum(sums);
 }
 
-static void online_softmax_backward(void *dlogits, void *probabilities, Dtype dtype,
+static void online_softmax_backward(void *dlogits, void *probabilities, WeightFormat format,
                                     const float *logits, const float *dprobabilities, int64_t count,
                                     float scale, float logsumexp, float mean) {
     const Vec factor = vec_splat(scale), shift = vec_splat(-logsumexp);
@@ -64,9 +84,9 @@ static void online_softmax_backward(void *dlogits, void *probabilities, Dtype dt
                       dp = load_pair(f32_span(dprobabilities, count), i);
         const Vec left = vec_exp(vec_fma(x.left, factor, shift)),
                   right = vec_exp(vec_fma(x.right, factor, shift));
-        store_pair((FloatSpan){probabilities, dtype, count}, i, left, right);
-        store_pair((FloatSpan){dlogits, dtype, count}, i, left * scale * (dp.left - mean),
-                   right * scale * (dp.right - mean));
+        store_weights(probabilities, format, count, i, left, right);
+        store_weights(dlogits, format, count, i, left * scale * (dp.left - mean),
+                      right * scale * (dp.right - mean));
     });
 }
 

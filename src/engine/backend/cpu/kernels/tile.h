@@ -20,7 +20,7 @@ INLINE void accumulate(const int height, Accumulators *sums, const PanelWord *a,
 INLINE void multiply_strip_as(const int height, const bool by_rows, const Strip *strip,
                               const Strip *upcoming, const Panels *as, const PanelWord *panel,
                               const Panels *bs, Prefetch *prefetches, int64_t first_col) {
-    const int64_t lane_step = by_rows ? ROW_WORDS : 1, word_step = by_rows ? 1 : as->width;
+    const int64_t lane_step = by_rows ? ROW_WORDS : 1, word_step = by_rows ? 1 : as->pitch;
     for (int64_t col = first_col, j = col / TILE_COLS; col < strip->cols; col += TILE_COLS, j++) {
         const PanelWord *a = panel, *b = panel_at(bs, j);
         prefetch_tile(upcoming, col);

@@ -71,7 +71,7 @@ typedef struct {
 INLINE void accumulate_step(const int height, const bool by_rows, const PackMode mode,
                             Vec (*tile)[2], const Panels *as, const TileSource *b, int64_t step) {
     const int64_t half = step & 1, offset = (step >> 1) * (int64_t)sizeof(Vec);
-    const int64_t size = mode == F32_TO_F32 ? 4 : 2, word_step = by_rows ? 1 : as->width;
+    const int64_t size = mode == F32_TO_F32 ? 4 : 2, word_step = by_rows ? 1 : as->pitch;
     const PanelWord *a = as->data + words_in(mode, offset / size) * word_step;
     Vec block[LANES], sums[TILE_ROWS];
     UNROLL(16)

@@ -209,13 +209,19 @@ INLINE float span_max(FloatSpan x) {
     return vec_reduce_max(vec_max(left, right));
 }
 
+// exp(scale * (x - shift)) for the elements from i on, and 0 for those past the end.
+INLINE VecPair pair_exponentiate(FloatSpan x, int64_t i, float shift, float scale) {
+    const VecPair p = load_pair(x, i);
+    return pair_pad(
+        (VecPair){vec_exp((p.left - shift) * scale), vec_exp((p.right - shift) * scale)},
+        x.length - i, 0);
+}
+
 // x = exp(scale * (x - shift)), for an F32 x. Returns the sum.
 INLINE float span_exponentiate(FloatSpan x, float shift, float scale) {
     Vec sums = vec_splat(0);
     EACH_STEP(i, 0, x.length, PAIR, {
-        VecPair p = load_pair(x, i);
-        p = (VecPair){vec_exp((p.left - shift) * scale), vec_exp((p.right - shift) * scale)};
-        p = pair_pad(p, x.length - i, 0);
+        const VecPair p = pair_exponentiate(x, i, shift, scale);
         store_pair(x, i, p.left, p.right);
         sums += p.left + p.right;
     });

@@ -45,7 +45,7 @@ INLINE void prefetch_wide_row(const char *row, int64_t col, Dtype dtype) {
 INLINE void multiply_wide_tile(const bool by_rows, const Strip *strip, const Panels *as,
                                const PanelWord *panel, const Panels *bs, Prefetch *prefetches,
                                int64_t row, int64_t col) {
-    const int64_t lane_step = by_rows ? ROW_WORDS : 1, word_step = by_rows ? 1 : TILE_ROWS;
+    const int64_t lane_step = by_rows ? ROW_WORDS : 1, word_step = by_rows ? 1 : as->pitch;
     const PanelWord *a = panel + row * lane_step, *first = panel_at(bs, col / TILE_COLS),
                     *second = first + bs->step;
     const bool has_own_addend = strip->has_addend && strip->addend[0] != strip->out[0];
