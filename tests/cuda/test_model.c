@@ -92,6 +92,25 @@ static void bf16_rounds_as_much_as_on_the_cpu(void **state) {
         check_rounding(text_of("precision=bf16 %s", FORMS[form]));
 }
 
+static Arrays probe_fixture(const char *name, const char *settings) {
+    return probe_with(text_of("model.weights=%s train.micro_batch=4 %s", fixture(name), settings),
+                      fixture(text_of("%s/batch.safetensors", name)));
+}
+
+// Only BF16 reaches the tensor-core kernels. Between them, these models have every bias and QK
+// norm.
+static void grouped_query_attention_rounds_as_much_as_on_the_cpu(void **state) {
+    static const char *const MODELS[] = {"llama", "qwen3"};
+    for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
+        const Arrays exact = probe_fixture(MODELS[i], "precision=fp32");
+        const double cpu = mean_gradient_error(probe_fixture(MODELS[i], "precision=bf16"), exact);
+        const double gpu =
+            mean_gradient_error(probe_fixture(MODELS[i], "precision=bf16 device=cuda"), exact);
+        printf("%s: gradients %.4f on the CPU, %.4f on the GPU\n", MODELS[i], cpu, gpu);
+        assert_near(gpu / cpu, 1, 0.5);
+    }
+}
+
 static void mxfp8_rounds_as_much_as_on_the_cpu(void **state) {
     check_rounding("precision=mxfp8");
     if (emulation()) {
@@ -154,6 +173,7 @@ int main(void) {
         TEST(the_extra_losses_agree_with_autograd),
         TEST(bf16_is_as_close_to_fp32_as_in_transformers),
         TEST(bf16_rounds_as_much_as_on_the_cpu),
+        TEST(grouped_query_attention_rounds_as_much_as_on_the_cpu),
         TEST(mxfp8_rounds_as_much_as_on_the_cpu),
         TEST(updates_follow_the_cpu),
         TEST(a_step_allocates_nothing_and_waits_three_times),

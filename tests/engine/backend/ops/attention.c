@@ -294,6 +294,10 @@ const Case ATTENTION_CASES[] = {
     FLASH_ON(ON_GPUS, 1, 70, 0, 30, 4, 128, 0, 1, 0, 2),
     FLASH_ON(ON_GPUS, 1, 20, 0, 0, 2, 80, 0, 1, 0, 1),
     FLASH_ON(ON_GPUS, 1, 9, 0, 0, 4, 136, 0, 1, 0, 2),
+    // Few queries with many keys, which a GPU splits. Some splits are empty, or wholly masked.
+    {OP_flash_attention, flash_attention, {2, 400, 0, 900, 2, 64, 0, 3, 100, 1}, ON_GPUS},
+    {OP_flash_attention, flash_attention, {1, 520, 0, 0, 2, 20, 0, 1, -520, 1}, ON_GPUS},
+    {OP_flash_attention, flash_attention, {1, 600, 0, 40, 2, 128, 0, 1, 100, 2}, ON_GPUS},
     FLASH_ON(ON_REAL_GPUS, 2, 600, 0, 200, 9, 64, 0, 1, 0, 3),
     FLASH_ON(ON_REAL_GPUS, 1, 450, 0, 0, 24, 128, 0, 1, 0, 2),
     FLASH_ON(ON_REAL_GPUS, 27, 260, 50, 100, 1, 32, 8, 1),

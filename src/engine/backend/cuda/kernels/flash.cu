@@ -44,16 +44,61 @@ __global__ void compute_delta(float *delta, Tensor dout, Tensor out) {
         delta[row] = sum;
 }
 
+// Combines the splits' outputs in order. Each thread has one Vec8 of one head of one query. A split
+// in which the query sees no key has a logsumexp of minus infinity, and an undefined output.
+__global__ void merge_splits(const __grid_constant__ FlashAttentionArgs a,
+                             const __grid_constant__ FlashWorkspace ws, Tensor out, Tensor parts) {
+    const int64_t vec8s = ceil_div(out.cols, VEC8), row = grid_index() / vec8s,
+                  col = grid_index() % vec8s * VEC8;
+    if (row >= out.rows)
+        return;
+    const float *logsumexps = row_of<float>(ws.split_logsumexp, 0);
+    float shift = -INFINITY, largest = -INFINITY, total = 0;
+    for (int64_t part = row; part < parts.rows; part += out.rows) {
+        shift = fmaxf(shift, logsumexps[part]);
+        largest = fmaxf(largest, row_of<float>(ws.split_largest, 0)[part]);
+    }
+    Vec8 sum = {};
+    for (int64_t part = row; part < parts.rows; part += out.rows) {
+        const float weight = expf(logsumexps[part] - shift);
+        if (weight == 0)
+            continue;
+        const Vec8 x = load_vec8(parts, part, col);
+        total += weight;
+#pragma unroll
+        for (int i = 0; i < VEC8; i++)
+            sum.v[i] = fmaf(weight, x.v[i], sum.v[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < VEC8; i++)
+        sum.v[i] *= __fdividef(1, total);
+    store_vec8(out, row, col, sum);
+    if (col == 0)
+        row_of<float>(a.logsumexp, 0)[row] = shift + logf(total);
+    if (col == 0 && a.largest.data)
+        row_of<float>(a.largest, 0)[row] = largest;
+}
+
 } // namespace
 
 void cuda_flash_attention(const Backend *, const FlashAttentionArgs *a, Workspace *workspace) {
+    if (!flash_on_tensor_cores(a)) {
+        forward_fallback(params_of(a));
+        return;
+    }
     const FlashWorkspace ws = flash_workspace(a, false, workspace);
-    const FlashParams p = params_of(a);
-    if (flash_on_tensor_cores(a))
-        with_shape(flash_widths(a),
-                   [&](auto shape) { forward_on_tensor_cores<decltype(shape)>(p, ws); });
-    else
-        forward_fallback(p);
+    FlashAttentionArgs split = *a;
+    split.out = ws.split_out;
+    split.logsumexp = ws.split_logsumexp;
+    split.largest = ws.split_largest;
+    const FlashParams p = params_of(ws.splits > 1 ? &split : a);
+    with_shape(flash_widths(a),
+               [&](auto shape) { forward_on_tensor_cores<decltype(shape)>(p, ws); });
+    if (ws.splits == 1)
+        return;
+    const Tensor out = tensor_reshape(a->out, a->values.cols);
+    launch(merge_splits, {{ceil_div(out.rows * ceil_div(out.cols, VEC8), THREADS)}, THREADS}, *a,
+           ws, out, tensor_reshape(ws.split_out, out.cols));
 }
 
 void cuda_flash_backward(const Backend *, const FlashBackwardArgs *a, Workspace *workspace) {

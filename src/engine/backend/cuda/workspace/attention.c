@@ -85,12 +85,31 @@ bool flash_on_tensor_cores(const FlashAttentionArgs *a) {
     return a->queries.dtype == DTYPE_BF16 && (fits_gqa || fits_mla);
 }
 
+static void take_flash_splits(FlashWorkspace *ws, const FlashAttentionArgs *a,
+                              Workspace *workspace) {
+    const CausalMask *mask = &a->causal_mask;
+    if (tensor_present(a->shared_keys) || causal_mask_queries(mask) > FLASH_FORWARD_TILE)
+        return;
+    const int64_t heads = a->logsumexp.cols, blocks = causal_mask_sequences(mask) * heads;
+    const int64_t splits = min_i64(mask->seq_len / MIN_SPLIT_SLOTS, WAVE / max_i64(blocks, 1));
+    if (splits <= 1)
+        return;
+    const int64_t rows = splits * a->out.rows;
+    ws->splits = (int)splits;
+    ws->split_out = workspace_tensor(workspace, a->out.dtype, rows, a->out.cols);
+    ws->split_logsumexp = workspace_tensor(workspace, DTYPE_F32, rows, heads);
+    ws->split_largest = workspace_tensor(workspace, DTYPE_F32, rows, heads);
+}
+
 FlashWorkspace flash_workspace(const FlashAttentionArgs *a, bool backward, Workspace *workspace) {
-    FlashWorkspace ws = {0};
+    FlashWorkspace ws = {.splits = 1};
     if (backward)
         ws.delta = workspace_take(workspace, tensor_bytes(a->logsumexp));
     if (!flash_on_tensor_cores(a))
         return ws;
+
+    if (!backward)
+        take_flash_splits(&ws, a, workspace);
 
     // These lengths are per sequence, rounded up to whole tiles.
     const int64_t keys = round_up(a->causal_mask.seq_len, FLASH_TILE),

@@ -90,6 +90,11 @@ typedef struct {
     uint32_t *mask;          // one chunk's top-k selection, a bit per query-key pair, or NULL
     float *delta;            // [T, H]: the dot product of dout and out, FlashAttention's D
     float *dk_rope_partials; // [heads per launch, keys per chunk, FLASH_MAX_ROPE], or NULL
+
+    // When GQA decodes, each query's keys are split among thread blocks, as with KvSplits. Each
+    // split has the op's outputs for its own keys, in rows that are indexed by [split, query].
+    int splits; // if this is 1, the tensors are absent
+    Tensor split_out, split_logsumexp, split_largest;
 } FlashWorkspace;
 
 FlashWorkspace flash_workspace(const FlashAttentionArgs *a, bool backward, Workspace *workspace);

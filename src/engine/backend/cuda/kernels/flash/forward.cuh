@@ -116,6 +116,12 @@ __device__ __forceinline__ void fetch_streamed(ForwardTiles<S> &tiles, const Fla
     cp_async_commit();
 }
 
+// With split-KV, the grid's second dimension divides the key tiles. A split may be empty.
+__device__ __forceinline__ TileRange own_split(TileRange all) {
+    const int count = all.end - all.first, split = (int)blockIdx.y, splits = (int)gridDim.y;
+    return {all.first + count * split / splits, all.first + count * (split + 1) / splits};
+}
+
 // The warpgroups reach this barrier from different call sites, which __syncthreads() forbids.
 __device__ __forceinline__ void ping_pong_barrier() {
     barrier(3, THREADS);
@@ -127,13 +133,15 @@ __global__ void __launch_bounds__(THREADS, 1)
                   const __grid_constant__ TileSchedule schedule) {
     ForwardTiles<S> &tiles = shared<ForwardTiles<S>>();
     const SequenceLayout &s = p.sequences;
-    const ResidentTile resident = resident_tile(schedule, S::group(p));
+    ResidentTile resident = resident_tile(schedule, S::group(p));
     const int warpgroup = warpgroup_index();
     Tile<TILE, S::KEY> &queries = tiles.queries[warpgroup];
     fetch_nope_and_rope<S>(queries, p.x.q_nope, p.x.q_rope,
                            query_rows(s, resident, resident.first + warpgroup * TILE));
     cp_async_commit();
-    const TileRange range = visible_key_tiles(s, resident, QUERIES);
+    TileRange range = visible_key_tiles(s, resident, QUERIES);
+    if constexpr (S::ROPE == 0)
+        range = own_split(range);
     fetch_streamed(tiles, p, resident, range.first);
     cp_async_wait<1>();
     warpgroup_barrier();
@@ -172,6 +180,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (__any_sync(ALL_LANES, warpgroup == 0))
         ping_pong_barrier();
 
+    if constexpr (S::ROPE == 0) {
+        cp_async_wait<0>(); // if the split is empty, its first copy may still be in flight
+        resident.sequence += (int)blockIdx.y * s.count; // each split has its own output rows
+    }
     warpgroup_barrier();
     softmax.finish(p, resident, tiles.stats);
     scale_rows(out, tiles.stats);
@@ -183,8 +195,10 @@ __global__ void __launch_bounds__(THREADS, 1)
 template <typename S> void forward_on_tensor_cores(const FlashParams &p, const FlashWorkspace &ws) {
     for_each_chunk(p, false, QUERIES, ws.mask, [&](const TileSchedule &schedule) {
         launch(flash_forward<S>,
-               {{(int64_t)schedule.tiles * schedule.heads}, THREADS, sizeof(ForwardTiles<S>)}, p,
-               schedule);
+               {{(int64_t)schedule.tiles * schedule.heads, ws.splits},
+                THREADS,
+                sizeof(ForwardTiles<S>)},
+               p, schedule);
     });
 }
 
