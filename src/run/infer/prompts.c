@@ -33,9 +33,13 @@ static int32_t start_token(const Prompts *prompts) {
 
 bool prompts_add_text(Prompts *prompts, const char *text, Error *error) {
     Tokens tokens = {0};
-    if (!*text && start_token(prompts) != NO_TOKEN)
+    const Tokens *prefix = tokenizer_prefix(encoder_tokenizer(prompts->encoder));
+    for (size_t i = 0; i < prefix->count; i++)
+        tokens_append(&tokens, prefix->ids[i]);
+    const bool is_empty = !*text && !prefix->count;
+    if (is_empty && start_token(prompts) != NO_TOKEN)
         tokens_append(&tokens, start_token(prompts));
-    else if (!*text)
+    else if (is_empty)
         text = "\n";
     if (encoder_encode(prompts->encoder, text, strlen(text), &tokens, error))
         return add(prompts, tokens, false, error);
