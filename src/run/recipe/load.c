@@ -167,7 +167,13 @@ static void record_sources(Recipe *recipe, const Entries *entries, const Notes *
         const char *reason = recipe_missing_prerequisite(recipe, s);
         recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
         recipe->is_unset[s - SETTINGS] = !entry || !entry->values.count;
-        if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && reason)
+        // Turning off a loss that the model type lacks gives what was asked for, so needs no note.
+        const bool is_absent_loss = !setting_applies_to(s, recipe->model.model_type) &&
+                                    name_in_section(s->key, "loss") && entry_scalar(entry) &&
+                                    strcmp(entry_scalar(entry), "0") == 0;
+        const bool is_checked = s->flags & ALWAYS_READ; // an unsupported value is refused
+        if (entry && entry->source > SOURCE_MODEL_CONFIG && entry->values.count && reason &&
+            !is_absent_loss && !is_checked)
             note(notes, "%s: %s has no effect %s", entry->origin, s->key, reason);
     }
 }

@@ -23,6 +23,14 @@ static void expert_loads_are_logged_only_with_experts(void **state) {
     }
 }
 
+static void only_a_loss_that_is_turned_on_is_noted_as_absent(void **state) {
+    assert_contains(run_moxie(0, TRAIN "%s loss.balance=0.1 out=on", MODELS[0].settings),
+                    "no effect");
+    assert_null(
+        strstr(run_moxie(0, TRAIN "%s loss.balance=0 out=off", MODELS[0].settings), "no effect"));
+    assert_null(strstr(run_moxie(0, "export off model"), "no effect"));
+}
+
 static void fewer_experts_are_suggested_only_with_experts(void **state) {
     for (size_t i = 0; i < COUNT_OF(MODELS); i++) {
         const char *output = run_moxie(
@@ -58,6 +66,7 @@ static void memory_advice_suits_the_kind_of_training(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(expert_loads_are_logged_only_with_experts),
+        TEST(only_a_loss_that_is_turned_on_is_noted_as_absent),
         TEST(fewer_experts_are_suggested_only_with_experts),
         TEST(memory_advice_suits_the_kind_of_training),
     };
