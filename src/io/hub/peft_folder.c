@@ -9,13 +9,18 @@
 const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
            PEFT_PREFIX[] = "base_model.model.";
 
+// Trainers save other files beside an adapter, such as value_head.safetensors. A file with such a
+// name counts as the model's weights only if a config.json is there too, which may refer to it.
 static bool has_model_weights(const char *folder) {
     StringList files = {0};
     bool found = false;
     folder_list(folder, &files, &(Error){0});
-    for (size_t i = 0; i < files.count; i++)
-        found |=
-            ends_with(files.items[i], ".safetensors") && !starts_with(files.items[i], "adapter");
+    const bool has_config = string_list_has(&files, "config.json");
+    for (size_t i = 0; i < files.count; i++) {
+        const char *file = files.items[i];
+        found |= starts_with(file, "model.safetensors") ||
+                 (has_config && ends_with(file, ".safetensors") && !starts_with(file, "adapter"));
+    }
     string_list_free(&files);
     return found;
 }

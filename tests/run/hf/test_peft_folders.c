@@ -2,6 +2,7 @@
 // tests/oracle/adapter_parity.py checks the folders that PEFT itself saves.
 #include <stdio.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "support/hub_server.h"
 #include "support/layouts.h"
@@ -111,6 +112,12 @@ static void trainable_tokens_replace_rows_of_tied_embeddings(void **state) {
     assert_null(blob_find(&out, "lm_head.weight"));
 }
 
+static void another_safetensors_file_is_not_taken_for_the_base_model(void **state) {
+    write_adapter("llama", "lora.rank=2");
+    assert_int_equal(symlink("adapter_model.safetensors", "adapter/value_head.safetensors"), 0);
+    assert_arrays_agree(logits_of("model.weights=adapter"), logits_of("model.weights=tuned"), 0);
+}
+
 static void the_base_model_is_found_by_path_or_on_the_hub(void **state) {
     write_adapter("llama", "lora.rank=2");
     const Arrays expected = logits_of("model.weights=tuned");
@@ -173,6 +180,7 @@ int main(void) {
         TEST(other_lora_settings_merge_the_adapter),
         TEST(an_adapter_on_fused_experts_is_continued_for_each_expert),
         TEST(trainable_tokens_replace_rows_of_tied_embeddings),
+        TEST(another_safetensors_file_is_not_taken_for_the_base_model),
         HUB_TEST(the_base_model_is_found_by_path_or_on_the_hub),
         TEST(the_base_model_supplies_the_files_that_the_adapter_lacks),
     };
