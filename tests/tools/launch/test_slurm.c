@@ -133,6 +133,17 @@ static void a_container_sees_where_its_inputs_links_lead(void **state) {
     }
 }
 
+static void a_container_sees_the_base_model_of_an_adapter(void **state) {
+    assert_true(mkdir("adapter", 0777) == 0 && mkdir("model", 0777) == 0);
+    const char *job =
+        "launch.image=a slurm.mounts=/last model.config=glm-5.2-tiny model.weights=adapter";
+    write_text("adapter/adapter_config.json", "{\"base_model_name_or_path\": \"model\"}");
+    const char *script = script_for(job);
+    assert_true(is_mounted(script, "adapter") && is_mounted(script, "model"));
+    write_text("adapter/adapter_config.json", "{\"base_model_name_or_path\": \"org/model\"}");
+    assert_true(is_mounted(script_for(text_of("%s env.HF_HOME=%s/hf", job, here())), "hf"));
+}
+
 // A function stands in for the shell's search of sysfs.
 static void pyxis_is_asked_for_the_infiniband_cards_that_there_are(void **state) {
     const struct {
@@ -300,6 +311,7 @@ int main(void) {
         TEST(the_request_follows_the_settings),
         TEST(a_container_gets_the_folders_that_the_run_needs),
         TEST(a_container_sees_where_its_inputs_links_lead),
+        TEST(a_container_sees_the_base_model_of_an_adapter),
         TEST(pyxis_is_asked_for_the_infiniband_cards_that_there_are),
         TEST(what_cannot_be_written_safely_is_refused),
         TEST(a_node_is_told_its_place_and_every_value_stays_text),

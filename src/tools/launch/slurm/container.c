@@ -12,6 +12,7 @@
 #include "config/variables.h"
 #include "io/data/cache.h"
 #include "io/hub/environment.h"
+#include "io/hub/peft_folder.h"
 #include "tools/launch/launch.h"
 
 #define SAFE_SYMBOLS "/._-+=@%~"
@@ -140,9 +141,27 @@ static bool mount_new_folder(Container *container, StringList *needed, const cha
     return mount_folder(needed, key, path, error);
 }
 
+// If `weights` is a local folder with only a PEFT adapter, returns the path or hub name of its base
+// model, which the caller frees. Otherwise returns NULL. The ranks report an unreadable adapter.
+static char *adapter_base(const char *weights) {
+    ModelFolder folder = {0};
+    PeftFolder peft = {0};
+    Error unused;
+    if (weights && path_is_folder(weights) && model_folder_open(&folder, weights, NULL, &unused))
+        peft_folder_read(&peft, &folder, &unused);
+    char *base = peft.base ? string_copy(peft.base) : NULL;
+    peft_folder_free(&peft);
+    model_folder_close(&folder);
+    return base;
+}
+
 bool job_uses_hub(const Recipe *recipe) {
-    return (recipe->model_weights && hub_is_name(recipe->model_weights)) ||
-           (recipe->data.tokenizer && hub_is_name(recipe->data.tokenizer));
+    char *base = adapter_base(recipe->model_weights);
+    const bool uses_hub = (recipe->model_weights && hub_is_name(recipe->model_weights)) ||
+                          (recipe->data.tokenizer && hub_is_name(recipe->data.tokenizer)) ||
+                          (base && hub_is_name(base));
+    free(base);
+    return uses_hub;
 }
 
 static bool mount_hub_cache(Container *container, StringList *needed, const Recipe *recipe,
@@ -167,10 +186,13 @@ static bool mount_hub_cache(Container *container, StringList *needed, const Reci
 static bool find_needed_folders(Container *container, StringList *needed, Recipe *recipe,
                                 Error *error) {
     DataSettings *data = &recipe->data;
+    char *base = adapter_base(recipe->model_weights);
     bool ok = mount_folder(needed, "out", recipe->out, error) &&
               mount_input(needed, "model.weights", recipe->model_weights, error) &&
+              mount_input(needed, "the adapter's base model", base, error) &&
               mount_input(needed, "data.tokenizer", data->tokenizer, error) &&
               (!job_uses_hub(recipe) || mount_hub_cache(container, needed, recipe, error));
+    free(base);
     if (!ok || data->mock || !data->path.count)
         return ok;
     for (size_t i = 0; ok && i < data->path.count; i++)
