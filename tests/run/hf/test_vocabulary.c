@@ -116,6 +116,15 @@ static void the_mtp_layers_copies_grow_too(void **state) {
     assert_true(blobs_equal(blob_named(&out, copy), blob_named(&out, EMBEDDING)));
 }
 
+static void a_plan_includes_the_new_tokens(void **state) {
+    write_inputs("qwen2");
+    const char *plan = "plan " ON_TEXT "lora.rank=2 --hardware H100 --json %s",
+               *grown = strchr(run_moxie(0, plan, ""), '{');
+    assert_string_equal(
+        grown, strchr(run_moxie(0, plan, "model.vocab_size=283 lora.train_embeddings=true"), '{'));
+    assert_string_not_equal(grown, strchr(run_moxie(0, plan, "model.vocab_size=43"), '{'));
+}
+
 static void a_vocabulary_that_cannot_work_is_refused(void **state) {
     write_inputs("qwen2");
     assert_contains(run_moxie(2, "train " ON_TEXT "lora.rank=2 lora.train_embeddings=false"),
@@ -133,6 +142,7 @@ int main(void) {
         TEST(lora_learns_the_new_tokens),
         TEST(lora_learns_the_new_tokens_of_tied_embeddings),
         TEST(the_mtp_layers_copies_grow_too),
+        TEST(a_plan_includes_the_new_tokens),
         TEST(a_vocabulary_that_cannot_work_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
