@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "run/hf/tensor_names.h"
 
-enum { PEFT_DEFAULT_SIZE = 8, MAX_LORA_RANK = 1 << 16 };
+enum { PEFT_DEFAULT_R_AND_ALPHA = 8, MAX_LORA_RANK = 1 << 16 };
 
 static pcre2_code *compile(const char *pattern) {
     return pcre2_compile((const uint8_t *)pattern, PCRE2_ZERO_TERMINATED,
@@ -60,8 +60,9 @@ static bool is_pattern_table(json_t *table, bool of_ranks) {
     return ok;
 }
 
-// A key that is not listed here enables a variant such as DoRA, or comes from a later PEFT release,
-// so it must be null, false or empty.
+// Whether Moxie supports this value of a key of adapter_config.json. The keys in the first list may
+// have any value. A key that is not listed at all either enables a variant such as DoRA, or comes
+// from a later PEFT release, so it must be null, false or empty.
 static bool is_supported(const char *key, json_t *value) {
     const char *text = json_string_value(value);
     if (IS_AMONG(key, "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
@@ -108,7 +109,8 @@ bool adapter_config_check(json_t *config, Error *error) {
     return problems_check(&problems, error);
 }
 
-// As in PEFT, a string is a regex for the whole name, and a list holds suffixes of names.
+// Whether `names`, the value of a key such as target_modules, selects the name. As in PEFT, a
+// string is a regex for the whole name, and a list holds suffixes of names.
 static bool selects(const json_t *names, const char *name) {
     if (json_is_string(names))
         return matches_whole(json_string_value(names), name);
@@ -162,7 +164,7 @@ static double module_setting(const json_t *config, const char *key, const char *
             return json_number_value(value);
     }
     value = json_object_get(config, key);
-    return value ? json_number_value(value) : PEFT_DEFAULT_SIZE;
+    return value ? json_number_value(value) : PEFT_DEFAULT_R_AND_ALPHA;
 }
 
 LoraSize adapter_size(const json_t *config, const char *name) {

@@ -15,7 +15,9 @@
 #include "run/hf/support_files.h"
 #include "run/hf/weight_writer.h"
 
-// The JSON objects that each rank fills, for moxie-base.json and the index. Rank 0 merges them.
+// Each rank fills one JSON object of each of these kinds, and rank 0 merges them. TYPES (each
+// tensor's original dtype), COPIES (tied tensors) and CHECKSUMS go into moxie-base.json. FILES
+// (each tensor's file) goes into the safetensors index. PARTS is the number of kinds.
 enum { TYPES, COPIES, CHECKSUMS, FILES, PARTS };
 
 // For each source file, base/ gets either copies of its tensors or a link to the whole file.
@@ -52,8 +54,9 @@ bool base_check_ownership(const char *out, Error *error) {
     return ok;
 }
 
-// A tensor is written by the rank that holds its first element, since that rank has fetched its
-// source file. Without LoRA, a router's bias counts as trained, although it has no gradient.
+// Fills `trained` and `own`. A tensor is written by the rank that holds its first element, since
+// that rank has already downloaded its source file. Without LoRA, a router's bias counts as
+// trained: it has no gradient, but load balancing updates it.
 static void classify_tensors(BaseWriter *writer) {
     const ParamTable *params = &writer->request->engine->model.params;
     for (size_t i = 0; i < params->count; i++) {
@@ -74,8 +77,10 @@ static bool belongs_in_base(const BaseWriter *writer, const TensorSpec *item) {
     return item->role != ROLE_ADAPTER && !json_object_get(writer->trained, item->name);
 }
 
-// A link takes no disk space, but copying the run copies the whole linked file. So a file is linked
-// only if at least half of its tensors are needed. A bucket has no links.
+// Decides which source files to link into base/. A link takes no disk space, but a user who copies
+// the run copies the whole linked file. So a file is linked only if base/ needs at least half of
+// its tensors: a file's `balance` is twice its needed tensors minus all of its tensors. Nothing is
+// linked on a cloud storage bucket, which does not support links.
 static void choose_links(BaseWriter *writer) {
     const Import *import = writer->import;
     const Archive *files = &import->source->files;
@@ -97,8 +102,9 @@ static void choose_links(BaseWriter *writer) {
     free(balance);
 }
 
-// Blobs in the hub's cache and files in another run's base/ are never rewritten. A version 1 base/
-// is the exception, since it may hold hard links to the user's files.
+// Whether the file is never rewritten in place, so that a hard link to it is safe. That is true of
+// blobs in the hub's cache, and of files in another run's base/. A base/ of format version 1 is the
+// exception, since it may hold hard links to the user's own files.
 static bool is_immutable(const WeightSource *source, const char *path) {
     if (source->step)
         return json_get_integer(source->record, "version") > 1;
@@ -109,8 +115,9 @@ static bool is_immutable(const WeightSource *source, const char *path) {
     return is_blob;
 }
 
-// Makes a hard link to an immutable file, and otherwise a reflink. Either may fail, for example
-// across file systems. Ranks may race here, so each makes its reflink under a temporary name.
+// Makes a hard link if the file is immutable, and otherwise a reflink (a copy-on-write clone).
+// Either may fail, for example across file systems. Several ranks may link the same file at once,
+// so each makes its reflink under a temporary name.
 static bool link_file(const BaseWriter *writer, const char *from, const char *to) {
     if (path_exists(to) ||
         (is_immutable(writer->import->source, from) &&
@@ -139,7 +146,9 @@ static bool link_file_of(BaseWriter *writer, const ArchiveTensor *tensor) {
     return *use == FILE_LINKED;
 }
 
-// A linked weight keeps the names that it is stored under, and so do the tensors that decode it.
+// Links the files that hold a weight and its scales, and returns whether it did. The index lists
+// linked tensors under their stored names, so a weight that is stored under another weight's name,
+// as a tied one may be, cannot be linked.
 static bool try_link(BaseWriter *writer, const char *name, const EncodedTensor *own) {
     ArchiveTensor *tensors[MAX_ENCODED_TENSORS];
     const size_t count = encoded_tensors(own, tensors);
@@ -171,9 +180,10 @@ static void copy_quantized(BaseWriter *writer, const char *name, const EncodedTe
                     tensors[i]->shape);
 }
 
-// A weight that was merged or trained is stored in the dtype that the run computes with.
+// Puts a weight in base/, as a link or a copy. A weight that differs from its stored form, such as
+// one with a merged adapter, is written as F32 if `needs_fp32` is true, and otherwise as BF16.
 static void keep_tensor(BaseWriter *writer, const char *name, Shape shape,
-                        const SourceWeight *weight, bool is_exact) {
+                        const SourceWeight *weight, bool needs_fp32) {
     const EncodedTensor *own = &weight->own;
     const bool is_whole = weight_is_as_stored(weight) && shape_equal(own->shape, shape),
                is_plain_part = encoded_is_part(own) && !own->scales && !weight->update.a.values;
@@ -184,18 +194,19 @@ static void keep_tensor(BaseWriter *writer, const char *name, Shape shape,
     else
         write_list_add(&writer->outputs, string_copy(name), weight, shape,
                        weight_is_unmodified(weight) || is_plain_part ? own->values->dtype
-                       : is_exact                                    ? DTYPE_F32
+                       : needs_fp32                                  ? DTYPE_F32
                                                                      : DTYPE_BF16);
 }
 
-// The original dtype and FP8 scales are recorded, so that an export can restore them.
+// Records a weight's original dtype and FP8 scales, so that an export can restore them. If
+// `is_kept` is true, the weight itself is put in base/ too.
 static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
-                       const SourceWeight *weight, bool is_kept, bool is_exact) {
+                       const SourceWeight *weight, bool is_kept, bool needs_fp32) {
     if (weight->original.is_known)
         json_object_set_new(part(writer, TYPES), name,
                             json_string(dtype_name(weight->original.dtype)));
     if (is_kept)
-        keep_tensor(writer, name, shape, weight, is_exact);
+        keep_tensor(writer, name, shape, weight, needs_fp32);
     ArchiveTensor *scales = weight->original.scales;
     if (scales && !(is_kept && weight_is_unmodified(weight) && weight->own.scales))
         copy_stored(writer, string_format("%s%s", ORIGINAL_SCALES_PREFIX, name), scales,
@@ -224,9 +235,10 @@ static bool add_model_tensors(BaseWriter *writer, Error *error) {
     return true;
 }
 
-// An MTP layer's copy of the embedding or output head is recorded as tied to the original, so an
-// export gives the copy the original's trained values. The copy is stored instead if the MTP layer
-// is not trained and the copy differs from the original.
+// Adds a tensor that training does not use. An MTP layer's copy of the embedding or output head is
+// not stored, but is recorded as tied to the original, so that an export gives it the original's
+// trained values. The copy is stored only if it differs from the original and the run does not
+// train the MTP layer.
 static bool add_extra(BaseWriter *writer, const char *name, Error *error) {
     const char *original_name = tied_tensor_name(name);
     SourceWeight weight, original;
@@ -318,7 +330,9 @@ static bool write_tensors(BaseWriter *writer, Comm *comm, const Notes *notes, Er
                        error);
 }
 
-// Whether the source has changed a weight of its base model that this run keeps frozen.
+// For a source that is a run or a PEFT adapter, returns whether any of this run's frozen weights
+// differs from the model that the source started from. That happens if the source's adapters are
+// merged, or if the source trained a whole weight that this run freezes.
 static bool freezes_changed_weights(const Import *import, const LoraSettings *lora) {
     const WeightSource *source = import->source;
     const json_t *saved = source->adapter.replacements;
@@ -331,7 +345,8 @@ static bool freezes_changed_weights(const Import *import, const LoraSettings *lo
 }
 
 // Returns the name of a model whose weights are exactly this run's frozen weights, or NULL. A PEFT
-// export names it as the base model. A wrapper's modules do not have the adapters' names.
+// export names it as the base model. A multimodal model does not qualify: its module names contain
+// `language_model.`, and the names of Moxie's adapters do not.
 static json_t *origin_of(const Import *import, const LoraSettings *lora) {
     const WeightSource *source = import->source;
     if (!source || source->is_wrapped || import_truncates(import) ||
@@ -389,7 +404,8 @@ static bool write_metadata(BaseWriter *writer, Error *error) {
     return ok;
 }
 
-// moxie-base.json is committed first, so that an interrupted base is still recognized as Moxie's.
+// moxie-base.json is moved into place before the other files, so that base_check_ownership()
+// recognizes the folder as Moxie's even if writing is interrupted.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error) {
     const bool is_rank_0 = comm->rank == 0;
     const Recipe *recipe = recipe_of(request->engine->settings);

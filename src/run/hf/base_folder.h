@@ -13,11 +13,12 @@ typedef struct {
     const Tokenizer *tokenizer; // NULL to copy the tokenizer of model.weights, if any
     const ChatFormat *chat;     // NULL unless the run trains on conversations
     bool on_bucket;
-    Lease *lease; // the run's lease on rank 0, or NULL
+    Lease *lease; // rank 0's lock on the run's folder, or NULL
 } BaseRequest;
 
 // Refuses a run folder that has a base/ which Moxie did not write.
 bool base_check_ownership(const char *out, Error *error);
 
-// Collective. Replaces any earlier base/ folder, so the run must have no checkpoint.
+// Collective. This replaces any earlier base/ folder. Call it only if the run has no checkpoint
+// yet, because existing checkpoints depend on the earlier folder.
 bool base_write(const BaseRequest *request, Comm *comm, const Notes *notes, Error *error);

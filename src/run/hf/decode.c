@@ -10,7 +10,8 @@ Region blocks_touched(Region region, const int64_t block[2]) {
     return (Region){range_blocks(region.rows, block[0]), range_blocks(region.cols, block[1])};
 }
 
-// Converts in place. A U8 tensor holds the exponents of E8M0 scales.
+// Converts the elements to floats in place. U8 elements are read as E8M0 scales, which is how some
+// checkpoints store those.
 static void widen_numbers(float *values, Dtype dtype, int64_t count) {
     if (dtype_widens_to_f32(dtype)) {
         widen_to_f32(values, dtype, count);
@@ -31,13 +32,13 @@ float *numbers_read(Archive *archive, ArchiveTensor *tensor, Region region, Erro
     return values;
 }
 
-// The rows of the tensor that hold `rows` of the weight's matrix. A stack's matrices follow one
-// another.
+// Converts row numbers within the weight's matrix to row numbers within the stored tensor. A 3-D
+// tensor of fused experts is read as one tall matrix, with the experts one after another.
 static Range rows_in_stack(const EncodedTensor *encoded, const ArchiveTensor *tensor, Range rows) {
     return (Range){encoded->matrix * tensor->shape.sizes[1] + rows.first, rows.count};
 }
 
-// Code number `index` of a little-endian sequence of 4-bit or 8-bit codes.
+// Returns element `index` of a little-endian sequence of 4-bit or 8-bit codes.
 static uint8_t code_at(const uint8_t *bytes, int64_t index, int bits) {
     return bits == 8 ? bytes[index] : (uint8_t)(bytes[index / 2] >> (index % 2 * 4) & 0xF);
 }
@@ -47,22 +48,23 @@ static bool read_packed_codes(const EncodedTensor *encoded, Region region, float
     const int bits = encoded->bits;
     const int64_t word_size = dtype_size(encoded->values->dtype), per_word = 8 * word_size / bits;
     const Region words = {region.rows, range_blocks(region.cols, per_word)};
-    float meaning[UINT8_MAX + 1];
+    float value_of_code[UINT8_MAX + 1];
     for (int code = 0; code < 1 << bits; code++)
-        meaning[code] = encoded->encoding == ENCODING_FP4 ? e2m1_to_f32((uint8_t)code)
-                                                          : (float)(code - (1 << (bits - 1)));
+        value_of_code[code] = encoded->encoding == ENCODING_FP4 ? e2m1_to_f32((uint8_t)code)
+                                                                : (float)(code - (1 << (bits - 1)));
     uint8_t *bytes = reallocate(NULL, (size_t)region_elements(words), (size_t)word_size);
     const bool ok = archive_read(encoded->archive, encoded->values, words, bytes, error);
     for (int64_t row = 0; ok && row < region.rows.count; row++) {
         const int64_t first = row * words.cols.count * per_word + region.cols.first % per_word;
         for (int64_t col = 0; col < region.cols.count; col++)
-            out[row * region.cols.count + col] = meaning[code_at(bytes, first + col, bits)];
+            out[row * region.cols.count + col] = value_of_code[code_at(bytes, first + col, bits)];
     }
     free(bytes);
     return ok;
 }
 
-// Returns one number for each of the blocks, or NULL. Scales for whole rows may be a vector.
+// Returns the scale or zero point of each of the blocks, or NULL. Per-row values may be stored as a
+// 1-D tensor. That is read as a single row, so rows and columns are swapped.
 static float *read_per_block(const EncodedTensor *encoded, ArchiveTensor *tensor, Region blocks,
                              Error *error) {
     const Region stored = tensor->shape.rank == 1
@@ -108,8 +110,9 @@ static bool apply_global_scale(const EncodedTensor *encoded, float *scales, int6
     return ok;
 }
 
-// Sets the block of each of `cols`, counting from the first of `blocks`. A g_idx that was never
-// filled in holds -1, and leaves the blocks contiguous.
+// Sets `out[i]` to the index of the scale block that column i of `cols` uses, relative to the first
+// of `blocks`. g_idx gives that index if it is present. A g_idx that was never filled in holds -1,
+// which means that each block has consecutive columns as usual.
 static bool find_column_blocks(const EncodedTensor *encoded, Range cols, Range blocks, int32_t *out,
                                Error *error) {
     ArchiveTensor *groups = encoded->column_groups;
@@ -142,7 +145,8 @@ static bool dequantize(const EncodedTensor *encoded, Region region, float *value
         const int64_t first =
             region_index(blocks, (region.rows.first + row) / encoded->block[0], blocks.cols.first);
         float *codes = values + row * cols;
-        // Each run of columns in one block is a loop that vectorizes.
+        // Consecutive columns in the same block are handled together, so that the inner loop
+        // vectorizes.
         for (int64_t col = 0, end; col < cols; col = end) {
             const int64_t block = block_of[col];
             const float zero = zeros[first + block], scale = scales[first + block];
@@ -160,6 +164,8 @@ static bool dequantize(const EncodedTensor *encoded, Region region, float *value
     return ok;
 }
 
+// A checkpoint stores an FP32 master weight as a BF16 value and a signed 16-bit remainder. Adding
+// the remainder to the value's bit pattern restores the FP32 weight.
 static bool add_remainder(const EncodedTensor *encoded, Region region, float *values,
                           Error *error) {
     int16_t *low = reallocate(NULL, (size_t)region_elements(region), sizeof *low);
@@ -172,7 +178,7 @@ static bool add_remainder(const EncodedTensor *encoded, Region region, float *va
     return ok;
 }
 
-// `region` is of the stored matrix.
+// Here `region` is in the coordinates of the stored matrix, of which the weight may be only a part.
 static bool read_stored(const EncodedTensor *encoded, Region region, float *out, Error *error) {
     ArchiveTensor *values = encoded->values;
     if (encoded->bits)
@@ -212,7 +218,9 @@ bool encoded_read(const EncodedTensor *encoded, Region region, float *out, Error
                      : read_every_nth_column(encoded, span, region.cols.count, out, error);
 }
 
-// Only a checkpoint stores a tensor in several slices, each with its own checksum.
+// A run's checkpoint stores a tensor in several slices, each with its own checksum, so only the
+// slices that overlap the region are verified. Any other tensor has at most one checksum, and is
+// verified whole.
 bool encoded_verify(const EncodedTensor *encoded, Region region, Error *error) {
     ArchiveTensor *tensors[MAX_ENCODED_TENSORS];
     const size_t count = region_elements(region) ? encoded_tensors(encoded, tensors) : 0;

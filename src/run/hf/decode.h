@@ -7,7 +7,8 @@
 bool encoded_verify(const EncodedTensor *encoded, Region region, Error *error);
 bool encoded_read(const EncodedTensor *encoded, Region region, float *out, Error *error);
 
-// The blocks of this size that overlap the region.
+// Returns the ranges of block indices that overlap the region. `block` is a block's rows and
+// columns.
 Region blocks_touched(Region region, const int64_t block[2]);
 
 // Returns a region of a tensor of scales or other numbers, or NULL. The caller frees it.

@@ -5,7 +5,9 @@
 
 const char SCALES_SUFFIX[] = "_scale_inv";
 
-// compressed-tensors and ModelOpt add these to "weight".
+// compressed-tensors and ModelOpt store a quantized weight as several tensors, whose names are the
+// weight's name plus these suffixes. This file calls the tensors beside the quantized values, such
+// as the scales, the weight's companions.
 static const char PACKED[] = "_packed", SCALE[] = "_scale", ZERO_POINT[] = "_zero_point",
                   GLOBAL_SCALE[] = "_global_scale", SCALE_2[] = "_scale_2", GROUPS[] = "_g_idx",
                   SHAPE[] = "_shape";
@@ -94,7 +96,8 @@ static bool find_block_fp8(EncodedTensor *encoded, const Quantization *quantizat
            refuse(encoded, scales, error);
 }
 
-// Packing pads each row to whole words, so the matrix's true shape is a tensor of its own.
+// Packing pads each row to whole 32-bit words, so the matrix's true shape is stored in a separate
+// tensor, weight_shape.
 static bool read_unpacked_shape(EncodedTensor *encoded, Error *error) {
     if (!require_companion(encoded, SHAPE, &encoded->unpacked_shape, error))
         return false;
@@ -112,7 +115,8 @@ static bool read_unpacked_shape(EncodedTensor *encoded, Error *error) {
                   cols = stated->dtype == DTYPE_I64 ? sizes.wide[1] : sizes.narrow[1];
     const Shape packed = encoded->shape;
     encoded->shape = (Shape){2, {rows, cols}};
-    // The packed width gives the bits of a code, unless the matrix has at most four columns.
+    // Infer the bits per code from the packed width. With at most four columns, both 4-bit and
+    // 8-bit codes fill one word, so such a matrix is refused.
     for (int bits = 4; bits <= 8 && cols > 4 && cols < INT32_MAX; bits += 4) {
         if (shape_equal(packed, (Shape){2, {rows, ceil_div(cols * bits, 32)}}))
             encoded->bits = bits;
@@ -135,8 +139,8 @@ static bool find_global_scale(EncodedTensor *encoded, Error *error) {
             refuse(encoded, encoded->global_scale, error));
 }
 
-// Uses a block of this size if the scales' shape fits it. Sets `*conflicts` if another size did
-// too, and would give other values.
+// Sets the block size to rows x cols if that agrees with the shape of the scales. Sets `*conflicts`
+// if an earlier call found a different size that also agrees.
 static void try_block(EncodedTensor *encoded, int64_t rows, int64_t cols, bool *conflicts) {
     const int64_t block[2] = {min_i64(rows, encoded->shape.sizes[0]),
                               min_i64(cols, encoded->shape.sizes[1])};
@@ -147,7 +151,9 @@ static void try_block(EncodedTensor *encoded, int64_t rows, int64_t cols, bool *
     memcpy(encoded->block, block, sizeof block);
 }
 
-// A config assigns schemes to modules by patterns, but the scales' shape tells which one applies.
+// Finds the size of the blocks that share a scale. A config may have several quantization schemes,
+// and assigns them to modules by name patterns. Moxie does not evaluate the patterns, but picks the
+// scheme whose block size agrees with the shape of the scales.
 static bool find_block(EncodedTensor *encoded, const Quantization *quantization, Error *error) {
     const Shape scales = encoded->scales->shape;
     const int64_t rows = encoded->shape.sizes[0], cols = encoded->shape.sizes[1];
@@ -178,7 +184,8 @@ static bool find_block(EncodedTensor *encoded, const Quantization *quantization,
                       format_shape(encoded->shape).text);
 }
 
-// Zero points are packed like the codes but along the rows, or else are stored like the scales.
+// I32 zero points are packed like the codes, except that a word holds values of consecutive rows,
+// and not of consecutive columns. Zero points of other types have the same shape as the scales.
 static bool check_zero_points(const EncodedTensor *encoded, Error *error) {
     const ArchiveTensor *zeros = encoded->zero_points;
     const Shape grid = shape_of_scales(encoded->shape, encoded->block);
@@ -193,7 +200,8 @@ static bool check_zero_points(const EncodedTensor *encoded, Error *error) {
     return fits || refuse(encoded, zeros, error);
 }
 
-// Whether the config says that every scheme with such codes has zero points.
+// Whether the weight must have zero points: its codes are integers, and every scheme in the config
+// is asymmetric.
 static bool needs_zero_points(const EncodedTensor *encoded, const Quantization *quantization) {
     json_t *schemes = quantization_schemes(quantization);
     bool needs = json_array_size(schemes) > 0 &&
@@ -239,8 +247,9 @@ static bool find_quantized(EncodedTensor *encoded, const Quantization *quantizat
            refuse(encoded, groups, error);
 }
 
-// Refuses codes that were cast to a wider dtype without being scaled. They would load and train
-// without an error, but their magnitudes are wrong.
+// Refuses an unquantized weight that has scales. It most likely holds quantized values that were
+// cast to a wider dtype without being scaled. They would load and train without an error, but their
+// magnitudes are wrong.
 static bool check_unscaled(const EncodedTensor *encoded, Error *error) {
     const ArchiveTensor *values = encoded->values;
     const char *suffix = has_companion(encoded, SCALE) ? SCALE : SCALES_SUFFIX;

@@ -1,5 +1,6 @@
-// A weight as it is stored: plain floats, or quantized codes with the tensors that decode them. It
-// may also be a part of a stored tensor, as one of a layer's fused experts is.
+// Describes how a weight is stored: as plain floats, or as codes (quantized values) together with
+// the scales and other tensors that decode them. A weight may also be only a part of a stored
+// tensor, such as one expert in a tensor of fused experts.
 #pragma once
 
 #include "run/hf/quantization.h"
@@ -13,8 +14,8 @@ typedef enum {
     ENCODING_BLOCK_FP8, // DeepSeek's format, the only quantization that Moxie also writes
     ENCODING_FP8,
     ENCODING_INT8,
-    ENCODING_PACKED_INT, // offset by half the range, and packed from the low bits of an I32
-    ENCODING_FP4,        // E2M1, packed from the low bits of a byte
+    ENCODING_PACKED_INT, // each is value + 2^(bits - 1); packed into I32, low bits first
+    ENCODING_FP4,        // E2M1; two in each byte, low bits first
 } Encoding;
 
 // A quantized value is (code - zero point) * scale. Each tensor but `values` may be NULL.
@@ -27,13 +28,16 @@ typedef struct {
     ArchiveTensor *column_groups;        // g_idx: each column's block, if blocks are not contiguous
     ArchiveTensor *unpacked_shape;
     Encoding encoding;
-    int bits;     // of a packed code
-    bool divides; // compressed-tensors stores the reciprocal of ModelOpt's global scale
+    int bits; // of a packed code
+    // Whether the scales are divided by `global_scale`, as in compressed-tensors. In ModelOpt's
+    // format they are multiplied by it.
+    bool divides;
     int64_t block[2];
     Shape shape; // of the weight that is read
 
-    // Element (i, j) of the weight is (first_row + i, first_col + j * col_step) of stored matrix
-    // number `matrix`. Only unquantized tensors have a part of the columns.
+    // Element (i, j) of the weight is element (first_row + i, first_col + j * col_step) of the
+    // stored matrix. In a 3-D tensor, `matrix` is that matrix's index. A quantized weight always
+    // uses all the columns.
     int64_t matrix, first_row, first_col, col_step;
 } EncodedTensor;
 

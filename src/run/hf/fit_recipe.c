@@ -9,21 +9,23 @@
 #include "run/hf/peft_training.h"
 #include "run/hf/weight.h"
 
-// Rank 0 finds these out, since it may have to download and read whole tensors.
+// Properties of the stored embedding and output head. Only rank 0 determines them, and then
+// broadcasts them, since that may mean downloading and reading whole tensors.
 typedef struct {
     int64_t vocab_size;
     bool embeddings_differ;
-} Findings;
+} EmbeddingInfo;
 
 typedef struct {
     const Recipe *recipe;
     bool is_rank_0;
-    Findings found;
+    EmbeddingInfo found;
 } Inspection;
 
-// The stored lora.* settings are restored when the recipe is loaded, but the model's config takes
-// precedence over the stored model.* settings there.
-static bool resume_choices(Recipe *recipe, Comm *comm) {
+// If the run is resumed from a checkpoint, restores the vocabulary size and the untied embeddings
+// that it began with, and returns true. Loading the recipe has already restored the run's lora.*
+// settings, but it takes the model.* settings from the model's config, and not from the run.
+static bool restore_from_run(Recipe *recipe, Comm *comm) {
     struct {
         bool has_checkpoint, is_untied;
         int64_t vocab_size;
@@ -50,8 +52,9 @@ static bool resume_choices(Recipe *recipe, Comm *comm) {
     return run.has_checkpoint;
 }
 
-// Returns 0 if no text is tokenized. Opening the data reports a tokenizer that cannot be read.
-static int64_t tokens_needed(const Recipe *recipe, Comm *comm) {
+// Returns the tokenizer's size, or 0 for mock data and for the byte tokenizer. It also returns 0 if
+// the tokenizer cannot be read; that error is reported later, when the data is opened.
+static int64_t tokenizer_vocab_size(const Recipe *recipe, Comm *comm) {
     Tokenizer *tokenizer =
         comm->rank || recipe->data.mock
             ? NULL
@@ -62,10 +65,12 @@ static int64_t tokens_needed(const Recipe *recipe, Comm *comm) {
     return size;
 }
 
+// A callback for source_open(). It finds the source's vocabulary size and, if the recipe ties the
+// embeddings, compares the stored embedding with the stored output head.
 static bool inspect(void *context, WeightSource *source, Error *error) {
     Inspection *inspection = context;
-    Findings *found = &inspection->found;
-    *found = (Findings){source_vocab_size(source)};
+    EmbeddingInfo *found = &inspection->found;
+    *found = (EmbeddingInfo){source_vocab_size(source)};
     const bool compares =
         inspection->recipe->model.tie_word_embeddings && source_has(source, HEAD_NAME);
     if (!inspection->is_rank_0 || (found->vocab_size && !compares))
@@ -76,11 +81,13 @@ static bool inspect(void *context, WeightSource *source, Error *error) {
         (compares && !(weight_find(&head, source, HEAD_NAME, true, error) &&
                        weights_compare(&embedding, &head, &same, error))))
         return false;
-    *found = (Findings){found->vocab_size ? found->vocab_size : embedding.shape.sizes[0], !same};
+    *found =
+        (EmbeddingInfo){found->vocab_size ? found->vocab_size : embedding.shape.sizes[0], !same};
     return true;
 }
 
-// transformers does the same, with a warning.
+// Handles an embedding and an output head that should be tied but differ. If the tying comes from
+// the source's config, this unties them with a note, as transformers does. Otherwise it fails.
 static bool untie(Recipe *recipe, const WeightSource *source, const Notes *notes, Error *error) {
     if (!source->ties_embeddings || recipe_pins(recipe, "model.tie_word_embeddings"))
         return fail_input(error,
@@ -95,6 +102,8 @@ static bool untie(Recipe *recipe, const WeightSource *source, const Notes *notes
     return true;
 }
 
+// Takes lora.* settings from the source's PEFT adapter, and chooses lora.train_embeddings.
+// `vocab_size` is the source's vocabulary size, before any growth.
 static bool fit_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_size,
                      const Notes *notes, Error *error) {
     const PeftAdapter *adapter = &source->adapter;
@@ -122,16 +131,16 @@ static bool fit_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_s
 }
 
 bool recipe_fit_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes, Error *error) {
-    if (!recipe->model_weights || (trains && resume_choices(recipe, comm)))
+    if (!recipe->model_weights || (trains && restore_from_run(recipe, comm)))
         return true;
     ModelConfig *model = &recipe->model;
-    const int64_t tokens = trains ? tokens_needed(recipe, comm) : 0;
+    const int64_t tokens = trains ? tokenizer_vocab_size(recipe, comm) : 0;
     const bool trains_lora = trains && recipe->lora.rank;
     if (!model->tie_word_embeddings && !trains_lora && tokens <= model->vocab_size)
         return true;
     WeightSource source;
     Inspection inspection = {recipe, comm->rank == 0};
-    const Findings *found = &inspection.found;
+    const EmbeddingInfo *found = &inspection.found;
     const SourceRequest request = {recipe->model_weights, .check = inspect, .context = &inspection};
     bool ok = source_open(&source, request, comm, notes, error);
     if (ok) {

@@ -4,7 +4,8 @@
 #include "config/recipe.h"
 #include "engine/comm/comm.h"
 
-// Collective. Unties the embeddings if the stored ones differ. If `trains` is true, it also grows
-// model.vocab_size to hold the tokenizer, takes lora.* from a PEFT adapter, and makes LoRA train
-// embeddings that have new rows. A resumed run keeps what it chose when it began.
+// Collective. Unties the embedding and the output head if their stored values differ. If `trains`
+// is true, it also grows model.vocab_size to the tokenizer's size, takes lora.* settings from a
+// PEFT adapter, and sets lora.train_embeddings if the embeddings have new rows. A resumed run keeps
+// the values that it began with.
 bool recipe_fit_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes, Error *error);

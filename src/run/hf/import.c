@@ -29,7 +29,8 @@ static bool is_mtp_layer(const WeightSource *source, int64_t layer) {
            2;
 }
 
-// Counts by tensor names, since the folder's config may be missing or may list fewer layers.
+// Returns the number of the source's layers without MTP, but at least `wanted`. It counts by tensor
+// names, since the folder's config may be missing or may list fewer layers.
 static int64_t count_layers(const WeightSource *source, int64_t wanted) {
     int64_t layers = 0;
     while (!is_mtp_layer(source, layers) && (layers < wanted || has_layer(source, layers)))
@@ -79,6 +80,8 @@ static bool is_extra(Archive *archive, const char *stored, const char *name) {
     return tensor && shape_elements(tensor->shape) == 0;
 }
 
+// Handles a stored tensor that the model does not load. It is skipped if there is a known reason,
+// such as a dropped layer, or is added to `extras` to be kept for export. Any other is an error.
 static bool check_unwanted_tensor(Import *import, Archive *archive, const char *stored,
                                   Error *error) {
     const ModelConfig *model = import->model;
@@ -237,8 +240,9 @@ void note_latent_epsilon(const ModelConfig *model, const Notes *notes) {
              format_real(model->latent_norm_eps).text);
 }
 
-// Stored rows that contradict the source's own config are an error, and not a vocabulary to grow.
-// A vocabulary shrinks only to the size of the embeddings that an adapter saved.
+// Resizes an embedding or output head to the model's vocabulary size, where that is allowed. A
+// weight whose row count contradicts the source's own config is left alone, so that the caller
+// reports its shape. A weight shrinks only if an adapter saved embeddings of the smaller size.
 static void fit_vocabulary(const Import *import, SourceWeight *weight) {
     const WeightSource *source = import->source;
     const int64_t rows = weight->shape.sizes[0], size = import->model->vocab_size,

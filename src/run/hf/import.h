@@ -15,9 +15,9 @@ typedef struct {
     StringList extras; // tensors unused in training, such as an MTP layer's copy of the head
 } Import;
 
-// Checks by name that the source has all the recipe's tensors. It may have others only in dropped
-// layers or experts. MTP layers that the recipe does not train are imported only with `keeps_mtp`.
-// Free the import whether or not this succeeds.
+// Checks by name that the source has all the tensors of the recipe's model, and no unknown ones
+// outside the dropped layers and experts. MTP layers that the recipe does not train are imported
+// only if `keeps_mtp` is true. Free the import whether or not this succeeds.
 bool import_match(Import *import, WeightSource *source, const Recipe *recipe, bool keeps_mtp,
                   Error *error);
 void import_free(Import *import);

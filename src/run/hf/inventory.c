@@ -20,7 +20,8 @@ static TensorRole role_of(const Param *param, const char *name) {
                : ROLE_PROJECTION;
 }
 
-// Builds the model for one rank and the smallest batch, on a device that allocates no memory.
+// To list the tensors, this builds the model for one rank and the smallest batch, on a dry-run
+// device that allocates no memory.
 Inventory inventory_of(const Recipe *recipe, bool with_mtp) {
     Recipe alone = *recipe;
     alone.precision = PRECISION_BF16;

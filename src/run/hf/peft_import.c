@@ -11,7 +11,9 @@ static bool targets_experts(const PeftAdapter *adapter, const FusedExpert *fused
 }
 
 // Returns the name of expert 0's weight in the fused parameter that `module` adapts. PEFT wraps the
-// experts module once per adapted parameter, and the wrapper of gate_up_proj is the innermost.
+// experts module once for each adapted parameter, and the tensor names do not say which parameter
+// that is. If both are adapted, the inner wrapper (whose name ends in .base_layer) is for
+// gate_up_proj, and the outer one is for down_proj.
 static TensorName fused_weight(const PeftAdapter *adapter, TensorName module) {
     const bool is_inner = name_strip(&module, BASE_LAYER);
     const TensorName down = tensor_name("%s.0.down_proj.weight", module.text);
@@ -35,8 +37,9 @@ static bool is_target(const PeftAdapter *adapter, const char *module, const char
             json_is_true(json_object_get(config, "ensure_weight_tying")));
 }
 
-// PEFT fuses the per-expert A and B matrices when it loads them, which preserves their scale only
-// if the scale is the plain lora_alpha / r.
+// An adapter may have separate A and B matrices for each expert, which PEFT fuses when it loads
+// them. Returns whether the update keeps its scale when that happens. A rank_pattern, an
+// alpha_pattern or rsLoRA can change the scale, and Moxie's result would then differ from PEFT's.
 static bool keeps_scale_when_fused(const PeftAdapter *adapter, const FusedExpert *fused,
                                    LoraSize size) {
     const LoraSize whole = adapter_size(adapter->config, fused->parameter.text);
@@ -73,8 +76,9 @@ static bool add_lora_matrix(PeftAdapter *adapter, const json_t *weights, TensorN
     return true;
 }
 
-// After a resize, PEFT saves the embedding's rows once more under a tied head, and never reads
-// them.
+// Records the rows that trainable_token_indices replaces. If the vocabulary was resized, PEFT saves
+// the embedding's rows a second time under the name of a tied output head. PEFT never reads that
+// copy, so it is skipped.
 static bool add_token_rows(PeftAdapter *adapter, const char *module, const char *tensor,
                            Error *error) {
     json_t *ids = adapter_token_indices(adapter->config, module);
@@ -88,7 +92,7 @@ static bool add_token_rows(PeftAdapter *adapter, const char *module, const char 
     return true;
 }
 
-// `part` starts and ends with a dot, of which one stays.
+// Replaces `part`, such as ".base_layer.", with a single dot if the name contains it.
 static void remove_part(TensorName *name, const char *part) {
     const char *place = strstr(name->text, part);
     if (place)
@@ -112,7 +116,8 @@ static bool add_tensor(PeftAdapter *adapter, const json_t *weights, const char *
     if (name_strip(&name, ".token_adapter.trainable_tokens_delta"))
         return add_token_rows(adapter, name.text, tensor, error);
     name = name_unwrapped(name.text);
-    // After a resize, PEFT also saves the insides of the modules that wrap the embeddings.
+    // PEFT wraps a module in modules_to_save, and keeps the untrained module as original_module. If
+    // the vocabulary was resized, PEFT saves that module's weights too, but they are not used.
     if (strstr(name.text, ".original_module."))
         return true;
     remove_part(&name, ".token_adapter.");
@@ -140,8 +145,10 @@ bool adapter_trains_embeddings(const PeftAdapter *adapter) {
            json_object_size(adapter->token_rows);
 }
 
-// PEFT loads a saved embedding into the model's own tensor, which a tied output head shares. But a
-// module in modules_to_save is a separate copy, unless ensure_weight_tying is set.
+// For tied embeddings, makes the tensor that replaces the weight `saved` replace the weight `other`
+// too, if PEFT would. PEFT loads a saved embedding into the model's own tensor, which the tied
+// output head shares. But a module in modules_to_save is a separate copy, which the other module
+// uses only if ensure_weight_tying is set.
 static void share_replacement(PeftAdapter *adapter, const char *saved, const char *other) {
     json_t *tensor = json_object_get(adapter->replacements, saved);
     if (tensor && !json_object_get(adapter->replacements, other) &&
@@ -183,7 +190,8 @@ void adapter_close(PeftAdapter *adapter) {
     *adapter = (PeftAdapter){0};
 }
 
-// Sets `*fused` to the weight's place among fused experts only if the update is for all of them.
+// Returns the weight's entry in `updates`, or NULL. If the entry is for a layer's fused experts,
+// `*fused` gives the weight's position among them. Otherwise `fused->expert` is -1.
 static const json_t *update_of(const PeftAdapter *adapter, const char *weight, FusedExpert *fused) {
     *fused = fused_expert_of(weight);
     const json_t *shared = json_object_get(adapter->updates, fused->parameter.text);
@@ -197,8 +205,9 @@ LoraSize adapter_update_size(const PeftAdapter *adapter, const char *weight) {
     return (LoraSize){json_get_integer(update, "rank"), json_get_number(update, "alpha")};
 }
 
-// With n experts, each expert has `rank` rows of A and every n-th column of B. Its gate and up
-// projections share A's rows and B's columns, and each projection takes half of B's rows.
+// Narrows the A and B matrices of fused experts to those of one expert's weight, and returns false
+// if their shapes do not fit. With n experts, each expert has `rank` consecutive rows of A and
+// every n-th column of B. Its gate and up projections share those, and each takes half of B's rows.
 static bool select_expert(LoraUpdate *update, const FusedExpert *fused, Shape shape, int64_t rank) {
     const int64_t rows = shape.sizes[0], cols = shape.sizes[1],
                   experts = update->a.shape.sizes[0] / rank;

@@ -1,4 +1,5 @@
-// Reads a PEFT LoRA adapter, so that it can be merged into its base model's weights or trained on.
+// Reads a PEFT LoRA adapter, either to merge it into its base model's weights or to continue
+// training it.
 #pragma once
 
 #include "io/hub/peft_folder.h"
@@ -22,20 +23,23 @@ typedef struct {
 typedef struct {
     json_t *config;
     bool has_own_folder;  // its base model is in another folder
-    bool ties_embeddings; // its base model does
+    bool ties_embeddings; // its base model ties the embedding and the output head
     Archive tensors;
-    json_t *updates;      // maps a weight or fused experts to the "a", "b", "rank" and "alpha"
-    json_t *replacements; // the tensors that it saved whole, for names_find()
+    // Maps the name of a weight, or of fused experts, to an object with its "rank", its "alpha",
+    // and the tensor names "a" and "b".
+    json_t *updates;
+    json_t *replacements; // maps a weight to the adapter's tensor that replaces it whole
     json_t *token_rows;   // maps a weight to the "tensor" and "ids" of its trainable tokens
     int64_t vocab_size;   // the rows of its saved embeddings, or 0
 } PeftAdapter;
 
-// Matches the tensors of an adapter, whose config, flags and folder are set, with the model's
-// `weights` (see names_find()). Refuses an adapter that Moxie cannot apply as transformers would.
+// Matches the adapter's tensors with the model's `weights` (see names_find()). The caller has set
+// `config` and the two flags, and has opened the folder of `tensors`. Refuses an adapter that Moxie
+// cannot apply as transformers would.
 bool adapter_read(PeftAdapter *adapter, const json_t *weights, Error *error);
 void adapter_close(PeftAdapter *adapter);
 
-// The size of the adapter's update to one of the model's weights. The rank is 0 if there is none.
+// The rank and alpha of the adapter's update to a weight. The rank is 0 if there is no update.
 LoraSize adapter_update_size(const PeftAdapter *adapter, const char *weight);
 
 // Finds the update to a weight of that shape, if there is one.

@@ -16,23 +16,25 @@ static bool find_adapted_weight(const char *name, TensorName *weight) {
 bool adapter_is_continued(const PeftAdapter *adapter, const Recipe *recipe,
                           const Inventory *inventory) {
     const LoraSettings *lora = &recipe->lora;
-    int64_t theirs = 0, ours = 0;
+    int64_t peft_count = 0, recipe_count = 0;
     for (size_t i = 0; lora->rank && adapter->config && i < inventory->count; i++) {
         const char *name = inventory->items[i].name;
         TensorName weight;
         if (!is_in_main_layers(recipe, name))
             continue;
         if (!find_adapted_weight(name, &weight)) {
-            theirs += adapter_update_size(adapter, name).rank > 0;
+            peft_count += adapter_update_size(adapter, name).rank > 0;
             continue;
         }
         const LoraSize size = adapter_update_size(adapter, weight.text);
         if (size.rank != lora->rank || fabs(size.alpha - lora->alpha) > 1e-6 * lora->alpha)
             return false;
-        ours++;
+        recipe_count++;
     }
-    // An update to a tied output head is not in the inventory.
-    return ours && ours == theirs && !adapter_update_size(adapter, HEAD_NAME).rank;
+    // The counts show that both adapt the same weights. A tied output head is not in the inventory,
+    // so the loop has not counted an update to it. Moxie cannot train such an update.
+    return recipe_count && recipe_count == peft_count &&
+           !adapter_update_size(adapter, HEAD_NAME).rank;
 }
 
 static bool is_adapted_by(int64_t target, TensorName weight) {
@@ -44,8 +46,9 @@ static bool is_adapted_by(int64_t target, TensorName weight) {
                        strrchr(weight.text, '.') + 1);
 }
 
-// Returns the fewest lora.targets whose matrices all have an update in the adapter. Groups come
-// before single matrices. Sets `*alpha` to that of one of the updates.
+// Returns a list for lora.targets. A target is included if the adapter updates all of its matrices,
+// and no earlier target already covers them. Groups such as `attention` are tried before single
+// projections such as `q_proj`. Sets `*alpha` to the alpha of one of the updates.
 static IntegerList choose_targets(const PeftAdapter *adapter, const Recipe *recipe, double *alpha) {
     int64_t groups[] = {LORA_ATTENTION, LORA_MLP, LORA_EXPERTS}, choices = 1;
     for (const char *c = LORA_TARGET_CHOICES; *c; c++)

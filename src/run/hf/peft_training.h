@@ -1,5 +1,6 @@
-// Training on from a PEFT adapter's own matrices. That is possible if Moxie's LoRA settings, which
-// have one rank and alpha and apply to every layer, can describe the adapter.
+// Decides whether a run can continue training a PEFT adapter's own matrices. It can if Moxie's
+// lora.* settings can describe the adapter. Those settings have one rank and one alpha, and apply
+// to every layer.
 #pragma once
 
 #include "run/hf/inventory.h"
@@ -9,6 +10,7 @@
 bool adapter_is_continued(const PeftAdapter *adapter, const Recipe *recipe,
                           const Inventory *inventory);
 
-// Takes lora.alpha and lora.targets from the adapter unless the recipe gives them, if the recipe
-// then continues the adapter. Returns whether it does.
+// Tries the adapter's values for lora.alpha and lora.targets, except where the recipe sets them. If
+// the resulting settings describe the adapter exactly, stores them in the recipe and returns true.
+// Otherwise leaves the recipe unchanged.
 bool adapter_choose_lora(const PeftAdapter *adapter, Recipe *recipe);

@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 
-enum { RELEASED_BLOCK = 128, MAX_BLOCK = 1 << 16 };
+enum { DEFAULT_BLOCK = 128, MAX_BLOCK = 1 << 16 };
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
@@ -30,26 +30,28 @@ static bool is_ordinary(const char *name) {
 
 // Returns the quantization that has tensors of this name, if it is one that Moxie cannot decode.
 static const char *method_of_tensor(const char *name) {
-    static const char *const MARKS[][2] = {
+    static const char *const SUFFIXES[][2] = {
         {".qweight", "GPTQ or AWQ"}, {".absmax", "bitsandbytes"},
         {".SCB", "bitsandbytes"},    {"_proj_blocks", "MXFP4 in gpt-oss's layout"},
         {".biases", "MLX"},          {".W_q", "HQQ"},
         {".trellis", "EXL3"},        {".pre_quant_scale", "AWQ or SmoothQuant"},
     };
-    for (size_t i = 0; i < COUNT_OF(MARKS); i++) {
-        if (ends_with(name, MARKS[i][0]))
-            return MARKS[i][1];
+    for (size_t i = 0; i < COUNT_OF(SUFFIXES); i++) {
+        if (ends_with(name, SUFFIXES[i][0]))
+            return SUFFIXES[i][1];
     }
     return NULL;
 }
 
-// Whether the key is absent, or is one of the words.
+// Whether the key is absent from the object, or its value is one of `words`.
 static bool allows(const json_t *object, const char *key, const char *const *words) {
     const char *value = json_get_string(object, key);
     return !value || text_is_among_any_case(value, words);
 }
 
-// Transforms that are folded into the weights need nothing at run time. Others rotate activations.
+// Whether the transform_config rotates activations at run time, which Moxie does not do. A
+// transform at weight_input or weight_output is harmless, since it is already folded into the
+// weights.
 static bool transforms_activations(const json_t *config) {
     const char *key;
     json_t *group;
@@ -101,8 +103,9 @@ static void find_unsupported(const json_t *config, StringList *words) {
     }
 }
 
-// A config may be stale: tools that decode a model often leave its quantization_config in place.
-// So the config alone refuses nothing.
+// Refuses a quantization that Moxie cannot decode. Tools that dequantize a model often leave its
+// quantization_config in place, so the config is checked only if some tensor's name shows that the
+// model is still quantized.
 static bool check_supported(const Quantization *quantization, const Archive *files, Error *error) {
     const char *method = NULL;
     bool looks_quantized = false;
@@ -154,7 +157,7 @@ static bool read_modelopt_file(Quantization *quantization, ModelFolder *folder, 
 }
 
 Quantization quantization_default(void) {
-    return (Quantization){.block = {RELEASED_BLOCK, RELEASED_BLOCK}};
+    return (Quantization){.block = {DEFAULT_BLOCK, DEFAULT_BLOCK}};
 }
 
 bool quantization_read(Quantization *quantization, const json_t *model_config, Archive *files,

@@ -10,7 +10,7 @@ typedef struct {
     bool is_decoded;  // some tensors have a format that Moxie reads but does not write
 } Quantization;
 
-// The quantization of a model that states none.
+// The values for a model that has no quantization_config.
 Quantization quantization_default(void);
 
 // Reads the quantization_config in a model's config, which may be NULL. Free the quantization

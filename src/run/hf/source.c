@@ -64,7 +64,8 @@ int64_t source_vocab_size(const WeightSource *source) {
                                       : source_stated_vocab_size(source);
 }
 
-// Opens the folder that holds the model's weights, which is not `name` if that is an adapter alone.
+// Opens the folder that holds the model's weights, and the adapter's folder if there is an adapter.
+// If `name` holds only an adapter, the model's folder is the base model that the adapter names.
 static bool open_folders(WeightSource *source, const char *name, const Notes *notes, Error *error) {
     PeftAdapter *adapter = &source->adapter;
     PeftFolder peft = {0}, inner = {0};
@@ -87,7 +88,9 @@ static bool open_folders(WeightSource *source, const char *name, const Notes *no
     return ok;
 }
 
-// A wrapper's quantization_config may be outside the text model's config, and is moved into it.
+// Reads config.json into `*whole`, and keeps the text model's part in `source->config`. A
+// multimodal model may have its quantization_config at the top level, so that is copied into the
+// text model's part.
 static bool read_config(WeightSource *source, json_t **whole, Error *error) {
     if (!model_folder_find(&source->files.folder, MODEL_CONFIG, &source->config_path, error) ||
         (source->config_path && !(*whole = config_json_read(source->config_path, error))))
@@ -110,7 +113,8 @@ static void name_weights(WeightSource *source) {
     source->ties_embeddings = source->adapter.ties_embeddings =
         source->step ? source->recipe.model.tie_word_embeddings
                      : json_is_true(json_object_get(source->config, "tie_word_embeddings"));
-    // Either of two tied tensors may be the one that was saved.
+    // A model with tied embeddings may store either the embedding or the output head. Map both
+    // names to the tensor that is stored.
     const char *const pair[] = {EMBEDDING_NAME, HEAD_NAME};
     for (size_t i = 0; source->ties_embeddings && !source->step && i < 2; i++) {
         if (json_object_get(weights, pair[i]) && !json_object_get(weights, pair[1 - i]))
@@ -182,7 +186,8 @@ static bool open_step(WeightSource *source, const char *root, bool is_rank_0, Er
     return ok && open_base(source, error);
 }
 
-// The steps are listed again on each attempt, since the run may still be training.
+// Chooses the requested step, or else the newest one that is not known to be damaged. The steps are
+// listed again on each attempt, since the run may still be writing and deleting checkpoints.
 static bool choose_step(SourceRequest request, const char *root, const IntegerList *damaged,
                         int64_t *step, Error *error) {
     IntegerList steps;

@@ -12,7 +12,7 @@ enum { BASE_VERSION = 2 };
 
 // The mean row of an embedding or output head, kept so that it is computed only once.
 typedef struct {
-    const ArchiveTensor *values, *of_adapter; // these identify the weight
+    const ArchiveTensor *values, *of_adapter; // the weight's tensor, and its adapter's or NULL
     float *row;
 } MeanRow;
 
@@ -20,8 +20,8 @@ typedef struct {
     char *name;      // for messages
     Archive files;   // the model, or the run's base/; searched before `trained`
     json_t *weights; // maps the model's names to those in `files`; see names_find()
-    json_t *config;  // its config.json, or NULL; for a multimodal wrapper, the text model's part
-    bool is_wrapped; // the model is inside such a wrapper
+    json_t *config;  // its config.json, or NULL; for a multimodal model, the text model's part
+    bool is_wrapped; // the source is a multimodal model, such as Kimi-K2.5
     char *config_path;
     Quantization quantization;
     bool ties_embeddings; // the embedding stands in for a missing output head
@@ -35,15 +35,16 @@ typedef struct {
     Archive trained;   // the checkpoint's weights
     Recipe recipe;
     uint64_t data_fingerprint;
-    json_t *record; // the run's base/moxie-base.json
-    json_t *copies; // from the record: maps each tied tensor to the name of its original
-    CheckpointPin pin;
+    json_t *record;    // the run's base/moxie-base.json
+    json_t *copies;    // from the record: maps each tied tensor to the name of its original
+    CheckpointPin pin; // keeps a running job from deleting the checkpoint while it is read
 } WeightSource;
 
 typedef struct {
     const char *name; // a folder, or a name on the hub
     int64_t step;     // the run's step to open; 0 for its newest
-    // A callback that must verify every tensor that will be read, so that opening detects damage.
+    // source_open() calls this on the opened source. It should verify the checksum of every tensor
+    // that will be read, so that an older checkpoint can be chosen if this one is damaged.
     bool (*check)(void *context, WeightSource *source, Error *error);
     void *context;
 } SourceRequest;
@@ -63,7 +64,7 @@ bool source_has_fp8_config(const WeightSource *source);
 // The vocabulary size that the source's recipe or config states, or 0. An adapter is not counted.
 int64_t source_stated_vocab_size(const WeightSource *source);
 
-// Like source_stated_vocab_size(), but the embeddings that an adapter saved come first.
+// The number of rows in the embeddings that the adapter saved, or else source_stated_vocab_size().
 int64_t source_vocab_size(const WeightSource *source);
 
 // The name under which a tensor is stored. A tied tensor is stored under its original's name.

@@ -65,7 +65,8 @@ bool name_spans_vocabulary(const char *name) {
            tied_tensor_name(name);
 }
 
-// The released checkpoint has no "model." before the wrapper's modules, but transformers 5 has.
+// Skips a leading "model.". Kimi-K2.5's released checkpoint has names such as vision_tower.*, which
+// transformers 5 saves as model.vision_tower.*.
 static const char *within_wrapper(const char *stored) {
     return stored + (starts_with(stored, "model.") ? strlen("model.") : 0);
 }

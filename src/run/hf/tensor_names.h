@@ -31,8 +31,8 @@ bool name_is_lora_matrix(const char *name, TensorName *weight);
 // Whether the tensor has one row for each token of the vocabulary.
 bool name_spans_vocabulary(const char *name);
 
-// A multimodal wrapper, such as Kimi-K2.5's, has a vision tower beside the text model, and puts the
-// text model's tensors under language_model. name_unwrapped() removes that part of a name.
+// A multimodal model such as Kimi-K2.5 wraps a text model and a vision tower, and puts the text
+// model's tensors under `language_model.`. name_unwrapped() removes that part of a name.
 bool name_is_of_vision(const char *stored);
 TensorName name_unwrapped(const char *stored);
 
@@ -42,10 +42,10 @@ TensorName name_in_model(const char *stored);
 // transformers 5 fuses all of a layer's experts into two parameters, gate_up_proj and down_proj.
 // Each is a stack with one matrix per expert, and gate_proj's rows come before up_proj's.
 typedef struct {
-    int64_t expert;      // -1 if the weight is not a routed expert's
-    int64_t part, parts; // the weight is this one of the equal parts of the expert's matrix
-    TensorName parameter;
-    TensorName module; // the name in PEFT's target_modules, without the expert's number
+    int64_t expert;       // -1 if the weight is not a routed expert's
+    int64_t part, parts;  // gate_proj is part 0 of 2, up_proj 1 of 2, and down_proj 0 of 1
+    TensorName parameter; // the name of the fused parameter
+    TensorName module;    // the name in PEFT's target_modules, without the expert's number
 } FusedExpert;
 
 FusedExpert fused_expert_of(const char *weight);

@@ -63,13 +63,16 @@ static bool find_original(SourceWeight *weight, const char *name, Error *error) 
                                  archive_path(&source->files, scales), scales->name));
 }
 
+// A resized or replaced embedding no longer matches its FP8 scales, so its original dtype becomes
+// BF16.
 static void forget_fp8(SourceWeight *weight) {
     if (weight->original.scales)
         weight->original.dtype = DTYPE_BF16;
     weight->original.scales = NULL;
 }
 
-// An adapter may have saved embeddings after resizing them.
+// Uses the adapter's tensor in place of the model's weight, if the adapter saved that weight whole.
+// A saved embedding or output head may have been resized, so its row count may differ.
 static bool find_replacement(SourceWeight *weight, const char *name, Error *error) {
     PeftAdapter *adapter = &weight->source->adapter;
     const char *stored = names_find(adapter->replacements, name);
@@ -158,7 +161,8 @@ static Region region_of_b(const LoraUpdate *update, Region region) {
                     {0, update->b.shape.sizes[1]}};
 }
 
-// A new row of the vocabulary depends on all of the stored rows.
+// A new row of the vocabulary is the mean of all the stored rows. So if the region has a new row,
+// the whole weight is verified.
 bool weight_verify(const SourceWeight *weight, Region region, Error *error) {
     const Region stored = region_of_shape(weight->own.shape);
     if (range_end(region.rows) > stored.rows.count)
@@ -197,7 +201,7 @@ static bool merge_update(const LoraUpdate *update, Region region, float *values,
           *change = reallocate(NULL, (size_t)cols, sizeof *change);
     const bool ok =
         encoded_read(&update->a, of_a, a, error) && encoded_read(&update->b, of_b, b, error);
-    if (ok && update->is_transposed) {
+    if (ok && update->is_transposed) { // the transpose of B * A is A^T * B^T
         float *left = transposed(a, of_a);
         a = transposed(b, of_b);
         b = left;
@@ -251,7 +255,7 @@ static bool compute_mean_row(const SourceWeight *weight, float *mean, Error *err
     return ok;
 }
 
-// Returns a row that the source owns, or NULL.
+// Returns the mean of the weight's stored rows, or NULL on failure. The source caches and frees it.
 static const float *mean_row(const SourceWeight *weight, Error *error) {
     WeightSource *source = weight->source;
     MeanRow mean = {weight->own.values, weight_adapter_tensor(weight)};

@@ -13,10 +13,11 @@ typedef struct {
     EncodedTensor own; // the weight itself
     LoraUpdate update; // absent unless it is to be merged in
     TokenRows tokens;
-    Shape shape; // that of `own`, unless the vocabulary has another size
+    Shape shape; // the shape of `own`, unless weight_resize() has changed it
 
-    // The dtype and scales in the original Hugging Face model, even after a chain of fine-tunes. A
-    // quantization that Moxie does not write counts as BF16.
+    // The dtype and scales that the weight had in the original Hugging Face model, even if the
+    // source is a run that started from another run. If the weight was quantized in a format that
+    // Moxie cannot export, the dtype is BF16.
     struct {
         bool is_known;
         Dtype dtype;
@@ -37,10 +38,12 @@ SourceWeight weight_of_stored(WeightSource *source, ArchiveTensor *tensor);
 // A tensor of the adapter that changes the weight as it is read, or NULL if none does.
 const ArchiveTensor *weight_adapter_tensor(const SourceWeight *weight);
 
-// Whether whole tensors in a model's files hold the weight, neither trained, merged nor resized.
+// Whether the weight is exactly what the source's model files store: it does not come from a
+// checkpoint, has no adapter applied, is not resized, and is not a part of a fused tensor.
 bool weight_is_as_stored(const SourceWeight *weight);
 
-// Whether the weight is also in a form that Moxie writes, so that an export can copy its bytes.
+// Whether weight_is_as_stored() is true and the weight is plain floats or blockwise FP8. An export
+// can then copy its bytes.
 bool weight_is_unmodified(const SourceWeight *weight);
 
 bool weight_verify(const SourceWeight *weight, Region region, Error *error);
@@ -49,8 +52,8 @@ bool weight_read(const SourceWeight *weight, Region region, float *out, Error *e
 // Sets `*same` to whether two weights have the same shape and the same bits.
 bool weights_compare(const SourceWeight *a, const SourceWeight *b, bool *same, Error *error);
 
-// Whether a stored tensor only supplements a weight, as its scales, its low bits or a run's adapter
-// do, or is for quantizing activations.
+// Whether a stored tensor is not itself a weight of the model. Such tensors are a weight's scales,
+// the low bits of an FP32 master weight, a run's LoRA matrices, and scales for activations.
 bool name_is_auxiliary(const WeightSource *source, const char *stored);
 
 // Returns the FP8 scales of the blocks that overlap the region, or NULL. The caller frees them.

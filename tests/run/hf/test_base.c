@@ -49,7 +49,7 @@ static void overwriting_the_model_in_place_leaves_the_run_whole(void **state) {
     assert_same_model("frozen", MTP);
 }
 
-static void only_what_nothing_rewrites_is_linked(void **state) {
+static void only_immutable_files_are_hard_linked(void **state) {
     hub_server_start();
     serve_model(FIRST_COMMIT, MTP);
     run_moxie(0, "train " LORA "model.weights=org/model out=first");
@@ -58,7 +58,8 @@ static void only_what_nothing_rewrites_is_linked(void **state) {
     run_moxie(0, "train " LORA "model.weights=first out=second");
     assert_int_equal(inode_of(base_file_of("second", MTP_MATRIX)), status.st_ino);
 
-    // A base of version 1 may itself be a link to a user's model.
+    // A base/ folder of format version 1 may hold hard links to the user's model, so its files are
+    // not hard-linked again.
     assert_int_equal(symlink(FIXTURES "/base_v1", "stored"), 0);
     shell("cp -rL stored old");
     run_moxie(0, "train " LORA "model.weights=old out=third");
@@ -88,7 +89,8 @@ static void an_edit_of_any_tensor_is_seen(void **state) {
     run_moxie(0, "export run out");
 }
 
-// The model's extra tensor is a hole in its file, which takes no space until it is copied.
+// The model's extra tensor is a hole in a sparse file, so it takes no disk space until it is
+// copied.
 static void a_copy_that_does_not_fit_is_refused_before_the_first_step(void **state) {
     static const char NAME[] = "model.layers.0.self_attn.rotary_emb.inv_freq";
     if (disk_free_bytes(".") > 1LL << 42)
@@ -150,7 +152,7 @@ static void adapters_do_not_name_a_base_that_has_changed(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(overwriting_the_model_in_place_leaves_the_run_whole),
-        HUB_TEST(only_what_nothing_rewrites_is_linked),
+        HUB_TEST(only_immutable_files_are_hard_linked),
         TEST(an_edit_of_any_tensor_is_seen),
         TEST(a_copy_that_does_not_fit_is_refused_before_the_first_step),
         TEST(what_the_mtp_layers_adapters_learned_is_kept),

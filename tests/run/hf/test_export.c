@@ -74,7 +74,7 @@ static void a_conversion_changes_only_what_is_asked(void **state) {
         json_decref(before);
         json_decref(after);
     }
-    // Its config has an MTP layer, and its weights have none.
+    // This model's config declares an MTP layer, but its weights have none.
     assert_contains(
         run_moxie(0, "export " FIXTURES "/kimi_k2 kimi precision=FP32 model.rope_theta=77"),
         "no weights for multi-token");
@@ -252,7 +252,8 @@ static void an_older_config_keeps_its_style_and_its_code(void **state) {
     assert_string_equal(read_file("coded/modeling.py", NULL), "pass\n");
 }
 
-// These fixtures have only a checkpoint, so they borrow the base of a run from random weights.
+// These fixtures have a checkpoint but no base/ folder, so the test gives them the base/ folder of
+// a run that started from random weights.
 static void a_checkpoint_of_each_version_is_exported_with_a_base(void **state) {
     run_moxie(0, "train " SMALL_MODEL TWO_MOCK_STEPS "out=new");
     for (int version = 1; version <= 2; version++) {

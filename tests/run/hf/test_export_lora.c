@@ -53,7 +53,7 @@ static void adapters_are_exported_merged_or_alone(void **state) {
     assert_contains(json_key(config, "base_model_name_or_path"), "/fixtures/mtp");
     assert_contains(json_key(config, "target_modules"), "\"kv_b_proj\"");
 
-    // The same adapters are taken up as they are.
+    // A run with the same lora.* settings continues the adapters without merging them.
     train_on(1, LORA "model.weights=run optimizer.lr=0", "next");
     run_moxie(0, "export next again --adapters peft");
     assert_same_model("again", "adapters");

@@ -1,4 +1,5 @@
-// transformers computes from an export what Moxie does, and an export overwrites no foreign file.
+// Checks that transformers would compute the same results from an export as Moxie does, and that an
+// export overwrites no file that Moxie did not write.
 #include <unistd.h>
 
 #include "support/layouts.h"
@@ -107,7 +108,8 @@ static void a_stale_quantization_config_has_no_effect(void **state) {
     }
 }
 
-// transformers would take its 144 rows for two blocks of 72.
+// The matrix has 144 rows, which are stored as blocks of 128 and 16 rows. transformers would read
+// them as two blocks of 72.
 static void a_matrix_whose_blocks_are_ambiguous_has_one_scale(void **state) {
     train_on(1, SMALL_MODEL TWO_STEPS "model.hidden_size=144 model.num_hidden_layers=1", "run");
     run_moxie(0, "export run out --precision fp8");

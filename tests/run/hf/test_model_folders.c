@@ -34,7 +34,8 @@ static void assert_has_pefts_logits(const char *weights) {
     CHECK(error < 1e-5, "the logits of %s are off by %g", weights, error);
 }
 
-// PEFT saved it, with fused experts, a router, an embedding, a whole head, patterns and rsLoRA.
+// The fixture is an adapter that PEFT saved. It adapts fused experts, a router and the embedding,
+// replaces the whole output head, and uses per-module patterns and rsLoRA.
 static void an_adapter_beside_the_weights_is_applied(void **state) {
     copy_model("glm", "model");
     add_adapter(ADAPTER, "model");
@@ -64,7 +65,7 @@ static void an_adapter_that_moxie_exported_is_applied_also_over_fp8(void **state
     run_moxie(0, "export run from_run");
     assert_same_model("from_folder", "from_run");
 
-    json_file_update("model/adapter_config.json", "'use_rslora': true"); // PEFT would change it
+    json_file_update("model/adapter_config.json", "'use_rslora': true"); // PEFT would rescale it
     assert_contains(run_moxie(2, "export model out"), "rank and scale");
 }
 

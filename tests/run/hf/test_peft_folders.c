@@ -1,4 +1,4 @@
-// A PEFT adapter in a folder of its own: reading it, and training on from it.
+// A PEFT adapter in a folder of its own: reading it, and continuing to train it.
 // tests/oracle/adapter_parity.py checks the folders that PEFT itself saves.
 #include <stdio.h>
 #include <sys/stat.h>
@@ -10,7 +10,7 @@
 #include "support/tokenizers.h"
 
 #define CONFIG "adapter/adapter_config.json"
-#define STILL TWO_STEPS "model.weights=adapter optimizer.lr=0 "
+#define NO_UPDATES TWO_STEPS "model.weights=adapter optimizer.lr=0 "
 
 // Writes model/, a LoRA run on it in tuned/, and that run's adapter/.
 static void write_adapter(const char *fixture, const char *lora) {
@@ -28,9 +28,10 @@ static void write_adapter_tensors(ModelFiles *tensors) {
 static void training_continues_the_same_adapters(void **state) {
     write_adapter("glm", "lora.rank=3 lora.alpha=5 lora.targets=o_proj,experts");
     assert_arrays_agree(logits_of("model.weights=adapter"), logits_of("model.weights=tuned"), 0);
-    assert_contains(run_moxie(0, "train " STILL "train.stop_after=1 out=more"), "continuing the");
-    train_on(2, STILL "train.stop_after=2", "more");
-    train_on(5, STILL "lora.rank=3 parallel.ep=5 train.global_batch=5", "split");
+    assert_contains(run_moxie(0, "train " NO_UPDATES "train.stop_after=1 out=more"),
+                    "continuing the");
+    train_on(2, NO_UPDATES "train.stop_after=2", "more");
+    train_on(5, NO_UPDATES "lora.rank=3 parallel.ep=5 train.global_batch=5", "split");
     for (const char *const *run = (const char *[]){"more", "split", NULL}; *run; run++) {
         run_moxie(0, "export %s again --adapters peft --overwrite", *run);
         assert_same_model("again", "adapter");
@@ -42,7 +43,7 @@ static void the_base_model_is_protected_like_the_source(void **state) {
     write_adapter("llama", "lora.rank=2");
     assert_contains(run_moxie(2, "export adapter model --overwrite"), "holds the base model");
     assert_int_equal(chmod("model/0.safetensors", 0600), 0);
-    train_on(1, STILL, "run");
+    train_on(1, NO_UPDATES, "run");
     struct stat status;
     assert_true(stat("run", &status) == 0 && !(status.st_mode & (S_IRWXG | S_IRWXO)));
 }
@@ -52,15 +53,15 @@ static void other_lora_settings_merge_the_adapter(void **state) {
                                            "lora.targets=attention"};
     write_adapter("llama", "lora.rank=3 lora.targets=q_proj,v_proj");
     for (size_t i = 0; i < COUNT_OF(SETTINGS); i++) {
-        assert_contains(run_moxie(0, "train " STILL "%s out=run%zu", SETTINGS[i], i),
+        assert_contains(run_moxie(0, "train " NO_UPDATES "%s out=run%zu", SETTINGS[i], i),
                         "merging the");
         assert_arrays_agree(logits_of(text_of("model.weights=run%zu", i)),
                             logits_of("model.weights=tuned"), 0);
     }
     json_file_update(CONFIG, "'alpha_pattern': {'v_proj': 2}");
-    assert_contains(run_moxie(0, "train " STILL "out=uneven"), "new adapters of rank 3");
+    assert_contains(run_moxie(0, "train " NO_UPDATES "out=uneven"), "new adapters of rank 3");
     json_file_update(CONFIG, "'alpha_pattern': {}, 'use_rslora': true");
-    assert_contains(run_moxie(0, "train " STILL "out=rslora"), "continuing the");
+    assert_contains(run_moxie(0, "train " NO_UPDATES "out=rslora"), "continuing the");
     assert_arrays_agree(logits_of("model.weights=rslora"), logits_of("model.weights=adapter"), 0);
 }
 
@@ -87,7 +88,7 @@ static void an_adapter_on_fused_experts_is_continued_for_each_expert(void **stat
     }
     write_adapter_tensors(&tensors);
     json_file_update(CONFIG, "'target_parameters': ['experts.gate_up_proj', 'experts.down_proj']");
-    train_on(2, STILL, "run");
+    train_on(2, NO_UPDATES, "run");
     assert_arrays_agree(logits_of("model.weights=run"), logits_of("model.weights=adapter"), 0);
     run_moxie(0, "export run base --adapters none");
     assert_same_model("base", "model");
@@ -103,7 +104,7 @@ static void trainable_tokens_replace_rows_of_tied_embeddings(void **state) {
     json_file_update(CONFIG, "'trainable_token_indices': [43, 2]");
     assert_contains(run_moxie(2, "export adapter out"), "trainable_token_indices does not fit");
     json_file_update(CONFIG, "'trainable_token_indices': [40, 2]");
-    assert_contains(run_moxie(0, "train " STILL "out=run"), "lora.train_embeddings is true");
+    assert_contains(run_moxie(0, "train " NO_UPDATES "out=run"), "lora.train_embeddings is true");
     run_moxie(0, "export run out --precision fp32");
     const ModelFiles out = model_files_read("out");
     const float *table = blob_values(blob_named(&out, "model.embed_tokens.weight")).values;
@@ -134,7 +135,7 @@ static void the_base_model_is_found_by_path_or_on_the_hub(void **state) {
         serve_file(FIRST_COMMIT, *file, bytes, size);
     }
     assert_arrays_agree(logits_of("model.weights=org/model"), expected, 0);
-    train_on(1, STILL "model.weights=org/model", "more");
+    train_on(1, NO_UPDATES "model.weights=org/model", "more");
     run_moxie(0, "export more again --adapters peft");
     assert_string_equal(json_key("again/adapter_config.json", "revision"), "\"" SECOND_COMMIT "\"");
 

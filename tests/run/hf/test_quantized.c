@@ -249,7 +249,7 @@ static void another_quantization_is_refused_by_name(void **state) {
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         ModelFiles model = model_files_read(FIXTURES "/glm");
-        write_model(&model, CASES[i][0]); // a stale config
+        write_model(&model, CASES[i][0]); // the config is stale, since the tensors are plain
         run_moxie(0, "export model out --overwrite");
         blob_named(&model, DOWN)->name = text_of("model.layers.0.mlp.down_proj.%s", CASES[i][1]);
         write_model(&model, CASES[i][0]);
