@@ -105,7 +105,7 @@ bool cache_knows_absent(const ModelCache *cache, const char *commit, const char 
     return known;
 }
 
-// The record only saves a later request, so a failure is ignored.
+// The marker file only avoids a later request, so a failure to write it is ignored.
 void cache_record_absent(const ModelCache *cache, const char *commit, const char *file) {
     char *path = absence_path(cache, commit, file);
     const int fd =
@@ -115,8 +115,9 @@ void cache_record_absent(const ModelCache *cache, const char *commit, const char
     free(path);
 }
 
-// Hugging Face's tools use only flock(), so this never takes a lease. Some versions of Python's
-// filelock delete the lock file when they release the lock.
+// Hugging Face's tools lock with flock(), so this does too, and never falls back to the lease files
+// that Moxie uses elsewhere. Some versions of Python's filelock delete the lock file when they
+// release the lock, so file_lock_try() checks that the path still names the locked file.
 static bool try_lock(const char *path, int *lock, Error *error) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (fd < 0 && errno == EACCES && path_exists(path)) // the file belongs to another user

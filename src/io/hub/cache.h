@@ -19,7 +19,7 @@ typedef struct {
 ModelCache cache_at(const char *root, const char *repository);
 void cache_free(ModelCache *cache);
 
-// The caller frees these.
+// The paths of a commit's snapshot folder and of a blob. The caller frees them.
 char *cache_snapshot(const ModelCache *cache, const char *commit);
 char *cache_blob(const ModelCache *cache, const char *etag);
 

@@ -35,7 +35,8 @@ static FailureText cause_of(const Reply *reply) {
     return cause;
 }
 
-// Jitter shortens a pause by up to a third. The factor 1.5 keeps it at least `initial_backoff`.
+// backoff_next() shortens each pause by a random amount of up to a third. Starting from 1.5 times
+// `initial_backoff` keeps the first pause at least that long.
 Backoff client_backoff(const HubClient *client) {
     const double first = 1.5 * client->environment.initial_backoff;
     return (Backoff){first, ldexp(first, BACKOFF_RETRIES - 1)};
@@ -46,7 +47,8 @@ bool client_retry(const HubClient *client, const char *file, const Reply *reply,
     const bool is_transient =
         reply->end == REPLY_BROKEN || (reply->end == REPLY_UNREACHABLE && client->reached) ||
         (reply->end == REPLY_COMPLETE && is_transient_status(reply->last.status));
-    // Jobs under `moxie node` retry anyway, since a pod's network may come up after the pod.
+    // Under `moxie node`, even a hub that has never answered is retried for `retry_seconds`, since
+    // a Kubernetes pod may start before its network is ready.
     const bool is_early = reply->end == REPLY_UNREACHABLE &&
                           monotonic_seconds() - client->opened < client->environment.retry_seconds;
     if (!is_early && (!is_transient || backoff->retries >= BACKOFF_RETRIES ||
@@ -111,7 +113,8 @@ static bool says_no_such_file(const Reply *reply) {
            (!*code || strcmp(code, "EntryNotFound") == 0);
 }
 
-// Returns what is wrong with the reply, or NULL.
+// Fills `remote` from the reply's headers. Returns a description of what is wrong with them, or
+// NULL if they are valid.
 static const char *read_metadata(const Reply *reply, const char *revision, RemoteFile *remote) {
     const char *etag = *reply->linked_etag ? reply->linked_etag : reply->last.etag;
     const int64_t length = reply_is_success(reply) ? reply->last.length : -1;

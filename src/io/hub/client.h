@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     bool exists;
-    bool known_absent;              // the hub said so explicitly; a mirror's bare 404 is not enough
+    bool known_absent;              // the hub sent EntryNotFound, and not just a 404
     char commit[COMMIT_LENGTH + 1]; // may be empty if the file does not exist
     char etag[160];                 // the blob's name; for a Git LFS file, its SHA-256
     int64_t size;                   // -1 if unknown

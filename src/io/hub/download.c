@@ -16,9 +16,11 @@
 #include "base/text.h"
 
 enum {
-    NOTEWORTHY_BYTES = 1 << 20,
+    MIN_ANNOUNCED_BYTES = 1 << 20,
     LOCK_MICROSECONDS = 50000,
-    LOCK_TIMEOUTS = 240 // the wait for a lock, in download timeouts; outlasts its holder's retries
+    // Waiting for a lock fails if its holder downloads nothing for this many download timeouts.
+    // That is longer than all of the holder's retries take.
+    LOCK_TIMEOUTS = 240
 };
 
 typedef struct {
@@ -28,7 +30,7 @@ typedef struct {
     char *blob, *partial;
     int fd;
     int64_t downloaded; // bytes in the partial file
-    Sha hash;           // of those bytes, if the ETag is a SHA-256
+    Sha hash;           // the hash of those bytes, if the ETag is a SHA-256
     bool is_hashed, overran, write_failed;
     double noted_at, note_interval; // for the progress messages
     int64_t downloaded_when_noted;
@@ -66,7 +68,8 @@ static void update_progress(Download *d, int64_t downloaded) {
     d->downloaded_when_noted = downloaded;
 }
 
-// Skips bytes that are already downloaded, which a server resends if it ignores the Range header.
+// Appends received bytes to the partial file. It skips bytes that the file already has, which a
+// server resends if it ignores the Range header.
 static bool take_bytes(void *context, int64_t at, const char *bytes, int64_t count) {
     Download *d = context;
     const int64_t known = min_i64(d->downloaded - at, count);
@@ -212,7 +215,8 @@ static bool has_blob(const Download *d) {
     return size >= 0 && (d->remote->size < 0 || size == d->remote->size);
 }
 
-// Where locks do not reach across hosts, another host may have just renamed the same file.
+// Renames the partial file to the blob. If flock() does not work across hosts, another host may
+// have just renamed the same file, which counts as success.
 static bool commit_blob(const Download *d) {
     return (fsync(d->fd) == 0 &&
             (rename(d->partial, d->blob) == 0 || (errno == ENOENT && has_blob(d)))) ||
@@ -221,7 +225,7 @@ static bool commit_blob(const Download *d) {
 
 static bool fetch_blob(Download *d) {
     bool ok = open_partial(d) && check_disk_space(d);
-    if (ok && d->remote->size >= NOTEWORTHY_BYTES)
+    if (ok && d->remote->size >= MIN_ANNOUNCED_BYTES)
         note(progress_notes(d), "%s %s of %s (%s%s)", d->downloaded ? "resuming" : "downloading",
              d->file, d->client->name.repository,
              format_bytes((double)(d->remote->size - d->downloaded)).text,
@@ -235,7 +239,9 @@ static bool fetch_blob(Download *d) {
     return ok;
 }
 
-// Only rank 0's notes are printed, so a waiting process reports the progress of the lock's holder.
+// Waits for the blob's lock, and meanwhile reports the download progress of the process that holds
+// it. Only rank 0's notes are printed, so a download by another rank would otherwise show no
+// progress.
 static bool wait_for_lock(Download *d, const ModelCache *cache, int *lock) {
     const double start = monotonic_seconds(),
                  timeout = LOCK_TIMEOUTS * d->client->environment.download_timeout;

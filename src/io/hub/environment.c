@@ -33,7 +33,7 @@ static char *default_home(void) {
     return string_format("%s/.cache/huggingface", home ? home : user ? user->pw_dir : ".");
 }
 
-// The path `given`, or else `name` in HF_HOME.
+// Returns `given` as an absolute path or, if it is NULL, the path of `name` in HF_HOME.
 static char *given_or_in_home(const char *given, const char *name) {
     if (given)
         return path_absolute(given);
@@ -69,7 +69,8 @@ void hub_environment_free(HubEnvironment *environment) {
     *environment = (HubEnvironment){0};
 }
 
-// A line break inside the token would inject another HTTP header.
+// Trims the token, and refuses it unless it is one word of printable ASCII. A line break inside the
+// token would inject another HTTP header.
 static bool take_token(const char *text, const char *origin, char **token, Error *error) {
     static const char SPACE[] = " \t\r\n";
     text += strspn(text, SPACE);

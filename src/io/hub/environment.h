@@ -12,7 +12,7 @@ typedef struct {
     bool offline, shows_progress;
 } HubEnvironment;
 
-// Free it whether or not this succeeds.
+// Free the environment whether or not this succeeds.
 bool hub_environment_read(HubEnvironment *environment, Error *error);
 void hub_environment_free(HubEnvironment *environment);
 

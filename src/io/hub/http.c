@@ -75,6 +75,8 @@ static const char *without_quotes(char *etag) {
     return etag;
 }
 
+// An error message that is too long is dropped, and not truncated. http_request() discards a
+// message that contains the token, but it would not recognize a token that was cut off.
 static void read_field(Reply *reply, const char *name, char *value) {
     if (strcasecmp(name, "X-Repo-Commit") == 0 && !*reply->commit)
         COPY(reply->commit, value);
@@ -86,7 +88,7 @@ static void read_field(Reply *reply, const char *name, char *value) {
         COPY(reply->last.etag, without_quotes(value));
     else if (strcasecmp(name, "X-Error-Code") == 0)
         COPY(reply->last.error_code, value);
-    else if (strcasecmp(name, "X-Error-Message") == 0 && // truncating could expose a secret
+    else if (strcasecmp(name, "X-Error-Message") == 0 &&
              strlen(value) < sizeof reply->last.error_message)
         COPY(reply->last.error_message, value);
     else if (strcasecmp(name, "Content-Length") == 0)
@@ -258,8 +260,8 @@ static CURL *make_request(const Http *http, const char *url, struct curl_slist *
     return request;
 }
 
-// This implements an idle timeout. libcurl's timeouts cover only the whole transfer, or its average
-// speed over several seconds.
+// Runs the request, and fails it if no data arrives within the timeout. libcurl's own timeouts
+// cannot do that: they limit only the whole transfer, or its average speed over several seconds.
 static CURLcode perform(const Http *http, CURL *request, HttpExchange *exchange) {
     const Libcurl *curl = &http->curl;
     const double timeout =

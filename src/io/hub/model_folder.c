@@ -41,7 +41,9 @@ static bool resolve(HubModel *hub, const char *text, bool trusts_cache, Error *e
         return true;
     }
     const Error cause = *error;
-    // Without a network the name is most likely a mistyped path, except under `moxie node`.
+    // If the hub cannot be reached, the name is most likely a mistyped local path, so this is
+    // reported as bad input. Under `moxie node`, which sets retry_seconds, it is treated as a
+    // network failure.
     const bool is_transient = result == HUB_FAILING || client->environment.retry_seconds > 0;
     error_set(error, is_transient ? cause.kind : ERROR_INPUT,
               "there is no file or folder %s%s, and %s", text,
@@ -94,8 +96,9 @@ void model_folder_close(ModelFolder *folder) {
     *folder = (ModelFolder){0};
 }
 
-// Other tools do not record in the cache which files a model lacks. So if the hub has never been
-// reached, an uncached optional file is assumed absent. Losing the hub after a reply is an error.
+// Downloads a file that is not in the cache. Other tools do not always record in the cache which
+// files a model lacks. So if the hub has never been reached, an optional file is assumed not to
+// exist. If the hub answered earlier and then becomes unreachable, that is an error.
 static bool fetch(ModelFolder *folder, const char *file, bool required, const char *path,
                   Error *error) {
     HubModel *hub = folder->hub;

@@ -25,8 +25,9 @@ static bool has_model_weights(const char *folder) {
     return found;
 }
 
-// transformers takes a hub adapter's weights from its base model, even if the adapter's repository
-// has weights too. Those may already have the adapter merged in.
+// Sets `*found` to whether the adapter's own folder holds the base model. If an adapter on the hub
+// names another repository as its base, transformers uses that one even if the adapter's repository
+// has model weights too. Those weights may already have the adapter merged in.
 static bool find_own_base(ModelFolder *folder, const char *base, bool *found, Error *error) {
     HubName own, other;
     char *config = NULL;
@@ -40,8 +41,9 @@ static bool find_own_base(ModelFolder *folder, const char *base, bool *found, Er
     return ok;
 }
 
-// PEFT resolves a relative path in the working directory. The adapter may have been saved from
-// another one, so the folder that holds the adapter's folder is tried too.
+// Returns the base model's absolute path or hub name, or NULL. PEFT resolves a relative path
+// against the working directory. The adapter may have been saved with a different working
+// directory, so the parent of the adapter's folder is tried too.
 static char *locate_base(const ModelFolder *folder, const char *base, const char *revision) {
     char *beside = path_beside(folder->path, base), *path = path_absolute(base), *found = NULL;
     if (path_is_folder(path) || path_is_folder(beside))

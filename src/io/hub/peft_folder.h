@@ -14,14 +14,16 @@ typedef struct {
     char *base;     // the base model's path or hub name; NULL if it is in the same folder
 } PeftFolder;
 
-// Free the result whether or not this succeeds.
+// Reads the folder's adapter_config.json, if there is one, and locates the base model. Free `peft`
+// whether or not this succeeds.
 bool peft_folder_read(PeftFolder *peft, ModelFolder *folder, Error *error);
 void peft_folder_free(PeftFolder *peft);
 
 // Sets `*size` to the rows of the embedding or output head that the adapter saved, or else to 0.
 bool peft_saved_vocab_size(ModelFolder *folder, int64_t *size, Error *error);
 
-// Opens a model's folder. If that holds an adapter but neither its base model nor any of `files`,
-// opens the base model's folder instead. `files` ends with NULL.
+// Opens the folder in which to look for `files`, a list that ends with NULL. That is the named
+// folder, unless it holds only an adapter and has none of the files. Then it is the base model's
+// folder.
 bool model_folder_open_holding(ModelFolder *folder, const char *path_or_name,
                                const char *const *files, const Notes *notes, Error *error);

@@ -11,16 +11,16 @@
 typedef struct {
     ErrorKind failure;
     const char *path;
-    const char *said; // the notes, and then the error
+    const char *messages; // the notes, and then the error
 } Fetched;
 
 static void remember(void *context, const char *message) {
     Fetched *fetched = context;
-    fetched->said = text_of("%s%s\n", fetched->said, message);
+    fetched->messages = text_of("%s%s\n", fetched->messages, message);
 }
 
 static Fetched fetch_as(bool required, const char *name, const char *file) {
-    Fetched fetched = {.said = ""};
+    Fetched fetched = {.messages = ""};
     const Notes notes = {remember, &fetched};
     ModelFolder folder;
     Error error;
@@ -42,19 +42,19 @@ static void assert_same_bytes(const char *path, const char *other) {
     assert_memory_equal(bytes, other_bytes, (size_t)size);
 }
 
-// These two return what was said.
+// The next two functions return the notes and the error message.
 static const char *get(const char *file) {
     const Fetched fetched = fetch_as(true, "org/model", file);
-    CHECK(!fetched.failure, "%s", fetched.said);
+    CHECK(!fetched.failure, "%s", fetched.messages);
     assert_same_bytes(fetched.path, text_of(SERVED "%s", file));
-    return fetched.said;
+    return fetched.messages;
 }
 
 static const char *fail_to_get(const char *file, ErrorKind kind, const char *cause) {
     const Fetched fetched = fetch_as(true, "org/model", file);
-    assert_contains(fetched.said, cause);
+    assert_contains(fetched.messages, cause);
     assert_int_equal(fetched.failure, kind);
-    return fetched.said;
+    return fetched.messages;
 }
 
 static int count_of(const char *text, const char *part) {
@@ -118,7 +118,7 @@ static void a_file_is_fetched_once_into_the_standard_cache(void **state) {
     assert_true(path_exists(CACHED ".no_exist/" FIRST_COMMIT "/no such.txt"));
     assert_string_equal(hub_server_log(hub), "HEAD config.json\nHEAD no%20such.txt\n");
     assert_non_null(fetch_as(true, "org/model@" FIRST_COMMIT, WEIGHTS).path);
-    assert_contains(fetch_as(true, "org/model@" FIRST_COMMIT, "no such.txt").said,
+    assert_contains(fetch_as(true, "org/model@" FIRST_COMMIT, "no such.txt").messages,
                     "has no no such.txt");
     assert_string_equal(hub_server_log(hub), "");
 
@@ -143,7 +143,7 @@ static void the_variables_choose_the_cache(void **state) {
     assert_contains(fetch_as(true, "org/model", WEIGHTS).path, "/own/models--org--model/");
     write_text("file", "x");
     setenv("HF_HUB_CACHE", "file", 1);
-    assert_contains(fetch_as(true, "org/model", WEIGHTS).said, "HF_HOME");
+    assert_contains(fetch_as(true, "org/model", WEIGHTS).messages, "HF_HOME");
     setenv("HF_ENDPOINT", "no address", 1);
     fail_to_get(WEIGHTS, ERROR_INPUT, "HF_ENDPOINT must be");
     setenv("HF_HUB_ETAG_TIMEOUT", "soon", 1);
@@ -193,22 +193,22 @@ static void transient_faults_are_retried_but_not_forever(void **state) {
     }
 }
 
-static double next_wait(const char **said) {
+static double next_wait(const char **messages) {
     static const char BEFORE[] = "trying again in ";
-    assert_contains(*said, BEFORE);
-    *said = strstr(*said, BEFORE) + strlen(BEFORE);
-    return strtod(*said, NULL);
+    assert_contains(*messages, BEFORE);
+    *messages = strstr(*messages, BEFORE) + strlen(BEFORE);
+    return strtod(*messages, NULL);
 }
 
 static void waits_grow_and_are_as_long_as_the_hub_asks(void **state) {
     HubServer *hub = start_hub();
     hub_server_fail(hub, (Fault){"GET", 5, 502});
-    const char *said = get(WEIGHTS);
+    const char *messages = get(WEIGHTS);
     for (int i = 0; i < 5; i++)
-        assert_near(next_wait(&said) / ldexp(0.0005, i), 1.25, 0.26);
+        assert_near(next_wait(&messages) / ldexp(0.0005, i), 1.25, 0.26);
     hub_server_fail(hub, (Fault){"GET", 1, 429, "RateLimit: \"resolvers\";r=0;t=1\r\n"});
-    said = get("config.json");
-    assert_near(next_wait(&said), 1, 0.01);
+    messages = get("config.json");
+    assert_near(next_wait(&messages), 1, 0.01);
     empty_cache();
     hub_server_fail(hub, (Fault){"GET", 1, 429, "Retry-After: 7200\r\n"});
     fail_to_get(WEIGHTS, ERROR_RUN, "asks for a wait of 2h00m");
@@ -251,8 +251,8 @@ static void a_mirror_may_have_etags_of_its_own(void **state) {
         hub_server_fail(hub, (Fault){"HEAD file", .headers = text_of("x-repo-commit: " FIRST_COMMIT
                                                                      "\r\netag: W/\"%s\"\r\n",
                                                                      cases[i][0])});
-        const char *said = get("file");
-        CHECK(cases[i][1] ? strstr(said, cases[i][1]) != NULL : !*said, "%s", said);
+        const char *messages = get("file");
+        CHECK(cases[i][1] ? strstr(messages, cases[i][1]) != NULL : !*messages, "%s", messages);
     }
 }
 
@@ -267,9 +267,10 @@ static void the_token_goes_to_the_hub_alone(void **state) {
     assert_string_equal(hub_server_log(store), "GET " WEIGHTS "\nGET " WEIGHTS " from 1000\n");
     assert_null(strstr(output, "Signature"));
     assert_int_equal(finish(start_command("grep -rl " TOKEN " .")).status,
-                     1); // the output is there too
+                     1); // grep's search includes the command's saved output
 
-    // A redirect within the hub keeps it, and one that comes back from elsewhere does not.
+    // The token is sent after a redirect within the hub, but not after another server redirects
+    // back to the hub.
     hub_server_fail(hub, (Fault){"HEAD old", 1, 307, "Location: new\r\n"});
     serve_file(FIRST_COMMIT, "new", "x", 1);
     serve_file(FIRST_COMMIT, "old", "x", 1);
@@ -373,7 +374,7 @@ static void a_launched_job_waits_for_its_network_and_may_be_restarted(void **sta
     unsetenv("MOXIE_RETRY_SECONDS");
     close(port);
     assert_int_equal(fetched.failure, ERROR_RUN);
-    assert_contains(fetched.said, "trying again");
+    assert_contains(fetched.messages, "trying again");
 }
 
 static void wait_for_output(Process process, const char *part) {

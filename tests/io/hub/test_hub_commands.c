@@ -30,7 +30,7 @@ static void serve_shards(const char *commit, const char *last_file) {
     assert_int_equal(
         finish(start_command(text_of("cp %s served/%s/1.safetensors", whole, commit))).status, 0);
     assert_int_equal(rename(whole, text_of("served/%s/2.safetensors", commit)), 0);
-    flip_byte(text_of("served/%s/2.safetensors", commit), -2); // or they would share a blob
+    flip_byte(text_of("served/%s/2.safetensors", commit), -2); // or the commits would share a blob
 }
 
 static void only_the_shards_in_use_are_fetched(void **state) {
@@ -104,7 +104,7 @@ static void a_model_that_is_only_read_follows_its_branch(void **state) {
     assert_contains(run_moxie(0, "%s", eval), "org/model@" SECOND_COMMIT);
     assert_null(strstr(run_moxie(0, "export org/model copy"), "stays at"));
 
-    // Nor does that run lend its tokenizer.
+    // The tokenizer also comes from the branch's current commit, and not from the run above.
     write_text("served/" FIRST_COMMIT "/tokenizer.json", "{}");
     empty_cache();
     hub_server_move_main(hub, FIRST_COMMIT);
