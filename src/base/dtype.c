@@ -37,7 +37,8 @@ static inline uint32_t magnitude_of(uint32_t code, FloatFormat format) {
     return code & ((1U << (format.bits - 1)) - 1);
 }
 
-// Decodes a finite value. No intermediate is subnormal, since a thread may flush those to zero.
+// Decodes a finite value. A subnormal code is first decoded as if it had an implicit leading 1,
+// which is then subtracted. This avoids FP32 subnormals, which a thread may flush to zero.
 static inline float decode(uint32_t code, FloatFormat format) {
     const uint32_t magnitude = magnitude_of(code, format), rebias = (127 - format.bias) << 23;
     const float normal = f32_from_bits((magnitude << (23 - format.mantissa_bits)) + rebias);
@@ -46,11 +47,13 @@ static inline float decode(uint32_t code, FloatFormat format) {
     return f32_from_bits(f32_bits(value) | code >> (format.bits - 1) << 31);
 }
 
-// Magnitudes above `max_code` saturate to it.
+// Rounds to nearest, ties to even. Magnitudes above `max_code` saturate to it.
 static inline uint32_t encode(float value, FloatFormat format, uint32_t max_code, uint32_t nan) {
     const uint32_t dropped = (uint32_t)(23 - format.mantissa_bits), bits = f32_bits(fabsf(value)),
                    rebias = (127 - format.bias) << 23, min_normal = rebias + (1U << 23);
-    // Adding a number whose ULP equals the format's subnormal spacing rounds to that spacing.
+    // For a subnormal result, adding `magic`, whose ULP equals the format's subnormal spacing,
+    // makes the FPU round to that spacing. For a normal result, the rounding is done on the bits:
+    // add just under half a unit, plus one if the last bit that is kept is odd.
     const uint32_t magic = min_normal + (dropped << 23),
                    subnormal = f32_bits(fabsf(value) + f32_from_bits(magic)) - magic,
                    normal = (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >>

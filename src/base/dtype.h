@@ -1,4 +1,4 @@
-// Element types, and exact conversions between the floating-point ones.
+// Element types, and conversions between the floating-point ones.
 #pragma once
 
 #include <assert.h>
@@ -19,7 +19,7 @@ typedef enum {
     DTYPE_I16,
     DTYPE_I32,
     DTYPE_I64,
-    // The remaining types are only in files.
+    // The remaining types occur only in weight files.
     DTYPE_I8,
     DTYPE_E8M0, // a power of two, for scales
     DTYPE_E4M3
@@ -75,7 +75,8 @@ HOST_DEVICE uint16_t bf16_from_f32(float value) {
 
 enum { E4M3_MAX = 448 };
 
-// The two other formats of the OCP microscaling specification. An E2M1 code has four bits.
+// Decoders for two formats of the OCP microscaling (MX) specification. E8M0 is a power-of-two
+// scale, and E2M1 is the four-bit float of MXFP4 and NVFP4.
 float e8m0_to_f32(uint8_t code);
 float e2m1_to_f32(uint8_t code);
 

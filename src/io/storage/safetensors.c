@@ -57,6 +57,7 @@ bool safetensors_open(SafetensorsReader *reader, const char *path, Error *error)
     uint64_t length;
     if (reader->fd < 0 || !file_read_at(reader->fd, path, 0, &length, sizeof length, error))
         return false;
+    // A Git LFS pointer is a text file that begins with "version ".
     if (memcmp(&length, "version ", sizeof length) == 0)
         return fail_input(error, "%s is a Git LFS pointer, not the file itself; run `git lfs pull`",
                           path);
@@ -138,7 +139,8 @@ size_t safetensors_declare(SafetensorsWriter *writer, const char *name, Dtype dt
     return number;
 }
 
-// Wider types come first, so that every tensor is aligned with no holes between them.
+// Assigns each tensor its offset, and returns the JSON header. The format allows no padding between
+// tensors, so wider dtypes are placed first, which keeps every tensor aligned.
 static char *lay_out(SafetensorsWriter *writer) {
     json_t *header =
         json_pack("{s:{s:s, s:s*}}", "__metadata__", "format", "pt", "moxie", writer->kind);

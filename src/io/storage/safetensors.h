@@ -49,7 +49,8 @@ bool safetensors_read(const SafetensorsReader *reader, const StoredTensor *tenso
 bool safetensors_read_f32(const SafetensorsReader *reader, const StoredTensor *tensor,
                           int64_t first, int64_t count, float *out, Error *error);
 
-// Declare every tensor, begin, write in any order, and commit. Wider dtypes are stored first.
+// To write a file, call safetensors_declare() for every tensor, and then safetensors_begin(). Write
+// the data in any order, and finish with safetensors_commit(). Wider dtypes are stored first.
 typedef struct {
     AtomicFile file; // safetensors_begin() opens it, unless it is already open
     StringList names;
