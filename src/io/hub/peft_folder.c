@@ -9,19 +9,25 @@
 const char PEFT_CONFIG[] = "adapter_config.json", PEFT_WEIGHTS[] = "adapter_model.safetensors",
            PEFT_PREFIX[] = "base_model.model.";
 
+// Trainers save other files beside an adapter, such as value_head.safetensors. A file with such a
+// name counts as the model's weights only if a config.json is there too, which may refer to it.
 static bool has_model_weights(const char *folder) {
     StringList files = {0};
     bool found = false;
     folder_list(folder, &files, &(Error){0});
-    for (size_t i = 0; i < files.count; i++)
-        found |=
-            ends_with(files.items[i], ".safetensors") && !starts_with(files.items[i], "adapter");
+    const bool has_config = string_list_has(&files, "config.json");
+    for (size_t i = 0; i < files.count; i++) {
+        const char *file = files.items[i];
+        found |= starts_with(file, "model.safetensors") ||
+                 (has_config && ends_with(file, ".safetensors") && !starts_with(file, "adapter"));
+    }
     string_list_free(&files);
     return found;
 }
 
-// transformers takes a hub adapter's weights from its base model, even if the adapter's repository
-// has weights too. Those may already have the adapter merged in.
+// Sets `*found` to whether the adapter's own folder holds the base model. If an adapter on the hub
+// names another repository as its base, transformers uses that one even if the adapter's repository
+// has model weights too. Those weights may already have the adapter merged in.
 static bool find_own_base(ModelFolder *folder, const char *base, bool *found, Error *error) {
     HubName own, other;
     char *config = NULL;
@@ -35,8 +41,9 @@ static bool find_own_base(ModelFolder *folder, const char *base, bool *found, Er
     return ok;
 }
 
-// PEFT resolves a relative path in the working directory. The adapter may have been saved from
-// another one, so the folder that holds the adapter's folder is tried too.
+// Returns the base model's absolute path or hub name, or NULL. PEFT resolves a relative path
+// against the working directory. The adapter may have been saved with a different working
+// directory, so the parent of the adapter's folder is tried too.
 static char *locate_base(const ModelFolder *folder, const char *base, const char *revision) {
     char *beside = path_beside(folder->path, base), *path = path_absolute(base), *found = NULL;
     if (path_is_folder(path) || path_is_folder(beside))
