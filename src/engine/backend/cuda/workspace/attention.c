@@ -3,7 +3,7 @@
 enum {
     WAVE = 128,              // the thread block count that roughly fills a GPU, one per SM
     MIN_SPLIT_SLOTS = 128,   // the fewest keys for which split-KV adds a thread block
-    MAX_QUERIES = 256,       // per chunk
+    MAX_QUERIES = 256,       // the most queries in a chunk
     CHUNK_BYTES = 448 << 20, // enough for WAVE queries with 2,048 keys of ABSORBED_WIDTH each
     FALLBACK_CHUNK_BYTES = 64 << 20,
 };
@@ -32,6 +32,8 @@ KvSplits take_kv_splits(const AttentionArgs *a, Workspace *workspace) {
     return splits;
 }
 
+// Returns how many queries a chunk holds, given its budget in bytes and the bytes for each query. A
+// count above WAVE is rounded down to whole waves of thread blocks.
 static int64_t chunk_queries(const AttentionArgs *a, int64_t budget, int64_t bytes_each) {
     const int64_t fit = min_i64(max_i64(budget / bytes_each, 1), MAX_QUERIES);
     return min_i64(fit > WAVE ? fit / WAVE * WAVE : fit, a->queries.rows);
@@ -85,6 +87,8 @@ bool flash_on_tensor_cores(const FlashAttentionArgs *a) {
     return a->queries.dtype == DTYPE_BF16 && (fits_gqa || fits_mla);
 }
 
+// Decides whether the forward pass uses split-KV, and if so takes its buffers. Split-KV applies
+// only to GQA, and only if each sequence's queries fit in one tile, as they do in decoding.
 static void take_flash_splits(FlashWorkspace *ws, const FlashAttentionArgs *a,
                               Workspace *workspace) {
     const CausalMask *mask = &a->causal_mask;
@@ -128,7 +132,8 @@ FlashWorkspace flash_workspace(const FlashAttentionArgs *a, bool backward, Works
     return ws;
 }
 
-// At 128k keys, a chunk holds the scores of 512 queries, about as many as a GPU processes at once.
+// The indexer's workspace for one chunk of queries. At 128k keys it holds the scores of 512
+// queries, which is about as many as a GPU processes at once.
 enum { INDEXER_CHUNK_BYTES = 256 << 20 };
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace) {

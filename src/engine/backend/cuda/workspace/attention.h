@@ -5,8 +5,9 @@
 
 // ---- Deterministic dK
 
-// To avoid atomics, each query of a chunk writes one partial row of dK for each key that it attends
-// to, and sum_dk_partials() adds those rows in query order.
+// The backward kernels process the queries in chunks. To avoid atomics, each query of a chunk
+// writes one partial row of dK for each key that it attends to, and sum_dk_partials() adds those
+// rows in query order.
 
 // A slot is an index into the list of keys that a query attends to. Returns the largest slot count.
 HOST_DEVICE int64_t max_slots(const Tensor *selection, const CausalMask *causal_mask) {
@@ -14,8 +15,9 @@ HOST_DEVICE int64_t max_slots(const Tensor *selection, const CausalMask *causal_
                                       : causal_mask->seq_len;
 }
 
-// Returns the shape of the partials, with no data. Their rows are indexed by [query, slot]. For
-// BF16 keys they are packed into I16; see kernels/sparse.cuh.
+// Returns a tensor with the shape of the partial rows of dK, and no data. The rows are indexed by
+// [query, slot]. For BF16 keys, they are stored in a 16-bit fixed-point format with the dtype I16;
+// see kernels/sparse.cuh.
 static inline Tensor dk_partials_like(Tensor keys, int64_t queries, int64_t slots) {
     const int64_t cols = round_up(keys.cols, 8);
     const Tensor rows = {NULL, keys.dtype == DTYPE_BF16 ? DTYPE_I16 : DTYPE_F32, queries * slots,
@@ -71,16 +73,18 @@ enum {
     FLASH_TILE = 64,          // keys per tile, and queries per tile in the backward pass
     FLASH_FORWARD_TILE = 128, // queries per tile in the forward pass
     FLASH_CHUNK = 8192,       // the most tokens per launch, for kernels that need workspace
-    FLASH_HEADS_AT_ONCE = 16, // heads per launch of the dK and dV kernel
+    FLASH_HEADS_AT_ONCE = 16, // MLA's heads per launch of the dK and dV kernel
     FLASH_MAX_NOPE = 192,     // the largest head dimensions for the tensor-core kernels
     FLASH_MAX_ROPE = 64,
     FLASH_MAX_VALUE = 256,
-    FLASH_MAX_GQA_WIDTH = 128, // the limit for keys and values if there is no shared key
+    FLASH_MAX_GQA_WIDTH = 128, // the largest key or value dimension for GQA
 };
 
 typedef struct {
-    int heads, group;      // the query heads in all, and for each KV head
-    int nope, rope, value; // `rope` is the part of the key that all heads share
+    int heads, group; // the total number of query heads, and the number per KV head
+    // The dimensions of a head. `rope` is the part of MLA's key that all heads share, and `nope` is
+    // the rest. GQA has no shared part, so its `rope` is 0 even though it applies RoPE.
+    int nope, rope, value;
 } HeadWidths;
 
 HeadWidths flash_widths(const FlashAttentionArgs *a);
@@ -91,8 +95,9 @@ typedef struct {
     float *delta;            // [T, H]: the dot product of dout and out, FlashAttention's D
     float *dk_rope_partials; // [heads per launch, keys per chunk, FLASH_MAX_ROPE], or NULL
 
-    // When GQA decodes, each query's keys are split among thread blocks, as with KvSplits. Each
-    // split has the op's outputs for its own keys, in rows that are indexed by [split, query].
+    // In decoding with GQA, each query's keys are split among thread blocks (split-KV). Each split
+    // computes the op's three outputs over its own keys, and a second kernel merges them. The rows
+    // of these tensors are indexed by [split, query].
     int splits; // if this is 1, the tensors are absent
     Tensor split_out, split_logsumexp, split_largest;
 } FlashWorkspace;
@@ -104,7 +109,8 @@ FlashWorkspace flash_workspace(const FlashAttentionArgs *a, bool backward, Works
 // The limits of the BF16 tensor-core kernels. Only the backward kernels limit the head count.
 enum { MAX_INDEX_DIM = 128, MAX_INDEX_HEADS = 64 };
 
-// Each run of consecutive queries in the causal mask is cut into tiles of this many queries.
+// A sequence's queries form one or two runs of consecutive tokens; see CausalMask. Each run is cut
+// into tiles of this many queries.
 enum { QUERY_TILE = 64 };
 
 HOST_DEVICE int64_t tiles_in_run(const CausalMask *mask) {
@@ -117,10 +123,11 @@ HOST_DEVICE int64_t tile_first_query(const CausalMask *mask, int64_t tile) {
 }
 
 typedef struct {
-    // The scores as I32 radix keys, [queries of a chunk, keys of a sequence]. It has no rows if
-    // every query selects all its visible keys.
+    // The scores, mapped to integers with the same order by to_radix_key(). The tensor is I32
+    // [queries of a chunk, keys of a sequence]. It has no rows if every query selects all its
+    // visible keys.
     Tensor radix_keys;
-    int64_t tiles, chunk_tiles; // query tiles in all, and per chunk
+    int64_t tiles, chunk_tiles; // the total number of query tiles, and the number per chunk
 } TopkWorkspace;
 
 TopkWorkspace topk_workspace(const IndexerTopkArgs *a, Workspace *workspace);
@@ -130,7 +137,7 @@ typedef enum {
     DK_FALLBACK,  // through `dk_partials`, without tensor cores
     DK_PARTIALS,  // through `dk_partials`, for a top-k selection
     DK_ATOMICS,   // with atomics, for a top-k selection when determinism is not required
-    DK_KEY_TILES, // in registers, without a selection: the same queries attend to adjacent keys
+    DK_KEY_TILES, // in registers, by one thread block per tile of keys, if there is no selection
 } DkMethod;
 
 typedef struct {

@@ -1,7 +1,8 @@
 #include "engine/backend/cuda/workspace/gemm.h"
 
 // Sizes of the cuBLASLt workspace. NVIDIA recommends this maximum for Hopper and Blackwell. A small
-// GEMM gets less, since the workspace serves split-K, and its K is already short.
+// GEMM gets less, because cuBLASLt uses the workspace for split-K, and a small GEMM's K is too
+// short to gain from splitting.
 enum { MAX_CUBLAS_BYTES = 32 << 20, MIN_CUBLAS_BYTES = 16 << 10, MIN_FP8_CUBLAS_BYTES = 1 << 20 };
 
 // Takes a cuBLASLt workspace for an m x n x depth GEMM. Consecutive GEMMs may share it.
@@ -49,6 +50,8 @@ static void take_operand(Workspace *workspace, OperandWorkspace *operand, int64_
                                     colwise ? outer : sliced_depth);
 }
 
+// Chooses the format of one operand of a GEMM that does not use native MXFP8. `other` is the GEMM's
+// other operand.
 static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other, Tensor out) {
     if (mxfp8)
         return (OperandWorkspace){FORMAT_DEQUANTIZED};
@@ -58,8 +61,9 @@ static OperandWorkspace unpacked_format(Tensor operand, bool mxfp8, Tensor other
                               .slices = other.dtype == DTYPE_BF16 ? SLICES : SLICE_PAIRS};
 }
 
-// Returns whether to accumulate in an F32 buffer, because `out` or the addend is misaligned for an
-// FP8 GEMM, or so that a BF16 output is rounded only once.
+// Returns whether cuBLASLt must write to an F32 buffer instead of `out`. That is so if `out` or the
+// addend is misaligned for an FP8 GEMM. It is also so if a BF16 output would otherwise be rounded
+// more than once, because it is the sum of several GEMMs or has an F32 addend.
 static bool needs_sums(const MatmulArgs *a, const MatmulWorkspace *ws) {
     const int64_t step = a->batch > 1 ? a->out_step : 0;
     if (ws->a.format == FORMAT_PACKED &&
@@ -70,6 +74,7 @@ static bool needs_sums(const MatmulArgs *a, const MatmulWorkspace *ws) {
             (tensor_present(a->addend) && a->addend.dtype == DTYPE_F32));
 }
 
+// Returns a panel size that cuts `outer` into nearly equal panels of at most MAX_PANEL_SIZE.
 static int64_t panel_size(int64_t outer) {
     const int64_t panels = max_i64(ceil_div(outer, MAX_PANEL_SIZE), 1);
     return min_i64(round_up(ceil_div(outer, panels), 256), outer);

@@ -49,8 +49,8 @@ typedef struct {
     PackedMx packed;
 } OperandWorkspace;
 
-// If cuBLASLt cannot run the op directly, the op runs one batch item at a time, and cuts the longer
-// side of `out` into panels. Only the operands of one panel are converted at a time.
+// If cuBLASLt cannot run the op directly, the op runs one GEMM of its batch at a time, and cuts the
+// longer side of `out` into panels. Only the operands of one panel are converted at a time.
 typedef struct {
     bool direct;
     int64_t rows, cols; // the size of a panel
@@ -62,12 +62,15 @@ typedef struct {
 MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,
                                  Workspace *workspace);
 
-// A broadcast addend is a bias, which cuBLASLt adds in its epilogue.
+// Returns whether the addend is a bias, which is one row that is broadcast to all rows of the
+// output.
 static inline bool is_bias(Tensor addend) {
     return addend.rows > 1 && addend.stride == 0;
 }
 
-// BF16 is the one type of bias that cuBLASLt takes with both BF16 and FP8 operands.
+// Returns whether cuBLASLt can add the addend to the product. The addend must have the dtype of
+// `out`. A bias, which cuBLASLt adds in its epilogue, must also be BF16: with FP8 operands and an
+// F32 output, cuBLASLt would not read the bias as F32.
 static inline bool cublas_takes_addend(Tensor out, Tensor addend) {
     return !tensor_present(addend) ||
            (addend.dtype == out.dtype && (!is_bias(addend) || out.dtype == DTYPE_BF16));
@@ -80,8 +83,10 @@ static inline int64_t slice_depth(int64_t depth) {
 
 // ---- Grouped GEMMs
 
-// Returns the number of a group's first row tile. Only the GPU knows the group sizes. This formula
-// wastes at most one tile number per group, but needs no prefix sum to map a tile to its group.
+// A group is one expert's rows, and is cut into tiles of `height` rows. Returns the number of a
+// group's first tile, given the row count of all earlier groups. This numbering leaves at most one
+// number unused per group. In return, a kernel needs no prefix sum of tile counts to find a tile's
+// group, and the host can bound the tile count without the group sizes, which only the GPU knows.
 HOST_DEVICE int64_t first_row_tile(int64_t rows_before, int64_t group, int height) {
     return rows_before / height + group;
 }

@@ -19,7 +19,8 @@ int row_threads(int64_t cols) {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace) {
     enum { MAX_BLOCKS = 512 };
-    // With 8 or more rows, a thread block's partial sums are much smaller than the rows it reads.
+    // Each thread block writes one row of partial sums per gradient. Giving it at least 8 rows
+    // keeps that traffic small, compared with the rows that it reads.
     const int64_t cols = a->gain.cols, rows = a->x.rows * (a->x.cols / cols),
                   rows_per_block = max_i64(8, 2 * ROW_BLOCK / row_threads(cols));
     NormWorkspace ws = {.blocks = min_i64(ceil_div(rows, rows_per_block), MAX_BLOCKS),

@@ -18,6 +18,7 @@ ReduceWorkspace reduce_workspace(const ReduceArgs *a, Workspace *workspace);
 // most MAX_CACHED_VEC8S vectors of 8 elements.
 enum { ROW_BLOCK = 256, MAX_CACHED_VEC8S = 4, MAX_CACHED_COLS = ROW_BLOCK * MAX_CACHED_VEC8S * 8 };
 
+// Returns the size of the row group for a row of `cols` columns.
 int row_threads(int64_t cols);
 
 // Each thread block sums the gradients of the gain and the bias over its rows.
@@ -31,7 +32,9 @@ typedef struct {
 
 NormWorkspace norm_backward_workspace(const NormBackwardArgs *a, Workspace *workspace);
 
-// A column sum is the gradient of a bias. Its blocks of rows need no running sums.
+// The column sum, which computes a linear layer's bias gradient, first sums blocks of rows into
+// `sums`. It then adds those partial sums with the same kernel as the norms. It leaves `running`
+// NULL.
 NormWorkspace column_sum_workspace(const ColumnSumArgs *a, Workspace *workspace);
 
 // The embedding's backward pass sorts tokens by id, and cuts them into blocks of this size. A block

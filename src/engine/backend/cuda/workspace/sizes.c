@@ -6,7 +6,8 @@
 
 const GpuFamily GPU_HOPPER = {"hopper"}, GPU_BLACKWELL = {"blackwell", .native_mxfp8 = true};
 
-// Each entry has the op, the type of its arguments `a`, and the calls that take its workspace `w`.
+// Each entry has the op, the type of its arguments `a`, and the calls that allocate its buffers
+// from the workspace `w`.
 // clang-format off
 #define FOR_EACH_OP_WITH_WORKSPACE(X) \
     X(matmul, MatmulArgs, matmul_workspace(backend, a, w)) \
