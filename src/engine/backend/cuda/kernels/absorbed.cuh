@@ -22,7 +22,8 @@ static inline AttentionBackwardArgs by_head(const AttentionBackwardArgs &a) {
             .forward = by_head(a.forward)};
 }
 
-// For F32, and shapes too wide for the tensor-core kernels. The backward pass adds to dkeys.
+// These fallbacks handle F32, and shapes too wide for the tensor-core kernels. The backward pass
+// adds to dkeys.
 void absorbed_fallback(const AttentionArgs &a, const FallbackChunk &chunk);
 void absorbed_backward_fallback(const AttentionBackwardArgs &a, const FallbackChunk &chunk);
 
@@ -65,7 +66,8 @@ __device__ __forceinline__ void fetch_row(uint16_t *to, const Tensor &matrix, in
 
 using HeadTile = Tile<HEAD_GROUP, ABSORBED_WIDTH>;
 
-// Fetches the heads, zero-padded to a multiple of 16. The whole block calls this and store_heads().
+// Starts to copy the group's heads into `tile`, and pads their count to a multiple of 16 with rows
+// of zeros. The whole thread block must call this function, and likewise store_heads().
 __device__ __forceinline__ void fetch_heads(HeadTile &tile, const Tensor &matrix,
                                             const HeadGroup &heads) {
 #pragma unroll 1

@@ -147,7 +147,8 @@ __device__ __forceinline__ void store_delta(float *to, const LaneHeads &delta) {
     }
 }
 
-// This kernel and the next have one thread block per (head group, query) pair of the chunk.
+// Kernels 1 and 2 have one thread block per (head group, query) pair of the chunk. FULL means that
+// the keys and the latent rank have their maximum widths, so the bounds checks compile away.
 template <bool FULL>
 __global__ void __launch_bounds__(LOAD_THREADS)
     absorbed_backward_dp(const __grid_constant__ AttentionBackwardArgs b,

@@ -1,6 +1,7 @@
-// Computes dK for absorbed MLA. A query's contribution to a key is the sum over heads of dqk *
-// queries + P * dout. It is added atomically to dkeys, or stored in the workspace to be summed
-// later in a deterministic order.
+// Computes dK for absorbed MLA. A query's contribution to a key's gradient is the sum over heads of
+// dqk * queries + P * dout, where P is the attention probability and dqk is the gradient of QK^T.
+// The contribution is added atomically to dkeys, or stored in the workspace to be summed later in a
+// deterministic order.
 #include "engine/backend/cuda/kernels/absorbed.cuh"
 
 namespace {

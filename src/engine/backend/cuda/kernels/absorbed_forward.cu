@@ -25,7 +25,8 @@ struct ForwardShared {
     float2 running[4][SCORE_THREADS];
 };
 
-// The part of the tiles that is in use. With FULL it is constant, so bounds checks compile away.
+// The part of the tiles that is in use. If the kernel's template parameter FULL is true, the whole
+// tiles are in use, and the bounds checks compile away.
 struct TileExtent {
     int heads, width, rank;
 };

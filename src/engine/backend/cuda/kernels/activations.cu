@@ -18,8 +18,9 @@ struct SinCos {
     double cosine, sine;
 };
 
-// Accurate to 1e-13 for the RoPE angle of any position. CUDA's sincos() would be accurate
-// enough too, but it needs stack memory.
+// Subtracts the nearest multiple of pi / 2 from the angle, and evaluates the Taylor series of the
+// sine and cosine. The results are accurate to 1e-13 for the RoPE angle of any position. CUDA's
+// sincos() would be accurate enough too, but it needs stack memory.
 __device__ __forceinline__ SinCos sin_cos(double angle) {
     const double quarters = rint(angle * 0.6366197723675814);
     const double x =
@@ -48,14 +49,17 @@ __global__ void fill_rope_table(const __grid_constant__ RopeTableArgs a, Element
     out[a.frequencies.cols] = (float)(a.scale * rotation.sine);
 }
 
-// The tensors are those of each row's first head. The grid has a row for each head of each row.
+// A row of x or `out` may hold several heads. The tensors here cover only the first head, and each
+// further head starts `head_cols` columns later. The kernel's ElementGrid has one row per head. Its
+// columns before `first_copy` are the pairs to rotate. Its other columns are the ones that partial
+// rotary leaves unrotated, which are copied unless the op runs in place.
 struct RopeParams {
-    ColumnHalves out, x;     // the rotated columns; when interleaved, both halves are all of them
-    Tensor out_rest, x_rest; // the columns that are copied
-    ColumnHalves table;
-    FastDivisor row_heads, token_heads;
-    int head_cols, first_copy; // the grid's columns from `first_copy` on stand for the copied ones
-    float sine_sign;
+    ColumnHalves out, x;     // the rotated columns; if interleaved, each half covers them all
+    Tensor out_rest, x_rest; // the unrotated columns to copy
+    ColumnHalves table;      // the cosines and the sines
+    FastDivisor row_heads, token_heads; // the number of heads per row of x, and per token
+    int head_cols, first_copy;
+    float sine_sign; // -1 for the inverse rotation
     bool interleaved;
 };
 

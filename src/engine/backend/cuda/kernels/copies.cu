@@ -59,7 +59,8 @@ __global__ void convert_rows(const __grid_constant__ EmbedArgs a, ElementGrid gr
 
 constexpr int COPIED_EACH = 4;
 
-// The strides and the grid are measured in Words.
+// Copies rows in units of the type Word, in which the strides and the grid are also measured.
+// `from` and `to` are optional gather and scatter indices.
 template <typename Word>
 __global__ void copy_words(Word *out, int64_t out_stride, const Word *x, int64_t x_stride,
                            const int32_t *from, const int32_t *to, ElementGrid grid) {

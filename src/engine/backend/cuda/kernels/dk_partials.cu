@@ -12,7 +12,8 @@ struct RowLists {
     int counts[KEYS];
 };
 
-// Each thread looks up the rows of one query.
+// Finds the rows of the partials that belong to this thread block's keys. Each thread looks up the
+// rows of one query.
 __device__ __forceinline__ void find_rows(RowLists &lists, const DkPartials &c, int first_key) {
     const int query = thread_index();
     if (query >= c.queries)

@@ -14,13 +14,15 @@ __device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_
     return t.data + (row * t.stride + col) * (t.dtype == DTYPE_BF16 ? 2 : 4);
 }
 
-// A view of the same shape that starts `cols` columns further on, such as a later head.
+// Returns a view with the shape of `t` that starts `cols` columns to its right. Given the first
+// head of a tensor, this gives a later head. An absent tensor stays absent.
 __device__ __forceinline__ Tensor shifted(Tensor t, int cols) {
     t.data = t.data ? address_of(t, 0, cols) : nullptr;
     return t;
 }
 
-// The Vec8 must be whole, and aligned to 16 bytes.
+// Loads a Vec8 without checks. All eight elements must be inside the row, and the first must be
+// aligned to 16 bytes.
 __device__ __forceinline__ RawVec8 fetch_aligned(const Tensor &t, int64_t row, int64_t col) {
     const uint4 *at = reinterpret_cast<const uint4 *>(address_of(t, row, col));
     RawVec8 f = {at[0]};
@@ -58,7 +60,8 @@ __device__ __forceinline__ Vec8 widen(const Tensor &t, const RawVec8 &f) {
              __uint_as_float(f.high.z), __uint_as_float(f.high.w)}};
 }
 
-// A constant dtype lets the compiler drop the BF16 code.
+// Returns an F32 tensor with its dtype as a compile-time constant, so that the compiler can drop
+// the code for BF16.
 __device__ __forceinline__ Tensor known_f32(Tensor t) {
     t.dtype = DTYPE_F32;
     return t;
@@ -92,7 +95,8 @@ inline Tensor flat(Tensor t) {
 
 // ---- The fast path for BF16 tensors that consist of whole, aligned Vec8s
 
-// Absent tensors count as aligned.
+// Returns whether every tensor is absent, or is BF16 with rows that consist of whole, aligned
+// Vec8s.
 template <typename... Tensors> bool are_aligned_bf16(Tensors... t) {
     return (
         (!tensor_present(t) || (t.dtype == DTYPE_BF16 && rows_aligned(t) && t.cols % VEC8 == 0)) &&
@@ -187,7 +191,7 @@ __device__ __forceinline__ RowGroup row_group_of(int size) {
 
 constexpr int MAX_ROW_SUMS = 4;
 
-// This occupies the start of the block's shared memory.
+// The per-warp sums that row_group_sum() exchanges, at the start of the block's shared memory.
 struct RowGroupSums {
     float parts[MAX_ROW_SUMS][ROW_BLOCK / WARP];
 };

@@ -6,7 +6,8 @@ namespace {
 
 constexpr int THREADS = 256;
 
-// A sort key is (embedding row << 32 | token index), so all keys are distinct.
+// A sort key is (embedding row << 32 | token index), so all keys are distinct. A token that adds to
+// no row of this gradient has the row NO_ROW, which sorts last.
 constexpr uint32_t NO_ROW = UINT32_MAX;
 
 __device__ __forceinline__ uint64_t key_of(uint32_t row, uint32_t token) {
@@ -74,7 +75,8 @@ __device__ __forceinline__ void add_tokens(Vec8 &sum, const Tensor &dy, int64_t 
     add_rows(sum, dy, col, first, end, [&](int index) { return (uint32_t)keys[index]; });
 }
 
-// Sums dy over each block whose tokens all share an id, so a frequent id is summed in parallel.
+// The sorted tokens form blocks of TOKEN_BLOCK. This kernel sums dy over each block whose tokens
+// all have the same id, so that many threads share the work for a frequent id.
 __global__ void sum_token_blocks(const __grid_constant__ Tensor block_sums,
                                  const __grid_constant__ Tensor dy, const uint64_t *keys,
                                  ElementGrid grid) {

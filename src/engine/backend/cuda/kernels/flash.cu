@@ -44,8 +44,10 @@ __global__ void compute_delta(float *delta, Tensor dout, Tensor out) {
         delta[row] = sum;
 }
 
-// Combines the splits' outputs in order. Each thread has one Vec8 of one head of one query. A split
-// in which the query sees no key has a logsumexp of minus infinity, and an undefined output.
+// Finishes split-KV by adding the splits' outputs in order, each weighted by its share of the
+// softmax's sum. `out` and `parts` are the op's output and the splits' outputs, with one row per
+// head. Each thread handles one Vec8 of a row. If a query sees no key in a split, that split's
+// logsumexp is -infinity and its output is undefined, so it is skipped.
 __global__ void merge_splits(const __grid_constant__ FlashAttentionArgs a,
                              const __grid_constant__ FlashWorkspace ws, Tensor out, Tensor parts) {
     const int64_t vec8s = ceil_div(out.cols, VEC8), row = grid_index() / vec8s,

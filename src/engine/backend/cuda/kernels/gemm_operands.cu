@@ -28,6 +28,7 @@ template <bool COLWISE> class SourceTile {
     }
 };
 
+// Returns a launch shape with one thread block per 128 x 128 tile of x.
 LaunchShape over_tiles(const Tensor &x) {
     return {{ceil_div(x.rows, PACKED_TILE) * ceil_div(x.cols, PACKED_TILE)}, MX_TILE_THREADS};
 }
@@ -39,7 +40,8 @@ __global__ void __launch_bounds__(MX_TILE_THREADS)
     pack_tile(out, tile.first_outer(), tile.first_k(), MxSubtile<COLWISE>(tile));
 }
 
-// The rows of `out` are aligned, and padded to whole Vec8s.
+// Quantizes x to MXFP8, and writes the dequantized values to `out`, whose rows must be aligned and
+// padded to whole Vec8s.
 template <bool COLWISE>
 __global__ void __launch_bounds__(MX_TILE_THREADS)
     round_operand(const __grid_constant__ Tensor out, const __grid_constant__ Tensor x) {
@@ -73,7 +75,8 @@ __device__ float slice_of(float value, unsigned number) {
     return number == 0 ? leading(value) : number == 1 ? leading(rest) : rest - leading(rest);
 }
 
-// `first` is the first slice, including its padding. Each further slice is `step` elements later.
+// Writes the slices for convert_to_slices(). `first` is the first slice of the output, including
+// its padding. Each further slice is `step` elements later.
 __global__ void slice_operand(const __grid_constant__ Tensor first,
                               const __grid_constant__ Tensor x, int64_t step, int count,
                               uint32_t order) {

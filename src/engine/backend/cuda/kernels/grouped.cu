@@ -85,7 +85,8 @@ __device__ __forceinline__ void dswiglu_epilogue(const FusedSwiglu &g, const Ten
 
 // ---- The epilogue without SwiGLU, and the kernels
 
-// This is the widest tile that fits in registers, which minimizes L2 traffic.
+// The forward and input-gradient GEMMs use the widest output tile that fits in registers, which
+// minimizes L2 traffic.
 template <bool TRANSPOSE>
 using GemmConfig = GemmMainloop<128, GROUPED_TILE_COLS, 4, false, !TRANSPOSE>;
 
@@ -251,7 +252,8 @@ __global__ void grouped_wgrad_fallback(const __grid_constant__ GroupedWeightGrad
                   a.accumulate);
 }
 
-// TileLoader keeps row indices and byte strides in 32 bits.
+// The tensor-core kernels need two BF16 operands. The sizes are limited because TileLoader keeps
+// row indices and byte strides in 32 bits.
 bool suits_tensor_cores(Tensor left, Tensor right) {
     REQUIRE(max_i64(max_i64(left.rows, right.rows), max_i64(left.stride, right.stride)) < 1 << 30);
     return left.dtype == DTYPE_BF16 && right.dtype == DTYPE_BF16;

@@ -19,7 +19,7 @@ __device__ __forceinline__ void compute_dots(Accum (&qk)[HEADS / 16], const Tile
 }
 
 // Returns the gradient of `qk`. `dscores` has one value per key, and `weights` one per head.
-__device__ __forceinline__ Fragment ddots_of(Accum qk, const float *dscores, const float *weights) {
+__device__ __forceinline__ Fragment dqk_of(Accum qk, const float *dscores, const float *weights) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         float &dot = qk.v[i / 4][i % 4];
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2)
         compute_dots(qk, stage.heads, [&](int k) { return keys[k]; });
 #pragma unroll
         for (int k = 0; k < HEADS / 16; k++) {
-            const Fragment dqk = ddots_of(qk[k], stage.dscores + own, stage.weights + 16 * k);
+            const Fragment dqk = dqk_of(qk[k], stage.dscores + own, stage.weights + 16 * k);
 #pragma unroll
             for (int n = 0; n < DIM / 16; n++)
                 warp_mma(sums[n], dqk, load_b_kn(stage.heads, 16 * k, 16 * n));
@@ -128,7 +128,8 @@ __global__ void __launch_bounds__(TILE_THREADS, 2)
     }
 }
 
-// ---- dQ and dweights on tensor cores, one thread block per query. Also dK, given a selection.
+// ---- dQ and dweights on tensor cores, with one thread block per query. If there is a top-k
+// selection, this kernel also computes dK.
 
 // Returns the index of a (query, slot) pair, where the query is blockIdx.x within the chunk.
 __device__ __forceinline__ int64_t pair_index(const IndexLossChunk &c, int slot) {
@@ -259,7 +260,7 @@ backward_warp_keys(QueryShared<HEADS, DIM> &s, float (&dweights)[HEADS / 4],
             float &dweight = dweights[4 * n + i / 4 * 2 + i % 2];
             dweight = fmaf(dscores[accum_row(i % 4)], fmaxf(qk[n].v[i / 4][i % 4], 0), dweight);
         }
-        dqk[n] = ddots_of(qk[n], dscores, s.weights + 16 * n);
+        dqk[n] = dqk_of(qk[n], dscores, s.weights + 16 * n);
         stmatrix(&s.dqk.at[row + lane_index() % 16][16 * n + lane_index() / 16 * 8], dqk[n].r);
     }
     if (c.ws.dk_method != DK_KEY_TILES)
@@ -329,7 +330,7 @@ __global__ void indexer_backward_fallback(const __grid_constant__ IndexLossChunk
     const IndexerTopkArgs &a = c.args.index;
     const int64_t query = c.first_query + blockIdx.x, heads = a.weights.cols, width = a.keys.cols;
     const AttendedKeys attended = c.attended(blockIdx.x);
-    const auto ddot = [&](int slot, int64_t head) -> float & {
+    const auto dqk = [&](int slot, int64_t head) -> float & {
         return row_of<float>(c.ws.dqk, pair_index(c, slot))[head];
     };
     for (int head = warp_index(); head < heads; head += (int)blockDim.x / WARP) {
@@ -338,7 +339,7 @@ __global__ void indexer_backward_fallback(const __grid_constant__ IndexLossChunk
             const float dot = fallback_dot(a.queries, query, head, a.keys, attended.key(slot)),
                         dscore = row_of<float>(c.ws.scores, blockIdx.x)[slot];
             dweight = fmaf(dscore, fmaxf(dot, 0), dweight);
-            ddot(slot, head) = dot > 0 ? dscore * row_of<float>(a.weights, query)[head] : 0;
+            dqk(slot, head) = dot > 0 ? dscore * row_of<float>(a.weights, query)[head] : 0;
         }
         dweight = warp_sum(dweight);
         if (lane_index() == 0)
@@ -349,7 +350,7 @@ __global__ void indexer_backward_fallback(const __grid_constant__ IndexLossChunk
         float sum = 0;
 #pragma unroll 1
         for (int slot = 0; slot < attended.count; slot++)
-            sum = fmaf(ddot(slot, col / width), load(a.keys, attended.key(slot), col % width), sum);
+            sum = fmaf(dqk(slot, col / width), load(a.keys, attended.key(slot), col % width), sum);
         store(c.args.dqueries, query, col, sum);
     }
     for (int slot = thread_index(); slot < attended.count; slot += (int)blockDim.x) {
@@ -360,7 +361,7 @@ __global__ void indexer_backward_fallback(const __grid_constant__ IndexLossChunk
 #pragma unroll
                 for (int i = 0; i < VEC8; i++) {
                     if (col + i < width)
-                        sum.v[i] = fmaf(ddot(slot, head),
+                        sum.v[i] = fmaf(dqk(slot, head),
                                         load(a.queries, query, head * width + col + i), sum.v[i]);
                 }
             }

@@ -8,8 +8,9 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-// out[query, slot] is the sum over heads of exp(scale * dot - term) with `exponential`, and
-// otherwise of term * max(0, dot). `term` is the head's entry in `head_terms`.
+// Describes a sum over heads, which is written to out[query, slot]. With `exponential`, each head
+// adds exp(scale * dot - term), its attention probability. Otherwise it adds term * max(0, dot),
+// its part of the indexer's score. `term` is the head's entry in `head_terms`.
 struct HeadSum {
     Tensor out, queries, keys;
     Tensor head_terms; // F32 [T, heads]: attention's logsumexp, or the indexer's weights

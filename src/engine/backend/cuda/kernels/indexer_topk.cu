@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 // ---- Kernels with one thread block per query
 
-// This handles F32, and heads too wide for the tensor-core kernel.
+// Scores a query's keys without tensor cores, for F32 and for heads too wide for the kernel above.
 __global__ void indexer_scores_fallback(const __grid_constant__ TopkChunk c) {
     const IndexerTopkArgs &a = c.args;
     const int64_t query = c.first_query + blockIdx.x, width = a.keys.cols;

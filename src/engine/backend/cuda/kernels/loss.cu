@@ -1,5 +1,5 @@
-// The cross-entropy loss. A row of logits is too long for one thread block, and there are too few
-// rows to fill the GPU. So a warp reduces each segment of a row to three `totals`: the max logit,
+// The cross-entropy loss. The rows of logits are long and few, so one thread block per row would
+// not fill the GPU. Instead, a warp reduces each segment of a row to three `totals`: the max logit,
 // the sum of exponentials and the target logit. One warp per row then combines the segments'
 // totals, and an elementwise kernel writes the gradient.
 #include <float.h>
@@ -98,7 +98,8 @@ __global__ void combine_totals(float *totals, float *losses, LossInputs a, Parti
         losses[row] = largest - target_logit + logf(sum);
 }
 
-// The elementwise kernels visit the logits last to first, to start with those still in L2.
+// The elementwise kernels visit the logits from last to first. They thus start with the logits that
+// reduce_segments() read last, which are still in the L2 cache.
 __device__ __forceinline__ GridPosition position_from_end(const ElementGrid &grid) {
     return position_of(grid, (int64_t)(gridDim.x - 1 - blockIdx.x) * GRID_THREADS + thread_index());
 }

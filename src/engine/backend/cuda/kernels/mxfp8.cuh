@@ -6,13 +6,15 @@
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-// Returns the smallest E8M0 scale that does not clip `largest`. E4M3's maximum is 1.75 * 2^8.
+// Returns the smallest E8M0 scale that does not clip `largest`. E4M3's maximum is 1.75 * 2^8, so
+// the scale is the exponent of `largest` minus 8, plus one if its significand exceeds 1.75. Adding
+// 0x1FFFFF carries into the exponent in exactly that case.
 __device__ __forceinline__ int mx_scale_for(float largest) {
     const int exponent = (int)((__float_as_uint(largest) + 0x1FFFFF) >> 23);
     return largest == INFINITY ? 254 : max(exponent - 8, 0);
 }
 
-// Returns 2^(scale - 127).
+// Returns 2^(scale - 127). For scale 0 that is a subnormal float, whose bits are 1 << 22.
 __device__ __forceinline__ float mx_scale_value(int scale) {
     return __uint_as_float(max((unsigned)scale << 23, 1U << 22));
 }

@@ -1,15 +1,18 @@
-// RMSNorm, LayerNorm and the column sum, which ends as their gradients do.
+// RMSNorm and LayerNorm. The column sum is here too, because it shares its last kernel with the
+// gradients of their gains and biases.
 //
-// With CACHED, a row stays in registers between passes. It must consist of
-// whole, aligned Vec8s, and the activations other than x (dtype X) and dy (dtype DY) must be BF16.
-// Without CACHED, rows may have any dtype and alignment, and each pass reads them again. Both
-// variants give bitwise identical results.
+// The norm kernels make several passes over each row. With the template parameter CACHED, a row
+// stays in registers between the passes. The row must then consist of whole, aligned Vec8s, and the
+// activations other than x (dtype X) and dy (dtype DY) must be BF16. Without CACHED, rows may have
+// any dtype and alignment, and each pass reads them again. Both variants give bitwise identical
+// results.
 #include "engine/backend/cuda/kernels/elementwise.cuh"
 
 namespace {
 
-// The kernels get the first head of each tensor. They treat each head of each row as a row, and
-// number these head by head within a token.
+// A token's row may hold several heads that are normalized separately, as in QK norm. The kernels
+// receive a view of each tensor's first head, and treat each (token, head) pair as one row to
+// normalize, with the index token * heads + head.
 struct NormShape {
     FastDivisor heads;
     int row_threads;
@@ -19,7 +22,7 @@ struct NormShape {
 template <bool CACHED> struct RowSlice {
     RowGroup group;
     int64_t row;
-    int first_col, cols; // those of the head
+    int first_col, cols; // the head's first column, and its width
 
     __device__ __forceinline__ RowSlice(const RowGroup &own, int64_t index, const Tensor &x,
                                         const FastDivisor &heads)
@@ -79,7 +82,8 @@ template <bool CACHED, Dtype TYPE> struct NormInput {
         }
     }
 
-    // A constant dtype lets the compiler drop the code and the registers for the other dtype.
+    // Returns the tensor with TYPE as its dtype. A constant dtype lets the compiler drop the code
+    // and the registers for the other dtype.
     __device__ __forceinline__ Tensor typed() const {
         Tensor t = tensor;
         t.dtype = TYPE;
@@ -271,10 +275,11 @@ __global__ void sum_row_blocks(const __grid_constant__ Tensor x,
     store_vec8(sums, p.row, p.col, sum);
 }
 
-void add_block_sums(Tensor first, Tensor second, int64_t cols, const NormWorkspace &ws) {
+// Adds the partial sums in ws.sums to the gradients. The column sum passes its output as `dgain`.
+void add_block_sums(Tensor dgain, Tensor dbias, int64_t cols, const NormWorkspace &ws) {
     launch(sum_block_partials,
            {{ceil_div(cols, WARP), ws.gradients}, SUM_WARPS * WARP, sizeof(WarpSums)},
-           (float *)first.data, (float *)second.data, cols, ws);
+           (float *)dgain.data, (float *)dbias.data, cols, ws);
 }
 
 NormShape shape_of(Tensor x, Tensor gain) {

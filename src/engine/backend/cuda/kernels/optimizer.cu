@@ -52,8 +52,9 @@ __global__ void sum_block_partials(double *total, ReduceWorkspace ws) {
 
 constexpr int MAX_ROWS = 32;
 
-// Each thread reduces one column of MAX_ROWS rows. Integer atomics finish the reduction, since
-// floats are ordered like their bit patterns, or in reverse if they are negative.
+// Each thread reduces one column of MAX_ROWS rows. CUDA has no atomic max for floats, so integer
+// atomics combine the threads' results. That works because floats are ordered like their bit
+// patterns, or in reverse if they are negative.
 __global__ void column_max(const __grid_constant__ ColumnMaxArgs a, ElementGrid grid) {
     const GridPosition p = thread_position(grid);
     if (!p.inside)
@@ -125,6 +126,9 @@ FlatWeights weights_of(const StoredWeights &w) {
              rounding_seed(w.key, ROUNDING_V)}};
 }
 
+// Returns the weights in FP32. A remainder is the signed difference between the bits of an FP32
+// weight and those of its BF16 value, so adding it restores the FP32 weight. An absent remainder is
+// 0.
 __device__ __forceinline__ Vec8 widen_weights(const FlatWeights &w, const RawVec8 &source,
                                               const RawVec8 &remainder) {
     Vec8 weights = widen(w.source, source);

@@ -14,7 +14,8 @@ struct ChoiceSort {
 void count_choices(const ChoiceSort &sorting); // writes only `counts`
 void sort_into_slots(const ChoiceSort &sorting);
 
-// The number of the bucket's choices in all earlier chunks.
+// Returns the number of choices that fall in this bucket, in all the chunks of rows before `chunk`.
+// See ChoiceCounts for buckets and chunks.
 __device__ __forceinline__ int32_t &count_before(const ChoiceCounts &counts, int bucket,
                                                  int chunk) {
     return counts.before[bucket * (counts.chunks + 1) + chunk];

@@ -50,7 +50,8 @@ __device__ int64_t token_of_warp() {
     return grid_index() / WARP;
 }
 
-// Each lane scans every 32nd expert. An expert whose radix key is 0 cannot be chosen.
+// Writes the `count` experts with the highest radix keys (see to_radix_key()) to `chosen`. Each
+// lane scans every 32nd expert. An expert whose radix key is 0 cannot be chosen.
 __device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, int count) {
     uint32_t best_key = 0;
     int best = 0;
@@ -71,6 +72,8 @@ __device__ void warp_top_k(uint32_t *radix_keys, int experts, int32_t *chosen, i
     }
 }
 
+// Applies group-limited routing: keeps the `kept_groups` groups of experts with the highest scores,
+// and sets the radix keys of all other experts to 0.
 __device__ void drop_worst_groups(uint32_t *radix_keys, double *group_scores, int experts,
                                   const RoutingConfig &rule) {
     const int groups = (int)rule.groups, size = experts / groups;

@@ -43,11 +43,11 @@ __device__ __forceinline__ AttendedKeys attended_keys(const Tensor &selection,
     return keys;
 }
 
-// Deterministic dK (see workspace/attention.h) is memory-bound, so its partials take 16 bits per
-// element. BF16 would add as much error as the GEMM does. Instead, 8 elements share an exponent and
-// keep 15 bits each in fixed point, so the error is at most 2^-14 of the largest element. Each
-// 32-bit word holds two elements, and two bits of the exponent at the top. If any element is not
-// finite or exceeds 2^118, all 8 become NaN.
+// Deterministic dK (see workspace/attention.h) is memory-bound, so its partial sums are stored in
+// 16 bits per element. Rounding them to BF16 would add as much error as the BF16 GEMM that computes
+// them. Instead, 8 elements share an exponent and keep 15 bits each in fixed point, so the error is
+// at most 2^-14 of the largest element. Each 32-bit word holds two elements, and two bits of the
+// exponent at the top. If any element is not finite or exceeds 2^118, all 8 become NaN.
 
 // Adding this constant to an element leaves the element's 15 bits in the low bits of the sum.
 __device__ __forceinline__ float fixed_point_zero(uint32_t exponent) {
@@ -80,7 +80,8 @@ __device__ __forceinline__ Vec8 unpack_fixed_point(uint4 bits) {
     return o;
 }
 
-// `col` is a multiple of 8 below rows.cols. Elements past the keys' width must be zeros.
+// Stores eight elements of a partial row of dK. `col` is a multiple of 8 below rows.cols. Elements
+// past the keys' width must be zeros.
 __device__ __forceinline__ void store_dk_partial(const Tensor &rows, int64_t row, int col,
                                                  const Vec8 &o) {
     if (rows.dtype == DTYPE_I16) {

@@ -28,7 +28,8 @@ struct LaunchShape {
     size_t shared_bytes;
 };
 
-// Arguments are passed by value, so any pointers in them must be to GPU memory.
+// Launches a kernel on COMPUTE_STREAM, unless its grid is empty. Arguments are passed by value, so
+// any pointers in them must be to GPU memory.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), LaunchShape shape, const Arguments &...arguments) {
     if (shape.blocks[0] == 0)
@@ -87,7 +88,8 @@ template <int LANES = WARP> __device__ __forceinline__ float warp_max(float x) {
     return x;
 }
 
-// `parts` is shared memory with one element per warp. It may be reused as soon as this returns.
+// Sums x over the thread block. `parts` is shared memory with one element per warp. It may be
+// reused as soon as this returns.
 template <typename T> __device__ __forceinline__ T block_sum(T x, T *parts) {
     x = warp_sum(x);
     if (lane_index() == 0)

@@ -3,8 +3,9 @@
 
 #include "engine/backend/cuda/kernels/elements.cuh"
 
-// Rows are padded to an odd number of 16-byte chunks, so ldmatrix has no bank conflicts. Unlike a
-// swizzle, padding keeps every fragment at a constant offset from a lane's first one.
+// Rows are padded to an odd number of 16-byte chunks, so ldmatrix has no bank conflicts. The usual
+// alternative is an XOR swizzle of the columns, but padding keeps every fragment at a constant
+// offset from a lane's first one.
 template <int ROWS, int COLS> struct alignas(16) Tile {
     static_assert(ROWS % 8 == 0 && COLS % 16 == 0);
     uint16_t at[ROWS][COLS + VEC8];
@@ -107,7 +108,8 @@ __device__ __forceinline__ void warp_mma(Accum &sums, const Fragment &left, cons
     mma_bf16(sums.v[1], left.r, right.r[2], right.r[3]);
 }
 
-// Rounded to BF16, an accumulator becomes operand A of the next GEMM without leaving registers.
+// Rounds an accumulator to BF16, so that it can be operand A of the next GEMM. The two have the
+// same layout, so the values stay in registers.
 __device__ __forceinline__ Fragment accum_to_a(const Accum &s) {
     return {{pack_bf16(s.v[0][0], s.v[0][1]), pack_bf16(s.v[0][2], s.v[0][3]),
              pack_bf16(s.v[1][0], s.v[1][1]), pack_bf16(s.v[1][2], s.v[1][3])}};

@@ -6,7 +6,7 @@
 
 constexpr int FIRST_DIGIT_BITS = 12, DIGIT_BITS = 10, MAX_CANDIDATES = 4608;
 
-// This is sized so that four thread blocks fit on an SM.
+// The top-k's shared memory, which is small enough for four thread blocks to fit on an SM.
 struct TopKShared {
     alignas(16) uint32_t radix_keys[MAX_CANDIDATES];
     int ids[MAX_CANDIDATES];
@@ -90,7 +90,8 @@ __device__ __forceinline__ void compact_above(const RadixKeyRow &row, uint32_t t
 }
 
 // Considers only keys that start with `prefix`. Sets TopKShared's `digit` to the digit at `shift`
-// in the `wanted`-th highest key. `above` and `equal` count the keys with a higher or equal digit.
+// in the `wanted`-th highest key. `above` counts the keys with a higher digit, and `equal` those
+// with the same digit.
 __device__ __forceinline__ void find_digit(const RadixKeyRow &row, uint32_t prefix, int shift,
                                            int bits, int wanted) {
     TopKShared &s = shared<TopKShared>();

@@ -1,10 +1,11 @@
 // The backward pass of flash attention on tensor cores. One kernel computes dQ, and another dK and
-// dV, so each sum stays in one thread block and has a fixed order. Both recompute P and dS
-// (dlogits).
+// dV, so each sum stays in one thread block and has a fixed order. Both kernels recompute the
+// probabilities P and the logits' gradient dS (dlogits).
 //
-// Warpgroup 0 computes Q * K^T, and warpgroup 1 dO * V^T, because a warp reads a third less shared
-// memory for a 32 x 32 tile of one GEMM than for 16 x 32 tiles of both. Warpgroup 1 also fetches
-// the streamed tiles, which delays its GEMM so that it overlaps with warpgroup 0's exponentials.
+// Warpgroup 0 computes Q * K^T, and warpgroup 1 computes dO * V^T. Each warp then has a 32 x 32
+// tile of one GEMM, for which it reads a third less shared memory than for a 16 x 32 tile of each
+// GEMM. Warpgroup 1 also fetches the streamed tiles (see schedule.cuh), which delays its GEMM so
+// that it overlaps with warpgroup 0's exponentials.
 #pragma once
 
 #include "engine/backend/cuda/kernels/flash/matmuls.cuh"
@@ -54,7 +55,8 @@ struct RowStatistics {
     }
 };
 
-// On return any thread may read the probabilities, but must sync with warpgroup 1 to read dlogits.
+// Computes tiles.probabilities and tiles.dlogits for one tile of queries and one tile of keys. On
+// return any thread may read the probabilities, but must sync with warpgroup 1 to read dlogits.
 // Until warpgroup 1 writes dlogits, that tile holds the BF16 rounding error of the probabilities.
 template <typename S, int STEPS>
 __device__ __forceinline__ void
@@ -171,9 +173,10 @@ __device__ __forceinline__ void store_dk_rope(float *partial, const Accum (&sums
     }
 }
 
-// Warpgroup 0 accumulates dV, and warpgroup 1 dK. Every thread block starts from its last query
-// tile, so that concurrent blocks read the same tiles at the same time. It takes that tile of
-// each query head in its KV head's group, so the sums over the group stay in its registers.
+// A thread block computes the gradients of one tile of keys in one KV head. Warpgroup 0 accumulates
+// dV, and warpgroup 1 accumulates dK. Each step of the loop handles one query tile of one of the
+// query heads that share the KV head, so the sums over those heads stay in registers. The loop
+// starts from the last query tile, so that concurrent blocks read the same tiles at the same time.
 template <typename S>
 __global__ void __launch_bounds__(THREADS, 1)
     flash_backward_dkv(const __grid_constant__ FlashParams p,

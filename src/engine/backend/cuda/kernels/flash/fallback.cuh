@@ -34,7 +34,8 @@ __device__ __forceinline__ float dot(const HeadView &of_query, const HeadView &o
                   of_key.row<uint16_t>(at.key_row, at.kv_head), count);
 }
 
-// Compared as unsigned, the -1s that pad a selection sort last, so binary search works.
+// Looks for the key in the query's top-k selection, by binary search. The selection is sorted and
+// padded with -1s, which sort last because the entries are compared as unsigned.
 __device__ __forceinline__ bool is_selected(const Tensor &selection, QueryKeyPair at) {
     if (!selection.data)
         return true;
@@ -50,7 +51,8 @@ __device__ __forceinline__ bool is_selected(const Tensor &selection, QueryKeyPai
     return keys[low] == (uint32_t)at.key_row;
 }
 
-// The key must not come after the query.
+// Returns the pair's logit, or -infinity if the key is in an earlier document or is not selected.
+// The caller must ensure that the key does not come after the query.
 __device__ __forceinline__ float logit(const FlashParams &p, QueryKeyPair at) {
     if (at.key_row < p.sequences.starts[at.query_row] || !is_selected(p.selection, at))
         return -INFINITY;

@@ -116,7 +116,8 @@ __device__ __forceinline__ void fetch_streamed(ForwardTiles<S> &tiles, const Fla
     cp_async_commit();
 }
 
-// With split-KV, the grid's second dimension divides the key tiles. A split may be empty.
+// Returns this thread block's share of the key tiles, which may be empty. With split-KV, blockIdx.y
+// is the number of its split. Otherwise there is one split, which has all the tiles.
 __device__ __forceinline__ TileRange own_split(TileRange all) {
     const int count = all.end - all.first, split = (int)blockIdx.y, splits = (int)gridDim.y;
     return {all.first + count * split / splits, all.first + count * (split + 1) / splits};
@@ -182,7 +183,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 
     if constexpr (S::ROPE == 0) {
         cp_async_wait<0>(); // if the split is empty, its first copy may still be in flight
-        resident.sequence += (int)blockIdx.y * s.count; // each split has its own output rows
+        // The splits' outputs are stacked, so a later split writes where a later sequence would.
+        resident.sequence += (int)blockIdx.y * s.count;
     }
     warpgroup_barrier();
     softmax.finish(p, resident, tiles.stats);

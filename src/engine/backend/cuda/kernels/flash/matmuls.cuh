@@ -11,7 +11,8 @@ template <int NOPE_, int ROPE_, int VALUE_> struct PaddedHeadDims {
     static constexpr int NOPE = NOPE_, ROPE = ROPE_, KEY = NOPE + ROPE, VALUE = VALUE_;
     static_assert(KEY % 64 == 0 && VALUE % 64 == 0 && VALUE <= KEY);
 
-    // MLA has no groups, and its widest kernels have no register to spare for them.
+    // Returns the number of query heads per KV head. For MLA it is always 1. Making that a
+    // compile-time constant saves registers, of which MLA's widest kernels have none to spare.
     static __device__ __forceinline__ int group(const FlashParams &p) {
         return ROPE ? 1 : p.group;
     }
@@ -21,7 +22,8 @@ template <int NOPE_, int ROPE_, int VALUE_> struct PaddedHeadDims {
     }
 };
 
-// A range of rows of one head. `count` may be less or more than a tile's height.
+// The rows of one head, from row `first` to the end of the sequence. `count` may therefore be less
+// or more than a tile's height.
 struct HeadRows {
     int first, count, head;
 };

@@ -1,5 +1,4 @@
-// The parameters of the flash attention kernels: per-head views of the tensors, and sequence
-// bounds.
+// The flash attention kernels' parameters: per-head views of the tensors, and sequence bounds.
 #pragma once
 
 #include "engine/backend/cuda/kernels/elements.cuh"
@@ -24,7 +23,9 @@ inline HeadView head_view(Tensor t, int first_col, int cols, int step) {
 }
 
 // Views of the op's tensors, or of their gradients. The heads of k_nope and `values` are KV heads.
-// GQA has no shared RoPE key, so its whole queries and keys count as the NoPE part.
+// The names come from MLA, whose keys have a per-head part without RoPE (NoPE) and a RoPE part that
+// all heads share. GQA has no shared part, so q_nope and k_nope hold its whole queries and keys,
+// with RoPE already applied, and q_rope and k_rope have no columns.
 struct FlashViews {
     HeadView q_nope, q_rope, k_nope, k_rope, values, out;
 };
@@ -62,6 +63,7 @@ struct SequenceLayout {
         return query + (query < run_len ? run_starts[0] : run_starts[1] - run_len);
     }
 
+    // Returns how many of a sequence's queries come before this key's token.
     __device__ __forceinline__ int queries_before(int key) const {
         return max(0, min(key - run_starts[0], run_len)) +
                max(0, min(key - run_starts[1], queries - run_len));
@@ -82,9 +84,10 @@ struct FlashParams {
     SequenceLayout sequences;
     Tensor selection;
     float *logsumexp, *largest, *delta; // [T, H]; `largest` is the max logit
-    int heads, group;                   // the query heads in all, and for each KV head
+    int heads, group; // the total number of query heads, and the number per KV head
     float scale;
 
+    // Returns the index into `logsumexp`, `largest` and `delta`.
     __device__ __forceinline__ int64_t statistic(int sequence, int query, int head) const {
         return (int64_t)sequences.query_row(sequence, query) * heads + head;
     }

@@ -1,8 +1,9 @@
 // The tile schedule and the attention mask of the flash attention kernels.
 //
 // A thread block keeps one head's query tile in shared memory (the resident tile) and loops over
-// key tiles (the streamed tiles), or the reverse. No tile crosses a sequence boundary, but resident
-// tiles are numbered across sequences. A chunk is the range of resident tiles in one launch.
+// key tiles (the streamed tiles). In the kernel for dK and dV, the keys are resident and the
+// queries are streamed. No tile crosses a sequence boundary, but resident tiles are numbered across
+// sequences. A chunk is the range of resident tiles in one launch.
 #pragma once
 
 #include "engine/backend/cuda/kernels/flash/params.cuh"
@@ -48,8 +49,9 @@ struct ResidentTile {
     int in_chunk; // the tile's index in its chunk
 };
 
-// Thread blocks start in index order. Within each batch of heads, the longest-running blocks go
-// first: those with the last queries, or with the first keys.
+// Returns this thread block's head and resident tile. The GPU starts thread blocks in index order,
+// and this mapping goes through the heads in batches of `heads_in_l2`. Within a batch, the
+// longest-running blocks go first: those with the last queries, or with the first keys.
 __device__ __forceinline__ ResidentTile resident_tile(const TileSchedule &s, int group) {
     const int batch_blocks = s.heads_in_l2 * s.tiles, index = (int)blockIdx.x % batch_blocks,
               first_head = (int)blockIdx.x / batch_blocks * s.heads_in_l2,
@@ -73,8 +75,8 @@ __device__ __forceinline__ TileRange visible_key_tiles(const SequenceLayout &s,
             s.last_key(min(resident.first + queries, s.queries) - 1) / TILE + 1};
 }
 
-// The whole block calls this. Document starts never decrease, so the query tiles that attend to the
-// resident keys form a contiguous range.
+// Returns the query tiles that attend to the resident keys. They form a contiguous range, because a
+// later query's document never starts earlier. The whole thread block must call this.
 __device__ __forceinline__ TileRange attending_query_tiles(const SequenceLayout &s,
                                                            const ResidentTile &resident) {
     const int query = s.queries_before(resident.first);

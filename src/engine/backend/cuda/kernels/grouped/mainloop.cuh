@@ -19,7 +19,9 @@ template <int OUTER, bool COLWISE, int THREADS> struct TileLoader {
     bool aligned;
     int rows[THREAD_ROWS]; // prefetched gather indices, so that no copy waits for its index
 
-    // The stride must be aligned even for a single row, since masked rows also form addresses.
+    // `aligned` requires an aligned stride even if the matrix has one row. A row that is
+    // zero-filled instead of read still passes an address to cp.async, and that address must be
+    // aligned.
     __device__ __forceinline__ explicit TileLoader(const OperandPanel &p)
         : panel(p), aligned(is_aligned(p.values->data, 16) &&
                             (p.values->stride | p.values->cols) % VEC8 == 0) {

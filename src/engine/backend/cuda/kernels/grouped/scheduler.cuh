@@ -9,9 +9,9 @@ struct ExpertGroup {
     int first_row_tile;
 };
 
-// Each group owns the tile numbers from its first_row_tile() on, and may not use them all. Returns
-// the group that owns this one. The whole warp calls this. `offsets` may be a slice of a longer
-// list.
+// Returns the group (one expert's rows) that the number `row_tile` belongs to. A group has the
+// numbers from its first_row_tile() up to the next group's, and the last of them may be unused. The
+// whole warp calls this. `offsets` may be a slice of a longer list.
 template <int HEIGHT>
 __device__ __forceinline__ ExpertGroup group_of_row_tile(const Tensor &offsets, int row_tile) {
     const int32_t *at = row_of<int32_t>(offsets, 0);
@@ -74,8 +74,9 @@ __device__ __forceinline__ int swizzle_tile(GemmTile &tile, int tile_index, int 
     return row;
 }
 
-// The whole warp calls this. With `gate_and_up`, the weights are transposed, and a tile covers the
-// same columns of the gate and up projections. The returned tile then describes the gate columns.
+// Returns the output tile with this number. The whole warp calls this. With `gate_and_up`, the
+// weights are transposed, and a tile covers the same columns of the gate and up projections. The
+// returned tile then describes the gate columns.
 template <int ROWS, int COLS>
 __device__ __forceinline__ GemmTile find_tile(const GroupedMatmulArgs &a, int number,
                                               bool gate_and_up = false) {
