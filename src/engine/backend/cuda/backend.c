@@ -66,7 +66,8 @@ bool cuda_select(int local_rank, Error *error) {
     int count;
     if (!count_gpus(&count, error))
         return false;
-    // A job launcher may make only one GPU visible to each rank.
+    // A job launcher may make only one GPU visible to each rank. The rank then uses that GPU,
+    // whatever its local rank is.
     if (count > 1 && local_rank >= count)
         return fail_input(error, "local rank %d has no GPU: only %d are visible", local_rank,
                           count);
@@ -75,7 +76,8 @@ bool cuda_select(int local_rank, Error *error) {
 
 static OpTable ops;
 
-// Adds each op's launcher to the dry run's op table, which is the same for every GPU family.
+// Builds the op table. It starts from the table of cuda_dry_backend(), which has only the workspace
+// size queries and is the same for every GPU family, and adds each op's launcher.
 static void fill_ops(void) {
     ops = *cuda_dry_backend(&GPU_HOPPER).ops;
 #define X(op, Args) ops.op.run = cuda_##op;

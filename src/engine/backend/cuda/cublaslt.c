@@ -85,7 +85,8 @@ void cublaslt_close(struct CublasLt *cublas) {
     free(cublas);
 }
 
-// The largest power of two that divides `bits`, up to the most that cuBLASLt benefits from.
+// Returns the largest power of two that divides `bits`, but at most MEMORY_ALIGNMENT. To get an
+// operand's alignment, pass the bitwise OR of its address and its strides in bytes.
 static int64_t alignment_of(uintptr_t bits) {
     bits |= MEMORY_ALIGNMENT;
     return (int64_t)(bits & -bits);
@@ -94,7 +95,8 @@ static int64_t alignment_of(uintptr_t bits) {
 static LtOperand operand_of(Tensor t, int64_t batch_stride, bool transposed) {
     REQUIRE(t.rows > 0 && t.cols > 0 && t.rows <= INT32_MAX && t.cols <= INT32_MAX &&
             batch_stride >= 0);
-    // A single row may have any stride.
+    // A tensor with one row may have any stride, but cuBLASLt requires a leading dimension that is
+    // at least the row's length.
     const int64_t leading = t.rows > 1 ? t.stride : max_i64(t.stride, t.cols);
     const uintptr_t bits =
         (uintptr_t)t.data | (uintptr_t)((leading | batch_stride) * dtype_size(t.dtype));
@@ -130,7 +132,8 @@ static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
     }
 }
 
-// The descriptors must already describe `p`. Nothing is autotuned, so the choice is reproducible.
+// Asks cuBLASLt's heuristic for the best algorithm for `p`, which the descriptors must already
+// describe. No algorithms are timed, so the choice is reproducible.
 static cublasLtMatmulHeuristicResult_t
 query_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProblem *p) {
     static const cublasLtMatmulPreferenceAttributes_t ALIGNMENTS[OPERANDS] = {
@@ -151,6 +154,7 @@ query_heuristic(struct CublasLt *cublas, cublasLtMatmulDesc_t desc, const LtProb
     return best;
 }
 
+// Hashes `p`, and returns the first entry of its set in the algorithm cache.
 static CachedAlgorithm *set_of(struct CublasLt *cublas, const LtProblem *p) {
     uint64_t words[sizeof *p / sizeof(uint64_t)], hash = 0;
     memcpy(words, p, sizeof words);
@@ -205,7 +209,8 @@ static void gemm(struct CublasLt *cublas, const MatmulArgs *a, const uint8_t *a_
                                bias ? alignment_of((uintptr_t)bias) : 0};
     cublasLtMatmulDesc_t desc = a_scales ? cublas->scaled : cublas->plain;
     set_descriptors(cublas, desc, &problem);
-    // The heuristic takes the bias's alignment from its pointer.
+    // The bias pointer must be set before the heuristic is queried, because the heuristic infers
+    // the bias's alignment from it.
     SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, void *, bias);
     const float alpha = 1, beta = has_c ? 1 : 0;
     const cublasLtMatmulHeuristicResult_t *best = cached_heuristic(cublas, desc, &problem);
@@ -224,6 +229,7 @@ void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspa
     gemm(gpu_of(backend)->cublas, args, NULL, NULL, ws);
 }
 
+// Returns the first `outer` rows of the operand's E4M3 values, as a tensor.
 static Tensor codes_of(PackedMx packed, int64_t outer) {
     REQUIRE(outer <= packed.outer);
     return (Tensor){(char *)packed.codes, DTYPE_E4M3, outer, packed.depth, packed.depth};

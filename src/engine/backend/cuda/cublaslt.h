@@ -12,8 +12,9 @@ struct CublasLt *cublaslt_open(Error *error); // NULL on failure
 void cublaslt_close(struct CublasLt *cublas);
 
 // Runs a matmul with no quantization. Both operands have the same dtype, and `out` has that dtype
-// or F32. The addend has the dtype of `out`, and may overlap `out` only if they are the same
-// tensor. Any alignment works, but only 16-byte aligned rows are fast.
+// or F32. The addend must satisfy cublas_takes_addend(), and may overlap `out` only if they are the
+// same tensor. A batched matmul cannot have a bias as its addend. Any alignment works, but only
+// 16-byte aligned rows are fast.
 void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspace ws);
 
 // Computes out = addend + a * b on a GPU with native MXFP8, with M = out.rows and N = out.cols,

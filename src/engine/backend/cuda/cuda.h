@@ -15,7 +15,8 @@ static inline const GpuFamily *gpu_family(const Backend *backend) {
     return (const GpuFamily *)backend->kernels;
 }
 
-// Returns a back end for dry runs, which only sizes each op's workspace. It needs no CUDA.
+// Returns a back end for dry runs, which measure memory use without computing anything. This back
+// end only sizes each op's workspace, so it needs no CUDA.
 Backend cuda_dry_backend(const GpuFamily *family);
 
 // Sets the calling thread's GPU by local rank. A thread that never calls this uses the first

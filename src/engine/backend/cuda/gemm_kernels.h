@@ -3,8 +3,9 @@
 
 #include "engine/backend/cuda/workspace/gemm.h"
 
-// Operand conversions. With `colwise`, K runs down the columns of x, and otherwise along its rows.
-// A BF16 `out` has a row stride divisible by 16 bytes, and a row's padding may be overwritten.
+// These functions convert an operand x to one of the formats of OperandFormat. With `colwise`, the
+// GEMM's reduction dimension K runs down the columns of x, and otherwise along its rows. A BF16
+// `out` has a row stride divisible by 16 bytes, and a row's padding may be overwritten.
 
 void convert_to_packed(PackedMx out, Tensor x, bool colwise);
 void convert_to_dequantized(Tensor out, Tensor x, bool colwise); // BF16 [outer, depth]
@@ -17,11 +18,13 @@ void convert_to_slices(Tensor out, Tensor x, bool colwise, int count, uint32_t o
 // Computes out = addend + sums. Either input may be absent, or may alias `out`.
 void add_sums(Tensor out, Tensor sums, Tensor addend);
 
-// A slow substitute for cuBLASLt. If an operand has scales, its tensor holds a PackedMx's codes.
+// A slow substitute for cuBLASLt. If an operand's scales are given, the operand is MXFP8, and its
+// tensor in `args` holds the E4M3 values of a PackedMx.
 void fallback_gemm(const MatmulArgs *args, const uint8_t *a_scales, const uint8_t *b_scales);
 
 // Runs the grouped GEMM without quantization. It applies SwiGLU only if ws->epilogue says so.
-// `args` may cover a subset of the experts; `expected_rows` then estimates their total row count.
+// `args` may cover a subset of the experts. `expected_rows` is an estimate of their total row
+// count, and affects only the number of thread blocks.
 void grouped_gemm(const GroupedMatmulArgs *args, const GroupedWorkspace *ws, int64_t expected_rows);
 
 // Computes the experts' weight gradients with no quantization.

@@ -5,7 +5,8 @@
 
 #include "engine/backend/cuda/cuda.h"
 
-// All ops and copies use this stream, so a workspace can be reused as soon as its op is launched.
+// All ops and copies use this stream, so they run in the order of their launches. The next op can
+// therefore be given a workspace's memory as soon as the op that uses it has been launched.
 #define COMPUTE_STREAM cudaStreamPerThread
 
 // A CUDA error cannot be recovered from, so these print the error message and abort.

@@ -49,10 +49,12 @@ static void grouped_gemm_rounded(const GroupedMatmulArgs *a, const GroupedWorksp
         GroupedMatmulArgs subset = quantize_weights(a, ws, first);
         subset.x = ws->x.dequantized;
         subset.weights = ws->weights.dequantized;
+        // Only the GPU knows this batch's row count, so estimate it as twice the average.
         grouped_gemm(&subset, ws, min_i64(rows, ceil_div(2 * rows * ws->experts_at_once, experts)));
     }
 }
 
+// Runs one expert's GEMM on a GPU whose tensor cores support MXFP8.
 static void expert_gemm_native(const Backend *backend, const NativeWorkspace *ws, Tensor out,
                                PackedMx left, PackedMx right, bool accumulate) {
     const Tensor addend = accumulate ? out : (Tensor){0};

@@ -2,8 +2,10 @@
 #include "engine/backend/cuda/cublaslt.h"
 #include "engine/backend/cuda/gemm_kernels.h"
 
-// Orders of BF16 slices for convert_to_slices(): SINGLE if one operand is sliced, PAIRED if both
-// are. The smallest terms come first, because a large running sum would round them away.
+// An F32 operand may be split into three BF16 slices that sum to it; see workspace/gemm.h. These
+// are the `order` arguments of convert_to_slices(). SINGLE_ORDER applies if one operand is split,
+// and the PAIRED orders if both are. The smallest terms come first, because a large running sum
+// would round them away.
 enum { SINGLE_ORDER = 0x012, PAIRED_ORDER_A = 0x001012, PAIRED_ORDER_B = 0x010210 };
 
 typedef struct {
@@ -11,6 +13,7 @@ typedef struct {
     bool colwise; // K runs down the columns instead of along the rows
 } GemmOperand;
 
+// Returns a range of the operand along its outer dimension, which is the GEMM's M or N.
 static GemmOperand outer_range(GemmOperand x, int64_t first, int64_t count) {
     return (GemmOperand){(x.colwise ? tensor_cols : tensor_rows)(x.values, first, count),
                          x.colwise};
@@ -22,7 +25,8 @@ static GemmOperand slice_of(GemmOperand x, int number, int64_t depth) {
         x.colwise};
 }
 
-// Returns the converted operand. FORMAT_PACKED instead writes to ws->packed, and returns `x`.
+// Converts `x` to ws->format, and returns the result. With FORMAT_PACKED, the result is written to
+// ws->packed, and `x` is returned unchanged.
 static GemmOperand convert(const OperandWorkspace *ws, GemmOperand x, uint32_t paired_order) {
     const int64_t outer = x.colwise ? x.values.cols : x.values.rows;
     GemmOperand converted = x;
@@ -45,7 +49,7 @@ typedef struct {
     int64_t depth;
 } GemmContext;
 
-// Multiplies converted operands. The addend must have the dtype of `out`.
+// Multiplies converted operands. The addend must satisfy cublas_takes_addend().
 static void gemm(const GemmContext *context, Tensor out, GemmOperand a, GemmOperand b,
                  Tensor addend) {
     const MatmulWorkspace *ws = &context->ws;
@@ -82,7 +86,9 @@ static void gemm_panel(const GemmContext *context, Tensor out, GemmOperand a, Ge
     }
 }
 
-// Only the longer side of `out` is cut into panels, so no part of an operand is converted twice.
+// Runs one GEMM of a batch, one panel of `out` at a time. The panels are either ranges of rows or
+// ranges of columns, so one of the two loops runs only once, and no part of an operand is converted
+// twice.
 static void gemm_batch_item(const GemmContext *context, Tensor out, GemmOperand a, GemmOperand b,
                             Tensor addend) {
     const MatmulWorkspace *ws = &context->ws;

@@ -46,7 +46,8 @@ static double best_rate(Device *device, Dtype dtype, bool use_gemm, double min_s
         const BlendArgs blend = {.out = out, .x = x, .a = 0.5F};
         rate_of(device, use_gemm ? &gemm : NULL, &blend, 0, &calls); // warm-up to load the kernel
         const double rate = rate_of(device, use_gemm ? &gemm : NULL, &blend, min_seconds, &calls);
-        best = use_gemm ? fmax(best, rate) : rate; // the cache inflates bandwidth at small sizes
+        // Bandwidth is taken from the largest size, because small matrices fit in the L2 cache.
+        best = use_gemm ? fmax(best, rate) : rate;
         device_release(device, mark);
     }
     return best;
