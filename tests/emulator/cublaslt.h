@@ -17,8 +17,6 @@ typedef struct {
 typedef struct {
     int32_t transposes[2], scale_modes[2]; // for A and B
     const uint8_t *scales[2];
-    uint32_t epilogue, unused;
-    const char *bias;
 } LtMatmulDesc;
 
 enum { LT_A, LT_B, LT_C, LT_D, LT_OPERANDS };

@@ -57,8 +57,7 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComput
                                         cudaDataType_t scale) {
     RULE(compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F,
          "cuBLASLt's compute and scale types are not plain FP32");
-    *desc = create((Object){MATMUL_DESC, .desc = {.transposes = {CUBLAS_OP_N, CUBLAS_OP_N},
-                                                  .epilogue = CUBLASLT_EPILOGUE_DEFAULT}});
+    *desc = create((Object){MATMUL_DESC, .desc.transposes = {CUBLAS_OP_N, CUBLAS_OP_N}});
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -109,8 +108,6 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc,
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, p->scale_modes[LT_B]);
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p->scales[LT_A]);
         ATTRIBUTE(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p->scales[LT_B]);
-        ATTRIBUTE(CUBLASLT_MATMUL_DESC_EPILOGUE, p->epilogue);
-        ATTRIBUTE(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p->bias);
     default:
         emulator_fail("a matmul descriptor's attribute %d is not emulated", attribute);
     }

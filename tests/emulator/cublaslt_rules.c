@@ -70,10 +70,6 @@ static void check_problem(const LtProblem *p) {
     RULE(in == p->layouts[LT_B].type && out == p->layouts[LT_C].type &&
              (narrow ? out == CUDA_R_16BF || out == CUDA_R_32F : in == CUDA_R_32F && out == in),
          "cuBLASLt has no GEMM of those types");
-    RULE(p->desc.epilogue == (p->desc.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT),
-         "cuBLASLt's epilogue does not match its bias pointer");
-    RULE(!p->desc.bias || (out == CUDA_R_16BF && p->layouts[LT_D].batch == 1),
-         "a bias is emulated only for one BF16 output");
     if (is_scaled(p))
         check_scaled(p);
     for (int i = LT_A; i <= LT_B && !is_scaled(p); i++)
@@ -82,10 +78,7 @@ static void check_problem(const LtProblem *p) {
 
 static uint64_t hash_of(LtProblem problem) {
     problem.desc.scales[LT_A] = problem.desc.scales[LT_B] = NULL; // the pointers may change
-    // The bias may move too, but an algorithm relies on its alignment.
-    const uintptr_t bias = (uintptr_t)problem.desc.bias | 256;
-    problem.desc.bias = NULL;
-    uint64_t hash = (uint64_t)emulator_settings()->capability + ((bias & -bias) << 8);
+    uint64_t hash = (uint64_t)emulator_settings()->capability;
     for (size_t i = 0; i < sizeof problem; i++)
         hash = (hash ^ ((const uint8_t *)&problem)[i]) * 0x100000001B3;
     return hash;
@@ -161,8 +154,6 @@ static void check_memory(const LtCall *call, const LtPreference *needs, const vo
         RULE(!is_scaled(p) || emulator_on_device(p->desc.scales[i], (size_t)lt_scale_bytes(p, i)),
              "the scales of %c are not whole tiles in the GPU's memory", NAMES[i]);
     }
-    RULE(!p->desc.bias || emulator_on_device(p->desc.bias, p->layouts[LT_D].rows * 2),
-         "cuBLASLt's bias is not in the GPU's memory");
     RULE(call->operands[LT_C] != call->d ||
              memcmp(&p->layouts[LT_C], &p->layouts[LT_D], sizeof(LtLayout)) == 0,
          "cuBLASLt's C is D, but has another layout");

@@ -1,5 +1,4 @@
-// The mock cuBLASLt's arithmetic, D = alpha * op(A) * op(B) + beta * C + bias, in the manual's
-// layouts.
+// The mock cuBLASLt's arithmetic, D = alpha * op(A) * op(B) + beta * C, in the manual's layouts.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -97,8 +96,6 @@ static void write_sums(const LtCall *call, int64_t item, int64_t row, int64_t co
         float value = call->alpha * sums[i];
         if (call->beta != 0)
             value += call->beta * read_element(call->operands[LT_C], c->type, from + i);
-        if (call->problem.desc.epilogue == CUBLASLT_EPILOGUE_BIAS)
-            value += read_element(call->problem.desc.bias, d->type, row + i);
         if (d->type == CUDA_R_32F)
             ((float *)call->d)[to + i] = value;
         else

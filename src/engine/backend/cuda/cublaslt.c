@@ -17,7 +17,6 @@ typedef struct {
 typedef struct {
     LtOperand operands[OPERANDS];
     int64_t batch, workspace_bytes;
-    int64_t bias_alignment; // 0 without a bias
 } LtProblem;
 
 typedef struct {
@@ -117,8 +116,6 @@ static void set_descriptors(struct CublasLt *cublas, cublasLtMatmulDesc_t desc,
         p->operands[A].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
         p->operands[B].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t,
-        p->bias_alignment ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
     for (int i = 0; i < OPERANDS; i++) {
         const LtOperand *o = &p->operands[i];
         cublasLtMatrixLayout_t layout = cublas->layouts[i];
@@ -197,21 +194,16 @@ static void gemm(struct CublasLt *cublas, const MatmulArgs *a, const uint8_t *a_
         return;
     const bool batched = a->batch > 1;
     REQUIRE(cublas_takes_addend(a->out, a->addend) && a->batch <= INT32_MAX);
-    char *bias = is_bias(a->addend) ? a->addend.data : NULL;
-    const bool has_c = tensor_present(a->addend) && !bias;
+    const bool has_c = tensor_present(a->addend);
     const Tensor addend = has_c ? a->addend : a->out;
     const LtProblem problem = {{[A] = operand_of(a->b, batched * a->b_step, a->transpose_b),
                                 [B] = operand_of(a->a, batched * a->a_step, a->transpose_a),
                                 [C] = operand_of(addend, batched * a->out_step, false),
                                 [D] = operand_of(a->out, batched * a->out_step, false)},
                                max_i64(a->batch, 1),
-                               ws.bytes,
-                               bias ? alignment_of((uintptr_t)bias) : 0};
+                               ws.bytes};
     cublasLtMatmulDesc_t desc = a_scales ? cublas->scaled : cublas->plain;
     set_descriptors(cublas, desc, &problem);
-    // The bias pointer must be set before the heuristic is queried, because the heuristic infers
-    // the bias's alignment from it.
-    SET(MatmulDesc, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, void *, bias);
     const float alpha = 1, beta = has_c ? 1 : 0;
     const cublasLtMatmulHeuristicResult_t *best = cached_heuristic(cublas, desc, &problem);
     const cublasLtMatrixLayout_t *layouts = cublas->layouts;

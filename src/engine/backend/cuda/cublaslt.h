@@ -13,7 +13,7 @@ void cublaslt_close(struct CublasLt *cublas);
 
 // Runs a matmul with no quantization. Both operands have the same dtype, and `out` has that dtype
 // or F32. The addend must satisfy cublas_takes_addend(), and may overlap `out` only if they are the
-// same tensor. A batched matmul cannot have a bias as its addend. Any alignment works, but only
+// same tensor. Any alignment works, but only
 // 16-byte aligned rows are fast.
 void cublaslt_gemm(const Backend *backend, const MatmulArgs *args, CublasWorkspace ws);
 

@@ -92,8 +92,8 @@ MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *a,
         ws.b = unpacked_format(a->b, a->mxfp8.b, a->a, a->out);
     }
     ws.direct = ws.a.format == FORMAT_AS_IS && ws.b.format == FORMAT_AS_IS && depth > 0 &&
-                cublas_takes_addend(a->out, a->addend) && (a->batch <= 1 || !is_bias(a->addend)) &&
-                a->a_step >= 0 && a->b_step >= 0 && a->out_step >= 0;
+                cublas_takes_addend(a->out, a->addend) && a->a_step >= 0 && a->b_step >= 0 &&
+                a->out_step >= 0;
     if (!ws.direct) {
         int64_t *longer = ws.rows >= ws.cols ? &ws.rows : &ws.cols;
         *longer = panel_size(*longer);

@@ -62,18 +62,11 @@ typedef struct {
 MatmulWorkspace matmul_workspace(const Backend *backend, const MatmulArgs *args,
                                  Workspace *workspace);
 
-// Returns whether the addend is a bias, which is one row that is broadcast to all rows of the
-// output.
-static inline bool is_bias(Tensor addend) {
-    return addend.rows > 1 && addend.stride == 0;
-}
-
 // Returns whether cuBLASLt can add the addend to the product. The addend must have the dtype of
-// `out`. A bias, which cuBLASLt adds in its epilogue, must also be BF16: with FP8 operands and an
-// F32 output, cuBLASLt would not read the bias as F32.
+// `out`, and must not be a bias, which is one row that is broadcast with a stride of 0.
 static inline bool cublas_takes_addend(Tensor out, Tensor addend) {
-    return !tensor_present(addend) ||
-           (addend.dtype == out.dtype && (!is_bias(addend) || out.dtype == DTYPE_BF16));
+    const bool is_bias = addend.rows > 1 && addend.stride == 0;
+    return !tensor_present(addend) || (addend.dtype == out.dtype && !is_bias);
 }
 
 // Pads K so that each slice starts on a 16-byte boundary.
