@@ -8,7 +8,7 @@ $(if $(filter-out 0 1,$(CUDA)),$(error CUDA must be 0 or 1, not $(CUDA)))
 endif
 WITH_CUDA = scripts/with-cuda.sh
 
-.PHONY: all installable install deb test-install test-docs fuzz cuda bundle emulated demo tests-built test test-kernels test-cuda test-emulated test-hosts test-services test-arm sanitize lint format bench mpi clean
+.PHONY: all installable install deb test-install test-docs fuzz cuda bundle emulated demo tests-built test test-kernels test-cuda test-emulated test-hosts test-services test-released test-arm sanitize lint format bench mpi clean
 
 all: $(if $(filter 1,$(CUDA)),cuda)
 	@scripts/configure.sh release build $(CMAKE_FLAGS)
@@ -70,6 +70,10 @@ test-hosts: mpi
 test-services: emulated
 	@$(MAKE) all
 	@scripts/test-services.sh
+
+# Downloads SmolLM2, and checks it against results from transformers.
+test-released: all
+	@scripts/test-released.sh
 
 test-install: deb
 	@scripts/test-install.sh
