@@ -89,6 +89,10 @@ static bool encode_by_reply(Encoding *e) {
     const size_t count = e->chat->count;
     if (count > MAX_MESSAGES)
         return fail_input(e->error, "it has more than %d messages; split it", MAX_MESSAGES);
+    // No server asks for a reply to an empty conversation, and transformers refuses to render one.
+    // A reply that opens the conversation, such as a greeting, is therefore only context.
+    if (!e->format->shipped)
+        e->chat->messages[0].has_loss = false;
     const JinjaMark mark = jinja_mark(e->workspace->jinja);
     for (size_t i = 0; i < count; i++) {
         if (e->chat->messages[i].has_loss && !add_reply(e, i))

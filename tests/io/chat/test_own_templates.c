@@ -62,6 +62,16 @@ static void turns_that_only_append_share_a_sample(void **state) {
                    LINE(EXCHANGE), "<s>Default<end><bos><u>U<end>\n<a>«A<end>»\n");
 }
 
+// Like Qwen's and Llama's templates, this one fails if there are no messages.
+static void a_reply_that_opens_the_conversation_is_context(void **state) {
+    assert_trained("{% if messages[0].role != 'system' %}<s>Default<end>{% endif %}" PLAIN,
+                   LINE(REPLY("Hi") "," EXCHANGE),
+                   "<s>Default<end><bos><a>Hi<end>\n<u>U<end>\n<a>«A<end>»\n");
+    assert_trained(PLAIN, LINE(REPLY("Hi")), "<bos><a>Hi<end>\n");
+    assert_trained(PLAIN, LINE(SAY("system", "S") "," REPLY("Hi")),
+                   "<bos><s>S<end>\n<a>«Hi<end>»\n");
+}
+
 static void turns_that_change_get_samples_of_their_own(void **state) {
     assert_trained(EACH(HEADER "{% if loop.last and m.reasoning_content %}<think>"
                                "{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<end>")
@@ -209,6 +219,7 @@ static void typed_markers_stay_text_and_tags_keep_their_ids(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEMPLATE_TEST(turns_that_only_append_share_a_sample),
+        TEMPLATE_TEST(a_reply_that_opens_the_conversation_is_context),
         TEMPLATE_TEST(turns_that_change_get_samples_of_their_own),
         TEMPLATE_TEST(a_later_prompt_has_the_ids_that_serving_gives_it),
         TEMPLATE_TEST(a_reply_without_an_end_of_turn_stops_at_the_next_marker),
