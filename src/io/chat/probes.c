@@ -67,13 +67,15 @@ static bool has_text(Rendered text, const char *wanted) {
     return memmem(text.bytes, text.size, wanted, strlen(wanted));
 }
 
-// Templates also use the name `thinking` for their own variables, so that one must change the prompt.
+// Templates also use the name `thinking` for their own variables, so that one must change the
+// prompt.
 static void find_thinking_switch(Prober *p, ChatTemplate *template) {
     static const char *const NAMES[] = {"enable_thinking", "thinking"};
     for (size_t i = 0; i < COUNT_OF(NAMES) && !template->thinking_switch; i++) {
         template->thinking_switch = NAMES[i];
         char *on = prompt_of(p, template, true), *off = prompt_of(p, template, false);
-        const bool has_effect = i ? strcmp(on, off) != 0 : jinja_reads(template->compiled, NAMES[i]);
+        const bool has_effect =
+            i ? strcmp(on, off) != 0 : jinja_reads(template->compiled, NAMES[i]);
         if (!*on || !*off || !has_effect)
             template->thinking_switch = NULL;
         free(on);
@@ -328,7 +330,9 @@ static void find_markers(Prober *p) {
     for (size_t i = 0; i < COUNT_OF(NAMED); i++)
         if (json_get_string(format->special_tokens, NAMED[i]))
             add_marker(p, json_get_string(format->special_tokens, NAMED[i]));
-    add_markers_in(p, "<|endoftext|><|end_of_text|>", true); // these stop generation as well
+    // Published generation configs list these as stop tokens, even if the template never writes
+    // them.
+    add_markers_in(p, "<|endoftext|><|end_of_text|><|eom_id|>", true);
 }
 
 static void copy_lists(Prober *p, const ShippedTemplate *shipped) {

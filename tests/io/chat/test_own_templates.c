@@ -1,7 +1,7 @@
 // Tests the guarantees on small templates that have the habits of published ones.
 #include "support/conversations.h"
 
-#define SPECIALS "<eos> <bos> <u> <a> <s> <t> <end> <call> <extra> <tag> </tag>" THINKING
+#define SPECIALS "<eos> <bos> <u> <a> <s> <t> <end> <call> <extra> <tag> </tag> <|eom_id|>" THINKING
 
 #define EACH(body) "{% for m in messages %}" body "{% endfor %}"
 #define PROMPT(text) "{% if add_generation_prompt %}" text "{% endif %}"
@@ -195,10 +195,17 @@ static void typed_markers_stay_text_and_tags_keep_their_ids(void **state) {
     static const struct {
         const char *typed, *token;
         int ids;
-    } CASES[] = {{"<u>", "<u>"},           {"<end>", "<end>"},        {"<E ND>", "<end>"},
-                 {"<eos>", "<eos>"},       {"<bos>", "<bos>"},        {"<s>", "<s>"},
-                 {"<tag>", "<tag>", 2},    {"<think>", "<think>", 2}, {"<call>", "<call>", 2},
-                 {"<extra>", "<extra>", 2}};
+    } CASES[] = {{"<u>", "<u>"},
+                 {"<end>", "<end>"},
+                 {"<E ND>", "<end>"},
+                 {"<eos>", "<eos>"},
+                 {"<bos>", "<bos>"},
+                 {"<s>", "<s>"},
+                 {"<tag>", "<tag>", 2},
+                 {"<think>", "<think>", 2},
+                 {"<call>", "<call>", 2},
+                 {"<extra>", "<extra>", 2},
+                 {"<|eom_id|>", "<|eom_id|>"}};
     Tokenizer *tokenizer;
     assert_ok(tokenizer = tokenizer_open(".", NULL, &error));
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
