@@ -1,6 +1,7 @@
 // `moxie eval` and `moxie generate` as users see them.
 #include "run/infer/evaluation.h"
 #include "run/infer/inference_recipe.h"
+#include "run/infer/prompts.h"
 #include "support/choices.h"
 #include "support/process.h"
 #include "support/ranks.h"
@@ -188,6 +189,38 @@ static void a_trained_model_continues_its_text(void **state) {
     assert_contains(both, "}\n{\"text\": \" th\"");
 }
 
+static void a_plain_prompt_starts_as_a_training_document_does(void **state) {
+    enum { EOS = 256, BOS };
+    json_t *file = tokenizer_json("", "<|endoftext|> <s>");
+    json_object_set_new(
+        file, "post_processor",
+        json_loads(double_quoted("{'type': 'TemplateProcessing', 'single': [{'SpecialToken': "
+                                 "{'id': '<s>'}}, {'Sequence': {'id': 'A'}}], "
+                                 "'special_tokens': {'<s>': {'ids': [257]}}}"),
+                   0, NULL));
+    write_json_file("tokenizer.json", file);
+    json_decref(file);
+    // data.version 1 ignores the post-processor, in training as well.
+    static const struct {
+        int version;
+        const char *text;
+        size_t count;
+        int32_t ids[2];
+    } CASES[] = {{2, "a", 2, {BOS, 'a'}}, {2, "", 1, {BOS}}, {1, "a", 1, {'a'}}, {1, "", 1, {EOS}}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        Tokenizer *tokenizer;
+        assert_ok(tokenizer = tokenizer_open_for(".", CASES[i].version, NULL, &error));
+        Prompts prompts = {encoder_create(tokenizer), "auto", BOS + 1};
+        assert_ok(prompts_add_text(&prompts, CASES[i].text, &error));
+        assert_int_equal(prompts.items->tokens.count, CASES[i].count);
+        assert_memory_equal(prompts.items->tokens.ids, CASES[i].ids,
+                            CASES[i].count * sizeof(int32_t));
+        prompts_free(&prompts);
+        encoder_free(prompts.encoder);
+        tokenizer_close(tokenizer);
+    }
+}
+
 static void bad_input_is_refused(void **state) {
     static const char *const CASES[][2] = {
         {"eval", "no trained model"},
@@ -222,6 +255,7 @@ int main(void) {
         TEST(named_data_is_evaluated_whole),
         TEST(the_loss_does_not_depend_on_the_layout),
         TEST(a_trained_model_continues_its_text),
+        TEST(a_plain_prompt_starts_as_a_training_document_does),
         TEST(bad_input_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
