@@ -113,7 +113,12 @@ static void print_part(const char *label, const json_t *part, const json_t *summ
         result_line("%-15sand %zu more", "", json_array_size(paths) - MAX_PATHS);
     if (json_object_get(part, "share") && json_get_number(part, "share") < 1)
         result_line("share          %.4g%% of the sequences", 100 * json_get_number(part, "share"));
-    result_line("%-15s%s, of %s to %s tokens (mean %.1f)", json_get_string(part, "kind"),
+    const int64_t conversations = json_get_integer(part, "conversations");
+    const bool has_samples = conversations && conversations < json_get_integer(part, "documents");
+    if (has_samples)
+        result_line("conversations  %s", format_grouped(conversations).text);
+    result_line("%-15s%s, of %s to %s tokens (mean %.1f)",
+                has_samples ? "samples" : json_get_string(part, "kind"),
                 grouped(part, "documents").text, grouped(part, "shortest").text,
                 grouped(part, "longest").text,
                 (double)tokens / (double)json_get_integer(part, "documents"));

@@ -73,6 +73,7 @@ static LengthStats count_lengths(SequencePacking *packing, DataContext *context)
     for (const CorpusInput *in = corpus->inputs; in < corpus->inputs + corpus->input_count; in++) {
         LengthStats stats = {in->path};
         for (int64_t d = in->documents.first; d < range_end(in->documents); d++) {
+            packing->continuations += corpus_continues(corpus, d);
             const int64_t length = corpus_document(corpus, d).count;
             packing->usable += packing_length(packing, context, d) > 0;
             if (!has_target(corpus, d, length)) {
@@ -137,6 +138,21 @@ static int64_t next_document(const Ranges *ranges, size_t *range, int64_t docume
     return *range < ranges->count ? max_i64(document + 1, ranges->items[*range].numbers.first) : -1;
 }
 
+static int64_t count_conversations(const SequencePacking *packing, DataContext *context,
+                                   const Ranges *split) {
+    int64_t count = 0;
+    size_t range = 0;
+    bool is_counted = false;
+    for (int64_t d = -1; (d = next_document(split, &range, d)) >= 0;) {
+        is_counted &= corpus_continues(packing->corpus, d);
+        if (!is_counted && packing_length(packing, context, d)) {
+            is_counted = true;
+            count++;
+        }
+    }
+    return count;
+}
+
 // Returns a bucket for each length up to `limit`. Bucket 0 counts the unusable conversations.
 static LengthBucket *count_training(SequencePacking *packing, DataContext *context,
                                     const Ranges *training, int64_t limit) {
@@ -144,7 +160,7 @@ static LengthBucket *count_training(SequencePacking *packing, DataContext *conte
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(training, &range, d)) >= 0;)
         buckets[packing_length(packing, context, d)].same_length.count++;
-    packing->training.conversations = training->total - buckets[0].same_length.count;
+    packing->training.documents = training->total - buckets[0].same_length.count;
     for (int64_t length = 1, first = 0; length <= limit;
          first += buckets[length++].same_length.count) {
         buckets[length].same_length.first = first;
@@ -170,7 +186,7 @@ static void count_held_out(SequencePacking *packing, DataContext *context, const
     size_t range = 0;
     for (int64_t d = -1; (d = next_document(held_out, &range, d)) >= 0;) {
         const int64_t length = packing_length(packing, context, d);
-        packing->held_out.conversations += length > 0;
+        packing->held_out.documents += length > 0;
         packing->held_out.tokens += length;
         packing->held_out_pieces += count_pieces(length, packing->seq_len);
     }
@@ -178,7 +194,7 @@ static void count_held_out(SequencePacking *packing, DataContext *context, const
 
 static void plan_held_out(SequencePacking *packing, DataContext *context, const Ranges *held_out) {
     PackedCounts *held = &packing->held_out;
-    int64_t *documents = table_of(packing) + packing->training.conversations,
+    int64_t *documents = table_of(packing) + packing->training.documents,
             *starts = documents + packing->held_out_pieces;
     size_t range = 0;
     for (int64_t d = -1, count = 0, space_left = 0;
@@ -204,11 +220,22 @@ void packing_plan(SequencePacking *packing, DataContext *context, const Ranges *
     const int64_t limit = min_i64(packing->longest, packing->seq_len);
     LengthBucket *buckets = count_training(packing, context, training, limit);
     count_held_out(packing, context, held_out);
-    const int64_t entries = packing->training.conversations + 2 * packing->held_out_pieces + 1;
+    const bool has_several = packing->continuations > 0;
+    packing->training.conversations =
+        has_several ? count_conversations(packing, context, training) : packing->training.documents;
+    packing->held_out.conversations =
+        has_several ? count_conversations(packing, context, held_out) : packing->held_out.documents;
+    const int64_t entries = packing->training.documents + 2 * packing->held_out_pieces + 1;
     packing->table = cache_scratch(context, entries * (int64_t)sizeof(int64_t));
     plan_training(packing, context, training, buckets, limit);
     plan_held_out(packing, context, held_out);
     free(buckets);
+}
+
+// Returns the word for the documents in a message. If a conversation may be several documents, then
+// users know those as samples.
+static const char *unit_of(const SequencePacking *packing) {
+    return packing->continuations ? "samples" : "conversations";
 }
 
 // Fails if too many conversations would be dropped as too long, overall or in the file `worst`.
@@ -220,11 +247,11 @@ static bool check_dropped(const SequencePacking *packing, const DataContext *con
                       named = all.too_long > max_dropped(all.count) ? all : worst;
     return !named.path || packing->splits_long || context->recipe->data.too_long != TOO_LONG_AUTO ||
            fail_input(error,
-                      "%s: %s of %s conversations are longer than train.seq_len (%lld); with "
+                      "%s: %s of %s %s are longer than train.seq_len (%lld); with "
                       "train.seq_len=%lld all fit, or set data.too_long=drop or truncate",
                       named.path, format_grouped(named.too_long).text,
-                      format_grouped(named.count).text, (long long)packing->seq_len,
-                      (long long)named.longest);
+                      format_grouped(named.count).text, unit_of(packing),
+                      (long long)packing->seq_len, (long long)named.longest);
 }
 
 static bool report_unusable(const SequencePacking *packing, const DataContext *context,
@@ -248,24 +275,24 @@ static bool report_unusable(const SequencePacking *packing, const DataContext *c
         packing->truncates ? corpus->documents - without_reply.count - packing->usable : 0;
     if (without_reply.count)
         note(context->notes,
-             "%s: left out %s of %s conversations for having no reply to train on; the first is "
+             "%s: left out %s of %s %s for having no reply to train on; the first is "
              "number %lld",
-             path, format_grouped(without_reply.count).text, all.text,
+             path, format_grouped(without_reply.count).text, all.text, unit_of(packing),
              (long long)without_reply.first + 1);
     if (too_long.count)
         note(context->notes,
-             "%s: %s %s of %s conversations for being longer than train.seq_len (%lld); the "
+             "%s: %s %s of %s %s for being longer than train.seq_len (%lld); the "
              "first is number %lld, and with train.seq_len=%lld all fit",
              path,
              packing->splits_long ? "divided"
              : packing->truncates ? "truncated"
                                   : "left out",
-             format_grouped(too_long.count).text, all.text, seq_len, (long long)too_long.first + 1,
-             longest);
+             format_grouped(too_long.count).text, all.text, unit_of(packing), seq_len,
+             (long long)too_long.first + 1, longest);
     if (cut_off)
         note(context->notes,
-             "%s: left out %s of the long conversations, whose reply would be cut off entirely",
-             path, format_grouped(cut_off).text);
+             "%s: left out %s of the long %s, whose reply would be cut off entirely", path,
+             format_grouped(cut_off).text, unit_of(packing));
     return true;
 }
 
@@ -343,7 +370,7 @@ void packing_fetch_training(const SequencePacking *packing, uint64_t epoch_key, 
 }
 
 void packing_fetch_held_out(const SequencePacking *packing, int64_t index, const Batch *out) {
-    const int64_t *documents = table_of(packing) + packing->training.conversations,
+    const int64_t *documents = table_of(packing) + packing->training.documents,
                   *starts = documents + packing->held_out_pieces;
     int64_t at = 0;
     for (int64_t i = starts[index]; i < starts[index + 1]; i++) {

@@ -12,7 +12,9 @@
 #include "io/data/ranges.h"
 
 typedef struct {
-    int64_t conversations, tokens, sequences;
+    int64_t conversations; // those that have at least one usable document
+    int64_t documents;     // a conversation may be several documents; see corpus_continues()
+    int64_t tokens, sequences;
 } PackedCounts;
 
 typedef struct {
@@ -25,6 +27,7 @@ typedef struct {
     PackedCounts training, held_out;
     ConversationCount too_long, without_reply;
     bool splits_long, truncates; // split or truncate long conversations instead of dropping them
+    int64_t continuations;       // the documents for which corpus_continues() is true
     int64_t usable, longest, held_out_pieces;
     Bytes patterns, slots;
     // An int64 array: the training documents sorted by length, then the validation documents (once

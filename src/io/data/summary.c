@@ -27,14 +27,17 @@ static int64_t count_loss_tokens(const Corpus *corpus) {
 }
 
 static void put_counts(json_t *object, const Corpus *corpus) {
-    int64_t shortest = INT64_MAX, longest = 0;
+    int64_t shortest = INT64_MAX, longest = 0, conversations = 0;
     for (int64_t i = 0; i < corpus->documents; i++) {
+        conversations += !corpus_continues(corpus, i);
         const int64_t length = corpus_document(corpus, i).count;
         shortest = min_i64(shortest, length);
         longest = max_i64(longest, length);
     }
     json_object_set_new(object, "kind", json_string(corpus->chat ? "conversations" : "documents"));
     json_put_integer(object, "documents", corpus->documents);
+    if (corpus->chat)
+        json_put_integer(object, "conversations", conversations);
     json_put_integer(object, "tokens", corpus->size);
     json_put_integer(object, "learned_tokens", count_loss_tokens(corpus));
     json_put_integer(object, "shortest", shortest);

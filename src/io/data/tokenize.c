@@ -356,8 +356,8 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
              (long long)pool.chunker.forced_cuts);
     if (!pool.failed && pool.further_samples)
         note(context->notes,
-             "%s conversations became %s samples, since the chat template rewrites earlier turns; "
-             "each sample counts as a conversation from here on",
+             "%s conversations became %s samples, since some prompts do not continue the tokens "
+             "of the earlier turns",
              format_grouped(pool.samples - pool.further_samples).text,
              format_grouped(pool.samples).text);
     stream_close(pool.chunker.stream);

@@ -325,6 +325,13 @@ static void a_conversations_samples_stay_on_one_side_of_the_split(void **state) 
         conversations += held[i] > 0;
     }
     assert_in_range(conversations, COUNT / 8, COUNT * 3 / 8);
+    assert_int_equal(dataset_counts(&data.dataset).held_out_conversations, conversations);
+    assert_int_equal(dataset_counts(&data.dataset).conversations, COUNT - conversations);
+    data_close(&data);
+    data = data_open(dataset_open, "data.path=turns.jsonl data.chat=last.jinja train.seq_len=11 "
+                                   "data.too_long=drop data.validation=0");
+    assert_contains(data.notes, "left out 120 of 360 samples");
+    assert_int_equal(dataset_counts(&data.dataset).conversations, COUNT);
     data_close(&data);
     json_t *report = data_report("data.path=turns.jsonl data.chat=last.jinja --first 2");
     const json_t *spans =
