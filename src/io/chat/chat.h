@@ -5,8 +5,9 @@
 
 #include "io/tokenizer/tokenizer.h"
 
-// A compiled chat template, with what Moxie found out about it for one tokenizer: its markers, its
-// stop strings, and the shape of messages that it takes. It is immutable, so threads may share it.
+// A compiled chat template, with what Moxie found out about it for one tokenizer: the special
+// tokens that delimit turns (its markers, such as <|user|>), the strings that end a reply (its
+// stops), and the form in which it expects messages. It is immutable, so threads may share it.
 typedef struct ChatFormat ChatFormat;
 
 // `name` is a value of data.chat: "auto" for the tokenizer's own template, the name of a shipped
@@ -14,37 +15,43 @@ typedef struct ChatFormat ChatFormat;
 ChatFormat *chat_format_open(const char *name, const Tokenizer *tokenizer, Error *error);
 void chat_format_close(ChatFormat *format);
 
-// The first release guessed a shipped template for "auto", and its datasets record only that name.
-// Returns `recorded` if it is that release's choice for the setting `name`, and otherwise `name`.
+// For data.chat=auto, the first release guessed one of the shipped templates, and a dataset that it
+// prepared records only the name of that template. Given that name as `recorded` and the value of
+// data.chat as `name`, this returns `recorded` if the first release would guess it for this
+// tokenizer. Otherwise it returns `name`.
 const char *chat_name_for_old_dataset(const char *name, const Tokenizer *tokenizer,
                                       const char *recorded);
 
+// Returns whether a value of data.chat is "auto", a family, or the name of a shipped template.
 bool chat_name_is_shipped(const char *name);
 const char *chat_format_name(const ChatFormat *format);
 
 // Returns a hash of the template's text and of the special tokens that it uses. Datasets store it.
 uint64_t chat_format_fingerprint(const ChatFormat *format);
 
-// Returns the stop strings, ending with NULL. Each is one added token if the tokenizer has it.
+// Returns the stop strings, ending with NULL. A stop string is encoded as one token if it is among
+// the tokenizer's added tokens, and otherwise as ordinary text.
 const char *const *chat_stops(const ChatFormat *format);
 
 // Returns the text of the template for conversations without tools.
 const char *chat_template(const ChatFormat *format);
 
-// A tokenized conversation. A zeroed struct is empty. It has several samples if the prompt of one
-// reply does not continue the text up to the reply before.
+// A tokenized conversation. A zeroed struct is empty. A conversation is usually one training
+// sample. A new sample starts wherever the prompt for a reply does not begin with the tokens of the
+// current sample, as when the template drops the reasoning of earlier turns.
 typedef struct {
     Tokens tokens;   // of all samples, end to end
     bool *loss_mask; // true for the tokens of a reply, including its stop token
     size_t *ends;    // where each sample ends in `tokens`
     size_t samples;
-    struct ChatWorkspace *workspace; // memory that the next chat_encode() uses again
+    struct ChatWorkspace *workspace; // buffers that the next chat_encode() reuses
 } Conversation;
 
 void conversation_free(Conversation *conversation);
 
-// Replaces `out` with the tokens of one JSON Lines example. With `is_prompt`, the generation prompt
-// takes the place of the completion or a final assistant message, and there is one sample.
+// Replaces `out` with the tokens of one JSON Lines example. With `is_prompt`, the result is one
+// sample to generate from: the completion or the final assistant message is left out, and the text
+// ends with the template's generation prompt.
 bool chat_encode(const ChatFormat *format, Encoder *encoder, const json_t *example, bool is_prompt,
                  Conversation *out, Error *error);
 

@@ -37,8 +37,10 @@ static bool render(Encoding *e, RenderRequest request, JinjaOutput *output) {
            fail_within(e->error, "the chat template");
 }
 
-// Whether thinking is on for the reply at `index`. The replies between two user messages share a
-// mode. A shipped template applies the line's own mode only after the last user message.
+// Returns whether thinking is on for the reply at `index`. It is on for all the replies between two
+// user messages if any of them has reasoning. Otherwise the line's `enable_thinking` decides. With
+// a shipped template, Chat.thinks decides instead, and only for the replies after the last user
+// message; thinking is off for the earlier ones.
 static bool thinks_at(const Encoding *e, size_t index) {
     const Chat *chat = e->chat;
     while (index && role_at(chat, index - 1) != ROLE_USER)
@@ -58,7 +60,8 @@ static bool encode_prompt(Encoding *e) {
            samples_add_prompt(&e->workspace->samples, rendered_of(prompt), e->error);
 }
 
-// Appends what the template writes after the last reply's stop, if `whole` continues the sample.
+// Appends, without loss, what the template writes after the last reply's stop. This does nothing
+// unless `whole` starts with the text of the current sample.
 static bool add_remainder(Encoding *e, Rendered whole) {
     SampleBuilder *samples = &e->workspace->samples;
     const Rendered done = rendered_buffer_text(&samples->text);
@@ -105,8 +108,9 @@ static bool encode_by_reply(Encoding *e) {
             add_remainder(e, rendered_of(whole)));
 }
 
-// A shipped template only appends as a conversation grows, unless the thinking mode changes or a
-// system message comes late. One rendering then holds every prompt.
+// Returns whether a shipped template's rendering of the whole conversation starts with the prompt
+// for each reply, so that one rendering is enough. It does unless a system message follows another
+// role's message, two replies are adjacent, or the thinking mode changes between replies.
 static bool renders_in_order(const Chat *chat) {
     for (size_t i = 0; i < chat->count; i++) {
         const ChatMessage *m = &chat->messages[i];

@@ -33,7 +33,8 @@ const char *chat_name_for_old_dataset(const char *name, const Tokenizer *tokeniz
     return guess && strcmp(guess->name, recorded) == 0 ? recorded : name;
 }
 
-// Returns NULL if the tokenizer's own templates are to be run.
+// Returns the shipped template to use for "auto", "glm" or "deepseek", or NULL to use the
+// tokenizer's own templates.
 static const ShippedTemplate *choose_automatically(const char *name, const Tokenizer *tokenizer) {
     const json_t *templates = tokenizer->files.templates;
     if (tokenizer->guesses_template || !json_object_size(templates))
@@ -84,7 +85,7 @@ static bool find_texts(ChatFormat *format, const char *name, const Tokenizer *to
     if (!text)
         return false;
     format->shipped = shipped_template_with_text(text);
-    if (format->shipped) { // the text may be an older one
+    if (format->shipped) { // an earlier release's text is replaced by the current one
         free(text);
         text = shipped_template_text(format->shipped);
     }
@@ -122,7 +123,8 @@ static json_t *special_tokens_of(const ConfigFiles *files) {
     return tokens;
 }
 
-// The variables that no template reads are dropped, once they have served as markers.
+// Drops the special tokens that no template reads, so that they do not affect the fingerprint. This
+// must follow format_probe(), which makes markers of some of them.
 static void drop_unread_tokens(ChatFormat *format) {
     const char *key;
     json_t *value;

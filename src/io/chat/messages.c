@@ -16,6 +16,8 @@ static const char *const UNRENDERED_IN_MESSAGE[] = {"function_call", "refusal", 
 static const char *const UNRENDERED_IN_LINE[] = {"system", "functions", "image", "images",
                                                  "videos", "audios",    NULL};
 
+// Returns the size in bytes of the first or last character of `view` if it is white space, or else
+// 0.
 static size_t size_of_space(StringView view, bool at_end) {
     size_t first = at_end && view.size ? view.size - 1 : 0;
     while (first && (view.bytes[first] & 0xC0) == 0x80)

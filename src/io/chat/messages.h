@@ -27,12 +27,13 @@ typedef struct {
     bool is_developer;    // a system message whose role was given as `developer`
     const json_t *object; // the message as it was given, or NULL if it was just a string
     StringView text;      // the content as it was given, which may start with the reasoning
-    StringView content;
+    StringView content;   // `text` without that reasoning
     StringView reasoning; // only in a reply
     const json_t *calls;  // only in a reply: a non-empty list of tool calls, or NULL
     bool has_loss;
 } ChatMessage;
 
+// Returns whether the reasoning was given inside the content, as <think>REASONING</think>ANSWER.
 static inline bool has_typed_reasoning(const ChatMessage *message) {
     return message->content.size < message->text.size;
 }
@@ -41,20 +42,20 @@ static inline bool has_typed_reasoning(const ChatMessage *message) {
 // `name`, and for a call also `arguments`, which is an object or a string.
 const json_t *function_of(const json_t *entry);
 
-// The thinking options that a format supports. Each of the first three, which are for shipped
-// templates, includes the ones before it.
+// The thinking options that a format supports. The first three values are for shipped templates,
+// and each of them includes the ones before it. The last two are for all other templates.
 typedef enum {
     CONTROLS_NONE,
-    CONTROLS_MODE, // thinking on or off; a <think> block in a reply is its reasoning
-    CONTROLS_EFFORT,
-    CONTROLS_OF_TEMPLATE,             // any option goes to the template
+    CONTROLS_MODE,        // thinking on or off; a <think> block in a reply is its reasoning
+    CONTROLS_EFFORT,      // `reasoning_effort` as well
+    CONTROLS_OF_TEMPLATE, // any option goes to the template
     CONTROLS_OF_TEMPLATE_WITHOUT_TAGS // the same, but a <think> block is ordinary content
 } ThinkingControls;
 
 typedef struct {
     ChatMessage *messages;
     size_t count;
-    size_t read_count;   // also counts the final replies that a prompt leaves out
+    size_t read_count;   // `count`, plus the final messages that `is_prompt` leaves out
     const json_t *tools; // a non-empty list, or NULL
     bool thinks;         // thinking mode: `enable_thinking`, or else whether there is reasoning
     bool asks_to_think;  // whether `enable_thinking` is true
@@ -67,7 +68,7 @@ typedef struct {
 bool chat_is_example(const json_t *line);
 bool chat_has_tools(const json_t *line);
 
-// `chat` borrows from `example`. Free it even after a failure.
+// `chat` borrows from `example`. Call chat_free() even after a failure.
 bool chat_read(const json_t *example, ThinkingControls controls, bool is_prompt, Chat *chat,
                Error *error);
 void chat_free(Chat *chat);

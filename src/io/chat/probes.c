@@ -1,5 +1,6 @@
-// Learns a template's conventions by rendering small conversations with it: the shape of messages
-// that it takes, how it switches thinking, how its replies stop, and which tokens are its markers.
+// Finds out a template's conventions by rendering small test conversations with it: the form in
+// which it expects messages, the variable that turns thinking on, the stops that end its replies,
+// and which tokens are its markers.
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -30,7 +31,8 @@ typedef struct {
     char *call_reply; // what the template writes for a reply that calls tools, or NULL
 } Prober;
 
-// The result is empty if the template fails. It lasts until the next call.
+// Renders the conversation `line`. The result is empty if the template fails, and is valid until
+// the next call.
 static Rendered probe(Prober *p, const ChatTemplate *template, const char *line,
                       RenderRequest request) {
     char *quoted = string_copy(line);
@@ -67,8 +69,8 @@ static bool has_text(Rendered text, const char *wanted) {
     return memmem(text.bytes, text.size, wanted, strlen(wanted));
 }
 
-// Templates also use the name `thinking` for their own variables, so that one must change the
-// prompt.
+// `enable_thinking` is the switch if the template reads it. Many templates have an unrelated
+// variable named `thinking`, so that name is the switch only if its value changes the prompt.
 static void find_thinking_switch(Prober *p, ChatTemplate *template) {
     static const char *const NAMES[] = {"enable_thinking", "thinking"};
     for (size_t i = 0; i < COUNT_OF(NAMES) && !template->thinking_switch; i++) {
@@ -83,8 +85,9 @@ static void find_thinking_switch(Prober *p, ChatTemplate *template) {
     }
 }
 
-// Returns the first conversation whose calls the template writes in the current shape, or NULL.
-// Arguments must not come out as Python's repr() of an object, or as a string that is quoted again.
+// Returns the first conversation in CALLS whose tool calls the template renders correctly with the
+// flags that `template` now has, or NULL. The arguments must not come out as Python's repr() of an
+// object, or as a JSON string that was quoted a second time.
 static const char *working_calls(Prober *p, const ChatTemplate *template) {
     for (size_t i = 0; i < COUNT_OF(CALLS); i++) {
         const Rendered text = with_reply(p, template, CALLS[i], 2);
@@ -97,7 +100,9 @@ static const char *working_calls(Prober *p, const ChatTemplate *template) {
     return NULL;
 }
 
-// Returns a conversation whose calls the template writes, or NULL if it has no tool calls.
+// Tries `arguments` as an object and as a string, first with an empty `content` and then with a
+// null one, and sets the template's flags to what works. Returns a conversation whose calls the
+// template renders, or NULL if the template does not support tool calls.
 static const char *find_shape_of_calls(Prober *p, ChatTemplate *t) {
     const char *as_object = NULL, *as_string = NULL;
     for (int is_null = 0; is_null < 2 && !as_object && !as_string; is_null++) {
@@ -185,7 +190,9 @@ static size_t shared_size(const char *a, const char *b) {
     return size;
 }
 
-// Takes the token that starts the next message as a stop. Returns the text to append, or NULL.
+// Adds the marker of the next message as a stop. `last` and `middle` are as in find_stop(). Returns
+// the text that must be appended to a last reply to end it with that marker, or NULL if there is no
+// such marker.
 static char *stop_at_next_message(Prober *p, const char *last, const char *middle) {
     const char *next = starts_with(middle, last) ? middle + strlen(last) : "";
     const Range token = find_token(p, next, strlen(next), false);
@@ -195,9 +202,14 @@ static char *stop_at_next_message(Prober *p, const char *last, const char *middl
     return string_format("%.*s", (int)range_end(token), next);
 }
 
-// `last` follows the last reply of a conversation, and `middle` follows an earlier one. The stop
-// is the end-of-turn token, which both have. Failing that, it is a token that ends the
-// conversation, the marker of the next turn, the tokenizer's EOS, or whatever text ends the turn.
+// Finds the stop that ends a reply. `last` is the template's text after the last reply of a
+// conversation, and `middle` is its text after an earlier reply. The stop is the first of these
+// that exists:
+//   1. the end-of-turn token, which is in the common prefix of both texts;
+//   2. a special token in `last`, which ends the conversation;
+//   3. the marker of the next turn;
+//   4. the tokenizer's EOS;
+//   5. all of `last`.
 static bool find_stop(Prober *p, const char *last, const char *middle, Error *error) {
     ChatFormat *format = p->format;
     const size_t shared = shared_size(last, middle);
@@ -292,8 +304,10 @@ static void add_marker(Prober *p, const char *text) {
         tokens_append(&markers->ids, id);
 }
 
-// Adds the added tokens in `text`. If the text is a plain conversation, they all delimit turns,
-// apart from the tags of reasoning. Otherwise tags and the syntax of tool calls are left out.
+// Makes markers of the added tokens in `text` that start with < or [. With `is_plain`, the text is
+// a rendered conversation without tools, so every such token delimits a turn, except the think
+// tags. Otherwise the text is the template's source, and paired tags and the tokens that a tool
+// call uses do not become markers.
 static void add_markers_in(Prober *p, const char *text, bool is_plain) {
     const char *end = text + strlen(text);
     for (const AddedTokens *set = p->tokenizer->added; set < p->tokenizer->added + 2; set++) {
@@ -355,7 +369,7 @@ bool format_probe(ChatFormat *format, const Tokenizer *tokenizer, Error *error) 
         copy_lists(&p, format->shipped);
     else if (ok)
         find_markers(&p);
-    string_list_take(&format->stops, NULL);
+    string_list_take(&format->stops, NULL); // ends the list with a NULL, which is not counted
     format->stops.count--;
     free(p.call_reply);
     jinja_free(p.jinja);

@@ -1,20 +1,22 @@
-// Rendered text, in which each byte tells where it came from.
+// A template's output, together with the origin of each byte. An origin says whether the template
+// itself wrote the byte, or else from which part of the conversation the template copied it.
 #pragma once
 
 #include "base/bytes.h"
 #include "io/chat/messages.h"
 #include "io/jinja/jinja.h"
 
-// The origins after FROM_TEMPLATE. Those of a reply are used only for the reply that is being
-// learned. Calls and messages take turns with the origins in their ranges.
+// The origins other than FROM_TEMPLATE. Those below FROM_TOOLS are used only for the one reply that
+// is being learned. Every other message has a single origin, from FROM_MESSAGE up. An origin is one
+// byte, so the origins of tool calls and of messages wrap around within their ranges.
 enum {
     FROM_ANSWER = 1,
     FROM_REASONING,
     FROM_ARGUMENTS,
-    FROM_REST_OF_REPLY,
-    FROM_CALL, // the name of a tool call
+    FROM_REST_OF_REPLY, // any other part of the reply, such as a tool call's id
+    FROM_CALL,          // the name of a tool call
     FROM_TOOLS = 48,
-    FROM_OPTIONS,
+    FROM_OPTIONS, // chat_template_kwargs
     FROM_MESSAGE,
 };
 
@@ -55,8 +57,8 @@ size_t rendered_common_prefix(Rendered a, Rendered b);
 // Returns the position of the first `wanted` that the template itself wrote, or the text's size.
 size_t rendered_find(Rendered text, const char *wanted);
 
-// Returns the range from the reply's first byte to its last. It is empty, at the end of the text,
-// if there is no such byte.
+// Returns the range from the first to the last byte that was copied from the reply being learned.
+// If there is no such byte, the range is empty and lies at the end of the text.
 Range rendered_reply_range(Rendered text);
 
 // Owned text. A zeroed struct is empty.

@@ -61,8 +61,9 @@ static bool arguments_value(const Renderer *r, const json_t *given, JinjaOrigin 
            jinja_to_json(r->jinja, *value, value, error);
 }
 
-// Gives each call OpenAI's shape. `origin` is that of the whole message, or else
-// FROM_REST_OF_REPLY.
+// Converts each tool call to OpenAI's form. `origin` is FROM_REST_OF_REPLY for the reply that is
+// being learned, whose names and arguments then get origins of their own. For any other message, it
+// is the origin of the whole message.
 static bool calls_value(const Renderer *r, const json_t *calls, JinjaOrigin origin,
                         JinjaValue *value, Error *error) {
     static const char *const HANDLED[] = {"type", "function", "name", "arguments", NULL};
@@ -92,7 +93,8 @@ static StringView view_between(const char *first, const char *end) {
     return (StringView){first, (size_t)(end - first)};
 }
 
-// Reasoning that was typed in the content stays there, since templates look for it themselves.
+// If the content has the form <think>REASONING</think>ANSWER, it is passed on whole, since
+// templates split it themselves.
 static JinjaValue content_value(const Renderer *r, const ChatMessage *m, JinjaOrigin origin) {
     Jinja *jinja = r->jinja;
     const bool is_learned = origin == FROM_REST_OF_REPLY;
@@ -118,7 +120,8 @@ static JinjaValue content_value(const Renderer *r, const ChatMessage *m, JinjaOr
     return jinja_list(only, 1);
 }
 
-// A role comes from the template, as some templates build their markers from it.
+// The role gets the origin FROM_TEMPLATE. Some templates build a marker from the role, as in '<|' +
+// role + '|>', and that marker must not be taken for one that was typed in a message.
 static bool message_value(const Renderer *r, size_t index, JinjaOrigin origin, JinjaValue *value,
                           Error *error) {
     static const char *const HANDLED[] = {

@@ -13,15 +13,16 @@ typedef struct {
     size_t variable_count;
 } Renderer;
 
-// This frees all values of `jinja`, and then keeps its own there.
+// Converts the conversation to Jinja values, which live in `jinja`. This first frees all the values
+// that `jinja` already holds.
 bool renderer_open(Renderer *renderer, Jinja *jinja, const ChatFormat *format,
                    const ChatTemplate *template, const Chat *chat, Error *error);
 
 typedef struct {
-    size_t count; // of messages
+    size_t count; // how many messages to render
     bool adds_generation_prompt;
     bool thinks;
-    size_t learned; // the number, from 1, of the message that gets a reply's origins, or 0
+    size_t learned; // the 1-based number of the reply that is being learned, or 0 for none
 } RenderRequest;
 
 bool renderer_run(Renderer *renderer, RenderRequest request, JinjaOutput *output, Error *error);

@@ -13,8 +13,8 @@ static Rendered without_leading_blanks(Rendered text) {
     return rendered_from(text, first);
 }
 
-// Removes the template's white space from the end of `text`, and then `tag` if the template wrote
-// it there. Returns whether it did.
+// Removes from the end of `text` any white space that the template wrote, and then `tag` if the
+// template wrote it there. Returns whether `tag` was removed.
 static bool cut_tag(Rendered *text, const char *tag) {
     while (text->size && is_blank(text->bytes[text->size - 1]) &&
            text->origins[text->size - 1] == FROM_TEMPLATE)
@@ -26,23 +26,24 @@ static bool cut_tag(Rendered *text, const char *tag) {
     return is_there;
 }
 
-// A generation prompt may open the model's reasoning, or close it so that the model answers at
-// once.
+// How a generation prompt ends. It may end with <think>, so that the model starts by reasoning
+// (`is_open`), or with </think>, so that the model answers at once (`is_closed`).
 typedef struct {
     Rendered head; // the prompt without those tags
     bool is_open, is_closed;
-    bool ends_blank;
+    bool ends_blank; // the prompt's last byte is white space
 } PromptEnd;
 
 static PromptEnd end_of(Rendered prompt) {
     PromptEnd end = {prompt, .ends_blank = prompt.size && is_blank(prompt.bytes[prompt.size - 1])};
     end.is_closed = cut_tag(&end.head, THINK_CLOSE);
     end.is_open = cut_tag(&end.head, THINK_OPEN) && !end.is_closed;
-    cut_tag(&end.head, "");
+    cut_tag(&end.head, ""); // removes only white space
     return end;
 }
 
-// Returns the end of `head`, from the last marker after its last byte of data.
+// Returns the header of the assistant's turn, such as "<|im_start|>assistant". This is the end of
+// `head` from its last < or [, but it never includes a byte that was copied from a message.
 static Rendered last_header(Rendered head) {
     size_t first = head.size;
     while (first && head.origins[first - 1] == FROM_TEMPLATE)
@@ -51,7 +52,7 @@ static Rendered last_header(Rendered head) {
     return rendered_from(head, first);
 }
 
-// Whether a header is a tag such as </a> or <a|>.
+// Returns whether a header is a closing tag, which has the form </a> or <a|>.
 static bool is_closing_tag(Rendered tag) {
     return tag.size > 3 &&
            (tag.bytes[1] == '/'
@@ -59,13 +60,17 @@ static bool is_closing_tag(Rendered tag) {
                 : tag.bytes[1] != '|' && memcmp(tag.bytes + tag.size - 2, "|>", 2) == 0);
 }
 
-// Finds where the assistant's turn goes on in `whole`. The text before that may differ from the
-// prompt, as when a template puts the system message into the last turn only.
+// Sets `turn` to the part of `whole` that follows the header of the assistant's turn. `head` is the
+// prompt without its think tags. `whole` need not start with `head`: some templates move the system
+// message into the last turn, for example. The header is then searched for, backward from the start
+// of the reply.
 static bool find_turn(Rendered head, Rendered whole, Rendered *turn) {
     size_t shared = rendered_common_prefix(head, whole);
     const Rendered header = last_header(head), extra = rendered_from(head, shared);
-    if (!extra.size || (is_closing_tag(header) && rendered_is_from_template(extra) &&
-                        extra.size > header.size)) { // an empty block that only the prompt has
+    // Either `whole` starts with `head`, or `head` ends with an empty block that `whole` lacks.
+    if (!extra.size ||
+        (is_closing_tag(header) && rendered_is_from_template(extra) && extra.size > header.size)) {
+        // The two texts may first differ inside a tag. The turn then starts with that tag.
         const Rendered last = last_header(rendered_part(head, 0, shared));
         if (extra.size && last.size && *last.bytes == '<' && !memchr(last.bytes, '>', last.size))
             shared -= last.size;
@@ -83,7 +88,7 @@ static bool find_turn(Rendered head, Rendered whole, Rendered *turn) {
     return false;
 }
 
-// A turn as <think>REASONING</think>ANSWER. Either tag may be missing.
+// The parts of a turn of the form <think>REASONING</think>ANSWER. Either tag may be missing.
 typedef struct {
     Rendered after_open; // the turn without its opening tag
     Rendered answer;
@@ -105,7 +110,8 @@ static TurnParts parts_of(Rendered turn) {
     return parts;
 }
 
-// Writes reasoning that the template leaves out, as such templates' models generate it.
+// Writes REASONING</think>ANSWER. This is for templates that leave out the reasoning, although
+// their models generate it in this form.
 static void write_reasoning(RenderedBuffer *out, StringView reasoning, Rendered answer,
                             bool is_on_own_lines) {
     if (reasoning.size)
@@ -115,7 +121,8 @@ static void write_reasoning(RenderedBuffer *out, StringView reasoning, Rendered 
     rendered_buffer_append(out, is_on_own_lines ? without_leading_blanks(answer) : answer);
 }
 
-// Writes what follows the prompt, to the end of the rendered conversation.
+// Writes the text that follows the prompt, up to the end of `whole`. Returns false if the
+// assistant's turn cannot be found in `whole`.
 static bool write_rest(const ChatTemplate *template, const ChatMessage *reply, Rendered prompt,
                        Rendered whole, RenderedBuffer *out) {
     const bool continues = rendered_common_prefix(prompt, whole) == prompt.size;
@@ -144,8 +151,8 @@ static bool write_rest(const ChatTemplate *template, const ChatMessage *reply, R
     return true;
 }
 
-// Ends the text with the reply's stop. A model without an end-of-turn token stops at the marker of
-// the next turn.
+// Cuts the text in `out` after the reply's stop, or appends the stop if the template writes none. A
+// model without an end-of-turn token stops at the marker of the next turn.
 static bool end_at_stop(const ChatFormat *format, const Chat *chat, size_t index,
                         RenderedBuffer *out, Error *error) {
     const Rendered text = rendered_buffer_text(out);
@@ -154,6 +161,7 @@ static bool end_at_stop(const ChatFormat *format, const Chat *chat, size_t index
     size_t first = text.size, end = text.size;
     for (size_t i = 0; i < format->stops.count; i++) {
         const char *stop = format->stops.items[i];
+        // A stop that starts with white space counts only after the reply's own text.
         const size_t from = is_blank(*stop) ? last : 0,
                      at = from + rendered_find(rendered_from(text, from), stop);
         end = at < first ? at + strlen(stop) : end;
@@ -177,7 +185,8 @@ static bool end_at_stop(const ChatFormat *format, const Chat *chat, size_t index
     return true;
 }
 
-// Templates trim white space, so only the other bytes are counted.
+// Counts the bytes that are not white space. White space is not counted, since templates may trim
+// it.
 static size_t visible_size(StringView text) {
     size_t size = 0;
     text = view_trimmed(text);
@@ -186,7 +195,8 @@ static size_t visible_size(StringView text) {
     return size;
 }
 
-static bool has_text_arguments(const json_t *call) {
+// Returns whether a tool call has at least one argument.
+static bool has_arguments(const json_t *call) {
     const json_t *arguments = json_object_get(function_of(call), "arguments");
     return json_object_size(arguments) ||
            (json_is_string(arguments) && strchr(json_string_value(arguments), ':'));
@@ -211,7 +221,7 @@ static bool check_complete(const ChatMessage *reply, Rendered text, Error *error
             error, "the chat template leaves out the reply's %s, or part of it" ADVICE, lost);
     for (size_t i = 0; i < json_array_size(reply->calls); i++)
         if (!rendered_has_origin(text, origin_of_call(i)) ||
-            (has_text_arguments(json_array_get(reply->calls, i)) &&
+            (has_arguments(json_array_get(reply->calls, i)) &&
              !rendered_has_origin(text, FROM_ARGUMENTS)))
             return fail_input(error, "the chat template leaves out tool call %zu" ADVICE, i + 1);
     return true;
@@ -228,7 +238,8 @@ bool reply_find(const ChatFormat *format, const Renderer *renderer, size_t index
            check_complete(reply, rendered_buffer_text(out), error);
 }
 
-// A message may be just a switch that the template looks for and removes, such as /no_think.
+// A template may leave out a message that is blank, or that is only a command which the template
+// looks for and removes, such as /no_think.
 static bool may_be_left_out(const ChatTemplate *template, StringView content) {
     content = view_trimmed(content);
     return !content.size || (*content.bytes == '/' && memmem(template->text, strlen(template->text),

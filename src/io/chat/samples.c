@@ -56,7 +56,8 @@ static bool encode(SampleBuilder *b, Rendered text, Error *error) {
     return encoder_encode(b->encoder, text.bytes + done, text.size - done, &b->fresh, error);
 }
 
-// Returns the room for `count` more tokens. A sample's first token is never a target.
+// Adds `count` tokens to the sample, sets their loss mask, and returns where to write their ids.
+// The first token of a sample never has loss, since nothing predicts it.
 static int32_t *extend(SampleBuilder *b, size_t count, bool has_loss) {
     Conversation *out = b->out;
     const size_t before = out->tokens.count;
@@ -82,7 +83,8 @@ static Restart last_restart(const SampleBuilder *b) {
                             : (Restart){0};
 }
 
-// If `fresh` starts with the sample's tokens from `restart` on, appends the rest of it.
+// `fresh` holds the tokens of a text that starts at `restart`. If they begin with the tokens that
+// the sample already has from there on, this appends the remaining ones and returns true.
 static bool continue_with_fresh(SampleBuilder *b, Restart restart, bool has_loss) {
     const Tokens *tokens = &b->out->tokens;
     const size_t known = tokens->count - b->first - restart.token;
@@ -93,8 +95,10 @@ static bool continue_with_fresh(SampleBuilder *b, Restart restart, bool has_loss
     return true;
 }
 
-// Tokenizing starts afresh at an added token. A tokenizer that has none of the markers makes do
-// with the start of a line, where the pre-tokenizers' patterns all start a word.
+// Returns whether the token `id`, whose text starts at `at`, may be a Restart. A marker may,
+// because the tokenizer splits its input at added tokens. So may any token of the `bytes`
+// tokenizer. For tokenizers that lack the template's markers, a < at the start of a line also
+// qualifies, because the pre-tokenizers' regexes all start a new word there.
 static bool can_restart(const SampleBuilder *b, int32_t id, const char *at) {
     const Tokenizer *tokenizer = encoder_tokenizer(b->encoder);
     const Tokens *ids = &b->markers->ids;
@@ -105,7 +109,9 @@ static bool can_restart(const SampleBuilder *b, int32_t id, const char *at) {
            (tokenizer->pre.count && !tokenizer->pre.adds_space && at[-1] == '\n' && *at == '<');
 }
 
-// Walks back from the end. A normalizer may have changed the text, so the token is checked.
+// Records the last possible Restart in the sample, by walking back over its tokens and their text
+// together. A normalizer may have changed the text, so the walk gives up at a token whose bytes
+// differ from the text.
 static void add_restart(SampleBuilder *b) {
     const Restart last = last_restart(b);
     const Rendered text = rendered_buffer_text(&b->text);
@@ -147,8 +153,10 @@ bool samples_add_prompt(SampleBuilder *b, Rendered prompt, Error *error) {
     return true;
 }
 
-// If a token would span the start of `text`, then a later prompt has other tokens there. No restart
-// is added in that case, so that samples_add_prompt() finds the difference.
+// Encoding the joined text may give a token that spans the start of `text`. In that case, `text` is
+// encoded alone, as a model would generate it, and no Restart is added. The next call of
+// samples_add_prompt() then encodes across the join, sees that the tokens differ, and starts a new
+// sample.
 bool samples_append(SampleBuilder *b, Rendered text, bool has_loss, Error *error) {
     const Restart restart = last_restart(b);
     rendered_buffer_append(&b->text, text);

@@ -4,10 +4,12 @@
 #include "io/chat/format.h"
 #include "io/chat/rendered.h"
 
-// A position in the current sample from which tokenizing can start afresh, such as a marker.
+// A position in the current sample at which the text can be cut without changing its tokens, such
+// as the start of a marker. When text is appended, only the text from the last such position on has
+// to be tokenized again.
 typedef struct {
-    size_t offset, end; // the bytes of the token that starts there
-    size_t token;
+    size_t offset, end; // the byte range of the token that starts at this position
+    size_t token;       // the index of that token in the sample
 } Restart;
 
 // To initialize this, zero it and call samples_begin().
@@ -16,10 +18,10 @@ typedef struct {
     Encoder *encoder;
     Conversation *out;
     size_t mask_capacity;
-    size_t first;        // the current sample's first token
-    RenderedBuffer text; // of the current sample
-    Bytes restarts;      // its Restart structs, in order
-    Tokens fresh;
+    size_t first;        // the index in `out` of the current sample's first token
+    RenderedBuffer text; // the text of the current sample
+    Bytes restarts;      // the current sample's Restart structs, in order
+    Tokens fresh;        // the tokens of the text that was encoded last
 } SampleBuilder;
 
 void samples_begin(SampleBuilder *builder, const Markers *markers, Encoder *encoder,
@@ -27,8 +29,9 @@ void samples_begin(SampleBuilder *builder, const Markers *markers, Encoder *enco
 void samples_end(SampleBuilder *builder);
 void samples_free(SampleBuilder *builder);
 
-// Makes the current sample end with exactly the tokens that `prompt` has when it is encoded whole.
-// It starts a new sample if the current one is not a prefix of those tokens.
+// Extends the current sample so that it has exactly the tokens of `prompt`, as if `prompt` were
+// encoded in one piece. If the current sample is not a prefix of those tokens, this ends it and
+// starts a new sample.
 bool samples_add_prompt(SampleBuilder *builder, Rendered prompt, Error *error);
 
 // Appends text to the current sample, without changing the tokens that the sample has.

@@ -6,7 +6,8 @@
 #include "io/chat/format.h"
 #include "io/tokenizer/internal.h"
 
-// Returns a new reference. A template that Moxie shipped earlier gives way to its current text.
+// Returns a new reference to the tokenizer's templates. If its only template is one that an earlier
+// release of Moxie shipped, the result has the current text of that template.
 static json_t *own_templates(const ConfigFiles *files) {
     const char *own = json_get_string(files->templates, "default");
     const ShippedTemplate *shipped =

@@ -52,6 +52,7 @@ static const char *text_of_file(const char *name) {
 
 char *shipped_template_text(const ShippedTemplate *shipped) {
     const char *family = text_of_file(shipped->family);
+    // The families that have versions are those that call the macros in thinking.jinja.
     const bool has_versions = strstr(family, "read_reply");
     char *version = string_format("{%%- set version = %d %%}\n", shipped->version),
          *text = string_format(FIRST_LINE "\n%s%s%s%s", shipped->name, has_versions ? version : "",

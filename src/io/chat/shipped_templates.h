@@ -5,13 +5,13 @@
 #include "io/chat/messages.h"
 #include "io/tokenizer/tokenizer.h"
 
-// Each marks its replies with {% generation %}.
+// Every shipped template wraps its replies in {% generation %} blocks.
 typedef struct {
     const char *name;
-    const char *family; // names its file
-    int version;        // within the family
+    const char *family; // the template's text is in templates/FAMILY.jinja
+    int version;        // the value of the variable `version` in that file
     ThinkingControls controls;
-    const char *const *markers, *const *stops; // each ends with NULL; NULL if they vary
+    const char *const *markers, *const *stops; // NULL-ended lists, or NULL to find them by probing
     const char *released_digest;               // the SHA-256 of its text in the first release
 } ShippedTemplate;
 
@@ -23,8 +23,10 @@ char *shipped_template_text(const ShippedTemplate *shipped);     // the caller f
 // Returns the shipped template that has this text, or had it in the first release, or NULL.
 const ShippedTemplate *shipped_template_with_text(const char *text);
 
-// Chooses by the tokenizer's added tokens. `name` is "auto", "glm" or "deepseek". `own` is empty,
-// or the tokenizer's template to guess from as the first release did. Returns NULL if none suits.
+// Chooses a shipped template by the tokenizer's added tokens. `name` is "auto", "glm" or
+// "deepseek". `own` is normally empty. To guess as the first release did, pass the text of the
+// tokenizer's own template, which then affects the choice. Returns NULL if no shipped template
+// suits.
 const ShippedTemplate *shipped_template_guess(const char *name, const Tokenizer *tokenizer,
                                               const char *own);
 

@@ -230,7 +230,7 @@ static void a_template_that_training_did_not_use_is_replaced(void **state) {
     }
 }
 
-// The publishers' templates are not ours to include. MOXIE_CHAT_TEMPLATES names a folder that has
+// The repository includes no published template. MOXIE_CHAT_TEMPLATES names a folder that has
 // them under trl's names.
 static const char *published(const char *name) {
     const char *folder = getenv("MOXIE_CHAT_TEMPLATES");

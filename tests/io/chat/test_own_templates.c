@@ -1,4 +1,4 @@
-// Tests the guarantees on small templates that have the habits of published ones.
+// Tests the guarantees in docs/reference/chat.md, on small templates that imitate published ones.
 #include "support/conversations.h"
 
 #define SPECIALS "<eos> <bos> <u> <a> <s> <t> <end> <call> <extra> <tag> </tag> <|eom_id|>" THINKING
@@ -92,7 +92,8 @@ static void turns_that_change_get_samples_of_their_own(void **state) {
                    TWO_TURNS, "<u>U<end><a>«A<eos>» || <u>U<end><a>A<end><u>V<end><a>«B<eos>»");
 }
 
-// Encoded whole, the second prompt has one token for the two line ends around the start of "\nA".
+// The first prompt ends with a newline, and its reply starts with one. In the second prompt, these
+// two newlines merge into one token, so that prompt needs a sample of its own.
 static void a_later_prompt_has_the_ids_that_serving_gives_it(void **state) {
     const char *template = EACH(HEADER "{{ '\\n' ~ m.content }}<end>") PROMPT("<a>{{ '\\n' }}");
     assert_trained(template, LINE(USER("U") "," REPLY("\\n") "," USER("V") "," REPLY("B")),
