@@ -40,7 +40,7 @@ static bool is_chat(const Option *o) {
     return o[CHAT].value || o[SYSTEM].value || o[THINK].value;
 }
 
-// Options take precedence over the model's defaults.
+// Command-line options take precedence over the model's defaults.
 static bool read_request(GenerationRequest *request, const GenerationDefaults *defaults,
                          const Option *o, const Notes *notes, Error *error) {
     const bool samples = o[TOP_K].value || o[TOP_P].value || o[SEED].value;

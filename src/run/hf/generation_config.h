@@ -7,9 +7,13 @@
 
 extern const char GENERATION_CONFIG[];
 
-// Returns a new object, or NULL. It comes from the generation_config.json at `path`, or without a
-// path from `stored`, the model's config.json (or NULL). It gains the stop tokens of `model`. If
-// the file has its own stop tokens, it gains only those that the user set (those not in `stored`).
+// Returns a new generation config, or NULL on failure. It is read from the generation_config.json
+// at `path`. If `path` is NULL, it is built from `stored`, which is the model's config.json or
+// NULL.
+//
+// The ids in model->eos_token_id are then added as stop tokens. If the file at `path` lists stop
+// tokens, these override config.json's, so only the ids that the user set (those not in `stored`)
+// are added.
 json_t *generation_config_read(const char *path, const json_t *stored, const ModelConfig *model,
                                Error *error);
 
@@ -18,7 +22,8 @@ bool generation_has_stops(const json_t *config);
 // Ignores an id that is already a stop token, or that is outside the vocabulary.
 void generation_add_stop(json_t *config, int64_t id, const ModelConfig *model);
 
-// The first setting that changes which token is chosen and that Moxie does not apply, or NULL.
+// Returns the first key in `config` that would change which token is chosen and that Moxie does not
+// implement, or NULL.
 const char *generation_unsupported_key(const json_t *config);
 
 // Returns a key's value as a new array. A scalar becomes an array of one.

@@ -27,7 +27,8 @@ static bool copy_if_present(const Staging *staging, WeightSource *source, const 
     return ok;
 }
 
-// An auto_map entry is MODULE.CLASS. One that starts with "REPOSITORY--" is remote code.
+// Returns the Python files that the config's auto_map names. An entry has the form MODULE.CLASS. An
+// entry that starts with "REPOSITORY--" refers to another repository's code, and is skipped.
 static StringList code_files(const json_t *config) {
     StringList files = {0};
     const char *key;
@@ -64,8 +65,9 @@ static bool copy_others(const Staging *staging, WeightSource *source, Error *err
     return ok;
 }
 
-// Adds the stop tokens to generation_config.json, but no stop string of several tokens. With
-// stop_strings in that file, transformers would refuse to generate unless given the tokenizer.
+// Adds the stop tokens to generation_config.json. A stop string that is several tokens is not
+// added. It would have to go into stop_strings, and transformers would then refuse to generate
+// unless it was also given the tokenizer.
 static bool write_stops(const Staging *staging, WeightSource *source, const ModelConfig *model,
                         const Tokenizer *tokenizer, const ChatFormat *chat, Error *error) {
     char *path = staging_path(staging, GENERATION_CONFIG);
@@ -105,8 +107,9 @@ void support_files_note_stop_string(const Staging *staging, const Notes *notes) 
     tokenizer_close(tokenizer);
 }
 
-// A run of data.version 1 interprets its tokenizer files by older rules, so its tokenizer is opened
-// and saved again. Opening may fail if the run used mock data; the files are then copied.
+// A run with data.version=1 read its tokenizer files by older rules. Its tokenizer is therefore
+// opened by those rules and saved again, instead of being copied. Opening may fail if the run used
+// mock data; the files are then copied.
 static bool copy_tokenizer(const Staging *staging, WeightSource *source, Error *error) {
     if (!source->files.folder.path)
         return true;

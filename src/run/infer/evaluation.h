@@ -9,7 +9,7 @@ typedef struct {
     int64_t tokens, sequences; // `tokens` excludes tokens masked from the loss
 } Evaluation;
 
-// Collective. Evaluates the run's validation split if `held_out` is set, and otherwise all the
-// data.
+// Every rank must call this. It evaluates the run's validation split if `held_out` is set, and
+// otherwise all the data.
 bool evaluate(Evaluation *result, Recipe *recipe, bool held_out, Job *job, const Notes *notes,
               Error *error);

@@ -28,7 +28,8 @@ typedef struct {
     uint64_t key;            // the RNG key for sampling
     const StringList *stops; // stop strings
 
-    // Optional. Receives the text as it is generated. A possible stop string is held back.
+    // Optional. Receives the text as it is generated. Text that could be the start of a stop string
+    // is passed on only once it turns out not to be.
     void (*on_text)(void *context, const char *text, size_t size);
     void *context;
 

@@ -111,8 +111,10 @@ static void leave_out_training(Recipe *recipe) {
         SOURCE_MODEL_TYPE; // these commands write nothing to `out`
 }
 
-// Whether to evaluate all of data.path, and not the run's validation split. Repeating the run's
-// training arguments selects the split, but `moxie eval RUN data.path=FILE` means the whole file.
+// Returns whether to evaluate all of data.path instead of the run's validation split. `moxie eval
+// RUN data.path=FILE` evaluates the whole file. If the user instead names the run by repeating the
+// arguments of `moxie train`, data.path is the run's own data, and its validation split is
+// evaluated.
 static bool names_other_data(const Recipe *asked, const char *run) {
     if (!asked->data.path.count || (recipe_pins(asked, "data.path") && run != asked->out))
         return asked->data.path.count;
@@ -139,7 +141,8 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
     if (inherits_data)
         *inherits_data = with_data;
     Draft draft = draft_copy(expanded);
-    // A hub name is left as typed, since the commit in `asked` came from the cache and may be old.
+    // Only a run replaces model.weights. For a model on the hub, `weights` names the commit that
+    // was in the local cache, which may be out of date, so the name stays as the user typed it.
     if (is_run)
         draft_set(&draft, "model.weights=%s", weights);
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);

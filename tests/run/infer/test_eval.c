@@ -69,7 +69,7 @@ static void a_run_is_evaluated_on_its_validation_files(void **state) {
                     "has changed since this run began");
 }
 
-// The run's own tokenizer is needed to read them.
+// Reading the held-out conversations needs the run's own tokenizer.
 static void a_run_is_evaluated_on_the_conversations_that_it_held_out(void **state) {
     write_tokenizer("bpe", CHATML_SPECIALS);
     FILE *file = fopen("chats.jsonl", "w");
