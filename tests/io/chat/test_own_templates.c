@@ -1,7 +1,7 @@
-// Tests the guarantees on small templates that have the habits of published ones.
+// Tests the guarantees in docs/reference/chat.md, on small templates that imitate published ones.
 #include "support/conversations.h"
 
-#define SPECIALS "<eos> <bos> <u> <a> <s> <t> <end> <call> <extra> <tag> </tag>" THINKING
+#define SPECIALS "<eos> <bos> <u> <a> <s> <t> <end> <call> <extra> <tag> </tag> <|eom_id|>" THINKING
 
 #define EACH(body) "{% for m in messages %}" body "{% endfor %}"
 #define PROMPT(text) "{% if add_generation_prompt %}" text "{% endif %}"
@@ -62,6 +62,16 @@ static void turns_that_only_append_share_a_sample(void **state) {
                    LINE(EXCHANGE), "<s>Default<end><bos><u>U<end>\n<a>«A<end>»\n");
 }
 
+// Like Qwen's and Llama's templates, this one fails if there are no messages.
+static void a_reply_that_opens_the_conversation_is_context(void **state) {
+    assert_trained("{% if messages[0].role != 'system' %}<s>Default<end>{% endif %}" PLAIN,
+                   LINE(REPLY("Hi") "," EXCHANGE),
+                   "<s>Default<end><bos><a>Hi<end>\n<u>U<end>\n<a>«A<end>»\n");
+    assert_trained(PLAIN, LINE(REPLY("Hi")), "<bos><a>Hi<end>\n");
+    assert_trained(PLAIN, LINE(SAY("system", "S") "," REPLY("Hi")),
+                   "<bos><s>S<end>\n<a>«Hi<end>»\n");
+}
+
 static void turns_that_change_get_samples_of_their_own(void **state) {
     assert_trained(EACH(HEADER "{% if loop.last and m.reasoning_content %}<think>"
                                "{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<end>")
@@ -82,7 +92,8 @@ static void turns_that_change_get_samples_of_their_own(void **state) {
                    TWO_TURNS, "<u>U<end><a>«A<eos>» || <u>U<end><a>A<end><u>V<end><a>«B<eos>»");
 }
 
-// Encoded whole, the second prompt has one token for the two line ends around the start of "\nA".
+// The first prompt ends with a newline, and its reply starts with one. In the second prompt, these
+// two newlines merge into one token, so that prompt needs a sample of its own.
 static void a_later_prompt_has_the_ids_that_serving_gives_it(void **state) {
     const char *template = EACH(HEADER "{{ '\\n' ~ m.content }}<end>") PROMPT("<a>{{ '\\n' }}");
     assert_trained(template, LINE(USER("U") "," REPLY("\\n") "," USER("V") "," REPLY("B")),
@@ -185,10 +196,17 @@ static void typed_markers_stay_text_and_tags_keep_their_ids(void **state) {
     static const struct {
         const char *typed, *token;
         int ids;
-    } CASES[] = {{"<u>", "<u>"},           {"<end>", "<end>"},        {"<E ND>", "<end>"},
-                 {"<eos>", "<eos>"},       {"<bos>", "<bos>"},        {"<s>", "<s>"},
-                 {"<tag>", "<tag>", 2},    {"<think>", "<think>", 2}, {"<call>", "<call>", 2},
-                 {"<extra>", "<extra>", 2}};
+    } CASES[] = {{"<u>", "<u>"},
+                 {"<end>", "<end>"},
+                 {"<E ND>", "<end>"},
+                 {"<eos>", "<eos>"},
+                 {"<bos>", "<bos>"},
+                 {"<s>", "<s>"},
+                 {"<tag>", "<tag>", 2},
+                 {"<think>", "<think>", 2},
+                 {"<call>", "<call>", 2},
+                 {"<extra>", "<extra>", 2},
+                 {"<|eom_id|>", "<|eom_id|>"}};
     Tokenizer *tokenizer;
     assert_ok(tokenizer = tokenizer_open(".", NULL, &error));
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
@@ -209,6 +227,7 @@ static void typed_markers_stay_text_and_tags_keep_their_ids(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEMPLATE_TEST(turns_that_only_append_share_a_sample),
+        TEMPLATE_TEST(a_reply_that_opens_the_conversation_is_context),
         TEMPLATE_TEST(turns_that_change_get_samples_of_their_own),
         TEMPLATE_TEST(a_later_prompt_has_the_ids_that_serving_gives_it),
         TEMPLATE_TEST(a_reply_without_an_end_of_turn_stops_at_the_next_marker),
