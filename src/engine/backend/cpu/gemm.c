@@ -51,6 +51,7 @@ GemmBuffers gemm_take_buffers(const Backend *backend, const GemmKernels *kernels
     const int64_t b_panels = ceil_div(min_i64(bounds.cols, MAX_BLOCK_COLS), kernels->tile_cols);
     GemmBuffers buffers = {kernels, kernels_of(backend)->mx};
 
+    buffers.b_panels = b_panels;
     buffers.b_words = min_i64(b_panels * kernels->tile_cols * words, packed_b_words(backend));
     buffers.a = workspace_take(workspace, A_WORDS * (int64_t)sizeof(PanelWord));
     buffers.b = workspace_take(workspace, (buffers.b_words + b_panels * PANEL_SLACK) *
@@ -149,7 +150,7 @@ static PackingPlan plan_packing(const Gemm *gemm, const GemmBuffers *buffers) {
         plan.block_rows = A_WORDS / plan.a.step * height / BLOCK_LANES * BLOCK_LANES;
     const int64_t b_words = few ? min_i64(L1_BLOCK_WORDS, buffers->b_words) : buffers->b_words;
     plan.block_cols =
-        min_i64(max_i64(b_words / (k->tile_cols * words), 1) * k->tile_cols, MAX_BLOCK_COLS);
+        min_i64(max_i64(b_words / (k->tile_cols * words), 1), buffers->b_panels) * k->tile_cols;
     return plan;
 }
 

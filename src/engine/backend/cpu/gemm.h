@@ -21,9 +21,9 @@ typedef struct {
     const GemmKernels *kernels;
     const MxKernels *mx;
     PanelWord *a, *b;
-    int64_t b_words;
-    float *partial;    // FP32 partial sums between depth blocks, if the output is BF16
-    uint16_t *rounded; // a few rows of an operand, rounded to MXFP8 values before packing
+    int64_t b_words, b_panels; // `b` has room for this many words, in at most this many panels
+    float *partial;            // FP32 partial sums between depth blocks, if the output is BF16
+    uint16_t *rounded;         // a few rows of an operand, rounded to MXFP8 values before packing
 } GemmBuffers;
 
 const GemmKernels *gemm_kernels(const Backend *backend, Dtype a, Dtype b);

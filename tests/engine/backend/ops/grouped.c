@@ -142,6 +142,10 @@ const Case GROUPED_CASES[] = {
     SUM(EVERYWHERE, 7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8),
     SUM(EVERYWHERE, 7, 150, 35, 27, GATHER_B, false, 60),
     SUM(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    // A LoRA gradient for an expert with few tokens. A CPU computes the transpose of so narrow an
+    // output, which has more columns than the buffer for B was sized for.
+    SUM(EVERYWHERE, 3, 256, 300, 2, F32_OUT, true, 240),
+    SUM(EVERYWHERE, 3, 128, 300, 4, F32_OUT | IN_PLACE, true, 96),
     SUM(ON_GPUS, 1, 257, 136, 72, F32_OUT | GATHER_A | IN_PLACE),
     SUM(ON_GPUS, 2, 70, 16, 264, GATHER_B | IN_PLACE, false, 9),
     SUM(ON_GPUS, 1, 9, 2056, 8, F32_OUT),
