@@ -4,7 +4,8 @@
 #include "engine/backend/backend.h"
 #include "engine/backend/poison.h"
 
-// A dry-run arena's capacity: above any model's size, but too small for pointers to overflow.
+// A dry-run arena's capacity. It exceeds any model's size, yet is small enough that addresses
+// within it do not overflow.
 static const int64_t DRY_CAPACITY = (int64_t)1 << 62;
 
 const char *memory_kind_name(MemoryKind kind) {
@@ -19,7 +20,8 @@ Arena arena_dry(void) {
     return (Arena){.base = base, .capacity = DRY_CAPACITY, .dry = true};
 }
 
-// Under AddressSanitizer, only live tensors may be touched.
+// Tells AddressSanitizer whether these bytes belong to an allocated tensor, so that it reports any
+// access to the rest of the arena.
 static void set_live(const Arena *arena, int64_t offset, int64_t bytes, bool live) {
     if (arena->dry)
         return;

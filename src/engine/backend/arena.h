@@ -2,8 +2,8 @@
 //
 //     | persistent tensors | saved activations ->      <- scratch |
 //
-// A dry arena has no memory. It does the same accounting, and hands out addresses that are never
-// dereferenced. The peak of a dry run is therefore exactly the size that the real run needs.
+// A dry-run arena has no memory. It does the same accounting, and hands out addresses that are
+// never dereferenced. The peak of a dry run is therefore exactly the size that the real run needs.
 #pragma once
 
 #include "engine/backend/tensor.h"
@@ -39,11 +39,12 @@ Arena arena_over(void *memory, int64_t capacity);
 Arena arena_inside(const Arena *outer, Tensor memory); // dry if `outer` is dry
 void arena_close(Arena *arena);
 
-// The contents are undefined. `name` must be a literal.
+// Allocates an uninitialized tensor. `name` is not copied, so it must be a string literal.
 Tensor arena_tensor(Arena *arena, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                     int64_t cols);
 
-// Releasing a mark frees every tensor taken from that stack since the mark was made.
+// A position in one of the two stacks. arena_release() frees every tensor that was allocated on
+// that stack after the mark was made.
 typedef struct {
     MemoryKind kind;
     int64_t used;

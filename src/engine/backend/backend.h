@@ -8,8 +8,9 @@
 
 typedef struct Backend Backend;
 
-// Temporary memory for one op, handed out by workspace_take(). Before the op runs, a dry run called
-// the size query makes the same workspace_take() calls, which only add up the sizes.
+// Temporary memory for one op, handed out by workspace_take(). To learn how much an op needs, the
+// device first runs the op's size query. That function makes the same workspace_take() calls as the
+// op, but they return NULL and only add up the sizes.
 typedef struct {
     char *base; // NULL in a size query
     int64_t used;
@@ -18,7 +19,7 @@ typedef struct {
 
 enum { MEMORY_ALIGNMENT = 256 }; // the alignment that NVIDIA's libraries are fastest with
 
-// The bytes that a tensor occupies in a buffer that holds several.
+// A tensor's size in bytes, rounded up so that the next tensor in the same buffer is aligned.
 static inline int64_t tensor_aligned_bytes(Tensor tensor) {
     return round_up(tensor_bytes(tensor), MEMORY_ALIGNMENT);
 }

@@ -4,8 +4,9 @@
 #include "engine/backend/tensor.h"
 
 // The keys always cover whole sequences, and key i belongs to token i. A query attends from the
-// start of its document up to its own token. The queries may cover only one or two runs of
-// consecutive tokens in each sequence, as under context parallelism. Query rows are in token order.
+// start of its document up to its own token. Some tokens may have no query: under context
+// parallelism, and in decoding, the queries cover only one or two ranges of consecutive tokens in
+// each sequence. Each such range is called a run. Query rows are in token order.
 typedef struct {
     Tensor starts;         // I32, a row for each query: the first token of its document
     int64_t seq_len;       // a document starts at every multiple of this
@@ -17,11 +18,12 @@ HOST_DEVICE int64_t causal_mask_run_len(const CausalMask *mask) {
     return mask->run_len ? mask->run_len : mask->seq_len;
 }
 
-// The number of runs in one sequence.
+// The number of runs of queries in one sequence.
 HOST_DEVICE int64_t causal_mask_runs(const CausalMask *mask) {
     return mask->run_starts[1] ? 2 : 1;
 }
 
+// The number of queries in one sequence.
 HOST_DEVICE int64_t causal_mask_queries(const CausalMask *mask) {
     return causal_mask_runs(mask) * causal_mask_run_len(mask);
 }
@@ -39,7 +41,8 @@ HOST_DEVICE int64_t causal_mask_token(const CausalMask *mask, int64_t row) {
            mask->run_starts[place >= mask->run_len] + place % mask->run_len;
 }
 
-// The first key that the query in `row` attends to. Only back ends may call it: it reads a tensor.
+// The first key that the query in `row` attends to. Only back ends may call this function, because
+// it reads device memory.
 HOST_DEVICE int64_t causal_mask_start(const CausalMask *mask, int64_t row) {
     return *(const int32_t *)tensor_at(mask->starts, row, 0);
 }

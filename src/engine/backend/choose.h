@@ -4,6 +4,7 @@
 #include "config/engine_settings.h"
 #include "engine/backend/backend.h"
 
-// By default, this process's cores are divided equally among `ranks_sharing_cores` ranks.
+// Unless train.threads is set, this process's cores are divided equally among the
+// `ranks_sharing_cores` ranks that run on them.
 bool backend_choose(Backend *backend, const TrainSettings *settings, int ranks_sharing_cores,
                     Error *error);

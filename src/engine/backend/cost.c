@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 
-// A broadcast row counts once.
+// Adds up the tensors' sizes. A tensor_broadcast(), whose stride is 0, counts as a single row.
 static double total_bytes(const Tensor *tensors, size_t count) {
     double bytes = 0;
     for (size_t i = 0; i < count; i++)
@@ -23,6 +23,7 @@ static bool is_float_shaped(Tensor t, int64_t rows, int64_t cols) {
     return is_float(t) && t.rows == rows && t.cols == cols;
 }
 
+// Whether `t` is a float tensor with the shape of `other`. Their types may differ.
 static bool is_like(Tensor t, Tensor other) {
     return is_float_shaped(t, other.rows, other.cols);
 }
@@ -31,6 +32,7 @@ static bool is_absent_or_like(Tensor t, Tensor other) {
     return !tensor_present(t) || is_like(t, other);
 }
 
+// Whether `t` is contiguous, and has this type and shape.
 static bool is_array(Tensor t, Dtype dtype, int64_t rows, int64_t cols) {
     return t.dtype == dtype && t.rows == rows && t.cols == cols && tensor_contiguous(t);
 }
@@ -339,7 +341,8 @@ OpCost attention_backward_cost(const AttentionBackwardArgs *a) {
     return backward_cost(forward, BYTES(a->dqueries, a->dkeys, a->dout));
 }
 
-// Whether `t` is the first of the op's KV heads, [S, cols] each, and its rows have room for all.
+// Whether `t` is a valid [S, cols] view of the first KV head, with a row stride that leaves room
+// for the other KV heads after it.
 static bool is_first_kv_head(Tensor t, const FlashAttentionArgs *a, int64_t cols) {
     return t.dtype == a->out.dtype && is_float_shaped(t, a->keys.rows, cols) &&
            (a->kv_heads == 1 ||
@@ -491,9 +494,11 @@ OpCost column_sum_cost(const ColumnSumArgs *a) {
     return (OpCost){0, BYTES(a->x)};
 }
 
+// The memory traffic of updating the weights. With a master copy, `value` is written but not read.
 static double stored_bytes(const StoredWeights *w) {
     const Tensor value = w->value;
     const bool has_master = tensor_present(w->master), has_remainder = tensor_present(w->remainder);
+    // BF16 weights may use one of the three storage options, and F32 weights may use none.
     REQUIRE(is_flat_like(value, value) &&
             has_master + has_remainder + w->stochastic <= (value.dtype == DTYPE_BF16));
     REQUIRE(is_absent_or_array(w->master, DTYPE_F32, value.rows, value.cols));

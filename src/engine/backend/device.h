@@ -34,8 +34,8 @@ typedef struct {
 typedef struct {
     Backend backend;
     Arena arena;
-    Arena *slot_memory; // optional: the arena for the current micro-batch's saved tensors
-    atomic_llong *progress_counter; // optional: counts ops and copies, for the watchdog
+    Arena *slot_memory; // optional: replaces `arena` for this micro-batch's saved activations
+    atomic_llong *progress_counter; // optional: counts ops and copies, to detect a hang
     Timeline *timeline;             // optional; not owned
     OpObserver observer;            // optional
     bool poison;                    // for tests: fills each new tensor and workspace with NaN
@@ -81,7 +81,8 @@ static inline void device_release(Device *device, ArenaMark mark) {
     arena_release(&device->arena, mark);
 }
 
-// Ops may run asynchronously. This waits for all of them, as device_read() does.
+// Waits until all queued ops have finished, since they may run asynchronously. device_read() also
+// waits for them.
 void device_synchronize(Device *device);
 
 // Records the ops between these two calls as a named span, if the device has a timeline.

@@ -88,9 +88,10 @@ typedef struct {
     Tensor dy, gate_up, scale;
 } SwigluBackwardArgs;
 
-// Optional SwiGLU ops fused with a grouped matmul; they skip its `unused_rows` too. They behave as
-// if run in this order: `before`, the matmul, `after`, `backward`. A GPU need not store
-// intermediates, so the matmul's x is left undefined with `before`, and its `out` with `backward`.
+// Optional SwiGLU ops that are fused with a grouped matmul. Like the matmul, they skip the last
+// `unused_rows` rows. They behave as if run in this order: `before`, the matmul, `after`,
+// `backward`. A GPU need not store the values that pass between them. Therefore the matmul's x is
+// undefined afterwards if `before` is present, and its `out` is undefined if `backward` is present.
 // If both `after` and `backward` are present, they must have the same scale.
 typedef struct {
     SwigluArgs before;           // computes the matmul's x, which must not be gathered
@@ -169,8 +170,9 @@ typedef struct {
     int64_t first_id;
 } EmbedBackwardArgs;
 
-// RMSNorm. With a bias it is LayerNorm, which also subtracts the mean. If a row is several times as
-// wide as the gain, it holds that many heads, and each head is normalized separately.
+// RMSNorm, or LayerNorm if there is a bias. LayerNorm also subtracts the mean. If a row is several
+// times as wide as the gain (the norm's weight), it holds that many heads, and each head is
+// normalized separately, as in QK norm.
 typedef struct {
     Tensor out, x; // [T, H * d]; may be the same
     Tensor gain;   // [1, d]
@@ -198,9 +200,9 @@ typedef struct {
 // RoPE: rotates pairs of columns by their token's angles. The inverse is also the backward pass.
 // A head may be wider than the table (partial rotary). Its other columns are then copied.
 typedef struct {
-    Tensor out, x;    // [T * H, head width], or [T, H * head width] with `heads`; may be the same
+    Tensor out, x;    // [T * H / heads, heads * head width]; may be the same tensor
     Tensor table;     // [T, width]
-    bool interleaved; // pairs are (2i, 2i + 1), not (i, i + width / 2)
+    bool interleaved; // the pairs are columns (2i, 2i + 1); otherwise (i, i + width / 2)
     bool inverse;
     int64_t heads; // the heads in each row; 0 means 1
 } RopeArgs;
@@ -324,9 +326,9 @@ typedef struct {
     Tensor out; // [T, H * v]
     Tensor logsumexp, largest;
     Tensor queries;      // [T, H * (n + p)]
-    Tensor keys, values; // [S, n] and [S, v], with any strides: those of the first KV head
+    Tensor keys, values; // the first KV head's, [S, n] and [S, v], with any row strides
     int64_t kv_heads;
-    int64_t kv_step;    // elements from a KV head's keys, or values, to those of the next one
+    int64_t kv_step;    // the distance in elements between KV heads, in both keys and values
     Tensor shared_keys; // optional [S, p]
     Tensor selection;
     CausalMask causal_mask;
@@ -336,7 +338,7 @@ typedef struct {
 // A KV head's gradients are summed over its query heads in FP32, and are rounded once.
 typedef struct {
     Tensor dqueries;
-    Tensor dkeys, dvalues; // those of the first KV head, with the same kv_step but any strides
+    Tensor dkeys, dvalues; // the first KV head's; the next head is forward.kv_step further on
     Tensor dshared_keys;   // F32; present if `shared_keys` is
     Tensor dout;
     FlashAttentionArgs forward; // the forward op's arguments
@@ -362,8 +364,8 @@ typedef struct {
     int64_t groups, kept_groups; // experts are chosen from the best `kept_groups` groups only
     bool normalize;              // the chosen scores are divided by their sum
     float scale;
-    bool softmax;       // scores are the logits' softmax, not their sigmoid
-    bool group_by_best; // a group's score is its top expert score, not the sum of its top two
+    bool softmax;       // scores are the logits' softmax; otherwise their sigmoid
+    bool group_by_best; // a group's score is its top score; otherwise the sum of its top two
 } RoutingConfig;
 
 // Top-k routing. Experts are chosen by score + bias, with ties going to the lower expert, but are
@@ -380,7 +382,8 @@ typedef struct {
     RoutingConfig rule;
 } RouteArgs;
 
-// The router's backward pass. It counts each expert's tokens, since the forward op may run twice.
+// The router's backward pass. It also adds each expert's token count to `load`. The forward op
+// cannot do that, because activation recomputation would count the tokens twice.
 typedef struct {
     Tensor dlogits; // F32
     Tensor load;    // I64 [1, E], accumulates

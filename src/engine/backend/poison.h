@@ -1,5 +1,5 @@
-// AddressSanitizer's macros for poisoning memory. In other builds they are defined here to do
-// nothing, because Clang may then lack the header.
+// AddressSanitizer's macros for marking memory as inaccessible. Builds without the sanitizer get
+// empty definitions instead of its header, which Clang may not have installed.
 #pragma once
 
 #if defined(__SANITIZE_ADDRESS__)

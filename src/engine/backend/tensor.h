@@ -54,7 +54,7 @@ static inline Tensor tensor_reshape(Tensor t, int64_t cols) {
     return (Tensor){t.data, t.dtype, tensor_elements(t) / cols, cols, cols};
 }
 
-// A view that repeats one row `rows` times, to be read only.
+// A view that repeats one row `rows` times, by using a stride of 0. It must not be written to.
 static inline Tensor tensor_broadcast(Tensor row, int64_t rows) {
     if (!tensor_present(row))
         return row;

@@ -56,7 +56,8 @@ static void stream_task(const void *context, int64_t index, Workspace *scratch) 
 }
 
 // Measures memory bandwidth by scaling a buffer that is far larger than the caches. It works in
-// place, as an optimizer update does, so there are no uncounted write-allocate reads.
+// place, as an optimizer update does. Writing to a second buffer would make the processor read that
+// buffer's cache lines first, and the measurement would miss that traffic.
 static double bandwidth(const Backend *backend, Effort effort) {
     const int64_t tasks = tasks_for(backend, effort);
     const int64_t wanted = min_i64(

@@ -1,8 +1,10 @@
 // Flash attention's backward pass. Each tile contributes to the gradients of both its queries and
-// its keys. A task that handles a whole KV head of a sequence computes both in one pass, with five
-// GEMMs per tile. If the last such heads are too few for the threads, each of their tasks takes one
-// key block or one query block instead, and the two passes cost seven GEMMs per tile. The sums are
-// the same either way.
+// its keys. Normally a task handles one whole KV head of one sequence, and computes both gradients
+// in one pass, with five GEMMs per tile. If the number of heads is not a multiple of the number of
+// threads, the leftover heads could leave most threads idle. Such heads are split instead: each
+// task computes the gradient of one key block or of one query block. That takes seven GEMMs per
+// tile, because both kinds of task compute the logits and dprobabilities. Both methods add the same
+// terms in the same order, so they give identical results.
 #include "engine/backend/cpu/flash_tiles.h"
 
 enum { BLOCK_KEYS = 192 };
@@ -10,14 +12,14 @@ enum { BLOCK_KEYS = 192 };
 typedef struct {
     const FlashBackwardArgs *args;
     FlashTiles tiles;
-    int64_t whole_heads, split_heads; // these count the KV heads of all sequences
+    int64_t whole_heads, split_heads; // numbers of (sequence, KV head) pairs of each kind
     Tensor deltas;                    // F32 [T, H]: dout . out, the D term of FlashAttention
     Tensor shared_parts;              // F32 [S, G * p]: each KV head's gradient of the shared keys
 } FlashBackwardJob;
 
 typedef struct {
-    TileBuffers tile;    // its weights are the probabilities
-    ScoreTile gradients; // of the probabilities, and then as weights those of the logits
+    TileBuffers tile;                // tile.logits.weights holds the probabilities
+    ScoreTile gradients;             // `products` holds dprobabilities, and `weights` holds dlogits
     Tensor dqueries, dkeys, dvalues; // F32 accumulators
 } FlashBackwardBuffers;
 
@@ -47,8 +49,8 @@ static void softmax_backward(const FlashBackwardJob *job, const FlashBackwardBuf
         for (; row < (i + 1) * t->group; row++) {
             float *logits = tensor_at(buffers->tile.logits.products, row, 0);
             mask_unselected(t, logits, queries.rows.first + i, keys, visible);
-            zero_hidden(probabilities, row, visible, keys.count);
-            zero_hidden(dlogits, row, visible, keys.count);
+            zero_masked(probabilities, row, visible, keys.count);
+            zero_masked(dlogits, row, visible, keys.count);
             kernels->online_softmax_backward(
                 tensor_at(dlogits, row, visible.first),
                 tensor_at(probabilities, row, visible.first), t->format, logits + visible.first,
@@ -59,8 +61,9 @@ static void softmax_backward(const FlashBackwardJob *job, const FlashBackwardBuf
     }
 }
 
-// Adds the gradients of the queries' tile in this key block to `dqueries`, if that is present, and
-// to the block's dkeys and dvalues if `to_keys`.
+// Backpropagates through the tile of `queries` and `block`. If `dqueries` is present, the queries'
+// gradient is added to it. If `to_keys` is set, the keys' and values' gradients are added to
+// buffers->dkeys and buffers->dvalues.
 static void backward_tile(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
                           QueryBlock queries, const KeyBlock *block, Tensor dqueries,
                           bool to_keys) {
@@ -83,6 +86,7 @@ static void backward_tile(const FlashBackwardJob *job, const FlashBackwardBuffer
                          weights_gemm(tensor_rows(buffers->dvalues, skipped, keys.count),
                                       tile->logits, true, dout, rows),
                          weights_gemm(dqueries, buffers->gradients, false, k, keys.count)};
+    // The first two GEMMs update dkeys and dvalues, and the third updates dqueries.
     for (int i = to_keys ? 0 : 2; i < (tensor_present(dqueries) ? 3 : 2); i++)
         gemm_run(&sums[i], NULL, &tile->gemm);
 }
@@ -100,16 +104,17 @@ static Range key_block_tokens(const FlashTiles *t, int64_t first_key) {
     return (Range){first_key, min_i64(t->block_keys, seq_len - first_key % seq_len)};
 }
 
-// A query block's rows in the sums for a whole sequence.
+// Returns one query block's rows of `dqueries`, which is the accumulator for a whole sequence.
 static Tensor block_sums(const FlashTiles *t, Tensor dqueries, QueryBlock queries) {
     return tensor_rows(dqueries,
                        queries.rows.first % causal_mask_queries(&t->args->causal_mask) * t->group,
                        queries.rows.count * t->group);
 }
 
-// Computes one key block's gradients. Also adds to the whole sequence's `dqueries`, if present.
-static void finish_key_block(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
-                             int64_t kv_head, int64_t first_key, Tensor dqueries) {
+// Computes and stores one key block's dkeys and dvalues. If `dqueries`, the accumulator for the
+// whole sequence, is present, this block's contribution is also added to it.
+static void backward_key_block(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                               int64_t kv_head, int64_t first_key, Tensor dqueries) {
     const FlashTiles *t = &job->tiles;
     const FlashAttentionArgs *f = t->args;
     const KeyBlock block =
@@ -135,8 +140,8 @@ static void finish_key_block(const FlashBackwardJob *job, const FlashBackwardBuf
                    tensor_cols(dkeys, own, shared));
 }
 
-static void finish_query_block(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
-                               QueryBlock queries) {
+static void backward_query_block(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                                 QueryBlock queries) {
     const FlashTiles *t = &job->tiles;
     const Tensor sums = tensor_rows(buffers->dqueries, 0, queries.rows.count * t->group);
     zero_rows(sums);
@@ -149,13 +154,13 @@ static void finish_query_block(const FlashBackwardJob *job, const FlashBackwardB
     store_sums(t, tile_rows(t, job->args->dqueries, queries), sums);
 }
 
-static void finish_head(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
-                        int64_t sequence, int64_t kv_head) {
+static void backward_whole_head(const FlashBackwardJob *job, const FlashBackwardBuffers *buffers,
+                                int64_t sequence, int64_t kv_head) {
     const FlashTiles *t = &job->tiles;
     const int64_t seq_len = t->args->causal_mask.seq_len;
     zero_rows(buffers->dqueries);
     for (int64_t key = 0; key < seq_len; key += t->block_keys)
-        finish_key_block(job, buffers, kv_head, sequence * seq_len + key, buffers->dqueries);
+        backward_key_block(job, buffers, kv_head, sequence * seq_len + key, buffers->dqueries);
     for (int64_t number = 0; number < query_blocks_per_sequence(t); number++) {
         const QueryBlock queries = query_block(t, sequence, kv_head, number);
         store_sums(t, tile_rows(t, job->args->dqueries, queries),
@@ -173,21 +178,21 @@ static void backward_task(const void *context, int64_t index, Workspace *scratch
     const FlashBackwardBuffers buffers = take_backward_buffers(job, scratch);
     const int64_t kv_heads = t->args->kv_heads, seq_len = t->args->causal_mask.seq_len;
     if (index < job->whole_heads) {
-        finish_head(job, &buffers, index / kv_heads, index % kv_heads);
+        backward_whole_head(job, &buffers, index / kv_heads, index % kv_heads);
         return;
     }
     const int64_t head = job->whole_heads + (index - job->whole_heads) % job->split_heads,
                   part = (index - job->whole_heads) / job->split_heads;
     const int64_t sequence = head / kv_heads, kv_head = head % kv_heads;
     if (part * t->block_keys < seq_len)
-        finish_key_block(job, &buffers, kv_head, sequence * seq_len + part * t->block_keys,
-                         (Tensor){0});
+        backward_key_block(job, &buffers, kv_head, sequence * seq_len + part * t->block_keys,
+                           (Tensor){0});
     else // longest query blocks first
-        finish_query_block(job, &buffers,
-                           query_block(t, sequence, kv_head, tasks_per_split_head(t) - 1 - part));
+        backward_query_block(job, &buffers,
+                             query_block(t, sequence, kv_head, tasks_per_split_head(t) - 1 - part));
 }
 
-static void find_deltas(const void *context, int64_t first, int64_t end) {
+static void compute_deltas(const void *context, int64_t first, int64_t end) {
     const FlashBackwardJob *job = context;
     const Tensor out = tensor_reshape(job->tiles.args->out, job->tiles.args->values.cols),
                  dout = tensor_reshape(job->args->dout, out.cols);
@@ -217,6 +222,8 @@ void cpu_flash_backward(const Backend *backend, const FlashBackwardArgs *a, Work
     FlashBackwardJob job = {a, flash_tiles_plan(backend, f, BLOCK_KEYS, workspace)};
     const int64_t all_heads = causal_mask_sequences(&f->causal_mask) * f->kv_heads,
                   last_heads = all_heads % backend->threads;
+    // Unsplit, the last heads take the time of 5 GEMMs per tile. Split among all the threads, they
+    // take the time of 7 * last_heads / threads. They are split if that is less.
     job.split_heads = 7 * last_heads < 5 * (int64_t)backend->threads ? last_heads : 0;
     job.whole_heads = all_heads - job.split_heads;
     job.deltas = workspace_tensor(workspace, DTYPE_F32, f->out.rows, job.tiles.heads);
@@ -229,7 +236,7 @@ void cpu_flash_backward(const Backend *backend, const FlashBackwardArgs *a, Work
     if (workspace->sizing)
         return;
     flash_tiles_prepare(&job.tiles);
-    parallel_ranges(backend, find_deltas, &job, tensor_elements(job.deltas), f->values.cols);
+    parallel_ranges(backend, compute_deltas, &job, tensor_elements(job.deltas), f->values.cols);
     parallel_tasks(backend, backward_task, &job,
                    job.whole_heads + job.split_heads * tasks_per_split_head(&job.tiles),
                    workspaces);

@@ -37,7 +37,7 @@ static void forward_tile(const FlashTiles *tiles, const FlashForwardBuffers *buf
         for (; row < (i + 1) * tiles->group; row++) {
             float *logits = tensor_at(tile->logits.products, row, 0);
             mask_unselected(tiles, logits, queries.rows.first + i, keys, visible);
-            zero_hidden(weights, row, visible, keys.count);
+            zero_masked(weights, row, visible, keys.count);
             kernels->online_softmax(tensor_at(weights, row, visible.first), tiles->format,
                                     logits + visible.first, visible.count, tiles->args->scale,
                                     &buffers->rows[row]);
@@ -63,8 +63,8 @@ static void store_results(const FlashTiles *tiles, const OnlineSoftmax *rows, Qu
     }
 }
 
-// Tasks go through the KV heads in turn, so that a head's keys stay in cache, and take the longest
-// blocks first.
+// Consecutive tasks use the same KV head, so that its keys stay in cache. Within a head, the last
+// query blocks go first, because they attend to the most keys.
 static void forward_task(const void *context, int64_t index, Workspace *scratch) {
     const FlashTiles *tiles = context;
     const FlashForwardBuffers buffers = take_forward_buffers(tiles, scratch);

@@ -1,10 +1,12 @@
 #include "engine/backend/cpu/flash_tiles.h"
 
-// Half of each tile on the diagonal is masked, so short sequences use smaller tiles.
+// The causal mask wastes half of each tile on the diagonal. Such tiles are a larger share of the
+// work in short sequences, so those use BLOCK_ROWS rows per tile, and long ones twice as many.
 enum { BLOCK_ROWS = 96, LONG_SEQUENCE = 4096 };
 
-// A tile skips the keys before its queries' document in multiples of this. No vector, and no word
-// of a packed panel, then holds other keys than it would have, so skipping changes no sum.
+// A tile skips the keys that come before its first query's document, but only in multiples of
+// KEY_STEP. Every other key then keeps its position within a SIMD vector and within a packed BF16
+// pair, so skipping does not change the rounding of any sum.
 enum { KEY_STEP = 32 };
 
 static WeightFormat weight_format(const CpuKernels *kernels, Dtype dtype) {
@@ -36,6 +38,7 @@ FlashTiles flash_tiles_plan(const Backend *backend, const FlashAttentionArgs *a,
     return tiles;
 }
 
+// Converts rows [first, end) of the selection from lists of key indices to bitmaps.
 static void mark_rows(const void *context, int64_t first, int64_t end) {
     const FlashTiles *tiles = context;
     const Tensor selection = tiles->args->selection;
@@ -64,6 +67,8 @@ ScoreTile take_score_tile(const FlashTiles *tiles, Workspace *workspace) {
         const Tensor products = take_padded(workspace, DTYPE_F32, rows, keys);
         return (ScoreTile){products, take_padded(workspace, DTYPE_BF16, rows, keys)};
     }
+    // F32 weights overwrite the products, in the layout that PackSource.in_place requires. The
+    // extra rows are there because a micro-kernel may read past the last row.
     REQUIRE(keys <= BLOCK_WORDS);
     const int64_t tile_rows = kernels_of(tiles->backend)->gemm_f32->tile_rows;
     const Tensor both = workspace_tensor(workspace, DTYPE_F32, rows + tile_rows, ROW_WORDS);

@@ -1,7 +1,8 @@
-// What the forward and backward passes of flash attention share. A tile is a block of queries
-// against a block of one KV head's keys. Its rows are the queries of all the heads in that KV
-// head's group, token by token, so the group shares each packed block of keys, and a GEMM over the
-// rows sums over the group.
+// The tiling that the forward and backward passes of flash attention share. A tile pairs a block of
+// queries with a block of one KV head's keys. The query heads that use that KV head are its group.
+// A tile has a row for each token and each head of the group, ordered by token and then by head.
+// The group's heads therefore share each packed block of keys, and the GEMMs that compute dkeys and
+// dvalues sum over the group as they sum over the rows.
 #pragma once
 
 #include "engine/backend/cpu/gemm.h"
@@ -9,21 +10,23 @@
 typedef struct {
     const Backend *backend;
     const FlashAttentionArgs *args;
-    int64_t heads, group, width; // `width` is that of a query
+    int64_t heads, group, width; // query heads, query heads per KV head, and one query's width
     int64_t block_tokens, block_rows, block_keys;
     WeightFormat format;
-    int32_t *row_index; // for each row of a tile, how many heads after the first row it is stored
+    int32_t *row_index; // each tile row's offset from the first, in heads of a [T, H * w] tensor
     Tensor selected;    // I16 [T, seq_len / 16]: a bitmap of selected keys; absent if dense
 } FlashTiles;
 
 // A block of queries within one run of tokens (see CausalMask). A run's last block may be shorter.
 typedef struct {
-    Range rows, tokens;
+    Range rows, tokens; // the block's rows of the queries tensor, and their token indices
     int64_t kv_head;
 } QueryBlock;
 
-// A tile's F32 products, and the weights that the softmax turns them into. F32 weights replace the
-// products, and the next GEMM reads them without packing.
+// Two matrices with an element for each query and key of a tile. `products` is the F32 output of a
+// GEMM, such as the logits. `weights` is what the softmax, or its backward pass, computes from them
+// for the next GEMM. Weights that are stored as F32 overwrite the products, and the next GEMM reads
+// them without packing.
 typedef struct {
     Tensor products, weights;
 } ScoreTile;
@@ -43,7 +46,7 @@ typedef struct {
 FlashTiles flash_tiles_plan(const Backend *backend, const FlashAttentionArgs *a, int64_t block_keys,
                             Workspace *workspace);
 
-// Fills the tables in the workspace, so it must not run in a size query.
+// Fills `row_index` and `selected`. They are in the workspace, so a size query must not call this.
 void flash_tiles_prepare(const FlashTiles *tiles);
 
 ScoreTile take_score_tile(const FlashTiles *tiles, Workspace *workspace);
@@ -69,7 +72,7 @@ Range visible_columns(const FlashTiles *tiles, QueryBlock queries, int64_t i, Ra
 void mask_unselected(const FlashTiles *tiles, float *logits, int64_t query, Range keys,
                      Range visible);
 
-// A tile's rows of a contiguous tensor [T, H * w].
+// Returns the rows of a tile within `all`, a contiguous [T, H * w] tensor. Each row has w elements.
 static inline RowView tile_rows(const FlashTiles *tiles, Tensor all, QueryBlock queries) {
     const int64_t width = all.cols / tiles->heads;
     return (RowView){tensor_at(all, queries.rows.first, queries.kv_head * tiles->group * width),
@@ -77,7 +80,7 @@ static inline RowView tile_rows(const FlashTiles *tiles, Tensor all, QueryBlock 
 }
 
 // Zeroes the columns of one row that are before `visible`, or between its end and `cols`.
-static inline void zero_hidden(Tensor weights, int64_t row, Range visible, int64_t cols) {
+static inline void zero_masked(Tensor weights, int64_t row, Range visible, int64_t cols) {
     const int64_t size = dtype_size(weights.dtype), end = range_end(visible);
     if (visible.first)
         memset(tensor_at(weights, row, 0), 0, (size_t)(visible.first * size));

@@ -3,12 +3,14 @@
 #include "engine/backend/cpu/gemm.h"
 
 enum {
-    BLOCK_LANES = 96, // rows in a packed block of A: whole tiles and whole cache lines
+    BLOCK_LANES = 96, // rows in a packed block of A; a multiple of every kernel's tile height
     A_WORDS = BLOCK_LANES * ROW_WORDS,
     MAX_BLOCK_COLS = 1024,
-    FEW_ROWS = 32,             // if A has at most this many rows, B is reused too little for L2,
-    L1_BLOCK_WORDS = 5120,     // so B's blocks are then limited to this size, which fits in L1
-    STREAMED_BYTES = 64 << 10, // how much of a streamed B is read through all of its depth at once
+    // If A has at most FEW_ROWS rows, a packed block of B is reused too little to repay a trip
+    // through L2. The block is then limited to L1_BLOCK_WORDS, which fits in L1.
+    FEW_ROWS = 32,
+    L1_BLOCK_WORDS = 5120,
+    STREAMED_BYTES = 64 << 10, // the size of each block of B in run_in_column_blocks()
     ROUNDED_COLS = 2 * BLOCK_WORDS + MX_BLOCK,
 };
 
@@ -17,6 +19,7 @@ const GemmKernels *gemm_kernels(const Backend *backend, Dtype a, Dtype b) {
     return a == DTYPE_BF16 && b == DTYPE_BF16 ? kernels->gemm_bf16 : kernels->gemm_f32;
 }
 
+// The number of panel words that hold `depth` elements, rounded up to a multiple of word_step.
 static int64_t words_for(const GemmKernels *kernels, int64_t depth) {
     const int64_t words = kernels->word_elements == 1 ? depth : (depth + 1) / 2;
     return (words + kernels->word_step - 1) & -kernels->word_step;
@@ -173,8 +176,9 @@ static Prefetch prefetch_b(const Gemm *gemm, const PackingPlan *plan, int64_t co
                        min_i64(plan->depth, gemm->depth), slices);
 }
 
-// If A is a single panel, as in decoding, each element of B is used by only one tile. A K-major B
-// is then transposed in registers, and the time goes to reading it from memory.
+// Whether to stream B, that is, to read it straight from memory without packing it. If A is a
+// single panel, as in decoding, each element of B is used by only one tile, so packing would not
+// pay. The kernel transposes a K-major B in registers instead, and is limited by memory bandwidth.
 static bool streams_b(const Gemm *gemm, const GemmKernels *k) {
     const PackSource *b = &gemm->b;
     return k->multiply_unpacked && gemm->target.rows <= k->tile_rows && b->k_major && !b->mxfp8 &&
@@ -182,7 +186,8 @@ static bool streams_b(const Gemm *gemm, const GemmKernels *k) {
            gemm->depth * dtype_size(b->rows.dtype) % CACHE_LINE == 0;
 }
 
-// If A has at most two panels, a gathered B is read at most twice, so it is not worth packing.
+// Whether to read a gathered B (one with a row index) without packing it. If A has at most two
+// panels, B is read at most twice, so it is not worth packing.
 static bool gathers_b(const Gemm *gemm, const GemmKernels *k, const Panels *a) {
     return k->multiply_unpacked && gemm->target.rows <= 2 * a->width && a->by_rows &&
            gemm->b.rows.index && !gemm->b.k_major && !gemm->b.mxfp8;
@@ -251,7 +256,9 @@ static void run_depth_blocks(const Gemm *gemm, const Gemm *next, const GemmBuffe
     run_depth_block(&rest, next, plan, buffers);
 }
 
-// A streamed B is taken a few of its stored rows at a time, so that memory is read nearly in order.
+// If B is streamed (see streams_b()), the GEMM is split into blocks of a few columns, and each
+// block runs through the whole depth before the next one starts. B is K-major, so this reads its
+// memory nearly in order.
 static void run_in_column_blocks(const Gemm *gemm, const Gemm *next, const GemmBuffers *buffers) {
     const GemmKernels *k = buffers->kernels;
     if (!streams_b(gemm, k)) {
@@ -269,13 +276,15 @@ static void run_in_column_blocks(const Gemm *gemm, const Gemm *next, const GemmB
 // ---- Narrow outputs
 //
 // An output of few columns, such as that of a LoRA adapter's first matrix, would leave most of each
-// tile unused. Its transpose, B^T * A^T, has the same sums and few rows instead.
+// tile unused. Such a GEMM computes the transposed output, B^T * A^T, which has few rows instead.
+// Tiles can be made shorter to fit those rows, and every element's sum is unchanged.
 
 enum { MAX_NARROW_COLS = 16, NARROW_BLOCK_ROWS = 256 };
 
 typedef float Transposed[MAX_NARROW_COLS][NARROW_BLOCK_ROWS + CACHE_LINE / sizeof(float)];
 
-// A small depth would not repay transposing the output.
+// Whether to compute the transposed output. If the depth is small, transposing would cost more than
+// it saves.
 static bool is_narrow(const Gemm *gemm, const GemmKernels *k) {
     const int64_t cols = gemm->target.cols;
     return cols <= min_i64(k->tile_cols / 2, MAX_NARROW_COLS) &&

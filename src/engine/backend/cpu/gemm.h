@@ -1,5 +1,5 @@
 // The single-threaded GEMM driver, which packs operands and calls the micro-kernels. The matmul,
-// expert and attention ops all use it.
+// expert and attention ops all use it. panels.h defines the terms depth, lane, word and panel.
 #pragma once
 
 #include "engine/backend/cpu/internal.h"

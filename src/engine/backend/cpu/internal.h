@@ -1,4 +1,5 @@
-// The declarations of the CPU drivers, and the helpers that they share.
+// The declarations of the CPU drivers, and the helpers that they share. An op's driver splits its
+// work among threads and calls the kernels.
 #pragma once
 
 #include "base/util.h"

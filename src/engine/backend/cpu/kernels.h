@@ -14,7 +14,7 @@ typedef struct {
     // the next one with the same id, and -1 ends the list.
     void (*embed_backward)(const EmbedBackwardArgs *args, const int32_t *next, int64_t token);
     RangeKernel *norm_backward; // adds to dgain and dbias, so each range needs its own copies
-    RangeKernel *column_sum;    // likewise adds to `out`
+    RangeKernel *column_sum;    // adds to `out`, so each range needs its own copy
 } RowKernels;
 
 // These kernels work on elements [first, end) of contiguous tensors.
@@ -31,8 +31,9 @@ typedef struct {
     int64_t width;
 } OnlineSoftmax;
 
-// How attention weights are stored for the next GEMM. If that GEMM would widen BF16 weights again,
-// they are rounded to BF16 but stored as F32.
+// How attention weights are stored for the next GEMM. WEIGHTS_BF16_AS_F32 is for kernel sets with
+// no BF16 multiply instruction, which would have to convert BF16 weights back to F32. It rounds the
+// weights to BF16 precision but stores them as F32.
 typedef enum { WEIGHTS_F32, WEIGHTS_BF16, WEIGHTS_BF16_AS_F32 } WeightFormat;
 
 typedef struct {
@@ -58,12 +59,13 @@ typedef struct {
 
     // Sets logit i to minus infinity unless bit i of `visible` is set.
     void (*mask_logits)(float *logits, const uint16_t *visible, int64_t count);
-    // Adds one block of logits to the row, and writes their unnormalized weights, which may replace
-    // the logits.
+    // Updates the state `row` with one block of logits, and writes their unnormalized weights.
+    // `weights` may point to the same memory as `logits`.
     void (*online_softmax)(void *weights, WeightFormat format, const float *logits, int64_t count,
                            float scale, OnlineSoftmax *row);
-    // `mean` is the probability-weighted mean of dprobabilities over the whole row. The outputs may
-    // replace the logits and dprobabilities.
+    // Recomputes one block of probabilities, and gives the gradient of the unscaled logits. `mean`
+    // is the probability-weighted mean of dprobabilities over the whole row. `probabilities` may
+    // alias `logits`, and `dlogits` may alias `dprobabilities`.
     void (*online_softmax_backward)(void *dlogits, void *probabilities, WeightFormat format,
                                     const float *logits, const float *dprobabilities, int64_t count,
                                     float scale, float logsumexp, float mean);

@@ -119,7 +119,7 @@ enum {
     CHUNK_BYTES_PER_THREAD = 2 << 20,
     MIN_BLOCKS_PER_THREAD = 2,
     MAX_BLOCKS_PER_THREAD = 64,
-    EFFICIENT_KEYS = 48, // packing dominates if a key range has fewer of a block's keys than this
+    EFFICIENT_KEYS = 48, // a GEMM over fewer keys than this spends most of its time packing
     MIN_KEYS = 8,
     COLUMN_STEP = 32,
 };

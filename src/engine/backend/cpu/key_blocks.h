@@ -1,6 +1,8 @@
-// Absorbed attention as small GEMMs. A block is a set of tokens whose heads all use the same keys.
-// In sparse attention it is one token and its selected keys, which are gathered during packing. In
-// dense attention it is a tile of tokens and all the keys up to its last token.
+// Computes the absorbed form of MLA (see AttentionArgs) as small GEMMs, one block at a time. A
+// block is a set of query tokens and the keys that all their heads use. In sparse attention it is
+// one token and its selected keys, which are gathered during packing. In dense attention it is
+// several consecutive tokens, and the keys from the start of the first one's document up to the
+// last token.
 #pragma once
 
 #include "engine/backend/cpu/gemm.h"

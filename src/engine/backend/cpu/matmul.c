@@ -15,6 +15,7 @@ typedef struct {
     ThreadWorkspaces workspaces;
 } Blocking;
 
+// Whether every thread gets the same number of tasks, or so many that one more matters little.
 static bool spreads_evenly(int64_t tasks, int64_t threads) {
     return tasks % threads == 0 || tasks >= 8 * threads;
 }
@@ -35,6 +36,7 @@ static Blocking plan_blocks(const Backend *backend, const GemmKernels *kernels, 
             max_i64(plan.task.rows, plan.task.cols) <= MIN_TASK_SIDE ||
             plan.task.rows * plan.task.cols * whole.depth <= MIN_TASK_MULTIPLY_ADDS)
             break;
+        // Split the block's longer side into one more part.
         ++*(plan.task.rows >= plan.task.cols ? &row_cuts : &col_cuts);
     }
     Workspace per_thread = {0};
@@ -69,13 +71,14 @@ typedef struct {
 static Gemm matmul_block(const void *context, int64_t index) {
     const MatmulJob *job = context;
     const MatmulArgs *a = job->args;
-    const int64_t blocks = job->plan.row_blocks * job->plan.col_blocks, item = index / blocks;
+    const int64_t blocks = job->plan.row_blocks * job->plan.col_blocks,
+                  batch_index = index / blocks;
     const Gemm gemm = {
-        .target = {rows_of(tensor_advance(a->out, item * a->out_step)),
-                   rows_of(tensor_advance(a->addend, item * a->out_step)), a->out.rows,
+        .target = {rows_of(tensor_advance(a->out, batch_index * a->out_step)),
+                   rows_of(tensor_advance(a->addend, batch_index * a->out_step)), a->out.rows,
                    a->out.cols},
-        .a = {rows_of(tensor_advance(a->a, item * a->a_step)), !a->transpose_a, a->mxfp8.a},
-        .b = {rows_of(tensor_advance(a->b, item * a->b_step)), a->transpose_b, a->mxfp8.b},
+        .a = {rows_of(tensor_advance(a->a, batch_index * a->a_step)), !a->transpose_a, a->mxfp8.a},
+        .b = {rows_of(tensor_advance(a->b, batch_index * a->b_step)), a->transpose_b, a->mxfp8.b},
         .depth = job->plan.task.depth,
     };
     return block_of(&job->plan, &gemm, index % blocks);
@@ -105,7 +108,8 @@ typedef struct {
     int32_t expert, first, count;
 } ExpertRows;
 
-// An insertion sort, as the lists are short. Large groups go first, to balance the threads.
+// One step of an insertion sort, which is fast enough for these short lists. Large groups go first,
+// so that the last tasks are small and the threads finish at about the same time.
 static void insert_sorted(ExpertRows *groups, int64_t count, ExpertRows group) {
     for (; count > 0 && groups[count - 1].count < group.count; count--)
         groups[count] = groups[count - 1];
@@ -165,8 +169,9 @@ void cpu_grouped_matmul(const Backend *backend, const GroupedMatmulArgs *a, Work
     run_swiglu_after(backend, &a->fused_swiglu);
 }
 
-// In a wgrad, K is the expert's row count, and is never split among threads. To balance the load, a
-// busy expert's output blocks are halved until each piece is a small part of a thread's work.
+// In a weight gradient (wgrad), K is the number of tokens routed to the expert, and is never split
+// among threads. An expert with many tokens would therefore make long tasks. To balance the load,
+// its output blocks are halved until each piece is a small part of one thread's work.
 enum { PIECES_PER_THREAD = 3 };
 
 typedef struct {

@@ -1,4 +1,5 @@
-// The MXFP8 drivers. Each task quantizes a band of up to MX_BLOCK rows from a single group.
+// The MXFP8 drivers. Each task quantizes a band, which is up to MX_BLOCK consecutive rows from one
+// group of rows, such as one expert's tokens.
 #include "engine/backend/cpu/internal.h"
 
 typedef struct {

@@ -44,8 +44,9 @@ typedef struct {
     bool k_major; // if true, the lanes are the stored rows; otherwise the stored columns
     bool mxfp8;   // it is BF16, and is rounded to MXFP8 along the depth while it is packed
 
-    // As A of the FP32 kernels, it needs no packing: it is F32, its rows are ROW_WORDS apart, and
-    // a tile may read lanes past its last one.
+    // Set if this is operand A of the FP32 kernels, and they can read it where it is, without
+    // packing. It must be F32, its rows must be ROW_WORDS apart, and its buffer must have room for
+    // a tile to read lanes past the last one.
     bool in_place;
 } PackSource;
 
@@ -60,14 +61,15 @@ enum {
     PREFETCH_WORDS = 64,          // a tile issues prefetches once per this much depth
 };
 
-// Each panel holds `width` lanes, laid out as [words][pitch]. If `by_rows`, the layout is
-// [width][ROW_WORDS], which lets a K-major A be packed by copying instead of transposing.
+// A packed operand is a series of panels, each of which a micro-kernel reads as one tile's rows of
+// A or columns of B. Each panel holds `width` lanes, laid out as [words][pitch]. If `by_rows`, the
+// layout is [width][ROW_WORDS], which lets a K-major A be packed by copying instead of transposing.
 typedef struct {
     PanelWord *data;
     int64_t width, words;
     int64_t step; // words from one panel to the next
     bool by_rows;
-    int64_t pitch; // the same as `width`, unless the panels are those of an operand `in_place`
+    int64_t pitch; // equals `width`, or ROW_WORDS if the operand is read `in_place`
 } Panels;
 
 static inline PanelWord *panel_at(const Panels *panels, int64_t index) {
@@ -97,9 +99,10 @@ typedef struct {
     // target = addend + a * b. `prefetches` has an entry for each of the two operands.
     void (*multiply)(const Panels *a, const Panels *b, const GemmTarget *target,
                      Prefetch *prefetches);
-    // Optional: computes the same sums without packing B. Either B is K-major, not gathered and
-    // whole cache lines deep, and A is one panel; or B is gathered and not K-major, and A is at
-    // most two panels that are `by_rows`.
+    // Optional: computes the same sums as `multiply`, without packing B. It handles two cases. In
+    // the first, A is one panel, and B is K-major, has no row index, and has a depth that fills
+    // whole cache lines. In the second, A is one or two `by_rows` panels, and B has a row index and
+    // is not K-major.
     void (*multiply_unpacked)(const Panels *a, const PackSource *b, int64_t depth,
                               const GemmTarget *target);
     // Runs `rounds` steps of one tile's multiply-adds in registers alone, to measure peak FLOPs.

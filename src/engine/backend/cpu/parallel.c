@@ -7,8 +7,9 @@
 #include "base/host.h"
 #include "base/util.h"
 
-// The threads' waits for a core are checked once per window. Adding threads while no core is free
-// slows the program for one window, which is 1% of the longest pause between such attempts.
+// The time that the threads waited for a core is checked once every WINDOW_SECONDS. Adding threads
+// while no core is free slows the program until the next check. On a busy machine, such attempts
+// end up LONGEST_PAUSE_SECONDS apart, so they affect 1% of the time.
 static const double WINDOW_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 2;
 
 // The team shrinks if its threads' total run-queue wait exceeds this fraction of the elapsed time.

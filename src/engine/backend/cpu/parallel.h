@@ -9,7 +9,7 @@ typedef struct {
     int64_t bytes_each;
 } ThreadWorkspaces;
 
-// `per_thread` is the result of a size query for one thread.
+// Allocates a workspace for each thread. `per_thread` is the result of a size query for one thread.
 ThreadWorkspaces take_thread_workspaces(const Backend *backend, Workspace *workspace,
                                         Workspace per_thread);
 
@@ -21,8 +21,9 @@ typedef void Task(const void *job, int64_t index, Workspace *scratch);
 void parallel_tasks(const Backend *backend, Task *task, const void *job, int64_t count,
                     ThreadWorkspaces workspaces);
 
-// Runs `kernel` on ranges of [0, count). `elements_each` is the work per item, which is used to
-// make each range large enough to be worth a task.
+// Runs `kernel` in parallel on ranges of the indices [0, count). `elements_each` is the number of
+// elements that one index stands for, such as a row's width. It is used to make each range large
+// enough to be worth a task.
 void parallel_ranges(const Backend *backend, RangeKernel *kernel, const void *args, int64_t count,
                      int64_t elements_each);
 

@@ -86,7 +86,7 @@ static int64_t row_to_add_to(const EmbedBackwardArgs *a, int64_t t) {
                : -1;
 }
 
-static void embed_chains(const void *context, int64_t first, int64_t end) {
+static void embed_token_lists(const void *context, int64_t first, int64_t end) {
     const EmbedJob *job = context;
     for (int64_t t = first; t < end; t++) {
         const int64_t row = row_to_add_to(job->args, t);
@@ -108,11 +108,11 @@ void cpu_embed_backward(const Backend *backend, const EmbedBackwardArgs *a, Work
             job.first[row] = (int32_t)t;
         }
     }
-    parallel_ranges(backend, embed_chains, &job, a->dy.rows, a->dy.cols);
+    parallel_ranges(backend, embed_token_lists, &job, a->dy.rows, a->dy.cols);
 }
 
-// Sums over rows, such as dgain, are taken within fixed blocks of rows, and then over the blocks in
-// order.
+// A sum over rows, such as dgain, is first taken within each block of this many rows, and then over
+// the blocks in order. The block size ignores the thread count, so the result does too.
 static int64_t summed_block_rows(Tensor x) {
     return max_i64(32, ceil_div(x.rows, 256));
 }
@@ -254,6 +254,7 @@ void cpu_column_max(const Backend *backend, const ColumnMaxArgs *a, Workspace *w
     }
 }
 
+// Comparing load[e] * experts with the total gives the sign of mean(load) - load[e] exactly.
 void cpu_balance_bias(const Backend *backend, const BalanceBiasArgs *a, Workspace *workspace) {
     const int64_t *load = tensor_at(a->load, 0, 0), experts = a->load.cols;
     float *bias = tensor_at(a->bias, 0, 0);

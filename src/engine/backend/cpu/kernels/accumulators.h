@@ -45,6 +45,7 @@ INLINE void store_sums(const int height, const Accumulators *sums, const Strip *
     }
 }
 
+// See GemmKernels.peak_loop. The volatile variable stops the compiler from removing the arithmetic.
 static void peak_loop(int64_t rounds) {
     volatile Vec unknown = vec_splat(0x1p-20F);
     const Vec operand = unknown;

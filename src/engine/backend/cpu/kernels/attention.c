@@ -33,6 +33,7 @@ static void softmax_backward(void *dlogits, void *probabilities, Dtype dtype, fl
 }
 
 static void mask_logits(float *logits, const uint16_t *visible, int64_t count) {
+    // Lane i of this vector has only bit i set.
     const VecU lane_bits = ((VecU){0} + 1) << (VecU)lane_numbers();
     EACH_STEP(i, 0, count, LANES, {
         const VecI kept = (lane_bits & (uint32_t)(visible[i >> 4] >> (i & 15))) != 0;
@@ -65,6 +66,7 @@ static void online_softmax(void *weights, WeightFormat format, const float *logi
         row->sum *= rescale;
         row->largest = block_max;
     }
+    // If every logit so far is masked, subtracting their maximum, minus infinity, would give NaN.
     const float shift = row->largest == -INFINITY ? 0 : row->largest;
     Vec sums = vec_splat(0);
     EACH_STEP(i, 0, count, PAIR, {

@@ -1,5 +1,7 @@
 // GEMM kernels on FP32 multiply-add. BF16 operands are widened while they are packed.
-#define WIDE_TILES (LANES == 16) // they have been timed only with AVX-512
+
+// Wide tiles (see wide_tile.h) are used only with AVX-512, since they were not timed elsewhere.
+#define WIDE_TILES (LANES == 16)
 
 #include "engine/backend/cpu/kernels/unpacked.h"
 

@@ -211,7 +211,8 @@ INLINE uint16_t largest_half(VecH x) {
     return (uint16_t)vec_reduce_max(__builtin_convertvector((VecI)words, Vec));
 }
 
-// A row's maximum bounds that of each block, so one fast-path test usually covers the whole row.
+// Rounds with rowwise scaling. No block's maximum exceeds its row's, so a row that passes the
+// fast-path test with the row's maximum needs no test for each block. Most rows pass.
 static void round_rowwise(const RowView *to, const RowView *from, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         const uint16_t *x = (const uint16_t *)row_start(from, row);

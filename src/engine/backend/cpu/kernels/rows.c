@@ -273,6 +273,7 @@ INLINE double exponentiate(float *logits, int64_t count, float shift) {
 
 // For the target's probability p, expm1(-loss) is more precise than p - 1 when p is near 1.
 INLINE void set_target_gradient(FloatSpan dlogits, int64_t target, float scale, double loss) {
+    // The span ends just after the target, so the vector store writes only that one element.
     const FloatSpan up_to_target = {dlogits.data, dlogits.dtype, target + 1};
     store(up_to_target, target, vec_splat((float)(scale * expm1(-loss))));
 }

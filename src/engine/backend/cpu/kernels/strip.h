@@ -5,6 +5,7 @@
 
 enum { TILE_COLS = 2 * LANES, MAX_STRIP_ROWS = 32 };
 
+// Prefetches the next `rows_each` rows, if any are left.
 INLINE void prefetch_some(Prefetch *fetch) {
     if (fetch->next == fetch->end)
         return;
@@ -112,8 +113,9 @@ static void store_tile(const Strip *strip, const Vec (*sums)[2], int64_t col) {
 typedef void StripKernel(const Strip *strip, const Strip *upcoming, const Panels *a,
                          const PanelWord *panel, const Panels *b, Prefetch *prefetches);
 
-// Runs `kernel` on each strip. The kernel prefetches the output of `upcoming`, normally the next
-// strip. With `large_k` it is the current strip, since the multiply then hides the latency.
+// Runs `kernel` on each strip. The kernel prefetches the output of the strip `upcoming`, which is
+// normally the next strip. If `large_k` is set it is the current strip, because a tile then takes
+// long enough for its own output to arrive before it is stored.
 INLINE void for_each_strip(StripKernel *kernel, const Panels *a, const Panels *b,
                            const GemmTarget *target, Prefetch *prefetches, bool large_k) {
     Strip strips[2];

@@ -1,11 +1,13 @@
-// GEMM micro-kernels that read B where it is stored, for an A of too few rows to repay packing B.
+// GEMM micro-kernels that read B where it is stored. They are used when A has so few rows that
+// packing B would cost more than it saves.
 #pragma once
 
 #include "engine/backend/cpu/kernels/tile.h"
 
 // ---- B is gathered, and is not K-major
 
-// BF16 columns stay in the order of halves_zip() during the sums, and are reordered at the end.
+// Loading BF16 values with halves_zip() permutes the columns. The sums are accumulated in that
+// permuted order, and the columns are put back in order once, before they are stored.
 INLINE void multiply_gathered_tile(const int height, const PackMode mode, const Strip *strip,
                                    const PanelWord *a, const RowView *b, int64_t depth, int64_t col,
                                    int64_t cols) {
@@ -53,7 +55,8 @@ INLINE void multiply_gathered(const PackMode mode, const Panels *a, const RowVie
 
 // ---- B is K-major
 
-// The p-th panel word of LANES lanes, from a block that was transposed as 32-bit source words.
+// Returns the p-th panel word of LANES columns of B. `block` was transposed in 32-bit units, so for
+// BF16_TO_F32 each of its vectors holds two depths, and the wanted one is widened here.
 INLINE Vec transposed_word(const PackMode mode, const Vec block[LANES], int64_t p) {
     if (mode != BF16_TO_F32)
         return block[p];
@@ -66,8 +69,10 @@ typedef struct {
     int64_t bytes, ahead;
 } TileSource;
 
-// Step 2i + h adds to half h of the tile the products with the i-th vector of each of that half's
-// rows. The halves alternate to hide the latency of each other's sums.
+// Each row of the tile is two vectors wide, which divides the tile into a left and a right half.
+// Step 2i + h loads the i-th vector of each stored row of B that belongs to half h, transposes
+// these vectors, and adds their products to that half. Consecutive steps alternate between the
+// halves, so that a step does not wait for the previous step's sums.
 INLINE void accumulate_step(const int height, const bool by_rows, const PackMode mode,
                             Vec (*tile)[2], const Panels *as, const TileSource *b, int64_t step) {
     const int64_t half = step & 1, offset = (step >> 1) * (int64_t)sizeof(Vec);
@@ -104,8 +109,8 @@ INLINE void accumulate_steps(const int height, const bool by_rows, const PackMod
         accumulate_step(height, by_rows, mode, tile, as, b, step);
 }
 
-// Transposes B in registers. A must be a single panel, so each element of B is used too few times
-// to be worth storing. It prefetches the rows of B that follow the last one, for the next call.
+// Multiplies by a K-major B, which it transposes in registers. A must be a single panel. While it
+// reads each row of B, it prefetches the row that is target->cols further on, for the next call.
 INLINE void multiply_transposing(const PackMode mode, const Panels *a, const RowView *b,
                                  int64_t depth, const GemmTarget *target) {
     TileSource source;

@@ -1,6 +1,7 @@
-// A wide tile is half a strip's rows by two panels of B. It has the accumulators of a normal tile,
-// and gives the same sums, but needs fewer loads: 10 instead of 14 for each 24 multiply-adds with
-// AVX-512. In exchange it reads twice as much of B from the L2 cache.
+// A second tile shape for the GEMM micro-kernel. A wide tile has half the rows of a normal tile and
+// twice the columns, so it spans two panels of B. It uses as many accumulators and gives the same
+// sums, but needs fewer loads: 10 instead of 14 for each 24 multiply-adds with AVX-512. In exchange
+// it reads twice as much of B from the L2 cache.
 #pragma once
 
 #include "engine/backend/cpu/kernels/accumulators.h"
@@ -40,8 +41,8 @@ INLINE void prefetch_wide_row(const char *row, int64_t col, Dtype dtype) {
     }
 }
 
-// The tile's output is prefetched a few rows at a time. All at once, the prefetches would take the
-// fill buffers that the loads of B need.
+// Computes one wide tile. Its output is prefetched a few rows at a time, because prefetching it all
+// at once would occupy the L1 cache's fill buffers, which the loads of B need.
 INLINE void multiply_wide_tile(const bool by_rows, const Strip *strip, const Panels *as,
                                const PanelWord *panel, const Panels *bs, Prefetch *prefetches,
                                int64_t row, int64_t col) {
@@ -69,7 +70,8 @@ INLINE void multiply_wide_tile(const bool by_rows, const Strip *strip, const Pan
     WITH_EPILOGUE(strip->epilogue, store_wide, &sums, strip, row, col);
 }
 
-// Computes the columns of a full strip that fill whole wide tiles, and returns their number.
+// Computes as many of a full-height strip's columns as fill whole wide tiles, and returns the
+// number of columns computed.
 INLINE int64_t multiply_wide_tiles(const Strip *strip, const Panels *a, const PanelWord *panel,
                                    const Panels *b, Prefetch *prefetches) {
     const int64_t tiles = strip->cols / WIDE_COLS * 2;

@@ -90,7 +90,7 @@ static inline __attribute__((always_inline)) void vec_transpose(Vec v[LANES]) {
         t[i + 3] = _mm256_shuffle_ps(high_01, high_23, 0xEE);
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < 4; i++) { // and then the blocks change places
+    for (int i = 0; i < 4; i++) { // transposes the grid of 4 x 4 blocks
         v[i] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x20);
         v[i + 4] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x31);
     }

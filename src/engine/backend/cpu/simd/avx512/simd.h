@@ -80,7 +80,7 @@ static inline __attribute__((always_inline)) void vec_transpose(Vec v[LANES]) {
         v[i + 3] = _mm512_shuffle_ps(t[i + 1], t[i + 3], 0xEE);
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < 4; i++) { // and then the blocks change places
+    for (int i = 0; i < 4; i++) { // transposes the grid of 4 x 4 blocks
         const Vec even_top = _mm512_shuffle_f32x4(v[i], v[i + 4], 0x88);
         const Vec odd_top = _mm512_shuffle_f32x4(v[i], v[i + 4], 0xDD);
         const Vec even_bottom = _mm512_shuffle_f32x4(v[i + 8], v[i + 12], 0x88);

@@ -59,7 +59,8 @@ static inline Vec vec_if_nan(Vec test, Vec yes, Vec no) {
     return vec_blend(test != test, yes, no); // NOLINT(misc-redundant-expression)
 }
 
-// This must only move bits, because lanes may hold pairs of BF16 values.
+// The transpose must copy bits without any floating-point arithmetic, because a lane may hold a
+// pair of BF16 values instead of a float.
 static inline void vec_transpose(Vec v[LANES]) {
     const VecU a = (VecU)v[0], b = (VecU)v[1], c = (VecU)v[2], d = (VecU)v[3];
     for (int i = 0; i < LANES; i++)
