@@ -1,4 +1,5 @@
-// MXFP8 against ml_dtypes, through a fixture from oracle/make_mxfp8_fixture.py.
+// Tests of MXFP8. The expected values come from the ml_dtypes library, through a fixture that
+// tests/oracle/make_mxfp8_fixture.py writes.
 #include "engine/backend/ref/ref.h"
 #include "engine/model/linear.h"
 #include "io/data/batch_file.h"
@@ -29,7 +30,8 @@ static void on_every_backend(void (*check)(Device *)) {
     }
 }
 
-// Blocks of two, one in each column: `pairs` has the first of each and then the second.
+// Quantizes `count` blocks of two values, with one block in each column. `pairs` holds every
+// block's first value, and then every block's second value.
 static MxTensor quantize_pairs(Device *device, const uint16_t *pairs, int64_t count) {
     const Tensor x = saved_tensor(device, "x", DTYPE_BF16, 2, count);
     device_write(device, x, pairs);
@@ -179,13 +181,15 @@ static void fprop_dgrad_and_wgrad_match_the_emulation(void **state) {
 }
 
 static void the_model_is_near_bf16_and_saves_less(void **state) {
-    // No choice of experts or keys depends on the activations here, so none can flip.
+    // In this model no top-k choice of experts or keys depends on the activations, so rounding
+    // cannot change any choice.
     const char *settings =
         "train.seq_len=32 train.force_balance=true indexer.dense_steps=1 train.attention=absorbed";
     Rig *exact = rig_open(settings, NULL, NULL),
         *low = rig_open(text_of("%s precision=mxfp8", settings), NULL, NULL);
-    // Four layers keep an input, a query latent and values, and the dense MLP its input. Each
-    // element takes a byte and 1/32 of a scale instead of two bytes.
+    // Each of the four layers saves its input, its query latent and its values for the backward
+    // pass, and the dense MLP saves its input. In MXFP8 each element takes one byte and 1/32 of a
+    // scale byte, instead of two bytes.
     const int64_t elements = 8 * 32 * (4 * (128 + 64 + 128) + 128);
     assert_int_equal(exact->engine.plan.by_kind[MEMORY_SAVED] -
                          low->engine.plan.by_kind[MEMORY_SAVED],
@@ -255,7 +259,8 @@ static int decoded_operands_in_a_step(Job *job, const char *settings) {
     return audit.decoded_operands;
 }
 
-// Each rank has two runs of a sequence. They are one MXFP8 block long, and then one and a half.
+// Each rank holds two ranges of a sequence's tokens. With seq_len=128 a range is exactly one MXFP8
+// block long, and with seq_len=192 it is one and a half.
 static void audit_tensor_parallel_ranks(Job *job, void *unused) {
 #define GATHERED                                                           \
     SMALL_MODEL "model.num_hidden_layers=2 precision=mxfp8 parallel.tp=2 " \

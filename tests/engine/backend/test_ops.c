@@ -4,14 +4,16 @@
 #include "engine/backend/ops/cases.h"
 #include "support/backends.h"
 
-// More threads, and another processor's cache size: both change how the work is split.
+// A back end with five threads and a small cache. Both change how the work is split, and neither
+// may change a result.
 static Backend many_threads(const CpuKernels *kernels) {
     Backend backend = cpu_backend(kernels, 5);
     backend.cache_bytes = 128 << 10;
     return backend;
 }
 
-// A second argument, such as neon, takes only the sets of kernels whose names start with it.
+// The program's second argument, such as neon, limits the test to the kernel sets whose names start
+// with it.
 static const char *chosen_kernels = "";
 
 static const CpuKernels *tested_kernels(int index) {

@@ -17,8 +17,8 @@ static void select_keys(CaseRun *t, Tensor selection, int64_t query, int64_t las
         row[taken++] = -1;
 }
 
-// queries, keys, top-k (0 for dense), heads, rank, rotary width, sharpness. Every other query
-// leaves a third of its selection empty.
+// queries, keys, top-k (0 for dense), heads, latent width, RoPE width, a multiplier for the softmax
+// scale. Every second query leaves a third of its selection empty.
 static AttentionArgs inputs(CaseRun *t, const int64_t *n) {
     const int64_t queries = n[0], first = n[1] - queries, heads = n[3], width = n[4] + n[5];
     AttentionArgs args = {

@@ -2,9 +2,11 @@
 #include "engine/backend/ops/cases.h"
 #include "engine/parallel/sequence_parallel.h"
 
-// Every case here starts with sequences, seq_len, top-k (0 for dense), and the mean document length
-// (0 for unpacked). A nonzero n[PARTS] splits each sequence among that many ranks, and keeps the
-// second rank's queries: as two runs, or as one if the number is negative.
+// The first four numbers of every case are the number of sequences, seq_len, top-k (0 for dense
+// attention), and the mean document length (0 for one document per sequence). Each function's
+// comment lists the numbers after those. A nonzero n[PARTS] splits each sequence among |n[PARTS]|
+// context-parallel ranks, and keeps only the second rank's queries. They are two ranges of tokens
+// if n[PARTS] is positive, and one range if it is negative.
 enum { PARTS = 8 };
 
 static CausalMask causal_mask_of(CaseRun *t, const int64_t *n) {
@@ -18,7 +20,8 @@ static CausalMask causal_mask_of(CaseRun *t, const int64_t *n) {
     return causal_mask;
 }
 
-// Whole numbers make every score exact, so selections must match to the last tie.
+// The inputs are integers, which makes every score exact. Selections must therefore match the
+// reference's exactly, even where scores are tied.
 static IndexerTopkArgs index_inputs(CaseRun *t, const int64_t *n, int64_t heads, int64_t width,
                                     int64_t range) {
     IndexerTopkArgs args = {.causal_mask = causal_mask_of(t, n)};
@@ -38,7 +41,7 @@ static void indexer_topk(CaseRun *t, const int64_t *n) {
     op_indexer_topk(&t->device, &args);
 }
 
-// The same, when a run has diverged.
+// Like indexer_topk(), but with NaN in the inputs, as in a run that has diverged.
 static void indexer_topk_with_nan(CaseRun *t, const int64_t *n) {
     const IndexerTopkArgs args = index_inputs(t, n, n[4], n[5], n[6]);
     for (int64_t row = 0; row < args.weights.rows; row += 3) {
@@ -49,7 +52,7 @@ static void indexer_topk_with_nan(CaseRun *t, const int64_t *n) {
     op_indexer_topk(&t->device, &args);
 }
 
-// heads, rank, rotary width, sharpness
+// heads, latent width, RoPE width, a multiplier for the softmax scale
 static AttentionArgs attention_inputs(CaseRun *t, const int64_t *n) {
     const IndexerTopkArgs index = index_inputs(t, n, 2, 4, 9);
     if (n[2])
@@ -86,7 +89,8 @@ static void attention_backward(CaseRun *t, const int64_t *n) {
     op_attention_backward(&t->device, &args);
 }
 
-// Three more than the key width, or for a multiple of 32 a power of two, as in real models.
+// Chooses a value width for keys of width `own`. If `own` is a multiple of 32, it is a power of
+// two, as in real models. Otherwise it is own + 3, so that the two widths differ.
 static int64_t value_width(int64_t own) {
     if (own % 32)
         return own + 3;
@@ -96,9 +100,9 @@ static int64_t value_width(int64_t own) {
     return width;
 }
 
-// A nonzero n[KV_HEADS] asks for grouped-query attention. Its values are as wide as its keys, and
-// are the second half of a fused tensor. Otherwise each head's key and value are adjacent, as in
-// MLA.
+// A nonzero n[KV_HEADS] is the number of KV heads for grouped-query attention. The values are then
+// as wide as the keys, and are the second half of a fused tensor. Otherwise each head's key and
+// value are adjacent, as in MLA.
 enum { KV_HEADS = 9 };
 
 typedef struct {
@@ -117,7 +121,8 @@ static FirstHead keys_and_values(CaseRun *t, const int64_t *n, bool gradients) {
     return (FirstHead){tensor_cols(keys, 0, own), tensor_cols(both, all, own)};
 }
 
-// heads, own width, shared width, sharpness
+// heads, the width of each head's own key, the width of the shared key, a multiplier for the
+// softmax scale
 static FlashAttentionArgs flash_inputs(CaseRun *t, const int64_t *n) {
     const AttentionArgs like = attention_inputs(t, n);
     const FirstHead first = keys_and_values(t, n, false);
@@ -159,7 +164,8 @@ static void flash_backward(CaseRun *t, const int64_t *n) {
     op_flash_backward(&t->device, &args);
 }
 
-// The indexer's whole numbers keep its ReLU from flipping on a rounding error.
+// The indexer's inputs are integers, so that no rounding error can change the sign of its ReLU's
+// input.
 static void index_loss_with(CaseRun *t, const int64_t *n, int64_t heads, int64_t width,
                             float score_scale) {
     IndexLossArgs args = {
@@ -175,7 +181,7 @@ static void index_loss_with(CaseRun *t, const int64_t *n, int64_t heads, int64_t
     op_index_loss(&t->device, &args);
 }
 
-// as attention
+// The numbers are those of attention_inputs().
 static void index_loss(CaseRun *t, const int64_t *n) {
     index_loss_with(t, n, n[4] / 2 + 1, n[6] + 3, 0.5F);
 }
@@ -270,17 +276,19 @@ const Case ATTENTION_CASES[] = {
     FLASH(1, 606, 0, 250, 1, 3, 2, 1, 3),
     FLASH(2, 60, 9, 25, 3, 5, 2, 1, 3),
     FLASH(2, 303, 0, 0, 1, 3, 2, 1, -3),
-    // Groups of 3, 7 and 12 heads, multi-query with more heads than a tile has rows, and no groups.
+    // GQA with 3, 7 and 12 query heads per KV head. Then multi-query attention with more heads than
+    // a tile has rows, and then one query head per KV head.
     FLASH(1, 290, 0, 0, 6, 8, 0, 1, 0, 2),
     FLASH(2, 70, 0, 25, 7, 5, 0, 4, 0, 1),
     FLASH(1, 35, 0, 0, 36, 3, 0, 1, 0, 3),
     FLASH(1, 6, 0, 0, 101, 4, 0, 1, 0, 1),
     FLASH(3, 40, 0, 9, 2, 33, 0, 1, 0, 2),
-    // Groups with context parallelism, with one query as in decoding, and with MLA's options.
+    // GQA with context parallelism, with a single query as in decoding, and with a selection and a
+    // shared key.
     FLASH(2, 222, 0, 80, 6, 4, 0, 1, 3, 2),
     FLASH(2, 21, 0, 0, 6, 16, 0, 1, -21, 2),
     FLASH(1, 60, 9, 25, 4, 5, 2, 1, 0, 2),
-    // GLM-5's widths and DeepSeek-V3's, then those padded with zeros.
+    // GLM-5's and DeepSeek-V3's head widths, and then widths that a GPU kernel pads with zeros.
     FLASH_ON(ON_GPUS, 1, 129, 100, 0, 1, 192, 64, 1),
     FLASH_ON(ON_GPUS, 1, 128, 0, 50, 2, 128, 64, 1),
     FLASH_ON(ON_GPUS, 1, 20, 0, 0, 2, 160, 8, 1),
@@ -289,12 +297,14 @@ const Case ATTENTION_CASES[] = {
     FLASH_ON(ON_GPUS, 1, 5, 0, 0, 17, 32, 8, 1),
     FLASH_ON(ON_GPUS, 130, 3, 2, 0, 1, 32, 8, 1),
     FLASH_ON(ON_GPUS, 1, 512, 0, 40, 1, 32, 32, 1, 4),
-    // GQA at the widths of released models, then padded with zeros, and too wide for tensor cores.
+    // GQA at the head widths of released models, at a width that a GPU kernel pads with zeros, and
+    // at one that is too wide for the tensor-core kernels.
     FLASH_ON(ON_GPUS, 1, 130, 0, 0, 3, 64, 0, 1, 0, 1),
     FLASH_ON(ON_GPUS, 1, 70, 0, 30, 4, 128, 0, 1, 0, 2),
     FLASH_ON(ON_GPUS, 1, 20, 0, 0, 2, 80, 0, 1, 0, 1),
     FLASH_ON(ON_GPUS, 1, 9, 0, 0, 4, 136, 0, 1, 0, 2),
-    // Few queries with many keys, which a GPU splits. Some splits are empty, or wholly masked.
+    // Few queries and many keys, so that a GPU splits the keys among thread blocks. Some splits are
+    // empty, or wholly masked.
     {OP_flash_attention, flash_attention, {2, 400, 0, 900, 2, 64, 0, 3, 100, 1}, ON_GPUS},
     {OP_flash_attention, flash_attention, {1, 520, 0, 0, 2, 20, 0, 1, -520, 1}, ON_GPUS},
     {OP_flash_attention, flash_attention, {1, 600, 0, 40, 2, 128, 0, 1, 100, 2}, ON_GPUS},

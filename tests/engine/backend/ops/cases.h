@@ -12,7 +12,8 @@
 
 enum { MAX_RESULTS = 8, MAX_TENSORS = 48 };
 
-// The inputs that PREPARE computed in a case's first run, for later runs to copy. Free `bytes`.
+// The inputs that PREPARE (below) computed in a case's first run, for later runs to copy. The owner
+// of the cache must free `bytes`.
 typedef struct {
     char *bytes;
     size_t size;
@@ -22,7 +23,7 @@ typedef struct {
     Device device;
     OpTotals totals;
     Dtype dtype;
-    bool aligns;       // padded rows start on multiples of 16 bytes, which they otherwise avoid
+    bool aligns;       // whether PADDED rows are aligned to 16 bytes, or have 3 spare elements
     InputCache *cache; // optional: shared by runs with the same case, `dtype` and `aligns`
     size_t restored;
     uint64_t counter;
@@ -30,7 +31,7 @@ typedef struct {
     int tensor_count;
     Tensor results[MAX_RESULTS];
     int result_count;
-    bool exact;         // its BF16 results must be equal
+    bool exact;         // BF16 results must equal the reference's exactly
     bool rounds_inside; // the op may round intermediate values to `dtype`
 } CaseRun;
 
@@ -40,16 +41,16 @@ typedef struct {
     int64_t n[10]; // sizes and flags, as each `run` describes
     enum {
         EVERYWHERE,
-        ON_GPUS,      // at the edge of a GPU kernel's tiles, and nothing new for a CPU
-        ON_REAL_GPUS, // too large to emulate often
+        ON_GPUS,      // tests the edges of a GPU kernel's tiles; CPU back ends skip it
+        ON_REAL_GPUS, // too large to run routinely on the GPU emulator
     } reach;
 } Case;
 
-// Each ends with a NULL `run`.
+// Each list ends with a case whose `run` is NULL.
 extern const Case MATMUL_CASES[], GROUPED_CASES[], ROW_CASES[], ATTENTION_CASES[], ABSORBED_CASES[],
     EXPERT_CASES[], UPDATE_CASES[], MXFP8_CASES[];
 
-// Case `number` of the op, or NULL past its last.
+// Returns the op's case with index `number`, or NULL if the op has no more cases.
 const Case *case_of(Op op, int number);
 
 Case random_matmul(uint64_t *counter);
@@ -70,20 +71,24 @@ Tensor blank(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing
 Tensor normal(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing spacing,
               float deviation);
 
-// Integers in [min, max], in any type. As floats their sums are exact, and often tie.
+// Random integers in [min, max], stored in any type. As floats, their sums are exact, so scores
+// computed from them are often tied.
 Tensor integers(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, int64_t min,
                 int64_t max);
 
-// With a mean length of 0, each sequence is one document.
+// Returns the first token of each token's document, for documents of random lengths. If
+// `mean_length` is 0, each sequence is one document.
 Tensor document_starts(CaseRun *case_run, int64_t sequences, int64_t seq_len, int64_t mean_length);
 
-// Uneven groups, a third of them empty; or with `collapsed`, all rows in one.
+// Returns offsets that divide the rows unevenly among the experts, and give every third expert
+// none. If `collapsed` is set, one expert gets all the rows.
 Tensor group_offsets(CaseRun *t, int64_t experts, int64_t rows, bool collapsed);
 
 // Marks the tensor for comparison, and returns it.
 Tensor result(CaseRun *case_run, Tensor tensor);
 
-// These restore and save the tensors from `first` on. Restoring fails if none are left to restore.
+// These copy the run's tensors, from index `first` on, out of and into its InputCache.
+// restore_inputs() returns false if the cache has no more inputs.
 bool restore_inputs(CaseRun *case_run, int first);
 void save_inputs(CaseRun *case_run, int first);
 

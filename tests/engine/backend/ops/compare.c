@@ -1,12 +1,14 @@
 // How close an op's results must be to those of the reference back end.
 #include "engine/backend/ops/cases.h"
 
-// The error of FP32 sums in another order, relative to the result's largest value.
+// The error allowed for FP32 sums that are added in a different order, relative to the result's
+// largest value.
 static const double SUM_TOLERANCE = 2e-5;
-// One BF16 step: such a difference can tip a rounding the other way.
+// One unit in the last place of BF16. A tiny difference in FP32 can make a result round to the
+// neighboring BF16 value.
 static const double BF16_STEP = 0x1p-7;
 
-// Padding included, so `col` may be past the last.
+// Reads an element as a double. `col` may be past the last column, to read the row's padding.
 static double element(Tensor t, int64_t row, int64_t col) {
     const void *at = tensor_at(t, row, col);
     switch (t.dtype) {

@@ -1,7 +1,8 @@
 // Cases for the router's ops. The comment on each function lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
-// tokens, experts, chosen, groups, kept groups, normalize, with ties, DeepSeek-V2's rule
+// tokens, experts, experts per token, groups, kept groups, and then three flags: normalize the
+// weights, make scores tie, and route as DeepSeek-V2 does
 static RouteArgs route_inputs(CaseRun *t, const int64_t *n) {
     RouteArgs args = {.rule = {n[3], n[4], n[5], 2.5F, n[7], n[7]}};
     args.logits = n[6] ? integers(t, DTYPE_F32, n[0], n[1], 0, 1)
@@ -48,7 +49,7 @@ static void topk_indices(CaseRun *t, const int64_t *n) {
     op_topk_indices(&t->device, &(TopkIndicesArgs){result(t, route.experts), route.logits});
 }
 
-// The routed tokens are the middle of three times as many.
+// This rank's tokens are the middle third of a sequence.
 static void balance_loss(CaseRun *t, const int64_t *n) {
     BalanceLossArgs args = {.forward = route_inputs(t, n), .scale = 3};
     PREPARE(t, route, &args.forward);

@@ -7,7 +7,7 @@ enum {
     IN_PLACE = 4,
     GATHER_A = 8,
     GATHER_B = 16,
-    MXFP8 = 32,  // in the BF16 run
+    MXFP8 = 32,  // applies only when the case runs in BF16
     BEFORE = 64, // these three select the parts of FusedSwiglu
     AFTER = 128,
     BACKWARD = 256,
@@ -24,7 +24,7 @@ static Tensor maybe_gathered(CaseRun *t, int64_t rows, int64_t cols, bool gather
     return normal(t, t->dtype, gather ? 37 : rows, cols, PADDED, 1);
 }
 
-// experts, rows, outputs, inputs, flags, collapsed, spare rows
+// experts, rows, output width, input width, flags, whether one expert gets every row, unused rows
 static void grouped_matmul(CaseRun *t, const int64_t *n) {
     GroupedMatmulArgs args = {.transpose = n[4] & TRANSPOSE_B,
                               .mxfp8 = quantizes(t, n[4]),
@@ -48,8 +48,9 @@ static Tensor padded_integers(CaseRun *t, int64_t rows, int64_t cols, int64_t ma
     return args.out;
 }
 
-// As above. The matmuls are exact, so that SwiGLU starts from the same values on every back end.
-static void gated_matmul(CaseRun *t, const int64_t *n) {
+// The numbers are those of grouped_matmul(). The inputs are small integers, which makes the matmuls
+// exact, so that SwiGLU starts from the same values on every back end.
+static void matmul_with_swiglu(CaseRun *t, const int64_t *n) {
     const int64_t flags = n[4], used = n[1] - n[6];
     GroupedMatmulArgs args = {.transpose = flags & TRANSPOSE_B,
                               .mxfp8 = quantizes(t, flags),
@@ -81,7 +82,7 @@ static void gated_matmul(CaseRun *t, const int64_t *n) {
     op_grouped_matmul(&t->device, &args);
 }
 
-// as above
+// The numbers are those of grouped_matmul().
 static void grouped_weight_grad(CaseRun *t, const int64_t *n) {
     GroupedWeightGradArgs args = {.accumulate = n[4] & IN_PLACE,
                                   .mxfp8 = quantizes(t, n[4]),
@@ -95,63 +96,63 @@ static void grouped_weight_grad(CaseRun *t, const int64_t *n) {
     op_grouped_weight_grad(&t->device, &args);
 }
 
-#define APPLY(reach, ...) \
+#define MATMUL(reach, ...) \
     { OP_grouped_matmul, grouped_matmul, {__VA_ARGS__}, reach }
-#define GATE(reach, ...) \
-    { OP_grouped_matmul, gated_matmul, {__VA_ARGS__}, reach }
-#define SUM(reach, ...) \
+#define FUSED(reach, ...) \
+    { OP_grouped_matmul, matmul_with_swiglu, {__VA_ARGS__}, reach }
+#define WGRAD(reach, ...) \
     { OP_grouped_weight_grad, grouped_weight_grad, {__VA_ARGS__}, reach }
 
 const Case GROUPED_CASES[] = {
-    APPLY(EVERYWHERE, 1, 1, 1, 1, 0),
-    APPLY(EVERYWHERE, 7, 150, 35, 27, TRANSPOSE_B | GATHER_A),
-    APPLY(EVERYWHERE, 64, 70, 32, 64, GATHER_A),
-    APPLY(EVERYWHERE, 4, 40, 9, 803, TRANSPOSE_B),
-    APPLY(EVERYWHERE, 5, 2300, 33, 17, 0, true),
-    APPLY(EVERYWHERE, 7, 150, 35, 70, GATHER_A | MXFP8),
-    APPLY(EVERYWHERE, 7, 150, 35, 27, GATHER_A, false, 60),
-    APPLY(EVERYWHERE, 7, 150, 35, 3, TRANSPOSE_B | IN_PLACE, false, 60),
-    APPLY(EVERYWHERE, 4, 40, 9, 803, IN_PLACE),
-    APPLY(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
-    APPLY(ON_GPUS, 1, 129, 72, 328, TRANSPOSE_B | GATHER_A),
-    APPLY(ON_GPUS, 2, 30, 264, 328, IN_PLACE, false, 7),
-    APPLY(ON_GPUS, 3, 2177, 16, 8, TRANSPOSE_B | IN_PLACE, true),
-    APPLY(ON_GPUS, 1, 5, 16, 2048, TRANSPOSE_B | GATHER_A | F32_OUT),
-    APPLY(ON_GPUS, 34, 60, 16, 40, TRANSPOSE_B | MXFP8 | IN_PLACE, false, 9),
-    APPLY(ON_GPUS, 3, 133, 136, 136, GATHER_A | MXFP8, true),
-    APPLY(ON_GPUS, 160, 7100, 8, 8, GATHER_A | MXFP8, true), // more tasks than blocks
-    APPLY(ON_REAL_GPUS, 16, 6000, 2048, 72, TRANSPOSE_B | GATHER_A),
-    APPLY(ON_REAL_GPUS, 2, 400, 1032, 2048, 0),
-    APPLY(ON_REAL_GPUS, 40, 5000, 520, 264, TRANSPOSE_B | GATHER_A | MXFP8, true),
-    GATE(EVERYWHERE, 4, 50, 70, 27, TRANSPOSE_B | AFTER, false, 9),
-    GATE(EVERYWHERE, 4, 50, 35, 27, AFTER | BACKWARD, false, 9),
-    GATE(EVERYWHERE, 4, 50, 24, 45, TRANSPOSE_B | BEFORE | MXFP8, false, 9),
-    GATE(ON_GPUS, 1, 130, 272, 16, TRANSPOSE_B | AFTER | UNSCALED),
-    GATE(ON_GPUS, 2, 37, 264, 16, AFTER | BACKWARD | MXFP8),
-    GATE(ON_GPUS, 2, 9, 16, 16, BACKWARD | UNSCALED),
-    GATE(ON_GPUS, 2, 9, 16, 16, BEFORE | UNSCALED),
-    GATE(ON_GPUS, 2, 9, 16, 16, AFTER),
-    GATE(ON_REAL_GPUS, 8, 1500, 4096, 72, TRANSPOSE_B | AFTER),
-    GATE(ON_REAL_GPUS, 8, 2500, 2048, 32, AFTER | BACKWARD),
+    MATMUL(EVERYWHERE, 1, 1, 1, 1, 0),
+    MATMUL(EVERYWHERE, 7, 150, 35, 27, TRANSPOSE_B | GATHER_A),
+    MATMUL(EVERYWHERE, 64, 70, 32, 64, GATHER_A),
+    MATMUL(EVERYWHERE, 4, 40, 9, 803, TRANSPOSE_B),
+    MATMUL(EVERYWHERE, 5, 2300, 33, 17, 0, true),
+    MATMUL(EVERYWHERE, 7, 150, 35, 70, GATHER_A | MXFP8),
+    MATMUL(EVERYWHERE, 7, 150, 35, 27, GATHER_A, false, 60),
+    MATMUL(EVERYWHERE, 7, 150, 35, 3, TRANSPOSE_B | IN_PLACE, false, 60),
+    MATMUL(EVERYWHERE, 4, 40, 9, 803, IN_PLACE),
+    MATMUL(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    MATMUL(ON_GPUS, 1, 129, 72, 328, TRANSPOSE_B | GATHER_A),
+    MATMUL(ON_GPUS, 2, 30, 264, 328, IN_PLACE, false, 7),
+    MATMUL(ON_GPUS, 3, 2177, 16, 8, TRANSPOSE_B | IN_PLACE, true),
+    MATMUL(ON_GPUS, 1, 5, 16, 2048, TRANSPOSE_B | GATHER_A | F32_OUT),
+    MATMUL(ON_GPUS, 34, 60, 16, 40, TRANSPOSE_B | MXFP8 | IN_PLACE, false, 9),
+    MATMUL(ON_GPUS, 3, 133, 136, 136, GATHER_A | MXFP8, true),
+    MATMUL(ON_GPUS, 160, 7100, 8, 8, GATHER_A | MXFP8, true), // more tasks than blocks
+    MATMUL(ON_REAL_GPUS, 16, 6000, 2048, 72, TRANSPOSE_B | GATHER_A),
+    MATMUL(ON_REAL_GPUS, 2, 400, 1032, 2048, 0),
+    MATMUL(ON_REAL_GPUS, 40, 5000, 520, 264, TRANSPOSE_B | GATHER_A | MXFP8, true),
+    FUSED(EVERYWHERE, 4, 50, 70, 27, TRANSPOSE_B | AFTER, false, 9),
+    FUSED(EVERYWHERE, 4, 50, 35, 27, AFTER | BACKWARD, false, 9),
+    FUSED(EVERYWHERE, 4, 50, 24, 45, TRANSPOSE_B | BEFORE | MXFP8, false, 9),
+    FUSED(ON_GPUS, 1, 130, 272, 16, TRANSPOSE_B | AFTER | UNSCALED),
+    FUSED(ON_GPUS, 2, 37, 264, 16, AFTER | BACKWARD | MXFP8),
+    FUSED(ON_GPUS, 2, 9, 16, 16, BACKWARD | UNSCALED),
+    FUSED(ON_GPUS, 2, 9, 16, 16, BEFORE | UNSCALED),
+    FUSED(ON_GPUS, 2, 9, 16, 16, AFTER),
+    FUSED(ON_REAL_GPUS, 8, 1500, 4096, 72, TRANSPOSE_B | AFTER),
+    FUSED(ON_REAL_GPUS, 8, 2500, 2048, 32, AFTER | BACKWARD),
 
-    SUM(EVERYWHERE, 1, 1, 1, 1, F32_OUT),
-    SUM(EVERYWHERE, 7, 150, 35, 27, F32_OUT | GATHER_A),
-    SUM(EVERYWHERE, 7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE),
-    SUM(EVERYWHERE, 4, 901, 70, 100, GATHER_A | GATHER_B, true),
-    SUM(EVERYWHERE, 5, 600, 130, 150, F32_OUT, true),
-    SUM(EVERYWHERE, 7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8),
-    SUM(EVERYWHERE, 7, 150, 35, 27, GATHER_B, false, 60),
-    SUM(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
+    WGRAD(EVERYWHERE, 1, 1, 1, 1, F32_OUT),
+    WGRAD(EVERYWHERE, 7, 150, 35, 27, F32_OUT | GATHER_A),
+    WGRAD(EVERYWHERE, 7, 151, 27, 35, F32_OUT | GATHER_B | IN_PLACE),
+    WGRAD(EVERYWHERE, 4, 901, 70, 100, GATHER_A | GATHER_B, true),
+    WGRAD(EVERYWHERE, 5, 600, 130, 150, F32_OUT, true),
+    WGRAD(EVERYWHERE, 7, 250, 35, 27, F32_OUT | GATHER_A | MXFP8),
+    WGRAD(EVERYWHERE, 7, 150, 35, 27, GATHER_B, false, 60),
+    WGRAD(EVERYWHERE, 3, 40, 35, 27, 0, false, 40),
     // A LoRA gradient for an expert with few tokens. A CPU computes the transpose of so narrow an
     // output, which has more columns than the buffer for B was sized for.
-    SUM(EVERYWHERE, 3, 256, 300, 2, F32_OUT, true, 240),
-    SUM(EVERYWHERE, 3, 128, 300, 4, F32_OUT | IN_PLACE, true, 96),
-    SUM(ON_GPUS, 1, 257, 136, 72, F32_OUT | GATHER_A | IN_PLACE),
-    SUM(ON_GPUS, 2, 70, 16, 264, GATHER_B | IN_PLACE, false, 9),
-    SUM(ON_GPUS, 1, 9, 2056, 8, F32_OUT),
-    SUM(ON_GPUS, 4, 150, 24, 136, GATHER_B | IN_PLACE | MXFP8, true, 9),
-    SUM(ON_GPUS, 2, 9, 8, 8, MXFP8, false, 9),
-    SUM(ON_REAL_GPUS, 8, 900, 1024, 1024, F32_OUT | GATHER_B | IN_PLACE),
-    SUM(ON_REAL_GPUS, 12, 1500, 520, 1032, F32_OUT | GATHER_A | MXFP8),
+    WGRAD(EVERYWHERE, 3, 256, 300, 2, F32_OUT, true, 240),
+    WGRAD(EVERYWHERE, 3, 128, 300, 4, F32_OUT | IN_PLACE, true, 96),
+    WGRAD(ON_GPUS, 1, 257, 136, 72, F32_OUT | GATHER_A | IN_PLACE),
+    WGRAD(ON_GPUS, 2, 70, 16, 264, GATHER_B | IN_PLACE, false, 9),
+    WGRAD(ON_GPUS, 1, 9, 2056, 8, F32_OUT),
+    WGRAD(ON_GPUS, 4, 150, 24, 136, GATHER_B | IN_PLACE | MXFP8, true, 9),
+    WGRAD(ON_GPUS, 2, 9, 8, 8, MXFP8, false, 9),
+    WGRAD(ON_REAL_GPUS, 8, 900, 1024, 1024, F32_OUT | GATHER_B | IN_PLACE),
+    WGRAD(ON_REAL_GPUS, 12, 1500, 520, 1032, F32_OUT | GATHER_A | MXFP8),
     {0},
 };

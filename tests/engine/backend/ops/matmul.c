@@ -10,13 +10,13 @@ enum {
     F32_B = 32,
     F32_A = 64,
     F32_ADDEND = 128,
-    MXFP8 = 256, // in the BF16 run
+    MXFP8 = 256, // applies only when the case runs in BF16
     DECODED_B = 512,
-    LAST_FIRST = 1024, // b's items are taken backwards
-    BIAS = 2048,       // with ADDEND: its first row is broadcast
+    LAST_FIRST = 1024, // the batch takes b's matrices in reverse order
+    BIAS = 2048,       // with ADDEND: broadcasts the addend's first row
 };
 
-// A [rows, cols] matrix for each of `batch` items, side by side like heads.
+// Makes `batch` matrices of [rows, cols], side by side in one tensor as attention heads are.
 static Tensor items(CaseRun *t, Dtype dtype, int64_t rows, int64_t cols, int64_t batch,
                     bool transpose) {
     return normal(t, dtype, transpose ? cols : rows, (transpose ? rows : cols) * batch, PADDED, 1);
@@ -89,7 +89,8 @@ static Tensor pair_of(CaseRun *t, Dtype dtype, float first, float second) {
     return pair;
 }
 
-// flags. All but the last bits of an F32 operand cancel, so the op must not lose any of them.
+// The only number is the flags. The two products nearly cancel, so the result comes from the lowest
+// bits of the F32 operand. It is wrong if the op rounds that operand to a shorter type.
 static void last_bits(CaseRun *t, const int64_t *n) {
     const bool both = n[0] & F32_A && n[0] & F32_B;
     const float fine = 1 + 0x1p-9F + 0x1p-18F, coarse = both ? 1 + 0x1p-8F : 1 + 0x1p-9F;
@@ -102,7 +103,7 @@ static void last_bits(CaseRun *t, const int64_t *n) {
                             .transpose_b = true});
 }
 
-// A size near one of the drivers' block sizes, or any up to `most`.
+// Draws a size that is either near one of the CPU back end's block sizes, or anywhere up to `max`.
 static int64_t awkward_size(uint64_t *counter, int64_t max) {
     static const int64_t EDGES[] = {16, 32, 64, 96, 128, 256, 512, 768};
     const int64_t edge = EDGES[draw(counter, 0, COUNT_OF(EDGES) - 1)] + draw(counter, -1, 1);

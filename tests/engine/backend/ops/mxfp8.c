@@ -3,7 +3,7 @@
 
 enum { STORED, GATHERED_GROUPS, EQUAL_GROUPS };
 
-// Magnitudes spread so widely that some underflow.
+// Returns values whose magnitudes vary so widely that some underflow when they are quantized.
 static Tensor spread_values(CaseRun *t, int64_t rows, int64_t cols) {
     const Tensor x = normal(t, DTYPE_BF16, rows, cols, PADDED, 1);
     for (int64_t i = 0; i < tensor_elements(x); i++) {
@@ -21,7 +21,7 @@ static MxTensor blank_mx(CaseRun *t, const int64_t *n) {
                       n[2]};
 }
 
-// rows, columns, blocks run down, kind
+// rows, columns, whether scaling is columnwise, the kind of case (see the enum above)
 static void quantize(CaseRun *t, const int64_t *n) {
     QuantizeArgs args = {.mx.colwise = n[2], .x = spread_values(t, n[0], n[1])};
     if (n[3] == STORED) {
@@ -43,23 +43,24 @@ static void quantize(CaseRun *t, const int64_t *n) {
     op_quantize(&t->device, &args);
 }
 
-// rows, columns, blocks run down. Quantizes every BF16 value. One run has them in order, so that
-// each block has one magnitude. The other scatters them, so that NaN and infinity share blocks with
-// all the other values.
+// rows, columns, whether scaling is columnwise. Quantizes every BF16 value. One run has the values
+// in order, so that those in a block have similar magnitudes. The other run scatters them, so that
+// NaN and infinity share blocks with ordinary values.
 static void every_value(CaseRun *t, const int64_t *n) {
     const QuantizeArgs args = {.mx = blank_mx(t, n), .x = blank(t, DTYPE_BF16, n[0], n[1], PADDED)};
     for (int64_t i = 0; i < n[0] * n[1]; i++) {
         const float value = bf16_to_f32((uint16_t)(t->dtype == DTYPE_F32 ? i + 1 : i * 37));
         uint16_t *at =
             n[2] ? tensor_at(args.x, i % n[0], i / n[0]) : tensor_at(args.x, i / n[1], i % n[1]);
-        *at = bf16_from_f32(value); // so that a NaN is quiet, as those of arithmetic are
+        *at = bf16_from_f32(value); // makes any NaN quiet, like the NaNs that arithmetic gives
     }
     result(t, args.mx.codes);
     result(t, args.mx.scales);
     op_quantize(&t->device, &args);
 }
 
-// rows, columns, blocks run down. A matmul with the identity shows each value as it was rounded.
+// rows, columns, whether scaling is columnwise. Multiplying by the identity matrix reveals how the
+// matmul rounded each value.
 static void rounded_operand(CaseRun *t, const int64_t *n) {
     const bool on_the_left = t->dtype == DTYPE_F32, down = n[2];
     const int64_t depth = n[down ? 0 : 1], lanes = n[down ? 1 : 0];

@@ -2,7 +2,7 @@
 #include "base/random.h"
 #include "engine/backend/ops/cases.h"
 
-// Every case here starts with rows, columns.
+// The first two numbers of every case are its rows and columns. The comments list the others.
 
 // value
 static void fill(CaseRun *t, const int64_t *n) {
@@ -40,7 +40,7 @@ static void copy_rows(CaseRun *t, const int64_t *n) {
     op_copy_rows(&t->device, &args);
 }
 
-// parts, in place on an addend, or else with a broadcast addend
+// the number of parts, whether to add in place to an addend, whether to use a broadcast addend
 static void add_parts(CaseRun *t, const int64_t *n) {
     AddPartsArgs args = {.parts = normal(t, t->dtype, n[0] * n[2], n[1], DENSE, 1)};
     if (n[3])
@@ -57,7 +57,7 @@ static void column_sum(CaseRun *t, const int64_t *n) {
                   &(ColumnSumArgs){result(t, normal(t, DTYPE_F32, 1, n[1], DENSE, 1)), x});
 }
 
-// vocabulary, ids before it and after it
+// the table's rows, and how many ids lie outside the table on each side
 static void embed(CaseRun *t, const int64_t *n) {
     const Tensor table = normal(t, t->dtype, n[2], n[1], DENSE, 1),
                  ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] + 2 * n[3] - 1);
@@ -65,7 +65,7 @@ static void embed(CaseRun *t, const int64_t *n) {
              &(EmbedArgs){result(t, blank(t, DTYPE_F32, n[0], n[1], PADDED)), table, ids, n[3]});
 }
 
-// vocabulary, skipped id, ids before it and after it
+// the table's rows, the skipped id, and how many ids lie outside the table on each side
 static void embed_backward(CaseRun *t, const int64_t *n) {
     const Tensor dy = normal(t, t->dtype, n[0], n[1], PADDED, 1),
                  ids = integers(t, DTYPE_I32, n[0], 1, 0, n[2] + 2 * n[4] - 1);
@@ -76,8 +76,9 @@ static void embed_backward(CaseRun *t, const int64_t *n) {
 
 enum { F32_X = 1, F32_DY = 2 }; // F32 regardless of the run's type
 
-// LayerNorm, inputs so small that epsilon matters. n[6] gives the gains the run's type, n[7] holds
-// the flags above, and a nonzero n[8] is the number of heads that the columns are split into.
+// n[2] selects LayerNorm, and n[3] makes the inputs so small that epsilon matters. n[6] gives the
+// gains the run's type, n[7] holds the flags above, and a nonzero n[8] is the number of heads that
+// the columns are split into.
 static NormArgs norm_inputs(CaseRun *t, const int64_t *n) {
     const Dtype dtype = n[7] & F32_X ? DTYPE_F32 : t->dtype;
     NormArgs args = {.x = normal(t, dtype, n[0], n[1], PADDED, n[3] ? 1e-3F : 3), .epsilon = 1e-5F};
@@ -119,8 +120,8 @@ static void rope_table(CaseRun *t, const int64_t *n) {
                                                positions, frequencies, 1.25F});
 }
 
-// rows for each token, interleaved, inverse and in place, heads in a row, columns that are not
-// rotated
+// rows for each token, whether pairs are interleaved, whether to run the inverse in place, heads in
+// a row, each head's columns that are not rotated
 static void rope(CaseRun *t, const int64_t *n) {
     const Tensor x = normal(t, t->dtype, n[0] * n[2], max_i64(n[5], 1) * (n[1] + n[6]), PADDED, 1),
                  table = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
@@ -129,7 +130,7 @@ static void rope(CaseRun *t, const int64_t *n) {
                         n[3], n[4], n[5]});
 }
 
-// scaled, deviation
+// whether the rows are scaled, the inputs' standard deviation
 static SwigluArgs swiglu_inputs(CaseRun *t, const int64_t *n) {
     SwigluArgs args = {.gate_up = normal(t, t->dtype, n[0], 2 * n[1], PADDED, (float)n[3])};
     if (n[2])
@@ -153,7 +154,7 @@ static void swiglu_backward(CaseRun *t, const int64_t *n) {
     op_swiglu_backward(&t->device, &args);
 }
 
-// deviation, with gradient
+// the logits' standard deviation, whether to compute the gradient
 static void cross_entropy(CaseRun *t, const int64_t *n) {
     CrossEntropyArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
                              .scale = 0.3F};
@@ -164,7 +165,8 @@ static void cross_entropy(CaseRun *t, const int64_t *n) {
     op_cross_entropy(&t->device, &args);
 }
 
-// deviation, with gradient. The vocabulary shard is the second of three.
+// the logits' standard deviation, whether to compute the gradient. The vocabulary shard is the
+// second of three.
 static ShardedSoftmaxArgs part_inputs(CaseRun *t, const int64_t *n) {
     ShardedSoftmaxArgs args = {.logits = normal(t, DTYPE_F32, n[0], n[1], PADDED, (float)n[2]),
                                .first_id = n[1]};

@@ -14,18 +14,18 @@ const Case *case_of(Op op, int number) {
     return NULL;
 }
 
-static long share = 1, shares = 1;
+static long shard = 1, shards = 1;
 
 void select_test_shard(const char *argument) {
     char *rest;
-    share = strtol(argument, &rest, 10);
-    shares = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
-    REQUIRE(share >= 1 && share <= shares);
+    shard = strtol(argument, &rest, 10);
+    shards = *rest == '/' ? strtol(rest + 1, NULL, 10) : 0;
+    REQUIRE(shard >= 1 && shard <= shards);
 }
 
 bool is_in_test_shard(void) {
     static long seen;
-    return seen++ % shares == share - 1;
+    return seen++ % shards == shard - 1;
 }
 
 void run_op_case(CaseRun *case_run, const Case *c, Backend backend) {
@@ -66,7 +66,7 @@ Tensor blank(CaseRun *case_run, Dtype dtype, int64_t rows, int64_t cols, Spacing
                            : case_run->aligns ? round_up(cols + 1, 8)
                                               : cols + 3;
     const Backend tested = case_run->device.backend;
-    case_run->device.backend = ref_backend(); // which poisons it
+    case_run->device.backend = ref_backend(); // so that `ref` fills the new tensor with NaN
     CHECK(case_run->tensor_count < MAX_TENSORS, "too many tensors");
     const Tensor whole = case_run->tensors[case_run->tensor_count++] =
         saved_tensor(&case_run->device, "case", dtype, rows, stride);

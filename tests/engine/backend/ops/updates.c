@@ -1,7 +1,7 @@
 // Cases for reductions and optimizer updates. Each function's comment lists what its numbers mean.
 #include "engine/backend/ops/cases.h"
 
-// rows, columns, squares
+// rows, columns, whether to sum the squares
 static void reduce(CaseRun *t, const int64_t *n) {
     const Tensor x =
         n[2] ? normal(t, t->dtype, n[0], n[1], DENSE, 1) : integers(t, t->dtype, n[0], n[1], -3, 9);
@@ -16,7 +16,7 @@ static void balance_bias(CaseRun *t, const int64_t *n) {
         &(BalanceBiasArgs){result(t, normal(t, DTYPE_F32, 1, n[0], DENSE, 0.01F)), load, 1e-3F});
 }
 
-// rows, columns, with y and the divisor
+// rows, columns, whether to include y and the divisor
 static void blend(CaseRun *t, const int64_t *n) {
     BlendArgs args = {.x = normal(t, t->dtype, n[0], n[1], DENSE, 1), .a = 3, .b = -2};
     args.out = result(t, n[2] ? args.x : blank(t, DTYPE_F32, n[0], n[1], DENSE));
@@ -48,8 +48,8 @@ static StoredWeights stored_weights(CaseRun *t, const int64_t *n, Tensor start) 
     return weights;
 }
 
-// Subtracting the initial value again leaves only what the storage format lost: nothing, or the
-// exact error of each stochastic rounding.
+// Doubles the weights, and then subtracts twice their initial value. That leaves only what the
+// storage format lost, which is zero unless the weights were rounded stochastically.
 static void set_weights(CaseRun *t, const int64_t *n) {
     const Tensor start = normal(t, DTYPE_F32, n[0], n[1], DENSE, 1);
     const StoredWeights weights = stored_weights(t, n, start);
