@@ -1,5 +1,5 @@
 // The single-threaded GEMM driver, which packs operands and calls the micro-kernels. The matmul,
-// expert and attention ops all use it.
+// expert and attention ops all use it. panels.h defines the terms depth, lane, word and panel.
 #pragma once
 
 #include "engine/backend/cpu/internal.h"
@@ -21,9 +21,9 @@ typedef struct {
     const GemmKernels *kernels;
     const MxKernels *mx;
     PanelWord *a, *b;
-    int64_t b_words;
-    float *partial;    // FP32 partial sums between depth blocks, if the output is BF16
-    uint16_t *rounded; // a few rows of an operand, rounded to MXFP8 values before packing
+    int64_t b_words, b_panels; // `b` has room for this many words, in at most this many panels
+    float *partial;            // FP32 partial sums between depth blocks, if the output is BF16
+    uint16_t *rounded;         // a few rows of an operand, rounded to MXFP8 values before packing
 } GemmBuffers;
 
 const GemmKernels *gemm_kernels(const Backend *backend, Dtype a, Dtype b);
