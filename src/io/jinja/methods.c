@@ -27,6 +27,7 @@ static Value method_has_case(const BuiltinCall *c) {
 }
 
 static bool has_affix(Jinja *j, Value string, Value affix, bool at_end) {
+    jinja_spend(j, 1);
     if ((size_t)expect_string(j, affix).size > string.size)
         return false;
     const size_t first = at_end ? (size_t)string.size - affix.size : 0;

@@ -114,6 +114,8 @@ static void a_template_is_limited(void **state) {
          "too many steps"},
         {REPEAT("[1]", "{% set ns.x = [ns.x, ns.x] if i < 90 else ns.x %}") "{{ ns.x == ns.x }}",
          "too many steps"},
+        {"{% set t = ('ab',) * 99999 %}{% for i in range(999) %}{{ 'a'.endswith(t) }}{% endfor %}",
+         "too many steps"},
         {REPEAT("'a'", "{% set ns.x = ns.x + ns.x %}"), "too much memory"},
         {REPEAT("'a' * 99999", "{{ ns.x }}"), "too much memory"},
         {"{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "nested too deeply"},
