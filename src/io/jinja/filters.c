@@ -40,9 +40,9 @@ static Value filter_title(const BuiltinCall *c) {
     for (size_t at = 0; at < string.size;) {
         const size_t first = at;
         const uint32_t character = str_next(string, &at);
-        str_append(c->j, &b,
-                   str_in_case(c->j, str_part(string, first, at),
-                               starts_word ? CASE_UPPER : CASE_LOWER));
+        str_append(
+            c->j, &b,
+            str_in_case(c->j, str_part(string, first, at), starts_word ? CASE_UPPER : CASE_LOWER));
         starts_word = is_python_space(character) ||
                       (character && character < 0x80 && strchr("-({[<", (int)character));
     }
@@ -50,10 +50,9 @@ static Value filter_title(const BuiltinCall *c) {
 }
 
 static Value filter_replace(const BuiltinCall *c) {
-    Value replaced =
-        str_replace(c->j, value_str(c->j, c->self), value_str(c->j, c->given[0]),
-                    value_str(c->j, c->given[1]),
-                    c->given[2].kind <= KIND_NONE ? -1 : expect_integer(c->j, c->given[2]));
+    Value replaced = str_replace(
+        c->j, value_str(c->j, c->self), value_str(c->j, c->given[0]), value_str(c->j, c->given[1]),
+        c->given[2].kind <= KIND_NONE ? -1 : expect_integer(c->j, c->given[2]));
     replaced.is_markup = false;
     return replaced;
 }
@@ -64,12 +63,16 @@ static Value indentation(Jinja *j, Value width) {
 }
 
 static Value filter_indent(const BuiltinCall *c) {
+    // As in Jinja, the added newline keeps a last empty line, and every line end becomes LF.
     const Value indent = indentation(c->j, given_or(c->given[0], value_int(4))),
-                ended[] = {expect_string(c->j, c->self), LITERAL("\n")},
-                lines = str_split_lines(c->j, jinja_join(c->j, ended, 2), false);
+                pieces[] = {expect_string(c->j, c->self), LITERAL("\n")},
+                text = jinja_join(c->j, pieces, 2), lines = str_split_lines(c->j, text, false);
     StringBuilder b = {0};
     for (size_t i = 0; i < lines.size; i++) {
-        str_append(c->j, &b, i ? LITERAL("\n") : LITERAL(""));
+        if (i) {
+            const Value previous = lines.items[i - 1];
+            str_append_text(c->j, &b, "\n", str_origin(previous, previous.size));
+        }
         if (i ? lines.items[i].size || value_truth(c->given[2]) : value_truth(c->given[1]))
             str_append(c->j, &b, indent);
         str_append(c->j, &b, lines.items[i]);

@@ -57,6 +57,7 @@ static void every_byte_keeps_its_origin(void **state) {
         {"{{ '(%s)' % s }}{{ '({})'.format(s) }}", "(« a,b»)(« a,b»)"},
         {"{% macro m(x) %}[{{ x }}]{% endmacro %}{{ m(s) | trim }}", "[« a,b»]"},
         {"{% set t %}.{% for c in s[1:3] %}{{ c }}.{% endfor %}{% endset %}{{ t }}", ".«a».«,»."},
+        {"{{ d.k[0] | indent(1, blank=true) }}", "«\n» "},
         {"{{ ('x\\n' + s) | indent(1) | title }}", "X\n « A,b»"},
     };
     json_t *variables = json_pack("{s:s, s:{s:[s,i]}}", "s", " a,b", "d", "k", "\n", 1);
