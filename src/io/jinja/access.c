@@ -63,6 +63,7 @@ Value value_slice(Jinja *j, Value v, Value start, Value stop, Value step) {
     ListBuilder taken = {0};
     for (int64_t i = first; stride > 0 ? i < end : i > end; i += stride)
         list_append(j, &taken, items.items[i]);
-    return v.kind == KIND_STRING ? jinja_join(j, taken.items, taken.count)
-                                 : value_sized(v.kind, taken.items, taken.count);
+    return v.kind == KIND_STRING
+               ? str_with_markup(jinja_join(j, taken.items, taken.count), v.is_markup)
+               : value_sized(v.kind, taken.items, taken.count);
 }

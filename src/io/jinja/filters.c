@@ -67,6 +67,7 @@ static Value filter_indent(const BuiltinCall *c) {
     const Value indent = indentation(c->j, given_or(c->given[0], value_int(4))),
                 pieces[] = {expect_string(c->j, c->self), LITERAL("\n")},
                 text = jinja_join(c->j, pieces, 2), lines = str_split_lines(c->j, text, false);
+    refuse_markup(c->j, "indent", indent);
     StringBuilder b = {0};
     for (size_t i = 0; i < lines.size; i++) {
         if (i) {
@@ -77,7 +78,7 @@ static Value filter_indent(const BuiltinCall *c) {
             str_append(c->j, &b, indent);
         str_append(c->j, &b, lines.items[i]);
     }
-    return str_built(b);
+    return str_with_markup(str_built(b), c->self.is_markup);
 }
 
 static Value filter_format(const BuiltinCall *c) {

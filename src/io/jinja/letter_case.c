@@ -58,7 +58,7 @@ Value str_in_case(Jinja *j, Value string, LetterCase letter_case) {
                          origin);
         follows_letter = is_cased(c);
     }
-    return str_built(b);
+    return str_with_markup(str_built(b), string.is_markup);
 }
 
 bool str_has_case(Jinja *j, Value string, LetterCase lower_or_upper) {

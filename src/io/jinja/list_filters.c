@@ -50,6 +50,8 @@ static Value filter_first(const BuiltinCall *c) {
 
 static Value filter_last(const BuiltinCall *c) {
     const size_t length = value_length(c->j, c->self);
+    if (c->self.kind == KIND_STRING)
+        return value_item(c->j, c->self, value_int(-1));
     return length ? value_items(c->j, c->self).items[length - 1] : value_undefined(NONE);
 }
 

@@ -49,6 +49,7 @@ static Value method_remove_affix(const BuiltinCall *c) {
 }
 
 static Value method_replace(const BuiltinCall *c) {
+    refuse_markup(c->j, "replace()", c->self);
     return str_replace(c->j, c->self, expect_string(c->j, c->given[0]),
                        expect_string(c->j, c->given[1]),
                        expect_integer(c->j, given_or(c->given[2], value_int(-1))));
@@ -76,7 +77,8 @@ static Value method_count_text(const BuiltinCall *c) {
 static Value method_partition(const BuiltinCall *c) {
     const Value separator = expect_string(c->j, c->given[0]),
                 parts = str_split(c->j, c->self, separator, 1, c->variant);
-    Value three[] = {LITERAL(""), LITERAL(""), LITERAL("")};
+    const Value empty = str_part(c->self, 0, 0);
+    Value three[] = {empty, empty, empty};
     if (parts.size == 2) {
         const size_t at = parts.items[0].size;
         three[0] = parts.items[0];
@@ -89,6 +91,7 @@ static Value method_partition(const BuiltinCall *c) {
 }
 
 static Value method_join(const BuiltinCall *c) {
+    refuse_markup(c->j, "join()", c->self);
     const Value items = value_items(c->j, c->given[0]);
     StringBuilder b = {0};
     jinja_spend(c->j, items.size);

@@ -45,9 +45,7 @@ static Value add_sequences(Jinja *j, Value a, Value b) {
     if (a.kind == KIND_STRING) {
         const bool is_markup = a.is_markup || b.is_markup;
         const Value both[] = {is_markup ? str_escape(j, a) : a, is_markup ? str_escape(j, b) : b};
-        Value sum = jinja_join(j, both, 2);
-        sum.is_markup = is_markup;
-        return sum;
+        return str_with_markup(jinja_join(j, both, 2), is_markup);
     }
     const size_t count = (size_t)a.size + b.size;
     jinja_check_size(j, count);
@@ -67,7 +65,8 @@ static Value repeat(Jinja *j, Value v, int64_t times) {
         for (size_t i = 0; v.kind != KIND_STRING && i < v.size; i++)
             list_append(j, &list, v.items[i]);
     }
-    return v.kind == KIND_STRING ? str_built(string) : value_sized(v.kind, list.items, list.count);
+    return v.kind == KIND_STRING ? str_with_markup(str_built(string), v.is_markup)
+                                 : value_sized(v.kind, list.items, list.count);
 }
 
 static bool contains(Jinja *j, Value container, Value wanted) {

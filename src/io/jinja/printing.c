@@ -184,6 +184,7 @@ bool jinja_to_json(Jinja *j, JinjaValue value, JinjaValue *string, Error *error)
 }
 
 Value format_with_percent(Jinja *j, Value format, Value arguments) {
+    refuse_markup(j, "formatting", format);
     const Value list = arguments.kind == KIND_TUPLE ? arguments : jinja_list(&arguments, 1);
     StringBuilder b = {0};
     size_t used = 0, copied = 0;
@@ -211,6 +212,7 @@ Value format_with_percent(Jinja *j, Value format, Value arguments) {
 }
 
 Value format_with_braces(Jinja *j, Value format, Value positional, Value named) {
+    refuse_markup(j, "formatting", format);
     StringBuilder b = {0};
     for (size_t at = 0, used = 0; at < format.size; at++) {
         const char byte = format.bytes[at];

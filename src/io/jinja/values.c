@@ -29,6 +29,11 @@ void value_refuse(Jinja *j, const char *action, Value v) {
     jinja_fail(j, "cannot %s %s", action, value_type_name(v));
 }
 
+void refuse_markup(Jinja *j, const char *operation, Value string) {
+    if (string.is_markup)
+        jinja_fail(j, "%s is not supported on the result of 'safe' or 'escape'", operation);
+}
+
 int64_t expect_integer(Jinja *j, Value v) {
     if (!value_is_integer(v))
         value_refuse(j, "take an integer from", v);
@@ -149,6 +154,7 @@ Value value_items(Jinja *j, Value v) {
     }
     if (v.kind != KIND_UNDEFINED && v.kind != KIND_STRING && v.kind != KIND_DICT)
         value_refuse(j, "loop over", v);
+    v.is_markup = false; // a loop over markup gives plain strings
     const size_t count = value_length(j, v);
     Value *items = jinja_allocate(j, count * sizeof *items);
     for (size_t i = 0, at = 0; i < count; at += items[i++].size)

@@ -96,6 +96,15 @@ static inline Value str_part(Value string, size_t first, size_t end) {
 
 size_t str_length(Jinja *j, Value string); // in characters
 
+static inline Value str_with_markup(Value string, bool is_markup) {
+    string.is_markup = is_markup;
+    return string;
+}
+
+// Python's Markup class escapes the arguments of formatting, join() and replace(). That is not
+// implemented, so those operations call this, which fails if `string` is markup.
+void refuse_markup(Jinja *j, const char *operation, Value string);
+
 const char *value_type_name(Value v);
 
 // Fails with "cannot ACTION TYPE", or with the missing name if the value is undefined.

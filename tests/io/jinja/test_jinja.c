@@ -85,6 +85,8 @@ static void other_constructs_are_refused_by_name_and_line(void **state) {
         {"{{ '%5d' % 1 }}", "the format '%5d' is not supported"},
         {"{{ {}.items() }}", "printing a dict view is not supported"},
         {"{{ 2 ** 64 }}", "integers of more than 64 bits are not supported"},
+        {"{{ ('%s' | safe) % '<' }}", "formatting is not supported on the result of 'safe'"},
+        {"{{ ('a' | safe).join('<>') }}", "join() is not supported on the result of 'safe'"},
         {"{{ [].append(1) }}", "a template cannot change a list or a dict"},
         {"{{ ''.__class__.__mro__ }}", "cannot read an attribute of '__class__'"},
         {"{{ open('secret.txt') }}", "cannot call 'open', which is undefined"},
