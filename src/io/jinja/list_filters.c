@@ -103,7 +103,7 @@ static Value filter_sort(const BuiltinCall *c) {
 }
 
 static Value filter_unique(const BuiltinCall *c) {
-    const Value items = value_items(c->j, c->self),
+    const Value items = value_items_lazily(c->j, c->self),
                 keys = keys_of(c->j, items, c->given[1], value_truth(c->given[0]));
     DictBuilder seen = {0};
     ListBuilder kept = {0};
@@ -147,7 +147,7 @@ static const Builtin *shift_builtin(Jinja *j, Arguments *arguments, bool is_test
 }
 
 static Value items_if_any(const BuiltinCall *c) {
-    return value_truth(c->self) ? value_items(c->j, c->self) : jinja_list(NULL, 0);
+    return value_truth(c->self) ? value_items_lazily(c->j, c->self) : jinja_list(NULL, 0);
 }
 
 static Value filter_map(const BuiltinCall *c) {

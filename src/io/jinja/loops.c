@@ -24,7 +24,7 @@ static bool has_item(Jinja *j, Loop *loop, size_t index) {
 Flow loop_run(Jinja *j, Frame *frame, const Node *node) {
     const Value iterable = evaluate_node(j, frame, node->children[0]);
     j->line = node->line;
-    const Value items = value_items(j, iterable);
+    const Value items = value_items_lazily(j, iterable);
     Loop *loop = jinja_allocate(j, sizeof *loop);
     *loop = node->count > 3
                 ? (Loop){.unfiltered = items, .condition = node->children[3], .frame = frame}
@@ -39,6 +39,8 @@ Flow loop_run(Jinja *j, Frame *frame, const Node *node) {
         flow = statement_run(j, frame, scope);
         has_finished_one |= flow == FLOW_NEXT;
     }
+    if (flow != FLOW_BREAK)
+        generator_finish(iterable);
     return has_finished_one ? FLOW_NEXT : statement_run(j, frame, node->children[2]);
 }
 

@@ -149,6 +149,8 @@ Value value_items(Jinja *j, Value v) {
         return jinja_list(v.items, v.size);
     if (v.kind == KIND_GENERATOR) {
         const Value rest = *(Value *)v.object;
+        if (rest.kind == KIND_NONE)
+            jinja_fail(j, "sharing a generator between loops or filters is not supported");
         ((Value *)v.object)->size = 0;
         return rest;
     }
@@ -161,6 +163,18 @@ Value value_items(Jinja *j, Value v) {
         items[i] = v.kind == KIND_DICT ? v.items[2 * i]
                                        : str_part(v, at, at + utf8_size((uint8_t)v.bytes[at]));
     return jinja_list(items, count);
+}
+
+Value value_items_lazily(Jinja *j, Value v) {
+    const Value items = value_items(j, v);
+    if (v.kind == KIND_GENERATOR)
+        *(Value *)v.object = NONE;
+    return items;
+}
+
+void generator_finish(Value v) {
+    if (v.kind == KIND_GENERATOR)
+        *(Value *)v.object = jinja_list(NULL, 0);
 }
 
 Value value_generator(Jinja *j, Value list) {

@@ -120,6 +120,13 @@ size_t value_length(Jinja *j, Value v);
 
 // Returns what a loop over the value gives, as a list. This uses up a generator.
 Value value_items(Jinja *j, Value v);
+
+// Like value_items(), for a loop or a filter that in Python takes a generator's items one at a
+// time. Here it takes them all at once, so any other use of the generator could see different
+// items than in Python. Such a use fails, until generator_finish() marks the generator as empty.
+Value value_items_lazily(Jinja *j, Value v);
+void generator_finish(Value v); // does nothing to other kinds of value
+
 Value value_generator(Jinja *j, Value list);
 Value value_pair(Jinja *j, Value first, Value second);
 
