@@ -103,6 +103,14 @@ Value operator_apply(Jinja *j, Operator operation, Value a, Value b) {
     if (value_is_number(a) && value_is_number(b)) {
         if (operation >= OPERATOR_DIVIDE && operation <= OPERATOR_MODULO && !value_truth(b))
             jinja_fail(j, "cannot divide by zero");
+        if (operation == OPERATOR_POWER && value_real(a) < 0 &&
+            value_real(b) != floor(value_real(b)))
+            jinja_fail(j, "complex numbers are not supported");
+        // Python rounds only the quotient, but here each integer would be rounded to a double
+        // first.
+        if (operation == OPERATOR_DIVIDE && value_is_integer(a) && value_is_integer(b) &&
+            fmax(fabs(value_real(a)), fabs(value_real(b))) >= 0x1p53)
+            jinja_fail(j, "dividing integers of more than 53 bits is not supported");
         return value_is_integer(a) && value_is_integer(b) && operation != OPERATOR_DIVIDE &&
                        (operation != OPERATOR_POWER || b.integer >= 0)
                    ? apply_to_integers(j, operation, a.integer, b.integer)

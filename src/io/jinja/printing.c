@@ -19,9 +19,15 @@ static void write_float(Jinja *j, StringBuilder *b, double value, bool is_json) 
     }
     char text[40];
     int decimals = -1;
-    do
+    do {
         snprintf(text, sizeof text, "%.*e", ++decimals, value);
-    while (decimals < 16 && strtod(text, NULL) != value);
+        // Above a power of two, doubles are twice as far apart as below it. So the digits that are
+        // rounded up may read back exactly even though the nearest digits do not.
+        char *last_digit = strchr(text, 'e') - 1;
+        if (fabs(frexp(value, &(int){0})) == 0.5 && *last_digit < '9' &&
+            fabs(strtod(text, NULL)) < fabs(value))
+            ++*last_digit;
+    } while (decimals < 16 && strtod(text, NULL) != value);
     jinja_spend(j, 16 * (size_t)decimals);
     const int64_t exponent = strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)

@@ -1,6 +1,8 @@
 // NOLINTBEGIN(misc-no-recursion): jinja_enter() and Jansson bound the nesting
 #include "io/jinja/values.h"
 
+#include <math.h>
+
 #include "base/utf8.h"
 
 const char *value_type_name(Value v) {
@@ -85,6 +87,11 @@ JinjaValue jinja_from_json(Jinja *j, const json_t *json, JinjaOrigin origin) {
                                    : NONE;
 }
 
+// Python compares an integer with a float exactly, and a long double holds either one exactly.
+static long double exact_number(Value number) {
+    return number.kind == KIND_FLOAT ? number.real : (long double)number.integer;
+}
+
 static bool contents_equal(Jinja *j, Value a, Value b) {
     bool equal = a.size == b.size;
     jinja_enter(j, 1);
@@ -102,7 +109,7 @@ bool values_equal(Jinja *j, Value a, Value b) {
         return b.kind == KIND_STRING && strings_equal(a, b);
     if (value_is_number(a) && value_is_number(b))
         return value_is_integer(a) && value_is_integer(b) ? a.integer == b.integer
-                                                          : value_real(a) == value_real(b);
+                                                          : exact_number(a) == exact_number(b);
     if (a.kind != b.kind || a.kind <= KIND_NONE)
         return a.kind == b.kind;
     if (a.kind == KIND_VIEW)
@@ -115,8 +122,11 @@ int values_compare(Jinja *j, Value a, Value b) {
     jinja_spend(j, 1 + shared / 64);
     if (value_is_integer(a) && value_is_integer(b))
         return (a.integer > b.integer) - (a.integer < b.integer);
-    if (value_is_number(a) && value_is_number(b))
-        return (value_real(a) > value_real(b)) - (value_real(a) < value_real(b));
+    if (value_is_number(a) && value_is_number(b)) {
+        if (isunordered(value_real(a), value_real(b)))
+            jinja_fail(j, "comparing the order of NaN is not supported");
+        return (exact_number(a) > exact_number(b)) - (exact_number(a) < exact_number(b));
+    }
     if (a.kind != b.kind || a.kind < KIND_STRING || a.kind > KIND_TUPLE)
         jinja_fail(j, "cannot compare %s with %s", value_type_name(a), value_type_name(b));
     int order = a.kind == KIND_STRING && shared ? memcmp(a.bytes, b.bytes, shared) : 0;
