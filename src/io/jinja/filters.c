@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <utf8proc.h>
 
 #include "io/jinja/operators.h"
 #include "io/jinja/printing.h"
@@ -32,19 +33,23 @@ static Value filter_case(const BuiltinCall *c) {
     return str_in_case(c->j, value_str(c->j, c->self), (LetterCase)c->variant);
 }
 
+static bool separates_words(uint32_t c) {
+    return is_python_space(c) || (c && c < 0x80 && strchr("-({[<", (int)c));
+}
+
 // Unlike str.title(), this starts a word only after white space, a hyphen or an opening bracket.
 static Value filter_title(const BuiltinCall *c) {
     const Value string = value_str(c->j, c->self);
     StringBuilder b = {0};
-    bool starts_word = true;
     for (size_t at = 0; at < string.size;) {
         const size_t first = at;
-        const uint32_t character = str_next(string, &at);
-        str_append(
-            c->j, &b,
-            str_in_case(c->j, str_part(string, first, at), starts_word ? CASE_UPPER : CASE_LOWER));
-        starts_word = is_python_space(character) ||
-                      (character && character < 0x80 && strchr("-({[<", (int)character));
+        const bool is_word = !separates_words(str_next(string, &at));
+        const size_t second = at;
+        for (size_t next = at;
+             is_word && at < string.size && !separates_words(str_next(string, &next));)
+            at = next;
+        str_append(c->j, &b, str_in_case(c->j, str_part(string, first, second), CASE_UPPER));
+        str_append(c->j, &b, str_in_case(c->j, str_part(string, second, at), CASE_LOWER));
     }
     return str_built(b);
 }
@@ -111,6 +116,11 @@ static Value filter_tojson(const BuiltinCall *c) {
 // Returns the number that Python reads from a string, or none.
 static Value parse_number(Jinja *j, Value string) {
     string = str_strip(j, string, NONE, STRIP_BOTH);
+    for (size_t at = 0; at < string.size;) {
+        const uint32_t c = str_next(string, &at);
+        if (c >= 0x80 && utf8proc_category((int32_t)c) == UTF8PROC_CATEGORY_ND)
+            jinja_fail(j, "reading a number from digits other than 0 to 9 is not supported");
+    }
     char *text = jinja_allocate(j, (size_t)string.size + 1), *end = text, *parsed;
     for (size_t i = 0; i < string.size; i++) {
         const bool groups_digits = string.bytes[i] == '_' && i && i + 1 < string.size &&

@@ -5,13 +5,65 @@
 
 enum { CAPITAL_SIGMA = 0x3A3, FINAL_SIGMA = 0x3C2, DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 };
 
-static bool has_category(uint32_t character, utf8proc_category_t first, utf8proc_category_t last) {
-    const utf8proc_category_t category = utf8proc_category((int32_t)character);
-    return category >= first && category <= last;
+// utf8proc lacks the Unicode properties below. Each pair is a first and a last code point.
+// Other_Lowercase and Other_Uppercase are characters such as ª and Ⅷ, which have a case although
+// their category is not that of a cased letter.
+static const uint32_t OTHER_LOWERCASE[][2] = {
+    {0xAA, 0xAA},       {0xBA, 0xBA},       {0x2B0, 0x2B8},     {0x2C0, 0x2C1},    {0x2E0, 0x2E4},
+    {0x345, 0x345},     {0x37A, 0x37A},     {0x1D2C, 0x1D6A},   {0x1D78, 0x1D78},  {0x1D9B, 0x1DBF},
+    {0x2071, 0x2071},   {0x207F, 0x207F},   {0x2090, 0x209C},   {0x2170, 0x217F},  {0x24D0, 0x24E9},
+    {0x2C7C, 0x2C7D},   {0xA69C, 0xA69D},   {0xA770, 0xA770},   {0xA7F8, 0xA7F9},  {0xAB5C, 0xAB5F},
+    {0x10780, 0x10780}, {0x10783, 0x10785}, {0x10787, 0x107B0}, {0x107B2, 0x107BA}};
+static const uint32_t OTHER_UPPERCASE[][2] = {
+    {0x2160, 0x216F}, {0x24B6, 0x24CF}, {0x1F130, 0x1F149}, {0x1F150, 0x1F169}, {0x1F170, 0x1F189}};
+
+// Apostrophes, periods and colons, which may occur inside a word.
+static const uint32_t INSIDE_WORD[][2] = {
+    {0x27, 0x27},     {0x2E, 0x2E},     {0x3A, 0x3A},     {0xB7, 0xB7},
+    {0x387, 0x387},   {0x55F, 0x55F},   {0x5F4, 0x5F4},   {0x2018, 0x2019},
+    {0x2024, 0x2024}, {0x2027, 0x2027}, {0xFE13, 0xFE13}, {0xFE52, 0xFE52},
+    {0xFE55, 0xFE55}, {0xFF07, 0xFF07}, {0xFF0E, 0xFF0E}, {0xFF1A, 0xFF1A}};
+
+static bool is_in(uint32_t c, const uint32_t ranges[][2], size_t count) {
+    for (size_t i = 0; i < count && ranges[i][0] <= c; i++)
+        if (c <= ranges[i][1])
+            return true;
+    return false;
 }
 
-static bool is_cased(uint32_t character) {
-    return has_category(character, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT);
+static bool is_lower(uint32_t c) {
+    return utf8proc_category((int32_t)c) == UTF8PROC_CATEGORY_LL ||
+           is_in(c, OTHER_LOWERCASE, COUNT_OF(OTHER_LOWERCASE));
+}
+
+static bool is_upper(uint32_t c) {
+    return utf8proc_category((int32_t)c) == UTF8PROC_CATEGORY_LU ||
+           is_in(c, OTHER_UPPERCASE, COUNT_OF(OTHER_UPPERCASE));
+}
+
+static bool is_cased(uint32_t c) {
+    return is_lower(c) || is_upper(c) || utf8proc_category((int32_t)c) == UTF8PROC_CATEGORY_LT;
+}
+
+static bool is_case_ignorable(uint32_t c) {
+    const utf8proc_category_t category = utf8proc_category((int32_t)c);
+    return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_ME ||
+           category == UTF8PROC_CATEGORY_CF || category == UTF8PROC_CATEGORY_LM ||
+           category == UTF8PROC_CATEGORY_SK || is_in(c, INSIDE_WORD, COUNT_OF(INSIDE_WORD));
+}
+
+// Whether the nearest character before or after position `at` has a case. Characters that Unicode
+// calls case-ignorable, such as accents and apostrophes, are skipped.
+static bool has_cased_neighbor(Value string, size_t at, bool looks_back) {
+    while (at != (looks_back ? 0 : string.size)) {
+        size_t next = looks_back ? str_previous(string, at) : at;
+        const size_t first = next;
+        const uint32_t c = str_next(string, &next);
+        if (!is_case_ignorable(c))
+            return is_cased(c);
+        at = looks_back ? first : next;
+    }
+    return false;
 }
 
 static void append_lower(Jinja *j, StringBuilder *b, uint32_t c, bool ends_word,
@@ -27,7 +79,7 @@ static void append_upper(Jinja *j, StringBuilder *b, uint32_t c, bool is_title,
                          JinjaOrigin origin) {
     int32_t letters[4] = {(int32_t)c};
     const utf8proc_ssize_t count =
-        c < 0x80 || !has_category(c, UTF8PROC_CATEGORY_LL, UTF8PROC_CATEGORY_LL)
+        c < 0x80 || utf8proc_category((int32_t)c) != UTF8PROC_CATEGORY_LL
             ? 1
             : utf8proc_decompose_char((int32_t)c, letters, 4, UTF8PROC_CASEFOLD, NULL);
     for (utf8proc_ssize_t i = 0; i < count && i < 4; i++) {
@@ -45,30 +97,28 @@ Value str_in_case(Jinja *j, Value string, LetterCase letter_case) {
     jinja_spend(j, string.size);
     bool follows_letter = false;
     for (size_t at = 0; at < string.size;) {
-        const bool is_first = !at;
+        const size_t first = at;
         const JinjaOrigin origin = str_origin(string, at);
         const uint32_t c = str_next(string, &at);
-        if (letter_case == CASE_UPPER || (letter_case == CASE_CAPITALIZED && is_first) ||
+        if (letter_case == CASE_UPPER || (letter_case == CASE_CAPITALIZED && !first) ||
             (letter_case == CASE_TITLE && !follows_letter))
             append_upper(j, &b, c, letter_case != CASE_UPPER, origin);
         else
             append_lower(j, &b, c,
-                         c == CAPITAL_SIGMA && follows_letter &&
-                             (at == string.size || !is_cased(str_next(string, &(size_t){at}))),
+                         c == CAPITAL_SIGMA && has_cased_neighbor(string, first, true) &&
+                             !has_cased_neighbor(string, at, false),
                          origin);
-        follows_letter = is_cased(c);
+        follows_letter = letter_case == CASE_TITLE && is_cased(c);
     }
     return str_with_markup(str_built(b), string.is_markup);
 }
 
 bool str_has_case(Jinja *j, Value string, LetterCase lower_or_upper) {
-    const utf8proc_category_t wanted =
-        lower_or_upper == CASE_LOWER ? UTF8PROC_CATEGORY_LL : UTF8PROC_CATEGORY_LU;
     bool found = false;
     jinja_spend(j, string.size);
     for (size_t at = 0; at < string.size;) {
         const uint32_t c = str_next(string, &at);
-        if (is_cased(c) && !has_category(c, wanted, wanted))
+        if (is_cased(c) && !(lower_or_upper == CASE_LOWER ? is_lower(c) : is_upper(c)))
             return false;
         found |= is_cased(c);
     }

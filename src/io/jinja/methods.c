@@ -106,7 +106,7 @@ static Value method_format(const BuiltinCall *c) {
     return format_with_braces(c->j, c->self, c->arguments.positional, c->arguments.named);
 }
 
-enum { SPACES = 1, LETTERS = 2, DIGITS = 4, NUMERALS = 8 };
+enum { SPACES = 1, LETTERS = 2, DIGITS = 4, NUMERALS = 8, IS_ISDIGIT = 16 };
 
 static Value method_is_all(const BuiltinCall *c) {
     jinja_spend(c->j, c->self.size);
@@ -120,6 +120,9 @@ static Value method_is_all(const BuiltinCall *c) {
                           : category == UTF8PROC_CATEGORY_NL || category == UTF8PROC_CATEGORY_NO
                               ? NUMERALS
                               : 0;
+        // isdigit() is true for ² but not for ½, and utf8proc gives both the same category.
+        if (c->variant & IS_ISDIGIT && category == UTF8PROC_CATEGORY_NO)
+            jinja_fail(c->j, "isdigit() is not supported on the character U+%04X", character);
         if (!(class & c->variant))
             return value_bool(false);
     }
@@ -208,7 +211,7 @@ const Builtin JINJA_METHODS[] = {
     {"isupper", method_has_case, "", CASE_UPPER, 0, OF_STRING},
     {"isspace", method_is_all, "", SPACES, 0, OF_STRING},
     {"isalpha", method_is_all, "", LETTERS, 0, OF_STRING},
-    {"isdigit", method_is_all, "", DIGITS, 0, OF_STRING},
+    {"isdigit", method_is_all, "", DIGITS | IS_ISDIGIT, 0, OF_STRING},
     {"isdecimal", method_is_all, "", DIGITS, 0, OF_STRING},
     {"isalnum", method_is_all, "", LETTERS | DIGITS | NUMERALS, 0, OF_STRING},
     {"find", method_find, "sub start end", 0, 1, OF_STRING},

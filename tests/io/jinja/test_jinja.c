@@ -94,6 +94,8 @@ static void other_constructs_are_refused_by_name_and_line(void **state) {
         {"{{ 'nan' | float <= 1 }}", "comparing the order of NaN is not supported"},
         {"{{ (-8) ** 0.5 }}", "complex numbers are not supported"},
         {"{{ 5 / (2 ** 53 + 1) }}", "dividing integers of more than 53 bits"},
+        {"{{ '٣' | int }}", "reading a number from digits other than 0 to 9"},
+        {"{{ '²'.isdigit() }}", "isdigit() is not supported on the character U+00B2"},
         {"{{ [].append(1) }}", "a template cannot change a list or a dict"},
         {"{{ ''.__class__.__mro__ }}", "cannot read an attribute of '__class__'"},
         {"{{ open('secret.txt') }}", "cannot call 'open', which is undefined"},
