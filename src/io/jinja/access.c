@@ -1,6 +1,19 @@
 // Reads attributes, items and slices.
 #include "io/jinja/loops.h"
 
+// Whether Python may have an attribute of that name, other than the methods in JINJA_METHODS.
+static bool has_python_attribute(Value v, Value name) {
+    static const char *const NAMES[] = {
+        "real",      "imag",     "numerator",  "denominator",      "conjugate",
+        "hex",       "fromhex",  "is_integer", "as_integer_ratio", "bit_length",
+        "bit_count", "to_bytes", "from_bytes"};
+    for (size_t i = 0; value_is_number(v) && i < COUNT_OF(NAMES); i++)
+        if (string_is(name, NAMES[i]))
+            return true;
+    return v.kind == KIND_RANGE || v.kind == KIND_VIEW || v.kind == KIND_MACRO ||
+           (v.is_markup && (string_is(name, "striptags") || string_is(name, "unescape")));
+}
+
 Value value_attribute(Jinja *j, Value v, Value name, const Builtin *method) {
     if (v.kind == KIND_UNDEFINED)
         value_refuse(j, "read an attribute of", v);
@@ -11,6 +24,9 @@ Value value_attribute(Jinja *j, Value v, Value name, const Builtin *method) {
         return loop_attribute(j, v.object, name);
     const Value dict = v.kind == KIND_NAMESPACE ? dict_built(*(DictBuilder *)v.object) : v;
     const Value *found = dict.kind == KIND_DICT ? dict_find(j, dict, name) : NULL;
+    if (!found && has_python_attribute(v, name))
+        jinja_fail(j, "the attribute '%.*s' of %s is not supported", SHOWN(name),
+                   value_type_name(v));
     return found ? *found : value_undefined(name);
 }
 

@@ -144,7 +144,11 @@ static Value method_view(const BuiltinCall *c) {
 }
 
 static Value method_copy(const BuiltinCall *c) {
-    return c->self;
+    if (c->self.kind != KIND_DICT || !c->self.size)
+        return c->self;
+    // A dict's copy gets its own memory, because the test `sameas` compares dicts by address.
+    return jinja_dict(jinja_copy(c->j, c->self.items, 2 * sizeof(Value) * c->self.size),
+                      c->self.size);
 }
 
 static Value method_count_items(const BuiltinCall *c) {

@@ -52,7 +52,8 @@ static Place place_of(const Resolver *r, const Scope *scope, const Node *macro, 
         if (symbol && symbol->slot != ONLY_READ)
             return (Place){hops, symbol->slot};
     }
-    if (string_is(name, "varargs") || string_is(name, "kwargs") || string_is(name, "caller"))
+    if (string_is(name, "varargs") || string_is(name, "kwargs") || string_is(name, "caller") ||
+        string_is(name, "self"))
         jinja_fail(r->j, "the variable '%.*s' is not supported", SHOWN(name));
     JinjaTemplate *t = r->template;
     size_t index = 0;

@@ -34,16 +34,25 @@ static Value test_case(const BuiltinCall *c) {
     return value_bool(str_has_case(c->j, value_str(c->j, c->self), (LetterCase)c->variant));
 }
 
+// Whether two equal strings, numbers or lists are the same object depends on Python's internals,
+// so that question is refused. Python has just one object for each integer from -5 to 256.
 static Value test_sameas(const BuiltinCall *c) {
     const Value a = c->self, b = c->given[0];
-    return value_bool(a.kind == b.kind && a.size == b.size && a.integer == b.integer);
+    const bool is_same = a.size == b.size && a.integer == b.integer;
+    if (a.kind != b.kind || (!is_same && !values_equal(c->j, a, b)))
+        return value_bool(false);
+    if (!(a.kind == KIND_NONE || a.kind == KIND_NAMESPACE || (a.kind == KIND_DICT && a.size) ||
+          (value_is_integer(a) && a.integer >= -5 && a.integer <= 256)))
+        jinja_fail(c->j, "the test 'sameas' is not supported on %s", value_type_name(a));
+    return value_bool(is_same);
 }
 
 static Value test_escaped(const BuiltinCall *c) {
     return value_bool(c->self.is_markup);
 }
 
-#define COMPARISON(name, operation) {name, test_operator, "other", OPERATOR_##operation, 1}
+#define COMPARISON(name, operation) \
+    { name, test_operator, "other", OPERATOR_##operation, 1 }
 
 const Builtin JINJA_TESTS[] = {
     {"defined", test_kind, "", ALL_KINDS & ~BIT(UNDEFINED)},

@@ -114,6 +114,8 @@ bool values_equal(Jinja *j, Value a, Value b) {
         return a.kind == b.kind;
     if (a.kind == KIND_VIEW)
         jinja_fail(j, "comparing dict views is not supported");
+    if (a.kind == KIND_FUNCTION)
+        jinja_fail(j, "comparing functions is not supported");
     return a.kind <= KIND_DICT ? contents_equal(j, a, b) : a.object == b.object;
 }
 
