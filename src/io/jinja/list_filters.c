@@ -5,7 +5,7 @@
 // `path` is an index, or names between dots, such as "function.name". None is the item itself.
 // Unless it is none, `fallback` takes the place of whatever is missing on the way.
 static Value follow(Jinja *j, Value item, Value path, Value fallback) {
-    if (path.kind <= KIND_NONE)
+    if (path.kind == KIND_NONE || !is_given(path))
         return item;
     const bool is_text = path.kind == KIND_STRING;
     const Value names =

@@ -60,8 +60,18 @@ enum { FROM_RIGHT = 1, MUST_FIND = 2 };
 static Value method_find(const BuiltinCall *c) {
     const Value start = given_or(c->given[1], NONE), wanted = expect_string(c->j, c->given[0]),
                 part = value_slice(c->j, c->self, start, given_or(c->given[2], NONE), NONE);
-    const int64_t at = c->variant & FROM_RIGHT ? str_find_last(c->j, part, wanted)
-                                               : str_find(c->j, part, wanted, 0);
+    // Even the empty string is not found if `start` is after `end` or after the end of the string.
+    const Value stop = given_or(c->given[2], NONE);
+    const int64_t length = part.size ? 0 : (int64_t)str_length(c->j, c->self),
+                  first = start.kind == KIND_NONE
+                              ? 0
+                              : max_i64(0, start.integer + (start.integer < 0 ? length : 0)),
+                  last = stop.kind == KIND_NONE
+                             ? length
+                             : max_i64(0, stop.integer + (stop.integer < 0 ? length : 0));
+    const int64_t at = !part.size && first > min_i64(last, length) ? -1
+                       : c->variant & FROM_RIGHT ? str_find_last(c->j, part, wanted)
+                                                 : str_find(c->j, part, wanted, 0);
     if (at < 0 && c->variant & MUST_FIND)
         jinja_fail(c->j, "the string does not contain '%.*s'", SHOWN(wanted));
     const size_t end = (size_t)(part.bytes - c->self.bytes + max_i64(at, 0));

@@ -233,8 +233,9 @@ Value format_with_braces(Jinja *j, Value format, Value positional, Value named) 
         if (end >= 0) {
             const Value field = str_part(format, at + 1, (size_t)end);
             const size_t index = field.size ? (size_t)(*field.bytes - '0') : used++;
-            v = field.size <= 1 && index < positional.size ? &positional.items[index]
-                                                           : dict_find(j, named, field);
+            const bool is_numbered = !field.size || (field.size == 1 && index <= 9);
+            v = is_numbered && index < positional.size ? &positional.items[index]
+                                                       : dict_find(j, named, field);
         }
         if (!v)
             jinja_fail(j, "the format '%.*s' is not supported, or has too few arguments",
