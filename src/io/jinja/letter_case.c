@@ -4,6 +4,7 @@
 #include "io/jinja/strings.h"
 
 enum { CAPITAL_SIGMA = 0x3A3, FINAL_SIGMA = 0x3C2, DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 };
+enum { APOSTROPHE_N = 0x149, SMALL_IOTA = 0x3B9, IOTA_SUBSCRIPT = 0x345 };
 
 // utf8proc lacks the Unicode properties below. Each pair is a first and a last code point.
 // Other_Lowercase and Other_Uppercase are characters such as ª and Ⅷ, which have a case although
@@ -74,19 +75,24 @@ static void append_lower(Jinja *j, StringBuilder *b, uint32_t c, bool ends_word,
         str_append_character(j, b, DOT_ABOVE, origin);
 }
 
-// A small letter that folds to several letters, such as ß, also has several in upper case.
+// Some letters become several in upper case, as ß becomes SS. utf8proc has no table of them, but
+// case folding expands the same letters, so this converts each letter of the folded form.
 static void append_upper(Jinja *j, StringBuilder *b, uint32_t c, bool is_title,
                          JinjaOrigin origin) {
     int32_t letters[4] = {(int32_t)c};
+    const utf8proc_category_t category = utf8proc_category((int32_t)c);
+    const bool may_expand =
+        c >= 0x80 && (category == UTF8PROC_CATEGORY_LL || category == UTF8PROC_CATEGORY_LT) &&
+        !(is_title && utf8proc_category(utf8proc_totitle((int32_t)c)) == UTF8PROC_CATEGORY_LT);
     const utf8proc_ssize_t count =
-        c < 0x80 || utf8proc_category((int32_t)c) != UTF8PROC_CATEGORY_LL
-            ? 1
-            : utf8proc_decompose_char((int32_t)c, letters, 4, UTF8PROC_CASEFOLD, NULL);
+        may_expand ? utf8proc_decompose_char((int32_t)c, letters, 4, UTF8PROC_CASEFOLD, NULL) : 1;
     for (utf8proc_ssize_t i = 0; i < count && i < 4; i++) {
         const int32_t letter = count > 1 ? letters[i] : (int32_t)c;
-        const int32_t upper = !is_title ? utf8proc_toupper(letter)
-                              : i       ? letter
-                                        : utf8proc_totitle(letter);
+        // In title case only the first letter is a capital, and a later iota is a subscript.
+        const int32_t upper = !is_title                 ? utf8proc_toupper(letter)
+                              : !i || c == APOSTROPHE_N ? utf8proc_totitle(letter)
+                              : letter == SMALL_IOTA    ? IOTA_SUBSCRIPT
+                                                        : letter;
         str_append_character(j, b, (uint32_t)upper, origin);
     }
 }
