@@ -54,7 +54,7 @@ Value builtin_call(Jinja *j, const Builtin *builtin, Value self, Arguments argum
 }
 
 static Value global_range(const BuiltinCall *c) {
-    enum { MAX_RANGE = 100000 }; // the sandbox's limit
+    enum { MAX_RANGE = 100000 }; // the limit of Jinja's sandbox
     const bool has_start = is_given(c->given[1]);
     const int64_t start = has_start ? expect_integer(c->j, c->given[0]) : 0,
                   stop = expect_integer(c->j, c->given[has_start]),

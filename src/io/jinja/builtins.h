@@ -14,7 +14,7 @@ enum { MAX_PARAMETERS = 4 };
 typedef struct {
     Jinja *j;
     Value self;
-    Value given[MAX_PARAMETERS]; // by parameter; undefined, with NULL `bytes`, if it was left out
+    Value given[MAX_PARAMETERS]; // the argument for each parameter; see is_given()
     Arguments arguments;
     int variant;
 } BuiltinCall;
@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     const char *name;
     Value (*call)(const BuiltinCall *call); // NULL for a Python method that is not supported
-    const char *parameters; // their names, between spaces; NULL if it reads `arguments` itself
+    const char *parameters; // names separated by spaces; NULL if `call` parses `arguments` itself
     int variant;            // tells apart builtins that share a function
     int required;           // how many of the parameters must be given
     unsigned kinds;         // for a method, a bit for each ValueKind that has it
@@ -32,7 +32,7 @@ typedef struct {
 extern const Builtin JINJA_FILTERS[], JINJA_LIST_FILTERS[], JINJA_TESTS[], JINJA_METHODS[],
     JINJA_GLOBALS[];
 
-// These return NULL for an unknown name.
+// These lookups return NULL for an unknown name.
 const Builtin *builtin_named(const Builtin *table, Value name);
 const Builtin *filter_named(Value name);
 const Builtin *method_named(Value name);
@@ -40,11 +40,14 @@ const Builtin *method_named(Value name);
 // Returns the method of `self` that has the same name as `method`, or NULL.
 const Builtin *method_for(const Builtin *method, Value self);
 
-// Stands for the methods that the immutable sandbox hides, such as append().
+// The implementation of every method that would change its object, such as append(). It always
+// fails, because Jinja's ImmutableSandboxedEnvironment forbids those methods.
 Value method_that_mutates(const BuiltinCall *call);
 
 Value builtin_call(Jinja *j, const Builtin *builtin, Value self, Arguments arguments);
 
+// An omitted argument is a zeroed Value. That differs from an undefined variable that was passed as
+// an argument, whose `bytes` point to its name.
 static inline bool is_given(Value argument) {
     return argument.kind != KIND_UNDEFINED || argument.bytes;
 }
@@ -61,5 +64,6 @@ typedef struct {
 
 Value function_value(Jinja *j, const Builtin *builtin, Value self);
 
-// Whether the test's result is the bit of `variant` that the value's kind selects.
+// Whether a test depends only on the type of its value, as `is string` does. The `variant` of such
+// a test is a bit mask of the ValueKinds that pass it.
 bool test_only_checks_kind(const Builtin *test);

@@ -3,9 +3,9 @@
 
 #include "io/jinja/printing.h"
 
-enum { FEW = 8 }; // so many operands or arguments fit on the stack
+enum { FEW = 8 }; // up to this many operands are kept on the stack, and more go in the arena
 
-// Constants and names are half of all nodes, so they need no call.
+// Evaluates one child. Constants and names are very common, so they are handled inline for speed.
 static inline Value operand(Jinja *j, Frame *frame, const Node *parent, size_t index) {
     const Node *node = parent->children[index];
     return node->kind == NODE_CONSTANT ? node->value
@@ -13,9 +13,11 @@ static inline Value operand(Jinja *j, Frame *frame, const Node *parent, size_t i
                                        : evaluate_node(j, frame, node);
 }
 
-// Evaluates all children, into `few` if it is given and they fit.
+// Evaluates all children. The results go in the array `few` if it is not NULL and they fit, and
+// otherwise in the arena.
 static Value *operands(Jinja *j, Frame *frame, const Node *node, Value *few) {
-    Value *values = few && node->count <= FEW ? few : jinja_allocate(j, node->count * sizeof *values);
+    Value *values =
+        few && node->count <= FEW ? few : jinja_allocate(j, node->count * sizeof *values);
     jinja_spend(j, node->count);
     for (size_t i = 0; i < node->count; i++)
         values[i] = operand(j, frame, node, i);
@@ -52,7 +54,8 @@ static Value take_output(Jinja *j, size_t start) {
     return str_built(copy);
 }
 
-// If the result is `for_output`, a macro leaves its text in the output and returns nothing.
+// Calls a method, a function or a macro. `for_output` says that the result will be printed. A
+// macro's text then stays in the output, which saves a copy, and the result is the empty string.
 static Value call(Jinja *j, Frame *frame, const Node *node, bool for_output) {
     const Node *callee = node->children[0];
     Value function;
@@ -92,7 +95,8 @@ static Value apply_builtin(Jinja *j, Frame *frame, const Node *node) {
     return builtin_call(j, node->builtin, self, arguments);
 }
 
-// Computes a + b + c or a ~ b ~ c. Strings are copied once, straight to the output if `for_output`.
+// Computes a + b + c or a ~ b ~ c. If all operands are strings and `for_output` is set, they are
+// appended directly to the output, and the result is the empty string.
 static Value combine(Jinja *j, Frame *frame, const Node *node, bool for_output) {
     Value few[FEW], *values = operands(j, frame, node, few);
     bool are_strings = true;

@@ -32,5 +32,5 @@ typedef enum { FLOW_NEXT, FLOW_BREAK, FLOW_CONTINUE } Flow;
 Flow statement_run(Jinja *j, Frame *frame, const Node *node);
 void target_assign(Jinja *j, Frame *frame, const Node *target, Value value);
 
-// Runs a macro, which appends to the output.
+// Runs a macro and appends its text to the output.
 void macro_run(Jinja *j, const Macro *macro, Arguments arguments);

@@ -93,7 +93,7 @@ static Node *attribute_of(Parser *p, Node *object, Value name) {
     return node;
 }
 
-// Unless a method has that name, x['name'] means the same as x.name, which is faster.
+// x['name'] is compiled as x.name, which is faster. The two differ only if a method has that name.
 static Node *parse_subscript(Parser *p, Node *object) {
     Node *key = parser_sees(p, ":") ? node_constant(p, NONE) : parse_expression(p),
          *node = pair_of(p, NODE_ITEM, object, key);
@@ -158,9 +158,12 @@ static Node *parse_signed(Parser *p) {
     Node *operand = parse_signed(p);
     jinja_leave(p->j, 1);
     if (operand->kind == NODE_CONSTANT && operand->value.kind == KIND_INT)
-        return node_constant(p, value_int(is_negative ? -operand->value.integer : operand->value.integer));
-    // Subtracting zero refuses a string or a list, which multiplying would repeat.
-    return binary(p, OPERATOR_MULTIPLY, binary(p, OPERATOR_SUBTRACT, operand, node_constant(p, value_int(0))),
+        return node_constant(
+            p, value_int(is_negative ? -operand->value.integer : operand->value.integer));
+    // -x is compiled as (x - 0) * -1. The subtraction makes it an error if x is a string or a list,
+    // which multiplication alone would accept as repetition.
+    return binary(p, OPERATOR_MULTIPLY,
+                  binary(p, OPERATOR_SUBTRACT, operand, node_constant(p, value_int(0))),
                   node_constant(p, value_int(is_negative ? -1 : 1)));
 }
 
@@ -175,7 +178,8 @@ static Node *parse_filtered(Parser *p) {
     }
 }
 
-// Returns the next lexeme's operator if it is in the range, and takes it. Otherwise returns -1.
+// If the next lexeme is one of the operators from `first` to `last`, consumes it and returns that
+// operator. Otherwise returns -1.
 static int accept_operator(Parser *p, Operator first, Operator last) {
     for (Operator operation = first; operation <= last; operation++)
         if (parser_accept(p, OPERATOR_SYMBOLS[operation]))

@@ -39,13 +39,15 @@ static const char *after_spaces(const Lexer *l, const char *at) {
     return str_strip(l->j, text_between(at, l->end), NONE, STRIP_LEFT).bytes;
 }
 
-// Emits the text up to `tag`, less the white space that the tag removes before itself.
+// Emits the text up to `tag`. A tag that starts with a minus sign, such as `{%-`, removes all white
+// space before it. Otherwise lstrip_blocks removes the indentation of a block tag or a comment.
 static void emit_text(Lexer *l, const char *tag) {
     Value text = text_between(l->at, tag);
     if (tag < l->end && tag[2] == '-') {
         text = str_strip(l->j, text, NONE, STRIP_RIGHT);
     } else if (tag < l->end && tag[1] != '{' && tag[2] != '+') {
-        const char *newline = memrchr(l->at, '\n', text.size), *line = newline ? newline + 1 : l->at;
+        const char *newline = memrchr(l->at, '\n', text.size),
+                   *line = newline ? newline + 1 : l->at;
         if ((line == l->start || line[-1] == '\n') && after_spaces(l, line) == tag)
             text = text_between(l->at, line);
     }
@@ -55,8 +57,9 @@ static void emit_text(Lexer *l, const char *tag) {
     count_lines(l);
 }
 
-// If `closer`, such as "%}", is at `at`, returns the position after it and the white space that it
-// removes. Otherwise returns NULL.
+// If `closer`, such as "%}", is at `at`, returns the position where the following text starts. That
+// is after all white space for `-%}`, and after one newline for `%}` (trim_blocks). Returns NULL if
+// `closer` is not there.
 static const char *after_closer(const Lexer *l, const char *at, const char *closer) {
     const bool is_block = *closer != '}';
     const int sign = *at == '-' || (*at == '+' && is_block) ? *at++ : 0;
@@ -112,7 +115,8 @@ static uint32_t read_escape(Lexer *l) {
     const char letter = *l->at, *simple = letter ? strchr(LETTERS, letter) : NULL;
     const int digits = letter == 'x' ? 2 : letter == 'u' ? 4 : letter == 'U' ? 8 : 0;
     if (letter == 'N' || letter & 0x80)
-        jinja_fail(l->j, "the escape \\%.*s is not supported", (int)utf8_size((uint8_t)letter), l->at);
+        jinja_fail(l->j, "the escape \\%.*s is not supported", (int)utf8_size((uint8_t)letter),
+                   l->at);
     l->at += simple || digits;
     return simple                          ? (uint32_t)MEANINGS[simple - LETTERS]
            : digits                        ? read_digits(l, digits, digits, 16)
@@ -142,12 +146,14 @@ static const char *after_digits(const char *at) {
     return at;
 }
 
-// After a dot, as in `pairs.0.1`, a number is an integer.
+// A number that follows a dot is an index, so `pairs.0.1` has the integers 0 and 1, not the float
+// 0.1.
 static void lex_number(Lexer *l) {
     const char *whole = after_digits(l->at), *end = whole;
     if (l->at[-1] != '.') {
         end = *end == '.' && isdigit((uint8_t)end[1]) ? after_digits(end + 1) : end;
-        const char *power = *end == 'e' || *end == 'E' ? end + 1 + (end[1] == '+' || end[1] == '-') : "";
+        const char *power =
+            *end == 'e' || *end == 'E' ? end + 1 + (end[1] == '+' || end[1] == '-') : "";
         end = isdigit((uint8_t)*power) ? after_digits(power) : end;
     }
     char *digits = jinja_allocate(l->j, (size_t)(end - l->at) + 1), *next = digits;
@@ -198,7 +204,7 @@ static void lex_tag(Lexer *l) {
     }
 }
 
-// Every line end becomes LF, and one at the end of the template is dropped.
+// As in Jinja, every line ending becomes LF, and the template's final newline is dropped.
 static Lexer lexer_for(Jinja *j, const char *text) {
     char *start = jinja_allocate(j, strlen(text) + 1), *end = start;
     for (; *text; text++)

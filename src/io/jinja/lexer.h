@@ -1,4 +1,4 @@
-// Splits a template into tokens, with Jinja's trim_blocks and lstrip_blocks on.
+// Splits a template into lexemes (tokens), with Jinja's options trim_blocks and lstrip_blocks on.
 #pragma once
 
 #include "io/jinja/values.h"
@@ -20,5 +20,5 @@ typedef struct {
     Value value; // a constant's value, or else the lexeme's text
 } Lexeme;
 
-// The result ends with LEXEME_END, and does not borrow from `text`.
+// The result ends with LEXEME_END, and has no pointers into `text`.
 const Lexeme *lex_template(Jinja *j, const char *text);

@@ -2,8 +2,9 @@
 #include "io/jinja/operators.h"
 #include "io/jinja/printing.h"
 
-// `path` is an index, or names between dots, such as "function.name". None is the item itself.
-// Unless it is none, `fallback` takes the place of whatever is missing on the way.
+// Looks up a filter's `attribute` argument in `item`. `path` is an index, or a dotted name such as
+// "function.name", in which a number is an index. If `path` is none or omitted, the result is
+// `item`. If `fallback` is not none, it replaces any part of the path that is missing.
 static Value follow(Jinja *j, Value item, Value path, Value fallback) {
     if (path.kind == KIND_NONE || !is_given(path))
         return item;
@@ -95,6 +96,7 @@ static Value filter_sort(const BuiltinCall *c) {
     const Value paths = c->given[2].kind == KIND_STRING
                             ? str_split(c->j, c->given[2], LITERAL(","), -1, false)
                             : jinja_list(&c->given[2], 1);
+    // The sort is stable, so sorting by the last attribute first gives the first one priority.
     for (size_t i = paths.size; i--;)
         items =
             list_sorted(c->j, items, keys_of(c->j, items, paths.items[i], value_truth(c->given[1])),
@@ -146,6 +148,7 @@ static const Builtin *shift_builtin(Jinja *j, Arguments *arguments, bool is_test
     return found;
 }
 
+// As in Jinja, map and select treat any false value, such as none, as an empty list.
 static Value items_if_any(const BuiltinCall *c) {
     return value_truth(c->self) ? value_items_lazily(c->j, c->self) : jinja_list(NULL, 0);
 }

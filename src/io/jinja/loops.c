@@ -2,6 +2,7 @@
 #include "io/jinja/loops.h"
 
 static bool has_item(Jinja *j, Loop *loop, size_t index) {
+    // resolve_names() accepts no syntax tree that is deeper than this.
     enum { MAX_CONDITION_HEIGHT = 250 };
     while (index >= loop->items.count && loop->unfiltered.size) {
         if (loop->is_filtering)
@@ -20,7 +21,8 @@ static bool has_item(Jinja *j, Loop *loop, size_t index) {
     return index < loop->items.count;
 }
 
-// As in Jinja, `else` runs unless an iteration reached the end of the body.
+// As in Jinja, the `else` block runs if no iteration reached the end of the body. So it also runs
+// if every iteration ended with `break` or `continue`.
 Flow loop_run(Jinja *j, Frame *frame, const Node *node) {
     const Value iterable = evaluate_node(j, frame, node->children[0]);
     j->line = node->line;

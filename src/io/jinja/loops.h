@@ -3,7 +3,8 @@
 
 #include "io/jinja/evaluate.h"
 
-// As in Jinja, a loop's condition runs on an item only once the loop needs that item.
+// A loop may have a condition, as in `for x in xs if x.ok`. As in Jinja, the condition is evaluated
+// for an item only when the loop reaches that item or looks ahead to it, as `loop.last` does.
 typedef struct {
     ListBuilder items; // those that have passed the condition
     size_t index;

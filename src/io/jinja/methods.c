@@ -199,7 +199,7 @@ enum {
 #define UNSUPPORTED(name, types) \
     { name, .kinds = types }
 
-// Methods that share a name are neighbors.
+// Entries with the same name must be adjacent, because method_for() searches only those.
 const Builtin JINJA_METHODS[] = {
     {"get", method_get, "key default", 0, 1, OF_DICT},
     {"items", method_view, "", PAIRS, 0, OF_DICT},

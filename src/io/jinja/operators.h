@@ -26,8 +26,9 @@ extern const char *const OPERATOR_SYMBOLS[OPERATOR_COUNT];
 
 Value operator_apply(Jinja *j, Operator operation, Value a, Value b);
 
-// `v.name` prefers a method to an item, and `v[key]` prefers an item. `method` is
-// method_named(name), which the compiler looks up once.
+// If a dict has both a method and a key of the same name, such as "items", `v.name` gives the
+// method and `v[key]` gives the item. `method` is method_named(name), which the parser looks up in
+// advance.
 Value value_attribute(Jinja *j, Value v, Value name, const Builtin *method);
 Value value_item(Jinja *j, Value v, Value key);
 

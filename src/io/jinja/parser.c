@@ -105,7 +105,8 @@ static Node *parse_body(Parser *p) {
     return parse_statements(p, node_create(p, NODE_BODY, NULL));
 }
 
-// Parses a body that `break` cannot leave, and the tag that ends it.
+// Parses the body of a macro or of a `set`, `filter` or `generation` block, and its end tag.
+// `break` and `continue` in such a body cannot refer to a loop outside it.
 static Node *parse_closed_body(Parser *p, const char *end) {
     const int loops = p->loops;
     p->loops = 0;
@@ -148,8 +149,8 @@ static Node *parse_for(Parser *p) {
     parser_expect(p, "in");
     Node *node = node_create(p, NODE_FOR, parse_tuple(p, false));
     if (parser_accept(p, "if")) // the condition has its own copy of the loop's variables
-        filter = node_add(p, node_create(&again, NODE_SCOPE, parse_target(&again)),
-                          parse_expression(p));
+        filter =
+            node_add(p, node_create(&again, NODE_SCOPE, parse_target(&again)), parse_expression(p));
     if (parser_sees(p, "recursive"))
         jinja_fail(p->j, "a recursive loop is not supported");
     p->loops++;
@@ -194,7 +195,7 @@ static Node *parse_with(Parser *p) {
     return node_add(p, node, scope);
 }
 
-// A definition is an assignment of the macro to its name.
+// A macro definition is parsed as a `set` statement that assigns the macro to its name.
 static Node *parse_macro(Parser *p) {
     Node *name = parse_name(p), *scope = node_create(p, NODE_SCOPE, NULL),
          *body = node_create(p, NODE_BODY, NULL), *macro = node_create(p, NODE_MACRO, scope);

@@ -10,7 +10,8 @@ static void put(Jinja *j, StringBuilder *b, const char *text) {
     str_append_text(j, b, text, FROM_TEMPLATE);
 }
 
-// Writes the fewest digits that read back exactly, with no exponent within [1e-4, 1e16).
+// Like Python's repr(), writes the fewest digits that parse back to the same double, and uses an
+// exponent only for magnitudes below 1e-4 or from 1e16 up.
 static void write_float(Jinja *j, StringBuilder *b, double value, bool is_json) {
     if (!isfinite(value)) {
         put(j, b, value < 0 ? "-" : "");
@@ -53,7 +54,8 @@ static bool is_printable(uint32_t c) {
     return c == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
-// Leaves `text` empty if the character needs no escape. `json` is NULL for repr().
+// Writes the escape sequence for `c` to `text`, or nothing if it needs none. `json` is NULL for
+// repr().
 static void find_escape(uint32_t c, char quote, const JsonStyle *json, char text[static 16]) {
     static const char CONTROLS[] = "\n\r\t\b\f", LETTERS[] = "nrtbf";
     const char *control = c < ' ' ? memchr(CONTROLS, (int)c, json ? 5 : 3) : NULL;

@@ -15,7 +15,7 @@ typedef struct {
 
 Value value_json(Jinja *j, Value v, const JsonStyle *style);
 
-// Computes `format % arguments`, with the conversions %s, %r, %d and %%.
+// Computes `format % arguments`, and supports only the conversions %s, %r, %d and %%.
 Value format_with_percent(Jinja *j, Value format, Value arguments);
 
 // Computes `format.format(*positional, **named)`, with the fields {}, {0} and {name}.

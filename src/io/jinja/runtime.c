@@ -38,7 +38,8 @@ void jinja_release(Jinja *j, JinjaMark mark) {
     j->last_sum = (StringBuilder){0};
 }
 
-// Released blocks are used again, since fresh pages cost more than rendering into them does.
+// Released blocks are kept and reused, because the page faults of newly allocated memory would take
+// longer than the rendering itself.
 static void start_block(Jinja *j, size_t size) {
     if (j->at.block == j->block_count) {
         j->blocks = grow(j->blocks, j->block_count, sizeof *j->blocks);

@@ -1,5 +1,5 @@
 // Memory, limits and failure, for both compiling and rendering. All memory is in one arena, so a
-// failure can jump straight back to jinja_try().
+// failure has nothing to free, and can longjmp() straight back to jinja_try().
 #pragma once
 
 #include <setjmp.h>
@@ -22,7 +22,7 @@ typedef struct {
 struct Jinja {
     ArenaBlock *blocks;
     size_t block_count;
-    JinjaMark at; // `block` counts the blocks in use, and `input` the bytes of the caller's values
+    JinjaMark at; // the arena's current position
 
     Error *error; // NULL outside jinja_try()
     jmp_buf on_failure;
@@ -30,10 +30,10 @@ struct Jinja {
     int64_t steps_left;
     size_t memory_limit;
 
-    const Value *variables; // the values of the template's free names
+    const Value *variables; // the values of JinjaTemplate.names
     StringBuilder output;
-    StringBuilder last_sum; // the last long concatenation, which has room to grow in place
-    int captures; // how many macros and blocks are capturing the output
+    StringBuilder last_sum; // the last long result of jinja_join(), which may extend it in place
+    int captures; // how many macros and `set`, `filter` or `generation` blocks are running
     Range *generations;
     size_t generation_count;
 };
@@ -43,12 +43,15 @@ bool jinja_try(Jinja *j, void (*work)(Jinja *j, void *context), void *context, E
 
 __attribute__((noreturn, cold)) void jinja_fail(Jinja *j, const char *format, ...) PRINTF_LIKE(2);
 
+// Counts work against the limit on steps. A step is about one operation, or 64 bytes of copied
+// text.
 static inline void jinja_spend(Jinja *j, size_t steps) {
     if ((j->steps_left -= (int64_t)steps) < 0 && j->error)
         jinja_fail(j, "the template takes too many steps");
 }
 
-// Call these around each recursion. `levels` is the most nested calls that it makes.
+// Call jinja_enter() before a recursive call and jinja_leave() after it, so that a template cannot
+// overflow the C stack. `levels` estimates how many stack frames that call adds.
 static inline void jinja_enter(Jinja *j, int levels) {
     enum { MAX_DEPTH = 1000 };
     if ((j->depth += levels) > MAX_DEPTH)
@@ -61,7 +64,8 @@ static inline void jinja_leave(Jinja *j, int levels) {
 
 void *jinja_copy(Jinja *j, const void *data, size_t size);
 
-// Like grow(), for an array in the arena.
+// Makes room for one more item in an array of `count` items in the arena, and returns the array.
+// The capacity is not stored: it doubles whenever `count` is a power of two.
 void *jinja_grow(Jinja *j, void *items, size_t count, size_t size);
 
 // Fails if a string or a list cannot have that size.

@@ -7,7 +7,7 @@ enum { LEVELS_PER_NODE = 4, ONLY_READ = -1 };
 
 typedef struct {
     Value name;
-    int slot; // or ONLY_READ
+    int slot; // ONLY_READ if the scope reads the name but never assigns it
 } Symbol;
 
 typedef struct Scope {
@@ -69,8 +69,10 @@ static Place place_of(const Resolver *r, const Scope *scope, const Node *macro, 
 
 typedef enum { AS_PARAMETER, ALWAYS, IN_A_BRANCH } Assignment;
 
-// A variable starts with the value from outside. As in Jinja, it starts undefined instead if its
-// first mention is an assignment that always runs.
+// Gives a slot to each variable that `target` assigns. When the scope is entered, the slot gets the
+// value of the outer variable of that name. As in Jinja, it starts undefined instead if no
+// enclosing scope mentions the name, and this scope first mentions it in an assignment outside any
+// `if`.
 static void declare(const Resolver *r, Scope *scope, const Node *target, Assignment how) {
     if (target->kind == NODE_ATTRIBUTE)
         mention(r->j, scope, target->children[0]->value);
@@ -109,8 +111,8 @@ static void collect(const Resolver *r, Scope *scope, const Node *node, Assignmen
     jinja_leave(r->j, LEVELS_PER_NODE);
 }
 
-// Returns the node's height. As in Jinja, an unknown filter or test under a condition fails only
-// when it runs.
+// Resolves the names under `node`, and returns the depth of its subtree. As in Jinja, an unknown
+// filter or test is a compile error, except inside an `if`, where it fails only if it runs.
 static int resolve(const Resolver *r, Scope *scope, Node *macro, Node *node, bool is_conditional) {
     Scope inner = {scope, node, macro};
     r->j->line = node->line;

@@ -23,7 +23,8 @@ void target_assign(Jinja *j, Frame *frame, const Node *target, Value value) {
         target_assign(j, frame, target->children[i], items.items[i]);
 }
 
-// A new frame's slots are zero, which stands for an argument that was left out.
+// The new frame is zeroed, so that NODE_DEFAULT can tell with is_given() which arguments were
+// omitted.
 void macro_run(Jinja *j, const Macro *macro, Arguments arguments) {
     const Node *node = macro->node, *scope = node->children[0];
     const size_t size = sizeof(Frame) + (size_t)node->slots * sizeof(Value);
@@ -71,9 +72,8 @@ static void enter_scope(Jinja *j, Frame *frame, const Node *scope) {
     jinja_spend(j, scope->copy_count / 4);
     for (size_t i = 0; i < scope->copy_count; i++) {
         const SlotCopy *copy = &scope->copies[i];
-        frame->slots[copy->slot] = copy->from.hops == HOPS_NOWHERE
-                                       ? value_undefined(copy->name)
-                                       : value_at(j, frame, copy->from);
+        frame->slots[copy->slot] = copy->from.hops == HOPS_NOWHERE ? value_undefined(copy->name)
+                                                                   : value_at(j, frame, copy->from);
     }
 }
 

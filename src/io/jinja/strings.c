@@ -22,7 +22,7 @@ void str_reserve(Jinja *j, StringBuilder *b, size_t more) {
         memcpy(bytes + capacity, b->bytes + b->capacity, b->size);
     }
     *b = (StringBuilder){bytes, b->size, capacity < JINJA_MAX_SIZE ? capacity : JINJA_MAX_SIZE};
-    if (b->capacity < capacity)
+    if (b->capacity < capacity) // the origins must start at the capacity, which was just reduced
         memmove(bytes + b->capacity, bytes + capacity, b->size);
 }
 
@@ -59,8 +59,9 @@ Value str_built(StringBuilder b) {
     return string;
 }
 
-// Templates build text with `set ns.text = ns.text + more`. So that this takes linear time, a long
-// result has spare room, and the next concatenation that starts with it continues in place.
+// Templates build text with `set ns.text = ns.text + more`. Copying the whole text each time would
+// take quadratic time. So a long result is remembered in `last_sum`, and if the next concatenation
+// starts with that result, the rest is appended to it in place.
 JinjaValue jinja_join(Jinja *j, const JinjaValue *strings, size_t count) {
     enum { LONG = 1024 };
     size_t total = 0, filled = 0, last = 0;

@@ -3,7 +3,8 @@
 
 #include "io/jinja/operators.h"
 
-// Each comment lists the node's children.
+// Each comment lists the node's children. A target is the left side of an assignment. A scope is a
+// NODE_SCOPE: a part of the template that has its own variables (see scopes.c).
 typedef enum {
     NODE_CONSTANT,
     NODE_NAME,
@@ -25,31 +26,34 @@ typedef enum {
     NODE_SUM,         // the operands of a + b + c
     NODE_CONCAT,      // the operands of a ~ b ~ c
     NODE_COMPARISONS, // for a < b < c: the first operand, then a NODE_BINARY around each other one
-    NODE_CONDITIONAL, // the value, the condition, and the value otherwise
-    NODE_CAPTURE,     // a body, whose output is the value
+    NODE_CONDITIONAL, // for `a if b else c`: a, b and c
+    NODE_CAPTURE,     // the scope of a `set` or `filter` block, whose output becomes the value
 
     NODE_BODY,       // statements
     NODE_SCOPE,      // targets for the scope's parameters, then a body or an expression
     NODE_OUTPUT,     // an expression
     NODE_IF,         // conditions and bodies, which alternate, then perhaps a body for `else`
-    NODE_FOR,        // the items, a scope for the body, one for `else`, perhaps one for `if`
+    NODE_FOR,        // the iterable, then scopes for the body, `else` and the optional `if`
     NODE_SET,        // the value and the target
     NODE_WITH,       // values, then a scope that has a parameter for each
-    NODE_MACRO,      // an expression: a scope whose body starts with a NODE_DEFAULT by parameter
+    NODE_MACRO,      // a scope, whose body starts with one NODE_DEFAULT for each parameter
     NODE_DEFAULT,    // a macro's parameter and its default
     NODE_GENERATION, // a scope
     NODE_BREAK,
     NODE_CONTINUE,
 } NodeKind;
 
-// Where a variable lives: in the frame that is `hops` macros out, or among the caller's variables.
+// Where a variable is stored. Each macro call has a frame, which is an array of slots. `hops` is
+// the number of Frame.outer links to follow from the current frame. HOPS_CALLER means an input of
+// jinja_render(), and `slot` then indexes JinjaTemplate.names. HOPS_NOWHERE means undefined.
 typedef struct {
     int hops, slot;
 } Place;
 
 enum { HOPS_CALLER = -1, HOPS_NOWHERE = -2 };
 
-// On entering a scope, each variable that the scope assigns gets the value from outside.
+// A scope has its own copy of each variable that it assigns. On entry, the copy in `slot` is
+// initialized from the outer variable of the same name, which is at `from`.
 typedef struct {
     int slot;
     Place from;
@@ -72,10 +76,11 @@ typedef struct Node {
         }; // of a scope
         struct {
             int slots, height;
-        }; // of a macro: the size of its frame, and the most nested nodes in it
+        }; // of a macro: the number of slots in its frame, and the depth of its syntax tree
     };
 } Node;
 
+// A name that the template may read without having assigned it, such as `messages`.
 typedef struct {
     Value name;
     const Builtin *global; // what the name means if the caller does not define it, or NULL
@@ -91,5 +96,5 @@ struct JinjaTemplate {
 
 Node *parse_template(Jinja *j, const char *text);
 
-// Gives each name in the tree its place, by Jinja's scoping rules, and lists the free names.
+// Sets the Place of each name in the tree, by Jinja's scoping rules, and fills template->names.
 void resolve_names(Jinja *j, JinjaTemplate *template);

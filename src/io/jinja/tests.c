@@ -1,4 +1,4 @@
-// The tests that follow `is`.
+// Jinja's tests, such as `defined` in `x is defined`. These are not unit tests.
 #include "io/jinja/operators.h"
 #include "io/jinja/printing.h"
 

@@ -246,7 +246,8 @@ Value dict_pairs(Jinja *j, Value dict) {
     return jinja_list(pairs, dict.size);
 }
 
-// This is a merge sort, because a comparison may fail, and qsort() must not be left by a jump.
+// This is a merge sort, and not qsort(), because a failed comparison calls longjmp(), which could
+// leak memory that qsort() allocated.
 Value list_sorted(Jinja *j, Value items, Value keys, bool is_reversed) {
     const size_t count = items.size;
     size_t *order = jinja_allocate(j, count * sizeof *order),

@@ -6,7 +6,7 @@
 #include "io/jinja/runtime.h"
 
 typedef enum {
-    KIND_UNDEFINED, // `bytes` is the missing name
+    KIND_UNDEFINED, // `bytes` is the name of the missing variable or attribute
     KIND_NONE,
     KIND_BOOL,
     KIND_INT,
@@ -110,7 +110,7 @@ const char *value_type_name(Value v);
 // Fails with "cannot ACTION TYPE", or with the missing name if the value is undefined.
 __attribute__((noreturn)) void value_refuse(Jinja *j, const char *action, Value v);
 
-// These fail unless the value has that type.
+// These functions fail unless the value has the type in their name.
 int64_t expect_integer(Jinja *j, Value v);
 Value expect_string(Jinja *j, Value v);
 
@@ -118,7 +118,7 @@ bool values_equal(Jinja *j, Value a, Value b);
 int values_compare(Jinja *j, Value a, Value b); // negative, 0 or positive
 size_t value_length(Jinja *j, Value v);
 
-// Returns what a loop over the value gives, as a list. This uses up a generator.
+// Like Python's list(v). A generator is empty afterward.
 Value value_items(Jinja *j, Value v);
 
 // Like value_items(), for a loop or a filter that in Python takes a generator's items one at a
@@ -130,7 +130,7 @@ void generator_finish(Value v); // does nothing to other kinds of value
 Value value_generator(Jinja *j, Value list);
 Value value_pair(Jinja *j, Value first, Value second);
 
-// A zeroed builder is empty.
+// A list or a dict that is being built. A zeroed builder is empty.
 typedef struct {
     Value *items;
     size_t count;
