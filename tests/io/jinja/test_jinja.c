@@ -5,7 +5,8 @@
 
 enum { FROM_DATA = 7 };
 
-// Returns the text, with the bytes from the variables between « and » if `shows_origins`.
+// Renders a template, or returns NULL on failure. If `shows_origins` is set, the bytes that came
+// from the variables are enclosed in « and ».
 static const char *render(const char *text, const json_t *variables, bool shows_origins,
                           Error *error) {
     JinjaTemplate *template = jinja_compile(text, error);
@@ -29,7 +30,7 @@ static const char *render(const char *text, const json_t *variables, bool shows_
     return shown;
 }
 
-// A case whose expected text is null fails in transformers too.
+// In cases.json, an expected text of null means that transformers fails, so Moxie must fail too.
 static void templates_render_as_in_transformers(void **state) {
     json_t *table, *entry;
     assert_ok(table = json_object_read(ROOT "/tests/io/jinja/cases.json", 1 << 20, &error));
