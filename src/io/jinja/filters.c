@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <utf8proc.h>
 
 #include "io/jinja/operators.h"
 #include "io/jinja/printing.h"
@@ -32,28 +33,31 @@ static Value filter_case(const BuiltinCall *c) {
     return str_in_case(c->j, value_str(c->j, c->self), (LetterCase)c->variant);
 }
 
+static bool separates_words(uint32_t c) {
+    return is_python_space(c) || (c && c < 0x80 && strchr("-({[<", (int)c));
+}
+
 // Unlike str.title(), this starts a word only after white space, a hyphen or an opening bracket.
 static Value filter_title(const BuiltinCall *c) {
     const Value string = value_str(c->j, c->self);
     StringBuilder b = {0};
-    bool starts_word = true;
     for (size_t at = 0; at < string.size;) {
         const size_t first = at;
-        const uint32_t character = str_next(string, &at);
-        str_append(c->j, &b,
-                   str_in_case(c->j, str_part(string, first, at),
-                               starts_word ? CASE_UPPER : CASE_LOWER));
-        starts_word = is_python_space(character) ||
-                      (character && character < 0x80 && strchr("-({[<", (int)character));
+        const bool is_word = !separates_words(str_next(string, &at));
+        const size_t second = at;
+        for (size_t next = at;
+             is_word && at < string.size && !separates_words(str_next(string, &next));)
+            at = next;
+        str_append(c->j, &b, str_in_case(c->j, str_part(string, first, second), CASE_UPPER));
+        str_append(c->j, &b, str_in_case(c->j, str_part(string, second, at), CASE_LOWER));
     }
     return str_built(b);
 }
 
 static Value filter_replace(const BuiltinCall *c) {
-    Value replaced =
-        str_replace(c->j, value_str(c->j, c->self), value_str(c->j, c->given[0]),
-                    value_str(c->j, c->given[1]),
-                    c->given[2].kind <= KIND_NONE ? -1 : expect_integer(c->j, c->given[2]));
+    Value replaced = str_replace(
+        c->j, value_str(c->j, c->self), value_str(c->j, c->given[0]), value_str(c->j, c->given[1]),
+        c->given[2].kind <= KIND_NONE ? -1 : expect_integer(c->j, c->given[2]));
     replaced.is_markup = false;
     return replaced;
 }
@@ -64,17 +68,22 @@ static Value indentation(Jinja *j, Value width) {
 }
 
 static Value filter_indent(const BuiltinCall *c) {
+    // As in Jinja, the added newline keeps a last empty line, and every line end becomes LF.
     const Value indent = indentation(c->j, given_or(c->given[0], value_int(4))),
-                ended[] = {expect_string(c->j, c->self), LITERAL("\n")},
-                lines = str_split_lines(c->j, jinja_join(c->j, ended, 2), false);
+                pieces[] = {expect_string(c->j, c->self), LITERAL("\n")},
+                text = jinja_join(c->j, pieces, 2), lines = str_split_lines(c->j, text, false);
+    refuse_markup(c->j, "indent", indent);
     StringBuilder b = {0};
     for (size_t i = 0; i < lines.size; i++) {
-        str_append(c->j, &b, i ? LITERAL("\n") : LITERAL(""));
+        if (i) {
+            const Value previous = lines.items[i - 1];
+            str_append_text(c->j, &b, "\n", str_origin(previous, previous.size));
+        }
         if (i ? lines.items[i].size || value_truth(c->given[2]) : value_truth(c->given[1]))
             str_append(c->j, &b, indent);
         str_append(c->j, &b, lines.items[i]);
     }
-    return str_built(b);
+    return str_with_markup(str_built(b), c->self.is_markup);
 }
 
 static Value filter_format(const BuiltinCall *c) {
@@ -107,6 +116,11 @@ static Value filter_tojson(const BuiltinCall *c) {
 // Returns the number that Python reads from a string, or none.
 static Value parse_number(Jinja *j, Value string) {
     string = str_strip(j, string, NONE, STRIP_BOTH);
+    for (size_t at = 0; at < string.size;) {
+        const uint32_t c = str_next(string, &at);
+        if (c >= 0x80 && utf8proc_category((int32_t)c) == UTF8PROC_CATEGORY_ND)
+            jinja_fail(j, "reading a number from digits other than 0 to 9 is not supported");
+    }
     char *text = jinja_allocate(j, (size_t)string.size + 1), *end = text, *parsed;
     for (size_t i = 0; i < string.size; i++) {
         const bool groups_digits = string.bytes[i] == '_' && i && i + 1 < string.size &&

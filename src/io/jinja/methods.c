@@ -27,6 +27,7 @@ static Value method_has_case(const BuiltinCall *c) {
 }
 
 static bool has_affix(Jinja *j, Value string, Value affix, bool at_end) {
+    jinja_spend(j, 1);
     if ((size_t)expect_string(j, affix).size > string.size)
         return false;
     const size_t first = at_end ? (size_t)string.size - affix.size : 0;
@@ -48,6 +49,7 @@ static Value method_remove_affix(const BuiltinCall *c) {
 }
 
 static Value method_replace(const BuiltinCall *c) {
+    refuse_markup(c->j, "replace()", c->self);
     return str_replace(c->j, c->self, expect_string(c->j, c->given[0]),
                        expect_string(c->j, c->given[1]),
                        expect_integer(c->j, given_or(c->given[2], value_int(-1))));
@@ -58,8 +60,18 @@ enum { FROM_RIGHT = 1, MUST_FIND = 2 };
 static Value method_find(const BuiltinCall *c) {
     const Value start = given_or(c->given[1], NONE), wanted = expect_string(c->j, c->given[0]),
                 part = value_slice(c->j, c->self, start, given_or(c->given[2], NONE), NONE);
-    const int64_t at = c->variant & FROM_RIGHT ? str_find_last(c->j, part, wanted)
-                                               : str_find(c->j, part, wanted, 0);
+    // Even the empty string is not found if `start` is after `end` or after the end of the string.
+    const Value stop = given_or(c->given[2], NONE);
+    const int64_t length = part.size ? 0 : (int64_t)str_length(c->j, c->self),
+                  first = start.kind == KIND_NONE
+                              ? 0
+                              : max_i64(0, start.integer + (start.integer < 0 ? length : 0)),
+                  last = stop.kind == KIND_NONE
+                             ? length
+                             : max_i64(0, stop.integer + (stop.integer < 0 ? length : 0));
+    const int64_t at = !part.size && first > min_i64(last, length) ? -1
+                       : c->variant & FROM_RIGHT ? str_find_last(c->j, part, wanted)
+                                                 : str_find(c->j, part, wanted, 0);
     if (at < 0 && c->variant & MUST_FIND)
         jinja_fail(c->j, "the string does not contain '%.*s'", SHOWN(wanted));
     const size_t end = (size_t)(part.bytes - c->self.bytes + max_i64(at, 0));
@@ -75,7 +87,8 @@ static Value method_count_text(const BuiltinCall *c) {
 static Value method_partition(const BuiltinCall *c) {
     const Value separator = expect_string(c->j, c->given[0]),
                 parts = str_split(c->j, c->self, separator, 1, c->variant);
-    Value three[] = {LITERAL(""), LITERAL(""), LITERAL("")};
+    const Value empty = str_part(c->self, 0, 0);
+    Value three[] = {empty, empty, empty};
     if (parts.size == 2) {
         const size_t at = parts.items[0].size;
         three[0] = parts.items[0];
@@ -88,6 +101,7 @@ static Value method_partition(const BuiltinCall *c) {
 }
 
 static Value method_join(const BuiltinCall *c) {
+    refuse_markup(c->j, "join()", c->self);
     const Value items = value_items(c->j, c->given[0]);
     StringBuilder b = {0};
     jinja_spend(c->j, items.size);
@@ -102,7 +116,7 @@ static Value method_format(const BuiltinCall *c) {
     return format_with_braces(c->j, c->self, c->arguments.positional, c->arguments.named);
 }
 
-enum { SPACES = 1, LETTERS = 2, DIGITS = 4, NUMERALS = 8 };
+enum { SPACES = 1, LETTERS = 2, DIGITS = 4, NUMERALS = 8, IS_ISDIGIT = 16 };
 
 static Value method_is_all(const BuiltinCall *c) {
     jinja_spend(c->j, c->self.size);
@@ -116,6 +130,9 @@ static Value method_is_all(const BuiltinCall *c) {
                           : category == UTF8PROC_CATEGORY_NL || category == UTF8PROC_CATEGORY_NO
                               ? NUMERALS
                               : 0;
+        // isdigit() is true for ² but not for ½, and utf8proc gives both the same category.
+        if (c->variant & IS_ISDIGIT && category == UTF8PROC_CATEGORY_NO)
+            jinja_fail(c->j, "isdigit() is not supported on the character U+%04X", character);
         if (!(class & c->variant))
             return value_bool(false);
     }
@@ -137,7 +154,11 @@ static Value method_view(const BuiltinCall *c) {
 }
 
 static Value method_copy(const BuiltinCall *c) {
-    return c->self;
+    if (c->self.kind != KIND_DICT || !c->self.size)
+        return c->self;
+    // A dict's copy gets its own memory, because the test `sameas` compares dicts by address.
+    return jinja_dict(jinja_copy(c->j, c->self.items, 2 * sizeof(Value) * c->self.size),
+                      c->self.size);
 }
 
 static Value method_count_items(const BuiltinCall *c) {
@@ -178,7 +199,7 @@ enum {
 #define UNSUPPORTED(name, types) \
     { name, .kinds = types }
 
-// Methods that share a name are neighbors.
+// Entries with the same name must be adjacent, because method_for() searches only those.
 const Builtin JINJA_METHODS[] = {
     {"get", method_get, "key default", 0, 1, OF_DICT},
     {"items", method_view, "", PAIRS, 0, OF_DICT},
@@ -204,7 +225,7 @@ const Builtin JINJA_METHODS[] = {
     {"isupper", method_has_case, "", CASE_UPPER, 0, OF_STRING},
     {"isspace", method_is_all, "", SPACES, 0, OF_STRING},
     {"isalpha", method_is_all, "", LETTERS, 0, OF_STRING},
-    {"isdigit", method_is_all, "", DIGITS, 0, OF_STRING},
+    {"isdigit", method_is_all, "", DIGITS | IS_ISDIGIT, 0, OF_STRING},
     {"isdecimal", method_is_all, "", DIGITS, 0, OF_STRING},
     {"isalnum", method_is_all, "", LETTERS | DIGITS | NUMERALS, 0, OF_STRING},
     {"find", method_find, "sub start end", 0, 1, OF_STRING},

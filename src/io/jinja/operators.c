@@ -45,9 +45,7 @@ static Value add_sequences(Jinja *j, Value a, Value b) {
     if (a.kind == KIND_STRING) {
         const bool is_markup = a.is_markup || b.is_markup;
         const Value both[] = {is_markup ? str_escape(j, a) : a, is_markup ? str_escape(j, b) : b};
-        Value sum = jinja_join(j, both, 2);
-        sum.is_markup = is_markup;
-        return sum;
+        return str_with_markup(jinja_join(j, both, 2), is_markup);
     }
     const size_t count = (size_t)a.size + b.size;
     jinja_check_size(j, count);
@@ -67,7 +65,8 @@ static Value repeat(Jinja *j, Value v, int64_t times) {
         for (size_t i = 0; v.kind != KIND_STRING && i < v.size; i++)
             list_append(j, &list, v.items[i]);
     }
-    return v.kind == KIND_STRING ? str_built(string) : value_sized(v.kind, list.items, list.count);
+    return v.kind == KIND_STRING ? str_with_markup(str_built(string), v.is_markup)
+                                 : value_sized(v.kind, list.items, list.count);
 }
 
 static bool contains(Jinja *j, Value container, Value wanted) {
@@ -104,6 +103,14 @@ Value operator_apply(Jinja *j, Operator operation, Value a, Value b) {
     if (value_is_number(a) && value_is_number(b)) {
         if (operation >= OPERATOR_DIVIDE && operation <= OPERATOR_MODULO && !value_truth(b))
             jinja_fail(j, "cannot divide by zero");
+        if (operation == OPERATOR_POWER && value_real(a) < 0 &&
+            value_real(b) != floor(value_real(b)))
+            jinja_fail(j, "complex numbers are not supported");
+        // Python rounds only the quotient, but here each integer would be rounded to a double
+        // first.
+        if (operation == OPERATOR_DIVIDE && value_is_integer(a) && value_is_integer(b) &&
+            fmax(fabs(value_real(a)), fabs(value_real(b))) >= 0x1p53)
+            jinja_fail(j, "dividing integers of more than 53 bits is not supported");
         return value_is_integer(a) && value_is_integer(b) && operation != OPERATOR_DIVIDE &&
                        (operation != OPERATOR_POWER || b.integer >= 0)
                    ? apply_to_integers(j, operation, a.integer, b.integer)

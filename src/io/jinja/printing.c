@@ -10,7 +10,8 @@ static void put(Jinja *j, StringBuilder *b, const char *text) {
     str_append_text(j, b, text, FROM_TEMPLATE);
 }
 
-// Writes the fewest digits that read back exactly, with no exponent within [1e-4, 1e16).
+// Like Python's repr(), writes the fewest digits that parse back to the same double, and uses an
+// exponent only for magnitudes below 1e-4 or from 1e16 up.
 static void write_float(Jinja *j, StringBuilder *b, double value, bool is_json) {
     if (!isfinite(value)) {
         put(j, b, value < 0 ? "-" : "");
@@ -19,9 +20,15 @@ static void write_float(Jinja *j, StringBuilder *b, double value, bool is_json) 
     }
     char text[40];
     int decimals = -1;
-    do
+    do {
         snprintf(text, sizeof text, "%.*e", ++decimals, value);
-    while (decimals < 16 && strtod(text, NULL) != value);
+        // Above a power of two, doubles are twice as far apart as below it. So the digits that are
+        // rounded up may read back exactly even though the nearest digits do not.
+        char *last_digit = strchr(text, 'e') - 1;
+        if (fabs(frexp(value, &(int){0})) == 0.5 && *last_digit < '9' &&
+            fabs(strtod(text, NULL)) < fabs(value))
+            ++*last_digit;
+    } while (decimals < 16 && strtod(text, NULL) != value);
     jinja_spend(j, 16 * (size_t)decimals);
     const int64_t exponent = strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
@@ -47,7 +54,8 @@ static bool is_printable(uint32_t c) {
     return c == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
-// Leaves `text` empty if the character needs no escape. `json` is NULL for repr().
+// Writes the escape sequence for `c` to `text`, or nothing if it needs none. `json` is NULL for
+// repr().
 static void find_escape(uint32_t c, char quote, const JsonStyle *json, char text[static 16]) {
     static const char CONTROLS[] = "\n\r\t\b\f", LETTERS[] = "nrtbf";
     const char *control = c < ' ' ? memchr(CONTROLS, (int)c, json ? 5 : 3) : NULL;
@@ -184,6 +192,7 @@ bool jinja_to_json(Jinja *j, JinjaValue value, JinjaValue *string, Error *error)
 }
 
 Value format_with_percent(Jinja *j, Value format, Value arguments) {
+    refuse_markup(j, "formatting", format);
     const Value list = arguments.kind == KIND_TUPLE ? arguments : jinja_list(&arguments, 1);
     StringBuilder b = {0};
     size_t used = 0, copied = 0;
@@ -211,6 +220,7 @@ Value format_with_percent(Jinja *j, Value format, Value arguments) {
 }
 
 Value format_with_braces(Jinja *j, Value format, Value positional, Value named) {
+    refuse_markup(j, "formatting", format);
     StringBuilder b = {0};
     for (size_t at = 0, used = 0; at < format.size; at++) {
         const char byte = format.bytes[at];
@@ -225,8 +235,9 @@ Value format_with_braces(Jinja *j, Value format, Value positional, Value named) 
         if (end >= 0) {
             const Value field = str_part(format, at + 1, (size_t)end);
             const size_t index = field.size ? (size_t)(*field.bytes - '0') : used++;
-            v = field.size <= 1 && index < positional.size ? &positional.items[index]
-                                                           : dict_find(j, named, field);
+            const bool is_numbered = !field.size || (field.size == 1 && index <= 9);
+            v = is_numbered && index < positional.size ? &positional.items[index]
+                                                       : dict_find(j, named, field);
         }
         if (!v)
             jinja_fail(j, "the format '%.*s' is not supported, or has too few arguments",

@@ -1,6 +1,8 @@
 // NOLINTBEGIN(misc-no-recursion): jinja_enter() and Jansson bound the nesting
 #include "io/jinja/values.h"
 
+#include <math.h>
+
 #include "base/utf8.h"
 
 const char *value_type_name(Value v) {
@@ -27,6 +29,11 @@ void value_refuse(Jinja *j, const char *action, Value v) {
     if (v.kind == KIND_UNDEFINED && v.size)
         jinja_fail(j, "cannot %s '%.*s', which is undefined", action, SHOWN(v));
     jinja_fail(j, "cannot %s %s", action, value_type_name(v));
+}
+
+void refuse_markup(Jinja *j, const char *operation, Value string) {
+    if (string.is_markup)
+        jinja_fail(j, "%s is not supported on the result of 'safe' or 'escape'", operation);
 }
 
 int64_t expect_integer(Jinja *j, Value v) {
@@ -80,6 +87,11 @@ JinjaValue jinja_from_json(Jinja *j, const json_t *json, JinjaOrigin origin) {
                                    : NONE;
 }
 
+// Python compares an integer with a float exactly, and a long double holds either one exactly.
+static long double exact_number(Value number) {
+    return number.kind == KIND_FLOAT ? number.real : (long double)number.integer;
+}
+
 static bool contents_equal(Jinja *j, Value a, Value b) {
     bool equal = a.size == b.size;
     jinja_enter(j, 1);
@@ -97,11 +109,13 @@ bool values_equal(Jinja *j, Value a, Value b) {
         return b.kind == KIND_STRING && strings_equal(a, b);
     if (value_is_number(a) && value_is_number(b))
         return value_is_integer(a) && value_is_integer(b) ? a.integer == b.integer
-                                                          : value_real(a) == value_real(b);
+                                                          : exact_number(a) == exact_number(b);
     if (a.kind != b.kind || a.kind <= KIND_NONE)
         return a.kind == b.kind;
     if (a.kind == KIND_VIEW)
         jinja_fail(j, "comparing dict views is not supported");
+    if (a.kind == KIND_FUNCTION)
+        jinja_fail(j, "comparing functions is not supported");
     return a.kind <= KIND_DICT ? contents_equal(j, a, b) : a.object == b.object;
 }
 
@@ -110,8 +124,11 @@ int values_compare(Jinja *j, Value a, Value b) {
     jinja_spend(j, 1 + shared / 64);
     if (value_is_integer(a) && value_is_integer(b))
         return (a.integer > b.integer) - (a.integer < b.integer);
-    if (value_is_number(a) && value_is_number(b))
-        return (value_real(a) > value_real(b)) - (value_real(a) < value_real(b));
+    if (value_is_number(a) && value_is_number(b)) {
+        if (isunordered(value_real(a), value_real(b)))
+            jinja_fail(j, "comparing the order of NaN is not supported");
+        return (exact_number(a) > exact_number(b)) - (exact_number(a) < exact_number(b));
+    }
     if (a.kind != b.kind || a.kind < KIND_STRING || a.kind > KIND_TUPLE)
         jinja_fail(j, "cannot compare %s with %s", value_type_name(a), value_type_name(b));
     int order = a.kind == KIND_STRING && shared ? memcmp(a.bytes, b.bytes, shared) : 0;
@@ -144,17 +161,32 @@ Value value_items(Jinja *j, Value v) {
         return jinja_list(v.items, v.size);
     if (v.kind == KIND_GENERATOR) {
         const Value rest = *(Value *)v.object;
+        if (rest.kind == KIND_NONE)
+            jinja_fail(j, "sharing a generator between loops or filters is not supported");
         ((Value *)v.object)->size = 0;
         return rest;
     }
     if (v.kind != KIND_UNDEFINED && v.kind != KIND_STRING && v.kind != KIND_DICT)
         value_refuse(j, "loop over", v);
+    v.is_markup = false; // a loop over markup gives plain strings
     const size_t count = value_length(j, v);
     Value *items = jinja_allocate(j, count * sizeof *items);
     for (size_t i = 0, at = 0; i < count; at += items[i++].size)
         items[i] = v.kind == KIND_DICT ? v.items[2 * i]
                                        : str_part(v, at, at + utf8_size((uint8_t)v.bytes[at]));
     return jinja_list(items, count);
+}
+
+Value value_items_lazily(Jinja *j, Value v) {
+    const Value items = value_items(j, v);
+    if (v.kind == KIND_GENERATOR)
+        *(Value *)v.object = NONE;
+    return items;
+}
+
+void generator_finish(Value v) {
+    if (v.kind == KIND_GENERATOR)
+        *(Value *)v.object = jinja_list(NULL, 0);
 }
 
 Value value_generator(Jinja *j, Value list) {
@@ -214,7 +246,8 @@ Value dict_pairs(Jinja *j, Value dict) {
     return jinja_list(pairs, dict.size);
 }
 
-// This is a merge sort, because a comparison may fail, and qsort() must not be left by a jump.
+// This is a merge sort, and not qsort(), because a failed comparison calls longjmp(), which could
+// leak memory that qsort() allocated.
 Value list_sorted(Jinja *j, Value items, Value keys, bool is_reversed) {
     const size_t count = items.size;
     size_t *order = jinja_allocate(j, count * sizeof *order),

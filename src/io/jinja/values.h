@@ -6,7 +6,7 @@
 #include "io/jinja/runtime.h"
 
 typedef enum {
-    KIND_UNDEFINED, // `bytes` is the missing name
+    KIND_UNDEFINED, // `bytes` is the name of the missing variable or attribute
     KIND_NONE,
     KIND_BOOL,
     KIND_INT,
@@ -96,12 +96,21 @@ static inline Value str_part(Value string, size_t first, size_t end) {
 
 size_t str_length(Jinja *j, Value string); // in characters
 
+static inline Value str_with_markup(Value string, bool is_markup) {
+    string.is_markup = is_markup;
+    return string;
+}
+
+// Python's Markup class escapes the arguments of formatting, join() and replace(). That is not
+// implemented, so those operations call this, which fails if `string` is markup.
+void refuse_markup(Jinja *j, const char *operation, Value string);
+
 const char *value_type_name(Value v);
 
 // Fails with "cannot ACTION TYPE", or with the missing name if the value is undefined.
 __attribute__((noreturn)) void value_refuse(Jinja *j, const char *action, Value v);
 
-// These fail unless the value has that type.
+// These functions fail unless the value has the type in their name.
 int64_t expect_integer(Jinja *j, Value v);
 Value expect_string(Jinja *j, Value v);
 
@@ -109,12 +118,19 @@ bool values_equal(Jinja *j, Value a, Value b);
 int values_compare(Jinja *j, Value a, Value b); // negative, 0 or positive
 size_t value_length(Jinja *j, Value v);
 
-// Returns what a loop over the value gives, as a list. This uses up a generator.
+// Like Python's list(v). A generator is empty afterward.
 Value value_items(Jinja *j, Value v);
+
+// Like value_items(), for a loop or a filter that in Python takes a generator's items one at a
+// time. Here it takes them all at once, so any other use of the generator could see different
+// items than in Python. Such a use fails, until generator_finish() marks the generator as empty.
+Value value_items_lazily(Jinja *j, Value v);
+void generator_finish(Value v); // does nothing to other kinds of value
+
 Value value_generator(Jinja *j, Value list);
 Value value_pair(Jinja *j, Value first, Value second);
 
-// A zeroed builder is empty.
+// A list or a dict that is being built. A zeroed builder is empty.
 typedef struct {
     Value *items;
     size_t count;

@@ -5,7 +5,8 @@
 
 enum { FROM_DATA = 7 };
 
-// Returns the text, with the bytes from the variables between « and » if `shows_origins`.
+// Renders a template, or returns NULL on failure. If `shows_origins` is set, the bytes that came
+// from the variables are enclosed in « and ».
 static const char *render(const char *text, const json_t *variables, bool shows_origins,
                           Error *error) {
     JinjaTemplate *template = jinja_compile(text, error);
@@ -29,7 +30,7 @@ static const char *render(const char *text, const json_t *variables, bool shows_
     return shown;
 }
 
-// A case whose expected text is null fails in transformers too.
+// In cases.json, an expected text of null means that transformers fails, so Moxie must fail too.
 static void templates_render_as_in_transformers(void **state) {
     json_t *table, *entry;
     assert_ok(table = json_object_read(ROOT "/tests/io/jinja/cases.json", 1 << 20, &error));
@@ -57,6 +58,7 @@ static void every_byte_keeps_its_origin(void **state) {
         {"{{ '(%s)' % s }}{{ '({})'.format(s) }}", "(« a,b»)(« a,b»)"},
         {"{% macro m(x) %}[{{ x }}]{% endmacro %}{{ m(s) | trim }}", "[« a,b»]"},
         {"{% set t %}.{% for c in s[1:3] %}{{ c }}.{% endfor %}{% endset %}{{ t }}", ".«a».«,»."},
+        {"{{ d.k[0] | indent(1, blank=true) }}", "«\n» "},
         {"{{ ('x\\n' + s) | indent(1) | title }}", "X\n « A,b»"},
     };
     json_t *variables = json_pack("{s:s, s:{s:[s,i]}}", "s", " a,b", "d", "k", "\n", 1);
@@ -84,6 +86,22 @@ static void other_constructs_are_refused_by_name_and_line(void **state) {
         {"{{ '%5d' % 1 }}", "the format '%5d' is not supported"},
         {"{{ {}.items() }}", "printing a dict view is not supported"},
         {"{{ 2 ** 64 }}", "integers of more than 64 bits are not supported"},
+        {"{{ ('%s' | safe) % '<' }}", "formatting is not supported on the result of 'safe'"},
+        {"{{ ('a' | safe).join('<>') }}", "join() is not supported on the result of 'safe'"},
+        {"{% set g = [1, 2] | select %}{% for x in g %}{% break %}{% endfor %}{{ g | list }}",
+         "sharing a generator"},
+        {"{% set g = [1, 2] | select %}{{ g | map('abs') | first }}{{ g | list }}",
+         "sharing a generator"},
+        {"{{ 'nan' | float <= 1 }}", "comparing the order of NaN is not supported"},
+        {"{{ (-8) ** 0.5 }}", "complex numbers are not supported"},
+        {"{{ 5 / (2 ** 53 + 1) }}", "dividing integers of more than 53 bits"},
+        {"{{ '٣' | int }}", "reading a number from digits other than 0 to 9"},
+        {"{{ '²'.isdigit() }}", "isdigit() is not supported on the character U+00B2"},
+        {"{{ 'a' is sameas 'a' }}", "the test 'sameas' is not supported on a string"},
+        {"{{ range(3).stop }}", "the attribute 'stop' of a range is not supported"},
+        {"{{ (1).real }}", "the attribute 'real' of an integer is not supported"},
+        {"{{ self is defined }}", "the variable 'self' is not supported"},
+        {"{{ range == range }}", "comparing functions is not supported"},
         {"{{ [].append(1) }}", "a template cannot change a list or a dict"},
         {"{{ ''.__class__.__mro__ }}", "cannot read an attribute of '__class__'"},
         {"{{ open('secret.txt') }}", "cannot call 'open', which is undefined"},
@@ -113,6 +131,8 @@ static void a_template_is_limited(void **state) {
         {"{% set r = range(99999) %}{% for i in r %}{% for k in r %}{% endfor %}{% endfor %}",
          "too many steps"},
         {REPEAT("[1]", "{% set ns.x = [ns.x, ns.x] if i < 90 else ns.x %}") "{{ ns.x == ns.x }}",
+         "too many steps"},
+        {"{% set t = ('ab',) * 99999 %}{% for i in range(999) %}{{ 'a'.endswith(t) }}{% endfor %}",
          "too many steps"},
         {REPEAT("'a'", "{% set ns.x = ns.x + ns.x %}"), "too much memory"},
         {REPEAT("'a' * 99999", "{{ ns.x }}"), "too much memory"},
