@@ -29,7 +29,7 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 // Each macro evaluates to false, so a function can fail with `return fail_input(error, ...)`.
 #define fail_input(error, ...) (error_set(error, ERROR_INPUT, __VA_ARGS__), false)
 #define fail_run(error, ...) (error_set(error, ERROR_RUN, __VA_ARGS__), false)
-#define fail_within(error, ...) (error_prefix(error, __VA_ARGS__), false)
+#define fail_with_context(error, ...) (error_prefix(error, __VA_ARGS__), false)
 
 // These collect several problems into the error `all`, one per line, so that the user can fix them
 // all at once. Zero-initialize `all` first. `all->kind` is nonzero once a problem has been added.

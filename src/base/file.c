@@ -164,14 +164,14 @@ bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error)
     return create(file, path, O_EXCL, error);
 }
 
-bool atomic_file_finish(AtomicFile *file, Error *error) {
+bool atomic_file_close_fd(AtomicFile *file, Error *error) {
     const int result = close(file->fd);
     file->fd = -1;
     return result == 0 || fail_to_write(file->path, error);
 }
 
 bool atomic_file_sync(AtomicFile *file, Error *error) {
-    return fsync(file->fd) == 0 ? atomic_file_finish(file, error)
+    return fsync(file->fd) == 0 ? atomic_file_close_fd(file, error)
                                 : fail_to_write(file->path, error);
 }
 
@@ -199,7 +199,7 @@ static bool copy_file(const char *from, const char *to, Error *error) {
     }
     // `partial_path` is set only if `to` already existed when it was opened, which means that
     // another process created it after the unlink() above.
-    ok = ok && atomic_file_finish(&copy, error) &&
+    ok = ok && atomic_file_close_fd(&copy, error) &&
          (!copy.partial_path || fail_run(error, "another process is writing %s", to));
     const bool is_incomplete = !ok && copy.path && !copy.partial_path;
     atomic_file_close(&copy);
@@ -214,7 +214,7 @@ static bool copy_file(const char *from, const char *to, Error *error) {
 bool file_move(const char *from, const char *to, Error *error) {
     // On a bucket, ENOENT may come from a stale cache, so rename() is retried if `from` does exist.
     if (rename(from, to) == 0 || (errno == ENOENT && path_is_on_bucket(from) &&
-                                  path_exists_fresh(from) && rename(from, to) == 0))
+                                  path_exists_uncached(from) && rename(from, to) == 0))
         return true;
     const int cause = errno;
     if (cause == ENOSYS || cause == EOPNOTSUPP)
@@ -248,7 +248,7 @@ bool file_create(const char *path, const char *text, Error *error) {
     AtomicFile file;
     const bool ok = atomic_file_open_in_place(&file, path, error) &&
                     file_write_at(file.fd, path, 0, text, (int64_t)strlen(text), error) &&
-                    atomic_file_finish(&file, error);
+                    atomic_file_close_fd(&file, error);
     atomic_file_close(&file);
     return ok;
 }
@@ -315,7 +315,7 @@ bool folder_create_with_mode(const char *path, unsigned mode, Error *error) {
         } else {
             const int cause = errno;
             // Another host may have created the folder just after this host cached it as missing.
-            ok = path_is_folder(prefix) || (path_exists_fresh(prefix) && path_is_folder(prefix));
+            ok = path_is_folder(prefix) || (path_exists_uncached(prefix) && path_is_folder(prefix));
             if (!ok && cause == EEXIST)
                 error_set(error, ERROR_INPUT, "cannot create the folder %s: a file has that name",
                           prefix);

@@ -39,10 +39,10 @@ void atomic_file_close(AtomicFile *file); // discards the file unless it was com
 bool atomic_file_open_in_place(AtomicFile *file, const char *path, Error *error);
 
 // Closes the descriptor, so that the file can be read, but does not commit it.
-bool atomic_file_finish(AtomicFile *file, Error *error);
+bool atomic_file_close_fd(AtomicFile *file, Error *error);
 
-// Like atomic_file_finish(), but calls fsync() first, so that a later commit only has to rename the
-// file.
+// Like atomic_file_close_fd(), but calls fsync() first, so that a later commit only has to rename
+// the file.
 bool atomic_file_sync(AtomicFile *file, Error *error);
 
 // Writes a new file directly under its final name, without fsync(). If the file already exists, it

@@ -240,7 +240,7 @@ bool path_find(const char *path, bool *exists, Error *error) {
     return ok;
 }
 
-bool path_exists_fresh(const char *path) {
+bool path_exists_uncached(const char *path) {
     bool exists;
     return path_find(path, &exists, &(Error){0}) && exists;
 }

@@ -44,7 +44,7 @@ bool bucket_wait_to_retry(const char *path, int cause, Backoff *backoff);
 // Like path_exists(), but also finds a path that another host has just created. Sets `*exists`, and
 // returns false only if the storage fails.
 bool path_find(const char *path, bool *exists, Error *error);
-bool path_exists_fresh(const char *path); // like path_find(), but a failure counts as absent
+bool path_exists_uncached(const char *path); // like path_find(), but a failure counts as absent
 
 // Like path_find(), but checks the listing of the parent folder. A cached lookup may still find a
 // file that another host has just removed, whereas the listing does not.

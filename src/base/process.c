@@ -74,7 +74,7 @@ void environment_set(StringList *environment, const char *format, ...) {
     string_list_take(environment, entry);
 }
 
-void signals_hold(StopSignals *signals) {
+void signals_block(StopSignals *signals) {
     static const int STOPS[] = {SIGINT, SIGTERM, SIGHUP};
     *signals = (StopSignals){0};
     sigemptyset(&signals->stops);

@@ -23,15 +23,15 @@ StringList environment_inherit(bool (*excludes)(const char *entry));
 // Adds an entry, or replaces the one that has the same name.
 void environment_set(StringList *environment, const char *format, ...) PRINTF_LIKE(2);
 
-// The stop signals are SIGINT, SIGTERM and SIGHUP. From signals_hold() until signals_release() they
-// are blocked, so that they cannot interrupt a write. Meanwhile, signals_caught() polls for them
-// and returns `caught`.
+// The stop signals are SIGINT, SIGTERM and SIGHUP. From signals_block() until signals_release()
+// they are blocked, so that they cannot interrupt a write. Meanwhile, signals_caught() polls for
+// them and returns `caught`.
 typedef struct {
     sigset_t stops, former_mask;
     int caught; // the first stop signal that arrived, or 0
 } StopSignals;
 
-void signals_hold(StopSignals *signals);
+void signals_block(StopSignals *signals);
 int signals_caught(StopSignals *signals);
 void signals_release(StopSignals *signals);
 
@@ -48,7 +48,7 @@ typedef struct {
     // send SIGKILL.
     const char *input;    // text for standard input, passed in memory; NULL inherits our input
     const char *log;      // a file to which the command and its standard error are appended
-    StopSignals *signals; // from signals_hold()
+    StopSignals *signals; // from signals_block()
 } ProcessSpec;
 
 typedef struct {

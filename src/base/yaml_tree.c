@@ -282,7 +282,7 @@ static int add_to_document(yaml_document_t *document, const YamlNode *node) {
     return id;
 }
 
-char *yaml_finish(YamlNode *root) {
+char *yaml_serialize_and_free(YamlNode *root) {
     char *text = NULL;
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
@@ -327,6 +327,6 @@ static YamlNode *node_from_json(const json_t *value) {
 }
 
 char *json_to_yaml(const json_t *value) {
-    return yaml_finish(node_from_json(value));
+    return yaml_serialize_and_free(node_from_json(value));
 }
 // NOLINTEND(misc-no-recursion)

@@ -46,7 +46,7 @@ YamlNode *yaml_new_real(const char *number);
 YamlNode *yaml_append(YamlNode *parent, const char *key, YamlNode *child);
 
 // Serializes the tree as YAML, and frees the tree. The caller frees the returned text.
-char *yaml_finish(YamlNode *root);
+char *yaml_serialize_and_free(YamlNode *root);
 
 // Returns `value` as YAML, keeping the key order. Every string reads back as that string, in YAML
 // 1.1 and 1.2. The caller frees the text.

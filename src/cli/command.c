@@ -154,7 +154,7 @@ static bool fail_operands(const Invocation *call, const char *surplus, Error *er
     error_set(error, ERROR_INPUT, command->operand_hint ? "%s" : "usage: %s",
               command->operand_hint ? command->operand_hint : usage);
     free(usage);
-    return surplus && fail_within(error, "unexpected argument '%s'", surplus);
+    return surplus && fail_with_context(error, "unexpected argument '%s'", surplus);
 }
 
 static bool read_word(Invocation *call, const char *word, Error *error) {

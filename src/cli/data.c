@@ -38,9 +38,9 @@ static bool load(Recipe *recipe, Draft *draft, const Notes *notes, Error *error)
         !strcasestr(draft->name, ".yml") && path_exists(draft->name))
         note(notes, "%s is read as a recipe; for data, use data.path=FILE", draft->name);
     const bool names_model =
-        loaded &&
-        (draft->name || recipe->is_resumed || recipe->model_weights ||
-         recipe_gives(recipe, "model.config") || recipe_gives(recipe, "model.vocab_size"));
+        loaded && (draft->name || recipe->is_resumed || recipe->model_weights ||
+                   recipe_set_explicitly(recipe, "model.config") ||
+                   recipe_set_explicitly(recipe, "model.vocab_size"));
     if (!names_model)
         recipe->model.vocab_size = ANY_VOCAB_SIZE;
     return loaded && dataset_check_has_path(recipe, error) && recipe_locate(recipe, notes, error);
@@ -56,7 +56,7 @@ static bool prepare(Console *console, Recipe *recipe, const char *out, Error *er
     Tokenizer *tokenizer =
         tokenizer_open_for(data->tokenizer, data->version, &console->notes, error);
     if (!tokenizer)
-        return fail_within(error, "data.tokenizer");
+        return fail_with_context(error, "data.tokenizer");
     const double start = monotonic_seconds();
     DataContext data_context = data_context_for(recipe, tokenizer, &console->notes);
     Prepared prepared = {0};
@@ -231,7 +231,7 @@ static bool run_data(Invocation *call, Error *error) {
     SampleRange samples;
     bool ok = read_sample_range(&samples, options, error) &&
               load(recipe, &call->draft, call->notes, error);
-    if (ok && recipe_pins(recipe, "out") && !out)
+    if (ok && recipe_set_on_command_line(recipe, "out") && !out)
         note(call->notes, "`out` names a run folder, which this command does not write to; use "
                           "--out PREFIX to write a dataset");
     ok = ok && (!out || prepare(call->console, recipe, out, error)) &&

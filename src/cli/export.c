@@ -101,7 +101,7 @@ static bool run_export(Invocation *call, Error *error) {
     const bool loaded =
         load_recipe(recipe, call, error) && read_options(&request, call->options, error);
     const bool ok = comm_all_ok(&call->job->comm, loaded, error) &&
-                    recipe_fit_weights(recipe, false, &call->job->comm, call->notes, error) &&
+                    recipe_adapt_to_weights(recipe, false, &call->job->comm, call->notes, error) &&
                     export_write(&request, &call->job->comm, &result, call->notes, error);
     if (ok)
         report(call->console, &request, &result);

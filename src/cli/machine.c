@@ -98,7 +98,8 @@ static bool check_device(const Recipe *recipe, const Option *options, const Note
                          Error *error) {
     if (recipe->train.device == DEVICE_CPU)
         return true;
-    if (recipe_gives(recipe, "train.threads") || recipe_gives(recipe, "train.backend"))
+    if (recipe_set_explicitly(recipe, "train.threads") ||
+        recipe_set_explicitly(recipe, "train.backend"))
         note(notes, "train.threads and train.backend have no effect with device=cuda");
     return !options[OUT].value ||
            fail_input(error, "--out is for CPUs; GPU profiles are built in or written by hand");

@@ -44,9 +44,9 @@ static bool report_plan_result(const Invocation *call, const Draft *draft, const
 static bool plan_and_report(const Invocation *call, const Draft *draft, const char *name,
                             json_t *extra, Error *error) {
     Plan plan;
-    const bool ok =
-        plan_create(&plan, draft, &call->hardware, PLAN_WHOLE | PLAN_SUGGEST_LAYOUTS, error) &&
-        report_plan_result(call, draft, &plan, name, json_incref(extra), error);
+    const bool ok = plan_create(&plan, draft, &call->hardware,
+                                PLAN_PEAK_AND_FORECAST | PLAN_SUGGEST_LAYOUTS, error) &&
+                    report_plan_result(call, draft, &plan, name, json_incref(extra), error);
     json_decref(extra);
     plan_free(&plan);
     return ok;
@@ -60,7 +60,7 @@ static void unset_layout_to_vary(Draft *draft, const char *key, const Notes *not
                               strcasecmp(key, "parallel.pp") == 0 ||
                               strcasecmp(key, "parallel.vp") == 0;
     if (draft_load(draft, &recipe, NULL, &(Error){0}) && moves_chunks && recipe.parallel.layout &&
-        !recipe_pins(&recipe, "parallel.layout")) {
+        !recipe_set_on_command_line(&recipe, "parallel.layout")) {
         note(notes, "parallel.layout fixes %s, so balanced pipeline chunks replace it", key);
         draft_set(draft, "parallel.layout=null");
     }
@@ -90,7 +90,7 @@ static bool plan_value(SweepTable *t, const char *value, const Notes *notes, Pla
     if (ok && !t->hardware.name && !(ok = hardware_for(&t->hardware, &recipe, t->notes, error)))
         hardware_free(&t->hardware);
     *plan = (Plan){0};
-    ok = ok && plan_create(plan, &draft, &t->hardware, PLAN_WHOLE, error);
+    ok = ok && plan_create(plan, &draft, &t->hardware, PLAN_PEAK_AND_FORECAST, error);
     recipe_free(&recipe);
     draft_free(&draft);
     return ok;
@@ -155,7 +155,7 @@ static void fill_table(SweepTable *t, bool json) {
 // `text` is KEY=LIST. This fails only if no value can be planned.
 static bool run_sweep(Draft *draft, const char *text, bool json, const Notes *notes, Error *error) {
     SweepTable table = {draft, .notes = notes};
-    bool ok = sweep_parse(&table.sweep, text, error) || fail_within(error, "--sweep");
+    bool ok = sweep_parse(&table.sweep, text, error) || fail_with_context(error, "--sweep");
     if (ok)
         unset_layout_to_vary(draft, table.sweep.key, notes);
     ok = ok && has_a_plan(&table, error);
@@ -253,17 +253,19 @@ static int64_t local_tokenizer_size(const Recipe *recipe) {
 }
 
 // `moxie train` grows the vocabulary of model.weights to the size of the tokenizer, and a LoRA run
-// then trains the embeddings (see recipe_fit_weights()). This adds the same settings to the draft.
+// then trains the embeddings (see recipe_adapt_to_weights()). This adds the same settings to the
+// draft.
 static void grow_vocabulary(Draft *draft, const Notes *notes) {
     Recipe recipe;
     const bool may_grow = draft_load(draft, &recipe, NULL, &(Error){0}) && recipe.model_weights &&
-                          !recipe.data.mock && !recipe_pins(&recipe, "model.vocab_size");
+                          !recipe.data.mock &&
+                          !recipe_set_on_command_line(&recipe, "model.vocab_size");
     const int64_t size = may_grow ? local_tokenizer_size(&recipe) : 0;
     if (size > recipe.model.vocab_size) {
         note(notes, "planning with model.vocab_size=%lld, the size of the tokenizer",
              (long long)size);
         draft_set_integer(draft, "model.vocab_size", size);
-        if (recipe.lora.rank && !recipe_gives(&recipe, "lora.train_embeddings"))
+        if (recipe.lora.rank && !recipe_set_explicitly(&recipe, "lora.train_embeddings"))
             draft_set(draft, "lora.train_embeddings=true");
     }
     recipe_free(&recipe);

@@ -58,15 +58,16 @@ static void bind_to_gpu(const Notes *notes) {
 // torchrun. This selects the rank's GPU and obtains the NCCL unique id that all the ranks share.
 static bool run_rendezvous(Rendezvous *r, NcclUniqueId *id, const Notes *notes, Error *error) {
     if (!rendezvous_read(r, error))
-        return fail_within(error, "WORLD_SIZE or RANK makes this process one of several ranks "
-                                  "(unset both to run it alone)");
+        return fail_with_context(error,
+                                 "WORLD_SIZE or RANK makes this process one of several ranks "
+                                 "(unset both to run it alone)");
     set_transport_defaults(rendezvous_on_one_host(r));
     if (!cuda_select(r->local_rank, error))
-        return fail_within(error, "with WORLD_SIZE=%d and no mpirun or srun, each rank needs a GPU",
-                           r->own.size);
+        return fail_with_context(
+            error, "with WORLD_SIZE=%d and no mpirun or srun, each rank needs a GPU", r->own.size);
     if (binds_to_numa_node())
         bind_to_gpu(notes);
-    return nccl_rendezvous(r, id, notes, error) || fail_within(error, "rank %d", r->own.rank);
+    return nccl_rendezvous(r, id, notes, error) || fail_with_context(error, "rank %d", r->own.rank);
 }
 
 static Transport *join_by_rendezvous(const Notes *notes, Error *error) {

@@ -84,7 +84,7 @@ static bool run_tokenize(Invocation *call, Error *error) {
                                                      tokenizer, input.data, input.size, error);
     bytes_free(&input);
     tokenizer_close(tokenizer);
-    return ok || fail_within(error, "standard input");
+    return ok || fail_with_context(error, "standard input");
 }
 
 const Command TOKENIZE_COMMAND = {

@@ -126,7 +126,7 @@ static void print_run(Console *console, const Trainer *trainer) {
     if (trainer->progress.step)
         console_line(console, "resuming from the checkpoint of step %lld",
                      (long long)trainer->progress.step);
-    const ScheduleStart schedule = trainer->progress.schedule;
+    const ScheduleState schedule = trainer->progress.schedule;
     if (schedule.step)
         console_line(console,
                      "the run's length has changed, so the learning rate continues from %.2e",

@@ -163,7 +163,7 @@ static bool put_options(VerifyRun *v, json_t *setup, int64_t seq_len) {
 }
 
 static bool check_recipe(VerifyRun *v, const Recipe *recipe) {
-    if (recipe_pins(recipe, "out"))
+    if (recipe_set_on_command_line(recipe, "out"))
         return fail_input(v->error, "`out` is for runs; set the card's folder with --out");
     if (recipe->data.validation_path.count)
         return fail_input(v->error, "a card's items take their validation split from data.path; "
@@ -180,9 +180,9 @@ static bool check_recipe(VerifyRun *v, const Recipe *recipe) {
         const bool is_set_by_items = strcmp(s->key, "train.steps") == 0 ||
                                      starts_with(s->key, "checkpoint.") ||
                                      starts_with(s->key, "eval.");
-        if (recipe_pins(recipe, s->key) && is_set_by_items)
+        if (recipe_set_on_command_line(recipe, s->key) && is_set_by_items)
             note(v->call->notes, "the card's items override %s; see --steps", s->key);
-        else if (recipe_pins(recipe, s->key) && s->flags & INPUT_ONLY &&
+        else if (recipe_set_on_command_line(recipe, s->key) && s->flags & INPUT_ONLY &&
                  !starts_with(s->key, "model."))
             note(v->call->notes, "%s has no effect on a card", s->key);
     }

@@ -54,7 +54,7 @@ void defaults_add_fine_tuning(Entries *entries, bool resumes_lora) {
         {"train.epochs", "3"},
     };
     for (size_t i = 0; i < COUNT_OF(defaults); i++)
-        entries_add_value(entries, defaults[i][0], defaults[i][1], SOURCE_MODEL_TYPE, "default");
+        entries_add_value(entries, defaults[i][0], defaults[i][1], SOURCE_DEFAULT, "default");
 }
 
 static bool share_a_path(const Entry *given, const Entry *stored) {
@@ -78,7 +78,7 @@ void defaults_inherit_validation_split(Entries *entries, const Notes *notes) {
         share_a_path(entries_find(entries, "data.path"), entries_find(&parent, "data.path"))) {
         for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
             if (entries_find(&parent, KEYS[i]))
-                entries_add_copy(entries, entries_find(&parent, KEYS[i]), SOURCE_MODEL_TYPE);
+                entries_add_copy(entries, entries_find(&parent, KEYS[i]), SOURCE_DEFAULT);
         }
         if (stored_integer(&parent, "data.version", 0) == 1 &&
             stored_integer(entries, "data.version", 0) != 1) {
@@ -86,7 +86,7 @@ void defaults_inherit_validation_split(Entries *entries, const Notes *notes) {
                  "%s split this data by data.version=1, so none is held out now; set "
                  "data.version=1 to keep its split, or set data.validation_path",
                  weights);
-            entries_add_value(entries, KEYS[0], "0", SOURCE_MODEL_TYPE, "default");
+            entries_add_value(entries, KEYS[0], "0", SOURCE_DEFAULT, "default");
         }
     }
     entries_free(&parent);

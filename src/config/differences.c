@@ -100,8 +100,8 @@ void differences_update(Recipe *recipe, const Entries *entries) {
     string_list_free(items);
     *items = all_listed(entries);
     for (const Setting *s = SETTINGS; names_a_model(recipe) && s->key; s++) {
-        if (s->flags & (MODEL_SIZE | MODEL_PATTERN) && recipe_gives(recipe, s->key) &&
-            !recipe_missing_prerequisite(recipe, s) && !differences_mention(items, s))
+        if (s->flags & (MODEL_SIZE | MODEL_PATTERN) && recipe_set_explicitly(recipe, s->key) &&
+            !recipe_why_ineffective(recipe, s) && !differences_mention(items, s))
             add_model_difference(recipe, entries, s);
     }
     for (size_t i = 0; i < items->count; i++) {
@@ -125,7 +125,7 @@ void differences_add_losses_off(StringList *items, const Recipe *r) {
     };
     for (size_t i = 0; !r->lora.rank && i < COUNT_OF(losses); i++) {
         const char *key = losses[i].key;
-        if (losses[i].weight == 0 && losses[i].usual > 0 && recipe_gives(r, key) &&
+        if (losses[i].weight == 0 && losses[i].usual > 0 && recipe_set_explicitly(r, key) &&
             !differences_mention(items, setting_find(SETTINGS, key)))
             string_list_take(items, difference_text(key, format_real(losses[i].usual).text));
     }

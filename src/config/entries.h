@@ -16,7 +16,7 @@ enum { MAX_KEYS = 4096, MAX_KEY_LENGTH = 256 };
 // Where an entry came from. A later (higher) source overrides an earlier one. A base recipe, named
 // by `extends:`, has a source one less than that of the recipe that extends it.
 typedef enum {
-    SOURCE_MODEL_TYPE, // the defaults, including those of the model_type
+    SOURCE_DEFAULT, // the defaults, including those of the model_type
     SOURCE_MODEL_CONFIG,
     SOURCE_RECIPE = SOURCE_MODEL_CONFIG + 1 + MAX_EXTENDS,
     SOURCE_COMMAND_LINE

@@ -238,7 +238,7 @@ void model_config_add_defaults(Entries *entries) {
     Error error;
     if (type >= 0)
         REQUIRE(entries_add_yaml(entries, MODEL_TYPES[type].defaults, name, "model.",
-                                 SOURCE_MODEL_TYPE, &error));
+                                 SOURCE_DEFAULT, &error));
 }
 
 // A preset may start with `extends: OTHER`, and then holds only what differs.

@@ -28,7 +28,7 @@ bool recipe_leaves_unset(const Recipe *recipe, const char *key) {
     return recipe->is_unset[setting_find(SETTINGS, key) - SETTINGS];
 }
 
-bool recipe_gives(const Recipe *recipe, const char *key) {
+bool recipe_set_explicitly(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) > SOURCE_MODEL_CONFIG ||
            (strcmp(key, "model.indexer_types") == 0 &&
             recipe_source(recipe, "model.index_topk_pattern") > SOURCE_MODEL_CONFIG);
@@ -84,7 +84,7 @@ bool recipe_check_mounted(const Recipe *recipe, Error *error) {
 bool recipe_check_resume(const Recipe *stored, const Recipe *wanted, Error *error) {
     char changes[1400] = "";
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (s->flags & (MAY_CHANGE | INPUT_ONLY) || recipe_missing_prerequisite(stored, s))
+        if (s->flags & (MAY_CHANGE | INPUT_ONLY) || recipe_why_ineffective(stored, s))
             continue;
         char *before = setting_describe(s, stored), *after = setting_describe(s, wanted);
         const size_t length = strlen(changes);

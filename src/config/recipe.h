@@ -118,32 +118,32 @@ void recipe_free(Recipe *recipe);
 // An entry's value in canonical form, or "?" if it is invalid. The caller frees it.
 char *recipe_normalize_value(const Entry *entry);
 
-// The source of the key's value. A default counts as SOURCE_MODEL_TYPE.
+// The source of the key's value. A default counts as SOURCE_DEFAULT.
 Source recipe_source(const Recipe *recipe, const char *key);
 
 // Whether a recipe or the command line gives the key. Giving model.index_topk_pattern counts as
 // giving model.indexer_types.
-bool recipe_gives(const Recipe *recipe, const char *key);
+bool recipe_set_explicitly(const Recipe *recipe, const char *key);
 
 // Whether the key has no value from any source, including a resumed run. Its value may then be
 // chosen from the data or the weights.
 bool recipe_leaves_unset(const Recipe *recipe, const char *key);
 
 // Whether the command line gives the key. A layout search or a proxy leaves such keys unchanged.
-static inline bool recipe_pins(const Recipe *recipe, const char *key) {
+static inline bool recipe_set_on_command_line(const Recipe *recipe, const char *key) {
     return recipe_source(recipe, key) == SOURCE_COMMAND_LINE;
 }
 
 // Returns NULL if the setting takes effect in this recipe. Otherwise returns the words that
 // complete the sentence "KEY has no effect ...", such as "without optimizer.name=muon".
-const char *recipe_missing_prerequisite(const Recipe *recipe, const Setting *setting);
+const char *recipe_why_ineffective(const Recipe *recipe, const Setting *setting);
 
 // Resolves the values that depend on other settings, and checks that they are consistent.
 bool recipe_resolve_training(Recipe *recipe, const Notes *notes, Error *error);
 
 // If model.weights is set, turns off the auxiliary losses that the user did not set. It is for
 // commands that do not train.
-void recipe_leave_out_default_losses(Recipe *recipe);
+void recipe_disable_default_aux_losses(Recipe *recipe);
 
 // Whether the recipe fine-tunes MTP layers by default, with neither loss.mtp nor mtp.depth set. In
 // that case it is not an error if model.weights turns out to have no MTP layers.

@@ -27,7 +27,7 @@ static bool has_default_value(const Recipe *recipe, const Setting *s) {
 static bool is_in_resolved_form(const void *recipe, const Setting *s) {
     if (s->flags & WITH_CHECKPOINTS && !has_default_value(recipe, s))
         return true;
-    return !(s->flags & INPUT_ONLY) && !recipe_missing_prerequisite(recipe, s) &&
+    return !(s->flags & INPUT_ONLY) && !recipe_why_ineffective(recipe, s) &&
            !(strcmp(s->key, "superseded") == 0 && is_null(recipe, s));
 }
 
@@ -42,7 +42,7 @@ static bool is_sent_to_nodes(const void *context, const Setting *s) {
         return false;
     if (strcmp(s->key, "launch.command_line") == 0)
         return true;
-    if (recipe_gives(recipe, s->key))
+    if (recipe_set_explicitly(recipe, s->key))
         return is_in_resolved_form(recipe, s) || s->flags & FOR_NODES;
     if (strcmp(s->key, "lora.alpha") == 0 || strcmp(s->key, "lora.targets") == 0)
         return false; // the nodes may take these from a PEFT adapter in model.weights
@@ -73,7 +73,7 @@ char *recipe_to_node_yaml(const Recipe *recipe) {
     StringList *keys = &for_nodes.launch.command_line;
     *keys = (StringList){0};
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (recipe_pins(recipe, s->key) && is_sent_to_nodes(recipe, s))
+        if (recipe_set_on_command_line(recipe, s->key) && is_sent_to_nodes(recipe, s))
             string_list_add(keys, s->key);
     }
     char *text = standalone_yaml(&for_nodes, is_sent_to_nodes);
@@ -86,8 +86,8 @@ char *recipe_to_node_yaml(const Recipe *recipe) {
 // written without the keys that would generate it, and qk_head_dim is left out.
 static bool is_in_short_form(const void *context, const Setting *s) {
     const Recipe *r = context;
-    const bool lists_indexers = recipe_gives(r, "model.indexer_types"),
-               lists_mlps = recipe_gives(r, "model.mlp_layer_types");
+    const bool lists_indexers = recipe_set_explicitly(r, "model.indexer_types"),
+               lists_mlps = recipe_set_explicitly(r, "model.mlp_layer_types");
     const struct {
         const char *key;
         bool included;
@@ -96,14 +96,14 @@ static bool is_in_short_form(const void *context, const Setting *s) {
         {"proxy.differences", r->proxy.differences.count > 0},
         {"env", true},
         {"model.index_topk_pattern", false},
-        {"model.index_topk_freq", !lists_indexers && recipe_gives(r, s->key)},
-        {"model.index_skip_topk_offset", !lists_indexers && recipe_gives(r, s->key)},
-        {"model.first_k_dense_replace", !lists_mlps && recipe_gives(r, s->key)},
-        {"model.decoder_sparse_step", !lists_mlps && recipe_gives(r, s->key)},
-        {"model.mlp_only_layers", !lists_mlps && recipe_gives(r, s->key)},
+        {"model.index_topk_freq", !lists_indexers && recipe_set_explicitly(r, s->key)},
+        {"model.index_skip_topk_offset", !lists_indexers && recipe_set_explicitly(r, s->key)},
+        {"model.first_k_dense_replace", !lists_mlps && recipe_set_explicitly(r, s->key)},
+        {"model.decoder_sparse_step", !lists_mlps && recipe_set_explicitly(r, s->key)},
+        {"model.mlp_only_layers", !lists_mlps && recipe_set_explicitly(r, s->key)},
         {"model.qk_head_dim", false},
     };
-    if (recipe_missing_prerequisite(r, s))
+    if (recipe_why_ineffective(r, s))
         return false;
     for (size_t i = 0; i < COUNT_OF(exceptions); i++) {
         if (strcmp(exceptions[i].key, s->key) == 0)
@@ -111,7 +111,7 @@ static bool is_in_short_form(const void *context, const Setting *s) {
     }
     // A null matters only where it overrides the model's config.
     const bool of_config = s->offset - offsetof(Recipe, model) < sizeof(ModelConfig);
-    return recipe_gives(r, s->key) && (of_config || !is_null(r, s));
+    return recipe_set_explicitly(r, s->key) && (of_config || !is_null(r, s));
 }
 
 // Makes a path absolute, but leaves a preset's or profile's name unchanged. The caller frees it.

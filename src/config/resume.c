@@ -22,13 +22,15 @@ Resume resume_open(const Entries *entries, int ranks) {
     Resume resume = {.ranks = ranks};
     char *out = stored_run_folder(entries), *checkpoints = string_format("%s/checkpoints", out),
          *recipe = string_format("%s/recipe.yaml", out);
-    if (is_scheduled_without_out(entries, ranks) || !path_exists_fresh(recipe) ||
+    if (is_scheduled_without_out(entries, ranks) || !path_exists_uncached(recipe) ||
         !stored_run_read(&resume.stored, out, SOURCE_RECIPE, &(Error){0}) ||
-        (!stored_integer(&resume.stored, "checkpoint.every", 0) && !path_exists_fresh(checkpoints)))
+        (!stored_integer(&resume.stored, "checkpoint.every", 0) &&
+         !path_exists_uncached(checkpoints)))
         entries_free(&resume.stored);
     const Entry *list = entries_find(&resume.stored, "superseded");
     resume.superseded = list ? list->values : (StringList){0};
-    resume.is_older = stored_integer(&resume.stored, "version", RECIPE_VERSION) < RECIPE_VERSION;
+    resume.is_from_earlier_release =
+        stored_integer(&resume.stored, "version", RECIPE_VERSION) < RECIPE_VERSION;
     free(recipe);
     free(checkpoints);
     free(out);
@@ -107,7 +109,7 @@ static bool older_run_keeps(const Entries *entries, const Setting *setting, cons
 
 // Whether `entry` should override the stored run's value. resume.h describes the rules.
 static bool is_given_again(const Resume *resume, const Entries *entries, const Entry *entry) {
-    if (!entry || entry->source == SOURCE_MODEL_TYPE)
+    if (!entry || entry->source == SOURCE_DEFAULT)
         return false;
     const Setting *setting = setting_find(SETTINGS, entry->key);
     // A null asks for an automatic value, and the stored run has already chosen that value.
@@ -116,7 +118,7 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
         return false;
     if (is_from_command_line(entries, entry))
         return true;
-    if (resume->is_older)
+    if (resume->is_from_earlier_release)
         return !older_run_keeps(entries, setting, entry);
     char *item = superseded_item(entry);
     const bool is_superseded = string_list_has(&resume->superseded, item);
@@ -127,7 +129,7 @@ static bool is_given_again(const Resume *resume, const Entries *entries, const E
 static bool differs_from_default(const Setting *setting, const Entry *entry) {
     Entries defaults = {0};
     if (setting->default_text)
-        entries_add_value(&defaults, setting->key, setting->default_text, SOURCE_MODEL_TYPE,
+        entries_add_value(&defaults, setting->key, setting->default_text, SOURCE_DEFAULT,
                           "default");
     const bool differs = defaults.count && !is_same_value(entry, defaults.items);
     entries_free(&defaults);
@@ -142,7 +144,7 @@ static bool restore(const Resume *resume, Entries *entries, const Setting *setti
     if (!stored || is_given_again(resume, entries, given) ||
         (given && is_same_value(given, stored)))
         return false;
-    const bool replaces = given && given->source > SOURCE_MODEL_TYPE,
+    const bool replaces = given && given->source > SOURCE_DEFAULT,
                differs = given || (!name_in_section(setting->key, "model") &&
                                    differs_from_default(setting, stored));
     // A restored value has a default's precedence, unless it replaces a given value.
@@ -150,7 +152,7 @@ static bool restore(const Resume *resume, Entries *entries, const Setting *setti
     entries_add_copy(entries, stored,
                      replaces                                         ? SOURCE_COMMAND_LINE
                      : strcmp(setting->key, "proxy.differences") == 0 ? SOURCE_MODEL_CONFIG + 1
-                                                                      : SOURCE_MODEL_TYPE);
+                                                                      : SOURCE_DEFAULT);
     return differs;
 }
 
@@ -194,7 +196,7 @@ void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *n
     const bool with_layout = keeps_layout(resume, entries);
     StringList kept = {0};
     const Entry *weights = entries_find(entries, "model.weights");
-    if (entry_scalar(weights) && weights->source == SOURCE_MODEL_TYPE)
+    if (entry_scalar(weights) && weights->source == SOURCE_DEFAULT)
         string_list_take(&kept, describe(weights));
     for (const Setting *s = SETTINGS; s->key; s++) {
         if (is_kept(s) && strcmp(s->key, "model.config") != 0 &&
@@ -212,7 +214,7 @@ void resume_keep_settings(const Resume *resume, Entries *entries, const Notes *n
 void resume_keep_variables(const Resume *resume, Entries *entries) {
     for (size_t i = 0; i < resume->stored.count; i++) {
         if (name_in_section(resume->stored.items[i].key, "env"))
-            entries_add_copy(entries, &resume->stored.items[i], SOURCE_MODEL_TYPE);
+            entries_add_copy(entries, &resume->stored.items[i], SOURCE_DEFAULT);
     }
 }
 
@@ -235,7 +237,7 @@ void resume_record(const Resume *resume, const Entries *entries, Recipe *recipe)
                     *below = deciding_entry(entries, s->key, SOURCE_RECIPE);
         if (!is_kept(s) || !winner || winner->source != SOURCE_COMMAND_LINE)
             continue;
-        supersede(list, below && below->source > SOURCE_MODEL_TYPE ? below : NULL, winner);
+        supersede(list, below && below->source > SOURCE_DEFAULT ? below : NULL, winner);
         supersede(list, entries_find(&resume->stored, s->key), winner);
     }
 }

@@ -9,10 +9,10 @@
 #include "config/recipe.h"
 
 typedef struct {
-    Entries stored;        // the run's recipe; empty if there is no run to resume
-    StringList superseded; // borrowed from `stored`
-    bool is_older;         // from an earlier release, whose defaults and recipes may differ
-    int ranks;             // the job's rank count; 0 for the fewest that the layout needs
+    Entries stored;               // the run's recipe; empty if there is no run to resume
+    StringList superseded;        // borrowed from `stored`
+    bool is_from_earlier_release; // from an earlier release, whose defaults and recipes may differ
+    int ranks;                    // the job's rank count; 0 for the fewest that the layout needs
 } Resume;
 
 // Reads the run in the `out` folder. If it is unreadable, run_folder_claim() reports that later.

@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "config/recipe.h"
 
-const char *recipe_missing_prerequisite(const Recipe *r, const Setting *setting) {
+const char *recipe_why_ineffective(const Recipe *r, const Setting *setting) {
     if (!setting_applies_to(setting, r->model.model_type))
         return "for this model_type";
     const RopeType rope = r->model.rope_type;
@@ -249,7 +249,7 @@ bool recipe_resolve_training(Recipe *r, const Notes *notes, Error *error) {
     return true;
 }
 
-void recipe_leave_out_default_losses(Recipe *r) {
+void recipe_disable_default_aux_losses(Recipe *r) {
     if (r->model_weights && recipe_leaves_unset(r, "loss.indexer") && !r->indexer.warmup_steps)
         r->loss.indexer = 0;
     if (recipe_tunes_mtp_by_default(r))

@@ -194,7 +194,7 @@ static bool assign_entry(const Setting *s, void *field, const Entry *entry, Erro
 bool setting_assign(const Setting *setting, void *record, const Entry *entry, Error *error) {
     setting_free(setting, record);
     return assign_entry(setting, (char *)record + setting->offset, entry, error) ||
-           fail_within(error, "%s: %s", entry->origin, entry->key);
+           fail_with_context(error, "%s: %s", entry->origin, entry->key);
 }
 
 static bool assign_from(const Setting *s, void *record, const Entries *entries, Error *error) {
@@ -207,7 +207,8 @@ static bool assign_from(const Setting *s, void *record, const Entries *entries, 
         return setting_assign(s, record, entry, error);
     // A default path can be invalid, since it includes the working directory.
     return is_list(s) || s->kind == SETTING_FIXED ||
-           assign_scalar(s, field, s->default_text, error) || fail_within(error, "%s", s->key);
+           assign_scalar(s, field, s->default_text, error) ||
+           fail_with_context(error, "%s", s->key);
 }
 
 bool settings_assign(const Setting *table, void *record, const Entries *entries, Error *error) {
@@ -362,7 +363,7 @@ char *settings_to_yaml(const Setting *table, const void *record,
         put_setting(root, s, &values);
         string_list_free(&values);
     }
-    return yaml_finish(root);
+    return yaml_serialize_and_free(root);
 }
 
 void setting_free(const Setting *setting, void *record) {

@@ -32,7 +32,7 @@ enum {
     MODEL_SIZE = 1 << 6,    // a size; lowering it from the config's value shrinks the model
     MODEL_PATTERN = 1 << 7, // a layer or routing pattern; any change alters the model
 
-    // Prerequisites, without which the setting has no effect. See recipe_missing_prerequisite().
+    // Prerequisites, without which the setting has no effect. See recipe_why_ineffective().
     WITH_INDEXER = 1 << 8,
     WITH_YARN = 1 << 9,
     WITH_WSD = 1 << 10,

@@ -114,7 +114,8 @@ bool variables_read_all(StringList *variables, const Entries *entries, Error *er
         const char *name = name_in_section(e->key, "env");
         if (name) {
             found[count++] = (VariableEntry){name, e};
-            ok = check_variable(e, name, error) || fail_within(error, "%s: %s", e->origin, e->key);
+            ok = check_variable(e, name, error) ||
+                 fail_with_context(error, "%s: %s", e->origin, e->key);
         } else if (is_same_key(e->key, "env") && e->values.count) {
             ok = fail_input(error,
                             "%s: env is a section; write env.NAME=VALUE, or `NAME: VALUE` in it",

@@ -24,7 +24,7 @@ static void assert_kept(const char *command, const char *out, const char *file) 
 }
 
 static void an_output_replaces_only_its_own_kind(void **state) {
-    write_awkward_batch("batch.st", 2, 16, 1);
+    write_packed_batch("batch.st", 2, 16, 1);
     for (size_t first = 0; WRITERS[first].kind; first++) {
         const char *out = text_of("out%zu", first);
         run_moxie(0, "%s --out %s", WRITERS[first].command, out);
@@ -38,7 +38,7 @@ static void an_output_replaces_only_its_own_kind(void **state) {
 }
 
 static void no_output_replaces_a_users_file(void **state) {
-    write_awkward_batch("batch.st", 2, 16, 1);
+    write_packed_batch("batch.st", 2, 16, 1);
     write_text("notes.txt", "mine\n");
     write_text("draft.partial", "mine too\n");
     for (size_t i = 0; i < COUNT_OF(WRITERS); i++) {

@@ -218,10 +218,10 @@ static void schedules_have_their_shapes(void **state) {
         settings.optimizer = (OptimizerSettings){
             .lr = 1, .min_lr_ratio = 0.1, .warmup = 0.2, .decay = 20, .schedule = (LrSchedule)kind};
         for (size_t i = 0; i < COUNT_OF(STEPS); i++)
-            assert_near(learning_rate_at(&settings, (ScheduleStart){0}, STEPS[i]), RATES[kind][i],
+            assert_near(learning_rate_at(&settings, (ScheduleState){0}, STEPS[i]), RATES[kind][i],
                         1e-6);
         settings.train.steps = 1;
-        assert_true(learning_rate_at(&settings, (ScheduleStart){0}, 1) == 1);
+        assert_true(learning_rate_at(&settings, (ScheduleState){0}, 1) == 1);
     }
 }
 
@@ -234,7 +234,7 @@ static void the_schedule_waits_for_the_indexers_warmup(void **state) {
         NULL, &error));
     static const double RATES[] = {0.25, 7, 7, 7, 0.5, 0.75, 1, 0.55, 0.1};
     for (int i = 0; i < 9; i++)
-        assert_near(learning_rate_at(&recipe.engine, (ScheduleStart){0}, i + 1), RATES[i], 1e-12);
+        assert_near(learning_rate_at(&recipe.engine, (ScheduleState){0}, i + 1), RATES[i], 1e-12);
     recipe_free(&recipe);
 }
 

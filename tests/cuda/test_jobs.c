@@ -51,7 +51,7 @@ static void probe_on_the_cpu(const char *seed) {
 
 static void assert_probe_agrees(int ranks, const char *settings) {
     require_gpus(ranks);
-    write_awkward_batch("batch.st", 2, 16, 1);
+    write_packed_batch("batch.st", 2, 16, 1);
     const char *model = text_of(MODEL "%s", seed_without_near_ties(probe_on_the_cpu));
     run_ranks(ranks, 0,
               text_of("probe %s device=cuda %s --batch batch.st --out many.st", model, settings));

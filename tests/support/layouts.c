@@ -7,7 +7,7 @@
 #include "support/ranks.h"
 #include "support/rig.h"
 
-void write_awkward_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed) {
+void write_packed_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed) {
     enum { IDS, LABELS, POSITIONS, MASK, FIELDS };
     int32_t *fields[FIELDS];
     for (int i = 0; i < FIELDS; i++)

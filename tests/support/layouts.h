@@ -41,7 +41,7 @@
 
 // Packed documents of uneven lengths, with padding, and with label masks that differ widely from
 // sequence to sequence.
-void write_awkward_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed);
+void write_packed_batch(const char *path, int64_t sequences, int64_t seq_len, uint64_t seed);
 
 typedef struct {
     int ranks;

@@ -262,9 +262,14 @@ static void run(int count, bool prompt, void (*body)(Job *job, void *context), v
     *network = (Network){PTHREAD_MUTEX_INITIALIZER, .size = count, .prompt = prompt, .body = body,
                          .context = context};
     for (int i = 0; i < count; i++) {
-        network->ranks[i].transport = (Transport){i,           count,          open_exchange,
-                                                  add_message, start_exchange, wait_for_exchange,
-                                                  RANK_IDLE,   connect_group};
+        network->ranks[i].transport = (Transport){i,
+                                                  count,
+                                                  open_exchange,
+                                                  add_message,
+                                                  start_exchange,
+                                                  wait_for_exchange,
+                                                  RANK_HEALTH_INIT,
+                                                  connect_group};
         network->ranks[i].network = network;
         pthread_cond_init(&network->ranks[i].woken, NULL);
     }

@@ -35,7 +35,7 @@ static Rig *open_rig(Job *job, const char *settings, const char *batch_file,
     Rig *rig = allocate(1, sizeof *rig);
     Recipe *recipe = &rig->recipe;
     assert_ok(load_settings(recipe, NULL, settings, NULL, &error));
-    recipe_leave_out_default_losses(recipe);
+    recipe_disable_default_aux_losses(recipe);
     if (batch_file) {
         assert_ok(batch_file_read(&rig->batch, batch_file, recipe->model.vocab_size, NULL, &error));
         recipe->train.seq_len = rig->batch.seq_len;
@@ -155,7 +155,7 @@ Arrays rig_weights(Rig *rig) {
     SliceList slices = {0};
     const ParamTable *params = &rig->engine.model.params;
     for (size_t i = 0; i < params->count; i++)
-        slices_add_param(&slices, params->items[i], param_own_value(params->items[i]), "");
+        slices_add_param(&slices, params->items[i], param_shard_value(params->items[i]), "");
     arrays_add_slices(&arrays, &rig->engine.device, slices);
     return arrays;
 }

@@ -13,7 +13,7 @@ bool backend_choose(Backend *backend, const TrainSettings *settings, int ranks_s
                     Error *error) {
     if (settings->device == DEVICE_CUDA) {
         if (!cuda_backend(backend, error))
-            return fail_within(error, "device=cuda");
+            return fail_with_context(error, "device=cuda");
         backend->nondeterministic = !settings->repeatable;
         return true;
     }

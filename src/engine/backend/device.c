@@ -52,8 +52,8 @@ void device_close(Device *device) {
 
 Tensor device_tensor(Device *device, MemoryKind kind, const char *name, Dtype dtype, int64_t rows,
                      int64_t cols) {
-    Arena *arena =
-        kind == MEMORY_SAVED && device->slot_memory ? device->slot_memory : &device->arena;
+    Arena *arena = kind == MEMORY_SAVED && device->micro_batch_arena ? device->micro_batch_arena
+                                                                     : &device->arena;
     const Tensor tensor = arena_tensor(arena, kind, name, dtype, rows, cols);
     device_poison(device, tensor);
     return tensor;

@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
     Backend backend;
     Arena arena;
-    Arena *slot_memory; // optional: replaces `arena` for this micro-batch's saved activations
+    Arena *micro_batch_arena; // optional: replaces `arena` for this micro-batch's saved activations
     atomic_llong *progress_counter; // optional: counts ops and copies, to detect a hang
     Timeline *timeline;             // optional; not owned
     OpObserver observer;            // optional

@@ -64,7 +64,7 @@ typedef struct {
 } RankHealth;
 
 // The initial value of a RankHealth.
-#define RANK_IDLE \
+#define RANK_HEALTH_INIT \
     { .awaited = NO_RANK, .unreachable = NO_RANK, .gpu_awaited = NO_RANK }
 
 typedef struct Transport Transport;

@@ -229,7 +229,7 @@ bool layout_try(Layout *layout, EngineSettings *settings, int rank, int ranks, i
     }
     layout_init_groups(layout, p, rank, ranks, host_ranks);
     if (settings->model.tie_word_embeddings)
-        layout_tie_embeddings(layout);
+        layout_init_embedding_group(layout);
     layout->chunks.count = (int)(p->pp * sizes.n[VP]);
     return resolve_batch_sizes(settings, layout->data.size, error);
 }

@@ -68,13 +68,13 @@ LayerSaved layer_forward(const Pass *pass, const Layer *layer, Tensor input,
     // If this pass saves nothing, `selective` stops it from making MXFP8 copies of inputs for the
     // backward pass.
     first.selective |= !keep;
-    // Under pipeline parallelism, `slot_memory` holds a micro-batch's activations until its
+    // Under pipeline parallelism, `micro_batch_arena` holds a micro-batch's activations until its
     // backward pass. Activations that are freed at the end of this function go in the device's main
     // arena instead.
-    Arena *slot_memory = pass->device->slot_memory;
-    pass->device->slot_memory = keep ? slot_memory : NULL;
+    Arena *micro_batch_arena = pass->device->micro_batch_arena;
+    pass->device->micro_batch_arena = keep ? micro_batch_arena : NULL;
     run(&first, layer, &record, false);
-    pass->device->slot_memory = slot_memory;
+    pass->device->micro_batch_arena = micro_batch_arena;
     if (!keep)
         device_release(pass->device, inside);
     return record;

@@ -88,14 +88,14 @@ static void allocate_part(Param *param) {
     param->fsdp_sharded = table->fsdp && param->replicas.size > 1 && !small;
     const int64_t rows = param->fsdp_sharded ? param->own.count : param->rows;
     const Param *holder = param_shard_holder(param);
-    Tensor value = holder->own_value, grad = holder->own_grad;
+    Tensor value = holder->shard_value, grad = holder->shard_grad;
     if (holder == param) {
         value = rows_of_param(param, MEMORY_WEIGHTS, dtype, rows);
         grad = rows_of_param(param, MEMORY_GRADIENTS, grad_dtype, has_grad ? rows : 0);
     }
     if (param->fsdp_sharded) {
-        param->own_value = value;
-        param->own_grad = grad;
+        param->shard_value = value;
+        param->shard_grad = grad;
         param->value = (Tensor){NULL, dtype, param->rows, param->cols.count};
         param->grad = (Tensor){NULL, grad_dtype, has_grad ? param->rows : 0, param->cols.count};
     } else {
@@ -135,13 +135,13 @@ bool param_decays(const Param *param) {
     return !is_vector(&param->spec);
 }
 
-Tensor param_own_value(const Param *param) {
-    return param->fsdp_sharded ? param->own_value
+Tensor param_shard_value(const Param *param) {
+    return param->fsdp_sharded ? param->shard_value
                                : tensor_rows(param->value, param->own.first, param->own.count);
 }
 
-Tensor param_own_grad(const Param *param) {
-    return param->fsdp_sharded ? param->own_grad
+Tensor param_shard_grad(const Param *param) {
+    return param->fsdp_sharded ? param->shard_grad
                                : tensor_rows(param->grad, param->own.first, param->own.count);
 }
 
@@ -154,7 +154,7 @@ int64_t param_global_elements(const Param *param) {
 
 void params_start_step(ParamTable *table) {
     for (size_t i = 0; i < table->count; i++) {
-        table->items[i]->grad_started = table->items[i]->own_grad_started = false;
+        table->items[i]->grad_started = table->items[i]->shard_grad_started = false;
         if (tensor_present(table->items[i]->numerics))
             device_zero(table->device, table->items[i]->numerics);
     }

@@ -79,16 +79,16 @@ struct Param {
     // gradient only inside a GradScope.
     Tensor grad;
     bool fsdp_sharded;
-    Tensor own_value, own_grad; // with FSDP, the shards that stay in memory
+    Tensor shard_value, shard_grad; // with FSDP, the shards that stay in memory
 
     Adapter adapters[2]; // one per part, or NULLs; declared right after the weight
     int adapter_count;
     Param *bias; // optional; row i is the bias of spec.parts[i]
 
-    bool mxfp8;                          // whether its GEMMs run in MXFP8
-    Tensor numerics;                     // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
-    int scope_depth;                     // the number of open GradScopes that cover it
-    bool grad_started, own_grad_started; // whether this step has written to `grad`, `own_grad`
+    bool mxfp8;                            // whether its GEMMs run in MXFP8
+    Tensor numerics;                       // F64 [OPERANDS, MX_STATISTICS]; present if `mxfp8`
+    int scope_depth;                       // the number of open GradScopes that cover it
+    bool grad_started, shard_grad_started; // whether this step has written to `grad`, `shard_grad`
 };
 
 // A hook that runs the optimizer inside the backward pass (optimizer-in-backward). It is called
@@ -137,8 +137,8 @@ Range param_shard_rows(const Param *param, int replica);
 
 // These return this rank's shard of the value and of the gradient. The gradient's shard is complete
 // only after the reduce-scatter.
-Tensor param_own_value(const Param *param);
-Tensor param_own_grad(const Param *param);
+Tensor param_shard_value(const Param *param);
+Tensor param_shard_grad(const Param *param);
 
 // The number of elements over all ranks. It is 0 for a tied LM head, so the table counts once.
 int64_t param_global_elements(const Param *param);

@@ -7,7 +7,7 @@ static int64_t length_in_steps(double steps_or_share, int64_t steps) {
     return llround(steps_or_share < 1 ? steps_or_share * (double)steps : steps_or_share);
 }
 
-static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart start, int64_t step,
+static ScheduleState position(const OptimizerSettings *settings, ScheduleState start, int64_t step,
                               int64_t steps) {
     if (step <= start.step)
         return start;
@@ -16,7 +16,7 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
     const int64_t warmup = start.is_warm ? 0 : start.step + llround(left);
     if (step <= warmup) {
         const double progress = (double)(step - start.step) / (double)(warmup - start.step);
-        return (ScheduleStart){step, start.lr_fraction + (1 - start.lr_fraction) * progress,
+        return (ScheduleState){step, start.lr_fraction + (1 - start.lr_fraction) * progress,
                                step == warmup};
     }
 
@@ -28,15 +28,15 @@ static ScheduleStart position(const OptimizerSettings *settings, ScheduleStart s
     if (settings->schedule == SCHEDULE_WSD)
         last_at_peak = max_i64(last_at_peak, steps - length_in_steps(settings->decay, steps));
     if (settings->schedule == SCHEDULE_CONSTANT || step <= last_at_peak)
-        return (ScheduleStart){step, peak, true};
+        return (ScheduleState){step, peak, true};
 
     const double progress = (double)(step - last_at_peak) / (double)(steps - last_at_peak);
     const double height =
         settings->schedule == SCHEDULE_COSINE ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
-    return (ScheduleStart){step, minimum + (peak - minimum) * height, true};
+    return (ScheduleState){step, minimum + (peak - minimum) * height, true};
 }
 
-ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step) {
+ScheduleState schedule_position(const EngineSettings *settings, ScheduleState start, int64_t step) {
     // The indexer's warm-up starts after `before` steps, and the schedule does not count its
     // `pause` steps.
     const int64_t before = settings->indexer.dense_steps, steps = settings->train.steps;
@@ -45,7 +45,7 @@ ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart st
                     step > before ? max_i64(step - pause, before) : step, steps - pause);
 }
 
-double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step) {
+double learning_rate_at(const EngineSettings *settings, ScheduleState start, int64_t step) {
     return dsa_phase_at(settings, step) == PHASE_INDEXER_WARMUP
                ? settings->indexer.warmup_lr
                : settings->optimizer.lr * schedule_position(settings, start, step).lr_fraction;

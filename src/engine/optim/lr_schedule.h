@@ -11,11 +11,11 @@ typedef struct {
     int64_t step;       // not counting the steps of the indexer's warm-up
     double lr_fraction; // the learning rate as a fraction of optimizer.lr
     bool is_warm;       // the warm-up is over, and a longer run does not restart it
-} ScheduleStart;
+} ScheduleState;
 
 // `step` counts from 1. While only the sparse-attention indexer trains (its warm-up), the rate is
 // indexer.warmup_lr and the main schedule is paused.
-double learning_rate_at(const EngineSettings *settings, ScheduleStart start, int64_t step);
+double learning_rate_at(const EngineSettings *settings, ScheduleState start, int64_t step);
 
 // Continues the schedule from `start`, and returns its state after `step`.
-ScheduleStart schedule_position(const EngineSettings *settings, ScheduleStart start, int64_t step);
+ScheduleState schedule_position(const EngineSettings *settings, ScheduleState start, int64_t step);

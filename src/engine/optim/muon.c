@@ -75,7 +75,7 @@ static void update_momentum(const Muon *muon, Range rows, Tensor direction) {
         .out = tensor_rows(direction, own.first - rows.first, own.count),
         .x = momentum,
         .a = (float)muon->settings->momentum,
-        .y = tensor_rows(param_own_grad(param), own.first - param->own.first, own.count),
+        .y = tensor_rows(param_shard_grad(param), own.first - param->own.first, own.count),
         .b = (float)muon->grad_scale};
     op_blend(device, &blend);
     op_convert(device, &(ConvertArgs){momentum, blend.out});

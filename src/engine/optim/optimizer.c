@@ -80,7 +80,7 @@ static StoredWeights stored_rows(const Optimizer *optimizer, const Param *param,
                       (uint64_t)first_row);
     const int64_t first = first_row - param->own.first;
     return (StoredWeights){
-        .value = tensor_rows(param_own_value(param), first, rows),
+        .value = tensor_rows(param_shard_value(param), first, rows),
         .master = tensor_rows(state->master, first, rows),
         .remainder = tensor_rows(state->remainder, first, rows),
         .stochastic =
@@ -176,7 +176,7 @@ static void update(Optimizer *optimizer, const Param *param, double grad_norm) {
     };
     op_adamw(optimizer->params->device,
              &(AdamwArgs){stored_rows(optimizer, param, param->own.first, param->own.count),
-                          state->m, state->v, param_own_grad(param), rule});
+                          state->m, state->v, param_shard_grad(param), rule});
 }
 
 static void update_in_backward(void *context, Param *param) {
@@ -207,7 +207,7 @@ void optimizer_start_step(Optimizer *optimizer, double rate, ParamGroup trained_
 
 static bool awaits_update(const Param *param) {
     return has_state(param) && param->grad_started && param->own.count &&
-           tensor_present(param_own_grad(param));
+           tensor_present(param_shard_grad(param));
 }
 
 // With optimizer-in-backward, most matrices have been updated already. This updates the rest, which
@@ -232,7 +232,7 @@ static double update_after_backward(Optimizer *optimizer, bool loss_is_finite) {
         sums[param->spec.group] += param->grad_started;
         if (awaits_update(param))
             op_reduce(params->device,
-                      &(ReduceArgs){optimizer->squares, param_own_grad(param), true});
+                      &(ReduceArgs){optimizer->squares, param_shard_grad(param), true});
     }
     sums[GROUP_COUNT] = read_squares(optimizer);
     comm_all_reduce(optimizer->comm, comm_world(optimizer->comm), ALL_REDUCE_SUM, sums,
@@ -309,7 +309,7 @@ SliceList optimizer_state(const Optimizer *optimizer) {
         if (param->spec.frozen && saves_only_adapters(optimizer->settings))
             continue;
         slices_add_param(&slices, param,
-                         tensor_present(state->master) ? state->master : param_own_value(param),
+                         tensor_present(state->master) ? state->master : param_shard_value(param),
                          "");
         if (tensor_present(state->remainder))
             slices_add_param(&slices, param, state->remainder, REMAINDER_PREFIX);
@@ -326,7 +326,7 @@ void optimizer_restore(Optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->params->count; i++) {
         if (tensor_present(optimizer->states[i].master))
             op_convert(optimizer->params->device,
-                       &(ConvertArgs){param_own_value(optimizer->params->items[i]),
+                       &(ConvertArgs){param_shard_value(optimizer->params->items[i]),
                                       optimizer->states[i].master});
     }
 }

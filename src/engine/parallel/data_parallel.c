@@ -80,7 +80,7 @@ static void start_all_gather(DataParallel *dp, const Param *param) {
     const ProcessGroup group = param->replicas;
     const Tensor own = shard_of(param, param->value, group.index);
     if (param->fsdp_sharded && own.rows)
-        device_copy(dp->model->device, own, param->own_value);
+        device_copy(dp->model->device, own, param->shard_value);
     if (dp->model->comm->memory_only)
         return;
     *exchange = exchange_open(dp->model->comm, CHANNEL_WEIGHTS, group);
@@ -172,8 +172,8 @@ static void start_reduce_scatter(DataParallel *dp, Param *param, int64_t *receiv
     comm->parts = suballocate(dp, dp->received, received_used, parts_shape(param));
     // Under FSDP, a tied LM head and the embedding add to the same gradient shard.
     Param *holder = param_shard_holder(param);
-    comm->accumulates = param->fsdp_sharded && holder->own_grad_started;
-    holder->own_grad_started = true;
+    comm->accumulates = param->fsdp_sharded && holder->shard_grad_started;
+    holder->shard_grad_started = true;
     if (dp->model->comm->memory_only)
         return;
     comm->gradients = exchange_open(dp->model->comm, CHANNEL_GRADIENTS, group);
@@ -195,7 +195,7 @@ static void finish_reduce_scatter(DataParallel *dp) {
         await(device, &comm->gradients);
         if (tensor_present(comm->parts)) {
             const Tensor ours = shard_of(param, comm->sent, param->replicas.index),
-                         total = param_own_grad(param);
+                         total = param_shard_grad(param);
             op_add_parts(device,
                          &(AddPartsArgs){comm->accumulates ? ours : total, comm->parts, ours});
             if (comm->accumulates)
@@ -226,7 +226,7 @@ void data_parallel_after_block(DataParallel *dp, const BlockPass *call) {
             start_reduce_scatter(dp, param, &received_used);
         if (param->fsdp_sharded) {
             param->grad.data = NULL;
-            param->grad_started = param->own_grad_started;
+            param->grad_started = param->shard_grad_started;
         }
     }
 }

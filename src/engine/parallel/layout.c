@@ -32,7 +32,7 @@ void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int
     layout->within_domain = group_around(rank, 1, layout->domain);
 }
 
-void layout_tie_embeddings(Layout *layout) {
+void layout_init_embedding_group(Layout *layout) {
     const ProcessGroup stages = layout->pipeline;
     const int last = stages.size - 1;
     if (last > 0 && (stages.index == 0 || stages.index == last))

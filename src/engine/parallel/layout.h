@@ -39,7 +39,7 @@ void layout_init_groups(Layout *layout, const ParallelSettings *p, int rank, int
                         int host_ranks);
 
 // Sets up the embedding group, which only a model with tied embeddings needs.
-void layout_tie_embeddings(Layout *layout);
+void layout_init_embedding_group(Layout *layout);
 
 bool layout_has_block(const Layout *layout, int64_t block);
 

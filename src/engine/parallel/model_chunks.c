@@ -94,7 +94,7 @@ static bool check_symbols(const Symbols *s, const EngineSettings *settings, Erro
 bool chunks_parse(Chunks *chunks, const char *text, const EngineSettings *settings, Error *error) {
     Symbols s = {0};
     if (!expand(&s, text, error) || !check_symbols(&s, settings, error))
-        return fail_within(error, "parallel.layout");
+        return fail_with_context(error, "parallel.layout");
     const int16_t blocks = (int16_t)block_count(&settings->model);
     int16_t next = 0;
     chunks->count = 1;

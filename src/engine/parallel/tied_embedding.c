@@ -22,7 +22,7 @@ void tied_embedding_reduce_grad(Model *model) {
     const int64_t rows = table->own.count,
                   step = max_i64(1, MAX_RECEIVED_ELEMENTS / table->cols.count);
     for (int64_t row = 0; row < rows; row += step) {
-        const Tensor grad = tensor_rows(param_own_grad(table), row, min_i64(step, rows - row));
+        const Tensor grad = tensor_rows(param_shard_grad(table), row, min_i64(step, rows - row));
         if (table == model->head) {
             transfer(model, CHANNEL_GRADIENTS, HEAD_STAGE, grad);
             continue;
@@ -38,5 +38,5 @@ void tied_embedding_reduce_grad(Model *model) {
 void tied_embedding_send_weights(Model *model, bool always) {
     const Param *table = local_table(model);
     if (model->layout->embedding.size > 1 && table->own.count && (always || table->grad_started))
-        transfer(model, CHANNEL_WEIGHTS, EMBEDDING_STAGE, param_own_value(table));
+        transfer(model, CHANNEL_WEIGHTS, EMBEDDING_STAGE, param_shard_value(table));
 }

@@ -117,7 +117,7 @@ static Diagnosis examine(Engine *engine, const Losses *losses) {
     const size_t count = params->count;
     Slice slice;
     for (size_t i = 0; i < count; i++) {
-        if (find_bad_slice(engine, params->items[i], param_own_value(params->items[i]), &slice))
+        if (find_bad_slice(engine, params->items[i], param_shard_value(params->items[i]), &slice))
             return (Diagnosis){2 * count - i,
                                string_format("the weight %s is huge or not finite", slice.name)};
     }
@@ -130,7 +130,7 @@ static Diagnosis examine(Engine *engine, const Losses *losses) {
     // Backpropagation starts at the last parameter, so the last bad gradient is nearest the cause.
     for (size_t i = count; i-- > 0;) {
         if (params->items[i]->grad_started &&
-            find_bad_slice(engine, params->items[i], param_own_grad(params->items[i]), &slice))
+            find_bad_slice(engine, params->items[i], param_shard_grad(params->items[i]), &slice))
             return (Diagnosis){1 + i,
                                string_format("the gradient of %s is not finite", slice.name)};
     }

@@ -14,7 +14,7 @@ typedef struct {
     Tensor p2p_memory;   // U8; each row is a p2p buffer, for tensors sent between stages
     // The activations of all micro-batches in flight. It is absent without pipelining, where
     // activations are freed in reverse order and so fit on the arena's stack.
-    Tensor slot_memory;
+    Tensor micro_batch_arena;
 } PipelineRun;
 
 // The shapes of the tensors that cross the boundary at the start of `chunk`.
@@ -48,8 +48,8 @@ static void allocate_buffers(PipelineRun *run) {
         run->p2p_memory = saved_tensor(device, "pipeline p2p buffers", DTYPE_U8,
                                        run->schedule->p2p_buffers, bytes);
     if (run->schedule->slots_bytes)
-        run->slot_memory = saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1,
-                                        run->schedule->slots_bytes);
+        run->micro_batch_arena = saved_tensor(device, "micro-batches in flight", DTYPE_U8, 1,
+                                              run->schedule->slots_bytes);
 }
 
 static Tensor p2p_buffer(const PipelineRun *run, int number) {
@@ -193,17 +193,17 @@ static void run_action(const PipelineRun *run, const Action *action, ArenaMark s
         run_backward(run, action);
         device_release(device, saved);
     } else {
-        Arena slot_memory;
-        if (tensor_present(run->slot_memory)) {
-            slot_memory = arena_inside(&device->arena,
-                                       tensor_cols(run->slot_memory, action->slot_offset,
-                                                   run->pipeline->chunk_bytes[action->chunk]));
-            device->slot_memory = &slot_memory;
+        Arena micro_batch_arena;
+        if (tensor_present(run->micro_batch_arena)) {
+            micro_batch_arena = arena_inside(
+                &device->arena, tensor_cols(run->micro_batch_arena, action->slot_offset,
+                                            run->pipeline->chunk_bytes[action->chunk]));
+            device->micro_batch_arena = &micro_batch_arena;
         }
         run_forward(
             run, action,
             global_batch_fetch(run->batch, run->model, action->micro, run->pipeline->buffer));
-        device->slot_memory = NULL;
+        device->micro_batch_arena = NULL;
         if (!run->schedule->backward)
             device_release(device, saved);
     }
@@ -273,13 +273,13 @@ static int64_t measure_chunk(Pipeline *pipeline, int chunk, const StepContext *s
     const PipelineSchedule schedule = {&action, 1, .p2p_buffers = 1};
     PipelineRun run = {pipeline, pipeline->model, &schedule, NULL, step, &(Exchange){0}};
     allocate_buffers(&run);
-    Arena slot_memory = arena_dry();
-    device->slot_memory = &slot_memory;
+    Arena micro_batch_arena = arena_dry();
+    device->micro_batch_arena = &micro_batch_arena;
     run_forward(&run, &action, 0);
-    device->slot_memory = NULL;
+    device->micro_batch_arena = NULL;
     data_parallel_finish_grad_sync(pipeline->data_parallel);
     device_release(device, mark);
-    return slot_memory.peak.bytes;
+    return micro_batch_arena.peak.bytes;
 }
 
 void pipeline_create(Pipeline *pipeline, Model *model, DataParallel *data_parallel, Batch *buffer) {

@@ -34,7 +34,7 @@ void conversation_free(Conversation *conversation) {
 
 static bool render(Encoding *e, RenderRequest request, JinjaOutput *output) {
     return renderer_run(&e->renderer, request, output, e->error) ||
-           fail_within(e->error, "the chat template");
+           fail_with_context(e->error, "the chat template");
 }
 
 // Returns whether thinking is on for the reply at `index`. It is on for all the replies between two
@@ -79,7 +79,7 @@ static bool add_reply(Encoding *e, size_t index) {
            render(e, (RenderRequest){index + 1, false, thinks, index + 1}, &whole) &&
            (reply_find(e->format, &e->renderer, index, rendered_of(prompt), rendered_of(whole),
                        &w->reply, e->error) ||
-            fail_within(e->error, "message %zu", index + 1)) &&
+            fail_with_context(e->error, "message %zu", index + 1)) &&
            samples_add_prompt(&w->samples, rendered_of(prompt), e->error) &&
            samples_append(&w->samples, rendered_buffer_text(&w->reply), true, e->error) &&
            (index + 1 < e->chat->count || add_remainder(e, rendered_of(whole)));

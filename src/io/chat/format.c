@@ -144,10 +144,10 @@ ChatFormat *chat_format_open(const char *name, const Tokenizer *tokenizer, Error
     format->special_tokens = special_tokens_of(&tokenizer->files);
     ok = ok && ((compile(&format->plain, json_get_string(format->texts, "default"), error) &&
                  (!for_tools || compile(&format->for_tools, for_tools, error) ||
-                  fail_within(error, "tool_use")) &&
+                  fail_with_context(error, "tool_use")) &&
                  format_probe(format, tokenizer, error)) ||
-                fail_within(error, "the chat template%s%s", is_automatic(name) ? "" : " ",
-                            is_automatic(name) ? "" : name));
+                fail_with_context(error, "the chat template%s%s", is_automatic(name) ? "" : " ",
+                                  is_automatic(name) ? "" : name));
     if (!ok) {
         chat_format_close(format);
         return NULL;

@@ -98,7 +98,7 @@ static bool check_functions(const json_t *list, bool are_calls, Error *error) {
         return fail_input(error, "`%s` must be a list", are_calls ? "tool_calls" : "tools");
     for (size_t i = 0; i < json_array_size(list); i++)
         if (!check_function(json_array_get(list, i), are_calls, error))
-            return fail_within(error, "%s %zu", are_calls ? "tool call" : "tool", i + 1);
+            return fail_with_context(error, "%s %zu", are_calls ? "tool call" : "tool", i + 1);
     return true;
 }
 
@@ -117,7 +117,7 @@ static bool read_content(const json_t *content, Chat *chat, StringView *view, Er
         const StringView text = view_of(json_is_string(part) ? part : field(part, "text"));
         ok = (type_is(part, "text", error) &&
               (text.bytes || fail_input(error, "`text` must be a string"))) ||
-             fail_within(error, "part %zu", i + 1);
+             fail_with_context(error, "part %zu", i + 1);
         bytes_append(&joined, text.bytes, text.size);
     }
     json_t *string = json_stringn_nocheck(joined.data, joined.size);
@@ -227,7 +227,7 @@ static bool read_messages(const json_t *example, const char *key, ChatRole speak
             chat->messages[chat->count] = (ChatMessage){
                 .role = speaker, .content = view_of(list), .has_loss = speaker == ROLE_ASSISTANT};
         else if (!read_message(json_array_get(list, i), speaker != ROLE_USER, chat, error))
-            return fail_within(error, "message %zu", chat->count + 1);
+            return fail_with_context(error, "message %zu", chat->count + 1);
     }
     return true;
 }

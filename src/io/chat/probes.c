@@ -364,7 +364,7 @@ bool format_probe(ChatFormat *format, const Tokenizer *tokenizer, Error *error) 
     Prober p = {format, tokenizer, jinja_create()};
     const bool ok = probe_template(&p, &format->plain, error) &&
                     (!format->for_tools.text || probe_template(&p, &format->for_tools, error) ||
-                     fail_within(error, "tool_use"));
+                     fail_with_context(error, "tool_use"));
     if (ok && format->shipped && format->shipped->stops)
         copy_lists(&p, format->shipped);
     else if (ok)

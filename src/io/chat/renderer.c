@@ -73,7 +73,7 @@ static bool calls_value(const Renderer *r, const json_t *calls, JinjaOrigin orig
         const json_t *call = json_array_get(calls, i), *given = function_of(call);
         if (!arguments_value(r, json_object_get(given, "arguments"),
                              is_learned ? FROM_ARGUMENTS : origin, &arguments, error))
-            return fail_within(error, "tool call %zu", i + 1);
+            return fail_with_context(error, "tool call %zu", i + 1);
         Pairs function = pairs_create(r->jinja, 2),
               entry = pairs_create(r->jinja, 2 + json_object_size(call));
         put(&function, "name",
@@ -142,7 +142,7 @@ static bool message_value(const Renderer *r, size_t index, JinjaOrigin origin, J
     if (m->calls) {
         JinjaValue calls;
         if (!calls_value(r, m->calls, origin, &calls, error))
-            return fail_within(error, "message %zu", index + 1);
+            return fail_with_context(error, "message %zu", index + 1);
         put(&message, "tool_calls", calls);
     }
     if (json_object_size(m->object) > 2)

@@ -50,7 +50,7 @@ bool cache_create(const DataContext *context, Error *error) {
                     (access(folder, W_OK) == 0 ||
                      fail_input(error, "cannot write in %s: %s", folder, strerror(errno)));
     free(folder);
-    return ok || fail_within(error, "data.cache");
+    return ok || fail_with_context(error, "data.cache");
 }
 
 static void cache_mark_used(const char *path) {
@@ -324,7 +324,7 @@ void cache_evict(const DataContext *context) {
     char *folder = cache_folder(context);
     struct stat s;
     const bool is_on_bucket = path_is_on_bucket(folder);
-    if (is_on_bucket && recipe_pins(context->recipe, "data.cache_gib"))
+    if (is_on_bucket && recipe_set_on_command_line(context->recipe, "data.cache_gib"))
         note(context->notes,
              "data.cache_gib has no effect on a bucket; use a bucket lifecycle rule");
     if (is_on_bucket || stat(folder, &s) != 0 || !S_ISDIR(s.st_mode)) {

@@ -219,7 +219,7 @@ static JsonLinesCheck classify_lines(const DataContext *context, InputFile *inpu
         (first_lines.line.size || fail_input(error, "%s has only blank lines", path))) {
         lines.begins_as_json = begins_as_json(&first_lines);
         lines.is_usable = classify_first_lines(context, input, first_lines, &lines.kind, error) ||
-                          fail_within(error, "%s:%lld", path, (long long)first_lines.number);
+                          fail_with_context(error, "%s:%lld", path, (long long)first_lines.number);
     }
     bytes_free(&first_lines.text);
     return lines;

@@ -54,7 +54,7 @@ static bool open_corpus(Dataset *dataset, DataContext *context, const FileSet *s
         .owner = set->owner};
     context->is_held_out = component->is_all_held_out;
     if (!corpus_open(&component->corpus, context, set->inputs, error))
-        return fail_within(error, "%s", setting_of(dataset, context->recipe, index));
+        return fail_with_context(error, "%s", setting_of(dataset, context->recipe, index));
     if (!dataset->chat && index < dataset->component_count)
         dataset->chat = component->corpus.chat;
     const ChatFormat *own = component->corpus.chat;
@@ -77,10 +77,11 @@ static void note_unused_settings(const Dataset *dataset, const DataContext *cont
     if (!dataset->chat && recipe->data.too_long != TOO_LONG_AUTO && !data_is_version_1(context))
         note(context->notes,
              "there are no conversations to train on, so data.too_long has no effect");
-    if (!uses_fraction && recipe_gives(recipe, "data.validation"))
+    if (!uses_fraction && recipe_set_explicitly(recipe, "data.validation"))
         note(context->notes, "data.validation has no effect, as %s is held out instead",
              dataset->components[dataset->component_count].corpus.path);
-    if (context->use == FOR_EVALUATION && recipe_pins(recipe, "data.validation_path"))
+    if (context->use == FOR_EVALUATION &&
+        recipe_set_on_command_line(recipe, "data.validation_path"))
         note(context->notes,
              "data.validation_path has no effect, as all of data.path is evaluated");
 }
@@ -109,7 +110,7 @@ static bool open_corpora(Dataset *dataset, DataContext *context, Error *error) {
         corpora[i] = &dataset->components[i].corpus;
     ok = check_no_repeated_dataset(corpora, count, context, error);
     free(corpora);
-    return ok || fail_within(error, "data.path");
+    return ok || fail_with_context(error, "data.path");
 }
 
 typedef enum { TO_TRAIN, TO_EVALUATE, TO_INSPECT } Purpose;
@@ -121,7 +122,7 @@ static bool open_documents(Dataset *dataset, const Recipe *recipe, Purpose purpo
     dataset->tokenizer =
         tokenizer_open_for(data_tokenizer_name(recipe), recipe->data.version, notes, error);
     if (!dataset->tokenizer)
-        return fail_within(error, "data.tokenizer");
+        return fail_with_context(error, "data.tokenizer");
     DataContext context = data_context_for(recipe, dataset->tokenizer, notes);
     context.vocab_size = dataset->vocab_size;
     context.checks_lazily = purpose == TO_TRAIN;
@@ -152,19 +153,19 @@ static bool split(Dataset *dataset, Recipe *recipe, const Notes *notes, Error *e
         BlendComponent *component = &dataset->components[i];
         if (component->corpus.chat && !packing_open(&component->packing, &component->corpus,
                                                     &context, component->is_all_held_out, error))
-            return fail_within(error, "%s", setting_of(dataset, recipe, i));
+            return fail_with_context(error, "%s", setting_of(dataset, recipe, i));
     }
     dataset->held_out = allocate(1, sizeof *dataset->held_out);
     if (!dataset->components->is_all_held_out &&
         !split_components(dataset->components, dataset->component_count, count, &dataset->seen,
                           dataset->held_out, &context, error))
-        return fail_within(error, "data.path");
+        return fail_with_context(error, "data.path");
     for (size_t i = 0; i < count; i++) {
         if (i >= dataset->component_count && !dataset->components->is_all_held_out &&
             !data_is_version_1(&context))
             seen_leave_out(&dataset->seen, &dataset->components[i], &context);
         if (!component_plan(&dataset->components[i], &context, error))
-            return fail_within(error, "%s", setting_of(dataset, recipe, i));
+            return fail_with_context(error, "%s", setting_of(dataset, recipe, i));
     }
     count_validation(dataset, recipe);
     dataset->fingerprint = find_fingerprint(dataset, &context);
@@ -257,7 +258,7 @@ bool dataset_check_reads(const Dataset *dataset, Error *error) {
         const Corpus *corpus = &dataset->components[component].corpus;
         for (size_t i = 0; i < corpus->count; i++) {
             if (!indexed_check_reads(&corpus->files[i].tokens, error))
-                return fail_within(error, "data.path");
+                return fail_with_context(error, "data.path");
         }
     }
     return true;

@@ -187,7 +187,7 @@ static bool add_item(FileSets *sets, DataContext *context, size_t item, const ch
                       found.items[i]);
     }
     free(found.items);
-    return ok || fail_within(error, "data.path");
+    return ok || fail_with_context(error, "data.path");
 }
 
 // Each item of data.validation_path is its own corpus, so conversations and documents can mix.
@@ -200,7 +200,7 @@ static bool add_validation(FileSets *sets, DataContext context, const char *outp
     for (size_t i = 0; i < paths->count; i++) {
         FileSet *set = add_set(sets, sets->training_count > 1 ? -1 : 0);
         if (!inputs_add(&set->inputs, &context, paths->items[i], output, error))
-            return fail_within(error, "data.validation_path");
+            return fail_with_context(error, "data.validation_path");
     }
     for (size_t i = 0; paths->count && i < sets->training_count; i++)
         sets->items[i].has_validation = true;

@@ -131,7 +131,7 @@ static void remove_file(const char *prefix, DatasetFile kind) {
 
 bool builder_finish(IndexedBuilder *b, DataContext *context, Sidecar *sidecar, Error *error) {
     Mapping lengths = {0};
-    bool ok = buffered_flush(&b->lengths, error) && atomic_file_finish(&b->lengths.file, error) &&
+    bool ok = buffered_flush(&b->lengths, error) && atomic_file_close_fd(&b->lengths.file, error) &&
               mapping_open(&lengths, b->lengths.file.partial_path, error) &&
               write_index(b, context, (const void *)lengths.bytes, error);
     mapping_close(&lengths);

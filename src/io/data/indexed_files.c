@@ -20,7 +20,7 @@ char *dataset_file_path(const char *prefix, DatasetFile file) {
 
 bool dataset_file_exists(const char *prefix, DatasetFile file) {
     char *path = dataset_file_path(prefix, file);
-    const bool exists = path_exists_fresh(path) && !path_is_folder(path);
+    const bool exists = path_exists_uncached(path) && !path_is_folder(path);
     free(path);
     return exists;
 }

@@ -37,7 +37,7 @@ bool data_lock_try(DataLock *lock, const char *path) {
 static char *find_failure(const char *folder) {
     StringList names = {0};
     char *found = NULL;
-    if (path_exists_fresh(folder))
+    if (path_exists_uncached(folder))
         folder_list(folder, &names, &(Error){0});
     for (size_t i = 0; !found && i < names.count; i++)
         found = starts_with(names.items[i], FAILURE_PREFIX) ? string_copy(names.items[i]) : NULL;

@@ -30,7 +30,7 @@ static bool choose_chat(const DataContext *context, Inputs inputs, ChatFormat **
     *chat = has_conversations
                 ? chat_format_open(context->recipe->data.chat, context->tokenizer, error)
                 : NULL;
-    return *chat || !has_conversations || fail_within(error, "%s", first->path);
+    return *chat || !has_conversations || fail_with_context(error, "%s", first->path);
 }
 
 static StringList paths_of(Inputs inputs) {

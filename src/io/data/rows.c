@@ -94,8 +94,9 @@ bool rows_read(RowReader *reader, size_t size, Bytes *lines, int64_t *first, Err
 }
 
 bool fail_at_row(const char *path, RowFormat format, int64_t row, Error *error) {
-    return format == ROWS_JSON_LINES ? fail_within(error, "%s:%lld", path, (long long)row)
-                                     : fail_within(error, "%s: row %lld", path, (long long)row);
+    return format == ROWS_JSON_LINES
+               ? fail_with_context(error, "%s:%lld", path, (long long)row)
+               : fail_with_context(error, "%s: row %lld", path, (long long)row);
 }
 
 int64_t count_newlines(const Bytes *text) {

@@ -50,7 +50,7 @@ static bool open_table(RowReader *reader, Error *error) {
     pthread_once(&once, load);
     if (!arrow) {
         *error = load_error;
-        return fail_within(error, "%s", reader->path);
+        return fail_with_context(error, "%s", reader->path);
     }
     const int fd = file_open_input(reader->path, &reader->size, error);
     if (fd >= 0)

@@ -150,7 +150,7 @@ void candidates_add(SplitCandidates *candidates, const BlendComponent *component
     const int64_t limit = ceil_div(MAX_TOKENS, (int64_t)count);
     const double asked = context->recipe->data.validation,
                  share = fmin(asked, (double)limit / (double)corpus->size);
-    if (share < asked && recipe_gives(context->recipe, "data.validation"))
+    if (share < asked && recipe_set_explicitly(context->recipe, "data.validation"))
         note(context->notes, "%s is large, so data.validation holds out only %s of its tokens",
              corpus->path, format_grouped(limit).text);
     const double minimum =

@@ -232,7 +232,7 @@ static bool report_invalid_line(TokenizerWorker *w) {
                               w->chunk.input->path, (long long)number);
         json_decref(string);
     }
-    return fail_within(&w->error, "%s", w->chunk.input->path);
+    return fail_with_context(&w->error, "%s", w->chunk.input->path);
 }
 
 static bool encode_chunk(TokenizerWorker *w) {

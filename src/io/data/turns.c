@@ -118,7 +118,7 @@ bool turns_convert(json_t *messages, bool *is_sharegpt, Error *error) {
     decode_items(messages);
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (!convert_message(json_array_get(messages, i), is_sharegpt, error))
-            return fail_within(error, "message %zu", i + 1);
+            return fail_with_context(error, "message %zu", i + 1);
     return true;
 }
 

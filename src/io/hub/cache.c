@@ -41,7 +41,7 @@ static bool create_parent(const char *path, Error *error) {
     char *parent = path_beside(path, ".");
     const bool ok = path_is_folder(parent) || folder_create(parent, error);
     free(parent);
-    return ok || fail_within(error, "the hub's cache (see HF_HOME)");
+    return ok || fail_with_context(error, "the hub's cache (see HF_HOME)");
 }
 
 bool cache_has_files(const ModelCache *cache, const char *commit) {

@@ -79,8 +79,8 @@ bool model_folder_open(ModelFolder *folder, const char *path_or_name, const Note
     return open_folder(folder, path_or_name, false, notes, error);
 }
 
-bool model_folder_reopen(ModelFolder *folder, const char *path_or_name, const Notes *notes,
-                         Error *error) {
+bool model_folder_open_cached(ModelFolder *folder, const char *path_or_name, const Notes *notes,
+                              Error *error) {
     return open_folder(folder, path_or_name, true, notes, error);
 }
 
@@ -135,7 +135,7 @@ static bool find(ModelFolder *folder, const char *file, bool required, char **pa
     const bool ok = !hub || path_exists(wanted) ||
                     cache_knows_absent(&hub->cache, hub->commit, file) ||
                     fetch(folder, file, required, wanted, error) ||
-                    fail_within(error, "cannot get %s of %s", file, folder->name);
+                    fail_with_context(error, "cannot get %s of %s", file, folder->name);
     if (ok && path_exists(wanted))
         *path = wanted;
     else

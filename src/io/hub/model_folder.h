@@ -19,8 +19,8 @@ bool model_folder_open(ModelFolder *folder, const char *path_or_name, const Note
                        Error *error);
 
 // Like model_folder_open(), but uses the branch's cached commit if there is one.
-bool model_folder_reopen(ModelFolder *folder, const char *path_or_name, const Notes *notes,
-                         Error *error);
+bool model_folder_open_cached(ModelFolder *folder, const char *path_or_name, const Notes *notes,
+                              Error *error);
 void model_folder_close(ModelFolder *folder);
 
 // Sets `*path`, which the caller frees, to one of the model's files, and downloads it if necessary.

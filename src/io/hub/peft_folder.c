@@ -118,7 +118,7 @@ bool model_folder_open_holding(ModelFolder *folder, const char *path_or_name,
     ok = ok && (path || peft_folder_read(&peft, folder, error));
     if (ok && peft.base) {
         model_folder_close(folder);
-        ok = model_folder_reopen(folder, peft.base, notes, error);
+        ok = model_folder_open_cached(folder, peft.base, notes, error);
     }
     peft_folder_free(&peft);
     free(path);

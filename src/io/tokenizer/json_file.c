@@ -61,7 +61,7 @@ static bool read_vocab(Vocabulary *vocabulary, json_t *vocab, char *scratch, Err
         if (!(decode_byte_level(text, strlen(text), scratch, &size)
                   ? vocabulary_add(vocabulary, id, scratch, size, error)
                   : vocabulary_add_unreachable(vocabulary, id, text, strlen(text), error)))
-            return fail_within(error, "model.vocab: '%s'", text);
+            return fail_with_context(error, "model.vocab: '%s'", text);
     }
     return true;
 }
@@ -104,7 +104,7 @@ static bool read_model(Tokenizer *tokenizer, const json_t *model, size_t file_si
     const json_t *merges = json_object_get(model, "merges");
     for (size_t i = 0; ok && i < json_array_size(merges); i++) {
         ok = read_merge(tokenizer, json_array_get(merges, i), scratch, error) ||
-             fail_within(error, "model.merges[%zu]", i);
+             fail_with_context(error, "model.merges[%zu]", i);
     }
     free(scratch);
     tokenizer->ignores_merges = json_is_true(json_object_get(model, "ignore_merges"));
@@ -155,12 +155,12 @@ static bool read_added_tokens(Tokenizer *tokenizer, json_t *own, const json_t *v
         token = json_array_get(own, i);
         const json_t *changed = json_object_get(configured, json_get_string(token, "content"));
         ok = read_added_token(tokenizer, changed ? changed : token, vocab, is_renumbered, error) ||
-             fail_within(error, "added_tokens[%zu]", i);
+             fail_with_context(error, "added_tokens[%zu]", i);
     }
     const char *text;
     json_object_foreach (configured, text, token)
         ok = ok && (read_added_token(tokenizer, token, vocab, is_renumbered, error) ||
-                    fail_within(error, "a token that its config adds"));
+                    fail_with_context(error, "a token that its config adds"));
     json_decref(configured);
     return ok;
 }
@@ -217,7 +217,7 @@ static bool read_root(Tokenizer *tokenizer, const json_t *root, size_t file_size
         !read_normalizer(tokenizer, json_object_get(root, "normalizer"), error))
         return false;
     if (!pre_tokenizer_read_json(&tokenizer->pre, json_object_get(root, "pre_tokenizer"), error))
-        return fail_within(error, "pre_tokenizer");
+        return fail_with_context(error, "pre_tokenizer");
     if (!read_model(tokenizer, model, file_size, error))
         return false;
     const size_t vocab_size = tokenizer->vocabulary.size;
@@ -238,7 +238,7 @@ bool tokenizer_read_json(Tokenizer *tokenizer, const char *text, const char *pat
     json_t *root = json_object_parse(text, path, MAX_VOCABULARY_BYTES, error);
     bool is_renumbered = false;
     const bool ok = root && (read_root(tokenizer, root, strlen(text), &is_renumbered, error) ||
-                             fail_within(error, "%s", path));
+                             fail_with_context(error, "%s", path));
     if (ok && is_renumbered)
         note(notes,
              "%s: its added tokens' ids are out of order; like transformers, Moxie renumbers them",

@@ -53,7 +53,7 @@ static bool read_lines(Vocabulary *vocabulary, const char *text, const char *pat
         text += strspn(text, " \t\r");
         if (*text && *text != '\n') {
             ok = read_line(vocabulary, text, scratch, error) ||
-                 fail_within(error, "%s:%zu", path, number);
+                 fail_with_context(error, "%s:%zu", path, number);
             count++;
         }
         text = strchrnul(text, '\n') + 1;
@@ -130,6 +130,6 @@ bool tokenizer_read_ranks(Tokenizer *tokenizer, const char *text, const char *pa
     derive_merges(&tokenizer->merges, &tokenizer->vocabulary);
     tokenizer->ignores_merges = true;
     if (!add_special_tokens(tokenizer, json_object_get(config, "added_tokens_decoder"), error))
-        return fail_within(error, "the " CONFIG_FILE " of %s: added_tokens_decoder", path);
+        return fail_with_context(error, "the " CONFIG_FILE " of %s: added_tokens_decoder", path);
     return pre_tokenizer_add(&tokenizer->pre, KIMI_PATTERN, error);
 }

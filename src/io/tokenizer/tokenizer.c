@@ -32,7 +32,7 @@ static bool tokenizer_finish(Tokenizer *tokenizer, const char *path, const Notes
     if (missing)
         note(notes, "%s has no token for %d of the bytes that text can hold, and drops them", path,
              missing);
-    return pre_tokenizer_compile(&tokenizer->pre, error) || fail_within(error, "%s", path);
+    return pre_tokenizer_compile(&tokenizer->pre, error) || fail_with_context(error, "%s", path);
 }
 
 void tokenizer_close(Tokenizer *tokenizer) {
@@ -221,7 +221,7 @@ static bool load_run(Tokenizer *tokenizer, const char *run, const Notes *notes, 
     const bool ok = is_bytes ? load(tokenizer, bytes_as_json(), run, NULL, notes, error)
                              : load_folder(tokenizer, base, notes, error);
     free(base);
-    return ok || fail_within(error, "the run's tokenizer");
+    return ok || fail_with_context(error, "the run's tokenizer");
 }
 
 Tokenizer *tokenizer_open(const char *name, const Notes *notes, Error *error) {

@@ -230,7 +230,7 @@ static bool locate_slice(Archive *archive, ArchiveTensor *tensor, StoredSlice *s
         return true;
     ArchiveFile *file = &archive->files[slice->file];
     if (!file->path && !find_path(archive, file, error))
-        return fail_within(error, "cannot read %s", tensor->name);
+        return fail_with_context(error, "cannot read %s", tensor->name);
     SafetensorsReader reader = {0};
     const bool ok = check_fingerprint(archive, file, error) &&
                     safetensors_open(&reader, file->path, error) &&

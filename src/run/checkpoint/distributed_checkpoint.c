@@ -133,7 +133,7 @@ bool checkpoint_check_present(const char *folder, const json_t *listings, Error 
     for (size_t i = 0; ok && i < json_array_size(listings); i++) {
         char *path =
             string_format("%s/%s", folder, json_get_string(json_array_get(listings, i), "file"));
-        ok = path_exists_fresh(path) ||
+        ok = path_exists_uncached(path) ||
              fail_run(error, "another rank wrote %s, but this one cannot see it", path);
         free(path);
     }

@@ -42,7 +42,7 @@ bool staging_begin(Staging *staging, double lease_seconds, const Notes *notes, E
     if (result == LOCK_BUSY)
         return fail_input(error, "another process is writing to %s", staging->folder);
     if (result == LOCK_FAILED)
-        return fail_within(error, "cannot write to %s", staging->folder);
+        return fail_with_context(error, "cannot write to %s", staging->folder);
     staging->lease = staging->lease ? staging->lease : staging->lock.lease;
     staging->created = !existed;
     return lease_check(staging->lease, error) && folder_create(staging->partial, error) &&

@@ -212,7 +212,7 @@ static bool move_files(const char *folder, const char *destination, Lease *lease
 bool store_quarantine(const char *root, int64_t step, bool on_bucket, Lease *lease, Error *error) {
     char *folder = store_step_folder(root, step),
          *destination = string_format("%s.damaged", folder);
-    for (int copy = 2; path_exists_fresh(destination); copy++) {
+    for (int copy = 2; path_exists_uncached(destination); copy++) {
         free(destination);
         destination = string_format("%s.damaged-%d", folder, copy);
     }

@@ -44,7 +44,7 @@ bool base_check_ownership(const char *out, Error *error) {
          *record = string_format("%s/%s", base, BASE_RECORD);
     StringList files = {0};
     const bool ok =
-        !path_exists_fresh(base) || path_exists_fresh(record) ||
+        !path_exists_uncached(base) || path_exists_uncached(record) ||
         (folder_list(base, &files, &(Error){0}) && !files.count) ||
         fail_input(error, "it has a `%s` that Moxie did not write; choose another `out`",
                    BASE_FOLDER);
@@ -64,7 +64,7 @@ static void classify_tensors(BaseWriter *writer) {
         const bool changes = !param->spec.frozen ||
                              (!writer->recipe->lora.rank && param->spec.group != GROUP_INDEXER);
         for (int64_t j = 0; j < param_slice_count(param); j++) {
-            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            const Slice slice = param_slice(param, j, param_shard_value(param), "");
             if (changes)
                 json_object_set_new(writer->trained, slice.name, json_true());
             if (slice.tensor.rows && slice.tensor.cols && !slice.offset[0] && !slice.offset[1])
@@ -189,11 +189,11 @@ static void keep_tensor(BaseWriter *writer, const char *name, Shape shape,
                is_plain_part = encoded_is_part(own) && !own->scales && !weight->update.a.values;
     if (is_whole && try_link(writer, name, own))
         return;
-    if (is_whole && !weight_is_unmodified(weight))
+    if (is_whole && !weight_can_be_copied(weight))
         copy_quantized(writer, name, own);
     else
         write_list_add(&writer->outputs, string_copy(name), weight, shape,
-                       weight_is_unmodified(weight) || is_plain_part ? own->values->dtype
+                       weight_can_be_copied(weight) || is_plain_part ? own->values->dtype
                        : needs_fp32                                  ? DTYPE_F32
                                                                      : DTYPE_BF16);
 }
@@ -208,7 +208,7 @@ static void add_tensor(BaseWriter *writer, const char *name, Shape shape,
     if (is_kept)
         keep_tensor(writer, name, shape, weight, needs_fp32);
     ArchiveTensor *scales = weight->original.scales;
-    if (scales && !(is_kept && weight_is_unmodified(weight) && weight->own.scales))
+    if (scales && !(is_kept && weight_can_be_copied(weight) && weight->own.scales))
         copy_stored(writer, string_format("%s%s", ORIGINAL_SCALES_PREFIX, name), scales,
                     shape_of_scales(shape, weight->source->quantization.block));
 }
@@ -366,7 +366,7 @@ static json_t *config_unknown_keys_of(const char *model_config) {
     Error unused;
     ModelFolder folder;
     char *path = NULL;
-    if (model_folder_reopen(&folder, model_config, NULL, &unused))
+    if (model_folder_open_cached(&folder, model_config, NULL, &unused))
         model_folder_find(&folder, "config.json", &path, &unused);
     else
         path = path_absolute(model_config);

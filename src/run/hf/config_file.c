@@ -23,7 +23,7 @@ typedef struct {
 static bool belongs_in_config(const Recipe *recipe, const Setting *s, const char *section) {
     return starts_with(s->key, section) && !(s->flags & INPUT_ONLY) &&
            s->offset - offsetof(Recipe, model) < sizeof(ModelConfig) &&
-           !recipe_missing_prerequisite(recipe, s);
+           !recipe_why_ineffective(recipe, s);
 }
 
 static json_t *item_to_json(const Setting *s, const char *text) {
@@ -334,7 +334,7 @@ bool config_file_check(const ModelConfig *m, Error *error) {
             problems_add_input(&problems, "%s", cases[i].text);
     }
     return problems_check(&problems, error) ||
-           fail_within(error, "transformers would not run an export of this model correctly");
+           fail_with_context(error, "transformers would not run an export of this model correctly");
 }
 
 json_t *config_file_build(const Recipe *recipe, const WeightSource *source,

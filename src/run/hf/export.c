@@ -383,7 +383,7 @@ static bool write_index(const ExportPlan *plan, const Staging *staging, Error *e
 
 static bool write_support_files(const Recipe *recipe, WeightSource *source, const Staging *staging,
                                 const Notes *notes, Error *error) {
-    const bool has_chat = recipe_gives(recipe, "data.chat");
+    const bool has_chat = recipe_set_explicitly(recipe, "data.chat");
     ModelFolder *folder;
     if (!source_tokenizer_folder(source, &folder, error))
         return false;
@@ -441,7 +441,7 @@ static bool write_metadata(const ExportPlan *plan, const Staging *staging, const
 }
 
 static bool check_shared(const Staging *staging, Error *error) {
-    return path_exists_fresh(staging->partial) ||
+    return path_exists_uncached(staging->partial) ||
            fail_input(error,
                       "on this rank, %s is not the same folder as on rank 0; export to a folder "
                       "that all hosts share",

@@ -42,9 +42,10 @@ static bool restore_from_run(Recipe *recipe, Comm *comm) {
         run.vocab_size = stored_integer(&stored, "model.vocab_size", 0);
     }
     comm_broadcast(comm, 0, &run, sizeof run);
-    if (run.has_checkpoint && !recipe_pins(recipe, "model.vocab_size"))
+    if (run.has_checkpoint && !recipe_set_on_command_line(recipe, "model.vocab_size"))
         recipe->model.vocab_size = max_i64(recipe->model.vocab_size, run.vocab_size);
-    if (run.has_checkpoint && run.is_untied && !recipe_pins(recipe, "model.tie_word_embeddings"))
+    if (run.has_checkpoint && run.is_untied &&
+        !recipe_set_on_command_line(recipe, "model.tie_word_embeddings"))
         recipe->model.tie_word_embeddings = false;
     entries_free(&stored);
     free(steps.items);
@@ -89,7 +90,7 @@ static bool inspect(void *context, WeightSource *source, Error *error) {
 // Handles an embedding and an output head that should be tied but differ. If the tying comes from
 // the source's config, this unties them with a note, as transformers does. Otherwise it fails.
 static bool untie(Recipe *recipe, const WeightSource *source, const Notes *notes, Error *error) {
-    if (!source->ties_embeddings || recipe_pins(recipe, "model.tie_word_embeddings"))
+    if (!source->ties_embeddings || recipe_set_on_command_line(recipe, "model.tie_word_embeddings"))
         return fail_input(error,
                           "the embedding and the output head of %s differ, so "
                           "model.tie_word_embeddings must be false",
@@ -113,7 +114,7 @@ static bool fit_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_s
              "new adapters of rank %lld are trained, since the PEFT adapter in %s has other ranks, "
              "scales or targets than the lora.* settings give or can express",
              (long long)recipe->lora.rank, source->name);
-    if (recipe_gives(recipe, "lora.train_embeddings"))
+    if (recipe_set_explicitly(recipe, "lora.train_embeddings"))
         return added <= 0 || recipe->lora.train_embeddings ||
                fail_input(error,
                           "the vocabulary grows by %lld tokens, which could not be learned with "
@@ -130,7 +131,8 @@ static bool fit_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_s
     return true;
 }
 
-bool recipe_fit_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes, Error *error) {
+bool recipe_adapt_to_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes,
+                             Error *error) {
     if (!recipe->model_weights || (trains && restore_from_run(recipe, comm)))
         return true;
     ModelConfig *model = &recipe->model;
@@ -145,11 +147,12 @@ bool recipe_fit_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *no
     bool ok = source_open(&source, request, comm, notes, error);
     if (ok) {
         comm_broadcast(comm, 0, &inspection.found, sizeof inspection.found);
-        if (model->vocab_size == found->vocab_size && !recipe_pins(recipe, "model.vocab_size"))
+        if (model->vocab_size == found->vocab_size &&
+            !recipe_set_on_command_line(recipe, "model.vocab_size"))
             model->vocab_size = max_i64(model->vocab_size, tokens);
         ok = (!found->embeddings_differ || untie(recipe, &source, notes, error)) &&
              (!trains_lora || fit_lora(recipe, &source, found->vocab_size, notes, error));
     }
     source_close(&source);
-    return ok || fail_within(error, "model.weights");
+    return ok || fail_with_context(error, "model.weights");
 }

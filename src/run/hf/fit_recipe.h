@@ -8,4 +8,5 @@
 // is true, it also grows model.vocab_size to the tokenizer's size, takes lora.* settings from a
 // PEFT adapter, and sets lora.train_embeddings if the embeddings have new rows. A resumed run keeps
 // the values that it began with.
-bool recipe_fit_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes, Error *error);
+bool recipe_adapt_to_weights(Recipe *recipe, bool trains, Comm *comm, const Notes *notes,
+                             Error *error);

@@ -91,8 +91,9 @@ static bool check_unwanted_tensor(Import *import, Archive *archive, const char *
                   expert = name_expert(name);
     const bool layer_is_dropped =
         kept < 0 || (kept >= model->num_hidden_layers && !import->has_mtp);
-    // recipe_fit_weights() has checked that the output head of a tied model equals its embedding.
-    if (name_is_auxiliary(import->source, stored) || name_is_of_vision(stored) ||
+    // recipe_adapt_to_weights() has checked that the output head of a tied model equals its
+    // embedding.
+    if (name_is_auxiliary(import->source, stored) || name_is_vision_tensor(stored) ||
         (model->tie_word_embeddings && strcmp(name, HEAD_NAME) == 0) ||
         (layer >= 0 && layer_is_dropped && has_layer(import->source, layer)) ||
         (expert >= model->n_routed_experts && expert < import->source_experts))
@@ -182,7 +183,7 @@ static void note_format(const Import *import, const Notes *notes) {
     const WeightSource *source = import->source;
     long long vision = 0;
     for (size_t i = 0; i < source->files.tensor_count; i++)
-        vision += name_is_of_vision(source->files.tensors[i].name);
+        vision += name_is_vision_tensor(source->files.tensors[i].name);
     if (vision)
         note(notes, "reading only the text model, and leaving out the vision tower's %lld tensors",
              vision);

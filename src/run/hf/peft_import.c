@@ -107,7 +107,7 @@ static bool add_tensor(PeftAdapter *adapter, const json_t *weights, const char *
                                               {".lora_embedding_B", "b"}};
     TensorName name =
         tensor_name("%s", tensor + (starts_with(tensor, PEFT_PREFIX) ? strlen(PEFT_PREFIX) : 0));
-    if (name_is_of_vision(name.text))
+    if (name_is_vision_tensor(name.text))
         return true;
     for (size_t i = 0; i < COUNT_OF(MATRICES); i++) {
         if (name_strip(&name, MATRICES[i][0]))
@@ -175,7 +175,8 @@ bool adapter_read(PeftAdapter *adapter, const json_t *weights, Error *error) {
         if (tokens && !json_object_get(adapter->token_rows, HEAD_NAME))
             json_object_set(adapter->token_rows, HEAD_NAME, tokens);
     }
-    return ok || fail_within(error,
+    return ok ||
+           fail_with_context(error,
                              "cannot apply the PEFT adapter in %s (merge it with PEFT, or use a "
                              "folder without its %s)",
                              folder->name, PEFT_CONFIG);

@@ -85,9 +85,9 @@ bool adapter_choose_lora(const PeftAdapter *adapter, Recipe *recipe) {
     Recipe trial = *recipe;
     double alpha = 0;
     IntegerList targets = choose_targets(adapter, recipe, &alpha);
-    if (!recipe_gives(recipe, "lora.alpha"))
+    if (!recipe_set_explicitly(recipe, "lora.alpha"))
         trial.lora.alpha = alpha;
-    if (!recipe_gives(recipe, "lora.targets"))
+    if (!recipe_set_explicitly(recipe, "lora.targets"))
         trial.lora.targets = targets;
     const Inventory inventory = inventory_of(&trial, false);
     const bool continues =

@@ -111,7 +111,7 @@ static bool check_supported(const Quantization *quantization, const Archive *fil
     bool looks_quantized = false;
     for (size_t i = 0; !method && i < files->tensor_count; i++) {
         const char *name = files->tensors[i].name;
-        if (!name_is_of_vision(name) && !is_ordinary(name)) {
+        if (!name_is_vision_tensor(name) && !is_ordinary(name)) {
             looks_quantized = true;
             method = method_of_tensor(name);
         }

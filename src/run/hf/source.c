@@ -77,11 +77,11 @@ static bool open_folders(WeightSource *source, const char *name, const Notes *no
     if (ok && peft.base) {
         adapter->has_own_folder = true;
         model_folder_close(folder);
-        ok = (model_folder_reopen(folder, peft.base, notes, error) &&
+        ok = (model_folder_open_cached(folder, peft.base, notes, error) &&
               peft_folder_read(&inner, folder, error) &&
               (!inner.config ||
                fail_input(error, "%s has an adapter too; merge that one first", folder->name))) ||
-             fail_within(error, "the base model of the PEFT adapter in %s", name);
+             fail_with_context(error, "the base model of the PEFT adapter in %s", name);
     }
     peft_folder_free(&inner);
     peft_folder_free(&peft);
@@ -107,7 +107,7 @@ static void name_weights(WeightSource *source) {
     json_t *weights = source->weights = json_object();
     for (size_t i = 0; i < source->files.tensor_count; i++) {
         const char *stored = source->files.tensors[i].name;
-        if (!name_is_of_vision(stored))
+        if (!name_is_vision_tensor(stored))
             json_object_set_new(weights, name_in_model(stored).text, json_string(stored));
     }
     source->ties_embeddings = source->adapter.ties_embeddings =
@@ -152,8 +152,9 @@ static bool open_base(WeightSource *source, Error *error) {
     char *base = string_format("%s/%s", source->name, BASE_FOLDER),
          *path = string_format("%s/%s", base, BASE_RECORD);
     source->record = json_object_read(path, 128 << 20, error);
-    bool ok = source->record ||
-              fail_within(error, "a run's `%s` folder must be copied along with its checkpoints",
+    bool ok =
+        source->record ||
+        fail_with_context(error, "a run's `%s` folder must be copied along with its checkpoints",
                           BASE_FOLDER);
     if (json_get_integer(source->record, "version") > BASE_VERSION)
         ok = fail_input(error, "%s has a format that needs a newer Moxie", path);

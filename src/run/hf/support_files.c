@@ -85,7 +85,7 @@ static bool write_stops(const Staging *staging, WeightSource *source, const Mode
     json_t *original = config && exists ? json_load_file(path, 0, NULL) : NULL;
     const bool ok = config ? json_equal(original, config) ||
                                  staging_write_json(staging, GENERATION_CONFIG, config, error)
-                           : fail_within(error, "the model's %s", GENERATION_CONFIG);
+                           : fail_with_context(error, "the model's %s", GENERATION_CONFIG);
     json_decref(original);
     json_decref(config);
     free(path);

@@ -71,7 +71,7 @@ static const char *within_wrapper(const char *stored) {
     return stored + (starts_with(stored, "model.") ? strlen("model.") : 0);
 }
 
-bool name_is_of_vision(const char *stored) {
+bool name_is_vision_tensor(const char *stored) {
     return starts_with(within_wrapper(stored), "vision_tower.") ||
            starts_with(within_wrapper(stored), "mm_projector.");
 }

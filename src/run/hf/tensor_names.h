@@ -33,7 +33,7 @@ bool name_spans_vocabulary(const char *name);
 
 // A multimodal model such as Kimi-K2.5 wraps a text model and a vision tower, and puts the text
 // model's tensors under `language_model.`. name_unwrapped() removes that part of a name.
-bool name_is_of_vision(const char *stored);
+bool name_is_vision_tensor(const char *stored);
 TensorName name_unwrapped(const char *stored);
 
 // The model's name for a stored tensor. It is unwrapped, and weight_packed becomes weight.

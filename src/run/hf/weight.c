@@ -139,7 +139,7 @@ bool weight_is_as_stored(const SourceWeight *weight) {
            !encoded_is_part(&weight->own) && shape_equal(weight->shape, weight->own.shape);
 }
 
-bool weight_is_unmodified(const SourceWeight *weight) {
+bool weight_can_be_copied(const SourceWeight *weight) {
     return weight_is_as_stored(weight) && weight->own.encoding <= ENCODING_BLOCK_FP8;
 }
 

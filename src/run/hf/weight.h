@@ -44,7 +44,7 @@ bool weight_is_as_stored(const SourceWeight *weight);
 
 // Whether weight_is_as_stored() is true and the weight is plain floats or blockwise FP8. An export
 // can then copy its bytes.
-bool weight_is_unmodified(const SourceWeight *weight);
+bool weight_can_be_copied(const SourceWeight *weight);
 
 bool weight_verify(const SourceWeight *weight, Region region, Error *error);
 bool weight_read(const SourceWeight *weight, Region region, float *out, Error *error);

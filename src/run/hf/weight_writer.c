@@ -59,7 +59,7 @@ static int64_t rope_order_source(RopePermutation order, int64_t place) {
 
 // Whether the item's stored bytes can be copied without conversion.
 static bool is_copied(const WriteItem *item) {
-    return weight_is_unmodified(&item->weight) && item->weight.own.values->dtype == item->dtype &&
+    return weight_can_be_copied(&item->weight) && item->weight.own.values->dtype == item->dtype &&
            !item->order.head;
 }
 

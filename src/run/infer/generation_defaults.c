@@ -43,7 +43,7 @@ static void read_stop_ids(Tokens *ids, json_t *config, const Recipe *recipe,
     // Add the tokenizer's EOS if the config names no stop token, if the model is a run (training
     // appends EOS to each document), or if the user chose the tokenizer with data.tokenizer.
     if (!ids->count || folder_is_run(recipe->model_weights) ||
-        recipe_gives(recipe, "data.tokenizer"))
+        recipe_set_explicitly(recipe, "data.tokenizer"))
         tokens_append(ids, tokenizer_eos(tokenizer));
 }
 
@@ -94,8 +94,8 @@ bool defaults_read(GenerationDefaults *defaults, const Recipe *recipe, const Tok
     read_stop_ids(&defaults->stop_ids, config, recipe, tokenizer);
     const bool ok = only_stop_ids || read_sampling(defaults, config, error);
     json_decref(config);
-    return ok ||
-           fail_within(error, "the model's generation settings (--no-model-defaults ignores them)");
+    return ok || fail_with_context(
+                     error, "the model's generation settings (--no-model-defaults ignores them)");
 }
 
 void defaults_free(GenerationDefaults *defaults) {

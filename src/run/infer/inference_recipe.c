@@ -35,8 +35,8 @@ static Draft expand_model_name(const Draft *asked) {
 // Returns the model to load, or NULL. If the user repeats the arguments of `moxie train`, this is
 // the run in `out`, and not the model.weights that the run started from.
 static const char *choose_weights(const Recipe *asked) {
-    const bool means_out = recipe_gives(asked, "out") || !asked->model_weights;
-    if (recipe_pins(asked, "out") && !folder_is_run(asked->out))
+    const bool means_out = recipe_set_explicitly(asked, "out") || !asked->model_weights;
+    if (recipe_set_on_command_line(asked, "out") && !folder_is_run(asked->out))
         return NULL;
     return means_out && folder_is_run(asked->out) ? asked->out : asked->model_weights;
 }
@@ -55,7 +55,7 @@ static bool inherit_settings(Draft *draft, const char *run, const Recipe *asked,
                                            "train.seq_len", "data.chat", "data.ignore_keys",
                                            "data.columns",  NULL};
     static const char *const OF_DATA[] = {"data.", "train.seed", "eval.sequences", NULL};
-    const bool other_precision = recipe_gives(asked, "precision");
+    const bool other_precision = recipe_set_explicitly(asked, "precision");
     Entries stored = {0};
     const bool ok = stored_run_read(&stored, run, SOURCE_RECIPE, error);
     for (const Entry *e = stored.items; ok && e < stored.items + stored.count; e++) {
@@ -67,7 +67,7 @@ static bool inherit_settings(Draft *draft, const char *run, const Recipe *asked,
                                !chat_name_is_shipped(e->values.items[0])) ||
                               (other_precision && starts_with(e->key, "mxfp8."));
         if (wanted && !obsolete && e->values.count && setting_find(SETTINGS, e->key) &&
-            (!recipe_gives(asked, e->key) || starts_with(e->key, "lora.")))
+            (!recipe_set_explicitly(asked, e->key) || starts_with(e->key, "lora.")))
             inherit_setting(draft, e);
     }
     entries_free(&stored);
@@ -90,7 +90,7 @@ static void note_unused_settings(const Recipe *asked, bool reads_data, const Not
     if (asked->env.count)
         note(notes, "env has no effect, as nothing is trained; export its variables instead");
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (!recipe_pins(asked, s->key))
+        if (!recipe_set_on_command_line(asked, s->key))
             continue;
         if (starts_with_any(s->key, OF_TRAINING))
             note(notes, "%s has no effect, as nothing is trained", s->key);
@@ -108,7 +108,7 @@ static void leave_out_training(Recipe *recipe) {
     recipe->mtp.depth = recipe->indexer.dense_steps = recipe->indexer.warmup_steps = 0;
     recipe->optimizer.name = OPTIMIZER_ADAMW;
     recipe->sources[setting_find(SETTINGS, "out") - SETTINGS] =
-        SOURCE_MODEL_TYPE; // these commands write nothing to `out`
+        SOURCE_DEFAULT; // these commands write nothing to `out`
 }
 
 // Returns whether to evaluate all of data.path instead of the run's validation split. `moxie eval
@@ -116,7 +116,8 @@ static void leave_out_training(Recipe *recipe) {
 // arguments of `moxie train`, data.path is the run's own data, and its validation split is
 // evaluated.
 static bool names_other_data(const Recipe *asked, const char *run) {
-    if (!asked->data.path.count || (recipe_pins(asked, "data.path") && run != asked->out))
+    if (!asked->data.path.count ||
+        (recipe_set_on_command_line(asked, "data.path") && run != asked->out))
         return asked->data.path.count;
     Entries stored = {0};
     const Entry *own = stored_run_read(&stored, run, SOURCE_RECIPE, &(Error){0})
@@ -146,7 +147,7 @@ static bool load_for(Recipe *recipe, const Draft *expanded, const Recipe *asked,
     if (is_run)
         draft_set(&draft, "model.weights=%s", weights);
     draft_set(&draft, "out=%s", is_run ? weights : NO_RUN);
-    if (!recipe_gives(asked, "mtp.depth"))
+    if (!recipe_set_explicitly(asked, "mtp.depth"))
         draft_set(&draft, "loss.mtp=0");
     const bool ok = (!is_run || inherit_settings(&draft, weights, asked, with_data, error)) &&
                     draft_load(&draft, recipe, notes, error);

@@ -44,7 +44,7 @@ bool prompts_add_text(Prompts *prompts, const char *text, Error *error) {
     if (encoder_encode(prompts->encoder, text, strlen(text), &tokens, error))
         return add(prompts, tokens, false, error);
     tokens_free(&tokens);
-    return fail_within(error, "the prompt");
+    return fail_with_context(error, "the prompt");
 }
 
 static bool add_conversation(Prompts *prompts, const json_t *example, Error *error) {

@@ -19,11 +19,12 @@ static bool read_config(Entries *entries, ModelFolder *folder, Error *error) {
 static bool read_base_config(Entries *entries, const ModelFolder *adapter, const char *name,
                              bool trusts_cache, Error *error) {
     ModelFolder base;
-    const bool ok = (trusts_cache ? model_folder_reopen
+    const bool ok = (trusts_cache ? model_folder_open_cached
                                   : model_folder_open)(&base, name, adapter->notes, error) &&
                     read_config(entries, &base, error);
     model_folder_close(&base);
-    return ok || fail_within(error, "the base model of the PEFT adapter in %s", adapter->name);
+    return ok ||
+           fail_with_context(error, "the base model of the PEFT adapter in %s", adapter->name);
 }
 
 static void add_integer(Entries *entries, const char *key, int64_t value, Source source,
@@ -50,7 +51,7 @@ bool folder_read_settings(Entries *entries, ModelFolder *folder, bool trains, bo
         add_integer(entries, "model.vocab_size", vocab_size, SOURCE_MODEL_CONFIG, folder->name);
     const int64_t rank = json_get_integer(peft.config, "r");
     if (ok && peft.config && trains)
-        add_integer(entries, "lora.rank", rank > 0 ? rank : PEFT_DEFAULT_RANK, SOURCE_MODEL_TYPE,
+        add_integer(entries, "lora.rank", rank > 0 ? rank : PEFT_DEFAULT_RANK, SOURCE_DEFAULT,
                     folder->name);
     peft_folder_free(&peft);
     free(config);

@@ -91,10 +91,10 @@ static bool read_model_config(Entries *entries, bool trains, const Notes *notes,
     const char *source = name ? name : weights;
     if (source && hub_is_name(source))
         return hub_read_config_and_pin(entries, source, trains && !name, !notes, notes, error) ||
-               fail_within(error, "%s", name ? "model.config" : "model.weights");
+               fail_with_context(error, "%s", name ? "model.config" : "model.weights");
     if (name || !weights)
         return model_config_read(entries, name ? name : "glm-5.2-tiny", error) ||
-               fail_within(error, "model.config");
+               fail_with_context(error, "model.config");
     if (strstr(weights, "://"))
         return fail_input(
             error,
@@ -107,7 +107,7 @@ static bool read_model_config(Entries *entries, bool trains, const Notes *notes,
                     folder_read_settings(entries, &folder, trains, !notes, error);
     model_folder_close(&folder);
     free(path);
-    return ok || fail_within(error, "model.weights");
+    return ok || fail_with_context(error, "model.weights");
 }
 
 static void note_empty_section(const Entries *entries, const Entry *section, const Notes *notes) {
@@ -164,8 +164,8 @@ static bool check_keys(const Entries *entries, bool of_config, const Notes *note
 static void record_sources(Recipe *recipe, const Entries *entries, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
         const Entry *entry = entries_find(entries, s->key);
-        const char *reason = recipe_missing_prerequisite(recipe, s);
-        recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_MODEL_TYPE);
+        const char *reason = recipe_why_ineffective(recipe, s);
+        recipe->sources[s - SETTINGS] = (uint8_t)(entry ? entry->source : SOURCE_DEFAULT);
         recipe->is_unset[s - SETTINGS] = !entry || !entry->values.count;
         // Turning off a loss that the model type lacks gives what was asked for, so needs no note.
         const bool is_absent_loss = !setting_applies_to(s, recipe->model.model_type) &&

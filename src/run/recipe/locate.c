@@ -63,9 +63,9 @@ void hub_pin_to_run_commits(Entries *entries, const Notes *notes) {
 bool hub_read_config_and_pin(Entries *entries, const char *name, bool trains, bool trusts_cache,
                              const Notes *notes, Error *error) {
     ModelFolder folder;
-    const bool ok =
-        (trusts_cache ? model_folder_reopen : model_folder_open)(&folder, name, notes, error) &&
-        folder_read_settings(entries, &folder, trains, trusts_cache, error);
+    const bool ok = (trusts_cache ? model_folder_open_cached : model_folder_open)(&folder, name,
+                                                                                  notes, error) &&
+                    folder_read_settings(entries, &folder, trains, trusts_cache, error);
     if (ok)
         pin_entries(entries, name, folder.name);
     model_folder_close(&folder);
@@ -83,7 +83,7 @@ static bool pin(char **field, char **other, const char *key, const Notes *notes,
     if (ok)
         replace(field, folder.name);
     model_folder_close(&folder);
-    return ok || fail_within(error, "%s", key);
+    return ok || fail_with_context(error, "%s", key);
 }
 
 // If a resumed run's tokenizer no longer exists, uses the copy in the run's base/ folder.
@@ -146,14 +146,14 @@ static bool use_model_tokenizer(Recipe *recipe, bool reads_text, const Notes *no
     model_folder_close(&folder);
     free(path);
     free(home);
-    return ok || fail_within(error, "model.weights");
+    return ok || fail_with_context(error, "model.weights");
 }
 
 static bool locate(Recipe *recipe, bool reads_text, const Notes *notes, Error *error) {
     const char *weights = recipe->model_weights;
     // model.weights may equal `out` only if `out` was left at its default. A command that writes no
     // run, such as `moxie export`, does not set `out`, and may read the run in the default folder.
-    if (weights && recipe_gives(recipe, "out") && strcmp(weights, recipe->out) == 0)
+    if (weights && recipe_set_explicitly(recipe, "out") && strcmp(weights, recipe->out) == 0)
         return fail_input(error,
                           "model.weights and `out` are both %s; choose another `out`, or resume "
                           "a run with the command that began it",

@@ -16,7 +16,8 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
     if (!may_save_async(recipe) ||
         comm_all_reduce_max(&job->comm, memory_left(engine, job, 0) < 0) > 0)
         return true;
-    const int64_t bytes = staging_bytes(engine), headroom = staging_headroom(recipe, bytes);
+    const int64_t bytes = staging_bytes(engine),
+                  headroom = staging_free_memory_needed(recipe, bytes);
     void *memory = memory_left(engine, job, headroom) >= 0 ? HOST_MEMORY.reserve(bytes) : NULL;
     if (memory)
         saver->staging = (Tensor){memory, DTYPE_U8, 1, bytes, bytes};
@@ -29,7 +30,7 @@ bool saver_open(Saver *saver, Engine *engine, Job *job, const RunFolder *folder,
         return true;
     saver_close(saver);
     if (recipe->checkpoint.background == BACKGROUND_ALWAYS)
-        return fail_within(error, "checkpoint.background");
+        return fail_with_context(error, "checkpoint.background");
     note(notes, "%s, so training will wait for each checkpoint", error->message);
     return true;
 }

@@ -97,7 +97,7 @@ static bool match_transport(Job *job, const Recipe *recipe, Error *error) {
     if (!transport || on_gpus == (transport->gpus != NULL))
         return true;
     if (on_gpus)
-        return nccl_attach(job, error) || fail_within(error, "device=cuda");
+        return nccl_attach(job, error) || fail_with_context(error, "device=cuda");
     return fail_input(error, "ranks started with RANK and WORLD_SIZE need device=cuda; start CPU "
                              "ranks with mpirun or srun");
 }
@@ -115,7 +115,7 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
         !check_same_recipe(job, recipe, trains, error) || !match_transport(job, recipe, error))
         return false;
     // create_layout() gives train.micro_batch a default that depends on train.seq_len, which the
-    // caller may still change. The original value is restored below, so that job_plan_prepared()
+    // caller may still change. The original value is restored below, so that job_finish_planning()
     // computes the default again.
     const int64_t micro_batch = recipe->train.micro_batch;
     const bool ok = create_layout(&layout, recipe, job, error) &&
@@ -126,11 +126,11 @@ bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const 
     groups_connect(&layout, comm);
     if (comm->transport)
         comm->transport->health.timeout = recipe->parallel.timeout;
-    return recipe_fit_weights(recipe, trains, comm, notes, error);
+    return recipe_adapt_to_weights(recipe, trains, comm, notes, error);
 }
 
-bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
-                       const Notes *notes, Error *error) {
+bool job_finish_planning(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
+                         const Notes *notes, Error *error) {
     Layout layout;
     if (!comm_all_ok(&job->comm, create_layout(&layout, recipe, job, error), error))
         return false;
@@ -143,7 +143,7 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
                      Error *error) {
     Backend backend;
     return job_prepare(&backend, recipe, job, trains, notes, error) &&
-           job_plan_prepared(engine, backend, recipe, job, trains, notes, error);
+           job_finish_planning(engine, backend, recipe, job, trains, notes, error);
 }
 
 // Whether the slice is read from the source of weights, instead of being initialized randomly.
@@ -190,7 +190,7 @@ static bool check_own_slices(void *context, WeightSource *source, Error *error) 
     for (size_t i = 0; ok && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
-            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            const Slice slice = param_slice(param, j, param_shard_value(param), "");
             SourceWeight weight;
             ok = !is_imported(import, &slice) ||
                  (find_slice(import, &slice, &weight, error) &&
@@ -276,7 +276,7 @@ static bool init_parameters(Engine *engine, const InitialWeights *initial, Error
     for (size_t i = 0; ok && i < engine->model.params.count; i++) {
         const Param *param = engine->model.params.items[i];
         for (int64_t j = 0; ok && j < param_slice_count(param); j++) {
-            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            const Slice slice = param_slice(param, j, param_shard_value(param), "");
             ok = init_slice(engine, &initial->import, param, &slice, staging, error);
         }
     }
@@ -296,7 +296,7 @@ bool job_start_engine_from(Engine *engine, Job *job, const char *name, InitialWe
     if (name && !check_engine_fits(engine, job, error))
         return false;
     if (name && !initial_weights_open(initial, name, engine, &job->comm, notes, error))
-        return fail_within(error, "model.weights");
+        return fail_with_context(error, "model.weights");
     if (!job_allocate_engine(engine, job, error) ||
         !comm_all_ok(&job->comm, init_parameters(engine, initial, error), error))
         return false;
@@ -321,5 +321,5 @@ bool job_prepare_to_resume(Engine *engine, Job *job, Error *error) {
                     (initial_weights_open(&own, out, engine, &job->comm, NULL, error) &&
                      comm_all_ok(&job->comm, init_parameters(engine, &own, error), error));
     initial_weights_close(&own);
-    return ok || fail_within(error, "cannot resume %s", out);
+    return ok || fail_with_context(error, "cannot resume %s", out);
 }

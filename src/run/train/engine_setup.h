@@ -26,8 +26,8 @@ bool job_plan_engine(Engine *engine, Recipe *recipe, Job *job, bool trains, cons
 // the caller may still change the sequence length, the number of steps and the losses.
 bool job_prepare(Backend *backend, Recipe *recipe, Job *job, bool trains, const Notes *notes,
                  Error *error);
-bool job_plan_prepared(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
-                       const Notes *notes, Error *error);
+bool job_finish_planning(Engine *engine, Backend backend, Recipe *recipe, Job *job, bool trains,
+                         const Notes *notes, Error *error);
 
 // Checks that all ranks have the same `fingerprint` of an input, which the message calls `what`.
 bool check_same_input(Job *job, const char *what, uint64_t fingerprint, Error *error);

@@ -13,7 +13,7 @@ enum {
     MANIFEST_BYTES_PER_TENSOR = 4 << 10, // manifest entries of a tensor and its optimizer state
 };
 
-int64_t runtime_allowance(const Engine *engine) {
+int64_t host_overhead_bytes(const Engine *engine) {
     const ParamTable *params = &engine->model.params;
     int64_t checkpoint_bytes = CHECKPOINT_BUFFER_BYTES;
     for (size_t i = 0; i < params->count; i++) {
@@ -30,7 +30,7 @@ int64_t runtime_allowance(const Engine *engine) {
            (recipe_of(engine->settings)->checkpoint.every ? checkpoint_bytes : 0);
 }
 
-int64_t gpu_allowance(int ranks) {
+int64_t gpu_overhead_bytes(int ranks) {
     return (int64_t)(ranks > 1 ? 2048 : 512) << 20;
 }
 
@@ -52,7 +52,7 @@ int64_t staging_bytes(const Engine *engine) {
 
 // With checkpoint.background=auto, the host copy of the state may take only half of the free
 // memory, since other programs may need more.
-int64_t staging_headroom(const Recipe *recipe, int64_t bytes) {
+int64_t staging_free_memory_needed(const Recipe *recipe, int64_t bytes) {
     return recipe->checkpoint.background == BACKGROUND_AUTO ? 2 * bytes : bytes;
 }
 
@@ -64,9 +64,9 @@ static bool on_gpu(const Engine *engine) {
 int64_t memory_left(const Engine *engine, Job *job, int64_t bytes) {
     const double available = (double)host_available_memory(),
                  arena = on_gpu(engine) ? 0 : (double)engine->plan.bytes;
-    return (int64_t)fmax(available -
-                             job_host_sum(job, arena + (double)(bytes + runtime_allowance(engine))),
-                         -0x1p62);
+    return (int64_t)fmax(
+        available - job_host_sum(job, arena + (double)(bytes + host_overhead_bytes(engine))),
+        -0x1p62);
 }
 
 // Writes the changes that could make the engine fit. It names only those that apply to the recipe.
@@ -114,7 +114,7 @@ static bool fail_too_large(const Engine *engine, int64_t left, int ranks, Error 
             error,
             "the model is too large for this GPU: it needs %s of memory (%s) and %s for "
             "NVIDIA's libraries, and %s is free; %s; `moxie plan` finds what fits",
-            needed.text, parts, format_bytes((double)gpu_allowance(ranks)).text,
+            needed.text, parts, format_bytes((double)gpu_overhead_bytes(ranks)).text,
             format_bytes((double)engine->device.backend.memory->available()).text, advice);
     if (ranks > 1)
         return fail_input(
@@ -132,7 +132,7 @@ static bool fail_too_large(const Engine *engine, int64_t left, int ranks, Error 
 bool check_engine_fits(const Engine *engine, Job *job, Error *error) {
     const int ranks = job->comm.size;
     const int64_t left = on_gpu(engine) ? engine->device.backend.memory->available() -
-                                              gpu_allowance(ranks) - engine->plan.bytes
+                                              gpu_overhead_bytes(ranks) - engine->plan.bytes
                                         : memory_left(engine, job, 0);
     return comm_all_ok(&job->comm, left >= 0 || fail_too_large(engine, left, ranks, error), error);
 }

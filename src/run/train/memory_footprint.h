@@ -7,21 +7,21 @@
 #include "engine/step/engine.h"
 
 // An estimate of the host memory for code, stacks, the batch, MPI and checkpoint buffers.
-int64_t runtime_allowance(const Engine *engine);
+int64_t host_overhead_bytes(const Engine *engine);
 
 // An estimate of the GPU memory that lazily loaded kernels, cuBLASLt and NCCL allocate after
 // check_engine_fits() has measured the free memory. It excludes NCCL's connection buffers, which
 // are allocated before that measurement.
-int64_t gpu_allowance(int ranks);
+int64_t gpu_overhead_bytes(int ranks);
 
 // Whether the run saves checkpoints asynchronously, provided that there is enough host memory for a
 // copy of the weights and optimizer state.
 bool may_save_async(const Recipe *recipe);
 
-// staging_bytes() is the size of that host copy. staging_headroom() is the memory that must be free
-// before a copy of `bytes` is allocated.
+// staging_bytes() is the size of that host copy. staging_free_memory_needed() is the memory that
+// must be free before a copy of `bytes` is allocated.
 int64_t staging_bytes(const Engine *engine);
-int64_t staging_headroom(const Recipe *recipe, int64_t bytes);
+int64_t staging_free_memory_needed(const Recipe *recipe, int64_t bytes);
 
 // Collective. The host memory that would remain, possibly negative, if each rank on this host
 // allocated `bytes`, its runtime allowance and, on a CPU, its arena.

@@ -150,7 +150,7 @@ static void list_gradients(Probe *probe, bool header_only) {
             !param->spec.frozen &&
             group_is_trainable(param->spec.group, dsa_phase_at(probe->engine.settings, 1));
         for (int64_t j = 0; computes_grads && j < param_slice_count(param); j++, number++) {
-            const Slice s = param_slice(param, j, param_own_grad(param), "grad.");
+            const Slice s = param_slice(param, j, param_shard_grad(param), "grad.");
             if (header_only)
                 safetensors_declare(&probe->file.writer, s.name, DTYPE_F32, slice_global_shape(&s));
             else if (s.tensor.rows)
@@ -216,7 +216,7 @@ static bool use_batch_shape(Recipe *recipe, const Batch *batch, const Notes *not
 
 bool probe_run(Recipe *recipe, Job *job, const char *batch_path, const char *out_path, double *loss,
                const Notes *notes, Error *error) {
-    recipe_leave_out_default_losses(recipe);
+    recipe_disable_default_aux_losses(recipe);
     Probe probe = {.file.comm = &job->comm};
     Batch batch = {0};
     if (folder_has(recipe->out, "checkpoints"))

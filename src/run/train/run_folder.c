@@ -57,7 +57,7 @@ static bool check_stored_recipe(const char *path, const char *checkpoints, const
          fail_input(error,
                     "it has a recipe.yaml that Moxie did not write; choose another `out`")) &&
         recipe_parse(&stored, text, path, error) && recipe_check_resume(&stored, recipe, error) &&
-        (stored.checkpoint.every || stored.data.mock || path_exists_fresh(checkpoints) ||
+        (stored.checkpoint.every || stored.data.mock || path_exists_uncached(checkpoints) ||
          check_unsaved_run(&stored, recipe, error));
     free(text);
     recipe_free(&stored);
@@ -69,7 +69,7 @@ static bool check_contents(RunFolder *folder, const Recipe *recipe, Error *error
     bool ok = path_find(path, &folder->had_run, error);
     if (ok && folder->had_run)
         ok = check_stored_recipe(path, folder->checkpoints, recipe, error);
-    else if (ok && (history_exists(recipe->out) || path_exists_fresh(folder->checkpoints) ||
+    else if (ok && (history_exists(recipe->out) || path_exists_uncached(folder->checkpoints) ||
                     folder_has(recipe->out, LAST_SAVE) || folder_has(recipe->out, "ranks.json") ||
                     folder_has(recipe->out, "trace.json")))
         ok = fail_input(error, "it has a run's files but no recipe.yaml; choose another `out`");
@@ -81,7 +81,8 @@ bool run_folder_claim(RunFolder *folder, const Recipe *recipe, const Notes *note
     folder->is_claimed = folder->is_claimed || (folder_create(recipe->out, error) &&
                                                 lock_folder(folder, recipe, notes, error) &&
                                                 check_contents(folder, recipe, error));
-    return folder->is_claimed || fail_within(error, "cannot use the run folder %s", recipe->out);
+    return folder->is_claimed ||
+           fail_with_context(error, "cannot use the run folder %s", recipe->out);
 }
 
 bool run_folder_check_shared(Job *job, const char *out, Error *error) {

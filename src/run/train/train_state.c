@@ -147,7 +147,7 @@ bool resume_from_checkpoint(const RunFolder *run, const IntegerList *steps, Engi
         status = (CheckpointStatus)comm_sync_error(&engine->comm, (int)status, error);
         free(folder);
         if (status == CHECKPOINT_REFUSED)
-            return fail_within(error, "cannot resume %s", recipe_of(engine->settings)->out);
+            return fail_with_context(error, "cannot resume %s", recipe_of(engine->settings)->out);
         if (status == CHECKPOINT_OK)
             break;
         note(notes, "the checkpoint of step %lld is damaged: %s",

@@ -23,7 +23,7 @@ typedef struct {
     int64_t sequences; // training sequences consumed, which is the position in the data
     int64_t skipped_steps, skipped_in_a_row;
     uint64_t data_fingerprint;
-    ScheduleStart schedule;
+    ScheduleState schedule;
     Divergence divergence;
     BestCheckpoint best;
 } TrainProgress;

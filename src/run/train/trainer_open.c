@@ -180,7 +180,7 @@ static bool resolve_mtp(Recipe *recipe, Comm *comm, const Notes *notes, Error *e
         recipe->loss.mtp = 0;
         recipe->mtp.depth = 0;
     }
-    return ok || fail_within(error, "model.weights");
+    return ok || fail_with_context(error, "model.weights");
 }
 
 // The defaults of train.seq_len and train.steps depend on the data, so the dataset is opened first.
@@ -204,7 +204,7 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
                           job->comm.size / (p->tp * p->cp * p->pp));
     if (recipe->train.epochs > 0)
         recipe_note_length(recipe, notes);
-    return job_plan_prepared(&trainer->engine, backend, recipe, job, true, notes, error);
+    return job_finish_planning(&trainer->engine, backend, recipe, job, true, notes, error);
 }
 
 bool trainer_open(Trainer *trainer, Recipe *recipe, Job *job, const Notes *notes, Error *error) {

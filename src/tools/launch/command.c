@@ -17,7 +17,7 @@ static bool is_unused_key(const char *key, const char *command) {
 
 void note_unused_keys(const Recipe *recipe, const char *command, const Notes *notes) {
     for (const Setting *s = SETTINGS; s->key; s++) {
-        if (is_unused_key(s->key, command) && recipe_pins(recipe, s->key))
+        if (is_unused_key(s->key, command) && recipe_set_on_command_line(recipe, s->key))
             note(notes, "%s has no effect on moxie %s; it is for moxie launch", s->key, command);
     }
 }

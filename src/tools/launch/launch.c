@@ -38,7 +38,7 @@ static bool use_local_hardware(Draft *draft, Recipe *requested, const Notes *not
     const char *hardware = requested->cluster.hardware;
     if (!hardware || strcasecmp(hardware, LOCAL_HARDWARE) == 0)
         return true;
-    if (recipe_pins(requested, "cluster.hardware"))
+    if (recipe_set_on_command_line(requested, "cluster.hardware"))
         return fail_input(error,
                           "a job on %s needs --target slurm or --target gke; for this "
                           "machine, leave out --hardware",
@@ -62,7 +62,8 @@ static bool choose_hardware(Launch *launch, Draft *draft, Recipe *requested, con
     if (on_gpus && !hardware->family)
         return fail_input(error, "Moxie can plan for %s, but has no back end to run on it",
                           hardware->name);
-    if (recipe_gives(requested, "device") && (requested->train.device == DEVICE_CUDA) != on_gpus)
+    if (recipe_set_explicitly(requested, "device") &&
+        (requested->train.device == DEVICE_CUDA) != on_gpus)
         return fail_input(error, "%s needs device=%s", hardware->name, on_gpus ? "cuda" : "cpu");
     if (on_gpus)
         draft_set(draft, "device=cuda");
@@ -130,9 +131,9 @@ bool path_is_within(const char *path, const char *folder) {
     return starts_with(path, folder) && (!path[length] || path[length] == '/');
 }
 
-void note_unless_met(const Launch *launch, const char *key, bool is_met, const char *condition,
-                     const Notes *notes) {
-    if (!is_met && recipe_gives(launch->recipe, key))
+void note_if_no_effect(const Launch *launch, const char *key, bool is_met, const char *condition,
+                       const Notes *notes) {
+    if (!is_met && recipe_set_explicitly(launch->recipe, key))
         note(notes, "%s has no effect without %s", key, condition);
 }
 
@@ -196,8 +197,8 @@ bool launch_open(Launch *launch, const Draft *given, const Notes *notes, Error *
         check_image(requested.launch.image, error) && check_saves(&requested, notes, error) &&
         choose_hardware(launch, &draft, &requested, notes, error) &&
         divide_over_nodes(launch, &requested, error) &&
-        plan_create(&launch->plan, &draft, &launch->hardware, PLAN_WHOLE | PLAN_SUGGEST_LAYOUTS,
-                    error) &&
+        plan_create(&launch->plan, &draft, &launch->hardware,
+                    PLAN_PEAK_AND_FORECAST | PLAN_SUGGEST_LAYOUTS, error) &&
         (launch->plan.fits || refuse_as_too_large(&launch->plan, &draft, error));
     if (ok)
         fill_in_from_plan(launch, given);

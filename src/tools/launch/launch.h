@@ -40,8 +40,8 @@ bool path_is_within(const char *path, const char *folder);
 bool job_must_save(const Recipe *recipe);
 
 // If the recipe sets `key` and `is_met` is false, prints "KEY has no effect without CONDITION".
-void note_unless_met(const Launch *launch, const char *key, bool is_met, const char *condition,
-                     const Notes *notes);
+void note_if_no_effect(const Launch *launch, const char *key, bool is_met, const char *condition,
+                       const Notes *notes);
 
 typedef struct {
     // Returns the manifest or script, which the caller frees, or NULL on failure. This creates no

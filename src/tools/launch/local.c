@@ -28,7 +28,7 @@ static void note_unused_settings(const Launch *launch, const Notes *notes) {
     // launch.grace, and GPU ranks use all three.
     const size_t unused = launch->node_ranks == 1 ? 3 : launch->node_gpus ? 0 : 2;
     for (size_t i = 0; i < unused; i++) {
-        if (recipe_gives(launch->recipe, KEYS[i]))
+        if (recipe_set_explicitly(launch->recipe, KEYS[i]))
             note(notes, "%s has no effect in a local %s run", KEYS[i],
                  launch->node_ranks == 1 ? "single-rank" : "CPU");
     }

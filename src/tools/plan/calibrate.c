@@ -215,5 +215,5 @@ bool calibrate(Hardware *hardware, const Backend *backend, const Calibration *ca
         hardware->cpu.scaling =
             round(100 * fmax(0, fmin(1, log(serial / threaded) / log(backend->threads)))) / 100;
     free(ops);
-    return ok || fail_within(error, "cannot measure the ops");
+    return ok || fail_with_context(error, "cannot measure the ops");
 }

@@ -24,9 +24,10 @@ static double similarity(const Recipe *recipe, int64_t devices, ParallelSizes s,
     double score =
         (double)s.n[EP] / (double)wanted.n[EP] / 2 + (data_parallel_size(s, devices) > 1);
     for (ParallelAxis axis = 0; axis < VP; axis++) {
-        const bool allowed = recipe_pins(recipe, AXIS_KEYS[axis]) ? s.n[axis] == wanted.n[axis]
-                             : axis == PP                         ? s.n[axis] <= wanted.n[axis]
-                                                                  : wanted.n[axis] % s.n[axis] == 0;
+        const bool allowed = recipe_set_on_command_line(recipe, AXIS_KEYS[axis])
+                                 ? s.n[axis] == wanted.n[axis]
+                             : axis == PP ? s.n[axis] <= wanted.n[axis]
+                                          : wanted.n[axis] % s.n[axis] == 0;
         score += allowed ? 2.0 * (s.n[axis] > 1) : -HUGE_VAL;
     }
     return score;
@@ -62,7 +63,7 @@ static int64_t devices_for_overrides(const Recipe *r) {
                        &pinned.parallel.ep};
     pinned.cluster.devices = 0;
     for (ParallelAxis axis = 0; axis < VP; axis++)
-        *axes[axis] = recipe_pins(r, AXIS_KEYS[axis]) ? *axes[axis] : 1;
+        *axes[axis] = recipe_set_on_command_line(r, AXIS_KEYS[axis]) ? *axes[axis] : 1;
     return recipe_devices(&pinned);
 }
 
@@ -78,7 +79,7 @@ enum {
 // Changes a setting whose current value is `from`, unless the command line sets it.
 static void set_unless_overridden(const Cuts *c, Draft *draft, const char *key, int64_t from,
                                   int64_t to) {
-    if (from != to && !recipe_pins(c->original, key))
+    if (from != to && !recipe_set_on_command_line(c->original, key))
         draft_set_integer(draft, key, to);
 }
 
@@ -153,7 +154,7 @@ Cuts cuts_prepare(const Draft *draft, const Recipe *original, const Budget *budg
     if (c.devices != recipe_devices(original)) {
         c.sizes = most_similar_sizes(original, c.devices);
         c.maximizes_ep = budget->memory && recipe_has_experts(original) &&
-                         !recipe_gives(original, "parallel.ep");
+                         !recipe_set_explicitly(original, "parallel.ep");
     }
     c.is_for_cpu = budget->memory && budget->hardware->kind == HARDWARE_CPU;
     // The experts available to a token must be at least twice the router's top-k.
@@ -188,7 +189,7 @@ static int64_t scaled(int64_t size, double scale, int64_t multiple) {
 // TP ranks, or if each can be replicated on the same number of ranks.
 static int64_t scaled_kv_heads(const Cuts *c, double scale) {
     const int64_t all = c->original->model.num_key_value_heads, tp = c->sizes.n[TP];
-    if (recipe_pins(c->original, "model.num_key_value_heads"))
+    if (recipe_set_on_command_line(c->original, "model.num_key_value_heads"))
         return all;
     int64_t heads = scaled(all, scale, 1);
     while (all % heads || (heads % tp && tp % heads))
@@ -203,10 +204,10 @@ static int64_t cut_heads(const Cuts *c, Draft *draft, double scale) {
     const ModelConfig *m = &c->original->model;
     const bool is_grouped =
         m->num_key_value_heads < m->num_attention_heads ||
-        (!model_has_mla(m) && recipe_pins(c->original, "model.num_key_value_heads"));
+        (!model_has_mla(m) && recipe_set_on_command_line(c->original, "model.num_key_value_heads"));
     const int64_t kv_heads = is_grouped ? scaled_kv_heads(c, scale) : 1;
     const int64_t heads =
-        recipe_pins(c->original, "model.num_attention_heads")
+        recipe_set_on_command_line(c->original, "model.num_attention_heads")
             ? m->num_attention_heads
             : scaled(m->num_attention_heads, scale, lcm_i64(2 * kv_heads, c->sizes.n[TP]));
     set_unless_overridden(c, draft, "model.num_attention_heads", m->num_attention_heads, heads);
@@ -234,23 +235,24 @@ static void cut_widths(const Cuts *c, Draft *draft, double scale) {
     if (!model_has_mla(m) && scale < 1)
         set_unless_overridden(c, draft, "model.head_dim", 0, m->head_dim);
     const AttentionShape a = attention_shape(m);
-    for (const struct AttentionKey *k = a.keys; k < a.keys + MAX_ATTENTION_KEYS && k->key; k++)
+    for (const struct WidthSetting *k = a.keys; k < a.keys + MAX_WIDTH_SETTINGS && k->key; k++)
         set_unless_overridden(
             c, draft, k->key, k->value,
             scaled(k->value, k->is_head_dim ? head_dim_scale : scale, k->multiple));
     if (model_has_indexer(m)) {
         SCALE(index_n_heads, scale, 2);
         SCALE(index_head_dim, head_dim_scale,
-              recipe_pins(c->original, "model.qk_rope_head_dim") ? m->index_head_dim : MX_BLOCK);
+              recipe_set_on_command_line(c->original, "model.qk_rope_head_dim") ? m->index_head_dim
+                                                                                : MX_BLOCK);
     }
 #undef SCALE
 }
 
 // One BF16 layer at each end of the model is enough to exercise mixed precision.
 static int64_t bf16_layers(const Cuts *c, const char *key, int64_t given) {
-    return c->original->precision != PRECISION_MXFP8 ? 0
-           : recipe_pins(c->original, key)           ? given
-                                                     : min_i64(given, 1);
+    return c->original->precision != PRECISION_MXFP8      ? 0
+           : recipe_set_on_command_line(c->original, key) ? given
+                                                          : min_i64(given, 1);
 }
 
 static void cut_bf16_layers(const Cuts *c, Draft *draft, const char *key, int64_t given) {
@@ -287,7 +289,7 @@ static void cut_model(const Cuts *c, Draft *draft, Cut cut) {
                           experts_at(c, cut.level));
     if (cut.level >= c->expert_levels && c->dropped_layers)
         drop_layers(c, draft, c->dropped_layers);
-    if (cut.level > c->expert_levels && !recipe_pins(r, "model.vocab_size")) {
+    if (cut.level > c->expert_levels && !recipe_set_on_command_line(r, "model.vocab_size")) {
         const int64_t size =
             min_i64(m->vocab_size, scaled(CUT_VOCABULARY, 2 * scale, BYTE_VOCABULARY));
         set_unless_overridden(c, draft, "model.vocab_size", m->vocab_size, size);
@@ -313,7 +315,7 @@ static void cut_sequences(const Cuts *c, Draft *draft, Cut cut) {
         length = round_up(length, multiple);
     if (recipe_leaves_unset(r, "train.seq_len"))
         draft_set_integer(draft, "train.seq_len", length);
-    else if (recipe_pins(r, "train.seq_len"))
+    else if (recipe_set_on_command_line(r, "train.seq_len"))
         length = r->train.seq_len;
     else
         set_unless_overridden(c, draft, "train.seq_len", r->train.seq_len, length);
@@ -331,7 +333,7 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
     const ParallelSizes before = sizes_of(r);
     const bool changes_devices = c->devices != recipe_devices(r);
     const bool resets_layout = r->parallel.layout && (changes_devices || cut.shrinks_model) &&
-                               !recipe_pins(r, "parallel.layout");
+                               !recipe_set_on_command_line(r, "parallel.layout");
     if (c->hardware || r->cluster.hardware)
         draft_set(draft, "cluster.hardware=%s", c->hardware ? c->hardware : "null");
     if (c->devices > 1 || r->cluster.devices)
@@ -344,11 +346,11 @@ static void move_to_devices(const Cuts *c, Draft *draft, Cut cut) {
                                                                                 : before.n[axis],
                               c->sizes.n[axis]);
     if (c->maximizes_ep)
-        set_unless_overridden(
-            c, draft, "parallel.ep", 1,
-            gcd_i64(c->devices / c->sizes.n[PP], recipe_pins(r, "model.n_routed_experts")
-                                                     ? r->model.n_routed_experts
-                                                     : experts_at(c, cut.level)));
+        set_unless_overridden(c, draft, "parallel.ep", 1,
+                              gcd_i64(c->devices / c->sizes.n[PP],
+                                      recipe_set_on_command_line(r, "model.n_routed_experts")
+                                          ? r->model.n_routed_experts
+                                          : experts_at(c, cut.level)));
     if (changes_devices && r->train.global_batch) {
         const int64_t micro = max_i64(r->train.micro_batch, 1),
                       each = r->train.global_batch / recipe_dp_size(r) / micro;
@@ -365,14 +367,15 @@ Draft cuts_draft(const Cuts *c, Cut cut) {
     if (cut.shrinks_model)
         cut_model(c, &draft, cut);
     cut_sequences(c, &draft, cut);
-    if (cut.saving >= SAVING_RECOMPUTE && !recipe_pins(r, "train.recompute"))
+    if (cut.saving >= SAVING_RECOMPUTE && !recipe_set_on_command_line(r, "train.recompute"))
         draft_set(&draft, "train.recompute=full");
     if (cut.saving >= SAVING_RECOMPUTE)
         set_unless_overridden(c, &draft, "train.micro_batch", r->train.micro_batch, 1);
-    if (!r->data.mock && !r->data.path.count && !recipe_pins(r, "data.mock"))
+    if (!r->data.mock && !r->data.path.count && !recipe_set_on_command_line(r, "data.mock"))
         draft_set(&draft, "data.mock=true");
-    if (recipe_gives(r, "out") &&
-        !recipe_pins(r, "out")) { // the proxy must not write to the real run's folder
+    if (recipe_set_explicitly(r, "out") &&
+        !recipe_set_on_command_line(r,
+                                    "out")) { // the proxy must not write to the real run's folder
         int length = (int)strlen(r->out);
         while (length > 1 && r->out[length - 1] == '/')
             length--;
@@ -385,7 +388,7 @@ Range cuts_layers(const Cuts *c, Cut cut) {
     const Recipe *r = c->original;
     const ModelConfig *m = &r->model;
     const int64_t dropped = cut.level >= c->expert_levels ? c->dropped_layers : 0;
-    if (recipe_pins(c->original, "model.num_hidden_layers"))
+    if (recipe_set_on_command_line(c->original, "model.num_hidden_layers"))
         return (Range){m->num_hidden_layers, 1};
     const int64_t most = m->num_hidden_layers - dropped;
     int64_t least =

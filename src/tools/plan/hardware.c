@@ -74,7 +74,7 @@ static const char SECONDS[] = "seconds.";
 
 static bool assign(Hardware *hardware, Entries *entries, HardwareKind kind, Error *error) {
     if (kind == HARDWARE_CPU)
-        REQUIRE(entries_add_yaml(entries, CPU_DEFAULTS, "", "", SOURCE_MODEL_TYPE, error));
+        REQUIRE(entries_add_yaml(entries, CPU_DEFAULTS, "", "", SOURCE_DEFAULT, error));
     for (int op = 0; op < OP_COUNT; op++) {
         for (int term = 0; term < TERM_COUNT; term++)
             hardware->seconds.of[op][term] = -1;
@@ -280,7 +280,8 @@ static bool find_local(Hardware *hardware, const Backend *backend, const Notes *
     const bool stored = path, read = stored && hardware_read(hardware, path, notes, error);
     free(path);
     if (stored && !read)
-        return fail_within(error, "`moxie machine --save` can replace this machine's profile");
+        return fail_with_context(error,
+                                 "`moxie machine --save` can replace this machine's profile");
     if (!stored || !profile_matches_backend(hardware, backend, notes)) {
         const Roofline roofline = backend->measure(backend, EFFORT_QUICK);
         if (roofline.bytes == 0)
@@ -300,7 +301,7 @@ static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes
                            Error *error) {
     Backend backend;
     if (!backend_choose(&backend, &recipe->train, 1, error))
-        return fail_within(error, "a plan for another machine's GPU needs --hardware");
+        return fail_with_context(error, "a plan for another machine's GPU needs --hardware");
     char *name = cuda_gpu_name(), *words = string_copy(name), *rest = words;
     const ShippedFile *file = NULL;
     while (rest && !file)
@@ -310,7 +311,7 @@ static bool find_local_gpu(Hardware *hardware, const Recipe *recipe, const Notes
              : fail_input(error, "there is no profile of this GPU (%s); name one with --hardware",
                           name);
     hardware->memory_gib = available_gib(&backend);
-    hardware->runtime_gib = (double)gpu_allowance((int)recipe_devices(recipe)) / 0x1p30;
+    hardware->runtime_gib = (double)gpu_overhead_bytes((int)recipe_devices(recipe)) / 0x1p30;
     free(words);
     free(name);
     return ok;
@@ -321,7 +322,7 @@ bool hardware_for(Hardware *hardware, const Recipe *recipe, const Notes *notes, 
     *hardware = (Hardware){0};
     if (name && strcasecmp(name, LOCAL_HARDWARE) != 0)
         return hardware_read(hardware, name, notes, error) ||
-               fail_within(error, "cluster.hardware");
+               fail_with_context(error, "cluster.hardware");
     if (recipe->train.device == DEVICE_CUDA)
         return find_local_gpu(hardware, recipe, notes, error);
     Backend backend;

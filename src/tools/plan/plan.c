@@ -101,7 +101,7 @@ static bool lay_out(Plan *plan, const Draft *draft, bool suggests, Error *error)
     plan->domain = used_domain(hardware, devices, recipe->parallel.ep);
     // The recipe's parallel.domain may have been meant for other hardware, or for a larger job.
     if (hardware->kind != HARDWARE_CPU && recipe->parallel.domain >= plan->domain &&
-        !recipe_pins(recipe, "parallel.domain"))
+        !recipe_set_on_command_line(recipe, "parallel.domain"))
         recipe->parallel.domain = 0;
     if (plan->domain < devices && hardware->scale_out_gbit_per_s <= 0)
         return fail_input(error,
@@ -228,7 +228,7 @@ static void plan_stage(Plan *plan, int stage, Backend backend, PlanParts parts) 
     const bool on_cpu = plan->hardware->kind == HARDWARE_CPU;
     StagePlan *s = &plan->stages[stage];
     *s = (StagePlan){engine->comm.rank, engine->plan,
-                     on_cpu ? runtime_allowance(engine)
+                     on_cpu ? host_overhead_bytes(engine)
                             : (int64_t)(plan->hardware->runtime_gib * 0x1p30)};
     if (plan->hardware->family)
         s->nccl_bytes = nccl_buffer_bytes(&engine->layout, plan->domain);
@@ -261,7 +261,7 @@ static void decide_fit(Plan *plan) {
     double needed = 0, headroom = 0;
     for (const StagePlan *s = plan->stages; s < plan->stages + stages; s++) {
         needed += (double)s->peak_bytes / stages;
-        headroom += (double)staging_headroom(&plan->recipe, s->staging_bytes) / stages;
+        headroom += (double)staging_free_memory_needed(&plan->recipe, s->staging_bytes) / stages;
     }
     const double capacity = (double)plan->capacity_bytes;
     const bool saves_async =

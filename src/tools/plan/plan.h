@@ -7,7 +7,7 @@
 typedef enum {
     PLAN_PEAK_RANK = 1 << 0, // find each stage's peak rank: the rank that uses the most memory
     PLAN_FORECAST = 1 << 1,  // record the step costs, and forecast the step time
-    PLAN_WHOLE = PLAN_PEAK_RANK | PLAN_FORECAST,
+    PLAN_PEAK_AND_FORECAST = PLAN_PEAK_RANK | PLAN_FORECAST,
     PLAN_SUGGEST_LAYOUTS = 1 << 2, // if the layout is invalid, the error suggests valid ones
 } PlanParts;
 

@@ -23,7 +23,8 @@ static void list_differences(Recipe *proxy, Recipe original) {
     original.train.global_batch = global_batch_size(&original.engine, recipe_dp_size(&original));
     for (const Setting *s = SETTINGS; s->key; s++) {
         char *before = setting_describe(s, &original), *after = setting_describe(s, proxy);
-        const bool is_set = recipe_pins(proxy, s->key) || strcmp(s->key, "train.global_batch") == 0;
+        const bool is_set =
+            recipe_set_on_command_line(proxy, s->key) || strcmp(s->key, "train.global_batch") == 0;
         if (is_set && s->kind != SETTING_TEXTS && strcmp(before, after) != 0 &&
             !differences_mention(items, s))
             string_list_take(items, difference_text(s->key, before));
@@ -71,7 +72,7 @@ static bool plan_within_budget(Plan *plan, Draft *proxy, const Budget *budget, E
         return false;
     if (!budget->memory || budget->hardware->kind != HARDWARE_CPU ||
         !may_save_async(&plan->recipe) || plan->stages[0].staging_bytes ||
-        recipe_pins(&plan->recipe, "checkpoint.background"))
+        recipe_set_on_command_line(&plan->recipe, "checkpoint.background"))
         return true;
     plan_free(plan);
     draft_set(proxy, "checkpoint.background=false");

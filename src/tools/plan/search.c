@@ -60,9 +60,9 @@ SearchSpace space_create(const Draft *draft, const Recipe *recipe) {
                                         max_i64(recipe->train.micro_batch, 1),
                                         recipe->train.recompute,
                                         p->shard};
-    const bool chunks_pinned = p->layout && recipe_pins(recipe, "parallel.layout");
+    const bool chunks_pinned = p->layout && recipe_set_on_command_line(recipe, "parallel.layout");
     for (SearchDim dim = 0; dim < SEARCH_DIMS; dim++) {
-        if (recipe_pins(recipe, KEYS[dim]) ||
+        if (recipe_set_on_command_line(recipe, KEYS[dim]) ||
             (chunks_pinned && (dim == SEARCH_PP || dim == SEARCH_VP)))
             s.dims[dim] = (SearchDimValues){{given[dim]}, 1, true};
     }
@@ -158,7 +158,7 @@ Draft space_draft(const SearchSpace *s, SearchPoint point) {
         else
             draft_set_integer(&draft, KEYS[dim], value);
     }
-    if (s->recipe.parallel.layout && !recipe_pins(&s->recipe, "parallel.layout"))
+    if (s->recipe.parallel.layout && !recipe_set_on_command_line(&s->recipe, "parallel.layout"))
         draft_set(&draft, "parallel.layout=null");
     return draft;
 }
@@ -291,7 +291,8 @@ static bool is_ahead(const Plan *a, const Plan *b) {
 // Plans the draft in full, and keeps it if it is among the best. Takes ownership of the draft.
 static void consider(LayoutSearch *search, Draft draft, const Hardware *hardware) {
     Finalist added = {draft};
-    const bool planned = plan_create(&added.plan, &draft, hardware, PLAN_WHOLE, &(Error){0});
+    const bool planned =
+        plan_create(&added.plan, &draft, hardware, PLAN_PEAK_AND_FORECAST, &(Error){0});
     for (Finalist *f = search->finalists; planned && f < search->finalists + search->count; f++) {
         if (is_ahead(&added.plan, &f->plan)) {
             const Finalist displaced = *f;
@@ -316,7 +317,7 @@ bool search_layouts(LayoutSearch *search, const Draft *draft, const Recipe *reci
     for (int i = 0; i < state.count && i < 2 * MAX_FINALISTS && search->count < MAX_FINALISTS; i++)
         consider(search, space_draft(&space, state.candidates[i].point), hardware);
     // The search does not vary parallel.layout, so the recipe's value is tried separately.
-    if (recipe->parallel.layout && !recipe_pins(recipe, "parallel.layout"))
+    if (recipe->parallel.layout && !recipe_set_on_command_line(recipe, "parallel.layout"))
         consider(search, draft_copy(&space.base), hardware);
 
     Plan given = {0};

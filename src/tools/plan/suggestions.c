@@ -36,7 +36,7 @@ static bool apply_option(MemoryOption option, const Recipe *r, int64_t devices, 
     const bool has_experts = recipe_has_experts(r);
     switch (option) {
     case OPTION_MICRO_BATCH: // keep the global batch, whose default depends on the micro-batch
-        if (r->train.micro_batch > 1 && !recipe_gives(r, "train.global_batch"))
+        if (r->train.micro_batch > 1 && !recipe_set_explicitly(r, "train.global_batch"))
             draft_set_integer(draft, "train.global_batch", round_up(r->train.global_batch, stage));
         return set_if(r->train.micro_batch > 1, draft, "train.micro_batch=1");
     case OPTION_EXPERT_PARALLEL:
@@ -79,7 +79,8 @@ static bool try_options(SuggestionSearch *search, unsigned options, int64_t devi
     if (devices != search->plan->devices) {
         const int64_t dp_size = search->plan->layout.data.size * (devices / search->plan->devices);
         draft_set_integer(&candidate, "cluster.devices", devices);
-        if (recipe_gives(recipe, "train.global_batch") && recipe->train.global_batch % dp_size)
+        if (recipe_set_explicitly(recipe, "train.global_batch") &&
+            recipe->train.global_batch % dp_size)
             draft_set_integer(&candidate, "train.global_batch",
                               round_up(recipe->train.global_batch, dp_size));
     }

@@ -232,12 +232,11 @@ static bool check_loads(const Card *card, const StringList *settings, const Note
     Recipe recipe;
     const bool ok =
         draft_load(&(Draft){path, *settings}, &recipe, NULL, error) &&
-        (!recipe_pins(&recipe, "train.steps") || recipe.train.steps > TIMED_STEPS ||
+        (!recipe_set_on_command_line(&recipe, "train.steps") || recipe.train.steps > TIMED_STEPS ||
          fail_input(error, "a tuning run needs train.steps to be above %d", TIMED_STEPS));
     for (const Setting *s = SETTINGS; ok && s->key; s++) {
-        if (recipe_pins(&recipe, s->key) && recipe_missing_prerequisite(&recipe, s))
-            note(notes, "%s has no effect %s", s->key,
-                 recipe_missing_prerequisite(&recipe, s));
+        if (recipe_set_on_command_line(&recipe, s->key) && recipe_why_ineffective(&recipe, s))
+            note(notes, "%s has no effect %s", s->key, recipe_why_ineffective(&recipe, s));
     }
     recipe_free(&recipe);
     free(path);

@@ -27,7 +27,7 @@ static bool check_runs(const json_t *evidence, const Recipe *recipe, Error *erro
         if (!json_object_get(evidence, "recipe"))
             return fail_input(error, "there are metrics, but no recipe.yaml");
         if (!metrics_check(lines, recipe, devices, error))
-            return fail_within(error, "%s.jsonl", name);
+            return fail_with_context(error, "%s.jsonl", name);
     }
     return true;
 }

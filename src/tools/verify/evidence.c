@@ -177,8 +177,8 @@ static bool check_record(json_t *record, const char *item, Error *error) {
 json_t *evidence_read(const char *folder, const char *item, Error *error) {
     char *target = string_format("%s/%s", folder, item);
     json_t *evidence = card_json_read(target, "record.json", error), *digest;
-    bool ok = evidence &&
-              (check_record(evidence, item, error) || fail_within(error, "%s/record.json", target));
+    bool ok = evidence && (check_record(evidence, item, error) ||
+                           fail_with_context(error, "%s/record.json", target));
     const char *name;
     json_object_set_new(evidence, "metrics", json_object());
     json_object_foreach (json_object_get(evidence, "files"), name, digest)

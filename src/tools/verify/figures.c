@@ -78,7 +78,7 @@ static bool check_line(const json_t *line, size_t step, const Recipe *recipe, do
 bool metrics_check(const json_t *lines, const Recipe *recipe, double devices, Error *error) {
     for (size_t i = 0; i < json_array_size(lines); i++) {
         if (!check_line(json_array_get(lines, i), i + 1, recipe, devices, error))
-            return fail_within(error, "step %zu", i + 1);
+            return fail_with_context(error, "step %zu", i + 1);
     }
     return true;
 }

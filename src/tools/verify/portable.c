@@ -80,14 +80,14 @@ static bool is_card_setting(const void *recipe, const Setting *s) {
     const bool is_mtp = strcmp(s->key, "loss.mtp") == 0 || strcmp(s->key, "mtp.depth") == 0;
     if (strcmp(s->key, "device") == 0 || strcmp(s->key, "loss.chunk") == 0 ||
         (is_mtp && ((const Recipe *)recipe)->model_weights))
-        return recipe_gives(recipe, s->key);
+        return recipe_set_explicitly(recipe, s->key);
     return !(s->flags & INPUT_ONLY) && !is_path(s) &&
-           (!recipe_missing_prerequisite(recipe, s) || s->flags & WITH_MXFP8 ||
-            (s->flags & WITH_TEXT && recipe_gives(recipe, s->key)));
+           (!recipe_why_ineffective(recipe, s) || s->flags & WITH_MXFP8 ||
+            (s->flags & WITH_TEXT && recipe_set_explicitly(recipe, s->key)));
 }
 
 static bool is_run_setting(const void *recipe, const Setting *s) {
-    return !(s->flags & INPUT_ONLY) && !recipe_missing_prerequisite(recipe, s) &&
+    return !(s->flags & INPUT_ONLY) && !recipe_why_ineffective(recipe, s) &&
            (!is_path(s) || s->flags & MAY_BE_NAME || s->offset == offsetof(Recipe, data.path));
 }
 

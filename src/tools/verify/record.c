@@ -58,7 +58,7 @@ static json_t *hardware_of(const json_t *ranks) {
 static bool add_rank_report(json_t *evidence, const char *folder, Error *error) {
     json_t *report = rank_report_read(folder, error);
     if (!report)
-        return fail_within(error, "a run records its hardware only when it ends");
+        return fail_with_context(error, "a run records its hardware only when it ends");
     put_text(evidence, "commit", text_in(report, "commit"));
     put_text(evidence, "date", text_in(report, "date"));
     json_object_set_new(evidence, "hardware", hardware_of(json_object_get(report, "ranks")));
@@ -168,7 +168,7 @@ static bool add_timed_run(json_t *evidence, const char *folder, Error *error) {
     }
     free(name);
     json_decref(first);
-    return ok || fail_within(error, "cannot record %s", folder);
+    return ok || fail_with_context(error, "cannot record %s", folder);
 }
 
 static bool add_timed_runs(json_t *evidence, const Card *card, const StringList *folders,

@@ -133,7 +133,7 @@ bool work_open(WorkFolder *work, const Card *card, const CardInputs *inputs, con
                Error *error) {
     *work =
         (WorkFolder){.card = card, .inputs = inputs, .is_kept = folder, .outcomes = json_object()};
-    signals_hold(&work->signals);
+    signals_block(&work->signals);
     const Recipe *recipe = &card->recipe;
     return make_folder(work, folder, error) && make_links(work, error) &&
            file_replace_in(work->folder, "recipe.yaml", card->recipe_text, error) &&

@@ -58,7 +58,7 @@ static void probe_gives_one_ranks_gradients(void **state) {
         {8,
          "parallel.tp=2 parallel.cp=2 parallel.pp=2 parallel.vp=2 parallel.ep=4 parallel.domain=2"},
         {4, "parallel.shard=parameters parallel.ep=2 parallel.capacity=0.5"}};
-    write_awkward_batch("batch.st", 8, 48, 1);
+    write_packed_batch("batch.st", 8, 48, 1);
     for (size_t i = 0; i < COUNT_OF(SPLITS); i++) {
         const int ranks = SPLITS[i].ranks;
         const char *settings = text_of(SPLIT_MODEL "%s", SPLITS[i].settings);

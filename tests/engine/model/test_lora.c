@@ -28,7 +28,7 @@ static void randomize_lora_b(Rig *rig) {
             continue;
         param->spec.init = INIT_NORMAL;
         for (int64_t j = 0; j < param_slice_count(param); j++) {
-            const Slice slice = param_slice(param, j, param_own_value(param), "");
+            const Slice slice = param_slice(param, j, param_shard_value(param), "");
             if (slice.tensor.rows)
                 param_initial_rows(&engine->device, param, &slice, 0, 1, 0, slice.tensor);
         }
@@ -128,7 +128,7 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
         {WITH_MTP, ""},
         {WITH_MTP "train.recompute=full", "lora.targets=attention"},
     };
-    write_awkward_batch("batch.st", 4, 24, 1);
+    write_packed_batch("batch.st", 4, 24, 1);
     for (size_t i = 0; i < COUNT_OF(CASES); i++)
         check_chain_rule(text_of(BASE "%s", CASES[i][0]), CASES[i][1]);
     check_chain_rule(SPLIT_LLAMA BATCH_OF_4, "");
@@ -141,7 +141,7 @@ static void gradients_are_the_merged_models_by_the_chain_rule(void **state) {
 // rig_probe() asks for the logits of every token, so it skips none. It is the reference for the
 // training step, which skips the tokens without a target.
 static void the_frozen_head_skips_tokens_without_a_target_and_no_bit_changes(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 1);
+    write_packed_batch("batch.st", 8, 48, 1);
     for (int i = 0; i < 2; i++) {
         Rig *rig =
             open_randomized(text_of("%s loss.chunk=32 train.micro_batch=8",
@@ -250,7 +250,8 @@ static void compare_own_gradients(Job *job, void *context) {
     SliceList slices = {0};
     for (size_t i = 0; i < params->count; i++) {
         if (!params->items[i]->spec.frozen)
-            slices_add_param(&slices, params->items[i], param_own_grad(params->items[i]), "grad.");
+            slices_add_param(&slices, params->items[i], param_shard_grad(params->items[i]),
+                             "grad.");
     }
     for (const Slice *s = slices.items; s < slices.items + slices.count; s++) {
         const Array whole = array_named(c->expected, s->name);
@@ -285,7 +286,7 @@ static void every_layout_gives_one_ranks_gradients(void **state) {
     static const char *const MODELS[] = {
         LORA, LORA WITH_MTP "loss.indexer=0.5 lora.targets=[kv_a_proj_with_mqa,kv_b_proj,up_proj] ",
         SPLIT_GLM4_MOE BATCH_OF_4 ADAPTERS};
-    write_awkward_batch("batch.st", 4, 24, 2);
+    write_packed_batch("batch.st", 4, 24, 2);
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
         Rig *alone = open_randomized(MODELS[m]);
         record_choices(FP32_DRIFT);

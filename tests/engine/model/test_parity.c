@@ -127,7 +127,7 @@ static void check_twenty_steps(const char *settings, const char *expected_file) 
                                    .step = i + 1,
                                    .computes_grads = true};
         const StepResult result = engine_step(
-            &rig->engine, batch, learning_rate_at(&schedule, (ScheduleStart){0}, i + 1));
+            &rig->engine, batch, learning_rate_at(&schedule, (ScheduleState){0}, i + 1));
         losses[i] = (float)result.losses.total;
         norms[i] = (float)result.grad_norm;
     }

@@ -55,7 +55,7 @@ static void check_splits(const char *model, const Split *splits, size_t count) {
 }
 
 static void grouped_query_attention_and_tied_embeddings_give_one_ranks_gradients(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 7);
+    write_packed_batch("batch.st", 8, 48, 7);
     check_splits(SPLIT_LLAMA, GQA_SPLITS, COUNT_OF(GQA_SPLITS));
     check_splits(SPLIT_QWEN2, GQA_SPLITS, 2);
     check_splits(SPLIT_QWEN3, GQA_SPLITS, 2);
@@ -114,7 +114,7 @@ static void a_layout_that_splits_key_value_heads_or_absent_experts_is_refused(vo
 }
 
 static void each_axis_and_their_mixtures_give_one_ranks_gradients(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 1);
+    write_packed_batch("batch.st", 8, 48, 1);
     const Arrays expected = reference_probe(SPLIT_MODEL);
     double worst = 0;
     for (size_t i = 0; i < COUNT_OF(ONE_AXIS) + COUNT_OF(MIXED); i++) {
@@ -132,7 +132,7 @@ static void random_layouts_of_random_models_give_one_ranks_gradients(void **stat
     for (long trial = 0; trial < (trials ? strtol(trials, NULL, 10) : 12); trial++) {
         const int64_t sequences = draw(&counter, 2, 8), seq_len = 12 * draw(&counter, 1, 3);
         const char *model = random_model(&counter);
-        write_awkward_batch("batch.st", sequences, seq_len, (uint64_t)trial);
+        write_packed_batch("batch.st", sequences, seq_len, (uint64_t)trial);
         const Arrays expected = reference_probe(model);
         for (int i = 0; i < 3; i++) {
             const Split s = random_split(&counter, model, sequences, seq_len);
@@ -143,7 +143,7 @@ static void random_layouts_of_random_models_give_one_ranks_gradients(void **stat
 }
 
 static void the_indexer_warm_up_gives_one_ranks_gradients(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 2);
+    write_packed_batch("batch.st", 8, 48, 2);
     check_splits(SPLIT_MODEL "indexer.warmup_steps=1", MIXED, COUNT_OF(MIXED));
 }
 
@@ -161,7 +161,7 @@ static void imported_weights_are_divided_as_random_ones_are(void **state) {
     json_decref(unused);
     slices_free(&slices);
     rig_close(rig);
-    write_awkward_batch("batch.st", 8, 48, 6);
+    write_packed_batch("batch.st", 8, 48, 6);
     const char *settings =
         text_of(SPLIT_MODEL "model.config=glm-5.2-tiny model.weights=model %s", MIXED[1].settings);
     const Arrays expected = reference_probe(drawn);
@@ -232,7 +232,7 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
 #define BF16_GRADIENTS "optimizer.gradients=bf16 "
     static const char *const PRECISIONS[] = {"precision=bf16", "precision=mxfp8 mxfp8.head=true",
                                              "precision=mxfp8 parallel.dispatch=mxfp8"};
-    write_awkward_batch("batch.st", 8, 48, 3);
+    write_packed_batch("batch.st", 8, 48, 3);
     const Arrays exact = probe_on(1, STEADY),
                  narrow = probe_on(1, STEADY BF16_GRADIENTS "precision=bf16");
     for (size_t p = 0; p < COUNT_OF(PRECISIONS); p++) {
@@ -254,7 +254,7 @@ static void bf16_and_mxfp8_agree_within_rounding(void **state) {
 
 static void grouped_query_attention_in_mxfp8_agrees_within_rounding(void **state) {
 #define STEADY_LLAMA SPLIT_LLAMA "model.initializer_range=0.01 "
-    write_awkward_batch("batch.st", 8, 48, 3);
+    write_packed_batch("batch.st", 8, 48, 3);
     const char *low = STEADY_LLAMA "precision=mxfp8 mxfp8.head=true";
     const Arrays exact = probe_on(1, STEADY_LLAMA), one = probe_on(1, low);
     for (size_t i = 0; i < 3; i++) {
@@ -267,7 +267,7 @@ static void grouped_query_attention_in_mxfp8_agrees_within_rounding(void **state
 // pass is unchanged. Only the experts' weight gradients change, and only where a value is so small
 // relative to its block's scale that the dispatch loses some of its bits.
 static void dispatch_in_8_bits_leaves_the_forward_pass_alone(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 4);
+    write_packed_batch("batch.st", 8, 48, 4);
     const Arrays wide = probe_on(4, SPLIT_MODEL "precision=mxfp8 parallel.ep=4 parallel.domain=2"),
                  narrow = probe_on(
                      4, SPLIT_MODEL
@@ -304,7 +304,7 @@ static void check_norms(const char *model, const Split *splits, size_t count) {
 }
 
 static void the_norm_is_that_of_the_dumped_gradients(void **state) {
-    write_awkward_batch("batch.st", 8, 48, 5);
+    write_packed_batch("batch.st", 8, 48, 5);
     check_norms(SPLIT_MODEL, ONE_AXIS, COUNT_OF(ONE_AXIS));
     check_norms(SPLIT_MODEL, MIXED, COUNT_OF(MIXED));
     check_norms(SPLIT_LLAMA, GQA_SPLITS, 4);

@@ -113,15 +113,16 @@ static void a_layout_that_does_not_divide_is_refused_with_ones_that_do(void **st
 static void check_slots(const PipelineSchedule *schedule, const int64_t *bytes) {
     Range *live = keep(allocate((size_t)schedule->slots, sizeof *live));
     for (const Action *a = schedule->actions; a < schedule->actions + schedule->count; a++) {
-        const Range slot_memory = {a->slot_offset, bytes[a->chunk]};
+        const Range micro_batch_arena = {a->slot_offset, bytes[a->chunk]};
         for (int i = 0; a->kind == ACTION_FORWARD && i < schedule->slots; i++)
-            assert_int_equal(range_overlap(slot_memory, live[i]).count, 0);
-        assert_true(a->kind != ACTION_FORWARD ||
-                    (live[a->slot].count == 0 && range_end(slot_memory) <= schedule->slots_bytes));
-        assert_true(a->kind != ACTION_BACKWARD || (live[a->slot].first == slot_memory.first &&
-                                                   live[a->slot].count == slot_memory.count));
+            assert_int_equal(range_overlap(micro_batch_arena, live[i]).count, 0);
+        assert_true(
+            a->kind != ACTION_FORWARD ||
+            (live[a->slot].count == 0 && range_end(micro_batch_arena) <= schedule->slots_bytes));
+        assert_true(a->kind != ACTION_BACKWARD || (live[a->slot].first == micro_batch_arena.first &&
+                                                   live[a->slot].count == micro_batch_arena.count));
         if (a->kind != ACTION_RECEIVE)
-            live[a->slot] = a->kind == ACTION_FORWARD ? slot_memory : (Range){0};
+            live[a->slot] = a->kind == ACTION_FORWARD ? micro_batch_arena : (Range){0};
     }
 }
 

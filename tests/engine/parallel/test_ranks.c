@@ -68,7 +68,7 @@ static void run_collapsed(Job *job, void *context) {
     SliceList grads = {0};
     for (size_t i = 0; i < params->count; i++) {
         if (params->items[i]->spec.experts)
-            slices_add_param(&grads, params->items[i], param_own_grad(params->items[i]), "grad.");
+            slices_add_param(&grads, params->items[i], param_shard_grad(params->items[i]), "grad.");
     }
     CHECK(grads.count == 5 * 2 * 3, "two experts of five layers");
     for (size_t i = 0; i < grads.count; i++) {

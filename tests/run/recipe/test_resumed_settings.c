@@ -136,7 +136,7 @@ static void a_new_length_never_makes_the_rate_jump(void **state) {
                                 text_of("optimizer.schedule=%s optimizer.lr=1 optimizer.warmup=0.2",
                                         SCHEDULES[trial % 4]),
                                 NULL, &error));
-        ScheduleStart start = {0};
+        ScheduleState start = {0};
         int64_t step = 0;
         double before = 0;
         bool has_peaked = false;

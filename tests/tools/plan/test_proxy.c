@@ -38,8 +38,8 @@ static void assert_keeps_the_structure(const Recipe *proxy, const Recipe *origin
 
 static void assert_lists_each_difference(const Recipe *proxy, const Recipe *original) {
     for (const Setting *s = SETTINGS; s->key; s++) {
-        const bool follows =
-            s->kind == SETTING_CHOICES || s->kind == SETTING_TEXTS || !recipe_gives(proxy, s->key);
+        const bool follows = s->kind == SETTING_CHOICES || s->kind == SETTING_TEXTS ||
+                             !recipe_set_explicitly(proxy, s->key);
         CHECK(follows || differences_mention(&proxy->proxy.differences, s) ||
                   strcmp(keep(setting_describe(s, proxy)), keep(setting_describe(s, original))) ==
                       0,

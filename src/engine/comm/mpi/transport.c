@@ -199,8 +199,13 @@ Transport *mpi_join(Error *error) {
         return NULL;
     }
     Mpi *mpi = allocate(1, sizeof *mpi);
-    mpi->transport = (Transport){
-        rank, size, open_exchange, add_message, start_exchange, wait_for_exchange, RANK_IDLE};
+    mpi->transport = (Transport){rank,
+                                 size,
+                                 open_exchange,
+                                 add_message,
+                                 start_exchange,
+                                 wait_for_exchange,
+                                 RANK_HEALTH_INIT};
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     REQUIRE(pthread_mutex_init(&mpi->lock, NULL) == 0 &&
             pthread_cond_init(&mpi->started, NULL) == 0 &&

@@ -222,9 +222,14 @@ static void connect_group(Transport *transport, Channel channel, ProcessGroup gr
 // NULL, the new transport carries that channel too.
 static Nccl *create(int rank, int size, Transport *host, FaultHandler handler) {
     Nccl *nccl = allocate(1, sizeof *nccl);
-    nccl->transport = (Transport){rank,        size,           open_exchange,
-                                  add_message, start_exchange, wait_for_exchange,
-                                  RANK_IDLE,   connect_group};
+    nccl->transport = (Transport){rank,
+                                  size,
+                                  open_exchange,
+                                  add_message,
+                                  start_exchange,
+                                  wait_for_exchange,
+                                  RANK_HEALTH_INIT,
+                                  connect_group};
     nccl->host = (Comm){host ? host : &nccl->transport, rank, size};
     nccl->host.transport->gpus = &nccl->transport;
     nccl->health = &nccl->host.transport->health;

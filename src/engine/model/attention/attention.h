@@ -5,7 +5,7 @@
 
 #include "engine/model/linear.h"
 
-enum { MAX_PROJECTIONS = 5, MAX_ATTENTION_KEYS = 5, MAX_CLIPPED_RANGES = 3 };
+enum { MAX_PROJECTIONS = 5, MAX_WIDTH_SETTINGS = 5, MAX_CLIPPED_RANGES = 3 };
 
 // One head's query-key and value dimensions, which give the cost of one query-key pair.
 typedef struct {
@@ -30,11 +30,11 @@ typedef struct {
     } projections[MAX_PROJECTIONS];
     // The settings that give the attention's widths. When a tool scales the model down, it keeps
     // each `value` a multiple of `multiple`. Here `key` is a setting's name, not an attention key.
-    struct AttentionKey {
+    struct WidthSetting {
         const char *key;
         int64_t value, multiple;
         bool is_head_dim;
-    } keys[MAX_ATTENTION_KEYS];
+    } keys[MAX_WIDTH_SETTINGS];
 } AttentionShape;
 
 typedef struct AttentionKind AttentionKind;

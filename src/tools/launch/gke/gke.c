@@ -119,7 +119,7 @@ static bool kubectl(const GkeJob *job, const char *input, char **output, Error *
         string_list_add(&words, strsep(&rest, " "));
     ProcessResult done;
     bool ok = process_run(&(ProcessSpec){&words, .input = input ? input : ""}, &done, error) ||
-              fail_within(error, "the job is not submitted (--out writes its manifest)");
+              fail_with_context(error, "the job is not submitted (--out writes its manifest)");
     if (ok && done.status) {
         const size_t length = strlen(done.errors);
         ok = fail_run(error, "kubectl %s failed: %.*s", words.items[1],

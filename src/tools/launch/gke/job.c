@@ -201,17 +201,17 @@ static bool choose_slices(GkeJob *job, const Notes *notes, Error *error) {
 
 static void note_unused_settings(const GkeJob *job, const Notes *notes) {
     const Launch *launch = job->launch;
-    note_unless_met(launch, "gke.mount", job->settings->bucket, "gke.bucket", notes);
-    note_unless_met(launch, "gke.mount_options", job->settings->bucket, "gke.bucket", notes);
-    note_unless_met(launch, "gke.privileged", launch->nodes > 1, "several nodes", notes);
-    note_unless_met(launch, "gke.topology", launch->nodes > 1, "several nodes", notes);
-    note_unless_met(launch, "gke.slice_nodes", job->has_compute_domain,
-                    "several nodes of a4x or a4x-max", notes);
-    note_unless_met(launch, "gke.tcpxo_image", job->fabric == FABRIC_TCPXO,
-                    "several nodes of a3-mega", notes);
-    note_unless_met(launch, "gke.networks", job->attaches_networks,
-                    "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
-                    notes);
+    note_if_no_effect(launch, "gke.mount", job->settings->bucket, "gke.bucket", notes);
+    note_if_no_effect(launch, "gke.mount_options", job->settings->bucket, "gke.bucket", notes);
+    note_if_no_effect(launch, "gke.privileged", launch->nodes > 1, "several nodes", notes);
+    note_if_no_effect(launch, "gke.topology", launch->nodes > 1, "several nodes", notes);
+    note_if_no_effect(launch, "gke.slice_nodes", job->has_compute_domain,
+                      "several nodes of a4x or a4x-max", notes);
+    note_if_no_effect(launch, "gke.tcpxo_image", job->fabric == FABRIC_TCPXO,
+                      "several nodes of a3-mega", notes);
+    note_if_no_effect(launch, "gke.networks", job->attaches_networks,
+                      "gke.host_network=false on several nodes of a4x, a4, a3-ultra or a3-mega",
+                      notes);
     if (launch->nodes > 1 && job->fabric == FABRIC_SOCKETS)
         note(notes,
              "GPUDirect-TCPX is not set up, so %s nodes talk over plain TCP, far slower than the "

@@ -138,7 +138,7 @@ static bool check_unshared_output(const GkeJob *job, Recipe *recipe, const Notes
 
 static bool remap_output(const GkeJob *job, Recipe *recipe, const Notes *notes, Error *error) {
     const char *home = job->volume_count ? job->volumes->path : GKE_LOCAL_FOLDER "/runs";
-    if (!recipe_gives(recipe, "out"))
+    if (!recipe_set_explicitly(recipe, "out"))
         replace(&recipe->out, string_format("%s/%s", home, job->launch->name));
     if (!map_bucket_url(job, "out", &recipe->out, error))
         return false;

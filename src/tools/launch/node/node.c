@@ -58,8 +58,9 @@ static bool check_config(const NodeConfig *node, Error *error) {
 // for a free port, so that two jobs on one machine do not collide.
 static int choose_port(const NodeConfig *node) {
     Address address = {.v4 = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}};
-    const int listener =
-        node->nodes > 1 || recipe_gives(node->recipe, "launch.port") ? -1 : listen_at(&address);
+    const int listener = node->nodes > 1 || recipe_set_explicitly(node->recipe, "launch.port")
+                             ? -1
+                             : listen_at(&address);
     if (listener < 0)
         return (int)node->recipe->launch.port;
     close(listener);

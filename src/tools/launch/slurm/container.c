@@ -289,9 +289,10 @@ bool container_open(Container *container, Recipe *recipe, Error *error) {
     const char *given = recipe->launch.image;
     if (!given)
         return true;
-    const Containers tool = ends_with(given, ".sif") && !recipe_gives(recipe, "slurm.containers")
-                                ? CONTAINERS_APPTAINER
-                                : recipe->slurm.containers;
+    const Containers tool =
+        ends_with(given, ".sif") && !recipe_set_explicitly(recipe, "slurm.containers")
+            ? CONTAINERS_APPTAINER
+            : recipe->slurm.containers;
     container->uses_pyxis = tool == CONTAINERS_PYXIS;
     char *image = image_argument(given, tool);
     StringList mounts = {0};

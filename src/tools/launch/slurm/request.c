@@ -21,7 +21,7 @@ static const char *value_of(const char *option, const char *name) {
     return *rest == '=' ? rest + 1 : *rest ? NULL : rest;
 }
 
-const char *request_given(const Recipe *recipe, const char *name) {
+const char *slurm_user_option(const Recipe *recipe, const char *name) {
     const StringList *options = &recipe->slurm.options;
     for (size_t i = options->count; i-- > 0;) {
         if (value_of(options->items[i], name))
@@ -32,7 +32,7 @@ const char *request_given(const Recipe *recipe, const char *name) {
 
 // Returns whether slurm.options has any of the options in `names`, which ends with NULL.
 static bool user_sets_any(const Recipe *recipe, const char *const *names) {
-    while (*names && !request_given(recipe, *names))
+    while (*names && !slurm_user_option(recipe, *names))
         names++;
     return *names;
 }

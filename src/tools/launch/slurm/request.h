@@ -11,7 +11,7 @@ char *request_line(const char *option);
 
 // Returns the value of the last option with this name in slurm.options. The result is "" if the
 // option has no value, and NULL if it is absent.
-const char *request_given(const Recipe *recipe, const char *name);
+const char *slurm_user_option(const Recipe *recipe, const char *name);
 
 // Returns whether the job takes whole nodes.
 bool request_is_exclusive(const Launch *launch);

@@ -92,7 +92,7 @@ static void put_settings(FILE *script, const Launch *launch, const Container *co
     fprintf(script, ")\nrestarts=%lld\n", (long long)recipe->launch.restarts);
     if (launch->node_gpus) {
         fprintf(script, "nodes=%d node_ranks=%d\n", launch->nodes, launch->node_ranks);
-        if (request_is_exclusive(launch) || recipe_gives(recipe, "launch.port"))
+        if (request_is_exclusive(launch) || recipe_set_explicitly(recipe, "launch.port"))
             fprintf(script, "port=%lld\n", (long long)recipe->launch.port);
         else
             fputs("port=$((20000 + ${SLURM_JOB_ID:-0} % 10000)) # other jobs may share the node\n",
@@ -167,12 +167,12 @@ static char *slurm_script(Launch *launch, const Notes *notes, Error *error) {
 
 static void note_unused_settings(const Launch *launch, const Notes *notes) {
     const bool has_image = launch->recipe->launch.image, on_gpus = launch->node_gpus;
-    note_unless_met(launch, "slurm.containers", has_image, "launch.image", notes);
-    note_unless_met(launch, "slurm.mounts", has_image, "launch.image", notes);
-    note_unless_met(launch, "slurm.mpi", !on_gpus && launch->plan.devices > 1,
-                    "several ranks on CPUs", notes);
-    note_unless_met(launch, "launch.port", on_gpus, "GPUs", notes);
-    note_unless_met(launch, "launch.numa", on_gpus, "GPUs", notes);
+    note_if_no_effect(launch, "slurm.containers", has_image, "launch.image", notes);
+    note_if_no_effect(launch, "slurm.mounts", has_image, "launch.image", notes);
+    note_if_no_effect(launch, "slurm.mpi", !on_gpus && launch->plan.devices > 1,
+                      "several ranks on CPUs", notes);
+    note_if_no_effect(launch, "launch.port", on_gpus, "GPUs", notes);
+    note_if_no_effect(launch, "launch.numa", on_gpus, "GPUs", notes);
 }
 
 // Prints a note if an input is missing on this machine. Glob patterns are not checked. The path may
@@ -193,7 +193,7 @@ static bool check_variables(const Launch *launch, Error *error) {
                           "env.%s may be a secret, so it cannot go into a script; export it in the "
                           "shell that runs sbatch, or let `moxie launch` submit the job",
                           name);
-    const char *given = request_given(launch->recipe, "--export");
+    const char *given = slurm_user_option(launch->recipe, "--export");
     const char *exported = given ? given : getenv("SBATCH_EXPORT");
     return !name || !exported || starts_with_any_case(exported, "ALL") ||
            fail_input(error, "env.%s reaches the job only with slurm.options=--export=ALL", name);
@@ -203,7 +203,7 @@ static char *write_script(Launch *launch, const Notes *notes, Error *error) {
     Recipe *recipe = launch->recipe;
     if (!check_variables(launch, error))
         return NULL;
-    if (!recipe_gives(recipe, "out")) {
+    if (!recipe_set_explicitly(recipe, "out")) {
         char *folder = string_format("runs/%s", launch->name);
         free(recipe->out);
         recipe->out = path_absolute(folder);
@@ -253,7 +253,7 @@ static bool prepare_folder(const char *folder, Error *error) {
 // line and leaves it out of the script. If the user submits the script directly, the folder may not
 // exist yet, so it is safer for Slurm to use its default, the working directory.
 static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *error) {
-    const char *given = request_given(recipe, "--output");
+    const char *given = slurm_user_option(recipe, "--output");
     if (given) {
         // A folder name with % or a backslash is a pattern that Slurm expands, so it is not created
         // here.
@@ -277,7 +277,7 @@ static bool prepare_output(SlurmOutput *output, const Recipe *recipe, Error *err
 static void withhold_tokens(const Recipe *recipe, const Notes *notes) {
     static const char *const NAMES[] = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"};
     unsetenv("MOXIE_JOB_SECRET");
-    for (size_t i = 0; !request_given(recipe, "--export") && i < COUNT_OF(NAMES); i++) {
+    for (size_t i = 0; !slurm_user_option(recipe, "--export") && i < COUNT_OF(NAMES); i++) {
         if (getenv(NAMES[i]) && job_uses_hub(recipe))
             note(notes,
                  "%s is not passed to the job, as Slurm would store it; a gated model needs the "
@@ -328,7 +328,7 @@ static bool read_job_id(ProcessResult *sbatch, long long *id, const Notes *notes
 
 static char *describe_job(long long id, const SlurmOutput *output, const Recipe *recipe) {
     char *file = output->folder ? string_format("%s/slurm-%lld.out", output->folder, id)
-                                : string_copy(request_given(recipe, "--output"));
+                                : string_copy(slurm_user_option(recipe, "--output"));
     char *text = string_format("Submitted batch job %lld\n"
                                "output  %s\n"
                                "folder  %s\n"
