@@ -69,8 +69,9 @@ def write_conversations(path: Path, count: int) -> None:
 
 
 def ask(model: str) -> dict[str, str]:
-    """Return the model's greedy reply to each test question."""
-    command = [MOXIE, "generate", model, "--chat", "--temperature", "0", "--max-tokens", "60"]
+    """Return the model's greedy reply to each test question, computed in FP32."""
+    command = [MOXIE, "generate", model, "precision=fp32", "--chat", "--max-tokens", "60"]
+    command += ["--temperature", "0"]
     return {
         question: subprocess.run(
             [*command, "--prompt", question], capture_output=True, text=True, check=True

@@ -31,12 +31,13 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text()))
+    has_experts = hasattr(config, "moe_intermediate_size")
     with torch.device(args.device):
         model = transformers.AutoModelForCausalLM.from_config(
             config,
             dtype=torch.bfloat16 if args.precision == "bf16" else torch.float32,
             attn_implementation=args.attention,
-            experts_implementation=args.experts,
+            experts_implementation=args.experts if has_experts else None,
         ).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), fused=True)
     forward = torch.compile(model) if args.compile == "yes" else model

@@ -1,4 +1,4 @@
-"""Check that the export of bench/habit.py shows its new habit in transformers or in vLLM."""
+"""Check that the export of bench/habit.py gives Moxie's replies in transformers or in vLLM."""
 
 import argparse
 import json
@@ -37,7 +37,7 @@ def main() -> None:
     same = sum(a == b for a, b in zip(replies, ours["replies"].values(), strict=True))
     print(*replies, sep="\n")
     print(f"Of {len(replies)} replies, {habit} have the habit, and {same} equal Moxie's.")
-    sys.exit(habit < len(replies))
+    sys.exit(same < len(replies) or not habit)
 
 
 if __name__ == "__main__":
