@@ -1,0 +1,99 @@
+version: 2
+storage: auto
+precision: bf16
+data:
+  weights: []
+  format: auto
+  field: null
+  columns: []
+  chat: "auto"
+  isolate_documents: false
+  cache_gib: 20
+  mock: false
+  validation: 0.05
+  too_long: auto
+  ignore_keys: []
+  version: 2
+train:
+  steps: 1000
+  seq_len: 256
+  global_batch: 2
+  micro_batch: null
+  seed: 1234
+  threads: null
+  backend: "auto"
+  recompute: none
+  repeatable: true
+  max_skipped: 5
+  max_diverged: 100
+lora:
+  rank: 0
+mxfp8:
+  head: false
+  bf16_first_layers: 0
+  bf16_last_layers: 0
+  report_every: 100
+optimizer:
+  name: adamw
+  state: fp32
+  gradients: fp32
+  lr: 5.0e-05
+  schedule: cosine
+  warmup: 0.02
+  min_lr_ratio: 0.1
+  beta1: 0.9
+  beta2: 0.95
+  eps: 1.0e-08
+  weight_decay: 0
+  clip: 1
+parallel:
+  tp: 1
+  cp: 1
+  pp: 1
+  vp: null
+  ep: 1
+  dispatch: bf16
+  shard: optimizer
+  timeout: 600
+cluster:
+  hardware: null
+  devices: null
+proxy:
+  differences: []
+eval:
+  every: 250
+  sequences: 64
+checkpoint:
+  every: 500
+  keep: 3
+  background: auto
+log:
+  every: 10
+  expert_load_every: 1
+  tensorboard: true
+  flush_seconds: 30
+lease:
+  seconds: 60
+superseded: []
+model:
+  config: "none"
+  model_type: llama
+  vocab_size: 49152
+  hidden_size: 576
+  num_hidden_layers: 30
+  intermediate_size: 1536
+  mlp_bias: false
+  tie_word_embeddings: true
+  rms_norm_eps: 1.0e-05
+  initializer_range: 0.041666666666666664
+  num_attention_heads: 9
+  num_key_value_heads: 3
+  head_dim: 64
+  attention_bias: false
+  max_position_embeddings: 8192
+  pad_token_id: 2
+  bos_token_id: 1
+  eos_token_id: [2]
+  rope_parameters:
+    rope_type: default
+    rope_theta: 100000
