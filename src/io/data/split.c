@@ -336,7 +336,7 @@ static void hold_out_evenly(DatasetSplitter *s, size_t component_count, Excerpts
 // One conversation may be stored as several documents that repeat its earlier turns; see
 // corpus_continues(). If `documents` has any of those, this adds the others, so that they all end
 // up in the same split.
-static void add_other_samples(const Corpus *corpus, Ranges *documents) {
+static void add_other_samples(const Corpus *corpus, DataContext *context, Ranges *documents) {
     for (size_t i = 0, count = corpus->chat ? documents->count : 0; i < count; i++) {
         int64_t first = documents->items[i].numbers.first,
                 end = range_end(documents->items[i].numbers);
@@ -344,6 +344,7 @@ static void add_other_samples(const Corpus *corpus, Ranges *documents) {
             first--;
         while (corpus_continues(corpus, end))
             end++;
+        corpus_release(corpus, context, first);
         ranges_add(documents, (Range){first, end - first});
     }
 }
@@ -367,8 +368,8 @@ bool split_components(BlendComponent *components, size_t training_count, size_t 
     free(splitter.candidates.items);
     for (BlendComponent *component = components; component < components + training_count;
          component++) {
-        add_other_samples(&component->corpus, &component->validation);
-        add_other_samples(&component->corpus, &component->unused);
+        add_other_samples(&component->corpus, context, &component->validation);
+        add_other_samples(&component->corpus, context, &component->unused);
         ranges_sort(&component->validation);
         ranges_sort(&component->unused);
     }

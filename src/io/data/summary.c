@@ -9,17 +9,15 @@
 
 enum { SUMMARY_VERSION = 1 };
 
-static int64_t count_loss_tokens(const Corpus *corpus) {
+static int64_t count_mask_bytes_with(const Corpus *corpus, int flag) {
     enum { BLOCK = 1 << 20 };
-    if (!corpus->chat)
-        return corpus->size;
     int64_t count = 0;
     for (size_t i = 0; i < corpus->count; i++) {
         const Mapping mask = corpus->files[i].tokens.maps[FILE_MASK];
         for (int64_t at = 0; at < mask.size; at += BLOCK) {
             const Mapping block = {mask.bytes + at, min_i64(BLOCK, mask.size - at)};
             for (int64_t t = 0; t < block.size; t++)
-                count += block.bytes[t] & MASK_TARGET;
+                count += (block.bytes[t] & flag) != 0;
             mapping_release(block);
         }
     }
@@ -27,9 +25,8 @@ static int64_t count_loss_tokens(const Corpus *corpus) {
 }
 
 static void put_counts(json_t *object, const Corpus *corpus) {
-    int64_t shortest = INT64_MAX, longest = 0, conversations = 0;
+    int64_t shortest = INT64_MAX, longest = 0;
     for (int64_t i = 0; i < corpus->documents; i++) {
-        conversations += !corpus_continues(corpus, i);
         const int64_t length = corpus_document(corpus, i).count;
         shortest = min_i64(shortest, length);
         longest = max_i64(longest, length);
@@ -37,9 +34,11 @@ static void put_counts(json_t *object, const Corpus *corpus) {
     json_object_set_new(object, "kind", json_string(corpus->chat ? "conversations" : "documents"));
     json_put_integer(object, "documents", corpus->documents);
     if (corpus->chat)
-        json_put_integer(object, "conversations", conversations);
+        json_put_integer(object, "conversations",
+                         corpus->documents - count_mask_bytes_with(corpus, MASK_CONTINUES));
     json_put_integer(object, "tokens", corpus->size);
-    json_put_integer(object, "learned_tokens", count_loss_tokens(corpus));
+    json_put_integer(object, "learned_tokens",
+                     corpus->chat ? count_mask_bytes_with(corpus, MASK_TARGET) : corpus->size);
     json_put_integer(object, "shortest", shortest);
     json_put_integer(object, "longest", longest);
 }
