@@ -24,7 +24,7 @@ const char *recipe_why_ineffective(const Recipe *r, const Setting *setting) {
          "without model.rope_parameters.rope_type=yarn, linear or llama3"},
         {WITH_WSD, r->optimizer.schedule == SCHEDULE_WSD, "without optimizer.schedule=wsd"},
         {WITH_DECAY, r->optimizer.schedule != SCHEDULE_CONSTANT, "without a schedule that decays"},
-        {WITH_TEXT, !r->data.mock, "without data.mock=false"},
+        {WITH_TEXT, !r->data.mock, "with data.mock=true"},
         {WITH_CHECKPOINTS, r->checkpoint.every > 0, "without checkpoint.every"},
         {WITH_MUON, r->optimizer.name == OPTIMIZER_MUON, "without optimizer.name=muon"},
         {WITHOUT_QK_NORM, !r->model.use_qk_norm,
@@ -41,7 +41,7 @@ const char *recipe_why_ineffective(const Recipe *r, const Setting *setting) {
         {WITH_INDEXER_WARMUP, r->indexer.warmup_steps > 0,
          "without an indexer and indexer.warmup_steps"},
         {WITH_ROUTER_BIAS, r->model.topk_method == TOPK_NOAUX_TC && !r->lora.rank,
-         "without a router bias (model.topk_method=noaux_tc) that LoRA does not freeze"},
+         "unless model.topk_method=noaux_tc and LoRA, which freezes the router bias, is off"},
     };
     for (size_t i = 0; i < COUNT_OF(needs); i++) {
         if (setting->flags & needs[i].flag && !needs[i].met)
@@ -59,8 +59,8 @@ static bool check_steps_or_fraction(const char *key, double length, Error *error
 // Sorts the targets and removes duplicates, so that the same adapters always have the same list.
 // An empty list becomes the groups that the model type has.
 static void sort_targets(LoraSettings *lora, const ModelConfig *model) {
-    // `end` is one past the highest target. LORA_EXPERTS is the last group, so ending there gives a
-    // dense model every group but that one.
+    // `end` is one past the highest target. An empty list defaults to all groups, except that a
+    // dense model omits the last group, LORA_EXPERTS.
     int64_t end = lora->targets.count ? 0 : model->n_routed_experts ? LORA_GROUPS : LORA_EXPERTS;
     for (size_t i = 0; i < lora->targets.count; i++)
         end = max_i64(end, lora->targets.items[i] + 1);

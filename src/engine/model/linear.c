@@ -100,7 +100,8 @@ static MatmulOperand wgrad_input(const Pass *pass, LinearInput input, int64_t ro
     MatmulOperand x = materialize(pass, input);
     if (x.values.rows < rows) {
         // Each rank quantized its own tokens in blocks of MX_BLOCK. The blocks stay aligned after
-        // the all-gather only if each run of consecutive tokens is a whole number of blocks.
+        // the all-gather only if each of the rank's chunks of a sequence is a whole number of
+        // blocks.
         x.shifted = x.values.rows / (pass->tensor.sequences * pass->tensor.runs) % MX_BLOCK != 0;
         x.values = tokens_all_gather(&pass->tensor, "gathered input", x.values);
     }
@@ -126,8 +127,8 @@ static void add_weight_grad(const Pass *pass, Param *weight, Tensor offsets, Lin
     device_release(pass->device, mark);
 }
 
-// Returns addend + bias, for the GEMM or reduce-scatter that writes `out` to add to its result. If
-// there is both an addend and a bias, their sum is stored in `out`.
+// Returns addend + bias. The caller passes this as the addend of the GEMM or reduce-scatter that
+// writes `out`. If there is both an addend and a bias, their sum is stored in `out`.
 static Tensor plus_bias(const Pass *pass, const Param *weight, Tensor out, Tensor addend) {
     if (!weight->bias)
         return addend;
@@ -199,8 +200,9 @@ void linear_pair_forward(const Pass *pass, const Projection pair[2], Tensor x) {
     device_release(pass->device, mark);
 }
 
-// The code that shares the collectives opens no GradScope. A GradScope matters only when the
-// optimizer runs inside the backward pass, and that never happens with tensor parallelism.
+// When both layers are column-parallel, they share one all-gather and one reduce-scatter. That
+// path, unlike linear_backward(), opens no GradScope. A GradScope matters only when the optimizer
+// runs inside the backward pass, and that never happens with tensor parallelism.
 void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx, LinearInput x) {
     const Tensor none = {0};
     if (!both_gather(pair, rows_in(x))) {

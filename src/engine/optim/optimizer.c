@@ -260,9 +260,10 @@ double optimizer_finish_step(Optimizer *optimizer, bool loss_is_finite) {
     return norm;
 }
 
-// Scales some rows of a weight, and their biases. If the weight stacks two matrices, the rows are
-// always in the first, so their biases are in row 0 of the bias parameter. A bias is FP32 and has
-// no master copy, so the rank that owns that row scales it directly.
+// For QK-Clip, scales one head's rows of a projection, and the matching elements of its bias. A
+// fused weight, such as K and V, has one bias row for each matrix. QK-Clip scales only the first
+// matrix, so it uses bias row 0. A bias is FP32 and has no master copy, so the rank that owns that
+// row scales it directly.
 static void scale_outputs(Optimizer *optimizer, const ClippedRows *c) {
     optimizer_axpby_rows(optimizer, c->param, c->rows.first, c->rows.count, c->scale, 0,
                          (Tensor){0});

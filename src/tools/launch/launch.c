@@ -116,7 +116,8 @@ static bool refuse_as_too_large(const Plan *plan, const Draft *draft, Error *err
                                   format_bytes((double)suggestions.items[i].peak_bytes).text));
     char *advice = string_list_join(&lines, "");
     error_set(error, ERROR_INPUT,
-              "the job does not fit %d x %s: the peak rank needs %s, and has %s; `moxie plan` "
+              "the job does not fit %d x %s: the rank that uses the most memory needs %s, but only "
+              "%s is available; `moxie plan` "
               "gives the details%s",
               plan->devices, plan->hardware->name, format_bytes((double)plan_peak_bytes(plan)).text,
               format_bytes((double)plan->capacity_bytes).text, advice);
@@ -149,9 +150,10 @@ static bool check_saves(const Recipe *recipe, const Notes *notes, Error *error) 
     if (recipe->launch.target == TARGET_LOCAL || recipe->checkpoint.every || recipe->data.mock)
         return true;
     if (job_must_save(recipe))
-        return fail_input(error, "the job would train on data.path and save nothing, since its "
-                                 "recipe has checkpoint.every=0; give checkpoint.every=STEPS, or "
-                                 "checkpoint.every=0 if the job is only a measurement");
+        return fail_input(
+            error, "the job would train on data.path and save nothing, since it "
+                   "inherits checkpoint.every=0 from a recipe; give checkpoint.every=STEPS, or, to "
+                   "run without saving, repeat checkpoint.every=0 on the command line");
     note(notes, "with checkpoint.every=0 nothing is saved, and a job that is pre-empted or fails "
                 "starts again from its first step");
     return true;

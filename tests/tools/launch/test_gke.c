@@ -183,7 +183,7 @@ static void what_a_cluster_would_refuse_is_refused_here(void **state) {
         {"gke.slice_nodes=3", "must divide the job's 2 nodes"},
         {"gke.privileged=false", "needs gke.host_network=false"},
         {"gke.host_network=false gke.networks=[a]", "a4x has 4 interfaces"},
-        {"gke.bucket=gs://ours/runs", "a folder on the bucket goes in `out`"},
+        {"gke.bucket=gs://ours/runs", "set the folder with `out`"},
         {"gke.bucket=ours gke.mount=/usr/x", "/usr is reserved in the pods"},
         {"gke.bucket=ours gke.mount=/", "plain absolute path"},
         {"gke.bucket=ours gke.volumes=[c:/bucket/c]", "overlaps /bucket"},

@@ -25,7 +25,8 @@ void addresses_add(AddressList *list, const struct sockaddr *address, int port);
 
 int address_port(const Address *address);
 
-// These return a socket, or -1 with errno set. Port 0 picks a free port, which is written back.
+// These return a socket, or -1 with errno set. Given port 0, the two listen functions pick a free
+// port and write it back.
 int listen_at(Address *address);
 int listen_on_all_interfaces(int *port);
 int start_connecting(const Address *address);

@@ -22,12 +22,13 @@ static const NameRule RULES[] = {
     [NAME_OBJECT] = {1, 253, LOWER DIGITS "-.",
                      "lower-case letters, digits, '-' and '.'" PLAIN_ENDS " and beside each '.'"},
     [NAME_LABEL_KEY] = {1, MAX_LABEL_LENGTH, ANY_CASE DIGITS "-_.",
-                        "letters, digits, '-', '_' and '.'" PLAIN_ENDS ", after any DOMAIN/"},
+                        "letters, digits, '-', '_' and '.'" PLAIN_ENDS
+                        "; it may have a DNS prefix, such as example.com/"},
     [NAME_LABEL_VALUE] = {1, MAX_LABEL_LENGTH, ANY_CASE DIGITS "-_.",
                           "letters, digits, '-', '_' and '.'" PLAIN_ENDS},
     [NAME_BUCKET] = {3, 222, LOWER DIGITS "-_.",
                      "lower-case letters, digits, '-', '_' and '.'" PLAIN_ENDS
-                     "; a folder on the bucket goes in `out`"},
+                     "; give only the bucket's name, and set the folder with `out`"},
     [NAME_IMAGE] = {1, 512, ANY_CASE DIGITS "-_./:@",
                     "letters, digits and any of -_./:@" PLAIN_ENDS},
     // The CSI driver splits its options at commas, so a comma would start another option.

@@ -8,7 +8,9 @@ constexpr int THREADS = 256, KEYS = 16;
 constexpr int IN_FLIGHT = 4; // loads per thread
 
 struct RowLists {
-    int rows[KEYS][THREADS]; // [key][query]: a row of partials or -1, until compact_lists()
+    // rows[key][query] is the index of that pair's row of partials, or -1 if the query does not
+    // attend to the key. compact_lists() moves each key's counts[key] valid indices to the front.
+    int rows[KEYS][THREADS];
     int counts[KEYS];
 };
 
