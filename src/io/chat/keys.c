@@ -34,6 +34,7 @@ static const char *const LOSS_FLAGS[] = {
 #define NO_PLACE "is not supported by any chat format"
 #define IN_PROMPT "belongs in the user's message"
 #define BY_MESSAGE "must be 0 or 1, and apply to a whole reply"
+#define BY_ROW "would mask or weight a whole row, but only a reply's own message can be masked"
 #define PREFERENCE "is half of a preference pair, and Moxie does only supervised tuning"
 
 // Advice for the user about an unsupported key. `is_in_prompt` marks a key whose content belongs in
@@ -99,12 +100,26 @@ static const Advice *advice_for(const char *key) {
 
 typedef enum { FLAG_NONE, FLAG_NO_LOSS, FLAG_LOSS } LossFlag;
 
+// Every CSV cell is a string, so a flag may be spelled as text, such as "False" or "0.0". These two
+// functions give such text the meaning that the value has in JSON.
+static bool is_boolean(const json_t *value, bool truth) {
+    const char *text = json_string_value(value);
+    return text ? strcasecmp(text, truth ? "true" : "false") == 0
+                : json_is_boolean(value) && json_is_true(value) == truth;
+}
+
+static bool is_number(const json_t *value, double expected) {
+    double number = json_number_value(value);
+    const char *text = json_string_value(value);
+    return (text ? text_to_real(text, &number) : json_is_number(value)) && number == expected;
+}
+
 // Returns FLAG_NONE unless the key is a loss flag and its value is true, false, 0 or 1.
 static LossFlag flag_of(const char *key, const json_t *value) {
-    const bool on = json_is_true(value) || json_number_value(value) == 1;
-    const bool off =
-        json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0);
-    if (!(on || off) || !text_is_among(key, LOSS_FLAGS))
+    if (!text_is_among(key, LOSS_FLAGS))
+        return FLAG_NONE;
+    const bool on = is_boolean(value, true) || is_number(value, 1);
+    if (!on && !is_boolean(value, false) && !is_number(value, 0))
         return FLAG_NONE;
     return on != (strcmp(key, "masked") == 0) ? FLAG_LOSS : FLAG_NO_LOSS;
 }
@@ -137,7 +152,8 @@ static void reject(KeyCheck *check, json_t *object, const char *key, KeyLocation
     json_object_del(object, key);
 }
 
-// Rejects all keys except the `used` ones, metadata, and the loss flags within a message.
+// Rejects all keys except the `used` ones, metadata, and the loss flags within a message. A row's
+// own flag is accepted if it turns the loss on, which changes nothing.
 static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
                        KeyLocation location) {
     const char *key;
@@ -147,11 +163,15 @@ static void check_keys(KeyCheck *check, json_t *object, const char *const *used,
         if (text_is_among(key, used) || key_is_metadata(key) ||
             (location.message && flag_of(key, value)))
             continue;
-        if (value_is_empty(value))
+        const bool is_empty_cell =
+            json_string_is(object, key, "[]") || json_string_is(object, key, "{}");
+        if (value_is_empty(value) || is_empty_cell || flag_of(key, value) == FLAG_LOSS)
             json_object_del(object, key);
         else
             reject(check, object, key, location,
-                   text_is_among(key, LOSS_FLAGS) ? BY_MESSAGE : NULL);
+                   !text_is_among(key, LOSS_FLAGS) ? NULL
+                   : location.message              ? BY_MESSAGE
+                                                   : BY_ROW);
     }
 }
 
@@ -413,14 +433,18 @@ bool chat_normalize(json_t *line, const StringList *ignored, bool is_prompt, Err
 // Whether a key of a document asks for the loss to be turned off on some or all of its text. A
 // `label` that holds a class name does not, and neither does a `loss` that holds a measured value.
 static bool masks_text(const char *key, const json_t *value) {
-    if (strcmp(key, "label") == 0)
-        return json_is_false(value);
+    if (strcmp(key, "label") == 0 || strcmp(key, "kto_tag") == 0)
+        return is_boolean(value, false);
     if (!ends_with(key, "loss_mask") && strcmp(key, "train_detail") != 0)
         return flag_of(key, value) == FLAG_NO_LOSS;
-    for (size_t i = 0; i < json_array_size(value); i++)
-        if (flag_of("loss_mask", json_array_get(value, i)) != FLAG_LOSS)
-            return true;
-    return !value_is_empty(value) && !json_is_array(value) && flag_of(key, value) != FLAG_LOSS;
+    // A CSV cell holds a list as JSON.
+    json_t *list = json_is_string(value) ? json_loads(json_string_value(value), 0, NULL) : NULL;
+    const json_t *mask = list ? list : value;
+    bool masks = !value_is_empty(mask) && !json_is_array(mask) && flag_of(key, mask) != FLAG_LOSS;
+    for (size_t i = 0; i < json_array_size(mask); i++)
+        masks |= flag_of("loss_mask", json_array_get(mask, i)) != FLAG_LOSS;
+    json_decref(list);
+    return masks;
 }
 
 bool document_check_keys(const json_t *line, const StringList *ignored, Error *error) {

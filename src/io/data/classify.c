@@ -4,7 +4,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "io/data/columns.h"
 #include "io/data/json_lines.h"
 
 enum { HEAD_BYTES = 1 << 14 };
@@ -126,25 +125,13 @@ static bool read_first_lines(const DataContext *context, const char *path, First
     return ok;
 }
 
-static uint64_t named_columns_of(const DataSettings *data, const json_t *row) {
-    StringList parts, columns;
-    uint64_t found = 0;
-    columns_parse(data, &parts, &columns, &(Error){0});
-    for (size_t i = 0; i < columns.count; i++)
-        found |= (uint64_t)(json_object_get(row, columns.items[i]) != NULL) << i % 64;
-    string_list_free(&parts);
-    string_list_free(&columns);
-    return found;
-}
-
 // Returns whether the row is a usable document or conversation. Sets `kind` whenever the line is a
 // JSON object, even if it is not usable.
-static bool classify_row(const DataContext *context, InputFile *input, StringView line,
-                         InputKind *kind, Error *error) {
+static bool classify_row(const DataContext *context, StringView line, InputKind *kind,
+                         Error *error) {
     json_t *object = line_parse(line, error);
     if (!object)
         return false;
-    input->named_columns = named_columns_of(&context->recipe->data, object);
     const bool is_converted = line_convert(context, object, ROW_FIRST, error),
                is_conversation = line_is_conversation(context, object),
                ok = is_converted &&
@@ -170,7 +157,7 @@ static bool classify_table(const DataContext *context, InputFile *input, Error *
     if (input->is_skipped)
         ok = input->in_folder || fail_input(error, "%s has no rows", input->path);
     else if (ok)
-        ok = classify_row(context, input, line, &input->kind, error) ||
+        ok = classify_row(context, line, &input->kind, error) ||
              fail_at_row(input->path, input->format, next_row - 1, error);
     rows_close(&reader);
     bytes_free(&lines);
@@ -178,15 +165,15 @@ static bool classify_table(const DataContext *context, InputFile *input, Error *
 }
 
 // A file whose first two lines are objects is JSON Lines, even if it lacks the required keys.
-static bool classify_first_lines(const DataContext *context, InputFile *input, FirstLines lines,
-                                 InputKind *kind, Error *error) {
+static bool classify_first_lines(const DataContext *context, FirstLines lines, InputKind *kind,
+                                 Error *error) {
     if (*lines.line.bytes == '[')
         return fail_input(
             error, "this is a JSON array, but JSON Lines has one object on each line; %s",
             data_is_version_1(context) ? "`jq -c '.[]'` converts it"
                                        : "name the file .json, or set data.format=json");
     InputKind of_row = INPUT_TEXT;
-    const bool ok = classify_row(context, input, lines.line, &of_row, error);
+    const bool ok = classify_row(context, lines.line, &of_row, error);
     StringView next = {0};
     while (lines.rest.size && !next.size)
         next = line_next(&lines.rest);
@@ -218,7 +205,7 @@ static JsonLinesCheck classify_lines(const DataContext *context, InputFile *inpu
     if (read_first_lines(context, path, &first_lines, error) &&
         (first_lines.line.size || fail_input(error, "%s has only blank lines", path))) {
         lines.begins_as_json = begins_as_json(&first_lines);
-        lines.is_usable = classify_first_lines(context, input, first_lines, &lines.kind, error) ||
+        lines.is_usable = classify_first_lines(context, first_lines, &lines.kind, error) ||
                           fail_with_context(error, "%s:%lld", path, (long long)first_lines.number);
     }
     bytes_free(&first_lines.text);

@@ -11,15 +11,15 @@ typedef struct {
     char *path; // for an indexed dataset, its prefix
     InputKind kind;
     DataSplit split;
-    size_t item; // the index of the item in data.path that names the file
+    bool is_declared; // a dataset card gave the split, so the file's name does not
+    size_t item;      // the index of the item in data.path that names the file
     // `in_folder`: found by listing a folder. `is_skipped`: inputs_remove_skipped() will drop it.
     bool in_folder, is_compressed, is_skipped;
     bool is_encoded;    // the file is UTF-16 or has a byte-order mark, so it must be decoded
     bool is_short;      // `head_hash` covers the whole file
     uint64_t head_hash; // a hash of the first bytes of the content
     int64_t size;
-    RowFormat format;       // of documents or conversations
-    uint64_t named_columns; // bit i is set if the first row has column i of data.columns
+    RowFormat format; // of documents or conversations
 } InputFile;
 
 // Fills in the other fields of `input` from its `path`. Fails if the format is not supported. If a

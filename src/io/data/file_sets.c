@@ -7,6 +7,7 @@
 #include "io/data/cache.h"
 #include "io/data/columns.h"
 #include "io/data/indexed_files.h"
+#include "io/data/json_lines.h"
 #include "io/data/stream.h"
 
 typedef struct {
@@ -218,18 +219,81 @@ static void note_unused_field(const FileSets *sets, const DataContext *context) 
         note(context->notes, "data.field has no effect without untokenized rows of documents");
 }
 
-static void note_unused_columns(const FileSets *sets, const DataContext *context,
-                                const StringList *columns) {
-    uint64_t found = 0;
+static bool has_all(const json_t *keys, const StringList *columns) {
+    size_t count = 0;
+    while (count < columns->count && json_object_get(keys, columns->items[count]))
+        count++;
+    return count == columns->count;
+}
+
+// Adds the keys of a file's rows to `keys`, until it has all of `columns`. JSON rows may differ in
+// their keys, so rows after the first are read too, for as long as the `budget` of bytes lasts.
+static bool collect_keys(const InputFile *input, const StringList *columns, json_t *keys,
+                         int64_t *budget, Error *error) {
+    const bool is_json = input->format == ROWS_JSON_LINES || input->format == ROWS_JSON;
+    RowReader reader;
+    Bytes lines = {0};
+    bool ok = rows_open(&reader, input->path, input->format, error), is_done = false;
+    while (ok && !is_done && !reader.has_ended &&
+           (ok = rows_read(&reader, 1, &lines, &(int64_t){0}, error))) {
+        for (StringView rest = {lines.data, lines.size}; rest.size && !is_done;) {
+            const StringView line = line_next(&rest);
+            // A malformed row is reported when the file is tokenized.
+            json_t *row = line.size ? line_parse(line, &(Error){0}) : NULL, *value;
+            const char *key;
+            json_object_foreach (row, key, value)
+                json_object_set_new(keys, key, json_null());
+            json_decref(row);
+            *budget -= (int64_t)line.size;
+            is_done = line.size && (!is_json || *budget <= 0 || has_all(keys, columns));
+        }
+    }
+    rows_close(&reader);
+    bytes_free(&lines);
+    return ok;
+}
+
+static bool fail_missing_column(const char *column, const json_t *keys, Error *error) {
+    StringList names = {0};
+    const char *key;
+    const json_t *value;
+    json_object_foreach ((json_t *)keys, key, value)
+        string_list_add(&names, key);
+    char *listed = string_list_join(&names, ", ");
+    error_set(error, ERROR_INPUT,
+              "data.columns names `%s`, but no file has that among its columns (%.300s); correct "
+              "the setting or, if only later rows have the column, add it to the first row as null",
+              column, listed);
+    free(listed);
+    string_list_free(&names);
+    return false;
+}
+
+// Refuses a column of data.columns that no file has. The setting has no effect on data without
+// rows. Nor does it on a file in another layout that a run is evaluated on with its own settings.
+static bool check_columns(const FileSets *sets, DataContext *context, const StringList *columns,
+                          Error *error) {
+    json_t *keys = json_object();
+    int64_t budget = 32 << 20;
+    bool ok = true;
     for (const FileSet *set = sets->items; set < sets->items + sets->count; set++) {
-        for (size_t i = 0; i < set->inputs.count; i++)
-            found |= set->inputs.items[i].named_columns;
+        for (size_t i = 0; ok && i < set->inputs.count && !has_all(keys, columns); i++) {
+            const InputFile *input = &set->inputs.items[i];
+            data_report_progress(context, "looking at", input->path, 0, 0);
+            if (input->kind == INPUT_DOCUMENTS || input->kind == INPUT_CONVERSATIONS)
+                ok = collect_keys(input, columns, keys, &budget, error);
+        }
     }
-    for (size_t i = 0; i < columns->count; i++) {
-        if (!(found >> i % 64 & 1))
-            note(context->notes, "data.columns names `%s`, but no file has that in its first row",
-                 columns->items[i]);
-    }
+    bool applies = json_object_size(keys) && context->use != FOR_EVALUATION;
+    for (size_t i = 0; i < columns->count; i++)
+        applies |= json_object_get(keys, columns->items[i]) != NULL;
+    if (ok && columns->count && !applies)
+        note(context->notes, "data.columns has no effect, as no file has any of its columns");
+    for (size_t i = 0; ok && applies && i < columns->count; i++)
+        ok = json_object_get(keys, columns->items[i]) ||
+             fail_missing_column(columns->items[i], keys, error);
+    json_decref(keys);
+    return ok;
 }
 
 static bool find_sets(FileSets *sets, DataContext *context, const StringList *columns,
@@ -245,8 +309,8 @@ static bool find_sets(FileSets *sets, DataContext *context, const StringList *co
     if (context->use == FOR_TRAINING && !add_validation(sets, *context, output, error))
         return false;
     note_unused_field(sets, context);
-    note_unused_columns(sets, context, columns);
-    return data_is_version_1(context) || remove_duplicate_files(sets, context, error);
+    return data_is_version_1(context) || (check_columns(sets, context, columns, error) &&
+                                          remove_duplicate_files(sets, context, error));
 }
 
 bool file_sets_find(FileSets *sets, DataContext *context, const char *output, Error *error) {

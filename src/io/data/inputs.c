@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "config/stored_run.h"
 #include "io/data/cache.h"
+#include "io/data/dataset_card.h"
 #include "io/data/indexed_files.h"
 #include "io/storage/report_file.h"
 
@@ -58,7 +59,7 @@ typedef struct {
     bool takes_all_names; // the pattern ends in /*, so it is filtered like a folder
     size_t root_size;     // split names are looked for only after this many bytes of a path
     Inputs found;
-    SkippedFiles empty, metadata, secrets;
+    SkippedFiles empty, metadata, secrets, undeclared;
 } FileWalk;
 
 static bool is_of_dataset(const char *path) {
@@ -114,6 +115,27 @@ static void add_file(FileWalk *walk, const char *path, bool in_folder) {
     free(prefix);
 }
 
+// Applies a folder's dataset card to the files that were found in it, which start at `first`.
+static bool apply_card(FileWalk *walk, const char *folder, size_t first, Error *error) {
+    if (data_is_version_1(walk->context) || first == walk->found.count)
+        return true;
+    Inputs files = {walk->found.items + first, walk->found.count - first};
+    if (!dataset_card_apply(folder, files, walk->context->use, error))
+        return false;
+    // A dataset within a folder such as test/ stays held out, whatever its card calls its splits.
+    const char *end = folder + strlen(folder);
+    const DataSplit of_folder = split_from_name(folder + walk->root_size, end);
+    for (InputFile *input = files.items; input < files.items + files.count; input++) {
+        if (input->is_skipped)
+            record_skipped(&walk->undeclared, input->path);
+        else if (input->is_declared && of_folder > input->split)
+            input->split = of_folder;
+    }
+    inputs_remove_skipped(&files);
+    walk->found.count = first + files.count;
+    return true;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_FOLDER_DEPTH
 static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) {
     const bool is_folder = path_is_folder(path);
@@ -130,6 +152,7 @@ static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) 
         return fail_input(error, "%s is also data.cache; give the cache a folder of its own", path);
     if (depth > MAX_FOLDER_DEPTH)
         return fail_input(error, "folders are nested too deeply, or in a loop, at %s", path);
+    const size_t first = walk->found.count;
     StringList names;
     bool ok = folder_list(path, &names, error);
     for (size_t i = 0; ok && i < names.count; i++) {
@@ -138,7 +161,7 @@ static bool add_path(FileWalk *walk, const char *path, int depth, Error *error) 
         free(inner);
     }
     string_list_free(&names);
-    return ok;
+    return ok && apply_card(walk, path, first, error);
 }
 
 // Shells do not expand the pattern in data.path=shards/*.gz, so Moxie does.
@@ -301,14 +324,18 @@ static bool select_splits(FileWalk *walk, Error *error) {
     const DataContext *context = walk->context;
     Inputs *found = &walk->found;
     size_t counts[SPLIT_COUNT] = {0};
+    bool has_declared = false;
     for (InputFile *input = found->items; input < found->items + found->count; input++) {
-        input->split =
-            data_type(input) == TYPE_OTHER ? SPLIT_NONE : split_of(input, walk->root_size);
+        if (!input->is_declared && data_type(input) != TYPE_OTHER)
+            input->split = split_of(input, walk->root_size);
+        has_declared |= input->is_declared && input->split > SPLIT_TRAIN;
         counts[input->split]++;
     }
-    // A pattern's matches are filtered by split only if all have split names and one is `train`.
+    // A pattern's matches are filtered by split only if all have split names and one is `train`,
+    // or if a matched folder has a card that declares a held-out split.
     const bool has_held_out = counts[SPLIT_VALIDATION] || counts[SPLIT_TEST],
-               uses_all_matches = walk->is_pattern && (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
+               uses_all_matches = walk->is_pattern && !has_declared &&
+                                  (!counts[SPLIT_TRAIN] || counts[SPLIT_NONE]);
     const bool ignores_splits = !has_held_out || uses_all_matches ||
                                 (context->use == FOR_EVALUATION && !counts[SPLIT_TRAIN]);
     if (!ignores_splits && context->use == FOR_TRAINING && !check_trainable(walk, counts, error))
@@ -373,6 +400,9 @@ bool inputs_add(Inputs *inputs, DataContext *context, const char *path, const ch
                  "READMEs, licenses, metadata, logs, backups and key files are not data");
     note_skipped(context, &walk.secrets,
                  "it seems to hold a key or a password; name it in data.path to train on it");
+    note_skipped(
+        context, &walk.undeclared,
+        "only the train, validation and test splits of a dataset card's default config are read");
     if (has_splits && !walk.is_pattern && context->recipe->data.format != DATA_TEXT)
         skip_scripts(&walk.found, context);
     ok = ok && (walk.found.count || fail_input(error, "%s has no files with content", path)) &&

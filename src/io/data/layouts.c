@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/json.h"
 #include "base/text.h"
@@ -73,12 +74,13 @@ static bool refuse_pair(const Conversion *c, const char *chosen, const char *rej
     return ok;
 }
 
+static const char *const PAIRS[][2] = {{"chosen", "rejected"},
+                                       {"chosen_response", "rejected_response"},
+                                       {"response_chosen", "response_rejected"},
+                                       {"response_j", "response_k"},
+                                       {"preferred_output", "non_preferred_output"}};
+
 static bool check_not_preference(const Conversion *c) {
-    static const char *const PAIRS[][2] = {{"chosen", "rejected"},
-                                           {"chosen_response", "rejected_response"},
-                                           {"response_chosen", "response_rejected"},
-                                           {"response_j", "response_k"},
-                                           {"preferred_output", "non_preferred_output"}};
     static const char *const LABELS[] = {"label", "kto_tag"};
     for (size_t i = 0; i < COUNT_OF(PAIRS); i++)
         if (!value_is_empty(column(c, PAIRS[i][1])))
@@ -381,6 +383,44 @@ static bool is_document(const Conversion *c, RowUse use) {
     return !is_conversation;
 }
 
+// Returns the row's own spelling of `name` if that column is neither empty nor ignored, or NULL.
+static const char *filled_in_any_case(const Conversion *c, const char *name) {
+    const char *key;
+    const json_t *value;
+    json_object_foreach (c->row, key, value)
+        if (strcasecmp(key, name) == 0 && !value_is_empty(value) && !is_ignored(c, key))
+            return key;
+    return NULL;
+}
+
+// Refuses a document whose other columns hold replies, which would be dropped: a preference pair,
+// or a reply that data.columns names.
+static bool check_document(const Conversion *c, RowUse use) {
+    for (size_t i = 0; i < COUNT_OF(PAIRS); i++) {
+        const char *rejected = filled_in_any_case(c, PAIRS[i][1]),
+                   *chosen = rejected ? filled_in_any_case(c, PAIRS[i][0]) : NULL;
+        if (!chosen)
+            continue;
+        char *advice = string_format(
+            "is half of a preference pair. This is preference data, and Moxie does only supervised "
+            "tuning; to train on the preferred replies, also name them, as in "
+            "data.columns=prompt:text,completion:%s. data.field=text trains on `text` alone",
+            chosen);
+        const bool ok = refuse_key(rejected, advice, c->ignored, c->error);
+        free(advice);
+        return ok;
+    }
+    if (use != ROW_FIRST ||
+        !(string_list_has(&c->named, "completion") || string_list_has(&c->named, "messages")))
+        return true;
+    // Converting the row finds the cause, if there is one besides a missing prompt.
+    Conversion trial = *c;
+    return convert_conversation(&trial) && columns_check_not_null(c->row, c->error) &&
+           fail_input(c->error,
+                      "data.columns names this row's reply, but the row has no prompt; name its "
+                      "column too, as in prompt:text, or set data.field=text to read a document");
+}
+
 bool row_convert(const DataSettings *data, json_t *row, RowUse use, bool *is_text_named,
                  Error *error) {
     *is_text_named = use != ROW_PROMPT && data->field && json_object_get(row, data->field);
@@ -395,9 +435,11 @@ bool row_convert(const DataSettings *data, json_t *row, RowUse use, bool *is_tex
     } else if (ok) {
         if (!json_object_get(row, "text"))
             columns_lower_case(row);
-        ok = is_document(&c, use) ||
-             (convert_conversation(&c) && (use != ROW_CONVERSATION || chat_is_example(row) ||
-                                           columns_check_not_null(row, error)));
+        if (is_document(&c, use))
+            ok = c.is_prompt || check_document(&c, use);
+        else
+            ok = convert_conversation(&c) && (use != ROW_CONVERSATION || chat_is_example(row) ||
+                                              columns_check_not_null(row, error));
     }
     string_list_free(&c.named);
     return ok;

@@ -92,8 +92,7 @@ static void older_forms_of_tool_calls_are_converted(void **state) {
 }
 
 static void data_columns_says_what_the_columns_hold(void **state) {
-    ALIKE("data.columns=prompt:ask,completion:reply", MESSAGES(TURN), "{'ask': 'Q', 'reply': 'A'}",
-          MESSAGES(TURN));
+    ALIKE("data.columns=prompt:ask,completion:reply", MESSAGES(TURN), "{'ask': 'Q', 'reply': 'A'}");
     ALIKE("data.columns=prompt:completion,completion:prompt", MESSAGES(TURN),
           "{'completion': 'Q', 'prompt': 'A'}");
     ALIKE("data.columns=prompt:text,completion:label", MESSAGES(TURN),
@@ -110,8 +109,6 @@ static void data_columns_says_what_the_columns_hold(void **state) {
     assert_string_equal(documents_of(open_with(row, "data.columns=text:title,text:body")),
                         "T\n\nB\n|");
     assert_string_equal(documents_of(open_with(row, "data.columns=text:body")), "B\n|");
-    assert_contains(notes_of(open_with(row, "data.columns=text:body,text:titel")),
-                    "names `titel`, but no file");
     assert_data_refused(open_with(row, "data.columns=title:prompt"),
                         "'title:prompt' is not PART:COLUMN");
     assert_data_refused(open_with(row, "data.columns=text:body data.field=title"), "set only one");
@@ -209,6 +206,84 @@ static void an_instruction_in_task_is_not_dropped_as_metadata(void **state) {
           "{'task': 'open domain qa', 'instruction': 'Q', 'input': '', 'output': 'A'}");
 }
 
+static void a_column_that_matches_nothing_is_refused(void **state) {
+    const char *row = "{'title': 'T', 'body': 'B', 'text': 'X'}";
+    assert_data_refused(open_with(row, "data.columns=prompt:title,completion:bdy"),
+                        "names `bdy`, but no file has that among its columns (title, body, text)");
+    assert_data_refused(open_with(row, "data.columns=text:bdy"), "names `bdy`");
+    assert_data_refused(open_with(row, "data.columns=text:body,text:titel"), "names `titel`");
+    assert_data_refused(open_with(row, "data.columns=prompt:titel,completion:body"), "no prompt");
+    // A column may be in a later row, or in another file.
+    ALIKE("data.columns=prompt:ask,system:rules",
+          MESSAGES(TURN) "\n" MESSAGES(SAYS("system", "S") ", " TURN),
+          MESSAGES(TURN) "\n{'rules': 'S', 'ask': 'Q', 'answer': 'A'}");
+    write_text("1.csv", "text\none\n");
+    write_text("2.csv", "body\ntwo\n");
+    assert_string_equal(documents_of("data.path=?.csv data.columns=text:body"), "one\n|two\n|");
+}
+
+static void a_preference_pair_beside_text_is_refused(void **state) {
+    const char *row = "{'text': 'Q', 'chosen': 'A', 'rejected': 'B'}";
+    assert_data_refused(open_with(row, ""), "This is preference data");
+    assert_data_refused(
+        open_with("{'text': 'T'}\n{'text': 'Q', 'Chosen': 'A', 'Rejected': 'B'}", ""),
+        ":2: `Rejected` is half");
+    assert_data_refused(open_with(row, "data.columns=completion:chosen data.ignore_keys=rejected"),
+                        "no prompt");
+    assert_string_equal(documents_of(open_with(row, "data.field=text")), "Q\n|");
+    assert_string_equal(documents_of(open_with(row, "data.ignore_keys=rejected")), "Q\n|");
+    assert_string_equal(documents_of(open_with("{'text': 'Q', 'rejected': false}", "")), "Q\n|");
+    ALIKE("data.columns=prompt:text,completion:chosen data.ignore_keys=rejected", MESSAGES(TURN),
+          row);
+}
+
+static void a_flag_means_the_same_in_csv_and_json(void **state) {
+    static const struct {
+        const char *key, *json, *cell;
+        bool is_document, is_conversation; // whether it is accepted on each
+    } CASES[] = {{"weight", "0", "0"},
+                 {"weight", "0.0", "0.0"},
+                 {"train", "false", "FALSE"},
+                 {"masked", "true", "True"},
+                 {"label", "false", "False"},
+                 {"kto_tag", "false", "False"},
+                 {"loss_mask", "[1, 0]", "[1, 0]"},
+                 {"loss_mask", "[1, 1]", "[1, 1]", true},
+                 {"label", "0", "0", true},
+                 {"label", "1", "1", true},
+                 {"weight", "0.5", "0.5", true},
+                 {"weight", "1", "1", true, true},
+                 {"train", "true", "True", true, true},
+                 {"masked", "false", "False", true, true},
+                 {"weight", "null", "", true, true},
+                 {"images", "[]", "[]", true, true}};
+    const uint64_t plain = trained(MESSAGES(TURN), "");
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const char *key = CASES[i].key, *json = CASES[i].json, *cell = CASES[i].cell;
+        write_text("document.csv", text_of("text,%s\nT,\"%s\"\n", key, cell));
+        write_text("chat.csv", text_of("prompt,completion,%s\nQ,A,\"%s\"\n", key, cell));
+        write_text("document.jsonl", double_quoted(text_of("{'text': 'T', '%s': %s}", key, json)));
+        write_text("chat.jsonl", double_quoted(text_of(
+                                     "{'prompt': 'Q', 'completion': 'A', '%s': %s}", key, json)));
+        for (int is_csv = 0; is_csv < 2; is_csv++) {
+            const char
+                *extension = is_csv ? "csv" : "jsonl",
+                *document = text_of("data.path=document.%s", extension),
+                *chat = text_of(
+                    "data.path=chat.%s data.chat=glm-5.1 data.validation=0 train.seq_len=1024",
+                    extension);
+            if (CASES[i].is_document)
+                assert_string_equal(documents_of(document), "T\n|");
+            else
+                assert_data_refused(document, text_of("`%s` masks text", key));
+            if (CASES[i].is_conversation)
+                CHECK(order_of(chat) == plain, "%s=%s changes the %s row", key, cell, extension);
+            else
+                assert_data_refused(chat, text_of("data.ignore_keys=%s", key));
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
@@ -217,6 +292,9 @@ int main(void) {
         TEST(data_columns_says_what_the_columns_hold),
         TEST(a_row_with_its_own_text_stays_a_document),
         TEST(nothing_is_guessed_or_dropped),
+        TEST(a_column_that_matches_nothing_is_refused),
+        TEST(a_preference_pair_beside_text_is_refused),
+        TEST(a_flag_means_the_same_in_csv_and_json),
         TEST(preference_data_is_refused_as_such),
         TEST(settings_choose_between_two_copies_of_an_example),
         TEST(nan_in_metadata_never_changes_the_numbers_of_a_tool),
