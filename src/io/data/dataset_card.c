@@ -83,7 +83,8 @@ static const YamlNode *item_at(const YamlNode *node, size_t i) {
 typedef struct {
     const char *folder, *path; // `path` is the card's own
     const char *data_dir;
-    Inputs files;
+    InputFile *files;
+    size_t file_count;
     StringList *components; // of each file's path within the folder
     InputUse use;
     Error *error;
@@ -157,8 +158,8 @@ static size_t keep_matches(const Card *card, const char *pattern, const DataSpli
     add_components(&components, card->data_dir, false);
     add_components(&components, pattern, true);
     size_t count = 0;
-    for (size_t i = 0; i < card->files.count; i++) {
-        InputFile *input = &card->files.items[i];
+    for (size_t i = 0; i < card->file_count; i++) {
+        InputFile *input = &card->files[i];
         if (!matches(&components, &card->components[i]))
             continue;
         count++;
@@ -230,9 +231,9 @@ static bool keep_declared(const Card *card, const YamlNode *data_files) {
 static bool apply_config(Card *card, const YamlNode *config) {
     const char *data_dir = member_text(config, "data_dir");
     card->data_dir = data_dir ? data_dir : "";
-    card->components = allocate(card->files.count, sizeof *card->components);
-    for (size_t i = 0; i < card->files.count; i++) {
-        InputFile *input = &card->files.items[i];
+    card->components = allocate(card->file_count, sizeof *card->components);
+    for (size_t i = 0; i < card->file_count; i++) {
+        InputFile *input = &card->files[i];
         char *path = string_format("%s%s", input->path + strlen(card->folder),
                                    input->kind == INPUT_PREPARED ? ".bin" : "");
         add_components(&card->components[i], path, false);
@@ -240,20 +241,21 @@ static bool apply_config(Card *card, const YamlNode *config) {
         input->is_skipped = true;
     }
     const bool ok = keep_declared(card, member(config, "data_files"));
-    for (size_t i = 0; i < card->files.count; i++)
+    for (size_t i = 0; i < card->file_count; i++)
         string_list_free(&card->components[i]);
     free(card->components);
     return ok;
 }
 
-bool dataset_card_apply(const char *folder, Inputs files, InputUse use, Error *error) {
+bool dataset_card_apply(const char *folder, InputFile *files, size_t count, InputUse use,
+                        Error *error) {
     // The `configs` of .huggingface.yaml take the place of those of README.md.
     static const char *const NAMES[] = {".huggingface.yaml", "README.md"};
     YamlNode *root = NULL;
     bool ok = true;
     for (size_t i = 0; ok && !root && i < COUNT_OF(NAMES); i++) {
         char *path = string_format("%s/%s", folder, NAMES[i]);
-        Card card = {folder, path, .files = files, .use = use, .error = error};
+        Card card = {folder, path, .files = files, .file_count = count, .use = use, .error = error};
         ok = read_configs(path, &root, error);
         const YamlNode *configs = root ? member(root, "configs") : NULL, *config = NULL;
         if (configs)

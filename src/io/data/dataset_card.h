@@ -2,9 +2,10 @@
 // The card is the YAML header of a folder's README.md.
 #pragma once
 
-#include "io/data/inputs.h"
+#include "io/data/classify.h"
 
 // Applies the default config of the card in `folder`, if there is one, to the files that were found
 // under that folder. It sets the split of each file that the config declares, and marks the others
 // as skipped. Fails if there is no default config, or if files that `use` needs are missing.
-bool dataset_card_apply(const char *folder, Inputs files, InputUse use, Error *error);
+bool dataset_card_apply(const char *folder, InputFile *files, size_t count, InputUse use,
+                        Error *error);

@@ -120,7 +120,7 @@ static bool apply_card(FileWalk *walk, const char *folder, size_t first, Error *
     if (data_is_version_1(walk->context) || first == walk->found.count)
         return true;
     Inputs files = {walk->found.items + first, walk->found.count - first};
-    if (!dataset_card_apply(folder, files, walk->context->use, error))
+    if (!dataset_card_apply(folder, files.items, files.count, walk->context->use, error))
         return false;
     // A dataset within a folder such as test/ stays held out, whatever its card calls its splits.
     const char *end = folder + strlen(folder);
