@@ -10,6 +10,7 @@
 #include "cli/command.h"
 #include "io/data/prepare.h"
 #include "io/data/summary.h"
+#include "run/hf/predict_fit.h"
 
 enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON };
 
@@ -212,6 +213,8 @@ static bool inspect(Dataset *dataset, Recipe *recipe, SampleRange samples, bool 
     if (!samples.of_sequences && samples.first > documents)
         return fail_input(error, "--first is %lld, but the last document is number %lld",
                           (long long)samples.first, documents);
+    if (!tokenizer_is_bytes(dataset->tokenizer))
+        recipe->model.vocab_size = predict_vocab_size(recipe, tokenizer_size(dataset->tokenizer));
     const bool is_split = dataset_split(dataset, recipe, notes, error);
     if (!is_split && samples.of_sequences)
         return false;

@@ -8,8 +8,7 @@
 #include "cli/command.h"
 #include "cli/outputs.h"
 #include "cli/plan_text.h"
-#include "config/hub_name.h"
-#include "io/tokenizer/tokenizer.h"
+#include "run/hf/predict_fit.h"
 #include "tools/plan/forecast.h"
 #include "tools/plan/hardware.h"
 #include "tools/plan/largest.h"
@@ -239,44 +238,12 @@ static bool run_search(const Invocation *call, Error *error) {
     return ok;
 }
 
-// Returns the number of tokens in the recipe's tokenizer, or 0 if that is unknown. A tokenizer on
-// the hub is not downloaded for a plan.
-static int64_t local_tokenizer_size(const Recipe *recipe) {
-    const char *name = recipe->data.tokenizer ? recipe->data.tokenizer : recipe->model_weights;
-    Tokenizer *tokenizer = hub_is_name(name)
-                               ? NULL
-                               : tokenizer_open_for(name, recipe->data.version, NULL, &(Error){0});
-    const int64_t size =
-        tokenizer && !tokenizer_is_bytes(tokenizer) ? tokenizer_size(tokenizer) : 0;
-    tokenizer_close(tokenizer);
-    return size;
-}
-
-// `moxie train` grows the vocabulary of model.weights to the size of the tokenizer, and a LoRA run
-// then trains the embeddings (see recipe_adapt_to_weights()). This adds the same settings to the
-// draft.
-static void grow_vocabulary(Draft *draft, const Notes *notes) {
-    Recipe recipe;
-    const bool may_grow = draft_load(draft, &recipe, NULL, &(Error){0}) && recipe.model_weights &&
-                          !recipe.data.mock &&
-                          !recipe_set_on_command_line(&recipe, "model.vocab_size");
-    const int64_t size = may_grow ? local_tokenizer_size(&recipe) : 0;
-    if (size > recipe.model.vocab_size) {
-        note(notes, "planning with model.vocab_size=%lld, the size of the tokenizer",
-             (long long)size);
-        draft_set_integer(draft, "model.vocab_size", size);
-        if (recipe.lora.rank && !recipe_set_explicitly(&recipe, "lora.train_embeddings"))
-            draft_set(draft, "lora.train_embeddings=true");
-    }
-    recipe_free(&recipe);
-}
-
 static bool run_plan(Invocation *call, Error *error) {
     const Option *o = call->options;
     call->draft.resumes = draft_sets_out(&call->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
-    grow_vocabulary(&call->draft, call->notes);
+    draft_predict_fit(&call->draft, call->notes);
     if (o[SWEEP].value)
         return o[OUT].value
                    ? fail_input(error, "--out writes one recipe, so it cannot be used with --sweep")

@@ -98,6 +98,15 @@ int32_t tokenizer_added_token(const Tokenizer *tokenizer, const char *text) {
     return added_tokens_find(tokenizer->added, text);
 }
 
+Tokens tokenizer_added_ids(const Tokenizer *tokenizer) {
+    Tokens ids = {0};
+    for (const AddedTokens *added = tokenizer->added; added < tokenizer->added + 2; added++) {
+        for (size_t i = 0; i < added->count; i++)
+            tokens_append(&ids, added->tokens[i].id);
+    }
+    return ids;
+}
+
 int32_t tokenizer_bos(const Tokenizer *tokenizer) {
     return tokenizer->bos;
 }
@@ -262,6 +271,7 @@ bool is_tokenizer_file(const char *name) {
                                         ADDED_TOKENS_FILE,
                                         TEMPLATE_FILE,
                                         REPLACED_TEMPLATE_FILE,
+                                        (GENERIC_FILE),
                                         NULL};
     return text_is_among(name, NAMES) || text_is_among(name, CODE_FILES);
 }

@@ -32,6 +32,9 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer);
 // Returns the id of the added token with exactly that text, or NO_TOKEN.
 int32_t tokenizer_added_token(const Tokenizer *tokenizer, const char *text);
 
+// Returns the ids of all added tokens. The caller frees them.
+Tokens tokenizer_added_ids(const Tokenizer *tokenizer);
+
 // These return the ids that the config files name, or NO_TOKEN.
 int32_t tokenizer_bos(const Tokenizer *tokenizer);
 int32_t tokenizer_eos(const Tokenizer *tokenizer);
@@ -48,6 +51,11 @@ bool is_tokenizer_file(const char *name);
 
 // Fails if chat templates already in `folder` would override a template that Moxie saves there.
 bool tokenizer_check_destination(const char *folder, Error *error);
+
+// Edits the tokenizer files of a qwen2 model in `folder`, so that transformers gives Moxie's ids.
+// It changes nothing if the tokenizer splits text as Qwen's does, or if Moxie cannot read one
+// there.
+bool tokenizer_bypass_qwen2_class(const char *folder, Error *error);
 
 // One thread's state for encoding.
 typedef struct Encoder Encoder;

@@ -401,7 +401,9 @@ static bool write_support_files(const Recipe *recipe, WeightSource *source, cons
              "data.tokenizer has %lld tokens, but model.vocab_size is %lld; raise it to add rows",
              (long long)tokenizer_size(tokenizer), (long long)recipe->model.vocab_size)) &&
         (!has_chat || (chat = chat_format_open(recipe->data.chat, tokenizer, error))) &&
-        support_files_write(staging, source, &recipe->model, tokenizer, chat, error);
+        support_files_write(staging, source, &recipe->model, tokenizer, chat, error) &&
+        (recipe->model.model_type != QWEN2 ||
+         tokenizer_bypass_qwen2_class(staging->partial, error));
     chat_format_close(chat);
     tokenizer_close(tokenizer);
     if (ok)

@@ -7,6 +7,7 @@
 #include "engine/comm/collectives.h"
 #include "io/tokenizer/tokenizer.h"
 #include "run/hf/peft_training.h"
+#include "run/hf/untrained_tokens.h"
 #include "run/hf/weight.h"
 
 // Properties of the stored embedding and output head. Only rank 0 determines them, and then
@@ -155,4 +156,78 @@ bool recipe_adapt_to_weights(Recipe *recipe, bool trains, Comm *comm, const Note
     }
     source_close(&source);
     return ok || fail_with_context(error, "model.weights");
+}
+
+// Only rank 0 searches, and it broadcasts `found`.
+typedef struct {
+    const Recipe *recipe;
+    const Dataset *dataset;
+    bool is_rank_0;
+    struct {
+        int64_t new_tokens;
+        int32_t unlearnable;
+    } found;
+} TokenSearch;
+
+// A callback for source_open(). New tokens change only the default of lora.train_embeddings, since
+// adapters can learn to predict a token whose row differs from all others.
+static bool search_tokens(void *context, WeightSource *source, Error *error) {
+    TokenSearch *search = context;
+    const Recipe *recipe = search->recipe;
+    if (!search->is_rank_0)
+        return true;
+    if (!recipe_set_explicitly(recipe, "lora.train_embeddings") &&
+        strcmp(recipe->data.tokenizer, recipe->model_weights) != 0) {
+        ModelFolder *folder;
+        if (!source_tokenizer_folder(source, &folder, error))
+            return false;
+        search->found.new_tokens =
+            count_new_tokens(recipe, source->step ? source->name : folder->name);
+    }
+    return search->found.new_tokens || find_unlearnable_target(source, search->dataset, recipe,
+                                                               &search->found.unlearnable, error);
+}
+
+static bool learn_token(Recipe *recipe, const Tokenizer *tokenizer, int32_t token,
+                        const Notes *notes, Error *error) {
+    size_t size;
+    const char *text = tokenizer_text(tokenizer, token, &size);
+    if (recipe_set_explicitly(recipe, "lora.train_embeddings"))
+        return fail_input(error,
+                          "the data's token %.*s could not be learned with "
+                          "lora.train_embeddings=false, since its row in the output head is a copy "
+                          "of a spare row",
+                          (int)size, text);
+    note(notes,
+         "lora.train_embeddings is true, so that the data's token %.*s can be learned; its row in "
+         "the output head is a copy of a spare row",
+         (int)size, text);
+    recipe->lora.train_embeddings = true;
+    return true;
+}
+
+bool recipe_adapt_to_tokens(Recipe *recipe, const Dataset *dataset, Comm *comm, const Notes *notes,
+                            Error *error) {
+    if (!recipe->model_weights || !recipe->lora.rank || recipe->lora.train_embeddings ||
+        recipe->data.mock || tokenizer_is_bytes(dataset->tokenizer) ||
+        restore_from_run(recipe, comm))
+        return true;
+    WeightSource source;
+    TokenSearch search = {recipe, dataset, comm->rank == 0, {.unlearnable = NO_TOKEN}};
+    const SourceRequest request = {recipe->model_weights, .check = search_tokens,
+                                   .context = &search};
+    const bool ok = source_open(&source, request, comm, notes, error);
+    source_close(&source);
+    if (!ok)
+        return fail_with_context(error, "model.weights");
+    comm_broadcast(comm, 0, &search.found, sizeof search.found);
+    if (search.found.new_tokens) {
+        note(notes,
+             "lora.train_embeddings is true, since the tokenizer of model.weights lacks %lld of "
+             "the tokens of data.tokenizer",
+             (long long)search.found.new_tokens);
+        recipe->lora.train_embeddings = true;
+    }
+    return search.found.unlearnable == NO_TOKEN ||
+           learn_token(recipe, dataset->tokenizer, search.found.unlearnable, notes, error);
 }

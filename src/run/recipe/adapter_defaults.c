@@ -6,7 +6,11 @@
 #include "config/model_source.h"
 #include "io/hub/peft_folder.h"
 
-enum { PEFT_DEFAULT_RANK = 8 };
+int64_t peft_default_rank(const json_t *config) {
+    enum { PEFT_DEFAULT_RANK = 8 };
+    const int64_t rank = json_get_integer(config, "r");
+    return rank > 0 ? rank : PEFT_DEFAULT_RANK;
+}
 
 static bool read_config(Entries *entries, ModelFolder *folder, Error *error) {
     char *path = NULL;
@@ -49,9 +53,8 @@ bool folder_read_settings(Entries *entries, ModelFolder *folder, bool trains, bo
                     (!peft.config || peft_saved_vocab_size(folder, &vocab_size, error));
     if (ok && vocab_size)
         add_integer(entries, "model.vocab_size", vocab_size, SOURCE_MODEL_CONFIG, folder->name);
-    const int64_t rank = json_get_integer(peft.config, "r");
     if (ok && peft.config && trains)
-        add_integer(entries, "lora.rank", rank > 0 ? rank : PEFT_DEFAULT_RANK, SOURCE_DEFAULT,
+        add_integer(entries, "lora.rank", peft_default_rank(peft.config), SOURCE_DEFAULT,
                     folder->name);
     peft_folder_free(&peft);
     free(config);

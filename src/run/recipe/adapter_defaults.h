@@ -1,6 +1,8 @@
 // Reads settings from a Hugging Face folder, which holds either a model or a PEFT adapter.
 #pragma once
 
+#include <jansson.h>
+
 #include "config/entries.h"
 #include "io/hub/model_folder.h"
 
@@ -10,3 +12,6 @@
 // a cached commit of the base model is used without asking the hub for a newer one.
 bool folder_read_settings(Entries *entries, ModelFolder *folder, bool trains, bool trusts_cache,
                           Error *error);
+
+// Returns the default of lora.rank for a run that starts from the adapter with this config.
+int64_t peft_default_rank(const json_t *config);

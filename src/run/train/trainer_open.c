@@ -8,6 +8,7 @@
 #include "io/data/permissions.h"
 #include "run/checkpoint/store.h"
 #include "run/hf/base_folder.h"
+#include "run/hf/fit_recipe.h"
 #include "run/log/history.h"
 #include "run/train/engine_setup.h"
 #include "run/train/trainer.h"
@@ -198,7 +199,8 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
         !job_prepare(&backend, recipe, job, true, notes, error) ||
         !resolve_mtp(recipe, &job->comm, notes, error) ||
         !comm_all_ok(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
-        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
+        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error) ||
+        !recipe_adapt_to_tokens(recipe, &trainer->dataset, &job->comm, notes, error))
         return false;
     recipe_resolve_epochs(recipe, dataset_epoch(&trainer->dataset),
                           job->comm.size / (p->tp * p->cp * p->pp));

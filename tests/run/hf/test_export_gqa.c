@@ -2,6 +2,7 @@
 #include "support/layouts.h"
 #include "support/model_files.h"
 #include "support/rig.h"
+#include "support/tokenizers.h"
 
 #define SMALL                                                                             \
     TWO_STEPS "model.vocab_size=64 model.pad_token_id=null model.hidden_size=24 "         \
@@ -100,6 +101,33 @@ static void what_transformers_cannot_build_is_refused(void **state) {
     }
 }
 
+static void qwen2_keeps_a_tokenizer_that_is_not_qwens(void **state) {
+    const char *config = "out/tokenizer_config.json", *module = "out/tokenization_generic.py",
+               *export = "export run out model.vocab_size=283 data.tokenizer=tokenizer --overwrite";
+    train_and_export("qwen2.5-0.5b", "run");
+    assert_false(path_exists(config));
+    write_tokenizer("tokenizer", CHATML_SPECIALS);
+    run_moxie(0, "%s", export);
+    assert_contains(json_key(config, "auto_map"), "tokenization_generic.GenericTokenizer");
+    run_moxie(0, "export out again");
+    assert_contains(read_file("again/tokenization_generic.py", NULL), "class GenericTokenizer");
+
+    json_t *qwen = json_file("tokenizer/tokenizer.json");
+    json_object_set_new(qwen, "normalizer", json_pack("{ss}", "type", "NFC"));
+    json_object_set_new(
+        qwen, "pre_tokenizer",
+        json_pack("{ss s[{ss ss s{ss}} {ss sb}]}", "type", "Sequence", "pretokenizers", "type",
+                  "Split", "behavior", "Isolated", "pattern", "Regex",
+                  "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|"
+                  " ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+",
+                  "type", "ByteLevel", "use_regex", false));
+    write_json_file("tokenizer/tokenizer.json", qwen);
+    json_decref(qwen);
+    run_moxie(0, "%s", export);
+    assert_string_equal(json_key(config, "auto_map"), "absent");
+    assert_false(path_exists(module));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(each_type_keeps_its_logits_and_then_its_bits),
@@ -107,6 +135,7 @@ int main(void) {
         TEST(a_tied_table_is_written_once_and_never_quantized),
         TEST(adapters_of_a_dense_model_have_pefts_usual_targets),
         TEST(a_window_that_no_layer_used_does_not_come_into_use),
+        TEST(qwen2_keeps_a_tokenizer_that_is_not_qwens),
         TEST(what_transformers_cannot_build_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -174,9 +174,24 @@ static void the_base_model_supplies_the_files_that_the_adapter_lacks(void **stat
     run_moxie(0, "eval adapter data.path=text.txt train.seq_len=16 train.threads=1");
 }
 
+static const char *plan_of(const char *settings) {
+    return strchr(run_moxie(0, "plan " TWO_STEPS "%s --hardware H100 --json", settings), '{');
+}
+
+static void a_plan_has_the_adapters_settings(void **state) {
+#define LORA "lora.rank=3 lora.alpha=5 lora.targets=o_proj,experts lora.train_embeddings=true"
+    write_adapter("glm", LORA);
+    const char *plan = plan_of("model.weights=adapter");
+    assert_string_equal(plan, plan_of("model.weights=adapter " LORA));
+    assert_string_not_equal(plan, plan_of("model.weights=adapter lora.rank=0"));
+    assert_string_not_equal(plan, plan_of("model.weights=adapter lora.targets=attention"));
+    assert_string_not_equal(plan, plan_of("model.weights=adapter lora.train_embeddings=false"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(training_continues_the_same_adapters),
+        TEST(a_plan_has_the_adapters_settings),
         TEST(the_base_model_is_protected_like_the_source),
         TEST(other_lora_settings_merge_the_adapter),
         TEST(an_adapter_on_fused_experts_is_continued_for_each_expert),

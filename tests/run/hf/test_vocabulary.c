@@ -135,6 +135,70 @@ static void a_vocabulary_that_cannot_work_is_refused(void **state) {
     assert_contains(run_moxie(2, "export model out"), "has shape [43, 19]");
 }
 
+static void the_data_command_expects_the_growth(void **state) {
+    write_inputs("qwen2");
+    assert_lacks(run_moxie(0, "data " ON_TEXT), "would fail");
+    assert_contains(run_moxie(0, "data " ON_TEXT "model.vocab_size=43"), "would fail");
+    assert_ok(file_replace("fixed.yaml", "model:\n  vocab_size: 50\n", &error));
+    assert_contains(run_moxie(0, "data fixed.yaml " ON_TEXT), "would fail");
+    assert_contains(run_moxie(2, "train fixed.yaml " ON_TEXT), "model.vocab_size is 50");
+}
+
+#define ON_CHAT                                                                          \
+    TWO_STEPS "data.mock=false data.path=chat.jsonl data.validation=0 data.chat=chatml " \
+              "train.seq_len=32 lora.rank=2 optimizer.lr=0.03 "
+
+// Writes padded/, whose rows from `trained` on are copies of each other, and a conversation. Its
+// tokenizer has the special tokens of ChatML, and then <foo>.
+static void write_padded_model(int trained, const char *question, const char *reply) {
+    train_on(
+        1, text_of(SMALL_MODEL TWO_STEPS "model.num_hidden_layers=2 model.vocab_size=%d", trained),
+        "seed");
+    write_tokenizer("tokenizer", CHATML_SPECIALS " <foo>");
+    run_moxie(0, "export seed padded model.vocab_size=288 data.tokenizer=tokenizer");
+    assert_ok(file_replace("chat.jsonl",
+                           double_quoted(text_of("{'messages': [{'role': 'user', 'content': '%s'}, "
+                                                 "{'role': 'assistant', 'content': '%s'}]}\n",
+                                                 question, reply)),
+                           &error));
+}
+
+static void lora_learns_a_token_in_a_spare_row(void **state) {
+    write_padded_model(NEW_SIZE, "a", "<foo>");
+    assert_contains(
+        run_moxie(2, "train " ON_CHAT "model.weights=padded lora.train_embeddings=false"),
+        "token <foo> could not be learned");
+    assert_contains(run_moxie(0, "train " ON_CHAT "model.weights=padded out=alone"),
+                    "token <foo> can be learned");
+    train_on(2, ON_CHAT "model.weights=padded parallel.pp=2 train.stop_after=1", "split");
+    train_on(2, ON_CHAT "model.weights=padded parallel.pp=2 train.stop_after=2", "split");
+    run_moxie(0, "export split out --precision fp32");
+    const ModelFiles out = model_files_read("out");
+    const Array head = blob_values(blob_named(&out, "lm_head.weight"));
+    const size_t cols = (size_t)head.count / 288;
+    assert_memory_not_equal(head.values + NEW_SIZE * cols, head.values + 287 * cols,
+                            cols * sizeof(float));
+}
+
+static void a_spare_row_that_is_no_target_leaves_the_embeddings_frozen(void **state) {
+    write_padded_model(NEW_SIZE, "<foo>", "a");
+    run_moxie(0, "train " ON_CHAT "model.weights=padded out=run");
+    assert_lacks(read_file("run/recipe.yaml", NULL), "train_embeddings: true");
+}
+
+static void lora_learns_tokens_that_the_models_tokenizer_lacks(void **state) {
+    write_padded_model(288, "a", "<foo> <bar>");
+    write_tokenizer("larger", CHATML_SPECIALS " <foo> <bar>");
+    const char *train = "train " ON_CHAT "model.weights=padded data.tokenizer=%s";
+    assert_lacks(run_moxie(0, train, "tokenizer out=same"), "lora.train_embeddings is true");
+    assert_contains(run_moxie(0, train, "larger out=run"), "lacks 1 of the tokens");
+    assert_contains(read_file("run/recipe.yaml", NULL), "train_embeddings: true");
+    run_moxie(0, train, "larger lora.train_embeddings=false out=frozen");
+    assert_contains(
+        run_moxie(0, "plan " ON_CHAT "model.weights=padded data.tokenizer=larger --hardware H100"),
+        "lora.train_embeddings=true");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(new_rows_are_the_mean_in_every_layout),
@@ -144,6 +208,10 @@ int main(void) {
         TEST(the_mtp_layers_copies_grow_too),
         TEST(a_plan_includes_the_new_tokens),
         TEST(a_vocabulary_that_cannot_work_is_refused),
+        TEST(the_data_command_expects_the_growth),
+        TEST(lora_learns_a_token_in_a_spare_row),
+        TEST(a_spare_row_that_is_no_target_leaves_the_embeddings_frozen),
+        TEST(lora_learns_tokens_that_the_models_tokenizer_lacks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
