@@ -9,7 +9,7 @@
 #include "io/tokenizer/pre_tokenizer.h"
 
 #define ONLY_BPE "is not supported; Moxie reads byte-level BPE"
-#define GENERIC_MODULE "tokenization_generic" // see qwen2_export.c
+#define GENERIC_MODULE "tokenization_generic" // see export_class.c
 #define GENERIC_FILE GENERIC_MODULE ".py"
 
 enum { MAX_VOCABULARY_BYTES = 128 << 20, MAX_TOKEN_BYTES = 4096, MAX_ADDED_TOKENS = 1 << 18 };

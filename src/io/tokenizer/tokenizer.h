@@ -52,10 +52,9 @@ bool is_tokenizer_file(const char *name);
 // Fails if chat templates already in `folder` would override a template that Moxie saves there.
 bool tokenizer_check_destination(const char *folder, Error *error);
 
-// Edits the tokenizer files of a qwen2 model in `folder`, so that transformers gives Moxie's ids.
-// It changes nothing if the tokenizer splits text as Qwen's does, or if Moxie cannot read one
-// there.
-bool tokenizer_bypass_qwen2_class(const char *folder, Error *error);
+// Edits the config of the tokenizer in an export's `folder`, so that transformers gives Moxie's
+// ids. It changes nothing if the folder has no tokenizer.json that Moxie can read.
+bool tokenizer_export_class(const char *folder, bool is_for_qwen2, Error *error);
 
 // One thread's state for encoding.
 typedef struct Encoder Encoder;

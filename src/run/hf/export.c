@@ -387,7 +387,7 @@ static bool write_support_files(const Recipe *recipe, WeightSource *source, cons
     ModelFolder *folder;
     if (!source_tokenizer_folder(source, &folder, error))
         return false;
-    // With no tokenizer to open, the source's files are copied as they are.
+    // With no tokenizer to open, the source's files are copied.
     const char *name = recipe->data.tokenizer ? recipe->data.tokenizer
                        : has_chat             ? (source->step ? source->name : folder->name)
                                               : NULL;
@@ -402,8 +402,7 @@ static bool write_support_files(const Recipe *recipe, WeightSource *source, cons
              (long long)tokenizer_size(tokenizer), (long long)recipe->model.vocab_size)) &&
         (!has_chat || (chat = chat_format_open(recipe->data.chat, tokenizer, error))) &&
         support_files_write(staging, source, &recipe->model, tokenizer, chat, error) &&
-        (recipe->model.model_type != QWEN2 ||
-         tokenizer_bypass_qwen2_class(staging->partial, error));
+        tokenizer_export_class(staging->partial, recipe->model.model_type == QWEN2, error);
     chat_format_close(chat);
     tokenizer_close(tokenizer);
     if (ok)

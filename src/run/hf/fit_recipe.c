@@ -7,7 +7,6 @@
 #include "engine/comm/collectives.h"
 #include "io/tokenizer/tokenizer.h"
 #include "run/hf/peft_training.h"
-#include "run/hf/untrained_tokens.h"
 #include "run/hf/weight.h"
 
 // Properties of the stored embedding and output head. Only rank 0 determines them, and then
@@ -161,7 +160,7 @@ bool recipe_adapt_to_weights(Recipe *recipe, bool trains, Comm *comm, const Note
 // Only rank 0 searches, and it broadcasts `found`.
 typedef struct {
     const Recipe *recipe;
-    const Dataset *dataset;
+    const TrainingData *data;
     bool is_rank_0;
     struct {
         int64_t new_tokens;
@@ -184,8 +183,8 @@ static bool search_tokens(void *context, WeightSource *source, Error *error) {
         search->found.new_tokens =
             count_new_tokens(recipe, source->step ? source->name : folder->name);
     }
-    return search->found.new_tokens || find_unlearnable_target(source, search->dataset, recipe,
-                                                               &search->found.unlearnable, error);
+    return search->found.new_tokens ||
+           find_unlearnable_target(source, search->data, recipe, &search->found.unlearnable, error);
 }
 
 static bool learn_token(Recipe *recipe, const Tokenizer *tokenizer, int32_t token,
@@ -206,14 +205,13 @@ static bool learn_token(Recipe *recipe, const Tokenizer *tokenizer, int32_t toke
     return true;
 }
 
-bool recipe_adapt_to_tokens(Recipe *recipe, const Dataset *dataset, Comm *comm, const Notes *notes,
-                            Error *error) {
+bool recipe_adapt_to_tokens(Recipe *recipe, const TrainingData *data, Comm *comm,
+                            const Notes *notes, Error *error) {
     if (!recipe->model_weights || !recipe->lora.rank || recipe->lora.train_embeddings ||
-        recipe->data.mock || tokenizer_is_bytes(dataset->tokenizer) ||
-        restore_from_run(recipe, comm))
+        recipe->data.mock || tokenizer_is_bytes(data->tokenizer) || restore_from_run(recipe, comm))
         return true;
     WeightSource source;
-    TokenSearch search = {recipe, dataset, comm->rank == 0, {.unlearnable = NO_TOKEN}};
+    TokenSearch search = {recipe, data, comm->rank == 0, {.unlearnable = NO_TOKEN}};
     const SourceRequest request = {recipe->model_weights, .check = search_tokens,
                                    .context = &search};
     const bool ok = source_open(&source, request, comm, notes, error);
@@ -229,5 +227,5 @@ bool recipe_adapt_to_tokens(Recipe *recipe, const Dataset *dataset, Comm *comm, 
         recipe->lora.train_embeddings = true;
     }
     return search.found.unlearnable == NO_TOKEN ||
-           learn_token(recipe, dataset->tokenizer, search.found.unlearnable, notes, error);
+           learn_token(recipe, data->tokenizer, search.found.unlearnable, notes, error);
 }

@@ -139,6 +139,8 @@ static bool run_trained_embeddings(const char *folder) {
 }
 
 void draft_predict_fit(Draft *draft, const Notes *notes) {
+    if (!draft->resumes && !recipe_names_weights(draft->name, &draft->overrides))
+        return;
     Recipe recipe;
     if (draft_load(draft, &recipe, NULL, &(Error){0}) && recipe.model_weights) {
         Draft before = draft_copy(draft);

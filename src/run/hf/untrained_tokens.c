@@ -68,15 +68,14 @@ static bool mark_copies(const SourceWeight *head, const Tokenizer *tokenizer, bo
 
 // Searches the first epoch in training order. The search is limited, so that a run on a very large
 // dataset starts quickly.
-static int32_t find_marked_target(const Dataset *dataset, int64_t seq_len, const bool *is_marked,
+static int32_t find_marked_target(const TrainingData *data, int64_t seq_len, const bool *is_marked,
                                   int64_t size) {
     enum { MAX_TOKENS = 64 << 20 };
-    const SequenceSource training = dataset_training(dataset);
-    const int64_t sequences = min_i64(dataset_epoch(dataset), MAX_TOKENS / seq_len);
+    const int64_t sequences = min_i64(data->epoch, MAX_TOKENS / seq_len);
     Batch batch = batch_create(1, seq_len);
     int32_t found = NO_TOKEN;
     for (int64_t index = 0; found == NO_TOKEN && index < sequences; index++) {
-        training.fetch(training.context, index, &batch);
+        data->samples.fetch(data->samples.context, index, &batch);
         for (int64_t i = 0; found == NO_TOKEN && i < seq_len; i++) {
             const int32_t target = batch.targets[i];
             if (target != NO_TARGET && target < size && is_marked[target])
@@ -87,7 +86,7 @@ static int32_t find_marked_target(const Dataset *dataset, int64_t seq_len, const
     return found;
 }
 
-bool find_unlearnable_target(WeightSource *source, const Dataset *dataset, const Recipe *recipe,
+bool find_unlearnable_target(WeightSource *source, const TrainingData *data, const Recipe *recipe,
                              int32_t *token, Error *error) {
     *token = NO_TOKEN;
     const char *name = source_has(source, HEAD_NAME) ? HEAD_NAME : EMBEDDING_NAME;
@@ -96,11 +95,11 @@ bool find_unlearnable_target(WeightSource *source, const Dataset *dataset, const
         return false;
     if (head.shape.rank != 2 || head.shape.sizes[0] < 2 || !head.shape.sizes[1])
         return true; // loading the weights reports the shape
-    const int64_t size = tokenizer_size(dataset->tokenizer);
+    const int64_t size = tokenizer_size(data->tokenizer);
     bool *is_copy = allocate((size_t)size, sizeof *is_copy);
-    const bool ok = mark_copies(&head, dataset->tokenizer, is_copy, error);
+    const bool ok = mark_copies(&head, data->tokenizer, is_copy, error);
     if (ok && memchr(is_copy, true, (size_t)size))
-        *token = find_marked_target(dataset, recipe->train.seq_len, is_copy, size);
+        *token = find_marked_target(data, recipe->train.seq_len, is_copy, size);
     free(is_copy);
     return ok;
 }

@@ -2,8 +2,15 @@
 // such as Qwen's, pad their vocabulary with spare rows, which added tokens then take.
 #pragma once
 
-#include "io/data/dataset.h"
+#include "base/batch.h"
+#include "io/tokenizer/tokenizer.h"
 #include "run/hf/source.h"
+
+typedef struct {
+    const Tokenizer *tokenizer;
+    SequenceSource samples;
+    int64_t epoch; // the number of samples in one epoch
+} TrainingData;
 
 // Returns how many tokens of data.tokenizer are missing from the tokenizer `own`, or have another
 // id in it. Returns 0 if either tokenizer cannot be read or is the byte tokenizer.
@@ -12,5 +19,5 @@ int64_t count_new_tokens(const Recipe *recipe, const char *own);
 // Sets `*token` to an added token that is a target in the training data, and whose row in the
 // source's output head is a copy of a spare row. With a frozen head, the two rows get the same
 // logit for every input, so the token cannot be learned. Sets NO_TOKEN if there is none.
-bool find_unlearnable_target(WeightSource *source, const Dataset *dataset, const Recipe *recipe,
+bool find_unlearnable_target(WeightSource *source, const TrainingData *data, const Recipe *recipe,
                              int32_t *token, Error *error);

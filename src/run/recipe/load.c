@@ -253,6 +253,14 @@ bool recipe_read_env(StringList *variables, const char *name, const StringList *
     return ok;
 }
 
+bool recipe_names_weights(const char *name, const StringList *overrides) {
+    Entries entries = {0};
+    const bool found = read_entries(&entries, name, overrides, &(Error){0}) &&
+                       entry_scalar(entries_find(&entries, "model.weights"));
+    entries_free(&entries);
+    return found;
+}
+
 bool recipe_load(Recipe *recipe, const char *name, const char *const *overrides,
                  size_t override_count, const Notes *notes, Error *error) {
     *recipe = (Recipe){0};

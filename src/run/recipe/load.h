@@ -19,3 +19,6 @@ bool recipe_read_env(StringList *variables, const char *name, const StringList *
 
 // Like recipe_load(), but from the YAML text of a resolved recipe.
 bool recipe_parse(Recipe *recipe, const char *text, const char *name, Error *error);
+
+// Whether the recipe or the overrides set model.weights. No model config is read or downloaded.
+bool recipe_names_weights(const char *name, const StringList *overrides);

@@ -199,8 +199,12 @@ static bool open_data_and_plan(Trainer *trainer, Recipe *recipe, Error *error) {
         !job_prepare(&backend, recipe, job, true, notes, error) ||
         !resolve_mtp(recipe, &job->comm, notes, error) ||
         !comm_all_ok(&job->comm, dataset_open(&trainer->dataset, recipe, notes, error), error) ||
-        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error) ||
-        !recipe_adapt_to_tokens(recipe, &trainer->dataset, &job->comm, notes, error))
+        !check_same_input(job, "the text at data.path", trainer->dataset.fingerprint, error))
+        return false;
+    const Dataset *dataset = &trainer->dataset;
+    const TrainingData data = {dataset->tokenizer, dataset_training(dataset),
+                               dataset_epoch(dataset)};
+    if (!recipe_adapt_to_tokens(recipe, &data, &job->comm, notes, error))
         return false;
     recipe_resolve_epochs(recipe, dataset_epoch(&trainer->dataset),
                           job->comm.size / (p->tp * p->cp * p->pp));

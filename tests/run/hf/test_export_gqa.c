@@ -128,6 +128,16 @@ static void qwen2_keeps_a_tokenizer_that_is_not_qwens(void **state) {
     assert_false(path_exists(module));
 }
 
+static void a_copied_tokenizer_gets_the_generic_class(void **state) {
+    copy_model("llama", "model");
+    write_tokenizer("model", CHATML_SPECIALS);
+    json_file_update("model/tokenizer_config.json", "'tokenizer_class': 'Qwen2Tokenizer'");
+    run_moxie(0, "export model out");
+    assert_contains(json_key("out/tokenizer_config.json", "tokenizer_class"),
+                    "PreTrainedTokenizerFast");
+    assert_string_equal(json_key("out/tokenizer_config.json", "auto_map"), "absent");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(each_type_keeps_its_logits_and_then_its_bits),
@@ -136,6 +146,7 @@ int main(void) {
         TEST(adapters_of_a_dense_model_have_pefts_usual_targets),
         TEST(a_window_that_no_layer_used_does_not_come_into_use),
         TEST(qwen2_keeps_a_tokenizer_that_is_not_qwens),
+        TEST(a_copied_tokenizer_gets_the_generic_class),
         TEST(what_transformers_cannot_build_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

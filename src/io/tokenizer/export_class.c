@@ -1,3 +1,5 @@
+// Chooses the class that transformers opens an exported tokenizer with.
+//
 // For the model type qwen2, AutoTokenizer in transformers 5 ignores `tokenizer_class` and uses
 // Qwen2Tokenizer, which replaces the normalizer and the pre-tokenizer of tokenizer.json with
 // Qwen's. It does honor the class if the config has an `auto_map`. That entry must name a real
@@ -26,18 +28,20 @@ static bool matches_qwen2_class(const Tokenizer *tokenizer) {
            !json_is_true(json_object_get(tokenizer->files.config, "add_prefix_space"));
 }
 
-bool tokenizer_bypass_qwen2_class(const char *folder, Error *error) {
+// Opening a tokenizer gives its config the generic class; see tokenizer_configure().
+bool tokenizer_export_class(const char *folder, bool is_for_qwen2, Error *error) {
     Tokenizer *tokenizer =
         folder_has(folder, JSON_FILE) ? tokenizer_open(folder, NULL, &(Error){0}) : NULL;
-    bool ok = true;
-    if (tokenizer && !matches_qwen2_class(tokenizer)) {
-        const ConfigFiles *files = &tokenizer->files;
+    if (!tokenizer)
+        return true;
+    const ConfigFiles *files = &tokenizer->files;
+    const bool needs_module = is_for_qwen2 && !matches_qwen2_class(tokenizer);
+    if (needs_module)
         json_object_set_new(
             files->config, "auto_map",
             json_pack("{s:[n, s]}", "AutoTokenizer", GENERIC_MODULE ".GenericTokenizer"));
-        ok = config_files_save(files, json_incref(files->templates), folder, error) &&
-             file_replace_in(folder, GENERIC_FILE, MODULE, error);
-    }
+    const bool ok = config_files_save(files, json_incref(files->templates), folder, error) &&
+                    (!needs_module || file_replace_in(folder, GENERIC_FILE, MODULE, error));
     tokenizer_close(tokenizer);
     return ok;
 }
