@@ -101,7 +101,7 @@ const Setting SETTINGS[] = {
     INTEGER("lora.rank", lora.rank, "0", 0, 4096, 0, "rank of the LoRA adapters; only the adapters are then trained; 0 turns LoRA off"),
     REAL("lora.alpha", lora.alpha, NULL, 1e-6, 1e6, OPTIONAL | WITH_LORA, "an adapter's output is scaled by alpha / rank (default: twice the rank)"),
     {"lora.targets", SETTING_CHOICES, AT(lora.targets), NULL, "the matrices that get adapters, by group or by name; the group `attention` covers the attention projections, `mlp` the dense MLPs and shared experts, and `experts` the routed experts; a name such as up_proj means that matrix in every MLP and expert (default: all)", WITH_LORA, 0, 0, LORA_TARGET_CHOICES},
-    PLAIN(SETTING_FLAG, "lora.train_embeddings", lora.train_embeddings, "false", WITH_LORA, "also train the whole embedding and LM head, as PEFT's modules_to_save does; the default is true if the vocabulary grows, or if model.weights has adapters that were trained this way"),
+    PLAIN(SETTING_FLAG, "lora.train_embeddings", lora.train_embeddings, "false", WITH_LORA, "also train the whole embedding and LM head, as PEFT's modules_to_save does; the default is true if there are added tokens that the weights have not learned, or if model.weights has adapters that were trained this way"),
 
     PLAIN(SETTING_FLAG, "mxfp8.head", mxfp8.head, "false", WITH_MXFP8, "also quantize the LM head"),
     INTEGER("mxfp8.bf16_first_layers", mxfp8.bf16_first_layers, "0", 0, LAYERS, WITH_MXFP8, "number of first layers that stay in BF16"),
