@@ -10,7 +10,7 @@
 #include "cli/command.h"
 #include "io/data/prepare.h"
 #include "io/data/summary.h"
-#include "run/hf/predict_fit.h"
+#include "run/hf/adapt_draft.h"
 
 enum { OUT, SHOW, FIRST, TOKENS, SEQUENCES, JSON };
 

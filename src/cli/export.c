@@ -10,7 +10,7 @@
 #include "cli/command.h"
 #include "config/stored_run.h"
 #include "io/hub/model_folder.h"
-#include "run/hf/fit_recipe.h"
+#include "run/hf/adapt_recipe.h"
 
 enum { PRECISION, ADAPTERS, STEP, SHARD_SIZE, OVERWRITE };
 

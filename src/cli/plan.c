@@ -8,7 +8,7 @@
 #include "cli/command.h"
 #include "cli/outputs.h"
 #include "cli/plan_text.h"
-#include "run/hf/predict_fit.h"
+#include "run/hf/adapt_draft.h"
 #include "tools/plan/forecast.h"
 #include "tools/plan/hardware.h"
 #include "tools/plan/largest.h"
@@ -243,7 +243,9 @@ static bool run_plan(Invocation *call, Error *error) {
     call->draft.resumes = draft_sets_out(&call->draft);
     if (!!o[SWEEP].value + !!o[LARGEST].value + !!o[SEARCH].value > 1)
         return fail_input(error, "give only one of --sweep, --largest and --search");
-    draft_predict_fit(&call->draft, call->notes);
+    // A sweep may start from a recipe that is valid only with the swept values.
+    if (!draft_adapt_to_weights(&call->draft, call->notes, error) && !o[SWEEP].value)
+        return false;
     if (o[SWEEP].value)
         return o[OUT].value
                    ? fail_input(error, "--out writes one recipe, so it cannot be used with --sweep")

@@ -9,7 +9,7 @@
 #include "engine/comm/nccl/transport.h"
 #include "engine/parallel/layout.h"
 #include "run/checkpoint/distributed_checkpoint.h"
-#include "run/hf/fit_recipe.h"
+#include "run/hf/adapt_recipe.h"
 #include "run/recipe/load.h"
 #include "run/train/memory_footprint.h"
 

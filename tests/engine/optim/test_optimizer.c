@@ -79,7 +79,7 @@ static void qk_clip_brings_each_head_down_to_the_limit(void **state) {
         }
         for (int head = 0; head < HEADS; head++) {
             assert_true(largest[0][head] > 1.1);
-            assert_near(largest[1][head], 1, 1e-5);
+            assert_near(largest[1][head], 1.0, 1e-5);
         }
         // v_proj never changes, and k_proj changes only if each query head has its own key-value
         // head.

@@ -8,5 +8,5 @@
 int64_t predict_vocab_size(const Recipe *recipe, int64_t tokens);
 
 // Adds the grown model.vocab_size to the draft, and the lora.* settings that follow from new tokens
-// and from a PEFT adapter. It leaves a draft that cannot be loaded as it is.
-void draft_predict_fit(Draft *draft, const Notes *notes);
+// and from a PEFT adapter. Fails if the draft names weights and cannot be loaded.
+bool draft_adapt_to_weights(Draft *draft, const Notes *notes, Error *error);

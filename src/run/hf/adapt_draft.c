@@ -1,4 +1,4 @@
-#include "run/hf/predict_fit.h"
+#include "run/hf/adapt_draft.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -138,11 +138,12 @@ static bool run_trained_embeddings(const char *folder) {
     return did;
 }
 
-void draft_predict_fit(Draft *draft, const Notes *notes) {
+bool draft_adapt_to_weights(Draft *draft, const Notes *notes, Error *error) {
     if (!draft->resumes && !recipe_names_weights(draft->name, &draft->overrides))
-        return;
+        return true;
     Recipe recipe;
-    if (draft_load(draft, &recipe, NULL, &(Error){0}) && recipe.model_weights) {
+    const bool loaded = draft_load(draft, &recipe, NULL, error);
+    if (loaded && recipe.model_weights) {
         Draft before = draft_copy(draft);
         const int64_t size = predict_vocab_size(&recipe, local_tokenizer_size(&recipe));
         const bool grows = size > recipe.model.vocab_size;
@@ -164,4 +165,5 @@ void draft_predict_fit(Draft *draft, const Notes *notes) {
         draft_free(&before);
     }
     recipe_free(&recipe);
+    return loaded;
 }

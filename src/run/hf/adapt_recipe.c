@@ -1,4 +1,4 @@
-#include "run/hf/fit_recipe.h"
+#include "run/hf/adapt_recipe.h"
 
 #include <stdlib.h>
 
