@@ -86,6 +86,15 @@ def same_text(theirs: str, ours: str) -> bool:
     return re.sub("\ufffd+", "\ufffd", theirs) == re.sub("\ufffd+", "\ufffd", ours)
 
 
+def part_at_a_tie(model: Any, prompt: list[int], theirs: list[int], ours: list[int]) -> bool:
+    """Whether two greedy texts first differ at two tokens whose logits are equal up to rounding."""
+    at = next((i for i, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), None)
+    if at is None:
+        return False
+    logits = model(torch.tensor([prompt + theirs[:at]])).logits[0, -1]
+    return bool(torch.isclose(logits[theirs[at]], logits[ours[at]], rtol=1e-6, atol=0))
+
+
 def compare(label: str, model: Any, folder: Path, source: Path, *settings: str) -> bool:
     """Compare `model` and the tokenizer in `folder` with Moxie's own use of `source`."""
     batch, out = folder.parent / "batch.safetensors", folder.parent / "out.safetensors"
@@ -105,7 +114,11 @@ def compare(label: str, model: Any, folder: Path, source: Path, *settings: str) 
         start = tokenizer(prompt, return_tensors="pt").input_ids
         new = model.generate(input_ids=start, max_new_tokens=NEW_TOKENS, do_sample=False)
         theirs = new[0, start.shape[1] :].tolist()
-        same += theirs == ours["ids"] and same_text(tokenizer.decode(theirs), ours["text"])
+        if theirs == ours["ids"]:
+            same += same_text(tokenizer.decode(theirs), ours["text"])
+        elif part_at_a_tie(model, start[0].tolist(), theirs, ours["ids"]):
+            print(f"{label}: the texts for {prompt!r} are the same up to a tie")
+            same += 1
     print(f"{label}: logits off by {error:.1e}; {same} of {len(PROMPTS)} greedy texts the same")
     return error <= TOLERANCE and same == len(PROMPTS)
 
