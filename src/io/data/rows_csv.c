@@ -72,9 +72,11 @@ static void end_cell(void *text, size_t size, void *argument) {
                         "separator must be in double quotes",
                         rows->names.count);
     }
-    // A row is skipped if none of its cells is filled. A cell of spaces counts as filled only if
-    // the table has a single column.
-    rows->filled_cells += rows->has_header && rows->names.count == 1 ? size > 0 : !is_blank;
+    // A row is skipped if none of its cells is filled. White space counts as text, except in the
+    // first of several columns, since a stray line of spaces is parsed as one such cell.
+    const bool keeps_spaces = rows->has_header && rows->cells < rows->names.count &&
+                              (rows->cells || rows->names.count == 1);
+    rows->filled_cells += keeps_spaces ? size > 0 : !is_blank;
     rows->cells++;
 }
 
