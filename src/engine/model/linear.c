@@ -231,8 +231,8 @@ void linear_pair_backward(const Pass *pass, const Projection pair[2], Tensor dx,
 }
 
 // Runs apply() with the SwiGLU calls in `fused_swiglu`, fused into the GEMM if the back end
-// supports that. They are never fused for a weight with LoRA adapters, because the adapters need
-// the GEMM's input and output in memory, to read the one and add to the other.
+// supports that. They are never fused for a weight with LoRA adapters, because the adapters read
+// the GEMM's input and add to its output, and a fused kernel may not store those.
 static void apply_gated(MatmulContext g, const Param *weights, Tensor out, LinearInput x,
                         const FusedSwiglu *fused_swiglu, bool forward) {
     Device *device = g.pass->device;

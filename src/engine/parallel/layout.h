@@ -7,9 +7,9 @@
 #include "engine/parallel/model_chunks.h"
 
 typedef struct {
-    // All ranks; the ranks of this pipeline stage; and this rank with its peers on the other
-    // stages.
-    ProcessGroup world, stage, pipeline;
+    ProcessGroup world;    // all ranks
+    ProcessGroup stage;    // the ranks of this pipeline stage
+    ProcessGroup pipeline; // pipeline parallelism: one rank from each stage
     ProcessGroup tensor;   // tensor parallelism, with sequence parallelism
     ProcessGroup sequence; // tensor x context parallelism: the ranks that split the same sequences
     ProcessGroup context;  // context parallelism
@@ -23,11 +23,11 @@ typedef struct {
     // rank.
     ProcessGroup embedding;
     // The groups for the two hops of expert dispatch (see expert_dispatch.h). A domain is a set of
-    // ranks with fast links. The groups are the ranks with this rank's index in each domain, and
-    // the ranks of this rank's domain.
-    ProcessGroup across_domains, within_domain;
+    // ranks with fast links.
+    ProcessGroup across_domains; // one rank from each domain, all with the same local index
+    ProcessGroup within_domain;  // the ranks of this rank's domain
 
-    int domain; // the number of ranks that share fast links (NVLink); divides experts.size
+    int domain; // the number of ranks of an expert-parallel group that share fast links (NVLink)
     // Chunk c is on stage c % stages. If parallel.layout gave the chunks, `chunks_given` is true.
     // Otherwise only chunks.count is set at first, and the engine chooses the boundaries.
     Chunks chunks;

@@ -1,5 +1,6 @@
-// Records hashes of a run's training data. A run that starts from its weights keeps that data out
-// of validation, even after the files were renamed, edited, concatenated or preprocessed.
+// Records hashes of a run's training data, so that a later run whose model.weights is this run can
+// exclude that data from its validation set (decontamination). The hashes are of the content, so
+// they do not depend on file names or formats.
 #pragma once
 
 #include "io/data/component.h"
@@ -15,8 +16,9 @@ typedef struct {
     HashSet held_out; // the run's validation data
 } SeenData;
 
-// Reads what the initial weights were trained on. A run keeps its own copy, so that its split stays
-// the same if the earlier run is deleted. Free `seen` even after a failure.
+// Loads the hashes of the data that model.weights was trained on. A resumed run reads the copy in
+// its own folder, so that its validation split stays the same if the earlier run is deleted. Free
+// `seen` even after a failure.
 bool seen_read(SeenData *seen, const Recipe *recipe, Error *error);
 void seen_free(SeenData *seen);
 
@@ -24,12 +26,14 @@ void seen_free(SeenData *seen);
 bool seen_has(const SeenData *seen, const BlendComponent *component, int64_t document,
               Range tokens);
 
-// `component` consists of validation files. Adds whatever was trained on to its `unused` set.
+// Excludes data that was trained on from a component of validation files, by adding those ranges to
+// component->unused.
 void seen_leave_out(const SeenData *seen, BlendComponent *component, DataContext *context);
 
 bool seen_is_recorded(const char *run);
 
-// Writes the hashes from before this run, and those from after it, to the run's folder. The first
-// `training_count` components are for training, and the rest are validation files.
+// Writes two records to the run's folder: the inherited hashes (`before`), and the record that
+// later runs will read, which adds this run's data. The first `training_count` components are for
+// training, and the rest are validation files.
 bool seen_write(const SeenData *before, const BlendComponent *components, size_t training_count,
                 size_t count, DataContext *context, Error *error);

@@ -157,7 +157,8 @@ typedef struct {
     int64_t turn;
     Sidecar *sidecar;
     IndexedBuilder *builder;
-    // The documents written, and how many of them continue the conversation before them.
+    // The number of samples written, and how many of them are the second or a later sample of a
+    // conversation that was split; see Conversation.
     int64_t samples, further_samples;
     bool failed;
     Error *error;
@@ -351,13 +352,15 @@ bool tokenize_inputs(IndexedBuilder *builder, DataContext *context, Inputs input
     work(&pool);
     if (!pool.failed && pool.chunker.forced_cuts)
         note(context->notes,
-             "the text has %lld runs of 16 MiB without a word boundary; at the end of each, tokens "
+             "the text has %lld runs of 16 MiB with no safe place to split; at the end of each, "
+             "tokens "
              "may differ from those of the whole text",
              (long long)pool.chunker.forced_cuts);
     if (!pool.failed && pool.further_samples)
         note(context->notes,
-             "%s conversations became %s samples, since some prompts do not continue the tokens "
-             "of the earlier turns",
+             "%s conversations became %s samples, since a conversation is split wherever its "
+             "earlier tokens are not a prefix of the next prompt, as when the chat template drops "
+             "earlier reasoning",
              format_grouped(pool.samples - pool.further_samples).text,
              format_grouped(pool.samples).text);
     stream_close(pool.chunker.stream);

@@ -33,9 +33,9 @@ void launch_free(Launch *launch);
 // Returns whether `path` is `folder` or is inside it. It compares only the text of the paths.
 bool path_is_within(const char *path, const char *folder);
 
-// Returns whether the job must save checkpoints. A job on real data must, unless the user has
-// deliberately turned them off. checkpoint.every=0 counts as deliberate if it is set in the same
-// recipe file as data.path, in a recipe that extends that file, or on the command line. If
+// Returns whether the job must save checkpoints. A cluster job on real data must, unless the user
+// has deliberately turned them off. checkpoint.every=0 counts as deliberate if it is set in the
+// same recipe file as data.path, in a recipe that extends that file, or on the command line. If
 // data.path is on the command line, checkpoint.every=0 must be there too.
 bool job_must_save(const Recipe *recipe);
 

@@ -4,7 +4,7 @@
 
 #include "tools/plan/plan_types.h"
 
-// `hardware` may differ from plan->hardware in its speeds.
+// Forecasts one step on `hardware`, which must be plan->hardware or a copy of it with other speeds.
 Forecast forecast_step(const Plan *plan, const Hardware *hardware);
 
 // Returns one op's part of the forecast's `compute_seconds`.

@@ -5,7 +5,8 @@
 
 // ---- Loads whose latency can overlap
 
-// The raw bits of a Vec8. A thread waits for a load only in widen(), so call every fetch() first.
+// The raw bits of a Vec8. For aligned data, a thread waits for a load only in widen(), so call
+// every fetch() first.
 struct RawVec8 {
     uint4 low, high; // BF16 uses only `low`
 };
@@ -14,8 +15,8 @@ __device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_
     return t.data + (row * t.stride + col) * (t.dtype == DTYPE_BF16 ? 2 : 4);
 }
 
-// Returns a view with the shape of `t` that starts `cols` columns to its right. Given the first
-// head of a tensor, this gives a later head. An absent tensor stays absent.
+// Returns a view with the shape of `t` that starts `cols` columns to its right. For example, RoPE
+// uses it to move a view from one attention head to another. An absent tensor stays absent.
 __device__ __forceinline__ Tensor shifted(Tensor t, int cols) {
     t.data = t.data ? address_of(t, 0, cols) : nullptr;
     return t;
@@ -103,8 +104,9 @@ template <typename... Tensors> bool are_aligned_bf16(Tensors... t) {
         ...);
 }
 
-// The dtype and alignment checks take more instructions than most ops' arithmetic. So the ops that
-// run in every layer have an ALIGNED variant without the checks, which gives the same bits.
+// The dtype and alignment checks take more instructions than most ops' arithmetic. So RoPE and
+// SwiGLU, which run in every layer, have an ALIGNED variant without the checks, which gives the
+// same bits.
 template <bool ALIGNED> struct Vec8Access {
     static __device__ __forceinline__ RawVec8 start(const Tensor &t, int64_t row, int64_t col) {
         if constexpr (ALIGNED)
@@ -145,7 +147,8 @@ __device__ __forceinline__ int64_t quotient(int64_t x, const FastDivisor &d) {
 
 constexpr int GRID_THREADS = 256;
 
-// Divides a matrix into pieces in row-major order, so that narrow rows also fill a thread block.
+// Splits each row of a matrix into pieces, and numbers all pieces in row-major order. A thread
+// block can span several rows, so short rows leave no threads idle.
 struct ElementGrid {
     int64_t pieces;
     FastDivisor per_row;
