@@ -40,7 +40,7 @@ static Range rows_in_stack(const EncodedTensor *encoded, const ArchiveTensor *te
 
 // Returns element `index` of a little-endian sequence of 4-bit or 8-bit codes.
 static uint8_t code_at(const uint8_t *bytes, int64_t index, int bits) {
-    return bits == 8 ? bytes[index] : (uint8_t)(bytes[index / 2] >> (index % 2 * 4) & 0xF);
+    return (uint8_t)(bits == 8 ? bytes[index] : bytes[index / 2] >> (index % 2 * 4) & 0xF);
 }
 
 static bool read_packed_codes(const EncodedTensor *encoded, Region region, float *out,

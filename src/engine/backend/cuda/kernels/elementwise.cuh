@@ -18,7 +18,8 @@ __device__ __forceinline__ char *address_of(const Tensor &t, int64_t row, int64_
 // Returns a view with the shape of `t` that starts `cols` columns to its right. For example, RoPE
 // uses it to move a view from one attention head to another. An absent tensor stays absent.
 __device__ __forceinline__ Tensor shifted(Tensor t, int cols) {
-    t.data = t.data ? address_of(t, 0, cols) : nullptr;
+    if (t.cols)
+        t.data = address_of(t, 0, cols);
     return t;
 }
 
