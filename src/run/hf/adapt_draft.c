@@ -37,13 +37,7 @@ int64_t predict_vocab_size(const Recipe *recipe, int64_t tokens) {
 // the hub is not downloaded.
 static int64_t local_tokenizer_size(const Recipe *recipe) {
     const char *name = recipe->data.tokenizer ? recipe->data.tokenizer : recipe->model_weights;
-    Tokenizer *tokenizer = recipe->data.mock || hub_is_name(name)
-                               ? NULL
-                               : tokenizer_open_for(name, recipe->data.version, NULL, &(Error){0});
-    const int64_t size =
-        tokenizer && !tokenizer_is_bytes(tokenizer) ? tokenizer_size(tokenizer) : 0;
-    tokenizer_close(tokenizer);
-    return size;
+    return hub_is_name(name) ? 0 : count_tokens(recipe, name);
 }
 
 // Opens model.weights if it has a PEFT adapter, and otherwise leaves `adapter->config` NULL. A

@@ -53,15 +53,8 @@ static bool restore_from_run(Recipe *recipe, Comm *comm) {
     return run.has_checkpoint;
 }
 
-// Returns the tokenizer's size, or 0 for mock data and for the byte tokenizer. It also returns 0 if
-// the tokenizer cannot be read; that error is reported later, when the data is opened.
 static int64_t tokenizer_vocab_size(const Recipe *recipe, Comm *comm) {
-    Tokenizer *tokenizer =
-        comm->rank || recipe->data.mock
-            ? NULL
-            : tokenizer_open_for(recipe->data.tokenizer, recipe->data.version, NULL, &(Error){0});
-    int64_t size = tokenizer && !tokenizer_is_bytes(tokenizer) ? tokenizer_size(tokenizer) : 0;
-    tokenizer_close(tokenizer);
+    int64_t size = comm->rank ? 0 : count_tokens(recipe, recipe->data.tokenizer);
     comm_broadcast(comm, 0, &size, sizeof size);
     return size;
 }
@@ -105,8 +98,8 @@ static bool untie(Recipe *recipe, const WeightSource *source, const Notes *notes
 
 // Takes lora.* settings from the source's PEFT adapter, and chooses lora.train_embeddings.
 // `vocab_size` is the source's vocabulary size, before any growth.
-static bool fit_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_size,
-                     const Notes *notes, Error *error) {
+static bool adapt_lora(Recipe *recipe, const WeightSource *source, int64_t vocab_size,
+                       const Notes *notes, Error *error) {
     const PeftAdapter *adapter = &source->adapter;
     const long long added = recipe->model.vocab_size - vocab_size;
     if (adapter->config && !adapter_choose_lora(adapter, recipe))
@@ -151,7 +144,7 @@ bool recipe_adapt_to_weights(Recipe *recipe, bool trains, Comm *comm, const Note
             !recipe_set_on_command_line(recipe, "model.vocab_size"))
             model->vocab_size = max_i64(model->vocab_size, tokens);
         ok = (!found->embeddings_differ || untie(recipe, &source, notes, error)) &&
-             (!trains_lora || fit_lora(recipe, &source, found->vocab_size, notes, error));
+             (!trains_lora || adapt_lora(recipe, &source, found->vocab_size, notes, error));
     }
     source_close(&source);
     return ok || fail_with_context(error, "model.weights");

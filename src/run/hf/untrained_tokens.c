@@ -13,6 +13,13 @@ static Tokenizer *open_unless_bytes(const char *name, const Recipe *recipe) {
     return NULL;
 }
 
+int64_t count_tokens(const Recipe *recipe, const char *name) {
+    Tokenizer *tokenizer = recipe->data.mock ? NULL : open_unless_bytes(name, recipe);
+    const int64_t size = tokenizer ? tokenizer_size(tokenizer) : 0;
+    tokenizer_close(tokenizer);
+    return size;
+}
+
 int64_t count_new_tokens(const Recipe *recipe, const char *own) {
     const char *name = recipe->data.tokenizer;
     if (recipe->data.mock || !name || strcmp(name, own) == 0)

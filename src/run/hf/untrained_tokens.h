@@ -12,6 +12,10 @@ typedef struct {
     int64_t epoch; // the number of samples in one epoch
 } TrainingData;
 
+// Returns the size of the tokenizer `name`, or 0 for mock data and for the byte tokenizer. It also
+// returns 0 if the tokenizer cannot be read; that error is reported when the data is opened.
+int64_t count_tokens(const Recipe *recipe, const char *name);
+
 // Returns how many tokens of data.tokenizer are missing from the tokenizer `own`, or have another
 // id in it. Returns 0 if either tokenizer cannot be read or is the byte tokenizer.
 int64_t count_new_tokens(const Recipe *recipe, const char *own);
