@@ -292,6 +292,14 @@ static bool text_repeats_conversation(const json_t *row) {
            contains_all(text, json_object_get(row, "completion"));
 }
 
+// An empty completion is a missing value, which is all that a blank cell of a CSV file can mean.
+// Training on it would teach the model to stop without answering, so it carries no loss.
+static void mask_empty_completion(const Conversion *c) {
+    if (json_string_is(c->row, "completion", ""))
+        json_object_set_new(json_array_get(as_list(c->row, "completion", "assistant"), 0), "weight",
+                            json_integer(0));
+}
+
 static bool convert_turns(Conversion *c) {
     static const char *const LISTS[] = {"messages", "prompt", "completion"};
     for (size_t i = 0; i < COUNT_OF(LISTS); i++)
@@ -357,6 +365,7 @@ static bool convert_conversation(Conversion *c) {
     if (is_pair) {
         add_input(c);
         add_reasoning(c);
+        mask_empty_completion(c);
         if (!add_history(c) || !convert_turns(c))
             return false;
     } else {

@@ -47,6 +47,21 @@ static void one_turn_reads_alike_in_every_layout(void **state) {
           "{'prompt': '[1]', 'completion': '" QUOTED_TURN "'}");
 }
 
+// Returns how many conversations are trained on, out of one ordinary row and then `row`.
+static int64_t count_trained_with(const char *row) {
+    const char *rows = text_of("{'prompt': 'Q', 'completion': 'A'}\n%s", row);
+    Data data = data_open(dataset_open, open_with(rows, "data.validation=0 train.seq_len=1024"));
+    const int64_t count = data.dataset.components->packing.training.conversations;
+    data_close(&data);
+    return count;
+}
+
+static void an_empty_completion_is_not_trained_on(void **state) {
+    assert_int_equal(count_trained_with("{'prompt': 'P', 'completion': ''}"), 1);
+    assert_int_equal(count_trained_with("{'instruction': 'P', 'output': '', 'system': 'S'}"), 1);
+    assert_int_equal(count_trained_with(MESSAGES(SAYS("user", "P") ", " SAYS("assistant", ""))), 2);
+}
+
 static void system_input_and_history_are_part_of_the_conversation(void **state) {
     ALIKE("", MESSAGES(SAYS("system", "S") ", " TURN), "{'system': 'S', 'messages': [" TURN "]}",
           "{'system_prompt': 'S', 'question': 'Q', 'response': 'A'}",
@@ -287,6 +302,7 @@ static void a_flag_means_the_same_in_csv_and_json(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_turn_reads_alike_in_every_layout),
+        TEST(an_empty_completion_is_not_trained_on),
         TEST(system_input_and_history_are_part_of_the_conversation),
         TEST(older_forms_of_tool_calls_are_converted),
         TEST(data_columns_says_what_the_columns_hold),
